@@ -1,0 +1,221 @@
+//! The `panel16` layout: sixteen rows interleaved, so that each SIMD lane is an output row.
+//!
+//! A panel is a sequence of *groups* along the row. A quantised group is a head of scales, then
+//! one *run* for each 32 weights. Runs are made of 64-byte *lines* holding 4 bytes of each row.
+
+mod codes;
+
+pub(crate) use codes::Codes;
+use codes::{join_nibbles, split_nibbles};
+
+use crate::WeightType::{self, BF16, F16, F32, Q4_0, Q4_K, Q5_0, Q6_K, Q8_0};
+
+pub const PANEL_ROWS: usize = 16;
+pub const LINE_BYTES: usize = 64;
+/// Weights in one run.
+pub const RUN_LEN: usize = 32;
+
+/// The geometry of a quantised type's group.
+#[derive(Clone, Copy)]
+pub struct GroupShape {
+    pub runs: usize,
+    pub head_bytes: usize,
+    pub run_bytes: usize,
+}
+
+impl GroupShape {
+    pub const fn of(ty: WeightType) -> Self {
+        let (runs, head_lines, run_lines) = match ty {
+            // Two blocks share a group so that their scales fill a line, and every line stays aligned.
+            Q8_0 => (2, 1, 8),
+            Q4_0 => (2, 1, 4),
+            Q5_0 => (2, 1, 5),
+            Q4_K => (8, 4, 4),
+            Q6_K => (8, 5, 6),
+            F32 | F16 | BF16 => panic!("floats have no groups"),
+        };
+        Self { runs, head_bytes: head_lines * LINE_BYTES, run_bytes: run_lines * LINE_BYTES }
+    }
+
+    pub const fn bytes(self) -> usize {
+        self.head_bytes + self.runs * self.run_bytes
+    }
+}
+
+/// Bytes of one panel. Missing rows and a missing last block are stored as zeros.
+pub const fn panel_bytes(ty: WeightType, cols: usize) -> usize {
+    if ty.is_quantised() {
+        let shape = GroupShape::of(ty);
+        cols.div_ceil(shape.runs * RUN_LEN) * shape.bytes()
+    } else {
+        cols * PANEL_ROWS * ty.block_bytes()
+    }
+}
+
+/// Packs consecutive GGUF rows into the zeroed panels `out`.
+pub fn pack(ty: WeightType, cols: usize, rows: &[u8], out: &mut [u8]) {
+    let row_bytes = ty.row_bytes(cols);
+    for (rows, panel) in rows.chunks(PANEL_ROWS * row_bytes).zip(out.chunks_exact_mut(panel_bytes(ty, cols)))
+    {
+        for (lane, row) in rows.chunks_exact(row_bytes).enumerate() {
+            match ty {
+                F32 => scatter::<4>(row, lane, panel),
+                F16 | BF16 => scatter::<2>(row, lane, panel),
+                _ => pack_quantised(ty, row, lane, panel),
+            }
+        }
+    }
+}
+
+/// Recovers row `lane` of a panel exactly as GGUF stores it.
+pub fn unpack_row(ty: WeightType, panel: &[u8], lane: usize, row: &mut [u8]) {
+    match ty {
+        F32 => gather::<4>(panel, lane, row),
+        F16 | BF16 => gather::<2>(panel, lane, row),
+        _ => unpack_quantised(ty, panel, lane, row),
+    }
+}
+
+/// Where a GGUF block's scales and first run lie in a panel.
+fn locate(ty: WeightType, block: usize) -> (usize, usize) {
+    let shape = GroupShape::of(ty);
+    let per_group = shape.runs * RUN_LEN / ty.block_len();
+    let (group, within) = (block / per_group * shape.bytes(), block % per_group);
+    (group + within * 2 * PANEL_ROWS, group + shape.head_bytes + within * shape.run_bytes)
+}
+
+fn pack_quantised(ty: WeightType, row: &[u8], lane: usize, panel: &mut [u8]) {
+    let run_bytes = GroupShape::of(ty).run_bytes;
+    let mut codes = Codes::default();
+    for (index, block) in row.chunks_exact(ty.block_bytes()).enumerate() {
+        codes.read_gguf(ty, block);
+        let (head, runs) = locate(ty, index);
+        scatter::<2>(&codes.d, lane, &mut panel[head..]);
+        if ty == Q4_K {
+            scatter::<2>(&codes.dmin, lane, &mut panel[head + 2 * PANEL_ROWS..]);
+            scatter::<4>(pack_six_bit(&codes.sub).as_flattened(), lane, &mut panel[head + LINE_BYTES..]);
+        } else if ty == Q6_K {
+            scatter::<1>(&codes.sub, lane, &mut panel[head + LINE_BYTES..]);
+        }
+        for (run, q) in codes.q[..ty.block_len()].as_chunks().0.iter().enumerate() {
+            scatter::<4>(
+                &pack_run(ty, q)[..run_bytes / PANEL_ROWS],
+                lane,
+                &mut panel[runs + run * run_bytes..],
+            );
+        }
+    }
+}
+
+fn unpack_quantised(ty: WeightType, panel: &[u8], lane: usize, row: &mut [u8]) {
+    let run_bytes = GroupShape::of(ty).run_bytes;
+    let mut codes = Codes::default();
+    for (index, block) in row.chunks_exact_mut(ty.block_bytes()).enumerate() {
+        let (head, runs) = locate(ty, index);
+        gather::<2>(&panel[head..], lane, &mut codes.d);
+        if ty == Q4_K {
+            let mut words = [[0; 4]; 3];
+            gather::<2>(&panel[head + 2 * PANEL_ROWS..], lane, &mut codes.dmin);
+            gather::<4>(&panel[head + LINE_BYTES..], lane, words.as_flattened_mut());
+            codes.sub = unpack_six_bit(words);
+        } else if ty == Q6_K {
+            gather::<1>(&panel[head + LINE_BYTES..], lane, &mut codes.sub);
+        }
+        for (run, q) in codes.q[..ty.block_len()].as_chunks_mut().0.iter_mut().enumerate() {
+            let mut bytes = [0; RUN_LEN];
+            gather::<4>(&panel[runs + run * run_bytes..], lane, &mut bytes[..run_bytes / PANEL_ROWS]);
+            *q = unpack_run(ty, &bytes);
+        }
+        codes.write_gguf(ty, block);
+    }
+}
+
+/// The byte and the shift that hold the bits above weight `k`'s nibble. They are placed so that
+/// one shift of a whole line serves four neighbouring weights.
+fn high_bits_at(ty: WeightType, k: usize) -> Option<(usize, usize, u8)> {
+    match ty {
+        Q5_0 => Some((16 + k % 4, k / 4, 1)),
+        Q6_K => Some((16 + k / 16 * 4 + k % 4, k % 16 / 4 * 2, 3)),
+        _ => None,
+    }
+}
+
+fn pack_run(ty: WeightType, q: &[u8; RUN_LEN]) -> [u8; RUN_LEN] {
+    if ty == Q8_0 {
+        return *q;
+    }
+    let mut bytes = [0; RUN_LEN];
+    join_nibbles(q, &mut bytes[..16]);
+    for (k, q) in q.iter().enumerate() {
+        if let Some((at, shift, _)) = high_bits_at(ty, k) {
+            bytes[at] |= q >> 4 << shift;
+        }
+    }
+    bytes
+}
+
+fn unpack_run(ty: WeightType, bytes: &[u8; RUN_LEN]) -> [u8; RUN_LEN] {
+    if ty == Q8_0 {
+        return *bytes;
+    }
+    let mut q = [0; RUN_LEN];
+    split_nibbles(&bytes[..16], &mut q);
+    for (k, q) in q.iter_mut().enumerate() {
+        if let Some((at, shift, mask)) = high_bits_at(ty, k) {
+            *q |= (bytes[at] >> shift & mask) << 4;
+        }
+    }
+    q
+}
+
+/// Sixteen 6-bit values in three words: five in each, and the last in their top two bits.
+fn pack_six_bit(values: &[u8; 16]) -> [[u8; 4]; 3] {
+    std::array::from_fn(|word| {
+        let spare = u32::from(values[15] >> (2 * word) & 3) << 30;
+        (0..5).fold(spare, |bits, i| bits | u32::from(values[5 * word + i]) << (6 * i)).to_le_bytes()
+    })
+}
+
+fn unpack_six_bit(words: [[u8; 4]; 3]) -> [u8; 16] {
+    let words = words.map(u32::from_le_bytes);
+    std::array::from_fn(|i| match words.get(i / 5) {
+        Some(word) => (word >> (i % 5 * 6) & 63) as u8,
+        None => (words[0] >> 30 | words[1] >> 30 << 2 | words[2] >> 30 << 4) as u8,
+    })
+}
+
+/// Writes `bytes` in pieces of `N`, each into `lane` of the next sixteen pieces of `out`.
+fn scatter<const N: usize>(bytes: &[u8], lane: usize, out: &mut [u8]) {
+    let slots = out.as_chunks_mut::<N>().0[lane..].iter_mut().step_by(PANEL_ROWS);
+    bytes.as_chunks().0.iter().zip(slots).for_each(|(piece, slot)| *slot = *piece);
+}
+
+fn gather<const N: usize>(interleaved: &[u8], lane: usize, bytes: &mut [u8]) {
+    let slots = interleaved.as_chunks::<N>().0[lane..].iter().step_by(PANEL_ROWS);
+    bytes.as_chunks_mut().0.iter_mut().zip(slots).for_each(|(piece, slot)| *piece = *slot);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_type_unpacks_to_the_bytes_that_were_packed() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        for ty in WeightType::ALL {
+            for (rows, blocks) in [(1, 1), (16, 2), (37, 3)] {
+                let cols = blocks * ty.block_len();
+                let mut source = vec![0; rows * ty.row_bytes(cols)];
+                rng.fill(&mut source);
+                let mut panels = vec![0; rows.div_ceil(PANEL_ROWS) * panel_bytes(ty, cols)];
+                pack(ty, cols, &source, &mut panels);
+                for (index, expected) in source.chunks(ty.row_bytes(cols)).enumerate() {
+                    let mut row = vec![0; expected.len()];
+                    let panel = &panels[index / PANEL_ROWS * panel_bytes(ty, cols)..];
+                    unpack_row(ty, panel, index % PANEL_ROWS, &mut row);
+                    assert_eq!(row, expected, "{ty}, row {index} of {rows} x {cols}");
+                }
+            }
+        }
+    }
+}

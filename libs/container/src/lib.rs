@@ -1,0 +1,21 @@
+//! The `.jlm` model file. docs/format.md specifies it.
+
+mod error;
+mod header;
+mod index;
+pub mod layout;
+mod model_spec;
+pub mod names;
+mod reader;
+mod text_spec;
+mod weight_type;
+mod writer;
+
+pub use error::{Error, Problem};
+pub use header::{FORMAT_VERSION, page_checksum};
+pub use index::{Group, Layout, MAX_PAGE_BYTES, PAGE_ALIGN, Page, Segment, Tensor, TensorPlan};
+pub use model_spec::{Experts, ModelSpec, Rope, RopePairing, Scales};
+pub use reader::{Digest, ModelFile};
+pub use text_spec::{TextSpec, TokenKind, Vocabulary};
+pub use weight_type::WeightType;
+pub use writer::write_model;

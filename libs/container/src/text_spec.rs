@@ -1,0 +1,62 @@
+//! What turns text into a model's tokens: vocabulary, special tokens and chat template.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TextSpec {
+    pub vocabulary: Vocabulary,
+    pub bos: Option<u32>,
+    pub eos: Option<u32>,
+    /// Every token that ends generation, `eos` included.
+    pub end_tokens: Vec<u32>,
+    /// Whether a raw prompt starts with `bos`.
+    pub add_bos: bool,
+    pub chat_template: Option<String>,
+    /// Further templates by name, such as `tool_use`.
+    pub named_templates: BTreeMap<String, String>,
+    /// The sampling settings that the model's authors recommend, under `generation_config.json`'s names.
+    pub sampling_defaults: BTreeMap<String, f64>,
+}
+
+/// The vocabulary as its source stated it, so that a better tokenizer needs no new conversion.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Vocabulary {
+    /// The text of a `tokenizer.json`.
+    TokenizerJson(String),
+    /// GGUF's `gpt2` model. A merge is two tokens joined by a space; `pre` is `tokenizer.ggml.pre`.
+    ByteBpe { tokens: Vec<String>, kinds: Vec<TokenKind>, merges: Vec<String>, pre: String },
+    /// GGUF's `llama` model, or a `tokenizer.model`.
+    SentencePiece { tokens: Vec<String>, kinds: Vec<TokenKind>, scores: Vec<f32>, add_space_prefix: bool },
+}
+
+/// Stored as GGUF and SentencePiece number them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "i64", into = "i64")]
+pub enum TokenKind {
+    Normal = 1,
+    Unknown = 2,
+    Control = 3,
+    UserDefined = 4,
+    Unused = 5,
+    Byte = 6,
+}
+
+impl From<TokenKind> for i64 {
+    fn from(kind: TokenKind) -> Self {
+        kind as Self
+    }
+}
+
+impl TryFrom<i64> for TokenKind {
+    type Error = String;
+
+    fn try_from(number: i64) -> Result<Self, String> {
+        [Self::Normal, Self::Unknown, Self::Control, Self::UserDefined, Self::Unused, Self::Byte]
+            .into_iter()
+            .find(|kind| *kind as i64 == number)
+            .ok_or_else(|| format!("{number} is not a token type"))
+    }
+}
