@@ -1,0 +1,31 @@
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(
+        "the pre-tokenizer {0:?} is not supported; convert the model from its safetensors release, \
+         whose tokenizer.json describes it"
+    )]
+    UnknownPreTokenizer(String),
+    #[error("the vocabulary cannot be used: {0}; convert the model again from another copy")]
+    Vocabulary(String),
+    #[error("the text cannot be tokenized: {0}; remove the characters that the model's vocabulary lacks")]
+    Encode(String),
+    #[error("the chat template does not compile: {0}; supply a corrected template")]
+    TemplateSyntax(String),
+    /// The template called `raise_exception`, with this message.
+    #[error("the chat template refused the request: {0}; change the messages to suit it")]
+    TemplateRefused(String),
+    #[error("the chat template ran for too long; send fewer messages, or check the template's loops")]
+    TemplateTooSlow,
+    #[error("the chat template failed: {0}; check that the messages and tools have the fields that it reads")]
+    TemplateFailed(String),
+}
+
+impl Error {
+    pub(crate) fn vocabulary(cause: impl ToString) -> Self {
+        Self::Vocabulary(cause.to_string())
+    }
+
+    pub(crate) fn encode(cause: impl ToString) -> Self {
+        Self::Encode(cause.to_string())
+    }
+}

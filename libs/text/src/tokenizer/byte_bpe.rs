@@ -1,0 +1,52 @@
+//! Loads GGUF's byte-level BPE vocabularies.
+
+use jitllm_container::TokenKind;
+use tokenizers::models::bpe::{BPE, Vocab};
+
+use super::added::AddedTokens;
+use super::pipeline::{Pipeline, Step};
+use super::splitter::Splitter;
+use super::table::Table;
+use super::{Loaded, Model, byte_chars, pre_tokenizers};
+use crate::Error;
+
+pub(super) fn load(
+    tokens: &[String],
+    kinds: &[TokenKind],
+    merges: &[String],
+    pre: &str,
+) -> Result<Loaded, Error> {
+    let unknown = || Error::UnknownPreTokenizer(pre.to_owned());
+    let pre_tokenizer = pre_tokenizers::find(pre).ok_or_else(unknown)?;
+    let splits = pre_tokenizer.patterns.iter().map(|pattern| Splitter::new(pattern).map(Step::Split));
+    let steps = splits.chain([Some(Step::BytesToChars)]).collect::<Option<_>>().ok_or_else(unknown)?;
+
+    let table = Table::new(tokens, kinds, |text, kind| match kind {
+        TokenKind::UserDefined => text.into(),
+        _ => byte_chars::decode(text),
+    })?;
+    let mut ids = Vocab::with_capacity(tokens.len());
+    for ((id, text), &kind) in (0..).zip(tokens).zip(kinds) {
+        // An added token may repeat a normal token's spelling while standing for other bytes.
+        if kind == TokenKind::Normal || !ids.contains_key(text) {
+            ids.insert(text.clone(), id);
+        }
+    }
+    let merges = merges.iter().map(|merge| parse_merge(merge, &ids)).collect::<Result<_, _>>()?;
+    let model = BPE::builder().vocab_and_merges(ids, merges).ignore_merges(pre_tokenizer.ignore_merges);
+    let pipeline = Pipeline {
+        library: tokenizers::Tokenizer::new(model.build().map_err(Error::vocabulary)?),
+        normalized_added: AddedTokens::new(Vec::new())?,
+        steps,
+    };
+    let added = AddedTokens::new(table.added_tokens().collect())?;
+    Ok(Loaded { table, added, model: Model::Pipeline(Box::new(pipeline)) })
+}
+
+/// Checks the result here, since `tokenizers` panics on one that is longer than every token.
+fn parse_merge(merge: &str, ids: &Vocab) -> Result<(String, String), Error> {
+    match merge.split_once(' ') {
+        Some((left, right)) if ids.contains_key(&[left, right].concat()) => Ok((left.into(), right.into())),
+        _ => Err(Error::Vocabulary(format!("the merge {merge:?} does not join two tokens into a third"))),
+    }
+}

@@ -1,0 +1,197 @@
+//! Cuts text at added tokens, then hands the text between them to the vocabulary's own model.
+
+mod added;
+mod byte_bpe;
+mod byte_chars;
+mod json;
+mod pipeline;
+mod pre_tokenizers;
+mod sentence_piece;
+mod splitter;
+mod table;
+
+use std::ops::Range;
+
+use jitllm_container::{TextSpec, Vocabulary};
+
+use self::added::{AddedTokens, Segment};
+use self::pipeline::Pipeline;
+use self::sentence_piece::SentencePiece;
+use self::table::Table;
+use crate::{Error, PartMap, Rendered};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Encode {
+    /// Start with BOS if the model wants one and the text does not supply it.
+    pub add_bos: bool,
+    /// Turn a control token's text into that token.
+    pub parse_control: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct ChatPrompt {
+    pub tokens: Vec<u32>,
+    pub parts: PartMap,
+}
+
+/// Whether the control-token text at these bytes may become its token.
+type Permit<'a> = &'a dyn Fn(Range<usize>) -> bool;
+
+enum Model {
+    Pipeline(Box<Pipeline>),
+    SentencePiece(SentencePiece),
+}
+
+/// What each kind of vocabulary is loaded into.
+struct Loaded {
+    table: Table,
+    added: AddedTokens,
+    model: Model,
+}
+
+pub struct Tokenizer {
+    table: Table,
+    added: AddedTokens,
+    model: Model,
+    /// Finds all control tokens by their plain text, whatever the model normalises.
+    controls: AddedTokens,
+    bos_to_add: Option<u32>,
+    space_at_start: bool,
+    space_after_added: bool,
+}
+
+impl Tokenizer {
+    pub fn new(spec: &TextSpec) -> Result<Self, Error> {
+        let Loaded { table, added, model } = match &spec.vocabulary {
+            Vocabulary::TokenizerJson(text) => json::load(text)?,
+            Vocabulary::ByteBpe { tokens, kinds, merges, pre } => byte_bpe::load(tokens, kinds, merges, pre)?,
+            Vocabulary::SentencePiece { tokens, kinds, scores, add_space_prefix } => {
+                sentence_piece::load(tokens, kinds, scores, *add_space_prefix)?
+            }
+        };
+        let size = table.len();
+        if size == 0 {
+            return Err(Error::vocabulary("it has no tokens"));
+        }
+        let mut named_ids = spec.bos.iter().chain(&spec.eos).chain(&spec.end_tokens);
+        if let Some(id) = named_ids.find(|&&id| id as usize >= size) {
+            return Err(Error::Vocabulary(format!("start or end token {id} is outside its {size} tokens")));
+        }
+        let mut tokenizer = Self {
+            controls: AddedTokens::new(table.added_tokens().filter(|token| token.control).collect())?,
+            table,
+            added,
+            model,
+            bos_to_add: spec.bos.filter(|_| spec.add_bos),
+            space_at_start: false,
+            space_after_added: false,
+        };
+        tokenizer.space_at_start = tokenizer.gains_space(true);
+        tokenizer.space_after_added = tokenizer.gains_space(false);
+        Ok(tokenizer)
+    }
+
+    pub fn vocab_size(&self) -> usize {
+        self.table.len()
+    }
+
+    /// The bytes that a token stands for; a control token's are its text. Empty for an unused id or
+    /// one past the vocabulary, since models pad their embedding.
+    pub fn token_bytes(&self, id: u32) -> &[u8] {
+        self.table.bytes(id)
+    }
+
+    pub fn is_control(&self, id: u32) -> bool {
+        self.table.is_control(id)
+    }
+
+    /// Whether encoding puts a space before the text, as SentencePiece does. Such a model starts its
+    /// chat replies with one too.
+    pub fn adds_space_prefix(&self) -> bool {
+        self.space_at_start
+    }
+
+    /// Encodes a raw prompt.
+    pub fn encode(&self, text: &str, options: Encode) -> Result<Vec<u32>, Error> {
+        let mut tokens = Vec::new();
+        let permit = |_| options.parse_control;
+        for (bytes, segment) in self.added.split(text, &permit) {
+            self.encode_segment(text, bytes, segment, &permit, &mut tokens)?;
+        }
+        if let Some(bos) = self.bos_to_add
+            && options.add_bos
+            && tokens.first() != Some(&bos)
+        {
+            tokens.insert(0, bos);
+        }
+        Ok(tokens)
+    }
+
+    /// Encodes a rendered chat. Its only control tokens, BOS included, are those that the template wrote.
+    pub fn encode_chat(&self, rendered: &Rendered) -> Result<ChatPrompt, Error> {
+        let permit = |bytes| rendered.template_wrote(bytes);
+        let (mut tokens, mut token_ends) = (Vec::new(), Vec::new());
+        for (bytes, segment) in self.added.split(&rendered.text, &permit) {
+            let first = tokens.len();
+            self.encode_segment(&rendered.text, bytes.clone(), segment, &permit, &mut tokens)?;
+            // Counted from the end, because a space may have been added at the start.
+            token_ends.resize(tokens.len(), 0);
+            let mut end = bytes.end;
+            for index in (first..tokens.len()).rev() {
+                token_ends[index] = end;
+                end = end.saturating_sub(self.token_bytes(tokens[index]).len()).max(bytes.start);
+            }
+        }
+        Ok(ChatPrompt { tokens, parts: PartMap::new(&rendered.parts, &token_ends) })
+    }
+
+    /// The inverse of `encode` for a whole prompt, less its control tokens.
+    pub fn decode(&self, ids: &[u32]) -> String {
+        let mut text = Vec::new();
+        let mut space_was_added = self.space_at_start;
+        for &id in ids {
+            let bytes = self.token_bytes(id);
+            if self.is_control(id) {
+                space_was_added |= self.space_after_added;
+            } else if self.added.contains(id) {
+                text.extend_from_slice(bytes);
+                space_was_added = self.space_after_added;
+            } else if !bytes.is_empty() {
+                text.extend_from_slice(bytes.strip_prefix(b" ").filter(|_| space_was_added).unwrap_or(bytes));
+                space_was_added = false;
+            }
+        }
+        String::from_utf8_lossy(&text).into_owned()
+    }
+
+    /// Where `text` spells a control token.
+    pub(crate) fn find_controls(&self, text: &str) -> Vec<Range<usize>> {
+        let segments = self.controls.split(text, &|_| true).into_iter();
+        segments.filter(|(_, segment)| *segment != Segment::Text).map(|(bytes, _)| bytes).collect()
+    }
+
+    fn encode_segment(
+        &self,
+        text: &str,
+        bytes: Range<usize>,
+        segment: Segment,
+        permit: Permit,
+        tokens: &mut Vec<u32>,
+    ) -> Result<(), Error> {
+        match (segment, &self.model) {
+            (Segment::Token(id), _) => tokens.push(id),
+            (Segment::Text, Model::SentencePiece(model)) => model.encode(&text[bytes], tokens)?,
+            (Segment::Text, Model::Pipeline(model)) => {
+                model.encode(text, bytes, permit, &self.table, tokens)?
+            }
+        }
+        Ok(())
+    }
+
+    /// A tokenizer.json has several ways to ask for a leading space, so try it instead of reading them.
+    fn gains_space(&self, at_start: bool) -> bool {
+        let (mut tokens, start) = (Vec::new(), usize::from(!at_start));
+        self.encode_segment("aa", start..2, Segment::Text, &|_| false, &mut tokens).is_ok()
+            && tokens.first().is_some_and(|&id| self.token_bytes(id).starts_with(b" "))
+    }
+}
