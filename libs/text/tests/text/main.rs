@@ -1,0 +1,4 @@
+mod chat;
+mod stream;
+mod tokenizer;
+mod vocabularies;
