@@ -1,1 +1,76 @@
+//! Converts GGUF files, transformers checkpoints and hub repositories to `.jlm`.
+//!
+//! Each format's reader describes its source as a `SourceModel`, without touching the weights.
+//! Only when all of that is accepted are they streamed to the destination.
 
+mod checkpoint;
+mod destination;
+mod error;
+mod family;
+mod gguf;
+mod hub;
+mod input;
+mod progress;
+mod quant;
+mod rope;
+mod source;
+mod source_model;
+mod tensors;
+
+use std::path::Path;
+
+use jitllm_container::{ModelSpec, TextSpec};
+
+pub use error::Error;
+pub use hub::HubSettings;
+pub use progress::Progress;
+pub use quant::Quant;
+use source::Source;
+
+/// What a conversion wrote.
+#[derive(Debug)]
+pub struct Report {
+    pub spec: ModelSpec,
+    /// The size of the `.jlm` file.
+    pub bytes: u64,
+    pub warnings: Vec<String>,
+}
+
+/// Converts a GGUF file, a checkpoint folder, `OWNER/REPO` or `OWNER/REPO/FILE.gguf`. An existing path wins.
+///
+/// This blocks, so async code must call it on a thread of its own.
+pub fn convert(
+    source: &str,
+    destination: &Path,
+    quant: Option<Quant>,
+    progress: &dyn Progress,
+) -> Result<Report, Error> {
+    convert_with(source, destination, quant, progress, &HubSettings::from_environment())
+}
+
+/// [`convert`], with the hub chosen by the caller instead of the environment.
+pub fn convert_with(
+    source: &str,
+    destination: &Path,
+    quant: Option<Quant>,
+    progress: &dyn Progress,
+    hub: &HubSettings,
+) -> Result<Report, Error> {
+    let source = Source::resolve(source)?;
+    destination::check_writable(destination)?;
+    match source {
+        Source::Gguf(path) => gguf::open(&path)?.write(destination, quant, progress),
+        Source::Checkpoint(folder) => checkpoint::open(&folder)?.write(destination, quant, progress),
+        Source::Hub(name) => hub::convert(&name, hub, destination, quant, progress),
+    }
+}
+
+/// Reads only a GGUF's vocabulary and templates, whatever its architecture and weights.
+pub fn read_gguf_text(path: &Path) -> Result<TextSpec, Error> {
+    gguf::read_text(path)
+}
+
+/// The model id of a hub source: its repository, or its file's stem. `None` if it is not a hub name.
+pub fn repository_name(source: &str) -> Option<String> {
+    hub::HubName::parse(source).map(|name| name.model_id().to_owned())
+}

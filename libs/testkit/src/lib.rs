@@ -1,1 +1,16 @@
+//! Tiny seeded models and a mock hub, for tests. Everything here panics when it fails.
+//!
+//! The writers share no code with the converter, so that one can check the other.
 
+mod blocks;
+mod checkpoint;
+mod gguf;
+mod mock_hub;
+mod tiny_model;
+mod vocabulary;
+
+pub use blocks::random_blocks;
+pub use gguf::{Gguf, GgufValue};
+pub use jitllm_container::WeightType;
+pub use mock_hub::{Fault, MockHub};
+pub use tiny_model::{Tensor, TinyModel};

@@ -1,0 +1,152 @@
+//! Gathers special tokens, templates and sampling settings from a checkpoint's small files.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use jitllm_container::TextSpec;
+use serde::Deserialize;
+
+use super::json::Json;
+use super::tokenizer::TokenizerFile;
+use crate::Error;
+use crate::input::{self, clean_template};
+
+pub(super) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
+pub(super) const SPECIAL_TOKENS: &str = "special_tokens_map.json";
+pub(super) const GENERATION_CONFIG: &str = "generation_config.json";
+pub(super) const TEMPLATE: &str = "chat_template.jinja";
+pub(crate) const TEMPLATE_FOLDER: &str = "additional_chat_templates";
+
+const SAMPLING_KEYS: [&str; 5] = ["temperature", "top_k", "top_p", "min_p", "repetition_penalty"];
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected a string, or an object with content")]
+enum NamedToken {
+    Text(String),
+    Object { content: String },
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected a token id, or a list of them")]
+enum Ids {
+    One(i64),
+    Many(Vec<i64>),
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected a template, or a list of named ones")]
+enum Templates {
+    One(String),
+    Many(Vec<NamedTemplate>),
+}
+
+#[derive(Deserialize)]
+struct NamedTemplate {
+    name: String,
+    template: String,
+}
+
+pub(super) fn read(
+    folder: &Path,
+    config: &Json,
+    vocab_size: usize,
+    warnings: &mut Vec<String>,
+) -> Result<TextSpec, Error> {
+    let optional = |name| Json::read_optional(&folder.join(name));
+    let (tokenizer_config, special_tokens, generation) =
+        (optional(TOKENIZER_CONFIG)?, optional(SPECIAL_TOKENS)?, optional(GENERATION_CONFIG)?);
+    // transformers lets the older file win, unless the newer one lists the added tokens.
+    let mut naming_files = [&special_tokens, &tokenizer_config];
+    if tokenizer_config.fields.contains_key("added_tokens_decoder") {
+        naming_files.reverse();
+    }
+    let bos_names = token_names(naming_files, "bos_token")?;
+    let tokenizer = TokenizerFile::read(folder, &tokenizer_config, bos_names.first().map(String::as_str))?;
+    check_size(&tokenizer, vocab_size, warnings)?;
+
+    let candidates = |names: &[String], key: &str| -> Result<Vec<u32>, Error> {
+        let named = names.iter().filter_map(|name| tokenizer.ids.get(name).copied());
+        let all = named.chain(token_ids(&generation, key)?).chain(token_ids(config, key)?);
+        Ok(all.filter(|id| (*id as usize) < vocab_size).collect())
+    };
+    let ends = candidates(&token_names(naming_files, "eos_token")?, "eos_token_id")?;
+    let leading = &tokenizer.framing.leading;
+    let bos = candidates(&[&bos_names[..], leading].concat(), "bos_token_id")?.first().copied();
+    if leading.len() > 1 || leading.first().is_some_and(|name| tokenizer.ids.get(name).copied() != bos) {
+        return Err(Error::unsupported(
+            &tokenizer.path,
+            format!("starting prompts with {leading:?} in place of BOS"),
+        ));
+    }
+    if tokenizer.framing.has_trailing {
+        warnings.push("the tokenizer appends an end token to its input, but prompts get none".into());
+    }
+
+    let mut named_templates = templates(folder, &tokenizer_config)?;
+    let setting = |key: &&str| Some((key.to_string(), generation.fields.get(*key)?.as_f64()?));
+    Ok(TextSpec {
+        bos,
+        eos: ends.first().copied(),
+        end_tokens: BTreeSet::from_iter(ends).into_iter().collect(),
+        add_bos: !leading.is_empty() && bos.is_some(),
+        chat_template: named_templates.remove("default"),
+        named_templates,
+        sampling_defaults: SAMPLING_KEYS.iter().filter_map(setting).collect(),
+        vocabulary: tokenizer.vocabulary,
+    })
+}
+
+fn check_size(tokenizer: &TokenizerFile, vocab_size: usize, warnings: &mut Vec<String>) -> Result<(), Error> {
+    if tokenizer.base_len > vocab_size {
+        return Err(Error::damaged(
+            &tokenizer.path,
+            format!("it has {} tokens but the model embeds only {vocab_size}", tokenizer.base_len),
+        ));
+    }
+    // Fine-tunes often add a padding token that the model never sees.
+    if let Some((token, _)) =
+        tokenizer.ids.iter().filter(|(_, id)| **id as usize >= vocab_size).min_by_key(|(_, id)| **id)
+    {
+        warnings.push(format!(
+            "the added tokens from {token:?} on have no embedding, and cannot be used in prompts"
+        ));
+    }
+    Ok(())
+}
+
+fn token_names(files: [&Json; 2], key: &str) -> Result<Vec<String>, Error> {
+    let tokens = [files[0].get(key)?, files[1].get(key)?].into_iter().flatten();
+    Ok(tokens.map(|(NamedToken::Text(content) | NamedToken::Object { content })| content).collect())
+}
+
+/// Negative ids stand for "none".
+fn token_ids(file: &Json, key: &str) -> Result<Vec<u32>, Error> {
+    let ids = match file.get(key)? {
+        Some(Ids::One(id)) => vec![id],
+        Some(Ids::Many(ids)) => ids,
+        None => Vec::new(),
+    };
+    Ok(ids.into_iter().filter_map(|id| id.try_into().ok()).collect())
+}
+
+/// Template files take precedence over tokenizer_config.json.
+fn templates(folder: &Path, config: &Json) -> Result<BTreeMap<String, String>, Error> {
+    let mut templates = match config.get("chat_template")? {
+        Some(Templates::One(template)) => [("default".into(), template)].into(),
+        Some(Templates::Many(list)) => list.into_iter().map(|named| (named.name, named.template)).collect(),
+        None => BTreeMap::new(),
+    };
+    if folder.join(TEMPLATE).exists() {
+        templates.insert("default".into(), input::read_text(&folder.join(TEMPLATE))?);
+    }
+    for entry in folder.join(TEMPLATE_FOLDER).read_dir().into_iter().flatten().flatten() {
+        if let Some(name) = entry.file_name().to_str().and_then(|name| name.strip_suffix(".jinja")) {
+            templates.insert(name.into(), input::read_text(&entry.path())?);
+        }
+    }
+    Ok(templates
+        .into_iter()
+        .filter(|(_, text)| !text.is_empty())
+        .map(|(name, text)| (name, clean_template(&text)))
+        .collect())
+}

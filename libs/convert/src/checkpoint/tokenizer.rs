@@ -1,0 +1,143 @@
+//! A checkpoint's vocabulary, and what transformers puts around a prompt.
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::{Path, PathBuf};
+
+use jitllm_container::{TokenKind, Vocabulary};
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::json::{self, Json};
+use super::sentencepiece::SentencePieceModel;
+use crate::{Error, input};
+
+pub(crate) const TOKENIZER_JSON: &str = "tokenizer.json";
+pub(crate) const TOKENIZER_MODEL: &str = "tokenizer.model";
+pub(super) const ADDED_TOKENS: &str = "added_tokens.json";
+
+pub(super) struct TokenizerFile {
+    pub path: PathBuf,
+    pub vocabulary: Vocabulary,
+    pub ids: HashMap<String, u32>,
+    /// The number of tokens before any were added.
+    pub base_len: usize,
+    pub framing: Framing,
+}
+
+/// The tokens that surround a raw prompt.
+#[derive(Default)]
+pub(super) struct Framing {
+    pub leading: Vec<String>,
+    pub has_trailing: bool,
+}
+
+#[derive(Deserialize)]
+struct Outline {
+    model: ModelOutline,
+    #[serde(default)]
+    added_tokens: Vec<AddedToken>,
+    #[serde(default)]
+    post_processor: Value,
+}
+
+#[derive(Deserialize)]
+struct ModelOutline {
+    vocab: Value,
+}
+
+#[derive(Deserialize)]
+struct AddedToken {
+    #[serde(default)]
+    id: u32,
+    content: String,
+    #[serde(default)]
+    special: bool,
+}
+
+impl TokenizerFile {
+    /// `config` is tokenizer_config.json, and `bos` the token that it names.
+    pub fn read(folder: &Path, config: &Json, bos: Option<&str>) -> Result<Self, Error> {
+        let by_flags = || -> Result<Framing, Error> {
+            let add_bos = config.get("add_bos_token")?.unwrap_or(true);
+            let leading = add_bos.then(|| bos.unwrap_or("<s>").to_owned()).into_iter().collect();
+            Ok(Framing { leading, has_trailing: config.get("add_eos_token")? == Some(true) })
+        };
+        if folder.join(TOKENIZER_JSON).exists() {
+            let mut file = Self::read_json(folder.join(TOKENIZER_JSON))?;
+            // Llama's class rebuilds the post-processor from the flags. The generic ones ignore the flags.
+            if config
+                .get::<String>("tokenizer_class")?
+                .is_some_and(|class| class.starts_with("LlamaTokenizer"))
+            {
+                file.framing = by_flags()?;
+            }
+            Ok(file)
+        } else if folder.join(TOKENIZER_MODEL).exists() {
+            Self::read_sentencepiece(folder, config, by_flags()?)
+        } else {
+            let cause = format!("it has neither {TOKENIZER_JSON} nor {TOKENIZER_MODEL}");
+            Err(Error::refused(folder, cause, "add the tokenizer of the model that it was trained from"))
+        }
+    }
+
+    fn read_json(path: PathBuf) -> Result<Self, Error> {
+        let text = input::read_text(&path)?;
+        let outline: Outline = json::parse(&path, text.as_bytes())?;
+        let mut ids: HashMap<String, u32> = serde_json::from_value(outline.model.vocab)
+            .map_err(|_| Error::unsupported(&path, "a tokenizer other than BPE"))?;
+        let base_len = ids.values().max().map_or(0, |id| *id as usize + 1);
+        ids.extend(outline.added_tokens.into_iter().map(|token| (token.content, token.id)));
+        let mut framing = Framing::default();
+        framing.add(&outline.post_processor);
+        Ok(Self { path, vocabulary: Vocabulary::TokenizerJson(text), ids, base_len, framing })
+    }
+
+    fn read_sentencepiece(folder: &Path, config: &Json, framing: Framing) -> Result<Self, Error> {
+        let path = folder.join(TOKENIZER_MODEL);
+        let SentencePieceModel { mut tokens, mut kinds, mut scores, add_space_prefix, .. } =
+            SentencePieceModel::read(&path)?;
+        let base_len = tokens.len();
+        for (id, AddedToken { content, special, .. }) in added_tokens(folder, config)? {
+            let kind = if special { TokenKind::Control } else { TokenKind::UserDefined };
+            if id == tokens.len() {
+                tokens.push(content);
+                kinds.push(kind);
+                scores.push(0.0);
+            } else if id > tokens.len() {
+                return Err(Error::damaged(
+                    &config.path,
+                    format!("the added token {content:?} leaves a gap in the ids"),
+                ));
+            } else if !matches!(kinds[id], TokenKind::Unknown | TokenKind::Control) || tokens[id] != content {
+                (tokens[id], kinds[id]) = (content, kind);
+            }
+        }
+        let ids = tokens.iter().cloned().zip(0..).collect();
+        let add_space_prefix = config.get("add_prefix_space")?.unwrap_or(add_space_prefix);
+        let vocabulary = Vocabulary::SentencePiece { tokens, kinds, scores, add_space_prefix };
+        Ok(Self { path, vocabulary, ids, base_len, framing })
+    }
+}
+
+fn added_tokens(folder: &Path, config: &Json) -> Result<BTreeMap<usize, AddedToken>, Error> {
+    if let Some(tokens) = config.get("added_tokens_decoder")? {
+        return Ok(tokens);
+    }
+    // The older file does not say which are special. Taking all to be keeps a client from writing them.
+    let file = Json::read_optional(&folder.join(ADDED_TOKENS))?;
+    let entry = |content: &String| {
+        let id: u32 = file.require(content)?;
+        Ok((id as usize, AddedToken { id, content: content.clone(), special: true }))
+    };
+    file.fields.keys().map(entry).collect()
+}
+
+impl Framing {
+    fn add(&mut self, processor: &Value) {
+        let list = |key: &str| processor[key].as_array().into_iter().flatten();
+        list("processors").for_each(|inner| self.add(inner));
+        let special = |piece: &Value| piece["SpecialToken"]["id"].as_str().map(str::to_owned);
+        self.leading.splice(..0, list("single").map_while(special));
+        self.has_trailing |= list("single").last().and_then(special).is_some();
+    }
+}

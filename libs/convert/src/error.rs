@@ -1,0 +1,62 @@
+//! Every message is one line with the file, the cause and the fix. Text taken from a file is
+//! printed with `{:?}`, which keeps it on that line.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(
+        "{}: no such file or folder; give a GGUF file, a checkpoint folder, OWNER/REPO or OWNER/REPO/FILE.gguf",
+        path.display()
+    )]
+    NoSuchFile { path: PathBuf },
+    #[error("{}: cannot read it: {cause}; check the path and its permissions", path.display())]
+    Read { path: PathBuf, cause: io::Error },
+    #[error("{}: cannot write it: {cause}; check the folder, its permissions and its free space", path.display())]
+    Write { path: PathBuf, cause: io::Error },
+    /// The file breaks its own format, or contradicts the rest of the model.
+    #[error("{}: {cause}; download or export it again", path.display())]
+    Damaged { path: PathBuf, cause: String },
+    /// The file may be sound, but is not one that can be converted.
+    #[error("{}: {cause}; {fix}", path.display())]
+    Refused { path: PathBuf, cause: String, fix: String },
+    #[error("{}: writing it would overwrite the source; choose another destination", path.display())]
+    SameFile { path: PathBuf },
+    #[error("{0} quantisation is not available yet; use q8_0 or f16, or convert a GGUF of type {0}")]
+    QuantNotAvailable(String),
+    #[error("unknown quantisation {0:?}; use q8_0 or f16")]
+    UnknownQuant(String),
+    /// `name` is the repository, or a file in it.
+    #[error("{name}: {cause}; {fix}")]
+    Hub { name: String, cause: String, fix: String },
+    #[error(transparent)]
+    Container(#[from] jitllm_container::Error),
+}
+
+impl Error {
+    pub(crate) fn read(path: &Path, cause: io::Error) -> Self {
+        Self::Read { path: path.to_owned(), cause }
+    }
+
+    pub(crate) fn write(path: &Path, cause: io::Error) -> Self {
+        Self::Write { path: path.to_owned(), cause }
+    }
+
+    pub(crate) fn damaged(path: &Path, cause: impl Into<String>) -> Self {
+        Self::Damaged { path: path.to_owned(), cause: cause.into() }
+    }
+
+    pub(crate) fn refused(path: &Path, cause: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self::Refused { path: path.to_owned(), cause: cause.into(), fix: fix.into() }
+    }
+
+    /// The model needs something that jitllm does not compute.
+    pub(crate) fn unsupported(path: &Path, feature: impl AsRef<str>) -> Self {
+        Self::refused(path, format!("{} is not supported", feature.as_ref()), "choose a model without it")
+    }
+
+    pub(crate) fn hub(name: &str, cause: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self::Hub { name: name.to_owned(), cause: cause.into(), fix: fix.into() }
+    }
+}

@@ -1,0 +1,136 @@
+//! The vocabulary, special tokens and templates in a GGUF's keys.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use jitllm_container::{TextSpec, TokenKind, Vocabulary};
+
+use super::metadata::Metadata;
+use crate::Error;
+use crate::input::clean_template;
+
+/// GGUF has room for few end tokens, so llama.cpp also stops on these, and files rely on that.
+const END_OF_TURN: &[&str] = &[
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "<|im_end|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|end|>",
+    "<end_of_turn>",
+    "<|EOT|>",
+    "<EOT>",
+];
+
+/// Pre-tokenizers that start with BOS unless the file says otherwise.
+const BOS_BY_DEFAULT: &[&str] = &["llama3", "llama-v3", "llama-bpe", "falcon3", "pixtral", "tekken"];
+
+/// `general.sampling.*`, and generation_config.json's name for each.
+const SAMPLING_KEYS: [(&str, &str); 5] = [
+    ("temp", "temperature"),
+    ("top_k", "top_k"),
+    ("top_p", "top_p"),
+    ("min_p", "min_p"),
+    ("penalty_repeat", "repetition_penalty"),
+];
+
+pub(super) fn token_count(metadata: &Metadata) -> Result<usize, Error> {
+    Ok(metadata.require::<Vec<&str>>("tokenizer.ggml.tokens")?.len())
+}
+
+pub(super) fn read(metadata: &Metadata) -> Result<TextSpec, Error> {
+    let model: &str = metadata.require("tokenizer.ggml.model")?;
+    if !["llama", "gpt2"].contains(&model) {
+        return Err(Error::unsupported(&metadata.path, format!("the tokenizer model {model:?}")));
+    }
+    let tokens: Vec<String> = metadata.require("tokenizer.ggml.tokens")?;
+    let count = tokens.len();
+    let kinds = per_token(metadata, "tokenizer.ggml.token_type", count, TokenKind::Normal.into())?;
+    // Zero is llama.cpp's "undefined", which it never produces.
+    let kind = |number: i64| if number == 0 { Ok(TokenKind::Unused) } else { number.try_into() };
+    let kinds: Vec<_> = kinds
+        .into_iter()
+        .map(kind)
+        .collect::<Result<_, _>>()
+        .map_err(|why| Error::damaged(&metadata.path, why))?;
+
+    // Old exports write -1 for "none", and llama.cpp ignores any id outside the vocabulary.
+    let id = |name: &str, default: Option<i64>| -> Result<Option<u32>, Error> {
+        let valid = |id: &i64| (0..count as i64).contains(id);
+        let stated = metadata.get(&format!("tokenizer.ggml.{name}_token_id"))?;
+        Ok(stated.filter(valid).or(default.filter(valid)).map(|id| id as u32))
+    };
+    let is_sentencepiece = model == "llama";
+    let (bos, eos) = (id("bos", is_sentencepiece.then_some(1))?, id("eos", is_sentencepiece.then_some(2))?);
+    let mut end_tokens: BTreeSet<u32> =
+        [eos, id("eot", None)?, id("eom", None)?].into_iter().flatten().collect();
+    end_tokens.extend((0..).zip(tokens.iter().zip(&kinds)).filter_map(|(id, (token, kind))| {
+        (matches!(kind, TokenKind::Control | TokenKind::UserDefined) && END_OF_TURN.contains(&token.as_str()))
+            .then_some(id)
+    }));
+
+    let pre = metadata.get("tokenizer.ggml.pre")?.unwrap_or("default");
+    let add_bos = metadata
+        .get("tokenizer.ggml.add_bos_token")?
+        .unwrap_or(is_sentencepiece || BOS_BY_DEFAULT.contains(&pre));
+    let vocabulary = if is_sentencepiece {
+        let scores = per_token(metadata, "tokenizer.ggml.scores", count, 0.0f32)?;
+        // The container's JSON has no infinities.
+        let scores =
+            scores.into_iter().map(|score| if score.is_finite() { score } else { f32::MIN }).collect();
+        let add_space_prefix = metadata.get("tokenizer.ggml.add_space_prefix")?.unwrap_or(true);
+        Vocabulary::SentencePiece { tokens, kinds, scores, add_space_prefix }
+    } else {
+        Vocabulary::ByteBpe {
+            tokens,
+            kinds,
+            merges: metadata.require("tokenizer.ggml.merges")?,
+            pre: pre.into(),
+        }
+    };
+    Ok(TextSpec {
+        vocabulary,
+        bos,
+        eos,
+        end_tokens: end_tokens.into_iter().collect(),
+        add_bos: add_bos && bos.is_some(),
+        chat_template: metadata
+            .get("tokenizer.chat_template")?
+            .filter(|text: &&str| !text.is_empty())
+            .map(clean_template),
+        named_templates: named_templates(metadata)?,
+        sampling_defaults: sampling_defaults(metadata)?,
+    })
+}
+
+fn per_token<'a, T>(metadata: &'a Metadata, key: &str, count: usize, default: T) -> Result<Vec<T>, Error>
+where
+    T: super::metadata::FromValue<'a> + Clone,
+{
+    let values = metadata.get(key)?.unwrap_or_else(|| vec![default; count]);
+    if values.len() != count {
+        return Err(Error::damaged(
+            &metadata.path,
+            format!("{key} has {} entries for {count} tokens", values.len()),
+        ));
+    }
+    Ok(values)
+}
+
+fn named_templates(metadata: &Metadata) -> Result<BTreeMap<String, String>, Error> {
+    let named =
+        metadata.values.keys().filter_map(|key| Some((key, key.strip_prefix("tokenizer.chat_template.")?)));
+    named.map(|(key, name)| Ok((name.to_owned(), clean_template(metadata.require(key)?)))).collect()
+}
+
+fn sampling_defaults(metadata: &Metadata) -> Result<BTreeMap<String, f64>, Error> {
+    let mut defaults = BTreeMap::new();
+    for (key, name) in SAMPLING_KEYS {
+        let value =
+            metadata.get::<f32>(&format!("general.sampling.{key}"))?.filter(|value| value.is_finite());
+        // Widened through its decimal form, so that 0.6 stays 0.6.
+        defaults.extend(
+            value.and_then(|value| value.to_string().parse().ok()).map(|value| (name.to_owned(), value)),
+        );
+    }
+    Ok(defaults)
+}

@@ -1,0 +1,153 @@
+//! Fetches one file. It gets its real name only once it has been verified.
+
+use std::fs::{self, File};
+use std::io::{Read, Write};
+use std::path::{Path, PathBuf};
+
+use reqwest::{StatusCode, Url};
+use sha2::{Digest, Sha256};
+
+use super::client::{Client, Failure, Reply, header, root_cause};
+use super::listing::RemoteFile;
+use crate::{Error, Progress};
+
+const BUFFER_BYTES: usize = 1 << 20;
+
+struct Download<'a> {
+    /// The repository and the file, for messages.
+    name: String,
+    file_name: &'a str,
+    url: Url,
+    partial: PathBuf,
+    size: Option<u64>,
+    sha256: Option<String>,
+    /// The most bytes that any attempt has left on disk.
+    furthest: u64,
+    progress: &'a dyn Progress,
+}
+
+pub(super) fn download(
+    client: &Client,
+    repository: &str,
+    commit: &str,
+    file: &RemoteFile,
+    folder: &Path,
+    progress: &dyn Progress,
+) -> Result<(), Error> {
+    let path = folder.join(&file.name);
+    if path.exists() {
+        return Ok(());
+    }
+    let parent = path.parent().unwrap_or(folder);
+    fs::create_dir_all(parent).map_err(|e| Error::write(parent, e))?;
+    let name = format!("{repository}/{}", file.name);
+    let mut download = Download {
+        name: name.clone(),
+        file_name: &file.name,
+        url: client.url(&format!("{repository}/resolve/{commit}/{}", file.name)),
+        partial: path.with_added_extension("part"),
+        size: file.size,
+        sha256: file.lfs.as_ref().and_then(|lfs| lfs.sha256.clone()),
+        furthest: 0,
+        progress,
+    };
+    client.with_retries(&name, || download.resume(client))?;
+    download.verify()?;
+    fs::rename(&download.partial, &path).map_err(|e| Error::write(&path, e))
+}
+
+impl Download<'_> {
+    fn resume(&mut self, client: &Client) -> Result<(), Failure> {
+        let partial = self.partial.clone();
+        let unwritable = |e| Error::write(&partial, e);
+        let mut file = File::options().create(true).append(true).open(&partial).map_err(unwritable)?;
+        let mut have = file.metadata().map_err(unwritable)?.len();
+        if self.size == Some(have) {
+            return Ok(());
+        }
+        let mut reply = client.get(&self.name, self.url.clone(), have)?;
+        let start = self.learn_from(&reply);
+        if start != Some(have) {
+            file.set_len(0).map_err(unwritable)?;
+            have = 0;
+        }
+        if start != Some(have) {
+            return Err(Failure::transient("the hub cannot resume it"));
+        }
+        self.progress.start(&format!("downloading {}", self.file_name), self.size.unwrap_or(0));
+        self.progress.advance(have);
+
+        self.furthest = self.furthest.max(have);
+        let mut buffer = vec![0; BUFFER_BYTES];
+        let cause = loop {
+            match reply.response.read(&mut buffer) {
+                Ok(0) if self.size.is_some_and(|size| have < size) => {
+                    break "the transfer ended early".into();
+                }
+                Ok(0) => return Ok(file.sync_all().map_err(unwritable)?),
+                Ok(len) => {
+                    file.write_all(&buffer[..len]).map_err(unwritable)?;
+                    have += len as u64;
+                    self.progress.advance(len as u64);
+                    if self.size.is_some_and(|size| have > size) {
+                        return Err(self.discard("the hub sent more bytes than it had announced").into());
+                    }
+                }
+                Err(e) => break root_cause(&e),
+            }
+        };
+        let advanced = have > self.furthest;
+        self.furthest = self.furthest.max(have);
+        Err(Failure::Transient { cause, advanced })
+    }
+
+    /// Fills in what the listing left out, and returns the offset at which the body starts.
+    fn learn_from(&mut self, Reply { response, hub_headers }: &Reply) -> Option<u64> {
+        // Storage hosts and proxies have ETags of the same length that are not the file's SHA-256.
+        let own_tag = header(hub_headers, "x-repo-commit").and(header(hub_headers, "etag"));
+        let tag = header(hub_headers, "x-linked-etag")
+            .or(own_tag)
+            .map(|tag| tag.trim_start_matches("W/").trim_matches('"'));
+        let sha256 = tag.filter(|tag| tag.len() == 64 && tag.bytes().all(|b| b.is_ascii_hexdigit()));
+        self.sha256 = self.sha256.take().or(sha256.map(str::to_owned));
+
+        let (start, size) = match response.status() {
+            StatusCode::OK => (0, response.content_length()),
+            StatusCode::PARTIAL_CONTENT => {
+                let (range, size) =
+                    header(response.headers(), "content-range")?.strip_prefix("bytes ")?.split_once('/')?;
+                (range.split_once('-')?.0.parse().ok()?, size.parse().ok())
+            }
+            _ => return None,
+        };
+        self.size =
+            self.size.or(header(hub_headers, "x-linked-size").and_then(|size| size.parse().ok())).or(size);
+        Some(start)
+    }
+
+    /// Hashes what is on disk, which may have come from several runs.
+    fn verify(&self) -> Result<(), Error> {
+        let Some(expected) = &self.sha256 else { return Ok(()) };
+        self.progress.start(&format!("checking {}", self.file_name), self.size.unwrap_or(0));
+        let unreadable = |e| Error::read(&self.partial, e);
+        let mut file = File::open(&self.partial).map_err(unreadable)?;
+        let (mut hasher, mut buffer) = (Sha256::new(), vec![0; BUFFER_BYTES]);
+        while let len @ 1.. = file.read(&mut buffer).map_err(unreadable)? {
+            hasher.update(&buffer[..len]);
+            self.progress.advance(len as u64);
+        }
+        let actual: String = hasher.finalize().iter().map(|byte| format!("{byte:02x}")).collect();
+        if actual.eq_ignore_ascii_case(expected) {
+            Ok(())
+        } else {
+            Err(self.discard("the download fails its SHA-256 checksum"))
+        }
+    }
+
+    fn discard(&self, cause: &str) -> Error {
+        match fs::remove_file(&self.partial) {
+            Ok(()) => Error::hub(&self.name, cause, "it was discarded, so run this again"),
+            Err(e) => Error::write(&self.partial, e),
+        }
+    }
+}
