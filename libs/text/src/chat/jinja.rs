@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::error::Error as _;
 
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::ValueKind;
+use minijinja::value::{Kwargs, StringInput, ValueKind};
 use minijinja::{AutoEscape, Environment, ErrorKind, Value};
 use serde_json::Value as Json;
 
@@ -37,6 +37,7 @@ impl Program {
         environment.set_auto_escape_callback(|_| AutoEscape::None);
         environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         environment.add_filter("tojson", tojson::filter);
+        environment.add_filter("indent", indent);
         environment.add_function("raise_exception", raise_exception);
         follow_python_types(&mut environment);
         for (name, text) in globals {
@@ -110,6 +111,18 @@ fn convert(json: &Json, values: &mut u64) -> Value {
             Value::from_pairs(fields.iter().map(|(key, field)| (marks::escape(key), convert(field, values))))
         }
     }
+}
+
+/// minijinja's own filter drops a final newline, which Jinja keeps.
+fn indent(
+    text: StringInput,
+    width: Option<usize>,
+    first: Option<bool>,
+    blank: Option<bool>,
+    options: Kwargs,
+) -> Result<String, minijinja::Error> {
+    let ending = if text.as_str().ends_with('\n') { "\n" } else { "" };
+    Ok(minijinja::filters::indent(text, width, first, blank, options)?.to_string() + ending)
 }
 
 fn raise_exception(message: &Value) -> Result<Value, minijinja::Error> {

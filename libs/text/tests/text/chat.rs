@@ -140,6 +140,7 @@ fn the_extensions_of_transformers_work() {
     let run = |source| evaluate(source, Value::Null);
     assert_eq!(run("{{ strftime_now('%d %b %Y, %-d %B') }}"), "04 Mar 2025, 4 March");
     assert_eq!(run("a {%- generation %}\nb{% endgeneration -%} c"), "abc");
+    assert_eq!(run(r"{{ 'a\nb\n' | indent(2, first=true) }}"), "  a\n  b\n");
     assert_eq!(run("{% for i in [1, 2] %}{{ i }}{% break %}{% endfor %}"), "1");
     assert_eq!(run("{{ tools is none }} {{ tools is iterable }} {{ missing | length }}"), "True False 0");
     assert_eq!(run("\u{feff}{% if true %}\r\na\r\n{% endif %}\r\nb\r\n"), "a\nb");
