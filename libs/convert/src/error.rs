@@ -30,6 +30,8 @@ pub enum Error {
     /// `name` is the repository, or a file in it.
     #[error("{name}: {cause}; {fix}")]
     Hub { name: String, cause: String, fix: String },
+    #[error("{}: {cause}", path.display())]
+    Tokenizer { path: PathBuf, cause: jitllm_text::Error },
     #[error(transparent)]
     Container(#[from] jitllm_container::Error),
 }

@@ -76,6 +76,13 @@ impl SourceModel {
     }
 }
 
+/// Builds the tokenizer once, so that a vocabulary that the server would refuse costs no conversion.
+pub(crate) fn check_text(path: &Path, text: &TextSpec) -> Result<(), Error> {
+    jitllm_text::Tokenizer::new(text)
+        .map(drop)
+        .map_err(|cause| Error::Tokenizer { path: path.to_owned(), cause })
+}
+
 /// Norms and routers are tiny, and a rounded router would choose other experts.
 fn must_be_exact(plan: &TensorPlan) -> bool {
     plan.layout == Layout::Vector

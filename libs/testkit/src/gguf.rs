@@ -87,7 +87,7 @@ impl Gguf {
     pub fn to_bytes(&self) -> Vec<u8> {
         let alignment =
             if let Some(U32(bytes)) = self.keys.get("general.alignment") { *bytes as usize } else { 32 };
-        let pad = |bytes: &mut Vec<u8>| bytes.resize(bytes.len().next_multiple_of(alignment), 0);
+        let pad = |bytes: &mut Vec<u8>| bytes.resize(bytes.len().next_multiple_of(alignment.max(1)), 0);
         let (mut header, mut data) = (b"GGUF\x03\0\0\0".to_vec(), Vec::new());
         put_size(&mut header, self.tensors.len());
         put_size(&mut header, self.keys.len());

@@ -47,6 +47,7 @@ struct State {
     requests: Vec<String>,
     faults: VecDeque<Fault>,
     required_token: Option<String>,
+    bare_listing: bool,
     stopped: bool,
 }
 
@@ -72,7 +73,7 @@ impl MockHub {
         format!("http://{}", self.address)
     }
 
-    /// One line for each request so far: `GET PATH`, then ` from=OFFSET` and ` token=TOKEN` if they were sent.
+    /// One line for each request so far: `METHOD PATH`, then ` from=OFFSET` and ` token=TOKEN` if they were sent.
     pub fn requests(&self) -> Vec<String> {
         self.shared.state().requests.clone()
     }
@@ -80,6 +81,11 @@ impl MockHub {
     /// As on the real hub, a gated repository can be listed but not downloaded.
     pub fn gate(&self, token: &str) {
         self.shared.state().required_token = Some(token.into());
+    }
+
+    /// Like some mirrors, lists only names, and gives sizes and checksums in answer to HEAD.
+    pub fn list_only_names(&self) {
+        self.shared.state().bare_listing = true;
     }
 
     /// Each fault spoils one of the next requests for weights.
@@ -97,6 +103,7 @@ impl Drop for MockHub {
 }
 
 struct Request {
+    method: String,
     path: String,
     from: Option<usize>,
     token: Option<String>,
@@ -110,8 +117,10 @@ impl Request {
             .take_while(|line| !line.is_empty())
             .collect();
         let value = |prefix| lines.iter().find_map(|line| line.strip_prefix(prefix));
+        let mut words = lines.first()?.split([' ', '?']);
         Some(Self {
-            path: value("GET ")?.split([' ', '?']).next()?.into(),
+            method: words.next()?.into(),
+            path: words.next()?.into(),
             from: value("range: bytes=").and_then(|range| range.trim_end_matches('-').parse().ok()),
             token: value("authorization: Bearer ").map(str::to_owned),
         })
@@ -120,7 +129,7 @@ impl Request {
     fn summary(&self) -> String {
         let from = self.from.map(|from| format!(" from={from}")).unwrap_or_default();
         let token = self.token.as_ref().map(|token| format!(" token={token}")).unwrap_or_default();
-        format!("GET {}{from}{token}", self.path)
+        format!("{} {}{from}{token}", self.method, self.path)
     }
 }
 
@@ -148,6 +157,10 @@ impl Shared {
             );
         }
         match fs::read(self.folder.join(name)) {
+            Ok(bytes) if request.method == "HEAD" => {
+                let headers = format!("x-repo-commit: {COMMIT}\r\netag: \"{}\"\r\n", sha256(&bytes));
+                send(stream, 200, &headers, bytes.len(), &[])
+            }
             Ok(bytes) => {
                 let fault = if is_weights(name) { self.state().faults.pop_front() } else { None };
                 send_file(stream, &request, bytes, fault)
@@ -160,12 +173,18 @@ impl Shared {
         let mut files = Vec::new();
         for entry in self.folder.read_dir()?.flatten().filter(|entry| entry.path().is_file()) {
             let (name, bytes) = (entry.file_name().to_string_lossy().into_owned(), fs::read(entry.path())?);
-            let sha256: String = Sha256::digest(&bytes).iter().map(|byte| format!("{byte:02x}")).collect();
-            let lfs = is_weights(&name).then(|| json!({"sha256": sha256}));
-            files.push(json!({"rfilename": name, "size": bytes.len(), "lfs": lfs}));
+            let lfs = is_weights(&name).then(|| json!({"sha256": sha256(&bytes)}));
+            files.push(match self.state().bare_listing {
+                true => json!({"rfilename": name}),
+                false => json!({"rfilename": name, "size": bytes.len(), "lfs": lfs}),
+            });
         }
         Ok(json!({"sha": COMMIT, "siblings": files}).to_string())
     }
+}
+
+fn sha256(bytes: &[u8]) -> String {
+    Sha256::digest(bytes).iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 fn is_weights(name: &str) -> bool {

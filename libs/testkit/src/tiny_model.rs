@@ -131,11 +131,11 @@ impl TinyModel {
             let bytes = blocks::draw(ty, outer.iter().product(), *cols, gain / (*cols as f32).sqrt(), rng);
             tensors.push(Tensor { name: names::in_layer(layer, part), ty, shape: shape.to_vec(), bytes });
         };
-        // Flat attention would average the context away.
+        // Flat attention averages the context away, and loud attention traps greedy text in a loop.
         matrix(ATTN_Q, weights, &[queries, width], 1.5);
         matrix(ATTN_K, weights, &[keys, width], 1.0);
         matrix(ATTN_V, weights, &[keys, width], 1.0);
-        matrix(ATTN_OUTPUT, weights, &[width, queries], 1.0);
+        matrix(ATTN_OUTPUT, weights, &[width, queries], 0.6);
         let feed_forward =
             [(FFN_GATE, ffn_width, width), (FFN_UP, ffn_width, width), (FFN_DOWN, width, ffn_width)];
         for (part, rows, cols) in feed_forward {

@@ -10,6 +10,7 @@ use super::json::Json;
 use super::tokenizer::TokenizerFile;
 use crate::Error;
 use crate::input::{self, clean_template};
+use crate::source_model::check_text;
 
 pub(super) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 pub(super) const SPECIAL_TOKENS: &str = "special_tokens_map.json";
@@ -84,7 +85,7 @@ pub(super) fn read(
 
     let mut named_templates = templates(folder, &tokenizer_config)?;
     let setting = |key: &&str| Some((key.to_string(), generation.fields.get(*key)?.as_f64()?));
-    Ok(TextSpec {
+    let text = TextSpec {
         bos,
         eos: ends.first().copied(),
         end_tokens: BTreeSet::from_iter(ends).into_iter().collect(),
@@ -93,7 +94,9 @@ pub(super) fn read(
         named_templates,
         sampling_defaults: SAMPLING_KEYS.iter().filter_map(setting).collect(),
         vocabulary: tokenizer.vocabulary,
-    })
+    };
+    check_text(&tokenizer.path, &text)?;
+    Ok(text)
 }
 
 fn check_size(tokenizer: &TokenizerFile, vocab_size: usize, warnings: &mut Vec<String>) -> Result<(), Error> {

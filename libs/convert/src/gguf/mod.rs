@@ -12,7 +12,7 @@ use jitllm_container::TextSpec;
 
 use crate::Error;
 use crate::family::{Family, GGUF_TENSORS};
-use crate::source_model::SourceModel;
+use crate::source_model::{SourceModel, check_text};
 use crate::tensors::{SourceTensors, match_tensors};
 use header::Header;
 pub(crate) use split::shard_names;
@@ -35,6 +35,7 @@ pub(crate) fn open(path: &Path) -> Result<SourceModel, Error> {
             format!("it has {tokens} tokens but embeds only {}", spec.vocab_size),
         ));
     }
+    check_text(path, &text)?;
     let mut warnings = Vec::new();
     if metadata.get("tokenizer.ggml.add_eos_token")? == Some(true) {
         warnings.push("tokenizer.ggml.add_eos_token is set, but prompts get no end token".into());

@@ -5,7 +5,7 @@ use std::thread;
 
 use reqwest::blocking::Response;
 use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderValue, LOCATION, RANGE};
-use reqwest::{Url, redirect};
+use reqwest::{Method, Url, redirect};
 
 use super::HubSettings;
 use crate::Error;
@@ -120,12 +120,21 @@ impl<'a> Client<'a> {
         }
     }
 
-    /// Asks for the bytes from `start` on. Redirects are followed here, so that the token goes only to the hub.
-    pub fn get(&self, name: &str, mut url: Url, start: u64) -> Result<Reply, Failure> {
+    /// Asks for the bytes from `start` on.
+    pub fn get(&self, name: &str, url: Url, start: u64) -> Result<Reply, Failure> {
+        self.send(Method::GET, name, url, start)
+    }
+
+    pub fn head(&self, name: &str, url: Url) -> Result<Reply, Failure> {
+        self.send(Method::HEAD, name, url, 0)
+    }
+
+    /// Redirects are followed here, so that the token goes only to the hub.
+    fn send(&self, method: Method, name: &str, mut url: Url, start: u64) -> Result<Reply, Failure> {
         let mut hub_headers = HeaderMap::new();
         for _ in 0..=MAX_REDIRECTS {
             let at_hub = url.origin() == self.endpoint.origin();
-            let mut request = self.http.get(url.clone());
+            let mut request = self.http.request(method.clone(), url.clone());
             if let Some(authorization) = self.authorization.as_ref().filter(|_| at_hub) {
                 request = request.header(AUTHORIZATION, authorization);
             }
@@ -140,6 +149,10 @@ impl<'a> Client<'a> {
                 header(response.headers(), LOCATION.as_str()).and_then(|location| url.join(location).ok());
             match (response.status().as_u16(), next) {
                 (200..300, _) => return Ok(Reply { response, hub_headers }),
+                // The hub's redirect carries the facts, and storage URLs may be signed for GET only.
+                (300..400, Some(next)) if method == Method::HEAD && next.origin() != url.origin() => {
+                    return Ok(Reply { response, hub_headers });
+                }
                 (416, _) if start > 0 => return Ok(Reply { response, hub_headers }),
                 (300..400, Some(next)) if next.scheme() == "https" || next.scheme() == url.scheme() => {
                     url = next

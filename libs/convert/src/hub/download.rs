@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
 
+use reqwest::blocking::Response;
 use reqwest::{StatusCode, Url};
 use sha2::{Digest, Sha256};
 
@@ -51,6 +52,9 @@ pub(super) fn download(
         furthest: 0,
         progress,
     };
+    if download.size.is_none() {
+        client.with_retries(&name, || download.describe(client))?;
+    }
     client.with_retries(&name, || download.resume(client))?;
     download.verify()?;
     fs::rename(&download.partial, &path).map_err(|e| Error::write(&path, e))
@@ -65,8 +69,8 @@ impl Download<'_> {
         if self.size == Some(have) {
             return Ok(());
         }
-        let mut reply = client.get(&self.name, self.url.clone(), have)?;
-        let start = self.learn_from(&reply);
+        let mut response = client.get(&self.name, self.url.clone(), have)?.response;
+        let start = self.read_range(&response);
         if start != Some(have) {
             file.set_len(0).map_err(unwritable)?;
             have = 0;
@@ -80,7 +84,7 @@ impl Download<'_> {
         self.furthest = self.furthest.max(have);
         let mut buffer = vec![0; BUFFER_BYTES];
         let cause = loop {
-            match reply.response.read(&mut buffer) {
+            match response.read(&mut buffer) {
                 Ok(0) if self.size.is_some_and(|size| have < size) => {
                     break "the transfer ended early".into();
                 }
@@ -101,8 +105,9 @@ impl Download<'_> {
         Err(Failure::Transient { cause, advanced })
     }
 
-    /// Fills in what the listing left out, and returns the offset at which the body starts.
-    fn learn_from(&mut self, Reply { response, hub_headers }: &Reply) -> Option<u64> {
+    /// Fills in what the listing left out. Some mirrors state it only in answer to HEAD.
+    fn describe(&mut self, client: &Client) -> Result<(), Failure> {
+        let Reply { response, hub_headers } = &client.head(&self.name, self.url.clone())?;
         // Storage hosts and proxies have ETags of the same length that are not the file's SHA-256.
         let own_tag = header(hub_headers, "x-repo-commit").and(header(hub_headers, "etag"));
         let tag = header(hub_headers, "x-linked-etag")
@@ -111,6 +116,16 @@ impl Download<'_> {
         let sha256 = tag.filter(|tag| tag.len() == 64 && tag.bytes().all(|b| b.is_ascii_hexdigit()));
         self.sha256 = self.sha256.take().or(sha256.map(str::to_owned));
 
+        let own_size = header(hub_headers, "content-length").filter(|_| response.status().is_success());
+        self.size = header(hub_headers, "x-linked-size")
+            .or(own_size)
+            .and_then(|size| size.parse().ok())
+            .filter(|size| *size > 0);
+        Ok(())
+    }
+
+    /// Returns the offset at which the body starts, and takes the file's size if it is not yet known.
+    fn read_range(&mut self, response: &Response) -> Option<u64> {
         let (start, size) = match response.status() {
             StatusCode::OK => (0, response.content_length()),
             StatusCode::PARTIAL_CONTENT => {
@@ -120,8 +135,7 @@ impl Download<'_> {
             }
             _ => return None,
         };
-        self.size =
-            self.size.or(header(hub_headers, "x-linked-size").and_then(|size| size.parse().ok())).or(size);
+        self.size = self.size.or(size);
         Some(start)
     }
 

@@ -1,0 +1,5 @@
+mod bad_files;
+mod checkpoint;
+mod gguf;
+mod hub;
+mod support;
