@@ -142,7 +142,8 @@ fn high_bits_at(ty: WeightType, k: usize) -> Option<(usize, usize, u8)> {
 
 fn pack_run(ty: WeightType, q: &[u8; RUN_LEN]) -> [u8; RUN_LEN] {
     if ty == Q8_0 {
-        return *q;
+        // Byte multiplies want one side unsigned, as every other type's codes already are.
+        return q.map(|code| code ^ 0x80);
     }
     let mut bytes = [0; RUN_LEN];
     join_nibbles(q, &mut bytes[..16]);
@@ -156,7 +157,7 @@ fn pack_run(ty: WeightType, q: &[u8; RUN_LEN]) -> [u8; RUN_LEN] {
 
 fn unpack_run(ty: WeightType, bytes: &[u8; RUN_LEN]) -> [u8; RUN_LEN] {
     if ty == Q8_0 {
-        return *bytes;
+        return bytes.map(|code| code ^ 0x80);
     }
     let mut q = [0; RUN_LEN];
     split_nibbles(&bytes[..16], &mut q);

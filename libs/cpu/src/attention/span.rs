@@ -1,0 +1,214 @@
+//! Attention of a few query rows over spans of one KV head.
+//!
+//! A span is a fixed range of absolute positions. Each gets a softmax of its own, and a row merges
+//! its spans in order. So it makes no difference whether one task takes them all or several share them.
+
+use std::ops::Range;
+
+use super::page::{KvShape, PAGE_TOKENS, STRIP, Strip};
+use crate::LANES;
+use crate::simd::{Kernel, Simd, prefetch};
+
+pub(super) const SPAN: usize = 256;
+pub(super) const MAX_HEAD_SIZE: usize = 512;
+
+/// A row's softmax so far: the weighted values, then the largest score and the sum of the weights.
+pub(super) fn partial_len(shape: KvShape) -> usize {
+    shape.slabs() * STRIP + 2
+}
+
+/// Folds a later partial into an earlier one.
+#[inline(always)]
+pub(super) fn merge<S: Simd>(s: S, sum: &mut [f32], next: &[f32]) {
+    let ([values @ .., top, weight], [next_values @ .., next_top, next_weight]) = (sum, next) else { return };
+    let new_top = top.max(*next_top);
+    let keep = s.to_array(s.exp(s.splat(*top - new_top)))[0];
+    let take = s.to_array(s.exp(s.splat(next_top - new_top)))[0];
+    for (value, next) in values.iter_mut().zip(next_values) {
+        *value = *value * keep + next * take;
+    }
+    (*top, *weight) = (new_top, *weight * keep + next_weight * take);
+}
+
+/// One KV head of one layer of one sequence.
+#[derive(Clone, Copy)]
+pub(super) struct HeadCache<'a> {
+    pub shape: KvShape,
+    pub memory: &'a [Strip],
+    pub pages: &'a [u32],
+    /// Strips from the start of a page to this head.
+    pub offset: usize,
+}
+
+impl<'a> HeadCache<'a> {
+    #[inline(always)]
+    fn strips(self, page: usize, skip: usize, count: usize) -> &'a [Strip] {
+        let page_strips = self.shape.page_bytes() / size_of::<Strip>();
+        &self.memory[self.pages[page] as usize * page_strips + self.offset + skip..][..count]
+    }
+
+    #[inline(always)]
+    fn keys(self, page: usize) -> &'a [Strip] {
+        self.strips(page, 0, self.shape.head_size)
+    }
+
+    #[inline(always)]
+    fn values(self, page: usize, slab: usize) -> &'a [Strip] {
+        self.strips(page, self.shape.head_size + slab * PAGE_TOKENS, PAGE_TOKENS)
+    }
+}
+
+pub(super) struct Attend<'a, const R: usize> {
+    pub cache: HeadCache<'a>,
+    pub queries: [&'a [f32]; R],
+    /// How many positions each row sees, in rising order.
+    pub visible: [usize; R],
+    pub scale: f32,
+    pub spans: Range<usize>,
+    /// A partial for each row.
+    pub out: &'a mut [f32],
+}
+
+#[repr(align(64))]
+struct Aligned<T>(T);
+
+impl<const R: usize> Kernel for Attend<'_, R> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self, s: S) {
+        // Both halves of a strip at once where the registers allow, and else one after the other.
+        if 2 * R < S::ACCUMULATORS || S::ACCUMULATORS >= 2 * super::MAX_TILE_ROWS {
+            self.attend::<S, 2>(s);
+        } else if R <= S::ACCUMULATORS {
+            self.attend::<S, 1>(s);
+        } else {
+            unreachable!();
+        }
+    }
+}
+
+impl<const R: usize> Attend<'_, R> {
+    #[inline(always)]
+    fn attend<S: Simd, const V: usize>(self, s: S) {
+        let Self { cache, queries, visible, scale, spans, out } = self;
+        let (len, slabs) = (partial_len(cache.shape), cache.shape.slabs());
+        let mut scores = Aligned([[0.0; SPAN]; R]);
+        let mut partials = [[0.0; MAX_HEAD_SIZE + 2]; R];
+        let last_page = (visible[R - 1] - 1) / PAGE_TOKENS;
+        for span in spans.clone() {
+            let count = (visible[R - 1] - span * SPAN).min(SPAN);
+            let (first_page, pages) = (span * SPAN / PAGE_TOKENS, count.div_ceil(PAGE_TOKENS));
+            for page in 0..pages {
+                let keys = cache.keys(first_page + page);
+                let next = if page + 1 < pages {
+                    cache.keys(first_page + page + 1)
+                } else {
+                    cache.values(first_page, 0)
+                };
+                for half in (0..2).step_by(V) {
+                    let sums = add_strips(s, [[s.splat(0.0); V]; R], queries, keys, half, next);
+                    for (scores, sums) in scores.0.iter_mut().zip(sums) {
+                        for (v, sum) in sums.into_iter().enumerate() {
+                            scores.as_chunks_mut().0[2 * page + half + v] =
+                                s.to_array(s.mul(sum, s.splat(scale)));
+                        }
+                    }
+                }
+            }
+            for r in 0..R {
+                let seen = visible[r].saturating_sub(span * SPAN).min(SPAN);
+                [partials[r][len - 2], partials[r][len - 1]] = softmax(s, &mut scores.0[r], seen, count);
+            }
+            for slab in 0..slabs {
+                for half in (0..2).step_by(V) {
+                    let mut sums = [[s.splat(0.0); V]; R];
+                    for page in 0..pages {
+                        let filled = (count - page * PAGE_TOKENS).min(PAGE_TOKENS);
+                        let mut weights: [&[f32]; R] = [&[]; R];
+                        for (weights, scores) in weights.iter_mut().zip(&scores.0) {
+                            *weights = &scores[page * PAGE_TOKENS..];
+                        }
+                        let next = match (page + 1 < pages, slab + 1 < slabs) {
+                            (true, _) => cache.values(first_page + page + 1, slab),
+                            (false, true) => cache.values(first_page, slab + 1),
+                            (false, false) => cache.keys((first_page + pages).min(last_page)),
+                        };
+                        sums = add_strips(
+                            s,
+                            sums,
+                            weights,
+                            &cache.values(first_page + page, slab)[..filled],
+                            half,
+                            next,
+                        );
+                    }
+                    for (partial, sums) in partials.iter_mut().zip(sums) {
+                        for (v, sum) in sums.into_iter().enumerate() {
+                            partial.as_chunks_mut().0[2 * slab + half + v] = s.to_array(sum);
+                        }
+                    }
+                }
+            }
+            for (r, out) in out.chunks_exact_mut(len).enumerate() {
+                if span == spans.start {
+                    out.copy_from_slice(&partials[r][..len]);
+                } else if visible[r] > span * SPAN {
+                    merge(s, out, &partials[r][..len]);
+                }
+            }
+        }
+    }
+}
+
+/// Adds `factors[r][k] * strips[k]` to row `r`'s sums, for each `k` in order, and prefetches `next`.
+#[inline(always)]
+fn add_strips<S: Simd, const R: usize, const V: usize>(
+    s: S,
+    mut sums: [[S::F; V]; R],
+    mut factors: [&[f32]; R],
+    strips: &[Strip],
+    half: usize,
+    next: &[Strip],
+) -> [[S::F; V]; R] {
+    for factors in &mut factors {
+        *factors = &factors[..strips.len()];
+    }
+    for k in 0..strips.len() {
+        prefetch(next.as_ptr().wrapping_add(k).cast());
+        let mut lanes = [s.splat(0.0); V];
+        for (v, lanes) in lanes.iter_mut().enumerate() {
+            *lanes = s.load_f16(&strips[k].as_chunks().0[(half + v) % 2]);
+        }
+        for r in 0..R {
+            let factor = s.splat(factors[r][k]);
+            for v in 0..V {
+                sums[r][v] = s.fma(lanes[v], factor, sums[r][v]);
+            }
+        }
+    }
+    sums
+}
+
+/// Turns the first `seen` scores into weights and zeroes the rest up to `count`.
+/// Returns the largest score and the sum of the weights.
+#[inline(always)]
+fn softmax<S: Simd>(s: S, scores: &mut [f32; SPAN], seen: usize, count: usize) -> [f32; 2] {
+    let padded = seen.next_multiple_of(LANES);
+    scores[seen..padded].fill(f32::MIN);
+    let vectors = scores[..padded].as_chunks_mut::<LANES>().0;
+    let mut top = s.splat(f32::MIN);
+    for vector in vectors.iter() {
+        top = s.max(top, s.load(vector));
+    }
+    let top = s.largest(top);
+    // The padding adds e⁻⁶⁰ to a sum of at least one, which is nothing.
+    let mut total = s.splat(0.0);
+    for vector in vectors {
+        let weights = s.exp(s.sub(s.load(vector), s.splat(top)));
+        total = s.add(total, weights);
+        *vector = s.to_array(weights);
+    }
+    scores[seen..count].fill(0.0);
+    [top, s.sum(total)]
+}

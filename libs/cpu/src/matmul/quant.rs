@@ -1,0 +1,190 @@
+//! One panel of quantised weights times a few tokens.
+
+use std::marker::PhantomData;
+
+use jitllm_container::WeightType::{self, Q4_0, Q4_K, Q5_0, Q6_K, Q8_0};
+use jitllm_container::layout::{GroupShape, LINE_BYTES};
+
+use super::Tile;
+use super::input::Run;
+use crate::simd::{Kernel, MAGIC, Simd};
+
+/// A weight type known at compile time.
+pub(super) trait Quant {
+    const TYPE: WeightType;
+    const SHAPE: GroupShape = GroupShape::of(Self::TYPE);
+}
+
+pub(super) struct Of<const TYPE: u8>;
+
+impl<const TYPE: u8> Quant for Of<TYPE> {
+    const TYPE: WeightType = WeightType::ALL[TYPE as usize];
+}
+
+#[inline(always)]
+fn bytes<const N: usize>(from: &[u8], at: usize) -> &[u8; N] {
+    &from[at..at + N].as_chunks().0[0]
+}
+
+#[inline(always)]
+fn line<S: Simd>(s: S, from: &[u8], line: usize) -> S::I {
+    s.load_line(bytes(from, line * LINE_BYTES))
+}
+
+/// The unsigned codes of weights `4 * quad..4 * quad + 4` of a run, for each of the sixteen rows.
+#[inline(always)]
+pub(super) fn codes<S: Simd, Q: Quant>(s: S, run: &[u8], quad: usize) -> S::I {
+    if matches!(Q::TYPE, Q8_0) {
+        return line(s, run, quad);
+    }
+    let nibbles =
+        s.and(s.shift_right(line(s, run, quad % 4), 4 * (quad / 4) as i32), s.splat_int(0x0f0f_0f0f));
+    let (high, at, mask) = match Q::TYPE {
+        Q5_0 => (line(s, run, 4), quad as i32, 0x1010_1010),
+        Q6_K => (line(s, run, 4 + quad / 4), quad as i32 % 4 * 2, 0x3030_3030),
+        _ => return nibbles,
+    };
+    let high = if at < 4 { s.shift_left(high, 4 - at) } else { s.shift_right(high, at - 4) };
+    s.or(nibbles, s.and(high, s.splat_int(mask)))
+}
+
+/// Two factors for each row of a run. Q4_K: its scale and minimum. Q6_K: the scales of its halves.
+/// Otherwise its scale, twice.
+#[inline(always)]
+pub(super) fn factors<S: Simd, Q: Quant>(s: S, head: &[u8], run: usize) -> [S::F; 2] {
+    match Q::TYPE {
+        Q4_K => [
+            s.mul(s.load_f16(bytes(head, 0)), six_bit(s, head, 2 * run)),
+            s.mul(s.load_f16(bytes(head, 32)), six_bit(s, head, 2 * run + 1)),
+        ],
+        Q6_K => {
+            let (d, at) = (s.load_f16(bytes(head, 0)), LINE_BYTES + 32 * run);
+            [s.mul(d, s.load_i8(bytes(head, at))), s.mul(d, s.load_i8(bytes(head, at + 16)))]
+        }
+        _ => [s.load_f16(bytes(head, 32 * run)); 2],
+    }
+}
+
+#[inline(always)]
+fn six_bit<S: Simd>(s: S, head: &[u8], index: usize) -> S::F {
+    const PLACES: [(u8, u8); 15] = {
+        let (mut places, mut i) = ([(0, 0); 15], 0);
+        while i < 15 {
+            places[i as usize] = (1 + i / 5, i % 5 * 6);
+            i += 1;
+        }
+        places
+    };
+    s.to_float(match PLACES.get(index) {
+        Some(&(word, shift)) => {
+            s.and(s.shift_right(line(s, head, word as usize & 3), shift.into()), s.splat_int(63))
+        }
+        None => {
+            let middle = s.shift_left(s.shift_right(line(s, head, 2), 30), 2);
+            let top = s.shift_left(s.shift_right(line(s, head, 3), 30), 4);
+            s.or(s.or(s.shift_right(line(s, head, 1), 30), middle), top)
+        }
+    })
+}
+
+pub(super) struct QuantTile<'a, 'b, Q, const T: usize>(pub Tile<'a, 'b>, pub PhantomData<Q>);
+
+impl<Q: Quant, const T: usize> Kernel for QuantTile<'_, '_, Q, T> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self, s: S) {
+        if T > S::QUANT_TOKENS {
+            unreachable!();
+        }
+        let Tile { panel, input, first_token, mut ahead, out, out_row, out_vector } = self.0;
+        let shape = Q::SHAPE;
+        let count = panel.len() / shape.bytes() * shape.runs;
+        let mut rows: [&[Run]; T] = [&[]; T];
+        for (t, row) in rows.iter_mut().enumerate() {
+            *row = &input.runs(first_token + t)[..count];
+        }
+        let mut sums = [s.splat(0.0); T];
+        for index in 0..count {
+            ahead.advance();
+            let group = &panel[index / shape.runs * shape.bytes()..][..shape.bytes()];
+            let within = index % shape.runs;
+            let run = &group[shape.head_bytes + within * shape.run_bytes..][..shape.run_bytes];
+            let mut x = [&rows[0][index]; T];
+            for t in 0..T {
+                x[t] = &rows[t][index];
+            }
+            if matches!(Q::TYPE, Q6_K) {
+                let scales = factors::<S, Q>(s, group, within);
+                let low = dots::<S, Q, T, 4>(s, run, &x, [0, 1, 2, 3]);
+                add_scaled(s, &mut sums, low, scales[0], &x);
+                let high = dots::<S, Q, T, 4>(s, run, &x, [4, 5, 6, 7]);
+                add_scaled(s, &mut sums, high, scales[1], &x);
+            } else {
+                // Both nibbles of a line are used while it is in a register.
+                let dots = dots::<S, Q, T, 8>(s, run, &x, [0, 4, 1, 5, 2, 6, 3, 7]);
+                let [scale, minimum] = factors::<S, Q>(s, group, within);
+                add_scaled(s, &mut sums, dots, scale, &x);
+                if matches!(Q::TYPE, Q4_K) {
+                    for t in 0..T {
+                        sums[t] = s.fma(minimum, s.splat(x[t].negated_sum), sums[t]);
+                    }
+                }
+            }
+        }
+        for (t, sum) in sums.into_iter().enumerate() {
+            *out.at(out_row + t, out_vector) = s.to_array(sum);
+        }
+    }
+}
+
+/// For each token, the exact sum of products over the given quads, plus the bits of [`MAGIC`].
+#[inline(always)]
+fn dots<S: Simd, Q: Quant, const T: usize, const N: usize>(
+    s: S,
+    run: &[u8],
+    x: &[&Run; T],
+    quads: [usize; N],
+) -> [S::Dot; T] {
+    let mut dots = [s.dot_begin(MAGIC.to_bits() as i32); T];
+    for t in 0..T {
+        match Q::TYPE {
+            Q4_0 => dots[t] = s.dot_begin(x[t].start_8),
+            Q5_0 => dots[t] = s.dot_begin(x[t].start_16),
+            Q8_0 => dots[t] = s.dot_begin(x[t].start_128),
+            Q6_K => dots[t] = s.dot_begin(x[t].half_start_32[quads[0] / 4]),
+            _ => {}
+        }
+    }
+    // Spelt out, because the shifts must be constants and the compiler would keep a loop this large.
+    macro_rules! each_quad {
+        ($($i:literal)*) => {$(
+            if let Some(&quad) = quads.get($i) {
+                let codes = codes::<S, Q>(s, run, quad);
+                for t in 0..T {
+                    // Only full bytes can overflow i16 within a run: 8 × 31 × 128 and 4 × 63 × 128 fit.
+                    let sum = if matches!(Q::TYPE, Q8_0) && $i > 0 { s.dot_carry(dots[t]) } else { dots[t] };
+                    dots[t] = s.dot(sum, codes, x[t].quads[quad]);
+                }
+            }
+        )*};
+    }
+    each_quad!(0 1 2 3 4 5 6 7);
+    dots
+}
+
+#[inline(always)]
+fn add_scaled<S: Simd, const T: usize>(
+    s: S,
+    sums: &mut [S::F; T],
+    dots: [S::Dot; T],
+    scale: S::F,
+    x: &[&Run; T],
+) {
+    // A scale has at most 19 significant bits, so this product is exact and cancels MAGIC exactly.
+    let cancel = s.mul(scale, s.splat(-MAGIC));
+    for t in 0..T {
+        let scaled = s.fma(s.of_bits(s.dot_end(dots[t])), scale, cancel);
+        sums[t] = s.fma(scaled, s.splat(x[t].scale), sums[t]);
+    }
+}

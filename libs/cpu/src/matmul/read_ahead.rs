@@ -1,0 +1,33 @@
+use jitllm_container::layout::LINE_BYTES;
+
+use crate::simd::prefetch;
+
+/// How far a single pass runs behind its prefetches: the memory's latency times its rate, and more.
+const DISTANCE: usize = 4096;
+
+/// Prefetches weights at an even pace while a tile computes, so that memory is never idle.
+#[derive(Clone, Copy)]
+pub(super) struct ReadAhead {
+    next: *const u8,
+    step_bytes: usize,
+}
+
+impl ReadAhead {
+    /// For pass number `pass` of `passes` over a panel, each of which takes `steps` steps.
+    /// Several passes share the fetching of the next panel, so that the first does not wait alone.
+    pub fn new(panel: &[u8], steps: usize, pass: usize, passes: usize) -> Self {
+        let step_bytes = panel.len().div_ceil(steps * passes);
+        let start = if passes == 1 { DISTANCE } else { panel.len() + pass * steps * step_bytes };
+        Self { next: panel.as_ptr().wrapping_add(start), step_bytes }
+    }
+
+    #[inline(always)]
+    pub fn advance(&mut self) {
+        let end = self.next.wrapping_add(self.step_bytes);
+        while self.next < end {
+            prefetch(self.next);
+            self.next = self.next.wrapping_add(LINE_BYTES);
+        }
+        self.next = end;
+    }
+}

@@ -1,0 +1,168 @@
+//! Sixteen lanes of f32 or i32, on whatever registers the CPU has.
+#![allow(unsafe_code)]
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+mod output;
+mod portable;
+
+pub use output::{Block, SharedOutput};
+pub use portable::Portable;
+#[cfg(target_arch = "x86_64")]
+pub use {avx2::Avx2, avx512::Avx512};
+
+pub const LANES: usize = 16;
+
+/// 1.5 × 2²³. Floats near it are one apart, so adding a small integer to its bits adds that integer
+/// to its value: a conversion between the two that costs no instruction.
+pub const MAGIC: f32 = 12_582_912.0;
+
+/// A computation to be compiled once for each instruction set.
+pub trait Kernel {
+    type Output;
+
+    /// Implementations, and all they call, must be `#[inline(always)]`: only code inlined into
+    /// [`Simd::enter`] may use the instruction set.
+    fn run<S: Simd>(self, s: S) -> Self::Output;
+}
+
+/// Holding a value of an implementing type proves that the CPU has its instructions.
+pub trait Simd: Copy {
+    type F: Copy;
+    type I: Copy;
+    /// A running sum of byte products.
+    type Dot: Copy;
+
+    /// How many vectors of sums fit in registers beside their operands.
+    const ACCUMULATORS: usize;
+    /// The most tokens in one tile of a quantised product.
+    const QUANT_TOKENS: usize;
+
+    /// Runs a kernel in a function of its own, compiled for this instruction set.
+    fn enter<K: Kernel>(self, kernel: K) -> K::Output;
+
+    fn splat(self, value: f32) -> Self::F;
+    fn load(self, from: &[f32; LANES]) -> Self::F;
+    fn load_f16(self, from: &[u8; 32]) -> Self::F;
+    fn load_bf16(self, from: &[u8; 32]) -> Self::F;
+    fn load_i8(self, from: &[u8; 16]) -> Self::F;
+    fn to_array(self, a: Self::F) -> [f32; LANES];
+    fn to_f16(self, a: Self::F) -> [[u8; 2]; LANES];
+
+    fn add(self, a: Self::F, b: Self::F) -> Self::F;
+    fn sub(self, a: Self::F, b: Self::F) -> Self::F;
+    fn mul(self, a: Self::F, b: Self::F) -> Self::F;
+    fn div(self, a: Self::F, b: Self::F) -> Self::F;
+    /// `a * b + c`, rounded once.
+    fn fma(self, a: Self::F, b: Self::F, c: Self::F) -> Self::F;
+    /// `b` if either is NaN.
+    fn max(self, a: Self::F, b: Self::F) -> Self::F;
+    /// `b` if either is NaN.
+    fn min(self, a: Self::F, b: Self::F) -> Self::F;
+    /// Exchanges each lane `i` with lane `i ^ DISTANCE`, for a distance of 1, 2, 4 or 8.
+    fn swap<const DISTANCE: usize>(self, a: Self::F) -> Self::F;
+
+    fn splat_int(self, value: i32) -> Self::I;
+    fn load_line(self, from: &[u8; 64]) -> Self::I;
+    /// Lanes must be within the range of i8.
+    fn to_i8(self, a: Self::I) -> [u8; LANES];
+    fn add_int(self, a: Self::I, b: Self::I) -> Self::I;
+    fn and(self, a: Self::I, b: Self::I) -> Self::I;
+    fn or(self, a: Self::I, b: Self::I) -> Self::I;
+    fn shift_left(self, a: Self::I, bits: i32) -> Self::I;
+    fn shift_right(self, a: Self::I, bits: i32) -> Self::I;
+    fn to_float(self, a: Self::I) -> Self::F;
+    fn to_bits(self, a: Self::F) -> Self::I;
+    fn of_bits(self, a: Self::I) -> Self::F;
+
+    fn dot_begin(self, start: i32) -> Self::Dot;
+    /// Adds to each lane the products of its four unsigned bytes with four signed bytes.
+    /// Between carries, the sums of the first two and of the last two products must fit in i16.
+    fn dot(self, sum: Self::Dot, unsigned: Self::I, signed: i32) -> Self::Dot;
+    fn dot_carry(self, sum: Self::Dot) -> Self::Dot;
+    fn dot_end(self, sum: Self::Dot) -> Self::I;
+
+    #[inline(always)]
+    fn abs(self, a: Self::F) -> Self::F {
+        self.of_bits(self.and(self.to_bits(a), self.splat_int(i32::MAX)))
+    }
+
+    #[inline(always)]
+    fn sum(self, a: Self::F) -> f32 {
+        let a = self.add(a, self.swap::<8>(a));
+        let a = self.add(a, self.swap::<4>(a));
+        let a = self.add(a, self.swap::<2>(a));
+        self.to_array(self.add(a, self.swap::<1>(a)))[0]
+    }
+
+    #[inline(always)]
+    fn largest(self, a: Self::F) -> f32 {
+        let a = self.max(a, self.swap::<8>(a));
+        let a = self.max(a, self.swap::<4>(a));
+        let a = self.max(a, self.swap::<2>(a));
+        self.to_array(self.max(a, self.swap::<1>(a)))[0]
+    }
+
+    /// eˣ, to a few units in the last place. `x` is clamped to ±60, which keeps products of the
+    /// result clear of subnormals and their slow paths.
+    #[inline(always)]
+    fn exp(self, x: Self::F) -> Self::F {
+        // ln 2 in two parts, the first so short that its multiples are exact.
+        const LN_2_HIGH: f32 = 355.0 / 512.0;
+        const LN_2_LOW: f32 = (std::f64::consts::LN_2 - 355.0 / 512.0) as f32;
+        let x = self.min(self.splat(60.0), self.max(self.splat(-60.0), x));
+        let rounded = self.fma(x, self.splat(std::f32::consts::LOG2_E), self.splat(MAGIC));
+        let n = self.sub(rounded, self.splat(MAGIC));
+        let r = self.fma(n, self.splat(-LN_2_LOW), self.fma(n, self.splat(-LN_2_HIGH), x));
+        let mut series = self.splat(1.0 / 720.0);
+        for coefficient in [1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0] {
+            series = self.fma(series, r, self.splat(coefficient));
+        }
+        let two_to_n = self.add_int(self.shift_left(self.to_bits(rounded), 23), self.splat_int(127 << 23));
+        self.mul(series, self.of_bits(two_to_n))
+    }
+}
+
+/// Asks for a cache line ahead of its use. The address need not be valid.
+#[inline(always)]
+pub fn prefetch(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: SSE is part of x86-64, and a prefetch never faults.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T1>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
+
+/// Defines [`Simd`] methods whose bodies are intrinsics.
+#[cfg(target_arch = "x86_64")]
+macro_rules! intrinsics {
+    ($(fn $name:ident($($arg:ident: $ty:ty),*) -> $out:ty = $body:expr;)*) => {$(
+        #[inline(always)]
+        fn $name(self, $($arg: $ty),*) -> $out {
+            // SAFETY: `self` proves that the CPU has these instructions. Loads are unaligned, and read
+            // exactly the array they are given; transmutes are between plain data of one size.
+            unsafe { $body }
+        }
+    )*};
+}
+#[cfg(target_arch = "x86_64")]
+use intrinsics;
+
+/// Evaluates `$body` with `$name` as a constant equal to `$value`, which must be one of those listed.
+macro_rules! with_const {
+    ($name:ident = $value:expr, [$($case:literal)*], $body:expr) => {
+        match $value {
+            $($case => {
+                const $name: usize = $case;
+                $body
+            })*
+            other => unreachable!("no kernel for a tile of {other}"),
+        }
+    };
+}
+pub(crate) use with_const;

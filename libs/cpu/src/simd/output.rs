@@ -1,0 +1,52 @@
+use std::marker::PhantomData;
+
+use super::LANES;
+
+/// A matrix into which several threads store vectors. A thread's share is a set of columns, which
+/// no slice can describe.
+pub struct SharedOutput<'a> {
+    start: *mut f32,
+    len: usize,
+    stride: usize,
+    borrow: PhantomData<&'a mut [f32]>,
+}
+
+// SAFETY: the only access is `block`, whose callers keep their shares apart.
+unsafe impl Sync for SharedOutput<'_> {}
+
+impl<'a> SharedOutput<'a> {
+    pub fn new(values: &'a mut [f32], stride: usize) -> Self {
+        Self { start: values.as_mut_ptr(), len: values.len(), stride, borrow: PhantomData }
+    }
+
+    /// # Safety
+    /// No other live [`Block`] may overlap these rows and columns.
+    pub unsafe fn block(&self, rows: std::ops::Range<usize>, columns: std::ops::Range<usize>) -> Block<'_> {
+        assert!(columns.end <= self.stride && rows.end * self.stride <= self.len);
+        Block {
+            start: self.start.wrapping_add(rows.start * self.stride + columns.start),
+            rows: rows.len(),
+            vectors: columns.len() / LANES,
+            stride: self.stride,
+            borrow: PhantomData,
+        }
+    }
+}
+
+/// One thread's rectangle of a [`SharedOutput`].
+pub struct Block<'a> {
+    start: *mut f32,
+    rows: usize,
+    vectors: usize,
+    stride: usize,
+    borrow: PhantomData<&'a mut [f32]>,
+}
+
+impl Block<'_> {
+    #[inline(always)]
+    pub fn at(&mut self, row: usize, vector: usize) -> &mut [f32; LANES] {
+        assert!(row < self.rows && vector < self.vectors);
+        // SAFETY: the vector lies in this rectangle, which is in bounds and ours alone.
+        unsafe { &mut *self.start.add(row * self.stride + vector * LANES).cast() }
+    }
+}

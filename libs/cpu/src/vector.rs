@@ -1,0 +1,128 @@
+//! Kernels on one row of activations.
+
+use crate::simd::{Kernel, Simd};
+use crate::{Cpu, LANES};
+
+/// Loads up to sixteen values, and fills the other lanes with `padding`.
+#[inline(always)]
+pub(crate) fn load_padded<S: Simd>(s: S, values: &[f32], padding: f32) -> S::F {
+    if let Some(whole) = values.first_chunk() {
+        return s.load(whole);
+    }
+    let mut lanes = [padding; LANES];
+    lanes[..values.len()].copy_from_slice(values);
+    s.load(&lanes)
+}
+
+#[inline(always)]
+fn store_some<S: Simd>(s: S, vector: S::F, out: &mut [f32]) {
+    match out.first_chunk_mut() {
+        Some(whole) => *whole = s.to_array(vector),
+        None => out.copy_from_slice(&s.to_array(vector)[..out.len()]),
+    }
+}
+
+/// Defines a method of [`Cpu`] whose body is compiled for each instruction set.
+macro_rules! kernel {
+    ($(#[$doc:meta])* fn $name:ident($s:ident, $($arg:ident: $ty:ty),*) -> $out:ty $body:block) => {
+        impl Cpu {
+            $(#[$doc])*
+            pub fn $name<'a>(self, $($arg: $ty),*) -> $out {
+                struct Arguments<'a> { $($arg: $ty),* }
+                impl Kernel for Arguments<'_> {
+                    type Output = $out;
+                    #[inline(always)]
+                    fn run<S: Simd>(self, $s: S) -> $out {
+                        let Self { $($arg),* } = self;
+                        $body
+                    }
+                }
+                self.run(Arguments { $($arg),* })
+            }
+        }
+    };
+}
+
+kernel! {
+    /// Writes `x`, scaled to a root mean square of one, times `weights`.
+    fn rms_norm(s, x: &'a [f32], weights: &'a [f32], epsilon: f32, out: &'a mut [f32]) -> () {
+        let x = &x[..weights.len()];
+        let mut squares = s.splat(0.0);
+        for values in x.chunks(LANES) {
+            let values = load_padded(s, values, 0.0);
+            squares = s.fma(values, values, squares);
+        }
+        let scale = 1.0 / (s.sum(squares) / x.len() as f32 + epsilon).sqrt();
+        for ((out, x), weight) in out.iter_mut().zip(x).zip(weights) {
+            *out = x * scale * weight;
+        }
+    }
+}
+
+kernel! {
+    /// `sum += scale * x`
+    fn add_scaled(_s, sum: &'a mut [f32], x: &'a [f32], scale: f32) -> () {
+        for (sum, x) in sum.iter_mut().zip(x) {
+            *sum += scale * x;
+        }
+    }
+}
+
+kernel! {
+    /// `out = silu(gate) * up`
+    fn swiglu(s, gate: &'a [f32], up: &'a [f32], out: &'a mut [f32]) -> () {
+        for ((out, gate), up) in out.chunks_mut(LANES).zip(gate.chunks(LANES)).zip(up.chunks(LANES)) {
+            let (gate, up) = (load_padded(s, gate, 0.0), load_padded(s, up, 0.0));
+            let silu = s.div(gate, s.add(s.splat(1.0), s.exp(s.sub(s.splat(0.0), gate))));
+            store_some(s, s.mul(silu, up), out);
+        }
+    }
+}
+
+kernel! {
+    /// Rotates the first `cos.len()` values of each head. The tables have an entry for each value, and
+    /// the sine is negated for the first of a pair. Partners are neighbours if `adjacent`, or else half apart.
+    fn rotate(s, heads: &'a mut [f32], head_size: usize, cos: &'a [f32], sin: &'a [f32], adjacent: bool) -> () {
+        for head in heads.chunks_exact_mut(head_size) {
+            let head = &mut head[..cos.len()];
+            if adjacent {
+                for ((out, cos), sin) in head.chunks_mut(LANES).zip(cos.chunks(LANES)).zip(sin.chunks(LANES)) {
+                    let x = load_padded(s, out, 0.0);
+                    let turned = s.mul(s.swap::<1>(x), load_padded(s, sin, 0.0));
+                    store_some(s, s.add(s.mul(x, load_padded(s, cos, 0.0)), turned), out);
+                }
+            } else {
+                let (first, second) = head.split_at_mut(cos.len() / 2);
+                for (((a, b), cos), sin) in first.iter_mut().zip(second).zip(cos).zip(sin) {
+                    (*a, *b) = (*a * cos + *b * sin, *b * cos - *a * sin);
+                }
+            }
+        }
+    }
+}
+
+kernel! {
+    /// The largest value, or NaN if any value is not finite.
+    fn max_finite(s, values: &'a [f32]) -> f32 {
+        let (mut largest, mut poison) = (s.splat(f32::MIN), s.splat(0.0));
+        for values in values.chunks(LANES) {
+            let values = load_padded(s, values, f32::MIN);
+            largest = s.max(largest, values);
+            poison = s.fma(values, s.splat(0.0), poison);
+        }
+        s.largest(largest) + s.sum(poison)
+    }
+}
+
+kernel! {
+    /// Writes `exp((x - shift) * scale)` for each value, and returns the sum.
+    fn exp_sum(s, values: &'a [f32], shift: f32, scale: f32, out: &'a mut [f32]) -> f32 {
+        let mut sum = s.splat(0.0);
+        for (out, values) in out.chunks_mut(LANES).zip(values.chunks(LANES)) {
+            let exponent = s.mul(s.sub(load_padded(s, values, 0.0), s.splat(shift)), s.splat(scale));
+            store_some(s, s.exp(exponent), out);
+            sum = s.add(sum, load_padded(s, out, 0.0));
+        }
+        s.sum(sum)
+    }
+}

@@ -1,0 +1,205 @@
+//! Every tier against plain f64 arithmetic, and bit for bit against the portable tier.
+
+use std::iter::once;
+
+use half::f16;
+use jitllm_container::{WeightType, layout};
+use jitllm_cpu::attention::{Attention, Chunk, KvShape, PAGE_TOKENS};
+use jitllm_cpu::matmul::{Input, Product};
+use jitllm_cpu::{Cpu, Rows};
+use jitllm_sys::pool::Pool;
+use jitllm_testkit::random_blocks;
+
+fn random_rows(rows: usize, cols: usize, seed: u64) -> Vec<Vec<f32>> {
+    let mut rng = fastrand::Rng::with_seed(seed);
+    (0..rows).map(|_| (0..cols).map(|_| rng.f32() * 4.0 - 2.0).collect()).collect()
+}
+
+fn dot(a: &[f32], b: &[f32]) -> f64 {
+    a.iter().zip(b).map(|(a, b)| f64::from(*a) * f64::from(*b)).sum()
+}
+
+fn bits(rows: &[Vec<f32>]) -> Vec<u32> {
+    rows.iter().flatten().map(|value| value.to_bits()).collect()
+}
+
+fn multiply(cpu: Cpu, threads: usize, ty: WeightType, weights: &[u8], x: &[Vec<f32>]) -> Vec<Vec<f32>> {
+    let cols = x[0].len();
+    let rows = weights.len() / ty.row_bytes(cols);
+    let mut panels = vec![0; rows.div_ceil(16) * layout::panel_bytes(ty, cols)];
+    layout::pack(ty, cols, weights, &mut panels);
+    let (mut pool, mut input, mut out) =
+        (Pool::new(threads).unwrap(), Input::new(x.len(), cols), Rows::new(x.len(), rows));
+    input.fill((cpu, &mut pool), cols, once(ty), x.iter(), |x, row| row.copy_from_slice(x));
+    cpu.multiply(
+        &mut pool,
+        &input,
+        &[Product { ty, panels: &panels, tokens: 0..x.len(), column: 0 }],
+        &mut out,
+    );
+    (0..x.len()).map(|token| out.row(token)[..rows].to_vec()).collect()
+}
+
+fn check_products(ty: WeightType, weights: &[u8], x: &[Vec<f32>], results: &[Vec<f32>], tolerance: f64) {
+    let mut row = vec![0.0; x[0].len()];
+    for (index, blocks) in weights.chunks(ty.row_bytes(row.len())).enumerate() {
+        ty.dequantise(blocks, &mut row);
+        for (x, results) in x.iter().zip(results) {
+            let spread = (dot(&row, &row) * dot(x, x) / row.len() as f64).sqrt();
+            let error = (f64::from(results[index]) - dot(&row, x)).abs();
+            assert!(error <= tolerance * spread, "{ty} row {index}: off by {error} of {spread}");
+        }
+    }
+}
+
+#[test]
+fn products_are_right_and_have_the_same_bits_for_every_tier_tile_and_thread_count() {
+    for ty in WeightType::ALL {
+        let widths =
+            if ty.is_quantised() { [1, 3, 10].map(|blocks| blocks * ty.block_len()) } else { [1, 33, 172] };
+        for (rows, cols) in [1, 83, 32].into_iter().zip(widths) {
+            let (weights, x) = (random_blocks(ty, rows, cols, 1), random_rows(130, cols, 2));
+            let expected = multiply(Cpu::PORTABLE, 1, ty, &weights, &x);
+            check_products(ty, &weights, &x, &expected, if ty.is_quantised() { 0.04 } else { 1e-5 });
+            for cpu in Cpu::available() {
+                for tokens in (1..=18).chain([31, 32, 33, 130]) {
+                    let results = multiply(cpu, 1 + tokens % 3, ty, &weights, &x[130 - tokens..]);
+                    let what = format!("{} {ty}, {rows} x {cols}, {tokens} tokens", cpu.name());
+                    assert!(bits(&results) == bits(&expected[130 - tokens..]), "{what}");
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn the_largest_codes_and_activations_do_not_saturate() {
+    for ty in WeightType::ALL.into_iter().filter(|ty| ty.is_quantised()) {
+        let mut block = vec![if ty == WeightType::Q8_0 { 0x7f } else { 0xff }; ty.block_bytes()];
+        let scales = match ty {
+            WeightType::Q6_K => 208..210,
+            WeightType::Q4_K => 0..4,
+            _ => 0..2,
+        };
+        block[scales].as_chunks_mut().0.fill(f16::ONE.to_le_bytes());
+        let patterns = [[1.0, 1.0], [-1.0, -1.0], [1.0, 0.0], [0.0, -1.0], [1.0, -1.0], [0.0, 0.0]];
+        let x: Vec<_> =
+            patterns.iter().cycle().take(18).map(|pair| pair.repeat(ty.block_len() / 2)).collect();
+        for cpu in Cpu::available() {
+            check_products(ty, &block, &x, &multiply(cpu, 1, ty, &block, &x), 0.15);
+            check_products(ty, &block, &x, &multiply(cpu, 1, ty, &block, &x[..2]), 0.15);
+        }
+    }
+}
+
+/// Each row of `tokens` is queries, keys and values. Feeds them `step` at a time.
+fn attend(
+    cpu: Cpu,
+    threads: usize,
+    shape: KvShape,
+    heads: usize,
+    tokens: &[Vec<f32>],
+    step: usize,
+) -> Vec<Vec<f32>> {
+    let (queries, keys) = (heads * shape.head_size, shape.kv_heads * shape.head_size);
+    let pages: Vec<u32> = (0..tokens.len().div_ceil(PAGE_TOKENS) as u32).rev().collect();
+    // NaN everywhere, so that reading a slot too many shows.
+    let mut cache = vec![0xff; pages.len() * shape.page_bytes()];
+    let (mut pool, mut rows) = (Pool::new(threads).unwrap(), Rows::new(step, queries));
+    let mut attention = Attention::new(cpu, shape, heads, 0.3, threads);
+    let mut results = Vec::new();
+    for tokens in tokens.chunks(step) {
+        let chunks = [Chunk { position: results.len(), len: tokens.len(), pages: &pages }];
+        for (index, token) in tokens.iter().enumerate() {
+            let position = results.len() + index;
+            let at = pages[position / PAGE_TOKENS] as usize * shape.page_bytes() + shape.layer_bytes();
+            let layer = &mut cache[at..][..shape.layer_bytes()];
+            cpu.store_kv(
+                shape,
+                layer,
+                position % PAGE_TOKENS,
+                &token[queries..][..keys],
+                &token[queries + keys..],
+            );
+            rows.row_mut(index)[..queries].copy_from_slice(&token[..queries]);
+        }
+        attention.plan(&chunks);
+        attention.run(&mut pool, &chunks, &cache, 1, &rows);
+        for index in 0..tokens.len() {
+            attention.read(index, results.push_mut(vec![0.0; queries]));
+        }
+    }
+    results
+}
+
+#[test]
+fn attention_is_right_and_has_the_same_bits_for_every_tier_chunking_and_thread_count() {
+    for (heads, kv_heads, head_size) in [(3, 1, 64), (4, 2, 8), (2, 2, 40)] {
+        let shape = KvShape { layers: 2, kv_heads, head_size };
+        let mut tokens = random_rows(530, (heads + 2 * kv_heads) * head_size, 3);
+        tokens.iter_mut().flatten().for_each(|value| *value = f16::from_f32(*value).to_f32());
+        let expected = attend(Cpu::PORTABLE, 1, shape, heads, &tokens, 530);
+        for (position, head) in [0, 1, 31, 32, 255, 256, 529].into_iter().zip((0..heads).cycle()) {
+            let part = |token: usize, index: usize| &tokens[token][index * head_size..][..head_size];
+            let key = heads + head / (heads / kv_heads);
+            let weights: Vec<_> =
+                (0..=position).map(|t| (0.3 * dot(part(position, head), part(t, key))).exp()).collect();
+            for d in 0..head_size {
+                let sum: f64 =
+                    weights.iter().enumerate().map(|(t, w)| w * f64::from(part(t, key + kv_heads)[d])).sum();
+                let error =
+                    sum / weights.iter().sum::<f64>() - f64::from(expected[position][head * head_size + d]);
+                assert!(error.abs() < 2e-5, "position {position}, head {head}: off by {error}");
+            }
+        }
+        for cpu in Cpu::available() {
+            for (threads, step) in [(1, 1), (2, 1), (2, 3), (3, 7), (2, 100)] {
+                let results = attend(cpu, threads, shape, heads, &tokens, step);
+                assert!(
+                    bits(&results) == bits(&expected),
+                    "{}, {threads} threads, {step} at a time",
+                    cpu.name()
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn row_kernels_are_right_and_have_the_same_bits_on_every_tier() {
+    for len in [2, 16, 38, 172] {
+        let [a, b] = &random_rows(2, len, 4)[..] else { unreachable!() };
+        let compute = |cpu: Cpu| {
+            let mut out = vec![a.clone(); 4];
+            cpu.rms_norm(a, b, 1e-5, &mut out[0]);
+            cpu.swiglu(a, b, &mut out[1]);
+            cpu.add_scaled(&mut out[2], b, 0.5);
+            let top = cpu.max_finite(a);
+            let total = cpu.exp_sum(a, top, 5.0, &mut out[3]);
+            out.push(vec![top, total]);
+            out
+        };
+        let out = compute(Cpu::PORTABLE);
+        let (rms, top) =
+            ((dot(a, a) as f32 / len as f32 + 1e-5).sqrt(), a.iter().copied().fold(f32::MIN, f32::max));
+        for i in 0..len {
+            let expected = [
+                a[i] / rms * b[i],
+                a[i] / (1.0 + (-a[i]).exp()) * b[i],
+                a[i] + 0.5 * b[i],
+                ((a[i] - top) * 5.0).exp(),
+            ];
+            for (kernel, expected) in expected.into_iter().enumerate() {
+                assert!(
+                    (out[kernel][i] - expected).abs() <= 2e-6 * expected.abs(),
+                    "kernel {kernel}, value {i} of {len}"
+                );
+            }
+        }
+        assert!((out[4][1] / out[3].iter().sum::<f32>() - 1.0).abs() < 1e-5);
+        for cpu in Cpu::available() {
+            assert!(bits(&compute(cpu)) == bits(&out), "{}", cpu.name());
+            assert!(cpu.max_finite(&[a.clone(), vec![f32::NAN, 0.0]].concat()).is_nan());
+        }
+    }
+}

@@ -1,0 +1,65 @@
+//! A small segment of atomic words that two processes both write.
+#![allow(unsafe_code)]
+
+use std::fs::File;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::sync::atomic::AtomicU64;
+use std::{io, ptr, slice};
+
+use nix::fcntl::{OFlag, posix_fallocate};
+use nix::sys::mman::{shm_open, shm_unlink};
+use nix::sys::stat::Mode;
+use shared_memory::{Shmem, ShmemConf};
+
+pub struct Segment {
+    start: *mut AtomicU64,
+    words: usize,
+    /// The creator's mapping, which unmaps itself. A received segment has none.
+    created: Option<Shmem>,
+}
+
+// SAFETY: the mapping belongs to the process, and is reached only as atomics.
+unsafe impl Send for Segment {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Segment {}
+
+impl Segment {
+    /// Creates zeroed words, and the descriptor through which another process opens them.
+    pub fn create(words: usize) -> io::Result<(Self, OwnedFd)> {
+        let mut memory = ShmemConf::new().size(words * 8).create().map_err(io::Error::other)?;
+        let fd = shm_open(memory.get_os_id(), OFlag::O_RDWR | OFlag::O_CLOEXEC, Mode::empty())?;
+        // Without a name, the segment cannot outlive its processes, however they die.
+        shm_unlink(memory.get_os_id())?;
+        memory.set_owner(false);
+        // A full /dev/shm is then an error here, and not SIGBUS later.
+        posix_fallocate(&fd, 0, words as i64 * 8)?;
+        Ok((Self { start: memory.as_ptr().cast(), words, created: Some(memory) }, fd))
+    }
+
+    pub fn open(fd: OwnedFd) -> io::Result<Self> {
+        let file = File::from(fd);
+        let words = file.metadata()?.len() as usize / 8;
+        let access = libc::PROT_READ | libc::PROT_WRITE;
+        // SAFETY: the kernel picks an unused range.
+        let start =
+            unsafe { libc::mmap(ptr::null_mut(), words * 8, access, libc::MAP_SHARED, file.as_raw_fd(), 0) };
+        if start == libc::MAP_FAILED {
+            return Err(io::Error::last_os_error());
+        }
+        Ok(Self { start: start.cast(), words, created: None })
+    }
+
+    pub fn words(&self) -> &[AtomicU64] {
+        // SAFETY: the mapping is page-aligned, holds `words` words, and lives as long as `self`.
+        unsafe { slice::from_raw_parts(self.start, self.words) }
+    }
+}
+
+impl Drop for Segment {
+    fn drop(&mut self) {
+        if self.created.is_none() {
+            // SAFETY: `open` mapped exactly this range, and no borrow of it outlives `self`.
+            unsafe { libc::munmap(self.start.cast(), self.words * 8) };
+        }
+    }
+}

@@ -1,0 +1,147 @@
+//! What this machine, and the container around this process, allow.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+
+/// The least of the affinity mask and the cgroup's CPU quota.
+pub fn threads() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
+}
+
+pub fn cpu_name() -> String {
+    let info = read("/proc/cpuinfo");
+    let name = info.lines().find_map(|line| line.strip_prefix("model name")?.split_once(':'));
+    name.map_or(std::env::consts::ARCH, |(_, name)| name.trim()).to_owned()
+}
+
+pub fn kernel() -> String {
+    read("/proc/sys/kernel/osrelease").trim().to_owned()
+}
+
+/// The container runtime that this process is under, if it can be told.
+pub fn container() -> Option<&'static str> {
+    if std::env::var_os("KUBERNETES_SERVICE_HOST").is_some() {
+        return Some("kubernetes");
+    }
+    let marks = [("/.dockerenv", "docker"), ("/run/.containerenv", "podman")];
+    marks.into_iter().find(|(mark, _)| Path::new(mark).exists()).map(|(_, runtime)| runtime)
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub struct Memory {
+    pub total_bytes: u64,
+    /// What can still be taken, within the cgroup's limit too. File cache counts as free.
+    pub available_bytes: u64,
+    pub cgroup_limit_bytes: Option<u64>,
+}
+
+impl Memory {
+    pub fn now() -> Self {
+        Self::under(Path::new("/"))
+    }
+
+    /// The default of `-host-mem`.
+    pub fn default_budget(&self) -> u64 {
+        self.available_bytes / 5 * 4
+    }
+
+    fn under(root: &Path) -> Self {
+        let info = read(root.join("proc/meminfo"));
+        let kib = |name| field(&info, name).unwrap_or(0) * 1024;
+        let mut memory = Self {
+            total_bytes: kib("MemTotal:"),
+            available_bytes: kib("MemAvailable:"),
+            cgroup_limit_bytes: None,
+        };
+        for (limit, used) in cgroup_folders(root).iter().filter_map(|folder| limit_and_use(folder)) {
+            if limit < memory.total_bytes {
+                memory.available_bytes = memory.available_bytes.min(limit.saturating_sub(used));
+                memory.cgroup_limit_bytes = Some(limit.min(memory.cgroup_limit_bytes.unwrap_or(u64::MAX)));
+            }
+        }
+        memory
+    }
+}
+
+/// This process's memory cgroup and its ancestors, of either version. A container sees its own
+/// cgroup at the mount's root, so the walk upwards finds that too.
+fn cgroup_folders(root: &Path) -> Vec<PathBuf> {
+    let mut folders = Vec::new();
+    for line in read(root.join("proc/self/cgroup")).lines() {
+        let (mount, path) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
+            [_, "", path] => ("sys/fs/cgroup", path),
+            [_, controllers, path] if controllers.split(',').any(|c| c == "memory") => {
+                ("sys/fs/cgroup/memory", path)
+            }
+            _ => continue,
+        };
+        folders.extend(
+            Path::new(path.trim_start_matches('/')).ancestors().map(|path| root.join(mount).join(path)),
+        );
+    }
+    folders
+}
+
+fn limit_and_use(folder: &Path) -> Option<(u64, u64)> {
+    let number = |name| read(folder.join(name)).trim().parse::<u64>().ok();
+    let limit = number("memory.max").or_else(|| number("memory.limit_in_bytes"))?;
+    let used = number("memory.current").or_else(|| number("memory.usage_in_bytes")).unwrap_or(0);
+    // The file lists leave out shared memory, which cannot be dropped, while `file` and `cache` include it.
+    let stat = read(folder.join("memory.stat"));
+    let list =
+        |name: &str| field(&stat, &format!("total_{name}")).or_else(|| field(&stat, name)).unwrap_or(0);
+    Some((limit, used.saturating_sub(list("active_file") + list("inactive_file"))))
+}
+
+fn field(table: &str, name: &str) -> Option<u64> {
+    table.lines().find_map(|line| {
+        let mut words = line.split_whitespace();
+        if words.next()? == name { words.next()?.parse().ok() } else { None }
+    })
+}
+
+fn read(path: impl AsRef<Path>) -> String {
+    fs::read_to_string(path).unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn memory(files: &[(&str, &str)]) -> (u64, Option<u64>) {
+        let root = tempfile::tempdir().unwrap();
+        for (name, text) in [("proc/meminfo", "MemTotal: 100 kB\nMemAvailable: 50 kB\n")].iter().chain(files)
+        {
+            let path = root.path().join(name);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, text).unwrap();
+        }
+        let memory = Memory::under(root.path());
+        (memory.available_bytes, memory.cgroup_limit_bytes)
+    }
+
+    #[test]
+    fn a_parent_cgroup_limits_memory_and_only_file_cache_counts_as_free() {
+        let v2 = [
+            ("proc/self/cgroup", "0::/a/b\n"),
+            ("sys/fs/cgroup/a/b/memory.max", "max\n"),
+            ("sys/fs/cgroup/a/memory.max", "10000\n"),
+            ("sys/fs/cgroup/a/memory.current", "6000\n"),
+            ("sys/fs/cgroup/a/memory.stat", "file 5000\nshmem 2000\nactive_file 1000\ninactive_file 2000\n"),
+        ];
+        assert_eq!(memory(&v2), (7000, Some(10000)));
+    }
+
+    #[test]
+    fn a_version_1_container_finds_its_limit_at_the_mount_root() {
+        let v1 = [
+            ("proc/self/cgroup", "4:memory:/docker/abc\n"),
+            ("sys/fs/cgroup/memory/memory.limit_in_bytes", "8000\n"),
+            ("sys/fs/cgroup/memory/memory.usage_in_bytes", "1000\n"),
+        ];
+        assert_eq!(memory(&v1), (7000, Some(8000)));
+        assert_eq!(memory(&[]), (50 * 1024, None));
+    }
+}

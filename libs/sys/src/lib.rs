@@ -1,0 +1,9 @@
+//! Safe wrappers around the Linux calls that the other crates need.
+
+pub mod control;
+pub mod host;
+pub mod mapping;
+pub mod pool;
+pub mod process;
+pub mod socket;
+pub mod units;

@@ -1,0 +1,137 @@
+//! Large mappings, aligned so that the kernel can back them with huge pages.
+#![allow(unsafe_code)]
+
+use std::fs::File;
+use std::ops::{Deref, DerefMut};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::{io, ptr, slice};
+
+use nix::fcntl::{FcntlArg, SealFlag, fcntl};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+
+pub const HUGE_PAGE: usize = 2 << 20;
+/// `libc` has this constant for glibc only.
+const MADV_COLLAPSE: i32 = 25;
+
+struct Region {
+    start: *mut u8,
+    len: usize,
+}
+
+// SAFETY: a region is plain memory with one owner, and is reached only through borrows of that owner.
+unsafe impl Send for Region {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Region {}
+
+impl Region {
+    fn map(len: usize, protection: i32, file: Option<BorrowedFd>) -> io::Result<Self> {
+        let too_large = || io::Error::from(io::ErrorKind::OutOfMemory);
+        let len = len.max(1).checked_next_multiple_of(4096).ok_or_else(too_large)?;
+        let padded = len.checked_add(HUGE_PAGE).ok_or_else(too_large)?;
+        let private = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+        let (flags, fd) = file.map_or((private, -1), |fd| (libc::MAP_SHARED, fd.as_raw_fd()));
+        // SAFETY: the kernel picks an unused range, and every later call stays inside that range.
+        unsafe {
+            let space = libc::mmap(ptr::null_mut(), padded, libc::PROT_NONE, private, -1, 0);
+            if space == libc::MAP_FAILED {
+                return Err(io::Error::last_os_error());
+            }
+            let lead = space.addr().next_multiple_of(HUGE_PAGE) - space.addr();
+            libc::munmap(space, lead);
+            libc::munmap(space.byte_add(lead + len), HUGE_PAGE - lead);
+            let region = Self { start: space.byte_add(lead).cast(), len };
+            if libc::mmap(region.start.cast(), len, protection, flags | libc::MAP_FIXED, fd, 0)
+                == libc::MAP_FAILED
+            {
+                return Err(io::Error::last_os_error());
+            }
+            Ok(region)
+        }
+    }
+
+    /// For advice that leaves the contents alone. It is only ever an optimisation, so failure is ignored.
+    fn advise(&self, advice: i32) {
+        // SAFETY: the range is this mapping.
+        unsafe { libc::madvise(self.start.cast(), self.len, advice) };
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        // SAFETY: the range is this mapping, and no borrow of it outlives `self`.
+        unsafe { libc::munmap(self.start.cast(), self.len) };
+    }
+}
+
+/// Writable zeroed memory that costs nothing until it is touched.
+pub struct Mapping(Region);
+
+impl Mapping {
+    pub fn anonymous(len: usize) -> io::Result<Self> {
+        let region = Region::map(len, libc::PROT_READ | libc::PROT_WRITE, None)?;
+        region.advise(libc::MADV_HUGEPAGE);
+        Ok(Self(region))
+    }
+
+    /// Memory that other processes can map with [`ReadOnly::map`] through the returned descriptor.
+    pub fn shared(name: &str, len: usize) -> io::Result<(Self, OwnedFd)> {
+        let file = File::from(memfd_create(name, MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING)?);
+        file.set_len(len as u64)?;
+        // A reader of a file that shrinks would get SIGBUS.
+        fcntl(&file, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW))?;
+        let region = Region::map(len, libc::PROT_READ | libc::PROT_WRITE, Some(file.as_fd()))?;
+        Ok((Self(region), file.into()))
+    }
+}
+
+impl Deref for Mapping {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        // SAFETY: the region is mapped and readable, and only this value writes to it.
+        unsafe { slice::from_raw_parts(self.0.start, self.0.len) }
+    }
+}
+
+impl DerefMut for Mapping {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: the region is mapped and writable, and `self` is borrowed exclusively.
+        unsafe { slice::from_raw_parts_mut(self.0.start, self.0.len) }
+    }
+}
+
+/// Backs one aligned [`HUGE_PAGE`] of a shared mapping with a huge page, if the kernel has one.
+/// Shared memory gets none by default, and weights stream markedly faster from them.
+pub fn make_huge(memory: &mut [u8]) {
+    if memory.len() == HUGE_PAGE {
+        // SAFETY: the range is borrowed exclusively, and neither advice changes its contents.
+        unsafe {
+            // The kernel collapses only a range that has some page.
+            libc::madvise(memory.as_mut_ptr().cast(), 4096, libc::MADV_POPULATE_WRITE);
+            libc::madvise(memory.as_mut_ptr().cast(), HUGE_PAGE, MADV_COLLAPSE);
+        }
+    }
+}
+
+/// A view of another process's [`Mapping::shared`].
+pub struct ReadOnly(Region);
+
+impl ReadOnly {
+    pub fn map(fd: OwnedFd) -> io::Result<Self> {
+        let file = File::from(fd);
+        Region::map(file.metadata()?.len() as usize, libc::PROT_READ, Some(file.as_fd())).map(Self)
+    }
+
+    /// Maps every page now, and huge pages as such, so that the first token takes no faults.
+    pub fn prefault(&self) {
+        self.0.advise(libc::MADV_POPULATE_READ);
+        self.0.advise(MADV_COLLAPSE);
+    }
+
+    /// The caller must hold a lease on these bytes, which is what keeps their owner from changing them.
+    pub fn get(&self, offset: usize, len: usize) -> Option<&[u8]> {
+        // SAFETY: the range lies within the mapping, whose file is sealed against shrinking.
+        (offset.checked_add(len)? <= self.0.len)
+            .then(|| unsafe { slice::from_raw_parts(self.0.start.add(offset), len) })
+    }
+}

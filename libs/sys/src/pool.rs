@@ -1,0 +1,192 @@
+//! A persistent thread pool on futexes, in which the caller works too.
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+use std::{hint, io, ptr};
+
+/// Long enough to bridge the serial parts of a step, short enough not to rob other processes.
+const SPIN: Duration = Duration::from_micros(200);
+
+struct Job<'a> {
+    units: u32,
+    work: &'a (dyn Fn(Range<usize>, usize) + Sync),
+}
+
+/// A counter on a cache line of its own, on which threads can sleep.
+#[derive(Default)]
+#[repr(align(128))]
+struct Signal {
+    value: AtomicU32,
+    sleepers: AtomicU32,
+}
+
+impl Signal {
+    fn wait_until(&self, ready: impl Fn(u32) -> bool) {
+        let mut since = None;
+        for round in 1u32.. {
+            let seen = self.value.load(Acquire);
+            if ready(seen) {
+                return;
+            }
+            if round % 64 != 0 {
+                hint::spin_loop();
+            } else if since.get_or_insert_with(Instant::now).elapsed() > SPIN {
+                self.sleepers.fetch_add(1, SeqCst);
+                self.futex(libc::FUTEX_WAIT, seen);
+                self.sleepers.fetch_sub(1, SeqCst);
+                // Whoever woke us has more work on the way, even if this piece is already taken.
+                since = None;
+            }
+        }
+    }
+
+    fn wake(&self) {
+        if self.sleepers.load(SeqCst) > 0 {
+            self.futex(libc::FUTEX_WAKE, i32::MAX as u32);
+        }
+    }
+
+    fn futex(&self, operation: i32, argument: u32) {
+        let (word, forever) = (self.value.as_ptr(), ptr::null::<libc::timespec>());
+        // SAFETY: `word` is a live, aligned u32, and neither operation writes to it.
+        unsafe {
+            libc::syscall(libc::SYS_futex, word, operation | libc::FUTEX_PRIVATE_FLAG, argument, forever)
+        };
+    }
+}
+
+#[derive(Default)]
+struct Shared {
+    unclaimed: Signal,
+    unfinished: Signal,
+    job: AtomicPtr<()>,
+    panicked: AtomicBool,
+    threads: u32,
+}
+
+/// In `unclaimed`, tells the helpers to exit.
+const STOP: u32 = u32::MAX;
+
+impl Shared {
+    fn work(&self, thread: usize) {
+        // Shares shrink towards the end: long runs of memory at first, and an even finish.
+        let share = |left: u32| left.div_ceil(2 * self.threads);
+        let claim = |left| (left != 0 && left != STOP).then(|| left - share(left));
+        while let Ok(left) = self.unclaimed.value.fetch_update(SeqCst, Relaxed, claim) {
+            // SAFETY: `split` stores the job before it offers units, and keeps it alive until every
+            // claimed unit is counted as finished. We hold a claim, and use `job` only until then.
+            let job = unsafe { &*self.job.load(Acquire).cast::<Job>() };
+            let first = (job.units - left) as usize;
+            let units = first..first + share(left) as usize;
+            if catch_unwind(AssertUnwindSafe(|| (job.work)(units, thread))).is_err() {
+                self.panicked.store(true, SeqCst);
+            }
+            if self.unfinished.value.fetch_sub(share(left), SeqCst) == share(left) {
+                self.unfinished.wake();
+            }
+        }
+    }
+}
+
+pub struct Pool {
+    shared: Arc<Shared>,
+    helpers: Vec<JoinHandle<()>>,
+}
+
+impl Pool {
+    /// `threads` counts the caller.
+    pub fn new(threads: usize) -> io::Result<Self> {
+        let shared = Arc::new(Shared { threads: threads.max(1) as u32, ..Shared::default() });
+        let mut pool = Self { shared, helpers: Vec::new() };
+        for index in 1..threads {
+            let shared = Arc::clone(&pool.shared);
+            pool.helpers.push(thread::Builder::new().name(format!("kernel-{index}")).spawn(move || {
+                while shared.unclaimed.value.load(Relaxed) != STOP {
+                    shared.work(index);
+                    shared.unclaimed.wait_until(|left| left != 0);
+                }
+            })?);
+        }
+        Ok(pool)
+    }
+
+    pub fn threads(&self) -> usize {
+        self.shared.threads as usize
+    }
+
+    /// Calls `work(range, thread)` on disjoint ranges that cover `0..units`. It waits for the ranges,
+    /// not for the threads, so a helper that is asleep or descheduled delays nothing it has not taken.
+    pub fn split(&mut self, units: usize, work: impl Fn(Range<usize>, usize) + Sync) {
+        if units <= 1 || self.helpers.is_empty() {
+            return work(0..units, 0);
+        }
+        assert!(units < STOP as usize);
+        let (shared, job) = (&*self.shared, Job { units: units as u32, work: &work });
+        shared.job.store(ptr::from_ref(&job).cast_mut().cast(), Relaxed);
+        shared.unfinished.value.store(job.units, Relaxed);
+        shared.unclaimed.value.store(job.units, SeqCst);
+        shared.unclaimed.wake();
+        shared.work(0);
+        shared.unfinished.wait_until(|left| left == 0);
+        assert!(!shared.panicked.swap(false, SeqCst), "a kernel panicked");
+    }
+
+    /// Calls `work(item, thread)` on every item. Items may hold exclusive borrows.
+    pub fn for_each<I>(&mut self, items: I, work: impl Fn(I::Item, usize) + Sync)
+    where
+        I: ExactSizeIterator + Send,
+    {
+        let count = items.len();
+        let items = Mutex::new(items);
+        let next = || items.lock().unwrap_or_else(PoisonError::into_inner).next();
+        self.split(count.min(self.threads()), |_, thread| {
+            while let Some(item) = next() {
+                work(item, thread);
+            }
+        });
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        self.shared.unclaimed.value.store(STOP, SeqCst);
+        self.shared.unclaimed.wake();
+        for helper in self.helpers.drain(..) {
+            let _ = helper.join();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_unit_runs_once_whether_helpers_spin_or_sleep() {
+        let mut pool = Pool::new(3).unwrap();
+        for units in 0..200 {
+            if units % 50 == 0 {
+                thread::sleep(10 * SPIN);
+            }
+            let runs: Vec<_> = (0..units).map(|_| AtomicU32::new(0)).collect();
+            pool.split(units, |range, _| runs[range].iter().for_each(|run| _ = run.fetch_add(1, Relaxed)));
+            assert!(runs.iter().all(|run| run.load(Relaxed) == 1));
+
+            let mut items = vec![0; units];
+            pool.for_each(items.iter_mut(), |item, _| *item += 1);
+            assert_eq!(items, vec![1; units]);
+        }
+    }
+
+    #[test]
+    #[should_panic(expected = "a kernel panicked")]
+    fn a_panic_in_any_thread_reaches_the_caller() {
+        Pool::new(2).unwrap().split(8, |range, _| assert!(!range.contains(&7)));
+    }
+}

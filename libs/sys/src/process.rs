@@ -1,0 +1,34 @@
+//! Settings of this process and of its children.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use nix::sys::prctl;
+use nix::sys::signal::Signal;
+use nix::unistd::{getpid, getppid};
+
+/// A command that runs this very program again, even if its file has been replaced since.
+///
+/// The kernel kills the child when the *thread* that spawned it ends, however it ends, so spawn
+/// from a thread that lives as long as the child should.
+pub fn tied_child() -> Command {
+    let mut command = Command::new("/proc/self/exe");
+    let parent = getpid();
+    // In its own group, the child is spared the terminal's Ctrl-C, and the parent decides when it stops.
+    command.arg0(std::env::args_os().next().unwrap_or_default()).process_group(0);
+    let tie = move || {
+        prctl::set_pdeathsig(Signal::SIGKILL)?;
+        // The parent may have died before the tie was made.
+        if getppid() == parent { Ok(()) } else { Err(io::ErrorKind::NotFound.into()) }
+    };
+    // SAFETY: between fork and exec, `tie` makes two system calls and neither allocates nor locks.
+    unsafe { command.pre_exec(tie) };
+    command
+}
+
+/// Sets the name that `top` and `pgrep` show, which for a [`tied_child`] would be `exe`.
+pub fn set_name(name: &std::ffi::CStr) {
+    let _ = prctl::set_name(name);
+}
