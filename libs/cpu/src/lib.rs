@@ -5,6 +5,7 @@
 //! tile, the batch, the threads nor the instruction set.
 
 pub mod attention;
+mod bandwidth;
 pub mod matmul;
 mod rows;
 mod simd;

@@ -36,6 +36,10 @@ impl Rows {
         &mut self.values[self.start + row * self.stride..][..self.stride]
     }
 
+    pub fn copy_row(&mut self, from: usize, to: usize) {
+        self.values[self.start..].copy_within(from * self.stride..(from + 1) * self.stride, to * self.stride);
+    }
+
     pub fn first_mut(&mut self, rows: usize) -> ChunksExactMut<'_, f32> {
         let (values, stride) = self.flat_mut(rows);
         values.chunks_exact_mut(stride)

@@ -6,6 +6,7 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use nix::sys::prctl;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::Signal;
 use nix::unistd::{getpid, getppid};
 
@@ -31,4 +32,11 @@ pub fn tied_child() -> Command {
 /// Sets the name that `top` and `pgrep` show, which for a [`tied_child`] would be `exe`.
 pub fn set_name(name: &std::ffi::CStr) {
     let _ = prctl::set_name(name);
+}
+
+/// Each connection takes a descriptor, and the usual soft limit is below a full queue and its refusals.
+pub fn raise_open_file_limit() {
+    if let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
+        let _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);
+    }
 }

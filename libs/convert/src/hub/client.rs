@@ -61,9 +61,7 @@ impl<'a> Client<'a> {
             .map_err(|_| Error::hub(name, "the hub token is malformed", "correct HF_TOKEN"))?;
         authorization.iter_mut().for_each(|value| value.set_sensitive(true));
 
-        // This fails only if a provider is already installed, which serves as well.
-        #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but is far quicker to build")]
-        let _ = rustls::crypto::ring::default_provider().install_default();
+        install_tls_provider();
         let mut builder = reqwest::blocking::Client::builder()
             .user_agent(concat!("jitllm/", env!("CARGO_PKG_VERSION")))
             .redirect(redirect::Policy::none())
@@ -201,4 +199,11 @@ pub(super) fn header<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> 
 /// reqwest's own message is only "error sending request".
 pub(super) fn root_cause(error: &dyn std::error::Error) -> String {
     error.source().map_or_else(|| error.to_string(), root_cause)
+}
+
+/// `reqwest` is built without a provider, so this must come before any client is made.
+pub fn install_tls_provider() {
+    // This fails only if a provider is already installed, which serves as well.
+    #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but is far quicker to build")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
 }

@@ -55,19 +55,48 @@ impl Input {
         items: I,
         make_row: impl Fn(I::Item, &mut [f32]) + Sync,
     ) {
-        (self.cols, self.quantised) = (cols, types.any(WeightType::is_quantised));
-        let (tokens, stride, quantised) = (items.len(), run_stride(cols), self.quantised);
-        self.floats.set_width(cols);
-        if self.runs.len() < tokens * stride {
-            self.runs.resize(tokens * stride, Run::default());
-        }
-        let rows = self.floats.first_mut(tokens).zip(self.runs.chunks_exact_mut(stride));
+        let quantised = types.any(WeightType::is_quantised);
+        let rows = self.reshape(items.len(), cols, quantised);
         pool.for_each(items.zip(rows), |(item, (floats, runs)), _| {
             make_row(item, &mut floats[..cols]);
             if quantised {
                 cpu.run(Quantise { floats: &floats[..cols], runs });
             }
         });
+    }
+
+    /// Copies the given rows of `from`, which was filled for these types too.
+    pub fn select(
+        &mut self,
+        pool: &mut Pool,
+        from: &Self,
+        mut types: impl Iterator<Item = WeightType>,
+        tokens: &[usize],
+    ) {
+        let needs_floats = types.any(|ty| !ty.is_quantised());
+        let rows = self.reshape(tokens.len(), from.cols, from.quantised);
+        pool.for_each(tokens.iter().zip(rows), |(&token, (floats, runs)), _| {
+            if needs_floats {
+                floats[..from.cols].copy_from_slice(from.floats(token));
+            }
+            if from.quantised {
+                runs.copy_from_slice(from.runs(token));
+            }
+        });
+    }
+
+    fn reshape(
+        &mut self,
+        tokens: usize,
+        cols: usize,
+        quantised: bool,
+    ) -> impl ExactSizeIterator<Item = (&mut [f32], &mut [Run])> {
+        (self.cols, self.quantised) = (cols, quantised);
+        self.floats.set_width(cols);
+        if self.runs.len() < tokens * run_stride(cols) {
+            self.runs.resize(tokens * run_stride(cols), Run::default());
+        }
+        self.floats.first_mut(tokens).zip(self.runs.chunks_exact_mut(run_stride(cols)))
     }
 
     pub(super) fn cols(&self) -> usize {

@@ -1,0 +1,54 @@
+//! The private protocols between gateway, worker and pager.
+
+use std::io;
+use std::os::unix::net::UnixStream;
+
+use hyper_util::rt::TokioIo;
+use tonic::transport::{Channel, Endpoint};
+
+#[allow(clippy::large_enum_variant, reason = "generated code")]
+pub mod worker {
+    tonic::include_proto!("jitllm.worker");
+}
+
+pub mod pager {
+    tonic::include_proto!("jitllm.pager");
+
+    /// Where the pager at `address` takes sessions.
+    pub fn frames_address(address: &str) -> String {
+        format!("{address}.frames")
+    }
+}
+
+/// Raise this with any change that an older peer would misread.
+pub const PROTOCOL: u32 = 1;
+/// Above the longest prompt, since gRPC's default of 4 MiB is not.
+pub const MAX_MESSAGE_BYTES: usize = 256 << 20;
+
+pub fn check_protocol(theirs: u32) -> Result<(), tonic::Status> {
+    if theirs == PROTOCOL {
+        return Ok(());
+    }
+    Err(tonic::Status::failed_precondition(format!(
+        "the processes speak protocols {theirs} and {PROTOCOL}; restart them all from one jitllm release"
+    )))
+}
+
+/// A gRPC channel over a connected socket.
+pub async fn channel(socket: UnixStream) -> io::Result<Channel> {
+    socket.set_nonblocking(true)?;
+    let mut socket = Some(tokio::net::UnixStream::from_std(socket)?);
+    let connector = tower::service_fn(move |_| {
+        std::future::ready(
+            socket.take().map(TokioIo::new).ok_or(io::Error::from(io::ErrorKind::NotConnected)),
+        )
+    });
+    // A small window keeps a worker from running far ahead of a gateway that has asked it to pause.
+    let endpoint = Endpoint::from_static("http://local").initial_stream_window_size(64 << 10);
+    endpoint.connect_with_connector(connector).await.map_err(io::Error::other)
+}
+
+/// Connects to a path or to `@NAME`.
+pub fn connect(address: &str) -> io::Result<UnixStream> {
+    UnixStream::connect_addr(&jitllm_sys::socket::address(address)?)
+}
