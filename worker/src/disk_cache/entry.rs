@@ -1,0 +1,79 @@
+//! One page on disk: where it is kept, and what its file holds.
+//!
+//! The folder is named by a hash of the arithmetic id and of all tokens up to the page's first.
+//! The file is named by the page's own tokens, so a listing finds the closest match.
+//! It holds a checksum, the id, every token from the start of the sequence, and the page.
+
+use std::path::{Path, PathBuf};
+
+use jitllm_cpu::attention::PAGE_TOKENS;
+use xxhash_rust::xxh3::{Xxh3, xxh3_128};
+
+use crate::scheduler::common_prefix;
+
+pub const EXTENSION: &str = "kv";
+const HEX_DIGITS: usize = 6;
+
+pub fn page_start(tokens: &[u32]) -> usize {
+    (tokens.len() - 1) / PAGE_TOKENS * PAGE_TOKENS
+}
+
+/// The files of one arithmetic id.
+#[derive(Clone)]
+pub struct Entries {
+    root: PathBuf,
+    id: u128,
+}
+
+impl Entries {
+    pub fn new(root: &Path, arithmetic_id: &str) -> Self {
+        Self { root: root.to_owned(), id: xxh3_128(arithmetic_id.as_bytes()) }
+    }
+
+    /// The folder of the last page that `tokens` reach into.
+    pub fn folder(&self, tokens: &[u32]) -> PathBuf {
+        let mut hash = Xxh3::new();
+        hash.update(&self.id.to_le_bytes());
+        hash.update(&token_bytes(&tokens[..=page_start(tokens)]));
+        self.root.join(format!("{:032x}", hash.digest128()))
+    }
+
+    pub fn path(&self, tokens: &[u32]) -> PathBuf {
+        self.folder(tokens).join(name(&tokens[page_start(tokens)..]))
+    }
+
+    pub fn encode(&self, tokens: &[u32], page: &[u8]) -> Vec<u8> {
+        [&[0; 16][..], &self.id.to_le_bytes(), &token_bytes(tokens), page].concat()
+    }
+
+    /// The page, and how many of `tokens` it is good for. The stored tokens decide, never the name.
+    pub fn decode<'a>(&self, file: &'a [u8], tokens: &[u32], page_bytes: usize) -> Option<(&'a [u8], usize)> {
+        let (checksum, body) = file.split_first_chunk()?;
+        let (id, rest) = body.split_first_chunk()?;
+        let (stored, page) = rest.split_at(rest.len().checked_sub(page_bytes)?);
+        let stored: Vec<_> = stored.as_chunks().0.iter().map(|bytes| u32::from_le_bytes(*bytes)).collect();
+        let sound = u128::from_le_bytes(*checksum) == xxh3_128(body) && u128::from_le_bytes(*id) == self.id;
+        (sound && !stored.is_empty() && page_start(&stored) == page_start(tokens))
+            .then(|| (page, common_prefix(&stored, tokens)))
+    }
+}
+
+/// Fills in the checksum of an encoded entry. This is apart, so that the engine's thread need not.
+pub fn seal(file: &mut [u8]) {
+    let (checksum, body) = file.split_at_mut(16);
+    checksum.copy_from_slice(&xxh3_128(body).to_le_bytes());
+}
+
+pub fn name(page_tokens: &[u32]) -> String {
+    let digits: String = page_tokens.iter().map(|token| format!("{token:0HEX_DIGITS$x}")).collect();
+    format!("{digits}.{EXTENSION}")
+}
+
+/// How many tokens two names share.
+pub fn shared_tokens(a: &str, b: &str) -> usize {
+    a.bytes().zip(b.bytes()).take_while(|(a, b)| a == b).count() / HEX_DIGITS
+}
+
+fn token_bytes(tokens: &[u32]) -> Vec<u8> {
+    tokens.iter().flat_map(|token| token.to_le_bytes()).collect()
+}

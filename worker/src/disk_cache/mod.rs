@@ -1,0 +1,182 @@
+//! KV pages on disk, where they outlast eviction and restarts. Whatever goes wrong here is a miss.
+
+mod entry;
+mod space;
+
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::path::Path;
+use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, SystemTime};
+
+use entry::{Entries, page_start};
+use jitllm_cpu::attention::PAGE_TOKENS;
+use space::Space;
+
+/// Writes that may wait for the disk. Beyond this, pages are dropped, since no stream should wait for them.
+const BACKLOG_BYTES: usize = 64 << 20;
+/// Bounds the search for a page that matches only in part.
+const MOST_LISTED: usize = 1024;
+
+enum Job {
+    Write { tokens: Vec<u32>, file: Vec<u8> },
+    Refresh { tokens: Vec<u32> },
+}
+
+pub struct DiskCache {
+    entries: Entries,
+    buffer: Vec<u8>,
+    writer: Option<(SyncSender<Job>, JoinHandle<()>)>,
+}
+
+fn backlog_pages(page_bytes: usize) -> usize {
+    (BACKLOG_BYTES / page_bytes).clamp(16, 1024)
+}
+
+impl DiskCache {
+    pub fn bytes(page_bytes: usize, context: usize) -> usize {
+        (backlog_pages(page_bytes) + 3) * (page_bytes + 8 * context)
+    }
+
+    /// `arithmetic_id` must change with anything that changes the bits of a page.
+    pub fn open(root: &Path, cap: u64, arithmetic_id: &str, page_bytes: usize) -> io::Result<Self> {
+        let (space, entries) = (Space::open(root, cap)?, Entries::new(root, arithmetic_id));
+        let (jobs, queue) = mpsc::sync_channel(backlog_pages(page_bytes));
+        let written = entries.clone();
+        let thread = thread::Builder::new()
+            .name("kv-writer".into())
+            .spawn(move || write_behind(&space, &written, queue))?;
+        Ok(Self { entries, buffer: Vec::new(), writer: Some((jobs, thread)) })
+    }
+
+    /// Fills the last page that `tokens` reach into, if that covers more than their first `have`.
+    /// Returns how many it covers.
+    pub fn read(&mut self, tokens: &[u32], have: usize, page: &mut [u8]) -> Option<usize> {
+        let (start, mut path) = (page_start(tokens), self.entries.path(tokens));
+        if !path.exists() {
+            let wanted = entry::name(&tokens[start..]);
+            let files = fs::read_dir(path.parent()?).ok()?.flatten().take(MOST_LISTED);
+            let shared = files.map(|file| {
+                (entry::shared_tokens(&file.file_name().to_string_lossy(), &wanted), file.path())
+            });
+            path = shared.max().filter(|(shared, _)| start + shared > have)?.1;
+        }
+        self.buffer.clear();
+        let longest = page.len() + 4 * (start + PAGE_TOKENS) + 32;
+        File::open(&path).ok()?.take(longest as u64).read_to_end(&mut self.buffer).ok()?;
+        let Some((contents, covered)) = self.entries.decode(&self.buffer, tokens, page.len()) else {
+            tracing::warn!("{} is damaged, so its tokens are computed again", path.display());
+            let _ = fs::remove_file(&path);
+            return None;
+        };
+        (covered > have).then(|| {
+            page.copy_from_slice(contents);
+            covered
+        })
+    }
+
+    pub fn write(&self, tokens: &[u32], page: &[u8]) {
+        self.send(Job::Write { tokens: tokens.to_vec(), file: self.entries.encode(tokens, page) });
+    }
+
+    pub fn refresh(&self, tokens: &[u32]) {
+        self.send(Job::Refresh { tokens: tokens.to_vec() });
+    }
+
+    fn send(&self, job: Job) {
+        if let Some((jobs, _)) = &self.writer {
+            let _ = jobs.try_send(job);
+        }
+    }
+}
+
+impl Drop for DiskCache {
+    fn drop(&mut self) {
+        if let Some((jobs, thread)) = self.writer.take() {
+            drop(jobs);
+            let _ = thread.join();
+        }
+    }
+}
+
+fn write_behind(space: &Space, entries: &Entries, jobs: Receiver<Job>) {
+    let mut failing = false;
+    let mut note = |result: io::Result<()>| {
+        if let (Err(error), false) = (&result, failing) {
+            tracing::warn!("cannot write to -kv-cache: {error}; serving goes on without saving");
+        }
+        failing = result.is_err();
+    };
+    note(space.recount());
+    for job in jobs {
+        match job {
+            Job::Write { tokens, mut file } => {
+                let path = entries.path(&tokens);
+                if !path.exists() {
+                    entry::seal(&mut file);
+                    note(space.add(&path, &file));
+                }
+            }
+            // Later pages are made older, because a page is of no use without those before it.
+            Job::Refresh { tokens } => {
+                let now = SystemTime::now();
+                for page in 0..tokens.len().div_ceil(PAGE_TOKENS) {
+                    let path = entries.path(&tokens[..tokens.len().min((page + 1) * PAGE_TOKENS)]);
+                    let _ = File::open(path)
+                        .and_then(|file| file.set_modified(now - Duration::from_micros(page as u64)));
+                }
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PAGE: usize = 4000;
+
+    fn save(root: &Path, cap: u64, tokens: &[u32]) {
+        let cache = DiskCache::open(root, cap, "id", PAGE).unwrap();
+        for end in (0..tokens.len()).step_by(PAGE_TOKENS).map(|start| tokens.len().min(start + PAGE_TOKENS)) {
+            cache.write(&tokens[..end], &[end as u8; PAGE]);
+        }
+        cache.refresh(tokens);
+    }
+
+    fn read(root: &Path, id: &str, tokens: &[u32]) -> Option<(usize, u8)> {
+        let mut page = [0; PAGE];
+        let covered =
+            DiskCache::open(root, u64::MAX, id, PAGE).unwrap().read(tokens, page_start(tokens), &mut page)?;
+        Some((covered, page[0]))
+    }
+
+    #[test]
+    fn a_page_is_found_to_the_token_under_its_own_id_and_history_only() {
+        let (root, tokens) = (tempfile::tempdir().unwrap(), (0..50).collect::<Vec<u32>>());
+        let root = root.path();
+        save(root, u64::MAX, &tokens);
+        assert_eq!(read(root, "id", &tokens[..32]), Some((32, 32)));
+        assert_eq!(read(root, "id", &[&tokens[..40], &[999]].concat()), Some((40, 50)));
+        assert_eq!(read(root, "other id", &tokens), None);
+
+        // Even under the right name, a page with another history is a miss.
+        let (other, entries) = ([&[999], &tokens[1..]].concat(), Entries::new(root, "id"));
+        fs::rename(entries.folder(&tokens), entries.folder(&other)).unwrap();
+        assert_eq!(read(root, "id", &other), None);
+    }
+
+    #[test]
+    fn the_cap_drops_the_ends_of_old_sequences_first_and_spares_other_files() {
+        let root = tempfile::tempdir().unwrap();
+        let (root, cap) = (root.path(), 7 * 12288);
+        fs::write(root.join("notes.kv"), "mine").unwrap();
+        let [old, new] = [0, 1000].map(|first| (first..first + 128).collect::<Vec<u32>>());
+        save(root, cap, &old);
+        save(root, cap, &new);
+        assert!(read(root, "id", &old[..32]).is_some() && read(root, "id", &new).is_some());
+        assert_eq!(read(root, "id", &old), None);
+        assert!(root.join("notes.kv").exists());
+    }
+}

@@ -1,0 +1,20 @@
+//! The worker: one model's scheduler, KV pages, graph and sampling. It sees token ids, never text or HTTP.
+
+pub mod bench;
+mod disk_cache;
+mod engine;
+mod error;
+mod kv_store;
+mod model;
+mod pace;
+mod pager;
+mod sampler;
+mod scheduler;
+mod service;
+
+pub use error::Error;
+pub use service::serve;
+
+pub fn kv_bytes_per_token(spec: &jitllm_container::ModelSpec) -> u64 {
+    (model::kv_shape(spec).page_bytes() / jitllm_cpu::attention::PAGE_TOKENS) as u64
+}

@@ -1,0 +1,105 @@
+//! The attention block.
+
+use std::iter::once;
+use std::ops::Range;
+
+use jitllm_cpu::attention::PAGE_TOKENS;
+
+use super::profile::Op;
+use super::scratch::{Columns, Scratch, kv_shape};
+use super::weights::{Layer, Matrix};
+use super::{Batch, Pass, Pending, multiply};
+use crate::pager::Frames;
+
+/// Consecutive tokens of a batch that go into one page.
+struct PageRun {
+    page: usize,
+    first_slot: usize,
+    tokens: Range<usize>,
+}
+
+/// In rising order of pages. No page appears twice, since only full pages are shared.
+fn page_runs(batch: &Batch) -> Vec<PageRun> {
+    let (mut runs, mut token) = (Vec::new(), 0);
+    for chunk in &batch.chunks {
+        let (mut position, end) = (chunk.position, chunk.position + chunk.len);
+        while position < end {
+            let (page, first_slot) = (chunk.pages[position / PAGE_TOKENS] as usize, position % PAGE_TOKENS);
+            let len = (PAGE_TOKENS - first_slot).min(end - position);
+            runs.push(PageRun { page, first_slot, tokens: token..token + len });
+            (position, token) = (position + len, token + len);
+        }
+    }
+    runs.sort_unstable_by_key(|run| run.page);
+    runs
+}
+
+impl Pass {
+    /// Leaves rotated queries in `wide`, and keys and values in the cache.
+    pub(super) fn project_and_store(
+        &mut self,
+        frames: &Frames,
+        layer: &Layer,
+        index: usize,
+        batch: &Batch,
+        kv: &mut [u8],
+    ) {
+        self.normalise(0..self.tokens, &layer.attention_norm, layer.qkv.iter().map(Matrix::ty));
+        let (cpu, shape, columns) = (self.cpu, kv_shape(&self.spec), Columns::of(&self.spec));
+        let Scratch { input, wide, rope, .. } = &mut self.scratch;
+        wide.set_width(columns.qkv_end);
+        let matrices = layer.qkv.iter().zip([0, columns.keys, columns.values]);
+        multiply(
+            (cpu, &mut self.pool),
+            frames,
+            input,
+            matrices.map(|(m, column)| (m, 0..self.tokens, column)),
+            wide,
+        );
+        self.profile.charge(Op::Qkv);
+
+        let (queries, keys) = (self.spec.heads * shape.head_size, shape.kv_heads * shape.head_size);
+        self.pool.for_each(wide.first_mut(self.tokens).enumerate(), |(token, row), _| {
+            self.rotation.apply(cpu, rope.row(token), &mut row[..queries]);
+            self.rotation.apply(cpu, rope.row(token), &mut row[columns.keys..][..keys]);
+        });
+        let (mut pages, mut next_page) = (kv.chunks_exact_mut(shape.page_bytes()), 0);
+        let runs = page_runs(batch).into_iter().map(|run| {
+            let page = pages.nth(run.page - next_page).unwrap_or_default();
+            next_page = run.page + 1;
+            (run, &mut page[index * shape.layer_bytes()..][..shape.layer_bytes()])
+        });
+        self.pool.for_each(runs, |(run, page), _| {
+            for (slot, row) in (run.first_slot..).zip(run.tokens.map(|token| wide.row(token))) {
+                cpu.store_kv(shape, page, slot, &row[columns.keys..][..keys], &row[columns.values..][..keys]);
+            }
+        });
+        self.profile.charge(Op::RopeAndStore);
+    }
+
+    /// With `only`, the pass goes on with just those tokens, moved to the front.
+    pub(super) fn attend(
+        &mut self,
+        frames: &Frames,
+        layer: &Layer,
+        index: usize,
+        batch: &Batch,
+        kv: &[u8],
+        only: Option<&[usize]>,
+    ) {
+        let Scratch { x, input, wide, delta, attention, .. } = &mut self.scratch;
+        attention.run(&mut self.pool, &batch.chunks, kv, index, wide);
+        if let Some(only) = only {
+            only.iter().enumerate().for_each(|(row, &token)| x.copy_row(token, row));
+            self.tokens = only.len();
+        }
+        let (cols, tokens) = (self.spec.heads * self.spec.head_size, 0..self.tokens);
+        input.fill((self.cpu, &mut self.pool), cols, once(layer.output.ty()), tokens.clone(), |row, out| {
+            attention.read(only.map_or(row, |only| only[row]), out);
+        });
+        self.profile.charge(Op::Attention);
+        multiply((self.cpu, &mut self.pool), frames, input, [(&layer.output, tokens, 0)], delta);
+        self.pending = Pending::RowPerToken;
+        self.profile.charge(Op::AttentionOut);
+    }
+}

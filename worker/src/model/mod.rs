@@ -1,0 +1,196 @@
+//! The forward pass over a ragged batch.
+
+mod attention;
+mod feed_forward;
+mod profile;
+mod rope;
+mod routing;
+mod scratch;
+mod weights;
+
+use std::iter::once;
+use std::ops::Range;
+
+use jitllm_container::{ModelFile, ModelSpec, WeightType};
+use jitllm_cpu::attention::Chunk;
+use jitllm_cpu::matmul::Input;
+use jitllm_cpu::{Cpu, Rows};
+use jitllm_sys::pool::Pool;
+use profile::{Op, Profile};
+use rope::Rotation;
+pub use scratch::{Capacity, LOGIT_ROWS, Scratch, chunk_tokens, kv_shape};
+use weights::{Matrix, Weights};
+
+use crate::Error;
+use crate::pager::Frames;
+
+/// One step's work: prompt chunks and decode rows alike.
+#[derive(Default)]
+pub struct Batch<'a> {
+    pub chunks: Vec<Chunk<'a>>,
+    /// The chunks' tokens, end to end.
+    pub tokens: Vec<u32>,
+    /// The rising indexes of the tokens whose logits are wanted.
+    pub outputs: Vec<usize>,
+}
+
+impl<'a> Batch<'a> {
+    pub fn push(&mut self, tokens: &[u32], position: usize, pages: &'a [u32], wants_logits: bool) {
+        self.chunks.push(Chunk { position, len: tokens.len(), pages });
+        self.tokens.extend(tokens);
+        if wants_logits {
+            self.outputs.push(self.tokens.len() - 1);
+        }
+    }
+}
+
+pub struct Model {
+    weights: Weights,
+    pass: Pass,
+}
+
+/// What the blocks of a forward pass share.
+struct Pass {
+    spec: ModelSpec,
+    cpu: Cpu,
+    pool: Pool,
+    rotation: Rotation,
+    scratch: Scratch,
+    profile: Profile,
+    /// Rows of the residual stream in use.
+    tokens: usize,
+    /// What the previous block left in `delta`. The next norm adds it, while the row is in cache.
+    pending: Pending,
+}
+
+#[derive(Clone, Copy)]
+enum Pending {
+    Nothing,
+    RowPerToken,
+    RowPerRoute,
+}
+
+impl Model {
+    pub fn new(file: &ModelFile, frames: Frames, capacity: Capacity) -> Result<Self, Error> {
+        let (spec, cpu) = (file.spec().clone(), Cpu::select().map_err(Error::Setting)?);
+        let pass = Pass {
+            cpu,
+            pool: Pool::new(capacity.threads)
+                .map_err(|error| Error::System("cannot start -threads threads", error))?,
+            rotation: Rotation::new(&spec.rope, spec.head_size),
+            scratch: Scratch::new(cpu, &spec, capacity),
+            profile: Profile::new(),
+            tokens: 0,
+            pending: Pending::Nothing,
+            spec,
+        };
+        Ok(Self { weights: Weights::new(file, frames), pass })
+    }
+
+    pub fn cpu(&self) -> Cpu {
+        self.pass.cpu
+    }
+
+    /// The time spent in each operation since the previous call.
+    pub fn take_profile(&mut self) -> Vec<(&'static str, std::time::Duration)> {
+        self.pass.profile.take()
+    }
+
+    /// Writes the batch's keys and values to `kv`, and passes on the logits of its outputs, a range at a time.
+    pub fn forward(
+        &mut self,
+        batch: &Batch,
+        kv: &mut [u8],
+        mut on_logits: impl FnMut(&mut Pool, Range<usize>, &Rows),
+    ) {
+        let Self { weights, pass } = self;
+        pass.embed(weights, batch);
+        for (index, layer) in weights.layers.iter().enumerate() {
+            pass.project_and_store(&weights.frames, layer, index, batch, kv);
+            // Past the last layer's keys and values, only the tokens that sample matter.
+            let only = (index + 1 == weights.layers.len()).then_some(&batch.outputs[..]);
+            if only.is_some_and(<[_]>::is_empty) {
+                return;
+            }
+            pass.attend(&weights.frames, layer, index, batch, kv, only);
+            pass.feed_forward(&weights.frames, layer);
+        }
+        for start in (0..pass.tokens).step_by(LOGIT_ROWS) {
+            let rows = start..pass.tokens.min(start + LOGIT_ROWS);
+            pass.logits(weights, rows.clone());
+            on_logits(&mut pass.pool, rows, &pass.scratch.logits);
+            pass.profile.resume();
+        }
+    }
+}
+
+impl Pass {
+    fn embed(&mut self, weights: &Weights, batch: &Batch) {
+        self.profile.resume();
+        (self.tokens, self.pending) = (batch.tokens.len(), Pending::Nothing);
+        let Scratch { x, rope, attention, .. } = &mut self.scratch;
+        let positions: Vec<_> =
+            batch.chunks.iter().flat_map(|chunk| chunk.position..chunk.position + chunk.len).collect();
+        let rows = x.first_mut(self.tokens).zip(rope.first_mut(self.tokens));
+        self.pool.for_each(
+            batch.tokens.iter().zip(positions).zip(rows),
+            |((&token, position), (x, table)), _| {
+                weights.embedding.read_row(&weights.frames, token as usize, &mut Vec::new(), x);
+                x[..self.spec.width].iter_mut().for_each(|value| *value *= self.spec.scales.embedding);
+                self.rotation.fill(position, table);
+            },
+        );
+        attention.plan(&batch.chunks);
+        self.profile.charge(Op::Embed);
+    }
+
+    /// Adds the pending output to some rows of the residual stream, and makes their norms the input.
+    fn normalise(&mut self, rows: Range<usize>, norm: &[f32], types: impl Iterator<Item = WeightType>) {
+        let Self { cpu, pending, ref spec, .. } = *self;
+        let Scratch { x, input, delta, routing, .. } = &mut self.scratch;
+        let items = x.first_mut(rows.end).enumerate().skip(rows.start);
+        input.fill((cpu, &mut self.pool), spec.width, types, items, |(token, x), out| {
+            let x = &mut x[..spec.width];
+            match pending {
+                Pending::Nothing => {}
+                Pending::RowPerToken => cpu.add_scaled(x, delta.row(token), spec.scales.residual),
+                // In the token's own order of experts, whatever the batch.
+                Pending::RowPerRoute => routing.of_token(token).iter().for_each(|route| {
+                    cpu.add_scaled(x, delta.row(route.row), route.weight * spec.scales.residual);
+                }),
+            }
+            cpu.rms_norm(x, norm, spec.norm_epsilon, out);
+        });
+        self.profile.charge(Op::Norm);
+    }
+
+    fn logits(&mut self, weights: &Weights, rows: Range<usize>) {
+        self.normalise(rows.clone(), &weights.output_norm, once(weights.output.ty()));
+        let Scratch { input, logits, .. } = &mut self.scratch;
+        multiply(
+            (self.cpu, &mut self.pool),
+            &weights.frames,
+            input,
+            [(&weights.output, 0..rows.len(), 0)],
+            logits,
+        );
+        let scale = self.spec.scales.logits;
+        if scale != 1.0 {
+            logits.first_mut(rows.len()).flatten().for_each(|logit| *logit *= scale);
+        }
+        self.profile.charge(Op::Logits);
+    }
+}
+
+/// Multiplies each matrix by its rows of `input`, into those rows of `out` from its column on.
+fn multiply<'a>(
+    (cpu, pool): (Cpu, &mut Pool),
+    frames: &Frames,
+    input: &Input,
+    matrices: impl IntoIterator<Item = (&'a Matrix, Range<usize>, usize)>,
+    out: &mut Rows,
+) {
+    let products =
+        matrices.into_iter().flat_map(|(matrix, rows, column)| matrix.products(frames, rows, column));
+    cpu.multiply(pool, input, &products.collect::<Vec<_>>(), out);
+}

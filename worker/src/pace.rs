@@ -1,0 +1,94 @@
+//! Measured step costs, and how much prompt work they allow beside running streams.
+
+use std::time::Duration;
+
+use jitllm_container::ModelSpec;
+
+/// Without `-itl-target`, a step with prompt work may take this many plain decode steps.
+const DEFAULT_STRETCH: f64 = 3.0;
+/// Steps vary, so aim below the target.
+const MARGIN: f64 = 0.9;
+/// How many int8 multiply-adds take the time of one in attention, which is in f32.
+const ATTENTION_COST: f64 = 3.0;
+
+/// The work of attending to one earlier position, where a token's pass through the weights is 1.
+pub fn position_work(spec: &ModelSpec) -> f64 {
+    let (queries, keys) = (spec.heads * spec.head_size, spec.kv_heads * spec.head_size);
+    let ffn = 3 * spec.ffn_width * spec.experts.map_or(1, |experts| experts.used);
+    ATTENTION_COST * (2 * queries) as f64 / (spec.width * (2 * queries + 2 * keys + ffn)) as f64
+}
+
+pub struct Pace {
+    target: Option<f64>,
+    /// The work and the seconds of recent steps that only decoded.
+    decode: (f64, f64),
+    /// Seconds that a unit of prompt work adds to a step.
+    marginal: f64,
+}
+
+impl Pace {
+    /// Starts from the time of a step of one token, and of one of `tokens`.
+    pub fn new(target: Option<f64>, one: Duration, tokens: usize, many: Duration) -> Self {
+        Self { target, decode: (1.0, one.as_secs_f64()), marginal: many.as_secs_f64() / tokens as f64 }
+    }
+
+    pub fn decode_step_seconds(&self) -> f64 {
+        self.decode.1
+    }
+
+    pub fn prefill_token_seconds(&self) -> f64 {
+        self.marginal
+    }
+
+    fn decode_seconds(&self, work: f64) -> f64 {
+        let (known, seconds) = self.decode;
+        (seconds + (work - known) * self.marginal).max(seconds * (work / known).min(1.0))
+    }
+
+    pub fn allowance(&self, decode_work: f64) -> f64 {
+        let alone = self.decode_seconds(decode_work);
+        (MARGIN * self.target.unwrap_or(DEFAULT_STRETCH * alone) - alone) / self.marginal
+    }
+
+    pub fn record(&mut self, decode_work: f64, prefill_work: f64, took: Duration) {
+        let took = took.as_secs_f64();
+        // One step that the system interrupted must not move an estimate far.
+        let blend = |old: f64, new: f64| old + 0.25 * (new.clamp(old / 2.0, old * 2.0) - old);
+        if prefill_work == 0.0 {
+            self.decode = (decode_work, blend(self.decode_seconds(decode_work), took));
+        } else if decode_work > 0.0 {
+            // A step that the prompts did not fill says little about what a full one costs.
+            if prefill_work >= self.allowance(decode_work).min(32.0) / 2.0 {
+                self.marginal =
+                    blend(self.marginal, (took - self.decode_seconds(decode_work)) / prefill_work);
+            }
+        } else if prefill_work >= 64.0 {
+            self.marginal = blend(self.marginal, took / prefill_work);
+        }
+        self.marginal = self.marginal.max(1e-9);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A machine whose steps are bound by memory at first, and by arithmetic from 20 tokens on.
+    fn step(work: f64) -> Duration {
+        Duration::from_secs_f64(0.020f64.max(work * 0.001))
+    }
+
+    #[test]
+    fn steps_settle_just_under_the_target_from_a_poor_first_guess() {
+        for (target, seconds) in [(None, 0.060), (Some(0.2), 0.2)] {
+            let mut pace = Pace::new(target, step(60.0), 1, step(1.0));
+            (0..30).for_each(|_| pace.record(2.0, 0.0, step(2.0)));
+            for _ in 0..60 {
+                let work = pace.allowance(2.0);
+                pace.record(2.0, work, step(2.0 + work));
+            }
+            let share = step(2.0 + pace.allowance(2.0)).as_secs_f64() / seconds;
+            assert!((0.8..1.0).contains(&share), "{share} of the target");
+        }
+    }
+}

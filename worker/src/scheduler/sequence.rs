@@ -1,0 +1,73 @@
+use jitllm_cpu::attention::PAGE_TOKENS;
+use jitllm_proto::worker::{Sampling, Submit};
+
+/// Priority, then arrival. Lower is served first and preempted last.
+pub type Rank = (i32, u64);
+
+pub struct Sequence {
+    pub id: u64,
+    pub priority: i32,
+    pub sampling: Sampling,
+    /// The prompt, then what has been generated.
+    pub tokens: Vec<u32>,
+    pub pages: Vec<u32>,
+    /// Tokens whose keys and values are in `pages`.
+    pub computed: usize,
+    pub(super) prompt_len: usize,
+    pub(super) max_len: usize,
+    pub(super) ignore_eos: bool,
+    pub(super) paused: bool,
+    pub(super) started: bool,
+    /// The disk may hold the tokens that come next.
+    pub(super) restoring: bool,
+    /// How many later arrivals were admitted while this one did not fit.
+    pub(super) overtaken: usize,
+    /// A sequence that is computing this one's first tokens, and how many they share.
+    pub(super) leader: Option<(u64, usize)>,
+    /// Its place among prompts in this step: priority and tokens to go, its own or a follower's.
+    pub(super) urgency: (i32, usize),
+}
+
+impl Sequence {
+    pub fn new(submit: Submit) -> Self {
+        Self {
+            id: submit.sequence,
+            priority: submit.priority,
+            sampling: submit.sampling.unwrap_or_default(),
+            prompt_len: submit.prompt.len(),
+            max_len: submit.prompt.len() + submit.max_tokens as usize,
+            tokens: submit.prompt,
+            pages: Vec::new(),
+            computed: 0,
+            ignore_eos: submit.ignore_eos,
+            paused: false,
+            started: false,
+            restoring: false,
+            overtaken: 0,
+            leader: None,
+            urgency: (0, 0),
+        }
+    }
+
+    pub(super) fn rank(&self) -> Rank {
+        (self.priority, self.id)
+    }
+
+    pub fn remaining(&self) -> usize {
+        self.tokens.len() - self.computed
+    }
+
+    pub(super) fn is_decoding(&self) -> bool {
+        self.remaining() == 1 && self.tokens.len() > self.prompt_len
+    }
+
+    /// For the tokens that exist. Nothing is set aside for those still to be generated.
+    pub(super) fn pages_needed(&self) -> usize {
+        self.tokens.len().div_ceil(PAGE_TOKENS)
+    }
+
+    /// The last token is always computed, for its logits.
+    pub(super) fn reusable(&self) -> &[u32] {
+        &self.tokens[..self.tokens.len() - 1]
+    }
+}

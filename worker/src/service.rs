@@ -1,0 +1,84 @@
+//! The worker's one gRPC stream, and the thread behind it.
+
+use std::io;
+use std::os::unix::net::UnixStream;
+
+use jitllm_proto::worker::{Command, Report, command::Kind, worker_server};
+use jitllm_proto::{MAX_MESSAGE_BYTES, check_protocol};
+use tokio::runtime::Handle;
+use tokio::sync::mpsc;
+use tokio_stream::StreamExt;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Request, Response, Status, Streaming};
+
+use crate::Error;
+use crate::engine::Engine;
+
+const COMMAND_BACKLOG: usize = 4096;
+const REPORT_BACKLOG: usize = 64;
+
+/// Serves the gateway at the other end of `socket`, until it or the pager goes.
+pub async fn serve(socket: UnixStream) -> Result<(), Error> {
+    let lost = |error| Error::System("lost the gateway", error);
+    socket.set_nonblocking(true).map_err(lost)?;
+    let socket = tokio::net::UnixStream::from_std(socket).map_err(lost)?;
+    let (ended, mut end) = mpsc::channel(1);
+    let service =
+        worker_server::WorkerServer::new(Service { ended }).max_decoding_message_size(MAX_MESSAGE_BYTES);
+    let incoming = tokio_stream::once(io::Result::Ok(socket)).chain(tokio_stream::pending());
+    tokio::select! {
+        result = tonic::transport::Server::builder().serve_with_incoming(service, incoming) => {
+            result.map_err(|error| lost(io::Error::other(error)))
+        }
+        result = end.recv() => result.unwrap_or(Ok(())),
+    }
+}
+
+struct Service {
+    ended: mpsc::Sender<Result<(), Error>>,
+}
+
+#[tonic::async_trait]
+impl worker_server::Worker for Service {
+    type RunStream = ReceiverStream<Result<Report, Status>>;
+
+    async fn run(&self, request: Request<Streaming<Command>>) -> Result<Response<Self::RunStream>, Status> {
+        let mut incoming = request.into_inner();
+        let Some(Command { kind: Some(Kind::Load(load)) }) = incoming.message().await? else {
+            return Err(Status::invalid_argument("the first command must be a load"));
+        };
+        check_protocol(load.protocol)?;
+        let (commands, queue) = mpsc::channel(COMMAND_BACKLOG);
+        tokio::spawn(async move {
+            while let Ok(Some(Command { kind: Some(kind) })) = incoming.message().await
+                && commands.send(kind).await.is_ok()
+            {}
+        });
+
+        let (reports, outgoing) = mpsc::channel(REPORT_BACKLOG);
+        let (runtime, ended) = (Handle::current(), self.ended.clone());
+        std::thread::Builder::new().name("engine".into()).spawn(move || {
+            let serve = || {
+                let (engine, ready) = Engine::load(runtime.clone(), load)?;
+                // Without the pager, nobody accounts for these frames, and a new pager would hold a second copy.
+                let (closed, ended) = (engine.pager.closed().map_err(pager_lost)?, ended.clone());
+                runtime.spawn(async move {
+                    closed.await;
+                    let _ = ended.try_send(Err(pager_lost(io::ErrorKind::UnexpectedEof.into())));
+                });
+                let _ = reports.blocking_send(Ok(Report { ready: Some(ready), ..Report::default() }));
+                engine.run(queue, &reports)
+            };
+            match serve() {
+                Ok(()) => _ = ended.try_send(Ok(())),
+                // The gateway passes this on, and then ends the process.
+                Err(error) => _ = reports.blocking_send(Err(error.into())),
+            }
+        })?;
+        Ok(Response::new(ReceiverStream::new(outgoing)))
+    }
+}
+
+fn pager_lost(error: io::Error) -> Error {
+    Error::System("lost the pager", error)
+}
