@@ -1,0 +1,158 @@
+//! `loadtest`: streams requests to an OpenAI-compatible server, and times them.
+
+mod exchange;
+mod prompts;
+mod summary;
+
+use std::time::{Duration, Instant};
+
+use anyhow::{anyhow, bail};
+use clap::Args;
+use exchange::{Exchange, Failure};
+use futures_util::{StreamExt, stream};
+use jitllm_sys::units::parse_duration;
+use prompts::{Prompts, Spelling};
+use reqwest::Method;
+use serde_json::{Value, json};
+use summary::Summary;
+
+use super::connection::Connection;
+use crate::args::{Usage, between};
+use crate::output;
+
+#[derive(Args)]
+pub struct Loadtest {
+    /// The model to ask for [default: the first that the server lists]
+    #[arg(long, value_name = "ID")]
+    model: Option<String>,
+    /// Requests in flight at once [default: 1, or no limit with -rate]
+    #[arg(long, value_name = "N", value_parser = between::<usize>(1, 1 << 16))]
+    concurrency: Option<usize>,
+    /// Arrivals a second, at random (Poisson) times
+    #[arg(long, value_name = "N")]
+    rate: Option<f64>,
+    /// Requests in all [default: 4 for each unit of concurrency, and at least 16]
+    #[arg(long, value_name = "N", value_parser = between::<usize>(1, 1 << 24))]
+    requests: Option<usize>,
+    /// Tokens in each prompt
+    #[arg(long, value_name = "N", default_value_t = 128, value_parser = between::<usize>(1, 1 << 22))]
+    prompt_tokens: usize,
+    /// Tokens in each reply
+    #[arg(long, value_name = "N", default_value_t = 64, value_parser = between::<usize>(1, 1 << 22))]
+    output_tokens: usize,
+    /// How many of a prompt's tokens are the same in all requests
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    shared_prefix: usize,
+    /// Use /v1/chat/completions; the template's tokens come on top of the prompt's
+    #[arg(long)]
+    chat: bool,
+    /// Repeats a run's prompts and arrivals [default: new ones, which no cache holds]
+    #[arg(long)]
+    seed: Option<u64>,
+    /// The longest that one request may take
+    #[arg(long, value_name = "DURATION", default_value = "10m", value_parser = parse_duration)]
+    timeout: Duration,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+/// A server and the model on it.
+struct Target<'a> {
+    test: &'a Loadtest,
+    client: reqwest::Client,
+    model: String,
+}
+
+impl Loadtest {
+    pub async fn run(self) -> anyhow::Result<()> {
+        if self.shared_prefix > self.prompt_tokens {
+            return Err(Usage(
+                "-shared-prefix is part of the prompt; make -prompt-tokens at least as large".into(),
+            )
+            .into());
+        } else if self.rate.is_some_and(|rate| !(0.001..=1e6).contains(&rate)) {
+            return Err(
+                Usage("-rate is in requests a second; use a number from 0.001 to 1000000".into()).into()
+            );
+        }
+        jitllm_sys::process::raise_open_file_limit();
+        let target =
+            Target { test: &self, client: self.connection.client()?, model: self.choose_model().await? };
+        let mut rng = fastrand::Rng::with_seed(self.seed.unwrap_or_else(|| fastrand::u64(..)));
+        let mut prompts = Prompts::new(target.find_spelling().await?, self.shared_prefix, rng.fork());
+
+        let count = self.requests.unwrap_or((4 * self.concurrency.unwrap_or(1)).max(16));
+        let in_flight = self.concurrency.unwrap_or(if self.rate.is_some() { count } else { 1 });
+        let (bar, began) = (output::bar("requests", count as u64, "{pos}/{len}"), Instant::now());
+        let mut due = began;
+        let arrivals = stream::iter(0..count).then(|_| {
+            let (at, prompt) = (due, prompts.next(self.prompt_tokens));
+            due += Duration::from_secs_f64(self.rate.map_or(0.0, |rate| -(1.0 - rng.f64()).ln() / rate));
+            async move {
+                if at > Instant::now() {
+                    tokio::time::sleep_until(at.into()).await;
+                }
+                prompt
+            }
+        });
+        let exchanges =
+            arrivals.map(|prompt| target.send(prompt, self.output_tokens)).buffer_unordered(in_flight);
+        let results: Vec<_> = exchanges.inspect(|_| bar.inc(1)).collect().await;
+        drop(bar);
+
+        let summary = Summary::of(&target.model, &results, began.elapsed());
+        output::report(self.connection.json, &summary, Summary::print)?;
+        if let Some(error) = &summary.first_error {
+            bail!("{} of {count} requests failed, the first with: {error}", summary.failed);
+        }
+        Ok(())
+    }
+
+    async fn choose_model(&self) -> anyhow::Result<String> {
+        if let Some(model) = &self.model {
+            return Ok(model.clone());
+        }
+        let models: Value = self.connection.call(Method::GET, "v1/models", None).await?;
+        models["data"][0]["id"]
+            .as_str()
+            .map(str::to_owned)
+            .ok_or_else(|| anyhow!("the server lists no model; name one with -model"))
+    }
+}
+
+impl Target<'_> {
+    async fn send(&self, prompt: Value, max_tokens: usize) -> Result<Exchange, Failure> {
+        let Loadtest { connection, chat, timeout, .. } = self.test;
+        let mut body = json!({
+            "model": self.model, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": true,
+            "stream": true, "stream_options": {"include_usage": true},
+        });
+        if *chat {
+            body["messages"] = json!([{"role": "user", "content": prompt}]);
+        } else {
+            body["prompt"] = prompt;
+        }
+        let path = if *chat { "v1/chat/completions" } else { "v1/completions" };
+        let request = connection
+            .request(&self.client, Method::POST, path)
+            .map_err(|e| Failure::Error(e.to_string()))?;
+        Exchange::run(connection, request.timeout(*timeout).json(&body)).await
+    }
+
+    /// Token ids give exact lengths. For a server that wants text, two probes tell how many tokens a
+    /// word takes. The probes also load the model, so that the run does not.
+    async fn find_spelling(&self) -> anyhow::Result<Spelling> {
+        let probe =
+            |spelling, len| self.send(Prompts::new(spelling, 0, fastrand::Rng::with_seed(0)).next(len), 1);
+        if !self.test.chat && !matches!(probe(Spelling::Ids, 2).await, Err(Failure::Error(_))) {
+            return Ok(Spelling::Ids);
+        }
+        let count = async |words| match probe(Spelling::Words { tokens_each: 1.0 }, words).await {
+            Ok(exchange) => Ok(exchange.prompt_tokens),
+            Err(Failure::Refused(_)) => Ok(None),
+            Err(Failure::Error(message)) => Err(anyhow!(message)),
+        };
+        let extra = count(1).await?.zip(count(49).await?).and_then(|(few, many)| many.checked_sub(few));
+        Ok(Spelling::Words { tokens_each: extra.map_or(1.0, |tokens| (tokens as f64 / 48.0).max(0.1)) })
+    }
+}

@@ -1,0 +1,145 @@
+//! Throughput and percentiles of a run.
+
+use std::time::Duration;
+
+use jitllm_gateway::api::Timings;
+use serde::Serialize;
+
+use super::exchange::{Exchange, Failure};
+use crate::output;
+
+#[derive(Serialize)]
+struct Spread {
+    p50: f64,
+    p95: f64,
+    p99: f64,
+    max: f64,
+}
+
+impl Spread {
+    /// By nearest rank, so every figure is a value that occurred.
+    fn of(values: impl Iterator<Item = f64>) -> Option<Self> {
+        let mut values: Vec<_> = values.collect();
+        values.sort_by(f64::total_cmp);
+        let at = |percent: usize| values[(values.len() * percent).div_ceil(100) - 1];
+        (!values.is_empty()).then(|| Self { p50: at(50), p95: at(95), p99: at(99), max: at(100) })
+    }
+
+    fn cell(spread: &Option<Self>) -> String {
+        spread.as_ref().map_or(format!("{:>9}", "-"), |s| {
+            format!("{:9.1} {:9.1} {:9.1} {:9.1}", s.p50, s.p95, s.p99, s.max)
+        })
+    }
+}
+
+#[derive(Serialize)]
+struct Latencies {
+    ttft_ms: Option<Spread>,
+    /// For the client, every gap between chunks. For the server, each request's mean gap.
+    itl_ms: Option<Spread>,
+    total_ms: Option<Spread>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    queued_ms: Option<Spread>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    refusal_ms: Option<Spread>,
+}
+
+#[derive(Serialize)]
+pub struct Summary {
+    model: String,
+    seconds: f64,
+    completed: usize,
+    refused: usize,
+    pub failed: usize,
+    pub first_error: Option<String>,
+    prompt_tokens: u64,
+    cached_tokens: u64,
+    output_tokens: u64,
+    requests_per_second: f64,
+    prompt_tokens_per_second: f64,
+    output_tokens_per_second: f64,
+    client: Latencies,
+    server: Latencies,
+}
+
+fn ms(time: Duration) -> f64 {
+    time.as_secs_f64() * 1e3
+}
+
+impl Summary {
+    pub fn of(model: &str, results: &[Result<Exchange, Failure>], took: Duration) -> Self {
+        let (mut done, mut refusals, mut errors) = (Vec::new(), Vec::new(), Vec::new());
+        for result in results {
+            match result {
+                Ok(exchange) => done.push(exchange),
+                Err(Failure::Refused(after)) => refusals.push(ms(*after)),
+                Err(Failure::Error(message)) => errors.push(message),
+            }
+        }
+        let told = |field: fn(&Timings) -> f64| {
+            Spread::of(
+                done.iter().filter_map(|e| e.timings.as_ref()).map(field).filter(|value| value.is_finite()),
+            )
+        };
+        let seconds = took.as_secs_f64();
+        let prompt_tokens = done.iter().filter_map(|e| e.prompt_tokens).sum();
+        let output_tokens = done.iter().map(|e| e.output_tokens.unwrap_or(e.arrivals.len() as u64)).sum();
+        Self {
+            model: model.to_owned(),
+            seconds,
+            completed: done.len(),
+            refused: refusals.len(),
+            failed: errors.len(),
+            first_error: errors.first().map(ToString::to_string),
+            prompt_tokens,
+            cached_tokens: done.iter().map(|e| e.cached_tokens).sum(),
+            output_tokens,
+            requests_per_second: done.len() as f64 / seconds,
+            prompt_tokens_per_second: prompt_tokens as f64 / seconds,
+            output_tokens_per_second: output_tokens as f64 / seconds,
+            client: Latencies {
+                ttft_ms: Spread::of(done.iter().filter_map(|e| e.arrivals.first().copied().map(ms))),
+                itl_ms: Spread::of(
+                    done.iter().flat_map(|e| e.arrivals.array_windows().map(|[a, b]| ms(*b - *a))),
+                ),
+                total_ms: Spread::of(done.iter().map(|e| ms(e.total))),
+                queued_ms: None,
+                refusal_ms: Spread::of(refusals.into_iter()),
+            },
+            server: Latencies {
+                ttft_ms: told(|t| t.ttft_ms),
+                itl_ms: told(|t| 1e3 / t.decode_tokens_per_second),
+                total_ms: told(|t| t.total_ms),
+                queued_ms: told(|t| t.queued_ms),
+                refusal_ms: None,
+            },
+        }
+    }
+
+    pub fn print(&self) {
+        let Self { model, seconds, completed, refused, failed, client, server, .. } = self;
+        output::line(format_args!(
+            "{model}: {completed} completed, {refused} refused, {failed} failed in {seconds:.2} s"
+        ));
+        output::line(format_args!(
+            "{:.2} requests/s, {:.1} output tokens/s, {:.1} prompt tokens/s ({} of {} cached)\n",
+            self.requests_per_second,
+            self.output_tokens_per_second,
+            self.prompt_tokens_per_second,
+            self.cached_tokens,
+            self.prompt_tokens,
+        ));
+        let title = |side: &str| format!("{side} p50 {:>8} {:>9} {:>9}", "p95", "p99", "max");
+        let rows = [
+            ("ttft", &client.ttft_ms, &server.ttft_ms),
+            ("itl", &client.itl_ms, &server.itl_ms),
+            ("total", &client.total_ms, &server.total_ms),
+            ("queued", &client.queued_ms, &server.queued_ms),
+            ("refusal", &client.refusal_ms, &server.refusal_ms),
+        ];
+        let rows = rows.into_iter().filter(|(_, client, server)| client.is_some() || server.is_some());
+        let rows =
+            rows.map(|(name, client, server)| [name.to_owned(), Spread::cell(client), Spread::cell(server)]);
+        output::table("", [["ms".into(), title("client"), title("server")]].into_iter().chain(rows));
+    }
+}

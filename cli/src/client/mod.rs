@@ -1,0 +1,44 @@
+//! `jitllm-cli`
+
+mod connection;
+mod loadtest;
+mod models;
+mod requests;
+mod stats;
+
+use clap::Parser;
+
+use crate::Program;
+
+/// Talks to a jitllm server. Flags take one dash or two.
+#[derive(Parser)]
+#[command(name = "jitllm-cli", version, args_override_self = true)]
+pub enum Client {
+    /// List the models, loaded and on disk
+    Models(models::List),
+    /// Show each model's counters
+    Stats(stats::Show),
+    /// Show each device's free memory
+    Devices(models::ListDevices),
+    /// Show where models' blocks are, and their budgets
+    Place(models::Place),
+    /// Show the requests that the server holds, or cancel one
+    Requests(requests::Show),
+    /// Put load on any OpenAI-compatible server, and report its latency
+    Loadtest(loadtest::Loadtest),
+}
+
+impl Program for Client {
+    fn run(self) -> anyhow::Result<()> {
+        crate::runtime()?.block_on(async {
+            match self {
+                Self::Models(verb) => verb.run().await,
+                Self::Stats(verb) => verb.run().await,
+                Self::Devices(verb) => verb.run().await,
+                Self::Place(verb) => verb.run().await,
+                Self::Requests(verb) => verb.run().await,
+                Self::Loadtest(verb) => verb.run().await,
+            }
+        })
+    }
+}

@@ -1,0 +1,35 @@
+//! `jitllmd`
+
+mod files;
+pub mod process;
+mod serve;
+
+use clap::Parser;
+pub use files::default_models_folder;
+
+use crate::Program;
+
+/// The jitllm server, and the verbs that talk to it. Flags take one dash or two.
+#[derive(Parser)]
+#[command(name = "jitllmd", version, args_override_self = true)]
+pub enum Daemon {
+    /// Serve models over HTTP
+    Serve(Box<serve::Serve>),
+    /// Run a pager on its own, for `serve -pager`
+    Pager(process::Pager),
+    /// Run one model; `serve` starts this
+    Worker(process::Worker),
+    #[command(flatten)]
+    Client(crate::Client),
+}
+
+impl Program for Daemon {
+    fn run(self) -> anyhow::Result<()> {
+        match self {
+            Self::Serve(serve) => serve.run(),
+            Self::Pager(pager) => pager.run(),
+            Self::Worker(worker) => worker.run(),
+            Self::Client(client) => client.run(),
+        }
+    }
+}

@@ -1,0 +1,82 @@
+//! The entry points of the pager and worker processes.
+
+use std::io::{self, IsTerminal};
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+
+use anyhow::anyhow;
+use clap::Args;
+use jitllm_sys::host::Memory;
+use jitllm_sys::process::set_name;
+use jitllm_sys::units::{parse_size, size};
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::args::Usage;
+
+/// Returns a function that waits for the next SIGTERM or SIGINT.
+pub fn stop_signals() -> io::Result<impl AsyncFnMut()> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    Ok(async move || {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    })
+}
+
+/// Runs a process's main future. A panic on any thread ends the process, so that its parent notices.
+fn run_to_exit(main: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        std::process::exit(101);
+    }));
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let result = runtime.block_on(main);
+    runtime.shutdown_background();
+    result
+}
+
+#[derive(Args)]
+pub struct Pager {
+    /// The socket to listen on; SOCKET.frames is made beside it
+    #[arg(long)]
+    socket: String,
+    /// One cap over all models' weights, KV and scratch [default: 80% of what is available]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    host_mem: Option<u64>,
+}
+
+impl Pager {
+    pub fn run(self) -> anyhow::Result<()> {
+        set_name(c"jitllm-pager");
+        let (socket, budget) = (self.socket, self.host_mem.unwrap_or_else(|| Memory::now().default_budget()));
+        run_to_exit(async {
+            let mut stop = stop_signals()?;
+            let pager = jitllm_pager::Pager::bind(&socket, budget).map_err(|error| {
+                anyhow!("cannot listen on {socket}: {error}; give -socket an unused, short path in a writable folder")
+            })?;
+            if !socket.starts_with('@') {
+                tracing::info!("the pager listens on {socket}, with a budget of {}", size(budget));
+            }
+            tokio::select! {
+                result = pager.serve() => Ok(result?),
+                () = stop() => Ok(()),
+            }
+        })
+    }
+}
+
+#[derive(Args)]
+pub struct Worker {}
+
+impl Worker {
+    pub fn run(self) -> anyhow::Result<()> {
+        set_name(c"jitllm-worker");
+        let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+        if io::stdin().is_terminal() || socket.peer_addr().is_err() {
+            return Err(Usage("a worker is started by the server; run `jitllmd serve`".into()).into());
+        }
+        run_to_exit(async { Ok(jitllm_worker::serve(socket).await?) })
+    }
+}

@@ -1,0 +1,44 @@
+//! The three programs: `jitllm`, `jitllmd` and `jitllm-cli`.
+
+mod args;
+mod client;
+mod daemon;
+mod local;
+mod output;
+
+use std::process::ExitCode;
+
+pub use client::Client;
+pub use daemon::Daemon;
+pub use local::Local;
+
+/// A program's command line, which can carry itself out.
+pub trait Program: clap::Parser {
+    fn run(self) -> anyhow::Result<()>;
+}
+
+/// Exits with 0 when done, 1 on failure and 2 on bad usage. The last line on stderr is the reason.
+pub fn main<P: Program>() -> ExitCode {
+    tracing_subscriber::fmt()
+        .with_writer(std::io::stderr)
+        .with_target(false)
+        .log_internal_errors(false)
+        .init();
+    match args::parse::<P>(std::env::args_os()).and_then(P::run) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            output::note(format_args!(
+                "{}: {}",
+                P::command().get_name(),
+                format!("{error:#}").replace('\n', " ")
+            ));
+            ExitCode::from(if error.is::<args::Usage>() { 2 } else { 1 })
+        }
+    }
+}
+
+fn runtime() -> anyhow::Result<tokio::runtime::Runtime> {
+    // The cores belong to the workers.
+    let threads = jitllm_sys::host::threads().div_ceil(4).min(4);
+    Ok(tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?)
+}

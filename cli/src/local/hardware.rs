@@ -1,0 +1,66 @@
+use anyhow::anyhow;
+use clap::Args;
+use jitllm_cpu::Cpu;
+use jitllm_sys::host::{self, Memory};
+use jitllm_sys::pool::Pool;
+use jitllm_sys::units::size;
+use serde_json::{Value, json};
+
+use crate::args::{self, MOST_THREADS, between};
+use crate::output;
+
+/// Several times the largest caches.
+const BANDWIDTH_BYTES: u64 = 1 << 30;
+
+#[derive(Args)]
+pub struct Hardware {
+    /// Threads that measure the bandwidth [default: all]
+    #[arg(long, value_parser = between::<usize>(1, MOST_THREADS))]
+    threads: Option<usize>,
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn describe_host(cpu: Option<Cpu>) -> Value {
+    json!({
+        "os": "linux", "kernel": host::kernel(), "arch": std::env::consts::ARCH, "cpu": host::cpu_name(),
+        "threads": host::threads(), "cpu_tier": cpu.map(Cpu::name), "cpu_tiers": tier_names(),
+    })
+}
+
+fn tier_names() -> Vec<&'static str> {
+    Cpu::available().into_iter().map(Cpu::name).collect()
+}
+
+impl Hardware {
+    pub fn run(self) -> anyhow::Result<()> {
+        let (cpu, memory) = (Cpu::select().map_err(|why| anyhow!(why))?, Memory::now());
+        let threads = args::threads_or_default(self.threads);
+        let bandwidth = cpu.read_bandwidth(
+            &mut Pool::new(threads)?,
+            BANDWIDTH_BYTES.min(memory.available_bytes / 2) as usize,
+        )?;
+        let report =
+            json!({"host": describe_host(Some(cpu)), "memory": memory, "read_bytes_per_second": bandwidth});
+        output::report(self.json, &report, |_| {
+            let limit = memory
+                .cgroup_limit_bytes
+                .map(|limit| format!(", cgroup limit {}", size(limit)))
+                .unwrap_or_default();
+            let rows = [
+                ("cpu", format!("{}, {} threads", host::cpu_name(), host::threads())),
+                ("kernels", format!("{} (this CPU runs {})", cpu.name(), tier_names().join(", "))),
+                (
+                    "memory",
+                    format!(
+                        "{} available of {}{limit}",
+                        size(memory.available_bytes),
+                        size(memory.total_bytes)
+                    ),
+                ),
+                ("bandwidth", format!("{:.1} GB/s read by {threads} threads", bandwidth / 1e9)),
+            ];
+            output::table("", rows.map(|(name, value)| [name.to_owned(), value]));
+        })
+    }
+}

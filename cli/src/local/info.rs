@@ -1,0 +1,74 @@
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use clap::Args;
+use jitllm_container::ModelFile;
+use jitllm_sys::units::size;
+use serde_json::json;
+
+use crate::output;
+
+#[derive(Args)]
+pub struct Info {
+    #[arg(value_name = "MODEL.jlm")]
+    model: PathBuf,
+    #[arg(long)]
+    json: bool,
+}
+
+impl Info {
+    pub fn run(self) -> anyhow::Result<()> {
+        let file = ModelFile::open(&self.model)?;
+        let (spec, text) = (file.spec(), file.read_text()?);
+        let parameters: usize = file.tensors().iter().map(|tensor| tensor.plan.rows * tensor.plan.cols).sum();
+        let mut types = BTreeMap::new();
+        for tensor in file.tensors() {
+            *types.entry(tensor.plan.ty).or_insert(0) += tensor.bytes();
+        }
+        let kv_bytes = jitllm_worker::kv_bytes_per_token(spec);
+        let info = json!({
+            "name": spec.name, "architecture": spec.architecture, "digest": file.digest().to_string(),
+            "parameters": parameters, "blocks": spec.layers, "width": spec.width, "ffn_width": spec.ffn_width,
+            "heads": spec.heads, "kv_heads": spec.kv_heads, "head_size": spec.head_size, "experts": spec.experts,
+            "context": spec.context, "vocab_size": spec.vocab_size, "tied_output": spec.tied_output,
+            "chat_template": text.chat_template.is_some(), "bos_token": text.bos, "end_tokens": text.end_tokens,
+            "weight_bytes": file.weight_bytes(), "bytes_by_type": types, "pages": file.pages().len(),
+            "bytes_per_token": file.bytes_per_token(), "kv_bytes_per_token": kv_bytes,
+        });
+        output::report(self.json, &info, |_| {
+            let types: Vec<_> = types.iter().map(|(ty, bytes)| format!("{ty} {}", size(*bytes))).collect();
+            let experts = spec.experts.map(|e| format!(" in each of {} experts, {} used", e.count, e.used));
+            let rows = [
+                ("name", spec.name.clone()),
+                (
+                    "architecture",
+                    format!("{}, {:.2} million parameters", spec.architecture, parameters as f64 / 1e6),
+                ),
+                ("blocks", format!("{}, width {}", spec.layers, spec.width)),
+                ("feed-forward", format!("{}{}", spec.ffn_width, experts.unwrap_or_default())),
+                (
+                    "attention",
+                    format!("{} heads of size {}, {} KV heads", spec.heads, spec.head_size, spec.kv_heads),
+                ),
+                ("context", format!("{} tokens, at {} of KV each", spec.context, size(kv_bytes))),
+                (
+                    "vocabulary",
+                    format!("{} tokens; generation ends on {:?}", spec.vocab_size, text.end_tokens),
+                ),
+                ("chat template", if text.chat_template.is_some() { "yes" } else { "none" }.into()),
+                (
+                    "weights",
+                    format!(
+                        "{} in {} pages: {}",
+                        size(file.weight_bytes()),
+                        file.pages().len(),
+                        types.join(", ")
+                    ),
+                ),
+                ("read per token", size(file.bytes_per_token())),
+                ("digest", file.digest().to_string()),
+            ];
+            output::table("", rows.map(|(name, value)| [name.to_owned(), value]));
+        })
+    }
+}

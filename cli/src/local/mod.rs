@@ -1,0 +1,107 @@
+//! `jitllm`
+
+mod bench;
+pub mod convert;
+mod doctor;
+mod hardware;
+mod info;
+mod perplexity;
+mod run;
+mod tokenize;
+
+use std::io::Read;
+
+use anyhow::anyhow;
+use clap::Parser;
+use jitllm_container::ModelFile;
+use jitllm_gateway::{PagerLink, PagerSource};
+use jitllm_sys::host::Memory;
+use jitllm_worker::bench::Bench;
+
+use crate::Program;
+use crate::daemon::process;
+
+/// Converts, inspects and runs models, with no server. Flags take one dash or two.
+#[derive(Parser)]
+#[command(name = "jitllm", version, args_override_self = true)]
+pub enum Local {
+    /// Make a .jlm from a GGUF file, a checkpoint folder or a hub repository
+    Convert(convert::Convert),
+    /// Describe a .jlm
+    Info(info::Info),
+    /// Print the token ids of a text, as a JSON array
+    Tokenize(tokenize::Tokenize),
+    /// Generate from one prompt
+    Run(run::Run),
+    /// Measure prefill and decode speed
+    Bench(bench::Benchmark),
+    /// Measure how well a model predicts a text
+    Perplexity(perplexity::Perplexity),
+    /// Check this machine, and a model, for problems; prints JSON
+    Doctor(doctor::Doctor),
+    /// Describe this machine, and measure its memory bandwidth
+    Hardware(hardware::Hardware),
+    // `run` and `bench` start these, so that they need no other program.
+    #[command(hide = true)]
+    Pager(process::Pager),
+    #[command(hide = true)]
+    Worker(process::Worker),
+}
+
+impl Program for Local {
+    fn run(self) -> anyhow::Result<()> {
+        match self {
+            Self::Convert(verb) => verb.run(),
+            Self::Info(verb) => verb.run(),
+            Self::Tokenize(verb) => verb.run(),
+            Self::Run(verb) => verb.run(),
+            Self::Bench(verb) => verb.run(),
+            Self::Perplexity(verb) => verb.run(),
+            Self::Doctor(verb) => verb.run(),
+            Self::Hardware(verb) => verb.run(),
+            Self::Pager(verb) => verb.run(),
+            Self::Worker(verb) => verb.run(),
+        }
+    }
+}
+
+/// The argument, or else standard input.
+fn text_or_stdin(text: Option<String>) -> anyhow::Result<String> {
+    text.map(Ok).unwrap_or_else(|| {
+        let mut text = String::new();
+        std::io::stdin()
+            .read_to_string(&mut text)
+            .map_err(|error| anyhow!("cannot read stdin: {error}; send UTF-8 text"))?;
+        Ok(text)
+    })
+}
+
+/// The flag of the verbs that start a pager of their own.
+#[derive(clap::Args)]
+struct Budget {
+    /// The cap on weights, KV and scratch [default: 80% of what is available]
+    #[arg(long, value_name = "SIZE", value_parser = jitllm_sys::units::parse_size)]
+    host_mem: Option<u64>,
+}
+
+impl Budget {
+    async fn start_pager(&self) -> anyhow::Result<PagerLink> {
+        let budget_bytes = self.host_mem.unwrap_or_else(|| Memory::now().default_budget());
+        Ok(PagerLink::open(PagerSource::Private { budget_bytes }).await?)
+    }
+
+    /// Lends `work` the bare forward pass, with room for some streams of `context` positions.
+    fn with_bench<T>(
+        &self,
+        file: &ModelFile,
+        (threads, streams, context): (usize, usize, usize),
+        work: impl FnOnce(&mut Bench) -> T,
+    ) -> anyhow::Result<T> {
+        let runtime = crate::runtime()?;
+        let pager = runtime.block_on(self.start_pager())?;
+        let bench = Bench::open(runtime.handle().clone(), pager.address(), file, threads, streams, context);
+        let result = bench.map(|mut bench| work(&mut bench));
+        runtime.block_on(pager.close());
+        Ok(result?)
+    }
+}

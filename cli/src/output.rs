@@ -1,0 +1,75 @@
+//! Printing that survives a closed pipe, tables, and progress bars.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::sync::{Mutex, PoisonError};
+
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use serde::Serialize;
+
+pub fn write(text: impl Display) {
+    let mut stdout = io::stdout().lock();
+    match write!(stdout, "{text}").and_then(|()| stdout.flush()) {
+        Ok(()) => {}
+        // The reader has had enough, as `head` does.
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => std::process::exit(0),
+        Err(error) => {
+            note(format_args!("cannot write the output: {error}; check where it is redirected"));
+            std::process::exit(1)
+        }
+    }
+}
+
+pub fn line(text: impl Display) {
+    write(format_args!("{text}\n"));
+}
+
+/// A line on stderr.
+pub fn note(text: impl Display) {
+    let _ = writeln!(io::stderr(), "{text}");
+}
+
+/// Prints `value` as JSON, or else lets `as_text` describe it.
+pub fn report<T: Serialize>(json: bool, value: &T, as_text: impl FnOnce(&T)) -> anyhow::Result<()> {
+    if json {
+        line(serde_json::to_string_pretty(value)?);
+    } else {
+        as_text(value);
+    }
+    Ok(())
+}
+
+pub fn table<const N: usize>(indent: &str, rows: impl IntoIterator<Item = [String; N]>) {
+    let rows: Vec<_> = rows.into_iter().collect();
+    let widths: [usize; N] =
+        std::array::from_fn(|i| rows.iter().map(|row| row[i].chars().count()).max().unwrap_or(0));
+    for row in &rows {
+        let cells: Vec<_> = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")).collect();
+        line(format_args!("{indent}{}", cells.join("   ").trim_end()));
+    }
+}
+
+/// Shown only on a terminal. `counter` is an indicatif template for the right-hand side.
+pub fn bar(what: &str, total: u64, counter: &str) -> ProgressBar {
+    let style = ProgressStyle::with_template(&format!("{{msg}} {{wide_bar}} {counter} {{eta}}"));
+    let bar = ProgressBar::new(total).with_message(what.to_owned()).with_finish(ProgressFinish::AndClear);
+    bar.with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()))
+}
+
+/// A bar for each stage of a conversion, or a line where there is no terminal.
+#[derive(Default)]
+pub struct Stages(Mutex<Option<ProgressBar>>);
+
+impl jitllm_convert::Progress for Stages {
+    fn start(&self, what: &str, total_bytes: u64) {
+        let mut current = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        current.take();
+        if current.insert(bar(what, total_bytes, "{binary_bytes}/{binary_total_bytes}")).is_hidden() {
+            note(what);
+        }
+    }
+
+    fn advance(&self, bytes: u64) {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).iter().for_each(|bar| bar.inc(bytes));
+    }
+}

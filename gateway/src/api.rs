@@ -1,0 +1,182 @@
+//! What the control API and the reply's `jitllm` object say. Fields may be added, never changed.
+
+use jitllm_sys::host;
+use serde::{Deserialize, Serialize};
+
+/// Where a request's time went. The five stages are consecutive, and add up to `total_ms`.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Timings {
+    pub request_id: String,
+    pub received_at: String,
+    pub load_ms: f64,
+    pub tokenize_ms: f64,
+    pub queued_ms: f64,
+    pub prefill_ms: f64,
+    pub decode_ms: f64,
+    pub ttft_ms: f64,
+    pub total_ms: f64,
+    pub queue_depth_on_entry: usize,
+    pub waiting_on_entry: usize,
+    pub restored_tokens: usize,
+    pub decode_tokens_per_second: f64,
+    pub device_blocks: usize,
+    pub host_blocks: usize,
+    pub bytes_per_token: u64,
+    pub paging_ms: f64,
+    pub client_stall_ms: f64,
+    pub preemptions: u32,
+    pub worker_restarts: u32,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Models {
+    pub loaded: Vec<LoadedModel>,
+    pub on_disk: Vec<StoredModel>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct LoadedModel {
+    pub id: String,
+    pub file: String,
+    pub architecture: String,
+    pub context: usize,
+    pub chat: bool,
+    pub device_blocks: usize,
+    pub host_blocks: usize,
+    pub cpu_tier: String,
+    pub threads: u32,
+    pub weight_bytes: u64,
+    pub kv_budget_bytes: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct StoredModel {
+    pub id: String,
+    pub file: String,
+    pub file_bytes: u64,
+    pub architecture: Option<String>,
+    pub context: Option<usize>,
+    /// Why the file does not open, or why its last load failed.
+    pub problem: Option<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Stats {
+    pub pager: PagerStats,
+    pub models: Vec<ModelStats>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct PagerStats {
+    pub pid: u32,
+    /// Weights.
+    pub resident_bytes: u64,
+    /// KV and scratch.
+    pub reserved_bytes: u64,
+    pub budget_bytes: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct ModelStats {
+    pub id: String,
+    pub worker_pid: u32,
+    pub sessions: u32,
+    pub tokens_generated: u64,
+    pub tokens_prefilled: u64,
+    pub tokens_restored: u64,
+    pub weight_bytes: u64,
+    pub resident_bytes: u64,
+    pub budget_bytes: u64,
+    pub fits: bool,
+    pub blocks: usize,
+    pub resident_blocks: u32,
+    pub frames: u32,
+    pub page_ins: u64,
+    pub evictions: u64,
+    pub read_bytes: u64,
+    pub read_requests: u64,
+    pub live: u32,
+    pub waiting: u32,
+    pub width: u32,
+    pub steps: u64,
+    pub joint_steps: u64,
+    pub preemptions: u64,
+    pub kv_used_bytes: u64,
+    pub kv_cached_bytes: u64,
+    pub kv_budget_bytes: u64,
+    pub requests_held: usize,
+    pub requests_completed: u64,
+    pub requests_cancelled: u64,
+    pub requests_refused: u64,
+    pub requests_failed: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Devices {
+    pub devices: Vec<Device>,
+    /// What models may still take, on all devices together.
+    pub spendable_bytes: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Device {
+    pub id: String,
+    pub name: String,
+    pub total_bytes: u64,
+    pub free_bytes: u64,
+    pub spendable_bytes: u64,
+}
+
+impl Devices {
+    /// `unspent_bytes` is what is left of the host's budget.
+    pub fn of_this_host(unspent_bytes: u64) -> Self {
+        let memory = host::Memory::now();
+        let spendable_bytes = unspent_bytes.min(memory.available_bytes);
+        let cpu = Device {
+            id: "cpu".into(),
+            name: host::cpu_name(),
+            total_bytes: memory.cgroup_limit_bytes.unwrap_or(memory.total_bytes),
+            free_bytes: memory.available_bytes,
+            spendable_bytes,
+        };
+        Self { devices: vec![cpu], spendable_bytes }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Placements {
+    pub models: Vec<Placement>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Placement {
+    #[serde(flatten)]
+    pub model: LoadedModel,
+    pub resident_bytes: u64,
+    pub budget_bytes: u64,
+    pub fits: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Requests {
+    pub requests: Vec<HeldRequest>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct HeldRequest {
+    pub id: String,
+    pub model: String,
+    /// `load`, `tokenize`, `queued`, `prefill`, `decode`, `preempted`, `paused` or `sending`.
+    pub stage: String,
+    pub priority: i32,
+    pub age_ms: f64,
+    pub prompt_tokens: usize,
+    /// Of the prompt, computed or restored.
+    pub prefilled_tokens: usize,
+    /// These two count all choices.
+    pub generated_tokens: usize,
+    pub max_tokens: usize,
+}

@@ -1,0 +1,117 @@
+//! The control API behind `jitllm-cli`.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::State;
+use axum::http::StatusCode;
+use jitllm_proto::pager;
+
+use super::fields::Parameters;
+use crate::api::{Devices, ModelStats, PagerStats, Placement, Placements, Requests, Stats};
+use crate::error::excerpt;
+use crate::model::{Loaded, Snapshot};
+use crate::{ApiError, Server};
+
+type Reply<T> = Result<Json<T>, ApiError>;
+
+fn frames_of(pager: &pager::StatsReply, loaded: &Loaded) -> pager::ModelStats {
+    pager.models.iter().find(|frames| frames.digest == loaded.model.digest).cloned().unwrap_or_default()
+}
+
+pub async fn stats(State(server): State<Arc<Server>>) -> Reply<Stats> {
+    let (snapshots, pager) = (server.registry.snapshots().await, server.registry.pager.stats().await?);
+    let describe = |(_, Snapshot { loaded, counters, outcomes, requests, .. })| {
+        let loaded = loaded?;
+        let (frames, model) = (frames_of(&pager, &loaded), &loaded.model);
+        Some(ModelStats {
+            id: model.id.clone(),
+            worker_pid: loaded.worker_pid,
+            sessions: counters.live,
+            tokens_generated: counters.tokens_generated,
+            tokens_prefilled: counters.tokens_prefilled,
+            tokens_restored: counters.tokens_restored,
+            weight_bytes: model.weight_bytes,
+            resident_bytes: frames.resident_bytes,
+            budget_bytes: frames.budget_bytes,
+            fits: model.weight_bytes <= frames.budget_bytes,
+            blocks: model.spec.layers,
+            resident_blocks: frames.resident_blocks,
+            frames: frames.frames,
+            page_ins: frames.page_ins,
+            evictions: frames.evictions,
+            read_bytes: frames.read_bytes,
+            read_requests: frames.read_requests,
+            live: counters.live,
+            waiting: counters.waiting,
+            width: loaded.ready.width,
+            steps: counters.steps,
+            joint_steps: counters.joint_steps,
+            preemptions: counters.preemptions,
+            kv_used_bytes: counters.kv_used_bytes,
+            kv_cached_bytes: counters.kv_cached_bytes,
+            kv_budget_bytes: loaded.ready.kv_bytes,
+            requests_held: requests.len(),
+            requests_completed: outcomes.completed,
+            requests_cancelled: outcomes.cancelled,
+            requests_refused: outcomes.refused,
+            requests_failed: outcomes.failed,
+        })
+    };
+    let models = snapshots.into_iter().filter_map(describe).collect();
+    let pager::StatsReply { pid, resident_bytes, reserved_bytes, budget_bytes, .. } = pager;
+    Ok(Json(Stats { pager: PagerStats { pid, resident_bytes, reserved_bytes, budget_bytes }, models }))
+}
+
+pub async fn devices(State(server): State<Arc<Server>>) -> Reply<Devices> {
+    Ok(Json(Devices::of_this_host(server.registry.pager.stats().await?.spendable_bytes)))
+}
+
+pub async fn place(State(server): State<Arc<Server>>, Parameters(query): Parameters) -> Reply<Placements> {
+    let asked = query.get("model");
+    asked.map(|id| server.registry.get(id)).transpose()?;
+    let (snapshots, pager) = (server.registry.snapshots().await, server.registry.pager.stats().await?);
+    let mut models = Vec::new();
+    for (model, now) in snapshots.iter().filter(|(model, _)| asked.is_none_or(|id| *id == model.source.id)) {
+        if let Some(loaded) = &now.loaded {
+            let pager::ModelStats { resident_bytes, budget_bytes, .. } = frames_of(&pager, loaded);
+            let model = loaded.summary(&model.source.path, model.source.settings.threads);
+            models.push(Placement {
+                fits: model.weight_bytes <= budget_bytes,
+                model,
+                resident_bytes,
+                budget_bytes,
+            });
+        }
+    }
+    Ok(Json(Placements { models }))
+}
+
+pub async fn requests(State(server): State<Arc<Server>>, Parameters(query): Parameters) -> Reply<Requests> {
+    let held = server.registry.snapshots().await.into_iter().flat_map(|(_, now)| now.requests);
+    match query.get("id") {
+        None => Ok(Json(Requests { requests: held.collect() })),
+        Some(id) => found(id, Requests { requests: held.filter(|request| request.id == *id).collect() }),
+    }
+}
+
+pub async fn cancel(State(server): State<Arc<Server>>, Parameters(query): Parameters) -> Reply<Requests> {
+    let id =
+        query.get("id").ok_or_else(|| ApiError::invalid("id", "is missing; name the request to cancel"))?;
+    let mut requests = Vec::new();
+    for model in server.registry.known() {
+        requests.extend(model.cancel(id).await);
+    }
+    found(id, Requests { requests })
+}
+
+fn found(id: &str, requests: Requests) -> Reply<Requests> {
+    if requests.requests.is_empty() {
+        let id = excerpt(id);
+        let message = format!(
+            "no request `{id}` is held, so it may have ended; `jitllm-cli requests` lists those that are"
+        );
+        return Err(ApiError::new(StatusCode::NOT_FOUND, "request_not_found", message).about("id"));
+    }
+    Ok(Json(requests))
+}

@@ -1,0 +1,64 @@
+//! The routes. Wire formats stop here.
+
+mod catalogue;
+mod control;
+mod fields;
+mod openai;
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::extract::Request;
+use axum::http::{HeaderValue, Method, StatusCode, Uri};
+use axum::middleware::{self, Next};
+use axum::response::Response;
+use axum::routing::{get, post};
+
+use crate::error::excerpt;
+use crate::{ApiError, Arrival, Server};
+
+const REQUEST_ID: &str = "x-request-id";
+const LONGEST_REQUEST_ID: usize = 256;
+
+pub fn router(server: Arc<Server>) -> Router {
+    Router::new()
+        .route("/healthz", get(async || "ok"))
+        .route("/health", get(catalogue::health))
+        .route("/v1/models", get(catalogue::list))
+        .route("/v1/models/{*id}", get(catalogue::retrieve))
+        .route("/v1/completions", post(openai::completions))
+        .route("/v1/chat/completions", post(openai::chat))
+        .route("/jitllm/v1/models", get(catalogue::control_list))
+        .route("/jitllm/v1/stats", get(control::stats))
+        .route("/jitllm/v1/devices", get(control::devices))
+        .route("/jitllm/v1/place", get(control::place))
+        .route("/jitllm/v1/requests", get(control::requests).delete(control::cancel))
+        .fallback(unknown_route)
+        .method_not_allowed_fallback(wrong_method)
+        .layer(middleware::from_fn(stamp))
+        .with_state(server)
+}
+
+/// Starts the request's clock, and gives it and its reply an id.
+async fn stamp(mut request: Request, next: Next) -> Response {
+    let given = request.headers().get(REQUEST_ID).and_then(|id| id.to_str().ok());
+    let arrival = Arrival::now(given.filter(|id| (1..=LONGEST_REQUEST_ID).contains(&id.len())));
+    let id = HeaderValue::from_str(&arrival.id);
+    request.extensions_mut().insert(arrival);
+    let mut response = next.run(request).await;
+    response.headers_mut().extend(id.map(|id| (axum::http::HeaderName::from_static(REQUEST_ID), id)));
+    response
+}
+
+async fn unknown_route(method: Method, uri: Uri) -> ApiError {
+    let path = excerpt(uri.path());
+    let message =
+        format!("there is no route {method} {path}; use /v1/chat/completions, /v1/completions or /v1/models");
+    ApiError::new(StatusCode::NOT_FOUND, "unknown_route", message)
+}
+
+async fn wrong_method(method: Method, uri: Uri) -> ApiError {
+    let message =
+        format!("{} does not take {method}; use a method from the Allow header", excerpt(uri.path()));
+    ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "wrong_method", message)
+}

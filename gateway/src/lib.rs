@@ -1,0 +1,20 @@
+//! The gateway: HTTP, admission, text, and the supervision of pager and workers.
+
+pub mod api;
+mod error;
+mod generation;
+mod http;
+mod model;
+mod pager;
+mod registry;
+mod request;
+mod server;
+mod settings;
+
+pub use error::ApiError;
+pub use generation::{Delta, Generation};
+pub use pager::PagerLink;
+pub use registry::{Registry, model_files};
+pub use request::{Arrival, Prompt, Request, SamplingOptions};
+pub use server::Server;
+pub use settings::{DiskCache, ModelSettings, PagerSource};

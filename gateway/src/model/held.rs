@@ -1,0 +1,106 @@
+//! One request in a model's queue.
+
+use std::time::Instant;
+
+use jitllm_proto::worker::Token;
+use tokio::sync::mpsc;
+
+use super::Event;
+use crate::Arrival;
+use crate::api::HeldRequest;
+
+/// A request is paused when its reader is this many steps behind.
+const PAUSE_BACKLOG: usize = 256;
+/// Also has room for the steps that a worker takes before it hears of the pause.
+pub const EVENT_BACKLOG: usize = 16 * 1024;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Stage {
+    Load,
+    Tokenize,
+    Queued,
+    Prefill,
+    Decode,
+    Preempted,
+}
+
+pub struct Held {
+    pub arrival: Arrival,
+    pub priority: i32,
+    pub events: mpsc::Sender<Event>,
+    pub stage: Stage,
+    pub queued_at: Instant,
+    pub paused_at: Option<Instant>,
+    /// The sequence of each choice, until it ends.
+    pub sequences: Vec<Option<u64>>,
+    pub prompt_tokens: usize,
+    pub prefilled_tokens: usize,
+    pub generated_tokens: usize,
+    pub max_tokens: usize,
+    /// Tokens of the report being handled.
+    pub fresh: Vec<(u32, Token)>,
+}
+
+impl Held {
+    pub fn new(arrival: Arrival, priority: i32, events: mpsc::Sender<Event>, stage: Stage) -> Self {
+        Self {
+            queued_at: arrival.at,
+            arrival,
+            priority,
+            events,
+            stage,
+            paused_at: None,
+            sequences: Vec::new(),
+            prompt_tokens: 0,
+            prefilled_tokens: 0,
+            generated_tokens: 0,
+            max_tokens: 0,
+            fresh: Vec::new(),
+        }
+    }
+
+    pub fn has_started(&self) -> bool {
+        !matches!(self.stage, Stage::Load | Stage::Tokenize | Stage::Queued)
+    }
+
+    pub fn running(&self) -> impl Iterator<Item = u64> {
+        self.sequences.iter().flatten().copied()
+    }
+
+    /// A reader that has gone is no error: its release is on the way.
+    pub fn tell(&self, event: Event) {
+        let _ = self.events.try_send(event);
+    }
+
+    pub fn backlog(&self) -> usize {
+        EVENT_BACKLOG - self.events.capacity()
+    }
+
+    pub fn should_pause(&self) -> bool {
+        self.paused_at.is_none() && self.backlog() >= PAUSE_BACKLOG
+    }
+
+    pub fn describe(&self, model: &str) -> HeldRequest {
+        let stage = match self.stage {
+            Stage::Load => "load",
+            Stage::Tokenize => "tokenize",
+            Stage::Queued => "queued",
+            _ if self.running().next().is_none() => "sending",
+            _ if self.paused_at.is_some() => "paused",
+            Stage::Prefill => "prefill",
+            Stage::Decode => "decode",
+            Stage::Preempted => "preempted",
+        };
+        HeldRequest {
+            id: self.arrival.id.clone(),
+            model: model.to_owned(),
+            stage: stage.to_owned(),
+            priority: self.priority,
+            age_ms: self.arrival.at.elapsed().as_secs_f64() * 1e3,
+            prompt_tokens: self.prompt_tokens,
+            prefilled_tokens: self.prefilled_tokens,
+            generated_tokens: self.generated_tokens,
+            max_tokens: self.max_tokens,
+        }
+    }
+}

@@ -1,0 +1,169 @@
+//! What the gateway knows of a loaded model, and how it turns a prompt into that model's tokens.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use axum::http::StatusCode;
+use jitllm_container::{ModelFile, ModelSpec};
+use jitllm_proto::worker::{Ready, Sampling};
+use jitllm_text::{Chat, ChatTemplate, Encode, Tokenizer};
+
+use crate::api::LoadedModel;
+use crate::{ApiError, ModelSettings, Prompt, SamplingOptions};
+
+/// All that comes from the file.
+pub struct Description {
+    pub id: String,
+    pub spec: ModelSpec,
+    pub digest: String,
+    pub context: usize,
+    pub weight_bytes: u64,
+    pub bytes_per_token: u64,
+    pub tokenizer: Tokenizer,
+    pub end_tokens: Vec<u32>,
+    /// A template that does not compile still leaves the model its completions.
+    template: Option<Result<ChatTemplate, String>>,
+    sampling_defaults: BTreeMap<String, f64>,
+}
+
+impl Description {
+    pub fn read(id: &str, path: &Path, settings: &ModelSettings) -> Result<Self, ApiError> {
+        let broken = |message: String| ApiError::engine(message);
+        let file = ModelFile::open(path).map_err(|error| broken(error.to_string()))?;
+        let text = file.read_text().map_err(|error| broken(error.to_string()))?;
+        let tokenizer =
+            Tokenizer::new(&text).map_err(|error| broken(format!("{}: {error}", path.display())))?;
+        let source = settings.chat_template.as_ref().or(text.chat_template.as_ref());
+        let template =
+            source.map(|source| ChatTemplate::new(source, &text, &tokenizer).map_err(|e| e.to_string()));
+        match &template {
+            Some(Err(why)) if settings.chat_template.is_some() => {
+                return Err(broken(format!("-chat-template: {why}")));
+            }
+            Some(Err(why)) => tracing::warn!("{id} cannot chat: {why}"),
+            _ => {}
+        }
+        let (spec, context) = (file.spec().clone(), settings.context(file.spec().context));
+        if settings.max_seq.is_some_and(|asked| asked as usize > context) {
+            tracing::warn!(
+                "{id} was trained for {context} positions, so that is its limit in spite of -max-seq"
+            );
+        }
+        Ok(Self {
+            id: id.to_owned(),
+            spec,
+            digest: file.digest().to_string(),
+            context,
+            weight_bytes: file.weight_bytes(),
+            bytes_per_token: file.bytes_per_token(),
+            tokenizer,
+            end_tokens: text.end_tokens,
+            template,
+            sampling_defaults: text.sampling_defaults,
+        })
+    }
+
+    pub fn tokenize(&self, prompt: Prompt) -> Result<Vec<u32>, ApiError> {
+        let field = prompt.field();
+        let refused = |error| ApiError::invalid(field, format!("cannot be turned into tokens: {error}"));
+        let tokens = match prompt {
+            Prompt::Tokens(tokens) => tokens,
+            Prompt::Text(text) => self
+                .tokenizer
+                .encode(&text, Encode { add_bos: true, parse_control: true })
+                .map_err(refused)?,
+            Prompt::Chat { messages, variables, add_generation_prompt } => {
+                let now = jiff::ZonedDateTime::now();
+                let chat = Chat { messages, tools: Vec::new(), add_generation_prompt, variables, now };
+                let rendered = self.template()?.render(&chat).map_err(refused)?;
+                self.tokenizer.encode_chat(&rendered).map_err(refused)?.tokens
+            }
+        };
+        let vocabulary = self.spec.vocab_size;
+        if let Some(token) = tokens.iter().find(|token| **token as usize >= vocabulary) {
+            return Err(ApiError::invalid(
+                field,
+                format!("holds token {token}; this model's ids are below {vocabulary}"),
+            ));
+        }
+        if tokens.is_empty() {
+            return Err(ApiError::invalid(
+                field,
+                "is empty; send at least one token for the model to continue",
+            ));
+        }
+        Ok(tokens)
+    }
+
+    fn template(&self) -> Result<&ChatTemplate, ApiError> {
+        let why = match &self.template {
+            Some(Ok(template)) => return Ok(template),
+            Some(Err(why)) => format!("has a chat template that does not compile ({why})"),
+            None => "has no chat template, so it is probably a base model".into(),
+        };
+        let message = format!(
+            "model {} {why}; send a `prompt` to /v1/completions, or serve it with -chat-template FILE",
+            self.id
+        );
+        Err(ApiError::new(StatusCode::BAD_REQUEST, "no_chat_template", message).about("messages"))
+    }
+
+    /// The gateway draws the seed, so that it holds all that is needed to run the request again.
+    pub fn sampling(&self, options: SamplingOptions, logprobs: Option<u32>) -> Sampling {
+        let default = |name: &str| self.sampling_defaults.get(name).copied();
+        let number =
+            |asked: Option<f32>, name, neutral| asked.or(default(name).map(|n| n as f32)).unwrap_or(neutral);
+        Sampling {
+            temperature: number(options.temperature, "temperature", 1.0),
+            top_k: options.top_k.or(default("top_k").map(|k| k as u32)).unwrap_or(0),
+            top_p: number(options.top_p, "top_p", 1.0),
+            min_p: number(options.min_p, "min_p", 0.0).min(1.0),
+            seed: options.seed.unwrap_or_else(|| fastrand::u64(..)),
+            choice: 0,
+            logprobs,
+        }
+    }
+}
+
+/// A model whose worker is ready.
+pub struct Loaded {
+    pub model: Description,
+    pub ready: Ready,
+    pub worker_pid: u32,
+}
+
+impl Loaded {
+    /// How many tokens may follow a prompt.
+    pub fn room_after(&self, prompt_tokens: usize, field: &str) -> Result<usize, ApiError> {
+        let (id, context, pool) = (&self.model.id, self.model.context, self.ready.kv_tokens as usize);
+        let limit = if prompt_tokens >= context {
+            let fix = if context < self.model.spec.context { ", or raise -max-seq" } else { "" };
+            format!("the maximum context length of {id} is {context} tokens, reply included; shorten it{fix}")
+        } else if prompt_tokens >= pool {
+            format!(
+                "the KV pool of {id} holds {pool} tokens, reply included; shorten it, or raise -kv-mem and -host-mem"
+            )
+        } else {
+            return Ok(context.min(pool) - prompt_tokens);
+        };
+        let message = format!("the input in `{field}` has {prompt_tokens} tokens, and {limit}");
+        Err(ApiError::new(StatusCode::BAD_REQUEST, "context_length_exceeded", message).about(field))
+    }
+
+    pub fn summary(&self, path: &Path, threads: u32) -> LoadedModel {
+        let Self { model, ready, .. } = self;
+        LoadedModel {
+            id: model.id.clone(),
+            file: path.display().to_string(),
+            architecture: model.spec.architecture.clone(),
+            context: model.context,
+            chat: model.template().is_ok(),
+            device_blocks: 0,
+            host_blocks: model.spec.layers,
+            cpu_tier: ready.cpu_tier.clone(),
+            threads,
+            weight_bytes: model.weight_bytes,
+            kv_budget_bytes: ready.kv_bytes,
+        }
+    }
+}

@@ -1,0 +1,279 @@
+//! A model's held requests: admission, deadlines, and the routing of the worker's events.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use axum::http::StatusCode;
+use jitllm_proto::worker::{Counters, Failure, Report, Sampling, Submit, command, event};
+
+use super::held::{EVENT_BACKLOG, Held, Stage};
+use super::{Event, Job, Loaded, Outcome, Source};
+use crate::ApiError;
+use crate::api::HeldRequest;
+
+/// How long a client may read nothing before it loses its place.
+const STALL_LIMIT: Duration = Duration::from_secs(600);
+
+#[derive(Clone, Copy, Default)]
+pub struct Outcomes {
+    pub completed: u64,
+    pub cancelled: u64,
+    pub refused: u64,
+    pub failed: u64,
+}
+
+impl Outcomes {
+    fn count(&mut self, outcome: Outcome) {
+        *match outcome {
+            Outcome::Completed => &mut self.completed,
+            Outcome::Cancelled => &mut self.cancelled,
+            Outcome::Refused => &mut self.refused,
+            Outcome::Failed => &mut self.failed,
+        } += 1;
+    }
+}
+
+pub struct Queue {
+    source: Arc<Source>,
+    /// In order of arrival.
+    held: BTreeMap<u64, Held>,
+    /// The request and the choice of each running sequence.
+    sequences: HashMap<u64, (u64, u32)>,
+    /// The last key of a request or id of a sequence.
+    serial: u64,
+    /// The usual length of a reply, once one has ended.
+    usual_tokens: Option<f64>,
+    pub outcomes: Outcomes,
+    pub counters: Counters,
+    /// For the worker.
+    pub commands: Vec<command::Kind>,
+}
+
+impl Queue {
+    pub fn new(source: Arc<Source>) -> Self {
+        let (held, sequences, outcomes, counters, commands) = Default::default();
+        Self { source, held, sequences, serial: 0, usual_tokens: None, outcomes, counters, commands }
+    }
+
+    pub fn len(&self) -> usize {
+        self.held.len()
+    }
+
+    pub fn waiting(&self) -> usize {
+        self.held.values().filter(|held| !held.has_started()).count()
+    }
+
+    pub fn describe(&self) -> Vec<HeldRequest> {
+        self.held.values().map(|held| held.describe(&self.source.id)).collect()
+    }
+
+    pub fn admit(&mut self, held: Held) -> Result<u64, ApiError> {
+        let (id, most) = (&self.source.id, self.source.settings.max_queue);
+        if self.len() >= most {
+            self.outcomes.count(Outcome::Refused);
+            let wait = self.work_ahead();
+            let seconds = wait.as_secs_f64().ceil().max(1.0);
+            let message =
+                format!("{id} already holds {most} requests; retry in {seconds} s, or raise -max-queue");
+            return Err(ApiError::busy("queue_full", message, wait));
+        }
+        self.serial += 1;
+        self.held.insert(self.serial, held);
+        Ok(self.serial)
+    }
+
+    /// How long until a newcomer could start: the prompts still to be read, and the replies that must
+    /// end first, which are one for each request that waits and one more.
+    fn work_ahead(&self) -> Duration {
+        let prompts: usize = self.held.values().map(|held| held.prompt_tokens - held.prefilled_tokens).sum();
+        let to_go = |held: &Held| {
+            let (done, most) = (held.generated_tokens as f64, held.max_tokens as f64);
+            let usual = self.usual_tokens.unwrap_or(256.0).max(1.5 * done);
+            (usual.min(most) - done).max(0.0) / held.sequences.len().max(1) as f64
+        };
+        let (running, waiting): (Vec<_>, Vec<_>) = self.held.values().partition(|held| held.has_started());
+        let soonest = running.iter().map(|held| to_go(held)).reduce(f64::min).unwrap_or(0.0);
+        let steps =
+            soonest + waiting.iter().map(|held| to_go(held)).sum::<f64>() / running.len().max(1) as f64;
+        let seconds =
+            prompts as f64 * self.counters.prefill_token_seconds + steps * self.counters.decode_step_seconds;
+        Duration::try_from_secs_f64(seconds.min(3600.0)).unwrap_or_default()
+    }
+
+    pub fn announce(&mut self, loaded: &Arc<Loaded>) {
+        for held in self.held.values_mut() {
+            held.stage = Stage::Tokenize;
+            held.tell(Event::Loaded(loaded.clone()));
+        }
+    }
+
+    pub fn submit(&mut self, key: u64, job: Job) {
+        let Some(held) = self.held.get_mut(&key) else { return };
+        (held.stage, held.queued_at) = (Stage::Queued, Instant::now());
+        (held.prompt_tokens, held.max_tokens) =
+            (job.prompt.len(), job.max_tokens as usize * job.choices as usize);
+        for choice in 0..job.choices {
+            self.serial += 1;
+            held.sequences.push(Some(self.serial));
+            self.sequences.insert(self.serial, (key, choice));
+            self.commands.push(command::Kind::Submit(Submit {
+                sequence: self.serial,
+                prompt: job.prompt.clone(),
+                max_tokens: job.max_tokens,
+                priority: held.priority,
+                ignore_eos: job.ignore_eos,
+                sampling: Some(Sampling { choice, ..job.sampling }),
+            }));
+        }
+    }
+
+    pub fn end_choice(&mut self, key: u64, choice: u32) {
+        if let Some(sequence) =
+            self.held.get_mut(&key).and_then(|held| held.sequences.get_mut(choice as usize)?.take())
+        {
+            self.sequences.remove(&sequence);
+            self.commands.push(command::Kind::Cancel(sequence));
+        }
+    }
+
+    pub fn resume(&mut self, key: u64) {
+        if let Some(held) = self.held.get_mut(&key) {
+            held.paused_at = None;
+            self.commands.extend(held.running().map(command::Kind::Resume));
+        }
+    }
+
+    /// The only way out of the queue, so each request is counted once.
+    pub fn release(&mut self, key: u64, outcome: Outcome) -> Option<Held> {
+        let held = self.held.remove(&key)?;
+        self.outcomes.count(outcome);
+        for sequence in held.running() {
+            self.sequences.remove(&sequence);
+            self.commands.push(command::Kind::Cancel(sequence));
+        }
+        if matches!(outcome, Outcome::Completed) {
+            let tokens = held.generated_tokens as f64;
+            self.usual_tokens = Some(self.usual_tokens.map_or(tokens, |usual| 0.9 * usual + 0.1 * tokens));
+        }
+        Some(held)
+    }
+
+    fn fail(&mut self, key: u64, outcome: Outcome, error: ApiError) {
+        if let Some(held) = self.release(key, outcome) {
+            held.tell(Event::Failed(error));
+        }
+    }
+
+    fn keys(&self, wanted: impl Fn(&Held) -> bool) -> Vec<u64> {
+        self.held.iter().filter(|(_, held)| wanted(held)).map(|(key, _)| *key).collect()
+    }
+
+    /// The worker is gone. Replies that are complete are still sent.
+    pub fn fail_all(&mut self, error: &ApiError) {
+        for key in self.keys(|held| !held.has_started() || held.running().next().is_some()) {
+            self.fail(key, Outcome::Failed, error.clone());
+        }
+        self.counters = Counters::default();
+    }
+
+    pub fn cancel(&mut self, id: &str) -> Vec<HeldRequest> {
+        let keys = self.keys(|held| held.arrival.id == id);
+        let cancelled = keys.iter().map(|key| self.held[key].describe(&self.source.id)).collect();
+        let message = "an operator cancelled this request with `jitllm-cli requests -cancel`";
+        // Not a status that clients retry, or the request would come straight back.
+        let error = ApiError::new(StatusCode::BAD_REQUEST, "cancelled", message);
+        keys.into_iter().for_each(|key| self.fail(key, Outcome::Cancelled, error.clone()));
+        cancelled
+    }
+
+    pub fn enforce_deadlines(&mut self) {
+        let limit = self.source.settings.queue_timeout;
+        let late = self.keys(|held| held.stage == Stage::Queued && held.queued_at.elapsed() > limit);
+        if !late.is_empty() {
+            let id = &self.source.id;
+            let message = format!(
+                "{id} was too busy to start this request within {limit:?}; retry later, raise -queue-timeout, \
+                 or lower -max-queue to be refused sooner"
+            );
+            let error = ApiError::busy("queue_timeout", message, self.work_ahead());
+            late.into_iter().for_each(|key| self.fail(key, Outcome::Refused, error.clone()));
+        }
+        for key in self.keys(|held| held.paused_at.is_some_and(|at| at.elapsed() > STALL_LIMIT)) {
+            self.drop_reader(key);
+        }
+    }
+
+    fn drop_reader(&mut self, key: u64) {
+        let message = "the reply was not being read, so it was cancelled; read streams as they arrive";
+        self.fail(
+            key,
+            Outcome::Cancelled,
+            ApiError::new(StatusCode::REQUEST_TIMEOUT, "client_stalled", message),
+        );
+    }
+
+    pub fn route(&mut self, report: Report) {
+        self.counters = report.counters.unwrap_or(self.counters);
+        let (at, mut with_tokens) = (Instant::now(), Vec::new());
+        for event in report.events {
+            let Some(&(key, choice)) = self.sequences.get(&event.sequence) else { continue };
+            let (Some(held), Some(kind)) = (self.held.get_mut(&key), event.kind) else { continue };
+            match kind {
+                event::Kind::Started(restored) if !held.has_started() => {
+                    (held.stage, held.prefilled_tokens) = (Stage::Prefill, restored as usize);
+                    held.tell(Event::Started { at, restored_tokens: restored as usize });
+                }
+                event::Kind::Started(_) => {}
+                event::Kind::Prefilled(tokens) if held.generated_tokens == 0 => {
+                    (held.stage, held.prefilled_tokens) = (Stage::Prefill, tokens as usize);
+                }
+                event::Kind::Prefilled(_) => {}
+                event::Kind::Token(token) => {
+                    (held.stage, held.prefilled_tokens) = (Stage::Decode, held.prompt_tokens);
+                    held.generated_tokens += 1;
+                    if token.finish.is_some() {
+                        held.sequences[choice as usize] = None;
+                        self.sequences.remove(&event.sequence);
+                    }
+                    with_tokens.extend(held.fresh.is_empty().then_some(key));
+                    held.fresh.push((choice, token));
+                }
+                event::Kind::Preempted(_) => {
+                    held.stage = Stage::Preempted;
+                    held.tell(Event::Preempted);
+                }
+                event::Kind::Failed(failure) => {
+                    self.fail(key, Outcome::Failed, explain(&self.source.id, failure))
+                }
+            }
+        }
+        with_tokens.into_iter().for_each(|key| self.deliver(key, at));
+    }
+
+    fn deliver(&mut self, key: u64, at: Instant) {
+        let Some(held) = self.held.get_mut(&key) else { return };
+        // Stop short of a full channel, where a token would be lost without a word.
+        if held.backlog() > EVENT_BACKLOG - 1024 {
+            return self.drop_reader(key);
+        }
+        let tokens = std::mem::take(&mut held.fresh);
+        held.tell(Event::Tokens { at, tokens });
+        if held.should_pause() {
+            held.paused_at = Some(at);
+            held.tell(Event::Paused { at });
+            self.commands.extend(held.running().map(command::Kind::Pause));
+        }
+    }
+}
+
+fn explain(id: &str, failure: i32) -> ApiError {
+    match Failure::try_from(failure) {
+        Ok(Failure::NoMemory) => ApiError::no_memory(format!(
+            "other models hold the memory that this request needs for its KV in {id}; raise -host-mem, or shorten it"
+        )),
+        _ => ApiError::engine(format!(
+            "{id} computed logits that are NaN or infinite; check its source, and convert it again"
+        )),
+    }
+}

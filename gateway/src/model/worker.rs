@@ -1,0 +1,143 @@
+//! A worker process and the stream to it.
+
+use std::collections::VecDeque;
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use jitllm_proto::worker::{Command, Load, Report, command::Kind, worker_client::WorkerClient};
+use jitllm_proto::{MAX_MESSAGE_BYTES, PROTOCOL, channel};
+use jitllm_sys::process::tied_child;
+use tokio::process::Child;
+use tokio::sync::mpsc;
+use tokio::time::timeout;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Status, Streaming};
+
+use super::Source;
+use super::loaded::{Description, Loaded};
+use crate::ApiError;
+
+/// Time for a worker to finish its step and write out its disk cache.
+const EXIT_DEADLINE: Duration = Duration::from_secs(10);
+
+pub struct Worker {
+    pub loaded: Arc<Loaded>,
+    child: Child,
+    commands: mpsc::Sender<Command>,
+    reports: Streaming<Report>,
+    /// Commands wait here, so that the actor never blocks on a worker that is waiting for it to read.
+    /// There are a few for each held sequence at most.
+    outbox: VecDeque<Kind>,
+}
+
+impl Worker {
+    pub async fn start(source: Arc<Source>) -> Result<Self, ApiError> {
+        let (began, from) = (Instant::now(), source.clone());
+        let read =
+            tokio::task::spawn_blocking(move || Description::read(&from.id, &from.path, &from.settings));
+        let model = read.await.map_err(|error| ApiError::engine(error.to_string()))??;
+        source.pager.stats().await?;
+
+        let spawn = async {
+            // The worker's standard input is its socket, so there is no address to guard or to clean up.
+            let (ours, theirs) = UnixStream::pair()?;
+            let mut command = tokio::process::Command::from(tied_child());
+            let child = command.arg("worker").stdin(OwnedFd::from(theirs)).kill_on_drop(true).spawn()?;
+            drop(command);
+            std::io::Result::Ok((child, channel(ours).await?))
+        };
+        let (mut child, channel) =
+            spawn.await.map_err(|e| ApiError::engine(format!("cannot start a worker: {e}")))?;
+        let (commands, outgoing) = mpsc::channel(256);
+        let _ = commands.try_send(Command { kind: Some(Kind::Load(load_command(&source, &model))) });
+        let greet = async {
+            let mut client = WorkerClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
+            let mut reports = client.run(ReceiverStream::new(outgoing)).await?.into_inner();
+            let ready = reports.message().await?.and_then(|report| report.ready);
+            Ok((ready.ok_or_else(|| Status::unknown("no reply"))?, reports))
+        };
+        let (ready, reports) = match greet.await {
+            Ok(greeting) => greeting,
+            Err(status) => return Err(explain(&mut child, &source.id, status).await),
+        };
+        tracing::info!(
+            "loaded {} in {:.2?}: {}, {} blocks on the cpu ({}, {} threads), context {}",
+            source.id,
+            began.elapsed(),
+            model.spec.architecture,
+            model.spec.layers,
+            ready.cpu_tier,
+            source.settings.threads,
+            model.context,
+        );
+        let loaded = Arc::new(Loaded { model, ready, worker_pid: child.id().unwrap_or(0) });
+        Ok(Self { loaded, child, commands, reports, outbox: VecDeque::new() })
+    }
+
+    pub fn send(&mut self, command: Kind) {
+        self.outbox.push_back(command);
+    }
+
+    /// Passes on commands until a report comes. Safe to cancel.
+    pub async fn next_report(&mut self) -> Result<Report, Status> {
+        loop {
+            tokio::select! {
+                biased;
+                Ok(permit) = self.commands.reserve(), if !self.outbox.is_empty() => {
+                    permit.send(Command { kind: self.outbox.pop_front() });
+                }
+                report = self.reports.message() => return report?.ok_or_else(|| Status::unknown("its stream ended")),
+            }
+        }
+    }
+
+    /// Ends a worker whose stream failed with `status`, and says why that happened.
+    pub async fn bury(mut self, status: Status) -> ApiError {
+        explain(&mut self.child, &self.loaded.model.id, status).await
+    }
+
+    pub async fn stop(self) {
+        let Self { mut child, commands, mut reports, .. } = self;
+        drop(commands);
+        let exit = async {
+            while let Ok(Some(_)) = reports.message().await {}
+            child.wait().await
+        };
+        if timeout(EXIT_DEADLINE, exit).await.is_err() {
+            let _ = child.kill().await;
+        }
+    }
+}
+
+/// A worker that died is explained by its exit status, and one that lives by its own words.
+async fn explain(child: &mut Child, id: &str, status: Status) -> ApiError {
+    if let Ok(Ok(exit)) = timeout(Duration::from_millis(100), child.wait()).await {
+        return ApiError::engine(format!(
+            "the worker of {id} ended ({exit}); see the server's log, and retry"
+        ));
+    }
+    let _ = child.kill().await;
+    status.into()
+}
+
+fn load_command(Source { path, settings, pager, .. }: &Source, model: &Description) -> Load {
+    Load {
+        protocol: PROTOCOL,
+        pager: pager.address().to_owned(),
+        path: path.as_os_str().as_bytes().to_vec(),
+        digest: model.digest.clone(),
+        threads: settings.threads,
+        context: model.context as u32,
+        max_batch: settings.max_batch,
+        max_batch_tokens: settings.max_batch_tokens,
+        kv_bytes: settings.kv_bytes,
+        itl_target_seconds: settings.itl_target.map(|target| target.as_secs_f64()),
+        prefix_cache: settings.prefix_cache,
+        disk_cache: settings.disk_cache.as_ref().map(|cache| cache.folder.as_os_str().as_bytes().to_vec()),
+        disk_cache_bytes: settings.disk_cache.as_ref().map_or(0, |cache| cache.max_bytes),
+        end_tokens: model.end_tokens.clone(),
+    }
+}

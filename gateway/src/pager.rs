@@ -1,0 +1,86 @@
+//! The gateway's link to the pager, which it starts unless one is run separately.
+
+use std::process::Stdio;
+use std::time::Duration;
+
+use jitllm_proto::pager::{StatsReply, StatsRequest, pager_client::PagerClient};
+use jitllm_proto::{PROTOCOL, channel, connect};
+use jitllm_sys::process::tied_child;
+use tokio::process::{Child, Command};
+use tokio::sync::Mutex;
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::{ApiError, PagerSource};
+
+const DEADLINE: Duration = Duration::from_secs(10);
+
+pub struct PagerLink {
+    address: String,
+    /// A private pager's budget and process.
+    private: Option<(u64, Mutex<Option<Child>>)>,
+}
+
+impl PagerLink {
+    /// Returns once the pager answers.
+    pub async fn open(source: PagerSource) -> Result<Self, ApiError> {
+        let link = match source {
+            PagerSource::Shared { address } => Self { address, private: None },
+            PagerSource::Private { budget_bytes } => Self {
+                address: format!("@jitllm-pager-{:016x}", fastrand::u64(..)),
+                private: Some((budget_bytes, Mutex::default())),
+            },
+        };
+        link.stats().await?;
+        Ok(link)
+    }
+
+    pub fn address(&self) -> &str {
+        &self.address
+    }
+
+    /// Starts a private pager first, if none is running.
+    pub(crate) async fn stats(&self) -> Result<StatsReply, ApiError> {
+        let unreachable = |error: &dyn std::fmt::Display| {
+            let address = &self.address;
+            ApiError::engine(match self.private {
+                Some(_) => format!("cannot reach the pager process: {error}; see the server's log"),
+                None => format!(
+                    "cannot reach the pager at {address}: {error}; start `jitllmd pager -socket {address}`"
+                ),
+            })
+        };
+        let ask = async {
+            self.ensure_running().await.map_err(|error| unreachable(&error))?;
+            let socket = connect(&self.address).map_err(|error| unreachable(&error))?;
+            let mut client = PagerClient::new(channel(socket).await.map_err(|error| unreachable(&error))?);
+            Ok(client.stats(StatsRequest { protocol: PROTOCOL }).await?.into_inner())
+        };
+        timeout(DEADLINE, ask).await.map_err(|error| unreachable(&error))?
+    }
+
+    async fn ensure_running(&self) -> std::io::Result<()> {
+        let Some((budget_bytes, child)) = &self.private else { return Ok(()) };
+        let mut child = child.lock().await;
+        if let Some(running) = &mut *child {
+            let Some(status) = running.try_wait()? else { return Ok(()) };
+            tracing::warn!("the pager ended ({status}); starting another");
+        }
+        let mut command = Command::from(tied_child());
+        command.args(["pager", "--socket", &self.address, "--host-mem", &budget_bytes.to_string()]);
+        let started = child.insert(command.stdin(Stdio::null()).kill_on_drop(true).spawn()?);
+        let deadline = Instant::now() + DEADLINE;
+        while connect(&self.address).is_err() && started.try_wait()?.is_none() && Instant::now() < deadline {
+            sleep(Duration::from_millis(2)).await;
+        }
+        Ok(())
+    }
+
+    /// Ends a private pager, and waits until it is gone.
+    pub async fn close(&self) {
+        if let Some((_, child)) = &self.private
+            && let Some(mut child) = child.lock().await.take()
+        {
+            let _ = child.kill().await;
+        }
+    }
+}
