@@ -34,7 +34,7 @@ impl Kernel for Read<'_> {
     fn run<S: Simd>(self, s: S) -> f32 {
         let mut sum = s.splat_int(0);
         for line in self.0.as_chunks().0 {
-            prefetch(line.as_ptr().wrapping_add(4096));
+            prefetch(line.as_ptr().wrapping_add(8192));
             sum = s.add_int(sum, s.load_line(line));
         }
         s.sum(s.to_float(sum))

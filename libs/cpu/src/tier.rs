@@ -12,6 +12,8 @@ enum Tier {
     Avx2(simd::Avx2),
     #[cfg(target_arch = "x86_64")]
     Avx512(simd::Avx512),
+    #[cfg(target_arch = "x86_64")]
+    Amx(simd::Amx),
 }
 
 /// A set of kernels that this CPU can run. It exists only after detection, so its methods are safe.
@@ -29,6 +31,8 @@ impl Cpu {
             simd::Avx2::detect().map(Tier::Avx2),
             #[cfg(target_arch = "x86_64")]
             simd::Avx512::detect().map(Tier::Avx512),
+            #[cfg(target_arch = "x86_64")]
+            simd::Amx::detect().map(Tier::Amx),
         ];
         tiers.into_iter().flatten().map(Self).collect()
     }
@@ -53,6 +57,8 @@ impl Cpu {
             Tier::Avx2(_) => "avx2",
             #[cfg(target_arch = "x86_64")]
             Tier::Avx512(_) => "avx512",
+            #[cfg(target_arch = "x86_64")]
+            Tier::Amx(_) => "amx",
         }
     }
 
@@ -64,6 +70,13 @@ impl Cpu {
             Tier::Avx2(simd) => simd.enter(kernel),
             #[cfg(target_arch = "x86_64")]
             Tier::Avx512(simd) => simd.enter(kernel),
+            #[cfg(target_arch = "x86_64")]
+            Tier::Amx(amx) => amx.0.enter(kernel),
         }
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    pub(crate) fn amx(self) -> Option<simd::Amx> {
+        if let Tier::Amx(amx) = self.0 { Some(amx) } else { None }
     }
 }

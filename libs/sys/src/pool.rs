@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
@@ -29,7 +29,7 @@ struct Signal {
 impl Signal {
     fn wait_until(&self, ready: impl Fn(u32) -> bool) {
         let mut since = None;
-        for round in 1u32.. {
+        for round in 1u64.. {
             let seen = self.value.load(Acquire);
             if ready(seen) {
                 return;
@@ -40,8 +40,6 @@ impl Signal {
                 self.sleepers.fetch_add(1, SeqCst);
                 self.futex(libc::FUTEX_WAIT, seen);
                 self.sleepers.fetch_sub(1, SeqCst);
-                // Whoever woke us has more work on the way, even if this piece is already taken.
-                since = None;
             }
         }
     }
@@ -61,36 +59,54 @@ impl Signal {
     }
 }
 
+/// How many units of one thread's part of a job nobody has taken yet.
+#[derive(Default)]
+#[repr(align(128))]
+struct Unclaimed(AtomicU32);
+
 #[derive(Default)]
 struct Shared {
-    unclaimed: Signal,
+    /// Counts the jobs offered.
+    offered: Signal,
     unfinished: Signal,
+    parts: Vec<Unclaimed>,
     job: AtomicPtr<()>,
     panicked: AtomicBool,
-    threads: u32,
+    stopped: AtomicBool,
 }
 
-/// In `unclaimed`, tells the helpers to exit.
-const STOP: u32 = u32::MAX;
-
 impl Shared {
+    fn part_end(&self, units: u32, part: usize) -> usize {
+        (units as usize * (part + 1)).div_ceil(self.parts.len())
+    }
+
+    /// A thread works through its own part, which keeps its reads of memory in one run, and then helps
+    /// with the others'. Each claim takes a third of what is left, so that all finish together.
     fn work(&self, thread: usize) {
-        // Shares shrink towards the end: long runs of memory at first, and an even finish.
-        let share = |left: u32| left.div_ceil(2 * self.threads);
-        let claim = |left| (left != 0 && left != STOP).then(|| left - share(left));
-        while let Ok(left) = self.unclaimed.value.fetch_update(SeqCst, Relaxed, claim) {
-            // SAFETY: `split` stores the job before it offers units, and keeps it alive until every
-            // claimed unit is counted as finished. We hold a claim, and use `job` only until then.
-            let job = unsafe { &*self.job.load(Acquire).cast::<Job>() };
-            let first = (job.units - left) as usize;
-            let units = first..first + share(left) as usize;
-            if catch_unwind(AssertUnwindSafe(|| (job.work)(units, thread))).is_err() {
-                self.panicked.store(true, SeqCst);
-            }
-            if self.unfinished.value.fetch_sub(share(left), SeqCst) == share(left) {
-                self.unfinished.wake();
+        let share = |left: u32| left.div_ceil(3);
+        let mut finished = 0;
+        for part in (thread..self.parts.len()).chain(0..thread) {
+            let claim = |left| (left > 0).then(|| left - share(left));
+            while let Ok(left) = self.parts[part].0.fetch_update(SeqCst, Relaxed, claim) {
+                // SAFETY: `split` stores the job before it offers units, and keeps it alive until every
+                // claimed unit is counted as finished. We hold a claim, and use `job` only until then.
+                let job = unsafe { &*self.job.load(Acquire).cast::<Job>() };
+                let first = self.part_end(job.units, part) - left as usize;
+                let units = first..first + share(left) as usize;
+                if catch_unwind(AssertUnwindSafe(|| (job.work)(units, thread))).is_err() {
+                    self.panicked.store(true, SeqCst);
+                }
+                finished += share(left);
             }
         }
+        if finished > 0 && self.unfinished.value.fetch_sub(finished, SeqCst) == finished {
+            self.unfinished.wake();
+        }
+    }
+
+    fn offer(&self) {
+        self.offered.value.fetch_add(1, SeqCst);
+        self.offered.wake();
     }
 }
 
@@ -102,14 +118,17 @@ pub struct Pool {
 impl Pool {
     /// `threads` counts the caller.
     pub fn new(threads: usize) -> io::Result<Self> {
-        let shared = Arc::new(Shared { threads: threads.max(1) as u32, ..Shared::default() });
+        let parts = (0..threads.max(1)).map(|_| Unclaimed::default()).collect();
+        let shared = Arc::new(Shared { parts, ..Shared::default() });
         let mut pool = Self { shared, helpers: Vec::new() };
         for index in 1..threads {
             let shared = Arc::clone(&pool.shared);
             pool.helpers.push(thread::Builder::new().name(format!("kernel-{index}")).spawn(move || {
-                while shared.unclaimed.value.load(Relaxed) != STOP {
+                while let seen = shared.offered.value.load(SeqCst)
+                    && !shared.stopped.load(SeqCst)
+                {
                     shared.work(index);
-                    shared.unclaimed.wait_until(|left| left != 0);
+                    shared.offered.wait_until(|offered| offered != seen);
                 }
             })?);
         }
@@ -117,7 +136,7 @@ impl Pool {
     }
 
     pub fn threads(&self) -> usize {
-        self.shared.threads as usize
+        self.shared.parts.len()
     }
 
     /// Calls `work(range, thread)` on disjoint ranges that cover `0..units`. It waits for the ranges,
@@ -126,12 +145,17 @@ impl Pool {
         if units <= 1 || self.helpers.is_empty() {
             return work(0..units, 0);
         }
-        assert!(units < STOP as usize);
+        assert!(u32::try_from(units).is_ok());
         let (shared, job) = (&*self.shared, Job { units: units as u32, work: &work });
         shared.job.store(ptr::from_ref(&job).cast_mut().cast(), Relaxed);
         shared.unfinished.value.store(job.units, Relaxed);
-        shared.unclaimed.value.store(job.units, SeqCst);
-        shared.unclaimed.wake();
+        let mut start = 0;
+        for (part, unclaimed) in shared.parts.iter().enumerate() {
+            let end = shared.part_end(job.units, part);
+            unclaimed.0.store((end - start) as u32, Release);
+            start = end;
+        }
+        shared.offer();
         shared.work(0);
         shared.unfinished.wait_until(|left| left == 0);
         assert!(!shared.panicked.swap(false, SeqCst), "a kernel panicked");
@@ -155,8 +179,8 @@ impl Pool {
 
 impl Drop for Pool {
     fn drop(&mut self) {
-        self.shared.unclaimed.value.store(STOP, SeqCst);
-        self.shared.unclaimed.wake();
+        self.shared.stopped.store(true, SeqCst);
+        self.shared.offer();
         for helper in self.helpers.drain(..) {
             let _ = helper.join();
         }

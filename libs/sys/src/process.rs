@@ -40,3 +40,12 @@ pub fn raise_open_file_limit() {
         let _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);
     }
 }
+
+/// Asks the kernel to save this process's AMX tiles across context switches, without which they fault.
+#[cfg(target_arch = "x86_64")]
+pub fn allow_tiles() -> bool {
+    const REQUEST_PERMISSION: libc::c_ulong = 0x1023;
+    const TILE_DATA: libc::c_ulong = 18;
+    // SAFETY: this request takes no pointer, and changes only the size of the saved register state.
+    unsafe { libc::syscall(libc::SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) == 0 }
+}

@@ -34,7 +34,8 @@ impl Pass {
         multiply((cpu, &mut self.pool), frames, input, matrices, wide);
         self.profile.charge(Op::GateUp);
 
-        let types = experts().map(|(expert, _)| expert.down.ty());
+        // All experts' types, not only the busy ones', or the rounding would depend on the batch.
+        let types = layer.experts.iter().map(|expert| expert.down.ty());
         input.fill((cpu, &mut self.pool), self.spec.ffn_width, types, 0..rows, |row, out| {
             cpu.swiglu(&wide.row(row)[..up], &wide.row(row)[up..], out);
         });

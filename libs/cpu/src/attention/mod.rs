@@ -5,10 +5,11 @@ mod span;
 
 use std::array::from_fn;
 use std::ops::Range;
+use std::sync::{Mutex, PoisonError};
 
 use jitllm_sys::pool::Pool;
 pub use page::{KvShape, PAGE_TOKENS};
-use span::{Attend, HeadCache, MAX_HEAD_SIZE, SPAN, merge, partial_len};
+use span::{Attend, HeadCache, MAX_HEAD_SIZE, SPAN, Scratch, merge, partial_len};
 
 use crate::simd::{Kernel, Simd, with_const};
 use crate::{Cpu, Rows};
@@ -53,7 +54,8 @@ pub struct Attention {
     /// Query heads for each KV head.
     group: usize,
     scale: f32,
-    threads: usize,
+    /// One for each thread.
+    scratch: Vec<Mutex<Scratch>>,
     tasks: Vec<Task>,
     places: Vec<Place>,
     partials: Vec<f32>,
@@ -63,12 +65,13 @@ impl Attention {
     pub fn new(cpu: Cpu, shape: KvShape, heads: usize, scale: f32, threads: usize) -> Self {
         assert!(shape.head_size <= MAX_HEAD_SIZE);
         let group = heads / shape.kv_heads;
+        let scratch = (0..threads).map(|_| Mutex::default()).collect();
         Self {
             cpu,
             shape,
             group,
             scale,
-            threads,
+            scratch,
             tasks: Vec::new(),
             places: Vec::new(),
             partials: Vec::new(),
@@ -78,7 +81,7 @@ impl Attention {
     /// The most memory that steps of `tokens` tokens within `context` positions use.
     pub fn bytes(shape: KvShape, heads: usize, threads: usize, tokens: usize, context: usize) -> usize {
         let shared_rows = threads * TILES_PER_THREAD * MAX_TILE_ROWS * context.div_ceil(SPAN);
-        (tokens * heads).max(shared_rows) * partial_len(shape) * 4
+        (tokens * heads).max(shared_rows) * partial_len(shape) * 4 + threads * size_of::<Scratch>()
     }
 
     /// Plans a step, once for all its layers.
@@ -86,7 +89,7 @@ impl Attention {
         let (group, most) = (self.group, self.cpu.run(TileRows));
         let tiles: usize =
             chunks.iter().map(|chunk| (chunk.len * group).div_ceil(most) * self.shape.kv_heads).sum();
-        let share_spans = self.threads > 1 && tiles < self.threads * TILES_PER_THREAD;
+        let share_spans = self.scratch.len() > 1 && tiles < self.scratch.len() * TILES_PER_THREAD;
         self.tasks.clear();
         self.places.clear();
         let mut used = 0;
@@ -128,7 +131,8 @@ impl Attention {
         let tasks = self.tasks.iter().map(|task| {
             (task, rest.split_off_mut(..task.rows.len() * partial_len(shape)).unwrap_or_default())
         });
-        pool.for_each(tasks, |(task, out), _| {
+        pool.for_each(tasks, |(task, out), thread| {
+            let scratch = &mut *self.scratch[thread].lock().unwrap_or_else(PoisonError::into_inner);
             let chunk = chunks[task.chunk];
             let offset = (layer * shape.kv_heads + task.kv_head) * shape.head_strips();
             let cache = HeadCache { shape, memory: cache.as_chunks().0, pages: chunk.pages, offset };
@@ -140,7 +144,7 @@ impl Attention {
             let visible = |r: usize| chunk.position + (task.rows.start + r) / group + 1;
             let spans = task.spans.clone();
             with_const!(R = task.rows.len(), [1 2 3 4 5 6 7 8 9 10 11 12], {
-                cpu.run(Attend::<R> { cache, queries: from_fn(query), visible: from_fn(visible), scale, spans, out });
+                cpu.run(Attend::<R> { cache, queries: from_fn(query), visible: from_fn(visible), scale, spans, out, scratch });
             });
         });
     }

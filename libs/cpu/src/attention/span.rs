@@ -5,6 +5,7 @@
 
 use std::ops::Range;
 
+use super::MAX_TILE_ROWS;
 use super::page::{KvShape, PAGE_TOKENS, STRIP, Strip};
 use crate::LANES;
 use crate::simd::{Kernel, Simd, prefetch};
@@ -67,10 +68,26 @@ pub(super) struct Attend<'a, const R: usize> {
     pub spans: Range<usize>,
     /// A partial for each row.
     pub out: &'a mut [f32],
+    pub scratch: &'a mut Scratch,
 }
 
-#[repr(align(64))]
-struct Aligned<T>(T);
+/// Room for a span's scores, a query or a partial. An odd number of cache lines keeps rows in different sets.
+type Row = [f32; MAX_HEAD_SIZE + LANES];
+
+/// One thread's buffers. Rows at a constant distance cost the inner loop one address register.
+#[repr(C, align(64))]
+pub(super) struct Scratch {
+    queries: [Row; MAX_TILE_ROWS],
+    scores: [Row; MAX_TILE_ROWS],
+    partials: [Row; MAX_TILE_ROWS],
+}
+
+impl Default for Scratch {
+    fn default() -> Self {
+        let rows = [[0.0; MAX_HEAD_SIZE + LANES]; MAX_TILE_ROWS];
+        Self { queries: rows, scores: rows, partials: rows }
+    }
+}
 
 impl<const R: usize> Kernel for Attend<'_, R> {
     type Output = ();
@@ -78,7 +95,7 @@ impl<const R: usize> Kernel for Attend<'_, R> {
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
         // Both halves of a strip at once where the registers allow, and else one after the other.
-        if 2 * R < S::ACCUMULATORS || S::ACCUMULATORS >= 2 * super::MAX_TILE_ROWS {
+        if 2 * R < S::ACCUMULATORS || S::ACCUMULATORS >= 2 * MAX_TILE_ROWS {
             self.attend::<S, 2>(s);
         } else if R <= S::ACCUMULATORS {
             self.attend::<S, 1>(s);
@@ -91,10 +108,12 @@ impl<const R: usize> Kernel for Attend<'_, R> {
 impl<const R: usize> Attend<'_, R> {
     #[inline(always)]
     fn attend<S: Simd, const V: usize>(self, s: S) {
-        let Self { cache, queries, visible, scale, spans, out } = self;
+        let Self { cache, queries, visible, scale, spans, out, scratch } = self;
         let (len, slabs) = (partial_len(cache.shape), cache.shape.slabs());
-        let mut scores = Aligned([[0.0; SPAN]; R]);
-        let mut partials = [[0.0; MAX_HEAD_SIZE + 2]; R];
+        for (row, query) in scratch.queries.iter_mut().zip(queries) {
+            row.iter_mut().zip(query).for_each(|(scaled, value)| *scaled = value * scale);
+        }
+        let Scratch { queries, scores, partials } = scratch;
         let last_page = (visible[R - 1] - 1) / PAGE_TOKENS;
         for span in spans.clone() {
             let count = (visible[R - 1] - span * SPAN).min(SPAN);
@@ -107,28 +126,23 @@ impl<const R: usize> Attend<'_, R> {
                     cache.values(first_page, 0)
                 };
                 for half in (0..2).step_by(V) {
-                    let sums = add_strips(s, [[s.splat(0.0); V]; R], queries, keys, half, next);
-                    for (scores, sums) in scores.0.iter_mut().zip(sums) {
+                    let sums = add_strips(s, [[s.splat(0.0); V]; R], queries, 0, keys, half, next);
+                    for (scores, sums) in scores.iter_mut().zip(sums) {
                         for (v, sum) in sums.into_iter().enumerate() {
-                            scores.as_chunks_mut().0[2 * page + half + v] =
-                                s.to_array(s.mul(sum, s.splat(scale)));
+                            scores.as_chunks_mut().0[2 * page + half + v] = s.to_array(sum);
                         }
                     }
                 }
             }
             for r in 0..R {
                 let seen = visible[r].saturating_sub(span * SPAN).min(SPAN);
-                [partials[r][len - 2], partials[r][len - 1]] = softmax(s, &mut scores.0[r], seen, count);
+                [partials[r][len - 2], partials[r][len - 1]] = softmax(s, &mut scores[r], seen, count);
             }
             for slab in 0..slabs {
                 for half in (0..2).step_by(V) {
                     let mut sums = [[s.splat(0.0); V]; R];
                     for page in 0..pages {
                         let filled = (count - page * PAGE_TOKENS).min(PAGE_TOKENS);
-                        let mut weights: [&[f32]; R] = [&[]; R];
-                        for (weights, scores) in weights.iter_mut().zip(&scores.0) {
-                            *weights = &scores[page * PAGE_TOKENS..];
-                        }
                         let next = match (page + 1 < pages, slab + 1 < slabs) {
                             (true, _) => cache.values(first_page + page + 1, slab),
                             (false, true) => cache.values(first_page, slab + 1),
@@ -137,7 +151,8 @@ impl<const R: usize> Attend<'_, R> {
                         sums = add_strips(
                             s,
                             sums,
-                            weights,
+                            scores,
+                            page * PAGE_TOKENS,
                             &cache.values(first_page + page, slab)[..filled],
                             half,
                             next,
@@ -161,27 +176,26 @@ impl<const R: usize> Attend<'_, R> {
     }
 }
 
-/// Adds `factors[r][k] * strips[k]` to row `r`'s sums, for each `k` in order, and prefetches `next`.
+/// Adds `factors[r][first + k] * strips[k]` to row `r`'s sums, for each `k` in order, and prefetches `next`.
 #[inline(always)]
 fn add_strips<S: Simd, const R: usize, const V: usize>(
     s: S,
     mut sums: [[S::F; V]; R],
-    mut factors: [&[f32]; R],
+    factors: &[Row; MAX_TILE_ROWS],
+    first: usize,
     strips: &[Strip],
     half: usize,
     next: &[Strip],
 ) -> [[S::F; V]; R] {
-    for factors in &mut factors {
-        *factors = &factors[..strips.len()];
-    }
-    for k in 0..strips.len() {
+    assert!(first <= SPAN && strips.len() <= MAX_HEAD_SIZE - first);
+    for (k, strip) in strips.iter().enumerate() {
         prefetch(next.as_ptr().wrapping_add(k).cast());
         let mut lanes = [s.splat(0.0); V];
         for (v, lanes) in lanes.iter_mut().enumerate() {
-            *lanes = s.load_f16(&strips[k].as_chunks().0[(half + v) % 2]);
+            *lanes = s.load_f16(&strip.as_chunks().0[(half + v) % 2]);
         }
         for r in 0..R {
-            let factor = s.splat(factors[r][k]);
+            let factor = s.splat(factors[r][first + k]);
             for v in 0..V {
                 sums[r][v] = s.fma(lanes[v], factor, sums[r][v]);
             }
@@ -193,7 +207,7 @@ fn add_strips<S: Simd, const R: usize, const V: usize>(
 /// Turns the first `seen` scores into weights and zeroes the rest up to `count`.
 /// Returns the largest score and the sum of the weights.
 #[inline(always)]
-fn softmax<S: Simd>(s: S, scores: &mut [f32; SPAN], seen: usize, count: usize) -> [f32; 2] {
+fn softmax<S: Simd>(s: S, scores: &mut Row, seen: usize, count: usize) -> [f32; 2] {
     let padded = seen.next_multiple_of(LANES);
     scores[seen..padded].fill(f32::MIN);
     let vectors = scores[..padded].as_chunks_mut::<LANES>().0;

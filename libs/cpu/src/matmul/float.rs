@@ -27,17 +27,17 @@ impl<const TYPE: u8, const T: usize> Kernel for FloatTile<'_, '_, TYPE, T> {
             *row = &input.floats(first_token + t)[..count];
         }
         let mut sums = [s.splat(0.0); T];
-        for k in 0..count {
+        for (k, column) in panel.chunks_exact(LANES * ty.block_bytes()).take(count).enumerate() {
             if k % STRETCH == 0 {
                 ahead.advance();
             }
             let weights = match ty {
-                WeightType::F16 => s.load_f16(&panel.as_chunks().0[k]),
-                WeightType::BF16 => s.load_bf16(&panel.as_chunks().0[k]),
-                _ => s.of_bits(s.load_line(&panel.as_chunks().0[k])),
+                WeightType::F16 => s.load_f16(&column.as_chunks().0[0]),
+                WeightType::BF16 => s.load_bf16(&column.as_chunks().0[0]),
+                _ => s.of_bits(s.load_line(&column.as_chunks().0[0])),
             };
-            for t in 0..T {
-                sums[t] = s.fma(weights, s.splat(rows[t][k]), sums[t]);
+            for (sum, row) in sums.iter_mut().zip(rows) {
+                *sum = s.fma(weights, s.splat(row[k]), *sum);
             }
         }
         for (t, sum) in sums.into_iter().enumerate() {

@@ -1,5 +1,7 @@
 //! Activations, prepared for multiplication.
 
+use std::sync::{Mutex, PoisonError};
+
 use jitllm_container::WeightType;
 use jitllm_container::layout::RUN_LEN;
 use jitllm_sys::pool::Pool;
@@ -7,12 +9,15 @@ use jitllm_sys::pool::Pool;
 use crate::simd::{Kernel, MAGIC, Simd};
 use crate::{Cpu, LANES, Rows};
 
+/// A tile may read this many rows past the last token.
+const SPARE_ROWS: usize = 16;
+
 /// Thirty-two activations of one token as bytes, with all that any weight type needs to know about them.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, bytemuck::NoUninit)]
 #[repr(C, align(64))]
 pub(super) struct Run {
-    /// Four signed bytes each. Neighbours add up to at most 128 in magnitude, so that two products
-    /// with full unsigned bytes fit in i16, and Q8_0 needs no sign handling on AVX2.
+    /// Four signed bytes each. For Q8_0 weights, neighbours add up to at most 128 in magnitude, so that
+    /// two products with full unsigned bytes fit in i16, and AVX2 needs no handling of signs.
     pub quads: [i32; 8],
     pub scale: f32,
     /// Minus the sum of the activations, for types with a minimum.
@@ -24,12 +29,38 @@ pub(super) struct Run {
     pub start_128: i32,
     /// The same for each half of the run, for weights stored plus 32.
     pub half_start_32: [i32; 2],
+    unused: i32,
+}
+
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C, align(64))]
+struct Line([f32; LANES]);
+
+/// The forms in which some weight types want their activations.
+#[derive(Clone, Copy, Default)]
+struct Needs {
+    floats: bool,
+    bytes: bool,
+    /// See [`Run::quads`].
+    paired: bool,
+}
+
+impl Needs {
+    fn of(types: impl Iterator<Item = WeightType>) -> Self {
+        types.fold(Self::default(), |needs, ty| Self {
+            floats: needs.floats || !ty.is_quantised(),
+            bytes: needs.bytes || ty.is_quantised(),
+            paired: needs.paired || ty == WeightType::Q8_0,
+        })
+    }
 }
 
 /// The left side of a product: a row for each token, as floats and, where weights are quantised, as bytes.
 pub struct Input {
     floats: Rows,
     runs: Vec<Run>,
+    /// A row for each thread.
+    staging: Vec<Mutex<Vec<Line>>>,
     cols: usize,
     quantised: bool,
 }
@@ -38,12 +69,12 @@ impl Input {
     /// Room for `tokens` rows of up to `cols` values.
     pub fn new(tokens: usize, cols: usize) -> Self {
         let mut runs = Vec::new();
-        runs.reserve_exact(tokens * run_stride(cols));
-        Self { floats: Rows::new(tokens, cols), runs, cols, quantised: false }
+        runs.reserve_exact((tokens + SPARE_ROWS) * run_stride(cols));
+        Self { floats: Rows::new(tokens, cols), runs, staging: Vec::new(), cols, quantised: false }
     }
 
     pub fn bytes(tokens: usize, cols: usize) -> usize {
-        Rows::bytes(tokens, cols) + tokens * run_stride(cols) * size_of::<Run>()
+        Rows::bytes(tokens, cols) + (tokens + SPARE_ROWS) * run_stride(cols) * size_of::<Run>()
     }
 
     /// Makes one row of `cols` values from each item, for weights of the given types.
@@ -51,18 +82,30 @@ impl Input {
         &mut self,
         (cpu, pool): (Cpu, &mut Pool),
         cols: usize,
-        mut types: impl Iterator<Item = WeightType>,
+        types: impl Iterator<Item = WeightType>,
         items: I,
         make_row: impl Fn(I::Item, &mut [f32]) + Sync,
     ) {
-        let quantised = types.any(WeightType::is_quantised);
-        let rows = self.reshape(items.len(), cols, quantised);
-        pool.for_each(items.zip(rows), |(item, (floats, runs)), _| {
-            make_row(item, &mut floats[..cols]);
-            if quantised {
-                cpu.run(Quantise { floats: &floats[..cols], runs });
+        let needs = Needs::of(types);
+        self.staging.resize_with(pool.threads(), Mutex::default);
+        let staging = std::mem::take(&mut self.staging);
+        let rows = self.reshape(items.len(), cols, needs.bytes);
+        pool.for_each(items.zip(rows), |(item, (floats, runs)), thread| {
+            // Floats that no weights need stay in a row that is already in this core's cache.
+            let mut staging = staging[thread].lock().unwrap_or_else(PoisonError::into_inner);
+            let floats = if needs.floats {
+                &mut floats[..cols]
+            } else {
+                let vectors = cols.div_ceil(LANES).max(staging.len());
+                staging.resize(vectors, Line([0.0; LANES]));
+                &mut bytemuck::must_cast_slice_mut(&mut staging)[..cols]
+            };
+            make_row(item, floats);
+            if needs.bytes {
+                cpu.run(Quantise { floats, runs, paired: needs.paired });
             }
         });
+        self.staging = staging;
     }
 
     /// Copies the given rows of `from`, which was filled for these types too.
@@ -70,17 +113,17 @@ impl Input {
         &mut self,
         pool: &mut Pool,
         from: &Self,
-        mut types: impl Iterator<Item = WeightType>,
+        types: impl Iterator<Item = WeightType>,
         tokens: &[usize],
     ) {
-        let needs_floats = types.any(|ty| !ty.is_quantised());
+        let needs_floats = Needs::of(types).floats;
         let rows = self.reshape(tokens.len(), from.cols, from.quantised);
         pool.for_each(tokens.iter().zip(rows), |(&token, (floats, runs)), _| {
             if needs_floats {
                 floats[..from.cols].copy_from_slice(from.floats(token));
             }
             if from.quantised {
-                runs.copy_from_slice(from.runs(token));
+                runs.copy_from_slice(from.runs_from(token, 1).0);
             }
         });
     }
@@ -93,8 +136,8 @@ impl Input {
     ) -> impl ExactSizeIterator<Item = (&mut [f32], &mut [Run])> {
         (self.cols, self.quantised) = (cols, quantised);
         self.floats.set_width(cols);
-        if self.runs.len() < tokens * run_stride(cols) {
-            self.runs.resize(tokens * run_stride(cols), Run::default());
+        if self.runs.len() < (tokens + SPARE_ROWS) * run_stride(cols) {
+            self.runs.resize((tokens + SPARE_ROWS) * run_stride(cols), Run::default());
         }
         self.floats.first_mut(tokens).zip(self.runs.chunks_exact_mut(run_stride(cols)))
     }
@@ -108,11 +151,13 @@ impl Input {
         &self.floats.row(token)[..self.cols]
     }
 
-    /// A token's runs, followed by at least enough zero runs to complete a group.
+    /// The runs of `count` tokens, each followed by zero runs to complete its last group, and how
+    /// many runs apart the tokens are.
     #[inline(always)]
-    pub(super) fn runs(&self, token: usize) -> &[Run] {
+    pub(super) fn runs_from(&self, token: usize, count: usize) -> (&[Run], usize) {
         assert!(self.quantised);
-        &self.runs[token * run_stride(self.cols)..][..run_stride(self.cols)]
+        let stride = run_stride(self.cols);
+        (&self.runs[token * stride..][..count * stride], stride)
     }
 }
 
@@ -125,6 +170,8 @@ fn run_stride(cols: usize) -> usize {
 struct Quantise<'a> {
     floats: &'a [f32],
     runs: &'a mut [Run],
+    /// Whether the sums of neighbours must fit too.
+    paired: bool,
 }
 
 impl Kernel for Quantise<'_> {
@@ -137,7 +184,13 @@ impl Kernel for Quantise<'_> {
         let (runs, padding) = self.runs.split_at_mut(halves.len());
         // The scales come first, for the whole row, so that their long chains of latency overlap.
         for (run, [low, high]) in runs.iter_mut().zip(halves) {
-            run.scale = s.largest(s.max(reach(s, s.load(low)), reach(s, s.load(high)))) * (1.0 / 127.0);
+            let (low, high) = (s.load(low), s.load(high));
+            let mut reach = s.max(s.abs(low), s.abs(high));
+            if self.paired {
+                let (low, high) = (s.add(low, s.swap::<1>(low)), s.add(high, s.swap::<1>(high)));
+                reach = s.max(reach, s.max(s.abs(low), s.abs(high)));
+            }
+            run.scale = s.largest(reach) / 127.0;
         }
         for (run, halves) in runs.iter_mut().zip(halves) {
             let inverse = s.splat(if run.scale > 1e-30 { 1.0 / run.scale } else { 0.0 });
@@ -160,10 +213,4 @@ impl Kernel for Quantise<'_> {
         }
         padding.fill(Run::default());
     }
-}
-
-/// The magnitude of each value or of its sum with its neighbour, whichever is larger.
-#[inline(always)]
-fn reach<S: Simd>(s: S, x: S::F) -> S::F {
-    s.max(s.abs(x), s.abs(s.add(x, s.swap::<1>(x))))
 }

@@ -4,6 +4,8 @@ mod float;
 mod input;
 mod quant;
 mod read_ahead;
+#[cfg(target_arch = "x86_64")]
+mod tiled;
 
 use std::marker::PhantomData;
 use std::ops::Range;
@@ -75,7 +77,7 @@ impl Cpu {
                         let out = unsafe { out.block(tokens.clone(), columns) };
                         let bytes = panel_bytes(product.ty, cols);
                         let panels = &product.panels[panels.start * bytes..panels.end * bytes];
-                        self.run(Sweep { ty: product.ty, panels, input, tokens, out });
+                        self.sweep(Sweep { ty: product.ty, panels, input, tokens, out });
                     }
                     first_unit += count;
                     if first_unit >= units.end {
@@ -84,6 +86,17 @@ impl Cpu {
                 }
             }
         });
+    }
+
+    fn sweep(self, sweep: Sweep) {
+        #[cfg(target_arch = "x86_64")]
+        if let Some(amx) = self.amx()
+            && sweep.ty.is_quantised()
+            && sweep.tokens.len() >= tiled::LEAST_TOKENS
+        {
+            return tiled::sweep(amx, sweep);
+        }
+        self.run(sweep);
     }
 }
 

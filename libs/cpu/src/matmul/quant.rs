@@ -7,12 +7,27 @@ use jitllm_container::layout::{GroupShape, LINE_BYTES};
 
 use super::Tile;
 use super::input::Run;
-use crate::simd::{Kernel, MAGIC, Simd};
+use crate::simd::{Column, Kernel, MAGIC, Simd};
 
 /// A weight type known at compile time.
 pub(super) trait Quant {
     const TYPE: WeightType;
     const SHAPE: GroupShape = GroupShape::of(Self::TYPE);
+    /// How many quads' products can be summed in i16. Q8_0 relies on [`Run::quads`]' bound for pairs.
+    const QUADS_PER_CARRY: usize = match Self::TYPE {
+        Q8_0 => 1,
+        Q6_K => 2,
+        Q5_0 => 4,
+        _ => 8,
+    };
+
+    /// The group that holds a panel's run number `index`, and that run.
+    #[inline(always)]
+    fn locate(panel: &[u8], index: usize) -> (&[u8], &[u8]) {
+        let shape = Self::SHAPE;
+        let group = &panel[index / shape.runs * shape.bytes()..][..shape.bytes()];
+        (group, &group[shape.head_bytes + index % shape.runs * shape.run_bytes..][..shape.run_bytes])
+    }
 }
 
 pub(super) struct Of<const TYPE: u8>;
@@ -100,36 +115,21 @@ impl<Q: Quant, const T: usize> Kernel for QuantTile<'_, '_, Q, T> {
         let Tile { panel, input, first_token, mut ahead, out, out_row, out_vector } = self.0;
         let shape = Q::SHAPE;
         let count = panel.len() / shape.bytes() * shape.runs;
-        let mut rows: [&[Run]; T] = [&[]; T];
-        for (t, row) in rows.iter_mut().enumerate() {
-            *row = &input.runs(first_token + t)[..count];
-        }
+        let (rows, stride) = input.runs_from(first_token, T);
         let mut sums = [s.splat(0.0); T];
         for index in 0..count {
             ahead.advance();
-            let group = &panel[index / shape.runs * shape.bytes()..][..shape.bytes()];
-            let within = index % shape.runs;
-            let run = &group[shape.head_bytes + within * shape.run_bytes..][..shape.run_bytes];
-            let mut x = [&rows[0][index]; T];
-            for t in 0..T {
-                x[t] = &rows[t][index];
-            }
+            let ((group, run), within) = (Q::locate(panel, index), index % shape.runs);
+            let x = Column::new(&rows[index..], stride);
             if matches!(Q::TYPE, Q6_K) {
-                let scales = factors::<S, Q>(s, group, within);
                 let low = dots::<S, Q, T, 4>(s, run, &x, [0, 1, 2, 3]);
-                add_scaled(s, &mut sums, low, scales[0], &x);
+                add_scaled::<S, Q, T>(s, &mut sums, low, &x, factors::<S, Q>(s, group, within), 0);
                 let high = dots::<S, Q, T, 4>(s, run, &x, [4, 5, 6, 7]);
-                add_scaled(s, &mut sums, high, scales[1], &x);
+                add_scaled::<S, Q, T>(s, &mut sums, high, &x, factors::<S, Q>(s, group, within), 1);
             } else {
-                // Both nibbles of a line are used while it is in a register.
+                // Both nibbles of a line are used while it is at hand.
                 let dots = dots::<S, Q, T, 8>(s, run, &x, [0, 4, 1, 5, 2, 6, 3, 7]);
-                let [scale, minimum] = factors::<S, Q>(s, group, within);
-                add_scaled(s, &mut sums, dots, scale, &x);
-                if matches!(Q::TYPE, Q4_K) {
-                    for t in 0..T {
-                        sums[t] = s.fma(minimum, s.splat(x[t].negated_sum), sums[t]);
-                    }
-                }
+                add_scaled::<S, Q, T>(s, &mut sums, dots, &x, factors::<S, Q>(s, group, within), 0);
             }
         }
         for (t, sum) in sums.into_iter().enumerate() {
@@ -138,33 +138,40 @@ impl<Q: Quant, const T: usize> Kernel for QuantTile<'_, '_, Q, T> {
     }
 }
 
-/// For each token, the exact sum of products over the given quads, plus the bits of [`MAGIC`].
+/// The bits of [`MAGIC`], less what the codes' offset adds to a sum of products.
+#[inline(always)]
+fn start<Q: Quant>(x: &Run, half: usize) -> i32 {
+    match Q::TYPE {
+        Q4_0 => x.start_8,
+        Q5_0 => x.start_16,
+        Q8_0 => x.start_128,
+        Q6_K => x.half_start_32[half],
+        _ => MAGIC.to_bits() as i32,
+    }
+}
+
+/// For each token, the exact sum of products over the given quads.
 #[inline(always)]
 fn dots<S: Simd, Q: Quant, const T: usize, const N: usize>(
     s: S,
     run: &[u8],
-    x: &[&Run; T],
+    x: &Column<Run, T>,
     quads: [usize; N],
 ) -> [S::Dot; T] {
-    let mut dots = [s.dot_begin(MAGIC.to_bits() as i32); T];
-    for t in 0..T {
-        match Q::TYPE {
-            Q4_0 => dots[t] = s.dot_begin(x[t].start_8),
-            Q5_0 => dots[t] = s.dot_begin(x[t].start_16),
-            Q8_0 => dots[t] = s.dot_begin(x[t].start_128),
-            Q6_K => dots[t] = s.dot_begin(x[t].half_start_32[quads[0] / 4]),
-            _ => {}
-        }
+    let mut dots = [s.dot_begin(0); T];
+    for (t, dot) in dots.iter_mut().enumerate() {
+        *dot = s.dot_begin(start::<Q>(x.get(t), quads[0] / 4));
     }
     // Spelt out, because the shifts must be constants and the compiler would keep a loop this large.
     macro_rules! each_quad {
         ($($i:literal)*) => {$(
             if let Some(&quad) = quads.get($i) {
                 let codes = codes::<S, Q>(s, run, quad);
-                for t in 0..T {
-                    // Only full bytes can overflow i16 within a run: 8 × 31 × 128 and 4 × 63 × 128 fit.
-                    let sum = if matches!(Q::TYPE, Q8_0) && $i > 0 { s.dot_carry(dots[t]) } else { dots[t] };
-                    dots[t] = s.dot(sum, codes, x[t].quads[quad]);
+                for (t, dot) in dots.iter_mut().enumerate() {
+                    *dot = s.dot(*dot, codes, x.get(t).quads[quad]);
+                    if Q::QUADS_PER_CARRY < 8 && usize::is_multiple_of($i + 1, Q::QUADS_PER_CARRY) {
+                        *dot = s.dot_carry(*dot);
+                    }
                 }
             }
         )*};
@@ -174,17 +181,22 @@ fn dots<S: Simd, Q: Quant, const T: usize, const N: usize>(
 }
 
 #[inline(always)]
-fn add_scaled<S: Simd, const T: usize>(
+fn add_scaled<S: Simd, Q: Quant, const T: usize>(
     s: S,
     sums: &mut [S::F; T],
     dots: [S::Dot; T],
-    scale: S::F,
-    x: &[&Run; T],
+    x: &Column<Run, T>,
+    factors: [S::F; 2],
+    half: usize,
 ) {
     // A scale has at most 19 significant bits, so this product is exact and cancels MAGIC exactly.
-    let cancel = s.mul(scale, s.splat(-MAGIC));
-    for t in 0..T {
-        let scaled = s.fma(s.of_bits(s.dot_end(dots[t])), scale, cancel);
-        sums[t] = s.fma(scaled, s.splat(x[t].scale), sums[t]);
+    let cancel = s.mul(factors[half], s.splat(-MAGIC));
+    for (t, sum) in sums.iter_mut().enumerate() {
+        let (x, dot) = (x.get(t), dots[t]);
+        let scaled = s.fma(s.of_bits(s.dot_end(dot, start::<Q>(x, half))), factors[half], cancel);
+        *sum = s.fma(scaled, s.splat(x.scale), *sum);
+        if matches!(Q::TYPE, Q4_K) {
+            *sum = s.fma(factors[1], s.splat(x.negated_sum), *sum);
+        }
     }
 }

@@ -3,7 +3,7 @@ use jitllm_container::layout::LINE_BYTES;
 use crate::simd::prefetch;
 
 /// How far a single pass runs behind its prefetches: the memory's latency times its rate, and more.
-const DISTANCE: usize = 4096;
+const DISTANCE: usize = 8192;
 
 /// Prefetches weights at an even pace while a tile computes, so that memory is never idle.
 #[derive(Clone, Copy)]
@@ -19,6 +19,12 @@ impl ReadAhead {
         let step_bytes = panel.len().div_ceil(steps * passes);
         let start = if passes == 1 { DISTANCE } else { panel.len() + pass * steps * step_bytes };
         Self { next: panel.as_ptr().wrapping_add(start), step_bytes }
+    }
+
+    /// For work that moves through a panel only once, in `steps` steps, however many passes they make.
+    #[cfg(target_arch = "x86_64")]
+    pub fn evenly(panel: &[u8], steps: usize, lead: usize) -> Self {
+        Self { next: panel.as_ptr().wrapping_add(lead + DISTANCE), step_bytes: panel.len().div_ceil(steps) }
     }
 
     #[inline(always)]

@@ -1,5 +1,6 @@
 //! AVX2 with FMA and F16C: a vector is a pair of registers.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
@@ -75,11 +76,6 @@ impl Simd for Avx2 {
         }
     }
 
-    #[inline(always)]
-    fn dot_carry(self, sum: Dot) -> Dot {
-        Dot { narrow: self.splat_int(0), wide: self.dot_end(sum) }
-    }
-
     intrinsics! {
         fn splat(value: f32) -> F = [_mm256_set1_ps(value); 2];
         fn load(from: &[f32; LANES]) -> F = halves!(|h| _mm256_loadu_ps(from.as_ptr().add(8 * h)));
@@ -105,6 +101,7 @@ impl Simd for Avx2 {
 
         fn splat_int(value: i32) -> I = [_mm256_set1_epi32(value); 2];
         fn load_line(from: &[u8; 64]) -> I = halves!(|h| _mm256_loadu_si256(from.as_ptr().add(32 * h).cast()));
+        fn to_line(a: I) -> [u8; 64] = transmute::<I, [u8; 64]>(a);
         fn to_i8(a: I) -> [u8; LANES] = {
             let words = _mm256_permute4x64_epi64::<0b11_01_10_00>(_mm256_packs_epi32(a[0], a[1]));
             let bytes = _mm_packs_epi16(_mm256_castsi256_si128(words), _mm256_extracti128_si256::<1>(words));
@@ -112,6 +109,7 @@ impl Simd for Avx2 {
         };
         fn add_int(a: I, b: I) -> I = halves!(|h| _mm256_add_epi32(a[h], b[h]));
         fn and(a: I, b: I) -> I = halves!(|h| _mm256_and_si256(a[h], b[h]));
+        fn xor(a: I, b: I) -> I = halves!(|h| _mm256_xor_si256(a[h], b[h]));
         fn or(a: I, b: I) -> I = halves!(|h| _mm256_or_si256(a[h], b[h]));
         fn shift_left(a: I, bits: i32) -> I = halves!(|h| _mm256_sllv_epi32(a[h], _mm256_set1_epi32(bits)));
         fn shift_right(a: I, bits: i32) -> I = halves!(|h| _mm256_srlv_epi32(a[h], _mm256_set1_epi32(bits)));
@@ -119,13 +117,31 @@ impl Simd for Avx2 {
         fn to_bits(a: F) -> I = halves!(|h| _mm256_castps_si256(a[h]));
         fn of_bits(a: I) -> F = halves!(|h| _mm256_castsi256_ps(a[h]));
 
-        fn dot_begin(start: i32) -> Dot =
-            Dot { narrow: [_mm256_setzero_si256(); 2], wide: [_mm256_set1_epi32(start); 2] };
+        fn dot_begin(_start: i32) -> Dot =
+            Dot { narrow: [_mm256_setzero_si256(); 2], wide: [_mm256_setzero_si256(); 2] };
         fn dot(sum: Dot, unsigned: I, signed: i32) -> Dot = {
-            let products = halves!(|h| _mm256_maddubs_epi16(unsigned[h], _mm256_set1_epi32(signed)));
-            Dot { narrow: halves!(|h| _mm256_add_epi16(sum.narrow[h], products[h])), wide: sum.wide }
+            let signed = _mm256_set1_epi32(signed);
+            let narrow = halves!(|h| _mm256_add_epi16(sum.narrow[h], _mm256_maddubs_epi16(unsigned[h], signed)));
+            Dot { narrow: settle(narrow), wide: sum.wide }
         };
-        fn dot_end(sum: Dot) -> I =
-            halves!(|h| _mm256_add_epi32(sum.wide[h], _mm256_madd_epi16(sum.narrow[h], _mm256_set1_epi16(1))));
+        fn dot_carry(sum: Dot) -> Dot = Dot { narrow: [_mm256_setzero_si256(); 2], wide: settle(widen(sum)) };
+        fn dot_end(sum: Dot, start: i32) -> I = halves!(|h| _mm256_add_epi32(widen(sum)[h], _mm256_set1_epi32(start)));
     }
+}
+
+#[inline]
+#[target_feature(enable = "avx2")]
+fn widen(sum: Dot) -> I {
+    halves!(|h| _mm256_add_epi32(sum.wide[h], _mm256_madd_epi16(sum.narrow[h], _mm256_set1_epi16(1))))
+}
+
+/// Makes the compiler compute a value here. Left alone, it reorders the sums and spills half of them.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn settle([mut low, mut high]: I) -> I {
+    // SAFETY: the assembly is empty.
+    unsafe {
+        asm!("/* {} {} */", inout(ymm_reg) low, inout(ymm_reg) high, options(nostack, preserves_flags))
+    };
+    [low, high]
 }

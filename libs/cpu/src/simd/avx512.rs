@@ -57,7 +57,7 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
-    fn dot_end(self, sum: __m512i) -> __m512i {
+    fn dot_end(self, sum: __m512i, _: i32) -> __m512i {
         sum
     }
 
@@ -84,9 +84,11 @@ impl Simd for Avx512 {
 
         fn splat_int(value: i32) -> __m512i = _mm512_set1_epi32(value);
         fn load_line(from: &[u8; 64]) -> __m512i = _mm512_loadu_si512(from.as_ptr().cast());
+        fn to_line(a: __m512i) -> [u8; 64] = transmute::<__m512i, [u8; 64]>(a);
         fn to_i8(a: __m512i) -> [u8; LANES] = transmute::<__m128i, [u8; LANES]>(_mm512_cvtepi32_epi8(a));
         fn add_int(a: __m512i, b: __m512i) -> __m512i = _mm512_add_epi32(a, b);
         fn and(a: __m512i, b: __m512i) -> __m512i = _mm512_and_si512(a, b);
+        fn xor(a: __m512i, b: __m512i) -> __m512i = _mm512_xor_si512(a, b);
         fn or(a: __m512i, b: __m512i) -> __m512i = _mm512_or_si512(a, b);
         fn shift_left(a: __m512i, bits: i32) -> __m512i = _mm512_sllv_epi32(a, _mm512_set1_epi32(bits));
         fn shift_right(a: __m512i, bits: i32) -> __m512i = _mm512_srlv_epi32(a, _mm512_set1_epi32(bits));

@@ -2,22 +2,30 @@
 #![allow(unsafe_code)]
 
 #[cfg(target_arch = "x86_64")]
+mod amx;
+#[cfg(target_arch = "x86_64")]
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+mod column;
 mod output;
 mod portable;
 
+pub use column::Column;
 pub use output::{Block, SharedOutput};
 pub use portable::Portable;
 #[cfg(target_arch = "x86_64")]
-pub use {avx2::Avx2, avx512::Avx512};
+pub use {amx::Amx, amx::Tiles, avx2::Avx2, avx512::Avx512};
 
 pub const LANES: usize = 16;
 
 /// 1.5 × 2²³. Floats near it are one apart, so adding a small integer to its bits adds that integer
 /// to its value: a conversion between the two that costs no instruction.
 pub const MAGIC: f32 = 12_582_912.0;
+
+/// Starts on a cache line.
+#[repr(align(64))]
+pub struct Aligned<T>(pub T);
 
 /// A computation to be compiled once for each instruction set.
 pub trait Kernel {
@@ -66,10 +74,12 @@ pub trait Simd: Copy {
 
     fn splat_int(self, value: i32) -> Self::I;
     fn load_line(self, from: &[u8; 64]) -> Self::I;
+    fn to_line(self, a: Self::I) -> [u8; 64];
     /// Lanes must be within the range of i8.
     fn to_i8(self, a: Self::I) -> [u8; LANES];
     fn add_int(self, a: Self::I, b: Self::I) -> Self::I;
     fn and(self, a: Self::I, b: Self::I) -> Self::I;
+    fn xor(self, a: Self::I, b: Self::I) -> Self::I;
     fn or(self, a: Self::I, b: Self::I) -> Self::I;
     fn shift_left(self, a: Self::I, bits: i32) -> Self::I;
     fn shift_right(self, a: Self::I, bits: i32) -> Self::I;
@@ -82,7 +92,8 @@ pub trait Simd: Copy {
     /// Between carries, the sums of the first two and of the last two products must fit in i16.
     fn dot(self, sum: Self::Dot, unsigned: Self::I, signed: i32) -> Self::Dot;
     fn dot_carry(self, sum: Self::Dot) -> Self::Dot;
-    fn dot_end(self, sum: Self::Dot) -> Self::I;
+    /// `start` is given again, so that a tier can add it at whichever end costs it less.
+    fn dot_end(self, sum: Self::Dot, start: i32) -> Self::I;
 
     #[inline(always)]
     fn abs(self, a: Self::F) -> Self::F {

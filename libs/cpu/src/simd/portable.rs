@@ -59,9 +59,11 @@ impl Simd for Portable {
 
         fn splat_int(value: i32) -> I = |_| value;
         fn load_line(from: &[u8; 64]) -> I = |i| i32::from_le_bytes(from.as_chunks().0[i]);
+        fn to_line(a: I) -> [u8; 64] = |i| a[i / 4].to_le_bytes()[i % 4];
         fn to_i8(a: I) -> [u8; LANES] = |i| a[i] as u8;
         fn add_int(a: I, b: I) -> I = |i| a[i].wrapping_add(b[i]);
         fn and(a: I, b: I) -> I = |i| a[i] & b[i];
+        fn xor(a: I, b: I) -> I = |i| a[i] ^ b[i];
         fn or(a: I, b: I) -> I = |i| a[i] | b[i];
         fn shift_left(a: I, bits: i32) -> I = |i| a[i] << bits;
         fn shift_right(a: I, bits: i32) -> I = |i| (a[i] as u32 >> bits) as i32;
@@ -72,7 +74,7 @@ impl Simd for Portable {
         fn dot_begin(start: i32) -> I = |_| start;
         fn dot(sum: I, unsigned: I, signed: i32) -> I = |i| sum[i].wrapping_add(byte_products(unsigned[i], signed));
         fn dot_carry(sum: I) -> I = |i| sum[i];
-        fn dot_end(sum: I) -> I = |i| sum[i];
+        fn dot_end(sum: I, _start: i32) -> I = |i| sum[i];
     }
 }
 
