@@ -1,0 +1,59 @@
+//! Runs the real programs on tiny models. Most tests start with `Server::tiny(flags)`.
+
+mod bodies;
+mod http;
+mod process;
+mod programs;
+mod sandbox;
+mod server;
+
+use std::fmt::Debug;
+use std::time::{Duration, Instant};
+
+pub use bodies::*;
+pub use http::{Call, Reply};
+pub use jitllm_testkit::{TinyModel, WeightType};
+pub use nix::sys::signal::Signal;
+pub use process::{Frozen, Process, is_running, signal};
+pub use sandbox::{Sandbox, tiny};
+pub use serde_json::{Value, json};
+pub use server::Server;
+
+/// Only a hang reaches this, however busy the machine is.
+const DEADLINE: Duration = Duration::from_secs(60);
+
+/// Looks again and again until `wanted` accepts what `look` sees, and returns that.
+#[track_caller]
+pub fn wait_for<T: Debug>(mut look: impl FnMut() -> T, wanted: impl Fn(&T) -> bool) -> T {
+    let began = Instant::now();
+    loop {
+        let seen = look();
+        if wanted(&seen) {
+            return seen;
+        }
+        assert!(began.elapsed() < DEADLINE, "gave up waiting; last saw {seen:?}");
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
+
+#[track_caller]
+pub fn assert_contains(text: &str, parts: &[&str]) {
+    for part in parts {
+        assert!(text.contains(part), "no `{part}` in:\n{text}");
+    }
+}
+
+#[track_caller]
+pub fn number(value: &Value) -> f64 {
+    value.as_f64().expect("a number")
+}
+
+#[track_caller]
+pub fn string(value: &Value) -> &str {
+    value.as_str().expect("a string")
+}
+
+#[track_caller]
+pub fn list(value: &Value) -> &[Value] {
+    value.as_array().expect("an array")
+}

@@ -1,0 +1,34 @@
+//! Finds the programs, after making sure that they are up to date.
+
+use std::env;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::LazyLock;
+
+/// Cargo does not build another package's programs for a test, so they could be missing or stale.
+pub static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
+    let test = env::current_exe().unwrap();
+    let folder = test.ancestors().find(|folder| folder.join(".cargo-lock").exists());
+    let folder = folder.expect("the test runs from Cargo's target folder");
+    build(folder);
+    folder.to_owned()
+});
+
+fn build(folder: &Path) {
+    let profile = folder.file_name().unwrap();
+    let mut cargo = Command::new(env!("CARGO"));
+    // Naming a test resolves features as `cargo test --workspace` does, so no dependency is built twice.
+    cargo.args(["build", "--quiet", "--workspace", "--bins", "--test", env!("CARGO_CRATE_NAME")]);
+    cargo.arg("--target-dir").arg(folder.parent().unwrap());
+    if profile != "debug" {
+        cargo.arg("--profile").arg(profile);
+    }
+    // Cargo sets these for a test, and build scripts that watch them would run again.
+    for (name, _) in env::vars_os() {
+        if ["CARGO_PKG_", "CARGO_MANIFEST_"].iter().any(|start| name.to_string_lossy().starts_with(start)) {
+            cargo.env_remove(name);
+        }
+    }
+    let output = cargo.current_dir(env!("CARGO_MANIFEST_DIR")).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+}

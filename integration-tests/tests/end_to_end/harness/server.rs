@@ -1,0 +1,102 @@
+//! A running `jitllmd serve`.
+
+use serde_json::Value;
+
+use super::{Call, Frozen, Process, Reply, Sandbox, Signal, list, number, signal, tiny, wait_for};
+
+pub struct Server {
+    pub process: Process,
+    pub address: String,
+    pub sandbox: Sandbox,
+}
+
+impl Server {
+    /// Serves the `tiny` model, already loaded.
+    pub fn tiny(flags: &str) -> Self {
+        Sandbox::with(&tiny()).serve(&format!("-load tiny {flags}"))
+    }
+
+    pub fn of(sandbox: &Sandbox, process: Process) -> Self {
+        Self { address: process.wait_for_log("listening on http://"), process, sandbox: sandbox.clone() }
+    }
+
+    pub fn call(&self, route: &str, headers: &[&str], body: &[u8]) -> Reply {
+        Call::send(&self.address, route, headers, body).reply()
+    }
+
+    pub fn get(&self, path: &str) -> Reply {
+        self.call(&format!("GET {path}"), &[], b"")
+    }
+
+    /// Sends `body` to the route that it is for, under this request id, and does not wait.
+    pub fn send(&self, id: &str, body: &Value) -> Call {
+        let route =
+            if body.get("messages").is_some() { "POST /v1/chat/completions" } else { "POST /v1/completions" };
+        let headers = ["Content-Type: application/json", &format!("X-Request-Id: {id}")];
+        Call::send(&self.address, route, &headers, body.to_string().as_bytes())
+    }
+
+    /// Also waits until the request is in `stage`.
+    #[track_caller]
+    pub fn send_until(&self, id: &str, body: &Value, stage: &str) -> Call {
+        let call = self.send(id, body);
+        wait_for(|| self.held(id), |request| request["stage"] == stage);
+        call
+    }
+
+    /// Queues all `bodies`, in order, before the worker can start on any.
+    pub fn burst(&self, bodies: &[Value]) -> Vec<Value> {
+        let frozen = Frozen::new(self.worker_pid());
+        let queue = |(index, body)| self.send_until(&format!("burst-{index}"), body, "queued");
+        let calls: Vec<_> = bodies.iter().enumerate().map(queue).collect();
+        drop(frozen);
+        calls.into_iter().map(|call| call.reply().ok()).collect()
+    }
+
+    pub fn post(&self, body: &Value) -> Reply {
+        self.send("unnamed", body).reply()
+    }
+
+    #[track_caller]
+    pub fn generate(&self, body: &Value) -> Value {
+        self.post(body).ok()
+    }
+
+    /// Runs a verb of `jitllm-cli`.
+    pub fn cli(&self, line: &str) -> Process {
+        self.sandbox.run(&format!("jitllm-cli {line} -addr {}", self.address))
+    }
+
+    /// Of the first loaded model.
+    pub fn stats(&self) -> Value {
+        self.get("/jitllm/v1/stats").ok()["models"][0].clone()
+    }
+
+    /// The stats, once no request or KV page is held.
+    #[track_caller]
+    pub fn idle_stats(&self) -> Value {
+        let gauges = ["requests_held", "sessions", "live", "waiting", "kv_used_bytes"];
+        wait_for(|| self.stats(), |stats| gauges.iter().all(|gauge| stats[gauge] == 0))
+    }
+
+    /// Null unless the server holds this request.
+    pub fn held(&self, id: &str) -> Value {
+        let held = self.get("/jitllm/v1/requests").ok();
+        list(&held["requests"]).iter().find(|request| request["id"] == id).cloned().unwrap_or_default()
+    }
+
+    pub fn worker_pid(&self) -> i32 {
+        number(&self.stats()["worker_pid"]) as i32
+    }
+
+    pub fn pager_pid(&self) -> i32 {
+        number(&self.get("/jitllm/v1/stats").ok()["pager"]["pid"]) as i32
+    }
+
+    /// Stops it in good order, which writes out the disk cache.
+    #[track_caller]
+    pub fn stop(self) {
+        signal(self.process.pid(), Signal::SIGTERM);
+        self.process.ok();
+    }
+}

@@ -1,0 +1,18 @@
+//! End-to-end tests. They are one binary, because each binary costs a link and runs after the last.
+
+mod admission;
+mod cancellation;
+mod completions;
+mod disk_cache;
+mod errors;
+mod harness;
+mod loadtest;
+mod local_verbs;
+mod models;
+mod prefix_cache;
+mod processes;
+mod quick_start;
+mod references;
+mod same_bits;
+mod server_verbs;
+mod usage;

@@ -1,0 +1,77 @@
+//! The gateway, worker and pager as processes: how each ends, and what is left.
+
+use std::fs;
+use std::path::Path;
+
+use crate::harness::*;
+
+#[test]
+fn nothing_outlives_a_killed_gateway() {
+    let server = Server::tiny("");
+    let _running = server.send_until("running", &endless(), "decode");
+    let children = [server.worker_pid(), server.pager_pid()];
+    let maps = children.map(|pid| fs::read_to_string(format!("/proc/{pid}/maps")).unwrap()).concat();
+    let shared: Vec<_> = maps.split_whitespace().filter(|word| word.starts_with("/dev/shm/")).collect();
+    assert!(!shared.is_empty());
+    signal(server.process.pid(), Signal::SIGKILL);
+    wait_for(|| children.map(is_running), |running| *running == [false; 2]);
+    shared.iter().for_each(|path| assert!(!Path::new(path).exists(), "{path} is left"));
+}
+
+#[test]
+fn sigterm_finishes_held_requests_and_refuses_new_ones() {
+    let server = Server::tiny("");
+    let children = [server.worker_pid(), server.pager_pid()];
+    let frozen = Frozen::new(children[0]);
+    let held = server.send_until("held", &greedy("The", 50), "queued");
+    signal(server.process.pid(), Signal::SIGTERM);
+    wait_for(|| server.get("/health").status, |status| *status == 503);
+    server.post(&greedy("The", 1)).error(503, &["shutting down"]);
+    drop(frozen);
+    assert_eq!(held.reply().ok()["usage"]["completion_tokens"], 50);
+    server.process.ok();
+    assert_eq!(children.map(is_running), [false; 2]);
+}
+
+#[test]
+fn a_request_that_outlasts_the_drain_is_told_so() {
+    let server = Server::tiny("-drain 50ms");
+    let running = server.send_until("running", &endless(), "decode");
+    server.stop();
+    running.reply().error(503, &["shutting down"]);
+}
+
+#[test]
+fn a_killed_worker_or_pager_fails_its_requests_and_is_replaced() {
+    let server = Server::tiny("");
+    let expected = bits(&server.generate(&greedy("The", 8)));
+    for victim in [Server::worker_pid, Server::pager_pid] {
+        let whole = server.send_until("whole", &endless(), "decode");
+        let stream = server.send_until("stream", &streamed(&endless()), "decode");
+        let pid = victim(&server);
+        signal(pid, Signal::SIGKILL);
+        whole.reply().error(500, &["worker", "tiny"]);
+        assert_eq!(stream.reply().events().last().unwrap()["error"]["type"], "server_error");
+        assert_eq!(bits(&server.generate(&greedy("The", 8))), expected);
+        assert_ne!(victim(&server), pid);
+    }
+    assert_eq!(server.idle_stats()["requests_failed"], 4);
+}
+
+#[test]
+fn servers_share_a_separate_pager_and_its_frames() {
+    let sandbox = Sandbox::with(&tiny());
+    sandbox.try_serve("-pager pager.sock").fails(1, &["jitllmd pager -socket"]);
+    let pager = sandbox.run("jitllmd pager -socket pager.sock -host-mem 1G");
+    pager.wait_for_log("listens on");
+    let [first, second] = [(); 2].map(|()| sandbox.serve("-pager pager.sock -load tiny"));
+    assert_eq!(bits(&first.generate(&greedy("The", 8))), bits(&second.generate(&greedy("The", 8))));
+    let stats = second.cli("stats -json").json();
+    assert_eq!(stats["pager"]["pid"], pager.pid());
+    assert_eq!(stats["pager"]["resident_bytes"], stats["models"][0]["weight_bytes"]);
+    first.stop();
+    second.generate(&greedy("One", 8));
+    signal(pager.pid(), Signal::SIGTERM);
+    pager.ok();
+    assert!(!sandbox.path("pager.sock").exists());
+}

@@ -1,0 +1,70 @@
+//! Agreement with what transformers computed.
+
+use std::path::Path;
+use std::{env, fs};
+
+use crate::harness::*;
+
+const TOLERANCE: f64 = 0.03;
+
+fn read(path: &Path) -> Value {
+    serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
+}
+
+#[test]
+fn every_reference_is_reproduced() {
+    let mut checked = 0;
+    for entry in fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("reference")).unwrap() {
+        let path = entry.unwrap().path();
+        if path.is_dir() {
+            check(path.to_str().unwrap(), &read(&path.join("expected.json")));
+            checked += 1;
+        } else if path.extension().is_some_and(|extension| extension == "json") {
+            let expected = read(&path);
+            check(string(&expected["source"]), &expected);
+        }
+    }
+    assert!(checked >= 3);
+}
+
+fn check(source: &str, expected: &Value) {
+    let sandbox = Sandbox::new();
+    // The caller's whole environment, since a download needs its proxy and token, and no deadline.
+    let mut convert = sandbox.command("jitllm convert");
+    convert.envs(env::vars_os().filter(|(name, _)| name != "PATH"));
+    let converted = convert.args([source, "models/tiny.jlm"]).output().unwrap();
+    assert!(converted.status.success(), "{}", String::from_utf8_lossy(&converted.stderr));
+    let server = sandbox.serve("");
+    let differences = list(&expected["cases"]).iter().flat_map(|case| check_case(&server, case));
+    let largest = differences.reduce(f64::max).expect("a reference has cases");
+    println!("{source}: log-probabilities differ by at most {largest:.5}");
+    assert!(largest <= TOLERANCE);
+}
+
+/// Returns the differences in log-probability, of the chosen tokens and of the best five by rank.
+fn check_case(server: &Server, case: &Value) -> Vec<f64> {
+    let (is_chat, max_tokens) = (case["messages"].is_array(), list(&case["tokens"]).len());
+    let body = if is_chat {
+        with(&chat(case["messages"].clone()), json!({"logprobs": true, "top_logprobs": 5}))
+    } else {
+        greedy(case["prompt"].clone(), max_tokens)
+    };
+    let reply = server.generate(&with(&body, json!({"max_tokens": max_tokens, "ignore_eos": false})));
+    let choice = &reply["choices"][0];
+    assert_eq!(choice["prompt_token_ids"], case["prompt_tokens"]);
+    assert_eq!(choice["token_ids"], case["tokens"]);
+    assert_eq!(text(&reply), case["text"]);
+
+    let mut pairs = Vec::new();
+    for (step, expected) in list(&case["logprobs"]).iter().enumerate() {
+        if is_chat {
+            let found = &choice["logprobs"]["content"][step];
+            pairs.push((&found["logprob"], expected));
+            let top = list(&case["top"][step]).iter().enumerate();
+            pairs.extend(top.map(|(rank, top)| (&found["top_logprobs"][rank]["logprob"], &top[1])));
+        } else {
+            pairs.push((&choice["logprobs"]["token_logprobs"][step], expected));
+        }
+    }
+    pairs.into_iter().map(|(found, expected)| (number(found) - number(expected)).abs()).collect()
+}
