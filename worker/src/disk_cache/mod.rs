@@ -46,7 +46,7 @@ impl DiskCache {
         let written = entries.clone();
         let thread = thread::Builder::new()
             .name("kv-writer".into())
-            .spawn(move || write_behind(&space, &written, queue))?;
+            .spawn(move || write_behind(&space, &written, page_bytes, queue))?;
         Ok(Self { entries, buffer: Vec::new(), writer: Some((jobs, thread)) })
     }
 
@@ -100,7 +100,7 @@ impl Drop for DiskCache {
     }
 }
 
-fn write_behind(space: &Space, entries: &Entries, jobs: Receiver<Job>) {
+fn write_behind(space: &Space, entries: &Entries, page_bytes: usize, jobs: Receiver<Job>) {
     let mut failing = false;
     let mut note = |result: io::Result<()>| {
         if let (Err(error), false) = (&result, failing) {
@@ -113,7 +113,11 @@ fn write_behind(space: &Space, entries: &Entries, jobs: Receiver<Job>) {
         match job {
             Job::Write { tokens, mut file } => {
                 let path = entries.path(&tokens);
-                if !path.exists() {
+                // A restore stops at its first miss, so damage to later pages is only found here.
+                let is_sound = path.metadata().is_ok_and(|found| found.len() == file.len() as u64)
+                    && fs::read(&path)
+                        .is_ok_and(|found| entries.decode(&found, &tokens, page_bytes).is_some());
+                if !is_sound {
                     entry::seal(&mut file);
                     note(space.add(&path, &file));
                 }
