@@ -77,7 +77,10 @@ impl Registry {
     }
 
     pub(crate) async fn snapshots(&self) -> Vec<(Model, Snapshot)> {
-        join_all(self.known().into_iter().map(async |model| (model.clone(), model.snapshot().await))).await
+        // An async closure here crashes incremental builds with rustc 1.95.
+        let models = self.known();
+        let snapshots = join_all(models.iter().map(Model::snapshot)).await;
+        models.into_iter().zip(snapshots).collect()
     }
 
     /// Ends every child process, and waits until they are gone.
