@@ -1,5 +1,7 @@
 //! The gateway's link to the pager, which it starts unless one is run separately.
 
+use std::io;
+use std::os::unix::net::UnixStream;
 use std::process::Stdio;
 use std::time::Duration;
 
@@ -50,19 +52,24 @@ impl PagerLink {
             })
         };
         let ask = async {
-            self.ensure_running().await.map_err(|error| unreachable(&error))?;
-            let socket = connect(&self.address).map_err(|error| unreachable(&error))?;
+            let socket = self.connect().await.map_err(|error| unreachable(&error))?;
             let mut client = PagerClient::new(channel(socket).await.map_err(|error| unreachable(&error))?);
             Ok(client.stats(StatsRequest { protocol: PROTOCOL }).await?.into_inner())
         };
         timeout(DEADLINE, ask).await.map_err(|error| unreachable(&error))?
     }
 
-    async fn ensure_running(&self) -> std::io::Result<()> {
-        let Some((budget_bytes, child)) = &self.private else { return Ok(()) };
+    async fn connect(&self) -> io::Result<UnixStream> {
+        let Some((budget_bytes, child)) = &self.private else { return connect(&self.address) };
         let mut child = child.lock().await;
         if let Some(running) = &mut *child {
-            let Some(status) = running.try_wait()? else { return Ok(()) };
+            // The socket is the test, since a dying pager closes it before it can be waited for.
+            match connect(&self.address) {
+                Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {}
+                result => return result,
+            }
+            let _ = running.start_kill();
+            let status = running.wait().await?;
             tracing::warn!("the pager ended ({status}); starting another");
         }
         let mut command = Command::from(tied_child());
@@ -72,7 +79,7 @@ impl PagerLink {
         while connect(&self.address).is_err() && started.try_wait()?.is_none() && Instant::now() < deadline {
             sleep(Duration::from_millis(2)).await;
         }
-        Ok(())
+        connect(&self.address)
     }
 
     /// Ends a private pager, and waits until it is gone.

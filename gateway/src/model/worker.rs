@@ -1,6 +1,7 @@
 //! A worker process and the stream to it.
 
 use std::collections::VecDeque;
+use std::error::Error;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
@@ -14,7 +15,7 @@ use tokio::process::Child;
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::{Status, Streaming};
+use tonic::{Code, Status, Streaming};
 
 use super::Source;
 use super::loaded::{Description, Loaded};
@@ -22,6 +23,8 @@ use crate::ApiError;
 
 /// Time for a worker to finish its step and write out its disk cache.
 const EXIT_DEADLINE: Duration = Duration::from_secs(10);
+/// A dying process closes its socket before it can be waited for.
+const DEATH_DEADLINE: Duration = Duration::from_secs(2);
 
 pub struct Worker {
     pub loaded: Arc<Loaded>,
@@ -112,15 +115,18 @@ impl Worker {
     }
 }
 
-/// A worker that died is explained by its exit status, and one that lives by its own words.
+/// A worker that lives is explained by its own words, and one whose stream broke by its exit status.
 async fn explain(child: &mut Child, id: &str, status: Status) -> ApiError {
-    if let Ok(Ok(exit)) = timeout(Duration::from_millis(100), child.wait()).await {
-        return ApiError::engine(format!(
-            "the worker of {id} ended ({exit}); see the server's log, and retry"
-        ));
+    if status.source().is_none() && status.code() != Code::Unknown {
+        let _ = child.kill().await;
+        return status.into();
     }
+    let how = match timeout(DEATH_DEADLINE, child.wait()).await {
+        Ok(Ok(exit)) => exit.to_string(),
+        _ => status.message().to_owned(),
+    };
     let _ = child.kill().await;
-    status.into()
+    ApiError::engine(format!("the worker of {id} ended ({how}); see the server's log, and retry"))
 }
 
 fn load_command(Source { path, settings, pager, .. }: &Source, model: &Description) -> Load {
