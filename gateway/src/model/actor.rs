@@ -62,17 +62,17 @@ impl Actor {
         checks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             tokio::select! {
-                           Some(command) = inbox.recv() => match command {
-                               Command::Stop(done) => {
-                                   self.stop().await;
-                                   let _ = done.send(());
-            return;
-                               }
-                               command => self.obey(command),
-                           },
-                           news = self.state.news() => self.learn(news).await,
-                           _ = checks.tick(), if self.queue.len() > 0 => self.queue.enforce_deadlines(),
-                       }
+                Some(command) = inbox.recv() => match command {
+                    Command::Stop(done) => {
+                        self.stop().await;
+                        let _ = done.send(());
+                        return;
+                    }
+                    command => self.obey(command),
+                },
+                news = self.state.news() => self.learn(news).await,
+                _ = checks.tick(), if self.queue.len() > 0 => self.queue.enforce_deadlines(),
+            }
             for command in self.queue.commands.drain(..) {
                 if let State::Ready(worker) = &mut self.state {
                     worker.send(command);
@@ -129,7 +129,12 @@ impl Actor {
 
     async fn learn(&mut self, news: News) {
         match news {
-            News::Report(Ok(report)) => self.queue.route(report),
+            News::Report(Ok(report)) => {
+                self.queue.route(report);
+                // Reports that have piled up are read without a wait. Readers must get their turn
+                // between them, or they would be paused for a backlog that is not their doing.
+                tokio::task::yield_now().await;
+            }
             News::Report(Err(status)) => {
                 if let State::Ready(worker) = std::mem::replace(&mut self.state, State::Unloaded(None)) {
                     let error = worker.bury(status).await;

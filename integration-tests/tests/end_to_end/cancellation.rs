@@ -58,3 +58,18 @@ fn a_client_that_stops_reading_gives_way_and_later_gets_the_same_tokens() {
     assert_eq!(list(&unhindered["choices"][0]["token_ids"]), tokens);
     assert_eq!(server.idle_stats()["requests_cancelled"], 1);
 }
+
+#[test]
+fn a_gateway_that_falls_behind_does_not_blame_its_client() {
+    let (server, other) = (Server::tiny(""), Server::tiny(""));
+    let body = with(&endless(), json!({"max_tokens": 2000}));
+    let worker = Frozen::new(server.worker_pid());
+    let call = server.send_until("prompt", &body, "queued");
+    let gateway = Frozen::new(server.process.pid());
+    drop(worker);
+    // Meanwhile the first worker's reports pile up.
+    let expected = other.generate(&body);
+    drop(gateway);
+    let reply = call.reply().ok();
+    assert_eq!((text(&reply), number(&reply["jitllm"]["client_stall_ms"])), (text(&expected), 0.0));
+}

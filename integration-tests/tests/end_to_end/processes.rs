@@ -47,11 +47,11 @@ fn a_killed_worker_or_pager_fails_its_requests_and_is_replaced() {
     let expected = bits(&server.generate(&greedy("The", 8)));
     for victim in [Server::worker_pid, Server::pager_pid] {
         let whole = server.send_until("whole", &endless(), "decode");
-        let stream = server.send_until("stream", &streamed(&endless()), "decode");
+        let stream = server.post(&streamed(&endless()));
         let pid = victim(&server);
         signal(pid, Signal::SIGKILL);
         whole.reply().error(500, &["worker", "tiny"]);
-        assert_eq!(stream.reply().events().last().unwrap()["error"]["type"], "server_error");
+        assert_eq!(stream.events().last().unwrap()["error"]["type"], "server_error");
         assert_eq!(bits(&server.generate(&greedy("The", 8))), expected);
         assert_ne!(victim(&server), pid);
     }

@@ -36,7 +36,7 @@ fn stats_count_the_work_and_can_be_watched() {
 #[test]
 fn requests_shows_each_stage_and_cancels_one() {
     let server = Server::tiny("-max-batch 1");
-    let running = server.send_until("first", &streamed(&endless()), "decode");
+    let running = server.send_until("first", &endless(), "decode");
     let waiting = server.send_until("second", &with(&greedy(ids(0, 9), 4), json!({"priority": 3})), "queued");
     assert_contains(&server.cli("requests").ok(), &["held (2)", "first", "second", "queued", "0/9"]);
     assert_eq!(server.cli("requests second -json").json()["requests"][0]["priority"], 3);
@@ -44,7 +44,7 @@ fn requests_shows_each_stage_and_cancels_one() {
     assert_contains(&server.cli("requests -cancel second").ok(), &["cancelled (1)"]);
     waiting.reply().error(400, &["cancelled"]);
     server.cli("requests -cancel first").ok();
-    assert_eq!(running.reply().events().last().unwrap()["error"]["code"], "cancelled");
+    assert_eq!(running.reply().error(400, &[])["code"], "cancelled");
     server.cli("requests -cancel first").fails(1, &["first"]);
     assert_eq!(server.idle_stats()["requests_cancelled"], 2);
 }

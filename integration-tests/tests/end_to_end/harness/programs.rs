@@ -6,15 +6,18 @@ use std::process::Command;
 use std::sync::LazyLock;
 
 /// Cargo does not build another package's programs for a test, so they could be missing or stale.
-pub static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
+static BUILT: LazyLock<Result<PathBuf, String>> = LazyLock::new(|| {
     let test = env::current_exe().unwrap();
     let folder = test.ancestors().find(|folder| folder.join(".cargo-lock").exists());
     let folder = folder.expect("the test runs from Cargo's target folder");
-    build(folder);
-    folder.to_owned()
+    build(folder).map(|()| folder.to_owned())
 });
 
-fn build(folder: &Path) {
+pub fn folder() -> PathBuf {
+    BUILT.clone().unwrap_or_else(|errors| panic!("the programs do not build:\n{errors}"))
+}
+
+fn build(folder: &Path) -> Result<(), String> {
     let profile = folder.file_name().unwrap();
     let mut cargo = Command::new(env!("CARGO"));
     // Naming a test resolves features as `cargo test --workspace` does, so no dependency is built twice.
@@ -30,5 +33,5 @@ fn build(folder: &Path) {
         }
     }
     let output = cargo.current_dir(env!("CARGO_MANIFEST_DIR")).output().unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    if output.status.success() { Ok(()) } else { Err(String::from_utf8_lossy(&output.stderr).into()) }
 }

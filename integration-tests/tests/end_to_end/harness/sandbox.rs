@@ -53,7 +53,7 @@ impl Sandbox {
     /// `line` is split at white space.
     pub fn command(&self, line: &str) -> Command {
         let inherited = env::var_os("PATH").unwrap_or_default();
-        let path = iter::once(programs::FOLDER.clone()).chain(env::split_paths(&inherited));
+        let path = iter::once(programs::folder()).chain(env::split_paths(&inherited));
         let mut words = line.split_whitespace();
         let mut command = Command::new(words.next().unwrap());
         command.args(words).current_dir(self.path("")).stdin(Stdio::null()).env_clear();
