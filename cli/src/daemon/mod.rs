@@ -20,7 +20,7 @@ pub enum Daemon {
     /// Run one model; `serve` starts this
     Worker(process::Worker),
     #[command(flatten)]
-    Client(crate::Client),
+    Client(Box<crate::Client>),
 }
 
 impl Program for Daemon {
