@@ -1,0 +1,112 @@
+"""What the benchmark scripts share: our programs, servers on loopback, and tables."""
+
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parent.parent
+# Loopback needs no proxy, whatever the environment says.
+OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def run(*command: object) -> str:
+    try:
+        done = subprocess.run([str(word) for word in command], capture_output=True, text=True, errors="replace")
+    except OSError as error:
+        sys.exit(f"cannot run {command[0]}: {error.strerror}; check the path")
+    if done.returncode != 0:
+        last = (done.stderr.strip().splitlines() or ["no message"])[-1]
+        sys.exit(f"{Path(str(command[0])).name} ended with status {done.returncode}: {last}")
+    return done.stdout
+
+
+def note(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def default_threads() -> int:
+    return len(os.sched_getaffinity(0))
+
+
+def programs(folder: Path | None) -> Path:
+    """The folder given, or else this checkout's release build, brought up to date."""
+    if folder is not None:
+        return folder
+    manifest = ROOT / "Cargo.toml"
+    note("building")
+    run("cargo", "build", "--release", "--manifest-path", manifest)
+    metadata = json.loads(run("cargo", "metadata", "--format-version=1", "--no-deps", "--manifest-path", manifest))
+    return Path(metadata["target_directory"]) / "release"
+
+
+@contextlib.contextmanager
+def as_jlm(ours: Path, model: Path) -> Iterator[Path]:
+    if model.suffix == ".jlm":
+        yield model
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        converted = Path(folder) / f"{model.stem}.jlm"
+        run(ours / "jitllm", "convert", model, converted)
+        yield converted
+
+
+@dataclass
+class Server:
+    address: str
+    pid: int
+
+    def get(self, path: str) -> Any:
+        with OPENER.open(f"http://{self.address}{path}", timeout=30) as reply:
+            return json.load(reply)
+
+    def loadtest(self, ours: Path, **flags: object) -> Any:
+        words = [f"-{name.replace('_', '-')}={value}" for name, value in flags.items()]
+        return json.loads(run(ours / "jitllm-cli", "loadtest", "-json", "-addr", self.address, *words))
+
+
+@contextlib.contextmanager
+def serve(*command: object) -> Iterator[Server]:
+    """Runs a server until the block ends. `{port}` in the command stands for a free port."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    words = [str(word).replace("{port}", str(port)) for word in command]
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        process = subprocess.Popen(words, stdout=log, stderr=log)
+        try:
+            server, deadline = Server(f"127.0.0.1:{port}", process.pid), time.monotonic() + 300
+            while not is_ready(server):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    log.seek(0)
+                    sys.exit(f"{words[0]} did not start: {log.read().strip()[-300:]}")
+                time.sleep(0.05)
+            yield server
+        finally:
+            process.kill()
+            process.wait()
+
+
+def serve_ours(ours: Path, model: Path, threads: int, *flags: object) -> contextlib.AbstractContextManager[Server]:
+    return serve(ours / "jitllmd", "serve", "-addr", "127.0.0.1:{port}", "-load", model, "-threads", threads, *flags)
+
+
+def is_ready(server: Server) -> bool:
+    try:
+        server.get("/health")
+    except OSError:
+        return False
+    return True
+
+
+def print_table(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    for row in [titles, ["---"] * len(titles), *rows]:
+        print(f"| {' | '.join(row)} |", flush=True)
