@@ -21,7 +21,9 @@ OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 def run(*command: object) -> str:
     try:
-        done = subprocess.run([str(word) for word in command], capture_output=True, text=True, errors="replace")
+        done = subprocess.run(
+            [str(word) for word in command], capture_output=True, text=True, errors="replace"
+        )
     except OSError as error:
         sys.exit(f"cannot run {command[0]}: {error.strerror}; check the path")
     if done.returncode != 0:
@@ -45,7 +47,9 @@ def programs(folder: Path | None) -> Path:
     manifest = ROOT / "Cargo.toml"
     note("building")
     run("cargo", "build", "--release", "--manifest-path", manifest)
-    metadata = json.loads(run("cargo", "metadata", "--format-version=1", "--no-deps", "--manifest-path", manifest))
+    metadata = json.loads(
+        run("cargo", "metadata", "--format-version=1", "--no-deps", "--manifest-path", manifest)
+    )
     return Path(metadata["target_directory"]) / "release"
 
 
@@ -95,8 +99,12 @@ def serve(*command: object) -> Iterator[Server]:
             process.wait()
 
 
-def serve_ours(ours: Path, model: Path, threads: int, *flags: object) -> contextlib.AbstractContextManager[Server]:
-    return serve(ours / "jitllmd", "serve", "-addr", "127.0.0.1:{port}", "-load", model, "-threads", threads, *flags)
+def serve_ours(
+    ours: Path, model: Path, threads: int, *flags: object
+) -> contextlib.AbstractContextManager[Server]:
+    return serve(
+        ours / "jitllmd", "serve", "-addr", "127.0.0.1:{port}", "-load", model, "-threads", threads, *flags
+    )
 
 
 def is_ready(server: Server) -> bool:

@@ -28,6 +28,7 @@ impl Rows {
     }
 
     /// A row with its padding.
+    #[inline]
     pub fn row(&self, row: usize) -> &[f32] {
         &self.values[self.start + row * self.stride..][..self.stride]
     }

@@ -4,14 +4,20 @@
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicPtr, AtomicU32};
+use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 use std::{hint, io, ptr};
 
+use crate::process::{current_core, leave_core};
+
 /// Long enough to bridge the serial parts of a step, short enough not to rob other processes.
 const SPIN: Duration = Duration::from_micros(200);
+
+/// In a virtual machine, the kernel may wake a helper on its caller's core and leave it there for seconds,
+/// beside an idle one. The helper then moves itself, but only this often, in case no core is idle.
+const MOVE_INTERVAL: Duration = Duration::from_millis(50);
 
 struct Job<'a> {
     units: u32,
@@ -36,7 +42,12 @@ impl Signal {
             }
             if round % 64 != 0 {
                 hint::spin_loop();
-            } else if since.get_or_insert_with(Instant::now).elapsed() > SPIN {
+            } else if since.get_or_insert_with(Instant::now).elapsed() < SPIN {
+                // If another thread wants this core, this is the time when losing it delays nobody.
+                if round > 256 {
+                    thread::yield_now();
+                }
+            } else {
                 self.sleepers.fetch_add(1, SeqCst);
                 self.futex(libc::FUTEX_WAIT, seen);
                 self.sleepers.fetch_sub(1, SeqCst);
@@ -71,6 +82,7 @@ struct Shared {
     unfinished: Signal,
     parts: Vec<Unclaimed>,
     job: AtomicPtr<()>,
+    caller_core: AtomicI32,
     panicked: AtomicBool,
     stopped: AtomicBool,
 }
@@ -81,9 +93,9 @@ impl Shared {
     }
 
     /// A thread works through its own part, which keeps its reads of memory in one run, and then helps
-    /// with the others'. Each claim takes a third of what is left, so that all finish together.
+    /// with the others'. Each claim takes half of what is left, so that all finish together.
     fn work(&self, thread: usize) {
-        let share = |left: u32| left.div_ceil(3);
+        let share = |left: u32| left.div_ceil(2);
         let mut finished = 0;
         for part in (thread..self.parts.len()).chain(0..thread) {
             let claim = |left| (left > 0).then(|| left - share(left));
@@ -124,9 +136,14 @@ impl Pool {
         for index in 1..threads {
             let shared = Arc::clone(&pool.shared);
             pool.helpers.push(thread::Builder::new().name(format!("kernel-{index}")).spawn(move || {
+                let mut moved = Instant::now();
                 while let seen = shared.offered.value.load(SeqCst)
                     && !shared.stopped.load(SeqCst)
                 {
+                    if current_core() == shared.caller_core.load(Relaxed) && moved.elapsed() > MOVE_INTERVAL {
+                        leave_core();
+                        moved = Instant::now();
+                    }
                     shared.work(index);
                     shared.offered.wait_until(|offered| offered != seen);
                 }
@@ -147,6 +164,7 @@ impl Pool {
         }
         assert!(u32::try_from(units).is_ok());
         let (shared, job) = (&*self.shared, Job { units: units as u32, work: &work });
+        shared.caller_core.store(current_core(), Relaxed);
         shared.job.store(ptr::from_ref(&job).cast_mut().cast(), Relaxed);
         shared.unfinished.value.store(job.units, Relaxed);
         let mut start = 0;
@@ -161,18 +179,20 @@ impl Pool {
         assert!(!shared.panicked.swap(false, SeqCst), "a kernel panicked");
     }
 
-    /// Calls `work(item, thread)` on every item. Items may hold exclusive borrows.
-    pub fn for_each<I>(&mut self, items: I, work: impl Fn(I::Item, usize) + Sync)
-    where
-        I: ExactSizeIterator + Send,
-    {
-        let count = items.len();
-        let items = Mutex::new(items);
-        let next = || items.lock().unwrap_or_else(PoisonError::into_inner).next();
-        self.split(count.min(self.threads()), |_, thread| {
-            while let Some(item) = next() {
-                work(item, thread);
-            }
+    /// Calls `work(item, thread)` on every item. Items may hold exclusive borrows. The same place in the
+    /// order tends to go to the same thread, whose cache then still has that item's data.
+    pub fn for_each<T: Send>(
+        &mut self,
+        items: impl ExactSizeIterator<Item = T>,
+        work: impl Fn(T, usize) + Sync,
+    ) {
+        if items.len() <= 1 || self.helpers.is_empty() {
+            return items.for_each(|item| work(item, 0));
+        }
+        let slots: Vec<_> = items.map(|item| Mutex::new(Some(item))).collect();
+        self.split(slots.len(), |range, thread| {
+            let items = slots[range].iter().filter_map(|slot| slot.lock().ok()?.take());
+            items.for_each(|item| work(item, thread));
         });
     }
 }

@@ -49,3 +49,23 @@ pub fn allow_tiles() -> bool {
     // SAFETY: this request takes no pointer, and changes only the size of the saved register state.
     unsafe { libc::syscall(libc::SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) == 0 }
 }
+
+pub(crate) fn current_core() -> i32 {
+    // SAFETY: the call takes no argument.
+    unsafe { libc::sched_getcpu() }
+}
+
+/// Moves this thread to another core that it may use, if there is one, without pinning it there.
+pub(crate) fn leave_core() {
+    let core = current_core();
+    // SAFETY: a zeroed set is valid, `core` is within it, and each call is given its true size.
+    unsafe {
+        let (mut allowed, size): (libc::cpu_set_t, _) = (std::mem::zeroed(), size_of::<libc::cpu_set_t>());
+        if (0..libc::CPU_SETSIZE).contains(&core) && libc::sched_getaffinity(0, size, &mut allowed) == 0 {
+            let mut others = allowed;
+            libc::CPU_CLR(core as usize, &mut others);
+            libc::sched_setaffinity(0, size, &others);
+            libc::sched_setaffinity(0, size, &allowed);
+        }
+    }
+}

@@ -70,6 +70,7 @@ impl Pass {
             (run, &mut page[index * shape.layer_bytes()..][..shape.layer_bytes()])
         });
         self.pool.for_each(runs, |(run, page), _| {
+            cpu.prefetch_keys(shape, page);
             for (slot, row) in (run.first_slot..).zip(run.tokens.map(|token| wide.row(token))) {
                 cpu.store_kv(shape, page, slot, &row[columns.keys..][..keys], &row[columns.values..][..keys]);
             }

@@ -9,7 +9,7 @@ use crate::pager::Frames;
 impl Pass {
     pub(super) fn feed_forward(&mut self, frames: &Frames, layer: &Layer) {
         let (cpu, tokens, up) = (self.cpu, self.tokens, Columns::of(&self.spec).up);
-        let types = || layer.experts.iter().flat_map(|expert| [expert.gate.ty(), expert.up.ty()]);
+        let types = || layer.gate_up_types.iter().copied();
         self.normalise(0..tokens, &layer.ffn_norm, types().chain(layer.router.iter().map(Matrix::ty)));
 
         let Scratch { input, routed, wide, delta, routing, .. } = &mut self.scratch;
@@ -34,8 +34,7 @@ impl Pass {
         multiply((cpu, &mut self.pool), frames, input, matrices, wide);
         self.profile.charge(Op::GateUp);
 
-        // All experts' types, not only the busy ones', or the rounding would depend on the batch.
-        let types = layer.experts.iter().map(|expert| expert.down.ty());
+        let types = layer.down_types.iter().copied();
         input.fill((cpu, &mut self.pool), self.spec.ffn_width, types, 0..rows, |row, out| {
             cpu.swiglu(&wide.row(row)[..up], &wide.row(row)[up..], out);
         });

@@ -1,6 +1,6 @@
 //! The model's tensors by role, as places in the pager's frames.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
 
 use jitllm_container::layout::{PANEL_ROWS, panel_bytes, unpack_row};
@@ -61,6 +61,10 @@ pub struct Layer {
     /// Without a router, there is one feed-forward network, and every token takes it.
     pub router: Option<Matrix>,
     pub experts: Vec<FeedForward>,
+    /// The types of all gate and up matrices, and of all down matrices. They decide how activations are
+    /// rounded, which must not depend on the experts that a batch happens to use.
+    pub gate_up_types: BTreeSet<WeightType>,
+    pub down_types: BTreeSet<WeightType>,
 }
 
 pub struct Weights {
@@ -92,16 +96,19 @@ impl Weights {
         let layer = |layer| {
             let name = |part: &str| names::in_layer(layer, part);
             let expert = |expert| feed_forward(&|part| names::in_expert(layer, expert, part));
+            let experts = match spec.experts {
+                Some(experts) => (0..experts.count).map(expert).collect(),
+                None => vec![feed_forward(&name)],
+            };
             Layer {
                 attention_norm: vector(&name(names::ATTN_NORM)),
                 qkv: [names::ATTN_Q, names::ATTN_K, names::ATTN_V].map(|part| matrix(&name(part))),
                 output: matrix(&name(names::ATTN_OUTPUT)),
                 ffn_norm: vector(&name(names::FFN_NORM)),
                 router: spec.experts.map(|_| matrix(&name(names::FFN_ROUTER))),
-                experts: match spec.experts {
-                    Some(experts) => (0..experts.count).map(expert).collect(),
-                    None => vec![feed_forward(&name)],
-                },
+                gate_up_types: experts.iter().flat_map(|expert| [expert.gate.ty(), expert.up.ty()]).collect(),
+                down_types: experts.iter().map(|expert| expert.down.ty()).collect(),
+                experts,
             }
         };
         Self {

@@ -43,6 +43,7 @@ impl GroupShape {
 }
 
 /// Bytes of one panel. Missing rows and a missing last block are stored as zeros.
+#[inline]
 pub const fn panel_bytes(ty: WeightType, cols: usize) -> usize {
     if ty.is_quantised() {
         let shape = GroupShape::of(ty);

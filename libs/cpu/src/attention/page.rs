@@ -1,6 +1,6 @@
 //! How keys and values lie in a page of the KV cache.
 
-use crate::simd::{Kernel, Simd};
+use crate::simd::{Kernel, Simd, prefetch};
 use crate::vector::load_padded;
 use crate::{Cpu, LANES};
 
@@ -38,6 +38,15 @@ impl KvShape {
 }
 
 impl Cpu {
+    /// Fetches the keys of one layer of a page. A token's keys touch every line of them, and stores that
+    /// miss the cache would wait one after another.
+    pub fn prefetch_keys(self, shape: KvShape, layer: &[u8]) {
+        let strips: &[Strip] = layer.as_chunks().0;
+        for head in strips.chunks_exact(shape.head_strips()) {
+            head[..shape.head_size].iter().for_each(|strip| prefetch(strip.as_ptr()));
+        }
+    }
+
     /// Writes one token's keys and values into `slot` of one layer of a page.
     pub fn store_kv(self, shape: KvShape, layer: &mut [u8], slot: usize, keys: &[f32], values: &[f32]) {
         self.run(Store { shape, layer, slot, keys, values });

@@ -29,7 +29,7 @@ impl<const TYPE: u8, const T: usize> Kernel for FloatTile<'_, '_, TYPE, T> {
         let mut sums = [s.splat(0.0); T];
         for (k, column) in panel.chunks_exact(LANES * ty.block_bytes()).take(count).enumerate() {
             if k % STRETCH == 0 {
-                ahead.advance();
+                ahead.advance(STRETCH * column.len());
             }
             let weights = match ty {
                 WeightType::F16 => s.load_f16(&column.as_chunks().0[0]),

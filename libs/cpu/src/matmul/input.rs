@@ -6,7 +6,7 @@ use jitllm_container::WeightType;
 use jitllm_container::layout::RUN_LEN;
 use jitllm_sys::pool::Pool;
 
-use crate::simd::{Kernel, MAGIC, Simd};
+use crate::simd::{Aligned, Kernel, MAGIC, Simd};
 use crate::{Cpu, LANES, Rows};
 
 /// A tile may read this many rows past the last token.
@@ -60,7 +60,7 @@ pub struct Input {
     floats: Rows,
     runs: Vec<Run>,
     /// A row for each thread.
-    staging: Vec<Mutex<Vec<Line>>>,
+    staging: Vec<Aligned<Mutex<Vec<Line>>>>,
     cols: usize,
     quantised: bool,
 }
@@ -78,7 +78,7 @@ impl Input {
     }
 
     /// Makes one row of `cols` values from each item, for weights of the given types.
-    pub fn fill<I: ExactSizeIterator + Send>(
+    pub fn fill<I: ExactSizeIterator<Item: Send>>(
         &mut self,
         (cpu, pool): (Cpu, &mut Pool),
         cols: usize,
@@ -87,12 +87,12 @@ impl Input {
         make_row: impl Fn(I::Item, &mut [f32]) + Sync,
     ) {
         let needs = Needs::of(types);
-        self.staging.resize_with(pool.threads(), Mutex::default);
+        self.staging.resize_with(pool.threads(), Aligned::default);
         let staging = std::mem::take(&mut self.staging);
         let rows = self.reshape(items.len(), cols, needs.bytes);
         pool.for_each(items.zip(rows), |(item, (floats, runs)), thread| {
             // Floats that no weights need stay in a row that is already in this core's cache.
-            let mut staging = staging[thread].lock().unwrap_or_else(PoisonError::into_inner);
+            let mut staging = staging[thread].0.lock().unwrap_or_else(PoisonError::into_inner);
             let floats = if needs.floats {
                 &mut floats[..cols]
             } else {

@@ -127,7 +127,7 @@ impl Kernel for Sweep<'_> {
     fn run<S: Simd>(mut self, s: S) {
         let cols = self.input.cols();
         let (most, steps) = if self.ty.is_quantised() {
-            (S::QUANT_TOKENS, cols.div_ceil(RUN_LEN))
+            (S::QUANT_TOKENS, cols.div_ceil(2 * RUN_LEN) * 2)
         } else {
             (S::ACCUMULATORS.min(8), cols.div_ceil(float::STRETCH))
         };

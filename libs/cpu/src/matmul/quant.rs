@@ -21,12 +21,12 @@ pub(super) trait Quant {
         _ => 8,
     };
 
-    /// The group that holds a panel's run number `index`, and that run.
+    /// Bytes of a panel for each run, with its share of the head.
+    const RUN_SHARE: usize = Self::SHAPE.bytes() / Self::SHAPE.runs;
+
     #[inline(always)]
-    fn locate(panel: &[u8], index: usize) -> (&[u8], &[u8]) {
-        let shape = Self::SHAPE;
-        let group = &panel[index / shape.runs * shape.bytes()..][..shape.bytes()];
-        (group, &group[shape.head_bytes + index % shape.runs * shape.run_bytes..][..shape.run_bytes])
+    fn runs(group: &[u8]) -> impl Iterator<Item = &[u8]> {
+        group[Self::SHAPE.head_bytes..].chunks_exact(Self::SHAPE.run_bytes)
     }
 }
 
@@ -63,10 +63,19 @@ pub(super) fn codes<S: Simd, Q: Quant>(s: S, run: &[u8], quad: usize) -> S::I {
     s.or(nibbles, s.and(high, s.splat_int(mask)))
 }
 
+/// The [`factors`] of each run of a group. Taken together, their shifts are constants.
+#[inline(always)]
+pub(super) fn group_factors<S: Simd, Q: Quant>(s: S, head: &[u8]) -> [[S::F; 2]; 8] {
+    macro_rules! each_run {
+        ($($run:literal)*) => { [$(factors::<S, Q>(s, head, $run % Q::SHAPE.runs)),*] };
+    }
+    each_run!(0 1 2 3 4 5 6 7)
+}
+
 /// Two factors for each row of a run. Q4_K: its scale and minimum. Q6_K: the scales of its halves.
 /// Otherwise its scale, twice.
 #[inline(always)]
-pub(super) fn factors<S: Simd, Q: Quant>(s: S, head: &[u8], run: usize) -> [S::F; 2] {
+fn factors<S: Simd, Q: Quant>(s: S, head: &[u8], run: usize) -> [S::F; 2] {
     match Q::TYPE {
         Q4_K => [
             s.mul(s.load_f16(bytes(head, 0)), six_bit(s, head, 2 * run)),
@@ -82,19 +91,9 @@ pub(super) fn factors<S: Simd, Q: Quant>(s: S, head: &[u8], run: usize) -> [S::F
 
 #[inline(always)]
 fn six_bit<S: Simd>(s: S, head: &[u8], index: usize) -> S::F {
-    const PLACES: [(u8, u8); 15] = {
-        let (mut places, mut i) = ([(0, 0); 15], 0);
-        while i < 15 {
-            places[i as usize] = (1 + i / 5, i % 5 * 6);
-            i += 1;
-        }
-        places
-    };
-    s.to_float(match PLACES.get(index) {
-        Some(&(word, shift)) => {
-            s.and(s.shift_right(line(s, head, word as usize & 3), shift.into()), s.splat_int(63))
-        }
-        None => {
+    s.to_float(match index {
+        ..15 => s.and(s.shift_right(line(s, head, 1 + index / 5), index as i32 % 5 * 6), s.splat_int(63)),
+        _ => {
             let middle = s.shift_left(s.shift_right(line(s, head, 2), 30), 2);
             let top = s.shift_left(s.shift_right(line(s, head, 3), 30), 4);
             s.or(s.or(s.shift_right(line(s, head, 1), 30), middle), top)
@@ -113,23 +112,25 @@ impl<Q: Quant, const T: usize> Kernel for QuantTile<'_, '_, Q, T> {
             unreachable!();
         }
         let Tile { panel, input, first_token, mut ahead, out, out_row, out_vector } = self.0;
-        let shape = Q::SHAPE;
-        let count = panel.len() / shape.bytes() * shape.runs;
         let (rows, stride) = input.runs_from(first_token, T);
         let mut sums = [s.splat(0.0); T];
-        for index in 0..count {
-            ahead.advance();
-            let ((group, run), within) = (Q::locate(panel, index), index % shape.runs);
-            let x = Column::new(&rows[index..], stride);
-            if matches!(Q::TYPE, Q6_K) {
-                let low = dots::<S, Q, T, 4>(s, run, &x, [0, 1, 2, 3]);
-                add_scaled::<S, Q, T>(s, &mut sums, low, &x, factors::<S, Q>(s, group, within), 0);
-                let high = dots::<S, Q, T, 4>(s, run, &x, [4, 5, 6, 7]);
-                add_scaled::<S, Q, T>(s, &mut sums, high, &x, factors::<S, Q>(s, group, within), 1);
-            } else {
-                // Both nibbles of a line are used while it is at hand.
-                let dots = dots::<S, Q, T, 8>(s, run, &x, [0, 4, 1, 5, 2, 6, 3, 7]);
-                add_scaled::<S, Q, T>(s, &mut sums, dots, &x, factors::<S, Q>(s, group, within), 0);
+        for (index, group) in panel.chunks_exact(Q::SHAPE.bytes()).enumerate() {
+            let scales = group_factors::<S, Q>(s, group);
+            for (within, run) in Q::runs(group).enumerate() {
+                ahead.advance(Q::RUN_SHARE);
+                let x = Column::new(&rows[index * Q::SHAPE.runs + within..], stride);
+                let factors =
+                    if Q::SHAPE.runs > 2 { scales[within] } else { factors::<S, Q>(s, group, within) };
+                if matches!(Q::TYPE, Q6_K) {
+                    let low = dots::<S, Q, T, 4>(s, run, &x, [0, 1, 2, 3]);
+                    add_scaled::<S, Q, T>(s, &mut sums, low, &x, factors, 0);
+                    let high = dots::<S, Q, T, 4>(s, run, &x, [4, 5, 6, 7]);
+                    add_scaled::<S, Q, T>(s, &mut sums, high, &x, factors, 1);
+                } else {
+                    // Both nibbles of a line are used while it is at hand.
+                    let dots = dots::<S, Q, T, 8>(s, run, &x, [0, 4, 1, 5, 2, 6, 3, 7]);
+                    add_scaled::<S, Q, T>(s, &mut sums, dots, &x, factors, 0);
+                }
             }
         }
         for (t, sum) in sums.into_iter().enumerate() {

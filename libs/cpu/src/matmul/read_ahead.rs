@@ -27,13 +27,22 @@ impl ReadAhead {
         Self { next: panel.as_ptr().wrapping_add(lead + DISTANCE), step_bytes: panel.len().div_ceil(steps) }
     }
 
+    /// `most_bytes` is a constant: the step of a single pass, whose prefetches need no loop.
     #[inline(always)]
-    pub fn advance(&mut self) {
-        let end = self.next.wrapping_add(self.step_bytes);
-        while self.next < end {
-            prefetch(self.next);
-            self.next = self.next.wrapping_add(LINE_BYTES);
+    pub fn advance(&mut self, most_bytes: usize) {
+        let lines = most_bytes.div_ceil(LINE_BYTES);
+        if self.step_bytes >= most_bytes {
+            for line in 0..lines {
+                prefetch(self.next.wrapping_add(line * LINE_BYTES));
+            }
+        } else {
+            for line in 0..lines {
+                prefetch(self.next.wrapping_add(line * LINE_BYTES));
+                if self.step_bytes <= (line + 1) * LINE_BYTES {
+                    break;
+                }
+            }
         }
-        self.next = end;
+        self.next = self.next.wrapping_add(self.step_bytes);
     }
 }

@@ -6,7 +6,7 @@ use jitllm_container::layout::{RUN_LEN, panel_bytes};
 
 use super::Sweep;
 use super::input::Run;
-use super::quant::{Of, Quant, codes, factors};
+use super::quant::{Of, Quant, codes, group_factors};
 use super::read_ahead::ReadAhead;
 use crate::LANES;
 use crate::simd::{Aligned, Amx, Block, Column, Kernel, Simd, Tiles, with_const};
@@ -57,9 +57,10 @@ impl<const TYPE: u8, const T: usize, const QUADS: usize> Kernel for Tiled<'_, TY
             let mut ahead = ReadAhead::evenly(panel, runs * (passes + 1), STRETCH * panel.len() / runs);
             for first_run in (0..runs).step_by(STRETCH) {
                 let unpacked = &mut unpacked[..STRETCH.min(runs - first_run)];
-                for (index, unpacked) in (first_run..).zip(unpacked.iter_mut()) {
-                    ahead.advance();
-                    unpack::<S, Of<TYPE>>(s, panel, index, unpacked);
+                let shape = Of::<TYPE>::SHAPE;
+                let groups = panel[first_run / shape.runs * shape.bytes()..].chunks_exact(shape.bytes());
+                for (group, unpacked) in groups.zip(unpacked.chunks_exact_mut(shape.runs)) {
+                    unpack::<S, Of<TYPE>>(s, group, unpacked, &mut ahead);
                 }
                 for row in (0..tokens.len()).step_by(T) {
                     // A last pass reads rows past its tokens, and drops their results.
@@ -79,8 +80,7 @@ impl<const TYPE: u8, const T: usize, const QUADS: usize> Kernel for Tiled<'_, TY
 }
 
 #[inline(always)]
-fn unpack<S: Simd, Q: Quant>(s: S, panel: &[u8], index: usize, out: &mut Unpacked) {
-    let (group, run) = Q::locate(panel, index);
+fn unpack<S: Simd, Q: Quant>(s: S, group: &[u8], out: &mut [Unpacked], ahead: &mut ReadAhead) {
     let offset: u32 = match Q::TYPE {
         Q8_0 => 128,
         Q4_0 => 8,
@@ -88,19 +88,23 @@ fn unpack<S: Simd, Q: Quant>(s: S, panel: &[u8], index: usize, out: &mut Unpacke
         Q6_K => 32,
         _ => 0,
     };
-    for quad in 0..8 {
-        let mut codes = codes::<S, Q>(s, run, quad);
-        if offset > 0 {
-            // Raising the offset to 128 carries into no other byte, and flipping the top bit then removes it.
-            codes = s.add_int(codes, s.splat_int(((128 - offset) * 0x0101_0101) as i32));
-            codes = s.xor(codes, s.splat_int(0x8080_8080u32 as i32));
+    for (run, out) in Q::runs(group).zip(out.iter_mut()) {
+        ahead.advance(Q::RUN_SHARE);
+        for quad in 0..8 {
+            let mut codes = codes::<S, Q>(s, run, quad);
+            if offset > 0 {
+                // Raising the offset to 128 carries into no other byte, and flipping the top bit removes it.
+                codes = s.add_int(codes, s.splat_int(((128 - offset) * 0x0101_0101) as i32));
+                codes = s.xor(codes, s.splat_int(0x8080_8080u32 as i32));
+            }
+            out.quads[quad] = s.to_line(codes);
         }
-        out.quads[quad] = s.to_line(codes);
     }
-    let [first, second] = factors::<S, Q>(s, group, index % Q::SHAPE.runs);
-    out.factors[0] = s.to_array(first);
-    if matches!(Q::TYPE, Q4_K | Q6_K) {
-        out.factors[1] = s.to_array(second);
+    for ([first, second], out) in group_factors::<S, Q>(s, group).into_iter().zip(out) {
+        out.factors[0] = s.to_array(first);
+        if matches!(Q::TYPE, Q4_K | Q6_K) {
+            out.factors[1] = s.to_array(second);
+        }
     }
 }
 
@@ -156,14 +160,14 @@ impl<const T: usize> Pass<'_, T> {
         tiles.store::<0>(&mut self.dots[0]);
         for step in (0..steps).step_by(2) {
             let more = step + 2 < steps;
-            self.ahead.advance();
+            self.ahead.advance(Q::RUN_SHARE);
             if more {
                 self.multiply::<0, QUADS>(tiles, step + 2);
             }
             tiles.store::<1>(&mut self.dots[1]);
             self.add_scaled::<S, Q, QUADS>(s, &mut sums, step, 0);
             if QUADS == 8 {
-                self.ahead.advance();
+                self.ahead.advance(Q::RUN_SHARE);
             }
             if more {
                 self.multiply::<1, QUADS>(tiles, step + 3);

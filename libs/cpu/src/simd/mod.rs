@@ -24,6 +24,7 @@ pub const LANES: usize = 16;
 pub const MAGIC: f32 = 12_582_912.0;
 
 /// Starts on a cache line.
+#[derive(Default)]
 #[repr(align(64))]
 pub struct Aligned<T>(pub T);
 
