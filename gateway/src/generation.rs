@@ -150,8 +150,9 @@ impl Generation {
             text += &stream.finish();
             finish = Some(if ends == Finish::Length { "length" } else { "stop" });
             if let Some(room) = self.shortened_to.take_if(|_| ends == Finish::Length) {
-                self.warnings
-                    .push(format!("the context had room for {room} tokens, fewer than `max_tokens`"));
+                let by_pool = self.loaded.longest_sequence() < self.loaded.model.context;
+                let limit = if by_pool { "the KV pool (-kv-mem)" } else { "the context" };
+                self.warnings.push(format!("{limit} had room for {room} tokens, fewer than `max_tokens`"));
             }
         }
         self.generated_tokens += 1;

@@ -50,13 +50,18 @@ impl Registry {
     /// Every id that a request may name, with its file.
     pub(crate) fn files(&self) -> BTreeMap<String, PathBuf> {
         let mut files = self.folder.as_deref().map(model_files).unwrap_or_default();
-        files.extend(self.models().iter().map(|(id, model)| (id.clone(), model.source.path.clone())));
+        files.extend(
+            self.known()
+                .iter()
+                .filter(|model| model.exists())
+                .map(|model| (model.source.id.clone(), model.source.path.clone())),
+        );
         files
     }
 
     /// An id is only compared with a listing and never made into a path, so it cannot leave the folder.
     pub(crate) fn get(&self, id: &str) -> Result<Model, ApiError> {
-        if let Some(model) = self.models().get(id) {
+        if let Some(model) = self.models().get(id).filter(|model| model.exists()) {
             return Ok(model.clone());
         }
         let mut files = self.files();

@@ -1,7 +1,8 @@
 //! The memory of the KV pages, with the disk cache behind it.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+use jitllm_cpu::attention::PAGE_TOKENS;
 use jitllm_sys::mapping::Mapping;
 
 use crate::disk_cache::DiskCache;
@@ -12,8 +13,8 @@ pub struct KvStore {
     pub memory: Mapping,
     pub page_bytes: usize,
     pub disk: Option<DiskCache>,
-    /// When this step must stop reading the disk, so that running streams go on.
-    pub read_until: Instant,
+    /// How much longer this step may read the disk, so that running streams go on.
+    pub read_time_left: Duration,
 }
 
 impl KvStore {
@@ -32,9 +33,12 @@ impl Store for KvStore {
         let range = self.range(page);
         match &mut self.disk {
             None => Restored::Miss,
-            Some(_) if Instant::now() > self.read_until => Restored::Later,
+            Some(_) if self.read_time_left.is_zero() => Restored::Later,
             Some(disk) => {
-                disk.read(tokens, have, &mut self.memory[range]).map_or(Restored::Miss, Restored::UpTo)
+                let began = Instant::now();
+                let covered = disk.read(tokens, have, &mut self.memory[range]);
+                self.read_time_left = self.read_time_left.saturating_sub(began.elapsed());
+                covered.map_or(Restored::Miss, Restored::UpTo)
             }
         }
     }
@@ -45,9 +49,14 @@ impl Store for KvStore {
         }
     }
 
-    fn refresh(&mut self, tokens: &[u32]) {
-        if let Some(disk) = &self.disk {
-            disk.refresh(tokens);
+    fn refresh(&mut self, pages: &[u32], tokens: &[u32]) {
+        let Some(disk) = &self.disk else { return };
+        // Pages that are reused from memory are never computed again, so nothing else would bring them back.
+        if disk.take_loss() {
+            let full = (PAGE_TOKENS..=tokens.len()).step_by(PAGE_TOKENS).zip(pages);
+            let mut lost = full.filter(|(end, _)| !disk.has(&tokens[..*end]));
+            lost.all(|(end, page)| disk.write(&tokens[..end], &self.memory[self.range(*page)]));
         }
+        disk.refresh(tokens);
     }
 }

@@ -14,6 +14,9 @@ use crate::ApiError;
 use crate::error::excerpt;
 
 const MAX_BODY_BYTES: usize = 32 << 20;
+/// Larger bodies are parsed one at a time on another thread, so that they neither pause streams nor add up in memory.
+const INLINE_BODY_BYTES: usize = 64 << 10;
+static LARGE_BODIES: tokio::sync::Semaphore = tokio::sync::Semaphore::const_new(1);
 const BODY_DEADLINE: Duration = Duration::from_secs(60);
 
 /// A JSON object whose fields are taken one by one. `null` counts as absent, and what is left is ignored.
@@ -52,11 +55,16 @@ impl<S: Sync> FromRequest<S> for Fields {
             ApiError::new(StatusCode::REQUEST_TIMEOUT, "body_timeout", message)
         };
         let body = tokio::time::timeout(BODY_DEADLINE, read).await.map_err(late)??;
-        let json = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&body);
-        Ok(Self {
-            values: serde_json::from_slice(json).map_err(|error| malformed(&error))?,
-            prefix: String::new(),
-        })
+        let is_large = body.len() > INLINE_BODY_BYTES;
+        let parse = move || serde_json::from_slice(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&body));
+        let values = if is_large {
+            let turn = LARGE_BODIES.acquire().await;
+            let parsed = tokio::task::spawn_blocking(move || (parse(), turn).0).await;
+            parsed.map_err(|error| ApiError::engine(error.to_string()))?
+        } else {
+            parse()
+        };
+        Ok(Self { values: values.map_err(|error| malformed(&error))?, prefix: String::new() })
     }
 }
 

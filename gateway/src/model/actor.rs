@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jitllm_proto::worker::Report;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::JoinHandle;
 use tokio::time::{MissedTickBehavior, interval};
 use tonic::Status;
@@ -57,7 +57,7 @@ impl Actor {
         Self { source, commands, state: State::Unloaded(None), queue, load_waiters: Vec::new() }
     }
 
-    pub async fn run(mut self, mut inbox: mpsc::Receiver<Command>) {
+    pub async fn run(mut self, mut inbox: mpsc::Receiver<Command>, has_worker: watch::Sender<bool>) {
         let mut checks = interval(DEADLINE_CHECKS);
         checks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
@@ -73,6 +73,7 @@ impl Actor {
                 news = self.state.news() => self.learn(news).await,
                 _ = checks.tick(), if self.queue.len() > 0 => self.queue.enforce_deadlines(),
             }
+            has_worker.send_replace(matches!(self.state, State::Ready(_)));
             for command in self.queue.commands.drain(..) {
                 if let State::Ready(worker) = &mut self.state {
                     worker.send(command);

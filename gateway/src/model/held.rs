@@ -30,7 +30,9 @@ pub struct Held {
     pub events: mpsc::Sender<Event>,
     pub stage: Stage,
     pub queued_at: Instant,
-    pub paused_at: Option<Instant>,
+    pub paused: bool,
+    /// When the last tokens were handed to the reader.
+    pub delivered_at: Instant,
     /// The sequence of each choice, until it ends.
     pub sequences: Vec<Option<u64>>,
     pub prompt_tokens: usize,
@@ -45,11 +47,12 @@ impl Held {
     pub fn new(arrival: Arrival, priority: i32, events: mpsc::Sender<Event>, stage: Stage) -> Self {
         Self {
             queued_at: arrival.at,
+            delivered_at: arrival.at,
             arrival,
             priority,
             events,
             stage,
-            paused_at: None,
+            paused: false,
             sequences: Vec::new(),
             prompt_tokens: 0,
             prefilled_tokens: 0,
@@ -77,7 +80,12 @@ impl Held {
     }
 
     pub fn should_pause(&self) -> bool {
-        self.paused_at.is_none() && self.backlog() >= PAUSE_BACKLOG
+        !self.paused && self.backlog() >= PAUSE_BACKLOG
+    }
+
+    /// Only its client's reading can move this request on.
+    pub fn waits_for_reader(&self) -> bool {
+        self.paused || self.has_started() && self.running().next().is_none()
     }
 
     pub fn describe(&self, model: &str) -> HeldRequest {
@@ -86,7 +94,7 @@ impl Held {
             Stage::Tokenize => "tokenize",
             Stage::Queued => "queued",
             _ if self.running().next().is_none() => "sending",
-            _ if self.paused_at.is_some() => "paused",
+            _ if self.paused => "paused",
             Stage::Prefill => "prefill",
             Stage::Decode => "decode",
             Stage::Preempted => "preempted",

@@ -21,6 +21,7 @@ pub struct Description {
     pub bytes_per_token: u64,
     pub tokenizer: Tokenizer,
     pub end_tokens: Vec<u32>,
+    longest_token_bytes: usize,
     /// A template that does not compile still leaves the model its completions.
     template: Option<Result<ChatTemplate, String>>,
     sampling_defaults: BTreeMap<String, f64>,
@@ -56,6 +57,9 @@ impl Description {
             context,
             weight_bytes: file.weight_bytes(),
             bytes_per_token: file.bytes_per_token(),
+            longest_token_bytes: (0..tokenizer.vocab_size() as u32)
+                .map(|id| tokenizer.token_bytes(id).len())
+                .fold(1, usize::max),
             tokenizer,
             end_tokens: text.end_tokens,
             template,
@@ -68,14 +72,17 @@ impl Description {
         let refused = |error| ApiError::invalid(field, format!("cannot be turned into tokens: {error}"));
         let tokens = match prompt {
             Prompt::Tokens(tokens) => tokens,
-            Prompt::Text(text) => self
-                .tokenizer
-                .encode(&text, Encode { add_bos: true, parse_control: true })
-                .map_err(refused)?,
+            Prompt::Text(text) => {
+                self.refuse_hopeless(&text, field)?;
+                self.tokenizer
+                    .encode(&text, Encode { add_bos: true, parse_control: true })
+                    .map_err(refused)?
+            }
             Prompt::Chat { messages, variables, add_generation_prompt } => {
                 let now = jiff::ZonedDateTime::now();
                 let chat = Chat { messages, tools: Vec::new(), add_generation_prompt, variables, now };
                 let rendered = self.template()?.render(&chat).map_err(refused)?;
+                self.refuse_hopeless(&rendered.text, field)?;
                 self.tokenizer.encode_chat(&rendered).map_err(refused)?.tokens
             }
         };
@@ -93,6 +100,23 @@ impl Description {
             ));
         }
         Ok(tokens)
+    }
+
+    /// Counting the tokens of megabytes of text takes seconds and much memory, so skip it where no count could fit.
+    fn refuse_hopeless(&self, text: &str, field: &str) -> Result<(), ApiError> {
+        let least = text.len() / self.longest_token_bytes;
+        if text.len() > 1 << 20 && least >= self.context {
+            return Err(too_long(field, &format!("at least {least}"), &self.context_limit()));
+        }
+        Ok(())
+    }
+
+    fn context_limit(&self) -> String {
+        let fix = if self.context < self.spec.context { ", or raise -max-seq" } else { "" };
+        format!(
+            "the maximum context length of {} is {} tokens, reply included; shorten it{fix}",
+            self.id, self.context
+        )
     }
 
     fn template(&self) -> Result<&ChatTemplate, ApiError> {
@@ -125,6 +149,11 @@ impl Description {
     }
 }
 
+fn too_long(field: &str, tokens: &str, limit: &str) -> ApiError {
+    let message = format!("the input in `{field}` has {tokens} tokens, and {limit}");
+    ApiError::new(StatusCode::BAD_REQUEST, "context_length_exceeded", message).about(field)
+}
+
 /// A model whose worker is ready.
 pub struct Loaded {
     pub model: Description,
@@ -133,21 +162,23 @@ pub struct Loaded {
 }
 
 impl Loaded {
+    pub fn longest_sequence(&self) -> usize {
+        self.model.context.min(self.ready.kv_tokens as usize)
+    }
+
     /// How many tokens may follow a prompt.
     pub fn room_after(&self, prompt_tokens: usize, field: &str) -> Result<usize, ApiError> {
-        let (id, context, pool) = (&self.model.id, self.model.context, self.ready.kv_tokens as usize);
-        let limit = if prompt_tokens >= context {
-            let fix = if context < self.model.spec.context { ", or raise -max-seq" } else { "" };
-            format!("the maximum context length of {id} is {context} tokens, reply included; shorten it{fix}")
-        } else if prompt_tokens >= pool {
-            format!(
-                "the KV pool of {id} holds {pool} tokens, reply included; shorten it, or raise -kv-mem and -host-mem"
-            )
+        let (id, most) = (&self.model.id, self.longest_sequence());
+        let limit = if prompt_tokens < most {
+            return Ok(most - prompt_tokens);
+        } else if prompt_tokens >= self.model.context {
+            self.model.context_limit()
         } else {
-            return Ok(context.min(pool) - prompt_tokens);
+            format!(
+                "the KV pool of {id} holds {most} tokens, reply included; shorten it, or raise -kv-mem and -host-mem"
+            )
         };
-        let message = format!("the input in `{field}` has {prompt_tokens} tokens, and {limit}");
-        Err(ApiError::new(StatusCode::BAD_REQUEST, "context_length_exceeded", message).about(field))
+        Err(too_long(field, &prompt_tokens.to_string(), &limit))
     }
 
     pub fn summary(&self, path: &Path, threads: u32) -> LoadedModel {
@@ -156,7 +187,7 @@ impl Loaded {
             id: model.id.clone(),
             file: path.display().to_string(),
             architecture: model.spec.architecture.clone(),
-            context: model.context,
+            context: self.longest_sequence(),
             chat: model.template().is_ok(),
             device_blocks: 0,
             host_blocks: model.spec.layers,

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use jitllm_proto::worker::{Counters, Sampling, Token};
 pub use loaded::Loaded;
 pub use queue::Outcomes;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{mpsc, oneshot, watch};
 
 use crate::api::HeldRequest;
 use crate::{ApiError, Arrival, ModelSettings, PagerLink};
@@ -90,14 +90,21 @@ enum Command {
 pub struct Model {
     pub source: Arc<Source>,
     commands: mpsc::Sender<Command>,
+    has_worker: watch::Receiver<bool>,
 }
 
 impl Model {
     /// The worker starts with the first request, or with [`Self::load`].
     pub fn new(source: Source) -> Self {
         let (source, (commands, inbox)) = (Arc::new(source), mpsc::channel(1024));
-        tokio::spawn(actor::Actor::new(source.clone(), commands.clone()).run(inbox));
-        Self { source, commands }
+        let (announce, has_worker) = watch::channel(false);
+        tokio::spawn(actor::Actor::new(source.clone(), commands.clone()).run(inbox, announce));
+        Self { source, commands, has_worker }
+    }
+
+    /// A loaded model outlasts its file.
+    pub fn exists(&self) -> bool {
+        *self.has_worker.borrow() || self.source.path.exists()
     }
 
     async fn ask<T>(&self, command: impl FnOnce(oneshot::Sender<T>) -> Command) -> Result<T, ApiError> {

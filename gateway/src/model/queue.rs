@@ -139,7 +139,7 @@ impl Queue {
 
     pub fn resume(&mut self, key: u64) {
         if let Some(held) = self.held.get_mut(&key) {
-            held.paused_at = None;
+            held.paused = false;
             self.commands.extend(held.running().map(command::Kind::Resume));
         }
     }
@@ -199,7 +199,7 @@ impl Queue {
             let error = ApiError::busy("queue_timeout", message, self.work_ahead());
             late.into_iter().for_each(|key| self.fail(key, Outcome::Refused, error.clone()));
         }
-        for key in self.keys(|held| held.paused_at.is_some_and(|at| at.elapsed() > STALL_LIMIT)) {
+        for key in self.keys(|held| held.waits_for_reader() && held.delivered_at.elapsed() > STALL_LIMIT) {
             self.drop_reader(key);
         }
     }
@@ -257,10 +257,11 @@ impl Queue {
         if held.backlog() > EVENT_BACKLOG - 1024 {
             return self.drop_reader(key);
         }
+        held.delivered_at = at;
         let tokens = std::mem::take(&mut held.fresh);
         held.tell(Event::Tokens { at, tokens });
         if held.should_pause() {
-            held.paused_at = Some(at);
+            held.paused = true;
             held.tell(Event::Paused { at });
             self.commands.extend(held.running().map(command::Kind::Pause));
         }

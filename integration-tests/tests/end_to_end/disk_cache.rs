@@ -58,3 +58,18 @@ fn the_folder_stays_under_its_cap_and_keeps_the_newest() {
     }
     assert_eq!([5, 0].map(reused), [99, 0]);
 }
+
+#[test]
+fn pages_that_only_memory_still_has_are_written_again() {
+    let sandbox = Sandbox::with(&tiny());
+    let server = sandbox.serve("-kv-cache cache");
+    let request = greedy(ids(0, 100), 1);
+    server.generate(&request);
+    wait_for(|| entries(&sandbox).len(), |saved| *saved == 4);
+    entries(&sandbox).into_iter().for_each(|path| fs::remove_file(path).unwrap());
+    let ask_again = || {
+        server.generate(&request);
+        entries(&sandbox).len()
+    };
+    wait_for(ask_again, |saved| *saved == 4);
+}

@@ -6,6 +6,8 @@ mod space;
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, SystemTime};
@@ -27,6 +29,7 @@ enum Job {
 pub struct DiskCache {
     entries: Entries,
     buffer: Vec<u8>,
+    loss: Arc<AtomicBool>,
     writer: Option<(SyncSender<Job>, JoinHandle<()>)>,
 }
 
@@ -43,11 +46,12 @@ impl DiskCache {
     pub fn open(root: &Path, cap: u64, arithmetic_id: &str, page_bytes: usize) -> io::Result<Self> {
         let (space, entries) = (Space::open(root, cap)?, Entries::new(root, arithmetic_id));
         let (jobs, queue) = mpsc::sync_channel(backlog_pages(page_bytes));
-        let written = entries.clone();
+        let loss = Arc::new(AtomicBool::new(false));
+        let (written, found_loss) = (entries.clone(), loss.clone());
         let thread = thread::Builder::new()
             .name("kv-writer".into())
-            .spawn(move || write_behind(&space, &written, page_bytes, queue))?;
-        Ok(Self { entries, buffer: Vec::new(), writer: Some((jobs, thread)) })
+            .spawn(move || write_behind(&space, &written, page_bytes, &found_loss, queue))?;
+        Ok(Self { entries, buffer: Vec::new(), loss, writer: Some((jobs, thread)) })
     }
 
     /// Fills the last page that `tokens` reach into, if that covers more than their first `have`.
@@ -76,18 +80,28 @@ impl DiskCache {
         })
     }
 
-    pub fn write(&self, tokens: &[u32], page: &[u8]) {
-        self.send(Job::Write { tokens: tokens.to_vec(), file: self.entries.encode(tokens, page) });
+    /// False if the backlog is full, and the page was dropped.
+    pub fn write(&self, tokens: &[u32], page: &[u8]) -> bool {
+        self.send(Job::Write { tokens: tokens.to_vec(), file: self.entries.encode(tokens, page) })
+    }
+
+    pub fn has(&self, tokens: &[u32]) -> bool {
+        self.entries.path(tokens).exists()
+    }
+
+    /// Whether a page in use was dropped, or found missing, since this was last asked.
+    pub fn take_loss(&self) -> bool {
+        self.loss.swap(false, Relaxed)
     }
 
     pub fn refresh(&self, tokens: &[u32]) {
         self.send(Job::Refresh { tokens: tokens.to_vec() });
     }
 
-    fn send(&self, job: Job) {
-        if let Some((jobs, _)) = &self.writer {
-            let _ = jobs.try_send(job);
-        }
+    fn send(&self, job: Job) -> bool {
+        let sent = self.writer.as_ref().is_some_and(|(jobs, _)| jobs.try_send(job).is_ok());
+        self.loss.fetch_or(!sent, Relaxed);
+        sent
     }
 }
 
@@ -100,7 +114,7 @@ impl Drop for DiskCache {
     }
 }
 
-fn write_behind(space: &Space, entries: &Entries, page_bytes: usize, jobs: Receiver<Job>) {
+fn write_behind(space: &Space, entries: &Entries, page_bytes: usize, loss: &AtomicBool, jobs: Receiver<Job>) {
     let mut failing = false;
     let mut note = |result: io::Result<()>| {
         if let (Err(error), false) = (&result, failing) {
@@ -127,8 +141,10 @@ fn write_behind(space: &Space, entries: &Entries, page_bytes: usize, jobs: Recei
                 let now = SystemTime::now();
                 for page in 0..tokens.len().div_ceil(PAGE_TOKENS) {
                     let path = entries.path(&tokens[..tokens.len().min((page + 1) * PAGE_TOKENS)]);
-                    let _ = File::open(path)
-                        .and_then(|file| file.set_modified(now - Duration::from_micros(page as u64)));
+                    match File::open(path) {
+                        Ok(file) => _ = file.set_modified(now - Duration::from_micros(page as u64)),
+                        Err(_) => loss.store(true, Relaxed),
+                    }
                 }
             }
         }

@@ -25,8 +25,12 @@ impl Space {
     pub fn open(root: &Path, cap: u64) -> io::Result<Self> {
         // Entries reveal their prompts.
         DirBuilder::new().recursive(true).mode(0o700).create(root)?;
-        let usage =
-            File::options().read(true).write(true).create(true).truncate(false).open(root.join("usage"))?;
+        let usage = File::options()
+            .read(true)
+            .write(true)
+            .create(true)
+            .truncate(false)
+            .open(root.join("jitllm-kv.usage"))?;
         Ok(Self { root: root.to_owned(), cap, usage })
     }
 
@@ -51,7 +55,7 @@ impl Space {
             self.set_used(used + needed)?;
             DirBuilder::new().recursive(true).mode(0o700).create(path.parent().unwrap_or(&self.root))?;
             // No sync: an entry that a crash tears fails its checksum.
-            let draft = self.root.join("draft");
+            let draft = self.root.join("jitllm-kv.draft");
             fs::write(&draft, contents)
                 .and_then(|()| fs::rename(&draft, path))
                 .inspect_err(|_| _ = fs::remove_file(&draft))

@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use jitllm_container::ModelFile;
 use jitllm_cpu::KERNEL_VERSION;
@@ -68,6 +68,12 @@ impl Engine {
             Some(bytes) => bytes.min(spare_bytes + page_bytes as u64) as usize / page_bytes,
             None => default_pool_pages(spare_bytes, page_bytes, context),
         };
+        if load.kv_bytes.is_some_and(|bytes| bytes as usize / page_bytes > most_pages) {
+            tracing::warn!(
+                "-host-mem leaves {} for KV, so that is the limit in spite of -kv-mem",
+                size(spare_bytes)
+            );
+        }
         let mut model = Model::new(&file, frames, capacity)?;
         let mut memory = Mapping::anonymous(most_pages * page_bytes)
             .map_err(|e| Error::System("cannot map the KV pool", e))?;
@@ -109,7 +115,7 @@ impl Engine {
             cpu_tier: model.cpu().name().into(),
             width: width as u32,
         };
-        let store = KvStore { memory, page_bytes, disk, read_until: Instant::now() };
+        let store = KvStore { memory, page_bytes, disk, read_time_left: Duration::ZERO };
         let samplers = (0..threads).map(|_| Default::default()).collect();
         let vocab_size = spec.vocab_size;
         Ok((

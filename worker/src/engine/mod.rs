@@ -63,8 +63,7 @@ impl Engine {
                 }
             }
             self.grow_pool()?;
-            self.store.read_until =
-                Instant::now() + Duration::from_secs_f64(self.pace.decode_step_seconds().max(0.002));
+            self.store.read_time_left = Duration::from_secs_f64(self.pace.decode_step_seconds().max(0.002));
             let plan =
                 self.scheduler.schedule(&mut self.store, |decode_work| self.pace.allowance(decode_work));
             // Starts are reported before the step, since they end the time in the queue.

@@ -8,7 +8,7 @@ use super::{Restored, Scheduler, Sequence, Store};
 
 /// Smaller requests may pass one that does not fit this often. Then room is kept for it.
 const MOST_OVERTAKES: usize = 16;
-/// Bounds the cache lookups of a step while the pool is full.
+/// Bounds the cache lookups of a step while the pool is full. Past it, only those that need no cache get in.
 const MOST_MISFITS: usize = 8;
 /// Waiting a step for another sequence's work pays when it saves this many tokens.
 const WORTH_WAITING: usize = 16;
@@ -42,8 +42,13 @@ impl Scheduler {
             self.waiting.values().filter(|sequence| !sequence.paused).map(Sequence::rank).collect();
         for rank in ranks {
             let blocked = misfits.iter().any(|rank| self.waiting[rank].overtaken >= MOST_OVERTAKES);
-            if room == 0 || blocked || misfits.len() == MOST_MISFITS {
+            if room == 0 || blocked {
                 break;
+            }
+            let fits_uncached =
+                self.waiting[&rank].pages_needed() + self.running.len() <= self.pages.available();
+            if misfits.len() >= MOST_MISFITS && !fits_uncached {
+                continue;
             }
             let Some(mut sequence) = self.waiting.remove(&rank) else { continue };
             if sequence.pages_needed() > self.pages.total() {

@@ -37,8 +37,8 @@ pub trait Store {
     fn restore(&mut self, page: u32, tokens: &[u32], have: usize) -> Restored;
     /// Offers `page`, which stands for the end of `tokens`.
     fn save(&mut self, page: u32, tokens: &[u32]);
-    /// Notes that all pages of `tokens` were of use.
-    fn refresh(&mut self, tokens: &[u32]);
+    /// Notes that the pages of `tokens` were of use.
+    fn refresh(&mut self, pages: &[u32], tokens: &[u32]);
 }
 
 pub enum Restored {
@@ -87,15 +87,23 @@ impl Scheduler {
     pub fn cancel(&mut self, id: u64, store: &mut impl Store) {
         match self.running.iter().position(|sequence| sequence.id == id) {
             Some(index) => _ = self.retire(index, store),
-            None => self.waiting.retain(|_, sequence| sequence.id != id),
+            None => _ = self.waiting_rank(id).map(|rank| self.waiting.remove(&rank)),
         }
     }
 
     pub fn set_paused(&mut self, id: u64, paused: bool) {
-        if let Some(sequence) = self.running.iter_mut().chain(self.waiting.values_mut()).find(|s| s.id == id)
+        let waiting = self.waiting_rank(id).and_then(|rank| self.waiting.get_mut(&rank));
+        if let Some(sequence) = waiting.or_else(|| self.running.iter_mut().find(|sequence| sequence.id == id))
         {
             sequence.paused = paused;
         }
+    }
+
+    /// Tries each priority in use, which are few, so that cancelling a whole queue is not quadratic.
+    fn waiting_rank(&self, id: u64) -> Option<Rank> {
+        let next_priority = |last: &i32| Some(self.waiting.range((last.checked_add(1)?, 0)..).next()?.0.0);
+        let priorities = std::iter::successors(self.waiting.keys().next().map(|rank| rank.0), next_priority);
+        priorities.map(|priority| (priority, id)).find(|rank| self.waiting.contains_key(rank))
     }
 
     pub fn has_work(&self) -> bool {
@@ -258,7 +266,7 @@ impl Scheduler {
             if !computed.len().is_multiple_of(PAGE_TOKENS) {
                 store.save(sequence.pages[computed.len() / PAGE_TOKENS], computed);
             }
-            store.refresh(computed);
+            store.refresh(&sequence.pages, computed);
         }
         self.pages.release(&std::mem::take(&mut sequence.pages));
         sequence

@@ -51,7 +51,7 @@ impl Store for FakeStore {
         }
     }
 
-    fn refresh(&mut self, _: &[u32]) {}
+    fn refresh(&mut self, _: &[u32], _: &[u32]) {}
 }
 
 struct World {
@@ -258,6 +258,17 @@ fn a_large_request_is_not_kept_from_the_pool_by_small_ones() {
         world.step();
     }
     assert!(world.answered.iter().position(|id| *id == large).is_some_and(|place| place > 1));
+}
+
+#[test]
+fn many_requests_that_do_not_fit_hold_up_no_small_one() {
+    let mut world = World::new(10, 64, 512, false);
+    world.submit(prompt(1, 100, 0, 0), 100, 0);
+    world.step();
+    (2..20).for_each(|family| _ = world.submit(prompt(family, 280, 0, 0), 1, 0));
+    let small = world.submit(prompt(20, 5, 0, 0), 1, 0);
+    (0..3).for_each(|_| world.step());
+    assert!(world.answered.contains(&small));
 }
 
 #[test]

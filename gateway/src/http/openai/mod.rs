@@ -1,5 +1,6 @@
 //! OpenAI's completions and chat completions.
 
+mod logprobs;
 mod messages;
 mod parse;
 mod reply;
@@ -7,11 +8,11 @@ mod reply;
 use std::convert::Infallible;
 use std::sync::Arc;
 
+use axum::Extension;
 use axum::body::Body;
 use axum::extract::State;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
-use axum::{Extension, Json};
 use reply::{Reply, Shape};
 
 use super::fields::Fields;
@@ -44,7 +45,7 @@ async fn answer(
     let choices = request.choices as usize;
     let reply = Reply::new(Generation::start(&server.registry, arrival, request).await?, shape, choices);
     if !shape.stream {
-        return Ok(Json(reply.whole().await?).into_response());
+        return Ok(([(header::CONTENT_TYPE, "application/json")], reply.whole().await?).into_response());
     }
     // The body pulls the tokens, so a client that leaves drops the ticket, and one that stalls fills its backlog.
     let events = futures_util::stream::unfold(reply, async |mut reply| {

@@ -1,10 +1,12 @@
 //! A generation as OpenAI's replies and stream chunks.
 
-use std::fmt::Write;
+use std::ops::Range;
 
 use jitllm_proto::worker::Token;
-use serde_json::{Map, Value, json};
+use serde::Serialize;
+use serde_json::{Value, json};
 
+use super::logprobs::Logprobs;
 use crate::{ApiError, Generation};
 
 /// What the client asked to be told, and how.
@@ -26,6 +28,26 @@ struct Choice {
     characters: usize,
     finish: Option<&'static str>,
     has_sent: bool,
+}
+
+#[derive(Serialize)]
+struct Envelope<'a> {
+    id: &'a str,
+    object: &'static str,
+    created: i64,
+    model: &'a str,
+    choices: Vec<WrittenChoice<'a>>,
+    #[serde(flatten)]
+    summary: Value,
+}
+
+#[derive(Serialize)]
+struct WrittenChoice<'a> {
+    index: usize,
+    #[serde(flatten)]
+    output: Value,
+    logprobs: Option<Logprobs<'a>>,
+    finish_reason: Option<&'static str>,
 }
 
 pub struct Reply {
@@ -61,64 +83,73 @@ impl Reply {
         Ok(Some(delta.choice))
     }
 
-    pub async fn whole(mut self) -> Result<Value, ApiError> {
+    pub async fn whole(mut self) -> Result<String, ApiError> {
         while self.pull().await?.is_some() {}
-        let choices = (0..self.choices.len()).map(|index| self.take_choice(index)).collect();
-        let mut reply = self.envelope(choices);
-        reply["usage"] = self.usage();
-        reply["jitllm"] = json!(self.generation.timings());
-        Ok(reply)
+        // A large reply takes long to write out, and streams must go on meanwhile.
+        let write = move || {
+            let summary = json!({"usage": self.usage(), "jitllm": self.generation.timings()});
+            self.write(0..self.choices.len(), summary)
+        };
+        tokio::task::spawn_blocking(write).await.map_err(|error| ApiError::engine(error.to_string()))
     }
 
     /// The next server-sent events, or `None` at the end.
     pub async fn next_events(&mut self) -> Option<String> {
-        let mut events = String::new();
-        while events.is_empty() && !self.closed {
-            let mut send = |data: &dyn std::fmt::Display| _ = write!(events, "data: {data}\n\n");
+        let event = |data: String| format!("data: {data}\n\n");
+        while !self.closed {
             match self.pull().await {
                 Ok(Some(index)) => {
-                    let Choice { text, tokens, finish, .. } = &self.choices[index];
-                    if text.is_empty() && tokens.is_empty() && finish.is_none() {
-                        continue;
+                    if let Some(chunk) = self.take_chunk(index) {
+                        return Some(event(chunk));
                     }
-                    let (ends, choice) = (finish.is_some(), self.take_choice(index));
-                    let mut chunk = self.envelope(vec![choice]);
-                    if self.shape.include_usage {
-                        chunk["usage"] = Value::Null;
-                    }
-                    if ends {
-                        chunk["jitllm"] = json!(self.generation.timings());
-                    }
-                    send(&chunk.to_string());
                 }
                 Ok(None) => {
-                    if self.shape.include_usage {
-                        let mut chunk = self.envelope(Vec::new());
-                        chunk["usage"] = self.usage();
-                        send(&chunk);
-                    }
-                    send(&"[DONE]");
                     self.closed = true;
+                    let usage =
+                        self.shape.include_usage.then(|| self.write(0..0, json!({"usage": self.usage()})));
+                    return Some(usage.into_iter().chain(["[DONE]".into()]).map(event).collect());
                 }
                 Err(error) => {
-                    send(&error.body());
                     self.closed = true;
+                    return Some(event(error.body().to_string()));
                 }
             }
         }
-        (!events.is_empty()).then_some(events)
+        None
     }
 
-    fn envelope(&self, choices: Vec<Value>) -> Value {
+    /// What a choice has to send, if anything.
+    fn take_chunk(&mut self, index: usize) -> Option<String> {
+        let Choice { text, tokens, finish, .. } = &self.choices[index];
+        if text.is_empty() && tokens.is_empty() && finish.is_none() {
+            return None;
+        }
+        let mut summary = json!({});
+        if self.shape.include_usage {
+            summary["usage"] = Value::Null;
+        }
+        if finish.is_some() {
+            summary["jitllm"] = json!(self.generation.timings());
+        }
+        let chunk = self.write(index..index + 1, summary);
+        let choice = &mut self.choices[index];
+        choice.text.clear();
+        choice.tokens.clear();
+        choice.has_sent = true;
+        Some(chunk)
+    }
+
+    /// A reply or a chunk, with these choices and then the fields of `summary`.
+    fn write(&self, choices: Range<usize>, summary: Value) -> String {
         let object = match self.shape {
             Shape { chat: false, .. } => "text_completion",
             Shape { stream: false, .. } => "chat.completion",
             Shape { stream: true, .. } => "chat.completion.chunk",
         };
         let (created, model) = (self.generation.arrival.time.as_second(), &self.generation.loaded.model.id);
-        let mut envelope = json!({"id": self.id, "object": object, "created": created, "model": model});
-        envelope["choices"] = choices.into();
-        envelope
+        let choices = choices.map(|index| self.describe(index)).collect();
+        let envelope = Envelope { id: &self.id, object, created, model, choices, summary };
+        serde_json::to_string(&envelope).expect("all keys are strings")
     }
 
     fn usage(&self) -> Value {
@@ -131,71 +162,22 @@ impl Reply {
         })
     }
 
-    fn take_choice(&mut self, index: usize) -> Value {
-        let choice = &mut self.choices[index];
-        let (text, tokens) = (std::mem::take(&mut choice.text), std::mem::take(&mut choice.tokens));
-        let (first, finish) = (!std::mem::replace(&mut choice.has_sent, true), choice.finish);
-        let mut value = json!({"index": index});
-        match self.shape {
-            Shape { chat: false, .. } => value["text"] = text.into(),
-            Shape { stream: false, .. } => value["message"] = json!({"role": "assistant", "content": text}),
-            _ if first => value["delta"] = json!({"role": "assistant", "content": text}),
-            _ => value["delta"] = json!({"content": text}),
-        }
-        value["logprobs"] = match self.shape {
-            Shape { logprobs: false, .. } => Value::Null,
-            Shape { chat: true, .. } => self.chat_logprobs(&tokens),
-            Shape { chat: false, .. } => self.completion_logprobs(&tokens),
+    fn describe(&self, index: usize) -> WrittenChoice<'_> {
+        let Choice { text, tokens, finish, has_sent, .. } = &self.choices[index];
+        let mut output = match self.shape {
+            Shape { chat: false, .. } => json!({"text": text}),
+            Shape { stream: false, .. } => json!({"message": {"role": "assistant", "content": text}}),
+            _ if *has_sent => json!({"delta": {"content": text}}),
+            _ => json!({"delta": {"role": "assistant", "content": text}}),
         };
-        value["finish_reason"] = finish.into();
         if self.shape.token_ids {
-            value["token_ids"] = tokens.iter().map(|(token, _)| token.id).collect();
-            if first {
-                value["prompt_token_ids"] = json!(self.generation.prompt);
+            output["token_ids"] = tokens.iter().map(|(token, _)| token.id).collect();
+            if !has_sent {
+                output["prompt_token_ids"] = json!(self.generation.prompt);
             }
         }
-        value
-    }
-
-    fn bytes(&self, id: u32) -> &[u8] {
-        self.generation.loaded.model.tokenizer.token_bytes(id)
-    }
-
-    /// Part of a character is spelt out, as OpenAI does, so that different tokens keep different names.
-    fn name(&self, id: u32) -> String {
-        let escaped =
-            |_| self.bytes(id).iter().fold("bytes:".to_owned(), |name, byte| format!("{name}\\x{byte:02x}"));
-        str::from_utf8(self.bytes(id)).map_or_else(escaped, str::to_owned)
-    }
-
-    fn chat_logprobs(&self, tokens: &[(Token, usize)]) -> Value {
-        let entry =
-            |id, logprob: f32| json!({"token": self.name(id), "logprob": logprob, "bytes": self.bytes(id)});
-        let content = tokens.iter().map(|(token, _)| {
-            let mut chosen = entry(token.id, token.logprob);
-            chosen["top_logprobs"] =
-                token.alternatives.iter().map(|other| entry(other.id, other.logprob)).collect();
-            chosen
-        });
-        json!({"content": content.collect::<Value>(), "refusal": null})
-    }
-
-    fn completion_logprobs(&self, tokens: &[(Token, usize)]) -> Value {
-        let top = |token: &Token| {
-            let mut top = Map::new();
-            // Where a byte token and a word piece read alike, the likelier one stands for both.
-            for (id, logprob) in
-                token.alternatives.iter().map(|a| (a.id, a.logprob)).chain([(token.id, token.logprob)])
-            {
-                top.entry(self.name(id)).or_insert(logprob.into());
-            }
-            top
-        };
-        json!({
-            "tokens": tokens.iter().map(|(token, _)| self.name(token.id)).collect::<Value>(),
-            "token_logprobs": tokens.iter().map(|(token, _)| token.logprob).collect::<Value>(),
-            "top_logprobs": tokens.iter().map(|(token, _)| top(token)).collect::<Value>(),
-            "text_offset": tokens.iter().map(|(_, offset)| *offset).collect::<Value>(),
-        })
+        let tokenizer = &self.generation.loaded.model.tokenizer;
+        let logprobs = self.shape.logprobs.then_some(Logprobs { tokenizer, tokens, chat: self.shape.chat });
+        WrittenChoice { index, output, logprobs, finish_reason: *finish }
     }
 }
