@@ -22,7 +22,7 @@ OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 def run(*command: object) -> str:
     try:
         done = subprocess.run(
-            [str(word) for word in command], capture_output=True, text=True, errors="replace"
+            [str(word) for word in command], check=False, capture_output=True, text=True, errors="replace"
         )
     except OSError as error:
         sys.exit(f"cannot run {command[0]}: {error.strerror}; check the path")
