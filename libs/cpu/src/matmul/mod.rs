@@ -6,6 +6,7 @@ mod quant;
 mod read_ahead;
 #[cfg(target_arch = "x86_64")]
 mod tiled;
+mod unpacked;
 
 use std::marker::PhantomData;
 use std::ops::Range;
@@ -17,6 +18,7 @@ use jitllm_container::layout::{RUN_LEN, panel_bytes};
 use jitllm_sys::pool::Pool;
 use quant::{Of, QuantTile};
 use read_ahead::ReadAhead;
+use unpacked::Unpacking;
 
 use crate::simd::{Block, Kernel, SharedOutput, Simd, with_const};
 use crate::{Cpu, LANES, Rows};
@@ -125,6 +127,15 @@ impl Kernel for Sweep<'_> {
 
     #[inline(always)]
     fn run<S: Simd>(mut self, s: S) {
+        if unpacked::pays::<S>(self.tokens.len()) {
+            match self.ty {
+                Q4_0 => return s.enter(Unpacking::<{ Q4_0 as u8 }>(self)),
+                Q5_0 => return s.enter(Unpacking::<{ Q5_0 as u8 }>(self)),
+                Q4_K => return s.enter(Unpacking::<{ Q4_K as u8 }>(self)),
+                Q6_K => return s.enter(Unpacking::<{ Q6_K as u8 }>(self)),
+                F32 | F16 | BF16 | Q8_0 => {}
+            }
+        }
         let cols = self.input.cols();
         let (most, steps) = if self.ty.is_quantised() {
             (S::QUANT_TOKENS, cols.div_ceil(2 * RUN_LEN) * 2)

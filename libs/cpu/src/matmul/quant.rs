@@ -7,6 +7,7 @@ use jitllm_container::layout::{GroupShape, LINE_BYTES};
 
 use super::Tile;
 use super::input::Run;
+use crate::LANES;
 use crate::simd::{Column, Kernel, MAGIC, Simd};
 
 /// A weight type known at compile time.
@@ -121,21 +122,39 @@ impl<Q: Quant, const T: usize> Kernel for QuantTile<'_, '_, Q, T> {
                 let x = Column::new(&rows[index * Q::SHAPE.runs + within..], stride);
                 let factors =
                     if Q::SHAPE.runs > 2 { scales[within] } else { factors::<S, Q>(s, group, within) };
-                if matches!(Q::TYPE, Q6_K) {
-                    let low = dots::<S, Q, T, 4>(s, run, &x, [0, 1, 2, 3]);
-                    add_scaled::<S, Q, T>(s, &mut sums, low, &x, factors, 0);
-                    let high = dots::<S, Q, T, 4>(s, run, &x, [4, 5, 6, 7]);
-                    add_scaled::<S, Q, T>(s, &mut sums, high, &x, factors, 1);
-                } else {
-                    // Both nibbles of a line are used while it is at hand.
-                    let dots = dots::<S, Q, T, 8>(s, run, &x, [0, 4, 1, 5, 2, 6, 3, 7]);
-                    add_scaled::<S, Q, T>(s, &mut sums, dots, &x, factors, 0);
-                }
+                add_run::<S, Q, Q, T>(
+                    s,
+                    &mut sums,
+                    run,
+                    &x,
+                    &[s.to_array(factors[0]), s.to_array(factors[1])],
+                );
             }
         }
         for (t, sum) in sums.into_iter().enumerate() {
             *out.at(out_row + t, out_vector) = s.to_array(sum);
         }
+    }
+}
+
+/// Adds one run of `Q`, whose codes are packed as those of `Packing`, to each token's sums.
+#[inline(always)]
+pub(super) fn add_run<S: Simd, Q: Quant, Packing: Quant, const T: usize>(
+    s: S,
+    sums: &mut [S::F; T],
+    run: &[u8],
+    x: &Column<Run, T>,
+    factors: &[[f32; LANES]; 2],
+) {
+    if matches!(Q::TYPE, Q6_K) {
+        let low = dots::<S, Q, Packing, T, 4>(s, run, x, [0, 1, 2, 3]);
+        add_scaled::<S, Q, T>(s, sums, low, x, factors, 0);
+        let high = dots::<S, Q, Packing, T, 4>(s, run, x, [4, 5, 6, 7]);
+        add_scaled::<S, Q, T>(s, sums, high, x, factors, 1);
+    } else {
+        // Both nibbles of a line are used while it is at hand.
+        let dots = dots::<S, Q, Packing, T, 8>(s, run, x, [0, 4, 1, 5, 2, 6, 3, 7]);
+        add_scaled::<S, Q, T>(s, sums, dots, x, factors, 0);
     }
 }
 
@@ -153,7 +172,7 @@ fn start<Q: Quant>(x: &Run, half: usize) -> i32 {
 
 /// For each token, the exact sum of products over the given quads.
 #[inline(always)]
-fn dots<S: Simd, Q: Quant, const T: usize, const N: usize>(
+fn dots<S: Simd, Q: Quant, Packing: Quant, const T: usize, const N: usize>(
     s: S,
     run: &[u8],
     x: &Column<Run, T>,
@@ -167,7 +186,7 @@ fn dots<S: Simd, Q: Quant, const T: usize, const N: usize>(
     macro_rules! each_quad {
         ($($i:literal)*) => {$(
             if let Some(&quad) = quads.get($i) {
-                let codes = codes::<S, Q>(s, run, quad);
+                let codes = codes::<S, Packing>(s, run, quad);
                 for (t, dot) in dots.iter_mut().enumerate() {
                     *dot = s.dot(*dot, codes, x.get(t).quads[quad]);
                     if Q::QUADS_PER_CARRY < 8 && usize::is_multiple_of($i + 1, Q::QUADS_PER_CARRY) {
@@ -187,9 +206,10 @@ fn add_scaled<S: Simd, Q: Quant, const T: usize>(
     sums: &mut [S::F; T],
     dots: [S::Dot; T],
     x: &Column<Run, T>,
-    factors: [S::F; 2],
+    factors: &[[f32; LANES]; 2],
     half: usize,
 ) {
+    let factors = [s.load(&factors[0]), s.load(&factors[1])];
     // A scale has at most 19 significant bits, so this product is exact and cancels MAGIC exactly.
     let cancel = s.mul(factors[half], s.splat(-MAGIC));
     for (t, sum) in sums.iter_mut().enumerate() {

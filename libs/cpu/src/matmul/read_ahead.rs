@@ -22,7 +22,6 @@ impl ReadAhead {
     }
 
     /// For work that moves through a panel only once, in `steps` steps, however many passes they make.
-    #[cfg(target_arch = "x86_64")]
     pub fn evenly(panel: &[u8], steps: usize, lead: usize) -> Self {
         Self { next: panel.as_ptr().wrapping_add(lead + DISTANCE), step_bytes: panel.len().div_ceil(steps) }
     }

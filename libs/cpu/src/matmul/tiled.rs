@@ -2,27 +2,15 @@
 //! those of [`super::quant`], so a token's bits do not depend on which of the two it meets.
 
 use jitllm_container::WeightType::{Q4_0, Q4_K, Q5_0, Q6_K, Q8_0};
-use jitllm_container::layout::{RUN_LEN, panel_bytes};
 
 use super::Sweep;
 use super::input::Run;
-use super::quant::{Of, Quant, codes, group_factors};
-use super::read_ahead::ReadAhead;
-use crate::LANES;
-use crate::simd::{Aligned, Amx, Block, Column, Kernel, Simd, Tiles, with_const};
+use super::quant::{Of, Quant};
+use super::unpacked::{Operands, Pass, drive};
+use crate::simd::{Aligned, Amx, Column, Kernel, Simd, Tiles, with_const};
 
 /// With fewer tokens, unpacking for the tiles costs more than they save.
 pub(super) const LEAST_TOKENS: usize = 7;
-/// Runs that are unpacked at once, few enough to stay in the first-level cache.
-const STRETCH: usize = 16;
-
-/// One run of sixteen rows as signed bytes, with its factors.
-#[derive(Clone, Copy)]
-#[repr(C, align(64))]
-struct Unpacked {
-    quads: [[u8; 64]; 8],
-    factors: [[f32; LANES]; 2],
-}
 
 pub(super) fn sweep(amx: Amx, sweep: Sweep) {
     let passes = sweep.tokens.len().div_ceil(16);
@@ -48,158 +36,80 @@ impl<const TYPE: u8, const T: usize, const QUADS: usize> Kernel for Tiled<'_, TY
 
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
-        let Self(amx, Sweep { ty, panels, input, tokens, mut out }) = self;
-        let mut tiles = Tiles::<T, QUADS>::configure(amx);
-        let mut unpacked = [Unpacked { quads: [[0; 64]; 8], factors: [[0.0; LANES]; 2] }; STRETCH];
-        let mut dots = Aligned([[[0; 64]; T]; 2]);
-        let (runs, passes) = (input.cols().div_ceil(2 * RUN_LEN) * 2, tokens.len().div_ceil(T));
-        for (out_vector, panel) in panels.chunks_exact(panel_bytes(ty, input.cols())).enumerate() {
-            let mut ahead = ReadAhead::evenly(panel, runs * (passes + 1), STRETCH * panel.len() / runs);
-            for first_run in (0..runs).step_by(STRETCH) {
-                let unpacked = &mut unpacked[..STRETCH.min(runs - first_run)];
-                let shape = Of::<TYPE>::SHAPE;
-                let groups = panel[first_run / shape.runs * shape.bytes()..].chunks_exact(shape.bytes());
-                for (group, unpacked) in groups.zip(unpacked.chunks_exact_mut(shape.runs)) {
-                    unpack::<S, Of<TYPE>>(s, group, unpacked, &mut ahead);
-                }
-                for row in (0..tokens.len()).step_by(T) {
-                    // A last pass reads rows past its tokens, and drops their results.
-                    let (x, stride) = input.runs_from(tokens.start + row, T);
-                    let place =
-                        Place { out: &mut out, row, rows: T.min(tokens.len() - row), vector: out_vector };
-                    let sums = if first_run == 0 { [s.splat(0.0); T] } else { place.load(s) };
-                    let pass =
-                        Pass { x: &x[first_run..], stride, unpacked, ahead: &mut ahead, dots: &mut dots.0 };
-                    let sums = pass.run::<S, Of<TYPE>, QUADS>(s, &mut tiles, sums);
-                    Place { out: &mut out, row, rows: T.min(tokens.len() - row), vector: out_vector }
-                        .store(s, sums);
-                }
-            }
-        }
+        let pass = OnTiles::<T, QUADS> { tiles: Tiles::configure(self.0), dots: Aligned([[[0; 64]; T]; 2]) };
+        drive::<S, Of<TYPE>, T, _>(s, self.1, pass);
     }
 }
 
-#[inline(always)]
-fn unpack<S: Simd, Q: Quant>(s: S, group: &[u8], out: &mut [Unpacked], ahead: &mut ReadAhead) {
-    let offset: u32 = match Q::TYPE {
-        Q8_0 => 128,
-        Q4_0 => 8,
-        Q5_0 => 16,
-        Q6_K => 32,
-        _ => 0,
-    };
-    for (run, out) in Q::runs(group).zip(out.iter_mut()) {
-        ahead.advance(Q::RUN_SHARE);
-        for quad in 0..8 {
-            let mut codes = codes::<S, Q>(s, run, quad);
-            if offset > 0 {
-                // Raising the offset to 128 carries into no other byte, and flipping the top bit removes it.
-                codes = s.add_int(codes, s.splat_int(((128 - offset) * 0x0101_0101) as i32));
-                codes = s.xor(codes, s.splat_int(0x8080_8080u32 as i32));
-            }
-            out.quads[quad] = s.to_line(codes);
-        }
-    }
-    for ([first, second], out) in group_factors::<S, Q>(s, group).into_iter().zip(out) {
-        out.factors[0] = s.to_array(first);
-        if matches!(Q::TYPE, Q4_K | Q6_K) {
-            out.factors[1] = s.to_array(second);
-        }
-    }
+struct OnTiles<const T: usize, const QUADS: usize> {
+    tiles: Tiles<T, QUADS>,
+    /// The sums of each slot, on their way to vector registers.
+    dots: Aligned<[[[u8; 64]; T]; 2]>,
 }
 
-/// Where a pass's sums wait between stretches, and end up.
-struct Place<'a, 'b> {
-    out: &'a mut Block<'b>,
-    row: usize,
-    rows: usize,
-    vector: usize,
-}
+impl<const T: usize, const QUADS: usize> Pass<T> for OnTiles<T, QUADS> {
+    const SIGNED: bool = true;
 
-impl Place<'_, '_> {
-    #[inline(always)]
-    fn load<S: Simd, const T: usize>(self, s: S) -> [S::F; T] {
-        let mut sums = [s.splat(0.0); T];
-        for (t, sum) in sums.iter_mut().enumerate() {
-            *sum = s.load(self.out.at(self.row + t.min(self.rows - 1), self.vector));
-        }
-        sums
-    }
-
-    #[inline(always)]
-    fn store<S: Simd, const T: usize>(self, s: S, sums: [S::F; T]) {
-        for (t, sum) in sums.into_iter().enumerate() {
-            if t < self.rows {
-                *self.out.at(self.row + t, self.vector) = s.to_array(sum);
-            }
-        }
-    }
-}
-
-/// `T` tokens times one unpacked stretch.
-struct Pass<'a, const T: usize> {
-    x: &'a [Run],
-    stride: usize,
-    unpacked: &'a [Unpacked],
-    ahead: &'a mut ReadAhead,
-    dots: &'a mut [[[u8; 64]; T]; 2],
-}
-
-impl<const T: usize> Pass<'_, T> {
     /// While one step's sums are scaled, the next one's are stored, and those after it are multiplied.
     #[inline(always)]
-    fn run<S: Simd, Q: Quant, const QUADS: usize>(
-        self,
-        s: S,
-        tiles: &mut Tiles<T, QUADS>,
-        mut sums: [S::F; T],
-    ) -> [S::F; T] {
-        let steps = self.unpacked.len() * 8 / QUADS;
-        self.multiply::<0, QUADS>(tiles, 0);
-        self.multiply::<1, QUADS>(tiles, 1);
-        tiles.store::<0>(&mut self.dots[0]);
+    fn add<S: Simd, Q: Quant>(&mut self, s: S, mut sums: [S::F; T], operands: Operands) -> [S::F; T] {
+        let steps = operands.weights.len() * 8 / QUADS;
+        self.multiply::<0>(&operands, 0);
+        self.multiply::<1>(&operands, 1);
+        self.tiles.store::<0>(&mut self.dots.0[0]);
         for step in (0..steps).step_by(2) {
             let more = step + 2 < steps;
-            self.ahead.advance(Q::RUN_SHARE);
+            operands.ahead.advance(Q::RUN_SHARE);
             if more {
-                self.multiply::<0, QUADS>(tiles, step + 2);
+                self.multiply::<0>(&operands, step + 2);
             }
-            tiles.store::<1>(&mut self.dots[1]);
-            self.add_scaled::<S, Q, QUADS>(s, &mut sums, step, 0);
+            self.tiles.store::<1>(&mut self.dots.0[1]);
+            self.add_scaled::<S, Q, 0>(s, &mut sums, &operands, step);
             if QUADS == 8 {
-                self.ahead.advance(Q::RUN_SHARE);
+                operands.ahead.advance(Q::RUN_SHARE);
             }
             if more {
-                self.multiply::<1, QUADS>(tiles, step + 3);
-                tiles.store::<0>(&mut self.dots[0]);
+                self.multiply::<1>(&operands, step + 3);
+                self.tiles.store::<0>(&mut self.dots.0[0]);
             }
-            self.add_scaled::<S, Q, QUADS>(s, &mut sums, step + 1, 1);
+            self.add_scaled::<S, Q, 1>(s, &mut sums, &operands, step + 1);
         }
         sums
     }
+}
 
+impl<const T: usize, const QUADS: usize> OnTiles<T, QUADS> {
+    /// A step's run, and which part of it. Where runs have two parts, each slot always takes the same one.
     #[inline(always)]
-    fn multiply<const SLOT: usize, const QUADS: usize>(&self, tiles: &mut Tiles<T, QUADS>, step: usize) {
-        let (run, part) = (step * QUADS / 8, SLOT * QUADS % 8 / QUADS);
-        let activations = &bytemuck::must_cast_slice::<Run, u8>(&self.x[run..])[4 * QUADS * part..];
-        let weights = &self.unpacked[run].quads.as_chunks().0[part];
-        tiles.multiply::<SLOT>(activations, self.stride * size_of::<Run>(), weights);
+    fn locate<const SLOT: usize>(step: usize) -> (usize, usize) {
+        (step * QUADS / 8, SLOT * QUADS % 8 / QUADS)
     }
 
     #[inline(always)]
-    fn add_scaled<S: Simd, Q: Quant, const QUADS: usize>(
+    fn multiply<const SLOT: usize>(&mut self, Operands { x, stride, weights, .. }: &Operands, step: usize) {
+        let (run, part) = Self::locate::<SLOT>(step);
+        let activations = &bytemuck::must_cast_slice::<Run, u8>(&x[run..])[4 * QUADS * part..];
+        self.tiles.multiply::<SLOT>(
+            activations,
+            stride * size_of::<Run>(),
+            &weights[run].quads.as_chunks().0[part],
+        );
+    }
+
+    #[inline(always)]
+    fn add_scaled<S: Simd, Q: Quant, const SLOT: usize>(
         &self,
         s: S,
         sums: &mut [S::F; T],
+        operands: &Operands,
         step: usize,
-        slot: usize,
     ) {
-        let (run, part) = (step * QUADS / 8, slot * QUADS % 8 / QUADS);
-        let factors = &self.unpacked[run].factors;
+        let (run, part) = Self::locate::<SLOT>(step);
+        let factors = &operands.weights[run].factors;
         let (scale, minimum) = (s.load(&factors[part]), s.load(&factors[1]));
-        let x = Column::<Run, T>::new(&self.x[run..], self.stride);
+        let x = Column::<Run, T>::new(&operands.x[run..], operands.stride);
         for (t, sum) in sums.iter_mut().enumerate() {
-            let scaled = s.mul(s.to_float(s.load_line(&self.dots[slot][t])), scale);
+            let scaled = s.mul(s.to_float(s.load_line(&self.dots.0[SLOT][t])), scale);
             *sum = s.fma(scaled, s.splat(x.get(t).scale), *sum);
             if matches!(Q::TYPE, Q4_K) {
                 *sum = s.fma(minimum, s.splat(x.get(t).negated_sum), *sum);

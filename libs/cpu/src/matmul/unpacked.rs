@@ -1,0 +1,148 @@
+//! Quantised products of many tokens: a stretch of a panel is unpacked once, and all tokens pass over it.
+
+use jitllm_container::WeightType::{Q4_0, Q4_K, Q5_0, Q6_K, Q8_0};
+use jitllm_container::layout::{RUN_LEN, panel_bytes};
+
+use super::Sweep;
+use super::input::Run;
+use super::quant::{Of, Quant, add_run, codes, group_factors};
+use super::read_ahead::ReadAhead;
+use crate::LANES;
+use crate::simd::{Column, Kernel, Simd};
+
+/// Runs that are unpacked at once, few enough to stay in the first-level cache beside the activations.
+const STRETCH: usize = 16;
+
+/// One run of sixteen rows as whole bytes, with its factors.
+#[derive(Clone, Copy)]
+#[repr(C, align(64))]
+pub(super) struct Unpacked {
+    pub quads: [[u8; 64]; 8],
+    pub factors: [[f32; LANES]; 2],
+}
+
+/// `T` tokens and one unpacked stretch.
+pub(super) struct Operands<'a> {
+    /// From the first token's run for the start of the stretch. Tokens are `stride` runs apart.
+    pub x: &'a [Run],
+    pub stride: usize,
+    pub weights: &'a [Unpacked],
+    /// To be advanced once for each run.
+    pub ahead: &'a mut ReadAhead,
+}
+
+/// A way to multiply them.
+pub(super) trait Pass<const T: usize> {
+    /// Whether it wants the codes without their offset.
+    const SIGNED: bool;
+
+    fn add<S: Simd, Q: Quant>(&mut self, s: S, sums: [S::F; T], operands: Operands) -> [S::F; T];
+}
+
+#[inline(always)]
+pub(super) fn drive<S: Simd, Q: Quant, const T: usize, P: Pass<T>>(s: S, sweep: Sweep, mut pass: P) {
+    let Sweep { ty, panels, input, tokens, mut out } = sweep;
+    let mut unpacked = [Unpacked { quads: [[0; 64]; 8], factors: [[0.0; LANES]; 2] }; STRETCH];
+    let (runs, passes) = (input.cols().div_ceil(2 * RUN_LEN) * 2, tokens.len().div_ceil(T));
+    for (vector, panel) in panels.chunks_exact(panel_bytes(ty, input.cols())).enumerate() {
+        let mut ahead = ReadAhead::evenly(panel, runs * (passes + 1), STRETCH * Q::RUN_SHARE);
+        for (first_run, groups) in (0..).step_by(STRETCH).zip(panel.chunks(STRETCH * Q::RUN_SHARE)) {
+            let weights = &mut unpacked[..groups.len() / Q::RUN_SHARE];
+            for (group, out) in
+                groups.chunks_exact(Q::SHAPE.bytes()).zip(weights.chunks_exact_mut(Q::SHAPE.runs))
+            {
+                unpack::<S, Q>(s, group, P::SIGNED, out, &mut ahead);
+            }
+            for row in (0..tokens.len()).step_by(T) {
+                // A last pass reads rows past its tokens, and drops their results.
+                let (rows, (x, stride)) = (T.min(tokens.len() - row), input.runs_from(tokens.start + row, T));
+                // Between stretches, the sums wait in the output.
+                let mut sums = [s.splat(0.0); T];
+                if first_run > 0 {
+                    for (t, sum) in sums.iter_mut().enumerate() {
+                        *sum = s.load(out.at(row + t.min(rows - 1), vector));
+                    }
+                }
+                let sums = pass.add::<S, Q>(
+                    s,
+                    sums,
+                    Operands { x: &x[first_run..], stride, weights, ahead: &mut ahead },
+                );
+                for (t, sum) in sums.into_iter().enumerate() {
+                    if t < rows {
+                        *out.at(row + t, vector) = s.to_array(sum);
+                    }
+                }
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn unpack<S: Simd, Q: Quant>(s: S, group: &[u8], signed: bool, out: &mut [Unpacked], ahead: &mut ReadAhead) {
+    let offset: u32 = match Q::TYPE {
+        Q8_0 => 128,
+        Q4_0 => 8,
+        Q5_0 => 16,
+        Q6_K => 32,
+        _ => 0,
+    };
+    for (run, out) in Q::runs(group).zip(out.iter_mut()) {
+        ahead.advance(Q::RUN_SHARE);
+        for quad in 0..8 {
+            let mut codes = codes::<S, Q>(s, run, quad);
+            if signed && offset > 0 {
+                // Raising the offset to 128 carries into no other byte, and flipping the top bit removes it.
+                codes = s.add_int(codes, s.splat_int(((128 - offset) * 0x0101_0101) as i32));
+                codes = s.xor(codes, s.splat_int(0x8080_8080u32 as i32));
+            }
+            out.quads[quad] = s.to_line(codes);
+        }
+    }
+    for ([first, second], out) in group_factors::<S, Q>(s, group).into_iter().zip(out) {
+        out.factors[0] = s.to_array(first);
+        if matches!(Q::TYPE, Q4_K | Q6_K) {
+            out.factors[1] = s.to_array(second);
+        }
+    }
+}
+
+/// The pass of [`super::quant`], in vector registers.
+struct InRegisters;
+
+impl<const T: usize> Pass<T> for InRegisters {
+    const SIGNED: bool = false;
+
+    #[inline(always)]
+    fn add<S: Simd, Q: Quant>(&mut self, s: S, mut sums: [S::F; T], operands: Operands) -> [S::F; T] {
+        let Operands { x, stride, weights, ahead } = operands;
+        for (index, Unpacked { quads, factors }) in weights.iter().enumerate() {
+            ahead.advance(Q::RUN_SHARE);
+            // Unpacked bytes read as Q8_0's do.
+            let (run, x) = (quads.as_flattened(), Column::new(&x[index..], stride));
+            add_run::<S, Q, Of<{ Q8_0 as u8 }>, T>(s, &mut sums, run, &x, factors);
+        }
+        sums
+    }
+}
+
+/// A sweep in vector registers.
+pub(super) struct Unpacking<'a, const TYPE: u8>(pub Sweep<'a>);
+
+/// Unpacking saves about an eighth from the second pass on, which spare rows in the last pass must not eat.
+pub(super) fn pays<S: Simd>(tokens: usize) -> bool {
+    tokens > S::QUANT_TOKENS && 8 * tokens.next_multiple_of(S::QUANT_TOKENS) <= 9 * tokens
+}
+
+impl<const TYPE: u8> Kernel for Unpacking<'_, TYPE> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self, s: S) {
+        match S::QUANT_TOKENS {
+            8 => drive::<S, Of<TYPE>, 8, _>(s, self.0, InRegisters),
+            4 => drive::<S, Of<TYPE>, 4, _>(s, self.0, InRegisters),
+            _ => drive::<S, Of<TYPE>, 2, _>(s, self.0, InRegisters),
+        }
+    }
+}
