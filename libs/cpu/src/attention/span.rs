@@ -120,11 +120,10 @@ impl<const R: usize> Attend<'_, R> {
             let (first_page, pages) = (span * SPAN / PAGE_TOKENS, count.div_ceil(PAGE_TOKENS));
             for page in 0..pages {
                 let keys = cache.keys(first_page + page);
-                let next = if page + 1 < pages {
-                    cache.keys(first_page + page + 1)
-                } else {
-                    cache.values(first_page, 0)
-                };
+                // Values are fetched during the keys, and the next span's keys during the values.
+                // Nothing has fetched the first span's keys, so they stay one page ahead of themselves.
+                let values = cache.values(first_page + page, 0);
+                let next = [values, if span == 0 { cache.keys((page + 1).min(last_page)) } else { values }];
                 for half in (0..2).step_by(V) {
                     let sums = add_strips(s, [[s.splat(0.0); V]; R], queries, 0, keys, half, next);
                     for (scores, sums) in scores.iter_mut().zip(sums) {
@@ -143,11 +142,8 @@ impl<const R: usize> Attend<'_, R> {
                     let mut sums = [[s.splat(0.0); V]; R];
                     for page in 0..pages {
                         let filled = (count - page * PAGE_TOKENS).min(PAGE_TOKENS);
-                        let next = match (page + 1 < pages, slab + 1 < slabs) {
-                            (true, _) => cache.values(first_page + page + 1, slab),
-                            (false, true) => cache.values(first_page, slab + 1),
-                            (false, false) => cache.keys((first_page + pages).min(last_page)),
-                        };
+                        let keys = cache.keys((first_page + SPAN / PAGE_TOKENS + page).min(last_page));
+                        let next = [&keys[slab * PAGE_TOKENS..]];
                         sums = add_strips(
                             s,
                             sums,
@@ -178,18 +174,20 @@ impl<const R: usize> Attend<'_, R> {
 
 /// Adds `factors[r][first + k] * strips[k]` to row `r`'s sums, for each `k` in order, and prefetches `next`.
 #[inline(always)]
-fn add_strips<S: Simd, const R: usize, const V: usize>(
+fn add_strips<S: Simd, const R: usize, const V: usize, const N: usize>(
     s: S,
     mut sums: [[S::F; V]; R],
     factors: &[Row; MAX_TILE_ROWS],
     first: usize,
     strips: &[Strip],
     half: usize,
-    next: &[Strip],
+    next: [&[Strip]; N],
 ) -> [[S::F; V]; R] {
     assert!(first <= SPAN && strips.len() <= MAX_HEAD_SIZE - first);
     for (k, strip) in strips.iter().enumerate() {
-        prefetch(next.as_ptr().wrapping_add(k).cast());
+        for next in next {
+            prefetch(next.as_ptr().wrapping_add(k).cast());
+        }
         let mut lanes = [s.splat(0.0); V];
         for (v, lanes) in lanes.iter_mut().enumerate() {
             *lanes = s.load_f16(&strip.as_chunks().0[(half + v) % 2]);
