@@ -27,6 +27,15 @@ fn every_reference_is_reproduced() {
     assert!(checked >= 3);
 }
 
+/// Never convert these files again: they stand for what users have stored.
+#[test]
+fn a_file_of_each_format_version_still_gives_its_reference() {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR"));
+    let sandbox = Sandbox::new();
+    fs::copy(root.join("stored/version-1.jlm"), sandbox.path("models/tiny.jlm")).unwrap();
+    check_served(&sandbox, "version 1", &read(&root.join("reference/llama-bpe/expected.json")));
+}
+
 fn check(source: &str, expected: &Value) {
     let sandbox = Sandbox::new();
     // The caller's whole environment, since a download needs its proxy and token, and no deadline.
@@ -34,6 +43,10 @@ fn check(source: &str, expected: &Value) {
     convert.envs(env::vars_os().filter(|(name, _)| name != "PATH"));
     let converted = convert.args([source, "models/tiny.jlm"]).output().unwrap();
     assert!(converted.status.success(), "{}", String::from_utf8_lossy(&converted.stderr));
+    check_served(&sandbox, source, expected);
+}
+
+fn check_served(sandbox: &Sandbox, source: &str, expected: &Value) {
     let server = sandbox.serve("");
     let differences = list(&expected["cases"]).iter().flat_map(|case| check_case(&server, case));
     let largest = differences.reduce(f64::max).expect("a reference has cases");

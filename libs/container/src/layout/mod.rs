@@ -201,6 +201,20 @@ fn gather<const N: usize>(interleaved: &[u8], lane: usize, bytes: &mut [u8]) {
 mod tests {
     use super::*;
 
+    /// Users' files hold this layout, so a faster one must be a new [`crate::Layout`], never a change to it.
+    #[test]
+    fn the_layout_is_as_released() {
+        let mut panels = Vec::new();
+        for ty in WeightType::ALL {
+            let (rows, cols, start) = (19, 3 * ty.block_len(), panels.len());
+            let source: Vec<_> =
+                (0..rows * ty.row_bytes(cols)).map(|i| (i * i % 251 + i / 7) as u8).collect();
+            panels.resize(start + 2 * panel_bytes(ty, cols), 0);
+            pack(ty, cols, &source, &mut panels[start..]);
+        }
+        assert_eq!(crate::page_checksum(&panels), 0xcba9157ec113d3aa);
+    }
+
     #[test]
     fn every_type_unpacks_to_the_bytes_that_were_packed() {
         let mut rng = fastrand::Rng::with_seed(1);
