@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -34,6 +35,11 @@ def run(*command: object) -> str:
 
 def note(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
+
+
+def clean_up_on_sigterm() -> None:
+    """Python's default would leave the servers running."""
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))
 
 
 def default_threads() -> int:
