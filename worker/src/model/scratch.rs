@@ -91,7 +91,7 @@ impl Scratch {
     }
 }
 
-/// Prompt tokens in a step beyond which prefill gets no faster. Each expert sees only a share of them.
+/// Prompt tokens in a step, enough to outweigh reading the weights. Each expert sees only a share of them.
 pub fn chunk_tokens(spec: &ModelSpec) -> usize {
     if spec.experts.is_some() { 512 } else { 256 }
 }

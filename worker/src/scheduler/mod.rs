@@ -22,7 +22,7 @@ pub struct Limits {
     /// Sequences in one step; at most `step_tokens`.
     pub width: usize,
     pub step_tokens: usize,
-    /// Prompt tokens in one step. More would be no faster, and would keep newcomers waiting.
+    /// Prompt tokens in one step. More would keep newcomers waiting.
     pub chunk_tokens: usize,
     /// The work of attending to one earlier position, where a token's pass through the weights is 1.
     pub position_work: f64,
