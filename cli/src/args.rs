@@ -119,6 +119,10 @@ pub fn devices(text: &str) -> Result<String, String> {
     }
 }
 
+pub fn budget_or_default(asked: Option<u64>) -> u64 {
+    asked.unwrap_or_else(|| jitllm_sys::host::Memory::now().default_budget())
+}
+
 pub fn threads_or_default(asked: Option<usize>) -> usize {
     asked.unwrap_or_else(jitllm_sys::host::threads)
 }

@@ -1,7 +1,6 @@
 //! The error table. A message names the cause and the fix.
 
 use std::fmt;
-use std::time::Duration;
 
 use axum::Json;
 use axum::http::{StatusCode, header};
@@ -14,12 +13,12 @@ pub struct ApiError {
     code: &'static str,
     message: String,
     param: Option<String>,
-    retry_after: Option<Duration>,
+    retry_seconds: Option<u64>,
 }
 
 impl ApiError {
     pub(crate) fn new(status: StatusCode, code: &'static str, message: impl Into<String>) -> Self {
-        Self { status, code, message: message.into(), param: None, retry_after: None }
+        Self { status, code, message: message.into(), param: None, retry_seconds: None }
     }
 
     /// A field that will not run as asked. The message continues a sentence that starts with its name.
@@ -31,8 +30,8 @@ impl ApiError {
         Self { code: "unsupported_parameter", ..Self::invalid(param, format!("is not supported; {fix}")) }
     }
 
-    pub(crate) fn busy(code: &'static str, message: String, retry_after: Duration) -> Self {
-        Self { retry_after: Some(retry_after), ..Self::new(StatusCode::TOO_MANY_REQUESTS, code, message) }
+    pub(crate) fn busy(code: &'static str, message: String, retry_seconds: u64) -> Self {
+        Self { retry_seconds: Some(retry_seconds), ..Self::new(StatusCode::TOO_MANY_REQUESTS, code, message) }
     }
 
     pub(crate) fn engine(message: impl Into<String>) -> Self {
@@ -84,9 +83,7 @@ impl From<tonic::Status> for ApiError {
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        let retry = self
-            .retry_after
-            .map(|wait| [(header::RETRY_AFTER, wait.as_secs_f64().ceil().max(1.0).to_string())]);
+        let retry = self.retry_seconds.map(|seconds| [(header::RETRY_AFTER, seconds.to_string())]);
         (self.status, retry, Json(self.body())).into_response()
     }
 }

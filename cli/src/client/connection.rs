@@ -66,9 +66,7 @@ impl Connection {
     }
 
     pub fn unreachable(&self, error: &reqwest::Error) -> anyhow::Error {
-        let cause =
-            std::iter::successors(Some(error as &dyn std::error::Error), |error| error.source()).last();
-        let cause = cause.map(ToString::to_string).unwrap_or_default();
+        let cause = jitllm_convert::root_cause(error);
         anyhow!("no answer from {}: {cause}; start `jitllmd serve`, or check -addr", self.addr)
     }
 

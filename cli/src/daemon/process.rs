@@ -6,12 +6,11 @@ use std::os::unix::net::UnixStream;
 
 use anyhow::anyhow;
 use clap::Args;
-use jitllm_sys::host::Memory;
 use jitllm_sys::process::set_name;
 use jitllm_sys::units::{parse_size, size};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::args::Usage;
+use crate::args::{Usage, budget_or_default};
 
 /// Returns a function that waits for the next SIGTERM or SIGINT.
 pub fn stop_signals() -> io::Result<impl AsyncFnMut()> {
@@ -50,7 +49,7 @@ pub struct Pager {
 impl Pager {
     pub fn run(self) -> anyhow::Result<()> {
         set_name(c"jitllm-pager");
-        let (socket, budget) = (self.socket, self.host_mem.unwrap_or_else(|| Memory::now().default_budget()));
+        let (socket, budget) = (self.socket, budget_or_default(self.host_mem));
         run_to_exit(async {
             let mut stop = stop_signals()?;
             let pager = jitllm_pager::Pager::bind(&socket, budget).map_err(|error| {

@@ -8,7 +8,6 @@ use anyhow::{anyhow, bail};
 use clap::Args;
 use jitllm_convert::Quant;
 use jitllm_gateway::{DiskCache, ModelSettings, PagerLink, PagerSource, Registry, Server, model_files};
-use jitllm_sys::host::Memory;
 use jitllm_sys::units::{parse_duration, parse_size};
 use tokio::net::TcpSocket;
 
@@ -184,9 +183,7 @@ impl Serve {
         jitllm_sys::process::raise_open_file_limit();
         let pager = match self.pager.clone() {
             Some(address) => PagerSource::Shared { address },
-            None => PagerSource::Private {
-                budget_bytes: self.host_mem.unwrap_or_else(|| Memory::now().default_budget()),
-            },
+            None => PagerSource::Private { budget_bytes: args::budget_or_default(self.host_mem) },
         };
         crate::runtime()?.block_on(async {
             let registry = Registry::new(Some(folder), settings, PagerLink::open(pager).await?);

@@ -6,8 +6,8 @@ use jitllm_worker::bench::{Bench, Timing};
 use serde::Serialize;
 use serde_json::{Map, Value};
 
-use super::Budget;
-use crate::args::{self, MOST_THREADS, Usage, between};
+use super::Resources;
+use crate::args::{Usage, between};
 use crate::output;
 
 #[derive(Args)]
@@ -26,14 +26,11 @@ pub struct Benchmark {
     /// Streams decoded together
     #[arg(long, default_value_t = 1, value_parser = between::<usize>(1, 4096))]
     streams: usize,
-    /// Compute threads [default: all]
-    #[arg(long, value_parser = between::<usize>(1, MOST_THREADS))]
-    threads: Option<usize>,
     /// Runs of each test, of which the median is reported
     #[arg(long, default_value_t = 3, value_parser = between::<usize>(1, 1000))]
     r: usize,
     #[command(flatten)]
-    budget: Budget,
+    resources: Resources,
     #[arg(long)]
     json: bool,
 }
@@ -98,8 +95,8 @@ impl Benchmark {
                 Usage("-p and -n are both 0; raise one, or there is nothing to measure".into()).into()
             );
         }
-        let threads = args::threads_or_default(self.threads);
-        let results = self.budget.with_bench(&file, (threads, self.streams, context), |bench| {
+        let threads = self.resources.threads();
+        let results = self.resources.with_bench(&file, self.streams, context, |bench| {
             let (prefill, decode) = self.measure(bench);
             let (depth, streams, bytes_per_token) = (self.depth, self.streams, file.bytes_per_token());
             Results { cpu_tier: bench.cpu_tier(), threads, depth, streams, bytes_per_token, prefill, decode }

@@ -15,10 +15,10 @@ use anyhow::anyhow;
 use clap::Parser;
 use jitllm_container::ModelFile;
 use jitllm_gateway::{PagerLink, PagerSource};
-use jitllm_sys::host::Memory;
 use jitllm_worker::bench::Bench;
 
 use crate::Program;
+use crate::args::{self, MOST_THREADS, between};
 use crate::daemon::process;
 
 /// Converts, inspects and runs models, with no server. Flags take one dash or two.
@@ -76,17 +76,24 @@ fn text_or_stdin(text: Option<String>) -> anyhow::Result<String> {
     })
 }
 
-/// The flag of the verbs that start a pager of their own.
+/// The flags of the verbs that run a model, with a pager of their own.
 #[derive(clap::Args)]
-struct Budget {
+struct Resources {
+    /// Compute threads [default: all]
+    #[arg(long, value_parser = between::<usize>(1, MOST_THREADS))]
+    threads: Option<usize>,
     /// The cap on weights, KV and scratch [default: 80% of what is available]
     #[arg(long, value_name = "SIZE", value_parser = jitllm_sys::units::parse_size)]
     host_mem: Option<u64>,
 }
 
-impl Budget {
+impl Resources {
+    fn threads(&self) -> usize {
+        args::threads_or_default(self.threads)
+    }
+
     async fn start_pager(&self) -> anyhow::Result<PagerLink> {
-        let budget_bytes = self.host_mem.unwrap_or_else(|| Memory::now().default_budget());
+        let budget_bytes = args::budget_or_default(self.host_mem);
         Ok(PagerLink::open(PagerSource::Private { budget_bytes }).await?)
     }
 
@@ -94,12 +101,14 @@ impl Budget {
     fn with_bench<T>(
         &self,
         file: &ModelFile,
-        (threads, streams, context): (usize, usize, usize),
+        streams: usize,
+        context: usize,
         work: impl FnOnce(&mut Bench) -> T,
     ) -> anyhow::Result<T> {
         let runtime = crate::runtime()?;
         let pager = runtime.block_on(self.start_pager())?;
-        let bench = Bench::open(runtime.handle().clone(), pager.address(), file, threads, streams, context);
+        let bench =
+            Bench::open(runtime.handle().clone(), pager.address(), file, self.threads(), streams, context);
         let result = bench.map(|mut bench| work(&mut bench));
         runtime.block_on(pager.close());
         Ok(result?)

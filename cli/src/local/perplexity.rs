@@ -6,8 +6,8 @@ use jitllm_container::ModelFile;
 use jitllm_text::{Encode, Tokenizer};
 use serde_json::json;
 
-use super::Budget;
-use crate::args::{self, MOST_THREADS, Usage, between};
+use super::Resources;
+use crate::args::{Usage, between};
 use crate::output;
 
 #[derive(Args)]
@@ -22,11 +22,8 @@ pub struct Perplexity {
     /// Score only this many chunks
     #[arg(long, value_parser = between::<usize>(1, u32::MAX.into()))]
     chunks: Option<usize>,
-    /// Compute threads [default: all]
-    #[arg(long, value_parser = between::<usize>(1, MOST_THREADS))]
-    threads: Option<usize>,
     #[command(flatten)]
-    budget: Budget,
+    resources: Resources,
     #[arg(long)]
     json: bool,
 }
@@ -60,21 +57,17 @@ impl Perplexity {
         {
             bail!("the text has token {token}, for which the model has no weights; use another text");
         }
-        let scores = self.budget.with_bench(
-            &model,
-            (args::threads_or_default(self.threads), 1, context),
-            |bench| {
-                let bar = output::bar("scoring", chunks as u64, "{pos}/{len}");
-                let score = |chunk: &mut [u32]| {
-                    chunk[0] = spec.bos.filter(|_| spec.add_bos).unwrap_or(chunk[0]);
-                    bench.score(chunk, context / 2)
-                };
-                bar.wrap_iter(tokens.chunks_exact_mut(context).take(chunks))
-                    .flat_map(score)
-                    .map(f64::from)
-                    .collect::<Vec<_>>()
-            },
-        )?;
+        let scores = self.resources.with_bench(&model, 1, context, |bench| {
+            let bar = output::bar("scoring", chunks as u64, "{pos}/{len}");
+            let score = |chunk: &mut [u32]| {
+                chunk[0] = spec.bos.filter(|_| spec.add_bos).unwrap_or(chunk[0]);
+                bench.score(chunk, context / 2)
+            };
+            bar.wrap_iter(tokens.chunks_exact_mut(context).take(chunks))
+                .flat_map(score)
+                .map(f64::from)
+                .collect::<Vec<_>>()
+        })?;
         let count = scores.len() as f64;
         let mean = scores.iter().sum::<f64>() / count;
         let perplexity = (-mean).exp();

@@ -5,8 +5,8 @@ use clap::Args;
 use jitllm_gateway::{Arrival, Generation, ModelSettings, Prompt, Registry, Request, SamplingOptions};
 use serde_json::json;
 
-use super::Budget;
-use crate::args::{self, MOST_THREADS, Usage, between};
+use super::Resources;
+use crate::args::{self, Usage, between};
 use crate::output;
 
 #[derive(Args)]
@@ -31,11 +31,8 @@ pub struct Run {
     /// Where blocks run: auto or cpu
     #[arg(long, default_value = "auto", value_parser = args::devices)]
     devices: String,
-    /// Compute threads [default: all]
-    #[arg(long, value_parser = between::<usize>(1, MOST_THREADS))]
-    threads: Option<usize>,
     #[command(flatten)]
-    budget: Budget,
+    resources: Resources,
     /// Print the text, the tokens and the timings as JSON
     #[arg(long)]
     json: bool,
@@ -55,7 +52,7 @@ impl Run {
         }
         let text = super::text_or_stdin(self.prompt.take())?;
         let settings = ModelSettings {
-            threads: args::threads_or_default(self.threads) as u32,
+            threads: self.resources.threads() as u32,
             max_seq: None,
             kv_bytes: None,
             max_batch: 1,
@@ -68,7 +65,7 @@ impl Run {
             chat_template: None,
         };
         crate::runtime()?.block_on(async {
-            let registry = Registry::new(None, settings, self.budget.start_pager().await?);
+            let registry = Registry::new(None, settings, self.resources.start_pager().await?);
             let result = self.generate(&registry, text).await;
             registry.stop().await;
             result

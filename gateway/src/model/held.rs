@@ -66,6 +66,11 @@ impl Held {
         !matches!(self.stage, Stage::Load | Stage::Tokenize | Stage::Queued)
     }
 
+    /// Every choice has ended, though the reader may not have it all yet.
+    pub fn is_complete(&self) -> bool {
+        self.has_started() && self.running().next().is_none()
+    }
+
     pub fn running(&self) -> impl Iterator<Item = u64> {
         self.sequences.iter().flatten().copied()
     }
@@ -85,7 +90,7 @@ impl Held {
 
     /// Only its client's reading can move this request on.
     pub fn waits_for_reader(&self) -> bool {
-        self.paused || self.has_started() && self.running().next().is_none()
+        self.paused || self.is_complete()
     }
 
     pub fn describe(&self, model: &str) -> HeldRequest {
@@ -93,7 +98,7 @@ impl Held {
             Stage::Load => "load",
             Stage::Tokenize => "tokenize",
             Stage::Queued => "queued",
-            _ if self.running().next().is_none() => "sending",
+            _ if self.is_complete() => "sending",
             _ if self.paused => "paused",
             Stage::Prefill => "prefill",
             Stage::Decode => "decode",

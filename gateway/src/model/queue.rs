@@ -72,11 +72,10 @@ impl Queue {
         let (id, most) = (&self.source.id, self.source.settings.max_queue);
         if self.len() >= most {
             self.outcomes.count(Outcome::Refused);
-            let wait = self.work_ahead();
-            let seconds = wait.as_secs_f64().ceil().max(1.0);
+            let seconds = self.seconds_of_work_ahead();
             let message =
                 format!("{id} already holds {most} requests; retry in {seconds} s, or raise -max-queue");
-            return Err(ApiError::busy("queue_full", message, wait));
+            return Err(ApiError::busy("queue_full", message, seconds));
         }
         self.serial += 1;
         self.held.insert(self.serial, held);
@@ -85,7 +84,7 @@ impl Queue {
 
     /// How long until a newcomer could start: the prompts still to be read, and the replies that must
     /// end first, which are one for each request that waits and one more.
-    fn work_ahead(&self) -> Duration {
+    fn seconds_of_work_ahead(&self) -> u64 {
         let prompts: usize = self.held.values().map(|held| held.prompt_tokens - held.prefilled_tokens).sum();
         let to_go = |held: &Held| {
             let (done, most) = (held.generated_tokens as f64, held.max_tokens as f64);
@@ -98,7 +97,7 @@ impl Queue {
             soonest + waiting.iter().map(|held| to_go(held)).sum::<f64>() / running.len().max(1) as f64;
         let seconds =
             prompts as f64 * self.counters.prefill_token_seconds + steps * self.counters.decode_step_seconds;
-        Duration::try_from_secs_f64(seconds.min(3600.0)).unwrap_or_default()
+        (seconds.ceil() as u64).clamp(1, 3600)
     }
 
     pub fn announce(&mut self, loaded: &Arc<Loaded>) {
@@ -171,7 +170,7 @@ impl Queue {
 
     /// The worker is gone. Replies that are complete are still sent.
     pub fn fail_all(&mut self, error: &ApiError) {
-        for key in self.keys(|held| !held.has_started() || held.running().next().is_some()) {
+        for key in self.keys(|held| !held.is_complete()) {
             self.fail(key, Outcome::Failed, error.clone());
         }
         self.counters = Counters::default();
@@ -196,7 +195,7 @@ impl Queue {
                 "{id} was too busy to start this request within {limit:?}; retry later, raise -queue-timeout, \
                  or lower -max-queue to be refused sooner"
             );
-            let error = ApiError::busy("queue_timeout", message, self.work_ahead());
+            let error = ApiError::busy("queue_timeout", message, self.seconds_of_work_ahead());
             late.into_iter().for_each(|key| self.fail(key, Outcome::Refused, error.clone()));
         }
         for key in self.keys(|held| held.waits_for_reader() && held.delivered_at.elapsed() > STALL_LIMIT) {

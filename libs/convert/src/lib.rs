@@ -22,7 +22,7 @@ use std::path::Path;
 use jitllm_container::{ModelSpec, TextSpec};
 
 pub use error::Error;
-pub use hub::{HubSettings, install_tls_provider};
+pub use hub::{HubSettings, install_tls_provider, root_cause};
 pub use progress::Progress;
 pub use quant::Quant;
 use source::Source;

@@ -15,7 +15,7 @@ use crate::checkpoint::{
 use crate::source_model::SourceModel;
 use crate::{Error, Progress, Quant, Report, gguf};
 use client::Client;
-pub use client::install_tls_provider;
+pub use client::{install_tls_provider, root_cause};
 use listing::{Listing, RemoteFile};
 pub(crate) use name::HubName;
 pub use settings::HubSettings;

@@ -161,10 +161,16 @@ impl Input {
     }
 }
 
-/// Whole pairs of runs, and one more so that tokens fall into different cache sets.
+/// Runs in a row of weights, which is stored in whole pairs of them.
+#[inline(always)]
+pub(super) fn run_count(cols: usize) -> usize {
+    cols.div_ceil(2 * RUN_LEN) * 2
+}
+
+/// One run more than a row has, so that tokens fall into different cache sets.
 #[inline(always)]
 fn run_stride(cols: usize) -> usize {
-    cols.div_ceil(2 * RUN_LEN) * 2 + 1
+    run_count(cols) + 1
 }
 
 struct Quantise<'a> {

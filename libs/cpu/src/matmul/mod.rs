@@ -14,7 +14,7 @@ use std::ops::Range;
 use float::FloatTile;
 pub use input::Input;
 use jitllm_container::WeightType::{self, BF16, F16, F32, Q4_0, Q4_K, Q5_0, Q6_K, Q8_0};
-use jitllm_container::layout::{RUN_LEN, panel_bytes};
+use jitllm_container::layout::panel_bytes;
 use jitllm_sys::pool::Pool;
 use quant::{Of, QuantTile};
 use read_ahead::ReadAhead;
@@ -138,7 +138,7 @@ impl Kernel for Sweep<'_> {
         }
         let cols = self.input.cols();
         let (most, steps) = if self.ty.is_quantised() {
-            (S::QUANT_TOKENS, cols.div_ceil(2 * RUN_LEN) * 2)
+            (S::QUANT_TOKENS, input::run_count(cols))
         } else {
             (S::ACCUMULATORS.min(8), cols.div_ceil(float::STRETCH))
         };

@@ -1,10 +1,10 @@
 //! Quantised products of many tokens: a stretch of a panel is unpacked once, and all tokens pass over it.
 
 use jitllm_container::WeightType::{Q4_0, Q4_K, Q5_0, Q6_K, Q8_0};
-use jitllm_container::layout::{RUN_LEN, panel_bytes};
+use jitllm_container::layout::panel_bytes;
 
 use super::Sweep;
-use super::input::Run;
+use super::input::{Run, run_count};
 use super::quant::{Of, Quant, add_run, codes, group_factors};
 use super::read_ahead::ReadAhead;
 use crate::LANES;
@@ -43,7 +43,7 @@ pub(super) trait Pass<const T: usize> {
 pub(super) fn drive<S: Simd, Q: Quant, const T: usize, P: Pass<T>>(s: S, sweep: Sweep, mut pass: P) {
     let Sweep { ty, panels, input, tokens, mut out } = sweep;
     let mut unpacked = [Unpacked { quads: [[0; 64]; 8], factors: [[0.0; LANES]; 2] }; STRETCH];
-    let (runs, passes) = (input.cols().div_ceil(2 * RUN_LEN) * 2, tokens.len().div_ceil(T));
+    let (runs, passes) = (run_count(input.cols()), tokens.len().div_ceil(T));
     for (vector, panel) in panels.chunks_exact(panel_bytes(ty, input.cols())).enumerate() {
         let mut ahead = ReadAhead::evenly(panel, runs * (passes + 1), STRETCH * Q::RUN_SHARE);
         for (first_run, groups) in (0..).step_by(STRETCH).zip(panel.chunks(STRETCH * Q::RUN_SHARE)) {
