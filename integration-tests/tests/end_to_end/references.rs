@@ -1,6 +1,6 @@
 //! Agreement with what transformers computed.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use crate::harness::*;
@@ -11,20 +11,27 @@ fn read(path: &Path) -> Value {
     serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
 }
 
+fn references(wanted: fn(&Path) -> bool) -> Vec<PathBuf> {
+    let entries = fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("reference")).unwrap();
+    let found: Vec<_> = entries.map(|entry| entry.unwrap().path()).filter(|path| wanted(path)).collect();
+    assert!(!found.is_empty());
+    found
+}
+
 #[test]
-fn every_reference_is_reproduced() {
-    let mut checked = 0;
-    for entry in fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("reference")).unwrap() {
-        let path = entry.unwrap().path();
-        if path.is_dir() {
-            check(path.to_str().unwrap(), &read(&path.join("expected.json")));
-            checked += 1;
-        } else if path.extension().is_some_and(|extension| extension == "json") {
-            let expected = read(&path);
-            check(string(&expected["source"]), &expected);
-        }
+fn every_tiny_checkpoint_gives_its_reference() {
+    for folder in references(Path::is_dir) {
+        check(folder.to_str().unwrap(), &read(&folder.join("expected.json")));
     }
-    assert!(checked >= 3);
+}
+
+#[test]
+#[ignore = "downloads 270 MB; run `scripts/test -- --ignored`"]
+fn every_published_checkpoint_gives_its_reference() {
+    for file in references(|path| path.extension().is_some_and(|extension| extension == "json")) {
+        let expected = read(&file);
+        check(string(&expected["source"]), &expected);
+    }
 }
 
 /// Never convert these files again: they stand for what users have stored.
