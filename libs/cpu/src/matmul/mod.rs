@@ -4,6 +4,7 @@ mod float;
 mod input;
 mod quant;
 mod read_ahead;
+mod strands;
 #[cfg(target_arch = "x86_64")]
 mod tiled;
 mod unpacked;
@@ -18,6 +19,7 @@ use jitllm_container::layout::panel_bytes;
 use jitllm_sys::pool::Pool;
 use quant::{Of, QuantTile};
 use read_ahead::ReadAhead;
+use strands::Strands;
 use unpacked::Unpacking;
 
 use crate::simd::{Block, Kernel, SharedOutput, Simd, with_const};
@@ -127,6 +129,16 @@ impl Kernel for Sweep<'_> {
 
     #[inline(always)]
     fn run<S: Simd>(mut self, s: S) {
+        if self.ty.is_quantised() && self.tokens.len() <= S::STRAND_TOKENS {
+            return with_const!(T = self.tokens.len(), [1 2], match self.ty {
+                Q8_0 => s.enter(Strands::<Of<{ Q8_0 as u8 }>, T>(self, PhantomData)),
+                Q4_0 => s.enter(Strands::<Of<{ Q4_0 as u8 }>, T>(self, PhantomData)),
+                Q5_0 => s.enter(Strands::<Of<{ Q5_0 as u8 }>, T>(self, PhantomData)),
+                Q4_K => s.enter(Strands::<Of<{ Q4_K as u8 }>, T>(self, PhantomData)),
+                Q6_K => s.enter(Strands::<Of<{ Q6_K as u8 }>, T>(self, PhantomData)),
+                F32 | F16 | BF16 => unreachable!("floats have no runs"),
+            });
+        }
         if unpacked::pays::<S>(self.tokens.len()) {
             match self.ty {
                 Q4_0 => return s.enter(Unpacking::<{ Q4_0 as u8 }>(self)),

@@ -76,7 +76,7 @@ pub(super) fn group_factors<S: Simd, Q: Quant>(s: S, head: &[u8]) -> [[S::F; 2];
 /// Two factors for each row of a run. Q4_K: its scale and minimum. Q6_K: the scales of its halves.
 /// Otherwise its scale, twice.
 #[inline(always)]
-fn factors<S: Simd, Q: Quant>(s: S, head: &[u8], run: usize) -> [S::F; 2] {
+pub(super) fn factors<S: Simd, Q: Quant>(s: S, head: &[u8], run: usize) -> [S::F; 2] {
     match Q::TYPE {
         Q4_K => [
             s.mul(s.load_f16(bytes(head, 0)), six_bit(s, head, 2 * run)),

@@ -51,6 +51,7 @@ impl Simd for Avx2 {
 
     const ACCUMULATORS: usize = 6;
     const QUANT_TOKENS: usize = 4;
+    const STRAND_TOKENS: usize = 2;
 
     #[inline(always)]
     fn enter<K: Kernel>(self, kernel: K) -> K::Output {

@@ -48,6 +48,8 @@ pub trait Simd: Copy {
     const ACCUMULATORS: usize;
     /// The most tokens in one tile of a quantised product.
     const QUANT_TOKENS: usize;
+    /// Up to this many tokens, a quantised product reads several panels at once.
+    const STRAND_TOKENS: usize = 0;
 
     /// Runs a kernel in a function of its own, compiled for this instruction set.
     fn enter<K: Kernel>(self, kernel: K) -> K::Output;

@@ -1,0 +1,72 @@
+//! Quantised products of a few tokens, which memory limits: several distant panels advance together, a run
+//! at a time. A Zen 3 core reads three streams a tenth or more faster than one, however that is prefetched.
+
+use std::marker::PhantomData;
+
+use jitllm_container::layout::{LINE_BYTES, panel_bytes};
+
+use super::Sweep;
+use super::quant::{Quant, add_run, factors, group_factors};
+use crate::LANES;
+use crate::simd::{Column, Kernel, Simd, prefetch};
+
+const STRANDS: usize = 3;
+/// How far each strand runs behind its prefetches.
+const DISTANCE: usize = 896;
+
+pub(super) struct Strands<'a, Q, const T: usize>(pub Sweep<'a>, pub PhantomData<Q>);
+
+impl<Q: Quant, const T: usize> Kernel for Strands<'_, Q, T> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self, s: S) {
+        if T > S::STRAND_TOKENS {
+            unreachable!();
+        }
+        let Sweep { panels, input, tokens, mut out, .. } = self.0;
+        let ((rows, stride), panel_bytes) =
+            (input.runs_from(tokens.start, T), panel_bytes(Q::TYPE, input.cols()));
+        let count = panels.len() / panel_bytes;
+        let length = count.div_ceil(STRANDS);
+        let mut scales = [[[[0.0; LANES]; 2]; 8]; STRANDS];
+        for first in 0..length {
+            let mut sums = [[s.splat(0.0); T]; STRANDS];
+            let sums = &mut sums[..(count - first).div_ceil(length)];
+            for index in 0..panel_bytes / Q::SHAPE.bytes() {
+                let start = first * panel_bytes + index * Q::SHAPE.bytes();
+                let group =
+                    |strand: usize| &panels[start + strand * length * panel_bytes..][..Q::SHAPE.bytes()];
+                if Q::SHAPE.runs > 2 {
+                    for (strand, scales) in scales.iter_mut().enumerate().take(sums.len()) {
+                        for (out, [a, b]) in scales.iter_mut().zip(group_factors::<S, Q>(s, group(strand))) {
+                            *out = [s.to_array(a), s.to_array(b)];
+                        }
+                    }
+                }
+                for within in 0..Q::SHAPE.runs {
+                    let x = Column::new(&rows[index * Q::SHAPE.runs + within..], stride);
+                    for (strand, (sums, scales)) in sums.iter_mut().zip(&scales).enumerate() {
+                        let group = group(strand);
+                        for line in (0..Q::RUN_SHARE).step_by(LINE_BYTES) {
+                            prefetch(group.as_ptr().wrapping_add(within * Q::RUN_SHARE + DISTANCE + line));
+                        }
+                        let run =
+                            &group[Q::SHAPE.head_bytes + within * Q::SHAPE.run_bytes..][..Q::SHAPE.run_bytes];
+                        if Q::SHAPE.runs > 2 {
+                            add_run::<S, Q, Q, T>(s, sums, run, &x, &scales[within]);
+                        } else {
+                            let scale = s.to_array(factors::<S, Q>(s, group, within)[0]);
+                            add_run::<S, Q, Q, T>(s, sums, run, &x, &[scale; 2]);
+                        }
+                    }
+                }
+            }
+            for (strand, sums) in sums.iter().enumerate() {
+                for (t, sum) in sums.iter().enumerate() {
+                    *out.at(t, first + strand * length) = s.to_array(*sum);
+                }
+            }
+        }
+    }
+}
