@@ -79,6 +79,11 @@ class Server:
         with OPENER.open(f"http://{self.address}{path}", timeout=30) as reply:
             return json.load(reply)
 
+    def post(self, path: str, body: object) -> Any:
+        request = urllib.request.Request(f"http://{self.address}{path}", json.dumps(body).encode())
+        with OPENER.open(request, timeout=600) as reply:
+            return json.load(reply)
+
     def loadtest(self, ours: Path, **flags: object) -> Any:
         words = [f"-{name.replace('_', '-')}={value}" for name, value in flags.items()]
         return json.loads(run(ours / "jitllm-cli", "loadtest", "-json", "-addr", self.address, *words))

@@ -6,6 +6,8 @@ use std::fmt;
 use clap::builder::{BoolishValueParser, RangedU64ValueParser};
 use clap::error::{ContextKind, ErrorKind};
 use clap::{Arg, ArgAction, Command, Parser};
+use jitllm_sys::host::Memory;
+use jitllm_sys::units::size;
 
 pub const DEFAULT_ADDRESS: &str = "127.0.0.1:4242";
 pub const MOST_THREADS: u64 = 1024;
@@ -39,19 +41,21 @@ pub fn parse<P: Parser>(args: impl Iterator<Item = OsString>) -> anyhow::Result<
             let _ = error.print();
             "a verb is needed".to_owned()
         }
-        _ => {
-            let text = error.to_string();
-            let first = text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();
-            let similar =
-                error.get(ContextKind::SuggestedArg).or(error.get(ContextKind::SuggestedSubcommand));
-            let similar = similar.map(|name| format!(" (did you mean {name}?)")).unwrap_or_default();
-            (first.split_whitespace().collect::<Vec<_>>().join(" ") + &similar)
-                .replace("'--", "'-")
-                .replace(" --", " -")
-        }
+        _ => reason(&error),
     };
     let help = [command.get_name()].into_iter().chain(verb.as_deref()).collect::<Vec<_>>().join(" ");
     Err(Usage(format!("{reason}; see `{help} -help`")).into())
+}
+
+/// The parser's complaint on one line, with flags spelt as the docs spell them.
+pub fn reason(error: &clap::Error) -> String {
+    let text = error.to_string();
+    let first = text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();
+    let similar = error.get(ContextKind::SuggestedArg).or(error.get(ContextKind::SuggestedSubcommand));
+    let similar = similar.map(|name| format!(" (did you mean {name}?)")).unwrap_or_default();
+    (first.split_whitespace().collect::<Vec<_>>().join(" ") + &similar)
+        .replace("'--", "'-")
+        .replace(" --", " -")
 }
 
 pub fn variable(flag: &str) -> String {
@@ -119,8 +123,20 @@ pub fn devices(text: &str) -> Result<String, String> {
     }
 }
 
+/// A budget above the cgroup's limit would end in an OOM kill, so the limit wins.
 pub fn budget_or_default(asked: Option<u64>) -> u64 {
-    asked.unwrap_or_else(|| jitllm_sys::host::Memory::now().default_budget())
+    let memory = Memory::now();
+    match (asked, memory.cgroup_limit_bytes) {
+        (Some(asked), Some(limit)) if asked + Memory::PROGRAM_BYTES > limit => {
+            let (limit, budget) = (size(limit), memory.default_budget());
+            tracing::warn!(
+                "the cgroup allows {limit}, so the budget is {} in spite of -host-mem",
+                size(budget)
+            );
+            budget
+        }
+        _ => asked.unwrap_or_else(|| memory.default_budget()),
+    }
 }
 
 pub fn threads_or_default(asked: Option<usize>) -> usize {

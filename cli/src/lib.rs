@@ -3,7 +3,9 @@
 mod args;
 mod client;
 mod daemon;
+mod flags;
 mod local;
+mod model_flags;
 mod output;
 
 use std::process::ExitCode;

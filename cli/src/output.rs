@@ -56,6 +56,13 @@ pub fn bar(what: &str, total: u64, counter: &str) -> ProgressBar {
     bar.with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()))
 }
 
+/// For work of unknown length. Shown only on a terminal.
+pub fn spinner(what: &'static str) -> ProgressBar {
+    let spinner = ProgressBar::new_spinner().with_message(what).with_finish(ProgressFinish::AndClear);
+    spinner.enable_steady_tick(std::time::Duration::from_millis(100));
+    spinner
+}
+
 /// A bar for each stage of a conversion, or a line where there is no terminal.
 #[derive(Default)]
 pub struct Stages(Mutex<Option<ProgressBar>>);

@@ -1,5 +1,8 @@
 //! What the control API and the reply's `jitllm` object say. Fields may be added, never changed.
 
+use std::fmt;
+
+use jitllm_proto::pager::StatsReply;
 use jitllm_sys::host;
 use serde::{Deserialize, Serialize};
 
@@ -27,6 +30,10 @@ pub struct Timings {
     pub client_stall_ms: f64,
     pub preemptions: u32,
     pub worker_restarts: u32,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub revision: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub template_hash: Option<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<String>,
 }
@@ -35,6 +42,21 @@ pub struct Timings {
 pub struct Models {
     pub loaded: Vec<LoadedModel>,
     pub on_disk: Vec<StoredModel>,
+    #[serde(default)]
+    pub aliases: Vec<ListedAlias>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct ListedAlias {
+    pub alias: String,
+    pub model: String,
+    pub canaries: Vec<Canary>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Canary {
+    pub model: String,
+    pub share: f64,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -50,6 +72,10 @@ pub struct LoadedModel {
     pub threads: u32,
     pub weight_bytes: u64,
     pub kv_budget_bytes: u64,
+    #[serde(default)]
+    pub pinned: bool,
+    pub revision: Option<String>,
+    pub template_hash: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -61,6 +87,35 @@ pub struct StoredModel {
     pub context: Option<usize>,
     /// Why the file does not open, or why its last load failed.
     pub problem: Option<String>,
+    #[serde(default)]
+    pub disabled: bool,
+}
+
+/// What became of a model or an alias.
+#[derive(Serialize, Deserialize)]
+pub struct Change {
+    pub name: String,
+    pub change: String,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Reloaded {
+    /// `added`, `removed`, `changed`, or `restarted` where the change needed a new worker.
+    pub changes: Vec<Change>,
+    /// Why a model that was to be loaded at once was not.
+    pub warnings: Vec<String>,
+}
+
+impl fmt::Display for Reloaded {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let changes: Vec<_> =
+            self.changes.iter().map(|Change { name, change }| format!("{name} {change}")).collect();
+        write!(
+            f,
+            "reloaded: {}",
+            if changes.is_empty() { "no model or alias changed".into() } else { changes.join(", ") }
+        )
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -69,7 +124,7 @@ pub struct Stats {
     pub models: Vec<ModelStats>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct PagerStats {
     pub pid: u32,
     /// Weights.
@@ -77,6 +132,12 @@ pub struct PagerStats {
     /// KV and scratch.
     pub reserved_bytes: u64,
     pub budget_bytes: u64,
+}
+
+impl From<&StatsReply> for PagerStats {
+    fn from(&StatsReply { pid, resident_bytes, reserved_bytes, budget_bytes, .. }: &StatsReply) -> Self {
+        Self { pid, resident_bytes, reserved_bytes, budget_bytes }
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -91,6 +152,11 @@ pub struct ModelStats {
     pub resident_bytes: u64,
     pub budget_bytes: u64,
     pub fits: bool,
+    /// From the disk.
+    #[serde(default)]
+    pub read_bytes_per_token: u64,
+    #[serde(default)]
+    pub paging_ms: f64,
     pub blocks: usize,
     pub resident_blocks: u32,
     pub frames: u32,
@@ -146,9 +212,15 @@ impl Devices {
     }
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Placements {
+    pub pager: PagerStats,
     pub models: Vec<Placement>,
+    pub unloaded: Vec<UnloadedBudget>,
+    /// Only after a dry run.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub predictions: Vec<Prediction>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -158,6 +230,36 @@ pub struct Placement {
     pub resident_bytes: u64,
     pub budget_bytes: u64,
     pub fits: bool,
+    #[serde(default)]
+    pub read_bytes_per_token: u64,
+    /// The smallest workable budget.
+    #[serde(default)]
+    pub least_bytes: u64,
+    /// Null where the budget follows demand.
+    pub maxmem_bytes: Option<u64>,
+    #[serde(default)]
+    pub recent_demand_seconds: f64,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct UnloadedBudget {
+    pub id: String,
+    pub maxmem_bytes: Option<u64>,
+    pub pinned: bool,
+}
+
+/// For one stream, while no other model is busy.
+#[derive(Serialize, Deserialize)]
+pub struct Prediction {
+    pub id: String,
+    pub weight_bytes: u64,
+    pub budget_bytes: u64,
+    pub fits: bool,
+    pub read_bytes_per_token: u64,
+    pub tokens_per_second: f64,
+    pub resident_tokens_per_second: f64,
+    /// Measured only where it would page.
+    pub disk_bytes_per_second: Option<f64>,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -54,6 +54,19 @@ impl ApiError {
         Self { param: Some(param.to_owned()), ..self }
     }
 
+    pub(crate) fn prefixed(self, prefix: &str) -> Self {
+        Self { message: format!("{prefix}: {}", self.message), ..self }
+    }
+
+    pub(crate) fn concerning(self, id: &str) -> Self {
+        self.prefixed(&format!("model {id}"))
+    }
+
+    /// For a setting that was only being tried, where the fault is the setting's and not the server's.
+    pub(crate) fn into_refusal(self) -> Self {
+        Self { status: StatusCode::BAD_REQUEST, code: "invalid_setting", ..self }
+    }
+
     pub(crate) fn body(&self) -> Value {
         let kind = match self.status {
             StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
@@ -81,6 +94,12 @@ impl From<tonic::Status> for ApiError {
     }
 }
 
+impl From<jitllm_container::Error> for ApiError {
+    fn from(error: jitllm_container::Error) -> Self {
+        Self::engine(error.to_string())
+    }
+}
+
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         let retry = self.retry_seconds.map(|seconds| [(header::RETRY_AFTER, seconds.to_string())]);
@@ -91,4 +110,11 @@ impl IntoResponse for ApiError {
 /// The start of a client's text, short enough to quote in a message.
 pub(crate) fn excerpt(text: &str) -> String {
     text.char_indices().nth(200).map_or_else(|| text.to_owned(), |(end, _)| format!("{}...", &text[..end]))
+}
+
+/// Runs work that reads files or computes for long, away from the threads that serve streams.
+pub(crate) async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, ApiError> + Send + 'static,
+) -> Result<T, ApiError> {
+    tokio::task::spawn_blocking(work).await.map_err(|error| ApiError::engine(error.to_string()))?
 }

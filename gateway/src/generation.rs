@@ -7,7 +7,7 @@ use jitllm_proto::worker::{Finish, Token};
 use jitllm_text::TextStream;
 
 use crate::api::Timings;
-use crate::model::{Event, Job, Loaded, Outcome, Ticket};
+use crate::model::{Event, Job, Loaded, Moment, Outcome, Ticket};
 use crate::{ApiError, Arrival, Prompt, Registry, Request};
 
 /// One token of one choice.
@@ -25,9 +25,9 @@ pub struct Delta {
 struct Marks {
     loaded: Instant,
     tokenized: Instant,
-    started: Instant,
+    started: Moment,
     first_token: Option<Instant>,
-    last_token: Instant,
+    last_token: Moment,
 }
 
 pub struct Generation {
@@ -50,7 +50,7 @@ pub struct Generation {
 impl Generation {
     /// Returns once the worker has started on the request, so that every refusal comes before any reply.
     pub async fn start(registry: &Registry, arrival: Arrival, request: Request) -> Result<Self, ApiError> {
-        let mut ticket = registry.get(&request.model)?.admit(arrival.clone(), request.priority).await?;
+        let mut ticket = registry.admit(&request.model, &arrival, request.priority).await?;
         let loaded = loop {
             match ticket.next().await {
                 Event::Loaded(loaded) => break loaded,
@@ -84,7 +84,7 @@ impl Generation {
         });
         let (started, restored_tokens) = loop {
             match ticket.next().await {
-                Event::Started { at, restored_tokens } => break (at, restored_tokens),
+                Event::Started { moment, restored_tokens } => break (moment, restored_tokens),
                 Event::Failed(error) => return Err(error),
                 _ => {}
             }
@@ -123,9 +123,9 @@ impl Generation {
                 }
             }
             match self.ticket.next().await {
-                Event::Tokens { at, tokens } => {
-                    self.marks.first_token.get_or_insert(at);
-                    (self.marks.last_token, self.pending) = (at, tokens.into_iter());
+                Event::Tokens { moment, tokens } => {
+                    self.marks.first_token.get_or_insert(moment.at);
+                    (self.marks.last_token, self.pending) = (moment, tokens.into_iter());
                 }
                 Event::Preempted => self.preemptions += 1,
                 Event::Failed(error) => return Err(error),
@@ -168,9 +168,10 @@ impl Generation {
     pub fn timings(&self) -> Timings {
         let Marks { loaded, tokenized, started, first_token, last_token } = self.marks;
         let ms = |time: Duration| time.as_micros() as f64 / 1e3;
+        let paging = Duration::from_secs_f64((last_token.paging_seconds - started.paging_seconds).max(0.0));
         // Each mark is rounded before subtracting, so that the stages add up.
         let [loaded, tokenized, started, first, last] =
-            [loaded, tokenized, started, first_token.unwrap_or(last_token), last_token]
+            [loaded, tokenized, started.at, first_token.unwrap_or(last_token.at), last_token.at]
                 .map(|mark| Duration::from_micros((mark - self.arrival.at).as_micros() as u64));
         let later_tokens = self.generated_tokens.saturating_sub(self.choices.len()) as f64;
         Timings {
@@ -196,9 +197,11 @@ impl Generation {
             client_stall_ms: ms(self.ticket.stalled),
             preemptions: self.preemptions,
             warnings: self.warnings.clone(),
-            // A model runs whole and resident on the host, and a request ends with its worker.
+            paging_ms: ms(paging),
+            revision: self.loaded.model.revision.clone(),
+            template_hash: self.loaded.model.template_hash.clone(),
+            // A model runs whole on the host, and a request ends with its worker.
             device_blocks: 0,
-            paging_ms: 0.0,
             worker_restarts: 0,
         }
     }

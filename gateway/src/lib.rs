@@ -14,7 +14,9 @@ mod settings;
 pub use error::ApiError;
 pub use generation::{Delta, Generation};
 pub use pager::PagerLink;
-pub use registry::{Registry, model_files};
+pub use registry::{MarksFile, Registry, model_files};
 pub use request::{Arrival, Prompt, Request, SamplingOptions};
 pub use server::Server;
-pub use settings::{DiskCache, ModelSettings, PagerSource};
+pub use settings::{
+    Alias, Configuration, DiskCache, Entry, ModelSettings, PagerSource, Setup, TextSettings, WorkerSettings,
+};

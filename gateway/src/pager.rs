@@ -5,16 +5,23 @@ use std::os::unix::net::UnixStream;
 use std::process::Stdio;
 use std::time::Duration;
 
-use jitllm_proto::pager::{StatsReply, StatsRequest, pager_client::PagerClient};
+use jitllm_proto::pager::pager_client::PagerClient;
+use jitllm_proto::pager::{
+    ForgetRequest, PlaceRequest, PredictReply, PredictRequest, StatsReply, StatsRequest,
+};
 use jitllm_proto::{PROTOCOL, channel, connect};
 use jitllm_sys::process::tied_child;
 use tokio::process::{Child, Command};
 use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep, timeout};
+use tonic::transport::Channel;
+use tonic::{Response, Status};
 
 use crate::{ApiError, PagerSource};
 
 const DEADLINE: Duration = Duration::from_secs(10);
+/// For calls that wait for workers to give up frames, or that measure the disk.
+const LONG_DEADLINE: Duration = Duration::from_secs(60);
 
 pub struct PagerLink {
     address: String,
@@ -40,8 +47,35 @@ impl PagerLink {
         &self.address
     }
 
-    /// Starts a private pager first, if none is running.
     pub(crate) async fn stats(&self) -> Result<StatsReply, ApiError> {
+        self.call(
+            DEADLINE,
+            |mut client| async move { client.stats(StatsRequest { protocol: PROTOCOL }).await },
+        )
+        .await
+    }
+
+    pub(crate) async fn place(&self, request: PlaceRequest) -> Result<StatsReply, ApiError> {
+        self.call(LONG_DEADLINE, |mut client| async move { client.place(request).await }).await
+    }
+
+    pub(crate) async fn predict(&self, request: PredictRequest) -> Result<PredictReply, ApiError> {
+        self.call(LONG_DEADLINE, |mut client| async move { client.predict(request).await }).await
+    }
+
+    /// A pager that cannot be reached has no frames to forget.
+    pub(crate) async fn forget(&self, digest: String) {
+        let _ = self
+            .call(DEADLINE, |mut client| async move { client.forget(ForgetRequest { digest }).await })
+            .await;
+    }
+
+    /// Starts a private pager first, if none is running.
+    async fn call<T, F: Future<Output = Result<Response<T>, Status>>>(
+        &self,
+        deadline: Duration,
+        call: impl FnOnce(PagerClient<Channel>) -> F,
+    ) -> Result<T, ApiError> {
         let unreachable = |error: &dyn std::fmt::Display| {
             let address = &self.address;
             ApiError::engine(match self.private {
@@ -53,10 +87,10 @@ impl PagerLink {
         };
         let ask = async {
             let socket = self.connect().await.map_err(|error| unreachable(&error))?;
-            let mut client = PagerClient::new(channel(socket).await.map_err(|error| unreachable(&error))?);
-            Ok(client.stats(StatsRequest { protocol: PROTOCOL }).await?.into_inner())
+            let client = PagerClient::new(channel(socket).await.map_err(|error| unreachable(&error))?);
+            Ok(call(client).await?.into_inner())
         };
-        timeout(DEADLINE, ask).await.map_err(|error| unreachable(&error))?
+        timeout(deadline, ask).await.map_err(|error| unreachable(&error))?
     }
 
     async fn connect(&self) -> io::Result<UnixStream> {

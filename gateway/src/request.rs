@@ -37,7 +37,7 @@ impl Prompt {
 }
 
 /// `None` takes the model's recommendation, or else leaves the distribution alone.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, PartialEq)]
 pub struct SamplingOptions {
     pub temperature: Option<f32>,
     pub top_k: Option<u32>,

@@ -10,36 +10,67 @@ use tokio::net::TcpListener;
 use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
 
-use crate::{Registry, http};
+use crate::api::Reloaded;
+use crate::registry::Operator;
+use crate::{ApiError, Configuration, MarksFile, Registry, http};
 
 /// Time for the last replies to reach their clients.
 const FLUSH_DEADLINE: Duration = Duration::from_secs(1);
 
 pub struct Server {
-    pub(crate) registry: Registry,
+    pub(crate) registry: Arc<Registry>,
+    pub(crate) operator: Operator,
     draining: AtomicBool,
 }
 
 impl Server {
+    /// Checks the configured models, and loads those in `load` and the pinned ones.
+    pub async fn prepare(
+        registry: Arc<Registry>,
+        configuration: Arc<dyn Configuration>,
+        marks: MarksFile,
+        load: Vec<String>,
+    ) -> Result<Arc<Self>, ApiError> {
+        let operator = Operator::new(registry.clone(), configuration, marks).await?;
+        for id in operator.pinned().chain(load) {
+            match registry.directory().check_enabled(&id) {
+                Ok(()) => registry.load(&id).await?,
+                Err(disabled) => tracing::warn!("{disabled}"),
+            }
+        }
+        Ok(Arc::new(Self { registry, operator, draining: AtomicBool::new(false) }))
+    }
+
+    /// Reads the configuration again, and applies all of it or nothing. Either is logged.
+    pub async fn reload(&self) -> Result<Reloaded, ApiError> {
+        let result = self.operator.reload().await;
+        match &result {
+            Ok(reloaded) => {
+                tracing::info!("{reloaded}");
+                reloaded.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+            }
+            Err(error) => tracing::error!("cannot reload: {error}"),
+        }
+        result
+    }
+
     /// Serves until `signal` resolves. Held requests then have `drain` to finish, or until a second signal.
     pub async fn run(
-        registry: Registry,
+        self: Arc<Self>,
         listener: TcpListener,
         drain: Duration,
         mut signal: impl AsyncFnMut(),
     ) -> io::Result<()> {
-        let server = Arc::new(Self { registry, draining: AtomicBool::new(false) });
         let (close, closed) = oneshot::channel::<()>();
         let listener = listener.tap_io(|connection| _ = connection.set_nodelay(true));
-        let http = axum::serve(listener, http::router(server.clone()))
+        let http = axum::serve(listener, http::router(self.clone()))
             .with_graceful_shutdown(async { _ = closed.await });
         let http = tokio::spawn(http.into_future());
 
         signal().await;
-        server.draining.store(true, Ordering::Relaxed);
-        let held = async || {
-            server.registry.snapshots().await.iter().map(|(_, now)| now.requests.len()).sum::<usize>()
-        };
+        self.draining.store(true, Ordering::Relaxed);
+        let held =
+            async || self.registry.snapshots().await.iter().map(|(_, now)| now.requests.len()).sum::<usize>();
         if let count @ 1.. = held().await {
             tracing::info!("finishing {count} request(s), for up to {drain:?}; signal again to stop now");
         }
@@ -48,7 +79,7 @@ impl Server {
             () = sleep(drain) => {}
             () = signal() => {}
         }
-        server.registry.stop().await;
+        self.registry.stop().await;
         drop(close);
         timeout(FLUSH_DEADLINE, http).await.map_or(Ok(()), |served| served?)
     }

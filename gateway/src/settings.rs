@@ -1,5 +1,18 @@
+//! What the operator has asked for.
+
+use std::collections::BTreeMap;
+use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
+
+use jitllm_container::ModelSpec;
+use jitllm_proto::PROTOCOL;
+use jitllm_proto::pager::Terms;
+use jitllm_proto::worker::Load;
+use jitllm_worker::Footprint;
+
+use crate::SamplingOptions;
 
 pub enum PagerSource {
     /// Start one, with this budget.
@@ -8,32 +21,117 @@ pub enum PagerSource {
     Shared { address: String },
 }
 
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub struct DiskCache {
     pub folder: PathBuf,
     pub max_bytes: u64,
 }
 
-/// How a model is run. `None` leaves a setting to the model or to measurement.
-#[derive(Clone)]
-pub struct ModelSettings {
+/// What a worker is started with, so that a change needs a new one.
+#[derive(Clone, PartialEq)]
+pub struct WorkerSettings {
     pub threads: u32,
     pub max_seq: Option<u32>,
     pub kv_bytes: Option<u64>,
     pub max_batch: u32,
     pub max_batch_tokens: Option<u32>,
-    pub max_queue: usize,
-    pub queue_timeout: Duration,
     pub itl_target: Option<Duration>,
     pub prefix_cache: bool,
     pub disk_cache: Option<DiskCache>,
-    /// The source of a template to use in place of the model's own.
-    pub chat_template: Option<String>,
 }
 
-impl ModelSettings {
+impl WorkerSettings {
     /// The longest sequence that a model trained for `trained` positions is run with.
     pub fn context(&self, trained: usize) -> usize {
         self.max_seq.map_or(trained, |most| trained.min(most as usize))
     }
+}
+
+/// What turns a request into a worker's job.
+#[derive(Clone, Default, PartialEq)]
+pub struct TextSettings {
+    /// The source of a template to use in place of the model's own.
+    pub chat_template: Option<String>,
+    pub revision: Option<String>,
+    pub sampling: SamplingOptions,
+}
+
+/// How a model is run. `None` leaves a setting to the model or to measurement.
+#[derive(Clone, PartialEq)]
+pub struct ModelSettings {
+    pub worker: WorkerSettings,
+    pub text: TextSettings,
+    pub maxmem: Option<u64>,
+    pub pin: bool,
+    pub idle_unload: Option<Duration>,
+    pub max_queue: usize,
+    pub queue_timeout: Duration,
+}
+
+impl ModelSettings {
+    pub(crate) fn terms(&self) -> Terms {
+        Terms { maxmem_bytes: self.maxmem, pin: self.pin }
+    }
+
+    /// What its worker reserves beside the weights before any request, given the pager's budget.
+    pub fn scratch_bytes(&self, spec: &ModelSpec, budget: u64) -> u64 {
+        Footprint::of(spec, &self.load_command(spec), budget).fixed_bytes
+    }
+
+    /// The part of the command that settings decide.
+    pub(crate) fn load_command(&self, spec: &ModelSpec) -> Load {
+        let worker = &self.worker;
+        Load {
+            protocol: PROTOCOL,
+            threads: worker.threads,
+            context: worker.context(spec.context) as u32,
+            max_batch: worker.max_batch,
+            max_batch_tokens: worker.max_batch_tokens,
+            kv_bytes: worker.kv_bytes,
+            itl_target_seconds: worker.itl_target.map(|target| target.as_secs_f64()),
+            prefix_cache: worker.prefix_cache,
+            disk_cache: worker.disk_cache.as_ref().map(|cache| cache.folder.as_os_str().as_bytes().to_vec()),
+            disk_cache_bytes: worker.disk_cache.as_ref().map_or(0, |cache| cache.max_bytes),
+            maxmem_bytes: self.maxmem,
+            pin: self.pin,
+            patience_seconds: self.queue_timeout.as_secs_f64(),
+            ..Load::default()
+        }
+    }
+}
+
+#[derive(Clone, PartialEq)]
+pub struct Entry {
+    pub path: PathBuf,
+    pub settings: ModelSettings,
+}
+
+#[derive(Clone, PartialEq)]
+pub struct Alias {
+    pub model: String,
+    /// Other models, each with the share of the requests that goes to it instead.
+    pub canaries: Vec<(String, f64)>,
+}
+
+#[derive(Clone)]
+pub struct Setup {
+    /// Its files are models too, with the default settings.
+    pub folder: Option<PathBuf>,
+    pub defaults: ModelSettings,
+    pub models: BTreeMap<String, Entry>,
+    pub aliases: BTreeMap<String, Alias>,
+}
+
+/// Where settings come from. Flags and their files are the command line's business. Both calls may block.
+pub trait Configuration: Send + Sync {
+    /// Also returns what is to take this one's place, if the setup is accepted.
+    fn reread(&self) -> Result<(Arc<dyn Configuration>, Setup), String>;
+
+    /// The id and entry for a file that is to be loaded with some flags of its own.
+    fn entry(
+        &self,
+        file: &str,
+        id: Option<&str>,
+        flags: &BTreeMap<String, String>,
+    ) -> Result<(String, Entry), String>;
 }

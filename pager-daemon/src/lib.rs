@@ -1,9 +1,11 @@
 //! The pager daemon: the only reader of weights, and the only accountant of memory.
 
-mod frames;
 mod ledger;
 mod listener;
 mod service;
+mod source;
+mod store;
+mod table;
 
 use std::io;
 use std::sync::Arc;
@@ -25,7 +27,7 @@ impl Pager {
     pub fn bind(address: &str, budget_bytes: u64) -> io::Result<Self> {
         // Clients wait for the gRPC socket, so it comes last.
         let sessions = Listener::bind(&frames_address(address))?;
-        Ok(Self { sessions, calls: Listener::bind(address)?, service: Arc::new(Service::new(budget_bytes)) })
+        Ok(Self { sessions, calls: Listener::bind(address)?, service: Arc::new(Service::new(budget_bytes)?) })
     }
 
     /// Serves until this future is dropped, which removes the sockets.
@@ -42,6 +44,7 @@ impl Pager {
         tokio::select! {
             result = grpc => result.map_err(io::Error::other),
             result = accept => result,
+            never = service.keep_settling() => never,
         }
     }
 }

@@ -1,155 +1,235 @@
 //! The pager's calls and sessions.
 
-use std::collections::HashMap;
 use std::ffi::OsStr;
+use std::io;
+use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
-use jitllm_container::{Digest, ModelFile};
+use jitllm_container::ModelFile;
+use jitllm_cpu::Cpu;
+use jitllm_paging::Geometry;
+use jitllm_paging::turns::Turns;
 use jitllm_proto::check_protocol;
 use jitllm_proto::pager::{
-    ModelStats, OpenReply, OpenRequest, ReserveReply, ReserveRequest, StatsReply, StatsRequest, pager_server,
+    Done, ForgetRequest, OpenReply, OpenRequest, PlaceRequest, PredictReply, PredictRequest, ReleaseRequest,
+    ReserveReply, ReserveRequest, StatsReply, StatsRequest, Terms, pager_server,
 };
-use jitllm_sys::socket::send_descriptors;
-use jitllm_sys::units::size;
-use tokio::io::AsyncWriteExt;
+use jitllm_sys::pool::Pool;
 use tokio::net::UnixStream;
-use tokio::sync::OnceCell;
+use tokio::sync::{Notify, OnceCell, watch};
+use tokio::time::{sleep, timeout};
 use tonic::{Request, Response, Status};
 
-use crate::frames::Frames;
-use crate::ledger::{Ledger, Refusal};
+use crate::ledger::{Ledger, Wish};
+use crate::source::Source;
 
-struct State {
-    /// Sessions that open one model together wait for one read.
-    ledger: Ledger<Arc<OnceCell<Frames>>>,
-    sockets: HashMap<u64, Arc<UnixStream>>,
-    /// How often each model has been read, which outlasts its eviction.
-    loads: HashMap<Digest, u64>,
+/// A lease lasts for one matrix product, so only a stuck worker keeps a frame this long.
+const RECALL_DEADLINE: Duration = Duration::from_secs(20);
+/// The bandwidth probe takes at most half of what is free, and wants more than the caches hold.
+const PROBE_BYTES: std::ops::RangeInclusive<u64> = 16 << 20..=512 << 20;
+
+type Reply<T> = Result<Response<T>, Status>;
+
+pub struct Service {
+    ledger: Mutex<Ledger>,
+    turns: OwnedFd,
+    /// Asks for the ledger to be settled, and tells that it has been.
+    progress: Arc<Notify>,
+    settled: watch::Sender<()>,
+    memory_rate: OnceCell<f64>,
 }
 
-pub struct Service(Mutex<State>);
-
 impl Service {
-    pub fn new(budget_bytes: u64) -> Self {
-        Self(Mutex::new(State {
-            ledger: Ledger::new(budget_bytes),
-            sockets: HashMap::new(),
-            loads: HashMap::new(),
-        }))
+    pub fn new(budget_bytes: u64) -> io::Result<Self> {
+        let ((table, turns), progress) = (Turns::create()?, Arc::new(Notify::new()));
+        let ledger = Mutex::new(Ledger::new(budget_bytes, table, progress.clone()));
+        Ok(Self { ledger, turns, progress, settled: watch::Sender::new(()), memory_rate: OnceCell::new() })
     }
 
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    fn ledger(&self) -> MutexGuard<'_, Ledger> {
+        self.ledger.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn change<T>(&self, change: impl FnOnce(&mut Ledger) -> T) -> T {
+        let result = change(&mut self.ledger());
+        self.progress.notify_one();
+        result
+    }
+
+    pub async fn keep_settling(&self) -> ! {
+        loop {
+            let again = self.ledger().settle();
+            self.settled.send_replace(());
+            tokio::select! {
+                () = self.progress.notified() => {}
+                () = sleep(again.unwrap_or_default()), if again.is_some() => {}
+            }
+        }
+    }
+
+    /// Tries after each settling, until the attempt has a result. `None` at the deadline.
+    async fn until<T>(
+        &self,
+        deadline: Duration,
+        mut attempt: impl FnMut(&mut Ledger) -> Result<Option<T>, Status>,
+    ) -> Result<Option<T>, Status> {
+        let mut settled = self.settled.subscribe();
+        self.progress.notify_one();
+        let wait = async {
+            while settled.changed().await.is_ok() {
+                if let Some(result) = attempt(&mut self.ledger())? {
+                    return Ok(Some(result));
+                }
+            }
+            Ok(None)
+        };
+        timeout(deadline, wait).await.unwrap_or(Ok(None))
     }
 
     /// Keeps a session for as long as its socket is open, which no way of dying can outlast.
-    pub async fn hold_session(self: Arc<Self>, mut socket: UnixStream) {
-        let session = self.state().ledger.begin_session();
-        if socket.write_u64_le(session).await.is_ok() {
-            let socket = Arc::new(socket);
-            self.state().sockets.insert(session, socket.clone());
-            while socket.readable().await.is_ok()
-                && socket
-                    .try_read(&mut [0])
-                    .is_err_and(|error| error.kind() == std::io::ErrorKind::WouldBlock)
-            {}
-        }
-        let mut state = self.state();
-        state.sockets.remove(&session);
-        state.ledger.end_session(session);
+    pub async fn hold_session(self: Arc<Self>, socket: UnixStream) {
+        let socket = Arc::new(socket);
+        let (session, budget) = self.change(|ledger| (ledger.begin_session(socket.clone()), ledger.budget()));
+        let serve = async {
+            socket.writable().await?;
+            socket.try_write([session, budget].map(u64::to_le_bytes).as_flattened())?;
+            loop {
+                socket.readable().await?;
+                match socket.try_read(&mut [0; 64]) {
+                    Ok(0) => return Ok(()),
+                    Err(error) if error.kind() != io::ErrorKind::WouldBlock => return Err(error),
+                    _ => self.progress.notify_one(),
+                }
+            }
+        };
+        let _ = serve.await;
+        self.change(|ledger| ledger.end_session(session));
+    }
+
+    async fn memory_rate(&self) -> Result<f64, Status> {
+        let bytes = (self.ledger().free_bytes() / 2).clamp(*PROBE_BYTES.start(), *PROBE_BYTES.end());
+        let measure = move || {
+            let cpu = Cpu::select().unwrap_or(Cpu::PORTABLE);
+            Ok(cpu.read_bandwidth(&mut Pool::new(jitllm_sys::host::threads())?, bytes as usize)?)
+        };
+        self.memory_rate.get_or_try_init(|| blocking(measure)).await.copied()
     }
 }
 
 async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T, jitllm_container::Error> + Send + 'static,
+    work: impl FnOnce() -> Result<T, Status> + Send + 'static,
 ) -> Result<T, Status> {
-    let result =
-        tokio::task::spawn_blocking(work).await.map_err(|error| Status::internal(error.to_string()))?;
-    result.map_err(|error| Status::data_loss(error.to_string()))
+    tokio::task::spawn_blocking(work).await.map_err(|error| Status::internal(error.to_string()))?
 }
 
-fn session_ended() -> Status {
-    Status::failed_precondition("the pager session has ended")
+async fn read_wish(
+    path: &[u8],
+    terms: Option<Terms>,
+    fixed_bytes: u64,
+) -> Result<(Wish, Arc<Source>), Status> {
+    let path = PathBuf::from(OsStr::from_bytes(path));
+    blocking(move || {
+        let model = ModelFile::open(&path).map_err(|error| Status::data_loss(error.to_string()))?;
+        let (name, geometry) = (path.display().to_string(), Arc::new(Geometry::of(&model)));
+        let wish =
+            Wish { name, digest: model.digest(), geometry, terms: terms.unwrap_or_default(), fixed_bytes };
+        Ok((wish, Arc::new(Source::new(model))))
+    })
+    .await
+}
+
+fn frames_are_stuck() -> Status {
+    Status::resource_exhausted(format!(
+        "a worker has not given up its frames in {RECALL_DEADLINE:?}; check whether it is stopped or the disk hangs"
+    ))
 }
 
 #[tonic::async_trait]
 impl pager_server::Pager for Service {
-    async fn open(&self, request: Request<OpenRequest>) -> Result<Response<OpenReply>, Status> {
-        let OpenRequest { protocol, session, path, digest: expected, reserve_bytes } = request.into_inner();
+    async fn open(&self, request: Request<OpenRequest>) -> Reply<OpenReply> {
+        let OpenRequest { protocol, session, path, digest, reserve_bytes, terms, patience_seconds } =
+            request.into_inner();
         check_protocol(protocol)?;
-        let path = PathBuf::from(OsStr::from_bytes(&path));
-        let model = blocking(move || ModelFile::open(&path)).await?;
-        let (digest, bytes, name) =
-            (model.digest(), model.weight_bytes(), model.path().display().to_string());
-        if digest.to_string() != expected {
+        let (wish, source) = read_wish(&path, terms, reserve_bytes).await?;
+        let (name, patience) =
+            (&wish.name, Duration::try_from_secs_f64(patience_seconds).unwrap_or_default());
+        if wish.digest.to_string() != digest {
             return Err(Status::aborted(format!("{name} changed while it was being loaded; try again")));
         }
-
-        let budget_bytes = self.state().ledger.budget();
-        let cell = self.state().ledger.lease(session, digest, bytes, reserve_bytes).map_err(|refusal| match refusal {
-            Refusal::NoSession => session_ended(),
-            Refusal::NoRoom { spendable } => Status::resource_exhausted(format!(
-                "no memory to load {name}: it needs {} for weights and {} to compute, and {} of the {} budget \
-                 is free; raise -host-mem, or use a smaller model or quantisation",
-                size(bytes),
-                size(reserve_bytes),
-                size(spendable),
-                size(budget_bytes),
-            )),
-        })?;
-        let read = async || {
-            let frames = blocking(move || Frames::read(&model)).await?;
-            *self.state().loads.entry(digest).or_default() += 1;
-            Ok::<_, Status>(frames)
+        let admit = |ledger: &mut Ledger| ledger.try_admit(session, &wish, &source);
+        let seat = match self.change(admit)? {
+            Some(seat) => seat,
+            None => self.until(patience, admit).await?.ok_or_else(|| {
+                Status::resource_exhausted(format!(
+                    "other models were still busy in the memory that {name} needs after {patience:?}; retry later, \
+                     or raise -host-mem or -queue-timeout"
+                ))
+            })?,
         };
-        let frames = cell.get_or_try_init(read).await?;
-
-        let socket = self.state().sockets.get(&session).cloned().ok_or_else(session_ended)?;
-        let table = frames.table().map_err(|error| {
-            Status::internal(format!(
-                "cannot create a shared segment: {error}; check that /dev/shm is writable"
-            ))
-        })?;
-        send_descriptors(&*socket, &[&frames.memory, &table])?;
-        Ok(Response::new(OpenReply { budget_bytes }))
+        self.until(RECALL_DEADLINE, |ledger| ledger.try_keep_promise(session))
+            .await?
+            .ok_or_else(frames_are_stuck)?;
+        // The caller's deadline allows for the size of the model.
+        let reply =
+            self.until(Duration::MAX, |ledger| ledger.try_complete(session, &seat, &self.turns)).await?;
+        reply.map(Response::new).ok_or_else(frames_are_stuck)
     }
 
-    async fn reserve(&self, request: Request<ReserveRequest>) -> Result<Response<ReserveReply>, Status> {
-        let ReserveRequest { session, unit_bytes, units } = request.into_inner();
-        let units = self.state().ledger.reserve(session, unit_bytes, units).map_err(|_| session_ended())?;
-        Ok(Response::new(ReserveReply { units }))
+    async fn reserve(&self, request: Request<ReserveRequest>) -> Reply<ReserveReply> {
+        let request = request.into_inner();
+        let mut reply = self.ledger().promise(&request)?;
+        if self.until(RECALL_DEADLINE, |ledger| ledger.try_keep_promise(request.session)).await?.is_none() {
+            self.change(|ledger| ledger.release(request.session, 0));
+            reply.units = 0;
+        }
+        Ok(Response::new(reply))
     }
 
-    async fn stats(&self, request: Request<StatsRequest>) -> Result<Response<StatsReply>, Status> {
+    async fn release(&self, request: Request<ReleaseRequest>) -> Reply<Done> {
+        let ReleaseRequest { session, bytes } = request.into_inner();
+        self.change(|ledger| ledger.release(session, bytes));
+        Ok(Response::new(Done {}))
+    }
+
+    async fn place(&self, request: Request<PlaceRequest>) -> Reply<StatsReply> {
+        let dry_run = request.get_ref().dry_run;
+        let foreseen = self.ledger().place(request.into_inner())?;
+        if dry_run {
+            return Ok(Response::new(foreseen));
+        }
+        // The change stands even if a stuck worker delays it, which the reply then shows.
+        self.until(RECALL_DEADLINE, |ledger| Ok(ledger.has_shrunk().then_some(()))).await?;
+        Ok(Response::new(self.ledger().stats()))
+    }
+
+    async fn predict(&self, request: Request<PredictRequest>) -> Reply<PredictReply> {
+        let PredictRequest { path, terms, session, reserve_bytes, measure } = request.into_inner();
+        let (wish, source) = read_wish(&path, terms, reserve_bytes).await?;
+        let weight_bytes = wish.geometry.weight_bytes;
+        let mut reply =
+            PredictReply { budget_bytes: self.ledger().predict(wish, session)?, ..Default::default() };
+        if measure && reply.budget_bytes < weight_bytes {
+            let known = session.and_then(|session| self.ledger().store_of(session)?.disk_rate());
+            reply.disk_bytes_per_second =
+                blocking(move || known.map_or_else(|| Ok(source.measure_disk()?), Ok)).await?;
+        }
+        if measure && session.is_none() {
+            reply.memory_bytes_per_second = self.memory_rate().await?;
+        }
+        Ok(Response::new(reply))
+    }
+
+    async fn forget(&self, request: Request<ForgetRequest>) -> Reply<Done> {
+        self.ledger().forget(&request.get_ref().digest);
+        self.until(RECALL_DEADLINE, |ledger| Ok(ledger.has_shrunk().then_some(()))).await?;
+        Ok(Response::new(Done {}))
+    }
+
+    async fn stats(&self, request: Request<StatsRequest>) -> Reply<StatsReply> {
         check_protocol(request.into_inner().protocol)?;
-        let state = self.state();
-        let spendable_bytes = state.ledger.spendable();
-        let describe = |(digest, cell): (Digest, &Arc<OnceCell<Frames>>)| {
-            let (frames, loads) = (cell.get()?, *state.loads.get(&digest)?);
-            // A load reads each page with one request, and an eviction drops them all.
-            let pages = frames.count() as u64;
-            Some(ModelStats {
-                digest: digest.to_string(),
-                resident_bytes: frames.bytes,
-                budget_bytes: spendable_bytes + if state.ledger.is_leased(digest) { frames.bytes } else { 0 },
-                resident_blocks: frames.blocks,
-                frames: pages as u32,
-                page_ins: loads * pages,
-                evictions: (loads - 1) * pages,
-                read_bytes: loads * frames.bytes,
-                read_requests: loads * pages,
-            })
-        };
-        let models: Vec<_> = state.ledger.models().filter_map(describe).collect();
-        Ok(Response::new(StatsReply {
-            pid: std::process::id(),
-            budget_bytes: state.ledger.budget(),
-            resident_bytes: models.iter().map(|model| model.resident_bytes).sum(),
-            reserved_bytes: state.ledger.reserved(),
-            spendable_bytes,
-            models,
-        }))
+        Ok(Response::new(self.ledger().stats()))
     }
 }

@@ -4,12 +4,13 @@ use std::time::{Duration, Instant};
 
 use jitllm_container::ModelFile;
 use jitllm_cpu::attention::PAGE_TOKENS;
+use jitllm_proto::pager::Terms;
 use jitllm_sys::mapping::Mapping;
 use tokio::runtime::Handle;
 
 use crate::Error;
 use crate::model::{Batch, Capacity, Model, Scratch, chunk_tokens, kv_shape};
-use crate::pager::PagerSession;
+use crate::pager::{Application, PagerSession};
 
 pub struct Timing {
     pub elapsed: Duration,
@@ -33,6 +34,7 @@ impl Bench {
         pager: &str,
         file: &ModelFile,
         threads: usize,
+        maxmem_bytes: Option<u64>,
         streams: usize,
         context: usize,
     ) -> Result<Self, Error> {
@@ -40,7 +42,10 @@ impl Bench {
         let (chunk, kv_bytes) = (chunk_tokens(spec), streams * pages * kv_shape(spec).page_bytes());
         let capacity = Capacity { tokens: chunk.max(streams), context, threads };
         let mut session = PagerSession::connect(runtime, pager)?;
-        let (frames, _) = session.open(file, (Scratch::bytes(spec, capacity) + kv_bytes) as u64)?;
+        let (terms, reserve_bytes) =
+            (Terms { maxmem_bytes, pin: false }, (Scratch::bytes(spec, capacity) + kv_bytes) as u64);
+        let (frames, _) =
+            session.open(file, Application { terms, reserve_bytes, threads, patience: Duration::ZERO })?;
         Ok(Self {
             model: Model::new(file, frames, capacity)?,
             kv: Mapping::anonymous(kv_bytes)
@@ -60,33 +65,35 @@ impl Bench {
     }
 
     /// Feeds a stream `count` tokens from `position` on, with logits for the last.
-    pub fn prefill(&mut self, stream: usize, position: usize, count: usize) -> Timing {
+    pub fn prefill(&mut self, stream: usize, position: usize, count: usize) -> Result<Timing, Error> {
         let tokens: Vec<_> =
             (position..position + count).map(|position| self.token(stream, position)).collect();
         self.timed(|bench| {
             for (start, tokens) in (0..).step_by(bench.chunk).zip(tokens.chunks(bench.chunk)) {
                 let mut batch = Batch::default();
                 batch.push(tokens, position + start, &bench.streams[stream], start + tokens.len() == count);
-                bench.model.forward(&batch, &mut bench.kv, |_, _, _| {});
+                bench.model.forward(&batch, &mut bench.kv, |_, _, _| {})?;
             }
+            Ok(())
         })
     }
 
     /// Takes `steps` steps of all streams from `position` on.
-    pub fn decode(&mut self, position: usize, steps: usize) -> Timing {
+    pub fn decode(&mut self, position: usize, steps: usize) -> Result<Timing, Error> {
         self.timed(|bench| {
             for position in position..position + steps {
                 let mut batch = Batch::default();
                 for (stream, pages) in bench.streams.iter().enumerate() {
                     batch.push(&[bench.token(stream, position)], position, pages, true);
                 }
-                bench.model.forward(&batch, &mut bench.kv, |_, _, _| {});
+                bench.model.forward(&batch, &mut bench.kv, |_, _, _| {})?;
             }
+            Ok(())
         })
     }
 
     /// The log-probability of each token after the one at `first`, given all before it.
-    pub fn score(&mut self, tokens: &[u32], first: usize) -> Vec<f32> {
+    pub fn score(&mut self, tokens: &[u32], first: usize) -> Result<Vec<f32>, Error> {
         let (cpu, mut weights, mut scores) = (self.model.cpu(), vec![0.0; self.vocab_size], Vec::new());
         for (start, chunk) in (0..).step_by(self.chunk).zip(tokens[..tokens.len() - 1].chunks(self.chunk)) {
             let mut batch = Batch::default();
@@ -98,9 +105,9 @@ impl Bench {
                     scores
                         .push(logits[next as usize] - top - cpu.exp_sum(logits, top, 1.0, &mut weights).ln());
                 }
-            });
+            })?;
         }
-        scores
+        Ok(scores)
     }
 
     /// Scattered over the vocabulary, so that experts are routed as variously as for text.
@@ -109,10 +116,10 @@ impl Bench {
             % self.vocab_size as u64) as u32
     }
 
-    fn timed(&mut self, work: impl FnOnce(&mut Self)) -> Timing {
+    fn timed(&mut self, work: impl FnOnce(&mut Self) -> Result<(), Error>) -> Result<Timing, Error> {
         self.model.take_profile();
         let began = Instant::now();
-        work(self);
-        Timing { elapsed: began.elapsed(), operations: self.model.take_profile() }
+        work(self)?;
+        Ok(Timing { elapsed: began.elapsed(), operations: self.model.take_profile() })
     }
 }

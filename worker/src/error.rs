@@ -9,6 +9,9 @@ pub enum Error {
     Pager(#[from] Status),
     #[error("{0}: {1}")]
     System(&'static str, std::io::Error),
+    /// Why weights did not arrive.
+    #[error("{0}")]
+    Paging(String),
     /// A setting that cannot work, and its fix.
     #[error("{0}")]
     Setting(String),

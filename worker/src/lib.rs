@@ -12,6 +12,7 @@ mod sampler;
 mod scheduler;
 mod service;
 
+pub use engine::Footprint;
 pub use error::Error;
 pub use service::serve;
 

@@ -18,18 +18,36 @@ pub fn position_work(spec: &ModelSpec) -> f64 {
     ATTENTION_COST * (2 * queries) as f64 / (spec.width * (2 * queries + 2 * keys + ffn)) as f64
 }
 
+#[derive(Clone, Copy)]
+pub struct StepTime {
+    pub whole: Duration,
+    /// Without waits for the disk and for other workers.
+    pub computing: Duration,
+}
+
 pub struct Pace {
     target: Option<f64>,
     /// The work and the seconds of recent steps that only decoded.
     decode: (f64, f64),
     /// Seconds that a unit of prompt work adds to a step.
     marginal: f64,
+    /// Seconds of computing in a step of one token.
+    token_compute: f64,
 }
 
 impl Pace {
     /// Starts from the time of a step of one token, and of one of `tokens`.
-    pub fn new(target: Option<f64>, one: Duration, tokens: usize, many: Duration) -> Self {
-        Self { target, decode: (1.0, one.as_secs_f64()), marginal: many.as_secs_f64() / tokens as f64 }
+    pub fn new(target: Option<f64>, one: StepTime, tokens: usize, many: StepTime) -> Self {
+        Self {
+            target,
+            decode: (1.0, one.whole.as_secs_f64()),
+            marginal: many.computing.as_secs_f64().max(1e-9) / tokens as f64,
+            token_compute: one.computing.as_secs_f64(),
+        }
+    }
+
+    pub fn token_compute_seconds(&self) -> f64 {
+        self.token_compute
     }
 
     pub fn decode_step_seconds(&self) -> f64 {
@@ -50,12 +68,15 @@ impl Pace {
         (MARGIN * self.target.unwrap_or(DEFAULT_STRETCH * alone) - alone) / self.marginal
     }
 
-    pub fn record(&mut self, decode_work: f64, prefill_work: f64, took: Duration) {
-        let took = took.as_secs_f64();
+    pub fn record(&mut self, decode_work: f64, prefill_work: f64, time: StepTime) {
+        let took = time.whole.as_secs_f64();
         // One step that the system interrupted must not move an estimate far.
         let blend = |old: f64, new: f64| old + 0.25 * (new.clamp(old / 2.0, old * 2.0) - old);
         if prefill_work == 0.0 {
             self.decode = (decode_work, blend(self.decode_seconds(decode_work), took));
+            if decode_work < 2.0 {
+                self.token_compute = blend(self.token_compute, time.computing.as_secs_f64());
+            }
         } else if decode_work > 0.0 {
             // A step that the prompts did not fill says little about what a full one costs.
             if prefill_work >= self.allowance(decode_work).min(32.0) / 2.0 {
@@ -74,8 +95,9 @@ mod tests {
     use super::*;
 
     /// A machine whose steps are bound by memory at first, and by arithmetic from 20 tokens on.
-    fn step(work: f64) -> Duration {
-        Duration::from_secs_f64(0.020f64.max(work * 0.001))
+    fn step(work: f64) -> StepTime {
+        let whole = Duration::from_secs_f64(0.020f64.max(work * 0.001));
+        StepTime { whole, computing: whole }
     }
 
     #[test]
@@ -87,7 +109,7 @@ mod tests {
                 let work = pace.allowance(2.0);
                 pace.record(2.0, work, step(2.0 + work));
             }
-            let share = step(2.0 + pace.allowance(2.0)).as_secs_f64() / seconds;
+            let share = step(2.0 + pace.allowance(2.0)).whole.as_secs_f64() / seconds;
             assert!((0.8..1.0).contains(&share), "{share} of the target");
         }
     }

@@ -3,8 +3,10 @@
 use std::io;
 use std::os::unix::net::UnixStream;
 
-use jitllm_proto::worker::{Command, Report, command::Kind, worker_server};
+use jitllm_paging::LEAVE_WHEN_DONE;
+use jitllm_proto::worker::{Command, Leave, Report, command::Kind, worker_server};
 use jitllm_proto::{MAX_MESSAGE_BYTES, check_protocol};
+use tokio::io::AsyncReadExt;
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 use tokio_stream::StreamExt;
@@ -60,13 +62,9 @@ impl worker_server::Worker for Service {
         std::thread::Builder::new().name("engine".into()).spawn(move || {
             let serve = || {
                 let (engine, ready) = Engine::load(runtime.clone(), load)?;
-                // Without the pager, nobody accounts for these frames, and a new pager would hold a second copy.
-                let (closed, ended) = (engine.pager.closed().map_err(pager_lost)?, ended.clone());
-                runtime.spawn(async move {
-                    closed.await;
-                    let _ = ended.try_send(Err(pager_lost(io::ErrorKind::UnexpectedEof.into())));
-                });
+                let notices = engine.pager.notices().map_err(pager_lost)?;
                 let _ = reports.blocking_send(Ok(Report { ready: Some(ready), ..Report::default() }));
+                runtime.spawn(pass_on_notices(notices, reports.downgrade(), ended.clone()));
                 engine.run(queue, &reports)
             };
             match serve() {
@@ -77,6 +75,22 @@ impl worker_server::Worker for Service {
         })?;
         Ok(Response::new(ReceiverStream::new(outgoing)))
     }
+}
+
+/// Only the gateway knows whether a request is on its way, so it is the one to end this worker.
+async fn pass_on_notices(
+    mut notices: tokio::net::UnixStream,
+    reports: mpsc::WeakSender<Result<Report, Status>>,
+    ended: mpsc::Sender<Result<(), Error>>,
+) {
+    while let Ok(notice) = notices.read_u8().await {
+        let leave = if notice == LEAVE_WHEN_DONE { Leave::WhenDone } else { Leave::IfIdle };
+        if let Some(reports) = reports.upgrade() {
+            let _ = reports.send(Ok(Report { leave: Some(leave.into()), ..Report::default() })).await;
+        }
+    }
+    // Without the pager, nobody accounts for these frames, and a new pager would hold a second copy.
+    let _ = ended.try_send(Err(pager_lost(io::ErrorKind::UnexpectedEof.into())));
 }
 
 fn pager_lost(error: io::Error) -> Error {

@@ -76,8 +76,22 @@ impl Connection {
         path: &str,
         query: Option<(&str, &str)>,
     ) -> anyhow::Result<T> {
-        let (client, request) =
-            self.request(&self.client()?, method, path)?.timeout(CALL_DEADLINE).build_split();
+        self.send(self.request(&self.client()?, method, path)?.timeout(CALL_DEADLINE), query).await
+    }
+
+    /// A change takes as long as the loads and the requests that it waits for, which have deadlines of their own.
+    pub async fn change<T: DeserializeOwned>(&self, name: &str, body: &Value) -> anyhow::Result<T> {
+        let _waiting = crate::output::spinner("waiting for the server");
+        self.send(self.request(&self.client()?, Method::POST, &format!("jitllm/v1/{name}"))?.json(body), None)
+            .await
+    }
+
+    async fn send<T: DeserializeOwned>(
+        &self,
+        request: RequestBuilder,
+        query: Option<(&str, &str)>,
+    ) -> anyhow::Result<T> {
+        let (client, request) = request.build_split();
         let mut request = request?;
         if let Some((name, value)) = query {
             request.url_mut().query_pairs_mut().append_pair(name, value);
@@ -86,10 +100,8 @@ impl Connection {
         if !response.status().is_success() {
             bail!(explain(response).await);
         }
-        response
-            .json()
-            .await
-            .map_err(|_| anyhow!("{}{path} did not answer as expected; check -addr", self.addr))
+        let url = response.url().clone();
+        response.json().await.map_err(|_| anyhow!("{url} did not answer as expected; check -addr"))
     }
 
     pub async fn control<T: DeserializeOwned>(

@@ -3,6 +3,8 @@
 mod connection;
 mod loadtest;
 mod models;
+mod place;
+mod reload;
 mod requests;
 mod stats;
 
@@ -14,16 +16,18 @@ use crate::Program;
 #[derive(Parser)]
 #[command(name = "jitllm-cli", version, args_override_self = true)]
 pub enum Client {
-    /// List the models, loaded and on disk
-    Models(models::List),
+    /// List the models, or load, unload, disable or enable one
+    Models(models::Manage),
     /// Show each model's counters
     Stats(stats::Show),
     /// Show each device's free memory
     Devices(models::ListDevices),
-    /// Show where models' blocks are, and their budgets
-    Place(models::Place),
+    /// Show the models' budgets, or change them
+    Place(place::Place),
     /// Show the requests that the server holds, or cancel one
     Requests(requests::Show),
+    /// Make the server read its config file and templates again, and apply all of it or nothing
+    Reload(reload::Reload),
     /// Put load on any OpenAI-compatible server, and report its latency
     Loadtest(loadtest::Loadtest),
 }
@@ -37,6 +41,7 @@ impl Program for Client {
                 Self::Devices(verb) => verb.run().await,
                 Self::Place(verb) => verb.run().await,
                 Self::Requests(verb) => verb.run().await,
+                Self::Reload(verb) => verb.run().await,
                 Self::Loadtest(verb) => verb.run().await,
             }
         })

@@ -1,95 +1,113 @@
-//! `models`, `place` and `devices`: what is loaded, and where.
+//! `models` and `devices`: what is loaded, and where.
+
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
 
 use clap::Args;
-use jitllm_gateway::api::{Devices, LoadedModel, Models, Placements, StoredModel};
+use jitllm_gateway::api::{Canary, Change, Devices, ListedAlias, LoadedModel, Models, StoredModel};
 use jitllm_sys::units::size;
+use serde_json::{Map, Value, json};
 
 use super::connection::Connection;
-use super::stats::verdict;
+use crate::args::Usage;
+use crate::flags::Given;
+use crate::model_flags::{ModelFlags, PATH_FLAGS};
 use crate::output;
 
-fn blocks(model: &LoadedModel) -> String {
+pub fn blocks(model: &LoadedModel) -> String {
     format!("{} block(s) on cpu ({}, {} threads)", model.host_blocks, model.cpu_tier, model.threads)
 }
 
 #[derive(Args)]
-pub struct List {
+pub struct Manage {
+    /// Load a model now: a path, a name under the server's -models, or an id of its config file
+    #[arg(long, value_name = "FILE", group = "action")]
+    load: Option<PathBuf>,
+    /// The id for -load [default: the file's stem]
+    #[arg(long, requires = "load")]
+    id: Option<String>,
+    /// Free a model's memory once its running requests have ended. Its next request loads it again
+    #[arg(long, value_name = "ID", group = "action")]
+    unload: Option<String>,
+    /// Refuse new requests for a model, now and after restarts
+    #[arg(long, value_name = "ID", group = "action")]
+    disable: Option<String>,
+    /// Take them again
+    #[arg(long, value_name = "ID", group = "action")]
+    enable: Option<String>,
     #[command(flatten)]
     connection: Connection,
+    #[command(flatten)]
+    flags: Given<ModelFlags>,
 }
 
-impl List {
+/// The server has another working folder, so a path that exists here is sent whole.
+fn for_server(value: &OsStr, is_path: bool) -> Value {
+    let whole = std::path::absolute(value).ok().filter(|_| is_path);
+    whole.as_deref().unwrap_or(Path::new(value)).to_string_lossy().into()
+}
+
+impl Manage {
     pub async fn run(self) -> anyhow::Result<()> {
-        let loaded = |model: &LoadedModel| {
-            [
-                model.id.clone(),
-                model.architecture.clone(),
-                format!("context {}", model.context),
-                blocks(model),
-            ]
+        let Self { load, id, unload, disable, enable, connection, flags } = self;
+        let by_id = [("unload", unload), ("disable", disable), ("enable", enable)];
+        let (action, body) = if let Some(file) = load {
+            let flag = |(name, values): (&String, &Vec<_>)| {
+                Some((
+                    name.clone(),
+                    for_server(OsStr::new(values.last()?), PATH_FLAGS.contains(&name.as_str())),
+                ))
+            };
+            let flags: Map<_, _> = flags.0.iter().filter_map(flag).collect();
+            ("load", json!({"file": for_server(file.as_os_str(), file.is_file()), "id": id, "flags": flags}))
+        } else if let Some(name) = flags.0.keys().next() {
+            return Err(Usage(format!("-{name} is for -load; give one, or leave -{name} out")).into());
+        } else if let Some((action, id)) = by_id.into_iter().find(|(_, id)| id.is_some()) {
+            (action, json!({"id": id}))
+        } else {
+            return output::report(connection.json, &connection.control("models", None).await?, print);
         };
-        let stored = |model: &StoredModel| {
-            let context = model.context.map(|context| format!("context {context}")).unwrap_or_default();
-            let (architecture, problem) = (model.architecture.clone(), model.problem.clone());
-            [
-                model.id.clone(),
-                architecture.unwrap_or_default(),
-                context,
-                size(model.file_bytes),
-                problem.unwrap_or_default(),
-            ]
-        };
-        output::report(
-            self.connection.json,
-            &self.connection.control::<Models>("models", None).await?,
-            |models| {
-                output::line(format_args!("loaded ({})", models.loaded.len()));
-                output::table("  ", models.loaded.iter().map(loaded));
-                output::line(format_args!("on disk ({})", models.on_disk.len()));
-                output::table("  ", models.on_disk.iter().map(stored));
-            },
-        )
+        let done: Change = connection.change(&format!("models/{action}"), &body).await?;
+        output::report(connection.json, &done, |done| {
+            output::line(format_args!("{} {}", done.change, done.name))
+        })
     }
 }
 
-#[derive(Args)]
-pub struct Place {
-    /// Show only this model
-    #[arg(long, value_name = "ID")]
-    model: Option<String>,
-    #[command(flatten)]
-    connection: Connection,
-}
-
-impl Place {
-    pub async fn run(self) -> anyhow::Result<()> {
-        let places: Placements =
-            self.connection.control("place", self.model.as_deref().map(|id| ("model", id))).await?;
-        output::report(self.connection.json, &places, |places| {
-            if places.models.is_empty() {
-                output::line(format_args!(
-                    "{} loaded; a model loads on its first request",
-                    match &self.model {
-                        Some(id) => format!("{id} is not"),
-                        None => "nothing is".into(),
-                    }
-                ));
-            }
-            for place in &places.models {
-                let (model, resident, budget) =
-                    (&place.model, size(place.resident_bytes), size(place.budget_bytes));
-                output::line(format_args!("model {}   {}", model.id, blocks(model)));
-                output::line(format_args!(
-                    "  resident {resident} of {budget} budget   {}",
-                    verdict(place.fits)
-                ));
-                output::line(format_args!(
-                    "  kv       up to {}, context {}",
-                    size(model.kv_budget_bytes),
-                    model.context
-                ));
-            }
-        })
+fn print(Models { loaded, on_disk, aliases }: &Models) {
+    let describe_loaded = |model: &LoadedModel| {
+        let revision = model.revision.as_ref().map(|label| format!("revision {label}"));
+        let notes: Vec<_> = revision.into_iter().chain(model.pinned.then(|| "pinned".into())).collect();
+        [
+            model.id.clone(),
+            model.architecture.clone(),
+            format!("context {}", model.context),
+            blocks(model),
+            notes.join(", "),
+        ]
+    };
+    let describe_stored = |model: &StoredModel| {
+        let context = model.context.map(|context| format!("context {context}")).unwrap_or_default();
+        let note = model.disabled.then(|| "disabled".into()).or(model.problem.clone()).unwrap_or_default();
+        [
+            model.id.clone(),
+            model.architecture.clone().unwrap_or_default(),
+            context,
+            size(model.file_bytes),
+            note,
+        ]
+    };
+    let describe_alias = |ListedAlias { alias, model, canaries }: &ListedAlias| {
+        let share = |Canary { model, share }: &Canary| format!("{}% to {model}", (share * 1e4).round() / 1e2);
+        [alias.clone(), model.clone(), canaries.iter().map(share).collect::<Vec<_>>().join(", ")]
+    };
+    output::line(format_args!("loaded ({})", loaded.len()));
+    output::table("  ", loaded.iter().map(describe_loaded));
+    output::line(format_args!("on disk ({})", on_disk.len()));
+    output::table("  ", on_disk.iter().map(describe_stored));
+    if !aliases.is_empty() {
+        output::line(format_args!("aliases ({})", aliases.len()));
+        output::table("  ", aliases.iter().map(describe_alias));
     }
 }
 

@@ -36,8 +36,12 @@ impl Show {
     }
 }
 
-pub fn verdict(fits: bool) -> &'static str {
-    if fits { "FITS -- no block is ever evicted" } else { "not resident" }
+pub fn verdict(fits: bool, read_bytes_per_token: u64) -> String {
+    if fits {
+        "FITS -- no block is ever evicted".into()
+    } else {
+        format!("PAGES -- {} read per token", size(read_bytes_per_token))
+    }
 }
 
 fn print(stats: &Stats) {
@@ -66,7 +70,7 @@ fn print_model(m: &ModelStats) {
         ),
         format!(
             "  resident {resident} of {budget} budget   {resident_blocks} of {blocks} block(s) in {frames} frame(s)   {}",
-            verdict(m.fits)
+            verdict(m.fits, m.read_bytes_per_token)
         ),
         format!(
             "  pager    {page_ins} page-in(s), {evictions} eviction(s), {read} read in {read_requests} request(s)"

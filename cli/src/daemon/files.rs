@@ -10,29 +10,36 @@ use jitllm_convert::Quant;
 use crate::args::Usage;
 use crate::local::convert;
 
+fn xdg_folder(variable: &str, under_home: &str) -> PathBuf {
+    let named = std::env::var_os(variable).map(PathBuf::from).filter(|folder| folder.is_absolute());
+    named.unwrap_or_else(|| std::env::home_dir().unwrap_or_default().join(under_home)).join("jitllm")
+}
+
 pub fn default_models_folder() -> PathBuf {
-    let data = std::env::var_os("XDG_DATA_HOME").map(PathBuf::from).filter(|folder| folder.is_absolute());
-    data.unwrap_or_else(|| std::env::home_dir().unwrap_or_default().join(".local/share"))
-        .join("jitllm/models")
+    xdg_folder("XDG_DATA_HOME", ".local/share").join("models")
+}
+
+pub fn default_state_folder() -> PathBuf {
+    xdg_folder("XDG_STATE_HOME", ".local/state")
 }
 
 /// A bare name is looked for in the models folder first, since that is what the name means in requests.
-pub fn resolve(name: &Path, folder: &Path) -> anyhow::Result<PathBuf> {
+pub fn resolve(name: &Path, folder: &Path) -> Result<PathBuf, String> {
     let (stored, suffixed) = (folder.join(name), folder.join(name).with_added_extension("jlm"));
     let is_bare = name.components().count() == 1;
     let places = if is_bare { [&stored, &suffixed, name] } else { [name, &stored, &suffixed] };
     let Some(path) = places.into_iter().find(|path| path.is_file()) else {
         let (name, folder) = (name.display(), folder.display());
-        bail!(
-            "-load {name}: no such file, here or in {folder}; make a .jlm with `jitllm convert SRC DST.jlm`"
-        );
+        return Err(format!(
+            "{name}: no such file, here or in {folder}; make a .jlm with `jitllm convert SRC DST.jlm`"
+        ));
     };
-    ModelFile::open(path)?;
+    ModelFile::open(path).map_err(|error| error.to_string())?;
     Ok(path.to_owned())
 }
 
 /// The file that a hub source is kept in.
-pub fn pulled_path(source: &str, folder: &Path) -> anyhow::Result<PathBuf> {
+pub fn pulled_path(source: &str, folder: &Path) -> Result<PathBuf, Usage> {
     let name = jitllm_convert::repository_name(source).ok_or_else(|| {
         Usage(format!("-pull {source}: write OWNER/REPO or OWNER/REPO/FILE.gguf; for a file, use -load"))
     })?;

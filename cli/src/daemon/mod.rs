@@ -1,5 +1,7 @@
 //! `jitllmd`
 
+mod config_file;
+mod configuration;
 mod files;
 pub mod process;
 mod serve;
@@ -8,13 +10,14 @@ use clap::Parser;
 pub use files::default_models_folder;
 
 use crate::Program;
+use crate::flags::Given;
 
 /// The jitllm server, and the verbs that talk to it. Flags take one dash or two.
 #[derive(Parser)]
 #[command(name = "jitllmd", version, args_override_self = true)]
 pub enum Daemon {
     /// Serve models over HTTP
-    Serve(Box<serve::Serve>),
+    Serve(Given<serve::Serve>),
     /// Run a pager on its own, for `serve -pager`
     Pager(process::Pager),
     /// Run one model; `serve` starts this
@@ -26,7 +29,7 @@ pub enum Daemon {
 impl Program for Daemon {
     fn run(self) -> anyhow::Result<()> {
         match self {
-            Self::Serve(serve) => serve.run(),
+            Self::Serve(given) => serve::run(&given.0),
             Self::Pager(pager) => pager.run(),
             Self::Worker(worker) => worker.run(),
             Self::Client(client) => client.run(),

@@ -2,6 +2,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 use jitllm_container::ModelFile;
+use jitllm_worker::Error;
 use jitllm_worker::bench::{Bench, Timing};
 use serde::Serialize;
 use serde_json::{Map, Value};
@@ -97,9 +98,17 @@ impl Benchmark {
         }
         let threads = self.resources.threads();
         let results = self.resources.with_bench(&file, self.streams, context, |bench| {
-            let (prefill, decode) = self.measure(bench);
+            let (prefill, decode) = self.measure(bench)?;
             let (depth, streams, bytes_per_token) = (self.depth, self.streams, file.bytes_per_token());
-            Results { cpu_tier: bench.cpu_tier(), threads, depth, streams, bytes_per_token, prefill, decode }
+            Ok(Results {
+                cpu_tier: bench.cpu_tier(),
+                threads,
+                depth,
+                streams,
+                bytes_per_token,
+                prefill,
+                decode,
+            })
         })?;
         output::report(self.json, &results, |results| {
             output::line(format_args!(
@@ -114,23 +123,23 @@ impl Benchmark {
         })
     }
 
-    fn measure(&self, bench: &mut Bench) -> (Option<Rate>, Option<Rate>) {
+    fn measure(&self, bench: &mut Bench) -> Result<(Option<Rate>, Option<Rate>), Error> {
         let bar = output::bar("measuring", (self.streams + 2 * self.r) as u64, "");
         for stream in bar.wrap_iter(0..self.streams) {
-            bench.prefill(stream, 0, self.depth);
+            bench.prefill(stream, 0, self.depth)?;
         }
+        let (mut prefill, mut decode) = (None, None);
         // Each test first runs once unmeasured, which takes the page faults of its buffers.
-        let prefill = (self.p > 0).then(|| {
-            bench.prefill(0, self.depth, self.p);
-            Rate::of(self.p, bar.wrap_iter(0..self.r).map(|_| bench.prefill(0, self.depth, self.p)).collect())
-        });
-        let decode = (self.n > 0).then(|| {
-            bench.decode(self.depth, 1);
-            Rate::of(
-                self.n * self.streams,
-                bar.wrap_iter(0..self.r).map(|_| bench.decode(self.depth, self.n)).collect(),
-            )
-        });
-        (prefill, decode)
+        if self.p > 0 {
+            bench.prefill(0, self.depth, self.p)?;
+            let runs = bar.wrap_iter(0..self.r).map(|_| bench.prefill(0, self.depth, self.p));
+            prefill = Some(Rate::of(self.p, runs.collect::<Result<_, _>>()?));
+        }
+        if self.n > 0 {
+            bench.decode(self.depth, 1)?;
+            let runs = bar.wrap_iter(0..self.r).map(|_| bench.decode(self.depth, self.n));
+            decode = Some(Rate::of(self.n * self.streams, runs.collect::<Result<_, _>>()?));
+        }
+        Ok((prefill, decode))
     }
 }

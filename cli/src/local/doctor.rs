@@ -1,23 +1,28 @@
 use std::path::{Path, PathBuf};
 
-use anyhow::bail;
+use anyhow::{anyhow, bail};
 use clap::Args;
 use jitllm_container::ModelFile;
 use jitllm_cpu::{Cpu, TIER_VARIABLE};
 use jitllm_gateway::api::Devices;
+use jitllm_paging::Geometry;
 use jitllm_sys::host::{self, Memory};
-use jitllm_sys::units::size;
+use jitllm_sys::units::{parse_size, size, size_at_least};
 use jitllm_text::{ChatTemplate, Tokenizer};
 use serde::Serialize;
 use serde_json::json;
 
 use super::hardware::describe_host;
-use crate::output;
+use crate::model_flags::ModelFlags;
+use crate::{args, flags, output};
 
 #[derive(Args)]
 pub struct Doctor {
     #[arg(value_name = "MODEL.jlm")]
     model: Option<PathBuf>,
+    /// Judge the model against this budget [default: 80% of what is available]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    host_mem: Option<u64>,
     /// The output is always JSON
     #[arg(long)]
     json: bool,
@@ -42,13 +47,31 @@ impl Problem {
     }
 }
 
+/// How a model would run alone in a budget, with default flags.
+#[derive(Serialize)]
+struct Fit {
+    fits: bool,
+    weight_bytes: u64,
+    scratch_bytes: u64,
+    /// What is left for the weights, and the least with which they work.
+    budget_bytes: u64,
+    least_bytes: u64,
+    read_bytes_per_token: Option<u64>,
+}
+
 impl Doctor {
     pub fn run(self) -> anyhow::Result<()> {
         let (cpu, memory) = (Cpu::select(), Memory::now());
         let mut problems = check_host(&cpu);
-        if let Some(path) = &self.model {
-            problems.extend(check_model(path, memory.default_budget()).err());
-        }
+        let budget = args::budget_or_default(self.host_mem);
+        let check = |path: &PathBuf| match check_file(path, &mut problems) {
+            Ok(file) => Some(check_fit(&file, budget, &mut problems)),
+            Err(problem) => {
+                problems.push(problem);
+                None
+            }
+        };
+        let fit = self.model.as_ref().and_then(check).transpose()?;
         problems.sort_by_key(|problem| problem.severity);
         let next = match (problems.first(), &self.model) {
             (Some(problem), _) => problem.next.clone(),
@@ -64,9 +87,9 @@ impl Doctor {
             (problems.first().map_or("ok", |problem| problem.severity), host::container());
         let mut report = json!({
             "status": status, "host": describe_host(cpu.ok()), "memory": memory,
-            "devices": Devices::of_this_host(memory.default_budget()).devices,
+            "devices": Devices::of_this_host(budget).devices,
             "container": {"detected": runtime.is_some(), "runtime": runtime, "memory_limit_bytes": memory.cgroup_limit_bytes},
-            "problems": problems, "next": next,
+            "model": fit, "problems": problems, "next": next,
         });
         report["memory"]["default_budget_bytes"] = memory.default_budget().into();
         output::report(true, &report, |_| {})?;
@@ -97,33 +120,67 @@ fn check_host(cpu: &Result<Cpu, String>) -> Vec<Problem> {
     problems
 }
 
-fn check_model(path: &Path, budget: u64) -> Result<(), Problem> {
+fn check_file(path: &Path, problems: &mut Vec<Problem>) -> Result<ModelFile, Problem> {
     let unusable = |error: jitllm_container::Error| Problem::new("error", "model_file", error);
     let file = ModelFile::open(path).map_err(unusable)?;
     let text = file.read_text().map_err(unusable)?;
     let tokenizer = Tokenizer::new(&text).map_err(|error| Problem::new("error", "tokenizer", error))?;
-    let (weights, context) = (file.weight_bytes(), file.spec().context);
-    if weights >= budget {
-        let (weights, budget) = (size(weights), size(budget));
-        let text = format!(
-            "the weights take {weights}, and the budget is {budget}; free memory, or use a smaller quantisation"
-        );
-        return Err(Problem::new("error", "model_too_large", text));
-    }
     let bar = output::bar("checking", file.pages().len() as u64, "{pos}/{len} pages");
     bar.wrap_iter(0..file.pages().len())
         .try_for_each(|page| file.read_page(page).map(drop))
         .map_err(unusable)?;
-    if let Some(source) = &text.chat_template {
-        ChatTemplate::new(source, &text, &tokenizer)
-            .map_err(|error| Problem::new("warning", "chat_template", error))?;
-    }
-    let room = (budget - weights) / jitllm_worker::kv_bytes_per_token(file.spec());
-    if room < context as u64 {
-        let text = format!(
-            "memory is left for about {room} of the model's {context} positions; free memory for longer prompts"
-        );
-        return Err(Problem::new("warning", "short_context", text));
-    }
-    Ok(())
+    let broken =
+        text.chat_template.as_ref().and_then(|source| ChatTemplate::new(source, &text, &tokenizer).err());
+    problems.extend(broken.map(|error| Problem::new("warning", "chat_template", error)));
+    Ok(file)
+}
+
+fn check_fit(file: &ModelFile, budget: u64, problems: &mut Vec<Problem>) -> anyhow::Result<Fit> {
+    let settings =
+        flags::parse(&flags::Flags::new()).and_then(ModelFlags::settings).map_err(|why| anyhow!(why))?;
+    let (geometry, scratch_bytes) = (Geometry::of(file), settings.scratch_bytes(file.spec(), budget));
+    let (weight_bytes, least_bytes) = (geometry.weight_bytes, geometry.least_bytes());
+    let budget_bytes = budget.saturating_sub(scratch_bytes);
+    let read_bytes_per_token =
+        (least_bytes <= budget_bytes).then(|| geometry.read_per_token(&geometry.plan(budget_bytes)));
+    // Scratch grows with the budget, up to a point.
+    let enough_for = |bytes: u64| {
+        let needs = |budget: &u64| {
+            Some(bytes + settings.scratch_bytes(file.spec(), *budget)).filter(|more| more > budget)
+        };
+        size_at_least(std::iter::successors(Some(bytes), needs).last().unwrap_or(bytes))
+    };
+    let (kv_bytes, context) = (jitllm_worker::kv_bytes_per_token(file.spec()), file.spec().context as u64);
+    let (weights, left) = (size(weight_bytes), size(budget_bytes));
+    let problem = match (
+        read_bytes_per_token,
+        budget_bytes.checked_sub(weight_bytes).map(|spare| spare / kv_bytes),
+    ) {
+        (None, _) => {
+            let (least, enough) = (size(least_bytes), enough_for(least_bytes));
+            let text = format!(
+                "the weights need {least} even when paged, and the budget leaves {left}; free memory for a -host-mem \
+                 of at least {enough}"
+            );
+            Some(Problem::new("error", "model_too_large", text))
+        }
+        (Some(read), None) => {
+            let (read, enough) = (size(read), enough_for(weight_bytes + kv_bytes * context.min(1024)));
+            let text = format!(
+                "the weights take {weights}, and the budget leaves {left}, so each token reads {read} from the disk; \
+                 serve it as it is, use a smaller quantisation, or free memory for -host-mem {enough}"
+            );
+            Some(Problem::new("warning", "model_pages", text))
+        }
+        (_, Some(room)) => (room < context).then(|| {
+            let text = format!(
+                "beside all the weights, memory is left for about {room} of the model's {context} positions; \
+                 free memory for longer prompts"
+            );
+            Problem::new("warning", "short_context", text)
+        }),
+    };
+    problems.extend(problem);
+    let fits = weight_bytes <= budget_bytes;
+    Ok(Fit { fits, weight_bytes, scratch_bytes, budget_bytes, least_bytes, read_bytes_per_token })
 }

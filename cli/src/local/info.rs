@@ -3,7 +3,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 use jitllm_container::ModelFile;
-use jitllm_sys::units::size;
+use jitllm_sys::units::{size, size_at_least};
 use serde_json::json;
 
 use crate::output;
@@ -26,6 +26,7 @@ impl Info {
             *types.entry(tensor.plan.ty).or_insert(0) += tensor.bytes();
         }
         let kv_bytes = jitllm_worker::kv_bytes_per_token(spec);
+        let least_bytes = jitllm_paging::Geometry::of(&file).least_bytes();
         let info = json!({
             "name": spec.name, "architecture": spec.architecture, "digest": file.digest().to_string(),
             "parameters": parameters, "blocks": spec.layers, "width": spec.width, "ffn_width": spec.ffn_width,
@@ -34,6 +35,7 @@ impl Info {
             "chat_template": text.chat_template.is_some(), "bos_token": text.bos, "end_tokens": text.end_tokens,
             "weight_bytes": file.weight_bytes(), "bytes_by_type": types, "pages": file.pages().len(),
             "bytes_per_token": file.bytes_per_token(), "kv_bytes_per_token": kv_bytes,
+            "least_bytes": least_bytes,
         });
         output::report(self.json, &info, |_| {
             let types: Vec<_> = types.iter().map(|(ty, bytes)| format!("{ty} {}", size(*bytes))).collect();
@@ -66,6 +68,7 @@ impl Info {
                     ),
                 ),
                 ("read per token", size(file.bytes_per_token())),
+                ("least -maxmem", size_at_least(least_bytes)),
                 ("digest", file.digest().to_string()),
             ];
             output::table("", rows.map(|(name, value)| [name.to_owned(), value]));

@@ -20,6 +20,7 @@ use jitllm_worker::bench::Bench;
 use crate::Program;
 use crate::args::{self, MOST_THREADS, between};
 use crate::daemon::process;
+use crate::model_flags::{Budget, budget};
 
 /// Converts, inspects and runs models, with no server. Flags take one dash or two.
 #[derive(Parser)]
@@ -85,6 +86,9 @@ struct Resources {
     /// The cap on weights, KV and scratch [default: 80% of what is available]
     #[arg(long, value_name = "SIZE", value_parser = jitllm_sys::units::parse_size)]
     host_mem: Option<u64>,
+    /// The budget of the weights. What does not fit is paged
+    #[arg(long, value_name = "SIZE", default_value = "auto", value_parser = budget)]
+    maxmem: Budget,
 }
 
 impl Resources {
@@ -103,13 +107,20 @@ impl Resources {
         file: &ModelFile,
         streams: usize,
         context: usize,
-        work: impl FnOnce(&mut Bench) -> T,
+        work: impl FnOnce(&mut Bench) -> Result<T, jitllm_worker::Error>,
     ) -> anyhow::Result<T> {
         let runtime = crate::runtime()?;
         let pager = runtime.block_on(self.start_pager())?;
-        let bench =
-            Bench::open(runtime.handle().clone(), pager.address(), file, self.threads(), streams, context);
-        let result = bench.map(|mut bench| work(&mut bench));
+        let bench = Bench::open(
+            runtime.handle().clone(),
+            pager.address(),
+            file,
+            self.threads(),
+            self.maxmem.0,
+            streams,
+            context,
+        );
+        let result = bench.and_then(|mut bench| work(&mut bench));
         runtime.block_on(pager.close());
         Ok(result?)
     }

@@ -64,10 +64,10 @@ impl Perplexity {
                 bench.score(chunk, context / 2)
             };
             bar.wrap_iter(tokens.chunks_exact_mut(context).take(chunks))
-                .flat_map(score)
-                .map(f64::from)
-                .collect::<Vec<_>>()
+                .map(score)
+                .collect::<Result<Vec<_>, _>>()
         })?;
+        let scores: Vec<_> = scores.into_iter().flatten().map(f64::from).collect();
         let count = scores.len() as f64;
         let mean = scores.iter().sum::<f64>() / count;
         let perplexity = (-mean).exp();

@@ -2,7 +2,10 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
-use jitllm_gateway::{Arrival, Generation, ModelSettings, Prompt, Registry, Request, SamplingOptions};
+use jitllm_gateway::{
+    Arrival, Entry, Generation, ModelSettings, Prompt, Registry, Request, SamplingOptions, Setup,
+    TextSettings, WorkerSettings,
+};
 use serde_json::json;
 
 use super::Resources;
@@ -51,30 +54,38 @@ impl Run {
             );
         }
         let text = super::text_or_stdin(self.prompt.take())?;
-        let settings = ModelSettings {
+        let worker = WorkerSettings {
             threads: self.resources.threads() as u32,
             max_seq: None,
             kv_bytes: None,
             max_batch: 1,
             max_batch_tokens: None,
-            max_queue: 1,
-            queue_timeout: Duration::MAX,
             itl_target: None,
             prefix_cache: false,
             disk_cache: None,
-            chat_template: None,
         };
+        let settings = ModelSettings {
+            worker,
+            text: TextSettings::default(),
+            maxmem: self.resources.maxmem.0,
+            pin: false,
+            idle_unload: None,
+            max_queue: 1,
+            queue_timeout: Duration::MAX,
+        };
+        let id = self.model.file_stem().unwrap_or_default().to_string_lossy().into_owned();
+        let models = [(id.clone(), Entry { path: self.model.clone(), settings: settings.clone() })].into();
+        let setup = Setup { folder: None, defaults: settings, models, aliases: Default::default() };
         crate::runtime()?.block_on(async {
-            let registry = Registry::new(None, settings, self.resources.start_pager().await?);
-            let result = self.generate(&registry, text).await;
+            let registry = Registry::new(setup, self.resources.start_pager().await?);
+            let result = self.generate(&registry, id, text).await;
             registry.stop().await;
             result
         })
     }
 
-    async fn generate(&self, registry: &Registry, text: String) -> anyhow::Result<()> {
-        let model = self.model.file_stem().unwrap_or_default().to_string_lossy().into_owned();
-        registry.load(&model, self.model.clone()).await?;
+    async fn generate(&self, registry: &Registry, model: String, text: String) -> anyhow::Result<()> {
+        registry.load(&model).await?;
         let prompt = if self.chat {
             let messages = vec![json!({"role": "user", "content": text})];
             Prompt::Chat { messages, variables: Default::default(), add_generation_prompt: true }

@@ -10,34 +10,42 @@ use jitllm_container::ModelFile;
 use serde_json::{Value, json};
 
 use super::fields::Parameters;
-use crate::api::{Models, StoredModel};
-use crate::{ApiError, Server};
+use crate::api::{Canary, ListedAlias, Models, StoredModel};
+use crate::error::blocking;
+use crate::{Alias, ApiError, Entry, Server};
 
 async fn catalogue(server: &Server) -> Result<Models, ApiError> {
-    let (mut files, mut loaded, mut problems) = (server.registry.files(), Vec::new(), HashMap::new());
-    for (model, now) in server.registry.snapshots().await {
-        let source = &model.source;
+    let (mut entries, mut loaded, mut problems) = (server.registry.entries(), Vec::new(), HashMap::new());
+    let directory = server.registry.directory();
+    let current = server.registry.snapshots().await.into_iter().filter(|(_, now)| !now.is_outgoing);
+    for (model, now) in current.filter(|(model, _)| !directory.is_disabled(&model.source.id)) {
         if let Some(running) = now.loaded {
-            files.remove(&source.id);
-            loaded.push(running.summary(&source.path, source.settings.threads));
+            entries.remove(&model.source.id);
+            loaded.push(running.summary(&model.source));
         }
-        problems.extend(now.problem.map(|problem| (source.id.clone(), problem.to_string())));
+        problems.extend(now.problem.map(|problem| (model.source.id.clone(), problem.to_string())));
     }
-    let settings = server.registry.settings.clone();
-    let describe = move |(id, path): (String, std::path::PathBuf)| {
+    let list = |(alias, Alias { model, canaries }): (&String, &Alias)| ListedAlias {
+        alias: alias.clone(),
+        model: model.clone(),
+        canaries: canaries.iter().cloned().map(|(model, share)| Canary { model, share }).collect(),
+    };
+    let aliases = directory.setup.aliases.iter().map(list).collect();
+    let describe = move |(id, Entry { path, settings }): (String, Entry)| {
         let file = ModelFile::open(&path);
         let spec = file.as_ref().ok().map(ModelFile::spec);
         StoredModel {
             file: path.display().to_string(),
             file_bytes: path.metadata().map_or(0, |file| file.len()),
             architecture: spec.map(|spec| spec.architecture.clone()),
-            context: spec.map(|spec| settings.context(spec.context)),
+            context: spec.map(|spec| settings.worker.context(spec.context)),
             problem: file.as_ref().err().map(ToString::to_string).or_else(|| problems.get(&id).cloned()),
+            disabled: directory.is_disabled(&id),
             id,
         }
     };
-    let on_disk = tokio::task::spawn_blocking(move || files.into_iter().map(describe).collect()).await;
-    Ok(Models { loaded, on_disk: on_disk.map_err(|error| ApiError::engine(error.to_string()))? })
+    let on_disk = blocking(move || Ok(entries.into_iter().map(describe).collect())).await?;
+    Ok(Models { loaded, on_disk, aliases })
 }
 
 pub async fn control_list(State(server): State<Arc<Server>>) -> Result<Json<Models>, ApiError> {
@@ -52,11 +60,18 @@ async fn openai_models(server: &Server) -> Result<Vec<Value>, ApiError> {
             "loaded": loaded, "max_model_len": context,
         })
     };
-    let Models { loaded, on_disk } = catalogue(server).await?;
+    let Models { loaded, on_disk, aliases } = catalogue(server).await?;
     let loaded = loaded.iter().map(|model| entry(&model.id, &model.file, true, Some(model.context)));
-    Ok(loaded
-        .chain(on_disk.iter().map(|model| entry(&model.id, &model.file, false, model.context)))
-        .collect())
+    let enabled = on_disk.iter().filter(|model| !model.disabled);
+    let mut models: Vec<_> =
+        loaded.chain(enabled.map(|model| entry(&model.id, &model.file, false, model.context))).collect();
+    for ListedAlias { alias, model, .. } in aliases {
+        if let Some(mut listed) = models.iter().find(|listed| listed["id"] == model).cloned() {
+            (listed["id"], listed["root"]) = (alias.into(), model.into());
+            models.push(listed);
+        }
+    }
+    Ok(models)
 }
 
 pub async fn list(State(server): State<Arc<Server>>) -> Result<Json<Value>, ApiError> {
@@ -68,7 +83,7 @@ pub async fn retrieve(
     id: Result<Path<String>, PathRejection>,
 ) -> Result<Json<Value>, ApiError> {
     let Path(id) = id.map_err(|error| ApiError::invalid("model", format!("is not a valid name: {error}")))?;
-    server.registry.get(&id)?;
+    server.registry.directory().check_enabled(&server.registry.get(&id)?.source.id)?;
     Ok(Json(openai_models(&server).await?.into_iter().find(|model| model["id"] == id).unwrap_or_default()))
 }
 
@@ -80,14 +95,20 @@ pub async fn health(
     if server.is_draining() {
         return Err(ApiError::draining());
     }
-    let asked = query.get("model");
-    asked.map(|id| server.registry.get(id)).transpose()?;
-    let is_asked = |id: &String| asked.is_none_or(|asked| asked == id);
+    let asked = query.get("model").map(|name| server.registry.get(name)).transpose()?;
+    let is_asked = |id: &String| asked.as_ref().is_none_or(|asked| asked.source.id == *id);
     // A probe of a serving gateway opens no file.
-    let running = server.registry.snapshots().await;
-    if !running.iter().any(|(model, now)| now.loaded.is_some() && is_asked(&model.source.id)) {
-        let stored = catalogue(&server).await?.on_disk.into_iter().filter(|model| is_asked(&model.id));
-        if let Some(problems) = stored.map(|model| model.problem).collect::<Option<Vec<_>>>() {
+    let (directory, known) = (server.registry.directory(), server.registry.known());
+    let mut running = known.iter().filter(|model| model.has_worker()).map(|model| &model.source.id);
+    if !running.any(|id| is_asked(id) && !directory.is_disabled(id)) {
+        let Models { loaded, on_disk, .. } = catalogue(&server).await?;
+        let stored = on_disk.into_iter().filter(|model| is_asked(&model.id));
+        let problem = |model: StoredModel| {
+            directory.check_enabled(&model.id).err().map(|why| why.to_string()).or(model.problem)
+        };
+        if !loaded.iter().any(|model| is_asked(&model.id))
+            && let Some(problems) = stored.map(problem).collect::<Option<Vec<_>>>()
+        {
             let none = || "add one to the -models folder with `jitllm convert`".to_owned();
             let why = if problems.is_empty() { none() } else { problems.join("; ") };
             return Err(ApiError::new(

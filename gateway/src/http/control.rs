@@ -8,14 +8,14 @@ use axum::http::StatusCode;
 use jitllm_proto::pager;
 
 use super::fields::Parameters;
-use crate::api::{Devices, ModelStats, PagerStats, Placement, Placements, Requests, Stats};
+use crate::api::{Devices, ModelStats, Requests, Stats};
 use crate::error::excerpt;
 use crate::model::{Loaded, Snapshot};
 use crate::{ApiError, Server};
 
-type Reply<T> = Result<Json<T>, ApiError>;
+pub type Reply<T> = Result<Json<T>, ApiError>;
 
-fn frames_of(pager: &pager::StatsReply, loaded: &Loaded) -> pager::ModelStats {
+pub fn frames_of(pager: &pager::StatsReply, loaded: &Loaded) -> pager::ModelStats {
     pager.models.iter().find(|frames| frames.digest == loaded.model.digest).cloned().unwrap_or_default()
 }
 
@@ -35,6 +35,8 @@ pub async fn stats(State(server): State<Arc<Server>>) -> Reply<Stats> {
             resident_bytes: frames.resident_bytes,
             budget_bytes: frames.budget_bytes,
             fits: model.weight_bytes <= frames.budget_bytes,
+            read_bytes_per_token: frames.read_bytes_per_token,
+            paging_ms: counters.paging_seconds * 1e3,
             blocks: model.spec.layers,
             resident_blocks: frames.resident_blocks,
             frames: frames.frames,
@@ -59,32 +61,11 @@ pub async fn stats(State(server): State<Arc<Server>>) -> Reply<Stats> {
         })
     };
     let models = snapshots.into_iter().filter_map(describe).collect();
-    let pager::StatsReply { pid, resident_bytes, reserved_bytes, budget_bytes, .. } = pager;
-    Ok(Json(Stats { pager: PagerStats { pid, resident_bytes, reserved_bytes, budget_bytes }, models }))
+    Ok(Json(Stats { pager: (&pager).into(), models }))
 }
 
 pub async fn devices(State(server): State<Arc<Server>>) -> Reply<Devices> {
     Ok(Json(Devices::of_this_host(server.registry.pager.stats().await?.spendable_bytes)))
-}
-
-pub async fn place(State(server): State<Arc<Server>>, Parameters(query): Parameters) -> Reply<Placements> {
-    let asked = query.get("model");
-    asked.map(|id| server.registry.get(id)).transpose()?;
-    let (snapshots, pager) = (server.registry.snapshots().await, server.registry.pager.stats().await?);
-    let mut models = Vec::new();
-    for (model, now) in snapshots.iter().filter(|(model, _)| asked.is_none_or(|id| *id == model.source.id)) {
-        if let Some(loaded) = &now.loaded {
-            let pager::ModelStats { resident_bytes, budget_bytes, .. } = frames_of(&pager, loaded);
-            let model = loaded.summary(&model.source.path, model.source.settings.threads);
-            models.push(Placement {
-                fits: model.weight_bytes <= budget_bytes,
-                model,
-                resident_bytes,
-                budget_bytes,
-            });
-        }
-    }
-    Ok(Json(Placements { models }))
 }
 
 pub async fn requests(State(server): State<Arc<Server>>, Parameters(query): Parameters) -> Reply<Requests> {

@@ -89,6 +89,12 @@ impl Fields {
         self.values
     }
 
+    /// For control calls, where a misspelt `dry_run` must not be taken for a real one.
+    pub fn refuse_rest(self) -> Result<(), ApiError> {
+        let unknown = self.values.keys().next().map(|name| self.path(&excerpt(name)));
+        unknown.map_or(Ok(()), |name| Err(ApiError::unsupported(&name, "check its spelling")))
+    }
+
     fn read<T>(
         &mut self,
         name: &str,

@@ -4,11 +4,13 @@ mod catalogue;
 mod control;
 mod fields;
 mod openai;
+mod operations;
+mod placement;
 
 use std::sync::Arc;
 
 use axum::Router;
-use axum::extract::Request;
+use axum::extract::{OriginalUri, Request};
 use axum::http::{HeaderValue, Method, StatusCode, Uri};
 use axum::middleware::{self, Next};
 use axum::response::Response;
@@ -21,6 +23,18 @@ const REQUEST_ID: &str = "x-request-id";
 const LONGEST_REQUEST_ID: usize = 256;
 
 pub fn router(server: Arc<Server>) -> Router {
+    let control = Router::new()
+        .route("/models", get(catalogue::control_list))
+        .route("/models/load", post(operations::load))
+        .route("/models/unload", post(operations::unload))
+        .route("/models/disable", post(operations::disable))
+        .route("/models/enable", post(operations::enable))
+        .route("/reload", post(operations::reload))
+        .route("/stats", get(control::stats))
+        .route("/devices", get(control::devices))
+        .route("/place", get(placement::show).post(placement::change))
+        .route("/requests", get(control::requests).delete(control::cancel))
+        .route_layer(middleware::from_fn(operations::refuse_web_pages));
     Router::new()
         .route("/healthz", get(async || "ok"))
         .route("/health", get(catalogue::health))
@@ -28,11 +42,7 @@ pub fn router(server: Arc<Server>) -> Router {
         .route("/v1/models/{*id}", get(catalogue::retrieve))
         .route("/v1/completions", post(openai::completions))
         .route("/v1/chat/completions", post(openai::chat))
-        .route("/jitllm/v1/models", get(catalogue::control_list))
-        .route("/jitllm/v1/stats", get(control::stats))
-        .route("/jitllm/v1/devices", get(control::devices))
-        .route("/jitllm/v1/place", get(control::place))
-        .route("/jitllm/v1/requests", get(control::requests).delete(control::cancel))
+        .nest("/jitllm/v1", control)
         .fallback(unknown_route)
         .method_not_allowed_fallback(wrong_method)
         .layer(middleware::from_fn(stamp))
@@ -57,7 +67,7 @@ async fn unknown_route(method: Method, uri: Uri) -> ApiError {
     ApiError::new(StatusCode::NOT_FOUND, "unknown_route", message)
 }
 
-async fn wrong_method(method: Method, uri: Uri) -> ApiError {
+async fn wrong_method(method: Method, OriginalUri(uri): OriginalUri) -> ApiError {
     let message =
         format!("{} does not take {method}; use a method from the Allow header", excerpt(uri.path()));
     ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "wrong_method", message)

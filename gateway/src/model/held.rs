@@ -71,6 +71,10 @@ impl Held {
         self.has_started() && self.running().next().is_none()
     }
 
+    pub fn uses_worker(&self) -> bool {
+        self.stage != Stage::Load && !self.is_complete()
+    }
+
     pub fn running(&self) -> impl Iterator<Item = u64> {
         self.sequences.iter().flatten().copied()
     }

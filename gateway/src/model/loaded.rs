@@ -1,17 +1,19 @@
 //! What the gateway knows of a loaded model, and how it turns a prompt into that model's tokens.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::sync::Arc;
 
 use axum::http::StatusCode;
 use jitllm_container::{ModelFile, ModelSpec};
 use jitllm_proto::worker::{Ready, Sampling};
 use jitllm_text::{Chat, ChatTemplate, Encode, Tokenizer};
 
+use super::Source;
 use crate::api::LoadedModel;
-use crate::{ApiError, ModelSettings, Prompt, SamplingOptions};
+use crate::error::blocking;
+use crate::{ApiError, Prompt, SamplingOptions};
 
-/// All that comes from the file.
+/// All that comes from the file and its text settings. A request keeps the one that it began with.
 pub struct Description {
     pub id: String,
     pub spec: ModelSpec,
@@ -21,37 +23,51 @@ pub struct Description {
     pub bytes_per_token: u64,
     pub tokenizer: Tokenizer,
     pub end_tokens: Vec<u32>,
+    pub revision: Option<String>,
+    pub template_hash: Option<String>,
     longest_token_bytes: usize,
     /// A template that does not compile still leaves the model its completions.
     template: Option<Result<ChatTemplate, String>>,
     sampling_defaults: BTreeMap<String, f64>,
+    configured_sampling: SamplingOptions,
 }
 
 impl Description {
-    pub fn read(id: &str, path: &Path, settings: &ModelSettings) -> Result<Self, ApiError> {
-        let broken = |message: String| ApiError::engine(message);
-        let file = ModelFile::open(path).map_err(|error| broken(error.to_string()))?;
-        let text = file.read_text().map_err(|error| broken(error.to_string()))?;
+    pub async fn read(source: &Source) -> Result<Arc<Self>, ApiError> {
+        let source = source.clone();
+        blocking(move || Self::read_now(&source).map(Arc::new)).await
+    }
+
+    fn read_now(Source { id, path, settings, .. }: &Source) -> Result<Self, ApiError> {
+        let (file, broken) = (ModelFile::open(path)?, |message: String| ApiError::engine(message));
+        let (text, given) = (file.read_text()?, &settings.text);
         let tokenizer =
             Tokenizer::new(&text).map_err(|error| broken(format!("{}: {error}", path.display())))?;
-        let source = settings.chat_template.as_ref().or(text.chat_template.as_ref());
+        let source = given.chat_template.as_ref().or(text.chat_template.as_ref());
         let template =
             source.map(|source| ChatTemplate::new(source, &text, &tokenizer).map_err(|e| e.to_string()));
         match &template {
-            Some(Err(why)) if settings.chat_template.is_some() => {
+            Some(Err(why)) if given.chat_template.is_some() => {
                 return Err(broken(format!("-chat-template: {why}")));
+            }
+            Some(Ok(template)) if given.chat_template.is_some() => {
+                template.try_out().map_err(|why| broken(format!("-chat-template: {why}")))?;
             }
             Some(Err(why)) => tracing::warn!("{id} cannot chat: {why}"),
             _ => {}
         }
-        let (spec, context) = (file.spec().clone(), settings.context(file.spec().context));
-        if settings.max_seq.is_some_and(|asked| asked as usize > context) {
+        let (spec, context) = (file.spec().clone(), settings.worker.context(file.spec().context));
+        if settings.worker.max_seq.is_some_and(|asked| asked as usize > context) {
             tracing::warn!(
                 "{id} was trained for {context} positions, so that is its limit in spite of -max-seq"
             );
         }
         Ok(Self {
-            id: id.to_owned(),
+            id: id.clone(),
+            revision: given.revision.clone(),
+            template_hash: source
+                .map(|source| format!("{:016x}", xxhash_rust::xxh3::xxh3_64(source.as_bytes()))),
+            configured_sampling: given.sampling,
             spec,
             digest: file.digest().to_string(),
             context,
@@ -134,14 +150,15 @@ impl Description {
 
     /// The gateway draws the seed, so that it holds all that is needed to run the request again.
     pub fn sampling(&self, options: SamplingOptions, logprobs: Option<u32>) -> Sampling {
-        let default = |name: &str| self.sampling_defaults.get(name).copied();
+        let (set, default) =
+            (self.configured_sampling, |name: &str| self.sampling_defaults.get(name).copied());
         let number =
             |asked: Option<f32>, name, neutral| asked.or(default(name).map(|n| n as f32)).unwrap_or(neutral);
         Sampling {
-            temperature: number(options.temperature, "temperature", 1.0),
-            top_k: options.top_k.or(default("top_k").map(|k| k as u32)).unwrap_or(0),
-            top_p: number(options.top_p, "top_p", 1.0),
-            min_p: number(options.min_p, "min_p", 0.0).min(1.0),
+            temperature: number(options.temperature.or(set.temperature), "temperature", 1.0),
+            top_k: options.top_k.or(set.top_k).or(default("top_k").map(|k| k as u32)).unwrap_or(0),
+            top_p: number(options.top_p.or(set.top_p), "top_p", 1.0),
+            min_p: number(options.min_p.or(set.min_p), "min_p", 0.0).min(1.0),
             seed: options.seed.unwrap_or_else(|| fastrand::u64(..)),
             choice: 0,
             logprobs,
@@ -155,8 +172,9 @@ fn too_long(field: &str, tokens: &str, limit: &str) -> ApiError {
 }
 
 /// A model whose worker is ready.
+#[derive(Clone)]
 pub struct Loaded {
-    pub model: Description,
+    pub model: Arc<Description>,
     pub ready: Ready,
     pub worker_pid: u32,
 }
@@ -181,7 +199,7 @@ impl Loaded {
         Err(too_long(field, &prompt_tokens.to_string(), &limit))
     }
 
-    pub fn summary(&self, path: &Path, threads: u32) -> LoadedModel {
+    pub fn summary(&self, Source { path, settings, .. }: &Source) -> LoadedModel {
         let Self { model, ready, .. } = self;
         LoadedModel {
             id: model.id.clone(),
@@ -192,7 +210,10 @@ impl Loaded {
             device_blocks: 0,
             host_blocks: model.spec.layers,
             cpu_tier: ready.cpu_tier.clone(),
-            threads,
+            threads: settings.worker.threads,
+            pinned: settings.pin,
+            revision: model.revision.clone(),
+            template_hash: model.template_hash.clone(),
             weight_bytes: model.weight_bytes,
             kv_budget_bytes: ready.kv_bytes,
         }

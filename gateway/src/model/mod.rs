@@ -4,27 +4,20 @@ mod actor;
 mod held;
 mod loaded;
 mod queue;
+mod source;
 mod worker;
 
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use jitllm_proto::worker::{Counters, Sampling, Token};
-pub use loaded::Loaded;
+pub use loaded::{Description, Loaded};
 pub use queue::Outcomes;
+pub use source::Source;
 use tokio::sync::{mpsc, oneshot, watch};
 
 use crate::api::HeldRequest;
-use crate::{ApiError, Arrival, ModelSettings, PagerLink};
-
-/// What a model is loaded from.
-pub struct Source {
-    pub id: String,
-    pub path: PathBuf,
-    pub settings: ModelSettings,
-    pub pager: Arc<PagerLink>,
-}
+use crate::{ApiError, Arrival};
 
 /// A request as the worker will run it, once for each choice.
 pub struct Job {
@@ -35,16 +28,23 @@ pub struct Job {
     pub ignore_eos: bool,
 }
 
+/// When a worker's report came, and how long that worker had waited for the disk by then.
+#[derive(Clone, Copy)]
+pub struct Moment {
+    pub at: Instant,
+    pub paging_seconds: f64,
+}
+
 /// What happens to a held request, in order.
 pub enum Event {
     Loaded(Arc<Loaded>),
     Started {
-        at: Instant,
+        moment: Moment,
         restored_tokens: usize,
     },
     /// One step's tokens, each with its choice.
     Tokens {
-        at: Instant,
+        moment: Moment,
         tokens: Vec<(u32, Token)>,
     },
     Preempted,
@@ -69,6 +69,8 @@ pub struct Snapshot {
     pub loaded: Option<Arc<Loaded>>,
     /// Why the last load failed.
     pub problem: Option<ApiError>,
+    /// It has been replaced or removed, and is finishing its requests.
+    pub is_outgoing: bool,
     pub counters: Counters,
     pub outcomes: Outcomes,
     pub requests: Vec<HeldRequest>,
@@ -76,6 +78,9 @@ pub struct Snapshot {
 
 enum Command {
     Load(oneshot::Sender<Result<(), ApiError>>),
+    Unload(oneshot::Sender<()>),
+    Adjust { source: Arc<Source>, checked: Option<(Arc<Loaded>, Arc<Description>)> },
+    Close { keeps_frames: bool },
     Admit { arrival: Arrival, priority: i32, reply: oneshot::Sender<Result<Ticket, ApiError>> },
     Submit { key: u64, job: Job },
     EndChoice { key: u64, choice: u32 },
@@ -102,9 +107,12 @@ impl Model {
         Self { source, commands, has_worker }
     }
 
-    /// A loaded model outlasts its file.
-    pub fn exists(&self) -> bool {
-        *self.has_worker.borrow() || self.source.path.exists()
+    pub fn has_worker(&self) -> bool {
+        *self.has_worker.borrow()
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.commands.is_closed()
     }
 
     async fn ask<T>(&self, command: impl FnOnce(oneshot::Sender<T>) -> Command) -> Result<T, ApiError> {
@@ -117,9 +125,25 @@ impl Model {
         self.ask(Command::Load).await?
     }
 
-    /// Takes a place in the queue or refuses, at once, whatever the worker is doing.
-    pub async fn admit(&self, arrival: Arrival, priority: i32) -> Result<Ticket, ApiError> {
-        self.ask(|reply| Command::Admit { arrival, priority, reply }).await?
+    /// Returns when the worker has finished its requests and gone. Later ones wait, and load it again.
+    pub async fn unload(&self) {
+        let _ = self.ask(Command::Unload).await;
+    }
+
+    /// Puts this handle's source in force. `checked` is the worker that the pager knows the new terms of,
+    /// and its new description.
+    pub async fn adjust(&self, checked: Option<(Arc<Loaded>, Arc<Description>)>) {
+        let _ = self.commands.send(Command::Adjust { source: self.source.clone(), checked }).await;
+    }
+
+    /// Lets the actor end with its last request.
+    pub async fn close(&self, keeps_frames: bool) {
+        let _ = self.commands.send(Command::Close { keeps_frames }).await;
+    }
+
+    /// Takes a place in the queue or refuses, at once, whatever the worker is doing. `None` if the actor has ended.
+    pub async fn admit(&self, arrival: Arrival, priority: i32) -> Option<Result<Ticket, ApiError>> {
+        self.ask(|reply| Command::Admit { arrival, priority, reply }).await.ok()
     }
 
     /// Cancels the requests with this id, and returns them.

@@ -8,7 +8,7 @@ use axum::http::StatusCode;
 use jitllm_proto::worker::{Counters, Failure, Report, Sampling, Submit, command, event};
 
 use super::held::{EVENT_BACKLOG, Held, Stage};
-use super::{Event, Job, Loaded, Outcome, Source};
+use super::{Event, Job, Loaded, Moment, Outcome, Source};
 use crate::ApiError;
 use crate::api::HeldRequest;
 
@@ -35,7 +35,7 @@ impl Outcomes {
 }
 
 pub struct Queue {
-    source: Arc<Source>,
+    pub source: Arc<Source>,
     /// In order of arrival.
     held: BTreeMap<u64, Held>,
     /// The request and the choice of each running sequence.
@@ -100,8 +100,18 @@ impl Queue {
         (seconds.ceil() as u64).clamp(1, 3600)
     }
 
+    pub fn uses_worker(&self) -> bool {
+        self.held.values().any(Held::uses_worker)
+    }
+
+    /// Those who wait for a worker are the latest arrivals.
+    pub fn awaits_worker(&self) -> bool {
+        self.held.values().next_back().is_some_and(|held| held.stage == Stage::Load)
+    }
+
     pub fn announce(&mut self, loaded: &Arc<Loaded>) {
-        for held in self.held.values_mut() {
+        let awaiting = self.held.values_mut().rev().take_while(|held| held.stage == Stage::Load);
+        for held in awaiting.collect::<Vec<_>>().into_iter().rev() {
             held.stage = Stage::Tokenize;
             held.tell(Event::Loaded(loaded.clone()));
         }
@@ -168,9 +178,9 @@ impl Queue {
         self.held.iter().filter(|(_, held)| wanted(held)).map(|(key, _)| *key).collect()
     }
 
-    /// The worker is gone. Replies that are complete are still sent.
-    pub fn fail_all(&mut self, error: &ApiError) {
-        for key in self.keys(|held| !held.is_complete()) {
+    /// The worker is gone.
+    pub fn fail_where(&mut self, affected: impl Fn(&Held) -> bool, error: &ApiError) {
+        for key in self.keys(affected) {
             self.fail(key, Outcome::Failed, error.clone());
         }
         self.counters = Counters::default();
@@ -186,9 +196,11 @@ impl Queue {
         cancelled
     }
 
-    pub fn enforce_deadlines(&mut self) {
+    /// A load has deadlines of its own, but waiting for the old worker to finish is time in the queue.
+    pub fn enforce_deadlines(&mut self, has_worker: bool) {
         let limit = self.source.settings.queue_timeout;
-        let late = self.keys(|held| held.stage == Stage::Queued && held.queued_at.elapsed() > limit);
+        let waits = |held: &Held| held.stage == Stage::Queued || held.stage == Stage::Load && has_worker;
+        let late = self.keys(|held| waits(held) && held.queued_at.elapsed() > limit);
         if !late.is_empty() {
             let id = &self.source.id;
             let message = format!(
@@ -214,14 +226,15 @@ impl Queue {
 
     pub fn route(&mut self, report: Report) {
         self.counters = report.counters.unwrap_or(self.counters);
-        let (at, mut with_tokens) = (Instant::now(), Vec::new());
+        let moment = Moment { at: Instant::now(), paging_seconds: self.counters.paging_seconds };
+        let mut with_tokens = Vec::new();
         for event in report.events {
             let Some(&(key, choice)) = self.sequences.get(&event.sequence) else { continue };
             let (Some(held), Some(kind)) = (self.held.get_mut(&key), event.kind) else { continue };
             match kind {
                 event::Kind::Started(restored) if !held.has_started() => {
                     (held.stage, held.prefilled_tokens) = (Stage::Prefill, restored as usize);
-                    held.tell(Event::Started { at, restored_tokens: restored as usize });
+                    held.tell(Event::Started { moment, restored_tokens: restored as usize });
                 }
                 event::Kind::Started(_) => {}
                 event::Kind::Prefilled(tokens) if held.generated_tokens == 0 => {
@@ -247,21 +260,21 @@ impl Queue {
                 }
             }
         }
-        with_tokens.into_iter().for_each(|key| self.deliver(key, at));
+        with_tokens.into_iter().for_each(|key| self.deliver(key, moment));
     }
 
-    fn deliver(&mut self, key: u64, at: Instant) {
+    fn deliver(&mut self, key: u64, moment: Moment) {
         let Some(held) = self.held.get_mut(&key) else { return };
         // Stop short of a full channel, where a token would be lost without a word.
         if held.backlog() > EVENT_BACKLOG - 1024 {
             return self.drop_reader(key);
         }
-        held.delivered_at = at;
+        held.delivered_at = moment.at;
         let tokens = std::mem::take(&mut held.fresh);
-        held.tell(Event::Tokens { at, tokens });
+        held.tell(Event::Tokens { moment, tokens });
         if held.should_pause() {
             held.paused = true;
-            held.tell(Event::Paused { at });
+            held.tell(Event::Paused { at: moment.at });
             self.commands.extend(held.running().map(command::Kind::Pause));
         }
     }

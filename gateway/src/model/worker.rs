@@ -3,13 +3,12 @@
 use std::collections::VecDeque;
 use std::error::Error;
 use std::os::fd::OwnedFd;
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use jitllm_proto::worker::{Command, Load, Report, command::Kind, worker_client::WorkerClient};
-use jitllm_proto::{MAX_MESSAGE_BYTES, PROTOCOL, channel};
+use jitllm_proto::{MAX_MESSAGE_BYTES, channel};
 use jitllm_sys::process::tied_child;
 use tokio::process::Child;
 use tokio::sync::mpsc;
@@ -38,10 +37,7 @@ pub struct Worker {
 
 impl Worker {
     pub async fn start(source: Arc<Source>) -> Result<Self, ApiError> {
-        let (began, from) = (Instant::now(), source.clone());
-        let read =
-            tokio::task::spawn_blocking(move || Description::read(&from.id, &from.path, &from.settings));
-        let model = read.await.map_err(|error| ApiError::engine(error.to_string()))??;
+        let (began, model) = (Instant::now(), Description::read(&source).await?);
         source.pager.stats().await?;
 
         let spawn = async {
@@ -55,7 +51,9 @@ impl Worker {
         let (mut child, channel) =
             spawn.await.map_err(|e| ApiError::engine(format!("cannot start a worker: {e}")))?;
         let (commands, outgoing) = mpsc::channel(256);
-        let _ = commands.try_send(Command { kind: Some(Kind::Load(load_command(&source, &model))) });
+        let (digest, end_tokens) = (model.digest.clone(), model.end_tokens.clone());
+        let load = Load { digest, end_tokens, ..source.load_command(&model.spec) };
+        let _ = commands.try_send(Command { kind: Some(Kind::Load(load)) });
         let greet = async {
             let mut client = WorkerClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
             let mut reports = client.run(ReceiverStream::new(outgoing)).await?.into_inner();
@@ -73,7 +71,7 @@ impl Worker {
             model.spec.architecture,
             model.spec.layers,
             ready.cpu_tier,
-            source.settings.threads,
+            source.settings.worker.threads,
             model.context,
         );
         let loaded = Arc::new(Loaded { model, ready, worker_pid: child.id().unwrap_or(0) });
@@ -127,23 +125,4 @@ async fn explain(child: &mut Child, id: &str, status: Status) -> ApiError {
     };
     let _ = child.kill().await;
     ApiError::engine(format!("the worker of {id} ended ({how}); see the server's log, and retry"))
-}
-
-fn load_command(Source { path, settings, pager, .. }: &Source, model: &Description) -> Load {
-    Load {
-        protocol: PROTOCOL,
-        pager: pager.address().to_owned(),
-        path: path.as_os_str().as_bytes().to_vec(),
-        digest: model.digest.clone(),
-        threads: settings.threads,
-        context: model.context as u32,
-        max_batch: settings.max_batch,
-        max_batch_tokens: settings.max_batch_tokens,
-        kv_bytes: settings.kv_bytes,
-        itl_target_seconds: settings.itl_target.map(|target| target.as_secs_f64()),
-        prefix_cache: settings.prefix_cache,
-        disk_cache: settings.disk_cache.as_ref().map(|cache| cache.folder.as_os_str().as_bytes().to_vec()),
-        disk_cache_bytes: settings.disk_cache.as_ref().map_or(0, |cache| cache.max_bytes),
-        end_tokens: model.end_tokens.clone(),
-    }
 }

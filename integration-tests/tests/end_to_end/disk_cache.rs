@@ -54,7 +54,7 @@ fn the_folder_stays_under_its_cap_and_keeps_the_newest() {
     for seed in 0..6 {
         reused(seed);
         let used: u64 = entries(&sandbox).iter().map(|path| path.metadata().unwrap().len()).sum();
-        assert!(used <= cap as u64, "{used} of {cap}");
+        assert!(used <= cap, "{used} of {cap}");
     }
     assert_eq!([5, 0].map(reused), [99, 0]);
 }

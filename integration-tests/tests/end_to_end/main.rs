@@ -3,12 +3,17 @@
 mod admission;
 mod cancellation;
 mod completions;
+mod config;
+mod container;
 mod disk_cache;
 mod errors;
 mod harness;
 mod loadtest;
 mod local_verbs;
+mod many_models;
+mod memory_recipe;
 mod models;
+mod paging;
 mod prefix_cache;
 mod processes;
 mod quick_start;

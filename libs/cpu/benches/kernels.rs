@@ -36,7 +36,7 @@ fn products(criterion: &mut Criterion) {
             group.bench_function(format!("{tokens} tokens"), |bencher| {
                 bencher.iter(|| {
                     let product =
-                        Product { ty, panels: copies.next().unwrap(), tokens: 0..tokens, column: 0 };
+                        Product { ty, panels: copies.next().unwrap(), tokens: 0..tokens, row: 0, column: 0 };
                     cpu.multiply(&mut pool, &input, &[product], &mut out);
                 });
             });

@@ -34,7 +34,7 @@ fn multiply(cpu: Cpu, threads: usize, ty: WeightType, weights: &[u8], x: &[Vec<f
     cpu.multiply(
         &mut pool,
         &input,
-        &[Product { ty, panels: &panels, tokens: 0..x.len(), column: 0 }],
+        &[Product { ty, panels: &panels, tokens: 0..x.len(), row: 0, column: 0 }],
         &mut out,
     );
     (0..x.len()).map(|token| out.row(token)[..rows].to_vec()).collect()

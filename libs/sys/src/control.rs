@@ -4,6 +4,8 @@
 use std::fs::File;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
 use std::{io, ptr, slice};
 
 use nix::fcntl::{OFlag, posix_fallocate};
@@ -61,5 +63,48 @@ impl Drop for Segment {
             // SAFETY: `open` mapped exactly this range, and no borrow of it outlives `self`.
             unsafe { libc::munmap(self.start.cast(), self.words * 8) };
         }
+    }
+}
+
+/// A word of a segment on which threads of any process can sleep. It counts rings in its low half, which
+/// is the futex, and sleepers in its high half, so that ringing for nobody costs no system call.
+pub struct Bell<'a>(pub &'a AtomicU64);
+
+const SLEEPER: u64 = 1 << 32;
+
+impl Bell<'_> {
+    /// Read this before looking at what the bell announces, and then give it to [`Self::wait`].
+    pub fn rings(&self) -> u32 {
+        self.0.load(SeqCst) as u32
+    }
+
+    /// Sleeps unless it has rung since `seen`. It may also return early.
+    pub fn wait(&self, seen: u32, timeout: Duration) {
+        self.0.fetch_add(SLEEPER, SeqCst);
+        self.futex(libc::FUTEX_WAIT, seen, timeout);
+        self.0.fetch_sub(SLEEPER, SeqCst);
+    }
+
+    pub fn ring_one(&self) {
+        self.ring(1);
+    }
+
+    pub fn ring_all(&self) {
+        self.ring(i32::MAX as u32);
+    }
+
+    fn ring(&self, sleepers: u32) {
+        let next = |word: u64| Some(word & !(SLEEPER - 1) | u64::from((word as u32).wrapping_add(1)));
+        if self.0.fetch_update(SeqCst, SeqCst, next).is_ok_and(|word| word >= SLEEPER) {
+            self.futex(libc::FUTEX_WAKE, sleepers, Duration::ZERO);
+        }
+    }
+
+    fn futex(&self, operation: i32, argument: u32, timeout: Duration) {
+        let low_half = self.0.as_ptr().cast::<u32>().wrapping_add(cfg!(target_endian = "big").into());
+        let timeout = nix::sys::time::TimeSpec::from(timeout);
+        let timeout: *const libc::timespec = timeout.as_ref();
+        // SAFETY: both pointers are live and aligned, and neither operation writes through them.
+        unsafe { libc::syscall(libc::SYS_futex, low_half, operation, argument, timeout) };
     }
 }

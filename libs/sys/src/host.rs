@@ -2,12 +2,26 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
+use nix::sched::{CpuSet, sched_getaffinity};
+use nix::time::{ClockId, clock_gettime};
 use serde::Serialize;
 
 /// The least of the affinity mask and the cgroup's CPU quota.
 pub fn threads() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
+}
+
+/// The cores in the affinity mask.
+pub fn allowed_cores() -> Vec<usize> {
+    let Ok(mask) = sched_getaffinity(nix::unistd::Pid::from_raw(0)) else { return (0..threads()).collect() };
+    (0..CpuSet::count()).filter(|core| mask.is_set(*core) == Ok(true)).collect()
+}
+
+/// A clock that processes can compare, which an `Instant` is not.
+pub fn uptime() -> Duration {
+    clock_gettime(ClockId::CLOCK_MONOTONIC).map(Duration::from).unwrap_or_default()
 }
 
 pub fn cpu_name() -> String {
@@ -38,13 +52,16 @@ pub struct Memory {
 }
 
 impl Memory {
+    /// What the three processes and a small tokenizer take outside the budget.
+    pub const PROGRAM_BYTES: u64 = 48 << 20;
+
     pub fn now() -> Self {
         Self::under(Path::new("/"))
     }
 
     /// The default of `-host-mem`.
     pub fn default_budget(&self) -> u64 {
-        self.available_bytes / 5 * 4
+        (self.available_bytes / 5 * 4).min(self.available_bytes.saturating_sub(Self::PROGRAM_BYTES))
     }
 
     fn under(root: &Path) -> Self {

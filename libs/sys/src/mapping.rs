@@ -2,11 +2,12 @@
 #![allow(unsafe_code)]
 
 use std::fs::File;
-use std::ops::{Deref, DerefMut};
+use std::ops::{Deref, DerefMut, Range};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::FileExt;
 use std::{io, ptr, slice};
 
-use nix::fcntl::{FcntlArg, SealFlag, fcntl};
+use nix::fcntl::{FallocateFlags, FcntlArg, SealFlag, fallocate, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
 pub const HUGE_PAGE: usize = 2 << 20;
@@ -50,9 +51,14 @@ impl Region {
     }
 
     /// For advice that leaves the contents alone. It is only ever an optimisation, so failure is ignored.
-    fn advise(&self, advice: i32) {
-        // SAFETY: the range is this mapping.
-        unsafe { libc::madvise(self.start.cast(), self.len, advice) };
+    fn advise(&self, range: Range<usize>, advice: i32) {
+        // SAFETY: the range is within this mapping.
+        unsafe { libc::madvise(self.at(&range).cast(), range.len(), advice) };
+    }
+
+    fn at(&self, range: &Range<usize>) -> *mut u8 {
+        assert!(range.start <= range.end && range.end <= self.len);
+        self.start.wrapping_add(range.start)
     }
 }
 
@@ -69,18 +75,15 @@ pub struct Mapping(Region);
 impl Mapping {
     pub fn anonymous(len: usize) -> io::Result<Self> {
         let region = Region::map(len, libc::PROT_READ | libc::PROT_WRITE, None)?;
-        region.advise(libc::MADV_HUGEPAGE);
+        region.advise(0..region.len, libc::MADV_HUGEPAGE);
         Ok(Self(region))
     }
 
-    /// Memory that other processes can map with [`ReadOnly::map`] through the returned descriptor.
-    pub fn shared(name: &str, len: usize) -> io::Result<(Self, OwnedFd)> {
-        let file = File::from(memfd_create(name, MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING)?);
-        file.set_len(len as u64)?;
-        // A reader of a file that shrinks would get SIGBUS.
-        fcntl(&file, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW))?;
-        let region = Region::map(len, libc::PROT_READ | libc::PROT_WRITE, Some(file.as_fd()))?;
-        Ok((Self(region), file.into()))
+    /// Gives the system back all that follows the first `len` bytes, which then reads as zeros.
+    pub fn release_after(&mut self, len: usize) {
+        let tail = len.next_multiple_of(4096).min(self.0.len)..self.0.len;
+        // SAFETY: the range is within this mapping, which is borrowed exclusively.
+        unsafe { libc::madvise(self.0.at(&tail).cast(), tail.len(), libc::MADV_DONTNEED) };
     }
 }
 
@@ -100,20 +103,51 @@ impl DerefMut for Mapping {
     }
 }
 
-/// Backs one aligned [`HUGE_PAGE`] of a shared mapping with a huge page, if the kernel has one.
-/// Shared memory gets none by default, and weights stream markedly faster from them.
-pub fn make_huge(memory: &mut [u8]) {
-    if memory.len() == HUGE_PAGE {
-        // SAFETY: the range is borrowed exclusively, and neither advice changes its contents.
-        unsafe {
+/// Sparse memory that other processes map with [`ReadOnly::map`].
+pub struct Shared {
+    region: Region,
+    fd: OwnedFd,
+}
+
+impl Shared {
+    pub fn create(name: &str, len: usize) -> io::Result<Self> {
+        let file = File::from(memfd_create(name, MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING)?);
+        file.set_len(len as u64)?;
+        // A reader of a file that shrinks would get SIGBUS.
+        fcntl(&file, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW))?;
+        let region = Region::map(len, libc::PROT_READ | libc::PROT_WRITE, Some(file.as_fd()))?;
+        Ok(Self { region, fd: file.into() })
+    }
+
+    pub fn descriptor(&self) -> &OwnedFd {
+        &self.fd
+    }
+
+    /// Fills a range from a file, and returns it. The caller must have that range to itself meanwhile.
+    pub fn read_into(&self, range: Range<usize>, file: &File, offset: u64) -> io::Result<&[u8]> {
+        // SAFETY: the range is within the mapping, and the frame table gives it to one reader at a time.
+        let bytes = unsafe { slice::from_raw_parts_mut(self.region.at(&range), range.len()) };
+        file.read_exact_at(bytes, offset).map(|()| &*bytes)
+    }
+
+    /// Backs whole, aligned [`HUGE_PAGE`]s with huge pages, if the kernel has some.
+    /// Shared memory gets none by default, and weights stream markedly faster from them.
+    pub fn make_huge(&self, range: Range<usize>) {
+        for start in range.step_by(HUGE_PAGE) {
             // The kernel collapses only a range that has some page.
-            libc::madvise(memory.as_mut_ptr().cast(), 4096, libc::MADV_POPULATE_WRITE);
-            libc::madvise(memory.as_mut_ptr().cast(), HUGE_PAGE, MADV_COLLAPSE);
+            self.region.advise(start..start + 4096, libc::MADV_POPULATE_WRITE);
+            self.region.advise(start..start + HUGE_PAGE, MADV_COLLAPSE);
         }
+    }
+
+    /// Gives a range back to the system. It then reads as zeros.
+    pub fn punch(&self, range: Range<usize>) -> io::Result<()> {
+        let flags = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
+        Ok(fallocate(&self.fd, flags, range.start as i64, range.len() as i64)?)
     }
 }
 
-/// A view of another process's [`Mapping::shared`].
+/// A view of another process's [`Shared`] memory.
 pub struct ReadOnly(Region);
 
 impl ReadOnly {
@@ -122,16 +156,16 @@ impl ReadOnly {
         Region::map(file.metadata()?.len() as usize, libc::PROT_READ, Some(file.as_fd())).map(Self)
     }
 
-    /// Maps every page now, and huge pages as such, so that the first token takes no faults.
-    pub fn prefault(&self) {
-        self.0.advise(libc::MADV_POPULATE_READ);
-        self.0.advise(MADV_COLLAPSE);
+    /// Maps the first `len` bytes now, and huge pages as such, so that tokens take no faults.
+    /// All of them must be leased, since this would fill any hole.
+    pub fn prefault(&self, len: usize) {
+        self.0.advise(0..len, libc::MADV_POPULATE_READ);
+        self.0.advise(0..len / HUGE_PAGE * HUGE_PAGE, MADV_COLLAPSE);
     }
 
     /// The caller must hold a lease on these bytes, which is what keeps their owner from changing them.
-    pub fn get(&self, offset: usize, len: usize) -> Option<&[u8]> {
+    pub fn get(&self, range: Range<usize>) -> &[u8] {
         // SAFETY: the range lies within the mapping, whose file is sealed against shrinking.
-        (offset.checked_add(len)? <= self.0.len)
-            .then(|| unsafe { slice::from_raw_parts(self.0.start.add(offset), len) })
+        unsafe { slice::from_raw_parts(self.0.at(&range), range.len()) }
     }
 }

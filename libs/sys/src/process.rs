@@ -50,6 +50,21 @@ pub fn allow_tiles() -> bool {
     unsafe { libc::syscall(libc::SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) == 0 }
 }
 
+/// Asks for short time slices, with which this thread runs as soon as it wakes, though every core is computing.
+/// It gets no more of the CPU for that. Kernels before 6.12 ignore it.
+pub fn wake_promptly() {
+    const SLICE_NANOSECONDS: u64 = 100_000;
+    // SAFETY: zeroed attributes are valid, and both calls are given their true size.
+    unsafe {
+        let (mut attributes, size): (libc::sched_attr, _) =
+            (std::mem::zeroed(), size_of::<libc::sched_attr>());
+        if libc::syscall(libc::SYS_sched_getattr, 0, &raw mut attributes, size, 0) == 0 {
+            attributes.sched_runtime = SLICE_NANOSECONDS;
+            libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0);
+        }
+    }
+}
+
 pub(crate) fn current_core() -> i32 {
     // SAFETY: the call takes no argument.
     unsafe { libc::sched_getcpu() }

@@ -52,6 +52,14 @@ pub fn size(bytes: u64) -> String {
     }
 }
 
+/// A size to type after a flag, rounded up so that it is enough.
+pub fn size_at_least(bytes: u64) -> String {
+    match bytes {
+        ..10_485_760 => format!("{}K", bytes.div_ceil(1 << 10)),
+        _ => format!("{}M", bytes.div_ceil(1 << 20)),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -3,35 +3,29 @@
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use jitllm_container::ModelFile;
 use jitllm_cpu::KERNEL_VERSION;
 use jitllm_cpu::attention::PAGE_TOKENS;
+use jitllm_proto::pager::Terms;
 use jitllm_proto::worker::{Load, Ready};
 use jitllm_sys::mapping::Mapping;
 use jitllm_sys::units::size;
 use tokio::runtime::Handle;
 
-use super::Engine;
+use super::kv_pool::{self, Growth};
+use super::{Engine, Footprint};
 use crate::Error;
 use crate::disk_cache::DiskCache;
 use crate::kv_store::KvStore;
-use crate::model::{Batch, Capacity, Model, Scratch, chunk_tokens, kv_shape};
+use crate::model::{Batch, Capacity, Model, chunk_tokens, kv_shape};
 use crate::pace::{Pace, position_work};
-use crate::pager::PagerSession;
-use crate::sampler::Sampler;
+use crate::pager::{Application, PagerSession};
 use crate::scheduler::{Limits, Scheduler};
 
 fn path(bytes: &[u8]) -> &Path {
     Path::new(OsStr::from_bytes(bytes))
-}
-
-/// A third of what the model leaves of the budget. More than 32 contexts would only hoard old prompts,
-/// and less than one would refuse prompts for which there is memory.
-fn default_pool_pages(spare_bytes: u64, page_bytes: usize, context: usize) -> usize {
-    let (spare, one_context) = (spare_bytes as usize / page_bytes + 1, context.div_ceil(PAGE_TOKENS));
-    (spare / 3).clamp(one_context, 32 * one_context.max(64)).min(spare)
 }
 
 impl Engine {
@@ -50,28 +44,25 @@ impl Engine {
                 "-kv-mem is less than this model's KV page of {least}; raise it"
             )));
         }
-        let (context, threads, max_batch) =
-            (load.context as usize, load.threads as usize, load.max_batch as usize);
-        let chunk_tokens = chunk_tokens(spec);
-        let step_tokens =
-            (max_batch + chunk_tokens).min(load.max_batch_tokens.map_or(usize::MAX, |most| most as usize));
-        let capacity = Capacity { tokens: step_tokens, context, threads };
-        let fixed_bytes = (Scratch::bytes(spec, capacity)
-            + threads * Sampler::bytes(spec.vocab_size)
-            + load.disk_cache.as_ref().map_or(0, |_| DiskCache::bytes(page_bytes, context))
-            + page_bytes) as u64;
-
         let mut pager = PagerSession::connect(runtime, &load.pager)?;
-        let (frames, budget) = pager.open(&file, fixed_bytes)?;
-        let spare_bytes = budget - file.weight_bytes() - fixed_bytes;
+        let Footprint { capacity, fixed_bytes } = Footprint::of(spec, &load, pager.budget);
+        let Capacity { tokens: step_tokens, context, threads } = capacity;
+        let patience = Duration::try_from_secs_f64(load.patience_seconds).unwrap_or(Duration::MAX);
+        let terms = Terms { maxmem_bytes: load.maxmem_bytes, pin: load.pin };
+        let (frames, floor_bytes) =
+            pager.open(&file, Application { terms, reserve_bytes: fixed_bytes, threads, patience })?;
+
+        let weight_bytes = file.weight_bytes().min(load.maxmem_bytes.unwrap_or(u64::MAX));
+        let [spare, unclaimed] =
+            [weight_bytes, floor_bytes].map(|bytes| pager.budget.saturating_sub(fixed_bytes + bytes));
         let most_pages = match load.kv_bytes {
-            Some(bytes) => bytes.min(spare_bytes + page_bytes as u64) as usize / page_bytes,
-            None => default_pool_pages(spare_bytes, page_bytes, context),
+            Some(bytes) => bytes.min(unclaimed + page_bytes as u64) as usize / page_bytes,
+            None => kv_pool::default_pages(spare, unclaimed, page_bytes, context),
         };
         if load.kv_bytes.is_some_and(|bytes| bytes as usize / page_bytes > most_pages) {
             tracing::warn!(
                 "-host-mem leaves {} for KV, so that is the limit in spite of -kv-mem",
-                size(spare_bytes)
+                size(unclaimed)
             );
         }
         let mut model = Model::new(&file, frames, capacity)?;
@@ -90,20 +81,20 @@ impl Engine {
         let disk = load.disk_cache.as_ref().map(open).transpose()?;
 
         let mut time_step = |tokens: usize| {
-            let (mut batch, began) = (Batch::default(), Instant::now());
+            let (mut batch, stopwatch) = (Batch::default(), model.frames().stopwatch());
             batch.push(&vec![0; tokens], 0, &[0], true);
-            model.forward(&batch, &mut memory, |_, _, _| {});
-            began.elapsed()
+            model.forward(&batch, &mut memory, |_, _, _| {}).map(|()| model.frames().lap(stopwatch))
         };
         let tokens = step_tokens.min(PAGE_TOKENS / 2);
-        let many = time_step(tokens);
-        let pace = Pace::new(load.itl_target_seconds, time_step(1), tokens, many);
+        let many = time_step(tokens)?;
+        let pace = Pace::new(load.itl_target_seconds, time_step(1)?, tokens, many);
+        model.frames().end_loading();
 
-        let width = max_batch.min(step_tokens);
+        let width = step_tokens.min(load.max_batch as usize);
         let mut scheduler = Scheduler::new(Limits {
             width,
             step_tokens,
-            chunk_tokens,
+            chunk_tokens: chunk_tokens(spec),
             position_work: position_work(spec),
             prefix_cache: load.prefix_cache,
             end_tokens: load.end_tokens,
@@ -114,13 +105,12 @@ impl Engine {
             kv_bytes: (most_pages * page_bytes) as u64,
             cpu_tier: model.cpu().name().into(),
             width: width as u32,
+            pager_session: pager.id,
         };
         let store = KvStore { memory, page_bytes, disk, read_time_left: Duration::ZERO };
         let samplers = (0..threads).map(|_| Default::default()).collect();
-        let vocab_size = spec.vocab_size;
-        Ok((
-            Self { model, scheduler, store, pace, samplers, pager, vocab_size, most_pages, refused_at: None },
-            ready,
-        ))
+        let (vocab_size, growth) =
+            (spec.vocab_size, Growth { most_pages, patience, refusal: None, starved_since: None });
+        Ok((Self { model, scheduler, store, pace, samplers, pager, vocab_size, growth }, ready))
     }
 }

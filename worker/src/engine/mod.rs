@@ -1,10 +1,13 @@
 //! The worker's loop: schedule, run, commit.
 
+mod footprint;
+mod kv_pool;
 mod load;
 
 use std::sync::{Mutex, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+pub use footprint::Footprint;
 use jitllm_proto::worker::{Counters, Report, Token, command::Kind};
 use tokio::sync::mpsc::{Receiver, Sender, error::TryRecvError};
 use tonic::Status;
@@ -17,10 +20,8 @@ use crate::pager::PagerSession;
 use crate::sampler::Sampler;
 use crate::scheduler::{Plan, Scheduler};
 
-/// KV is reserved in steps of at least this, so that calls to the pager are rare.
-const KV_GROWTH_BYTES: usize = 16 << 20;
-/// How long a refusal by the pager is taken to hold while sequences are running.
-const REFUSAL_HOLDS: Duration = Duration::from_millis(250);
+/// The pause between looks, while the only work is waiting for memory.
+const STARVED_PAUSE: Duration = Duration::from_millis(5);
 
 pub struct Engine {
     model: Model,
@@ -31,8 +32,7 @@ pub struct Engine {
     samplers: Vec<Mutex<Sampler>>,
     pub pager: PagerSession,
     vocab_size: usize,
-    most_pages: usize,
-    refused_at: Option<Instant>,
+    growth: kv_pool::Growth,
 }
 
 impl Engine {
@@ -47,7 +47,11 @@ impl Engine {
             let (events, counters) = (engine.scheduler.take_events(), engine.counters());
             if !events.is_empty() || counters != reported {
                 reported = counters;
-                let _ = reports.blocking_send(Ok(Report { ready: None, events, counters: Some(counters) }));
+                let _ = reports.blocking_send(Ok(Report {
+                    events,
+                    counters: Some(counters),
+                    ..Report::default()
+                }));
             }
         };
         loop {
@@ -56,12 +60,15 @@ impl Engine {
                     Ok(command) => self.obey(command),
                     Err(TryRecvError::Empty) if self.scheduler.has_work() => break,
                     Err(TryRecvError::Empty) => {
+                        self.trim_pool()?;
+                        self.model.frames().set_demand(0);
                         report(&mut self);
                         commands.blocking_recv().into_iter().for_each(|command| self.obey(command));
                     }
                     Err(TryRecvError::Disconnected) => return Ok(()),
                 }
             }
+            self.model.frames().set_demand(self.scheduler.demand());
             self.grow_pool()?;
             self.store.read_time_left = Duration::from_secs_f64(self.pace.decode_step_seconds().max(0.002));
             let plan =
@@ -69,11 +76,13 @@ impl Engine {
             // Starts are reported before the step, since they end the time in the queue.
             report(&mut self);
             if !plan.shares.is_empty() {
-                let began = Instant::now();
-                let sampled = self.compute(&plan);
+                let stopwatch = self.model.frames().stopwatch();
+                let sampled = self.compute(&plan)?;
                 self.scheduler.commit(&plan, sampled, &mut self.store);
-                self.pace.record(plan.decode_work, plan.prefill_work, began.elapsed());
+                self.pace.record(plan.decode_work, plan.prefill_work, self.model.frames().lap(stopwatch));
                 report(&mut self);
+            } else if self.growth.starved_since.is_some() {
+                std::thread::sleep(STARVED_PAUSE);
             }
         }
     }
@@ -81,7 +90,7 @@ impl Engine {
     fn obey(&mut self, command: Kind) {
         match command {
             Kind::Submit(submit) => {
-                self.refused_at = None;
+                self.growth.refusal = None;
                 self.scheduler.submit(submit);
             }
             Kind::Cancel(id) => self.scheduler.cancel(id, &mut self.store),
@@ -91,22 +100,7 @@ impl Engine {
         }
     }
 
-    fn grow_pool(&mut self) -> Result<(), Error> {
-        let room = self.most_pages - self.scheduler.total_pages();
-        if room == 0 || self.refused_at.is_some_and(|at| at.elapsed() < REFUSAL_HOLDS) {
-            return Ok(());
-        }
-        let wanted = self.scheduler.pages_wanted();
-        if wanted > 0 {
-            let asked = wanted.max(KV_GROWTH_BYTES / self.store.page_bytes).min(room);
-            let granted = self.pager.reserve(self.store.page_bytes, asked)?;
-            self.scheduler.add_pages(granted);
-            self.refused_at = (granted < asked).then(Instant::now);
-        }
-        Ok(())
-    }
-
-    fn compute(&mut self, plan: &Plan) -> Vec<Option<Token>> {
+    fn compute(&mut self, plan: &Plan) -> Result<Vec<Option<Token>>, Error> {
         let (mut batch, mut sampling) = (Batch::default(), Vec::new());
         for &share in &plan.shares {
             let sequence = self.scheduler.sequence(share);
@@ -131,14 +125,16 @@ impl Engine {
                     sequence.tokens.len(),
                 );
             });
-        });
-        sampled
+        })?;
+        Ok(sampled)
     }
 
     fn counters(&self) -> Counters {
         Counters {
             decode_step_seconds: self.pace.decode_step_seconds(),
             prefill_token_seconds: self.pace.prefill_token_seconds(),
+            token_compute_seconds: self.pace.token_compute_seconds(),
+            paging_seconds: self.model.frames().paging_time().as_secs_f64(),
             ..self.scheduler.counters(self.store.page_bytes)
         }
     }

@@ -9,6 +9,7 @@ use super::profile::Op;
 use super::scratch::{Columns, Scratch, kv_shape};
 use super::weights::{Layer, Matrix};
 use super::{Batch, Pass, Pending, multiply};
+use crate::Error;
 use crate::pager::Frames;
 
 /// Consecutive tokens of a batch that go into one page.
@@ -43,19 +44,14 @@ impl Pass {
         index: usize,
         batch: &Batch,
         kv: &mut [u8],
-    ) {
+    ) -> Result<(), Error> {
         self.normalise(0..self.tokens, &layer.attention_norm, layer.qkv.iter().map(Matrix::ty));
         let (cpu, shape, columns) = (self.cpu, kv_shape(&self.spec), Columns::of(&self.spec));
         let Scratch { input, wide, rope, .. } = &mut self.scratch;
         wide.set_width(columns.qkv_end);
         let matrices = layer.qkv.iter().zip([0, columns.keys, columns.values]);
-        multiply(
-            (cpu, &mut self.pool),
-            frames,
-            input,
-            matrices.map(|(m, column)| (m, 0..self.tokens, column)),
-            wide,
-        );
+        let tasks = matrices.flat_map(|(matrix, column)| matrix.times(0..self.tokens, 0, column));
+        multiply((cpu, &mut self.pool), frames, input, tasks, wide)?;
         self.profile.charge(Op::Qkv);
 
         let (queries, keys) = (self.spec.heads * shape.head_size, shape.kv_heads * shape.head_size);
@@ -76,6 +72,7 @@ impl Pass {
             }
         });
         self.profile.charge(Op::RopeAndStore);
+        Ok(())
     }
 
     /// With `only`, the pass goes on with just those tokens, moved to the front.
@@ -87,7 +84,7 @@ impl Pass {
         batch: &Batch,
         kv: &[u8],
         only: Option<&[usize]>,
-    ) {
+    ) -> Result<(), Error> {
         let Scratch { x, input, wide, delta, attention, .. } = &mut self.scratch;
         attention.run(&mut self.pool, &batch.chunks, kv, index, wide);
         if let Some(only) = only {
@@ -99,8 +96,9 @@ impl Pass {
             attention.read(only.map_or(row, |only| only[row]), out);
         });
         self.profile.charge(Op::Attention);
-        multiply((self.cpu, &mut self.pool), frames, input, [(&layer.output, tokens, 0)], delta);
+        multiply((self.cpu, &mut self.pool), frames, input, layer.output.times(tokens, 0, 0), delta)?;
         self.pending = Pending::RowPerToken;
         self.profile.charge(Op::AttentionOut);
+        Ok(())
     }
 }

@@ -1,52 +1,83 @@
 //! The gated feed-forward block, dense or with experts.
 
+use std::ops::Range;
+
 use super::profile::Op;
 use super::scratch::{Columns, Scratch};
-use super::weights::{Layer, Matrix};
+use super::weights::{FeedForward, Layer, Matrix};
 use super::{Pass, Pending, multiply};
-use crate::pager::Frames;
+use crate::Error;
+use crate::pager::{Frames, Lease};
+
+/// A network, its rows of the input, and the first of its rows of the output.
+type Assignment<'a> = (&'a FeedForward, Range<usize>, usize);
 
 impl Pass {
-    pub(super) fn feed_forward(&mut self, frames: &Frames, layer: &Layer) {
-        let (cpu, tokens, up) = (self.cpu, self.tokens, Columns::of(&self.spec).up);
-        let types = || layer.gate_up_types.iter().copied();
+    pub(super) fn feed_forward(&mut self, frames: &Frames, layer: &Layer) -> Result<(), Error> {
+        let (tokens, types) = (self.tokens, || layer.gate_up_types.iter().copied());
         self.normalise(0..tokens, &layer.ffn_norm, types().chain(layer.router.iter().map(Matrix::ty)));
-
-        let Scratch { input, routed, wide, delta, routing, .. } = &mut self.scratch;
-        let (input, rows) = match layer.router.as_ref().zip(self.spec.experts) {
-            Some((router, experts)) => {
-                wide.set_width(experts.count);
-                multiply((cpu, &mut self.pool), frames, input, [(router, 0..tokens, 0)], wide);
-                routing.choose(experts, wide, tokens);
-                routed.select(&mut self.pool, input, types(), routing.row_tokens());
-                self.profile.charge(Op::Route);
-                self.pending = Pending::RowPerRoute;
-                (routed, tokens * experts.used)
-            }
-            None => (input, tokens),
+        let Some((router, experts)) = layer.router.as_ref().zip(self.spec.experts) else {
+            return self.run_networks(frames, layer, &[(&layer.experts[0], 0..tokens, 0)]);
         };
-        let rows_of = |expert| if layer.router.is_some() { routing.rows_of(expert) } else { 0..tokens };
-        let experts = || layer.experts.iter().zip((0..).map(rows_of)).filter(|(_, rows)| !rows.is_empty());
+        let Scratch { input, wide, routing, .. } = &mut self.scratch;
+        wide.set_width(experts.count);
+        multiply((self.cpu, &mut self.pool), frames, input, router.times(0..tokens, 0, 0), wide)?;
+        routing.choose(experts, wide, tokens);
+        self.pending = Pending::RowPerRoute;
+
+        // All are asked for at once, and each is computed as soon as it is there.
+        let routed =
+            layer.experts.iter().enumerate().filter(|(index, _)| !routing.rows_of(*index).is_empty());
+        let mut awaited: Vec<(usize, Lease)> =
+            routed.map(|(index, expert)| (index, frames.request_expert(expert.gate.first_page()))).collect();
+        while !awaited.is_empty() {
+            frames.wait_until(|| awaited.iter().any(|(_, lease)| lease.is_ready()))?;
+            let wave: Vec<_> = awaited.extract_if(.., |(_, lease)| lease.is_ready()).collect();
+            if !awaited.is_empty() {
+                frames.hurry();
+            }
+            let Scratch { input, routed, routing, .. } = &mut self.scratch;
+            let (mut row_tokens, mut assignments) = (Vec::new(), Vec::new());
+            for (index, _) in &wave {
+                let (first, rows) = (row_tokens.len(), routing.rows_of(*index));
+                row_tokens.extend(&routing.row_tokens()[rows.clone()]);
+                assignments.push((&layer.experts[*index], first..row_tokens.len(), rows.start));
+            }
+            routed.select(&mut self.pool, input, types(), &row_tokens);
+            self.profile.charge(Op::Route);
+            self.run_networks(frames, layer, &assignments)?;
+        }
+        Ok(())
+    }
+
+    fn run_networks(&mut self, frames: &Frames, layer: &Layer, networks: &[Assignment]) -> Result<(), Error> {
+        let (cpu, up) = (self.cpu, Columns::of(&self.spec).up);
+        let Scratch { input, routed, wide, delta, .. } = &mut self.scratch;
+        let input = if layer.router.is_some() { routed } else { input };
 
         wide.set_width(2 * up);
-        let matrices =
-            experts().flat_map(|(expert, rows)| [(&expert.gate, rows.clone(), 0), (&expert.up, rows, up)]);
-        multiply((cpu, &mut self.pool), frames, input, matrices, wide);
+        let tasks = networks.iter().flat_map(|(network, rows, _)| {
+            network.gate.times(rows.clone(), rows.start, 0).chain(network.up.times(
+                rows.clone(),
+                rows.start,
+                up,
+            ))
+        });
+        multiply((cpu, &mut self.pool), frames, input, tasks, wide)?;
         self.profile.charge(Op::GateUp);
 
-        let types = layer.down_types.iter().copied();
+        let (types, rows) =
+            (layer.down_types.iter().copied(), networks.last().map_or(0, |(_, rows, _)| rows.end));
         input.fill((cpu, &mut self.pool), self.spec.ffn_width, types, 0..rows, |row, out| {
             cpu.swiglu(&wide.row(row)[..up], &wide.row(row)[up..], out);
         });
         self.profile.charge(Op::Activate);
 
-        multiply(
-            (cpu, &mut self.pool),
-            frames,
-            input,
-            experts().map(|(expert, rows)| (&expert.down, rows, 0)),
-            delta,
-        );
+        let tasks = networks
+            .iter()
+            .flat_map(|(network, rows, out_row)| network.down.times(rows.clone(), *out_row, 0));
+        multiply((cpu, &mut self.pool), frames, input, tasks, delta)?;
         self.profile.charge(Op::Down);
+        Ok(())
     }
 }

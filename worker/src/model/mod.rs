@@ -19,7 +19,7 @@ use jitllm_sys::pool::Pool;
 use profile::{Op, Profile};
 use rope::Rotation;
 pub use scratch::{Capacity, LOGIT_ROWS, Scratch, chunk_tokens, kv_shape};
-use weights::{Matrix, Weights};
+use weights::{Task, Weights};
 
 use crate::Error;
 use crate::pager::Frames;
@@ -84,11 +84,15 @@ impl Model {
             pending: Pending::Nothing,
             spec,
         };
-        Ok(Self { weights: Weights::new(file, frames), pass })
+        Ok(Self { weights: Weights::new(file, frames)?, pass })
     }
 
     pub fn cpu(&self) -> Cpu {
         self.pass.cpu
+    }
+
+    pub fn frames(&self) -> &Frames {
+        &self.weights.frames
     }
 
     /// The time spent in each operation since the previous call.
@@ -102,46 +106,56 @@ impl Model {
         batch: &Batch,
         kv: &mut [u8],
         mut on_logits: impl FnMut(&mut Pool, Range<usize>, &Rows),
-    ) {
+    ) -> Result<(), Error> {
         let Self { weights, pass } = self;
-        pass.embed(weights, batch);
+        weights.frames.take_turn();
+        pass.embed(weights, batch)?;
         for (index, layer) in weights.layers.iter().enumerate() {
-            pass.project_and_store(&weights.frames, layer, index, batch, kv);
+            pass.project_and_store(&weights.frames, layer, index, batch, kv)?;
             // Past the last layer's keys and values, only the tokens that sample matter.
             let only = (index + 1 == weights.layers.len()).then_some(&batch.outputs[..]);
             if only.is_some_and(<[_]>::is_empty) {
-                return;
+                return Ok(());
             }
-            pass.attend(&weights.frames, layer, index, batch, kv, only);
-            pass.feed_forward(&weights.frames, layer);
+            pass.attend(&weights.frames, layer, index, batch, kv, only)?;
+            pass.feed_forward(&weights.frames, layer)?;
+            weights.frames.take_turn();
         }
         for start in (0..pass.tokens).step_by(LOGIT_ROWS) {
             let rows = start..pass.tokens.min(start + LOGIT_ROWS);
-            pass.logits(weights, rows.clone());
+            pass.logits(weights, rows.clone())?;
             on_logits(&mut pass.pool, rows, &pass.scratch.logits);
             pass.profile.resume();
         }
+        Ok(())
     }
 }
 
 impl Pass {
-    fn embed(&mut self, weights: &Weights, batch: &Batch) {
+    fn embed(&mut self, weights: &Weights, batch: &Batch) -> Result<(), Error> {
         self.profile.resume();
         (self.tokens, self.pending) = (batch.tokens.len(), Pending::Nothing);
         let Scratch { x, rope, attention, .. } = &mut self.scratch;
         let positions: Vec<_> =
             batch.chunks.iter().flat_map(|chunk| chunk.position..chunk.position + chunk.len).collect();
-        let rows = x.first_mut(self.tokens).zip(rope.first_mut(self.tokens));
-        self.pool.for_each(
-            batch.tokens.iter().zip(positions).zip(rows),
-            |((&token, position), (x, table)), _| {
-                weights.embedding.read_row(&weights.frames, token as usize, &mut Vec::new(), x);
+        for piece in weights.embedding.pieces() {
+            let rows = x.first_mut(self.tokens).zip(rope.first_mut(self.tokens));
+            let tokens = batch.tokens.iter().map(|token| *token as usize).zip(&positions).zip(rows);
+            let tokens: Vec<_> = tokens.filter(|((token, _), _)| piece.has_row(*token)).collect();
+            if tokens.is_empty() {
+                continue;
+            }
+            let lease = weights.frames.lease(piece.page())?;
+            let bytes = piece.bytes(&lease);
+            self.pool.for_each(tokens.into_iter(), |((token, position), (x, table)), _| {
+                piece.read_row(bytes, token, x);
                 x[..self.spec.width].iter_mut().for_each(|value| *value *= self.spec.scales.embedding);
-                self.rotation.fill(position, table);
-            },
-        );
+                self.rotation.fill(*position, table);
+            });
+        }
         attention.plan(&batch.chunks);
         self.profile.charge(Op::Embed);
+        Ok(())
     }
 
     /// Adds the pending output to some rows of the residual stream, and makes their norms the input.
@@ -164,33 +178,45 @@ impl Pass {
         self.profile.charge(Op::Norm);
     }
 
-    fn logits(&mut self, weights: &Weights, rows: Range<usize>) {
+    fn logits(&mut self, weights: &Weights, rows: Range<usize>) -> Result<(), Error> {
         self.normalise(rows.clone(), &weights.output_norm, once(weights.output.ty()));
         let Scratch { input, logits, .. } = &mut self.scratch;
         multiply(
             (self.cpu, &mut self.pool),
             &weights.frames,
             input,
-            [(&weights.output, 0..rows.len(), 0)],
+            weights.output.times(0..rows.len(), 0, 0),
             logits,
-        );
+        )?;
         let scale = self.spec.scales.logits;
         if scale != 1.0 {
             logits.first_mut(rows.len()).flatten().for_each(|logit| *logit *= scale);
         }
         self.profile.charge(Op::Logits);
+        Ok(())
     }
 }
 
-/// Multiplies each matrix by its rows of `input`, into those rows of `out` from its column on.
+/// Carries out the tasks in waves of those whose pages are at hand, which is one wave if all are resident.
 fn multiply<'a>(
     (cpu, pool): (Cpu, &mut Pool),
     frames: &Frames,
     input: &Input,
-    matrices: impl IntoIterator<Item = (&'a Matrix, Range<usize>, usize)>,
+    tasks: impl Iterator<Item = Task<'a>>,
     out: &mut Rows,
-) {
-    let products =
-        matrices.into_iter().flat_map(|(matrix, rows, column)| matrix.products(frames, rows, column));
-    cpu.multiply(pool, input, &products.collect::<Vec<_>>(), out);
+) -> Result<(), Error> {
+    let mut tasks = tasks.peekable();
+    while let Some(first) = tasks.next() {
+        let mut wave = vec![(frames.advance_to(first.piece.page())?, first)];
+        while let Some(page) = tasks.peek().map(|task| task.piece.page())
+            && !wave[wave.len() - 1].0.should_end_before(page)
+            && let lease = frames.request(page)
+            && lease.is_ready()
+        {
+            wave.extend(tasks.next().map(|task| (lease, task)));
+        }
+        let products: Vec<_> = wave.iter().map(|(lease, task)| task.product(lease)).collect();
+        cpu.multiply(pool, input, &products, out);
+    }
+    Ok(())
 }

@@ -1,7 +1,6 @@
 //! Who gets KV pages: growth, preemption, admission and restoring.
 
 use jitllm_cpu::attention::PAGE_TOKENS;
-use jitllm_proto::worker::{Event, Failure, event::Kind};
 
 use super::pages::{Match, common_prefix};
 use super::{Restored, Scheduler, Sequence, Store};
@@ -51,13 +50,7 @@ impl Scheduler {
                 continue;
             }
             let Some(mut sequence) = self.waiting.remove(&rank) else { continue };
-            if sequence.pages_needed() > self.pages.total() {
-                // The pool has had its chance to grow, so other models hold the memory.
-                self.events.push(Event {
-                    sequence: sequence.id,
-                    kind: Some(Kind::Failed(Failure::NoMemory.into())),
-                });
-            } else if self.follows_leader(&mut sequence) {
+            if self.follows_leader(&mut sequence) {
                 self.waiting.insert(rank, sequence);
             } else if let Some(found) = self.make_room(&sequence, store) {
                 self.start(sequence, found, store);
@@ -99,6 +92,9 @@ impl Scheduler {
 
     /// What the cache has of a sequence, if there is room for the rest. Stalled readers give way.
     fn make_room(&mut self, sequence: &Sequence, store: &mut impl Store) -> Option<Match> {
+        if sequence.pages_needed() > self.pages.total() {
+            return None;
+        }
         loop {
             let found = self.pages.find(sequence.reusable());
             let held = found.full.iter().filter(|page| self.pages.holders(**page) > 0).count();

@@ -63,6 +63,16 @@ pub struct Plan {
     pub prefill_work: f64,
 }
 
+/// How many more pages the next step could use.
+pub struct Shortage {
+    /// To evict nothing from the cache.
+    pub wanted: usize,
+    /// To keep no sequence waiting.
+    pub needed: usize,
+    /// For the largest sequence to run even alone.
+    pub vital: usize,
+}
+
 pub struct Scheduler {
     limits: Limits,
     pages: Pages,
@@ -118,16 +128,44 @@ impl Scheduler {
         self.pages.total()
     }
 
-    /// How many more pages the next step could use without evicting any.
-    pub fn pages_wanted(&self) -> usize {
-        let next = self.waiting.values().filter(|sequence| !sequence.paused).take(self.room_in_batch());
+    /// Sequences that want work.
+    pub fn demand(&self) -> usize {
+        self.running.iter().chain(self.waiting.values()).filter(|sequence| !sequence.paused).count()
+    }
+
+    pub fn shortage(&self) -> Shortage {
+        let waiting = || self.waiting.values().filter(|sequence| !sequence.paused);
+        let next = waiting().take(self.room_in_batch());
         let wanted = self.running.len() + next.map(|sequence| sequence.pages_needed() + 1).sum::<usize>();
-        let largest = self.waiting.values().map(Sequence::pages_needed).max().unwrap_or(0);
-        wanted.saturating_sub(self.pages.free()).max(largest.saturating_sub(self.pages.total()))
+        let vital =
+            waiting().map(Sequence::pages_needed).max().unwrap_or(0).saturating_sub(self.pages.total());
+        let [wanted, needed] =
+            [self.pages.free(), self.pages.available()].map(|there| wanted.saturating_sub(there).max(vital));
+        Shortage { wanted, needed, vital }
     }
 
     pub fn add_pages(&mut self, count: usize) {
         self.pages.grow(count);
+    }
+
+    /// Cuts the pool down to `count` pages, unless some sequence holds any. Returns how many went.
+    pub fn keep_pages(&mut self, count: usize) -> usize {
+        let cut = if self.running.is_empty() { self.pages.total().saturating_sub(count) } else { 0 };
+        if cut > 0 {
+            self.pages.truncate(count);
+        }
+        cut
+    }
+
+    /// Gives up on the sequence that [`Shortage::vital`] is for.
+    pub fn fail_largest(&mut self) {
+        let waiting = self.waiting.values().filter(|sequence| !sequence.paused);
+        if let Some(rank @ (_, sequence)) =
+            waiting.max_by_key(|sequence| sequence.pages_needed()).map(Sequence::rank)
+        {
+            self.waiting.remove(&rank);
+            self.events.push(Event { sequence, kind: Some(Kind::Failed(Failure::NoMemory.into())) });
+        }
     }
 
     pub fn take_events(&mut self) -> Vec<Event> {

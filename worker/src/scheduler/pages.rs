@@ -72,6 +72,22 @@ impl Pages {
         self.free.splice(..0, (old as u32..(old + count) as u32).rev());
     }
 
+    /// Keeps the first `count` pages, and what they cache without the others. No page may be held.
+    pub fn truncate(&mut self, count: usize) {
+        let is_cut = |page: u32| page as usize >= count;
+        for (key, page) in std::mem::take(&mut self.unheld).into_iter().rev() {
+            let parent = self.pages[page as usize].label.map_or(ROOT, |label| label.parent);
+            if is_cut(page) || parent != ROOT && self.pages[parent as usize].label.is_none() {
+                self.unlabel(page);
+                self.free.push(page);
+            } else {
+                self.unheld.insert(key, page);
+            }
+        }
+        self.free.retain(|page| !is_cut(*page));
+        self.pages.truncate(count);
+    }
+
     pub fn total(&self) -> usize {
         self.pages.len()
     }

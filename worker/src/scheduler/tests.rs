@@ -170,10 +170,16 @@ fn prompt(family: u32, shared: usize, variant: u32, own: usize) -> Vec<u32> {
 
 #[derive(Clone, Debug)]
 enum Action {
-    Arrive { prompt: Vec<u32>, max_tokens: u32, priority: i32 },
+    Arrive {
+        prompt: Vec<u32>,
+        max_tokens: u32,
+        priority: i32,
+    },
     Cancel(u64),
     Pause(u64, bool),
     Steps(usize),
+    /// Finishes all work, and cuts the pool to this many pages before it grows back.
+    Cut(usize),
 }
 
 fn action() -> impl Strategy<Value = Action> {
@@ -182,6 +188,7 @@ fn action() -> impl Strategy<Value = Action> {
         4 => (prompts, 1..70u32, -1..2).prop_map(|(prompt, max_tokens, priority)| Action::Arrive { prompt, max_tokens, priority }),
         1 => (1..20u64).prop_map(Action::Cancel),
         2 => (1..20u64, any::<bool>()).prop_map(|(id, paused)| Action::Pause(id, paused)),
+        1 => (0..6usize).prop_map(Action::Cut),
         4 => (1..25usize).prop_map(Action::Steps),
     ]
 }
@@ -208,6 +215,13 @@ proptest! {
                 }
                 Action::Pause(id, paused) => world.scheduler.set_paused(id, paused),
                 Action::Steps(count) => (0..count).for_each(|_| world.step()),
+                Action::Cut(kept) => {
+                    (1..20).for_each(|id| world.scheduler.set_paused(id, false));
+                    world.finish();
+                    let cut = world.scheduler.keep_pages(kept);
+                    world.store.memory.retain(|page, _| (*page as usize) < kept);
+                    world.scheduler.add_pages(cut);
+                }
             }
         }
         (1..20).for_each(|id| world.scheduler.set_paused(id, false));

@@ -38,6 +38,10 @@ pub fn endless() -> Value {
     with(&greedy("One day", 1 << 30), json!({"logprobs": null}))
 }
 
+pub fn to(model: &str, body: &Value) -> Value {
+    with(body, json!({"model": model}))
+}
+
 pub fn streamed(body: &Value) -> Value {
     with(body, json!({"stream": true}))
 }

@@ -8,6 +8,7 @@ mod sandbox;
 mod server;
 
 use std::fmt::Debug;
+use std::io::Write;
 use std::time::{Duration, Instant};
 
 pub use bodies::*;
@@ -15,7 +16,8 @@ pub use http::{Call, Reply};
 pub use jitllm_testkit::{TinyModel, WeightType};
 pub use nix::sys::signal::Signal;
 pub use process::{Frozen, Process, is_running, signal};
-pub use sandbox::{Sandbox, tiny};
+pub use programs::folder as programs_folder;
+pub use sandbox::{Sandbox, deep, tiny};
 pub use serde_json::{Value, json};
 pub use server::Server;
 
@@ -34,6 +36,15 @@ pub fn wait_for<T: Debug>(mut look: impl FnMut() -> T, wanted: impl Fn(&T) -> bo
         assert!(began.elapsed() < DEADLINE, "gave up waiting; last saw {seen:?}");
         std::thread::sleep(Duration::from_millis(5));
     }
+}
+
+/// What a test does when this machine lacks something: it fails in CI, and elsewhere says that it was skipped.
+#[track_caller]
+pub fn skip(why: &str) {
+    assert!(std::env::var_os("CI").is_none(), "{why}");
+    // Past the harness's capture, which hides the output of tests that pass.
+    let _ =
+        writeln!(std::io::stderr(), "SKIPPED {}: {why}", std::thread::current().name().unwrap_or_default());
 }
 
 #[track_caller]

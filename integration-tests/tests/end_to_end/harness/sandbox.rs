@@ -14,6 +14,11 @@ pub fn tiny() -> TinyModel {
     TinyModel { layers: 2, context: 1 << 18, chat: true, ..TinyModel::stories260k() }
 }
 
+/// With enough layers to page, and weights that outweigh its scratch.
+pub fn deep() -> TinyModel {
+    TinyModel { layers: 12, width: 128, ffn_width: 512, context: 4096, ..tiny() }
+}
+
 #[derive(Clone)]
 pub struct Sandbox {
     folder: Rc<TempDir>,
@@ -82,8 +87,13 @@ impl Sandbox {
         list(&report["host"]["cpu_tiers"]).iter().map(|tier| string(tier).to_owned()).collect()
     }
 
+    /// A figure that `jitllm info` gives for a model.
+    pub fn info(&self, name: &str, figure: &str) -> u64 {
+        number(&self.run(&format!("jitllm info models/{name}.jlm -json")).json()[figure]) as u64
+    }
+
     /// The size of so many tokens' KV in `tiny`.
-    pub fn kv_bytes(&self, tokens: usize) -> usize {
-        tokens * number(&self.run("jitllm info models/tiny.jlm -json").json()["kv_bytes_per_token"]) as usize
+    pub fn kv_bytes(&self, tokens: u64) -> u64 {
+        tokens * self.info("tiny", "kv_bytes_per_token")
     }
 }

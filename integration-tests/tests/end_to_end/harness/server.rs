@@ -1,5 +1,8 @@
 //! A running `jitllmd serve`.
 
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+
 use serde_json::Value;
 
 use super::{Call, Frozen, Process, Reply, Sandbox, Signal, list, number, signal, tiny, wait_for};
@@ -70,6 +73,21 @@ impl Server {
     /// Of the first loaded model.
     pub fn stats(&self) -> Value {
         self.get("/jitllm/v1/stats").ok()["models"][0].clone()
+    }
+
+    /// Null unless this model is loaded.
+    pub fn stats_of(&self, id: &str) -> Value {
+        let stats = self.get("/jitllm/v1/stats").ok();
+        list(&stats["models"]).iter().find(|model| model["id"] == id).cloned().unwrap_or_default()
+    }
+
+    /// The memory of all frames, as the kernel counts it.
+    pub fn frame_bytes(&self) -> u64 {
+        let descriptors =
+            fs::read_dir(format!("/proc/{}/fd", self.pager_pid())).unwrap().map(|fd| fd.unwrap().path());
+        let frames = descriptors
+            .filter(|fd| fs::read_link(fd).is_ok_and(|to| to.to_string_lossy().contains("jitllm-frames")));
+        frames.filter_map(|fd| fd.metadata().ok()).map(|file| file.blocks() * 512).sum()
     }
 
     /// The stats, once no request or KV page is held.

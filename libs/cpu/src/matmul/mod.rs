@@ -28,16 +28,21 @@ use crate::{Cpu, LANES, Rows};
 /// Activations that one sweep of the weights keeps in the second-level cache.
 const SWEEP_BYTES: usize = 384 << 10;
 
-/// Whole panels of weights, the tokens that they multiply, and where in those tokens' rows the results go.
+/// Whole panels of weights, the tokens that they multiply, and the row and column from which the results go.
 #[derive(Clone)]
 pub struct Product<'a> {
     pub ty: WeightType,
     pub panels: &'a [u8],
     pub tokens: Range<usize>,
+    pub row: usize,
     pub column: usize,
 }
 
 impl Product<'_> {
+    fn rows(&self) -> Range<usize> {
+        self.row..self.row + self.tokens.len()
+    }
+
     fn panel_count(&self, cols: usize) -> usize {
         self.panels.len() / panel_bytes(self.ty, cols)
     }
@@ -55,16 +60,16 @@ impl Product<'_> {
 }
 
 impl Cpu {
-    /// Computes all products in one parallel region. Each must follow the one before it: on later
-    /// tokens, or on the same tokens and later columns.
+    /// Computes all products in one parallel region. Each must follow the one before it: in later
+    /// rows, or in the same rows and later columns.
     #[allow(unsafe_code, reason = "threads store vectors into one matrix")]
     pub fn multiply(self, pool: &mut Pool, input: &Input, products: &[Product], out: &mut Rows) {
         let cols = input.cols();
         assert!(products.array_windows().all(|[a, b]| {
-            a.tokens.end <= b.tokens.start
-                || a.tokens == b.tokens && a.column + LANES * a.panel_count(cols) <= b.column
+            a.rows().end <= b.row
+                || a.rows() == b.rows() && a.column + LANES * a.panel_count(cols) <= b.column
         }));
-        let (values, stride) = out.flat_mut(products.last().map_or(0, |product| product.tokens.end));
+        let (values, stride) = out.flat_mut(products.last().map_or(0, |product| product.rows().end));
         let out = SharedOutput::new(values, stride);
         // A unit is one panel of one sweep. Threads never share a sum.
         pool.split(products.iter().map(|product| product.units(cols)).sum(), |units, _| {
@@ -77,8 +82,9 @@ impl Cpu {
                         let tokens = start..product.tokens.end.min(start + sweep);
                         let columns =
                             product.column + LANES * panels.start..product.column + LANES * panels.end;
+                        let row = product.row + start - product.tokens.start;
                         // SAFETY: products do not overlap, as asserted, and the pool gives a unit to one thread.
-                        let out = unsafe { out.block(tokens.clone(), columns) };
+                        let out = unsafe { out.block(row..row + tokens.len(), columns) };
                         let bytes = panel_bytes(product.ty, cols);
                         let panels = &product.panels[panels.start * bytes..panels.end * bytes];
                         self.sweep(Sweep { ty: product.ty, panels, input, tokens, out });

@@ -78,6 +78,12 @@ impl ChatTemplate {
         Ok(rendered)
     }
 
+    /// Fails if the template renders none of some ordinary chats, although it compiles.
+    pub fn try_out(&self) -> Result<(), Error> {
+        let results = probes::chats().into_iter().map(|chat| self.render(&chat).map(drop));
+        results.reduce(|earlier, later| later.or(earlier)).unwrap_or(Ok(()))
+    }
+
     /// In a harmless chat, a control token without marks can only have been assembled by the template.
     fn find_assembled_tokens(&self, tokenizer: &Tokenizer) -> BTreeSet<String> {
         let mut assembled = BTreeSet::new();

@@ -1,0 +1,186 @@
+//! Turns flags and the config file into the gateway's setup, at the start and at each reload.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use jitllm_gateway::{Alias, Configuration, Entry, ModelSettings, Setup, model_files};
+
+use super::config_file::{ConfigFile, ModelTable};
+use super::files;
+use super::serve::Serve;
+use crate::flags::{self, Flags};
+use crate::model_flags::ModelFlags;
+
+/// One reading of the command line over the config file.
+pub struct Layers {
+    given: Flags,
+    pub serve: Serve,
+    /// The flags that every model starts from.
+    defaults: Flags,
+    tables: BTreeMap<String, ModelTable>,
+}
+
+impl Layers {
+    pub fn read(given: &Flags) -> Result<Self, String> {
+        let path = given.get("config").and_then(|values| values.first()).map(PathBuf::from);
+        let in_file = |why: String| match &path {
+            Some(path) => format!("{}: {why}", path.display()),
+            None => why,
+        };
+        let ConfigFile { mut flags, models } =
+            path.as_deref().map(ConfigFile::read).transpose().map_err(in_file)?.unwrap_or_default();
+        flags.extend(given.clone());
+        let serve =
+            flags::parse(&flags).map_err(|why| in_file(format!("{why}; see `jitllmd serve -help`")))?;
+        Ok(Self { given: given.clone(), serve, defaults: flags::only::<ModelFlags>(flags), tables: models })
+    }
+
+    pub fn folder(&self) -> PathBuf {
+        absolute(self.serve.models.clone().unwrap_or_else(files::default_models_folder))
+    }
+
+    fn settings(&self, id: Option<&str>, more: Flags) -> Result<ModelSettings, String> {
+        let (table, mut flags) = (id.and_then(|id| self.tables.get(id)), self.defaults.clone());
+        for layer in table.map(|table| table.flags.clone()).into_iter().chain([more]) {
+            // These two exclude each other, so the later one wins.
+            for (name, other) in [("kv-cache", "no-prefix-cache"), ("no-prefix-cache", "kv-cache")] {
+                if layer.get(name).is_some_and(|values| values != &["false"]) {
+                    flags.remove(other);
+                }
+            }
+            flags.extend(layer);
+        }
+        let parsed = flags::parse::<ModelFlags>(&flags);
+        parsed
+            .map_err(|why| format!("{why}; `jitllmd serve -help` lists the flags for each model"))?
+            .settings()
+    }
+
+    /// The ids and files of `-load` and `-pull`.
+    pub fn loads(&self) -> Result<Vec<(String, PathBuf)>, String> {
+        let (folder, mut models) = (self.folder(), Vec::<(String, PathBuf)>::new());
+        let loaded = self.serve.load.iter().map(|name| self.locate(name));
+        let pulled =
+            self.serve.pull.iter().map(|source| files::pulled_path(source, &folder).map_err(|why| why.0));
+        for found in loaded.chain(pulled.map(|path| path.map(|path| (stem(&path), path)))) {
+            let (id, path) = found.map(|(id, path)| (self.serve.id.clone().unwrap_or(id), path))?;
+            if let Some((_, other)) = models.iter().find(|(taken, other)| *taken == id && *other != path) {
+                return Err(format!(
+                    "{} and {} would both be `{id}`; rename one",
+                    other.display(),
+                    path.display()
+                ));
+            }
+            models.push((id, path));
+        }
+        Ok(models)
+    }
+
+    /// The id and file that `-load` means by a path, a name under `-models`, or an id of the config file.
+    fn locate(&self, name: &Path) -> Result<(String, PathBuf), String> {
+        let configured = name.to_str().and_then(|id| self.tables.get_key_value(id));
+        let file = configured.and_then(|(_, table)| table.file.as_deref()).unwrap_or(name);
+        let path = absolute(files::resolve(file, &self.folder())?);
+        Ok((configured.map_or_else(|| stem(&path), |(id, _)| id.clone()), path))
+    }
+
+    pub fn setup(&self) -> Result<Setup, String> {
+        let (folder, defaults) = (self.folder(), self.settings(None, Flags::new())?);
+        if self.serve.models.is_some() && !folder.is_dir() {
+            return Err(format!("-models {}: no such folder; create it, or name another", folder.display()));
+        }
+        let entry = |(id, path)| (id, Entry { path, settings: defaults.clone() });
+        let mut models: BTreeMap<_, _> = self.loads()?.into_iter().map(entry).collect();
+        for (id, table) in &self.tables {
+            let entry = || {
+                let loaded = models.get(id).map(|entry| entry.path.clone());
+                let path = match (loaded, &table.file) {
+                    (Some(loaded), None) => loaded,
+                    (loaded, _) => match self.locate(id.as_ref())?.1 {
+                        path if loaded.as_ref().is_none_or(|loaded| *loaded == path) => path,
+                        _ => return Err("-load gives this id to another file; rename one".to_owned()),
+                    },
+                };
+                Ok(Entry { path, settings: self.settings(Some(id), Flags::new())? })
+            };
+            let entry = entry().map_err(|why| self.in_table(id, why))?;
+            models.insert(id.clone(), entry);
+        }
+        let ids: Vec<_> = model_files(&folder).into_keys().chain(models.keys().cloned()).collect();
+        Ok(Setup { aliases: self.aliases(&ids)?, folder: Some(folder), defaults, models })
+    }
+
+    fn in_table(&self, id: &str, why: String) -> String {
+        format!("{}: [models.{id}]: {why}", self.serve.config.clone().unwrap_or_default().display())
+    }
+
+    fn aliases(&self, ids: &[String]) -> Result<BTreeMap<String, Alias>, String> {
+        let mut aliases = BTreeMap::new();
+        for (id, table) in &self.tables {
+            for name in &table.aliases {
+                let taken = aliases.insert(name.clone(), Alias { model: id.clone(), canaries: Vec::new() });
+                if let Some(owner) =
+                    taken.map(|alias| alias.model).or(ids.contains(name).then(|| name.clone()))
+                {
+                    return Err(self
+                        .in_table(id, format!("the alias `{name}` already names model {owner}; rename it")));
+                }
+            }
+        }
+        for (id, (name, share)) in
+            self.tables.iter().filter_map(|(id, table)| Some((id, table.canary.as_ref()?)))
+        {
+            let Some(alias) = aliases.get_mut(name).filter(|alias| alias.model != *id) else {
+                let why = format!(
+                    "`canary-of` is `{name}`, which is no other model's alias; add it to that one's `aliases`"
+                );
+                return Err(self.in_table(id, why));
+            };
+            alias.canaries.push((id.clone(), *share));
+            if alias.canaries.iter().map(|(_, share)| share).sum::<f64>() > 1.0 + 1e-9 {
+                return Err(self.in_table(
+                    id,
+                    format!("the canaries of `{name}` take more than all of it; lower a share"),
+                ));
+            }
+        }
+        Ok(aliases)
+    }
+}
+
+fn stem(path: &Path) -> String {
+    path.file_stem().unwrap_or_default().to_string_lossy().into()
+}
+
+/// So that one file has one spelling, whoever names it.
+fn absolute(path: PathBuf) -> PathBuf {
+    std::path::absolute(&path).unwrap_or(path)
+}
+
+impl Configuration for Layers {
+    fn reread(&self) -> Result<(Arc<dyn Configuration>, Setup), String> {
+        let next = Self::read(&self.given)?;
+        next.serve.check_usage().map_err(|usage| usage.0)?;
+        if let Some(name) = self.serve.first_fixed_difference(&next.serve) {
+            return Err(format!(
+                "`{name}` cannot change while the server runs; restart it, or put the old value back"
+            ));
+        }
+        let setup = next.setup()?;
+        Ok((Arc::new(next), setup))
+    }
+
+    fn entry(
+        &self,
+        file: &str,
+        id: Option<&str>,
+        flags: &BTreeMap<String, String>,
+    ) -> Result<(String, Entry), String> {
+        let (usual_id, path) = self.locate(file.as_ref())?;
+        let id = id.filter(|id| !id.is_empty()).map_or(usual_id, str::to_owned);
+        let flags = flags.iter().map(|(name, value)| (name.replace('_', "-"), vec![value.into()])).collect();
+        let settings = self.settings(Some(&id), flags)?;
+        Ok((id, Entry { path, settings }))
+    }
+}

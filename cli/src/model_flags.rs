@@ -1,0 +1,129 @@
+//! The flags that concern one model: defaults on `serve`, or its own in the config file and on `models -load`.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::Args;
+use jitllm_gateway::{DiskCache, ModelSettings, SamplingOptions, TextSettings, WorkerSettings};
+use jitllm_sys::units::{parse_duration, parse_size};
+
+use crate::args::{self, MOST_THREADS, between};
+
+/// Those of them whose value is a path.
+pub const PATH_FLAGS: [&str; 2] = ["chat-template", "kv-cache"];
+
+#[derive(Args)]
+#[command(next_help_heading = "For each model")]
+pub struct ModelFlags {
+    /// Where blocks run: auto or cpu
+    #[arg(long, default_value = "auto", value_parser = args::devices)]
+    devices: String,
+    /// The budget of its weights, or auto to share -host-mem by demand. What does not fit is paged
+    #[arg(long, value_name = "SIZE", default_value = "auto", value_parser = budget)]
+    maxmem: Budget,
+    /// Never give its memory to another model, and never unload it for being idle
+    #[arg(long)]
+    pin: bool,
+    /// Unload it after this long without a request [default: never]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    idle_unload: Option<Duration>,
+    /// Its KV pool [default: a share of -host-mem]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    kv_mem: Option<u64>,
+    /// The longest sequence, prompt and reply together [default: the model's]
+    #[arg(long, value_name = "N", value_parser = between::<u32>(2, u32::MAX.into()))]
+    max_seq: Option<u32>,
+    /// Compute threads [default: the CPUs that affinity and quota allow]
+    #[arg(long, value_name = "N", value_parser = between::<usize>(1, MOST_THREADS))]
+    threads: Option<usize>,
+    /// Sequences in one step
+    #[arg(long, value_name = "N", default_value_t = 512, value_parser = between::<u32>(1, 1 << 16))]
+    max_batch: u32,
+    /// Tokens in one step [default: from -itl-target]
+    #[arg(long, value_name = "N", value_parser = between::<u32>(1, u32::MAX.into()))]
+    max_batch_tokens: Option<u32>,
+    /// Requests held, running plus waiting; beyond it, 429
+    #[arg(long, value_name = "N", default_value_t = 512, value_parser = between::<usize>(1, 1 << 20))]
+    max_queue: usize,
+    /// The longest wait to start; beyond it, 429
+    #[arg(long, value_name = "DURATION", default_value = "2m", value_parser = parse_duration)]
+    queue_timeout: Duration,
+    /// The longest gap that prefill may cause in a running stream [default: 3 measured decode steps]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    itl_target: Option<Duration>,
+    /// Also keep the prefix cache in this folder, across restarts
+    #[arg(long, value_name = "DIR", conflicts_with = "no_prefix_cache")]
+    kv_cache: Option<PathBuf>,
+    /// The cap on that folder, for all models together
+    #[arg(long, value_name = "SIZE", default_value = "8G", value_parser = parse_size)]
+    kv_cache_max: u64,
+    /// Compute every prompt from its start
+    #[arg(long)]
+    no_prefix_cache: bool,
+    /// A Jinja template to use in place of the model's own
+    #[arg(long, value_name = "FILE")]
+    chat_template: Option<PathBuf>,
+    /// A label for this version of the model and its settings, which every reply carries
+    #[arg(long, value_name = "LABEL")]
+    revision: Option<String>,
+    /// For requests that leave it out, as are the next three [default: the model's]
+    #[arg(long, value_name = "X", value_parser = |text: &str| up_to(100.0, text))]
+    temperature: Option<f32>,
+    /// Sample from this many tokens; 0 is all
+    #[arg(long, value_name = "N")]
+    top_k: Option<u32>,
+    /// Sample from the likeliest tokens that add up to this probability
+    #[arg(long, value_name = "X", value_parser = |text: &str| up_to(1.0, text))]
+    top_p: Option<f32>,
+    /// Sample from tokens with at least this share of the likeliest one's probability
+    #[arg(long, value_name = "X", value_parser = |text: &str| up_to(1.0, text))]
+    min_p: Option<f32>,
+}
+
+/// `None` for `auto`.
+#[derive(Clone, Copy)]
+pub struct Budget(pub Option<u64>);
+
+pub fn budget(text: &str) -> Result<Budget, String> {
+    if text.eq_ignore_ascii_case("auto") {
+        return Ok(Budget(None));
+    }
+    parse_size(text).map(|bytes| Budget(Some(bytes))).map_err(|fix| format!("{fix}, or auto"))
+}
+
+fn up_to(most: f32, text: &str) -> Result<f32, String> {
+    let number = text.parse().ok().filter(|number| (0.0..=most).contains(number));
+    number.ok_or_else(|| format!("write a number from 0 to {most}"))
+}
+
+impl ModelFlags {
+    pub fn settings(self) -> Result<ModelSettings, String> {
+        let read = |path: PathBuf| {
+            std::fs::read_to_string(&path)
+                .map_err(|error| format!("-chat-template {}: {error}; check the path", path.display()))
+        };
+        let Self { temperature, top_k, top_p, min_p, .. } = self;
+        Ok(ModelSettings {
+            worker: WorkerSettings {
+                threads: args::threads_or_default(self.threads) as u32,
+                max_seq: self.max_seq,
+                kv_bytes: self.kv_mem,
+                max_batch: self.max_batch,
+                max_batch_tokens: self.max_batch_tokens,
+                itl_target: self.itl_target,
+                prefix_cache: !self.no_prefix_cache,
+                disk_cache: self.kv_cache.map(|folder| DiskCache { folder, max_bytes: self.kv_cache_max }),
+            },
+            text: TextSettings {
+                chat_template: self.chat_template.map(read).transpose()?,
+                revision: self.revision,
+                sampling: SamplingOptions { temperature, top_k, top_p, min_p, seed: None },
+            },
+            maxmem: self.maxmem.0,
+            pin: self.pin,
+            idle_unload: self.idle_unload,
+            max_queue: self.max_queue,
+            queue_timeout: self.queue_timeout,
+        })
+    }
+}

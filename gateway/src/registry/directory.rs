@@ -1,0 +1,97 @@
+//! Which file and settings each name stands for. It is replaced whole, so a request sees a change or none of it.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use axum::http::StatusCode;
+
+use super::marks::Marks;
+use crate::{ApiError, Entry, Setup};
+
+/// Each `NAME.jlm` of a folder, by name.
+pub fn model_files(folder: &Path) -> BTreeMap<String, PathBuf> {
+    let paths = std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+    let models =
+        paths.filter(|path| path.extension().is_some_and(|extension| extension == "jlm") && path.is_file());
+    models.filter_map(|path| Some((path.file_stem()?.to_str()?.to_owned(), path))).collect()
+}
+
+#[derive(Clone)]
+pub struct Directory {
+    pub setup: Setup,
+    /// By `models -load`.
+    pub(super) added: BTreeMap<String, Entry>,
+    pub(super) marks: BTreeMap<String, Marks>,
+}
+
+impl Directory {
+    pub(super) fn new(setup: Setup) -> Self {
+        Self { setup, added: BTreeMap::new(), marks: BTreeMap::new() }
+    }
+
+    fn stored(&self) -> BTreeMap<String, PathBuf> {
+        self.setup.folder.as_deref().map(model_files).unwrap_or_default()
+    }
+
+    pub(super) fn named(&self, id: &str) -> Option<&Entry> {
+        self.added.get(id).or_else(|| self.setup.models.get(id))
+    }
+
+    /// The budget that flags and the config file give a model.
+    pub(super) fn configured_budget(&self, id: &str) -> Option<u64> {
+        self.named(id).map_or(&self.setup.defaults, |entry| &entry.settings).maxmem
+    }
+
+    /// `path` is the model's file, unless it is named with one.
+    pub(super) fn entry_at(&self, id: &str, path: PathBuf) -> Entry {
+        let mut entry =
+            self.named(id).cloned().unwrap_or_else(|| Entry { path, settings: self.setup.defaults.clone() });
+        let marks = self.marks.get(id).copied().unwrap_or_default();
+        entry.settings.maxmem = marks.budget.map_or(entry.settings.maxmem, |budget| budget.maxmem_bytes);
+        if marks.disabled {
+            (entry.settings.pin, entry.settings.idle_unload) = (false, Some(Duration::ZERO));
+        }
+        entry
+    }
+
+    /// An id is only compared with a listing and never made into a path, so it cannot leave the folder.
+    pub(super) fn entry(&self, id: &str) -> Option<Entry> {
+        let path = self.named(id).map(|entry| entry.path.clone()).or_else(|| self.stored().remove(id))?;
+        Some(self.entry_at(id, path))
+    }
+
+    pub(super) fn entries(&self) -> BTreeMap<String, Entry> {
+        let named =
+            self.setup.models.iter().chain(&self.added).map(|(id, entry)| (id.clone(), entry.path.clone()));
+        self.stored()
+            .into_iter()
+            .chain(named)
+            .map(|(id, path)| (id.clone(), self.entry_at(&id, path)))
+            .collect()
+    }
+
+    pub fn is_disabled(&self, id: &str) -> bool {
+        self.marks.get(id).is_some_and(|marks| marks.disabled)
+    }
+
+    pub fn check_enabled(&self, id: &str) -> Result<(), ApiError> {
+        if !self.is_disabled(id) {
+            return Ok(());
+        }
+        let message = format!("model {id} is disabled; use another, or run `jitllm-cli models -enable {id}`");
+        Err(ApiError::new(StatusCode::BAD_REQUEST, "model_disabled", message).about("model"))
+    }
+
+    /// The canary, if any, for an alias's request number `count`. Multiples of the golden ratio are spread so
+    /// evenly that even a short run of requests has the stated shares.
+    pub(super) fn canary(&self, alias: &str, count: u32) -> Option<&str> {
+        const GOLDEN_FRACTION: u32 = 0x9e37_79b9;
+        let mut point = f64::from(count.wrapping_add(1).wrapping_mul(GOLDEN_FRACTION)) / 2f64.powi(32);
+        let (id, _) = self.setup.aliases.get(alias)?.canaries.iter().find(|(_, share)| {
+            point -= share;
+            point < 0.0
+        })?;
+        (!self.is_disabled(id)).then_some(id)
+    }
+}

@@ -1,0 +1,85 @@
+//! What operators have set with `jitllm-cli`, kept across restarts in `models.json` of the state folder.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+const VERSION: u32 = 1;
+
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Marks {
+    pub disabled: bool,
+    pub budget: Option<SetBudget>,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct SetBudget {
+    /// `None` shares by demand.
+    pub maxmem_bytes: Option<u64>,
+    /// What it replaced. Once the configuration says something else, that is the later word.
+    pub configured_bytes: Option<u64>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Stored {
+    version: u32,
+    models: BTreeMap<String, Marks>,
+}
+
+#[derive(Clone)]
+pub struct MarksFile {
+    pub folder: PathBuf,
+}
+
+impl MarksFile {
+    fn path(&self) -> PathBuf {
+        self.folder.join("models.json")
+    }
+
+    pub(super) fn read(&self) -> Result<BTreeMap<String, Marks>, String> {
+        let path = self.path();
+        let refused = |why: String| format!("{}: {why}, or use another -state", path.display());
+        let text = match fs::read_to_string(&path) {
+            Ok(text) => text,
+            Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => {
+                return Ok(BTreeMap::new());
+            }
+            Err(error) => return Err(refused(format!("cannot read it: {error}; check its permissions"))),
+        };
+        match serde_json::from_str(text.trim_start_matches('\u{feff}')) {
+            Ok(Stored { version: ..=VERSION, models }) => Ok(models),
+            Ok(_) => Err(refused("a newer jitllm wrote it; upgrade".into())),
+            Err(error) => Err(refused(format!("it is damaged ({error}); repair or remove it"))),
+        }
+    }
+
+    /// Changes one model's marks only, since servers may share the folder.
+    pub(super) fn write(&self, id: &str, marks: Marks) -> Result<(), String> {
+        let failed = |error: io::Error| {
+            format!(
+                "cannot write {}: {error}; give the server a writable -state folder",
+                self.path().display()
+            )
+        };
+        let folder =
+            fs::create_dir_all(&self.folder).and_then(|()| File::open(&self.folder)).map_err(failed)?;
+        // Where the file system has no locks, write without one.
+        let _ = folder.lock();
+        let mut models = self.read()?;
+        models.insert(id.to_owned(), marks);
+        models.retain(|_, marks| *marks != Marks::default());
+        let replace = || {
+            let draft = self.path().with_added_extension("part");
+            let mut file = File::create(&draft)?;
+            writeln!(file, "{}", serde_json::to_string_pretty(&Stored { version: VERSION, models })?)?;
+            file.sync_all()?;
+            fs::rename(draft, self.path())?;
+            folder.sync_all()
+        };
+        replace().map_err(failed)
+    }
+}

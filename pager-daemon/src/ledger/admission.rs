@@ -1,0 +1,193 @@
+//! Letting sessions in, and reserving their KV and scratch.
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::Instant;
+
+use jitllm_paging::Seat;
+use jitllm_paging::turns::DESKS;
+use jitllm_proto::pager::{OpenReply, ReserveReply, ReserveRequest};
+use jitllm_sys::socket::send_descriptors;
+use jitllm_sys::units::{size, size_at_least};
+use tonic::Status;
+
+use super::session::{Claim, Resident, total};
+use super::{Ledger, Model, Visitor, Wish, present_demand};
+use crate::source::Source;
+use crate::store::Store;
+
+/// Even where weights do not all fit, a session may have this part of the budget as a prefix cache.
+const CACHE_SHARE: u64 = 16;
+
+fn session_ended() -> Status {
+    Status::failed_precondition("the pager session has ended")
+}
+
+fn no_segment(error: std::io::Error) -> Status {
+    Status::internal(format!("cannot create shared memory: {error}; check that /dev/shm is writable"))
+}
+
+impl Ledger {
+    /// Refuses a wish that would not fit even if all other sessions left but those that `stay`.
+    pub(super) fn check_room(
+        &self,
+        wish: &Wish,
+        reserved: u64,
+        stay: impl Fn(u64, &Resident) -> bool,
+    ) -> Result<(), Status> {
+        let name = &wish.name;
+        if let Some(bytes) = wish.terms.maxmem_bytes {
+            wish.geometry.check_budget(name, bytes).map_err(Status::resource_exhausted)?;
+        }
+        let own = wish.claim(self.budget, reserved);
+        let (needed, others) = (total(self.claims(&stay).chain([own])), total(self.claims(&stay)));
+        if needed <= self.budget {
+            return Ok(());
+        }
+        let beside = match others {
+            0 => String::new(),
+            _ => format!(", beside {} that pins and -maxmem keep for other models", size(others)),
+        };
+        let or_else =
+            if own.floor > wish.geometry.least_bytes() { ", or give it a lower -maxmem" } else { "" };
+        Err(Status::resource_exhausted(format!(
+            "the budget of {} has no room for {name}, which needs {} for weights and {} to compute{beside}; \
+             raise -host-mem to at least {}{or_else}",
+            size(self.budget),
+            size(own.floor),
+            size(reserved),
+            size_at_least(needed),
+        )))
+    }
+
+    /// Two workers that barely fit together would each wait for the other's KV.
+    pub(super) fn claim_with_headroom(&self, wish: &Wish) -> Claim {
+        wish.claim(self.budget, wish.fixed_bytes + self.budget / CACHE_SHARE)
+    }
+
+    /// Puts the session in line, and lets it in if it is first and there is room. Returns its seat then.
+    pub fn try_admit(
+        &mut self,
+        session: u64,
+        wish: &Wish,
+        source: &Arc<Source>,
+    ) -> Result<Option<OwnedFd>, Status> {
+        self.check_room(wish, wish.fixed_bytes, |_, other| other.wish.terms.pin)?;
+        self.visitors.get_mut(&session).ok_or_else(session_ended)?.wish = Some(wish.clone());
+        let is_first = self.visitors.range(..session).all(|(_, earlier)| earlier.wish.is_none());
+        let is_alone = self.residents.values().all(|other| other.wish.terms.pin);
+        let own =
+            if is_alone { wish.claim(self.budget, wish.fixed_bytes) } else { self.claim_with_headroom(wish) };
+        if !is_first || total(self.claims(|_, _| true).chain([own])) > self.budget {
+            return Ok(None);
+        }
+        let (seat, seat_fd) = Seat::create(wish.geometry.units.len()).map_err(no_segment)?;
+        let (model, seat) = (self.model_for(wish, source)?, Arc::new(seat));
+        // Loading is work, or else the newcomer would be the first to lose its frames.
+        seat.set_sequences(1);
+        self.models[&model].store.attach(seat.clone(), source.clone());
+        let Visitor { socket, .. } = self.visitors.remove(&session).ok_or_else(session_ended)?;
+        let resident = Resident {
+            desk: (0..DESKS).find(|desk| self.residents.values().all(|other| other.desk != Some(*desk))),
+            wish: wish.clone(),
+            reserved: 0,
+            promised: wish.fixed_bytes,
+            lacks: 0,
+            demand: (1, Instant::now()),
+            may_be_asked_at: None,
+            model,
+            seat,
+            socket,
+        };
+        self.residents.insert(session, resident);
+        Ok(Some(seat_fd))
+    }
+
+    fn model_for(&mut self, wish: &Wish, source: &Arc<Source>) -> Result<u64, Status> {
+        let usable = |model: &Model| model.digest == wish.digest && model.store.board().failure().is_none();
+        if let Some((key, model)) = self.models.iter_mut().find(|(_, model)| usable(model)) {
+            model.forget = false;
+            return Ok(*key);
+        }
+        let store =
+            Store::start(source.clone(), wish.geometry.clone(), self.progress.clone()).map_err(no_segment)?;
+        let model = Model {
+            digest: wish.digest,
+            store,
+            allotted: 0,
+            granted: 0,
+            forget: false,
+            left_at: Instant::now(),
+        };
+        self.serial += 1;
+        self.models.insert(self.serial, model);
+        Ok(self.serial)
+    }
+
+    /// Once its frames are filled, hands the session its descriptors.
+    pub fn try_complete(
+        &mut self,
+        session: u64,
+        seat: &OwnedFd,
+        turns: &OwnedFd,
+    ) -> Result<Option<OpenReply>, Status> {
+        let resident = self.residents.get_mut(&session).ok_or_else(session_ended)?;
+        let Model { store, allotted, granted, .. } = &self.models[&resident.model];
+        if let Some(failure) = store.board().failure() {
+            return Err(Status::data_loss(failure));
+        } else if granted < allotted || !store.is_filled() {
+            return Ok(None);
+        }
+        let [frames, board] = store.descriptors();
+        send_descriptors(&*resident.socket, &[frames, board, seat, turns])?;
+        resident.may_be_asked_at = Some(Instant::now());
+        let desk = resident.desk.map(|desk| desk as u32);
+        Ok(Some(OpenReply { floor_bytes: resident.wish.floor(self.budget), desk }))
+    }
+
+    /// Decides how many units the session gets. They are its own once [`Self::try_keep_promise`] says so.
+    pub fn promise(&mut self, request: &ReserveRequest) -> Result<ReserveReply, Status> {
+        let resident = self.residents.get(&request.session).ok_or_else(session_ended)?;
+        let ((keys, tenants), room) = (self.tenants(present_demand), self.room_for_weights());
+        let beside = |bytes: u64| room.saturating_sub(bytes);
+        let mut for_cache =
+            (self.budget / CACHE_SHARE).saturating_sub(resident.reserved - resident.wish.fixed_bytes);
+        // A cache may cost idle models frames, but must not make a busy one start to page.
+        if keys.iter().zip(&tenants).any(|(key, own)| *key == resident.model && own.has >= own.want) {
+            let in_use =
+                tenants.iter().map(|tenant| if tenant.demand > 0.0 { tenant.want } else { tenant.floor });
+            for_cache = for_cache.min(beside(in_use.sum()));
+        }
+        let for_cache = for_cache.max(beside(tenants.iter().map(|tenant| tenant.want).sum()));
+        let (unit, unclaimed) =
+            (request.unit_bytes.max(1), self.budget.saturating_sub(total(self.claims(|_, _| true))));
+        let units = request.units.min(request.needed_units.max(for_cache / unit)).min(unclaimed / unit);
+
+        // An earlier session that lacks KV too cannot finish and leave before this one has.
+        let staying = total(self.claims(|session, other| {
+            session == request.session || other.wish.terms.pin || session < request.session && other.lacks > 0
+        }));
+        let hopeless = staying.saturating_add(request.vital_units.saturating_mul(unit)) > self.budget;
+        let resident = self.residents.get_mut(&request.session).ok_or_else(session_ended)?;
+        resident.promised = units * unit;
+        resident.lacks = if hopeless { 0 } else { request.vital_units.saturating_sub(units) * unit };
+        Ok(ReserveReply { units, hopeless })
+    }
+
+    /// Succeeds once the frames have made way.
+    pub fn try_keep_promise(&mut self, session: u64) -> Result<Option<()>, Status> {
+        let held =
+            self.committed_to_frames() + self.residents.values().map(|other| other.reserved).sum::<u64>();
+        let resident = self.residents.get_mut(&session).ok_or_else(session_ended)?;
+        Ok((held + resident.promised <= self.budget)
+            .then(|| resident.reserved += std::mem::take(&mut resident.promised)))
+    }
+
+    /// Takes back any promise, and `bytes` of KV.
+    pub fn release(&mut self, session: u64, bytes: u64) {
+        if let Some(resident) = self.residents.get_mut(&session) {
+            resident.promised = 0;
+            resident.reserved -= bytes.min(resident.reserved.saturating_sub(resident.wish.fixed_bytes));
+        }
+    }
+}

@@ -1,0 +1,223 @@
+//! The table against make-believe memory, workers and readers, in any order of events.
+
+use std::collections::HashMap;
+
+use jitllm_container::{Experts, Group, Page};
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::*;
+
+/// Pages are multiples of this, and the make-believe memory is kept in cells of this size.
+const CELL: usize = HUGE_PAGE / 4;
+
+fn geometry(layers: u32, sizes: &[usize], tied: bool, experts: u32) -> Geometry {
+    let mut sizes = sizes.iter().cycle().copied();
+    let mut groups = vec![(Group::Embedding, None); 3];
+    for layer in 0..layers {
+        groups.extend([(Group::Layer(layer), None); 2]);
+        groups.extend(
+            (0..experts).map(|expert| (Group::Expert { layer, expert }, Some(1 + layer as usize % 2))),
+        );
+    }
+    groups.push((Group::Head, None));
+    let pages = groups.into_iter().scan(0, |offset, (group, cells)| {
+        let len = CELL * cells.or_else(|| sizes.next())?;
+        Some(Page { group, len, offset: std::mem::replace(offset, *offset + len as u64), checksum: 0 })
+    });
+    let experts = (experts > 0).then_some(Experts { count: experts as usize, used: 2.min(experts as usize) });
+    Geometry::new(&pages.collect::<Vec<_>>(), tied, experts)
+}
+
+struct World {
+    table: Table,
+    /// Each cell that has memory, with the unit whose bytes it holds.
+    cells: HashMap<usize, Option<usize>>,
+    jobs: Vec<Job>,
+    /// The seat and unit of each lease, and the place that its worker has seen.
+    leases: Vec<(usize, usize, Option<Place>)>,
+    /// What the ledger would count for this table.
+    committed: u64,
+}
+
+fn cells(memory: &Range<usize>) -> Range<usize> {
+    memory.start / CELL..memory.end / CELL
+}
+
+impl World {
+    fn new(geometry: Geometry) -> Self {
+        let units = geometry.units.len();
+        let mut table = Table::new(Arc::new(geometry), Arc::new(Board::create(units).unwrap().0));
+        table.seats = (0..2).map(|_| Arc::new(Seat::create(units).unwrap().0)).collect();
+        Self { table, cells: HashMap::new(), jobs: Vec::new(), leases: Vec::new(), committed: 0 }
+    }
+
+    fn set_budget(&mut self, bytes: u64) {
+        self.table.set_budget(bytes);
+        assert!(self.table.plan.bytes <= bytes);
+        self.committed = self.table.committed_bytes();
+    }
+
+    /// A job may spoil its frame from the moment it is handed out.
+    fn begin_job(&mut self) -> bool {
+        let Some(job) = self.table.next_job() else { return false };
+        self.cells.extend(cells(&job.memory).map(|cell| (cell, None)));
+        self.jobs.push(job);
+        true
+    }
+
+    fn finish_job(&mut self, index: usize) {
+        let job = self.jobs.remove(index);
+        match &job.action {
+            Action::GiveBack => cells(&job.memory).for_each(|cell| _ = self.cells.remove(&cell)),
+            Action::Read { unit, huge } => {
+                assert!(self.table.geometry.units[*unit].len <= job.memory.len() as u64);
+                cells(huge).for_each(|cell| _ = self.cells.entry(cell).or_default());
+                self.cells.extend(cells(&job.memory).map(|cell| (cell, Some(*unit))));
+            }
+        }
+        self.table.finish(job, true);
+    }
+
+    fn lease(&mut self, seat: usize, unit: usize) {
+        self.table.seats[seat].lease(unit);
+        self.table.board.uses(unit).fetch_add(1, Relaxed);
+        self.leases.push((seat, unit, None));
+    }
+
+    fn release(&mut self, index: usize) {
+        let (seat, unit, _) = self.leases.remove(index);
+        self.table.seats[seat].release(unit);
+    }
+
+    fn check(&mut self) {
+        for (_, unit, seen) in &mut self.leases {
+            *seen = seen.or(self.table.board.place(*unit));
+            let Some(Place { offset, .. }) = *seen else { continue };
+            let memory = offset as usize..(offset + self.table.geometry.units[*unit].len) as usize;
+            assert!(
+                cells(&memory).all(|cell| self.cells.get(&cell) == Some(&Some(*unit))),
+                "a leased frame is reused"
+            );
+        }
+        assert!((self.cells.len() * CELL) as u64 <= self.table.resident_bytes(), "memory is not counted");
+        assert!(self.table.committed_bytes() <= self.committed, "the budget is exceeded");
+        self.committed = self.table.committed_bytes();
+    }
+
+    fn come_to_rest(&mut self) {
+        for _ in 0..10_000 {
+            if !self.begin_job() && self.jobs.is_empty() {
+                return;
+            }
+            self.finish_job(0);
+            self.check();
+        }
+        panic!("the table never runs out of jobs");
+    }
+
+    /// One worker's use of one unit.
+    fn visit(&mut self, unit: usize) {
+        self.lease(0, unit);
+        self.come_to_rest();
+        assert!(self.table.board.place(unit).is_some(), "unit {unit} never comes");
+        self.release(0);
+    }
+}
+
+#[derive(Clone, Debug)]
+enum Event {
+    /// In hundredths of the way from the least budget to all weights.
+    Budget(u64),
+    Lease(usize, usize),
+    Release(usize),
+    Cursor(usize, usize),
+    Begin,
+    Finish(usize),
+}
+
+fn event() -> impl Strategy<Value = Event> {
+    prop_oneof![
+        1 => (0..130u64).prop_map(Event::Budget),
+        3 => (0..2usize, 0..1000usize).prop_map(|(seat, unit)| Event::Lease(seat, unit)),
+        3 => (0..1000usize).prop_map(Event::Release),
+        2 => (0..2usize, 0..1000usize).prop_map(|(seat, position)| Event::Cursor(seat, position)),
+        10 => Just(Event::Begin),
+        10 => (0..1000usize).prop_map(Event::Finish),
+    ]
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 400, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn no_leased_frame_is_reused_no_budget_is_exceeded_and_every_unit_comes(
+        layers in 1..6u32,
+        sizes in prop::collection::vec(1..10usize, 1..6),
+        tied in any::<bool>(),
+        experts in 0..5u32,
+        events in prop::collection::vec(event(), 1..400),
+    ) {
+        let geometry = geometry(layers, &sizes, tied, experts);
+        let (units, least, weights) = (geometry.units.len(), geometry.least_bytes(), geometry.weight_bytes);
+        let (mut world, mut budget) = (World::new(geometry), least);
+        world.set_budget(budget);
+        for event in events {
+            match event {
+                Event::Budget(percent) => {
+                    budget = least + (weights - least) * percent / 100;
+                    world.set_budget(budget);
+                }
+                Event::Lease(seat, unit) => world.lease(seat, unit % units),
+                Event::Release(index) if !world.leases.is_empty() => world.release(index % world.leases.len()),
+                Event::Cursor(seat, position) => {
+                    world.table.seats[seat].set_sequences(1);
+                    world.table.seats[seat].set_cursor(position);
+                }
+                Event::Begin => _ = world.begin_job(),
+                Event::Finish(index) if !world.jobs.is_empty() => world.finish_job(index % world.jobs.len()),
+                Event::Release(_) | Event::Finish(_) => {}
+            }
+            world.check();
+        }
+        (0..world.leases.len()).for_each(|_| world.release(0));
+        world.come_to_rest();
+        prop_assert!(world.table.resident_bytes() <= budget && world.table.is_filled());
+        let reads = world.table.counts.reads;
+        (0..units).for_each(|unit| world.visit(unit));
+        prop_assert!(budget < weights || world.table.counts.reads == reads, "a model that fits is read again");
+        world.set_budget(0);
+        world.come_to_rest();
+        prop_assert!(world.cells.is_empty());
+    }
+}
+
+#[test]
+fn the_ring_is_read_ahead_and_each_streamed_page_once_a_step() {
+    let mut world = World::new(geometry(20, &[4, 3], true, 0));
+    let geometry = world.table.geometry.clone();
+    world.set_budget(geometry.weight_bytes / 2);
+    world.table.seats[0].set_sequences(1);
+    let mut step = || {
+        for (position, unit) in geometry.cycle.iter().enumerate() {
+            world.table.seats[0].set_cursor(position);
+            world.come_to_rest();
+            assert!(world.table.board.place(*unit).is_some());
+        }
+        world.table.counts.read_bytes
+    };
+    let (before, after) = (step(), step());
+    let streamed = geometry.cycle.iter().filter(|unit| !world.table.plan.homes[**unit]);
+    assert_eq!(after - before, streamed.map(|unit| geometry.units[*unit].len).sum::<u64>());
+}
+
+#[test]
+fn a_favourite_expert_outlasts_a_sweep_of_the_others() {
+    let mut world = World::new(geometry(1, &[1], true, 12));
+    let geometry = world.table.geometry.clone();
+    world.set_budget(geometry.weight_bytes - 8 * CELL as u64);
+    let (favourite, others) = geometry.classes[0].split_last().unwrap();
+    (0..3).for_each(|_| world.visit(*favourite));
+    others.iter().for_each(|unit| world.visit(*unit));
+    assert!(world.table.board.place(*favourite).is_some() && world.table.counts.evictions > 6);
+}

@@ -1,0 +1,79 @@
+//! The size of the KV pool, which is reserved from the pager as it grows.
+
+use std::time::{Duration, Instant};
+
+use jitllm_cpu::attention::PAGE_TOKENS;
+use jitllm_proto::pager::ReserveRequest;
+
+use super::Engine;
+use crate::Error;
+use crate::scheduler::Shortage;
+
+/// KV is reserved in steps of at least this, so that calls to the pager are rare.
+const GROWTH_BYTES: u64 = 16 << 20;
+/// How long a refusal by the pager is taken to hold.
+const REFUSAL_HOLDS: Duration = Duration::from_millis(100);
+/// While weights are short of memory, an idle pool is cut to this part of the budget.
+const CROWDED_SHARE: u64 = 8;
+
+pub struct Growth {
+    pub most_pages: usize,
+    /// How long a sequence waits for other models to make room.
+    pub patience: Duration,
+    /// When the pager last gave less than was asked, and whether that was less than was needed too.
+    pub refusal: Option<(Instant, bool)>,
+    pub starved_since: Option<Instant>,
+}
+
+/// A third of what the weights leave. More than 32 contexts would only hoard old prompts. Less than one would
+/// refuse prompts for which there is memory, so for that much, up to half of `unclaimed` may come from frames.
+pub fn default_pages(spare: u64, unclaimed: u64, page_bytes: usize, context: usize) -> usize {
+    let [spare, unclaimed] = [spare, unclaimed].map(|bytes| bytes as usize / page_bytes + 1);
+    let one_context = context.div_ceil(PAGE_TOKENS);
+    (spare / 3).clamp(one_context, 32 * one_context.max(64)).min(spare.max(unclaimed / 2)).min(unclaimed)
+}
+
+impl Engine {
+    pub(super) fn grow_pool(&mut self) -> Result<(), Error> {
+        let (room, page_bytes) =
+            (self.growth.most_pages - self.scheduler.total_pages(), self.store.page_bytes);
+        if room == 0 {
+            return Ok(());
+        }
+        let Shortage { wanted, needed, vital } = self.scheduler.shortage();
+        self.growth.starved_since = self.growth.starved_since.filter(|_| vital > 0);
+        let holds = |(at, of_need): (Instant, bool)| at.elapsed() < REFUSAL_HOLDS && (of_need || needed == 0);
+        if wanted == 0 || self.growth.refusal.is_some_and(holds) {
+            return Ok(());
+        }
+        let step = GROWTH_BYTES.min(self.pager.budget / 64) as usize / page_bytes;
+        let [units, needed_units, vital_units] =
+            [wanted.max(step), needed, vital].map(|pages| pages.min(room) as u64);
+        let request =
+            ReserveRequest { session: 0, unit_bytes: page_bytes as u64, units, needed_units, vital_units };
+        let reply = self.pager.reserve(request)?;
+        self.scheduler.add_pages(reply.units as usize);
+        self.growth.refusal = (reply.units < units).then(|| (Instant::now(), reply.units < needed_units));
+        if reply.units >= vital_units {
+            self.growth.starved_since = None;
+        } else if reply.hopeless
+            || self.growth.starved_since.get_or_insert_with(Instant::now).elapsed() > self.growth.patience
+        {
+            self.scheduler.fail_largest();
+        }
+        Ok(())
+    }
+
+    /// Call it when there is no work.
+    pub(super) fn trim_pool(&mut self) -> Result<(), Error> {
+        let page_bytes = self.store.page_bytes;
+        let kept = (self.pager.budget / CROWDED_SHARE) as usize / page_bytes + 1;
+        if self.model.frames().is_crowded()
+            && let cut @ 1.. = self.scheduler.keep_pages(kept)
+        {
+            self.store.memory.release_after(kept * page_bytes);
+            self.pager.release(cut * page_bytes)?;
+        }
+        Ok(())
+    }
+}

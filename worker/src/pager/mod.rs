@@ -1,0 +1,111 @@
+//! The worker's session with the pager. Its calls block, for the engine's thread.
+
+mod frames;
+
+use std::io::{self, Read};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+pub use frames::{Frames, Lease};
+use jitllm_container::ModelFile;
+use jitllm_proto::pager::pager_client::PagerClient;
+use jitllm_proto::pager::{OpenRequest, ReleaseRequest, ReserveReply, ReserveRequest, Terms, frames_address};
+use jitllm_proto::{PROTOCOL, channel, connect};
+use jitllm_sys::socket;
+use tokio::runtime::Handle;
+use tonic::transport::Channel;
+use tonic::{Response, Status};
+
+use crate::Error;
+
+const CALL_DEADLINE: Duration = Duration::from_secs(30);
+/// A load may take as long as a disk of this many bytes a second would need.
+const SLOWEST_DISK: u64 = 2 << 20;
+
+/// What a worker asks for, beside its model's frames.
+pub struct Application {
+    pub terms: Terms,
+    pub reserve_bytes: u64,
+    pub threads: usize,
+    /// How long it waits for other models to make room.
+    pub patience: Duration,
+}
+
+pub struct PagerSession {
+    runtime: Handle,
+    client: PagerClient<Channel>,
+    /// The pager takes everything back when this closes.
+    socket: UnixStream,
+    pub id: u64,
+    /// The pager's whole budget.
+    pub budget: u64,
+}
+
+impl PagerSession {
+    /// Another thread must be driving `runtime`.
+    pub fn connect(runtime: Handle, address: &str) -> Result<Self, Error> {
+        let begin = || {
+            let (mut socket, mut greeting) = (connect(&frames_address(address))?, [[0; 8]; 2]);
+            socket.set_read_timeout(Some(CALL_DEADLINE))?;
+            socket.read_exact(greeting.as_flattened_mut())?;
+            let [id, budget] = greeting.map(u64::from_le_bytes);
+            let client = PagerClient::new(runtime.block_on(channel(connect(address)?))?);
+            Ok(Self { runtime, client, socket, id, budget })
+        };
+        begin().map_err(|error| Error::System("cannot reach the pager", error))
+    }
+
+    /// Also returns the part of the weights' budget that nothing can take.
+    pub fn open(&mut self, file: &ModelFile, application: Application) -> Result<(Frames, u64), Error> {
+        let Application { terms, reserve_bytes, threads, patience } = application;
+        let path = std::path::absolute(file.path())
+            .map_err(|error| Error::System("cannot find the model", error))?;
+        let request = OpenRequest {
+            protocol: PROTOCOL,
+            session: self.id,
+            path: path.as_os_str().as_bytes().to_vec(),
+            digest: file.digest().to_string(),
+            reserve_bytes,
+            terms: Some(terms),
+            patience_seconds: patience.as_secs_f64(),
+        };
+        let reading = CALL_DEADLINE + Duration::from_secs(file.weight_bytes() / SLOWEST_DISK);
+        let reply = call(&self.runtime, reading.saturating_add(patience), self.client.open(request))?;
+        let map = || {
+            let descriptors = socket::receive_descriptors(&self.socket)?;
+            self.socket.set_nonblocking(true)?;
+            Frames::map(file, descriptors, self.socket.try_clone()?, reply.desk, threads)
+        };
+        let frames = map().map_err(|error| Error::System("cannot map the pager's frames", error))?;
+        Ok((frames, reply.floor_bytes))
+    }
+
+    pub fn reserve(&mut self, request: ReserveRequest) -> Result<ReserveReply, Error> {
+        let request = ReserveRequest { session: self.id, ..request };
+        Ok(call(&self.runtime, CALL_DEADLINE, self.client.reserve(request))?)
+    }
+
+    pub fn release(&mut self, bytes: usize) -> Result<(), Error> {
+        let request = ReleaseRequest { session: self.id, bytes: bytes as u64 };
+        Ok(call(&self.runtime, CALL_DEADLINE, self.client.release(request)).map(drop)?)
+    }
+
+    /// Where the pager asks this worker to leave. It ends when the pager does. Call it after [`Self::open`].
+    pub fn notices(&self) -> io::Result<tokio::net::UnixStream> {
+        let _context = self.runtime.enter();
+        tokio::net::UnixStream::from_std(self.socket.try_clone()?)
+    }
+}
+
+fn call<T>(
+    runtime: &Handle,
+    deadline: Duration,
+    call: impl Future<Output = Result<Response<T>, Status>>,
+) -> Result<T, Status> {
+    let late =
+        |_| Status::deadline_exceeded(format!("the pager did not answer in {deadline:?}; check the disk"));
+    runtime
+        .block_on(async { tokio::time::timeout(deadline, call).await.map_err(late)? })
+        .map(Response::into_inner)
+}
