@@ -19,7 +19,7 @@ use jitllm_proto::pager::{
 };
 use jitllm_sys::pool::Pool;
 use tokio::net::UnixStream;
-use tokio::sync::{Notify, OnceCell, watch};
+use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, timeout};
 use tonic::{Request, Response, Status};
 
@@ -28,8 +28,8 @@ use crate::source::Source;
 
 /// A lease lasts for one matrix product, so only a stuck worker keeps a frame this long.
 const RECALL_DEADLINE: Duration = Duration::from_secs(20);
-/// The bandwidth probe takes at most half of what is free, and wants more than the caches hold.
-const PROBE_BYTES: std::ops::RangeInclusive<u64> = 16 << 20..=512 << 20;
+/// The bandwidth probe takes half of what is free, within this. Like the disk's, its least is outside the budget.
+const PROBE_BYTES: std::ops::RangeInclusive<u64> = 8 << 20..=512 << 20;
 
 type Reply<T> = Result<Response<T>, Status>;
 
@@ -39,14 +39,15 @@ pub struct Service {
     /// Asks for the ledger to be settled, and tells that it has been.
     progress: Arc<Notify>,
     settled: watch::Sender<()>,
-    memory_rate: OnceCell<f64>,
+    /// Locked during any probe, so that they neither disturb each other nor add up in memory.
+    memory_rate: tokio::sync::Mutex<Option<f64>>,
 }
 
 impl Service {
     pub fn new(budget_bytes: u64) -> io::Result<Self> {
         let ((table, turns), progress) = (Turns::create()?, Arc::new(Notify::new()));
         let ledger = Mutex::new(Ledger::new(budget_bytes, table, progress.clone()));
-        Ok(Self { ledger, turns, progress, settled: watch::Sender::new(()), memory_rate: OnceCell::new() })
+        Ok(Self { ledger, turns, progress, settled: watch::Sender::new(()), memory_rate: Default::default() })
     }
 
     fn ledger(&self) -> MutexGuard<'_, Ledger> {
@@ -109,13 +110,26 @@ impl Service {
         self.change(|ledger| ledger.end_session(session));
     }
 
-    async fn memory_rate(&self) -> Result<f64, Status> {
-        let bytes = (self.ledger().free_bytes() / 2).clamp(*PROBE_BYTES.start(), *PROBE_BYTES.end());
-        let measure = move || {
+    async fn measure_memory(&self) -> Result<f64, Status> {
+        let probe = Probe(self);
+        let bytes = probe.0.change(|ledger| {
+            ledger.probe_bytes = (ledger.free_bytes() / 2).min(*PROBE_BYTES.end());
+            ledger.probe_bytes.max(*PROBE_BYTES.start())
+        });
+        blocking(move || {
             let cpu = Cpu::select().unwrap_or(Cpu::PORTABLE);
             Ok(cpu.read_bandwidth(&mut Pool::new(jitllm_sys::host::threads())?, bytes as usize)?)
-        };
-        self.memory_rate.get_or_try_init(|| blocking(measure)).await.copied()
+        })
+        .await
+    }
+}
+
+/// Takes the probe's memory out of the ledger again, even if its caller leaves.
+struct Probe<'a>(&'a Service);
+
+impl Drop for Probe<'_> {
+    fn drop(&mut self) {
+        self.0.change(|ledger| ledger.probe_bytes = 0);
     }
 }
 
@@ -211,14 +225,16 @@ impl pager_server::Pager for Service {
         let weight_bytes = wish.geometry.weight_bytes;
         let mut reply =
             PredictReply { budget_bytes: self.ledger().predict(wish, session)?, ..Default::default() };
+        let mut memory_rate = self.memory_rate.lock().await;
         if measure && reply.budget_bytes < weight_bytes {
             let known = session.and_then(|session| self.ledger().store_of(session)?.disk_rate());
             reply.disk_bytes_per_second =
                 blocking(move || known.map_or_else(|| Ok(source.measure_disk()?), Ok)).await?;
         }
-        if measure && session.is_none() {
-            reply.memory_bytes_per_second = self.memory_rate().await?;
+        if measure && session.is_none() && memory_rate.is_none() {
+            *memory_rate = Some(self.measure_memory().await?);
         }
+        reply.memory_bytes_per_second = memory_rate.unwrap_or_default();
         Ok(Response::new(reply))
     }
 

@@ -13,8 +13,6 @@ use jitllm_paging::Unit;
 use jitllm_sys::mapping::Shared;
 use nix::fcntl::{OFlag, PosixFadviseAdvice, posix_fadvise};
 
-/// Enough reads in flight to keep a disk busy while other threads check sums.
-pub const READERS: usize = 4;
 const PROBE_TIME: Duration = Duration::from_millis(200);
 
 /// A file's size and change time.
@@ -78,23 +76,15 @@ impl Source {
 
     /// Reads pages for a moment as paging would, and returns the bytes a second.
     pub fn measure_disk(&self) -> io::Result<f64> {
-        let memory = Shared::create("jitllm-probe", READERS * MAX_PAGE_BYTES)?;
-        memory.make_huge(0..READERS * MAX_PAGE_BYTES);
-        let began = Instant::now();
-        let read = |reader: usize| {
-            let (mut bytes, at) = (0, reader * MAX_PAGE_BYTES);
-            for page in self.model.pages().iter().cycle().skip(reader).step_by(READERS) {
-                bytes += self.read_uncached(&memory, at..at + page.len, page.offset)?.len();
-                if began.elapsed() > PROBE_TIME {
-                    break;
-                }
+        let memory = Shared::create("jitllm-probe", MAX_PAGE_BYTES)?;
+        memory.make_huge(0..MAX_PAGE_BYTES);
+        let (began, mut bytes) = (Instant::now(), 0);
+        for page in self.model.pages().iter().cycle() {
+            bytes += self.read_uncached(&memory, 0..page.len, page.offset)?.len();
+            if began.elapsed() > PROBE_TIME {
+                break;
             }
-            io::Result::Ok(bytes)
-        };
-        let bytes = std::thread::scope(|scope| {
-            let readers: Vec<_> = (0..READERS).map(|reader| scope.spawn(move || read(reader))).collect();
-            readers.into_iter().map(|reader| reader.join().unwrap_or(Ok(0))).sum::<io::Result<usize>>()
-        })?;
+        }
         Ok(bytes as f64 / began.elapsed().as_secs_f64())
     }
 }

@@ -10,9 +10,11 @@ use jitllm_proto::pager::ModelStats;
 use jitllm_sys::mapping::Shared;
 use tokio::sync::Notify;
 
-use crate::source::{READERS, Source};
+use crate::source::Source;
 use crate::table::{Action, Job, Table};
 
+/// Enough reads in flight to keep a disk busy while other threads check sums.
+const READERS: usize = 4;
 /// Less reading than this says little about the disk.
 const TELLING_TIME: Duration = Duration::from_secs(1);
 

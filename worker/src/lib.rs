@@ -12,7 +12,7 @@ mod sampler;
 mod scheduler;
 mod service;
 
-pub use engine::Footprint;
+pub use engine::{Footprint, check_settings};
 pub use error::Error;
 pub use service::serve;
 

@@ -3,8 +3,8 @@
 use std::io;
 use std::os::unix::net::UnixStream;
 
-use jitllm_paging::LEAVE_WHEN_DONE;
-use jitllm_proto::worker::{Command, Leave, Report, command::Kind, worker_server};
+use jitllm_paging::{LEAVE_WHEN_DONE, TRIM_KV};
+use jitllm_proto::worker::{Command, Leave, Report, Trim, command::Kind, worker_server};
 use jitllm_proto::{MAX_MESSAGE_BYTES, check_protocol};
 use tokio::io::AsyncReadExt;
 use tokio::runtime::Handle;
@@ -51,6 +51,7 @@ impl worker_server::Worker for Service {
         };
         check_protocol(load.protocol)?;
         let (commands, queue) = mpsc::channel(COMMAND_BACKLOG);
+        let wake = commands.downgrade();
         tokio::spawn(async move {
             while let Ok(Some(Command { kind: Some(kind) })) = incoming.message().await
                 && commands.send(kind).await.is_ok()
@@ -64,7 +65,7 @@ impl worker_server::Worker for Service {
                 let (engine, ready) = Engine::load(runtime.clone(), load)?;
                 let notices = engine.pager.notices().map_err(pager_lost)?;
                 let _ = reports.blocking_send(Ok(Report { ready: Some(ready), ..Report::default() }));
-                runtime.spawn(pass_on_notices(notices, reports.downgrade(), ended.clone()));
+                runtime.spawn(pass_on_notices(notices, wake, reports.downgrade(), ended.clone()));
                 engine.run(queue, &reports)
             };
             match serve() {
@@ -80,12 +81,15 @@ impl worker_server::Worker for Service {
 /// Only the gateway knows whether a request is on its way, so it is the one to end this worker.
 async fn pass_on_notices(
     mut notices: tokio::net::UnixStream,
+    wake: mpsc::WeakSender<Kind>,
     reports: mpsc::WeakSender<Result<Report, Status>>,
     ended: mpsc::Sender<Result<(), Error>>,
 ) {
     while let Ok(notice) = notices.read_u8().await {
         let leave = if notice == LEAVE_WHEN_DONE { Leave::WhenDone } else { Leave::IfIdle };
-        if let Some(reports) = reports.upgrade() {
+        if notice == TRIM_KV {
+            let _ = wake.upgrade().map(|commands| commands.try_send(Kind::Trim(Trim {})).is_ok());
+        } else if let Some(reports) = reports.upgrade() {
             let _ = reports.send(Ok(Report { leave: Some(leave.into()), ..Report::default() })).await;
         }
     }

@@ -124,7 +124,9 @@ fn print_prediction(
         [prediction.weight_bytes, prediction.budget_bytes].map(size),
         verdict(prediction.fits, prediction.read_bytes_per_token),
     );
-    output::line(format_args!("model {id}   {weights} of weights in a {budget} budget   {verdict}"));
+    output::line(format_args!(
+        "model {id}   {weights} of weights in a {budget} budget, when it alone is busy   {verdict}"
+    ));
     let reason = prediction.disk_bytes_per_second.map(|rate| {
         format!(
             ", against {resident_tokens_per_second:.1} if it fitted; the disk reads {}/s",

@@ -51,6 +51,14 @@ impl Layers {
             }
             flags.extend(layer);
         }
+        let for_models = flags::only::<ModelFlags>(flags.clone());
+        if let Some(name) =
+            flags::only::<Serve>(flags.clone()).keys().find(|name| !for_models.contains_key(*name))
+        {
+            return Err(format!(
+                "`{name}` is for the whole server; put it in the config file above the first table"
+            ));
+        }
         let parsed = flags::parse::<ModelFlags>(&flags);
         parsed
             .map_err(|why| format!("{why}; `jitllmd serve -help` lists the flags for each model"))?

@@ -156,7 +156,7 @@ impl Actor {
                     Some(keeps_frames) if is_idle => {
                         self.stop_worker("as it was replaced or removed", keeps_frames)
                     }
-                    None if is_idle => self.stop_worker("as it is idle", false),
+                    None if is_idle => self.stop_worker("as it is idle or disabled", false),
                     _ => {}
                 }
             }
@@ -215,6 +215,8 @@ impl Actor {
         let (sender, events) = mpsc::channel(EVENT_BACKLOG);
         let mut held = Held::new(arrival, priority, sender, Stage::Load);
         if let (State::Ready(worker), None) = (&self.state, self.departure.reason()) {
+            // The reason for which others were held back may just have lapsed, and they came first.
+            self.queue.announce(&worker.loaded);
             held.stage = Stage::Tokenize;
             held.tell(Event::Loaded(worker.loaded.clone()));
         }

@@ -40,6 +40,8 @@ impl Description {
 
     fn read_now(Source { id, path, settings, .. }: &Source) -> Result<Self, ApiError> {
         let (file, broken) = (ModelFile::open(path)?, |message: String| ApiError::engine(message));
+        jitllm_worker::check_settings(file.spec(), &settings.load_command(file.spec()))
+            .map_err(|error| broken(error.to_string()))?;
         let (text, given) = (file.read_text()?, &settings.text);
         let tokenizer =
             Tokenizer::new(&text).map_err(|error| broken(format!("{}: {error}", path.display())))?;

@@ -64,15 +64,16 @@ impl Worker {
             Ok(greeting) => greeting,
             Err(status) => return Err(explain(&mut child, &source.id, status).await),
         };
+        let context = model.context.min(ready.kv_tokens as usize);
         tracing::info!(
-            "loaded {} in {:.2?}: {}, {} blocks on the cpu ({}, {} threads), context {}",
+            "loaded {} in {:.2?}: {}, {} blocks on the cpu ({}, {} threads), context {context}{}",
             source.id,
             began.elapsed(),
             model.spec.architecture,
             model.spec.layers,
             ready.cpu_tier,
             source.settings.worker.threads,
-            model.context,
+            if context < model.context { ", as -kv-mem or -host-mem has room for no more" } else { "" },
         );
         let loaded = Arc::new(Loaded { model, ready, worker_pid: child.id().unwrap_or(0) });
         Ok(Self { loaded, child, commands, reports, outbox: VecDeque::new() })

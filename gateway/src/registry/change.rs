@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use jitllm_proto::pager::{PlaceRequest, Terms};
 
-use super::{Directory, Registry};
+use super::{Directory, Registry, room};
 use crate::api::Change;
+use crate::error::blocking;
 use crate::model::{Description, Loaded, Model, Source};
 use crate::{ApiError, Entry};
 
@@ -36,6 +37,7 @@ impl Registry {
     ) -> Result<(Vec<Change>, Vec<String>), ApiError> {
         let (before, models) = (self.directory(), self.book().models.clone());
         let (mut fates, mut terms, mut changes) = (HashMap::new(), HashMap::new(), Vec::new());
+        let mut must_fit = Vec::new();
         let ids = models.keys().chain(before.setup.models.keys()).chain(&recheck);
         for id in ids.collect::<BTreeSet<_>>() {
             let model = models.get(id);
@@ -43,7 +45,7 @@ impl Registry {
             // A model of the folder keeps its worker when its file has gone.
             let orphan = || {
                 old.as_ref()
-                    .filter(|_| before.named(id).is_none())
+                    .filter(|_| before.named(id).is_none() && model.is_some_and(Model::has_worker))
                     .map(|old| next.entry_at(id, old.path.clone()))
             };
             let new = next.entry(id).or_else(orphan);
@@ -54,6 +56,8 @@ impl Registry {
                 Some(model) => model.snapshot().await.loaded,
                 None => None,
             };
+            let has_budget = new.as_ref().is_some_and(|new| new.settings.maxmem.is_some());
+            must_fit.extend((has_budget || loaded.is_some()).then(|| id.clone()));
             let fate = match new.clone() {
                 Some(new) => {
                     let checking =
@@ -80,6 +84,8 @@ impl Registry {
             changes.extend(what.map(|what| Change { name: id.clone(), change: what.into() }));
             fates.insert(id.clone(), fate);
         }
+        let budget = self.pager.stats().await?.budget_bytes;
+        let next = blocking(move || room::check(&next, &must_fit, budget).map(|()| next)).await?;
         if !terms.is_empty() {
             self.pager.place(PlaceRequest { changes: terms, ..PlaceRequest::default() }).await?;
         }
@@ -103,14 +109,6 @@ impl Registry {
         let same_weights =
             loaded.as_ref().zip(description.as_ref()).is_none_or(|(old, new)| old.model.digest == new.digest);
         let stays = same_worker && same_weights;
-        // A worker that stays is checked with all the others, when the pager takes their terms.
-        let is_firm = settings.maxmem.is_some() || settings.pin;
-        if is_firm
-            && !(stays && loaded.is_some())
-            && (recheck || old.is_none_or(|old| old.settings.terms() != settings.terms()))
-        {
-            source.predict(loaded.as_deref(), false).await?;
-        }
         Ok(match stays {
             true => Fate::Adjusted { source, checked: loaded.zip(description) },
             false => Fate::Replaced { source, was_loaded: loaded.is_some(), keeps_frames: same_weights },

@@ -4,6 +4,7 @@ mod change;
 mod directory;
 mod marks;
 mod operations;
+mod room;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};

@@ -69,6 +69,7 @@ fn a_template_is_swapped_and_rolled_back_under_a_running_stream() {
 fn a_reload_with_any_fault_changes_nothing() {
     let server = serve("[models.tiny]\nrevision = 'good'");
     write(&server.sandbox, "broken.jinja", "{% for %}");
+    write(&server.sandbox, "mute.jinja", &FRAMED.replace("content", "contnet"));
     write(&server.sandbox, "raising.jinja", "{{ raise_exception('never') }}");
     hello(&server, "tiny");
     let faults = [
@@ -81,9 +82,12 @@ fn a_reload_with_any_fault_changes_nothing() {
         ("", "chat-template = 'absent.jinja'", "absent.jinja"),
         ("", "max-sek = 9", "max-seq"),
         ("", "template = 'plain.jinja'", "chat-template"),
+        ("", "kv-mem = '1K'", "-kv-mem"),
+        ("", "kv-cache = 'jitllm.toml/cache'", "-kv-cache"),
         ("", "top-p = 7", "top-p"),
         ("", "pin = 'yes'", "true or false"),
-        ("", "addr = ':1'", "addr"),
+        ("", "addr = ':1'", "above the first table"),
+        ("", "chat-template = 'mute.jinja'", "leaves out"),
         ("", "aliases = ['tiny']", "already names"),
         ("", "canary-of = 'nobody'\ncanary-share = 0.5", "nobody"),
         ("", "canary-share = 0.5", "canary-of"),
@@ -138,4 +142,33 @@ fn a_canary_gets_its_share_and_shares_the_frames() {
     assert_contains(&server.cli("models").ok(), &["aliases (1)", "25% to next"]);
     server.cli("models -disable next").ok();
     assert_eq!(to_canary("chat", 8), 0);
+}
+
+#[test]
+fn pins_are_judged_together_as_the_new_file_has_them() {
+    let sandbox = Sandbox::new();
+    (0..).zip(["a", "b"]).for_each(|(seed, name)| sandbox.add(name, &TinyModel { seed, ..deep() }));
+    let pin =
+        |a: bool, b: bool| write(&sandbox, "jitllm.toml", &format!("models.a.pin = {a}\nmodels.b.pin = {b}"));
+    pin(true, false);
+    let server = sandbox
+        .serve(&format!("-config etc/jitllm.toml -host-mem {}", sandbox.info("a", "weight_bytes") * 7 / 4));
+    pin(true, true);
+    server.cli("reload").fails(1, &["nothing was changed", "-host-mem"]);
+    pin(false, true);
+    server.cli("reload").ok();
+    // Nor does a small budget on another id of its file take a pinned model's frames.
+    server.cli("models -unload a").ok();
+    server.cli("models -load models/b.jlm -id canary -maxmem 3M").ok();
+    assert_eq!(server.stats_of("b")["fits"], true);
+}
+
+#[test]
+fn a_model_that_has_left_the_folder_holds_up_no_reload() {
+    let server = serve("");
+    hello(&server, "tiny");
+    server.cli("models -unload tiny").ok();
+    fs::remove_file(server.sandbox.path("models/tiny.jlm")).unwrap();
+    write(&server.sandbox, "jitllm.toml", "revision = 'next'");
+    server.cli("reload").ok();
 }

@@ -86,6 +86,19 @@ fn a_pin_and_a_set_budget_are_kept() {
 }
 
 #[test]
+fn a_pinned_model_gives_up_its_idle_prefix_cache() {
+    let (sandbox, weights) = three();
+    let cap = weights * 2;
+    let server = sandbox.serve(&format!("-max-batch-tokens 32 -host-mem {cap}"));
+    server.cli("models -load a -pin").ok();
+    let cached = |seed| server.generate(&to("a", &greedy(ids(seed, 500), 1))).is_object();
+    assert!((0..16).all(cached) && number(&server.idle_stats()["kv_cached_bytes"]) > 0.8 * weights as f64);
+    server.generate(&ask("b"));
+    let a = server.stats_of("a");
+    assert!(a["evictions"] == 0 && number(&a["kv_cached_bytes"]) < (cap / 7) as f64);
+}
+
+#[test]
 fn rebalancing_follows_recent_demand() {
     let (sandbox, weights) = three();
     let server = sandbox
@@ -97,9 +110,14 @@ fn rebalancing_follows_recent_demand() {
     drop(running);
     wait_for(|| server.generate(&to("b", &greedy("The", 1))), |_| server.stats_of("b")["fits"] == true);
     assert!(demand(0) > demand(1) && resident(&server, "a") < weights);
-    // The last request keeps `b` busy for a moment.
-    let rebalance = || server.cli("place -rebalance -json").json()["models"][0]["fits"].take();
-    wait_for(rebalance, |fits| *fits == true);
+    wait_for(|| server.stats_of("b"), |b| b["live"] == 0);
+    let budgets = |flags: &str| {
+        let table = server.cli(&format!("place {flags} -json")).json();
+        [0, 1].map(|index| number(&table["models"][index]["budget_bytes"]) as u64)
+    };
+    let foreseen = budgets("-rebalance -dry-run");
+    assert!(foreseen[0] >= weights && budgets("")[0] < weights);
+    assert_eq!([budgets("-rebalance"), budgets("")], [foreseen; 2]);
     assert_contains(&server.cli("place").ok(), &["host", "FITS", "PAGES", "not loaded"]);
 }
 

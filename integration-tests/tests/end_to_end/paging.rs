@@ -48,7 +48,8 @@ fn the_bits_are_the_same_while_the_budget_moves_and_a_twin_shares_the_frames() {
         for budget in [large, least, 1 << 30, small, nearly] {
             let call = server.send("compared", &body);
             server.cli(&format!("place -model tiny -maxmem {budget}")).ok();
-            assert!(server.frame_bytes() <= budget, "memory was not returned");
+            let held = server.frame_bytes();
+            assert!(held <= budget, "{held} bytes are held under a budget of {budget}");
             assert_eq!(bits(&call.reply().ok()), expected, "{budget}");
         }
     }
@@ -135,6 +136,9 @@ fn host_mem_alone_makes_a_model_page_and_doctor_says_so() {
     );
     let advised = string(&report["problems"][0]["next"]).rsplit(' ').next().unwrap();
     assert_eq!(sandbox.serve(&format!("-load tiny -host-mem {advised}")).stats()["fits"], true);
+    let refusal = sandbox.try_serve("-load tiny -host-mem 1M");
+    refusal.fails(1, &["raise -host-mem to "]);
+    sandbox.serve(&format!("-load tiny -host-mem {}", refusal.stderr().rsplit(' ').next().unwrap()));
     doctor("1M").fails(1, &["-host-mem"]);
 }
 

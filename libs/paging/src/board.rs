@@ -79,7 +79,7 @@ impl Board {
         self.word(SHORT).load(SeqCst) != 0
     }
 
-    /// Whether some busy model has, so that KV should not be hoarded.
+    /// Whether some model that wants to run has, so that KV should not be hoarded.
     pub fn is_crowded(&self) -> bool {
         self.word(CROWDED).load(Relaxed) != 0
     }

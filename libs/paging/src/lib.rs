@@ -4,12 +4,14 @@
 //! the place and then reads the leases. Both are sequentially consistent, so at least one sees the other.
 
 mod board;
+mod claim;
 mod geometry;
 mod plan;
 mod seat;
 pub mod turns;
 
 pub use board::{Board, Place};
+pub use claim::{Claim, IDLE_KV_SHARE, total};
 pub use geometry::{Geometry, Role, Unit};
 pub use plan::{MOST_RING_FRAMES, Plan};
 pub use seat::{Activity, Seat};
@@ -17,3 +19,4 @@ pub use seat::{Activity, Seat};
 /// Bytes that the pager writes to a session's socket, to ask for the worker's memory.
 pub const LEAVE_IF_IDLE: u8 = 1;
 pub const LEAVE_WHEN_DONE: u8 = 2;
+pub const TRIM_KV: u8 = 3;

@@ -3,8 +3,6 @@
 //! Each unit has a home frame of its own size, and there is a ring for those whose home is not paid for.
 //! Steps read in a cycle, in which evicting the least recently used would miss every time.
 
-use jitllm_sys::units::size_at_least;
-
 use crate::{Geometry, Role};
 
 /// One frame to compute on, and one to read into.
@@ -52,14 +50,6 @@ impl Geometry {
     pub fn least_bytes(&self) -> u64 {
         let ring = LEAST_RING_FRAMES as u64 * self.ring_frame_bytes;
         self.bytes_of(self.dense()).min(ring) + self.bytes_of(self.first_experts(1))
-    }
-
-    pub fn check_budget(&self, name: &str, maxmem: u64) -> Result<(), String> {
-        if maxmem >= self.least_bytes() {
-            return Ok(());
-        }
-        let least = size_at_least(self.least_bytes());
-        Err(format!("-maxmem is below the smallest workable budget of {name}; raise it to {least} or more"))
     }
 
     /// Below [`Self::least_bytes`], there are no frames at all.

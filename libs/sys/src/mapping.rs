@@ -5,14 +5,17 @@ use std::fs::File;
 use std::ops::{Deref, DerefMut, Range};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileExt;
+use std::time::Duration;
 use std::{io, ptr, slice};
 
 use nix::fcntl::{FallocateFlags, FcntlArg, SealFlag, fallocate, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::unistd::{Whence, lseek};
 
 pub const HUGE_PAGE: usize = 2 << 20;
 /// `libc` has this constant for glibc only.
 const MADV_COLLAPSE: i32 = 25;
+const PUNCH_TRIES: usize = 100;
 
 struct Region {
     start: *mut u8,
@@ -143,7 +146,17 @@ impl Shared {
     /// Gives a range back to the system. It then reads as zeros.
     pub fn punch(&self, range: Range<usize>) -> io::Result<()> {
         let flags = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
-        Ok(fallocate(&self.fd, flags, range.start as i64, range.len() as i64)?)
+        let (start, end) = (range.start as i64, range.end as i64);
+        // Part of a huge page is freed by splitting it. While anybody else refers to it, as a reader does
+        // during a page fault, that fails, and the kernel only zeroes the part and reports success.
+        for _ in 0..PUNCH_TRIES {
+            fallocate(&self.fd, flags, start, end - start)?;
+            if !lseek(&self.fd, start, Whence::SeekData).is_ok_and(|data| data < end) {
+                break;
+            }
+            std::thread::sleep(Duration::from_millis(2));
+        }
+        Ok(())
     }
 }
 

@@ -4,14 +4,13 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Instant;
 
-use jitllm_paging::Seat;
 use jitllm_paging::turns::DESKS;
+use jitllm_paging::{Claim, Seat, total};
 use jitllm_proto::pager::{OpenReply, ReserveReply, ReserveRequest};
 use jitllm_sys::socket::send_descriptors;
-use jitllm_sys::units::{size, size_at_least};
 use tonic::Status;
 
-use super::session::{Claim, Resident, total};
+use super::session::Resident;
 use super::{Ledger, Model, Visitor, Wish, present_demand};
 use crate::source::Source;
 use crate::store::Store;
@@ -35,29 +34,11 @@ impl Ledger {
         reserved: u64,
         stay: impl Fn(u64, &Resident) -> bool,
     ) -> Result<(), Status> {
-        let name = &wish.name;
-        if let Some(bytes) = wish.terms.maxmem_bytes {
-            wish.geometry.check_budget(name, bytes).map_err(Status::resource_exhausted)?;
-        }
-        let own = wish.claim(self.budget, reserved);
-        let (needed, others) = (total(self.claims(&stay).chain([own])), total(self.claims(&stay)));
-        if needed <= self.budget {
-            return Ok(());
-        }
-        let beside = match others {
-            0 => String::new(),
-            _ => format!(", beside {} that pins and -maxmem keep for other models", size(others)),
-        };
-        let or_else =
-            if own.floor > wish.geometry.least_bytes() { ", or give it a lower -maxmem" } else { "" };
-        Err(Status::resource_exhausted(format!(
-            "the budget of {} has no room for {name}, which needs {} for weights and {} to compute{beside}; \
-             raise -host-mem to at least {}{or_else}",
-            size(self.budget),
-            size(own.floor),
-            size(reserved),
-            size_at_least(needed),
-        )))
+        let (own, others): (_, Vec<_>) =
+            (wish.claim(self.budget, reserved), self.lasting_claims(stay).collect());
+        let checked =
+            wish.geometry.check_room(&wish.name, wish.terms.maxmem_bytes, own, &others, self.budget);
+        checked.map_err(Status::resource_exhausted)
     }
 
     /// Two workers that barely fit together would each wait for the other's KV.
@@ -78,7 +59,7 @@ impl Ledger {
         let is_alone = self.residents.values().all(|other| other.wish.terms.pin);
         let own =
             if is_alone { wish.claim(self.budget, wish.fixed_bytes) } else { self.claim_with_headroom(wish) };
-        if !is_first || total(self.claims(|_, _| true).chain([own])) > self.budget {
+        if !is_first || total(self.claims().chain([own])) + self.lacking_kv() > self.budget {
             return Ok(None);
         }
         let (seat, seat_fd) = Seat::create(wish.geometry.units.len()).map_err(no_segment)?;
@@ -93,7 +74,9 @@ impl Ledger {
             reserved: 0,
             promised: wish.fixed_bytes,
             lacks: 0,
+            asked_for_kv_at: Instant::now(),
             demand: (1, Instant::now()),
+            rebalanced_at: None,
             may_be_asked_at: None,
             model,
             seat,
@@ -159,17 +142,18 @@ impl Ledger {
             for_cache = for_cache.min(beside(in_use.sum()));
         }
         let for_cache = for_cache.max(beside(tenants.iter().map(|tenant| tenant.want).sum()));
-        let (unit, unclaimed) =
-            (request.unit_bytes.max(1), self.budget.saturating_sub(total(self.claims(|_, _| true))));
+        let (unit, unclaimed) = (request.unit_bytes.max(1), self.budget.saturating_sub(total(self.claims())));
         let units = request.units.min(request.needed_units.max(for_cache / unit)).min(unclaimed / unit);
 
         // An earlier session that lacks KV too cannot finish and leave before this one has.
-        let staying = total(self.claims(|session, other| {
-            session == request.session || other.wish.terms.pin || session < request.session && other.lacks > 0
-        }));
+        let staying = self.lasting_claims(|session, other| {
+            session != request.session
+                && (other.wish.terms.pin || session < request.session && other.lacks > 0)
+        });
+        let staying = total(staying.chain([resident.claim(self.budget)]));
         let hopeless = staying.saturating_add(request.vital_units.saturating_mul(unit)) > self.budget;
         let resident = self.residents.get_mut(&request.session).ok_or_else(session_ended)?;
-        resident.promised = units * unit;
+        (resident.promised, resident.asked_for_kv_at) = (units * unit, Instant::now());
         resident.lacks = if hopeless { 0 } else { request.vital_units.saturating_sub(units) * unit };
         Ok(ReserveReply { units, hopeless })
     }
@@ -179,7 +163,7 @@ impl Ledger {
         let held =
             self.committed_to_frames() + self.residents.values().map(|other| other.reserved).sum::<u64>();
         let resident = self.residents.get_mut(&session).ok_or_else(session_ended)?;
-        Ok((held + resident.promised <= self.budget)
+        Ok((held + self.probe_bytes + resident.promised <= self.budget)
             .then(|| resident.reserved += std::mem::take(&mut resident.promised)))
     }
 

@@ -12,9 +12,10 @@ use std::time::{Duration, Instant};
 
 use allot::{Tenant, allot};
 use jitllm_container::Digest;
+use jitllm_paging::Claim;
 use jitllm_paging::turns::Turns;
+use session::Resident;
 pub use session::Wish;
-use session::{Claim, Resident};
 use tokio::net::UnixStream;
 use tokio::sync::Notify;
 
@@ -49,12 +50,24 @@ pub struct Ledger {
     /// For the stores.
     progress: Arc<Notify>,
     moved_at: Instant,
+    /// Taken from free memory while the bandwidth is measured.
+    pub probe_bytes: u64,
 }
 
 impl Ledger {
     pub fn new(budget: u64, turns: Turns, progress: Arc<Notify>) -> Self {
         let (models, visitors, residents) = Default::default();
-        Self { budget, models, visitors, residents, serial: 0, turns, progress, moved_at: Instant::now() }
+        Self {
+            budget,
+            models,
+            visitors,
+            residents,
+            serial: 0,
+            turns,
+            progress,
+            moved_at: Instant::now(),
+            probe_bytes: 0,
+        }
     }
 
     pub fn budget(&self) -> u64 {
@@ -91,22 +104,32 @@ impl Ledger {
         self.residents.values().filter(move |resident| resident.model == model)
     }
 
-    fn claims(&self, counts: impl Fn(u64, &Resident) -> bool) -> impl Iterator<Item = Claim> {
+    fn claims(&self) -> impl Iterator<Item = Claim> {
+        self.residents.values().map(|resident| resident.claim(self.budget))
+    }
+
+    fn lasting_claims(&self, counts: impl Fn(u64, &Resident) -> bool) -> impl Iterator<Item = Claim> {
         let counted = self.residents.iter().filter(move |(session, resident)| counts(**session, resident));
-        counted.map(|(_, resident)| resident.claim(self.budget))
+        counted.map(|(_, resident)| resident.lasting_claim(self.budget))
+    }
+
+    fn lacking_kv(&self) -> u64 {
+        self.residents.values().map(|resident| resident.lacks).sum()
     }
 
     fn room_for_weights(&self) -> u64 {
-        self.budget.saturating_sub(self.claims(|_, _| true).map(|claim| claim.reserved).sum())
+        self.budget.saturating_sub(self.probe_bytes + self.claims().map(|claim| claim.reserved).sum::<u64>())
     }
 
     fn committed_to_frames(&self) -> u64 {
         self.models.values().map(|model| model.store.committed_bytes()).sum()
     }
 
-    /// The largest `-maxmem` among the ids of one file.
+    /// The largest `-maxmem` among the ids of one file, but not so little that a pinned one would lose frames.
     fn stated_budget(&self, model: u64) -> Option<u64> {
-        self.residents_of(model).filter_map(|resident| resident.wish.terms.maxmem_bytes).max()
+        let wishes = self.residents_of(model).map(|resident| &resident.wish);
+        let stated = wishes.clone().filter_map(|wish| wish.terms.maxmem_bytes).max()?;
+        Some(wishes.map(|wish| wish.floor(self.budget)).fold(stated, u64::max))
     }
 
     /// The models that have sessions and can still be read.
@@ -146,8 +169,7 @@ impl Ledger {
     /// Moves memory towards where it should be. Returns when to call again, if nothing happens before.
     pub fn settle(&mut self) -> Option<Duration> {
         self.residents.values_mut().for_each(Resident::sample_demand);
-        let shares = self.shares(present_demand);
-        self.models.iter_mut().for_each(|(key, model)| model.allotted = shares[key]);
+        self.set_allotted(&self.shares(present_demand));
         self.grant(|model| model.allotted.min(model.granted));
         let mut free = self.room_for_weights().saturating_sub(self.committed_to_frames());
         self.grant(|model| {
@@ -162,6 +184,10 @@ impl Ledger {
         let in_use: Vec<_> = self.residents.values().map(|resident| resident.model).collect();
         self.models.retain(|key, model| in_use.contains(key) || model.store.committed_bytes() > 0);
         self.relieve_pressure()
+    }
+
+    fn set_allotted(&mut self, shares: &BTreeMap<u64, u64>) {
+        self.models.iter_mut().for_each(|(key, model)| model.allotted = shares[key]);
     }
 
     fn grant(&mut self, mut amount: impl FnMut(&Model) -> u64) {

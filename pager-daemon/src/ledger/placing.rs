@@ -1,16 +1,22 @@
 //! What operators ask of the ledger: the budgets, changes to them, and what a change would do.
 
 use std::collections::{BTreeMap, HashMap};
+use std::time::Instant;
 
+use jitllm_paging::total;
 use jitllm_proto::pager::{ModelStats, PlaceRequest, StatsReply, Terms};
 use tonic::Status;
 
-use super::session::{Resident, total};
+use super::session::Resident;
 use super::{Ledger, Model, Wish, present_demand};
 
 impl Ledger {
     pub fn stats(&self) -> StatsReply {
-        self.describe(&self.models.iter().map(|(key, model)| (*key, model.allotted)).collect())
+        self.describe(&self.allotted())
+    }
+
+    fn allotted(&self) -> BTreeMap<u64, u64> {
+        self.models.iter().map(|(key, model)| (*key, model.allotted)).collect()
     }
 
     fn describe(&self, shares: &BTreeMap<u64, u64>) -> StatsReply {
@@ -23,7 +29,8 @@ impl Ledger {
             }
             let demands = self.residents_of(*key).map(|resident| resident.seat.activity().recent_demand);
             ModelStats {
-                budget_bytes: self.stated_budget(*key).unwrap_or(shares[key] + spendable_bytes),
+                // A stated budget is the model's own only as far as there is room for it.
+                budget_bytes: self.stated_budget(*key).unwrap_or(u64::MAX).min(shares[key] + spendable_bytes),
                 recent_demand_seconds: demands.sum(),
                 ..stats
             }
@@ -55,21 +62,32 @@ impl Ledger {
     ) -> Result<StatsReply, Status> {
         let before = self.set_terms(changes);
         let check = |session: &u64| {
-            let Resident { wish, reserved, .. } = &self.residents[session];
-            self.check_room(wish, *reserved, |other, resident| other != *session && resident.wish.is_firm())
+            let (wish, reserved) =
+                (&self.residents[session].wish, self.residents[session].lasting_claim(self.budget).reserved);
+            self.check_room(wish, reserved, |other, resident| other != *session && resident.wish.is_firm())
         };
-        let result = before.keys().try_for_each(check).map(|()| match rebalance {
-            true => self.shares(|resident| resident.seat.activity().recent_demand),
-            false => self.shares(present_demand),
-        });
-        let reply = result.as_ref().map(|shares| self.describe(shares)).map_err(Clone::clone);
-        match result {
-            Ok(shares) if !dry_run => {
-                self.models.iter_mut().for_each(|(key, model)| model.allotted = shares[key])
-            }
-            _ => _ = self.set_terms(before),
+        if let Err(refusal) = before.keys().try_for_each(check) {
+            self.set_terms(before);
+            return Err(refusal);
         }
-        reply
+        let allotted = self.allotted();
+        let shares =
+            if rebalance {
+                self.set_allotted(&self.shares(|resident| resident.seat.activity().recent_demand));
+                self.shares(|resident| {
+                    if resident.seat.activity().sequences > 0 { present_demand(resident) } else { 0.0 }
+                })
+            } else {
+                self.shares(present_demand)
+            };
+        let reply = self.describe(&shares);
+        self.set_allotted(if dry_run { &allotted } else { &shares });
+        if dry_run {
+            self.set_terms(before);
+        } else if rebalance {
+            self.residents.values_mut().for_each(|resident| resident.rebalanced_at = Some(Instant::now()));
+        }
+        Ok(reply)
     }
 
     /// Whether every model has given back what is no longer its own.
@@ -80,7 +98,8 @@ impl Ledger {
     /// The budget that a wish would have while it alone is busy.
     pub fn predict(&self, mut wish: Wish, session: Option<u64>) -> Result<u64, Status> {
         let resident = session.and_then(|session| self.residents.get(&session));
-        let reserved = resident.map_or(wish.fixed_bytes, |resident| resident.reserved);
+        let reserved =
+            resident.map_or(wish.fixed_bytes, |resident| resident.lasting_claim(self.budget).reserved);
         wish.fixed_bytes = resident.map_or(wish.fixed_bytes, |resident| resident.wish.fixed_bytes);
         let stays = |other, resident: &Resident| Some(other) != session && resident.wish.is_firm();
         self.check_room(&wish, reserved, |other, resident| {
@@ -93,7 +112,8 @@ impl Ledger {
         let stated =
             twins.filter_map(|(_, twin)| twin.wish.terms.maxmem_bytes).chain(wish.terms.maxmem_bytes).max();
         let own = wish.claim(self.budget, reserved);
-        Ok(stated.unwrap_or(own.floor + self.budget.saturating_sub(total(self.claims(stays).chain([own])))))
+        let claimed = total(self.lasting_claims(stays).chain([own]));
+        Ok(stated.unwrap_or(u64::MAX).min(own.floor + self.budget.saturating_sub(claimed)))
     }
 
     /// Memory that nothing holds or is about to.

@@ -3,9 +3,8 @@
 use std::cmp::Reverse;
 use std::time::Duration;
 
-use jitllm_paging::{LEAVE_IF_IDLE, LEAVE_WHEN_DONE};
+use jitllm_paging::{LEAVE_IF_IDLE, LEAVE_WHEN_DONE, TRIM_KV, total};
 
-use super::session::total;
 use super::{Ledger, present_demand};
 
 /// How often activity is looked at while memory is contested. Otherwise the pager sleeps.
@@ -18,15 +17,22 @@ impl Ledger {
         let (keys, tenants) = self.tenants(present_demand);
         let busy = || tenants.iter().filter(|tenant| tenant.demand > 0.0);
         let shortfall: u64 = busy().map(|tenant| tenant.want.saturating_sub(tenant.has)).sum();
-        for (key, tenant) in keys.iter().zip(&tenants) {
-            self.models[key].store.board().set_pressure(tenant.has < tenant.want, shortfall > 0);
-        }
         let is_blocked = self.make_way();
+        let is_crowded = is_blocked || shortfall > 0;
+        for (key, tenant) in keys.iter().zip(&tenants) {
+            self.models[key].store.board().set_pressure(tenant.has < tenant.want, is_crowded);
+        }
+        let budget = self.budget;
+        for resident in self.residents.values_mut().filter(|resident| is_crowded && !resident.is_busy()) {
+            if resident.reserved > resident.lasting_claim(budget).reserved {
+                resident.ask(TRIM_KV);
+            }
+        }
         let idle_models = keys.iter().zip(&tenants).filter(|(_, tenant)| tenant.demand == 0.0);
         self.send_idle_away(shortfall, &idle_models.map(|(key, _)| *key).collect::<Vec<_>>());
         for resident in self.residents.values_mut().filter(|resident| !keys.contains(&resident.model)) {
             // Its file has failed, and a new worker would open it afresh.
-            resident.ask_to_leave(LEAVE_IF_IDLE);
+            resident.ask(LEAVE_IF_IDLE);
         }
         let is_contested = self.residents.len() > 1
             && busy().next().is_some()
@@ -57,18 +63,19 @@ impl Ledger {
         let mut leaving = Vec::new();
         for session in self.leaving_order() {
             let staying = self.residents.iter().filter(|(session, _)| !leaving.contains(*session));
-            let lacking: u64 = staying.map(|(_, resident)| resident.lacks).sum();
-            if total(self.claims(|session, _| !leaving.contains(&session)).chain(newcomer)) + lacking
-                <= budget
-            {
+            // An idle worker's KV is about to be trimmed, which may be enough.
+            let held = staying.clone().map(|(_, other)| {
+                if other.is_busy() { other.claim(budget) } else { other.lasting_claim(budget) }
+            });
+            if total(held.chain(newcomer)) + staying.map(|(_, other)| other.lacks).sum::<u64>() <= budget {
                 break;
             }
             leaving.push(session);
         }
         for session in &leaving {
-            self.residents.entry(*session).and_modify(|resident| resident.ask_to_leave(LEAVE_WHEN_DONE));
+            self.residents.entry(*session).and_modify(|resident| resident.ask(LEAVE_WHEN_DONE));
         }
-        newcomer.is_some() || !leaving.is_empty()
+        newcomer.is_some() || total(self.claims()) + self.lacking_kv() > budget
     }
 
     /// Busy models are short although the idle have lost their frames, so the idle lose their workers too.
@@ -78,7 +85,7 @@ impl Ledger {
             let gain = total([resident.claim(self.budget)]);
             let may_go = idle_models.contains(&resident.model) && !resident.wish.is_firm();
             if may_go && (1..=gain * WORTHWHILE_SHARE).contains(&shortfall) {
-                resident.ask_to_leave(LEAVE_IF_IDLE);
+                resident.ask(LEAVE_IF_IDLE);
                 shortfall = shortfall.saturating_sub(gain);
             }
         }

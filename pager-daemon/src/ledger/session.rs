@@ -1,11 +1,10 @@
 //! One worker, as the ledger knows it.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use jitllm_container::Digest;
-use jitllm_paging::{Geometry, Seat};
+use jitllm_paging::{Claim, Geometry, IDLE_KV_SHARE, Seat};
 use jitllm_proto::pager::Terms;
 use tokio::net::UnixStream;
 
@@ -13,6 +12,8 @@ use tokio::net::UnixStream;
 const LINGER: Duration = Duration::from_millis(200);
 /// Frames move with demand, and moving them costs reads, so demand is sampled no more often than this.
 const DEMAND_HOLDS: Duration = Duration::from_secs(2);
+/// A worker repeats its call for KV for as long as it lacks some.
+const LACK_HOLDS: Duration = Duration::from_secs(2);
 const ASK_AGAIN: Duration = Duration::from_millis(500);
 
 /// What a session opens.
@@ -27,15 +28,8 @@ pub struct Wish {
 }
 
 impl Wish {
-    /// The part of the weights' budget that is the model's for as long as it is loaded.
     pub fn floor(&self, budget: u64) -> u64 {
-        let kept = match self.terms {
-            Terms { maxmem_bytes: Some(bytes), .. } => bytes,
-            // A pinned model that does not fit must still leave its KV some room.
-            Terms { pin: true, .. } => budget.saturating_sub(self.fixed_bytes) / 8 * 7,
-            Terms { pin: false, .. } => 0,
-        };
-        kept.clamp(self.geometry.least_bytes(), self.geometry.weight_bytes)
+        self.geometry.floor(self.terms.maxmem_bytes, self.terms.pin, budget.saturating_sub(self.fixed_bytes))
     }
 
     /// Whether an operator has asked for its memory to be kept.
@@ -46,27 +40,6 @@ impl Wish {
     pub fn claim(&self, budget: u64, reserved: u64) -> Claim {
         Claim { digest: self.digest, floor: self.floor(budget), reserved }
     }
-}
-
-/// Memory that can be had only by ending a session.
-#[derive(Clone, Copy)]
-pub struct Claim {
-    pub digest: Digest,
-    pub floor: u64,
-    pub reserved: u64,
-}
-
-/// Sessions of one file share its frames.
-pub fn total(claims: impl IntoIterator<Item = Claim>) -> u64 {
-    let (mut floors, mut reserved) = (HashMap::new(), 0);
-    for claim in claims {
-        floors
-            .entry(claim.digest)
-            .and_modify(|floor| *floor = claim.floor.max(*floor))
-            .or_insert(claim.floor);
-        reserved += claim.reserved;
-    }
-    reserved + floors.values().sum::<u64>()
 }
 
 /// A session that has been let in.
@@ -82,7 +55,10 @@ pub struct Resident {
     pub promised: u64,
     /// KV without which it can do nothing, and which it was refused.
     pub lacks: u64,
+    pub asked_for_kv_at: Instant,
     pub demand: (u64, Instant),
+    /// Work that ended before this does not linger, or it would undo the rebalancing.
+    pub rebalanced_at: Option<Instant>,
     /// Until its open has returned, the socket is for descriptors.
     pub may_be_asked_at: Option<Instant>,
 }
@@ -92,23 +68,30 @@ impl Resident {
         self.wish.claim(budget, self.reserved + self.promised)
     }
 
+    /// Without the KV that it gives up when it is idle and memory is short.
+    pub fn lasting_claim(&self, budget: u64) -> Claim {
+        let reserved = (self.reserved + self.promised).min(self.wish.fixed_bytes + budget / IDLE_KV_SHARE);
+        self.wish.claim(budget, reserved)
+    }
+
     pub fn is_busy(&self) -> bool {
-        self.seat.activity().idle_for < LINGER
+        self.seat.activity().idle_for <= self.rebalanced_at.map_or(LINGER, |at| at.elapsed().min(LINGER))
     }
 
     pub fn sample_demand(&mut self) {
         let sequences = self.seat.activity().sequences;
-        if sequences == 0 {
+        if sequences == 0 || self.asked_for_kv_at.elapsed() > LACK_HOLDS {
             self.lacks = 0;
-        } else if self.demand.1.elapsed() > DEMAND_HOLDS {
+        }
+        if sequences > 0 && self.demand.1.elapsed() > DEMAND_HOLDS {
             self.demand = (sequences.next_power_of_two(), Instant::now());
         }
     }
 
-    pub fn ask_to_leave(&mut self, how: u8) {
+    pub fn ask(&mut self, notice: u8) {
         if self.may_be_asked_at.is_some_and(|at| at <= Instant::now()) {
             self.may_be_asked_at = Some(Instant::now() + ASK_AGAIN);
-            let _ = self.socket.try_write(&[how]);
+            let _ = self.socket.try_write(&[notice]);
         }
     }
 }

@@ -125,7 +125,8 @@ impl Table {
 
     /// How many pages are in frames, and how many layers have all of theirs in home frames.
     pub fn resident_pages_and_blocks(&self) -> (usize, usize) {
-        let units: Vec<_> = self.geometry.units.iter().zip(&self.frame_of).collect();
+        let arrived = self.frame_of.iter().map(|frame| frame.filter(|frame| !self.frames[*frame].has_job));
+        let units: Vec<_> = self.geometry.units.iter().zip(arrived).collect();
         let pages = units.iter().filter(|(_, frame)| frame.is_some()).map(|(unit, _)| unit.pages.len()).sum();
         let layers = units.chunk_by(|a, b| a.0.layer == b.0.layer).filter(|units| units[0].0.layer.is_some());
         let at_home = |frame: &Option<usize>| frame.is_some_and(|frame| !self.is_ring(frame));

@@ -42,6 +42,11 @@ impl DiskCache {
         (backlog_pages(page_bytes) + 3) * (page_bytes + 8 * context)
     }
 
+    /// Fails as [`Self::open`] would for a folder that cannot be written, and evicts nothing.
+    pub fn try_out(root: &Path) -> io::Result<()> {
+        Space::open(root, u64::MAX).map(drop)
+    }
+
     /// `arithmetic_id` must change with anything that changes the bits of a page.
     pub fn open(root: &Path, cap: u64, arithmetic_id: &str, page_bytes: usize) -> io::Result<Self> {
         let (space, entries) = (Space::open(root, cap)?, Entries::new(root, arithmetic_id));

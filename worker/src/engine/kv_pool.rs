@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use jitllm_cpu::attention::PAGE_TOKENS;
+use jitllm_paging::IDLE_KV_SHARE;
 use jitllm_proto::pager::ReserveRequest;
 
 use super::Engine;
@@ -13,8 +14,6 @@ use crate::scheduler::Shortage;
 const GROWTH_BYTES: u64 = 16 << 20;
 /// How long a refusal by the pager is taken to hold.
 const REFUSAL_HOLDS: Duration = Duration::from_millis(100);
-/// While weights are short of memory, an idle pool is cut to this part of the budget.
-const CROWDED_SHARE: u64 = 8;
 
 pub struct Growth {
     pub most_pages: usize,
@@ -67,7 +66,7 @@ impl Engine {
     /// Call it when there is no work.
     pub(super) fn trim_pool(&mut self) -> Result<(), Error> {
         let page_bytes = self.store.page_bytes;
-        let kept = (self.pager.budget / CROWDED_SHARE) as usize / page_bytes + 1;
+        let kept = (self.pager.budget / IDLE_KV_SHARE) as usize / page_bytes + 1;
         if self.model.frames().is_crowded()
             && let cut @ 1.. = self.scheduler.keep_pages(kept)
         {

@@ -1,11 +1,12 @@
 //! Sizes an engine, reserves its memory and warms it up.
 
 use std::ffi::OsStr;
+use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::time::Duration;
 
-use jitllm_container::ModelFile;
+use jitllm_container::{ModelFile, ModelSpec};
 use jitllm_cpu::KERNEL_VERSION;
 use jitllm_cpu::attention::PAGE_TOKENS;
 use jitllm_proto::pager::Terms;
@@ -28,6 +29,24 @@ fn path(bytes: &[u8]) -> &Path {
     Path::new(OsStr::from_bytes(bytes))
 }
 
+fn unusable_cache(root: &[u8], error: &io::Error) -> Error {
+    Error::Setting(format!("cannot use -kv-cache {}: {error}; name a writable folder", path(root).display()))
+}
+
+/// Finds the settings with which no worker would start, without starting one.
+pub fn check_settings(spec: &ModelSpec, load: &Load) -> Result<(), Error> {
+    let page_bytes = kv_shape(spec).page_bytes() as u64;
+    if load.kv_bytes.is_some_and(|bytes| bytes < page_bytes) {
+        let least = size(page_bytes.next_multiple_of(1 << 10));
+        return Err(Error::Setting(format!(
+            "-kv-mem is less than this model's KV page of {least}; raise it"
+        )));
+    }
+    load.disk_cache
+        .iter()
+        .try_for_each(|root| DiskCache::try_out(path(root)).map_err(|error| unusable_cache(root, &error)))
+}
+
 impl Engine {
     pub fn load(runtime: Handle, load: Load) -> Result<(Self, Ready), Error> {
         let file = ModelFile::open(path(&load.path))?;
@@ -38,12 +57,7 @@ impl Engine {
             )));
         }
         let (spec, page_bytes) = (file.spec(), kv_shape(file.spec()).page_bytes());
-        if load.kv_bytes.is_some_and(|bytes| bytes < page_bytes as u64) {
-            let least = size((page_bytes as u64).next_multiple_of(1 << 10));
-            return Err(Error::Setting(format!(
-                "-kv-mem is less than this model's KV page of {least}; raise it"
-            )));
-        }
+        check_settings(spec, &load)?;
         let mut pager = PagerSession::connect(runtime, &load.pager)?;
         let Footprint { capacity, fixed_bytes } = Footprint::of(spec, &load, pager.budget);
         let Capacity { tokens: step_tokens, context, threads } = capacity;
@@ -71,12 +85,8 @@ impl Engine {
 
         let arithmetic_id = format!("{KERNEL_VERSION} {} host {}", model.cpu().name(), file.digest());
         let open = |root: &Vec<u8>| {
-            DiskCache::open(path(root), load.disk_cache_bytes, &arithmetic_id, page_bytes).map_err(|error| {
-                Error::Setting(format!(
-                    "cannot use -kv-cache {}: {error}; name a writable folder",
-                    path(root).display()
-                ))
-            })
+            DiskCache::open(path(root), load.disk_cache_bytes, &arithmetic_id, page_bytes)
+                .map_err(|error| unusable_cache(root, &error))
         };
         let disk = load.disk_cache.as_ref().map(open).transpose()?;
 

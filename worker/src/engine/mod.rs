@@ -9,6 +9,7 @@ use std::time::Duration;
 
 pub use footprint::Footprint;
 use jitllm_proto::worker::{Counters, Report, Token, command::Kind};
+pub use load::check_settings;
 use tokio::sync::mpsc::{Receiver, Sender, error::TryRecvError};
 use tonic::Status;
 
@@ -96,7 +97,7 @@ impl Engine {
             Kind::Cancel(id) => self.scheduler.cancel(id, &mut self.store),
             Kind::Pause(id) => self.scheduler.set_paused(id, true),
             Kind::Resume(id) => self.scheduler.set_paused(id, false),
-            Kind::Load(_) => {}
+            Kind::Load(_) | Kind::Trim(_) => {}
         }
     }
 

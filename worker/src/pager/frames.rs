@@ -207,7 +207,7 @@ impl Frames {
         self.seat.end_loading();
     }
 
-    /// Whether some busy model, perhaps this one, lacks frames.
+    /// Whether some model, perhaps this one, is waiting for memory or paging for want of it.
     pub fn is_crowded(&self) -> bool {
         self.board.is_crowded()
     }

@@ -78,10 +78,16 @@ impl ChatTemplate {
         Ok(rendered)
     }
 
-    /// Fails if the template renders none of some ordinary chats, although it compiles.
-    pub fn try_out(&self) -> Result<(), Error> {
-        let results = probes::chats().into_iter().map(|chat| self.render(&chat).map(drop));
-        results.reduce(|earlier, later| later.or(earlier)).unwrap_or(Ok(()))
+    /// Fails if no ordinary chat comes through the template, although it compiles.
+    pub fn try_out(&self) -> Result<(), String> {
+        let render = |chat: Chat| match self.render(&chat) {
+            Ok(rendered) if rendered.text.contains(probes::CONTENT) => Ok(()),
+            Ok(_) => {
+                Err("the template leaves out what messages say; make it write each one's `content`".into())
+            }
+            Err(error) => Err(error.to_string()),
+        };
+        probes::chats().into_iter().map(render).reduce(|earlier, later| later.or(earlier)).unwrap_or(Ok(()))
     }
 
     /// In a harmless chat, a control token without marks can only have been assembled by the template.

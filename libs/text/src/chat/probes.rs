@@ -4,9 +4,12 @@ use serde_json::{Map, json};
 
 use super::Chat;
 
+/// What their messages say.
+pub const CONTENT: &str = "1234";
+
 /// Templates refuse roles and orders that they don't know, so each role gets a chat of its own.
 pub fn chats() -> Vec<Chat> {
-    let turn = |role: &str| json!({"role": role, "content": "text"});
+    let turn = |role: &str| json!({"role": role, "content": CONTENT});
     let (user, assistant) = (turn("user"), turn("assistant"));
     let call =
         json!({"id": "call12345", "type": "function", "function": {"name": "f", "arguments": {"x": "y"}}});
