@@ -115,14 +115,6 @@ pub fn between<T: TryFrom<u64> + Clone + Send + Sync>(least: u64, most: u64) -> 
     RangedU64ValueParser::new().range(least..=most)
 }
 
-/// Every value that is accepted puts all blocks on the host.
-pub fn devices(text: &str) -> Result<String, String> {
-    match text.to_ascii_lowercase().as_str() {
-        "auto" | "cpu" => Ok(text.to_owned()),
-        _ => Err("this release computes on the CPU only, so use `cpu` or `auto`".into()),
-    }
-}
-
 /// A budget above the cgroup's limit would end in an OOM kill, so the limit wins.
 pub fn budget_or_default(asked: Option<u64>) -> u64 {
     let memory = Memory::now();

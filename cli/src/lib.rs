@@ -21,6 +21,8 @@ pub trait Program: clap::Parser {
 
 /// Exits with 0 when done, 1 on failure and 2 on bad usage. The last line on stderr is the reason.
 pub fn main<P: Program>() -> ExitCode {
+    // Mesa's layer for choosing a desktop's GPU would look for a display, and may hide adapters.
+    jitllm_sys::process::default_variable("NODEVICE_SELECT", "1");
     tracing_subscriber::fmt()
         .with_writer(std::io::stderr)
         .with_target(false)

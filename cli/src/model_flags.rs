@@ -4,7 +4,10 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
-use jitllm_gateway::{DiskCache, ModelSettings, SamplingOptions, TextSettings, WorkerSettings};
+use jitllm_devices::Choice;
+use jitllm_gateway::{
+    DeviceSettings, DiskCache, ModelSettings, SamplingOptions, TextSettings, WorkerSettings,
+};
 use jitllm_sys::units::{parse_duration, parse_size};
 
 use crate::args::{self, MOST_THREADS, between};
@@ -15,9 +18,8 @@ pub const PATH_FLAGS: [&str; 2] = ["chat-template", "kv-cache"];
 #[derive(Args)]
 #[command(next_help_heading = "For each model")]
 pub struct ModelFlags {
-    /// Where blocks run: auto or cpu
-    #[arg(long, default_value = "auto", value_parser = args::devices)]
-    devices: String,
+    #[command(flatten)]
+    pub devices: DeviceFlags,
     /// The budget of its weights, or auto to share -host-mem by demand. What does not fit is paged
     #[arg(long, value_name = "SIZE", default_value = "auto", value_parser = budget)]
     maxmem: Budget,
@@ -80,6 +82,42 @@ pub struct ModelFlags {
     min_p: Option<f32>,
 }
 
+#[derive(Args)]
+pub struct DeviceFlags {
+    /// Where blocks run: auto, cpu, all, or adapters with optional budgets, as in vulkan:0=3G,vulkan:1
+    #[arg(long, value_name = "LIST", default_value = "auto")]
+    devices: Choice,
+    /// The most blocks to put on GPUs, or all that fit
+    #[arg(long, value_name = "N", default_value = "all", value_parser = gpu_layers)]
+    gpu_layers: GpuLayers,
+    /// Fail, instead of running those blocks on the host
+    #[arg(long)]
+    require_gpu: bool,
+}
+
+impl DeviceFlags {
+    pub fn settings(&self) -> Result<DeviceSettings, String> {
+        let settings = DeviceSettings {
+            devices: self.devices.clone(),
+            gpu_layers: self.gpu_layers.0,
+            require_gpu: self.require_gpu,
+        };
+        settings.check().map(|()| settings)
+    }
+}
+
+/// `None` for `all`.
+#[derive(Clone, Copy)]
+pub struct GpuLayers(pub Option<u32>);
+
+pub fn gpu_layers(text: &str) -> Result<GpuLayers, String> {
+    // The last is how llama.cpp's users spell it.
+    if ["all", "auto", "-1"].contains(&text.to_ascii_lowercase().as_str()) {
+        return Ok(GpuLayers(None));
+    }
+    text.parse().map(|count| GpuLayers(Some(count))).map_err(|_| "write a number of blocks, or all".into())
+}
+
 /// `None` for `auto`.
 #[derive(Clone, Copy)]
 pub struct Budget(pub Option<u64>);
@@ -119,6 +157,7 @@ impl ModelFlags {
                 revision: self.revision,
                 sampling: SamplingOptions { temperature, top_k, top_p, min_p, seed: None },
             },
+            devices: self.devices.settings()?,
             maxmem: self.maxmem.0,
             pin: self.pin,
             idle_unload: self.idle_unload,

@@ -42,6 +42,10 @@ impl ApiError {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, "no_memory", message)
     }
 
+    pub(crate) fn no_device(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, "no_device", message)
+    }
+
     pub(crate) fn draining() -> Self {
         Self::new(
             StatusCode::SERVICE_UNAVAILABLE,
@@ -89,6 +93,7 @@ impl From<tonic::Status> for ApiError {
     fn from(status: tonic::Status) -> Self {
         match status.code() {
             tonic::Code::ResourceExhausted => Self::no_memory(status.message()),
+            tonic::Code::OutOfRange => Self::no_device(status.message()),
             _ => Self::engine(status.message()),
         }
     }

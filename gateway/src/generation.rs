@@ -42,6 +42,7 @@ pub struct Generation {
     pending: std::vec::IntoIter<(u32, Token)>,
     marks: Marks,
     preemptions: u32,
+    has_moved: bool,
     /// The room left in the context, where that is less than was asked for.
     shortened_to: Option<usize>,
     warnings: Vec<String>,
@@ -101,6 +102,7 @@ impl Generation {
             warnings: Vec::new(),
             generated_tokens: 0,
             preemptions: 0,
+            has_moved: false,
             arrival,
             loaded,
             prompt,
@@ -125,6 +127,7 @@ impl Generation {
             match self.ticket.next().await {
                 Event::Tokens { moment, tokens } => {
                     self.marks.first_token.get_or_insert(moment.at);
+                    self.has_moved |= moment.device_blocks != self.marks.last_token.device_blocks;
                     (self.marks.last_token, self.pending) = (moment, tokens.into_iter());
                 }
                 Event::Preempted => self.preemptions += 1,
@@ -174,6 +177,10 @@ impl Generation {
             [loaded, tokenized, started.at, first_token.unwrap_or(last_token.at), last_token.at]
                 .map(|mark| Duration::from_micros((mark - self.arrival.at).as_micros() as u64));
         let later_tokens = self.generated_tokens.saturating_sub(self.choices.len()) as f64;
+        let (at_first, device_blocks) = (self.marks.started.device_blocks, last_token.device_blocks as usize);
+        let moved = self.has_moved.then(|| {
+            format!("blocks moved during this request: {at_first} were on a GPU at its start, and {device_blocks} at its end")
+        });
         Timings {
             request_id: self.arrival.id.clone(),
             received_at: format!("{:.6}", self.arrival.time),
@@ -192,16 +199,16 @@ impl Generation {
             } else {
                 0.0
             },
-            host_blocks: self.loaded.model.spec.layers,
+            device_blocks,
+            host_blocks: self.loaded.model.spec.layers - device_blocks,
             bytes_per_token: self.loaded.model.bytes_per_token,
             client_stall_ms: ms(self.ticket.stalled),
             preemptions: self.preemptions,
-            warnings: self.warnings.clone(),
+            warnings: self.warnings.iter().cloned().chain(moved).collect(),
             paging_ms: ms(paging),
             revision: self.loaded.model.revision.clone(),
             template_hash: self.loaded.model.template_hash.clone(),
-            // A model runs whole on the host, and a request ends with its worker.
-            device_blocks: 0,
+            // A request ends with its worker.
             worker_restarts: 0,
         }
     }

@@ -18,5 +18,6 @@ pub use registry::{MarksFile, Registry, model_files};
 pub use request::{Arrival, Prompt, Request, SamplingOptions};
 pub use server::Server;
 pub use settings::{
-    Alias, Configuration, DiskCache, Entry, ModelSettings, PagerSource, Setup, TextSettings, WorkerSettings,
+    Alias, Configuration, DeviceSettings, DiskCache, Entry, ModelSettings, PagerSource, Setup, TextSettings,
+    WorkerSettings,
 };

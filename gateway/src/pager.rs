@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use jitllm_proto::pager::pager_client::PagerClient;
 use jitllm_proto::pager::{
-    ForgetRequest, PlaceRequest, PredictReply, PredictRequest, StatsReply, StatsRequest,
+    ForgetRequest, LookReply, LookRequest, PlaceRequest, PredictReply, PredictRequest, StatsReply,
+    StatsRequest,
 };
 use jitllm_proto::{PROTOCOL, channel, connect};
 use jitllm_sys::process::tied_child;
@@ -57,6 +58,10 @@ impl PagerLink {
 
     pub(crate) async fn place(&self, request: PlaceRequest) -> Result<StatsReply, ApiError> {
         self.call(LONG_DEADLINE, |mut client| async move { client.place(request).await }).await
+    }
+
+    pub(crate) async fn look(&self, request: LookRequest) -> Result<LookReply, ApiError> {
+        self.call(DEADLINE, |mut client| async move { client.look(request).await }).await
     }
 
     pub(crate) async fn predict(&self, request: PredictRequest) -> Result<PredictReply, ApiError> {

@@ -7,9 +7,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jitllm_container::ModelSpec;
+use jitllm_devices::Choice;
 use jitllm_proto::PROTOCOL;
 use jitllm_proto::pager::Terms;
-use jitllm_proto::worker::Load;
+use jitllm_proto::worker::{Load, Place};
 use jitllm_worker::Footprint;
 
 use crate::SamplingOptions;
@@ -56,11 +57,45 @@ pub struct TextSettings {
     pub sampling: SamplingOptions,
 }
 
+/// Where a model's blocks are to run. A worker can change it while it serves.
+#[derive(Clone, PartialEq)]
+pub struct DeviceSettings {
+    pub devices: Choice,
+    /// `None` is all that fit.
+    pub gpu_layers: Option<u32>,
+    pub require_gpu: bool,
+}
+
+impl DeviceSettings {
+    /// Refuses flags that contradict each other.
+    pub fn check(&self) -> Result<(), String> {
+        match (&self.devices, self.gpu_layers, self.require_gpu) {
+            (Choice::Cpu, _, true) => {
+                Err("-require-gpu is set, and -devices is cpu; change one of them".into())
+            }
+            (_, Some(0), true) => Err("-require-gpu is set, and -gpu-layers is 0; change one of them".into()),
+            (Choice::Cpu, Some(layers @ 1..), _) => {
+                Err(format!("-gpu-layers is {layers}, and -devices is cpu; name a GPU in -devices"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub fn place(&self) -> Place {
+        Place {
+            devices: self.devices.to_string(),
+            gpu_layers: self.gpu_layers,
+            require_gpu: self.require_gpu,
+        }
+    }
+}
+
 /// How a model is run. `None` leaves a setting to the model or to measurement.
 #[derive(Clone, PartialEq)]
 pub struct ModelSettings {
     pub worker: WorkerSettings,
     pub text: TextSettings,
+    pub devices: DeviceSettings,
     pub maxmem: Option<u64>,
     pub pin: bool,
     pub idle_unload: Option<Duration>,
@@ -79,7 +114,7 @@ impl ModelSettings {
     }
 
     /// The part of the command that settings decide.
-    pub(crate) fn load_command(&self, spec: &ModelSpec) -> Load {
+    pub fn load_command(&self, spec: &ModelSpec) -> Load {
         let worker = &self.worker;
         Load {
             protocol: PROTOCOL,
@@ -95,6 +130,7 @@ impl ModelSettings {
             maxmem_bytes: self.maxmem,
             pin: self.pin,
             patience_seconds: self.queue_timeout.as_secs_f64(),
+            place: Some(self.devices.place()),
             ..Load::default()
         }
     }

@@ -14,8 +14,9 @@ use jitllm_paging::Geometry;
 use jitllm_paging::turns::Turns;
 use jitllm_proto::check_protocol;
 use jitllm_proto::pager::{
-    Done, ForgetRequest, OpenReply, OpenRequest, PlaceRequest, PredictReply, PredictRequest, ReleaseRequest,
-    ReserveReply, ReserveRequest, StatsReply, StatsRequest, Terms, pager_server,
+    Done, ForgetRequest, Holdings, LookReply, LookRequest, OpenReply, OpenRequest, PlaceRequest,
+    PredictReply, PredictRequest, ReleaseRequest, ReserveReply, ReserveRequest, SettleRequest, StatsReply,
+    StatsRequest, Terms, pager_server,
 };
 use jitllm_sys::pool::Pool;
 use tokio::net::UnixStream;
@@ -28,6 +29,8 @@ use crate::source::Source;
 
 /// A lease lasts for one matrix product, so only a stuck worker keeps a frame this long.
 const RECALL_DEADLINE: Duration = Duration::from_secs(20);
+/// Giving way means freeing buffers, which is quick unless the worker is itself waiting for room.
+const GIVE_WAY_DEADLINE: Duration = Duration::from_secs(10);
 /// The bandwidth probe takes half of what is free, within this. Like the disk's, its least is outside the budget.
 const PROBE_BYTES: std::ops::RangeInclusive<u64> = 8 << 20..=512 << 20;
 
@@ -133,6 +136,22 @@ impl Drop for Probe<'_> {
     }
 }
 
+/// Ends the rebalancing of GPUs, even if its caller leaves.
+struct Rebalancing<'a>(&'a Service);
+
+impl<'a> Rebalancing<'a> {
+    fn begin(service: &'a Service) -> Self {
+        service.ledger().rebalancing = true;
+        Self(service)
+    }
+}
+
+impl Drop for Rebalancing<'_> {
+    fn drop(&mut self) {
+        self.0.change(|ledger| ledger.rebalancing = false);
+    }
+}
+
 async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, Status> + Send + 'static,
 ) -> Result<T, Status> {
@@ -208,11 +227,33 @@ impl pager_server::Pager for Service {
         Ok(Response::new(Done {}))
     }
 
+    async fn look(&self, request: Request<LookRequest>) -> Reply<LookReply> {
+        Ok(Response::new(self.change(|ledger| ledger.look(request.into_inner()))?))
+    }
+
+    async fn occupy(&self, request: Request<Holdings>) -> Reply<Holdings> {
+        let session = request.get_ref().session;
+        self.ledger().promise_devices(request.into_inner())?;
+        self.until(GIVE_WAY_DEADLINE, |ledger| Ok(ledger.can_occupy(session).then_some(()))).await?;
+        Ok(Response::new(self.change(|ledger| ledger.occupy(session))?))
+    }
+
+    async fn settle(&self, request: Request<SettleRequest>) -> Reply<Done> {
+        self.change(|ledger| ledger.end_move(request.into_inner()))?;
+        // The worker goes on to compute, and must find frames for the blocks that it has taken back.
+        self.until(RECALL_DEADLINE, |_| Ok(Some(()))).await?;
+        Ok(Response::new(Done {}))
+    }
+
     async fn place(&self, request: Request<PlaceRequest>) -> Reply<StatsReply> {
-        let dry_run = request.get_ref().dry_run;
+        let PlaceRequest { dry_run, rebalance, .. } = *request.get_ref();
         let foreseen = self.ledger().place(request.into_inner())?;
         if dry_run {
             return Ok(Response::new(foreseen));
+        }
+        if rebalance {
+            let _rebalancing = Rebalancing::begin(self);
+            self.until(RECALL_DEADLINE, |ledger| Ok(ledger.devices_are_settled().then_some(()))).await?;
         }
         // The change stands even if a stuck worker delays it, which the reply then shows.
         self.until(RECALL_DEADLINE, |ledger| Ok(ledger.has_shrunk().then_some(()))).await?;
@@ -231,7 +272,7 @@ impl pager_server::Pager for Service {
             reply.disk_bytes_per_second =
                 blocking(move || known.map_or_else(|| Ok(source.measure_disk()?), Ok)).await?;
         }
-        if measure && session.is_none() && memory_rate.is_none() {
+        if measure && memory_rate.is_none() {
             *memory_rate = Some(self.measure_memory().await?);
         }
         reply.memory_bytes_per_second = memory_rate.unwrap_or_default();

@@ -51,6 +51,8 @@ struct Common {
 /// The threads end when this is dropped.
 pub struct Store {
     common: Arc<Common>,
+    /// That of the worker which has the most blocks on the host.
+    geometry: Arc<Geometry>,
     board_fd: OwnedFd,
 }
 
@@ -63,8 +65,15 @@ impl Store {
         let memory = Shared::create("jitllm-frames", table.span())?;
         let (streamed, last_event) = (Default::default(), Instant::now());
         let state = Mutex::new(State { table, source, streamed, last_event, filled: false, closed: false });
-        let common = Common { geometry, board, memory, state, making_huge: Mutex::default(), progress };
-        let store = Self { common: Arc::new(common), board_fd };
+        let common = Common {
+            geometry: geometry.clone(),
+            board,
+            memory,
+            state,
+            making_huge: Mutex::default(),
+            progress,
+        };
+        let store = Self { common: Arc::new(common), geometry, board_fd };
         for _ in 0..READERS {
             let common = store.common.clone();
             std::thread::Builder::new().name("reader".into()).spawn(move || common.work())?;
@@ -73,7 +82,17 @@ impl Store {
     }
 
     pub fn geometry(&self) -> &Geometry {
-        &self.common.geometry
+        &self.geometry
+    }
+
+    pub fn set_geometry(&mut self, geometry: &Arc<Geometry>, budget: u64) {
+        if !Arc::ptr_eq(&self.geometry, geometry) {
+            self.geometry = geometry.clone();
+            self.change(|state| {
+                state.table.set_geometry(geometry.clone(), budget);
+                state.filled = state.table.is_filled();
+            });
+        }
     }
 
     pub fn board(&self) -> &Board {
@@ -136,7 +155,8 @@ impl Store {
             read_bytes: counts.read_bytes,
             read_requests: counts.reads,
             read_bytes_per_token: state.table.read_per_token(),
-            least_bytes: self.geometry().least_bytes(),
+            least_bytes: self.geometry.least_bytes(),
+            host_bytes: self.geometry.host_bytes,
             ..ModelStats::default()
         }
     }

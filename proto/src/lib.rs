@@ -14,6 +14,13 @@ pub mod worker {
 pub mod pager {
     tonic::include_proto!("jitllm.pager");
 
+    impl DeviceView {
+        /// What models may have of the device, given the host's budget. Shared memory leaves the host a part.
+        pub fn within(&self, host_budget: u64) -> u64 {
+            self.usable_bytes().min(if self.shares_host_memory { host_budget / 4 * 3 } else { u64::MAX })
+        }
+    }
+
     /// Where the pager at `address` takes sessions.
     pub fn frames_address(address: &str) -> String {
         format!("{address}.frames")
@@ -21,7 +28,7 @@ pub mod pager {
 }
 
 /// Raise this with any change that an older peer would misread.
-pub const PROTOCOL: u32 = 2;
+pub const PROTOCOL: u32 = 3;
 /// Above the longest prompt, since gRPC's default of 4 MiB is not.
 pub const MAX_MESSAGE_BYTES: usize = 256 << 20;
 

@@ -1,26 +1,40 @@
-//! The forward pass alone, without scheduler or sampling: for measuring its speed and its quality.
+//! The forward pass alone, without the scheduler: for measuring its speed and its quality.
 
 use std::time::{Duration, Instant};
 
 use jitllm_container::ModelFile;
 use jitllm_cpu::attention::PAGE_TOKENS;
 use jitllm_proto::pager::Terms;
-use jitllm_sys::mapping::Mapping;
+use jitllm_proto::worker::{Blocks, Place, Sampling};
+use jitllm_sys::units::size;
 use tokio::runtime::Handle;
 
 use crate::Error;
 use crate::model::{Batch, Capacity, Model, Scratch, chunk_tokens, kv_shape};
 use crate::pager::{Application, PagerSession};
+use crate::placement::{Placer, Wish};
+use crate::sampler::Pick;
+use crate::site::{Site, blame};
+
+pub struct Setup {
+    pub threads: usize,
+    pub maxmem_bytes: Option<u64>,
+    pub place: Place,
+    pub streams: usize,
+    pub context: usize,
+}
 
 pub struct Timing {
     pub elapsed: Duration,
+    /// On the host.
     pub operations: Vec<(&'static str, Duration)>,
 }
 
 /// A model with KV room for some streams, each with pages of its own.
 pub struct Bench {
     model: Model,
-    kv: Mapping,
+    site: Site,
+    pub blocks: Blocks,
     streams: Vec<Vec<u32>>,
     chunk: usize,
     vocab_size: usize,
@@ -29,35 +43,63 @@ pub struct Bench {
 
 impl Bench {
     /// Blocks, while another thread drives `runtime`.
-    pub fn open(
-        runtime: Handle,
-        pager: &str,
-        file: &ModelFile,
-        threads: usize,
-        maxmem_bytes: Option<u64>,
-        streams: usize,
-        context: usize,
-    ) -> Result<Self, Error> {
-        let (spec, pages) = (file.spec(), context.div_ceil(PAGE_TOKENS));
-        let (chunk, kv_bytes) = (chunk_tokens(spec), streams * pages * kv_shape(spec).page_bytes());
+    pub fn open(runtime: Handle, pager: &str, file: &ModelFile, setup: Setup) -> Result<Self, Error> {
+        let Setup { threads, maxmem_bytes, place, streams, context } = setup;
+        let (spec, each, wish) = (file.spec(), context.div_ceil(PAGE_TOKENS), Wish::surveyed(place)?);
+        let (chunk, pages) = (chunk_tokens(spec), streams * each);
         let capacity = Capacity { tokens: chunk.max(streams), context, threads };
-        let mut session = PagerSession::connect(runtime, pager)?;
+        let mut pager = PagerSession::connect(runtime, pager)?;
+        let mut kv_bytes =
+            if wish.views().is_empty() { (pages * kv_shape(spec).page_bytes()) as u64 } else { 0 };
         let (terms, reserve_bytes) =
-            (Terms { maxmem_bytes, pin: false }, (Scratch::bytes(spec, capacity) + kv_bytes) as u64);
+            (Terms { maxmem_bytes, pin: false }, Scratch::bytes(spec, capacity) as u64 + kv_bytes);
         let (frames, _) =
-            session.open(file, Application { terms, reserve_bytes, threads, patience: Duration::ZERO })?;
-        Ok(Self {
-            model: Model::new(file, frames, capacity)?,
-            kv: Mapping::anonymous(kv_bytes)
-                .map_err(|error| Error::System("cannot map the KV pool", error))?,
-            streams: (0..streams * pages)
-                .step_by(pages)
-                .map(|first| (first as u32..).take(pages).collect())
-                .collect(),
-            chunk,
-            vocab_size: spec.vocab_size,
-            _lease: session,
-        })
+            pager.open(file, Application { terms, reserve_bytes, threads, patience: Duration::ZERO })?;
+
+        let (model, mut site) =
+            (Model::new(file, frames, capacity)?, Site::new(spec, capacity.on_device(), pages)?);
+        let mut placer = Placer::new(jitllm_gpu::Footprint::of(file, capacity.on_device()), wish, pages);
+        while let Err(error) =
+            site.arrange(placer.reserve_layout(&mut pager, site.layout(), pages)?, model.source())
+        {
+            placer.learn_from(error, site.layout())?;
+        }
+        placer.settle(&mut pager, site.layout())?;
+        let (blocks, on_host) =
+            (placer.blocks(site.layout(), pages), (pages * site.host_page_bytes()) as u64);
+        if placer.forbids(site.layout()) {
+            return Err(Error::NoDevice(blocks.note.unwrap_or_default()));
+        } else if !pager.resize(&mut kv_bytes, on_host)? {
+            return Err(Error::Setting(format!(
+                "there is no room for {} of KV; raise -host-mem",
+                size(on_host)
+            )));
+        }
+        let streams = (0..pages).step_by(each).map(|first| (first as u32..).take(each).collect()).collect();
+        Ok(Self { model, site, blocks, streams, chunk, vocab_size: spec.vocab_size, _lease: pager })
+    }
+
+    /// The time that `work` spends in each kernel of the devices. Timing them slows it down.
+    pub fn profile_kernels(
+        &mut self,
+        work: impl FnOnce(&mut Self) -> Result<Timing, Error>,
+    ) -> Result<Vec<(&'static str, Duration)>, Error> {
+        let mut totals: Vec<(&str, Duration)> = Vec::new();
+        if self.site.stages.is_empty() {
+            return Ok(totals);
+        }
+        self.site
+            .stages
+            .iter_mut()
+            .try_for_each(|stage| stage.start_profile().map_err(|error| blame(stage, error)))?;
+        work(self)?;
+        for (name, time) in self.site.stages.iter_mut().flat_map(jitllm_gpu::Stage::end_profile) {
+            match totals.iter_mut().find(|(known, _)| *known == name) {
+                Some((_, total)) => *total += time,
+                None => totals.push((name, time)),
+            }
+        }
+        Ok(totals)
     }
 
     pub fn cpu_tier(&self) -> &'static str {
@@ -71,8 +113,13 @@ impl Bench {
         self.timed(|bench| {
             for (start, tokens) in (0..).step_by(bench.chunk).zip(tokens.chunks(bench.chunk)) {
                 let mut batch = Batch::default();
-                batch.push(tokens, position + start, &bench.streams[stream], start + tokens.len() == count);
-                bench.model.forward(&batch, &mut bench.kv, |_, _, _| {})?;
+                batch.push(
+                    tokens,
+                    position + start,
+                    &bench.streams[stream],
+                    (start + tokens.len() == count).then_some(Pick::GREEDY),
+                );
+                bench.model.forward(&batch, &mut bench.site)?;
             }
             Ok(())
         })
@@ -84,9 +131,9 @@ impl Bench {
             for position in position..position + steps {
                 let mut batch = Batch::default();
                 for (stream, pages) in bench.streams.iter().enumerate() {
-                    batch.push(&[bench.token(stream, position)], position, pages, true);
+                    batch.push(&[bench.token(stream, position)], position, pages, Some(Pick::GREEDY));
                 }
-                bench.model.forward(&batch, &mut bench.kv, |_, _, _| {})?;
+                bench.model.forward(&batch, &mut bench.site)?;
             }
             Ok(())
         })
@@ -94,18 +141,15 @@ impl Bench {
 
     /// The log-probability of each token after the one at `first`, given all before it.
     pub fn score(&mut self, tokens: &[u32], first: usize) -> Result<Vec<f32>, Error> {
-        let (cpu, mut weights, mut scores) = (self.model.cpu(), vec![0.0; self.vocab_size], Vec::new());
+        let (settings, mut scores) = (Sampling { logprobs: Some(0), ..Sampling::default() }, Vec::new());
         for (start, chunk) in (0..).step_by(self.chunk).zip(tokens[..tokens.len() - 1].chunks(self.chunk)) {
             let mut batch = Batch::default();
-            batch.push(chunk, start, &self.streams[0], false);
-            batch.outputs.extend(first.saturating_sub(start)..chunk.len());
-            self.model.forward(&batch, &mut self.kv, |_, rows, logits| {
-                for logits in (0..rows.len()).map(|row| &logits.row(row)[..self.vocab_size]) {
-                    let (top, next) = (cpu.max_finite(logits), tokens[first + 1 + scores.len()]);
-                    scores
-                        .push(logits[next as usize] - top - cpu.exp_sum(logits, top, 1.0, &mut weights).ln());
-                }
-            })?;
+            batch.push(chunk, start, &self.streams[0], None);
+            for token in first.saturating_sub(start)..chunk.len() {
+                batch.pick(token, Pick { settings, position: 0, given: Some(tokens[start + token + 1]) });
+            }
+            let picked = self.model.forward(&batch, &mut self.site)?;
+            scores.extend(picked.into_iter().map(|token| token.map_or(f32::NAN, |token| token.logprob)));
         }
         Ok(scores)
     }

@@ -12,6 +12,12 @@ pub enum Error {
     /// Why weights did not arrive.
     #[error("{0}")]
     Paging(String),
+    /// A GPU failed while it held so many bytes.
+    #[error("vulkan:{adapter} failed: {error}; use -devices cpu, or fewer -gpu-layers")]
+    Device { adapter: usize, allocated: u64, error: jitllm_gpu::Error },
+    /// Why blocks would be on the host.
+    #[error("-require-gpu is set, but {0}")]
+    NoDevice(String),
     /// A setting that cannot work, and its fix.
     #[error("{0}")]
     Setting(String),
@@ -19,7 +25,11 @@ pub enum Error {
 
 impl From<Error> for Status {
     fn from(error: Error) -> Self {
-        let code = if let Error::Pager(status) = &error { status.code() } else { Code::Internal };
+        let code = match &error {
+            Error::Pager(status) => status.code(),
+            Error::NoDevice(_) => Code::OutOfRange,
+            _ => Code::Internal,
+        };
         Self::new(code, error.to_string())
     }
 }

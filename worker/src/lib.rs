@@ -8,12 +8,15 @@ mod kv_store;
 mod model;
 mod pace;
 mod pager;
+mod placement;
 mod sampler;
 mod scheduler;
 mod service;
+mod site;
 
 pub use engine::{Footprint, check_settings};
 pub use error::Error;
+pub use placement::{Wish, foresee};
 pub use service::serve;
 
 pub fn kv_bytes_per_token(spec: &jitllm_container::ModelSpec) -> u64 {

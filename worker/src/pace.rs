@@ -25,6 +25,7 @@ pub struct StepTime {
     pub computing: Duration,
 }
 
+#[derive(Default)]
 pub struct Pace {
     target: Option<f64>,
     /// The work and the seconds of recent steps that only decoded.

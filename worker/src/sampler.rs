@@ -9,6 +9,65 @@ use xxhash_rust::xxh3::xxh3_64;
 /// Below this temperature, sampling is greedy.
 const COLDEST: f32 = 1e-5;
 
+/// How to get a token from one row of logits.
+#[derive(Clone, Copy)]
+pub struct Pick {
+    pub settings: Sampling,
+    /// The token's own.
+    pub position: usize,
+    /// A token that is not chosen but given, for its log-probability.
+    pub given: Option<u32>,
+}
+
+impl Pick {
+    pub const GREEDY: Self = Self {
+        settings: Sampling {
+            temperature: 0.0,
+            top_k: 0,
+            top_p: 1.0,
+            min_p: 0.0,
+            seed: 0,
+            choice: 0,
+            logprobs: None,
+        },
+        position: 0,
+        given: None,
+    };
+
+    fn is_greedy(&self) -> bool {
+        self.settings.temperature < COLDEST || self.settings.top_k == 1 || self.settings.top_p <= 0.0
+    }
+
+    /// Keyed, not drawn from a stream, so that a resumed sequence goes on as it would have.
+    fn uniform(&self) -> f64 {
+        let key =
+            [self.settings.seed, self.settings.choice.into(), self.position as u64].map(u64::to_le_bytes);
+        (xxh3_64(key.as_flattened()) >> 11) as f64 / (1u64 << 53) as f64
+    }
+
+    pub fn on_device(&self) -> jitllm_gpu::Pick {
+        let Sampling { temperature, top_k, top_p, min_p, logprobs, .. } = self.settings;
+        let temperature = if self.is_greedy() { 0.0 } else { temperature };
+        let uniform = (self.uniform() as f32).min(1f32.next_down());
+        jitllm_gpu::Pick {
+            temperature,
+            top_k,
+            top_p,
+            min_p,
+            uniform,
+            alternatives: logprobs,
+            given: self.given,
+        }
+    }
+}
+
+/// `None` if the logits were not finite.
+pub fn from_device(picked: jitllm_gpu::Picked) -> Option<Token> {
+    let (&(id, logprob), alternatives) = picked.split_first()?;
+    let alternatives = alternatives.iter().map(|&(id, logprob)| Alternative { id, logprob }).collect();
+    Some(Token { id, logprob, alternatives, finish: None })
+}
+
 #[derive(Clone, Copy)]
 struct Candidate {
     id: u32,
@@ -32,21 +91,18 @@ impl Sampler {
     }
 
     /// `None` if the logits are not all finite. Log-probabilities are the model's own, before any setting.
-    pub fn sample(
-        &mut self,
-        cpu: Cpu,
-        logits: &[f32],
-        settings: &Sampling,
-        position: usize,
-    ) -> Option<Token> {
+    pub fn sample(&mut self, cpu: Cpu, logits: &[f32], pick: &Pick) -> Option<Token> {
+        let settings = &pick.settings;
         let top = Some(cpu.max_finite(logits)).filter(|top| top.is_finite())?;
         self.weights.resize(logits.len(), 0.0);
-        let id = if settings.temperature < COLDEST || settings.top_k == 1 || settings.top_p <= 0.0 {
+        let id = if let Some(id) = pick.given {
+            id
+        } else if pick.is_greedy() {
             logits.iter().position(|logit| *logit == top)? as u32
         } else {
             let total = cpu.exp_sum(logits, top, 1.0 / settings.temperature, &mut self.weights);
             self.filter(settings, total);
-            self.draw(uniform(settings, position))?
+            self.draw(pick.uniform())?
         };
         let mut token = Token { id, ..Token::default() };
         if let Some(count) = settings.logprobs {
@@ -119,12 +175,6 @@ fn best(values: &[f32], count: usize, out: &mut Vec<Candidate>) {
     out.truncate(count);
 }
 
-/// Keyed, not drawn from a stream, so that a resumed sequence goes on as it would have.
-fn uniform(settings: &Sampling, position: usize) -> f64 {
-    let key = [settings.seed, settings.choice.into(), position as u64].map(u64::to_le_bytes);
-    (xxh3_64(key.as_flattened()) >> 11) as f64 / (1u64 << 53) as f64
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -149,8 +199,10 @@ mod tests {
         for (settings, odds) in cases {
             let mut shares = [0.0; 4];
             for position in 0..10_000 {
-                shares[sampler.sample(Cpu::PORTABLE, &logits, &settings, position).unwrap().id as usize] +=
-                    1e-4;
+                shares[sampler
+                    .sample(Cpu::PORTABLE, &logits, &Pick { settings, position, given: None })
+                    .unwrap()
+                    .id as usize] += 1e-4;
             }
             for (share, odd) in shares.into_iter().zip(odds) {
                 let expected = odd / odds.iter().sum::<f32>();
@@ -162,10 +214,11 @@ mod tests {
     #[test]
     fn log_probabilities_ignore_the_settings_and_nan_is_refused() {
         let settings = Sampling { temperature: 0.3, logprobs: Some(2), ..PLAIN };
-        let token =
-            Sampler::default().sample(Cpu::PORTABLE, &PROBABILITIES.map(f32::ln), &settings, 0).unwrap();
+        let token = Sampler::default()
+            .sample(Cpu::PORTABLE, &PROBABILITIES.map(f32::ln), &Pick { settings, ..Pick::GREEDY })
+            .unwrap();
         assert!((token.logprob.exp() - PROBABILITIES[token.id as usize]).abs() < 1e-6);
         assert_eq!(token.alternatives.iter().map(|a| a.id).collect::<Vec<_>>(), [1, 3]);
-        assert!(Sampler::default().sample(Cpu::PORTABLE, &[0.0, f32::NAN], &PLAIN, 0).is_none());
+        assert!(Sampler::default().sample(Cpu::PORTABLE, &[0.0, f32::NAN], &Pick::GREEDY).is_none());
     }
 }

@@ -3,8 +3,8 @@
 use std::io;
 use std::os::unix::net::UnixStream;
 
-use jitllm_paging::{LEAVE_WHEN_DONE, TRIM_KV};
-use jitllm_proto::worker::{Command, Leave, Report, Trim, command::Kind, worker_server};
+use jitllm_paging::{LEAVE_WHEN_DONE, RECONSIDER_DEVICES, TRIM_KV};
+use jitllm_proto::worker::{Command, Leave, Reconsider, Report, Trim, command::Kind, worker_server};
 use jitllm_proto::{MAX_MESSAGE_BYTES, check_protocol};
 use tokio::io::AsyncReadExt;
 use tokio::runtime::Handle;
@@ -64,7 +64,11 @@ impl worker_server::Worker for Service {
             let serve = || {
                 let (engine, ready) = Engine::load(runtime.clone(), load)?;
                 let notices = engine.pager.notices().map_err(pager_lost)?;
-                let _ = reports.blocking_send(Ok(Report { ready: Some(ready), ..Report::default() }));
+                let _ = reports.blocking_send(Ok(Report {
+                    ready: Some(ready),
+                    blocks: Some(engine.blocks.clone()),
+                    ..Report::default()
+                }));
                 runtime.spawn(pass_on_notices(notices, wake, reports.downgrade(), ended.clone()));
                 engine.run(queue, &reports)
             };
@@ -89,6 +93,11 @@ async fn pass_on_notices(
         let leave = if notice == LEAVE_WHEN_DONE { Leave::WhenDone } else { Leave::IfIdle };
         if notice == TRIM_KV {
             let _ = wake.upgrade().map(|commands| commands.try_send(Kind::Trim(Trim {})).is_ok());
+        } else if notice == RECONSIDER_DEVICES {
+            // Unlike the others, this notice is not repeated.
+            if let Some(commands) = wake.upgrade() {
+                let _ = commands.send(Kind::Reconsider(Reconsider {})).await;
+            }
         } else if let Some(reports) = reports.upgrade() {
             let _ = reports.send(Ok(Report { leave: Some(leave.into()), ..Report::default() })).await;
         }

@@ -15,7 +15,7 @@ use crate::model_flags::{ModelFlags, PATH_FLAGS};
 use crate::output;
 
 pub fn blocks(model: &LoadedModel) -> String {
-    format!("{} block(s) on cpu ({}, {} threads)", model.host_blocks, model.cpu_tier, model.threads)
+    model.blocks.describe(&model.cpu_tier, model.threads)
 }
 
 #[derive(Args)]
@@ -103,6 +103,13 @@ fn print(Models { loaded, on_disk, aliases }: &Models) {
     };
     output::line(format_args!("loaded ({})", loaded.len()));
     output::table("  ", loaded.iter().map(describe_loaded));
+    for model in loaded {
+        model
+            .blocks
+            .placement_note
+            .iter()
+            .for_each(|note| output::line(format_args!("  {}: {note}", model.id)));
+    }
     output::line(format_args!("on disk ({})", on_disk.len()));
     output::table("  ", on_disk.iter().map(describe_stored));
     if !aliases.is_empty() {
@@ -130,10 +137,17 @@ impl ListDevices {
                             device.id.clone(),
                             device.name.clone(),
                             format!("{} free of {}", size(device.free_bytes), size(device.total_bytes)),
+                            device.kind.zip(device.held_bytes.zip(device.budget_bytes)).map_or_else(
+                                String::new,
+                                |(kind, (held, budget))| {
+                                    format!("{kind}; models hold {} of a {} budget", size(held), size(budget))
+                                },
+                            ),
                         ]
                     }),
                 );
                 output::line(format_args!("spendable {}", size(all.spendable_bytes)));
+                all.problem.iter().for_each(output::line);
             },
         )
     }

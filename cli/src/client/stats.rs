@@ -2,7 +2,7 @@ use std::io::IsTerminal;
 use std::time::Duration;
 
 use clap::Args;
-use jitllm_gateway::api::{ModelStats, Stats};
+use jitllm_gateway::api::{DeviceShare, ModelStats, Stats, Whereabouts};
 use jitllm_sys::units::size;
 
 use super::connection::Connection;
@@ -42,6 +42,13 @@ pub fn verdict(fits: bool, read_bytes_per_token: u64) -> String {
     } else {
         format!("PAGES -- {} read per token", size(read_bytes_per_token))
     }
+}
+
+pub fn print_devices(blocks: &Whereabouts) {
+    for DeviceShare { id, name, blocks, bytes } in &blocks.devices {
+        output::line(format_args!("  {id} {blocks} block(s) in {}   {name}", size(*bytes)));
+    }
+    blocks.placement_note.iter().for_each(|note| output::line(format_args!("  note     {note}")));
 }
 
 fn print(stats: &Stats) {
@@ -92,4 +99,11 @@ fn print_model(m: &ModelStats) {
         ),
     ];
     output::line(lines.join("\n"));
+    if m.device_submissions + m.device_fallbacks > 0 {
+        output::line(format_args!(
+            "  gpu      {} submission(s), {} read-back(s), {} allocation(s), {} fallback(s)",
+            m.device_submissions, m.device_read_backs, m.device_allocations, m.device_fallbacks
+        ));
+        print_devices(&m.whereabouts);
+    }
 }

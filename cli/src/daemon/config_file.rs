@@ -10,7 +10,9 @@ use crate::flags::Flags;
 use crate::model_flags::PATH_FLAGS;
 
 /// Words that people reach for, and the keys that they stand for.
-const NEAR_MISSES: [(&str, &str); 6] = [
+const NEAR_MISSES: [(&str, &str); 8] = [
+    ("device", "devices"),
+    ("n-gpu-layers", "gpu-layers"),
     ("template", "chat-template"),
     ("context", "max-seq"),
     ("budget", "maxmem"),

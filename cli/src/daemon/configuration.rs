@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use jitllm_devices::Choice;
 use jitllm_gateway::{Alias, Configuration, Entry, ModelSettings, Setup, model_files};
 
 use super::config_file::{ConfigFile, ModelTable};
@@ -48,6 +49,12 @@ impl Layers {
                 if layer.get(name).is_some_and(|values| values != &["false"]) {
                     flags.remove(other);
                 }
+            }
+            // A model that is kept on the host does not inherit what concerns GPUs.
+            if layer.get("devices").and_then(|values| values.last()?.to_str()?.parse().ok())
+                == Some(Choice::Cpu)
+            {
+                flags.retain(|name, _| !["gpu-layers", "require-gpu"].contains(&name.as_str()));
             }
             flags.extend(layer);
         }

@@ -22,6 +22,8 @@ pub enum Daemon {
     Pager(process::Pager),
     /// Run one model; `serve` starts this
     Worker(process::Worker),
+    #[command(hide = true)]
+    Probe(process::Probe),
     #[command(flatten)]
     Client(Box<crate::Client>),
 }
@@ -32,6 +34,7 @@ impl Program for Daemon {
             Self::Serve(given) => serve::run(&given.0),
             Self::Pager(pager) => pager.run(),
             Self::Worker(worker) => worker.run(),
+            Self::Probe(probe) => probe.run(),
             Self::Client(client) => client.run(),
         }
     }

@@ -79,3 +79,21 @@ impl Worker {
         run_to_exit(async { Ok(jitllm_worker::serve(socket).await?) })
     }
 }
+
+/// Prints the adapters, for a process that must not load a driver itself.
+#[derive(Args)]
+pub struct Probe {
+    #[arg(long)]
+    measure: bool,
+}
+
+impl Probe {
+    pub fn run(self) -> anyhow::Result<()> {
+        let mut adapters = jitllm_gpu::adapters();
+        for adapter in adapters.iter_mut().filter(|_| self.measure) {
+            adapter.read_bytes_per_second = jitllm_gpu::read_bandwidth(adapter.index).ok();
+        }
+        crate::output::line(serde_json::to_string(&adapters)?);
+        Ok(())
+    }
+}

@@ -21,17 +21,8 @@ use crate::flags::Flags;
 use crate::model_flags::ModelFlags;
 
 /// Settings of other releases. An unknown flag is refused by the parser, but a variable would go unnoticed.
-const ABSENT_FLAGS: [&str; 9] = [
-    "gpu-layers",
-    "require-gpu",
-    "api-key",
-    "api-key-file",
-    "admin-key",
-    "admin-key-file",
-    "allow-origin",
-    "allow-host",
-    "stall-timeout",
-];
+const ABSENT_FLAGS: [&str; 7] =
+    ["api-key", "api-key-file", "admin-key", "admin-key-file", "allow-origin", "allow-host", "stall-timeout"];
 
 #[derive(Args)]
 pub struct Serve {
@@ -59,7 +50,7 @@ pub struct Serve {
     /// The id of the single model of -load or -pull [default: the file's stem]
     #[arg(long, value_parser = clap::builder::NonEmptyStringValueParser::new())]
     pub id: Option<String>,
-    /// Where disabled marks and set budgets are kept [default: $XDG_STATE_HOME/jitllm]
+    /// Where disabled marks and what `place` sets are kept [default: $XDG_STATE_HOME/jitllm]
     #[arg(long, value_name = "DIR")]
     state: Option<PathBuf>,
     /// One cap over all models' weights, KV and scratch [default: 80% of what is available]
@@ -140,6 +131,7 @@ impl Serve {
         if let Some(name) = ABSENT_FLAGS.into_iter().map(args::variable).find(is_set) {
             return Err(Usage(format!("{name} is set, but this release has no such setting; unset it")));
         }
+        self.model.devices.settings().map_err(Usage)?;
         if self.id.is_some() && self.load.len() + self.pull.len() != 1 {
             return Err(Usage("-id names one model; give exactly one -load or -pull with it".into()));
         }

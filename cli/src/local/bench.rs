@@ -1,20 +1,27 @@
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::Args;
 use jitllm_container::ModelFile;
+use jitllm_devices::{Adapter, Kind, Survey};
+use jitllm_gateway::api::Whereabouts;
 use jitllm_worker::Error;
 use jitllm_worker::bench::{Bench, Timing};
 use serde::Serialize;
 use serde_json::{Map, Value};
 
 use super::Resources;
+use super::synthetic::Shape;
 use crate::args::{Usage, between};
 use crate::output;
 
 #[derive(Args)]
 pub struct Benchmark {
-    #[arg(value_name = "MODEL.jlm")]
-    model: PathBuf,
+    #[arg(value_name = "MODEL.jlm", required_unless_present = "synthetic")]
+    model: Option<PathBuf>,
+    /// Measure seeded weights in a Llama shape instead: 1b or 8b, and a weight type, as in 8b-q4_k
+    #[arg(long, value_name = "SHAPE", conflicts_with = "model")]
+    synthetic: Option<Shape>,
     /// Prompt tokens to prefill; 0 skips the test
     #[arg(long, default_value_t = 512, value_parser = between::<usize>(0, 1 << 26))]
     p: usize,
@@ -43,8 +50,14 @@ struct Results {
     depth: usize,
     streams: usize,
     bytes_per_token: u64,
+    #[serde(flatten)]
+    blocks: Whereabouts,
+    /// Those that have blocks, with their measured bandwidth.
+    adapters: Vec<Adapter>,
     prefill: Option<Rate>,
     decode: Option<Rate>,
+    /// The weights and KV that decoding reads in a second, over what the devices can. Only with no block on the host.
+    bandwidth_share: Option<f64>,
 }
 
 #[derive(Serialize)]
@@ -52,94 +65,164 @@ struct Rate {
     tokens: usize,
     tokens_per_second: f64,
     runs: Vec<f64>,
-    /// Each operation's time in the median run.
+    /// Each operation's time on the host, in the median run.
     profile_ms: Map<String, Value>,
+    /// Each kernel's time on the devices, in a run of its own.
+    kernel_ms: Map<String, Value>,
+}
+
+fn milliseconds(times: &[(&str, Duration)]) -> Map<String, Value> {
+    times.iter().map(|(name, time)| (name.to_string(), (time.as_secs_f64() * 1e3).into())).collect()
+}
+
+fn print_times(indent: &str, times: &Map<String, Value>) {
+    let times = || times.iter().map(|(name, ms)| (name, ms.as_f64().unwrap_or(0.0)));
+    let total: f64 = times().map(|(_, ms)| ms).sum();
+    let row = |(name, ms): (&String, f64)| {
+        [name.clone(), format!("{ms:9.2} ms"), format!("{:5.1}%", 100.0 * ms / total)]
+    };
+    output::table(indent, times().map(row));
 }
 
 impl Rate {
-    fn of(tokens: usize, mut runs: Vec<Timing>) -> Self {
+    fn measure(
+        bench: &mut Bench,
+        tokens: usize,
+        repeats: usize,
+        test: impl Fn(&mut Bench) -> Result<Timing, Error>,
+    ) -> Result<Self, Error> {
+        let mut runs = (0..repeats).map(|_| test(bench)).collect::<Result<Vec<_>, _>>()?;
         let rate = |run: &Timing| tokens as f64 / run.elapsed.as_secs_f64();
         let rates = runs.iter().map(rate).collect();
         runs.sort_by_key(|run| run.elapsed);
-        let median = &runs[runs.len() / 2];
-        let profile = median
-            .operations
-            .iter()
-            .map(|(name, time)| (name.to_string(), (time.as_secs_f64() * 1e3).into()));
-        Self { tokens, tokens_per_second: rate(median), runs: rates, profile_ms: profile.collect() }
+        let (median, kernel_ms) = (&runs[runs.len() / 2], milliseconds(&bench.profile_kernels(test)?));
+        Ok(Self {
+            tokens,
+            tokens_per_second: rate(median),
+            runs: rates,
+            profile_ms: milliseconds(&median.operations),
+            kernel_ms,
+        })
     }
 
-    fn print(&self, title: &str) {
-        output::line(format_args!("{title}: {:.1} tokens/s", self.tokens_per_second));
-        let times = || self.profile_ms.iter().map(|(name, ms)| (name, ms.as_f64().unwrap_or(0.0)));
-        let total: f64 = times().map(|(_, ms)| ms).sum();
-        output::table(
-            "  ",
-            times().map(|(name, ms)| {
-                [name.clone(), format!("{ms:9.2} ms"), format!("{:5.1}%", 100.0 * ms / total)]
-            }),
-        );
+    fn print(&self, title: &str, share: Option<f64>) {
+        let share = share.map(|share| format!(", {:.1}% of the measured bandwidth", 100.0 * share));
+        output::line(format_args!(
+            "{title}: {:.1} tokens/s{}",
+            self.tokens_per_second,
+            share.unwrap_or_default()
+        ));
+        if self.kernel_ms.is_empty() {
+            return print_times("  ", &self.profile_ms);
+        }
+        for (place, times) in [("host", &self.profile_ms), ("device kernels", &self.kernel_ms)] {
+            output::line(format_args!("  {place}"));
+            print_times("    ", times);
+        }
     }
 }
 
 impl Benchmark {
     pub fn run(self) -> anyhow::Result<()> {
-        let file = ModelFile::open(&self.model)?;
-        let (context, most) = (self.depth + self.p.max(self.n), file.spec().context);
-        if context > most {
-            return Err(Usage(format!(
-                "the tests need {context} positions, and the model has {most}; lower -p, -n or -depth"
-            ))
-            .into());
-        } else if context == self.depth {
+        let context = self.depth + self.p.max(self.n);
+        if context == self.depth {
             return Err(
                 Usage("-p and -n are both 0; raise one, or there is nothing to measure".into()).into()
             );
         }
-        let threads = self.resources.threads();
-        let results = self.resources.with_bench(&file, self.streams, context, |bench| {
-            let (prefill, decode) = self.measure(bench)?;
-            let (depth, streams, bytes_per_token) = (self.depth, self.streams, file.bytes_per_token());
-            Ok(Results {
-                cpu_tier: bench.cpu_tier(),
-                threads,
-                depth,
-                streams,
-                bytes_per_token,
-                prefill,
-                decode,
-            })
+        let check = |most: usize| match context > most {
+            true => Err(Usage(format!(
+                "the tests need {context} positions, and the model has {most}; lower -p, -n or -depth"
+            ))),
+            false => self.resources.devices.settings().map_err(Usage),
+        };
+        let (file, folder) = match &self.synthetic {
+            Some(shape) => {
+                check(shape.spec.context)?;
+                shape.write().map(|(file, folder)| (file, Some(folder)))?
+            }
+            None => (ModelFile::open(self.model.as_deref().unwrap_or("".as_ref()))?, None),
+        };
+        check(file.spec().context)?;
+        let mut results = self.resources.with_bench(&file, self.streams, context, |bench| {
+            // The pager has the file open, so that even a killed run leaves nothing behind.
+            drop(folder);
+            self.measure(bench, &file)
         })?;
-        output::report(self.json, &results, |results| {
-            output::line(format_args!(
-                "{}, {threads} threads, depth {}, median of {}",
-                results.cpu_tier, self.depth, self.r
-            ));
-            results.prefill.iter().for_each(|rate| rate.print(&format!("prefill {}", self.p)));
-            results
-                .decode
-                .iter()
-                .for_each(|rate| rate.print(&format!("decode {} x {} stream(s)", self.n, self.streams)));
-        })
+        self.compare_with_bandwidth(&mut results, &file);
+        output::report(self.json, &results, |results| self.print(results))
     }
 
-    fn measure(&self, bench: &mut Bench) -> Result<(Option<Rate>, Option<Rate>), Error> {
-        let bar = output::bar("measuring", (self.streams + 2 * self.r) as u64, "");
-        for stream in bar.wrap_iter(0..self.streams) {
-            bench.prefill(stream, 0, self.depth)?;
+    fn measure(&self, bench: &mut Bench, file: &ModelFile) -> Result<Results, Error> {
+        let Self { p, n, depth, streams, r, .. } = *self;
+        let _spinner = output::spinner("measuring");
+        for stream in 0..streams {
+            bench.prefill(stream, 0, depth)?;
         }
         let (mut prefill, mut decode) = (None, None);
         // Each test first runs once unmeasured, which takes the page faults of its buffers.
-        if self.p > 0 {
-            bench.prefill(0, self.depth, self.p)?;
-            let runs = bar.wrap_iter(0..self.r).map(|_| bench.prefill(0, self.depth, self.p));
-            prefill = Some(Rate::of(self.p, runs.collect::<Result<_, _>>()?));
+        if p > 0 {
+            bench.prefill(0, depth, p)?;
+            prefill = Some(Rate::measure(bench, p, r, |bench| bench.prefill(0, depth, p))?);
         }
-        if self.n > 0 {
-            bench.decode(self.depth, 1)?;
-            let runs = bar.wrap_iter(0..self.r).map(|_| bench.decode(self.depth, self.n));
-            decode = Some(Rate::of(self.n * self.streams, runs.collect::<Result<_, _>>()?));
+        if n > 0 {
+            bench.decode(depth, 1)?;
+            decode = Some(Rate::measure(bench, n * streams, r, |bench| bench.decode(depth, n))?);
         }
-        Ok((prefill, decode))
+        Ok(Results {
+            cpu_tier: bench.cpu_tier(),
+            threads: self.resources.threads(),
+            depth,
+            streams,
+            bytes_per_token: file.bytes_per_token(),
+            blocks: (&bench.blocks).into(),
+            adapters: Vec::new(),
+            prefill,
+            decode,
+            bandwidth_share: None,
+        })
+    }
+
+    fn compare_with_bandwidth(&self, results: &mut Results, file: &ModelFile) {
+        let Results { blocks, adapters, decode, .. } = results;
+        if blocks.devices.is_empty() {
+            return;
+        }
+        let all = Survey::take(true).adapters;
+        adapters.extend(
+            blocks.devices.iter().filter_map(|device| all.iter().find(|one| one.id() == device.id).cloned()),
+        );
+        let kv_bytes = jitllm_worker::kv_bytes_per_token(file.spec()) as usize
+            * self.streams
+            * (self.depth + self.n / 2);
+        let block_bytes = (file.bytes_per_token() as f64 + kv_bytes as f64) / file.spec().layers as f64;
+        let seconds = blocks.devices.iter().zip(adapters).map(|(device, adapter)| {
+            Some(device.blocks as f64 * block_bytes / adapter.read_bytes_per_second?)
+        });
+        let least_step = seconds.sum::<Option<f64>>().filter(|least| *least > 0.0 && blocks.host_blocks == 0);
+        results.bandwidth_share = decode
+            .as_ref()
+            .zip(least_step)
+            .map(|(rate, least)| least * rate.tokens_per_second / self.streams as f64);
+    }
+
+    fn print(&self, results: &Results) {
+        let blocks = results.blocks.describe(results.cpu_tier, results.threads as u32);
+        output::line(format_args!("{blocks}, depth {}, median of {}", self.depth, self.r));
+        for adapter in &results.adapters {
+            let warning = if adapter.kind == Kind::Software {
+                "; a software driver, so these are not a GPU's figures"
+            } else {
+                ""
+            };
+            output::line(format_args!(
+                "{}  {}{warning}",
+                adapter.id(),
+                super::hardware::describe_adapter(adapter)
+            ));
+        }
+        results.prefill.iter().for_each(|rate| rate.print(&format!("prefill {}", self.p), None));
+        let title = format!("decode {} x {} stream(s)", self.n, self.streams);
+        results.decode.iter().for_each(|rate| rate.print(&title, results.bandwidth_share));
     }
 }

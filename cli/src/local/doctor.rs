@@ -4,16 +4,20 @@ use anyhow::{anyhow, bail};
 use clap::Args;
 use jitllm_container::ModelFile;
 use jitllm_cpu::{Cpu, TIER_VARIABLE};
-use jitllm_gateway::api::Devices;
+use jitllm_devices::Survey;
+use jitllm_gateway::ModelSettings;
+use jitllm_gateway::api::{Devices, Whereabouts};
 use jitllm_paging::Geometry;
+use jitllm_proto::pager::Room;
 use jitllm_sys::host::{self, Memory};
 use jitllm_sys::units::{parse_size, size, size_at_least};
 use jitllm_text::{ChatTemplate, Tokenizer};
+use jitllm_worker::Wish;
 use serde::Serialize;
 use serde_json::json;
 
 use super::hardware::describe_host;
-use crate::model_flags::ModelFlags;
+use crate::model_flags::{DeviceFlags, ModelFlags};
 use crate::{args, flags, output};
 
 #[derive(Args)]
@@ -23,6 +27,8 @@ pub struct Doctor {
     /// Judge the model against this budget [default: 80% of what is available]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     host_mem: Option<u64>,
+    #[command(flatten)]
+    devices: DeviceFlags,
     /// The output is always JSON
     #[arg(long)]
     json: bool,
@@ -57,6 +63,8 @@ struct Fit {
     budget_bytes: u64,
     least_bytes: u64,
     read_bytes_per_token: Option<u64>,
+    #[serde(flatten)]
+    blocks: Whereabouts,
 }
 
 impl Doctor {
@@ -64,8 +72,13 @@ impl Doctor {
         let (cpu, memory) = (Cpu::select(), Memory::now());
         let mut problems = check_host(&cpu);
         let budget = args::budget_or_default(self.host_mem);
+        let defaults =
+            flags::parse(&flags::Flags::new()).and_then(ModelFlags::settings).map_err(|why| anyhow!(why))?;
+        let settings = ModelSettings { devices: self.devices.settings().map_err(args::Usage)?, ..defaults };
+        let survey = Survey::take(false);
+        problems.extend(check_devices(&settings, &survey));
         let check = |path: &PathBuf| match check_file(path, &mut problems) {
-            Ok(file) => Some(check_fit(&file, budget, &mut problems)),
+            Ok(file) => Some(check_fit(&file, &settings, &survey, budget, &mut problems)),
             Err(problem) => {
                 problems.push(problem);
                 None
@@ -87,7 +100,7 @@ impl Doctor {
             (problems.first().map_or("ok", |problem| problem.severity), host::container());
         let mut report = json!({
             "status": status, "host": describe_host(cpu.ok()), "memory": memory,
-            "devices": Devices::of_this_host(budget).devices,
+            "devices": Devices::new(budget, survey, &[]).devices,
             "container": {"detected": runtime.is_some(), "runtime": runtime, "memory_limit_bytes": memory.cgroup_limit_bytes},
             "model": fit, "problems": problems, "next": next,
         });
@@ -135,11 +148,50 @@ fn check_file(path: &Path, problems: &mut Vec<Problem>) -> Result<ModelFile, Pro
     Ok(file)
 }
 
-fn check_fit(file: &ModelFile, budget: u64, problems: &mut Vec<Problem>) -> anyhow::Result<Fit> {
-    let settings =
-        flags::parse(&flags::Flags::new()).and_then(ModelFlags::settings).map_err(|why| anyhow!(why))?;
-    let (geometry, scratch_bytes) = (Geometry::of(file), settings.scratch_bytes(file.spec(), budget));
-    let (weight_bytes, least_bytes) = (geometry.weight_bytes, geometry.least_bytes());
+fn gpu_severity(settings: &ModelSettings) -> &'static str {
+    if settings.devices.require_gpu { "error" } else { "warning" }
+}
+
+/// A machine that simply has no GPU is no problem, unless one was asked for.
+fn check_devices(settings: &ModelSettings, survey: &Survey) -> Option<Problem> {
+    let (wanted, selection) = (&settings.devices, settings.devices.devices.select(survey));
+    let is_missed =
+        survey.obstacle.is_some() || wanted.require_gpu || wanted.devices != jitllm_devices::Choice::Auto;
+    let none =
+        || (wanted.require_gpu && selection.candidates.is_empty()).then(|| jitllm_devices::NO_GPU.into());
+    let why = selection.note.clone().or_else(none).filter(|_| is_missed)?;
+    Some(Problem::new(gpu_severity(settings), "gpu_unusable", why))
+}
+
+fn check_placement(
+    file: &ModelFile,
+    settings: &ModelSettings,
+    survey: &Survey,
+    budget: u64,
+    problems: &mut Vec<Problem>,
+) -> anyhow::Result<Whereabouts> {
+    let wish = Wish::new(settings.devices.place(), || survey.clone())?;
+    let rooms = wish.views().into_iter().map(|view| view.within(budget));
+    let rooms: Vec<_> = rooms.map(|bytes| Room { free_bytes: bytes, attainable_bytes: bytes }).collect();
+    let blocks = jitllm_worker::foresee(file, &settings.load_command(file.spec()), budget, wish, &rooms);
+    if blocks.is_short && !rooms.is_empty() {
+        let text = format!("{} block(s) would run on the host, as {}", blocks.on_host, blocks.note());
+        problems.push(Problem::new(gpu_severity(settings), "blocks_on_host", text));
+    }
+    Ok((&blocks).into())
+}
+
+fn check_fit(
+    file: &ModelFile,
+    settings: &ModelSettings,
+    survey: &Survey,
+    budget: u64,
+    problems: &mut Vec<Problem>,
+) -> anyhow::Result<Fit> {
+    let blocks = check_placement(file, settings, survey, budget, problems)?;
+    let geometry = Geometry::of(file).with_host_blocks(blocks.host_blocks as u32);
+    let scratch_bytes = settings.scratch_bytes(file.spec(), budget);
+    let (weight_bytes, least_bytes) = (geometry.host_bytes, geometry.least_bytes());
     let budget_bytes = budget.saturating_sub(scratch_bytes);
     let read_bytes_per_token =
         (least_bytes <= budget_bytes).then(|| geometry.read_per_token(&geometry.plan(budget_bytes)));
@@ -151,6 +203,7 @@ fn check_fit(file: &ModelFile, budget: u64, problems: &mut Vec<Problem>) -> anyh
         size_at_least(std::iter::successors(Some(bytes), needs).last().unwrap_or(bytes))
     };
     let (kv_bytes, context) = (jitllm_worker::kv_bytes_per_token(file.spec()), file.spec().context as u64);
+    let kv_bytes = (kv_bytes / file.spec().layers as u64 * blocks.host_blocks as u64).max(1);
     let (weights, left) = (size(weight_bytes), size(budget_bytes));
     let problem = match (
         read_bytes_per_token,
@@ -182,5 +235,13 @@ fn check_fit(file: &ModelFile, budget: u64, problems: &mut Vec<Problem>) -> anyh
     };
     problems.extend(problem);
     let fits = weight_bytes <= budget_bytes;
-    Ok(Fit { fits, weight_bytes, scratch_bytes, budget_bytes, least_bytes, read_bytes_per_token })
+    Ok(Fit {
+        fits,
+        weight_bytes: geometry.weight_bytes,
+        scratch_bytes,
+        budget_bytes,
+        least_bytes,
+        read_bytes_per_token,
+        blocks,
+    })
 }

@@ -1,6 +1,7 @@
 use anyhow::anyhow;
 use clap::Args;
 use jitllm_cpu::Cpu;
+use jitllm_devices::{Adapter, Survey};
 use jitllm_sys::host::{self, Memory};
 use jitllm_sys::pool::Pool;
 use jitllm_sys::units::size;
@@ -28,6 +29,13 @@ pub fn describe_host(cpu: Option<Cpu>) -> Value {
     })
 }
 
+pub fn describe_adapter(adapter: &Adapter) -> String {
+    let Adapter { name, kind, features, .. } = adapter;
+    let rate = adapter.read_bytes_per_second.map(|rate| format!(", reads {:.1} GB/s", rate / 1e9));
+    let features: String = features.iter().map(|feature| format!(", {feature}")).collect();
+    format!("{name}: {kind}, {}{features}{}", size(adapter.total_bytes), rate.unwrap_or_default())
+}
+
 fn tier_names() -> Vec<&'static str> {
     Cpu::available().into_iter().map(Cpu::name).collect()
 }
@@ -40,8 +48,11 @@ impl Hardware {
             &mut Pool::new(threads)?,
             BANDWIDTH_BYTES.min(memory.available_bytes / 2) as usize,
         )?;
-        let report =
-            json!({"host": describe_host(Some(cpu)), "memory": memory, "read_bytes_per_second": bandwidth});
+        let Survey { adapters, obstacle } = Survey::take(true);
+        let report = json!({
+            "host": describe_host(Some(cpu)), "memory": memory, "read_bytes_per_second": bandwidth,
+            "adapters": adapters, "gpu_problem": obstacle,
+        });
         output::report(self.json, &report, |_| {
             let limit = memory
                 .cgroup_limit_bytes
@@ -60,7 +71,12 @@ impl Hardware {
                 ),
                 ("bandwidth", format!("{:.1} GB/s read by {threads} threads", bandwidth / 1e9)),
             ];
-            output::table("", rows.map(|(name, value)| [name.to_owned(), value]));
+            let gpus = adapters.iter().map(|adapter| [adapter.id(), describe_adapter(adapter)]);
+            let problem = obstacle.map(|why| ["gpu".into(), why]);
+            output::table(
+                "",
+                rows.map(|(name, value)| [name.to_owned(), value]).into_iter().chain(gpus).chain(problem),
+            );
         })
     }
 }

@@ -7,6 +7,7 @@ mod hardware;
 mod info;
 mod perplexity;
 mod run;
+mod synthetic;
 mod tokenize;
 
 use std::io::Read;
@@ -15,12 +16,12 @@ use anyhow::anyhow;
 use clap::Parser;
 use jitllm_container::ModelFile;
 use jitllm_gateway::{PagerLink, PagerSource};
-use jitllm_worker::bench::Bench;
+use jitllm_worker::bench::{Bench, Setup};
 
 use crate::Program;
-use crate::args::{self, MOST_THREADS, between};
+use crate::args::{self, MOST_THREADS, Usage, between};
 use crate::daemon::process;
-use crate::model_flags::{Budget, budget};
+use crate::model_flags::{Budget, DeviceFlags, budget};
 
 /// Converts, inspects and runs models, with no server. Flags take one dash or two.
 #[derive(Parser)]
@@ -47,6 +48,8 @@ pub enum Local {
     Pager(process::Pager),
     #[command(hide = true)]
     Worker(process::Worker),
+    #[command(hide = true)]
+    Probe(process::Probe),
 }
 
 impl Program for Local {
@@ -62,6 +65,7 @@ impl Program for Local {
             Self::Hardware(verb) => verb.run(),
             Self::Pager(verb) => verb.run(),
             Self::Worker(verb) => verb.run(),
+            Self::Probe(verb) => verb.run(),
         }
     }
 }
@@ -89,6 +93,8 @@ struct Resources {
     /// The budget of the weights. What does not fit is paged
     #[arg(long, value_name = "SIZE", default_value = "auto", value_parser = budget)]
     maxmem: Budget,
+    #[command(flatten)]
+    devices: DeviceFlags,
 }
 
 impl Resources {
@@ -109,18 +115,15 @@ impl Resources {
         context: usize,
         work: impl FnOnce(&mut Bench) -> Result<T, jitllm_worker::Error>,
     ) -> anyhow::Result<T> {
+        let place = self.devices.settings().map_err(Usage)?.place();
         let runtime = crate::runtime()?;
         let pager = runtime.block_on(self.start_pager())?;
-        let bench = Bench::open(
-            runtime.handle().clone(),
-            pager.address(),
-            file,
-            self.threads(),
-            self.maxmem.0,
-            streams,
-            context,
-        );
-        let result = bench.and_then(|mut bench| work(&mut bench));
+        let setup = Setup { threads: self.threads(), maxmem_bytes: self.maxmem.0, place, streams, context };
+        let result =
+            Bench::open(runtime.handle().clone(), pager.address(), file, setup).and_then(|mut bench| {
+                bench.blocks.note.iter().for_each(crate::output::note);
+                work(&mut bench)
+            });
         runtime.block_on(pager.close());
         Ok(result?)
     }

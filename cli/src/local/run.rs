@@ -9,7 +9,7 @@ use jitllm_gateway::{
 use serde_json::json;
 
 use super::Resources;
-use crate::args::{self, Usage, between};
+use crate::args::{Usage, between};
 use crate::output;
 
 #[derive(Args)]
@@ -31,9 +31,6 @@ pub struct Run {
     /// Use the model's chat template
     #[arg(long)]
     chat: bool,
-    /// Where blocks run: auto or cpu
-    #[arg(long, default_value = "auto", value_parser = args::devices)]
-    devices: String,
     #[command(flatten)]
     resources: Resources,
     /// Print the text, the tokens and the timings as JSON
@@ -46,6 +43,7 @@ impl Run {
         if !(0.0..=100.0).contains(&self.temp) {
             return Err(Usage(format!("-temp is {}; use a number from 0 to 100", self.temp)).into());
         }
+        let devices = self.resources.devices.settings().map_err(Usage)?;
         let file = jitllm_container::ModelFile::open(&self.model)?;
         if self.chat && file.read_text()?.chat_template.is_none() {
             anyhow::bail!(
@@ -66,6 +64,7 @@ impl Run {
         };
         let settings = ModelSettings {
             worker,
+            devices,
             text: TextSettings::default(),
             maxmem: self.resources.maxmem.0,
             pin: false,

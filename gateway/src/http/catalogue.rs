@@ -21,7 +21,7 @@ async fn catalogue(server: &Server) -> Result<Models, ApiError> {
     for (model, now) in current.filter(|(model, _)| !directory.is_disabled(&model.source.id)) {
         if let Some(running) = now.loaded {
             entries.remove(&model.source.id);
-            loaded.push(running.summary(&model.source));
+            loaded.push(running.summary(&model.source, &now.blocks));
         }
         problems.extend(now.problem.map(|problem| (model.source.id.clone(), problem.to_string())));
     }

@@ -10,7 +10,7 @@ use jitllm_proto::pager;
 use super::fields::Parameters;
 use crate::api::{Devices, ModelStats, Requests, Stats};
 use crate::error::excerpt;
-use crate::model::{Loaded, Snapshot};
+use crate::model::{Loaded, Snapshot, survey};
 use crate::{ApiError, Server};
 
 pub type Reply<T> = Result<Json<T>, ApiError>;
@@ -21,7 +21,7 @@ pub fn frames_of(pager: &pager::StatsReply, loaded: &Loaded) -> pager::ModelStat
 
 pub async fn stats(State(server): State<Arc<Server>>) -> Reply<Stats> {
     let (snapshots, pager) = (server.registry.snapshots().await, server.registry.pager.stats().await?);
-    let describe = |(_, Snapshot { loaded, counters, outcomes, requests, .. })| {
+    let describe = |(_, Snapshot { loaded, counters, blocks, outcomes, requests, .. })| {
         let loaded = loaded?;
         let (frames, model) = (frames_of(&pager, &loaded), &loaded.model);
         Some(ModelStats {
@@ -34,7 +34,7 @@ pub async fn stats(State(server): State<Arc<Server>>) -> Reply<Stats> {
             weight_bytes: model.weight_bytes,
             resident_bytes: frames.resident_bytes,
             budget_bytes: frames.budget_bytes,
-            fits: model.weight_bytes <= frames.budget_bytes,
+            fits: frames.host_bytes <= frames.budget_bytes,
             read_bytes_per_token: frames.read_bytes_per_token,
             paging_ms: counters.paging_seconds * 1e3,
             blocks: model.spec.layers,
@@ -53,6 +53,11 @@ pub async fn stats(State(server): State<Arc<Server>>) -> Reply<Stats> {
             kv_used_bytes: counters.kv_used_bytes,
             kv_cached_bytes: counters.kv_cached_bytes,
             kv_budget_bytes: loaded.ready.kv_bytes,
+            whereabouts: (&blocks).into(),
+            device_submissions: counters.device_submissions,
+            device_read_backs: counters.device_read_backs,
+            device_allocations: counters.device_allocations,
+            device_fallbacks: counters.device_fallbacks,
             requests_held: requests.len(),
             requests_completed: outcomes.completed,
             requests_cancelled: outcomes.cancelled,
@@ -65,7 +70,8 @@ pub async fn stats(State(server): State<Arc<Server>>) -> Reply<Stats> {
 }
 
 pub async fn devices(State(server): State<Arc<Server>>) -> Reply<Devices> {
-    Ok(Json(Devices::of_this_host(server.registry.pager.stats().await?.spendable_bytes)))
+    let (survey, pager) = (survey(false).await?, server.registry.pager.stats().await?);
+    Ok(Json(Devices::new(pager.spendable_bytes, survey, &pager.devices)))
 }
 
 pub async fn requests(State(server): State<Arc<Server>>, Parameters(query): Parameters) -> Reply<Requests> {

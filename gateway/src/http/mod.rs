@@ -6,6 +6,7 @@ mod fields;
 mod openai;
 mod operations;
 mod placement;
+mod prediction;
 
 use std::sync::Arc;
 

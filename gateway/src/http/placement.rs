@@ -1,10 +1,10 @@
-//! `place`: the budgets, changes to them, and what a change would do.
+//! `place`: budgets and devices, changes to them, and what a change would do.
 
 use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
-use jitllm_paging::Geometry;
+use jitllm_devices::Choice;
 use jitllm_proto::pager::{PlaceRequest, StatsReply};
 use jitllm_sys::units::parse_size;
 use serde_json::Value;
@@ -12,9 +12,10 @@ use serde_json::Value;
 use super::control::{Reply, frames_of};
 use super::fields::{Fields, Parameters, expected};
 use super::operations::to_the_end;
-use crate::api::{Placement, Placements, Prediction, UnloadedBudget};
-use crate::model::{Model, Source};
-use crate::{ApiError, Server};
+use super::prediction::predict;
+use crate::api::{Placement, Placements, UnloadedBudget};
+use crate::model::{Model, Source, survey};
+use crate::{ApiError, DeviceSettings, Server};
 
 pub async fn show(State(server): State<Arc<Server>>, Parameters(query): Parameters) -> Reply<Placements> {
     let asked = query.get("model").map(|name| server.registry.get(name)).transpose()?;
@@ -30,10 +31,10 @@ async fn table(server: &Server, asked: Option<&Model>, pager: &StatsReply) -> Pl
         {
             let frames = frames_of(pager, &loaded);
             models.push(Placement {
-                model: loaded.summary(&model.source),
+                model: loaded.summary(&model.source, &now.blocks),
                 resident_bytes: frames.resident_bytes,
                 budget_bytes: frames.budget_bytes,
-                fits: loaded.model.weight_bytes <= frames.budget_bytes,
+                fits: frames.host_bytes <= frames.budget_bytes,
                 read_bytes_per_token: frames.read_bytes_per_token,
                 least_bytes: frames.least_bytes,
                 maxmem_bytes: model.source.settings.maxmem,
@@ -61,62 +62,104 @@ fn budget(value: Value) -> Result<Option<u64>, ApiError> {
         .ok_or_else(|| expected("maxmem", "a number of bytes, a size such as \"1.5G\", or \"auto\"", &value))
 }
 
+/// `None` for `all`.
+fn layers(value: Value) -> Result<Option<u32>, ApiError> {
+    match &value {
+        Value::String(text) if text.eq_ignore_ascii_case("all") => Ok(None),
+        other => (other.as_u64().and_then(|count| count.try_into().ok()).map(Some))
+            .ok_or_else(|| expected("gpu_layers", "a number of blocks, or \"all\"", &value)),
+    }
+}
+
+/// What a request asks of one model. `None` leaves a setting as it is.
+struct Changes {
+    maxmem: Option<Option<u64>>,
+    devices: Option<Choice>,
+    gpu_layers: Option<Option<u32>>,
+}
+
+impl Changes {
+    fn moves_blocks(&self) -> bool {
+        self.devices.is_some() || self.gpu_layers.is_some()
+    }
+
+    /// Refuses what cannot work.
+    async fn applied_to(&self, model: &Model, server: &Server) -> Result<Source, ApiError> {
+        let mut source = Source::clone(&model.source);
+        source.settings.maxmem = self.maxmem.unwrap_or(source.settings.maxmem);
+        if !self.moves_blocks() {
+            return Ok(source);
+        }
+        let (old, configured) =
+            (source.settings.devices, server.registry.directory().configured(&source.id).devices.gpu_layers);
+        // A count that was set for other devices does not carry over.
+        let gpu_layers = self.gpu_layers.unwrap_or(configured.filter(|_| self.devices != Some(Choice::Cpu)));
+        source.settings.devices =
+            DeviceSettings { devices: self.devices.clone().unwrap_or(old.devices), gpu_layers, ..old };
+        let DeviceSettings { devices, require_gpu, .. } = &source.settings.devices;
+        source.settings.devices.check().map_err(|why| ApiError::engine(why).into_refusal())?;
+        if *devices != Choice::Cpu {
+            let survey = survey(false).await?;
+            if let Some(why) = devices.missing(&survey) {
+                return Err(ApiError::engine(why).into_refusal().about("devices"));
+            } else if *require_gpu {
+                let loaded = model.snapshot().await.loaded;
+                let (file, _) =
+                    source.predict(loaded.as_deref(), false).await.map_err(ApiError::into_refusal)?;
+                let blocks = source.foresee(&file, loaded.as_deref(), survey).await?;
+                if blocks.is_short {
+                    return Err(ApiError::engine(format!("-require-gpu is set, but {}", blocks.note()))
+                        .into_refusal());
+                }
+            }
+        }
+        Ok(source)
+    }
+}
+
 pub async fn change(State(server): State<Arc<Server>>, mut body: Fields) -> Reply<Placements> {
     let name = body.string("model")?;
-    let maxmem = body.take("maxmem").map(budget).transpose()?;
+    let choice = |text: String| {
+        text.parse().map_err(|why| ApiError::invalid("devices", format!("is not valid: {why}")))
+    };
+    let changes = Changes {
+        maxmem: body.take("maxmem").map(budget).transpose()?,
+        devices: body.string("devices")?.map(choice).transpose()?,
+        gpu_layers: body.take("gpu_layers").map(layers).transpose()?,
+    };
     let (rebalance, dry_run) = (body.flag("rebalance")? == Some(true), body.flag("dry_run")? == Some(true));
-    if maxmem.is_some() && name.is_none() {
-        return Err(body.missing("model", "the id whose budget `maxmem` sets"));
+    let is_change = changes.maxmem.is_some() || changes.moves_blocks();
+    if is_change && name.is_none() {
+        return Err(body.missing("model", "the id of the model to change"));
     }
     body.refuse_rest()?;
     to_the_end(async move {
         let (registry, mut predictions) = (&server.registry, Vec::new());
         let mut request = PlaceRequest { rebalance, dry_run, ..PlaceRequest::default() };
-        if let (Some(name), Some(maxmem), false) = (&name, maxmem, dry_run) {
-            server.operator.set_budget(name, maxmem).await?;
+        if let Some(name) = name.as_ref().filter(|_| is_change && !dry_run) {
+            let devices = changes.applied_to(&registry.get(name)?, &server).await?.settings.devices;
+            server.operator.place(name, changes.maxmem, changes.moves_blocks().then_some(devices)).await?;
+            if changes.moves_blocks() {
+                registry.get(name)?.place(true).await;
+            }
+        }
+        if rebalance && !dry_run {
+            // These ask the drivers again, and try devices that have failed.
+            for (model, _) in registry.snapshots().await.into_iter().filter(|(_, now)| now.blocks.is_short) {
+                model.place(false).await;
+            }
         }
         let asked = name.map(|name| registry.get(&name)).transpose()?;
         let concerned = asked.clone().map_or_else(|| registry.known(), |model| vec![model]);
         for model in concerned.iter().filter(|model| dry_run && (asked.is_some() || model.has_worker())) {
-            predictions.push(predict(model, maxmem, &mut request).await.map_err(ApiError::into_refusal)?);
+            let (source, now) = (changes.applied_to(model, &server).await?, model.snapshot().await);
+            request.changes.extend(
+                now.loaded.as_ref().map(|loaded| (loaded.ready.pager_session, source.settings.terms())),
+            );
+            predictions.push(predict(source, now).await.map_err(ApiError::into_refusal)?);
         }
         let pager = registry.pager.place(request).await?;
         Ok(Placements { predictions, ..table(&server, asked.as_ref(), &pager).await })
     })
     .await
-}
-
-/// Also adds the change to `request`, if the model is loaded.
-async fn predict(
-    model: &Model,
-    maxmem: Option<Option<u64>>,
-    request: &mut PlaceRequest,
-) -> Result<Prediction, ApiError> {
-    let (mut source, now) = (Source::clone(&model.source), model.snapshot().await);
-    source.settings.maxmem = maxmem.unwrap_or(source.settings.maxmem);
-    let (file, rates) = source.predict(now.loaded.as_deref(), true).await?;
-    request
-        .changes
-        .extend(now.loaded.as_ref().map(|loaded| (loaded.ready.pager_session, source.settings.terms())));
-
-    let geometry = Geometry::of(&file);
-    let read_bytes_per_token = geometry.read_per_token(&geometry.plan(rates.budget_bytes));
-    let compute = match now.loaded {
-        Some(_) => now.counters.token_compute_seconds,
-        None => file.bytes_per_token() as f64 / rates.memory_bytes_per_second,
-    };
-    let disk = read_bytes_per_token as f64 / rates.disk_bytes_per_second.max(1.0);
-    // Layers are read ahead of their turn, but an expert only once its router has chosen it.
-    let seconds = if file.spec().experts.is_some() { compute + disk } else { compute.max(disk) };
-    let fits = geometry.weight_bytes <= rates.budget_bytes;
-    Ok(Prediction {
-        id: source.id,
-        weight_bytes: geometry.weight_bytes,
-        budget_bytes: rates.budget_bytes,
-        fits,
-        read_bytes_per_token,
-        tokens_per_second: 1.0 / seconds.max(1e-9),
-        resident_tokens_per_second: 1.0 / compute.max(1e-9),
-        disk_bytes_per_second: (!fits).then_some(rates.disk_bytes_per_second),
-    })
 }

@@ -4,7 +4,7 @@ use std::future::pending;
 use std::sync::Arc;
 use std::time::Duration;
 
-use jitllm_proto::worker::{Leave, Report};
+use jitllm_proto::worker::{Blocks, Leave, Move, Report};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, MissedTickBehavior, interval, sleep_until};
@@ -14,6 +14,7 @@ use super::held::{EVENT_BACKLOG, Held, Stage};
 use super::queue::Queue;
 use super::worker::Worker;
 use super::{Command, Description, Event, Loaded, Outcome, Snapshot, Source, Ticket};
+use crate::api::Whereabouts;
 use crate::{ApiError, Arrival};
 
 const DEADLINE_CHECKS: Duration = Duration::from_millis(50);
@@ -182,6 +183,12 @@ impl Actor {
             Command::Load(reply) => self.load_waiters.push(reply),
             Command::Unload(reply) => self.departure.unload_waiters.push(reply),
             Command::Adjust { source, checked } => self.adjust(source, checked),
+            Command::Place { insist, done } => {
+                if let State::Ready(worker) = &mut self.state {
+                    worker
+                        .await_move(Move { place: Some(self.source.settings.devices.place()), insist }, done);
+                }
+            }
             Command::Close { keeps_frames } => self.closing = Some(keeps_frames),
             Command::Admit { arrival, priority, reply } => _ = reply.send(self.admit(arrival, priority)),
             Command::Submit { key, job } => self.queue.submit(key, job),
@@ -196,10 +203,17 @@ impl Actor {
 
     fn adjust(&mut self, source: Arc<Source>, checked: Option<(Arc<Loaded>, Arc<Description>)>) {
         let is_same = source.settings == self.source.settings;
+        let has_moved = source.settings.devices != self.source.settings.devices;
         (self.queue.source, self.source) = (source.clone(), source);
         match (&mut self.state, checked) {
             (State::Ready(worker), Some((loaded, model))) if Arc::ptr_eq(&loaded, &worker.loaded) => {
                 worker.loaded = Arc::new(Loaded { model, ..Loaded::clone(&loaded) });
+                if has_moved {
+                    worker.move_blocks(Move {
+                        place: Some(self.source.settings.devices.place()),
+                        insist: true,
+                    });
+                }
             }
             (State::Ready(_), _) => self.departure.outdated |= !is_same,
             (State::Loading(task), _) if !is_same => {
@@ -240,6 +254,10 @@ impl Actor {
                 if report.leave.is_some() && (report.leave() == Leave::WhenDone || self.queue.len() == 0) {
                     self.departure.displaced_until = Some(Instant::now() + REQUEST_HOLDS);
                 }
+                report.blocks.iter().for_each(|blocks| self.log_move(blocks));
+                if let (State::Ready(worker), true) = (&mut self.state, report.placed) {
+                    worker.end_move();
+                }
                 self.queue.route(report);
                 // Reports that have piled up are read without a wait. Readers must get their turn
                 // between them, or they would be paused for a backlog that is not their doing.
@@ -254,6 +272,7 @@ impl Actor {
             }
             // Whoever waited for this worker is served by it, even if it is to leave.
             News::Loaded(Ok(worker)) => {
+                self.queue.blocks = worker.first_blocks.clone();
                 self.queue.announce(&worker.loaded);
                 self.load_waiters.drain(..).for_each(|waiter| _ = waiter.send(Ok(())));
                 (self.state, self.last_used) = (State::Ready(worker), Instant::now());
@@ -270,12 +289,29 @@ impl Actor {
         }
     }
 
+    fn log_move(&self, now: &Blocks) {
+        let (State::Ready(worker), id) = (&self.state, &self.source.id) else { return };
+        let describe = |blocks| {
+            Whereabouts::from(blocks)
+                .describe(&worker.loaded.ready.cpu_tier, self.source.settings.worker.threads)
+        };
+        let has_moved = describe(now) != describe(&self.queue.blocks);
+        if has_moved {
+            tracing::info!("{id} now has {}", describe(now));
+        }
+        // The figures in a note change with every model that comes or goes.
+        if let Some(note) = now.note.as_ref().filter(|_| has_moved || self.queue.blocks.note.is_none()) {
+            tracing::warn!("{id}: {note}");
+        }
+    }
+
     fn snapshot(&self) -> Snapshot {
         Snapshot {
             loaded: if let State::Ready(worker) = &self.state { Some(worker.loaded.clone()) } else { None },
             problem: if let State::Unloaded(problem) = &self.state { problem.clone() } else { None },
             is_outgoing: self.closing.is_some(),
             counters: self.queue.counters,
+            blocks: self.queue.blocks.clone(),
             outcomes: self.queue.outcomes,
             requests: self.queue.describe(),
         }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use axum::http::StatusCode;
 use jitllm_container::{ModelFile, ModelSpec};
-use jitllm_proto::worker::{Ready, Sampling};
+use jitllm_proto::worker::{Blocks, Ready, Sampling};
 use jitllm_text::{Chat, ChatTemplate, Encode, Tokenizer};
 
 use super::Source;
@@ -201,7 +201,7 @@ impl Loaded {
         Err(too_long(field, &prompt_tokens.to_string(), &limit))
     }
 
-    pub fn summary(&self, Source { path, settings, .. }: &Source) -> LoadedModel {
+    pub fn summary(&self, Source { path, settings, .. }: &Source, blocks: &Blocks) -> LoadedModel {
         let Self { model, ready, .. } = self;
         LoadedModel {
             id: model.id.clone(),
@@ -209,8 +209,7 @@ impl Loaded {
             architecture: model.spec.architecture.clone(),
             context: self.longest_sequence(),
             chat: model.template().is_ok(),
-            device_blocks: 0,
-            host_blocks: model.spec.layers,
+            blocks: blocks.into(),
             cpu_tier: ready.cpu_tier.clone(),
             threads: settings.worker.threads,
             pinned: settings.pin,

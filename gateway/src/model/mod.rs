@@ -10,14 +10,17 @@ mod worker;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use jitllm_proto::worker::{Counters, Sampling, Token};
+use jitllm_proto::worker::{Blocks, Counters, Sampling, Token};
 pub use loaded::{Description, Loaded};
 pub use queue::Outcomes;
-pub use source::Source;
+pub use source::{Source, survey};
 use tokio::sync::{mpsc, oneshot, watch};
 
 use crate::api::HeldRequest;
 use crate::{ApiError, Arrival};
+
+/// The move goes on after this, and only its caller stops waiting.
+const MOVE_DEADLINE: Duration = Duration::from_secs(600);
 
 /// A request as the worker will run it, once for each choice.
 pub struct Job {
@@ -28,11 +31,12 @@ pub struct Job {
     pub ignore_eos: bool,
 }
 
-/// When a worker's report came, and how long that worker had waited for the disk by then.
+/// When a worker's report came, how long that worker had waited for the disk by then, and its blocks on GPUs.
 #[derive(Clone, Copy)]
 pub struct Moment {
     pub at: Instant,
     pub paging_seconds: f64,
+    pub device_blocks: u32,
 }
 
 /// What happens to a held request, in order.
@@ -72,6 +76,7 @@ pub struct Snapshot {
     /// It has been replaced or removed, and is finishing its requests.
     pub is_outgoing: bool,
     pub counters: Counters,
+    pub blocks: Blocks,
     pub outcomes: Outcomes,
     pub requests: Vec<HeldRequest>,
 }
@@ -80,6 +85,7 @@ enum Command {
     Load(oneshot::Sender<Result<(), ApiError>>),
     Unload(oneshot::Sender<()>),
     Adjust { source: Arc<Source>, checked: Option<(Arc<Loaded>, Arc<Description>)> },
+    Place { insist: bool, done: oneshot::Sender<()> },
     Close { keeps_frames: bool },
     Admit { arrival: Arrival, priority: i32, reply: oneshot::Sender<Result<Ticket, ApiError>> },
     Submit { key: u64, job: Job },
@@ -134,6 +140,12 @@ impl Model {
     /// and its new description.
     pub async fn adjust(&self, checked: Option<(Arc<Loaded>, Arc<Description>)>) {
         let _ = self.commands.send(Command::Adjust { source: self.source.clone(), checked }).await;
+    }
+
+    /// Returns when the blocks of a loaded model are where its settings say, as far as there is room. With `insist`,
+    /// idle models give way to it even while it is idle itself.
+    pub async fn place(&self, insist: bool) {
+        let _ = tokio::time::timeout(MOVE_DEADLINE, self.ask(|done| Command::Place { insist, done })).await;
     }
 
     /// Lets the actor end with its last request.

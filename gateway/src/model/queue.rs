@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use axum::http::StatusCode;
-use jitllm_proto::worker::{Counters, Failure, Report, Sampling, Submit, command, event};
+use jitllm_proto::worker::{Blocks, Counters, Failure, Report, Sampling, Submit, command, event};
 
 use super::held::{EVENT_BACKLOG, Held, Stage};
 use super::{Event, Job, Loaded, Moment, Outcome, Source};
@@ -46,14 +46,15 @@ pub struct Queue {
     usual_tokens: Option<f64>,
     pub outcomes: Outcomes,
     pub counters: Counters,
+    pub blocks: Blocks,
     /// For the worker.
     pub commands: Vec<command::Kind>,
 }
 
 impl Queue {
     pub fn new(source: Arc<Source>) -> Self {
-        let (held, sequences, outcomes, counters, commands) = Default::default();
-        Self { source, held, sequences, serial: 0, usual_tokens: None, outcomes, counters, commands }
+        let (held, sequences, outcomes, counters, blocks, commands) = Default::default();
+        Self { source, held, sequences, serial: 0, usual_tokens: None, outcomes, counters, blocks, commands }
     }
 
     pub fn len(&self) -> usize {
@@ -226,7 +227,10 @@ impl Queue {
 
     pub fn route(&mut self, report: Report) {
         self.counters = report.counters.unwrap_or(self.counters);
-        let moment = Moment { at: Instant::now(), paging_seconds: self.counters.paging_seconds };
+        report.blocks.into_iter().for_each(|blocks| self.blocks = blocks);
+        let device_blocks = self.blocks.devices.iter().map(|device| device.blocks).sum();
+        let moment =
+            Moment { at: Instant::now(), paging_seconds: self.counters.paging_seconds, device_blocks };
         let mut with_tokens = Vec::new();
         for event in report.events {
             let Some(&(key, choice)) = self.sequences.get(&event.sequence) else { continue };
@@ -256,7 +260,7 @@ impl Queue {
                     held.tell(Event::Preempted);
                 }
                 event::Kind::Failed(failure) => {
-                    self.fail(key, Outcome::Failed, explain(&self.source.id, failure))
+                    self.fail(key, Outcome::Failed, explain(&self.source.id, &self.blocks, failure))
                 }
             }
         }
@@ -280,11 +284,12 @@ impl Queue {
     }
 }
 
-fn explain(id: &str, failure: i32) -> ApiError {
+fn explain(id: &str, blocks: &Blocks, failure: i32) -> ApiError {
     match Failure::try_from(failure) {
         Ok(Failure::NoMemory) => ApiError::no_memory(format!(
             "other models hold the memory that this request needs for its KV in {id}; raise -host-mem, or shorten it"
         )),
+        Ok(Failure::NoDevice) => ApiError::no_device(format!("{id} has -require-gpu, but {}", blocks.note())),
         _ => ApiError::engine(format!(
             "{id} computed logits that are NaN or infinite; check its source, and convert it again"
         )),

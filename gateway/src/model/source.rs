@@ -5,12 +5,22 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use jitllm_container::{ModelFile, ModelSpec};
-use jitllm_proto::pager::{PredictReply, PredictRequest};
-use jitllm_proto::worker::Load;
+use jitllm_devices::Survey;
+use jitllm_proto::pager::{LookRequest, PredictReply, PredictRequest};
+use jitllm_proto::worker::{Blocks, Load};
+use jitllm_worker::Wish;
+use tokio::sync::Mutex;
 
 use super::Loaded;
 use crate::error::blocking;
 use crate::{ApiError, Entry, ModelSettings, PagerLink};
+
+/// One at a time, since each starts a process that loads every driver.
+pub async fn survey(measure: bool) -> Result<Survey, ApiError> {
+    static TURN: Mutex<()> = Mutex::const_new(());
+    let turn = TURN.lock().await;
+    blocking(move || Ok((Survey::take(measure), turn).0)).await
+}
 
 #[derive(Clone)]
 pub struct Source {
@@ -29,6 +39,23 @@ impl Source {
     pub(super) fn load_command(&self, spec: &ModelSpec) -> Load {
         let (pager, path) = (self.pager.address().to_owned(), self.path.as_os_str().as_bytes().to_vec());
         Load { pager, path, ..self.settings.load_command(spec) }
+    }
+
+    /// Where the blocks would be while this model alone is busy.
+    pub async fn foresee(
+        &self,
+        file: &ModelFile,
+        loaded: Option<&Loaded>,
+        survey: Survey,
+    ) -> Result<Blocks, ApiError> {
+        let wish = Wish::new(self.settings.devices.place(), || survey)
+            .map_err(|error| ApiError::engine(error.to_string()))?;
+        let session = loaded.map_or(0, |loaded| loaded.ready.pager_session);
+        let rooms =
+            self.pager.look(LookRequest { session, devices: wish.views(), dry_run: true }).await?.rooms;
+        let (load, budget) =
+            (self.settings.load_command(file.spec()), self.pager.stats().await?.budget_bytes);
+        Ok(jitllm_worker::foresee(file, &load, budget, wish, &rooms))
     }
 
     /// Asks the pager what these settings would get in place of those of `loaded`. It refuses what cannot work.

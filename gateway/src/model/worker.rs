@@ -7,11 +7,11 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use jitllm_proto::worker::{Command, Load, Report, command::Kind, worker_client::WorkerClient};
+use jitllm_proto::worker::{Blocks, Command, Load, Move, Report, command::Kind, worker_client::WorkerClient};
 use jitllm_proto::{MAX_MESSAGE_BYTES, channel};
 use jitllm_sys::process::tied_child;
 use tokio::process::Child;
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, oneshot};
 use tokio::time::timeout;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Status, Streaming};
@@ -19,6 +19,7 @@ use tonic::{Code, Status, Streaming};
 use super::Source;
 use super::loaded::{Description, Loaded};
 use crate::ApiError;
+use crate::api::Whereabouts;
 
 /// Time for a worker to finish its step and write out its disk cache.
 const EXIT_DEADLINE: Duration = Duration::from_secs(10);
@@ -27,6 +28,11 @@ const DEATH_DEADLINE: Duration = Duration::from_secs(2);
 
 pub struct Worker {
     pub loaded: Arc<Loaded>,
+    /// With the first report.
+    pub first_blocks: Blocks,
+    /// Moves that have not been answered, and who waits for the last of them.
+    moves: usize,
+    move_waiters: Vec<oneshot::Sender<()>>,
     child: Child,
     commands: mpsc::Sender<Command>,
     reports: Streaming<Report>,
@@ -57,30 +63,58 @@ impl Worker {
         let greet = async {
             let mut client = WorkerClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
             let mut reports = client.run(ReceiverStream::new(outgoing)).await?.into_inner();
-            let ready = reports.message().await?.and_then(|report| report.ready);
+            let ready = reports.message().await?.and_then(|report| report.ready.zip(report.blocks));
             Ok((ready.ok_or_else(|| Status::unknown("no reply"))?, reports))
         };
-        let (ready, reports) = match greet.await {
+        let ((ready, blocks), reports) = match greet.await {
             Ok(greeting) => greeting,
             Err(status) => return Err(explain(&mut child, &source.id, status).await),
         };
         let context = model.context.min(ready.kv_tokens as usize);
         tracing::info!(
-            "loaded {} in {:.2?}: {}, {} blocks on the cpu ({}, {} threads), context {context}{}",
+            "loaded {} in {:.2?}: {}, {}, context {context}{}",
             source.id,
             began.elapsed(),
             model.spec.architecture,
-            model.spec.layers,
-            ready.cpu_tier,
-            source.settings.worker.threads,
+            Whereabouts::from(&blocks).describe(&ready.cpu_tier, source.settings.worker.threads),
             if context < model.context { ", as -kv-mem or -host-mem has room for no more" } else { "" },
         );
+        blocks.note.iter().for_each(|note| tracing::warn!("{}: {note}", source.id));
         let loaded = Arc::new(Loaded { model, ready, worker_pid: child.id().unwrap_or(0) });
-        Ok(Self { loaded, child, commands, reports, outbox: VecDeque::new() })
+        Ok(Self {
+            loaded,
+            first_blocks: blocks,
+            moves: 0,
+            move_waiters: Vec::new(),
+            child,
+            commands,
+            reports,
+            outbox: VecDeque::new(),
+        })
     }
 
     pub fn send(&mut self, command: Kind) {
         self.outbox.push_back(command);
+    }
+
+    pub fn move_blocks(&mut self, order: Move) {
+        self.moves += 1;
+        self.send(Kind::Move(order));
+    }
+
+    /// Tells `waiter` when the moves on their way have ended. If there are none, it gives this order first.
+    pub fn await_move(&mut self, order: Move, waiter: oneshot::Sender<()>) {
+        if self.moves == 0 {
+            self.move_blocks(order);
+        }
+        self.move_waiters.push(waiter);
+    }
+
+    pub fn end_move(&mut self) {
+        self.moves = self.moves.saturating_sub(1);
+        if self.moves == 0 {
+            self.move_waiters.drain(..).for_each(|waiter| _ = waiter.send(()));
+        }
     }
 
     /// Passes on commands until a report comes. Safe to cancel.

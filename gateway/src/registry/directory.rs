@@ -7,7 +7,7 @@ use std::time::Duration;
 use axum::http::StatusCode;
 
 use super::marks::Marks;
-use crate::{ApiError, Entry, Setup};
+use crate::{ApiError, Entry, ModelSettings, Setup};
 
 /// Each `NAME.jlm` of a folder, by name.
 pub fn model_files(folder: &Path) -> BTreeMap<String, PathBuf> {
@@ -38,17 +38,20 @@ impl Directory {
         self.added.get(id).or_else(|| self.setup.models.get(id))
     }
 
-    /// The budget that flags and the config file give a model.
-    pub(super) fn configured_budget(&self, id: &str) -> Option<u64> {
-        self.named(id).map_or(&self.setup.defaults, |entry| &entry.settings).maxmem
+    /// What flags and the config file give a model.
+    pub(crate) fn configured(&self, id: &str) -> &ModelSettings {
+        self.named(id).map_or(&self.setup.defaults, |entry| &entry.settings)
     }
 
     /// `path` is the model's file, unless it is named with one.
     pub(super) fn entry_at(&self, id: &str, path: PathBuf) -> Entry {
         let mut entry =
             self.named(id).cloned().unwrap_or_else(|| Entry { path, settings: self.setup.defaults.clone() });
-        let marks = self.marks.get(id).copied().unwrap_or_default();
+        let marks = self.marks.get(id).cloned().unwrap_or_default();
         entry.settings.maxmem = marks.budget.map_or(entry.settings.maxmem, |budget| budget.maxmem_bytes);
+        if let Some(place) = marks.place {
+            entry.settings.devices = place.applied_to(&entry.settings.devices);
+        }
         if marks.disabled {
             (entry.settings.pin, entry.settings.idle_unload) = (false, Some(Duration::ZERO));
         }

@@ -5,15 +5,45 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::PathBuf;
 
+use jitllm_devices::Choice;
 use serde::{Deserialize, Serialize};
+
+use crate::DeviceSettings;
 
 const VERSION: u32 = 1;
 
-#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Marks {
     pub disabled: bool,
     pub budget: Option<SetBudget>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub place: Option<SetPlace>,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Place {
+    pub devices: Choice,
+    pub gpu_layers: Option<u32>,
+}
+
+impl From<&DeviceSettings> for Place {
+    fn from(settings: &DeviceSettings) -> Self {
+        Self { devices: settings.devices.clone(), gpu_layers: settings.gpu_layers }
+    }
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct SetPlace {
+    pub set: Place,
+    /// What it replaced, as for a budget.
+    pub configured: Place,
+}
+
+impl SetPlace {
+    pub fn applied_to(&self, settings: &DeviceSettings) -> DeviceSettings {
+        DeviceSettings { devices: self.set.devices.clone(), gpu_layers: self.set.gpu_layers, ..*settings }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]

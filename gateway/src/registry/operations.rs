@@ -6,11 +6,11 @@ use std::sync::Arc;
 use axum::http::StatusCode;
 use tokio::sync::Mutex;
 
-use super::marks::{Marks, SetBudget};
+use super::marks::{Marks, Place, SetBudget, SetPlace};
 use super::{Directory, MarksFile, Registry};
 use crate::api::{Change, Reloaded};
 use crate::error::blocking;
-use crate::{ApiError, Configuration};
+use crate::{ApiError, Configuration, DeviceSettings, ModelSettings};
 
 pub struct Operator {
     registry: Arc<Registry>,
@@ -33,7 +33,7 @@ impl Operator {
         let operator = Self { registry, file, turn: Mutex::new(configuration) };
         let mut directory = operator.draft();
         directory.marks = operator.file.read().map_err(ApiError::engine)?;
-        let lapsed = drop_lapsed_budgets(&mut directory);
+        let lapsed = drop_lapsed_marks(&mut directory);
         for (id, entry) in directory.entries() {
             if let Some(marks) = directory.marks.get_mut(&id).filter(|marks| marks.budget.is_some())
                 && let Err(error) = operator.registry.source(&id, entry).predict(None, false).await
@@ -85,7 +85,7 @@ impl Operator {
         let (mut next, before) = (Directory { setup, ..self.draft() }, self.registry.directory());
         let named: BTreeSet<_> = next.setup.models.keys().cloned().collect();
         next.added.retain(|id, _| !named.contains(id));
-        let (lapsed, aliases) = (drop_lapsed_budgets(&mut next), alias_changes(&before, &next));
+        let (lapsed, aliases) = (drop_lapsed_marks(&mut next), alias_changes(&before, &next));
         let (mut changes, restart) = self.registry.change_to(next, named).await.map_err(unchanged)?;
         *turn = configuration;
         self.save_quietly(lapsed).await;
@@ -122,7 +122,7 @@ impl Operator {
         if *settings != entry.settings || next.entry(&id).is_none_or(|known| known.path != entry.path) {
             next.added.insert(id.clone(), entry);
         }
-        let lapsed = drop_lapsed_budgets(&mut next);
+        let lapsed = drop_lapsed_marks(&mut next);
         self.registry.change_to(next, [id.clone()].into()).await.map_err(ApiError::into_refusal)?;
         self.save_quietly(lapsed).await;
         drop(turn);
@@ -142,14 +142,14 @@ impl Operator {
     async fn mark(
         &self,
         name: &str,
-        change: impl FnOnce(&mut Marks, Option<u64>),
+        change: impl FnOnce(&mut Marks, &ModelSettings),
     ) -> Result<String, ApiError> {
         let _turn = self.turn.lock().await;
         let (id, mut next) = (self.registry.get(name)?.source.id.clone(), self.draft());
-        let before = next.marks.get(&id).copied().unwrap_or_default();
-        let mut marks = before;
-        change(&mut marks, next.configured_budget(&id));
-        next.marks.insert(id.clone(), marks);
+        let before = next.marks.get(&id).cloned().unwrap_or_default();
+        let mut marks = before.clone();
+        change(&mut marks, next.configured(&id));
+        next.marks.insert(id.clone(), marks.clone());
         self.save(&id, marks).await?;
         if let Err(error) = self.registry.change_to(next, BTreeSet::new()).await {
             self.save_quietly([(id, before)]).await;
@@ -166,25 +166,43 @@ impl Operator {
         Ok(id)
     }
 
-    pub async fn set_budget(&self, name: &str, maxmem_bytes: Option<u64>) -> Result<String, ApiError> {
-        let set = |marks: &mut Marks, configured_bytes| {
-            marks.budget =
-                (maxmem_bytes != configured_bytes).then_some(SetBudget { maxmem_bytes, configured_bytes });
+    /// Makes both changes or neither. `None` leaves a setting as it is.
+    pub async fn place(
+        &self,
+        name: &str,
+        maxmem: Option<Option<u64>>,
+        devices: Option<DeviceSettings>,
+    ) -> Result<String, ApiError> {
+        let set = |marks: &mut Marks, settings: &ModelSettings| {
+            if let Some(maxmem_bytes) = maxmem {
+                let configured_bytes = settings.maxmem;
+                marks.budget = (maxmem_bytes != configured_bytes)
+                    .then_some(SetBudget { maxmem_bytes, configured_bytes });
+            }
+            if let Some(devices) = &devices {
+                let (set, configured) = (Place::from(devices), Place::from(&settings.devices));
+                marks.place = (set != configured).then_some(SetPlace { set, configured });
+            }
         };
         self.mark(name, set).await
     }
 }
 
-/// Drops the set budgets that the configuration has since overruled, and returns those models' marks.
-fn drop_lapsed_budgets(directory: &mut Directory) -> Vec<(String, Marks)> {
-    let has_lapsed = |id: &str, budget: SetBudget| {
-        directory.entry(id).is_some() && budget.configured_bytes != directory.configured_budget(id)
+/// Drops what `place` has set and the configuration has since overruled, and returns those models' marks.
+fn drop_lapsed_marks(directory: &mut Directory) -> Vec<(String, Marks)> {
+    let lapse = |(id, marks): (&String, &Marks)| {
+        let ModelSettings { maxmem, devices, .. } = directory.configured(id);
+        let holds = |place: &SetPlace| {
+            place.configured == devices.into() && place.applied_to(devices).check().is_ok()
+        };
+        let kept = Marks {
+            budget: marks.budget.filter(|budget| budget.configured_bytes == *maxmem),
+            place: marks.place.clone().filter(holds),
+            disabled: marks.disabled,
+        };
+        (kept != *marks && directory.entry(id).is_some()).then(|| (id.clone(), kept))
     };
-    let lapsed = directory
-        .marks
-        .iter()
-        .filter(|(id, marks)| marks.budget.is_some_and(|budget| has_lapsed(id, budget)));
-    let lapsed: Vec<_> = lapsed.map(|(id, marks)| (id.clone(), Marks { budget: None, ..*marks })).collect();
+    let lapsed: Vec<_> = directory.marks.iter().filter_map(lapse).collect();
     directory.marks.extend(lapsed.clone());
     lapsed
 }

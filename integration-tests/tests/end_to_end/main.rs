@@ -7,6 +7,8 @@ mod config;
 mod container;
 mod disk_cache;
 mod errors;
+mod gpu;
+mod gpu_placement;
 mod harness;
 mod loadtest;
 mod local_verbs;

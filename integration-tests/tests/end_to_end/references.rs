@@ -43,14 +43,29 @@ fn a_file_of_each_format_version_still_gives_its_reference() {
     check_served(&sandbox, "version 1", &read(&root.join("reference/llama-bpe/expected.json")));
 }
 
+#[test]
+#[ignore = "downloads 270 MB; run `scripts/test -- --ignored`"]
+fn a_published_checkpoint_agrees_with_the_cpu_wherever_its_blocks_are() {
+    let prompts = [
+        "The capital of France is",
+        "def fibonacci(n):\n    \"\"\"Return the nth Fibonacci number, counting from zero, without recursion.\"\"\"\n",
+    ];
+    let sandbox = converted("HuggingFaceTB/SmolLM2-135M-Instruct");
+    crate::gpu::check_placements(&sandbox, &prompts.map(|prompt| greedy(prompt, 8)), 0.2);
+}
+
 fn check(source: &str, expected: &Value) {
+    check_served(&converted(source), source, expected);
+}
+
+fn converted(source: &str) -> Sandbox {
     let sandbox = Sandbox::new();
     // The caller's whole environment, since a download needs its proxy and token, and no deadline.
     let mut convert = sandbox.command("jitllm convert");
     convert.envs(env::vars_os().filter(|(name, _)| name != "PATH"));
     let converted = convert.args([source, "models/tiny.jlm"]).output().unwrap();
     assert!(converted.status.success(), "{}", String::from_utf8_lossy(&converted.stderr));
-    check_served(&sandbox, source, expected);
+    sandbox
 }
 
 fn check_served(sandbox: &Sandbox, source: &str, expected: &Value) {

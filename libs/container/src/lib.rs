@@ -7,6 +7,7 @@ pub mod layout;
 mod model_spec;
 pub mod names;
 mod reader;
+pub mod seeded;
 mod text_spec;
 mod weight_type;
 mod writer;

@@ -25,7 +25,7 @@ fn products(criterion: &mut Criterion) {
     let mut memory = Mapping::anonymous(MEMORY_BYTES).unwrap();
     for ty in WeightType::ALL {
         let mut panels = vec![0; rows / layout::PANEL_ROWS * layout::panel_bytes(ty, cols)];
-        layout::pack(ty, cols, &jitllm_testkit::random_blocks(ty, rows, cols, 1), &mut panels);
+        layout::pack(ty, cols, &jitllm_container::seeded::random_blocks(ty, rows, cols, 1), &mut panels);
         memory.chunks_exact_mut(panels.len()).for_each(|copy| copy.copy_from_slice(&panels));
         let mut copies = memory.chunks_exact(panels.len()).cycle();
         let mut group = criterion.benchmark_group(format!("multiply/{}/{ty}", cpu.name()));

@@ -3,12 +3,12 @@
 use std::iter::once;
 
 use half::f16;
+use jitllm_container::seeded::random_blocks;
 use jitllm_container::{WeightType, layout};
 use jitllm_cpu::attention::{Attention, Chunk, KvShape, PAGE_TOKENS};
 use jitllm_cpu::matmul::{Input, Product};
 use jitllm_cpu::{Cpu, Rows};
 use jitllm_sys::pool::Pool;
-use jitllm_testkit::random_blocks;
 
 fn random_rows(rows: usize, cols: usize, seed: u64) -> Vec<Vec<f32>> {
     let mut rng = fastrand::Rng::with_seed(seed);

@@ -38,7 +38,7 @@ impl Geometry {
     pub fn floor(&self, maxmem: Option<u64>, pin: bool, room: u64) -> u64 {
         // A pinned model that does not fit must still leave its KV some room.
         let kept = maxmem.unwrap_or(if pin { room / 8 * 7 } else { 0 });
-        kept.clamp(self.least_bytes(), self.weight_bytes)
+        kept.clamp(self.least_bytes(), self.host_bytes)
     }
 
     /// Says what to change if this model cannot have its claim beside those of `others`.

@@ -24,9 +24,11 @@ pub struct Unit {
     pub len: u64,
     pub layer: Option<u32>,
     pub role: Role,
+    /// It is read only to be uploaded, so no frame is kept for it.
+    pub on_device: bool,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Geometry {
     pub units: Vec<Unit>,
     /// The units that every step reads, in the order in which it does.
@@ -34,9 +36,13 @@ pub struct Geometry {
     /// The experts of each size.
     pub classes: Vec<Vec<usize>>,
     pub weight_bytes: u64,
+    /// The budget with which nothing is paged.
+    pub host_bytes: u64,
     /// The size of a ring frame, which holds any unit but an expert.
     pub ring_frame_bytes: u64,
     pub(crate) experts: Experts,
+    /// The first units, which the host always reads.
+    embedding_units: usize,
 }
 
 impl Geometry {
@@ -65,7 +71,7 @@ impl Geometry {
                 }
             }
             let (pages, offset) = (first..first + run.len(), run[0].offset);
-            units.push(Unit { pages, offset, len, layer: group.layer(), role });
+            units.push(Unit { pages, offset, len, layer: group.layer(), role, on_device: false });
         }
         cycle.extend(head);
         cycle.iter().enumerate().for_each(|(position, unit)| units[*unit].role = Role::Cycle(position));
@@ -73,14 +79,37 @@ impl Geometry {
         let largest = units.iter().filter(|unit| !unit.is_expert()).map(|unit| unit.len).max().unwrap_or(0);
         // Direct reads into huge pages cost far less CPU, which is worth a little padding.
         let padded = largest.next_multiple_of(HUGE_PAGE as u64);
+        let weight_bytes = units.iter().map(|unit| unit.len).sum();
         Self {
-            weight_bytes: units.iter().map(|unit| unit.len).sum(),
+            weight_bytes,
+            host_bytes: weight_bytes,
+            embedding_units: pages.iter().take_while(|page| page.group == Group::Embedding).count(),
             ring_frame_bytes: if padded - largest < largest / 8 { padded } else { largest },
             experts: experts.unwrap_or(Experts { count: 1, used: 1 }),
             units,
             cycle,
             classes,
         }
+    }
+
+    /// The same model with only its first blocks on the host, and the rest and the output head on GPUs.
+    pub fn with_host_blocks(&self, blocks: u32) -> Self {
+        if self.units.iter().all(|unit| unit.layer.is_none_or(|layer| layer < blocks)) {
+            return self.clone();
+        }
+        let mut split = self.clone();
+        for (index, unit) in split.units.iter_mut().enumerate() {
+            let stays = unit.layer.is_some_and(|layer| layer < blocks);
+            unit.on_device = !stays && index >= self.embedding_units;
+            if !stays && !unit.is_expert() {
+                unit.role = Role::Lookup;
+            }
+        }
+        // The cycle starts with the first blocks, so their positions stay.
+        split.cycle.retain(|unit| split.units[*unit].role != Role::Lookup);
+        split.host_bytes = split.plan(u64::MAX).bytes;
+        // Uploads need a ring, which may cost a small model more than it saves.
+        if split.host_bytes < self.weight_bytes { split } else { self.clone() }
     }
 
     /// The share of an expert's bytes that an average token needs.
@@ -90,6 +119,10 @@ impl Geometry {
 }
 
 impl Unit {
+    pub(crate) fn is_looked_up(&self) -> bool {
+        self.role == Role::Lookup && !self.on_device
+    }
+
     pub fn is_expert(&self) -> bool {
         matches!(self.role, Role::Expert { .. })
     }

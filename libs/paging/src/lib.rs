@@ -20,3 +20,5 @@ pub use seat::{Activity, Seat};
 pub const LEAVE_IF_IDLE: u8 = 1;
 pub const LEAVE_WHEN_DONE: u8 = 2;
 pub const TRIM_KV: u8 = 3;
+/// This one may also offer memory.
+pub const RECONSIDER_DEVICES: u8 = 4;

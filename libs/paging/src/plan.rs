@@ -60,10 +60,11 @@ impl Geometry {
         }
         plan.take(self, budget, self.first_experts(1));
         let (room, dense) = (budget - plan.bytes, self.bytes_of(self.dense()));
-        let lookups = || self.dense().filter(|unit| self.units[*unit].role == Role::Lookup);
+        let lookups = || self.dense().filter(|unit| self.units[*unit].is_looked_up());
+        let uploads = self.units.iter().any(|unit| unit.on_device);
         let ring = LEAST_RING_FRAMES as u64 * self.ring_frame_bytes;
         let lookups_fit = self.bytes_of(lookups()) <= ring || budget >= self.weight_bytes;
-        if dense <= room && (lookups_fit || dense <= ring) {
+        if dense <= room && (lookups_fit && !uploads || dense <= ring) {
             plan.take(self, budget, self.dense());
         } else {
             let streamed = self.bytes_of(self.cycle.iter().copied()).saturating_sub(room);
@@ -96,7 +97,8 @@ impl Geometry {
     /// Every start of this order has the same share of each class.
     fn experts_in_proportion(&self) -> Vec<usize> {
         let ranked = |class: &Vec<usize>| -> Vec<_> {
-            class.iter().enumerate().map(|(rank, unit)| ((rank << 32) / class.len(), *unit)).collect()
+            let class: Vec<_> = class.iter().filter(|unit| !self.units[**unit].on_device).collect();
+            class.iter().enumerate().map(|(rank, unit)| ((rank << 32) / class.len(), **unit)).collect()
         };
         let mut order: Vec<_> = self.classes.iter().flat_map(ranked).collect();
         order.sort_unstable();
@@ -105,8 +107,8 @@ impl Geometry {
 
     /// What one token reads from the disk, if routers and tokens have no favourites.
     pub fn read_per_token(&self, plan: &Plan) -> u64 {
-        let lookups = self.units.iter().filter(|unit| unit.role == Role::Lookup).count();
-        let absent = self.units.iter().zip(&plan.homes).filter(|(_, home)| !**home);
+        let lookups = self.units.iter().filter(|unit| unit.is_looked_up()).count();
+        let absent = self.units.iter().zip(&plan.homes).filter(|(unit, home)| !**home && !unit.on_device);
         let read = absent.map(|(unit, _)| match unit.role {
             Role::Cycle(_) => unit.len as f64,
             Role::Lookup => unit.len as f64 / lookups as f64,
@@ -141,6 +143,15 @@ mod tests {
             assert!((left_out..left_out + geometry.weight_bytes / 12).contains(&read), "{budget}");
         }
         assert_eq!(geometry.read_per_token(&geometry.plan(geometry.weight_bytes)), 0);
+    }
+
+    #[test]
+    fn blocks_on_a_device_need_only_the_ring() {
+        let geometry = dense().with_host_blocks(3);
+        assert_eq!(geometry.host_bytes, (80 + 3 * 37 + 2 * 8) * MIB);
+        assert_eq!(geometry.read_per_token(&geometry.plan(geometry.host_bytes)), 0);
+        assert_eq!(geometry.plan(geometry.least_bytes()).ring_frames, LEAST_RING_FRAMES);
+        assert_eq!(dense().with_host_blocks(24).host_bytes, geometry.weight_bytes);
     }
 
     #[test]

@@ -29,6 +29,16 @@ pub fn tied_child() -> Command {
     command
 }
 
+/// Gives an environment variable a value if it has none. It does nothing once a second thread has started.
+pub fn default_variable(name: &str, value: &str) {
+    if std::env::var_os(name).is_none()
+        && std::fs::read_dir("/proc/self/task").is_ok_and(|tasks| tasks.count() == 1)
+    {
+        // SAFETY: there is no other thread that could be reading the environment.
+        unsafe { std::env::set_var(name, value) };
+    }
+}
+
 /// Sets the name that `top` and `pgrep` show, which for a [`tied_child`] would be `exe`.
 pub fn set_name(name: &std::ffi::CStr) {
     let _ = prctl::set_name(name);

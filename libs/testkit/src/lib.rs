@@ -2,14 +2,12 @@
 //!
 //! The writers share no code with the converter, so that one can check the other.
 
-mod blocks;
 mod checkpoint;
 mod gguf;
 mod mock_hub;
 mod tiny_model;
 mod vocabulary;
 
-pub use blocks::random_blocks;
 pub use gguf::{Gguf, GgufValue};
 pub use jitllm_container::WeightType;
 pub use mock_hub::{Fault, MockHub};

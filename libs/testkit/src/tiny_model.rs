@@ -4,9 +4,9 @@ use std::path::Path;
 
 use fastrand::Rng;
 use jitllm_container::names::{self, *};
-use jitllm_container::{TokenKind, WeightType};
+use jitllm_container::{TokenKind, WeightType, seeded};
 
-use crate::{Gguf, blocks, checkpoint, vocabulary};
+use crate::{Gguf, checkpoint, vocabulary};
 
 pub(crate) const NORM_EPSILON: f32 = 1e-5;
 /// Granite's factors. All differ from llama's and from each other, so that a mix-up shows.
@@ -111,7 +111,7 @@ impl TinyModel {
     fn token_table(&self, name: &str, is_head: bool, rng: &mut Rng) -> Tensor {
         let row = |token: vocabulary::Token| {
             let deviation = if is_head && token.kind != TokenKind::Normal { 0.25 } else { 1.0 };
-            blocks::draw(self.weights, 1, self.width, deviation, rng)
+            seeded::draw(self.weights, 1, self.width, deviation, rng)
         };
         let bytes = vocabulary::tokens(self.chat).into_iter().flat_map(row).collect();
         Tensor { name: name.into(), ty: self.weights, shape: vec![vocabulary::SIZE, self.width], bytes }
@@ -128,7 +128,7 @@ impl TinyModel {
         let mut matrix = |part: &str, ty: WeightType, shape: &[usize], gain: f32| {
             let (cols, outer) = shape.split_last().expect("a matrix has dimensions");
             let ty = if cols.is_multiple_of(ty.block_len()) { ty } else { WeightType::F16 };
-            let bytes = blocks::draw(ty, outer.iter().product(), *cols, gain / (*cols as f32).sqrt(), rng);
+            let bytes = seeded::draw(ty, outer.iter().product(), *cols, gain / (*cols as f32).sqrt(), rng);
             tensors.push(Tensor { name: names::in_layer(layer, part), ty, shape: shape.to_vec(), bytes });
         };
         // Flat attention averages the context away, and loud attention traps greedy text in a loop.

@@ -18,7 +18,7 @@ use crate::store::Store;
 /// Even where weights do not all fit, a session may have this part of the budget as a prefix cache.
 const CACHE_SHARE: u64 = 16;
 
-fn session_ended() -> Status {
+pub(super) fn session_ended() -> Status {
     Status::failed_precondition("the pager session has ended")
 }
 
@@ -78,6 +78,8 @@ impl Ledger {
             demand: (1, Instant::now()),
             rebalanced_at: None,
             may_be_asked_at: None,
+            gpus: Default::default(),
+            whole: wish.geometry.clone(),
             model,
             seat,
             socket,
@@ -133,8 +135,8 @@ impl Ledger {
         let resident = self.residents.get(&request.session).ok_or_else(session_ended)?;
         let ((keys, tenants), room) = (self.tenants(present_demand), self.room_for_weights());
         let beside = |bytes: u64| room.saturating_sub(bytes);
-        let mut for_cache =
-            (self.budget / CACHE_SHARE).saturating_sub(resident.reserved - resident.wish.fixed_bytes);
+        let mut for_cache = (self.budget / CACHE_SHARE)
+            .saturating_sub(resident.reserved.saturating_sub(resident.steady_bytes()));
         // A cache may cost idle models frames, but must not make a busy one start to page.
         if keys.iter().zip(&tenants).any(|(key, own)| *key == resident.model && own.has >= own.want) {
             let in_use =

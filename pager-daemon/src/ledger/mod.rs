@@ -2,6 +2,7 @@
 
 mod admission;
 mod allot;
+mod devices;
 mod placing;
 mod pressure;
 mod session;
@@ -52,6 +53,10 @@ pub struct Ledger {
     moved_at: Instant,
     /// Taken from free memory while the bandwidth is measured.
     pub probe_bytes: u64,
+    /// What models could have of each GPU when its driver was last asked.
+    device_bytes: BTreeMap<String, u64>,
+    /// While this is set, GPUs go by recent demand.
+    pub rebalancing: bool,
 }
 
 impl Ledger {
@@ -67,6 +72,8 @@ impl Ledger {
             progress,
             moved_at: Instant::now(),
             probe_bytes: 0,
+            device_bytes: BTreeMap::new(),
+            rebalancing: false,
         }
     }
 
@@ -137,7 +144,7 @@ impl Ledger {
         let readable = self.models.iter().filter(|(_, model)| model.store.board().failure().is_none());
         let tenant = |(&key, model): (&u64, &Model)| {
             let (geometry, residents) = (model.store.geometry(), self.residents_of(key));
-            let want = self.stated_budget(key).unwrap_or(u64::MAX).min(geometry.weight_bytes);
+            let want = self.stated_budget(key).unwrap_or(u64::MAX).min(geometry.host_bytes);
             let tenant = Tenant {
                 least: geometry.least_bytes(),
                 floor: residents.clone().map(|resident| resident.wish.floor(self.budget)).max()?.min(want),
@@ -169,6 +176,16 @@ impl Ledger {
     /// Moves memory towards where it should be. Returns when to call again, if nothing happens before.
     pub fn settle(&mut self) -> Option<Duration> {
         self.residents.values_mut().for_each(Resident::sample_demand);
+        for (key, model) in &mut self.models {
+            let wishes = self
+                .residents
+                .values()
+                .filter(|resident| resident.model == *key)
+                .map(|resident| &resident.wish);
+            if let Some(wish) = wishes.max_by_key(|wish| wish.geometry.host_bytes) {
+                model.store.set_geometry(&wish.geometry, model.granted);
+            }
+        }
         self.set_allotted(&self.shares(present_demand));
         self.grant(|model| model.allotted.min(model.granted));
         let mut free = self.room_for_weights().saturating_sub(self.committed_to_frames());
@@ -183,7 +200,7 @@ impl Ledger {
         });
         let in_use: Vec<_> = self.residents.values().map(|resident| resident.model).collect();
         self.models.retain(|key, model| in_use.contains(key) || model.store.committed_bytes() > 0);
-        self.relieve_pressure()
+        self.settle_devices().into_iter().chain(self.relieve_pressure()).min()
     }
 
     fn set_allotted(&mut self, shares: &BTreeMap<u64, u64>) {

@@ -44,6 +44,7 @@ impl Ledger {
             reserved_bytes: self.residents.values().map(|resident| resident.reserved).sum(),
             spendable_bytes,
             models,
+            devices: self.describe_devices(),
         }
     }
 

@@ -8,7 +8,7 @@ use jitllm_paging::{LEAVE_IF_IDLE, LEAVE_WHEN_DONE, TRIM_KV, total};
 use super::{Ledger, present_demand};
 
 /// How often activity is looked at while memory is contested. Otherwise the pager sleeps.
-const TICK: Duration = Duration::from_millis(100);
+pub(super) const TICK: Duration = Duration::from_millis(100);
 /// A worker is not worth restarting for less than this part of what busy models lack.
 const WORTHWHILE_SHARE: u64 = 10;
 
@@ -41,7 +41,7 @@ impl Ledger {
     }
 
     /// The sessions that can be asked, those whose loss matters least first.
-    fn leaving_order(&self) -> Vec<u64> {
+    pub(super) fn leaving_order(&self) -> Vec<u64> {
         let mut order: Vec<_> =
             self.residents.iter().filter(|(_, resident)| !resident.wish.terms.pin).collect();
         order.sort_by_cached_key(|(_, resident)| {

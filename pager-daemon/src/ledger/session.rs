@@ -8,6 +8,8 @@ use jitllm_paging::{Claim, Geometry, IDLE_KV_SHARE, Seat};
 use jitllm_proto::pager::Terms;
 use tokio::net::UnixStream;
 
+use super::devices::Tenancy;
+
 /// A client that sends one request after another keeps its model busy across the gaps.
 const LINGER: Duration = Duration::from_millis(200);
 /// Frames move with demand, and moving them costs reads, so demand is sampled no more often than this.
@@ -61,6 +63,9 @@ pub struct Resident {
     pub rebalanced_at: Option<Instant>,
     /// Until its open has returned, the socket is for descriptors.
     pub may_be_asked_at: Option<Instant>,
+    pub gpus: Tenancy,
+    /// Its geometry with all blocks on the host.
+    pub whole: Arc<Geometry>,
 }
 
 impl Resident {
@@ -70,7 +75,7 @@ impl Resident {
 
     /// Without the KV that it gives up when it is idle and memory is short.
     pub fn lasting_claim(&self, budget: u64) -> Claim {
-        let reserved = (self.reserved + self.promised).min(self.wish.fixed_bytes + budget / IDLE_KV_SHARE);
+        let reserved = (self.reserved + self.promised).min(self.steady_bytes() + budget / IDLE_KV_SHARE);
         self.wish.claim(budget, reserved)
     }
 
@@ -88,10 +93,14 @@ impl Resident {
         }
     }
 
+    pub fn tell(&self, notice: u8) {
+        let _ = self.socket.try_write(&[notice]);
+    }
+
     pub fn ask(&mut self, notice: u8) {
         if self.may_be_asked_at.is_some_and(|at| at <= Instant::now()) {
             self.may_be_asked_at = Some(Instant::now() + ASK_AGAIN);
-            let _ = self.socket.try_write(&[notice]);
+            self.tell(notice);
         }
     }
 }

@@ -45,7 +45,9 @@ impl Table {
                 Role::Expert { class } => &geometry.classes[class][..],
                 _ => &[frame],
             };
-            let absent = candidates.iter().filter(|unit| self.frame_of[**unit].is_none());
+            let absent = candidates
+                .iter()
+                .filter(|unit| self.frame_of[**unit].is_none() && !geometry.units[**unit].on_device);
             absent.max_by_key(|unit| (self.uses(**unit), **unit == frame)).map(|unit| (*unit, frame))
         })
     }
@@ -94,7 +96,7 @@ impl Table {
     pub fn read_per_token(&self) -> u64 {
         let (geometry, even) = (&self.geometry, self.geometry.read_per_token(&self.plan) as f64);
         let (mut homeless, mut all, mut missed, mut used) = (0.0, 0.0, 0.0, 0.0);
-        for &unit in geometry.classes.iter().flatten() {
+        for &unit in geometry.classes.iter().flatten().filter(|unit| !geometry.units[**unit].on_device) {
             let (len, uses) = (geometry.units[unit].len as f64, self.uses(unit) as f64);
             homeless += if self.plan.homes[unit] { 0.0 } else { len };
             missed += if self.frame_of[unit].is_some() { 0.0 } else { len * uses };

@@ -100,6 +100,12 @@ impl Table {
         self.frames.last().map_or(0, |frame| frame.memory.end)
     }
 
+    /// The same units, of which others are on a device.
+    pub fn set_geometry(&mut self, geometry: Arc<Geometry>, budget: u64) {
+        self.geometry = geometry;
+        self.set_budget(budget);
+    }
+
     pub fn set_budget(&mut self, bytes: u64) {
         (self.plan, self.tidy) = (self.geometry.plan(bytes), false);
     }
@@ -119,8 +125,8 @@ impl Table {
 
     /// Whether every home frame of the plan has been read into.
     pub fn is_filled(&self) -> bool {
-        self.plan.bytes > 0
-            && self.plan.homes.iter().zip(&self.frames).all(|(home, frame)| !home || frame.filled)
+        let mut homes = self.plan.homes.iter().zip(&self.frames).zip(&self.geometry.units);
+        self.plan.bytes > 0 && homes.all(|((home, frame), unit)| !home || frame.filled || unit.on_device)
     }
 
     /// How many pages are in frames, and how many layers have all of theirs in home frames.

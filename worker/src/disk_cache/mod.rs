@@ -39,7 +39,7 @@ fn backlog_pages(page_bytes: usize) -> usize {
 
 impl DiskCache {
     pub fn bytes(page_bytes: usize, context: usize) -> usize {
-        (backlog_pages(page_bytes) + 3) * (page_bytes + 8 * context)
+        (backlog_pages(page_bytes) + 4) * (page_bytes + 8 * context)
     }
 
     /// Fails as [`Self::open`] would for a folder that cannot be written, and evicts nothing.

@@ -6,13 +6,12 @@ use jitllm_proto::worker::Load;
 
 use crate::disk_cache::DiskCache;
 use crate::model::{Capacity, Scratch, chunk_tokens, kv_shape};
-use crate::sampler::Sampler;
 
 /// Steps are made smaller until their buffers take this part of the budget, but not below a page of tokens.
 const SCRATCH_SHARE: u64 = 8;
 
 pub struct Footprint {
-    pub(super) capacity: Capacity,
+    pub(crate) capacity: Capacity,
     /// Scratch, and the first page of KV.
     pub fixed_bytes: u64,
 }
@@ -30,7 +29,6 @@ impl Footprint {
         }
         let page_bytes = kv_shape(spec).page_bytes();
         let fixed_bytes = Scratch::bytes(spec, capacity)
-            + threads * Sampler::bytes(spec.vocab_size)
             + load.disk_cache.as_ref().map_or(0, |_| DiskCache::bytes(page_bytes, context))
             + page_bytes;
         Self { capacity, fixed_bytes: fixed_bytes as u64 }

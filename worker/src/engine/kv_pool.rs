@@ -17,6 +17,8 @@ const REFUSAL_HOLDS: Duration = Duration::from_millis(100);
 
 pub struct Growth {
     pub most_pages: usize,
+    /// For the host's part of every page but the first.
+    pub reserved: u64,
     /// How long a sequence waits for other models to make room.
     pub patience: Duration,
     /// When the pager last gave less than was asked, and whether that was less than was needed too.
@@ -24,25 +26,48 @@ pub struct Growth {
     pub starved_since: Option<Instant>,
 }
 
-/// A third of what the weights leave. More than 32 contexts would only hoard old prompts. Less than one would
-/// refuse prompts for which there is memory, so for that much, up to half of `unclaimed` may come from frames.
+/// A third of what the weights leave. Less than one context would refuse prompts for which there is memory, so for
+/// that much, up to half of `unclaimed` may come from frames.
 pub fn default_pages(spare: u64, unclaimed: u64, page_bytes: usize, context: usize) -> usize {
     let [spare, unclaimed] = [spare, unclaimed].map(|bytes| bytes as usize / page_bytes + 1);
-    let one_context = context.div_ceil(PAGE_TOKENS);
-    (spare / 3).clamp(one_context, 32 * one_context.max(64)).min(spare.max(unclaimed / 2)).min(unclaimed)
+    (spare / 3)
+        .clamp(context.div_ceil(PAGE_TOKENS), useful_pages(context))
+        .min(spare.max(unclaimed / 2))
+        .min(unclaimed)
+}
+
+/// More than 32 contexts would only hoard old prompts.
+pub fn useful_pages(context: usize) -> usize {
+    32 * context.div_ceil(PAGE_TOKENS).max(64)
 }
 
 impl Engine {
     pub(super) fn grow_pool(&mut self) -> Result<(), Error> {
-        let (room, page_bytes) =
-            (self.growth.most_pages - self.scheduler.total_pages(), self.store.page_bytes);
-        if room == 0 {
+        let total = self.scheduler.total_pages();
+        if total >= self.growth.most_pages {
             return Ok(());
         }
         let Shortage { wanted, needed, vital } = self.scheduler.shortage();
         self.growth.starved_since = self.growth.starved_since.filter(|_| vital > 0);
         let holds = |(at, of_need): (Instant, bool)| at.elapsed() < REFUSAL_HOLDS && (of_need || needed == 0);
         if wanted == 0 || self.growth.refusal.is_some_and(holds) {
+            return Ok(());
+        }
+        let (layout, page_bytes) = (self.store.site.layout(), self.store.site.host_page_bytes());
+        let most = if layout.parts.is_empty() {
+            self.growth.most_pages
+        } else {
+            layout.pages.min(self.growth.most_pages)
+        };
+        let room = most - total;
+        if room == 0 {
+            self.grow_device_pools([wanted, needed, vital].map(|pages| total + pages))?;
+            let layout = self.store.site.layout();
+            let is_full = !layout.parts.is_empty() && layout.pages <= self.scheduler.total_pages();
+            self.growth.refusal = is_full.then(|| (Instant::now(), needed > 0));
+            return self.grow_pool();
+        } else if page_bytes == 0 {
+            self.scheduler.add_pages(room);
             return Ok(());
         }
         let step = GROWTH_BYTES.min(self.pager.budget / 64) as usize / page_bytes;
@@ -52,6 +77,7 @@ impl Engine {
             ReserveRequest { session: 0, unit_bytes: page_bytes as u64, units, needed_units, vital_units };
         let reply = self.pager.reserve(request)?;
         self.scheduler.add_pages(reply.units as usize);
+        self.growth.reserved += reply.units * page_bytes as u64;
         self.growth.refusal = (reply.units < units).then(|| (Instant::now(), reply.units < needed_units));
         if reply.units >= vital_units {
             self.growth.starved_since = None;
@@ -65,13 +91,13 @@ impl Engine {
 
     /// Call it when there is no work.
     pub(super) fn trim_pool(&mut self) -> Result<(), Error> {
-        let page_bytes = self.store.page_bytes;
-        let kept = (self.pager.budget / IDLE_KV_SHARE) as usize / page_bytes + 1;
+        let page_bytes = self.store.site.host_page_bytes();
         if self.model.frames().is_crowded()
-            && let cut @ 1.. = self.scheduler.keep_pages(kept)
+            && let Some(further) = ((self.pager.budget / IDLE_KV_SHARE) as usize).checked_div(page_bytes)
+            && self.scheduler.keep_pages(further + 1) > 0
         {
-            self.store.memory.release_after(kept * page_bytes);
-            self.pager.release(cut * page_bytes)?;
+            self.store.site.memory.release_after((further + 1) * page_bytes);
+            self.pager.resize(&mut self.growth.reserved, (further * page_bytes) as u64)?;
         }
         Ok(())
     }

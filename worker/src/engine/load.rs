@@ -7,11 +7,9 @@ use std::path::Path;
 use std::time::Duration;
 
 use jitllm_container::{ModelFile, ModelSpec};
-use jitllm_cpu::KERNEL_VERSION;
 use jitllm_cpu::attention::PAGE_TOKENS;
 use jitllm_proto::pager::Terms;
 use jitllm_proto::worker::{Load, Ready};
-use jitllm_sys::mapping::Mapping;
 use jitllm_sys::units::size;
 use tokio::runtime::Handle;
 
@@ -20,10 +18,12 @@ use super::{Engine, Footprint};
 use crate::Error;
 use crate::disk_cache::DiskCache;
 use crate::kv_store::KvStore;
-use crate::model::{Batch, Capacity, Model, chunk_tokens, kv_shape};
+use crate::model::{Capacity, Model, chunk_tokens, kv_shape};
 use crate::pace::{Pace, position_work};
 use crate::pager::{Application, PagerSession};
+use crate::placement::{Placer, Wish, least_pages};
 use crate::scheduler::{Limits, Scheduler};
+use crate::site::Site;
 
 fn path(bytes: &[u8]) -> &Path {
     Path::new(OsStr::from_bytes(bytes))
@@ -47,6 +47,18 @@ pub fn check_settings(spec: &ModelSpec, load: &Load) -> Result<(), Error> {
         .try_for_each(|root| DiskCache::try_out(path(root)).map_err(|error| unusable_cache(root, &error)))
 }
 
+pub(super) fn open_disk_cache(
+    load: &Load,
+    arithmetic_id: &str,
+    page_bytes: usize,
+) -> Result<Option<DiskCache>, Error> {
+    let open = |root: &Vec<u8>| {
+        DiskCache::open(path(root), load.disk_cache_bytes, arithmetic_id, page_bytes)
+            .map_err(|error| unusable_cache(root, &error))
+    };
+    load.disk_cache.as_ref().map(open).transpose()
+}
+
 impl Engine {
     pub fn load(runtime: Handle, load: Load) -> Result<(Self, Ready), Error> {
         let file = ModelFile::open(path(&load.path))?;
@@ -65,51 +77,25 @@ impl Engine {
         let terms = Terms { maxmem_bytes: load.maxmem_bytes, pin: load.pin };
         let (frames, floor_bytes) =
             pager.open(&file, Application { terms, reserve_bytes: fixed_bytes, threads, patience })?;
+        let wish = Wish::surveyed(load.place.clone().unwrap_or_default())?;
 
         let weight_bytes = file.weight_bytes().min(load.maxmem_bytes.unwrap_or(u64::MAX));
         let [spare, unclaimed] =
             [weight_bytes, floor_bytes].map(|bytes| pager.budget.saturating_sub(fixed_bytes + bytes));
-        let most_pages = match load.kv_bytes {
-            Some(bytes) => bytes.min(unclaimed + page_bytes as u64) as usize / page_bytes,
-            None => kv_pool::default_pages(spare, unclaimed, page_bytes, context),
+        let stated_pages = load.kv_bytes.map(|bytes| bytes as usize / page_bytes);
+        let on_devices = wish.own_bytes().saturating_sub(file.weight_bytes()) as usize / page_bytes;
+        let most_pages = match stated_pages {
+            Some(pages) => pages.min(on_devices.max(unclaimed as usize / page_bytes + 1)),
+            None => kv_pool::default_pages(spare, unclaimed, page_bytes, context)
+                .max(on_devices.min(kv_pool::useful_pages(context))),
         };
-        if load.kv_bytes.is_some_and(|bytes| bytes as usize / page_bytes > most_pages) {
+        if stated_pages.is_some_and(|pages| pages > most_pages) {
             tracing::warn!(
                 "-host-mem leaves {} for KV, so that is the limit in spite of -kv-mem",
                 size(unclaimed)
             );
         }
-        let mut model = Model::new(&file, frames, capacity)?;
-        let mut memory = Mapping::anonymous(most_pages * page_bytes)
-            .map_err(|e| Error::System("cannot map the KV pool", e))?;
-
-        let arithmetic_id = format!("{KERNEL_VERSION} {} host {}", model.cpu().name(), file.digest());
-        let open = |root: &Vec<u8>| {
-            DiskCache::open(path(root), load.disk_cache_bytes, &arithmetic_id, page_bytes)
-                .map_err(|error| unusable_cache(root, &error))
-        };
-        let disk = load.disk_cache.as_ref().map(open).transpose()?;
-
-        let mut time_step = |tokens: usize| {
-            let (mut batch, stopwatch) = (Batch::default(), model.frames().stopwatch());
-            batch.push(&vec![0; tokens], 0, &[0], true);
-            model.forward(&batch, &mut memory, |_, _, _| {}).map(|()| model.frames().lap(stopwatch))
-        };
-        let tokens = step_tokens.min(PAGE_TOKENS / 2);
-        let many = time_step(tokens)?;
-        let pace = Pace::new(load.itl_target_seconds, time_step(1)?, tokens, many);
-        model.frames().end_loading();
-
-        let width = step_tokens.min(load.max_batch as usize);
-        let mut scheduler = Scheduler::new(Limits {
-            width,
-            step_tokens,
-            chunk_tokens: chunk_tokens(spec),
-            position_work: position_work(spec),
-            prefix_cache: load.prefix_cache,
-            end_tokens: load.end_tokens,
-        });
-        scheduler.add_pages(1);
+        let (model, width) = (Model::new(&file, frames, capacity)?, step_tokens.min(load.max_batch as usize));
         let ready = Ready {
             kv_tokens: (most_pages * PAGE_TOKENS) as u64,
             kv_bytes: (most_pages * page_bytes) as u64,
@@ -117,10 +103,38 @@ impl Engine {
             width: width as u32,
             pager_session: pager.id,
         };
-        let store = KvStore { memory, page_bytes, disk, read_time_left: Duration::ZERO };
-        let samplers = (0..threads).map(|_| Default::default()).collect();
-        let (vocab_size, growth) =
-            (spec.vocab_size, Growth { most_pages, patience, refusal: None, starved_since: None });
-        Ok((Self { model, scheduler, store, pace, samplers, pager, vocab_size, growth }, ready))
+        let footprint = jitllm_gpu::Footprint::of(&file, capacity.on_device());
+        let mut engine = Self {
+            scheduler: Scheduler::new(Limits {
+                width,
+                step_tokens,
+                chunk_tokens: chunk_tokens(spec),
+                position_work: position_work(spec),
+                prefix_cache: load.prefix_cache,
+                end_tokens: load.end_tokens.clone(),
+            }),
+            store: KvStore {
+                site: Site::new(spec, capacity.on_device(), most_pages)?,
+                disk: None,
+                read_time_left: Duration::ZERO,
+                whole_page: vec![0; load.disk_cache.as_ref().map_or(0, |_| page_bytes)],
+            },
+            placer: Placer::new(footprint, wish, least_pages(context, stated_pages).min(most_pages)),
+            growth: Growth { most_pages, reserved: 0, patience, refusal: None, starved_since: None },
+            pace: Pace::default(),
+            blocks: Default::default(),
+            short_since: None,
+            model,
+            pager,
+            load,
+        };
+        engine.move_blocks(true)?;
+        while engine.placer.forbids(engine.store.site.layout()) {
+            if !engine.wait_for_devices()? {
+                return Err(Error::NoDevice(engine.blocks.note.unwrap_or_default()));
+            }
+        }
+        engine.model.frames().end_loading();
+        Ok((engine, ready))
     }
 }

@@ -3,12 +3,12 @@
 mod footprint;
 mod kv_pool;
 mod load;
+mod moving;
 
-use std::sync::{Mutex, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 pub use footprint::Footprint;
-use jitllm_proto::worker::{Counters, Report, Token, command::Kind};
+use jitllm_proto::worker::{Blocks, Counters, Load, Report, Token, command::Kind};
 pub use load::check_settings;
 use tokio::sync::mpsc::{Receiver, Sender, error::TryRecvError};
 use tonic::Status;
@@ -18,7 +18,8 @@ use crate::kv_store::KvStore;
 use crate::model::{Batch, Model};
 use crate::pace::Pace;
 use crate::pager::PagerSession;
-use crate::sampler::Sampler;
+use crate::placement::Placer;
+use crate::sampler::Pick;
 use crate::scheduler::{Plan, Scheduler};
 
 /// The pause between looks, while the only work is waiting for memory.
@@ -29,11 +30,33 @@ pub struct Engine {
     scheduler: Scheduler,
     store: KvStore,
     pace: Pace,
-    /// One for each thread.
-    samplers: Vec<Mutex<Sampler>>,
     pub pager: PagerSession,
-    vocab_size: usize,
     growth: kv_pool::Growth,
+    placer: Placer,
+    pub blocks: Blocks,
+    /// Since when `-require-gpu` has kept work waiting.
+    short_since: Option<Instant>,
+    load: Load,
+}
+
+/// Tells the gateway what it does not know yet.
+struct Reporter<'a> {
+    reports: &'a Sender<Result<Report, Status>>,
+    counters: Counters,
+    blocks: Blocks,
+}
+
+impl Reporter<'_> {
+    fn send(&mut self, engine: &mut Engine, placed: bool) {
+        let (events, counters) = (engine.scheduler.take_events(), engine.counters());
+        let blocks = (engine.blocks != self.blocks).then(|| engine.blocks.clone());
+        if !events.is_empty() || counters != self.counters || blocks.is_some() || placed {
+            self.counters = counters;
+            blocks.iter().for_each(|blocks| self.blocks.clone_from(blocks));
+            let report = Report { events, counters: Some(counters), blocks, placed, ..Report::default() };
+            let _ = self.reports.blocking_send(Ok(report));
+        }
+    }
 }
 
 impl Engine {
@@ -43,52 +66,57 @@ impl Engine {
         mut commands: Receiver<Kind>,
         reports: &Sender<Result<Report, Status>>,
     ) -> Result<(), Error> {
-        let mut reported = Counters::default();
-        let mut report = |engine: &mut Self| {
-            let (events, counters) = (engine.scheduler.take_events(), engine.counters());
-            if !events.is_empty() || counters != reported {
-                reported = counters;
-                let _ = reports.blocking_send(Ok(Report {
-                    events,
-                    counters: Some(counters),
-                    ..Report::default()
-                }));
-            }
-        };
+        let mut reporter = Reporter { reports, counters: Counters::default(), blocks: self.blocks.clone() };
+        let mut was_idle = true;
         loop {
-            loop {
-                match commands.try_recv() {
-                    Ok(command) => self.obey(command),
-                    Err(TryRecvError::Empty) if self.scheduler.has_work() => break,
-                    Err(TryRecvError::Empty) => {
-                        self.trim_pool()?;
-                        self.model.frames().set_demand(0);
-                        report(&mut self);
-                        commands.blocking_recv().into_iter().for_each(|command| self.obey(command));
+            let command = match commands.try_recv() {
+                Ok(command) => Some(command),
+                Err(TryRecvError::Empty) if self.scheduler.has_work() => {
+                    self.model.frames().set_demand(self.scheduler.demand());
+                    if std::mem::take(&mut was_idle) {
+                        self.reclaim_devices()?;
                     }
-                    Err(TryRecvError::Disconnected) => return Ok(()),
+                    self.step(&mut reporter)?;
+                    continue;
                 }
-            }
-            self.model.frames().set_demand(self.scheduler.demand());
-            self.grow_pool()?;
-            self.store.read_time_left = Duration::from_secs_f64(self.pace.decode_step_seconds().max(0.002));
-            let plan =
-                self.scheduler.schedule(&mut self.store, |decode_work| self.pace.allowance(decode_work));
-            // Starts are reported before the step, since they end the time in the queue.
-            report(&mut self);
-            if !plan.shares.is_empty() {
-                let stopwatch = self.model.frames().stopwatch();
-                let sampled = self.compute(&plan)?;
-                self.scheduler.commit(&plan, sampled, &mut self.store);
-                self.pace.record(plan.decode_work, plan.prefill_work, self.model.frames().lap(stopwatch));
-                report(&mut self);
-            } else if self.growth.starved_since.is_some() {
-                std::thread::sleep(STARVED_PAUSE);
-            }
+                Err(TryRecvError::Empty) => {
+                    self.trim_pool()?;
+                    self.model.frames().set_demand(0);
+                    reporter.send(&mut self, false);
+                    was_idle = true;
+                    commands.blocking_recv()
+                }
+                Err(TryRecvError::Disconnected) => None,
+            };
+            let Some(command) = command else { return Ok(()) };
+            self.obey(command, &mut reporter)?;
         }
     }
 
-    fn obey(&mut self, command: Kind) {
+    fn step(&mut self, reporter: &mut Reporter) -> Result<(), Error> {
+        self.grow_pool()?;
+        if !self.may_compute()? {
+            return Ok(());
+        }
+        self.store.read_time_left = Duration::from_secs_f64(self.pace.decode_step_seconds().max(0.002));
+        let plan = self.scheduler.schedule(&mut self.store, |decode_work| self.pace.allowance(decode_work));
+        // Starts are reported before the step, since they end the time in the queue.
+        reporter.send(self, false);
+        if !plan.shares.is_empty() {
+            let stopwatch = self.model.frames().stopwatch();
+            match self.compute(&plan) {
+                Ok(sampled) => self.scheduler.commit(&plan, sampled, &mut self.store),
+                Err(error) => return self.fall_back(error),
+            }
+            self.pace.record(plan.decode_work, plan.prefill_work, self.model.frames().lap(stopwatch));
+            reporter.send(self, false);
+        } else if self.growth.starved_since.is_some() {
+            std::thread::sleep(STARVED_PAUSE);
+        }
+        Ok(())
+    }
+
+    fn obey(&mut self, command: Kind, reporter: &mut Reporter) -> Result<(), Error> {
         match command {
             Kind::Submit(submit) => {
                 self.growth.refusal = None;
@@ -97,46 +125,47 @@ impl Engine {
             Kind::Cancel(id) => self.scheduler.cancel(id, &mut self.store),
             Kind::Pause(id) => self.scheduler.set_paused(id, true),
             Kind::Resume(id) => self.scheduler.set_paused(id, false),
+            Kind::Move(order) => {
+                self.place(order)?;
+                reporter.send(self, true);
+            }
+            Kind::Reconsider(_) => {
+                self.model.frames().set_demand(self.scheduler.demand());
+                self.reconsider()?;
+            }
             Kind::Load(_) | Kind::Trim(_) => {}
         }
+        Ok(())
     }
 
     fn compute(&mut self, plan: &Plan) -> Result<Vec<Option<Token>>, Error> {
-        let (mut batch, mut sampling) = (Batch::default(), Vec::new());
+        let mut batch = Batch::default();
         for &share in &plan.shares {
             let sequence = self.scheduler.sequence(share);
-            let samples = share.len == sequence.remaining();
+            let pick = Pick { settings: sequence.sampling, position: sequence.tokens.len(), given: None };
+            let pick = (share.len == sequence.remaining()).then_some(pick);
             batch.push(
                 &sequence.tokens[sequence.computed..][..share.len],
                 sequence.computed,
                 &sequence.pages,
-                samples,
+                pick,
             );
-            sampling.extend(samples.then_some(sequence));
         }
-        let (cpu, mut sampled) = (self.model.cpu(), vec![None; sampling.len()]);
-        self.model.forward(&batch, &mut self.store.memory, |pool, rows, logits| {
-            let outputs = sampling[rows.clone()].iter().zip(&mut sampled[rows]).enumerate();
-            pool.for_each(outputs, |(row, (sequence, token)), thread| {
-                let mut sampler = self.samplers[thread].lock().unwrap_or_else(PoisonError::into_inner);
-                *token = sampler.sample(
-                    cpu,
-                    &logits.row(row)[..self.vocab_size],
-                    &sequence.sampling,
-                    sequence.tokens.len(),
-                );
-            });
-        })?;
-        Ok(sampled)
+        self.model.forward(&batch, &mut self.store.site)
     }
 
     fn counters(&self) -> Counters {
+        let counts = self.store.site.counts();
         Counters {
             decode_step_seconds: self.pace.decode_step_seconds(),
             prefill_token_seconds: self.pace.prefill_token_seconds(),
             token_compute_seconds: self.pace.token_compute_seconds(),
             paging_seconds: self.model.frames().paging_time().as_secs_f64(),
-            ..self.scheduler.counters(self.store.page_bytes)
+            device_submissions: counts.submissions,
+            device_read_backs: counts.read_backs,
+            device_allocations: counts.allocations,
+            device_fallbacks: self.placer.fallbacks,
+            ..self.scheduler.counters(self.store.site.page_bytes())
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::iter::once;
 use std::ops::Range;
 
-use jitllm_cpu::attention::PAGE_TOKENS;
+use jitllm_cpu::attention::{KvShape, PAGE_TOKENS};
 
 use super::profile::Op;
 use super::scratch::{Columns, Scratch, kv_shape};
@@ -46,7 +46,8 @@ impl Pass {
         kv: &mut [u8],
     ) -> Result<(), Error> {
         self.normalise(0..self.tokens, &layer.attention_norm, layer.qkv.iter().map(Matrix::ty));
-        let (cpu, shape, columns) = (self.cpu, kv_shape(&self.spec), Columns::of(&self.spec));
+        let (cpu, columns) = (self.cpu, Columns::of(&self.spec));
+        let shape = KvShape { layers: self.host_layers, ..kv_shape(&self.spec) };
         let Scratch { input, wide, rope, .. } = &mut self.scratch;
         wide.set_width(columns.qkv_end);
         let matrices = layer.qkv.iter().zip([0, columns.keys, columns.values]);

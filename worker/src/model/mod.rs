@@ -10,19 +10,25 @@ mod weights;
 
 use std::iter::once;
 use std::ops::Range;
+use std::sync::PoisonError;
 
 use jitllm_container::{ModelFile, ModelSpec, WeightType};
 use jitllm_cpu::attention::Chunk;
 use jitllm_cpu::matmul::Input;
 use jitllm_cpu::{Cpu, Rows};
+use jitllm_proto::worker::Token;
 use jitllm_sys::pool::Pool;
 use profile::{Op, Profile};
 use rope::Rotation;
-pub use scratch::{Capacity, LOGIT_ROWS, Scratch, chunk_tokens, kv_shape};
+use routing::Routing;
+use scratch::LOGIT_ROWS;
+pub use scratch::{Capacity, Scratch, chunk_tokens, kv_shape};
 use weights::{Task, Weights};
 
 use crate::Error;
 use crate::pager::Frames;
+use crate::sampler::{Pick, from_device};
+use crate::site::{Site, blame};
 
 /// One step's work: prompt chunks and decode rows alike.
 #[derive(Default)]
@@ -30,17 +36,21 @@ pub struct Batch<'a> {
     pub chunks: Vec<Chunk<'a>>,
     /// The chunks' tokens, end to end.
     pub tokens: Vec<u32>,
-    /// The rising indexes of the tokens whose logits are wanted.
-    pub outputs: Vec<usize>,
+    /// The rising indexes of the tokens whose logits are wanted, and what to do with those.
+    outputs: Vec<usize>,
+    picks: Vec<Pick>,
 }
 
 impl<'a> Batch<'a> {
-    pub fn push(&mut self, tokens: &[u32], position: usize, pages: &'a [u32], wants_logits: bool) {
+    pub fn push(&mut self, tokens: &[u32], position: usize, pages: &'a [u32], last: Option<Pick>) {
         self.chunks.push(Chunk { position, len: tokens.len(), pages });
         self.tokens.extend(tokens);
-        if wants_logits {
-            self.outputs.push(self.tokens.len() - 1);
-        }
+        last.into_iter().for_each(|pick| self.pick(self.tokens.len() - 1, pick));
+    }
+
+    pub fn pick(&mut self, token: usize, pick: Pick) {
+        self.outputs.push(token);
+        self.picks.push(pick);
     }
 }
 
@@ -57,6 +67,8 @@ struct Pass {
     rotation: Rotation,
     scratch: Scratch,
     profile: Profile,
+    /// The layers in a page of the host's KV.
+    host_layers: usize,
     /// Rows of the residual stream in use.
     tokens: usize,
     /// What the previous block left in `delta`. The next norm adds it, while the row is in cache.
@@ -70,6 +82,26 @@ enum Pending {
     RowPerRoute,
 }
 
+impl Pending {
+    fn add_to(
+        self,
+        x: &mut [f32],
+        token: usize,
+        (cpu, spec): (Cpu, &ModelSpec),
+        delta: &Rows,
+        routing: &Routing,
+    ) {
+        match self {
+            Self::Nothing => {}
+            Self::RowPerToken => cpu.add_scaled(x, delta.row(token), spec.scales.residual),
+            // In the token's own order of experts, whatever the batch.
+            Self::RowPerRoute => routing.of_token(token).iter().for_each(|route| {
+                cpu.add_scaled(x, delta.row(route.row), route.weight * spec.scales.residual);
+            }),
+        }
+    }
+}
+
 impl Model {
     pub fn new(file: &ModelFile, frames: Frames, capacity: Capacity) -> Result<Self, Error> {
         let (spec, cpu) = (file.spec().clone(), Cpu::select().map_err(Error::Setting)?);
@@ -80,6 +112,7 @@ impl Model {
             rotation: Rotation::new(&spec.rope, spec.head_size),
             scratch: Scratch::new(cpu, &spec, capacity),
             profile: Profile::new(),
+            host_layers: spec.layers,
             tokens: 0,
             pending: Pending::Nothing,
             spec,
@@ -95,39 +128,44 @@ impl Model {
         &self.weights.frames
     }
 
+    pub fn source(&self) -> &dyn jitllm_gpu::Source {
+        &self.weights
+    }
+
     /// The time spent in each operation since the previous call.
     pub fn take_profile(&mut self) -> Vec<(&'static str, std::time::Duration)> {
         self.pass.profile.take()
     }
 
-    /// Writes the batch's keys and values to `kv`, and passes on the logits of its outputs, a range at a time.
-    pub fn forward(
-        &mut self,
-        batch: &Batch,
-        kv: &mut [u8],
-        mut on_logits: impl FnMut(&mut Pool, Range<usize>, &Rows),
-    ) -> Result<(), Error> {
+    /// Writes the batch's keys and values, and returns a token for each pick, or `None` for logits that are not finite.
+    pub fn forward(&mut self, batch: &Batch, site: &mut Site) -> Result<Vec<Option<Token>>, Error> {
         let Self { weights, pass } = self;
-        weights.frames.take_turn();
+        pass.host_layers = site.host_layers();
+        if pass.host_layers > 0 {
+            weights.frames.take_turn();
+        }
         pass.embed(weights, batch)?;
-        for (index, layer) in weights.layers.iter().enumerate() {
-            pass.project_and_store(&weights.frames, layer, index, batch, kv)?;
+        for (index, layer) in weights.layers[..pass.host_layers].iter().enumerate() {
+            pass.project_and_store(&weights.frames, layer, index, batch, &mut site.memory)?;
             // Past the last layer's keys and values, only the tokens that sample matter.
             let only = (index + 1 == weights.layers.len()).then_some(&batch.outputs[..]);
             if only.is_some_and(<[_]>::is_empty) {
-                return Ok(());
+                return Ok(Vec::new());
             }
-            pass.attend(&weights.frames, layer, index, batch, kv, only)?;
+            pass.attend(&weights.frames, layer, index, batch, &site.memory, only)?;
             pass.feed_forward(&weights.frames, layer)?;
             weights.frames.take_turn();
         }
+        if !site.stages.is_empty() {
+            return pass.finish_on_devices(&weights.frames, batch, site);
+        }
+        let mut tokens = vec![None; batch.picks.len()];
         for start in (0..pass.tokens).step_by(LOGIT_ROWS) {
             let rows = start..pass.tokens.min(start + LOGIT_ROWS);
             pass.logits(weights, rows.clone())?;
-            on_logits(&mut pass.pool, rows, &pass.scratch.logits);
-            pass.profile.resume();
+            pass.sample(&batch.picks[rows.clone()], &mut tokens[rows]);
         }
-        Ok(())
+        Ok(tokens)
     }
 }
 
@@ -153,7 +191,10 @@ impl Pass {
                 self.rotation.fill(*position, table);
             });
         }
-        attention.plan(&batch.chunks);
+        attention.set_layers(self.host_layers);
+        if self.host_layers > 0 {
+            attention.plan(&batch.chunks);
+        }
         self.profile.charge(Op::Embed);
         Ok(())
     }
@@ -165,14 +206,7 @@ impl Pass {
         let items = x.first_mut(rows.end).enumerate().skip(rows.start);
         input.fill((cpu, &mut self.pool), spec.width, types, items, |(token, x), out| {
             let x = &mut x[..spec.width];
-            match pending {
-                Pending::Nothing => {}
-                Pending::RowPerToken => cpu.add_scaled(x, delta.row(token), spec.scales.residual),
-                // In the token's own order of experts, whatever the batch.
-                Pending::RowPerRoute => routing.of_token(token).iter().for_each(|route| {
-                    cpu.add_scaled(x, delta.row(route.row), route.weight * spec.scales.residual);
-                }),
-            }
+            pending.add_to(x, token, (cpu, spec), delta, routing);
             cpu.rms_norm(x, norm, spec.norm_epsilon, out);
         });
         self.profile.charge(Op::Norm);
@@ -194,6 +228,34 @@ impl Pass {
         }
         self.profile.charge(Op::Logits);
         Ok(())
+    }
+
+    fn sample(&mut self, picks: &[Pick], tokens: &mut [Option<Token>]) {
+        let Scratch { logits, samplers, .. } = &self.scratch;
+        self.pool.for_each(picks.iter().zip(tokens).enumerate(), |(row, (pick, token)), thread| {
+            let mut sampler = samplers[thread].lock().unwrap_or_else(PoisonError::into_inner);
+            *token = sampler.sample(self.cpu, &logits.row(row)[..self.spec.vocab_size], pick);
+        });
+        self.profile.charge(Op::Sample);
+    }
+
+    fn finish_on_devices(
+        &mut self,
+        frames: &Frames,
+        batch: &Batch,
+        site: &mut Site,
+    ) -> Result<Vec<Option<Token>>, Error> {
+        let Scratch { x, rope, delta, routing, .. } = &mut self.scratch;
+        for (token, x) in x.first_mut(self.tokens).enumerate() {
+            self.pending.add_to(&mut x[..self.spec.width], token, (self.cpu, &self.spec), delta, routing);
+        }
+        let picks: Vec<_> = batch.picks.iter().map(Pick::on_device).collect();
+        let step = jitllm_gpu::Step { chunks: &batch.chunks, rope, outputs: &batch.outputs, picks: &picks };
+        let mut picked = Vec::new();
+        for stage in &mut site.stages {
+            picked = frames.lend_cores(|| stage.run(&step, x)).map_err(|error| blame(stage, error))?;
+        }
+        Ok(picked.into_iter().map(from_device).collect())
     }
 }
 

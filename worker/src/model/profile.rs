@@ -15,9 +15,10 @@ pub enum Op {
     Activate,
     Down,
     Logits,
+    Sample,
 }
 
-const NAMES: [&str; 11] = [
+const NAMES: [&str; 12] = [
     "embed",
     "norm",
     "qkv",
@@ -29,6 +30,7 @@ const NAMES: [&str; 11] = [
     "activate",
     "down",
     "logits",
+    "sample",
 ];
 
 pub struct Profile {

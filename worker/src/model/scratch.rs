@@ -1,11 +1,14 @@
 //! The buffers of a step, made once for the largest.
 
+use std::sync::Mutex;
+
 use jitllm_container::ModelSpec;
 use jitllm_cpu::attention::{Attention, KvShape};
 use jitllm_cpu::matmul::Input;
 use jitllm_cpu::{Cpu, LANES, Rows};
 
 use super::routing::Routing;
+use crate::sampler::Sampler;
 
 /// Rows of logits computed at once. A row is as wide as the vocabulary, so a whole batch would be large.
 pub const LOGIT_ROWS: usize = 32;
@@ -16,6 +19,12 @@ pub struct Capacity {
     pub tokens: usize,
     pub context: usize,
     pub threads: usize,
+}
+
+impl Capacity {
+    pub fn on_device(self) -> jitllm_gpu::Capacity {
+        jitllm_gpu::Capacity { tokens: self.tokens, context: self.context }
+    }
 }
 
 /// Where results start in a row that several matrices share. Each is padded to whole panels.
@@ -55,6 +64,8 @@ pub struct Scratch {
     pub logits: Rows,
     pub attention: Attention,
     pub routing: Routing,
+    /// One for each thread.
+    pub samplers: Vec<Mutex<Sampler>>,
 }
 
 /// Rows and width of each buffer above, in order.
@@ -80,13 +91,15 @@ impl Scratch {
         let [input, routed] = [input, routed].map(|(rows, width)| Input::new(rows, width));
         let attention =
             Attention::new(cpu, kv_shape(spec), spec.heads, spec.scales.attention, capacity.threads);
-        Self { x, rope, input, routed, wide, delta, logits, attention, routing: Routing::default() }
+        let samplers = (0..capacity.threads).map(|_| Mutex::default()).collect();
+        Self { x, rope, input, routed, wide, delta, logits, attention, samplers, routing: Routing::default() }
     }
 
     pub fn bytes(spec: &ModelSpec, Capacity { tokens, context, threads }: Capacity) -> usize {
         let [x, rope, input, routed, wide, delta, logits] = shapes(spec, tokens);
         [x, rope, wide, delta, logits].map(|(rows, width)| Rows::bytes(rows, width)).iter().sum::<usize>()
             + [input, routed].map(|(rows, width)| Input::bytes(rows, width)).iter().sum::<usize>()
+            + threads * Sampler::bytes(spec.vocab_size)
             + Attention::bytes(kv_shape(spec), spec.heads, threads, tokens, context)
     }
 }

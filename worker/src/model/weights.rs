@@ -113,6 +113,7 @@ pub struct Layer {
 
 pub struct Weights {
     pub frames: Frames,
+    tensors: HashMap<String, Tensor>,
     pub embedding: Matrix,
     pub layers: Vec<Layer>,
     pub output_norm: Vec<f32>,
@@ -161,7 +162,25 @@ impl Weights {
             layers: (0..spec.layers).map(layer).collect::<Result<_, Error>>()?,
             output_norm: vector(names::OUTPUT_NORM)?,
             output: matrix(if spec.tied_output { names::EMBEDDING } else { names::OUTPUT }),
+            tensors: tensors.iter().map(|(name, tensor)| ((*name).to_owned(), (*tensor).clone())).collect(),
             frames,
         })
+    }
+}
+
+impl jitllm_gpu::Source for Weights {
+    fn tensor(&self, name: &str) -> &Tensor {
+        &self.tensors[name]
+    }
+
+    fn read(
+        &self,
+        Segment { page, offset, .. }: Segment,
+        len: usize,
+        look: &mut dyn FnMut(&[u8]) -> Result<(), jitllm_gpu::Error>,
+    ) -> Result<(), jitllm_gpu::Error> {
+        let lease =
+            self.frames.advance_to(page).map_err(|error| jitllm_gpu::Error::Source(error.to_string()))?;
+        look(lease.bytes(page, offset, len))
     }
 }

@@ -159,10 +159,17 @@ impl Frames {
             }
             self.board.arrivals().wait(seen, PAGER_CHECKS);
         };
-        self.turn.as_ref().map_or_else(wait, |turn| turn.lend(wait))?;
+        self.lend_cores(wait)?;
         self.waits.update(|waits| Waits { disk: waits.disk + began.elapsed(), ..waits });
         self.take_turn();
         Ok(())
+    }
+
+    pub fn lend_cores<T>(&self, wait: impl FnOnce() -> T) -> T {
+        match &self.turn {
+            Some(turn) => turn.lend(wait),
+            None => wait(),
+        }
     }
 
     /// Returns when no other worker has a better right to these cores.

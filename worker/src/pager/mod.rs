@@ -2,6 +2,7 @@
 
 mod frames;
 
+use std::collections::HashMap;
 use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
@@ -10,7 +11,10 @@ use std::time::Duration;
 pub use frames::{Frames, Lease};
 use jitllm_container::ModelFile;
 use jitllm_proto::pager::pager_client::PagerClient;
-use jitllm_proto::pager::{OpenRequest, ReleaseRequest, ReserveReply, ReserveRequest, Terms, frames_address};
+use jitllm_proto::pager::{
+    DeviceView, Holdings, LookRequest, OpenRequest, ReleaseRequest, ReserveReply, ReserveRequest, Room,
+    SettleRequest, Terms, frames_address,
+};
 use jitllm_proto::{PROTOCOL, channel, connect};
 use jitllm_sys::socket;
 use tokio::runtime::Handle;
@@ -86,9 +90,37 @@ impl PagerSession {
         Ok(call(&self.runtime, CALL_DEADLINE, self.client.reserve(request))?)
     }
 
-    pub fn release(&mut self, bytes: usize) -> Result<(), Error> {
-        let request = ReleaseRequest { session: self.id, bytes: bytes as u64 };
-        Ok(call(&self.runtime, CALL_DEADLINE, self.client.release(request)).map(drop)?)
+    /// Changes the part of the reservation that `held` counts. False if it cannot grow that far, and is as before.
+    pub fn resize(&mut self, held: &mut u64, bytes: u64) -> Result<bool, Error> {
+        if bytes < *held {
+            call(
+                &self.runtime,
+                CALL_DEADLINE,
+                self.client.release(ReleaseRequest { session: self.id, bytes: *held - bytes }),
+            )?;
+        } else if bytes > *held {
+            let request =
+                ReserveRequest { unit_bytes: bytes - *held, units: 1, needed_units: 1, ..Default::default() };
+            if self.reserve(request)?.units == 0 {
+                return Ok(false);
+            }
+        }
+        *held = bytes;
+        Ok(true)
+    }
+
+    pub fn look(&mut self, devices: Vec<DeviceView>, dry_run: bool) -> Result<Vec<Room>, Error> {
+        let request = LookRequest { session: self.id, devices, dry_run };
+        Ok(call(&self.runtime, CALL_DEADLINE, self.client.look(request))?.rooms)
+    }
+
+    pub fn occupy(&mut self, bytes: HashMap<String, u64>) -> Result<HashMap<String, u64>, Error> {
+        Ok(call(&self.runtime, CALL_DEADLINE, self.client.occupy(Holdings { session: self.id, bytes }))?
+            .bytes)
+    }
+
+    pub fn settle(&mut self, request: SettleRequest) -> Result<(), Error> {
+        Ok(call(&self.runtime, CALL_DEADLINE, self.client.settle(request)).map(drop)?)
     }
 
     /// Where the pager asks this worker to leave. It ends when the pager does. Call it after [`Self::open`].

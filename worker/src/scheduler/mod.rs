@@ -1,6 +1,7 @@
 //! Decides what each step computes. It reads no clock and touches no memory of the model.
 
 mod admission;
+mod moving;
 mod pages;
 mod sequence;
 #[cfg(test)]
@@ -122,6 +123,10 @@ impl Scheduler {
 
     pub fn sequence(&self, share: Share) -> &Sequence {
         &self.running[share.index]
+    }
+
+    pub fn step_tokens(&self) -> usize {
+        self.limits.step_tokens
     }
 
     pub fn total_pages(&self) -> usize {
@@ -281,10 +286,10 @@ impl Scheduler {
 
     /// Counts `len` more tokens as computed, and offers them for reuse.
     fn advance(&mut self, index: usize, len: usize, store: &mut impl Store, save: bool) {
-        let Sequence { tokens, pages, computed, .. } = &mut self.running[index];
+        let Sequence { tokens, pages, computed, has_moved, .. } = &mut self.running[index];
         let first_page = *computed / PAGE_TOKENS;
         *computed += len;
-        if !self.limits.prefix_cache {
+        if !self.limits.prefix_cache || *has_moved {
             return;
         }
         for page in first_page..computed.div_ceil(PAGE_TOKENS) {
@@ -300,7 +305,7 @@ impl Scheduler {
     fn retire(&mut self, index: usize, store: &mut impl Store) -> Sequence {
         let mut sequence = self.running.remove(index);
         let computed = &sequence.tokens[..std::mem::take(&mut sequence.computed)];
-        if self.limits.prefix_cache {
+        if !std::mem::take(&mut sequence.has_moved) && self.limits.prefix_cache {
             if !computed.len().is_multiple_of(PAGE_TOKENS) {
                 store.save(sequence.pages[computed.len() / PAGE_TOKENS], computed);
             }

@@ -88,6 +88,20 @@ impl Pages {
         self.pages.truncate(count);
     }
 
+    /// A pool of just the pages that these chains hold, numbered afresh. Also returns their old numbers.
+    pub fn of_chains<'a>(chains: impl Iterator<Item = &'a mut Vec<u32>>) -> (Self, Vec<u32>) {
+        let (mut pool, mut old, mut new) = (Self::default(), Vec::new(), BTreeMap::new());
+        for page in chains.flatten() {
+            *page = *new.entry(*page).or_insert_with(|| {
+                old.push(*page);
+                pool.pages.push(Page::default());
+                old.len() as u32 - 1
+            });
+            pool.pages[*page as usize].holders += 1;
+        }
+        (pool, old)
+    }
+
     pub fn total(&self) -> usize {
         self.pages.len()
     }

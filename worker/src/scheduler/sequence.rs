@@ -20,6 +20,8 @@ pub struct Sequence {
     pub(super) started: bool,
     /// The disk may hold the tokens that come next.
     pub(super) restoring: bool,
+    /// Its KV is from before a move of blocks, so no other sequence may reuse it.
+    pub(super) has_moved: bool,
     /// How many later arrivals were admitted while this one did not fit.
     pub(super) overtaken: usize,
     /// A sequence that is computing this one's first tokens, and how many they share.
@@ -43,6 +45,7 @@ impl Sequence {
             paused: false,
             started: false,
             restoring: false,
+            has_moved: false,
             overtaken: 0,
             leader: None,
             urgency: (0, 0),

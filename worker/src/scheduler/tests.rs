@@ -180,6 +180,8 @@ enum Action {
     Steps(usize),
     /// Finishes all work, and cuts the pool to this many pages before it grows back.
     Cut(usize),
+    /// Blocks move, with the held pages or without.
+    Move(bool),
 }
 
 fn action() -> impl Strategy<Value = Action> {
@@ -189,6 +191,7 @@ fn action() -> impl Strategy<Value = Action> {
         1 => (1..20u64).prop_map(Action::Cancel),
         2 => (1..20u64, any::<bool>()).prop_map(|(id, paused)| Action::Pause(id, paused)),
         1 => (0..6usize).prop_map(Action::Cut),
+        1 => any::<bool>().prop_map(Action::Move),
         4 => (1..25usize).prop_map(Action::Steps),
     ]
 }
@@ -215,6 +218,15 @@ proptest! {
                 }
                 Action::Pause(id, paused) => world.scheduler.set_paused(id, paused),
                 Action::Steps(count) => (0..count).for_each(|_| world.step()),
+                Action::Move(keeps_pages) => {
+                    let (held, old) = (world.scheduler.keep_held_pages(), std::mem::take(&mut world.store.memory));
+                    if keeps_pages {
+                        world.store.memory.extend((0..).zip(held).filter_map(|(new, page)| Some((new, *old.get(&page)?))));
+                    } else {
+                        world.scheduler.drop_pages(&mut world.store);
+                    }
+                    world.scheduler.add_pages(pages - world.scheduler.total_pages());
+                }
                 Action::Cut(kept) => {
                     (1..20).for_each(|id| world.scheduler.set_paused(id, false));
                     world.finish();

@@ -1,6 +1,7 @@
 //! Runs the real programs on tiny models. Most tests start with `Server::tiny(flags)`.
 
 mod bodies;
+mod gpu;
 mod http;
 mod process;
 mod programs;
@@ -12,6 +13,7 @@ use std::io::Write;
 use std::time::{Duration, Instant};
 
 pub use bodies::*;
+pub use gpu::blocks;
 pub use http::{Call, Reply};
 pub use jitllm_testkit::{TinyModel, WeightType};
 pub use nix::sys::signal::Signal;

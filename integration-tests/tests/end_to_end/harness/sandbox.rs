@@ -64,6 +64,8 @@ impl Sandbox {
         command.args(words).current_dir(self.path("")).stdin(Stdio::null()).env_clear();
         command.env("PATH", env::join_paths(path).unwrap());
         command.env("HOME", self.path("")).env("XDG_DATA_HOME", self.path("data"));
+        // What a test finds must not depend on this machine's GPUs.
+        command.env(super::gpu::DRIVERS, "no-driver.json");
         command.envs(self.variables.iter().cloned());
         command
     }

@@ -84,6 +84,11 @@ impl Attention {
         (tokens * heads).max(shared_rows) * partial_len(shape) * 4 + threads * size_of::<Scratch>()
     }
 
+    /// For pages that hold only so many layers.
+    pub fn set_layers(&mut self, layers: usize) {
+        self.shape.layers = layers;
+    }
+
     /// Plans a step, once for all its layers.
     pub fn plan(&mut self, chunks: &[Chunk]) {
         let (group, most) = (self.group, self.cpu.run(TileRows));

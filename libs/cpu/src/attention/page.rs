@@ -28,6 +28,13 @@ impl KvShape {
         self.head_size + self.slabs() * PAGE_TOKENS
     }
 
+    /// Where one dimension of a token's key and of its value lie in a layer, counted in f16s.
+    pub fn places(self, head: usize, slot: usize, dim: usize) -> [usize; 2] {
+        let value_strip = self.head_size + dim / STRIP * PAGE_TOKENS + slot;
+        [dim * STRIP + slot, value_strip * STRIP + dim % STRIP]
+            .map(|at| head * self.head_strips() * STRIP + at)
+    }
+
     pub fn layer_bytes(self) -> usize {
         self.kv_heads * self.head_strips() * size_of::<Strip>()
     }

@@ -1,15 +1,84 @@
 //! Random weights, drawn directly as GGUF blocks so that no quantiser is needed.
 
+use std::path::Path;
+
 use fastrand::Rng;
 use half::{bf16, f16};
-use jitllm_container::WeightType::{self, BF16, F16, F32, Q4_0, Q4_K, Q5_0, Q6_K, Q8_0};
+
+use crate::WeightType::{self, BF16, F16, F32, Q4_0, Q4_K, Q5_0, Q6_K, Q8_0};
+use crate::{Error, Layout, ModelSpec, Rope, RopePairing, Scales, TextSpec, Vocabulary, write_model};
+
+/// The shapes of Llama 3.2 1B and of Llama 3.1 8B, named `1b` and `8b`.
+pub fn llama(size: &str) -> Option<ModelSpec> {
+    let (layers, width, ffn_width, tied_output) = match size {
+        "1b" => (16, 2048, 8192, true),
+        "8b" => (32, 4096, 14336, false),
+        _ => return None,
+    };
+    let head_size = width / 32;
+    Some(ModelSpec {
+        name: format!("synthetic-{size}"),
+        architecture: "llama".into(),
+        layers,
+        width,
+        ffn_width,
+        heads: 32,
+        kv_heads: 8,
+        head_size,
+        vocab_size: 128_256,
+        context: 131_072,
+        norm_epsilon: 1e-5,
+        rope: Rope {
+            theta: 500_000.0,
+            dims: head_size,
+            pairing: RopePairing::Adjacent,
+            divisors: Vec::new(),
+        },
+        scales: Scales::llama(head_size),
+        tied_output,
+        experts: None,
+    })
+}
+
+/// Writes a model without a vocabulary, whose matrices are all of one type.
+pub fn write(
+    path: &Path,
+    spec: &ModelSpec,
+    ty: WeightType,
+    mut advance: impl FnMut(u64, u64),
+) -> Result<(), Error> {
+    let mut plans: Vec<_> = spec.tensors().collect();
+    plans.iter_mut().filter(|plan| plan.layout != Layout::Vector).for_each(|plan| plan.ty = ty);
+    let (total, mut rng) =
+        (plans.iter().map(|plan| plan.rows * plan.ty.row_bytes(plan.cols)).sum::<usize>(), Rng::with_seed(0));
+    let text = TextSpec {
+        vocabulary: Vocabulary::TokenizerJson("{}".into()),
+        bos: None,
+        eos: None,
+        end_tokens: Vec::new(),
+        add_bos: false,
+        chat_template: None,
+        named_templates: Default::default(),
+        sampling_defaults: Default::default(),
+    };
+    write_model(path, spec, &text, &plans, |plan, rows, out| {
+        match plan.layout {
+            Layout::Vector => out.as_chunks_mut().0.fill(1f32.to_le_bytes()),
+            Layout::Panel16 => {
+                out.copy_from_slice(&random_blocks(plan.ty, rows.len(), plan.cols, rng.u64(..)))
+            }
+        }
+        advance(out.len() as u64, total as u64);
+        Ok(())
+    })
+}
 
 /// Rows as GGUF stores them, with a mean near 0 and a deviation near `1 / sqrt(cols)`.
 pub fn random_blocks(ty: WeightType, rows: usize, cols: usize, seed: u64) -> Vec<u8> {
     draw(ty, rows, cols, 1.0 / (cols as f32).sqrt(), &mut Rng::with_seed(seed))
 }
 
-pub(crate) fn draw(ty: WeightType, rows: usize, cols: usize, deviation: f32, rng: &mut Rng) -> Vec<u8> {
+pub fn draw(ty: WeightType, rows: usize, cols: usize, deviation: f32, rng: &mut Rng) -> Vec<u8> {
     assert!(cols.is_multiple_of(ty.block_len()), "{ty} blocks do not divide {cols} columns");
     let mut bytes = vec![0; rows * ty.row_bytes(cols)];
     bytes.chunks_exact_mut(ty.block_bytes()).for_each(|block| fill_block(ty, deviation, rng, block));

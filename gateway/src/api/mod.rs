@@ -1,9 +1,11 @@
 //! What the control API and the reply's `jitllm` object say. Fields may be added, never changed.
 
+mod devices;
+
 use std::fmt;
 
+pub use devices::{Device, DeviceShare, Devices, Whereabouts};
 use jitllm_proto::pager::StatsReply;
-use jitllm_sys::host;
 use serde::{Deserialize, Serialize};
 
 /// Where a request's time went. The five stages are consecutive, and add up to `total_ms`.
@@ -66,8 +68,8 @@ pub struct LoadedModel {
     pub architecture: String,
     pub context: usize,
     pub chat: bool,
-    pub device_blocks: usize,
-    pub host_blocks: usize,
+    #[serde(flatten)]
+    pub blocks: Whereabouts,
     pub cpu_tier: String,
     pub threads: u32,
     pub weight_bytes: u64,
@@ -173,43 +175,18 @@ pub struct ModelStats {
     pub kv_used_bytes: u64,
     pub kv_cached_bytes: u64,
     pub kv_budget_bytes: u64,
+    #[serde(flatten)]
+    pub whereabouts: Whereabouts,
+    /// Of all its GPUs together, since it was loaded.
+    pub device_submissions: u64,
+    pub device_read_backs: u64,
+    pub device_allocations: u64,
+    pub device_fallbacks: u64,
     pub requests_held: usize,
     pub requests_completed: u64,
     pub requests_cancelled: u64,
     pub requests_refused: u64,
     pub requests_failed: u64,
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct Devices {
-    pub devices: Vec<Device>,
-    /// What models may still take, on all devices together.
-    pub spendable_bytes: u64,
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct Device {
-    pub id: String,
-    pub name: String,
-    pub total_bytes: u64,
-    pub free_bytes: u64,
-    pub spendable_bytes: u64,
-}
-
-impl Devices {
-    /// `unspent_bytes` is what is left of the host's budget.
-    pub fn of_this_host(unspent_bytes: u64) -> Self {
-        let memory = host::Memory::now();
-        let spendable_bytes = unspent_bytes.min(memory.available_bytes);
-        let cpu = Device {
-            id: "cpu".into(),
-            name: host::cpu_name(),
-            total_bytes: memory.cgroup_limit_bytes.unwrap_or(memory.total_bytes),
-            free_bytes: memory.available_bytes,
-            spendable_bytes,
-        };
-        Self { devices: vec![cpu], spendable_bytes }
-    }
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -258,6 +235,8 @@ pub struct Prediction {
     pub read_bytes_per_token: u64,
     pub tokens_per_second: f64,
     pub resident_tokens_per_second: f64,
+    #[serde(flatten)]
+    pub blocks: Whereabouts,
     /// Measured only where it would page.
     pub disk_bytes_per_second: Option<f64>,
 }

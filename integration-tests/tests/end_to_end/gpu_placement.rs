@@ -1,0 +1,219 @@
+//! Blocks move between the host and devices: when asked, to make room, and after a failure.
+
+use crate::gpu::model;
+use crate::harness::*;
+
+fn sandbox() -> Sandbox {
+    Sandbox::with(&model()).with_adapters(2)
+}
+
+fn token_ids(chunks: &[Value]) -> Vec<Value> {
+    chunks
+        .iter()
+        .flat_map(|chunk| chunk["choices"][0]["token_ids"].as_array().cloned().unwrap_or_default())
+        .collect()
+}
+
+#[test]
+fn a_stream_goes_on_with_its_kv_through_moves_each_way() {
+    let sandbox = Sandbox::with(&TinyModel { layers: 4, ..tiny() }).with_adapters(2);
+    let (server, body) = (sandbox.serve("-load tiny -devices vulkan:0"), greedy(ids(1, 70), 200_000));
+    let mut stream = server.send("moving", &streamed(&body)).reply();
+    let mut chunks = Vec::new();
+    for (flags, expected) in [
+        ("-devices vulkan:0 -gpu-layers 1", (1, 3)),
+        ("-devices vulkan:1,vulkan:0", (4, 0)),
+        ("-devices cpu", (0, 4)),
+        ("-devices vulkan:0 -gpu-layers 2", (2, 2)),
+        ("-devices cpu", (0, 4)),
+    ] {
+        let generated = || number(&server.held("moving")["generated_tokens"]);
+        let before = generated();
+        wait_for(generated, |now| *now > before + 2.0);
+        assert_eq!(
+            blocks(&server.cli(&format!("place -model tiny {flags} -json")).json()["models"][0]),
+            expected
+        );
+    }
+    let generated = number(&server.held("moving")["generated_tokens"]) as usize;
+    while token_ids(&chunks).len() < generated + 5 {
+        chunks.extend(stream.event());
+    }
+    let stats = server.stats();
+    assert!(
+        stats["preemptions"] == 0 && stats["tokens_prefilled"] == 70,
+        "its KV must move, not be computed again"
+    );
+    drop(stream);
+
+    // Wrong KV would give other log-probabilities from the move on.
+    let logprobs =
+        chunks.iter().flat_map(|chunk| list(&chunk["choices"][0]["logprobs"]["token_logprobs"]).to_vec());
+    let choice = json!({
+        "prompt_token_ids": ids(1, 70), "token_ids": token_ids(&chunks),
+        "logprobs": {"token_logprobs": logprobs.collect::<Vec<_>>()},
+    });
+    let on_cpu = server.sandbox.serve("-state other");
+    assert!(on_cpu.difference_from(&body, &json!({"choices": [choice]})) < 0.02);
+    // Nothing that a device computed is reused on the CPU.
+    let short = greedy(ids(1, 70), 10);
+    assert_eq!(bits(&server.generate(&short)), bits(&on_cpu.generate(&short)));
+}
+
+#[test]
+fn a_reply_says_that_its_blocks_moved() {
+    let server = Sandbox::with(&TinyModel { layers: 4, ..tiny() })
+        .with_adapters(1)
+        .serve("-load tiny -devices vulkan:0 -gpu-layers 1");
+    let call = server.send_until("moving", &greedy("One", 600), "decode");
+    let frozen = Frozen::new(server.worker_pid());
+    let place = server.cli("place -model tiny -gpu-layers 2");
+    wait_for(
+        || std::fs::exists(server.sandbox.path(".local/state/jitllm/models.json")).unwrap(),
+        |is_saved| *is_saved,
+    );
+    drop(frozen);
+    assert_contains(&place.ok(), &["2 block(s) on cpu", "2 block(s) on vulkan:0"]);
+    let timings = &call.reply().ok()["jitllm"];
+    assert_eq!(blocks(timings), (2, 2));
+    assert_contains(string(&timings["warnings"][0]), &["blocks moved"]);
+}
+
+#[test]
+fn what_place_sets_is_checked_and_outlasts_a_restart() {
+    let sandbox = sandbox();
+    let server = sandbox.serve("-load tiny");
+    assert_contains(
+        &server.cli("models").ok(),
+        &["4 block(s) on cpu", "software driver", "name it in -devices"],
+    );
+    server.cli("place -model tiny -devices vulkan:7").fails(1, &["no vulkan:7", "vulkan:1"]);
+    server.cli("place -model tiny -devices cpu -gpu-layers 2").fails(1, &["-gpu-layers is 2"]);
+    server.cli("place -model tiny -devices cuda:0").fails(2, &["vulkan:0"]);
+    let tried = server.cli("place -model tiny -devices vulkan:1 -gpu-layers 3 -dry-run -json").json();
+    assert_eq!((blocks(&tried["predictions"][0]), blocks(&server.stats())), ((3, 1), (0, 4)));
+
+    server.cli("place -model tiny -devices vulkan:1 -gpu-layers 3").ok();
+    let devices = server.cli("devices -json").json();
+    assert_eq!(devices["devices"][2]["held_bytes"], server.stats()["devices"][0]["bytes"]);
+    assert_eq!(devices["devices"][1]["held_bytes"], 0);
+    server.stop();
+    assert_eq!(blocks(&sandbox.serve("-load tiny").stats()), (3, 1));
+    assert_eq!(
+        blocks(&sandbox.serve("-load tiny -devices cpu").stats()),
+        (0, 4),
+        "the flags are the later word"
+    );
+}
+
+/// With a second model, `other`, and a budget that holds one of the two.
+fn crowded(flags: &str) -> Server {
+    let sandbox = sandbox();
+    sandbox.add("other", &TinyModel { seed: 1, ..model() });
+    let bytes = sandbox.serve("-load tiny -devices vulkan:0").stats()["devices"][0]["bytes"].clone();
+    sandbox.serve(&format!("-devices vulkan:0={bytes} {flags}"))
+}
+
+fn on_gpu(server: &Server) -> [u64; 2] {
+    ["tiny", "other"].map(|id| blocks(&server.stats_of(id)).0)
+}
+
+#[test]
+fn an_idle_model_gives_way_to_a_busy_one_and_returns_when_there_is_room() {
+    let server = crowded("-load tiny");
+    let ask = |id| blocks(&server.generate(&to(id, &greedy("One", 2)))["jitllm"]).0;
+    for id in ["other", "tiny", "other"] {
+        // Work lingers for a moment after it ends.
+        wait_for(|| ask(id), |blocks| *blocks == 4);
+        wait_for(|| on_gpu(&server), |now| *now == if id == "tiny" { [4, 0] } else { [0, 4] });
+    }
+    assert_contains(&server.cli("models").ok(), &["tiny: 4 blocks", "unload other models"]);
+
+    let busy = server.send_until("busy", &to("other", &endless()), "decode");
+    assert_eq!(ask("tiny"), 0, "a busy model keeps what it has");
+    drop(busy);
+    server.cli("models -unload other").ok();
+    wait_for(|| blocks(&server.stats_of("tiny")), |now| *now == (4, 0));
+}
+
+#[test]
+fn a_pinned_model_stays_and_require_gpu_refuses_the_host() {
+    let server = crowded("-require-gpu");
+    server.cli("models -load tiny -pin").ok();
+    server.post(&to("other", &greedy("One", 2))).error(503, &["-require-gpu", "vulkan:0 has 0"]);
+    server.cli("place -model tiny -devices cpu").fails(1, &["-require-gpu"]);
+    assert_eq!(blocks(&server.stats_of("tiny")), (4, 0));
+
+    server.cli("models -load tiny").ok();
+    for id in ["other", "tiny", "other"] {
+        assert_eq!(blocks(&server.generate(&to(id, &greedy("One", 2)))["jitllm"]), (4, 0));
+    }
+}
+
+#[test]
+fn rebalancing_gives_the_device_to_the_model_in_demand() {
+    let server = crowded("-load tiny");
+    server.generate(&greedy("One", 300));
+    wait_for(|| blocks(&server.generate(&to("other", &greedy("One", 1)))["jitllm"]).0, |blocks| *blocks == 4);
+    let busy = server.send_until("busy", &to("other", &endless()), "decode");
+    let demand = || {
+        let places = server.get("/jitllm/v1/place").ok();
+        let of = |index: usize| number(&places["models"][index]["recent_demand_seconds"]);
+        of(1) - of(0)
+    };
+    let rivals = [(); 8].map(|()| server.send("rival", &endless()));
+    wait_for(demand, |lead| *lead > 2.0);
+    assert_eq!(on_gpu(&server), [0, 4]);
+    server.cli("place -rebalance").ok();
+    wait_for(|| on_gpu(&server), |now| *now == [4, 0]);
+    drop((busy, rivals));
+}
+
+#[test]
+fn requests_go_on_when_a_device_is_lost() {
+    let (sandbox, body) = (sandbox(), greedy(ids(1, 40), 30));
+    let expected = sandbox.serve("").generate(&body);
+    let server = sandbox.env("JITLLM_GPU_FAULT", "lose=12").serve("-load tiny -devices vulkan:0");
+    let reply = server.generate(&body);
+    assert_eq!((text(&reply), blocks(&reply["jitllm"])), (text(&expected), (0, 4)));
+    assert_contains(string(&reply["jitllm"]["warnings"][0]), &["4 were on a GPU at its start"]);
+    assert_eq!(server.stats()["device_fallbacks"], 1);
+    assert_contains(&server.cli("models").ok(), &["vulkan:0 failed", "place -rebalance"]);
+    server.process.wait_for_log("vulkan:0 failed");
+    server.cli("place -rebalance").ok();
+    assert_eq!(blocks(&server.stats()), (4, 0));
+
+    let strict =
+        sandbox.env("JITLLM_GPU_FAULT", "lose=12").serve("-load tiny -devices vulkan:0 -require-gpu");
+    strict.post(&body).error(503, &["-require-gpu", "vulkan:0 failed"]);
+}
+
+#[test]
+fn a_device_that_runs_out_of_memory_keeps_the_blocks_that_fit() {
+    let sandbox = Sandbox::with(&deep()).with_adapters(1);
+    let (body, flags) = (greedy(ids(1, 20), 5), "-load tiny -devices vulkan:0 -max-batch 1");
+    let whole = sandbox.serve(flags);
+    let most = number(&whole.stats()["devices"][0]["bytes"]) as u64 / 4 * 3;
+    let server = sandbox.env("JITLLM_GPU_FAULT", &format!("memory={most}")).serve(flags);
+    let stats = server.stats();
+    assert!((1..12).contains(&blocks(&stats).0), "{stats}");
+    assert_contains(string(&stats["placement_note"]), &["ran out of memory"]);
+    assert!(server.difference_from(&body, &whole.generate(&body)) < 0.02);
+}
+
+#[test]
+fn a_missing_gpu_is_explained_and_with_require_gpu_is_an_error() {
+    let sandbox = Sandbox::with(&model());
+    let server = sandbox.serve("-load tiny -devices vulkan:0");
+    assert_eq!(blocks(&server.generate(&greedy("One", 1))["jitllm"]), (0, 4));
+    server.process.wait_for_log("there is no vulkan:0");
+    sandbox.try_serve("-load tiny -require-gpu").fails(1, &["-require-gpu is set", "GPU"]);
+    sandbox.try_serve("-devices cpu -require-gpu").fails(2, &["-require-gpu", "cpu"]);
+    sandbox.run("jitllm doctor -require-gpu").fails(1, &["GPU"]);
+
+    let doctor = sandbox.with_adapters(1).run("jitllm doctor -devices vulkan:0=1M models/tiny.jlm").json();
+    assert_eq!(
+        (&doctor["problems"][0]["code"], &doctor["devices"][1]["id"]),
+        (&json!("blocks_on_host"), &json!("vulkan:0"))
+    );
+}

@@ -1,0 +1,62 @@
+//! Mesa's software Vulkan driver, which stands in for GPUs.
+
+use std::fs;
+use std::path::Path;
+
+use serde_json::{Value, json};
+
+use super::{Sandbox, Server, list, number, with};
+
+/// Limits the loader to the drivers that it names.
+pub const DRIVERS: &str = "VK_ICD_FILENAMES";
+
+impl Sandbox {
+    /// The same folder, with so many adapters. The loader shows a driver once for each file that names it.
+    pub fn with_adapters(&self, count: usize) -> Self {
+        let listed =
+            fs::read_dir("/usr/share/vulkan/icd.d").into_iter().flatten().flatten().map(|file| file.path());
+        let mut found = listed.filter(|path| {
+            path.ends_with(format!("lvp_icd.{}.json", std::env::consts::ARCH))
+                || path.ends_with("lvp_icd.json")
+        });
+        let driver = found.next().expect("Mesa's software Vulkan driver; scripts/test installs it");
+        let copy = |index| {
+            let path = self.path(&format!("driver-{index}.json"));
+            fs::copy(&driver, &path).map(|_| path.to_str().unwrap().to_owned()).unwrap()
+        };
+        let drivers = (0..count).map(copy).collect::<Vec<_>>().join(":");
+        let cache = Path::new(env!("CARGO_TARGET_TMPDIR")).join("shaders");
+        self.env(DRIVERS, &drivers).env("MESA_SHADER_CACHE_DIR", cache.to_str().unwrap())
+    }
+}
+
+/// Those on a GPU, and those on the host.
+pub fn blocks(place: &Value) -> (u64, u64) {
+    (number(&place["device_blocks"]) as u64, number(&place["host_blocks"]) as u64)
+}
+
+impl Server {
+    /// The largest difference from the log-probabilities of `expected`, which answers the greedy `body`, on the same
+    /// tokens. Where this server picks another token, it is put back on the track.
+    pub fn difference_from(&self, body: &Value, expected: &Value) -> f64 {
+        let choice = &expected["choices"][0];
+        let (tokens, logprobs) = (list(&choice["token_ids"]), list(&choice["logprobs"]["token_logprobs"]));
+        let (mut done, mut largest) = (0, 0f64);
+        while done < tokens.len() {
+            let prompt = [list(&choice["prompt_token_ids"]), &tokens[..done]].concat();
+            let reply =
+                self.generate(&with(body, json!({"prompt": prompt, "max_tokens": tokens.len() - done})));
+            let found = &reply["choices"][0];
+            for (token, logprob) in
+                list(&found["token_ids"]).iter().zip(list(&found["logprobs"]["token_logprobs"]))
+            {
+                largest = largest.max((number(logprob) - number(&logprobs[done])).abs());
+                done += 1;
+                if *token != tokens[done - 1] {
+                    break;
+                }
+            }
+        }
+        largest
+    }
+}

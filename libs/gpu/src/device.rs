@@ -1,0 +1,219 @@
+//! An open device. Every allocation, submission and read-back passes through here, and is counted.
+
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use jitllm_devices::{Adapter, Kind};
+use wgpu::{Buffer, BufferUsages as Usage, MapMode};
+
+use crate::kernel::Kernel;
+use crate::{Error, Features, adapter};
+
+/// For drills: `lose=N` destroys a device at its Nth step, and `memory=SIZE` fails allocations beyond that.
+pub const FAULT_VARIABLE: &str = "JITLLM_GPU_FAULT";
+const DEADLINE: Duration = Duration::from_secs(60);
+const SOFTWARE_DEADLINE: Duration = Duration::from_secs(3600);
+/// Writes wait in host memory until they are submitted, so no more than this may pile up.
+const MOST_STAGED: u64 = 16 << 20;
+/// Anything larger gets an allocation of its own, so that freeing it returns the memory.
+const BLOCK_BYTES: u64 = 4 << 20;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Counts {
+    pub submissions: u64,
+    pub read_backs: u64,
+    pub read_back_bytes: u64,
+    /// Buffers, staging buffers, bind groups and pipelines.
+    pub allocations: u64,
+}
+
+impl Counts {
+    pub fn plus(self, other: Self) -> Self {
+        Self {
+            submissions: self.submissions + other.submissions,
+            read_backs: self.read_backs + other.read_backs,
+            read_back_bytes: self.read_back_bytes + other.read_back_bytes,
+            allocations: self.allocations + other.allocations,
+        }
+    }
+}
+
+pub struct Device {
+    pub raw: wgpu::Device,
+    pub queue: wgpu::Queue,
+    pub adapter: Adapter,
+    pub features: Features,
+    pub least_subgroup: u32,
+    /// By template and variables.
+    pub kernels: RefCell<HashMap<String, Kernel>>,
+    /// The first error. wgpu reports them to a callback, and later ones only follow from it.
+    failure: Arc<OnceLock<Error>>,
+    counts: Cell<Counts>,
+    staged: Cell<u64>,
+    allocated: Cell<u64>,
+    steps: Cell<u64>,
+    memory_fault: Option<u64>,
+    loss_fault: Option<u64>,
+}
+
+fn fault(name: &str) -> Option<u64> {
+    let faults = std::env::var(FAULT_VARIABLE).ok()?;
+    jitllm_sys::units::parse_size(faults.split(',').find_map(|fault| fault.strip_prefix(name))?).ok()
+}
+
+impl Device {
+    pub fn open(index: usize) -> Result<Self, Error> {
+        let adapters = adapter::enumerate();
+        let found = adapters.get(index).ok_or_else(|| Error::Failed("it has gone".into()))?;
+        let wanted = wgpu::Features::SUBGROUP
+            | wgpu::Features::SHADER_F16
+            | wgpu::Features::TIMESTAMP_QUERY
+            | wgpu::Features::TIMESTAMP_QUERY_INSIDE_PASSES;
+        let request = found.request_device(&wgpu::DeviceDescriptor {
+            required_features: found.features() & wanted | wgpu::Features::IMMEDIATES,
+            required_limits: found.limits(),
+            memory_hints: wgpu::MemoryHints::Manual {
+                suballocated_device_memory_block_size: BLOCK_BYTES..BLOCK_BYTES,
+            },
+            ..Default::default()
+        });
+        let (raw, queue) = pollster::block_on(request)
+            .map_err(|error| Error::Failed(format!("it does not open: {error}")))?;
+        let failure = Arc::new(OnceLock::new());
+        let (on_error, on_loss) = (failure.clone(), failure.clone());
+        raw.on_uncaptured_error(Arc::new(move |error| {
+            let _ = on_error.set(match error {
+                wgpu::Error::OutOfMemory { .. } => Error::OutOfMemory,
+                other => Error::Failed(other.to_string().split_whitespace().collect::<Vec<_>>().join(" ")),
+            });
+        }));
+        raw.set_device_lost_callback(move |_, message| {
+            let _ = on_loss.set(Error::Failed(format!("it was lost {message}").trim_end().into()));
+        });
+        let (kernels, counts, staged, allocated, steps) = Default::default();
+        Ok(Self {
+            adapter: adapter::describe(index, found),
+            features: Features::of(found),
+            least_subgroup: found.get_info().subgroup_min_size,
+            memory_fault: fault("memory="),
+            loss_fault: fault("lose="),
+            raw,
+            queue,
+            kernels,
+            failure,
+            counts,
+            staged,
+            allocated,
+            steps,
+        })
+    }
+
+    pub fn check(&self) -> Result<(), Error> {
+        self.failure.get().cloned().map_or(Ok(()), Err)
+    }
+
+    pub fn fail(&self, error: Error) -> Error {
+        self.failure.get_or_init(|| error).clone()
+    }
+
+    pub fn counts(&self) -> Counts {
+        self.counts.get()
+    }
+
+    pub fn count_allocation(&self) {
+        self.counts.update(|counts| Counts { allocations: counts.allocations + 1, ..counts });
+    }
+
+    pub fn count_step(&self) {
+        if Some(self.steps.replace(self.steps.get() + 1) + 1) == self.loss_fault {
+            self.raw.destroy();
+        }
+    }
+
+    pub fn allocate(&self, bytes: usize, usage: Usage) -> Result<Buffer, Error> {
+        let size = (bytes as u64).next_multiple_of(16).max(16);
+        if self.memory_fault.is_some_and(|most| self.allocated.get() + size > most) {
+            return Err(self.fail(Error::OutOfMemory));
+        }
+        self.count_allocation();
+        let buffer = self.raw.create_buffer(&wgpu::BufferDescriptor {
+            label: None,
+            size,
+            usage,
+            mapped_at_creation: false,
+        });
+        self.check()?;
+        self.allocated.update(|allocated| allocated + size);
+        Ok(buffer)
+    }
+
+    /// It starts as zeros.
+    pub fn storage(&self, bytes: usize) -> Result<Buffer, Error> {
+        self.allocate(bytes, Usage::STORAGE | Usage::COPY_SRC | Usage::COPY_DST)
+    }
+
+    /// Returns the memory at once, whatever still refers to the buffer.
+    pub fn free(&self, buffer: &Buffer) {
+        self.allocated.update(|allocated| allocated - buffer.size());
+        buffer.destroy();
+    }
+
+    pub fn allocated_bytes(&self) -> u64 {
+        self.allocated.get()
+    }
+
+    /// Takes effect before the next submission.
+    pub fn write(&self, buffer: &Buffer, offset: usize, bytes: &[u8]) -> Result<(), Error> {
+        self.count_allocation();
+        self.queue.write_buffer(buffer, offset as u64, bytes);
+        self.staged.update(|staged| staged + bytes.len() as u64);
+        if self.staged.get() >= MOST_STAGED { self.submit(self.encoder(), &[]) } else { self.check() }
+    }
+
+    pub fn encoder(&self) -> wgpu::CommandEncoder {
+        self.raw.create_command_encoder(&Default::default())
+    }
+
+    /// Waits until the commands have run, and so many bytes of each of `maps` are mapped.
+    pub fn submit(&self, encoder: wgpu::CommandEncoder, maps: &[(&Buffer, usize)]) -> Result<(), Error> {
+        self.counts.update(|counts| Counts { submissions: counts.submissions + 1, ..counts });
+        self.staged.set(0);
+        self.queue.submit([encoder.finish()]);
+        for (buffer, bytes) in maps {
+            let mode = if buffer.usage().contains(Usage::MAP_READ) { MapMode::Read } else { MapMode::Write };
+            // A failure shows when the range is asked for.
+            buffer.map_async(mode, ..*bytes as u64, |_| {});
+        }
+        let deadline = if self.adapter.kind == Kind::Software { SOFTWARE_DEADLINE } else { DEADLINE };
+        match self.raw.poll(wgpu::PollType::Wait { submission_index: None, timeout: Some(deadline) }) {
+            Ok(_) => self.check(),
+            Err(error) => Err(self.fail(Error::Failed(format!("it stopped answering ({error})")))),
+        }
+    }
+
+    /// Looks at a buffer that [`Self::submit`] has mapped, and unmaps it.
+    pub fn read<T>(&self, buffer: &Buffer, bytes: usize, look: impl FnOnce(&[u8]) -> T) -> Result<T, Error> {
+        self.counts.update(|counts| Counts {
+            read_backs: counts.read_backs + 1,
+            read_back_bytes: counts.read_back_bytes + bytes as u64,
+            ..counts
+        });
+        let result = look(&buffer.get_mapped_range(..bytes as u64).map_err(|error| self.unmappable(error))?);
+        buffer.unmap();
+        Ok(result)
+    }
+
+    /// Fills the start of a buffer that [`Self::submit`] has mapped, and unmaps it.
+    pub fn fill(&self, buffer: &Buffer, bytes: &[u8]) -> Result<(), Error> {
+        let view = buffer.get_mapped_range_mut(..bytes.len() as u64);
+        view.map_err(|error| self.unmappable(error))?.copy_from_slice(bytes);
+        buffer.unmap();
+        Ok(())
+    }
+
+    fn unmappable(&self, error: impl std::fmt::Display) -> Error {
+        self.fail(Error::Failed(format!("its memory cannot be mapped ({error})")))
+    }
+}

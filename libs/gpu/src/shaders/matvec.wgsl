@@ -1,0 +1,75 @@
+// One panel times up to eight tokens. The threads share out the runs, and each unpacks its weights once.
+{% include "product.wgsl" %}
+
+const THREADS = {{ 256 if tokens == 1 and cols >= 4096 else 128 }}u;
+
+var<workgroup> partial: array<vec4f, THREADS / {{ least_subgroup if subgroups else 4 }}u * 4u * TOKENS>;
+
+@compute @workgroup_size(THREADS)
+fn main(
+    @builtin(workgroup_id) group: vec3u,
+{% if subgroups %}
+    @builtin(subgroup_id) team: u32, @builtin(subgroup_size) team_size: u32,
+    @builtin(subgroup_invocation_id) member: u32,
+) {
+    // Nothing says how subgroups lie in a workgroup, so threads are numbered by them.
+    let thread = team * team_size + member;
+{% else %}
+    @builtin(local_invocation_index) thread: u32,
+) {
+    let team_size = 4u;
+    let team = thread / team_size;
+    let member = thread % team_size;
+{% endif %}
+    let job = job_of(group.y);
+    if job.count == 0u {
+        return;
+    }
+    let panel = job.first_panel + group.x;
+    let quad = thread % 4u;
+{% for t in range(tokens) %}
+    let start{{ t }} = first_input_run(job, {{ t }}u);
+    var sum{{ t }} = vec4f();
+{% endfor %}
+
+    for (var run = thread / 4u; run < RUNS; run += THREADS / 4u) {
+        let scales = scales_of(panel, run, quad);
+{% if packed %}
+        let codes = array({% for word in range(8) %}codes_of(panel, run, quad, {{ word }}u), {% endfor %});
+{% for t in range(tokens) %}
+        let at{{ t }} = start{{ t }} + run;
+        sum{{ t }} += run_product(
+            codes, scales, input_codes[2u * at{{ t }}], input_codes[2u * at{{ t }} + 1u], input_scales[at{{ t }}],
+        );
+{% endfor %}
+{% else %}
+        for (var word = 0u; word < 8u; word++) {
+            let columns = columns_of(panel, run, quad, word, scales);
+{% for t in range(tokens) %}
+            sum{{ t }} += columns * input[(start{{ t }} + run) * 8u + word];
+{% endfor %}
+        }
+{% endif %}
+    }
+
+{% if subgroups %}
+    for (var distance = 4u; distance < team_size; distance *= 2u) {
+{% for t in range(tokens) %}
+        sum{{ t }} += subgroupShuffleXor(sum{{ t }}, distance);
+{% endfor %}
+    }
+{% endif %}
+    if member < 4u {
+{% for t in range(tokens) %}
+        partial[(team * TOKENS + {{ t }}u) * 4u + quad] = sum{{ t }};
+{% endfor %}
+    }
+    workgroupBarrier();
+    if thread < 4u * job.count {
+        var sum = vec4f();
+        for (var other = 0u; other < THREADS / team_size; other++) {
+            sum += partial[other * TOKENS * 4u + thread];
+        }
+        out[output_row(job, thread / 4u) * args.stride + args.column + group.x * 4u + quad] = sum;
+    }
+}

@@ -1,0 +1,205 @@
+// Turns a row of logits into a token, so that only tokens are read back. Nothing is sorted: top-k and top-p
+// become a limit on a key, which is a logit's distance from the top, and that limit is found a byte at a time.
+{% include "reduce.wgsl" %}
+
+const VOCABULARY = {{ vocabulary }}u;
+const VECTORS = (VOCABULARY + 15u) / 16u * 4u;
+const NONE = 0xffffffffu;
+const LOWEST = -3e38;
+const LAST_KEY = 0xffffffu;
+// Probabilities are counted in these parts, so that atomics can add them.
+const WHOLE = 2147483648.0;
+
+// Where the first row's settings are in the plan, and its number among the step's outputs.
+struct Args { settings: u32, first: u32 }
+var<immediate> args: Args;
+
+var<storage, read> logits: array<vec4f>;
+var<storage, read> plan: array<u32>;
+// For each output, pairs of a token and the bits of its log-probability: the choice, then its alternatives.
+var<storage, read_write> results: array<vec2u>;
+
+var<workgroup> winner: atomic<u32>;
+var<workgroup> buckets: array<atomic<u32>, THREADS>;
+var<workgroup> verdict: vec2u;
+
+var<private> row: u32;
+var<private> top: f32;
+var<private> key_scale: f32;
+var<private> coldness: f32;
+
+fn ids_of(index: u32) -> vec4u {
+    return 4u * index + vec4u(0u, 1u, 2u, 3u);
+}
+
+fn logits_of(index: u32) -> vec4f {
+    return select(vec4f(LOWEST), logits[row * VECTORS + index] * {{ logit_scale }}, ids_of(index) < vec4u(VOCABULARY));
+}
+
+fn keys_of(values: vec4f) -> vec4u {
+    return vec4u(min((top - values) * key_scale, vec4f(f32(LAST_KEY))));
+}
+
+// The likeliest token weighs one. Those past `limit` or under `floor` weigh nothing.
+fn weights_of(values: vec4f, limit: u32, floor: f32) -> vec4f {
+    let weights = exp(max((values - top) * coldness, vec4f(-100.0)));
+    return select(vec4f(), weights, (values > vec4f(LOWEST)) & (keys_of(values) <= vec4u(limit)) & (weights >= vec4f(floor)));
+}
+
+fn own_weight(limit: u32, floor: f32) -> f32 {
+    var sums = vec4f();
+    for (var index = thread; index < VECTORS; index += THREADS) {
+        sums += weights_of(logits_of(index), limit, floor);
+    }
+    return dot(sums, vec4f(1.0));
+}
+
+struct Candidate { id: u32, logit: f32 }
+
+// The likeliest token that ranks after `last`. Of equals, the lowest id comes first.
+fn next_after(last: Candidate) -> Candidate {
+    var best = Candidate(NONE, LOWEST);
+    for (var index = thread; index < VECTORS; index += THREADS) {
+        let values = logits_of(index);
+{% for i in range(4) %}
+        if values[{{ i }}] > best.logit
+            && (values[{{ i }}] < last.logit || (values[{{ i }}] == last.logit && 4u * index + {{ i }}u > last.id)) {
+            best = Candidate(4u * index + {{ i }}u, values[{{ i }}]);
+        }
+{% endfor %}
+    }
+    workgroupBarrier();
+    if thread == 0u {
+        atomicStore(&winner, NONE);
+    }
+    let logit = largest(best.logit);
+    if best.logit == logit {
+        atomicMin(&winner, best.id);
+    }
+    workgroupBarrier();
+    return Candidate(atomicLoad(&winner), logit);
+}
+
+// The least key up to which tokens add up to `goal`. Each counts one, or with `unit` its weight times that.
+fn limit_for(goal: u32, unit: f32, limit: u32) -> u32 {
+    var found = vec2u(0u, goal);
+    for (var shift = 24u; shift > 0u; shift -= 8u) {
+        atomicStore(&buckets[thread], 0u);
+        workgroupBarrier();
+        for (var index = thread; index < VECTORS; index += THREADS) {
+            let values = logits_of(index);
+            let keys = keys_of(values);
+            var amounts = vec4u(values > vec4f(LOWEST));
+            if unit > 0.0 {
+                amounts = vec4u(round(weights_of(values, limit, 0.0) * unit));
+            }
+{% for i in range(4) %}
+            if keys[{{ i }}] >> shift == found.x && amounts[{{ i }}] > 0u {
+                atomicAdd(&buckets[(keys[{{ i }}] >> (shift - 8u)) & 255u], amounts[{{ i }}]);
+            }
+{% endfor %}
+        }
+        workgroupBarrier();
+        if thread == 0u {
+            var bucket = 0u;
+            var left = found.y;
+            for (; bucket < 255u && atomicLoad(&buckets[bucket]) < left; bucket++) {
+                left -= atomicLoad(&buckets[bucket]);
+            }
+            verdict = vec2u(found.x * 256u + bucket, left);
+        }
+        found = workgroupUniformLoad(&verdict);
+    }
+    return min(found.x, limit);
+}
+
+// Finds the thread in whose tokens `point` falls, which then finds the token.
+fn draw(point: f32, limit: u32, floor: f32) -> u32 {
+    let own = own_weight(limit, floor);
+    let sum = total(own);
+    workgroupBarrier();
+    gathered[thread] = own;
+    workgroupBarrier();
+    if thread == 0u {
+        var left = point * sum;
+        for (var other = 0u; other < THREADS && left >= 0.0; other++) {
+            if gathered[other] > 0.0 {
+                verdict = vec2u(other, bitcast<u32>(left));
+                left -= gathered[other];
+            }
+        }
+    }
+    let owner = workgroupUniformLoad(&verdict);
+    if thread == owner.x {
+        var left = bitcast<f32>(owner.y);
+        for (var index = thread; index < VECTORS && left >= 0.0; index += THREADS) {
+            let weights = weights_of(logits_of(index), limit, floor);
+{% for i in range(4) %}
+            if weights[{{ i }}] > 0.0 && left >= 0.0 {
+                verdict.x = 4u * index + {{ i }}u;
+                left -= weights[{{ i }}];
+            }
+{% endfor %}
+        }
+    }
+    return workgroupUniformLoad(&verdict).x;
+}
+
+@compute @workgroup_size(THREADS)
+fn main(ids: Ids) {
+    join(ids);
+    row = ids.group.x;
+    let settings = args.settings + 8u * row;
+    let temperature = bitcast<f32>(plan[settings]);
+    let top_k = plan[settings + 1u];
+    let top_p = bitcast<f32>(plan[settings + 2u]);
+    let result = (args.first + row) * {{ result_pairs }}u;
+
+    var depth = LOWEST;
+    for (var index = thread; index < VECTORS; index += THREADS) {
+        let values = logits_of(index);
+        // By their bits, since a compiler may assume that floats are finite.
+        let broken = (bitcast<vec4u>(values) & vec4u(0x7f800000u)) == vec4u(0x7f800000u);
+        let depths = select(select(vec4f(LOWEST), -values, values > vec4f(LOWEST)), vec4f(-LOWEST), broken);
+        depth = max(depth, max(max(depths.x, depths.y), max(depths.z, depths.w)));
+    }
+    depth = largest(depth);
+    if depth == -LOWEST {
+        results[result] = vec2u(NONE, 0u);
+        return;
+    }
+    var best = next_after(Candidate(NONE, -LOWEST));
+    top = best.logit;
+    key_scale = f32(LAST_KEY) / max(top + depth, 1e-6);
+
+    var id = best.id;
+    if plan[settings + 6u] != NONE {
+        id = plan[settings + 6u];
+    } else if temperature > 0.0 {
+        coldness = 1.0 / temperature;
+        var limit = LAST_KEY;
+        if top_k > 0u {
+            limit = limit_for(top_k, 0.0, limit);
+        }
+        if top_p < 1.0 {
+            limit = limit_for(u32(top_p * WHOLE), WHOLE / total(own_weight(limit, 0.0)), limit);
+        }
+        id = draw(bitcast<f32>(plan[settings + 4u]), limit, bitcast<f32>(plan[settings + 3u]));
+    }
+
+    let alternatives = plan[settings + 5u];
+    var shift = top;
+    if alternatives != NONE {
+        coldness = 1.0;
+        shift += log(total(own_weight(LAST_KEY, 0.0)));
+        for (var rank = 1u; rank <= alternatives; rank++) {
+            if thread == 0u {
+                results[result + rank] = vec2u(best.id, bitcast<u32>(best.logit - shift));
+            }
+            best = next_after(best);
+        }
+    }
+    if thread == 0u {
+        results[result] = vec2u(id, bitcast<u32>(logits_of(id / 4u)[id % 4u] - shift));
+    }
+}

@@ -1,0 +1,29 @@
+// Rotates each token's keys, and writes them and its values to its page.
+{% include "rotate.wgsl" %}
+
+var<storage, read_write> cache: array<vec4u>;
+
+// Saturates, as the CPU's cache does.
+fn narrow(a: f32, b: f32) -> u32 {
+    return pack2x16float(clamp(vec2f(a, b), vec2f(-65504.0), vec2f(65504.0)));
+}
+
+@compute @workgroup_size(64)
+fn main(@builtin(global_invocation_id) id: vec3u) {
+    let head = id.x / CHUNKS;
+    let chunk = id.x % CHUNKS;
+    if head >= KV_HEADS {
+        return;
+    }
+    var keys = vec4u();
+    var values = vec4u();
+    for (var pair = 0u; pair < 4u; pair++) {
+        let dim = 8u * chunk + 2u * pair;
+        keys[pair] = narrow(rotated(id.y, KEYS + head * HEAD, dim), rotated(id.y, KEYS + head * HEAD, dim + 1u));
+        values[pair] = narrow(plain(id.y, VALUES + head * HEAD, dim), plain(id.y, VALUES + head * HEAD, dim + 1u));
+    }
+    let token = token_of(id.y);
+    let at = head_at(token.page, head);
+    cache[at + 32u * chunk + token.slot] = keys;
+    cache[at + (32u + token.slot) * CHUNKS + chunk] = values;
+}

@@ -1,0 +1,134 @@
+// Decodes the `panel16` layout where it lies. A thread takes a quad: four neighbouring rows of a panel, which are
+// the four components of every vector here. The quads of a panel read one 64-byte line together.
+
+const COLS = {{ cols }}u;
+const RUNS = (COLS + 31u) / 32u;
+
+{% if ty in ["f16", "bf16"] %}
+var<storage, read> weights: array<vec2u>;
+{% else %}
+var<storage, read> weights: array<vec4u>;
+{% endif %}
+
+// A weight is its code times `first` or `second`, by its half of the run, less `offset`.
+struct Scales { first: vec4f, second: vec4f, offset: vec4f }
+
+fn widen(halves: vec2u) -> vec4f {
+    return vec4f(unpack2x16float(halves.x), unpack2x16float(halves.y));
+}
+
+{% if not quantised %}
+fn column(panel: u32, col: u32, quad: u32) -> vec4f {
+    // Past the last column, the activations are zero.
+    let bits = weights[(panel * COLS + min(col, COLS - 1u)) * 4u + quad];
+{% if ty == "f32" %}
+    return bitcast<vec4f>(bits);
+{% elif ty == "f16" %}
+    return widen(bits);
+{% else %}
+    return bitcast<vec4f>(vec4u(bits.x << 16u, bits.x & 0xffff0000u, bits.y << 16u, bits.y & 0xffff0000u));
+{% endif %}
+}
+
+fn scales_of(panel: u32, run: u32, quad: u32) -> Scales {
+    return Scales();
+}
+
+fn columns_of(panel: u32, run: u32, quad: u32, word: u32, scales: Scales) -> mat4x4f {
+    let col = run * 32u + word * 4u;
+    return mat4x4f(
+        column(panel, col, quad), column(panel, col + 1u, quad),
+        column(panel, col + 2u, quad), column(panel, col + 3u, quad),
+    );
+}
+{% else %}
+// Sizes are in vectors, of which a line has four.
+const GROUP_RUNS = {{ group_runs }}u;
+const HEAD_SIZE = {{ head_bytes }}u / 16u;
+const RUN_SIZE = {{ run_bytes }}u / 16u;
+const GROUPS = (RUNS + GROUP_RUNS - 1u) / GROUP_RUNS;
+
+fn group_at(panel: u32, run: u32) -> u32 {
+    return (panel * GROUPS + run / GROUP_RUNS) * (HEAD_SIZE + GROUP_RUNS * RUN_SIZE);
+}
+
+fn half_scales(at: u32, quad: u32) -> vec4f {
+    let eight = weights[at + quad / 2u];
+    return widen(select(eight.xy, eight.zw, quad % 2u == 1u));
+}
+
+{% if ty == "q4_k" %}
+fn six_bits(at: u32, index: u32) -> vec4f {
+    if index == 15u {
+        let top = vec4u(30u);
+        return vec4f((weights[at] >> top) | (weights[at + 4u] >> top) * 4u | (weights[at + 8u] >> top) * 16u);
+    }
+    return vec4f((weights[at + index / 5u * 4u] >> vec4u(index % 5u * 6u)) & vec4u(63u));
+}
+{% endif %}
+
+fn scales_of(panel: u32, run: u32, quad: u32) -> Scales {
+    let head = group_at(panel, run);
+    let index = run % GROUP_RUNS;
+{% if ty == "q4_k" %}
+    let scale = half_scales(head, quad) * six_bits(head + 4u + quad, 2u * index);
+    return Scales(scale, scale, half_scales(head + 2u, quad) * six_bits(head + 4u + quad, 2u * index + 1u));
+{% elif ty == "q6_k" %}
+    let scale = half_scales(head, quad);
+    let first = vec4f(unpack4xI8(weights[head + 4u + 2u * index][quad]));
+    let second = vec4f(unpack4xI8(weights[head + 5u + 2u * index][quad]));
+    return Scales(scale * first, scale * second, vec4f());
+{% else %}
+    let scale = half_scales(head + 2u * index, quad);
+    return Scales(scale, scale, scale * {{ {"q8_0": 0, "q4_0": 8, "q5_0": 16}[ty] }}.0);
+{% endif %}
+}
+
+// Codes `4 * word` and the next three of each row, as signed bytes.
+fn codes_of(panel: u32, run: u32, quad: u32, word: u32) -> vec4u {
+    let at = group_at(panel, run) + HEAD_SIZE + run % GROUP_RUNS * RUN_SIZE + quad;
+    let signs = vec4u(0x80808080u);
+{% if ty == "q8_0" %}
+    return weights[at + 4u * word] ^ signs;
+{% else %}
+    let low = (weights[at + word % 4u * 4u] >> vec4u(word / 4u * 4u)) & vec4u(0x0f0f0f0fu);
+{% if ty == "q5_0" %}
+    return low | ((weights[at + 16u] >> vec4u(word)) & vec4u(0x01010101u)) * 16u;
+{% elif ty == "q6_k" %}
+    let high = (weights[at + 16u + word / 4u * 4u] >> vec4u(word % 4u * 2u)) & vec4u(0x03030303u);
+    // The set top bits keep one byte from borrowing from the next.
+    return ((low | high * 16u | signs) - vec4u(0x20202020u)) ^ signs;
+{% else %}
+    return low;
+{% endif %}
+{% endif %}
+}
+
+fn columns_of(panel: u32, run: u32, quad: u32, word: u32, scales: Scales) -> mat4x4f {
+    let codes = bitcast<vec4i>(codes_of(panel, run, quad, word));
+    let scale = select(scales.first, scales.second, word >= 4u);
+    return mat4x4f(
+{% for byte in range(4) %}
+        vec4f(extractBits(codes, {{ 8 * byte }}u, 8u)) * scale - scales.offset,
+{% endfor %}
+    );
+}
+
+fn dots(codes: vec4u, input: u32) -> vec4i {
+    return vec4i(
+        dot4I8Packed(codes.x, input), dot4I8Packed(codes.y, input),
+        dot4I8Packed(codes.z, input), dot4I8Packed(codes.w, input),
+    );
+}
+
+// One run of four rows times one token. `input` is that token's scale, and the sum of its values.
+fn run_product(codes: array<vec4u, 8>, scales: Scales, first: vec4u, second: vec4u, input: vec2f) -> vec4f {
+    let a = dots(codes[0], first.x) + dots(codes[1], first.y) + dots(codes[2], first.z) + dots(codes[3], first.w);
+    let b = dots(codes[4], second.x) + dots(codes[5], second.y) + dots(codes[6], second.z) + dots(codes[7], second.w);
+{% if ty == "q6_k" %}
+    return (vec4f(a) * scales.first + vec4f(b) * scales.second) * input.x;
+{% else %}
+    return vec4f(a + b) * scales.first * input.x - scales.offset * input.y;
+{% endif %}
+}
+{% endif %}

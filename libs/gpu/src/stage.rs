@@ -1,0 +1,312 @@
+//! Consecutive blocks on one device, with their KV.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::time::Duration;
+
+use jitllm_container::ModelSpec;
+use jitllm_cpu::Rows;
+use jitllm_cpu::attention::Chunk;
+use jitllm_devices::Adapter;
+use wgpu::{Buffer, BufferUsages as Usage};
+
+use crate::block::{Block, Head, Loader, Norm, Pass, Pending};
+use crate::cache::{Cache, layer_bytes, layout_pairs};
+use crate::device::{Counts, Device};
+use crate::plan::{Plan, RESULT_BYTES};
+use crate::product::WIDTHS;
+use crate::recorder::{Recorder, Timer};
+use crate::scratch::{Scratch, Sizes, stream_width};
+use crate::{Capacity, Error, Pick, Picked, Source, Step};
+
+/// What is sized by the pool.
+struct Pool {
+    /// One for each block, in order.
+    caches: Vec<Cache>,
+    tables: Buffer,
+    /// Mapped between steps. The queue's own writes would allocate a buffer each time.
+    upload: Buffer,
+}
+
+/// After an error that is not the [`Source`]'s, a stage only returns that error, and is to be dropped.
+pub struct Stage {
+    spec: ModelSpec,
+    capacity: Capacity,
+    scratch: Scratch,
+    read_back: Buffer,
+    settle: Norm,
+    blocks: BTreeMap<usize, Block>,
+    head: Option<Head>,
+    pool: Option<Pool>,
+    /// Pages to copy at the start of the next submission.
+    copies: Vec<(u32, u32)>,
+    layout: Vec<(u32, u32)>,
+    words: Vec<u32>,
+    timer: Option<Timer>,
+    device: Device,
+}
+
+fn no_pool() -> Error {
+    Error::Failed("it has no KV pool".into())
+}
+
+impl Stage {
+    /// Opens the adapter with this index, for no blocks yet.
+    pub fn open(index: usize, spec: &ModelSpec, capacity: Capacity) -> Result<Self, Error> {
+        Self::on(Device::open(index)?, spec, capacity)
+    }
+
+    pub(crate) fn on(device: Device, spec: &ModelSpec, capacity: Capacity) -> Result<Self, Error> {
+        let sizes = Sizes::of(spec, capacity);
+        let scratch = Scratch::new(&device, &sizes)?;
+        let (blocks, head, pool, copies, words, timer) = Default::default();
+        Ok(Self {
+            read_back: device.allocate(sizes.read_back, Usage::MAP_READ | Usage::COPY_DST)?,
+            settle: Loader { device: &device, scratch: &scratch, spec }.settle()?,
+            layout: layout_pairs(spec),
+            spec: spec.clone(),
+            capacity,
+            scratch,
+            blocks,
+            head,
+            pool,
+            copies,
+            words,
+            timer,
+            device,
+        })
+    }
+
+    pub fn adapter(&self) -> &Adapter {
+        &self.device.adapter
+    }
+
+    pub fn layers(&self) -> Range<usize> {
+        let first = self.blocks.keys().next().copied().unwrap_or(0);
+        first..first + self.blocks.len()
+    }
+
+    pub fn counts(&self) -> Counts {
+        self.device.counts()
+    }
+
+    pub fn allocated_bytes(&self) -> u64 {
+        self.device.allocated_bytes()
+    }
+
+    pub fn check(&self) -> Result<(), Error> {
+        self.device.check()
+    }
+
+    /// Frees the pool, and the weights of all blocks but these.
+    pub fn keep(&mut self, layers: Range<usize>) -> Result<(), Error> {
+        let device = &self.device;
+        for (_, block) in self.blocks.extract_if(.., |layer, _| !layers.contains(layer)) {
+            block.buffers().for_each(|buffer| device.free(buffer));
+        }
+        let head = self.head.take_if(|_| layers.end < self.spec.layers);
+        head.iter().flat_map(Head::buffers).for_each(|buffer| device.free(buffer));
+        if let Some(Pool { caches, tables, upload }) = self.pool.take() {
+            caches
+                .iter()
+                .map(|cache| &cache.buffer)
+                .chain([&tables, &upload])
+                .for_each(|buffer| device.free(buffer));
+        }
+        self.copies.clear();
+        device.submit(device.encoder(), &[])
+    }
+
+    /// Uploads those of these blocks that it lacks. The model's last block brings the output head.
+    pub fn load(&mut self, source: &dyn Source, layers: Range<usize>) -> Result<(), Error> {
+        let loader = Loader { device: &self.device, scratch: &self.scratch, spec: &self.spec };
+        for layer in layers.clone() {
+            if !self.blocks.contains_key(&layer) {
+                self.blocks.insert(layer, loader.block(source, layer)?);
+            }
+        }
+        if layers.end == self.spec.layers && self.head.is_none() {
+            self.head = Some(loader.head(source)?);
+        }
+        Ok(())
+    }
+
+    /// Makes or enlarges the pool. Pages keep their contents.
+    pub fn grow_pool(&mut self, pages: usize) -> Result<(), Error> {
+        let (device, mut old) = (&self.device, Vec::new().into_iter());
+        if let Some(Pool { caches, tables, upload }) = self.pool.take() {
+            [tables, upload].iter().for_each(|buffer| device.free(buffer));
+            old = caches.into_iter();
+        }
+        let table_bytes = self.capacity.table_bytes(pages);
+        let (tables, mut caches) = (device.storage(table_bytes)?, Vec::new());
+        for _ in 0..self.blocks.len() {
+            let cache = Cache::new((device, &self.scratch), &self.spec, &tables, pages)?;
+            if let Some(Cache { buffer, .. }) = old.next() {
+                let mut encoder = device.encoder();
+                encoder.copy_buffer_to_buffer(&buffer, 0, &cache.buffer, 0, buffer.size());
+                device.submit(encoder, &[])?;
+                device.free(&buffer);
+            }
+            caches.push(cache);
+        }
+        let upload_bytes = Sizes::of(&self.spec, self.capacity).upload + table_bytes;
+        let upload = device.allocate(upload_bytes, Usage::MAP_WRITE | Usage::COPY_SRC)?;
+        device.submit(device.encoder(), &[(&upload, upload.size() as usize)])?;
+        self.pool = Some(Pool { caches, tables, upload });
+        Ok(())
+    }
+
+    /// Runs every kernel once, since some drivers compile on first use. This overwrites page 0.
+    pub fn warm_up(&mut self) -> Result<(), Error> {
+        let (mut x, rope) = (Rows::new(2, self.spec.width), Rows::new(2, 2 * self.spec.rope.dims));
+        self.copy_page(0, 0);
+        for kernel in 0..WIDTHS.len() {
+            let chunks = &[Chunk {
+                position: 0,
+                len: if kernel == 1 { self.capacity.tokens.min(2) } else { 1 },
+                pages: &[0],
+            }];
+            self.run_with(
+                &Step { chunks, rope: &rope, outputs: &[0], picks: &[Pick::GREEDY] },
+                &mut x,
+                Some(kernel),
+            )?;
+        }
+        Ok(())
+    }
+
+    pub fn copy_page(&mut self, from: u32, to: u32) {
+        self.copies.push((from, to));
+    }
+
+    fn record_copies(copies: &mut Vec<(u32, u32)>, recorder: &mut Recorder, spec: &ModelSpec, pool: &Pool) {
+        for copy in copies.drain(..) {
+            pool.caches.iter().for_each(|cache| cache.record_copy(recorder, spec, copy));
+        }
+    }
+
+    /// Fills `layers` with this stage's part of a page, as the host lays it out.
+    pub fn read_page(&mut self, page: u32, layers: &mut [u8]) -> Result<(), Error> {
+        let (pool, size, mut encoder) =
+            (self.pool.as_ref().ok_or_else(no_pool)?, layer_bytes(&self.spec), self.device.encoder());
+        Self::record_copies(&mut self.copies, &mut Recorder::new(&mut encoder, None), &self.spec, pool);
+        for (at, cache) in (0..).step_by(size).zip(&pool.caches) {
+            encoder.copy_buffer_to_buffer(
+                &cache.buffer,
+                u64::from(page) * size as u64,
+                &self.read_back,
+                at,
+                size as u64,
+            );
+        }
+        let (bytes, host_size) = (pool.caches.len() * size, layers.len() / pool.caches.len());
+        self.device.submit(encoder, &[(&self.read_back, bytes)])?;
+        self.device.read(&self.read_back, bytes, |bytes| {
+            for (from, to) in bytes.chunks_exact(size).zip(layers.chunks_exact_mut(host_size)) {
+                let (from, to) = (from.as_chunks::<2>().0, to.as_chunks_mut().0);
+                self.layout.iter().for_each(|(host, device)| to[*host as usize] = from[*device as usize]);
+            }
+        })
+    }
+
+    pub fn write_page(&mut self, page: u32, layers: &[u8]) -> Result<(), Error> {
+        let (pool, size) = (self.pool.as_ref().ok_or_else(no_pool)?, layer_bytes(&self.spec));
+        if !self.copies.is_empty() {
+            let mut encoder = self.device.encoder();
+            Self::record_copies(&mut self.copies, &mut Recorder::new(&mut encoder, None), &self.spec, pool);
+            self.device.submit(encoder, &[])?;
+        }
+        let mut to = vec![[0; 2]; size / 2];
+        for (from, cache) in layers.chunks_exact(layers.len() / pool.caches.len()).zip(&pool.caches) {
+            let from = from.as_chunks().0;
+            self.layout.iter().for_each(|(host, device)| to[*device as usize] = from[*host as usize]);
+            self.device.write(&cache.buffer, page as usize * size, to.as_flattened())?;
+        }
+        Ok(())
+    }
+
+    /// Takes the residual stream `x` through the blocks. With the output head, it returns a token for each
+    /// pick, and otherwise it leaves the stream in `x` for the next stage.
+    pub fn run(&mut self, step: &Step, x: &mut Rows) -> Result<Vec<Picked>, Error> {
+        self.device.count_step();
+        self.run_with(step, x, None)
+    }
+
+    pub(crate) fn run_with(
+        &mut self,
+        step: &Step,
+        x: &mut Rows,
+        forced: Option<usize>,
+    ) -> Result<Vec<Picked>, Error> {
+        self.device.check()?;
+        let Self { spec, device, scratch, words, read_back, .. } = self;
+        let (pool, stride) = (self.pool.as_ref().ok_or_else(no_pool)?, stream_width(spec));
+        let tokens: usize = step.chunks.iter().map(|chunk| chunk.len).sum();
+        words.clear();
+        for token in 0..tokens {
+            words.extend(bytemuck::cast_slice::<_, u32>(&x.row(token)[..spec.width]));
+            words.resize((token + 1) * stride, 0);
+        }
+        let plan = Plan::write(spec, step, words);
+        device.fill(&pool.upload, bytemuck::cast_slice(words))?;
+
+        let mut encoder = device.encoder();
+        let parts = [
+            (0..plan.words.start, scratch.get("x")),
+            (plan.words.clone(), scratch.get("plan")),
+            (plan.tables.clone(), &pool.tables),
+        ];
+        for (words, buffer) in parts {
+            encoder.copy_buffer_to_buffer(
+                &pool.upload,
+                4 * words.start as u64,
+                buffer,
+                0,
+                4 * words.len() as u64,
+            );
+        }
+        let mut pass =
+            Pass { recorder: Recorder::new(&mut encoder, self.timer.as_mut()), spec, plan: &plan, forced };
+        Self::record_copies(&mut self.copies, &mut pass.recorder, spec, pool);
+        for (index, (block, cache)) in self.blocks.values().zip(&pool.caches).enumerate() {
+            block.record(&mut pass, cache, if index == 0 { Pending::Nothing } else { Pending::FeedForward });
+        }
+        let (result, bytes) = if let Some(head) = &self.head {
+            head.record(&mut pass, step.picks.len());
+            ("results", step.picks.len().max(1) * RESULT_BYTES)
+        } else {
+            self.settle.record(&mut pass, Pending::FeedForward, 0, tokens);
+            ("x", 4 * tokens * stride)
+        };
+        drop(pass);
+        encoder.copy_buffer_to_buffer(scratch.get(result), 0, read_back, 0, bytes as u64);
+        device.submit(encoder, &[(read_back, bytes), (&pool.upload, pool.upload.size() as usize)])?;
+
+        let picked = device.read(read_back, bytes, |bytes| {
+            if self.head.is_some() {
+                return step
+                    .picks
+                    .iter()
+                    .zip(bytes.chunks_exact(RESULT_BYTES))
+                    .map(|(pick, result)| pick.read(spec, result))
+                    .collect();
+            }
+            for (row, bytes) in x.first_mut(tokens).zip(bytes.chunks_exact(4 * stride)) {
+                bytemuck::cast_slice_mut(&mut row[..spec.width]).copy_from_slice(&bytes[..4 * spec.width]);
+            }
+            Vec::new()
+        })?;
+        self.timer.iter_mut().try_for_each(|timer| timer.collect(device))?;
+        Ok(picked)
+    }
+
+    /// Times each kernel from now on, if the device can. That slows steps down.
+    pub fn start_profile(&mut self) -> Result<(), Error> {
+        Timer::new(&self.device).map(|timer| self.timer = timer)
+    }
+
+    pub fn end_profile(&mut self) -> Vec<(&'static str, Duration)> {
+        self.timer.take().map(|timer| timer.totals).unwrap_or_default()
+    }
+}

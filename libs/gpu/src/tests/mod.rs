@@ -1,0 +1,142 @@
+//! The kernels against the CPU's, on the first adapter. `scripts/test` installs a software one.
+
+mod blocks;
+mod products;
+mod sampling;
+
+use std::collections::HashMap;
+
+use jitllm_container::seeded::random_blocks;
+use jitllm_container::{Layout, ModelSpec, Rope, RopePairing, Scales, Segment, Tensor, WeightType, layout};
+use wgpu::{Buffer, BufferUsages};
+
+use crate::device::Device;
+use crate::{Error, Features, Source};
+
+/// Each kernel that asks about a feature is built with it and without.
+const FEATURES: [Features; 4] = [
+    Features { subgroups: false, f16: false, int8: false },
+    Features { subgroups: true, f16: true, int8: false },
+    Features { subgroups: true, f16: false, int8: true },
+    Features { subgroups: false, f16: true, int8: true },
+];
+
+fn open(features: Features) -> Device {
+    let mut device = Device::open(0).expect("a Vulkan driver, such as mesa-vulkan-drivers");
+    assert!(
+        device.features.subgroups && device.features.f16,
+        "{:?} cannot run every variant",
+        device.adapter
+    );
+    device.features = features;
+    device
+}
+
+fn download(device: &Device, buffer: &Buffer) -> Vec<f32> {
+    let bytes = buffer.size() as usize;
+    let readable = device.allocate(bytes, BufferUsages::MAP_READ | BufferUsages::COPY_DST).unwrap();
+    let mut encoder = device.encoder();
+    encoder.copy_buffer_to_buffer(buffer, 0, &readable, 0, None);
+    device.submit(encoder, &[(&readable, bytes)]).unwrap();
+    device.read(&readable, bytes, |bytes| bytemuck::cast_slice(bytes).to_vec()).unwrap()
+}
+
+fn random(len: usize, seed: u64) -> Vec<f32> {
+    let mut rng = fastrand::Rng::with_seed(seed);
+    (0..len).map(|_| 4.0 * rng.f32() - 2.0).collect()
+}
+
+/// The largest difference, over the root mean square of what was expected.
+fn error(found: &[f32], expected: &[f32]) -> f32 {
+    assert!(found.len() >= expected.len() && found[..expected.len()].iter().all(|value| value.is_finite()));
+    let largest = found.iter().zip(expected).map(|(a, b)| (a - b).abs()).fold(0.0, f32::max);
+    largest / (expected.iter().map(|value| value * value).sum::<f32>() / expected.len() as f32).sqrt()
+}
+
+fn spec(width: usize, ffn_width: usize, [heads, kv_heads, head_size]: [usize; 3]) -> ModelSpec {
+    ModelSpec {
+        name: String::new(),
+        architecture: String::new(),
+        layers: 2,
+        width,
+        ffn_width,
+        heads,
+        kv_heads,
+        head_size,
+        vocab_size: 1031,
+        context: 4096,
+        norm_epsilon: 1e-5,
+        rope: Rope { theta: 1e4, dims: head_size, pairing: RopePairing::Adjacent, divisors: Vec::new() },
+        scales: Scales { residual: 0.75, logits: 2.0, ..Scales::llama(head_size) },
+        tied_output: false,
+        experts: None,
+    }
+}
+
+/// Seeded weights, cut into segments of 32 rows with a page each.
+#[derive(Default)]
+struct Weights {
+    tensors: HashMap<String, (Tensor, Vec<f32>)>,
+    pages: Vec<Vec<u8>>,
+}
+
+impl Weights {
+    /// The matrices take turns among `types`, and fall back on F16.
+    fn new(spec: &ModelSpec, types: &[WeightType]) -> Self {
+        let mut weights = Self::default();
+        for (seed, mut plan) in spec.tensors().enumerate() {
+            let (mut values, mut segments) = (random(plan.rows * plan.cols, seed as u64), Vec::new());
+            let mut add = |rows, page| {
+                segments.push(Segment { page: weights.pages.len(), offset: 0, rows });
+                weights.pages.push(page);
+            };
+            if plan.layout == Layout::Vector {
+                add(1, bytemuck::cast_slice(&values).to_vec());
+            } else {
+                let ty = types[seed / 2 % types.len()];
+                plan.ty = if plan.cols.is_multiple_of(ty.block_len()) { ty } else { WeightType::F16 };
+                let blocks = random_blocks(plan.ty, plan.rows, plan.cols, seed as u64);
+                plan.ty.dequantise(&blocks, &mut values);
+                for blocks in blocks.chunks(32 * plan.ty.row_bytes(plan.cols)) {
+                    let rows = blocks.len() / plan.ty.row_bytes(plan.cols);
+                    let mut page = vec![0; plan.stored_bytes(rows)];
+                    layout::pack(plan.ty, plan.cols, blocks, &mut page);
+                    add(rows, page);
+                }
+            }
+            weights.tensors.insert(plan.name.clone(), (Tensor { plan, segments }, values));
+        }
+        weights
+    }
+
+    fn values(&self, name: &str) -> &[f32] {
+        &self.tensors[name].1
+    }
+
+    fn times(&self, name: &str, x: &[f32]) -> Vec<f32> {
+        let dot =
+            |row: &[f32]| row.iter().zip(x).map(|(a, b)| f64::from(*a) * f64::from(*b)).sum::<f64>() as f32;
+        self.values(name).chunks(x.len()).map(dot).collect()
+    }
+
+    fn norm(&self, name: &str, x: &[f32]) -> Vec<f32> {
+        let mut out = vec![0.0; x.len()];
+        jitllm_cpu::Cpu::PORTABLE.rms_norm(x, self.values(name), 1e-5, &mut out);
+        out
+    }
+}
+
+impl Source for Weights {
+    fn tensor(&self, name: &str) -> &Tensor {
+        &self.tensors[name].0
+    }
+
+    fn read(
+        &self,
+        segment: Segment,
+        len: usize,
+        look: &mut dyn FnMut(&[u8]) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        look(&self.pages[segment.page][..len])
+    }
+}
