@@ -29,6 +29,7 @@ enum State {
     Stopping(JoinHandle<()>),
 }
 
+#[allow(clippy::large_enum_variant, reason = "reports are the usual news, and none is stored")]
 enum News {
     Loaded(Result<Box<Worker>, ApiError>),
     Report(Result<Report, Status>),

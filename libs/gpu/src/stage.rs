@@ -1,6 +1,6 @@
 //! Consecutive blocks on one device, with their KV.
 
-use std::collections::BTreeMap;
+use std::collections::btree_map::{BTreeMap, Entry};
 use std::ops::Range;
 use std::time::Duration;
 
@@ -121,8 +121,8 @@ impl Stage {
     pub fn load(&mut self, source: &dyn Source, layers: Range<usize>) -> Result<(), Error> {
         let loader = Loader { device: &self.device, scratch: &self.scratch, spec: &self.spec };
         for layer in layers.clone() {
-            if !self.blocks.contains_key(&layer) {
-                self.blocks.insert(layer, loader.block(source, layer)?);
+            if let Entry::Vacant(place) = self.blocks.entry(layer) {
+                place.insert(loader.block(source, layer)?);
             }
         }
         if layers.end == self.spec.layers && self.head.is_none() {
