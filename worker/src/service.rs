@@ -67,6 +67,7 @@ impl worker_server::Worker for Service {
                 let _ = reports.blocking_send(Ok(Report {
                     ready: Some(ready),
                     blocks: Some(engine.blocks.clone()),
+                    counters: Some(engine.counters()),
                     ..Report::default()
                 }));
                 runtime.spawn(pass_on_notices(notices, wake, reports.downgrade(), ended.clone()));

@@ -96,11 +96,14 @@ impl Site {
         let Self { layout: Layout { parts, pages }, stages, past, .. } = self;
         let place = |stage: &Stage| parts.iter().position(|part| part.adapter == stage.adapter().index);
         // All that leaves goes first, so that no device holds more than the larger of its two shares.
-        stages.retain_mut(|stage| {
-            let stays = place(stage).is_some_and(|at| stage.keep(parts[at].layers.clone()).is_ok());
-            *past = if stays { *past } else { past.plus(stage.counts()) };
-            stays
-        });
+        for mut stage in std::mem::take(stages) {
+            if place(&stage).is_some_and(|at| stage.keep(parts[at].layers.clone()).is_ok()) {
+                stages.push(stage);
+            } else {
+                *past = past.plus(stage.counts());
+                stage.close();
+            }
+        }
         stages.sort_by_key(place);
         for (at, Part { adapter, layers }) in parts.iter().enumerate() {
             if stages.get(at).and_then(place) != Some(at) {

@@ -58,10 +58,12 @@ impl Place {
                 print_table(places);
             } else if !dry_run {
                 places.models.iter().for_each(print_model);
-                for UnloadedBudget { id, maxmem_bytes, pinned } in &places.unloaded {
+                for UnloadedBudget { id, maxmem_bytes, pinned, devices, gpu_layers } in &places.unloaded {
+                    let most =
+                        gpu_layers.map(|count| format!(", for at most {count} block(s)")).unwrap_or_default();
                     let budget = maxmem_bytes.map_or_else(|| rule(None, *pinned).into(), size);
                     output::line(format_args!(
-                        "{id} is not loaded; it loads on its first request, with budget {budget}"
+                        "{id} is not loaded; it loads on its first request, with budget {budget} and devices {devices}{most}"
                     ));
                 }
             }
@@ -102,7 +104,7 @@ fn print_table(Placements { pager, models, unloaded, .. }: &Placements) {
             verdict(place.fits, place.read_bytes_per_token),
         ]
     });
-    let unloaded = unloaded.iter().map(|UnloadedBudget { id, maxmem_bytes, pinned }| {
+    let unloaded = unloaded.iter().map(|UnloadedBudget { id, maxmem_bytes, pinned, .. }| {
         let budget = maxmem_bytes.map_or("-".into(), size);
         [id, "-", "-", &budget, rule(*maxmem_bytes, *pinned), "-", "-", "not loaded"].map(String::from)
     });

@@ -23,13 +23,9 @@ pub fn stop_signals() -> io::Result<impl AsyncFnMut()> {
     })
 }
 
-/// Runs a process's main future. A panic on any thread ends the process, so that its parent notices.
+/// Runs a process's main future.
 fn run_to_exit(main: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
-    let report = std::panic::take_hook();
-    std::panic::set_hook(Box::new(move |panic| {
-        report(panic);
-        std::process::exit(101);
-    }));
+    jitllm_sys::panics::make_fatal();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = runtime.block_on(main);
     runtime.shutdown_background();

@@ -138,7 +138,15 @@ impl Benchmark {
         };
         let (file, folder) = match &self.synthetic {
             Some(shape) => {
-                check(shape.spec.context)?;
+                let wanted = check(shape.spec.context)?;
+                if wanted.require_gpu
+                    && let selection = wanted.devices.select(&Survey::take(false))
+                    && selection.candidates.is_empty()
+                {
+                    return Err(
+                        Error::NoDevice(selection.note.unwrap_or(jitllm_devices::NO_GPU.into())).into()
+                    );
+                }
                 shape.write().map(|(file, folder)| (file, Some(folder)))?
             }
             None => (ModelFile::open(self.model.as_deref().unwrap_or("".as_ref()))?, None),

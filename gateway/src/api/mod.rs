@@ -223,6 +223,9 @@ pub struct UnloadedBudget {
     pub id: String,
     pub maxmem_bytes: Option<u64>,
     pub pinned: bool,
+    #[serde(default)]
+    pub devices: String,
+    pub gpu_layers: Option<u32>,
 }
 
 /// For one stream, while no other model is busy.

@@ -46,6 +46,8 @@ async fn table(server: &Server, asked: Option<&Model>, pager: &StatsReply) -> Pl
         id,
         maxmem_bytes: entry.settings.maxmem,
         pinned: entry.settings.pin,
+        devices: entry.settings.devices.devices.to_string(),
+        gpu_layers: entry.settings.devices.gpu_layers,
     });
     Placements { pager: pager.into(), models, unloaded: unloaded.collect(), predictions: Vec::new() }
 }
@@ -96,23 +98,16 @@ impl Changes {
         let gpu_layers = self.gpu_layers.unwrap_or(configured.filter(|_| self.devices != Some(Choice::Cpu)));
         source.settings.devices =
             DeviceSettings { devices: self.devices.clone().unwrap_or(old.devices), gpu_layers, ..old };
-        let DeviceSettings { devices, require_gpu, .. } = &source.settings.devices;
         source.settings.devices.check().map_err(|why| ApiError::engine(why).into_refusal())?;
-        if *devices != Choice::Cpu {
-            let survey = survey(false).await?;
-            if let Some(why) = devices.missing(&survey) {
-                return Err(ApiError::engine(why).into_refusal().about("devices"));
-            } else if *require_gpu {
-                let loaded = model.snapshot().await.loaded;
-                let (file, _) =
-                    source.predict(loaded.as_deref(), false).await.map_err(ApiError::into_refusal)?;
-                let blocks = source.foresee(&file, loaded.as_deref(), survey).await?;
-                if blocks.is_short {
-                    return Err(ApiError::engine(format!("-require-gpu is set, but {}", blocks.note()))
-                        .into_refusal());
-                }
-            }
+        if let named @ Choice::Named(_) = &source.settings.devices.devices
+            && let Some(why) = named.missing(&survey(false).await?)
+        {
+            return Err(ApiError::engine(why).into_refusal().about("devices"));
         }
+        source
+            .check_required_gpu(model.snapshot().await.loaded.as_deref())
+            .await
+            .map_err(ApiError::into_refusal)?;
         Ok(source)
     }
 }
@@ -140,13 +135,13 @@ pub async fn change(State(server): State<Arc<Server>>, mut body: Fields) -> Repl
             let devices = changes.applied_to(&registry.get(name)?, &server).await?.settings.devices;
             server.operator.place(name, changes.maxmem, changes.moves_blocks().then_some(devices)).await?;
             if changes.moves_blocks() {
-                registry.get(name)?.place(true).await;
+                registry.get(name)?.place(true).await?;
             }
         }
         if rebalance && !dry_run {
             // These ask the drivers again, and try devices that have failed.
             for (model, _) in registry.snapshots().await.into_iter().filter(|(_, now)| now.blocks.is_short) {
-                model.place(false).await;
+                model.place(false).await?;
             }
         }
         let asked = name.map(|name| registry.get(&name)).transpose()?;

@@ -184,12 +184,11 @@ impl Actor {
             Command::Load(reply) => self.load_waiters.push(reply),
             Command::Unload(reply) => self.departure.unload_waiters.push(reply),
             Command::Adjust { source, checked } => self.adjust(source, checked),
-            Command::Place { insist, done } => {
-                if let State::Ready(worker) = &mut self.state {
-                    worker
-                        .await_move(Move { place: Some(self.source.settings.devices.place()), insist }, done);
-                }
-            }
+            Command::Place { insist, done } => match &mut self.state {
+                State::Ready(worker) => worker
+                    .await_move(Move { place: Some(self.source.settings.devices.place()), insist }, done),
+                _ => _ = done.send(()),
+            },
             Command::Close { keeps_frames } => self.closing = Some(keeps_frames),
             Command::Admit { arrival, priority, reply } => _ = reply.send(self.admit(arrival, priority)),
             Command::Submit { key, job } => self.queue.submit(key, job),
@@ -272,8 +271,8 @@ impl Actor {
                 }
             }
             // Whoever waited for this worker is served by it, even if it is to leave.
-            News::Loaded(Ok(worker)) => {
-                self.queue.blocks = worker.first_blocks.clone();
+            News::Loaded(Ok(mut worker)) => {
+                self.queue.route(std::mem::take(&mut worker.first_report));
                 self.queue.announce(&worker.loaded);
                 self.load_waiters.drain(..).for_each(|waiter| _ = waiter.send(Ok(())));
                 (self.state, self.last_used) = (State::Ready(worker), Instant::now());
@@ -301,7 +300,11 @@ impl Actor {
             tracing::info!("{id} now has {}", describe(now));
         }
         // The figures in a note change with every model that comes or goes.
-        if let Some(note) = now.note.as_ref().filter(|_| has_moved || self.queue.blocks.note.is_none()) {
+        let words = |blocks: &Blocks| {
+            blocks.note().split(' ').filter(|word| word.chars().all(char::is_lowercase)).collect::<String>()
+        };
+        if let Some(note) = now.note.as_ref().filter(|_| has_moved || words(now) != words(&self.queue.blocks))
+        {
             tracing::warn!("{id}: {note}");
         }
     }

@@ -144,8 +144,17 @@ impl Model {
 
     /// Returns when the blocks of a loaded model are where its settings say, as far as there is room. With `insist`,
     /// idle models give way to it even while it is idle itself.
-    pub async fn place(&self, insist: bool) {
-        let _ = tokio::time::timeout(MOVE_DEADLINE, self.ask(|done| Command::Place { insist, done })).await;
+    pub async fn place(&self, insist: bool) -> Result<(), ApiError> {
+        let why = match tokio::time::timeout(MOVE_DEADLINE, self.ask(|done| Command::Place { insist, done }))
+            .await
+        {
+            Ok(Ok(())) => return Ok(()),
+            Ok(Err(_)) => {
+                "its worker ended during the move; the setting holds for the next, and the server's log says more"
+            }
+            Err(_) => "its blocks are still moving; watch `jitllm-cli models`",
+        };
+        Err(ApiError::engine(why).concerning(&self.source.id))
     }
 
     /// Lets the actor end with its last request.

@@ -58,6 +58,21 @@ impl Source {
         Ok(jitllm_worker::foresee(file, &load, budget, wish, &rooms))
     }
 
+    /// Refuses settings under which `-require-gpu` would fail every request.
+    pub async fn check_required_gpu(&self, loaded: Option<&Loaded>) -> Result<(), ApiError> {
+        if !self.settings.devices.require_gpu {
+            return Ok(());
+        }
+        let path = self.path.clone();
+        let file = blocking(move || Ok(ModelFile::open(&path)?)).await?;
+        match self.foresee(&file, loaded, survey(false).await?).await? {
+            blocks if blocks.is_short => {
+                Err(ApiError::no_device(format!("-require-gpu is set, but {}", blocks.note())))
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// Asks the pager what these settings would get in place of those of `loaded`. It refuses what cannot work.
     pub async fn predict(
         &self,

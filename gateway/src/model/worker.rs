@@ -7,7 +7,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use jitllm_proto::worker::{Blocks, Command, Load, Move, Report, command::Kind, worker_client::WorkerClient};
+use jitllm_proto::worker::{Command, Load, Move, Report, command::Kind, worker_client::WorkerClient};
 use jitllm_proto::{MAX_MESSAGE_BYTES, channel};
 use jitllm_sys::process::tied_child;
 use tokio::process::Child;
@@ -28,8 +28,7 @@ const DEATH_DEADLINE: Duration = Duration::from_secs(2);
 
 pub struct Worker {
     pub loaded: Arc<Loaded>,
-    /// With the first report.
-    pub first_blocks: Blocks,
+    pub first_report: Report,
     /// Moves that have not been answered, and who waits for the last of them.
     moves: usize,
     move_waiters: Vec<oneshot::Sender<()>>,
@@ -63,13 +62,14 @@ impl Worker {
         let greet = async {
             let mut client = WorkerClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
             let mut reports = client.run(ReceiverStream::new(outgoing)).await?.into_inner();
-            let ready = reports.message().await?.and_then(|report| report.ready.zip(report.blocks));
+            let ready = reports.message().await?.and_then(|mut report| Some((report.ready.take()?, report)));
             Ok((ready.ok_or_else(|| Status::unknown("no reply"))?, reports))
         };
-        let ((ready, blocks), reports) = match greet.await {
+        let ((ready, first_report), reports) = match greet.await {
             Ok(greeting) => greeting,
             Err(status) => return Err(explain(&mut child, &source.id, status).await),
         };
+        let blocks = first_report.blocks.clone().unwrap_or_default();
         let context = model.context.min(ready.kv_tokens as usize);
         tracing::info!(
             "loaded {} in {:.2?}: {}, {}, context {context}{}",
@@ -83,7 +83,7 @@ impl Worker {
         let loaded = Arc::new(Loaded { model, ready, worker_pid: child.id().unwrap_or(0) });
         Ok(Self {
             loaded,
-            first_blocks: blocks,
+            first_report,
             moves: 0,
             move_waiters: Vec::new(),
             child,

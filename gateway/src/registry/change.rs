@@ -106,6 +106,9 @@ impl Registry {
         if recheck || !same_worker || old.is_some_and(|old| old.settings.text != settings.text) {
             description = Some(Description::read(&source).await?);
         }
+        if loaded.is_some() && old.is_some_and(|old| old.settings.devices != settings.devices) {
+            source.check_required_gpu(loaded.as_deref()).await?;
+        }
         let same_weights =
             loaded.as_ref().zip(description.as_ref()).is_none_or(|(old, new)| old.model.digest == new.digest);
         let stays = same_worker && same_weights;

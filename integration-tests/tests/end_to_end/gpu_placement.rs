@@ -142,6 +142,7 @@ fn a_pinned_model_stays_and_require_gpu_refuses_the_host() {
     server.cli("models -load tiny -pin").ok();
     server.post(&to("other", &greedy("One", 2))).error(503, &["-require-gpu", "vulkan:0 has 0"]);
     server.cli("place -model tiny -devices cpu").fails(1, &["-require-gpu"]);
+    server.cli("models -load tiny -pin -devices vulkan:0=1M").fails(1, &["-require-gpu"]);
     assert_eq!(blocks(&server.stats_of("tiny")), (4, 0));
 
     server.cli("models -load tiny").ok();
@@ -170,35 +171,62 @@ fn rebalancing_gives_the_device_to_the_model_in_demand() {
 }
 
 #[test]
-fn requests_go_on_when_a_device_is_lost() {
-    let (sandbox, body) = (sandbox(), greedy(ids(1, 40), 30));
-    let expected = sandbox.serve("").generate(&body);
-    let server = sandbox.env("JITLLM_GPU_FAULT", "lose=12").serve("-load tiny -devices vulkan:0");
-    let reply = server.generate(&body);
-    assert_eq!((text(&reply), blocks(&reply["jitllm"])), (text(&expected), (0, 4)));
+fn auto_takes_a_card_and_requests_go_on_when_it_is_lost() {
+    let (sandbox, body) = (Sandbox::with(&model()).with_card(), greedy(ids(1, 40), 400));
+    let expected = sandbox.serve("-devices cpu").generate(&body);
+    let [server, strict] = ["", "-require-gpu"].map(|flags| sandbox.serve(&format!("-load tiny {flags}")));
+    let call = server.send_until("running", &body, "decode");
+    std::fs::write(sandbox.path("lost"), "").unwrap();
+    let reply = call.reply().ok();
+    assert_eq!((&text(&reply)[..50], blocks(&reply["jitllm"])), (&text(&expected)[..50], (0, 4)));
+    assert_eq!(reply["usage"]["completion_tokens"], 400);
     assert_contains(string(&reply["jitllm"]["warnings"][0]), &["4 were on a GPU at its start"]);
     assert_eq!(server.stats()["device_fallbacks"], 1);
-    assert_contains(&server.cli("models").ok(), &["vulkan:0 failed", "place -rebalance"]);
+    assert_contains(&server.cli("models").ok(), &["vulkan:0 failed: it was lost", "place -rebalance"]);
     server.process.wait_for_log("vulkan:0 failed");
+    strict.post(&body).error(503, &["-require-gpu", "vulkan:0 failed"]);
+
+    std::fs::remove_file(sandbox.path("lost")).unwrap();
     server.cli("place -rebalance").ok();
     assert_eq!(blocks(&server.stats()), (4, 0));
+}
 
-    let strict =
-        sandbox.env("JITLLM_GPU_FAULT", "lose=12").serve("-load tiny -devices vulkan:0 -require-gpu");
-    strict.post(&body).error(503, &["-require-gpu", "vulkan:0 failed"]);
+#[test]
+fn the_drill_loses_a_device_too() {
+    let server = sandbox().env("JITLLM_GPU_FAULT", "lose=12").serve("-load tiny -devices vulkan:0");
+    assert_eq!(blocks(&server.generate(&greedy("One", 30))["jitllm"]), (0, 4));
+    assert_contains(string(&server.stats()["placement_note"]), &["it was lost"]);
 }
 
 #[test]
 fn a_device_that_runs_out_of_memory_keeps_the_blocks_that_fit() {
-    let sandbox = Sandbox::with(&deep()).with_adapters(1);
-    let (body, flags) = (greedy(ids(1, 20), 5), "-load tiny -devices vulkan:0 -max-batch 1");
-    let whole = sandbox.serve(flags);
-    let most = number(&whole.stats()["devices"][0]["bytes"]) as u64 / 4 * 3;
-    let server = sandbox.env("JITLLM_GPU_FAULT", &format!("memory={most}")).serve(flags);
-    let stats = server.stats();
-    assert!((1..12).contains(&blocks(&stats).0), "{stats}");
-    assert_contains(string(&stats["placement_note"]), &["ran out of memory"]);
-    assert!(server.difference_from(&body, &whole.generate(&body)) < 0.02);
+    let sandbox = Sandbox::with(&TinyModel { width: 256, ffn_width: 2048, ..deep() }).with_card();
+    let (body, flags) = (greedy(ids(1, 20), 5), "-load tiny -max-batch 1 -max-batch-tokens 32");
+    let (expected, most) =
+        (sandbox.serve("-devices cpu").generate(&body), sandbox.info("tiny", "weight_bytes") / 4 * 3);
+    for (variable, value) in
+        [("CARD_BYTES", most.to_string()), ("JITLLM_GPU_FAULT", format!("memory={most}"))]
+    {
+        let server = sandbox.env(variable, &value).serve(flags);
+        let stats = server.stats();
+        assert!((1..12).contains(&blocks(&stats).0), "{stats}");
+        assert_contains(string(&stats["placement_note"]), &["ran out of memory"]);
+        assert!(server.difference_from(&body, &expected) < 0.02);
+    }
+}
+
+#[test]
+fn an_idle_pinned_model_gives_up_the_room_that_its_cache_took() {
+    let sandbox = Sandbox::with(&model()).with_card();
+    sandbox.add("other", &TinyModel { seed: 1, ..model() });
+    let held = |server: &Server| number(&server.stats_of("tiny")["devices"][0]["bytes"]);
+    let least = held(&sandbox.serve("-load tiny"));
+    let server = sandbox.serve(&format!("-devices vulkan:0={}", 2.0 * least));
+    server.cli("models -load tiny -pin").ok();
+    (0..40).for_each(|seed| _ = server.generate(&greedy(ids(seed, 100), 1)));
+    assert!(held(&server) > least);
+    wait_for(|| blocks(&server.generate(&to("other", &greedy("One", 1)))["jitllm"]).0, |blocks| *blocks == 4);
+    assert_eq!((on_gpu(&server), held(&server)), ([4, 4], least));
 }
 
 #[test]

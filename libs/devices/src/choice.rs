@@ -100,7 +100,7 @@ impl Choice {
             |adapter: &Adapter, stated_bytes| Candidate { adapter: adapter.clone(), stated_bytes };
         if let Self::Named(named) = self {
             let find =
-                |(index, stated): &(usize, Option<u64>)| Some(candidate(adapters.get(*index)?, *stated));
+                |(index, stated): &(usize, Option<u64>)| Some(candidate(survey.named(*index)?, *stated));
             return Selection {
                 candidates: named.iter().filter_map(find).collect(),
                 spread: true,
@@ -128,9 +128,9 @@ impl Choice {
     }
 
     /// Says so if an adapter is named that does not exist.
-    pub fn missing(&self, Survey { adapters, obstacle }: &Survey) -> Option<String> {
+    pub fn missing(&self, survey @ Survey { adapters, obstacle }: &Survey) -> Option<String> {
         let Self::Named(named) = self else { return None };
-        let (index, _) = named.iter().find(|(index, _)| *index >= adapters.len())?;
+        let (index, _) = named.iter().find(|(index, _)| survey.named(*index).is_none())?;
         let there: Vec<_> =
             adapters.iter().map(|adapter| format!("{} ({})", adapter.id(), adapter.name)).collect();
         Some(match obstacle {
@@ -177,6 +177,8 @@ mod tests {
         let (none, note) = chosen("auto", &survey(&[Kind::Software]));
         assert!(none.is_empty() && note.unwrap().contains("software driver"));
         assert_eq!(chosen("auto", &survey(&[])), (vec![], None));
+        let broken = Survey { obstacle: Some("no ICD file".into()), ..survey(&[Kind::Software]) };
+        assert_eq!(chosen("vulkan:0", &broken), (vec![], Some("there is no vulkan:0: no ICD file".into())));
     }
 
     #[test]

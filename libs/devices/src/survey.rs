@@ -79,6 +79,11 @@ pub struct Survey {
 }
 
 impl Survey {
+    /// While a GPU is missing, a software driver has its number, and is not what the name means.
+    pub(crate) fn named(&self, index: usize) -> Option<&Adapter> {
+        self.adapters.get(index).filter(|adapter| adapter.kind != Kind::Software || self.obstacle.is_none())
+    }
+
     /// Runs this program's `probe` verb, so that a driver can neither crash nor swell the caller. It blocks.
     pub fn take(measure: bool) -> Self {
         match probe(measure) {

@@ -6,6 +6,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use jitllm_devices::{Adapter, Kind};
+use jitllm_sys::panics::contain;
 use wgpu::{Buffer, BufferUsages as Usage, MapMode};
 
 use crate::kernel::Kernel;
@@ -90,7 +91,11 @@ impl Device {
             });
         }));
         raw.set_device_lost_callback(move |_, message| {
-            let _ = on_loss.set(Error::Failed(format!("it was lost {message}").trim_end().into()));
+            // wgpu gives a device up when one of its own allocations fails.
+            let _ = on_loss.set(match message.to_lowercase().contains("out of memory") {
+                true => Error::OutOfMemory,
+                false => Error::Failed("it was lost".into()),
+            });
         });
         let (kernels, counts, staged, allocated, steps) = Default::default();
         Ok(Self {
@@ -129,6 +134,7 @@ impl Device {
     pub fn count_step(&self) {
         if Some(self.steps.replace(self.steps.get() + 1) + 1) == self.loss_fault {
             self.raw.destroy();
+            let _ = contain(|| self.raw.poll(wgpu::PollType::Poll));
         }
     }
 
@@ -178,6 +184,7 @@ impl Device {
 
     /// Waits until the commands have run, and so many bytes of each of `maps` are mapped.
     pub fn submit(&self, encoder: wgpu::CommandEncoder, maps: &[(&Buffer, usize)]) -> Result<(), Error> {
+        self.check()?;
         self.counts.update(|counts| Counts { submissions: counts.submissions + 1, ..counts });
         self.staged.set(0);
         self.queue.submit([encoder.finish()]);
@@ -187,9 +194,13 @@ impl Device {
             buffer.map_async(mode, ..*bytes as u64, |_| {});
         }
         let deadline = if self.adapter.kind == Kind::Software { SOFTWARE_DEADLINE } else { DEADLINE };
-        match self.raw.poll(wgpu::PollType::Wait { submission_index: None, timeout: Some(deadline) }) {
-            Ok(_) => self.check(),
-            Err(error) => Err(self.fail(Error::Failed(format!("it stopped answering ({error})")))),
+        // wgpu panics if the device is lost during the wait.
+        match contain(|| {
+            self.raw.poll(wgpu::PollType::Wait { submission_index: None, timeout: Some(deadline) })
+        }) {
+            Ok(Ok(_)) => self.check(),
+            Ok(Err(error)) => Err(self.fail(Error::Failed(format!("it stopped answering ({error})")))),
+            Err(_) => Err(self.fail(Error::Failed("it was lost".into()))),
         }
     }
 

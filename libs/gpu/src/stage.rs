@@ -19,6 +19,8 @@ use crate::recorder::{Recorder, Timer};
 use crate::scratch::{Scratch, Sizes, stream_width};
 use crate::{Capacity, Error, Pick, Picked, Source, Step};
 
+const CLOSE_DEADLINE: Duration = Duration::from_secs(5);
+
 /// What is sized by the pool.
 struct Pool {
     /// One for each block, in order.
@@ -28,7 +30,7 @@ struct Pool {
     upload: Buffer,
 }
 
-/// After an error that is not the [`Source`]'s, a stage only returns that error, and is to be dropped.
+/// After an error that is not the [`Source`]'s, a stage only returns that error, and is to be closed.
 pub struct Stage {
     spec: ModelSpec,
     capacity: Capacity,
@@ -98,9 +100,18 @@ impl Stage {
         self.device.check()
     }
 
+    /// Drops it on another thread, because that waits for a device which may never answer.
+    pub fn close(self) {
+        let (done, closed) = std::sync::mpsc::sync_channel(1);
+        let _ =
+            std::thread::Builder::new().spawn(move || done.send(jitllm_sys::panics::contain(|| drop(self))));
+        let _ = closed.recv_timeout(CLOSE_DEADLINE);
+    }
+
     /// Frees the pool, and the weights of all blocks but these.
     pub fn keep(&mut self, layers: Range<usize>) -> Result<(), Error> {
         let device = &self.device;
+        device.check()?;
         for (_, block) in self.blocks.extract_if(.., |layer, _| !layers.contains(layer)) {
             block.buffers().for_each(|buffer| device.free(buffer));
         }

@@ -3,6 +3,7 @@
 pub mod control;
 pub mod host;
 pub mod mapping;
+pub mod panics;
 pub mod pool;
 pub mod process;
 pub mod socket;

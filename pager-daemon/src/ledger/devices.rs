@@ -20,6 +20,8 @@ use super::session::Resident;
 #[derive(Default)]
 struct Share {
     held: u64,
+    /// The part of that which is only a prefix cache while the session is idle.
+    grown: u64,
     /// What it is to hold once others have given way.
     promised: u64,
     stated: Option<u64>,
@@ -51,6 +53,15 @@ impl Resident {
 
     fn claims(&self, device: &str) -> u64 {
         self.gpus.shares.get(device).map_or(0, |share| share.held.max(share.promised))
+    }
+
+    /// What even a pinned model gives up.
+    fn idle_cache(&self, device: &str) -> u64 {
+        self.gpus
+            .shares
+            .get(device)
+            .filter(|_| !self.is_busy())
+            .map_or(0, |share| share.grown.min(share.held))
     }
 
     fn ask_to_look(&mut self) {
@@ -91,8 +102,10 @@ impl Ledger {
     }
 
     fn room(&self, session: u64, device: &str, budget: u64, gives_way: impl Fn(&Resident) -> bool) -> Room {
-        let kept = |other: &Resident, device: &str| {
-            if gives_way(other) && !other.gpus.is_moving { 0 } else { other.claims(device) }
+        let kept = |other: &Resident, device: &str| match other.gpus.is_moving {
+            true => other.claims(device),
+            false if gives_way(other) => 0,
+            false => other.claims(device) - other.idle_cache(device),
         };
         Room {
             free_bytes: budget.saturating_sub(self.on_device(device, Resident::claims, session)),
@@ -186,6 +199,7 @@ impl Ledger {
             self.residents.get_mut(&session).ok_or_else(session_ended)?;
         for (device, share) in &mut gpus.shares {
             (share.held, share.promised) = (bytes.get(device).copied().unwrap_or(0), 0);
+            share.grown = request.grown_bytes.get(device).copied().unwrap_or(0);
         }
         (gpus.is_moving, gpus.is_short, gpus.is_required) = (false, request.is_short, request.is_required);
         let geometry = whole.with_host_blocks(request.host_blocks);
@@ -212,6 +226,8 @@ impl Ledger {
                 offers.push((*session, device.clone(), room.attainable_bytes));
             }
         }
+        // A claim may be given up again before its move ends. To count it would set two workers looking in turn for ever.
+        offers.retain(|_| self.devices_are_settled());
         let mut hopeful = Vec::new();
         for (session, device, attainable) in offers {
             let Some(share) = self.residents.get_mut(&session)?.gpus.shares.get_mut(&device) else {
@@ -220,7 +236,7 @@ impl Ledger {
             hopeful.extend((attainable > share.seen).then_some(session));
             share.seen = share.seen.min(attainable);
         }
-        if asked.is_empty() && self.devices_are_settled() {
+        if asked.is_empty() {
             let urgency = |session: &u64| {
                 (self.residents[session].is_busy(), self.residents[session].seat.activity().recent_demand)
             };
@@ -249,7 +265,9 @@ impl Ledger {
         }
         // Without an asker, it is the budget that has shrunk, and even a pin must follow.
         let yielding = holders().filter(|(_, holder)| {
-            askers.is_empty() || askers.iter().any(|asker| self.gives_way(holder, asker))
+            askers.is_empty()
+                || holder.idle_cache(device) > 0
+                || askers.iter().any(|asker| self.gives_way(holder, asker))
         });
         let mut order = self.leaving_order();
         if self.rebalancing {

@@ -25,6 +25,9 @@ use crate::scheduler::{Plan, Scheduler};
 /// The pause between looks, while the only work is waiting for memory.
 const STARVED_PAUSE: Duration = Duration::from_millis(5);
 
+/// How often a worker that is never idle tries to get blocks back onto devices.
+const RECLAIM_PAUSE: Duration = Duration::from_secs(60);
+
 pub struct Engine {
     model: Model,
     scheduler: Scheduler,
@@ -67,14 +70,15 @@ impl Engine {
         reports: &Sender<Result<Report, Status>>,
     ) -> Result<(), Error> {
         let mut reporter = Reporter { reports, counters: Counters::default(), blocks: self.blocks.clone() };
-        let mut was_idle = true;
+        let mut reclaim_at = Instant::now();
         loop {
             let command = match commands.try_recv() {
                 Ok(command) => Some(command),
                 Err(TryRecvError::Empty) if self.scheduler.has_work() => {
                     self.model.frames().set_demand(self.scheduler.demand());
-                    if std::mem::take(&mut was_idle) {
+                    if reclaim_at <= Instant::now() {
                         self.reclaim_devices()?;
+                        reclaim_at = Instant::now() + RECLAIM_PAUSE;
                     }
                     self.step(&mut reporter)?;
                     continue;
@@ -83,7 +87,7 @@ impl Engine {
                     self.trim_pool()?;
                     self.model.frames().set_demand(0);
                     reporter.send(&mut self, false);
-                    was_idle = true;
+                    reclaim_at = Instant::now();
                     commands.blocking_recv()
                 }
                 Err(TryRecvError::Disconnected) => None,
@@ -154,7 +158,7 @@ impl Engine {
         self.model.forward(&batch, &mut self.store.site)
     }
 
-    fn counters(&self) -> Counters {
+    pub fn counters(&self) -> Counters {
         let counts = self.store.site.counts();
         Counters {
             decode_step_seconds: self.pace.decode_step_seconds(),

@@ -32,7 +32,6 @@ impl Engine {
         self.reconsider()
     }
 
-    /// Call it when work arrives after a pause.
     pub(super) fn reclaim_devices(&mut self) -> Result<(), Error> {
         self.placer.retry_failed_devices()?;
         if self.placer.may_gain(self.store.site.layout()) { self.reconsider() } else { Ok(()) }

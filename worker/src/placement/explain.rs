@@ -1,6 +1,7 @@
 //! Where the blocks are or would be, and why.
 
 use jitllm_container::ModelFile;
+use jitllm_devices::Kind;
 use jitllm_proto::pager::Room;
 use jitllm_proto::worker::{Blocks, DeviceBlocks, Load};
 use jitllm_sys::units::size;
@@ -44,6 +45,12 @@ impl Placer {
         } else if self.forbids(layout) && notes.is_empty() {
             notes.push(jitllm_devices::NO_GPU.into());
         }
+        let software = self.holdings(layout).filter(|(adapter, _)| adapter.kind == Kind::Software);
+        notes.extend(
+            software
+                .take(1)
+                .map(|(adapter, _)| format!("{} is a software driver; -devices cpu is faster", adapter.id())),
+        );
         Blocks {
             on_host: on_host as u32,
             devices: devices.collect(),

@@ -23,6 +23,7 @@ use crate::site::{Layout, Part};
 const BASE_PAGES: usize = 4096 / PAGE_TOKENS;
 /// A device that has failed is tried again after this long, and after twice as long each further time.
 const FIRST_RETRY: Duration = Duration::from_secs(60);
+const LAST_RETRY: Duration = Duration::from_secs(3600);
 
 /// What is asked for, among the adapters that there are.
 pub struct Wish {
@@ -47,6 +48,10 @@ impl Wish {
         Self::new(place, || Survey::take(false))
     }
 
+    fn names(&self) -> BTreeMap<usize, String> {
+        self.selection.candidates.iter().map(|one| (one.adapter.index, one.adapter.name.clone())).collect()
+    }
+
     pub fn views(&self) -> Vec<DeviceView> {
         let view = |Candidate { adapter, stated_bytes }: &Candidate| DeviceView {
             key: adapter.key(),
@@ -58,11 +63,11 @@ impl Wish {
         self.selection.candidates.iter().map(view).collect()
     }
 
-    /// What the candidates have beside the host's memory.
+    /// The most that the candidates could have beside the host's memory.
     pub fn own_bytes(&self) -> u64 {
         let cards =
             self.selection.candidates.iter().filter(|candidate| !candidate.adapter.shares_host_memory());
-        cards.map(|card| card.adapter.usable_bytes().min(card.stated_bytes.unwrap_or(u64::MAX))).sum()
+        cards.map(|card| card.adapter.total_bytes.min(card.stated_bytes.unwrap_or(u64::MAX))).sum()
     }
 }
 
@@ -83,7 +88,11 @@ pub struct Placer {
     is_changed: bool,
     offers: Vec<Offer>,
     setbacks: BTreeMap<usize, Setback>,
-    failed_at: Instant,
+    /// When to try failed devices again, and how long to wait the next time.
+    retry_at: Option<Instant>,
+    retry_pause: Duration,
+    /// The name of the adapter that had each number when this wish was made.
+    names: BTreeMap<usize, String>,
     pub fallbacks: u64,
     /// Reserved from the host's budget for devices whose memory is the host's.
     shared_bytes: u64,
@@ -96,32 +105,50 @@ pub fn least_pages(context: usize, stated_pages: Option<usize>) -> usize {
 
 impl Placer {
     pub fn new(footprint: Footprint, wish: Wish, least_pages: usize) -> Self {
-        let (offers, setbacks, fallbacks, shared_bytes) = Default::default();
-        let (is_fresh, is_changed, failed_at) = (true, true, Instant::now());
         Self {
+            names: wish.names(),
             footprint,
             wish,
             least_pages,
-            is_fresh,
-            is_changed,
-            offers,
-            setbacks,
-            failed_at,
-            fallbacks,
-            shared_bytes,
+            is_fresh: true,
+            is_changed: true,
+            offers: Vec::new(),
+            setbacks: BTreeMap::new(),
+            retry_at: None,
+            retry_pause: FIRST_RETRY,
+            fallbacks: 0,
+            shared_bytes: 0,
         }
     }
 
     /// Devices that have failed get another chance.
     pub fn set_wish(&mut self, wish: Wish) {
-        (self.is_changed, self.is_fresh) = (wish.place != self.wish.place, true);
-        self.wish = wish;
+        (self.is_changed, self.is_fresh, self.retry_at) = (wish.place != self.wish.place, true, None);
         self.setbacks.clear();
+        let names = wish.names();
+        if self.is_changed {
+            self.names.clear();
+        }
+        self.wish = wish;
+        // Its number may have passed to another adapter, such as a software one.
+        for (index, name) in
+            self.names.clone().into_iter().filter(|(index, name)| names.get(index) != Some(name))
+        {
+            self.set_back(index, Setback { what: format!("{name} has gone"), ceiling: 0 });
+        }
+        names.into_iter().for_each(|(index, name)| _ = self.names.entry(index).or_insert(name));
+    }
+
+    fn set_back(&mut self, adapter: usize, setback: Setback) {
+        self.setbacks.insert(adapter, setback);
+        if self.retry_at.is_none() {
+            self.retry_at = Some(Instant::now() + self.retry_pause);
+            self.retry_pause = LAST_RETRY.min(2 * self.retry_pause);
+        }
     }
 
     pub fn retry_failed_devices(&mut self) -> Result<(), Error> {
-        let pause = FIRST_RETRY * (1 << self.fallbacks.saturating_sub(1).min(10));
-        if !self.setbacks.is_empty() && self.failed_at.elapsed() > pause {
+        if self.retry_at.is_some_and(|at| at <= Instant::now()) {
             self.set_wish(Wish::surveyed(self.wish.place.clone())?);
         }
         Ok(())
@@ -286,8 +313,12 @@ impl Placer {
         let shared = self.bytes_on_host(layout);
         pager.resize(&mut self.shared_bytes, shared)?;
         self.is_changed = false;
+        let (bytes, mut grown_bytes) =
+            (self.by_key(layout), self.by_key(&Layout { pages: self.pool_pages(0), ..layout.clone() }));
+        grown_bytes.iter_mut().for_each(|(key, least)| *least = bytes[key].saturating_sub(*least));
         pager.settle(SettleRequest {
-            holdings: Some(Holdings { session: pager.id, bytes: self.by_key(layout) }),
+            holdings: Some(Holdings { session: pager.id, bytes }),
+            grown_bytes,
             host_blocks: (self.footprint.layers() - layout.device_blocks()) as u32,
             is_short: self.may_gain(layout),
             is_required: self.wish.place.require_gpu,
@@ -307,13 +338,14 @@ impl Placer {
         let Error::Device { adapter, allocated, error } = error else { return Err(error) };
         let part = layout.parts.iter().find(|part| part.adapter == adapter);
         let ceiling = match error {
+            // Uploads take some more for a while.
             jitllm_gpu::Error::OutOfMemory => {
-                part.map_or(0, |part| self.bytes(part, layout) / 16 * 15).min(allocated)
+                part.map_or(0, |part| self.bytes(part, layout)).min(allocated) / 8 * 7
             }
             _ => 0,
         };
-        self.setbacks.insert(adapter, Setback { what: error.to_string(), ceiling });
-        (self.fallbacks, self.failed_at) = (self.fallbacks + 1, Instant::now());
+        self.set_back(adapter, Setback { what: error.to_string(), ceiling });
+        self.fallbacks += 1;
         Ok(())
     }
 }

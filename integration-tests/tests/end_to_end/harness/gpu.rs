@@ -1,7 +1,7 @@
 //! Mesa's software Vulkan driver, which stands in for GPUs.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
@@ -10,16 +10,30 @@ use super::{Sandbox, Server, list, number, with};
 /// Limits the loader to the drivers that it names.
 pub const DRIVERS: &str = "VK_ICD_FILENAMES";
 
+fn software_driver() -> PathBuf {
+    let names = [format!("lvp_icd.{}.json", std::env::consts::ARCH), "lvp_icd.json".into()];
+    let found = names
+        .into_iter()
+        .map(|name| Path::new("/usr/share/vulkan/icd.d").join(name))
+        .find(|path| path.exists());
+    found.expect("Mesa's software Vulkan driver; scripts/test installs it")
+}
+
 impl Sandbox {
+    /// The same folder, with one adapter that passes for a discrete GPU. `card.c` says how to make it fail.
+    pub fn with_card(&self) -> Self {
+        fs::write(self.path("card.c"), include_str!("card.c")).unwrap();
+        self.run("cc -shared -fPIC -o card.so card.c -ldl").ok();
+        let mut manifest: Value = serde_json::from_slice(&fs::read(software_driver()).unwrap()).unwrap();
+        let real = std::mem::replace(&mut manifest["ICD"]["library_path"], json!(self.path("card.so")));
+        let sandbox = self.with_adapters(1).env("REAL_DRIVER", real.as_str().unwrap());
+        fs::write(self.path("driver-0.json"), manifest.to_string()).unwrap();
+        sandbox
+    }
+
     /// The same folder, with so many adapters. The loader shows a driver once for each file that names it.
     pub fn with_adapters(&self, count: usize) -> Self {
-        let listed =
-            fs::read_dir("/usr/share/vulkan/icd.d").into_iter().flatten().flatten().map(|file| file.path());
-        let mut found = listed.filter(|path| {
-            path.ends_with(format!("lvp_icd.{}.json", std::env::consts::ARCH))
-                || path.ends_with("lvp_icd.json")
-        });
-        let driver = found.next().expect("Mesa's software Vulkan driver; scripts/test installs it");
+        let driver = software_driver();
         let copy = |index| {
             let path = self.path(&format!("driver-{index}.json"));
             fs::copy(&driver, &path).map(|_| path.to_str().unwrap().to_owned()).unwrap()
