@@ -2,9 +2,9 @@
 
 use std::fmt;
 
-use axum::Json;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 use serde_json::{Value, json};
 
 #[derive(Clone, Debug)]
@@ -54,6 +54,10 @@ impl ApiError {
         )
     }
 
+    pub fn is_too_long(&self) -> bool {
+        self.code == "context_length_exceeded"
+    }
+
     pub(crate) fn about(self, param: &str) -> Self {
         Self { param: Some(param.to_owned()), ..self }
     }
@@ -69,6 +73,23 @@ impl ApiError {
     /// For a setting that was only being tried, where the fault is the setting's and not the server's.
     pub(crate) fn into_refusal(self) -> Self {
         Self { status: StatusCode::BAD_REQUEST, code: "invalid_setting", ..self }
+    }
+
+    pub(crate) fn anthropic_body(&self) -> Value {
+        let kind = match self.status.as_u16() {
+            401 => "authentication_error",
+            403 => "permission_error",
+            404 => "not_found_error",
+            413 => "request_too_large",
+            429 => "rate_limit_error",
+            503 => "overloaded_error",
+            500.. => "api_error",
+            _ => "invalid_request_error",
+        };
+        // Agents look for these words before they shorten a conversation.
+        let lead = if self.is_too_long() { "prompt is too long: " } else { "" };
+        let error = json!({"type": kind, "message": format!("{lead}{}", self.message), "param": self.param, "code": self.code});
+        json!({"type": "error", "error": error})
     }
 
     pub(crate) fn body(&self) -> Value {
@@ -108,7 +129,15 @@ impl From<jitllm_container::Error> for ApiError {
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         let retry = self.retry_seconds.map(|seconds| [(header::RETRY_AFTER, seconds.to_string())]);
-        (self.status, retry, Json(self.body())).into_response()
+        let body = Json(self.body());
+        (self.status, retry, Extension(self), body).into_response()
+    }
+}
+
+pub(crate) fn unenforceable(field: &str, why: &str) -> ApiError {
+    ApiError {
+        code: "invalid_schema",
+        ..ApiError::invalid(field, format!("has a schema that cannot be enforced: {why}; simplify it"))
     }
 }
 

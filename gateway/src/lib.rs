@@ -12,10 +12,10 @@ mod server;
 mod settings;
 
 pub use error::ApiError;
-pub use generation::{Delta, Generation};
+pub use generation::{Delta, Finish, Generation};
 pub use pager::PagerLink;
 pub use registry::{MarksFile, Registry, model_files};
-pub use request::{Arrival, Prompt, Request, SamplingOptions};
+pub use request::{Arrival, Conversation, Ending, Prompt, Request, SamplingOptions, Toolbox};
 pub use server::Server;
 pub use settings::{
     Alias, Configuration, DeviceSettings, DiskCache, Entry, ModelSettings, PagerSource, Setup, TextSettings,

@@ -1,8 +1,11 @@
 //! The one internal request, to which every route translates.
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use jiff::Timestamp;
+use jitllm_proto::worker::Steering;
+use jitllm_text::Tool;
 use serde_json::{Map, Value};
 
 #[derive(Clone)]
@@ -22,18 +25,54 @@ impl Arrival {
 pub enum Prompt {
     Text(String),
     Tokens(Vec<u32>),
-    /// Each message is an object whose `role` and `content` are strings.
-    Chat {
-        messages: Vec<Value>,
-        variables: Map<String, Value>,
-        add_generation_prompt: bool,
-    },
+    Chat(Conversation),
 }
 
 impl Prompt {
     pub(crate) fn field(&self) -> &'static str {
-        if matches!(self, Self::Chat { .. }) { "messages" } else { "prompt" }
+        if let Self::Chat(conversation) = self { conversation.field } else { "prompt" }
     }
+}
+
+pub struct Conversation {
+    /// What the route calls it.
+    pub field: &'static str,
+    /// Objects whose `role` and `content` are strings, as templates take them.
+    pub messages: Vec<Value>,
+    pub toolbox: Toolbox,
+    pub variables: Map<String, Value>,
+    pub ending: Ending,
+}
+
+impl Conversation {
+    pub fn of(messages: Vec<Value>) -> Self {
+        Self {
+            field: "messages",
+            messages,
+            toolbox: Toolbox::default(),
+            variables: Map::new(),
+            ending: Ending::Reply,
+        }
+    }
+}
+
+/// What follows the last message in the prompt.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Ending {
+    /// The start of the assistant's turn.
+    Reply,
+    Nothing,
+    /// Not even its end, so that the model goes on with it.
+    Unfinished,
+}
+
+#[derive(Default)]
+pub struct Toolbox {
+    /// As templates take them.
+    pub shown: Vec<Value>,
+    pub callable: Arc<[Tool]>,
+    pub must_call: bool,
+    pub one_call: bool,
 }
 
 /// `None` takes the model's recommendation, or else leaves the distribution alone.
@@ -48,15 +87,45 @@ pub struct SamplingOptions {
 
 pub struct Request {
     pub model: String,
-    pub prompt: Prompt,
+    /// A chat comes alone.
+    pub prompts: Vec<Prompt>,
     pub sampling: SamplingOptions,
+    /// Without the grammar.
+    pub steering: Steering,
+    /// A JSON schema for the reply, and the field that it came in.
+    pub schema: Option<(&'static str, Value)>,
     /// `None` runs to the end of the context.
     pub max_tokens: Option<u32>,
+    /// For each prompt.
     pub choices: u32,
     pub stop: Vec<String>,
     pub ignore_eos: bool,
     /// How many alternatives to report beside each token's log-probability.
     pub logprobs: Option<u32>,
+    /// Report those for the prompt too.
+    pub score_prompt: bool,
     /// Lower goes first.
     pub priority: i32,
+    /// What the route has left out.
+    pub warnings: Vec<String>,
+}
+
+impl Request {
+    pub fn new(model: String, prompts: Vec<Prompt>) -> Self {
+        Self {
+            model,
+            prompts,
+            sampling: SamplingOptions::default(),
+            steering: Steering::default(),
+            schema: None,
+            max_tokens: None,
+            choices: 1,
+            stop: Vec::new(),
+            ignore_eos: false,
+            logprobs: None,
+            score_prompt: false,
+            priority: 0,
+            warnings: Vec::new(),
+        }
+    }
 }

@@ -20,6 +20,7 @@ const FLUSH_DEADLINE: Duration = Duration::from_secs(1);
 pub struct Server {
     pub(crate) registry: Arc<Registry>,
     pub(crate) operator: Operator,
+    pub(crate) last_read: http::LastRead,
     draining: AtomicBool,
 }
 
@@ -38,7 +39,12 @@ impl Server {
                 Err(disabled) => tracing::warn!("{disabled}"),
             }
         }
-        Ok(Arc::new(Self { registry, operator, draining: AtomicBool::new(false) }))
+        Ok(Arc::new(Self {
+            registry,
+            operator,
+            last_read: Default::default(),
+            draining: AtomicBool::new(false),
+        }))
     }
 
     /// Reads the configuration again, and applies all of it or nothing. Either is logged.

@@ -26,3 +26,12 @@ require_cargo() {
         exit 1
     fi
 }
+
+# require_python_packages FOLDER REQUIREMENTS: keeps a virtual environment with just these packages.
+require_python_packages() {
+    cmp -s "$2" "$1/requirements.txt" && "$1/bin/python" -c "" 2>/dev/null && return
+    require "Python with venv" python3-venv python3 python3 -c "import ensurepip"
+    python3 -m venv --clear "$1"
+    "$1/bin/pip" install --quiet --disable-pip-version-check -r "$2"
+    cp "$2" "$1/requirements.txt"
+}

@@ -146,7 +146,7 @@ impl Bench {
             let mut batch = Batch::default();
             batch.push(chunk, start, &self.streams[0], None);
             for token in first.saturating_sub(start)..chunk.len() {
-                batch.pick(token, Pick { settings, position: 0, given: Some(tokens[start + token + 1]) });
+                batch.pick(token, Pick { settings, given: Some(tokens[start + token + 1]), ..Pick::GREEDY });
             }
             let picked = self.model.forward(&batch, &mut self.site)?;
             scores.extend(picked.into_iter().map(|token| token.map_or(f32::NAN, |token| token.logprob)));

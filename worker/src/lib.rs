@@ -4,6 +4,7 @@ pub mod bench;
 mod disk_cache;
 mod engine;
 mod error;
+mod grammar;
 mod kv_store;
 mod model;
 mod pace;
@@ -13,6 +14,7 @@ mod sampler;
 mod scheduler;
 mod service;
 mod site;
+mod steering;
 
 pub use engine::{Footprint, check_settings};
 pub use error::Error;

@@ -6,20 +6,24 @@ use jitllm_cpu::Cpu;
 use jitllm_proto::worker::{Alternative, Sampling, Token};
 use xxhash_rust::xxh3::xxh3_64;
 
+use crate::steering::{BARRED, Steer};
+
 /// Below this temperature, sampling is greedy.
 const COLDEST: f32 = 1e-5;
 
 /// How to get a token from one row of logits.
 #[derive(Clone, Copy)]
-pub struct Pick {
+pub struct Pick<'a> {
     pub settings: Sampling,
     /// The token's own.
     pub position: usize,
     /// A token that is not chosen but given, for its log-probability.
     pub given: Option<u32>,
+    /// A device leaves such a row to the host.
+    pub steer: Option<Steer<'a>>,
 }
 
-impl Pick {
+impl Pick<'_> {
     pub const GREEDY: Self = Self {
         settings: Sampling {
             temperature: 0.0,
@@ -32,6 +36,7 @@ impl Pick {
         },
         position: 0,
         given: None,
+        steer: None,
     };
 
     fn is_greedy(&self) -> bool {
@@ -81,13 +86,14 @@ fn likelier_first(a: &Candidate, b: &Candidate) -> Ordering {
 /// One thread's buffers.
 #[derive(Default)]
 pub struct Sampler {
+    steered: Vec<f32>,
     weights: Vec<f32>,
     candidates: Vec<Candidate>,
 }
 
 impl Sampler {
     pub fn bytes(vocab_size: usize) -> usize {
-        vocab_size * (size_of::<f32>() + size_of::<Candidate>())
+        vocab_size * (2 * size_of::<f32>() + size_of::<Candidate>())
     }
 
     /// `None` if the logits are not all finite. Log-probabilities are the model's own, before any setting.
@@ -95,14 +101,18 @@ impl Sampler {
         let settings = &pick.settings;
         let top = Some(cpu.max_finite(logits)).filter(|top| top.is_finite())?;
         self.weights.resize(logits.len(), 0.0);
-        let id = if let Some(id) = pick.given {
-            id
-        } else if pick.is_greedy() {
-            logits.iter().position(|logit| *logit == top)? as u32
-        } else {
-            let total = cpu.exp_sum(logits, top, 1.0 / settings.temperature, &mut self.weights);
-            self.filter(settings, total);
-            self.draw(pick.uniform())?
+        let id = match (pick.given, pick.steer) {
+            (Some(id), _) => id,
+            (None, None) => self.choose(cpu, logits, top, pick)?,
+            (None, Some(steer)) => {
+                let mut steered = std::mem::take(&mut self.steered);
+                logits.clone_into(&mut steered);
+                steer.apply(&mut steered);
+                let top = Some(cpu.max_finite(&steered)).filter(|top| top.is_finite() && *top > BARRED);
+                let id = top.and_then(|top| self.choose(cpu, &steered, top, pick));
+                self.steered = steered;
+                id?
+            }
         };
         let mut token = Token { id, ..Token::default() };
         if let Some(count) = settings.logprobs {
@@ -114,6 +124,19 @@ impl Sampler {
                 self.candidates.iter().map(|c| Alternative { id: c.id, logprob: logprob(c.id) }).collect();
         }
         Some(token)
+    }
+
+    fn choose(&mut self, cpu: Cpu, logits: &[f32], top: f32, pick: &Pick) -> Option<u32> {
+        if pick.is_greedy() {
+            return logits.iter().position(|logit| *logit == top).map(|id| id as u32);
+        }
+        let total = cpu.exp_sum(logits, top, 1.0 / pick.settings.temperature, &mut self.weights);
+        self.filter(&pick.settings, total);
+        if pick.steer.is_some() {
+            // No weight is quite zero.
+            self.candidates.retain(|candidate| logits[candidate.id as usize] > BARRED);
+        }
+        self.draw(pick.uniform())
     }
 
     /// Applies top-k, then top-p over what is left, then min-p. The likeliest token has weight one.
@@ -200,7 +223,7 @@ mod tests {
             let mut shares = [0.0; 4];
             for position in 0..10_000 {
                 shares[sampler
-                    .sample(Cpu::PORTABLE, &logits, &Pick { settings, position, given: None })
+                    .sample(Cpu::PORTABLE, &logits, &Pick { settings, position, ..Pick::GREEDY })
                     .unwrap()
                     .id as usize] += 1e-4;
             }

@@ -4,17 +4,21 @@ use std::io;
 use std::os::unix::net::UnixStream;
 
 use jitllm_paging::{LEAVE_WHEN_DONE, RECONSIDER_DEVICES, TRIM_KV};
-use jitllm_proto::worker::{Command, Leave, Reconsider, Report, Trim, command::Kind, worker_server};
+use jitllm_proto::worker::{
+    Command, Leave, Reconsider, Report, Steering, Submit, Trim, command::Kind, worker_server,
+};
 use jitllm_proto::{MAX_MESSAGE_BYTES, check_protocol};
 use tokio::io::AsyncReadExt;
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
+use tokio::task::spawn_blocking;
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 
 use crate::Error;
-use crate::engine::Engine;
+use crate::engine::{Engine, Order};
+use crate::grammar::Compiler;
 
 const COMMAND_BACKLOG: usize = 4096;
 const REPORT_BACKLOG: usize = 64;
@@ -52,11 +56,7 @@ impl worker_server::Worker for Service {
         check_protocol(load.protocol)?;
         let (commands, queue) = mpsc::channel(COMMAND_BACKLOG);
         let wake = commands.downgrade();
-        tokio::spawn(async move {
-            while let Ok(Some(Command { kind: Some(kind) })) = incoming.message().await
-                && commands.send(kind).await.is_ok()
-            {}
-        });
+        tokio::spawn(pass_on_commands(incoming, commands, load.end_tokens.clone()));
 
         let (reports, outgoing) = mpsc::channel(REPORT_BACKLOG);
         let (runtime, ended) = (Handle::current(), self.ended.clone());
@@ -83,21 +83,44 @@ impl worker_server::Worker for Service {
     }
 }
 
+/// Grammars are compiled on the way, in order, while the engine goes on with its steps.
+async fn pass_on_commands(
+    mut incoming: Streaming<Command>,
+    commands: mpsc::Sender<Order>,
+    end_tokens: Vec<u32>,
+) -> Option<()> {
+    let mut compiler = None;
+    loop {
+        let (mut command, mut grammar) = (incoming.message().await.ok()??.kind?, None);
+        if let Kind::Vocabulary(vocabulary) = &mut command {
+            let (tokens, end_tokens) = (std::mem::take(&mut vocabulary.tokens), end_tokens.clone());
+            compiler = Some(spawn_blocking(move || Compiler::new(tokens, &end_tokens)).await.ok()?);
+        } else if let Kind::Submit(Submit { steering: Some(Steering { grammar: Some(lark), .. }), .. }) =
+            &mut command
+        {
+            let (lark, mut lent) = (std::mem::take(lark), compiler.take()?);
+            (grammar, compiler) =
+                spawn_blocking(move || (Some(lent.compile(&lark)), Some(lent))).await.ok()?;
+        }
+        commands.send(Order { command, grammar }).await.ok()?;
+    }
+}
+
 /// Only the gateway knows whether a request is on its way, so it is the one to end this worker.
 async fn pass_on_notices(
     mut notices: tokio::net::UnixStream,
-    wake: mpsc::WeakSender<Kind>,
+    wake: mpsc::WeakSender<Order>,
     reports: mpsc::WeakSender<Result<Report, Status>>,
     ended: mpsc::Sender<Result<(), Error>>,
 ) {
     while let Ok(notice) = notices.read_u8().await {
         let leave = if notice == LEAVE_WHEN_DONE { Leave::WhenDone } else { Leave::IfIdle };
         if notice == TRIM_KV {
-            let _ = wake.upgrade().map(|commands| commands.try_send(Kind::Trim(Trim {})).is_ok());
+            let _ = wake.upgrade().map(|commands| commands.try_send(Kind::Trim(Trim {}).into()).is_ok());
         } else if notice == RECONSIDER_DEVICES {
             // Unlike the others, this notice is not repeated.
             if let Some(commands) = wake.upgrade() {
-                let _ = commands.send(Kind::Reconsider(Reconsider {})).await;
+                let _ = commands.send(Kind::Reconsider(Reconsider {}).into()).await;
             }
         } else if let Some(reports) = reports.upgrade() {
             let _ = reports.send(Ok(Report { leave: Some(leave.into()), ..Report::default() })).await;

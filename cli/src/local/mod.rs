@@ -1,6 +1,7 @@
 //! `jitllm`
 
 mod bench;
+mod chat;
 pub mod convert;
 mod doctor;
 mod hardware;
@@ -33,7 +34,7 @@ pub enum Local {
     Info(info::Info),
     /// Print the token ids of a text, as a JSON array
     Tokenize(tokenize::Tokenize),
-    /// Generate from one prompt
+    /// Generate from one prompt, or chat in the terminal
     Run(run::Run),
     /// Measure prefill and decode speed
     Bench(bench::Benchmark),

@@ -1,12 +1,13 @@
+use std::io::IsTerminal;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
 use jitllm_gateway::{
-    Arrival, Entry, Generation, ModelSettings, Prompt, Registry, Request, SamplingOptions, Setup,
-    TextSettings, WorkerSettings,
+    Arrival, Conversation, Entry, Finish, Generation, ModelSettings, Prompt, Registry, Request,
+    SamplingOptions, Setup, TextSettings, WorkerSettings,
 };
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::Resources;
 use crate::args::{Usage, between};
@@ -28,9 +29,12 @@ pub struct Run {
     /// Makes sampling repeatable
     #[arg(long)]
     seed: Option<u64>,
-    /// Use the model's chat template
+    /// Use the model's chat template. On a terminal and without a prompt, it starts a conversation
     #[arg(long)]
     chat: bool,
+    /// The system message of a chat
+    #[arg(long, value_name = "TEXT", requires = "chat")]
+    system: Option<String>,
     #[command(flatten)]
     resources: Resources,
     /// Print the text, the tokens and the timings as JSON
@@ -51,7 +55,8 @@ impl Run {
                 self.model.display()
             );
         }
-        let text = super::text_or_stdin(self.prompt.take())?;
+        let converses = self.chat && self.prompt.is_none() && !self.json && std::io::stdin().is_terminal();
+        let text = (!converses).then(|| super::text_or_stdin(self.prompt.take())).transpose()?;
         let worker = WorkerSettings {
             threads: self.resources.threads() as u32,
             max_seq: None,
@@ -59,7 +64,7 @@ impl Run {
             max_batch: 1,
             max_batch_tokens: None,
             itl_target: None,
-            prefix_cache: false,
+            prefix_cache: converses,
             disk_cache: None,
         };
         let settings = ModelSettings {
@@ -77,56 +82,53 @@ impl Run {
         let setup = Setup { folder: None, defaults: settings, models, aliases: Default::default() };
         crate::runtime()?.block_on(async {
             let registry = Registry::new(setup, self.resources.start_pager().await?);
-            let result = self.generate(&registry, id, text).await;
+            let result = match (registry.load(&id).await, text) {
+                (Err(error), _) => Err(error.into()),
+                (_, Some(text)) => self.generate(&registry, &id, text).await,
+                (_, None) => {
+                    super::chat::converse(&registry, self.opening(), |prompt| self.request(&id, prompt)).await
+                }
+            };
             registry.stop().await;
             result
         })
     }
 
-    async fn generate(&self, registry: &Registry, model: String, text: String) -> anyhow::Result<()> {
-        registry.load(&model).await?;
-        let prompt = if self.chat {
-            let messages = vec![json!({"role": "user", "content": text})];
-            Prompt::Chat { messages, variables: Default::default(), add_generation_prompt: true }
-        } else {
-            Prompt::Text(text)
-        };
-        let request = Request {
-            model,
-            prompt,
+    fn opening(&self) -> Vec<Value> {
+        self.system.iter().map(|text| json!({"role": "system", "content": text})).collect()
+    }
+
+    fn request(&self, model: &str, prompt: Prompt) -> Request {
+        Request {
             sampling: SamplingOptions {
                 temperature: Some(self.temp),
                 seed: self.seed,
                 ..SamplingOptions::default()
             },
             max_tokens: self.n.or((!self.chat).then_some(16)),
-            choices: 1,
-            stop: Vec::new(),
-            ignore_eos: false,
-            logprobs: None,
-            priority: 0,
+            ..Request::new(model.into(), vec![prompt])
+        }
+    }
+
+    async fn generate(&self, registry: &Registry, model: &str, text: String) -> anyhow::Result<()> {
+        let prompt = match self.chat {
+            true => Prompt::Chat(Conversation::of(
+                [self.opening(), vec![json!({"role": "user", "content": text})]].concat(),
+            )),
+            false => Prompt::Text(text),
         };
-        let mut generation = Generation::start(registry, Arrival::now(None), request).await?;
-        let (mut text, mut tokens, mut finish) = (String::new(), Vec::new(), None);
+        let mut generation =
+            Generation::start(registry, Arrival::now(None), self.request(model, prompt)).await?;
+        let (mut printer, mut tokens, mut finish) = (super::chat::Printer::new(!self.json), Vec::new(), None);
         while let Some(delta) = generation.next().await? {
-            if !self.json {
-                output::write(&delta.text);
-            }
-            text += &delta.text;
+            delta.fragments.into_iter().for_each(|fragment| printer.take(fragment));
             tokens.push(delta.token.id);
-            finish = delta.finish;
+            finish = delta.finish.as_ref().map(Finish::name);
         }
         let timings = generation.timings();
-        output::report(
-            self.json,
-            &json!({"text": text, "tokens": tokens, "finish_reason": finish, "jitllm": timings}),
-            |_| {
-                output::line("");
-                let (count, first, rate) = (tokens.len(), timings.ttft_ms, timings.decode_tokens_per_second);
-                output::note(format_args!(
-                    "{count} tokens: the first after {first:.1} ms, then {rate:.1} a second"
-                ));
-            },
-        )
+        let reply = json!({
+            "text": printer.content, "reasoning": printer.reasoning, "tokens": tokens, "finish_reason": finish, "jitllm": timings,
+        });
+        output::report(self.json, &reply, |_| super::chat::sum_up(tokens.len(), &timings))
     }
 }

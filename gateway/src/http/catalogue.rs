@@ -52,12 +52,15 @@ pub async fn control_list(State(server): State<Arc<Server>>) -> Result<Json<Mode
     catalogue(&server).await.map(Json)
 }
 
-async fn openai_models(server: &Server) -> Result<Vec<Value>, ApiError> {
+pub async fn openai_models(server: &Server) -> Result<Vec<Value>, ApiError> {
     let entry = |id: &str, file: &str, loaded: bool, context: Option<usize>| {
         let modified = std::fs::metadata(file).map_or(0, |file| std::os::unix::fs::MetadataExt::mtime(&file));
         json!({
             "id": id, "object": "model", "created": modified, "owned_by": "jitllm",
             "loaded": loaded, "max_model_len": context,
+            // For Anthropic's clients.
+            "type": "model", "lifecycle": "active",
+            "display_name": id, "created_at": jiff::Timestamp::from_second(modified).unwrap_or_default().to_string(),
         })
     };
     let Models { loaded, on_disk, aliases } = catalogue(server).await?;
@@ -75,7 +78,7 @@ async fn openai_models(server: &Server) -> Result<Vec<Value>, ApiError> {
 }
 
 pub async fn list(State(server): State<Arc<Server>>) -> Result<Json<Value>, ApiError> {
-    Ok(Json(json!({"object": "list", "data": openai_models(&server).await?})))
+    Ok(Json(json!({"object": "list", "data": openai_models(&server).await?, "has_more": false})))
 }
 
 pub async fn retrieve(

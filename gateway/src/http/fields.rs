@@ -85,6 +85,10 @@ impl Fields {
         self.values.shift_remove(name).filter(|value| !value.is_null())
     }
 
+    pub fn get(&self, name: &str) -> Option<&Value> {
+        self.values.get(name).filter(|value| !value.is_null())
+    }
+
     pub fn rest(self) -> Map<String, Value> {
         self.values
     }
@@ -131,6 +135,31 @@ impl Fields {
 
     pub fn object(&mut self, name: &str) -> Result<Option<Self>, ApiError> {
         self.take(name).map(|value| Self::of(&self.path(name), value)).transpose()
+    }
+
+    pub fn required_string(&mut self, name: &str, what: &str) -> Result<String, ApiError> {
+        self.string(name)?.ok_or_else(|| self.missing(name, what))
+    }
+
+    /// An array of objects, which may be absent.
+    pub fn objects(&mut self, name: &str) -> Result<Vec<Self>, ApiError> {
+        self.take(name)
+            .map_or(Ok(Vec::new()), |value| Self::each(&self.path(name), value, "an array of objects"))
+    }
+
+    /// `path` is that of `value`, and `what` says what it may be.
+    pub fn each(path: &str, value: Value, what: &str) -> Result<Vec<Self>, ApiError> {
+        match value {
+            Value::Array(items) => {
+                (0..).zip(items).map(|(index, item)| Self::of(&format!("{path}[{index}]"), item)).collect()
+            }
+            other => Err(expected(path, what, &other)),
+        }
+    }
+
+    /// That of this object.
+    pub fn own_path(&self) -> &str {
+        self.prefix.trim_end_matches('.')
     }
 
     pub fn missing(&self, name: &str, what: &str) -> ApiError {

@@ -1,21 +1,32 @@
 //! The routes. Wire formats stop here.
 
+mod anthropic;
+mod blocks;
 mod catalogue;
 mod control;
+mod conversation;
 mod fields;
 mod openai;
+mod openapi;
 mod operations;
+mod options;
 mod placement;
 mod prediction;
+mod reply;
+mod responses;
+mod tokens;
+mod tools;
+mod turns;
 
 use std::sync::Arc;
 
 use axum::Router;
 use axum::extract::{OriginalUri, Request};
-use axum::http::{HeaderValue, Method, StatusCode, Uri};
+use axum::http::{HeaderName, HeaderValue, Method, StatusCode, Uri};
 use axum::middleware::{self, Next};
 use axum::response::Response;
 use axum::routing::{get, post};
+pub use tokens::LastRead;
 
 use crate::error::excerpt;
 use crate::{ApiError, Arrival, Server};
@@ -43,6 +54,12 @@ pub fn router(server: Arc<Server>) -> Router {
         .route("/v1/models/{*id}", get(catalogue::retrieve))
         .route("/v1/completions", post(openai::completions))
         .route("/v1/chat/completions", post(openai::chat))
+        .route("/v1/responses", post(responses::create))
+        .route("/v1/messages", post(anthropic::messages))
+        .route("/v1/messages/count_tokens", post(anthropic::count_tokens))
+        .route("/tokenize", post(tokens::tokenize))
+        .route("/detokenize", post(tokens::detokenize))
+        .route("/openapi.json", get(openapi::document))
         .nest("/jitllm/v1", control)
         .fallback(unknown_route)
         .method_not_allowed_fallback(wrong_method)
@@ -50,21 +67,33 @@ pub fn router(server: Arc<Server>) -> Router {
         .with_state(server)
 }
 
-/// Starts the request's clock, and gives it and its reply an id.
+/// Starts the request's clock, and gives it and its reply an id. Anthropic's clients get errors in their shape.
 async fn stamp(mut request: Request, next: Next) -> Response {
     let given = request.headers().get(REQUEST_ID).and_then(|id| id.to_str().ok());
     let arrival = Arrival::now(given.filter(|id| (1..=LONGEST_REQUEST_ID).contains(&id.len())));
     let id = HeaderValue::from_str(&arrival.id);
     request.extensions_mut().insert(arrival);
+    let is_anthropic = request.uri().path().starts_with("/v1/messages")
+        || request.headers().contains_key("anthropic-version");
     let mut response = next.run(request).await;
-    response.headers_mut().extend(id.map(|id| (axum::http::HeaderName::from_static(REQUEST_ID), id)));
+    if is_anthropic {
+        if let Some(error) = response.extensions_mut().remove::<ApiError>() {
+            response.headers_mut().remove(axum::http::header::CONTENT_LENGTH);
+            *response.body_mut() = error.anthropic_body().to_string().into();
+        }
+        response
+            .headers_mut()
+            .extend(id.iter().map(|id| (HeaderName::from_static("request-id"), id.clone())));
+    }
+    response.headers_mut().extend(id.map(|id| (HeaderName::from_static(REQUEST_ID), id)));
     response
 }
 
 async fn unknown_route(method: Method, uri: Uri) -> ApiError {
     let path = excerpt(uri.path());
-    let message =
-        format!("there is no route {method} {path}; use /v1/chat/completions, /v1/completions or /v1/models");
+    let message = format!(
+        "there is no route {method} {path}; use /v1/chat/completions, /v1/messages or another that /openapi.json lists"
+    );
     ApiError::new(StatusCode::NOT_FOUND, "unknown_route", message)
 }
 

@@ -191,7 +191,7 @@ impl Actor {
             },
             Command::Close { keeps_frames } => self.closing = Some(keeps_frames),
             Command::Admit { arrival, priority, reply } => _ = reply.send(self.admit(arrival, priority)),
-            Command::Submit { key, job } => self.queue.submit(key, job),
+            Command::Submit { key, job } => self.queue.submit(key, *job),
             Command::EndChoice { key, choice } => self.queue.end_choice(key, choice),
             Command::Resume { key } => self.queue.resume(key),
             Command::Release { key, outcome } => _ = self.queue.release(key, outcome),

@@ -1,5 +1,6 @@
 //! One request in a model's queue.
 
+use std::collections::HashMap;
 use std::time::Instant;
 
 use jitllm_proto::worker::Token;
@@ -35,6 +36,10 @@ pub struct Held {
     pub delivered_at: Instant,
     /// The sequence of each choice, until it ends.
     pub sequences: Vec<Option<u64>>,
+    pub prompts_started: Vec<bool>,
+    /// By choice, until its first token.
+    pub scores: HashMap<u32, Vec<Token>>,
+    pub grammar_field: &'static str,
     pub prompt_tokens: usize,
     pub prefilled_tokens: usize,
     pub generated_tokens: usize,
@@ -54,6 +59,9 @@ impl Held {
             stage,
             paused: false,
             sequences: Vec::new(),
+            prompts_started: Vec::new(),
+            scores: HashMap::new(),
+            grammar_field: "",
             prompt_tokens: 0,
             prefilled_tokens: 0,
             generated_tokens: 0,

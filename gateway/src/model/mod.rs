@@ -1,6 +1,7 @@
 //! One actor for each model owns its queue and its worker. This is the handle to it.
 
 mod actor;
+mod description;
 mod held;
 mod loaded;
 mod queue;
@@ -10,8 +11,9 @@ mod worker;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use jitllm_proto::worker::{Blocks, Counters, Sampling, Token};
-pub use loaded::{Description, Loaded};
+pub use description::{Description, Tokenized};
+use jitllm_proto::worker::{Blocks, Counters, Submit, Token};
+pub use loaded::Loaded;
 pub use queue::Outcomes;
 pub use source::{Source, survey};
 use tokio::sync::{mpsc, oneshot, watch};
@@ -22,13 +24,16 @@ use crate::{ApiError, Arrival};
 /// The move goes on after this, and only its caller stops waiting.
 const MOVE_DEADLINE: Duration = Duration::from_secs(600);
 
-/// A request as the worker will run it, once for each choice.
+/// A request as the worker will run it. Its choices are numbered through all prompts.
 pub struct Job {
-    pub prompt: Vec<u32>,
-    pub sampling: Sampling,
+    /// Each with the most tokens that may follow it.
+    pub prompts: Vec<(Vec<u32>, u32)>,
+    /// For each prompt.
     pub choices: u32,
-    pub max_tokens: u32,
-    pub ignore_eos: bool,
+    /// What all its sequences have in common.
+    pub submit: Submit,
+    /// The field that its grammar comes from.
+    pub grammar_field: &'static str,
 }
 
 /// When a worker's report came, how long that worker had waited for the disk by then, and its blocks on GPUs.
@@ -42,6 +47,7 @@ pub struct Moment {
 /// What happens to a held request, in order.
 pub enum Event {
     Loaded(Arc<Loaded>),
+    /// Once for each prompt.
     Started {
         moment: Moment,
         restored_tokens: usize,
@@ -50,6 +56,11 @@ pub enum Event {
     Tokens {
         moment: Moment,
         tokens: Vec<(u32, Token)>,
+    },
+    /// Each prompt token but the first, before the choice's first token.
+    Scored {
+        choice: u32,
+        tokens: Vec<Token>,
     },
     Preempted,
     /// The reader had fallen behind. Reaching this event resumes the work.
@@ -88,7 +99,7 @@ enum Command {
     Place { insist: bool, done: oneshot::Sender<()> },
     Close { keeps_frames: bool },
     Admit { arrival: Arrival, priority: i32, reply: oneshot::Sender<Result<Ticket, ApiError>> },
-    Submit { key: u64, job: Job },
+    Submit { key: u64, job: Box<Job> },
     EndChoice { key: u64, choice: u32 },
     Resume { key: u64 },
     Release { key: u64, outcome: Outcome },
@@ -204,7 +215,7 @@ impl Ticket {
     }
 
     pub fn submit(&self, job: Job) {
-        self.tell(Command::Submit { key: self.key, job });
+        self.tell(Command::Submit { key: self.key, job: Box::new(job) });
     }
 
     pub fn end_choice(&self, choice: u32) {

@@ -5,12 +5,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use axum::http::StatusCode;
-use jitllm_proto::worker::{Blocks, Counters, Failure, Report, Sampling, Submit, command, event};
+use jitllm_proto::worker::{Blocks, Counters, Failure, Report, Sampling, Scores, Submit, command, event};
 
 use super::held::{EVENT_BACKLOG, Held, Stage};
 use super::{Event, Job, Loaded, Moment, Outcome, Source};
 use crate::ApiError;
 use crate::api::HeldRequest;
+use crate::error::unenforceable;
 
 /// How long a client may read nothing before it loses its place.
 const STALL_LIMIT: Duration = Duration::from_secs(600);
@@ -121,20 +122,22 @@ impl Queue {
     pub fn submit(&mut self, key: u64, job: Job) {
         let Some(held) = self.held.get_mut(&key) else { return };
         (held.stage, held.queued_at) = (Stage::Queued, Instant::now());
-        (held.prompt_tokens, held.max_tokens) =
-            (job.prompt.len(), job.max_tokens as usize * job.choices as usize);
-        for choice in 0..job.choices {
-            self.serial += 1;
-            held.sequences.push(Some(self.serial));
-            self.sequences.insert(self.serial, (key, choice));
-            self.commands.push(command::Kind::Submit(Submit {
-                sequence: self.serial,
-                prompt: job.prompt.clone(),
-                max_tokens: job.max_tokens,
-                priority: held.priority,
-                ignore_eos: job.ignore_eos,
-                sampling: Some(Sampling { choice, ..job.sampling }),
-            }));
+        (held.prompts_started, held.grammar_field) = (vec![false; job.prompts.len()], job.grammar_field);
+        for (prompt, max_tokens) in job.prompts {
+            held.prompt_tokens += prompt.len();
+            for choice in 0..job.choices {
+                self.serial += 1;
+                self.sequences.insert(self.serial, (key, held.sequences.len() as u32));
+                held.sequences.push(Some(self.serial));
+                held.max_tokens += max_tokens as usize;
+                self.commands.push(command::Kind::Submit(Submit {
+                    sequence: self.serial,
+                    prompt: prompt.clone(),
+                    max_tokens,
+                    sampling: job.submit.sampling.map(|sampling| Sampling { choice, ..sampling }),
+                    ..job.submit.clone()
+                }));
+            }
         }
     }
 
@@ -236,11 +239,24 @@ impl Queue {
             let Some(&(key, choice)) = self.sequences.get(&event.sequence) else { continue };
             let (Some(held), Some(kind)) = (self.held.get_mut(&key), event.kind) else { continue };
             match kind {
-                event::Kind::Started(restored) if !held.has_started() => {
-                    (held.stage, held.prefilled_tokens) = (Stage::Prefill, restored as usize);
-                    held.tell(Event::Started { moment, restored_tokens: restored as usize });
+                event::Kind::Started(restored) => {
+                    if !held.has_started() {
+                        (held.stage, held.prefilled_tokens) = (Stage::Prefill, restored as usize);
+                    }
+                    let prompt = choice as usize * held.prompts_started.len() / held.sequences.len();
+                    if !std::mem::replace(&mut held.prompts_started[prompt], true) {
+                        held.tell(Event::Started { moment, restored_tokens: restored as usize });
+                    }
                 }
-                event::Kind::Started(_) => {}
+                event::Kind::Scored(Scores { position, tokens }) => {
+                    let scores = held.scores.entry(choice).or_default();
+                    scores.truncate(position as usize - 1);
+                    scores.extend(tokens);
+                }
+                event::Kind::Refused(why) => {
+                    let error = unenforceable(held.grammar_field, &why);
+                    self.fail(key, Outcome::Refused, error);
+                }
                 event::Kind::Prefilled(tokens) if held.generated_tokens == 0 => {
                     (held.stage, held.prefilled_tokens) = (Stage::Prefill, tokens as usize);
                 }
@@ -248,6 +264,9 @@ impl Queue {
                 event::Kind::Token(token) => {
                     (held.stage, held.prefilled_tokens) = (Stage::Decode, held.prompt_tokens);
                     held.generated_tokens += 1;
+                    if let Some(tokens) = held.scores.remove(&choice) {
+                        held.tell(Event::Scored { choice, tokens });
+                    }
                     if token.finish.is_some() {
                         held.sequences[choice as usize] = None;
                         self.sequences.remove(&event.sequence);

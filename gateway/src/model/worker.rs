@@ -7,7 +7,9 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use jitllm_proto::worker::{Command, Load, Move, Report, command::Kind, worker_client::WorkerClient};
+use jitllm_proto::worker::{
+    Command, Load, Move, Report, Steering, Submit, command::Kind, worker_client::WorkerClient,
+};
 use jitllm_proto::{MAX_MESSAGE_BYTES, channel};
 use jitllm_sys::process::tied_child;
 use tokio::process::Child;
@@ -16,8 +18,7 @@ use tokio::time::timeout;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Status, Streaming};
 
-use super::Source;
-use super::loaded::{Description, Loaded};
+use super::{Description, Loaded, Source};
 use crate::ApiError;
 use crate::api::Whereabouts;
 
@@ -32,6 +33,7 @@ pub struct Worker {
     /// Moves that have not been answered, and who waits for the last of them.
     moves: usize,
     move_waiters: Vec<oneshot::Sender<()>>,
+    has_vocabulary: bool,
     child: Child,
     commands: mpsc::Sender<Command>,
     reports: Streaming<Report>,
@@ -86,6 +88,7 @@ impl Worker {
             first_report,
             moves: 0,
             move_waiters: Vec::new(),
+            has_vocabulary: false,
             child,
             commands,
             reports,
@@ -94,6 +97,12 @@ impl Worker {
     }
 
     pub fn send(&mut self, command: Kind) {
+        // Only a worker that meets a grammar pays for the vocabulary.
+        if matches!(&command, Kind::Submit(Submit { steering: Some(Steering { grammar: Some(_), .. }), .. }))
+            && !std::mem::replace(&mut self.has_vocabulary, true)
+        {
+            self.outbox.push_back(Kind::Vocabulary(self.loaded.model.vocabulary()));
+        }
         self.outbox.push_back(command);
     }
 

@@ -8,8 +8,8 @@ fn a_field_that_will_not_run_gets_400_before_any_stream() {
     let faults = json!([
         ["temperature", -1], ["temperature", "hot"], ["top_p", 1.5], ["max_tokens", 0], ["n", 0], ["seed", 0.5],
         ["logprobs", 99], ["stop", [1]], ["priority", "high"], ["model", null], ["prompt", null], ["prompt", []],
-        ["prompt", [512]], ["prompt", [-1]], ["prompt", ["a", "b"]], ["logit_bias", {"9999": 1}], ["echo", true],
-        ["presence_penalty", 0.5], ["tools", [{"type": "function"}]], ["response_format", {"type": "json_object"}],
+        ["prompt", [512]], ["prompt", [-1]], ["prompt", ["a", 1]], ["logit_bias", {"9999": 1}], ["echo", 1],
+        ["presence_penalty", 3], ["tools", [{"type": "function"}]], ["response_format", "json"],
     ]);
     for fault in list(&faults) {
         let name = string(&fault[0]);

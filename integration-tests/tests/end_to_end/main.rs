@@ -2,6 +2,7 @@
 
 mod admission;
 mod cancellation;
+mod clients;
 mod completions;
 mod config;
 mod container;
@@ -22,4 +23,6 @@ mod quick_start;
 mod references;
 mod same_bits;
 mod server_verbs;
+mod steering;
+mod tools;
 mod usage;

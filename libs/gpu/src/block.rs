@@ -246,11 +246,15 @@ impl Block {
 }
 
 impl Head {
+    pub fn record_logits(&self, pass: &mut Pass, outputs: std::ops::Range<usize>) {
+        self.norm.record(pass, Pending::FeedForward, pass.plan.outputs + outputs.start, outputs.len());
+        self.logits.record(&mut pass.recorder, Work::new(outputs.len(), 1, pass.forced));
+    }
+
     pub fn record(&self, pass: &mut Pass, outputs: usize) {
         for first in (0..outputs).step_by(LOGIT_ROWS) {
             let (rows, plan) = (LOGIT_ROWS.min(outputs - first), pass.plan);
-            self.norm.record(pass, Pending::FeedForward, plan.outputs + first, rows);
-            self.logits.record(&mut pass.recorder, Work::new(rows, 1, pass.forced));
+            self.record_logits(pass, first..first + rows);
             pass.recorder.run(
                 "sample",
                 &self.sample,

@@ -24,6 +24,7 @@ pub use device::{Counts, FAULT_VARIABLE};
 pub use footprint::{Capacity, Footprint};
 pub use plan::{MOST_ALTERNATIVES, Pick, Picked, Step};
 pub use product::Source;
+pub use scratch::RAW_ROWS;
 pub use stage::Stage;
 
 #[derive(Clone, Debug, thiserror::Error)]

@@ -39,7 +39,7 @@ pub struct Step<'a> {
     pub chunks: &'a [Chunk<'a>],
     /// For each token, a cosine for each rotated value, then a signed sine for each.
     pub rope: &'a Rows,
-    /// The tokens whose logits are wanted, and what to do with those.
+    /// The tokens whose logits are wanted, and what to do with those. Logits beyond the picks go to the host.
     pub outputs: &'a [usize],
     pub picks: &'a [Pick],
 }

@@ -11,6 +11,9 @@ use crate::{Capacity, Error};
 /// Rows of logits computed at once. A row is as wide as the vocabulary, so a whole batch would be large.
 pub const LOGIT_ROWS: usize = 64;
 
+/// Rows of logits that go back to the host at once.
+pub const RAW_ROWS: usize = 16;
+
 pub fn panels(rows: usize) -> usize {
     rows.next_multiple_of(PANEL_ROWS)
 }
@@ -63,7 +66,11 @@ impl Sizes {
             ("results", results),
         ];
         let page = spec.layers * crate::cache::layer_bytes(spec);
-        Self { buffers, upload: x + plan, read_back: x.max(results).max(page) }
+        Self {
+            buffers,
+            upload: x + plan,
+            read_back: x.max(results + 4 * tokens.min(RAW_ROWS) * panels(spec.vocab_size)).max(page),
+        }
     }
 
     pub fn total(&self) -> usize {

@@ -16,7 +16,7 @@ use crate::device::{Counts, Device};
 use crate::plan::{Plan, RESULT_BYTES};
 use crate::product::WIDTHS;
 use crate::recorder::{Recorder, Timer};
-use crate::scratch::{Scratch, Sizes, stream_width};
+use crate::scratch::{RAW_ROWS, Scratch, Sizes, panels, stream_width};
 use crate::{Capacity, Error, Pick, Picked, Source, Step};
 
 const CLOSE_DEADLINE: Duration = Duration::from_secs(5);
@@ -44,8 +44,17 @@ pub struct Stage {
     copies: Vec<(u32, u32)>,
     layout: Vec<(u32, u32)>,
     words: Vec<u32>,
+    /// The last step's plan, and its outputs whose logits the host has yet to get.
+    unread: (Plan, Range<usize>),
     timer: Option<Timer>,
     device: Device,
+}
+
+/// From rows of `stride` floats, of which `width` matter.
+fn copy_rows(bytes: &[u8], stride: usize, rows: &mut Rows, width: usize) {
+    for (row, bytes) in rows.first_mut(bytes.len() / (4 * stride)).zip(bytes.chunks_exact(4 * stride)) {
+        bytemuck::cast_slice_mut(&mut row[..width]).copy_from_slice(&bytes[..4 * width]);
+    }
 }
 
 fn no_pool() -> Error {
@@ -61,7 +70,7 @@ impl Stage {
     pub(crate) fn on(device: Device, spec: &ModelSpec, capacity: Capacity) -> Result<Self, Error> {
         let sizes = Sizes::of(spec, capacity);
         let scratch = Scratch::new(&device, &sizes)?;
-        let (blocks, head, pool, copies, words, timer) = Default::default();
+        let (blocks, head, pool, copies, words, unread, timer) = Default::default();
         Ok(Self {
             read_back: device.allocate(sizes.read_back, Usage::MAP_READ | Usage::COPY_DST)?,
             settle: Loader { device: &device, scratch: &scratch, spec }.settle()?,
@@ -74,6 +83,7 @@ impl Stage {
             pool,
             copies,
             words,
+            unread,
             timer,
             device,
         })
@@ -181,6 +191,7 @@ impl Stage {
             self.run_with(
                 &Step { chunks, rope: &rope, outputs: &[0], picks: &[Pick::GREEDY] },
                 &mut x,
+                &mut Rows::new(0, 0),
                 Some(kernel),
             )?;
         }
@@ -238,16 +249,18 @@ impl Stage {
     }
 
     /// Takes the residual stream `x` through the blocks. With the output head, it returns a token for each
-    /// pick, and otherwise it leaves the stream in `x` for the next stage.
-    pub fn run(&mut self, step: &Step, x: &mut Rows) -> Result<Vec<Picked>, Error> {
+    /// pick, and the first [`RAW_ROWS`] of the further outputs in `logits`, unscaled. Otherwise it leaves the stream
+    /// in `x` for the next stage.
+    pub fn run(&mut self, step: &Step, x: &mut Rows, logits: &mut Rows) -> Result<Vec<Picked>, Error> {
         self.device.count_step();
-        self.run_with(step, x, None)
+        self.run_with(step, x, logits, None)
     }
 
     pub(crate) fn run_with(
         &mut self,
         step: &Step,
         x: &mut Rows,
+        logits: &mut Rows,
         forced: Option<usize>,
     ) -> Result<Vec<Picked>, Error> {
         self.device.check()?;
@@ -283,8 +296,13 @@ impl Stage {
         for (index, (block, cache)) in self.blocks.values().zip(&pool.caches).enumerate() {
             block.record(&mut pass, cache, if index == 0 { Pending::Nothing } else { Pending::FeedForward });
         }
+        let mut raw = step.picks.len()..step.picks.len();
         let (result, bytes) = if let Some(head) = &self.head {
             head.record(&mut pass, step.picks.len());
+            raw.end = step.outputs.len().min(raw.start + RAW_ROWS);
+            if !raw.is_empty() {
+                head.record_logits(&mut pass, raw.clone());
+            }
             ("results", step.picks.len().max(1) * RESULT_BYTES)
         } else {
             self.settle.record(&mut pass, Pending::FeedForward, 0, tokens);
@@ -292,9 +310,25 @@ impl Stage {
         };
         drop(pass);
         encoder.copy_buffer_to_buffer(scratch.get(result), 0, read_back, 0, bytes as u64);
-        device.submit(encoder, &[(read_back, bytes), (&pool.upload, pool.upload.size() as usize)])?;
+        let raw_bytes = 4 * raw.len() * panels(spec.vocab_size);
+        if raw_bytes > 0 {
+            encoder.copy_buffer_to_buffer(
+                scratch.get("logits"),
+                0,
+                read_back,
+                bytes as u64,
+                raw_bytes as u64,
+            );
+        }
+        device.submit(
+            encoder,
+            &[(read_back, bytes + raw_bytes), (&pool.upload, pool.upload.size() as usize)],
+        )?;
+        self.unread = (plan, raw.end..step.outputs.len());
 
-        let picked = device.read(read_back, bytes, |bytes| {
+        let picked = device.read(read_back, bytes + raw_bytes, |all| {
+            let (bytes, raw) = all.split_at(bytes);
+            copy_rows(raw, panels(spec.vocab_size), logits, spec.vocab_size);
             if self.head.is_some() {
                 return step
                     .picks
@@ -303,13 +337,29 @@ impl Stage {
                     .map(|(pick, result)| pick.read(spec, result))
                     .collect();
             }
-            for (row, bytes) in x.first_mut(tokens).zip(bytes.chunks_exact(4 * stride)) {
-                bytemuck::cast_slice_mut(&mut row[..spec.width]).copy_from_slice(&bytes[..4 * spec.width]);
-            }
+            copy_rows(bytes, stride, x, spec.width);
             Vec::new()
         })?;
         self.timer.iter_mut().try_for_each(|timer| timer.collect(device))?;
         Ok(picked)
+    }
+
+    /// Fills `logits` with the next [`RAW_ROWS`] of the last step's, if there are more. That takes a submission.
+    pub fn next_logits(&mut self, logits: &mut Rows) -> Result<(), Error> {
+        let Self { spec, device, read_back, unread: (plan, unread), .. } = self;
+        let rows = unread.start..unread.end.min(unread.start + RAW_ROWS);
+        let Some(head) = self.head.as_ref().filter(|_| !rows.is_empty()) else { return Ok(()) };
+        let (mut encoder, bytes) = (device.encoder(), 4 * rows.len() * panels(spec.vocab_size));
+        unread.start = rows.end;
+        head.record_logits(
+            &mut Pass { recorder: Recorder::new(&mut encoder, None), spec, plan, forced: None },
+            rows,
+        );
+        encoder.copy_buffer_to_buffer(self.scratch.get("logits"), 0, read_back, 0, bytes as u64);
+        device.submit(encoder, &[(read_back, bytes)])?;
+        device.read(read_back, bytes, |bytes| {
+            copy_rows(bytes, panels(spec.vocab_size), logits, spec.vocab_size)
+        })
     }
 
     /// Times each kernel from now on, if the device can. That slows steps down.

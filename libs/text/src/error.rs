@@ -14,6 +14,12 @@ pub enum Error {
     /// The template called `raise_exception`, with this message.
     #[error("the chat template refused the request: {0}; change the messages to suit it")]
     TemplateRefused(String),
+    #[error("{0}; leave the tools out, or serve the model with a -chat-template that has them")]
+    NoTools(&'static str),
+    #[error(
+        "the chat template changes the last message, so it cannot be continued; end with a user's message"
+    )]
+    CannotContinue,
     #[error("the chat template ran for too long; send fewer messages, or check the template's loops")]
     TemplateTooSlow,
     #[error("the chat template failed: {0}; check that the messages and tools have the fields that it reads")]

@@ -7,8 +7,8 @@ use crate::Tokenizer;
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Piece {
     pub text: String,
-    /// A stop string ended the reply. None of it is in `text`.
-    pub stopped: bool,
+    /// The index of the stop string that ended the reply. None of it is in `text`.
+    pub stopped_by: Option<usize>,
 }
 
 /// Tokens in, text out, for one reply. Holds back incomplete UTF-8 and possible stop-string starts.
@@ -18,29 +18,36 @@ pub struct TextStream {
     strip_leading_space: bool,
     incomplete_character: Vec<u8>,
     held: String,
-    stopped: bool,
+    stopped_by: Option<usize>,
+    shows: fn(&[u8]) -> bool,
 }
 
 impl TextStream {
-    /// Empty stop strings are ignored. For `strip_leading_space`, see [`Tokenizer::adds_space_prefix`].
+    /// No stop string may be empty. For `strip_leading_space`, see [`Tokenizer::adds_space_prefix`].
     pub fn new(stops: &[String], strip_leading_space: bool) -> Self {
         Self {
-            stops: stops.iter().filter(|stop| !stop.is_empty()).map(|stop| Stop::new(stop)).collect(),
+            stops: stops.iter().map(|stop| Stop::new(stop)).collect(),
             strip_leading_space,
             incomplete_character: Vec::new(),
             held: String::new(),
-            stopped: false,
+            stopped_by: None,
+            shows: |_| false,
         }
+    }
+
+    /// Makes text of the control tokens that `shows` accepts.
+    pub fn showing(self, shows: fn(&[u8]) -> bool) -> Self {
+        Self { shows, ..self }
     }
 
     /// Control tokens yield no text, but one whose text is a stop string stops the reply.
     pub fn push(&mut self, tokenizer: &Tokenizer, token: u32) -> Piece {
         let mut bytes = tokenizer.token_bytes(token);
-        if self.stopped || tokenizer.is_control(token) {
-            self.stopped |= self.stops.iter().any(|stop| stop.bytes == bytes);
+        if self.stopped_by.is_some() || tokenizer.is_control(token) && !(self.shows)(bytes) {
+            self.stopped_by = self.stopped_by.or(self.stops.iter().position(|stop| stop.bytes == bytes));
             return Piece {
-                text: if self.stopped { self.finish() } else { String::new() },
-                stopped: self.stopped,
+                text: self.stopped_by.map(|_| self.finish()).unwrap_or_default(),
+                stopped_by: self.stopped_by,
             };
         }
         if !bytes.is_empty() && mem::take(&mut self.strip_leading_space) {
@@ -50,15 +57,15 @@ impl TextStream {
         let seen = self.held.len();
         self.append(bytes);
         let fresh = &self.held.as_bytes()[seen..];
-        let starts =
-            self.stops.iter_mut().filter_map(|stop| Some(seen + stop.feed(fresh)? - stop.bytes.len()));
-        if let Some(earliest) = starts.min() {
+        let start =
+            |(index, stop): (usize, &mut Stop)| Some((seen + stop.feed(fresh)? - stop.bytes.len(), index));
+        if let Some((earliest, index)) = self.stops.iter_mut().enumerate().filter_map(start).min() {
             self.held.truncate(earliest);
-            self.stopped = true;
-            return Piece { text: self.finish(), stopped: true };
+            self.stopped_by = Some(index);
+            return Piece { text: self.finish(), stopped_by: self.stopped_by };
         }
         let undecided = self.stops.iter().map(|stop| stop.matched).max().unwrap_or(0);
-        Piece { text: self.held.drain(..self.held.len() - undecided).collect(), stopped: false }
+        Piece { text: self.held.drain(..self.held.len() - undecided).collect(), stopped_by: None }
     }
 
     /// Releases held text. A character cut off at the end is dropped.

@@ -1,5 +1,6 @@
 //! The worker's loop: schedule, run, commit.
 
+mod compute;
 mod footprint;
 mod kv_pool;
 mod load;
@@ -8,25 +9,37 @@ mod moving;
 use std::time::{Duration, Instant};
 
 pub use footprint::Footprint;
-use jitllm_proto::worker::{Blocks, Counters, Load, Report, Token, command::Kind};
+use jitllm_proto::worker::{Blocks, Counters, Load, Report, command::Kind, event};
 pub use load::check_settings;
 use tokio::sync::mpsc::{Receiver, Sender, error::TryRecvError};
 use tonic::Status;
 
 use crate::Error;
+use crate::grammar::Grammar;
 use crate::kv_store::KvStore;
-use crate::model::{Batch, Model};
+use crate::model::Model;
 use crate::pace::Pace;
 use crate::pager::PagerSession;
 use crate::placement::Placer;
-use crate::sampler::Pick;
-use crate::scheduler::{Plan, Scheduler};
+use crate::scheduler::Scheduler;
 
 /// The pause between looks, while the only work is waiting for memory.
 const STARVED_PAUSE: Duration = Duration::from_millis(5);
 
 /// How often a worker that is never idle tries to get blocks back onto devices.
 const RECLAIM_PAUSE: Duration = Duration::from_secs(60);
+
+pub struct Order {
+    pub command: Kind,
+    /// For a submit that has one.
+    pub grammar: Option<Result<Grammar, String>>,
+}
+
+impl From<Kind> for Order {
+    fn from(command: Kind) -> Self {
+        Self { command, grammar: None }
+    }
+}
 
 pub struct Engine {
     model: Model,
@@ -66,7 +79,7 @@ impl Engine {
     /// Serves until the gateway goes.
     pub fn run(
         mut self,
-        mut commands: Receiver<Kind>,
+        mut commands: Receiver<Order>,
         reports: &Sender<Result<Report, Status>>,
     ) -> Result<(), Error> {
         let mut reporter = Reporter { reports, counters: Counters::default(), blocks: self.blocks.clone() };
@@ -108,6 +121,9 @@ impl Engine {
         reporter.send(self, false);
         if !plan.shares.is_empty() {
             let stopwatch = self.model.frames().stopwatch();
+            if !self.prepare_steering() {
+                return Ok(());
+            }
             match self.compute(&plan) {
                 Ok(sampled) => self.scheduler.commit(&plan, sampled, &mut self.store),
                 Err(error) => return self.fall_back(error),
@@ -120,11 +136,14 @@ impl Engine {
         Ok(())
     }
 
-    fn obey(&mut self, command: Kind, reporter: &mut Reporter) -> Result<(), Error> {
+    fn obey(&mut self, Order { command, grammar }: Order, reporter: &mut Reporter) -> Result<(), Error> {
         match command {
             Kind::Submit(submit) => {
                 self.growth.refusal = None;
-                self.scheduler.submit(submit);
+                match grammar.transpose() {
+                    Ok(grammar) => self.scheduler.submit(submit, grammar),
+                    Err(why) => self.scheduler.tell(submit.sequence, event::Kind::Refused(why)),
+                }
             }
             Kind::Cancel(id) => self.scheduler.cancel(id, &mut self.store),
             Kind::Pause(id) => self.scheduler.set_paused(id, true),
@@ -137,25 +156,9 @@ impl Engine {
                 self.model.frames().set_demand(self.scheduler.demand());
                 self.reconsider()?;
             }
-            Kind::Load(_) | Kind::Trim(_) => {}
+            Kind::Load(_) | Kind::Trim(_) | Kind::Vocabulary(_) => {}
         }
         Ok(())
-    }
-
-    fn compute(&mut self, plan: &Plan) -> Result<Vec<Option<Token>>, Error> {
-        let mut batch = Batch::default();
-        for &share in &plan.shares {
-            let sequence = self.scheduler.sequence(share);
-            let pick = Pick { settings: sequence.sampling, position: sequence.tokens.len(), given: None };
-            let pick = (share.len == sequence.remaining()).then_some(pick);
-            batch.push(
-                &sequence.tokens[sequence.computed..][..share.len],
-                sequence.computed,
-                &sequence.pages,
-                pick,
-            );
-        }
-        self.model.forward(&batch, &mut self.store.site)
     }
 
     pub fn counters(&self) -> Counters {

@@ -2,6 +2,7 @@
 
 mod attention;
 mod feed_forward;
+mod on_devices;
 mod profile;
 mod rope;
 mod routing;
@@ -27,8 +28,8 @@ use weights::{Task, Weights};
 
 use crate::Error;
 use crate::pager::Frames;
-use crate::sampler::{Pick, from_device};
-use crate::site::{Site, blame};
+use crate::sampler::Pick;
+use crate::site::Site;
 
 /// One step's work: prompt chunks and decode rows alike.
 #[derive(Default)]
@@ -38,17 +39,17 @@ pub struct Batch<'a> {
     pub tokens: Vec<u32>,
     /// The rising indexes of the tokens whose logits are wanted, and what to do with those.
     outputs: Vec<usize>,
-    picks: Vec<Pick>,
+    picks: Vec<Pick<'a>>,
 }
 
 impl<'a> Batch<'a> {
-    pub fn push(&mut self, tokens: &[u32], position: usize, pages: &'a [u32], last: Option<Pick>) {
+    pub fn push(&mut self, tokens: &[u32], position: usize, pages: &'a [u32], last: Option<Pick<'a>>) {
         self.chunks.push(Chunk { position, len: tokens.len(), pages });
         self.tokens.extend(tokens);
         last.into_iter().for_each(|pick| self.pick(self.tokens.len() - 1, pick));
     }
 
-    pub fn pick(&mut self, token: usize, pick: Pick) {
+    pub fn pick(&mut self, token: usize, pick: Pick<'a>) {
         self.outputs.push(token);
         self.picks.push(pick);
     }
@@ -128,6 +129,10 @@ impl Model {
         &self.weights.frames
     }
 
+    pub fn pool(&mut self) -> &mut Pool {
+        &mut self.pass.pool
+    }
+
     pub fn source(&self) -> &dyn jitllm_gpu::Source {
         &self.weights
     }
@@ -163,7 +168,7 @@ impl Model {
         for start in (0..pass.tokens).step_by(LOGIT_ROWS) {
             let rows = start..pass.tokens.min(start + LOGIT_ROWS);
             pass.logits(weights, rows.clone())?;
-            pass.sample(&batch.picks[rows.clone()], &mut tokens[rows]);
+            pass.sample(batch.picks[rows.clone()].iter().zip(&mut tokens[rows]));
         }
         Ok(tokens)
     }
@@ -222,40 +227,27 @@ impl Pass {
             weights.output.times(0..rows.len(), 0, 0),
             logits,
         )?;
-        let scale = self.spec.scales.logits;
-        if scale != 1.0 {
-            logits.first_mut(rows.len()).flatten().for_each(|logit| *logit *= scale);
-        }
         self.profile.charge(Op::Logits);
         Ok(())
     }
 
-    fn sample(&mut self, picks: &[Pick], tokens: &mut [Option<Token>]) {
-        let Scratch { logits, samplers, .. } = &self.scratch;
-        self.pool.for_each(picks.iter().zip(tokens).enumerate(), |(row, (pick, token)), thread| {
-            let mut sampler = samplers[thread].lock().unwrap_or_else(PoisonError::into_inner);
-            *token = sampler.sample(self.cpu, &logits.row(row)[..self.spec.vocab_size], pick);
+    /// Takes a row of `logits` for each pick.
+    fn sample<'a>(
+        &mut self,
+        picks: impl ExactSizeIterator<Item = (&'a Pick<'a>, &'a mut Option<Token>)> + Send,
+    ) {
+        let (Scratch { logits, samplers, .. }, scale) = (&mut self.scratch, self.spec.scales.logits);
+        self.pool.for_each(logits.first_mut(picks.len()).zip(picks), |(logits, (pick, token)), thread| {
+            let logits = &mut logits[..self.spec.vocab_size];
+            if scale != 1.0 {
+                logits.iter_mut().for_each(|logit| *logit *= scale);
+            }
+            *token = samplers[thread]
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner)
+                .sample(self.cpu, logits, pick);
         });
         self.profile.charge(Op::Sample);
-    }
-
-    fn finish_on_devices(
-        &mut self,
-        frames: &Frames,
-        batch: &Batch,
-        site: &mut Site,
-    ) -> Result<Vec<Option<Token>>, Error> {
-        let Scratch { x, rope, delta, routing, .. } = &mut self.scratch;
-        for (token, x) in x.first_mut(self.tokens).enumerate() {
-            self.pending.add_to(&mut x[..self.spec.width], token, (self.cpu, &self.spec), delta, routing);
-        }
-        let picks: Vec<_> = batch.picks.iter().map(Pick::on_device).collect();
-        let step = jitllm_gpu::Step { chunks: &batch.chunks, rope, outputs: &batch.outputs, picks: &picks };
-        let mut picked = Vec::new();
-        for stage in &mut site.stages {
-            picked = frames.lend_cores(|| stage.run(&step, x)).map_err(|error| blame(stage, error))?;
-        }
-        Ok(picked.into_iter().map(from_device).collect())
     }
 }
 

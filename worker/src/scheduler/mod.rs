@@ -16,6 +16,8 @@ pub use pages::common_prefix;
 use sequence::Rank;
 pub use sequence::Sequence;
 
+use crate::grammar::Grammar;
+
 /// However tight the target, prompts advance by this many tokens a step. Beside a decode they are nearly free.
 const LEAST_CHUNK: usize = 4;
 
@@ -90,8 +92,8 @@ impl Scheduler {
         Self { limits, pages: Pages::default(), running, waiting, events, counters: Counters::default() }
     }
 
-    pub fn submit(&mut self, submit: Submit) {
-        let sequence = Sequence::new(submit);
+    pub fn submit(&mut self, submit: Submit, grammar: Option<Grammar>) {
+        let sequence = Sequence::new(submit, grammar);
         self.waiting.insert(sequence.rank(), sequence);
     }
 
@@ -123,6 +125,15 @@ impl Scheduler {
 
     pub fn sequence(&self, share: Share) -> &Sequence {
         &self.running[share.index]
+    }
+
+    /// The sequences whose logits are changed before sampling.
+    pub fn steered(&mut self) -> impl Iterator<Item = &mut Sequence> {
+        self.running.iter_mut().filter(|sequence| sequence.steering.is_some())
+    }
+
+    pub fn tell(&mut self, sequence: u64, kind: Kind) {
+        self.events.push(Event { sequence, kind: Some(kind) });
     }
 
     pub fn step_tokens(&self) -> usize {

@@ -1,6 +1,9 @@
 use jitllm_cpu::attention::PAGE_TOKENS;
 use jitllm_proto::worker::{Sampling, Submit};
 
+use crate::grammar::Grammar;
+use crate::steering::Steering;
+
 /// Priority, then arrival. Lower is served first and preempted last.
 pub type Rank = (i32, u64);
 
@@ -13,7 +16,9 @@ pub struct Sequence {
     pub pages: Vec<u32>,
     /// Tokens whose keys and values are in `pages`.
     pub computed: usize,
-    pub(super) prompt_len: usize,
+    pub prompt_len: usize,
+    scores_prompt: bool,
+    pub steering: Option<Box<Steering>>,
     pub(super) max_len: usize,
     pub(super) ignore_eos: bool,
     pub(super) paused: bool,
@@ -31,12 +36,14 @@ pub struct Sequence {
 }
 
 impl Sequence {
-    pub fn new(submit: Submit) -> Self {
+    pub fn new(submit: Submit, grammar: Option<Grammar>) -> Self {
         Self {
             id: submit.sequence,
             priority: submit.priority,
             sampling: submit.sampling.unwrap_or_default(),
             prompt_len: submit.prompt.len(),
+            scores_prompt: submit.score_prompt,
+            steering: submit.steering.and_then(|settings| Steering::new(settings, grammar)).map(Box::new),
             max_len: submit.prompt.len() + submit.max_tokens as usize,
             tokens: submit.prompt,
             pages: Vec::new(),
@@ -69,8 +76,13 @@ impl Sequence {
         self.tokens.len().div_ceil(PAGE_TOKENS)
     }
 
+    /// Whether every position that it computes now needs logits.
+    pub fn is_scoring(&self) -> bool {
+        self.scores_prompt && self.tokens.len() == self.prompt_len
+    }
+
     /// The last token is always computed, for its logits.
     pub(super) fn reusable(&self) -> &[u32] {
-        &self.tokens[..self.tokens.len() - 1]
+        &self.tokens[..if self.is_scoring() { 0 } else { self.tokens.len() - 1 }]
     }
 }

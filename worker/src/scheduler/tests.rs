@@ -85,13 +85,10 @@ impl World {
     fn submit(&mut self, prompt: Vec<u32>, max_tokens: u32, priority: i32) -> u64 {
         self.submitted += 1;
         self.open.insert(self.submitted, (prompt.clone(), prompt.len() + max_tokens as usize));
-        self.scheduler.submit(Submit {
-            sequence: self.submitted,
-            prompt,
-            max_tokens,
-            priority,
-            ..Submit::default()
-        });
+        self.scheduler.submit(
+            Submit { sequence: self.submitted, prompt, max_tokens, priority, ..Submit::default() },
+            None,
+        );
         self.submitted
     }
 

@@ -9,7 +9,7 @@ use serde_json::{Map, Value, json};
 
 pub struct Logprobs<'a> {
     pub tokenizer: &'a Tokenizer,
-    /// Each with the number of characters before it.
+    /// Each with the number of characters before it. A prompt's first has NaN, which is written as null.
     pub tokens: &'a [(Token, usize)],
     pub chat: bool,
 }
@@ -35,7 +35,10 @@ impl Serialize for Logprobs<'_> {
                 "token_logprobs",
                 &Lazy(tokens.clone().map(|token| f64::from(token.logprob))),
             )?;
-            map.serialize_entry("top_logprobs", &Lazy(tokens.map(|token| self.by_name(token))))?;
+            map.serialize_entry(
+                "top_logprobs",
+                &Lazy(tokens.map(|token| (!token.logprob.is_nan()).then(|| self.by_name(token)))),
+            )?;
             map.serialize_entry("text_offset", &Lazy(self.tokens.iter().map(|(_, offset)| offset)))?;
         }
         map.end()

@@ -2,62 +2,32 @@
 
 use serde_json::Value;
 
-use super::messages;
-use super::reply::Shape;
+use super::reply::{Reply, Shape};
 use crate::http::fields::{Fields, expected, integer};
-use crate::{ApiError, Prompt, Request, SamplingOptions};
+use crate::http::options::{self, saturate};
+use crate::http::turns;
+use crate::{ApiError, Conversation, Prompt, Request};
 
 const MOST_CHOICES: i128 = 128;
+/// Prompts times `n`.
+const MOST_SEQUENCES: usize = 1024;
 const MOST_ALTERNATIVES: i128 = 20;
-const MOST_STOPS: usize = 64;
-const LONGEST_STOP: usize = 1024;
 /// OpenAI's default for completions. Chat has none.
 const COMPLETION_TOKENS: u32 = 16;
+const ROLES: [&str; 5] = ["system", "developer", "user", "assistant", "tool"];
+const PROMPT_FORMS: &str = "text, an array of token ids, or an array of either";
 
-/// Fields of OpenAI and of other servers that would change the output, with the JSON values that would not.
-const UNSUPPORTED: &[(&str, &[&str])] = &[
-    ("tools", &["[]"]),
-    ("tool_choice", &[r#""none""#, r#""auto""#]),
-    ("functions", &["[]"]),
-    ("function_call", &[r#""none""#, r#""auto""#]),
-    ("response_format", &[r#"{"type":"text"}"#, "{}"]),
-    ("logit_bias", &["{}", "[]"]),
-    ("presence_penalty", &["0"]),
-    ("frequency_penalty", &["0"]),
-    ("repetition_penalty", &["1"]),
-    ("repeat_penalty", &["1"]),
-    ("length_penalty", &["1"]),
-    ("echo", &["false"]),
-    ("suffix", &[r#""""#]),
-    ("best_of", &["1"]),
-    ("use_beam_search", &["false"]),
-    ("prompt_logprobs", &[]),
-    ("audio", &[]),
-    ("modalities", &[r#"["text"]"#]),
-    ("web_search_options", &[]),
-    ("min_tokens", &["0"]),
-    ("stop_token_ids", &["[]"]),
-    ("include_stop_str_in_output", &["false"]),
-    ("skip_special_tokens", &["true"]),
-    ("truncate_prompt_tokens", &[]),
-    ("continue_final_message", &["false"]),
-    ("chat_template", &[]),
-    ("allowed_token_ids", &[]),
-    ("bad_words", &["[]"]),
-    ("typical_p", &["1"]),
-    ("mirostat", &["0"]),
-    ("grammar", &[r#""""#]),
-    ("json_schema", &[]),
-    ("structured_outputs", &[]),
-    ("guided_json", &[]),
-    ("guided_regex", &[]),
-    ("guided_choice", &[]),
-    ("guided_grammar", &[]),
-];
-
-pub fn completion(mut body: Fields) -> Result<(Request, Shape), ApiError> {
-    let prompt =
-        body.take("prompt").ok_or_else(|| body.missing("prompt", "text, or an array of token ids"))?;
+pub fn completion(mut body: Fields) -> Result<(Request, Reply), ApiError> {
+    options::refuse(
+        &mut body,
+        &[("tools", &["[]"]), ("tool_choice", &[r#""none""#, r#""auto""#])],
+        "use /v1/chat/completions",
+    )?;
+    let prompts = match body.take("prompt").ok_or_else(|| body.missing("prompt", PROMPT_FORMS))? {
+        Value::Array(items) if items.first().is_some_and(|item| !item.is_number()) => items,
+        one => vec![one],
+    };
+    let prompts = prompts.into_iter().map(raw_prompt).collect::<Result<Vec<_>, _>>()?;
     let logprobs = match body.take("logprobs") {
         None | Some(Value::Bool(false)) => None,
         Some(Value::Bool(true)) => Some(0),
@@ -68,107 +38,119 @@ pub fn completion(mut body: Fields) -> Result<(Request, Shape), ApiError> {
             })?)
         }
     };
-    let (mut request, shape) = shared(body, raw_prompt(prompt)?, logprobs)?;
-    request.max_tokens.get_or_insert(COMPLETION_TOKENS);
-    Ok((request, shape))
+    let text = |prompt: &Prompt| if let Prompt::Text(text) = prompt { Some(text.clone()) } else { None };
+    let echoes = (body.flag("echo")? == Some(true)).then(|| prompts.iter().map(text).collect());
+    let (mut request, mut shape) = shared(body, prompts, logprobs, echoes.is_some())?;
+    // The worker always picks a token, which is then not shown.
+    shape.only_echo = request.max_tokens == Some(0);
+    request.max_tokens = Some(request.max_tokens.unwrap_or(COMPLETION_TOKENS).max(1));
+    request.score_prompt = echoes.is_some() && logprobs.is_some();
+    let reply = Reply::new(&request, shape, echoes);
+    Ok((request, reply))
 }
 
 fn raw_prompt(prompt: Value) -> Result<Prompt, ApiError> {
-    let is_prompt = |item: &Value| item.is_string() || item.is_array();
+    let token = |item| {
+        let id = integer(item).and_then(|id| u32::try_from(id).ok());
+        id.ok_or_else(|| expected("prompt", "made of token ids within the vocabulary", item))
+    };
     match prompt {
         Value::String(text) => Ok(Prompt::Text(text)),
-        Value::Array(mut items) if items.len() == 1 && is_prompt(&items[0]) => raw_prompt(items.remove(0)),
-        Value::Array(items) if items.first().is_some_and(is_prompt) => Err(ApiError::invalid(
-            "prompt",
-            "holds several prompts, which is not supported; send a request for each",
-        )),
-        Value::Array(items) => {
-            let token = |item| {
-                let id = integer(item).and_then(|id| u32::try_from(id).ok());
-                id.ok_or_else(|| expected("prompt", "made of token ids within the vocabulary", item))
-            };
-            items.iter().map(token).collect::<Result<_, _>>().map(Prompt::Tokens)
-        }
-        other => Err(expected("prompt", "text, or an array of token ids", &other)),
+        Value::Array(items) => items.iter().map(token).collect::<Result<_, _>>().map(Prompt::Tokens),
+        other => Err(expected("prompt", PROMPT_FORMS, &other)),
     }
 }
 
-pub fn chat(mut body: Fields) -> Result<(Request, Shape), ApiError> {
-    let list =
-        body.take("messages").ok_or_else(|| body.missing("messages", "an array of {role, content}"))?;
-    let prompt = Prompt::Chat {
-        messages: messages::normalise(list)?,
-        variables: body.object("chat_template_kwargs")?.map(Fields::rest).unwrap_or_default(),
-        add_generation_prompt: body.flag("add_generation_prompt")?.unwrap_or(true),
+fn message(mut fields: Fields) -> Result<Value, ApiError> {
+    let role = turns::role(&mut fields, &ROLES)?;
+    if fields.take("function_call").is_some() {
+        return Err(ApiError::unsupported(&fields.path("function_call"), "use `tool_calls`"));
+    }
+    let mut message = match turns::text(&mut fields, "content")? {
+        Some(content) => turns::turn(role, content),
+        None if role == "assistant" => turns::turn(role, fields.string("refusal")?.unwrap_or_default()),
+        None if role == "tool" => turns::turn(role, String::new()),
+        None => return Err(fields.missing("content", "the message's text")),
     };
+    let call = |mut call: Fields| {
+        let mut function =
+            call.object("function")?.ok_or_else(|| call.missing("function", "its name and arguments"))?;
+        Ok(turns::call(
+            call.string("id")?,
+            function.required_string("name", "the tool's name")?,
+            function.take("arguments"),
+        ))
+    };
+    let calls = fields.objects("tool_calls")?.into_iter().map(call).collect::<Result<Vec<_>, ApiError>>()?;
+    if !calls.is_empty() {
+        message["tool_calls"] = calls.into();
+    }
+    if let Some(reasoning) = fields
+        .string("reasoning_content")?
+        .or(fields.take("reasoning").and_then(|text| Some(text.as_str()?.into())))
+    {
+        message["reasoning_content"] = reasoning.into();
+    }
+    for (name, value) in fields.rest().into_iter().filter(|(_, value)| !value.is_null()) {
+        message[name] = value;
+    }
+    Ok(message)
+}
+
+pub fn conversation(body: &mut Fields) -> Result<(Conversation, Vec<String>), ApiError> {
+    let messages = body.objects("messages")?.into_iter().map(message).collect::<Result<_, _>>()?;
+    crate::http::conversation::read(body, "messages", messages)
+}
+
+pub fn chat(mut body: Fields) -> Result<(Request, Reply), ApiError> {
+    options::refuse(&mut body, &[("echo", &["false"])], "use /v1/completions")?;
+    let (conversation, warnings) = conversation(&mut body)?;
     let alternatives = body.integer("top_logprobs", 0..=MOST_ALTERNATIVES)?.unwrap_or(0);
     let logprobs = body.flag("logprobs")?.unwrap_or(false).then_some(alternatives);
     if alternatives > 0 && logprobs.is_none() {
         return Err(ApiError::invalid("top_logprobs", "needs `logprobs`; set that to true"));
     }
-    shared(body, prompt, logprobs)
+    let (request, shape) = shared(body, vec![Prompt::Chat(conversation)], logprobs, false)?;
+    let reply = Reply::new(&request, shape, None);
+    Ok((Request { warnings, ..request }, reply))
 }
 
-fn shared(mut body: Fields, prompt: Prompt, logprobs: Option<i128>) -> Result<(Request, Shape), ApiError> {
-    let model = body.string("model")?.ok_or_else(|| body.missing("model", "an id from /v1/models"))?;
-    for (name, harmless) in UNSUPPORTED {
-        let written =
-            |value: Value| integer(&value).map_or_else(|| value.to_string(), |number| number.to_string());
-        if body.take(name).is_some_and(|value| !harmless.contains(&written(value).as_str())) {
-            return Err(ApiError::unsupported(name, "leave it out"));
-        }
+fn shared(
+    mut body: Fields,
+    prompts: Vec<Prompt>,
+    logprobs: Option<i128>,
+    echoes: bool,
+) -> Result<(Request, Shape), ApiError> {
+    let choices = body.integer("n", 1..=MOST_CHOICES)?.map_or(1, saturate);
+    if prompts.len() * choices as usize > MOST_SEQUENCES {
+        return Err(ApiError::invalid(
+            "prompt",
+            format!("and `n` ask for more than {MOST_SEQUENCES} choices; send fewer at once"),
+        ));
+    } else if body.integer("best_of", 1..=i128::MAX)?.is_some_and(|count| count > choices.into()) {
+        return Err(ApiError::unsupported(
+            "best_of",
+            "ask for that many with `n` and `logprobs`, and pick one",
+        ));
     }
-    let saturate = |number: i128| number.clamp(0, u32::MAX.into()) as u32;
-    let sampling = SamplingOptions {
-        temperature: body.number("temperature", 0.0..=100.0)?,
-        top_k: body.integer("top_k", -1..=i128::MAX)?.map(saturate),
-        top_p: body.number("top_p", 0.0..=1.0)?,
-        min_p: body.number("min_p", 0.0..=1.0)?,
-        seed: body.integer("seed", i64::MIN.into()..=u64::MAX.into())?.map(|seed| seed as u64),
-    };
-    let max_tokens = body.integer("max_tokens", 1..=i128::MAX)?;
-    let max_tokens = body.integer("max_completion_tokens", 1..=i128::MAX)?.or(max_tokens).map(saturate);
+    let max_tokens = body.integer("max_tokens", i128::from(!echoes)..=i128::MAX)?;
     let include_usage =
         body.object("stream_options")?.map(|mut options| options.flag("include_usage")).transpose()?;
     let shape = Shape {
-        chat: matches!(prompt, Prompt::Chat { .. }),
+        chat: matches!(prompts[0], Prompt::Chat(_)),
         stream: body.flag("stream")?.unwrap_or(false),
         include_usage: include_usage.flatten().unwrap_or(false),
         logprobs: logprobs.is_some(),
         token_ids: body.flag("return_token_ids")?.unwrap_or(false),
+        only_echo: false,
     };
     let request = Request {
-        model,
-        prompt,
-        sampling,
-        max_tokens,
-        choices: body.integer("n", 1..=MOST_CHOICES)?.map_or(1, saturate),
-        stop: stops(body.take("stop"))?,
-        ignore_eos: body.flag("ignore_eos")?.unwrap_or(false),
+        max_tokens: body.integer("max_completion_tokens", 1..=i128::MAX)?.or(max_tokens).map(saturate),
+        stop: options::stops(&mut body, "stop")?,
+        schema: options::schema("response_format", body.object("response_format")?)?,
         logprobs: logprobs.map(saturate),
-        priority: body.integer("priority", i32::MIN.into()..=i32::MAX.into())?.unwrap_or(0) as i32,
+        choices,
+        ..options::request(&mut body, prompts)?
     };
     Ok((request, shape))
-}
-
-fn stops(value: Option<Value>) -> Result<Vec<String>, ApiError> {
-    let items = match value {
-        Some(Value::Array(items)) => items,
-        other => other.into_iter().collect(),
-    };
-    if items.len() > MOST_STOPS {
-        return Err(ApiError::invalid(
-            "stop",
-            format!("holds {} strings; send at most {MOST_STOPS}", items.len()),
-        ));
-    }
-    let stop = |item| match item {
-        Value::String(text) if text.len() <= LONGEST_STOP => Ok(text),
-        other => Err(expected(
-            "stop",
-            &format!("a string of at most {LONGEST_STOP} bytes, or an array of them"),
-            &other,
-        )),
-    };
-    items.into_iter().filter(|item| item != "").map(stop).collect()
 }

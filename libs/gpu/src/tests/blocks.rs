@@ -130,7 +130,9 @@ fn check(spec: &ModelSpec, types: &[WeightType], features: Features, binding_byt
         let x: Vec<_> = (0..tokens).map(|token| random(spec.width, (1000 * number + token) as u64)).collect();
         let (mut stream, rope) = (Rows::new(tokens, spec.width), rope_table(spec, tokens));
         stream.first_mut(tokens).zip(&x).for_each(|(row, x)| row[..x.len()].copy_from_slice(x));
-        stage.run(&Step { chunks, rope: &rope, outputs: &[], picks: &[] }, &mut stream).unwrap();
+        stage
+            .run(&Step { chunks, rope: &rope, outputs: &[], picks: &[] }, &mut stream, &mut Rows::new(0, 0))
+            .unwrap();
         for (token, expected) in reference.run(chunks, &rope, &x).iter().enumerate() {
             let error = error(stream.row(token), expected);
             assert!(error < tolerance, "{features:?}, step {number}, token {token}: {error}");
@@ -190,7 +192,13 @@ fn a_warm_step_allocates_nothing_and_submits_and_reads_once() {
         stage.copy_page(0, 9);
         let step =
             Step { chunks: &chunks, rope: &rope_table(&spec, tokens), outputs: &outputs, picks: &picks };
-        assert!(stage.run(&step, &mut Rows::new(tokens, 40)).unwrap().iter().all(|picked| picked.len() == 1));
+        assert!(
+            stage
+                .run(&step, &mut Rows::new(tokens, 40), &mut Rows::new(0, 0))
+                .unwrap()
+                .iter()
+                .all(|picked| picked.len() == 1)
+        );
         let Counts { submissions, read_backs, read_back_bytes, allocations } = stage.counts();
         assert_eq!(
             [

@@ -1,5 +1,6 @@
 //! Renders chats with a model's Jinja template, keeping client text apart from control tokens.
 
+mod habits;
 mod jinja;
 mod locate;
 mod marks;
@@ -12,8 +13,9 @@ use std::ops::Range;
 use jitllm_container::TextSpec;
 use serde_json::{Map, Value};
 
+use self::habits::Habits;
 use self::jinja::Program;
-use crate::{Error, Part, Tokenizer};
+use crate::{CallFormat, Error, Part, Thinking, Tokenizer};
 
 #[derive(Clone, Debug)]
 pub struct Chat {
@@ -49,6 +51,8 @@ pub struct ChatTemplate {
     program: Program,
     /// Control tokens that the template puts together from pieces, as in `'<|' + role + '|>'`.
     assembled: BTreeSet<String>,
+    source: String,
+    habits: Habits,
 }
 
 impl ChatTemplate {
@@ -64,11 +68,35 @@ impl ChatTemplate {
             .collect();
         let compile = |assembled: BTreeSet<String>| {
             let program = Program::compile(&marks::mark(&source, tokenizer, &assembled), &named_tokens)?;
-            Ok::<_, Error>(Self { program, assembled })
+            Ok::<_, Error>(Self { program, assembled, source: source.to_string(), habits: Habits::default() })
         };
         let template = compile(BTreeSet::new())?;
         let assembled = template.find_assembled_tokens(tokenizer);
-        if assembled.is_empty() { Ok(template) } else { compile(assembled) }
+        let template = if assembled.is_empty() { template } else { compile(assembled)? };
+        let habits = Habits::of(&source, |chat| template.render(chat).ok().map(|rendered| rendered.text));
+        Ok(Self { habits, ..template })
+    }
+
+    pub fn call_format(&self) -> Option<CallFormat> {
+        self.habits.format
+    }
+
+    /// Renders a client's chat so that nothing in it is lost, or refuses it. With `continues`, the prompt ends
+    /// within the last message.
+    pub fn prompt(&self, mut chat: Chat, continues: bool) -> Result<(Rendered, Thinking), Error> {
+        const END: &str = "\u{fdd4}";
+        self.habits.adapt(&mut chat)?;
+        if let Some(Value::String(last)) =
+            chat.messages.last_mut().and_then(|last| last.get_mut("content")).filter(|_| continues)
+        {
+            last.push_str(END);
+        }
+        let mut rendered = self.render(&chat)?;
+        if continues {
+            rendered.text.truncate(rendered.text.rfind(END).ok_or(Error::CannotContinue)?);
+        }
+        let thinking = Thinking::after(&rendered.text, &self.source);
+        Ok((rendered, thinking))
     }
 
     pub fn render(&self, chat: &Chat) -> Result<Rendered, Error> {

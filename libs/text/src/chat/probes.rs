@@ -1,41 +1,48 @@
 //! Harmless chats that lead a template through its usual branches.
 
-use serde_json::{Map, json};
+use serde_json::{Map, Value, json};
 
 use super::Chat;
 
 /// What their messages say.
 pub const CONTENT: &str = "1234";
 
+pub fn tool(name: &str) -> Value {
+    let x = json!({"type": "string", "description": "text"});
+    let parameters = json!({"type": "object", "properties": {"x": x}, "required": ["x"]});
+    json!({"type": "function", "function": {"name": name, "description": "text", "parameters": parameters}})
+}
+
+/// A turn with so many calls of the tool `f`.
+pub fn calling(argument: &str, count: usize) -> Value {
+    let call = json!({"id": "call12345", "type": "function", "function": {"name": "f", "arguments": {"x": argument}}});
+    json!({"role": "assistant", "content": "", "reasoning_content": "text", "tool_calls": vec![call; count]})
+}
+
+pub fn result(content: &str) -> Value {
+    json!({"role": "tool", "content": content, "name": "f", "tool_call_id": "call12345"})
+}
+
+pub fn chat(messages: Vec<Value>, tools: Vec<Value>) -> Chat {
+    let now = jiff::Timestamp::UNIX_EPOCH.to_zoned_datetime(jiff::tz::TimeZone::UTC);
+    Chat { messages, tools, add_generation_prompt: true, variables: Map::new(), now }
+}
+
 /// Templates refuse roles and orders that they don't know, so each role gets a chat of its own.
 pub fn chats() -> Vec<Chat> {
     let turn = |role: &str| json!({"role": role, "content": CONTENT});
     let (user, assistant) = (turn("user"), turn("assistant"));
-    let call =
-        json!({"id": "call12345", "type": "function", "function": {"name": "f", "arguments": {"x": "y"}}});
-    let calling =
-        json!({"role": "assistant", "content": "", "reasoning_content": "text", "tool_calls": [call]});
-    let result = json!({"role": "tool", "content": "text", "name": "f", "tool_call_id": "call12345"});
-    let x = json!({"type": "string", "description": "text"});
-    let parameters = json!({"type": "object", "properties": {"x": x}, "required": ["x"]});
-    let tool = json!({"type": "function", "function": {"name": "f", "description": "text", "parameters": parameters}});
-
     let conversations = [
         (vec![user.clone(), assistant.clone(), user.clone()], vec![]),
         (vec![turn("system"), user.clone()], vec![]),
         (vec![turn("developer"), user.clone()], vec![]),
-        (vec![user.clone(), calling, result, assistant, user], vec![tool]),
+        (vec![user.clone(), calling("y", 1), result("text"), assistant, user], vec![tool("f")]),
     ];
     let mut chats = Vec::new();
     for (messages, tools) in conversations {
         for (add_generation_prompt, thinking) in [(false, true), (true, true), (true, false)] {
-            chats.push(Chat {
-                messages: messages.clone(),
-                tools: tools.clone(),
-                add_generation_prompt,
-                variables: Map::from_iter([("enable_thinking".to_owned(), thinking.into())]),
-                now: jiff::Timestamp::UNIX_EPOCH.to_zoned_datetime(jiff::tz::TimeZone::UTC),
-            });
+            let variables = Map::from_iter([("enable_thinking".to_owned(), thinking.into())]);
+            chats.push(Chat { add_generation_prompt, variables, ..chat(messages.clone(), tools.clone()) });
         }
     }
     chats

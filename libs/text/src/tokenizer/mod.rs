@@ -147,11 +147,20 @@ impl Tokenizer {
 
     /// The inverse of `encode` for a whole prompt, less its control tokens.
     pub fn decode(&self, ids: &[u32]) -> String {
-        let mut text = Vec::new();
+        self.spell(ids, false, |_| {})
+    }
+
+    /// The same, perhaps with the control tokens. `starts` hears how many characters precede each token.
+    pub fn spell(&self, ids: &[u32], with_controls: bool, mut starts: impl FnMut(usize)) -> String {
+        let (mut text, mut counted, mut characters) = (Vec::<u8>::new(), 0, 0);
         let mut space_was_added = self.space_at_start;
         for &id in ids {
+            characters += text[counted..].iter().filter(|byte| **byte & 0xc0 != 0x80).count();
+            counted = text.len();
+            starts(characters);
             let bytes = self.token_bytes(id);
             if self.is_control(id) {
+                text.extend(bytes.iter().filter(|_| with_controls));
                 space_was_added |= self.space_after_added;
             } else if self.added.contains(id) {
                 text.extend_from_slice(bytes);

@@ -156,3 +156,65 @@ fn failures_say_what_happened() {
     let endless = "{% for a in range(9999) %}{% for b in range(9999) %}{{ '' }}{% endfor %}{% endfor %}";
     assert!(matches!(failure(endless), Error::TemplateTooSlow));
 }
+
+fn prompt(source: &str, messages: Value, continues: bool) -> Result<String, Error> {
+    let chat =
+        Chat { messages: messages.as_array().unwrap().clone(), add_generation_prompt: false, ..chat(&[]) };
+    Ok(ChatTemplate::new(source, &byte_bpe("qwen2"), &TOKENIZER)?.prompt(chat, continues)?.0.text)
+}
+
+#[test]
+fn a_system_turn_reaches_the_model_in_its_place_whatever_the_template_does_with_it() {
+    let turns = chat(&[
+        ("system", "A"),
+        ("system", "B"),
+        ("user", "C"),
+        ("assistant", "D"),
+        ("system", "E"),
+        ("user", "F"),
+    ])
+    .messages;
+    for (guard, expected) in [
+        ("", "s:A s:B u:C a:D s:E u:F "),
+        (
+            "{% if m.role == 'system' and not loop.first %}{% continue %}{% endif %}",
+            "s:A\n\nB u:C a:D u:E\n\nF ",
+        ),
+        ("{% if m.role == 'system' %}{{ raise_exception('no') }}{% endif %}", "u:A\n\nB\n\nC a:D u:E\n\nF "),
+    ] {
+        let source =
+            format!("{{% for m in messages %}}{guard}{{{{ m.role[0] }}}}:{{{{ m.content }}}} {{% endfor %}}");
+        assert_eq!(prompt(&source, turns.clone().into(), false).unwrap(), expected);
+    }
+}
+
+#[test]
+fn earlier_calls_reach_the_model_whatever_the_template_does_with_them() {
+    let call = |id: &str| json!({"id": id, "function": {"name": "f", "arguments": {"x": id}}});
+    let result = |id: &str| json!({"role": "tool", "content": id, "tool_call_id": id});
+    let turns = json!([{"role": "assistant", "content": "", "tool_calls": [call("1"), call("2")]}, result("2"), result("1")]);
+    let with = |calls: &str| {
+        prompt(
+            &format!("{{% for m in messages %}}{calls}{{{{ m.content }}}};{{% endfor %}}"),
+            turns.clone(),
+            false,
+        )
+    };
+    assert_eq!(
+        with("").unwrap(),
+        r#"<tool_call>[{"name":"f","arguments":{"x":"1"}}, {"name":"f","arguments":{"x":"2"}}];2;1;"#
+    );
+    let one = "{% if m.tool_calls %}{{ raise_exception('one') if m.tool_calls[1] }}f{{ m.tool_calls[0].function.arguments.x }}{% endif %}";
+    assert_eq!(with(one).unwrap(), "f1;1;f2;2;");
+    let ids = with(
+        "{# [TOOL_CALLS] #}{% for c in m.tool_calls %}{{ c.function.arguments.x }}{{ c.id | length }}{% endfor %}",
+    );
+    assert_eq!(ids.unwrap(), "1929;2;1;");
+    assert!(matches!(with("{% if m.role == 'tool' %}{% continue %}{% endif %}"), Err(Error::NoTools(_))));
+}
+
+#[test]
+fn a_last_message_can_be_continued() {
+    let turns = chat(&[("user", "a"), ("assistant", "b ")]).messages.into();
+    assert_eq!(prompt(TURNS, turns, true).unwrap(), "<s><|user|>\na<|end|>\n<|assistant|>\nb ");
+}

@@ -1,4 +1,5 @@
 mod chat;
+mod reply;
 mod stream;
 mod tokenizer;
 mod vocabularies;

@@ -11,7 +11,7 @@ fn transcript(mut stream: TextStream, tokens: &[u32]) -> String {
     let mut pieces = Vec::new();
     for &token in tokens {
         let piece = stream.push(&TOKENIZER, token);
-        pieces.push(piece.text + if piece.stopped { "■" } else { "" });
+        pieces.push(piece.text + if piece.stopped_by.is_some() { "■" } else { "" });
     }
     pieces.push(stream.finish());
     pieces.join("·")

@@ -1,23 +1,32 @@
-//! One request from admission to its last token: tokens become text, and the stages are timed.
+//! One request from admission to its last token, with the time of each stage.
+
+mod choice;
+mod prepare;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use jitllm_proto::worker::{Finish, Token};
-use jitllm_text::TextStream;
+use choice::Choice;
+pub use choice::Finish;
+use jitllm_proto::worker::Token;
+use jitllm_text::Fragment;
+use prepare::{Prepared, prepare};
 
 use crate::api::Timings;
-use crate::model::{Event, Job, Loaded, Moment, Outcome, Ticket};
-use crate::{ApiError, Arrival, Prompt, Registry, Request};
+use crate::model::{Event, Loaded, Moment, Outcome, Ticket};
+use crate::{ApiError, Arrival, Registry, Request};
 
 /// One token of one choice.
 pub struct Delta {
+    /// Numbered through all prompts.
     pub choice: usize,
-    /// Empty while bytes are held back for the rest of a character or of a possible stop string.
-    pub text: String,
+    /// Empty while text is held back for the rest of a character, a stop string or a marker.
+    pub fragments: Vec<Fragment>,
     pub token: Token,
-    /// `stop` or `length`, on a choice's last token.
-    pub finish: Option<&'static str>,
+    /// On a choice's last token.
+    pub finish: Option<Finish>,
+    /// On its first, if they were asked for: each prompt token but the first.
+    pub scores: Vec<Token>,
 }
 
 /// When each stage ended.
@@ -33,24 +42,30 @@ struct Marks {
 pub struct Generation {
     pub(crate) arrival: Arrival,
     pub(crate) loaded: Arc<Loaded>,
-    pub(crate) prompt: Vec<u32>,
+    pub(crate) prompts: Vec<Vec<u32>>,
     pub(crate) restored_tokens: usize,
     pub(crate) generated_tokens: usize,
+    pub(crate) reasoning_tokens: usize,
     ticket: Ticket,
-    /// The text of each choice, until it ends.
-    choices: Vec<Option<TextStream>>,
+    /// Each until it ends.
+    choices: Vec<Option<Choice>>,
+    scores: Vec<Vec<Token>>,
+    stops: Vec<String>,
     pending: std::vec::IntoIter<(u32, Token)>,
     marks: Marks,
     preemptions: u32,
     has_moved: bool,
-    /// The room left in the context, where that is less than was asked for.
-    shortened_to: Option<usize>,
+    shortened_to: Vec<Option<usize>>,
     warnings: Vec<String>,
 }
 
 impl Generation {
     /// Returns once the worker has started on the request, so that every refusal comes before any reply.
-    pub async fn start(registry: &Registry, arrival: Arrival, request: Request) -> Result<Self, ApiError> {
+    pub async fn start(
+        registry: &Registry,
+        arrival: Arrival,
+        mut request: Request,
+    ) -> Result<Self, ApiError> {
         let mut ticket = registry.admit(&request.model, &arrival, request.priority).await?;
         let loaded = loop {
             match ticket.next().await {
@@ -59,30 +74,20 @@ impl Generation {
                 _ => {}
             }
         };
-        let loaded_at = Instant::now();
-
-        let (field, is_chat) = (request.prompt.field(), matches!(request.prompt, Prompt::Chat { .. }));
-        let model = loaded.clone();
-        let tokenize = tokio::task::spawn_blocking(move || {
-            let prompt = model.model.tokenize(request.prompt)?;
-            Ok::<_, ApiError>((model.room_after(prompt.len(), field)?, prompt))
+        let (loaded_at, model) = (Instant::now(), loaded.clone());
+        let preparing = tokio::task::spawn_blocking(move || {
+            Ok((prepare(&model, &mut request)?, request.stop, request.warnings))
         });
-        let (room, prompt) = match tokenize.await {
-            Ok(result) => result.inspect_err(|_| ticket.outcome = Outcome::Refused)?,
+        let (Prepared { job, choice, shortened_to }, stops, warnings) = match preparing.await {
+            Ok(result) => result.inspect_err(|_: &ApiError| ticket.outcome = Outcome::Refused)?,
             Err(error) => {
                 ticket.outcome = Outcome::Failed;
                 return Err(ApiError::engine(format!("the tokenizer failed: {error}")));
             }
         };
-        let asked = request.max_tokens.map_or(room, |asked| asked as usize);
-        let tokenized = Instant::now();
-        ticket.submit(Job {
-            prompt: prompt.clone(),
-            sampling: loaded.model.sampling(request.sampling, request.logprobs),
-            choices: request.choices,
-            max_tokens: asked.min(room) as u32,
-            ignore_eos: request.ignore_eos,
-        });
+        let (tokenized, count) = (Instant::now(), job.prompts.len() * job.choices as usize);
+        let prompts = job.prompts.iter().map(|(tokens, _)| tokens.clone()).collect();
+        ticket.submit(job);
         let (started, restored_tokens) = loop {
             match ticket.next().await {
                 Event::Started { moment, restored_tokens } => break (moment, restored_tokens),
@@ -90,25 +95,33 @@ impl Generation {
                 _ => {}
             }
         };
-
-        let strip_space = is_chat && loaded.model.tokenizer.adds_space_prefix();
         Ok(Self {
-            choices: (0..request.choices)
-                .map(|_| Some(TextStream::new(&request.stop, strip_space)))
-                .collect(),
+            choices: vec![Some(choice); count],
+            scores: vec![Vec::new(); count],
             marks: Marks { loaded: loaded_at, tokenized, started, first_token: None, last_token: started },
-            shortened_to: (asked > room).then_some(room),
             pending: Vec::new().into_iter(),
-            warnings: Vec::new(),
             generated_tokens: 0,
+            reasoning_tokens: 0,
             preemptions: 0,
             has_moved: false,
+            shortened_to,
+            stops,
+            warnings,
             arrival,
             loaded,
-            prompt,
+            prompts,
             restored_tokens,
             ticket,
         })
+    }
+
+    pub fn prompt_tokens(&self) -> usize {
+        self.prompts.iter().map(Vec::len).sum()
+    }
+
+    /// The index of a choice's prompt.
+    pub(crate) fn prompt_of(&self, choice: usize) -> usize {
+        choice * self.prompts.len() / self.choices.len()
     }
 
     pub fn is_finished(&self) -> bool {
@@ -132,40 +145,56 @@ impl Generation {
                 }
                 Event::Preempted => self.preemptions += 1,
                 Event::Failed(error) => return Err(error),
-                Event::Loaded(_) | Event::Started { .. } | Event::Paused { .. } => {}
+                Event::Started { restored_tokens, .. } => self.restored_tokens += restored_tokens,
+                Event::Scored { choice, tokens } => self.scores[choice as usize] = tokens,
+                Event::Loaded(_) | Event::Paused { .. } => {}
             }
         }
         Ok(None)
     }
 
-    /// `None` for a token that the worker made before it heard of a stop string.
-    fn accept(&mut self, choice: usize, token: Token) -> Option<Delta> {
-        let stream = self.choices.get_mut(choice)?.as_mut()?;
-        let ends = token.finish.map(|_| token.finish());
-        let (mut text, mut finish) = (String::new(), None);
-        if ends != Some(Finish::EndToken) {
-            let piece = stream.push(&self.loaded.model.tokenizer, token.id);
-            (text, finish) = (piece.text, piece.stopped.then_some("stop"));
-        }
-        if finish.is_some() {
-            self.ticket.end_choice(choice as u32);
-        } else if let Some(ends) = ends {
-            text += &stream.finish();
-            finish = Some(if ends == Finish::Length { "length" } else { "stop" });
-            if let Some(room) = self.shortened_to.take_if(|_| ends == Finish::Length) {
-                let by_pool = self.loaded.longest_sequence() < self.loaded.model.context;
-                let limit = if by_pool { "the KV pool (-kv-mem)" } else { "the context" };
-                self.warnings.push(format!("{limit} had room for {room} tokens, fewer than `max_tokens`"));
-            }
-        }
+    /// `None` for a token that the worker made before it heard that the choice had ended.
+    fn accept(&mut self, index: usize, token: Token) -> Option<Delta> {
+        let choice = self.choices.get_mut(index)?.as_mut()?;
+        let was_thinking = choice.is_thinking();
+        let (fragments, finish) = choice.take(&token, &self.loaded.model.tokenizer, &self.stops);
         self.generated_tokens += 1;
-        if finish.is_some() {
-            self.choices[choice] = None;
-            if self.is_finished() {
-                self.ticket.outcome = Outcome::Completed;
+        self.reasoning_tokens += usize::from(was_thinking || choice.is_thinking());
+        if let Some(finish) = &finish {
+            self.end(index, finish);
+        }
+        Some(Delta {
+            choice: index,
+            fragments,
+            token,
+            finish,
+            scores: std::mem::take(&mut self.scores[index]),
+        })
+    }
+
+    fn end(&mut self, index: usize, finish: &Finish) {
+        let (Some(choice), prompt) = (self.choices[index].take(), self.prompt_of(index)) else { return };
+        self.ticket.end_choice(index as u32);
+        if self.is_finished() {
+            self.ticket.outcome = Outcome::Completed;
+        }
+        let is_cut = *finish == Finish::Length;
+        let by_pool = self.loaded.longest_sequence() < self.loaded.model.context;
+        let limit = if by_pool { "the KV pool (-kv-mem)" } else { "the context" };
+        let room = self.shortened_to[prompt].filter(|_| is_cut);
+        let fix = if is_cut { "; allow it more tokens" } else { "" };
+        let warnings = [
+            room.map(|room| format!("{limit} had room for {room} tokens, fewer than `max_tokens`")),
+            choice.is_thinking().then(|| {
+                format!("the reply ended while the model was still thinking, so it has no answer{fix}")
+            }),
+            choice.has_broken_call().then(|| format!("the reply has a tool call that is not whole{fix}")),
+        ];
+        for warning in warnings.into_iter().flatten() {
+            if !self.warnings.contains(&warning) {
+                self.warnings.push(warning);
             }
         }
-        Some(Delta { choice, text, token, finish })
     }
 
     pub fn timings(&self) -> Timings {

@@ -1,0 +1,85 @@
+//! From a request to a worker's job, which takes the model's tokenizer and template.
+
+use jitllm_proto::worker::{Steering, Submit};
+use jitllm_text::{Demand, ReplyReader, TextStream, Thinking, is_marker};
+
+use super::choice::Choice;
+use crate::error::unenforceable;
+use crate::model::{Job, Loaded, Tokenized};
+use crate::{ApiError, Prompt, Request};
+
+pub struct Prepared {
+    pub job: Job,
+    /// What each choice starts as.
+    pub choice: Choice,
+    /// For each prompt, the room left in the context, where that is less than was asked for.
+    pub shortened_to: Vec<Option<usize>>,
+}
+
+pub fn prepare(loaded: &Loaded, request: &mut Request) -> Result<Prepared, ApiError> {
+    let (model, mut prompts, mut shortened_to, mut reply) = (&loaded.model, Vec::new(), Vec::new(), None);
+    model.check_ids("logit_bias", request.steering.bias.keys().copied())?;
+    for prompt in &mut request.prompts {
+        let tokens;
+        Tokenized { tokens, reply } = model.tokenize(prompt, true)?;
+        if tokens.is_empty() {
+            return Err(ApiError::invalid(
+                prompt.field(),
+                "is empty; send at least one token for the model to continue",
+            ));
+        }
+        let room = loaded.room_after(tokens.len(), prompt.field())?;
+        let asked = request.max_tokens.map_or(room, |asked| asked as usize);
+        shortened_to.push((asked > room).then_some(room));
+        prompts.push((tokens, asked.min(room) as u32));
+    }
+
+    let no_tools = Default::default();
+    let toolbox = if let Some(Prompt::Chat(conversation)) = request.prompts.first() {
+        &conversation.toolbox
+    } else {
+        &no_tools
+    };
+    let (thinking, format) = reply.unwrap_or((Thinking::Off, None));
+    let demand = Demand {
+        thinking,
+        schema: request.schema.as_ref().map(|(_, schema)| schema),
+        calls: format.map(|format| (format, &toolbox.callable[..])),
+        must_call: toolbox.must_call,
+        one_call: toolbox.one_call,
+    };
+    let grammar_field =
+        request.schema.as_ref().filter(|_| !toolbox.must_call).map_or("tools", |(field, _)| field);
+    let grammar = demand.grammar().map_err(|why| unenforceable("tools", &why))?;
+    if grammar.is_some() && request.ignore_eos {
+        return Err(ApiError::invalid(
+            "ignore_eos",
+            format!("cannot go with `{grammar_field}`, which says where a reply ends; leave one out"),
+        ));
+    }
+
+    let text = TextStream::new(&request.stop, reply.is_some() && model.tokenizer.adds_space_prefix());
+    let shows_markers = grammar.is_some() || format.is_some() || thinking != Thinking::Off;
+    let reader = |_| {
+        ReplyReader::new(thinking, format, toolbox.callable.clone(), toolbox.one_call)
+            .with_json(demand.schema.is_some())
+    };
+    let choice = Choice {
+        text: if shows_markers { text.showing(is_marker) } else { text },
+        reader: reply.map(reader),
+    };
+    let repetition_penalty = request.steering.repetition_penalty.or(model.default_repetition_penalty());
+    let submit = Submit {
+        priority: request.priority,
+        ignore_eos: request.ignore_eos,
+        sampling: Some(model.sampling(request.sampling, request.logprobs)),
+        steering: Some(Steering { grammar, repetition_penalty, ..std::mem::take(&mut request.steering) }),
+        score_prompt: request.score_prompt,
+        ..Submit::default()
+    };
+    Ok(Prepared {
+        job: Job { prompts, choices: request.choices, submit, grammar_field },
+        choice,
+        shortened_to,
+    })
+}

@@ -1,0 +1,71 @@
+//! Drives a generation, and sends it in some API's format: whole, or as server-sent events.
+
+use std::convert::Infallible;
+
+use axum::body::Body;
+use axum::http::header;
+use axum::response::{IntoResponse, Response};
+use serde_json::Value;
+
+use crate::{ApiError, Arrival, Delta, Generation, Request, Server};
+
+/// An API's replies. The strings are events, and only [`Self::take`] and [`Self::whole`] serve without a stream.
+pub trait Format: Send + 'static {
+    fn is_stream(&self) -> bool;
+    fn open(&mut self, _: &Generation) -> String {
+        String::new()
+    }
+    fn take(&mut self, generation: &Generation, delta: Delta) -> String;
+    fn close(&mut self, generation: &Generation) -> String;
+    fn fail(&mut self, generation: &Generation, error: &ApiError) -> String;
+    /// The JSON of a reply that is not streamed.
+    fn whole(&self, generation: &Generation) -> String;
+}
+
+pub fn new_id(prefix: &str) -> String {
+    format!("{prefix}{:024x}", fastrand::u128(..1 << 96))
+}
+
+/// An event that is named after its `type`.
+pub fn typed_event(event: &Value) -> String {
+    format!("event: {}\ndata: {event}\n\n", event["type"].as_str().unwrap_or_default())
+}
+
+pub async fn answer(
+    server: &Server,
+    arrival: Arrival,
+    request: Request,
+    mut format: impl Format,
+) -> Result<Response, ApiError> {
+    if server.is_draining() {
+        return Err(ApiError::draining());
+    }
+    let mut generation = Generation::start(&server.registry, arrival, request).await?;
+    if !format.is_stream() {
+        while let Some(delta) = generation.next().await? {
+            format.take(&generation, delta);
+        }
+        // A large reply takes long to write out, and streams must go on meanwhile.
+        let body = crate::error::blocking(move || Ok(format.whole(&generation))).await?;
+        return Ok(([(header::CONTENT_TYPE, "application/json")], body).into_response());
+    }
+    // The body pulls the tokens, so a client that leaves drops the ticket, and one that stalls fills its backlog.
+    let first = Some((format.open(&generation), format, generation));
+    let events = futures_util::stream::unfold(first, |state| async {
+        let (mut events, mut format, mut generation) = state?;
+        while events.is_empty() {
+            match generation.next().await {
+                Ok(Some(delta)) => events = format.take(&generation, delta),
+                Ok(None) => return Some((Ok(format.close(&generation)), None)),
+                Err(error) => return Some((Ok(format.fail(&generation, &error)), None)),
+            }
+        }
+        Some((Ok::<_, Infallible>(events), Some((String::new(), format, generation))))
+    });
+    let headers = [
+        (header::CONTENT_TYPE, "text/event-stream"),
+        (header::CACHE_CONTROL, "no-cache"),
+        (header::HeaderName::from_static("x-accel-buffering"), "no"),
+    ];
+    Ok((headers, Body::from_stream(events)).into_response())
+}

@@ -1,0 +1,49 @@
+//! The official SDKs and Schemathesis, against a real server. Their tests are in `clients/`.
+
+use std::path::Path;
+
+use crate::harness::*;
+use crate::tools::{HERMES, serve};
+
+fn pytest(file: &str) {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR"));
+    let python = root.join("../target/python-clients/bin/python");
+    assert!(python.exists(), "the Python clients are missing; scripts/test installs them");
+    let sandbox = Sandbox::with(&tiny());
+    let servers =
+        [("URL", "", "-max-seq 1024"), ("NARROW_URL", "", "-max-queue 1"), ("THINKING_URL", "<think>", "")];
+    let servers = servers.map(|(name, opening, flags)| (name, serve(&sandbox, HERMES, opening, flags)));
+    let mut command = sandbox.command("env PYTHONDONTWRITEBYTECODE=1");
+    command
+        .arg(python)
+        .args(["-m", "pytest", "-q", "-p", "no:cacheprovider"])
+        .arg(root.join("clients").join(file));
+    command.envs(servers.iter().map(|(name, server)| (name, format!("http://{}", server.address))));
+    let output = command.output().unwrap();
+    assert!(
+        output.status.success(),
+        "{}{}",
+        String::from_utf8_lossy(&output.stdout),
+        String::from_utf8_lossy(&output.stderr)
+    );
+}
+
+#[test]
+fn the_openai_package_works() {
+    pytest("test_openai.py");
+}
+
+#[test]
+fn the_anthropic_package_works() {
+    pytest("test_anthropic.py");
+}
+
+#[test]
+fn sampled_replies_follow_their_schemas() {
+    pytest("test_schemas.py");
+}
+
+#[test]
+fn schemathesis_finds_no_server_error() {
+    pytest("test_openapi.py");
+}

@@ -1,0 +1,43 @@
+//! The part of a forward pass that GPUs run.
+
+use jitllm_proto::worker::Token;
+
+use super::{Batch, Pass, Scratch};
+use crate::Error;
+use crate::pager::Frames;
+use crate::sampler::from_device;
+use crate::site::{Site, blame};
+
+impl Pass {
+    pub(super) fn finish_on_devices(
+        &mut self,
+        frames: &Frames,
+        batch: &Batch,
+        site: &mut Site,
+    ) -> Result<Vec<Option<Token>>, Error> {
+        let Scratch { x, rope, delta, routing, logits, .. } = &mut self.scratch;
+        for (token, x) in x.first_mut(self.tokens).enumerate() {
+            self.pending.add_to(&mut x[..self.spec.width], token, (self.cpu, &self.spec), delta, routing);
+        }
+        let mut tokens = vec![None; batch.picks.len()];
+        let rows = batch.outputs.iter().zip(batch.picks.iter().zip(&mut tokens));
+        let (plain, steered): (Vec<_>, Vec<_>) = rows.partition(|(_, (pick, _))| pick.steer.is_none());
+        let outputs: Vec<_> = plain.iter().chain(&steered).map(|(token, _)| **token).collect();
+        let picks: Vec<_> = plain.iter().map(|(_, (pick, _))| pick.on_device()).collect();
+        let (step, mut picked) =
+            (jitllm_gpu::Step { chunks: &batch.chunks, rope, outputs: &outputs, picks: &picks }, Vec::new());
+        for stage in &mut site.stages {
+            picked =
+                frames.lend_cores(|| stage.run(&step, x, logits)).map_err(|error| blame(stage, error))?;
+        }
+        plain.into_iter().zip(picked).for_each(|((_, (_, token)), picked)| *token = from_device(picked));
+
+        let mut steered = steered.into_iter().map(|(_, row)| row);
+        while let Some(stage) = site.stages.last_mut().filter(|_| steered.len() > 0) {
+            self.profile.resume();
+            self.sample(steered.by_ref().take(jitllm_gpu::RAW_ROWS));
+            stage.next_logits(&mut self.scratch.logits).map_err(|error| blame(stage, error))?;
+        }
+        Ok(tokens)
+    }
+}
