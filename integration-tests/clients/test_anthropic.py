@@ -6,7 +6,7 @@ import pydantic
 import pytest
 
 HELLO = [{"role": "user", "content": "Hello"}]
-GREEDY = dict(model="tiny", max_tokens=12, extra_body={"temperature": 0})
+GREEDY = {"model": "tiny", "max_tokens": 12, "extra_body": {"temperature": 0}}
 
 
 def connect(name="URL", **options):

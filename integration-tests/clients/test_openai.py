@@ -24,9 +24,15 @@ class Trip(pydantic.BaseModel):
 
 
 def test_a_chat_stream_adds_up_to_the_whole_reply():
-    options = dict(
-        model="tiny", messages=HELLO, max_completion_tokens=20, n=2, seed=1, logprobs=True, top_logprobs=2
-    )
+    options = {
+        "model": "tiny",
+        "messages": HELLO,
+        "max_completion_tokens": 20,
+        "n": 2,
+        "seed": 1,
+        "logprobs": True,
+        "top_logprobs": 2,
+    }
     whole = client.chat.completions.create(**options)
     with client.chat.completions.stream(**options, stream_options={"include_usage": True}) as stream:
         stream.until_done()
@@ -51,7 +57,7 @@ def test_replies_parse_into_models():
 
 
 def test_a_chat_tool_round_trip():
-    options = dict(model="tiny", tools=[openai.pydantic_function_tool(Trip)], parallel_tool_calls=False)
+    options = {"model": "tiny", "tools": [openai.pydantic_function_tool(Trip)], "parallel_tool_calls": False}
     with client.chat.completions.stream(**options, messages=HELLO, tool_choice="required") as stream:
         first = stream.get_final_completion().choices[0]
     (call,) = first.message.tool_calls
@@ -70,7 +76,7 @@ def test_a_responses_tool_round_trip(weather):
         {"type": "function", "name": "weather", "parameters": weather, "strict": True},
         {"type": "web_search"},
     ]
-    options = dict(model="tiny", tools=tools, instructions="Be brief.", store=False)
+    options = {"model": "tiny", "tools": tools, "instructions": "Be brief.", "store": False}
     with client.responses.stream(
         **options, input=HELLO, tool_choice={"type": "function", "name": "weather"}
     ) as stream:

@@ -41,6 +41,13 @@ pub fn prepare(loaded: &Loaded, request: &mut Request) -> Result<Prepared, ApiEr
         &no_tools
     };
     let (thinking, format) = reply.unwrap_or((Thinking::Off, None));
+    if format.is_none() && !toolbox.callable.is_empty() {
+        let why = format!(
+            "cannot be used with {}, whose format of calls is not one that can be parsed; leave them out",
+            model.id
+        );
+        return Err(ApiError::invalid("tools", why));
+    }
     let demand = Demand {
         thinking,
         schema: request.schema.as_ref().map(|(_, schema)| schema),

@@ -136,6 +136,12 @@ impl Format for Reply {
         self.shape.stream
     }
 
+    /// OpenAI's SDK needs a chat's choices to appear in order, and would count the first token of a later one twice.
+    fn open(&mut self, generation: &Generation) -> String {
+        let count = if self.shape.chat && self.choices.len() > 1 { self.choices.len() } else { 0 };
+        (0..count).map(|index| event(self.take_chunk(generation, index))).collect()
+    }
+
     fn take(&mut self, generation: &Generation, delta: Delta) -> String {
         let Delta { choice: index, fragments, token, finish, scores } = delta;
         if !std::mem::replace(&mut self.choices[index].has_begun, true) {
@@ -155,12 +161,7 @@ impl Format for Reply {
                 return String::new();
             }
         }
-        // OpenAI's SDK needs a chat's choices to appear in order.
-        let is_first = self.shape.chat && !choice.has_sent;
-        let earlier =
-            (0..if is_first { index } else { 0 }).filter(|earlier| !self.choices[*earlier].has_sent);
-        let due: Vec<_> = earlier.chain([index]).filter(|_| self.shape.stream).collect();
-        due.into_iter().map(|index| event(self.take_chunk(generation, index))).collect()
+        if self.shape.stream { event(self.take_chunk(generation, index)) } else { String::new() }
     }
 
     fn close(&mut self, generation: &Generation) -> String {

@@ -12,6 +12,8 @@ pub struct Habits {
     first_system: bool,
     later_system: bool,
     tools: bool,
+    /// SmolLM3's first template reads them under this name only.
+    xml_tools: bool,
     calls: bool,
     parallel_calls: bool,
     results: bool,
@@ -48,6 +50,8 @@ impl Habits {
                     vec![probes::tool("f")],
                 )
         };
+        let mut with_xml_tools = probes::chat(vec![user.clone()], Vec::new());
+        with_xml_tools.variables.insert("xml_tools".into(), json!([probes::tool(WORD)]));
         Self {
             first_system: shows(vec![system.clone(), user.clone()], Vec::new()),
             later_system: render(&probes::chat(
@@ -63,6 +67,7 @@ impl Habits {
             ))
             .is_some_and(|text| text.split_once("zq0").is_some_and(|(_, later)| later.contains(WORD))),
             tools: shows(vec![user.clone()], vec![probes::tool(WORD)]),
+            xml_tools: render(&with_xml_tools).is_some_and(|text| text.contains(WORD)),
             calls: round(WORD, 1, "c"),
             parallel_calls: round(WORD, 2, "c"),
             results: round("c", 1, WORD),
@@ -72,13 +77,12 @@ impl Habits {
 
     /// A chat that the template renders whole is left as it is.
     pub fn adapt(&self, chat: &mut Chat) -> Result<(), Error> {
-        if !chat.tools.is_empty() && !self.tools {
+        if !chat.tools.is_empty() && !self.tools && self.xml_tools {
+            chat.variables.insert("xml_tools".into(), chat.tools.clone().into());
+        } else if !chat.tools.is_empty() && !self.tools {
             return Err(Error::NoTools("the chat template does not render tools"));
-        } else if !chat.tools.is_empty() && self.format.is_none() {
-            return Err(Error::NoTools(
-                "the chat template asks for tool calls in a format that cannot be parsed",
-            ));
-        } else if !self.results && chat.messages.iter().any(|message| message["role"] == "tool") {
+        }
+        if !self.results && chat.messages.iter().any(|message| message["role"] == "tool") {
             return Err(Error::NoTools("the chat template does not render the results of tools"));
         }
         if matches!(self.format, Some(CallFormat::Mistral | CallFormat::MistralList)) {
