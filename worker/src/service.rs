@@ -11,7 +11,6 @@ use jitllm_proto::{MAX_MESSAGE_BYTES, check_protocol};
 use tokio::io::AsyncReadExt;
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
-use tokio::task::spawn_blocking;
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
@@ -21,6 +20,8 @@ use crate::engine::{Engine, Order};
 use crate::grammar::Compiler;
 
 const COMMAND_BACKLOG: usize = 4096;
+/// The compiler recurses once for each object of a schema, whose number the gateway bounds.
+const COMPILER_STACK_BYTES: usize = 512 << 20;
 const REPORT_BACKLOG: usize = 64;
 
 /// Serves the gateway at the other end of `socket`, until it or the pager goes.
@@ -83,26 +84,55 @@ impl worker_server::Worker for Service {
     }
 }
 
-/// Grammars are compiled on the way, in order, while the engine goes on with its steps.
+/// A submit with a grammar takes a detour, so that neither steps nor other commands wait for the compiler.
 async fn pass_on_commands(
     mut incoming: Streaming<Command>,
     commands: mpsc::Sender<Order>,
     end_tokens: Vec<u32>,
 ) -> Option<()> {
-    let mut compiler = None;
+    let (mut detour, mut last_detoured) = (None, 0);
     loop {
-        let (mut command, mut grammar) = (incoming.message().await.ok()??.kind?, None);
-        if let Kind::Vocabulary(vocabulary) = &mut command {
-            let (tokens, end_tokens) = (std::mem::take(&mut vocabulary.tokens), end_tokens.clone());
-            compiler = Some(spawn_blocking(move || Compiler::new(tokens, &end_tokens)).await.ok()?);
-        } else if let Kind::Submit(Submit { steering: Some(Steering { grammar: Some(lark), .. }), .. }) =
+        match incoming.message().await.ok()??.kind? {
+            Kind::Vocabulary(vocabulary) => {
+                let ((sender, queue), end_tokens, commands) =
+                    (mpsc::channel(COMMAND_BACKLOG), end_tokens.clone(), commands.clone());
+                let thread =
+                    std::thread::Builder::new().name("grammar".into()).stack_size(COMPILER_STACK_BYTES);
+                thread
+                    .spawn(move || {
+                        compile_all(Compiler::new(vocabulary.tokens, &end_tokens), queue, &commands)
+                    })
+                    .ok()?;
+                detour = Some(sender);
+            }
+            Kind::Submit(submit @ Submit { steering: Some(Steering { grammar: Some(_), .. }), .. }) => {
+                last_detoured = submit.sequence;
+                detour.as_ref()?.send(Kind::Submit(submit)).await.ok()?;
+            }
+            command => {
+                // Its submit may still be on the way. A cancel that comes twice does no harm.
+                if matches!(command, Kind::Cancel(id) if id <= last_detoured) {
+                    detour.as_ref()?.send(command.clone()).await.ok()?;
+                }
+                commands.send(command.into()).await.ok()?;
+            }
+        }
+    }
+}
+
+fn compile_all(
+    mut compiler: Compiler,
+    mut queue: mpsc::Receiver<Kind>,
+    commands: &mpsc::Sender<Order>,
+) -> Option<()> {
+    loop {
+        let (mut command, mut grammar) = (queue.blocking_recv()?, None);
+        if let Kind::Submit(Submit { steering: Some(Steering { grammar: Some(lark), .. }), .. }) =
             &mut command
         {
-            let (lark, mut lent) = (std::mem::take(lark), compiler.take()?);
-            (grammar, compiler) =
-                spawn_blocking(move || (Some(lent.compile(&lark)), Some(lent))).await.ok()?;
+            grammar = Some(compiler.compile(&std::mem::take(lark)));
         }
-        commands.send(Order { command, grammar }).await.ok()?;
+        commands.blocking_send(Order { command, grammar }).ok()?;
     }
 }
 

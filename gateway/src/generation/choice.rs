@@ -59,7 +59,7 @@ impl Choice {
         };
         let mut fragments = reader.push(&text);
         if finish.is_some() {
-            fragments.extend(reader.finish());
+            fragments.extend(reader.finish(finish != Some(Finish::End)));
         }
         let (begun, whole) = reader.calls();
         let has_called =

@@ -6,7 +6,7 @@ use jitllm_text::{Demand, ReplyReader, TextStream, Thinking, is_marker};
 use super::choice::Choice;
 use crate::error::unenforceable;
 use crate::model::{Job, Loaded, Tokenized};
-use crate::{ApiError, Prompt, Request};
+use crate::{ApiError, Ending, Prompt, Request};
 
 pub struct Prepared {
     pub job: Job,
@@ -57,7 +57,18 @@ pub fn prepare(loaded: &Loaded, request: &mut Request) -> Result<Prepared, ApiEr
     };
     let grammar_field =
         request.schema.as_ref().filter(|_| !toolbox.must_call).map_or("tools", |(field, _)| field);
-    let grammar = demand.grammar().map_err(|why| unenforceable("tools", &why))?;
+    let grammar = demand
+        .grammar()
+        .map_err(|why| unenforceable(if why.contains("XML") { "tools" } else { grammar_field }, &why))?;
+    if let Some(Prompt::Chat(conversation)) = request.prompts.first()
+        && conversation.ending == Ending::Unfinished
+        && (demand.schema.is_some() || demand.must_call)
+    {
+        let message = format!(
+            "ends in a turn to be continued, but `{grammar_field}` holds a reply from its start; leave one out"
+        );
+        return Err(ApiError::invalid(conversation.field, message));
+    }
     if grammar.is_some() && request.ignore_eos {
         return Err(ApiError::invalid(
             "ignore_eos",

@@ -36,6 +36,7 @@ pub fn read(
         variables: variables.map(Fields::rest).unwrap_or_default(),
         ending,
     };
+    conversation.variables.retain(|_, value| !value.is_null());
     let nested = body.object("reasoning")?.map(|mut reasoning| reasoning.string("effort")).transpose()?;
     if let Some(effort) = body.string("reasoning_effort")?.or(nested.flatten()) {
         conversation.variables.entry("enable_thinking").or_insert((effort != "none").into());

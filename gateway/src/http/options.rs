@@ -17,6 +17,7 @@ const UNSUPPORTED: &[(&str, &[&str])] = &[
     ("function_call", &[r#""none""#, r#""auto""#]),
     ("repeat_penalty", &["1"]),
     ("length_penalty", &["1"]),
+    ("documents", &["[]"]),
     ("suffix", &[r#""""#]),
     ("use_beam_search", &["false"]),
     ("prompt_logprobs", &[]),

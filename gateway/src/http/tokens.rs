@@ -14,9 +14,12 @@ use crate::error::blocking;
 use crate::model::{Description, Source};
 use crate::{ApiError, Prompt, Server};
 
-/// Of the last model that was asked about while it was not loaded, with its file's time of change.
+/// With its file's time of change.
+type Described = (Arc<Source>, Option<SystemTime>, Arc<Description>);
+
+/// The last model that was asked about while it was not loaded.
 #[derive(Default)]
-pub struct LastRead(Mutex<Option<(Arc<Source>, Option<SystemTime>, Arc<Description>)>>);
+pub struct LastRead(Mutex<Option<Described>>);
 
 /// Also returns the longest sequence.
 async fn describe(server: &Server, name: &str) -> Result<(Arc<Description>, usize), ApiError> {

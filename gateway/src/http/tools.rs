@@ -16,6 +16,7 @@ type Functions = Vec<(Value, Tool)>;
 /// What a call's arguments must follow. A grammar would otherwise allow any value, and keys that nobody declared.
 fn enforced(parameters: Option<&Value>) -> Value {
     let mut schema = parameters.cloned().unwrap_or_else(|| json!({"properties": {}}));
+    schema.as_object_mut().into_iter().for_each(|keywords| keywords.retain(|_, value| !value.is_null()));
     schema["type"] = "object".into();
     let is_declared = |key: &Value| key.as_str().is_some_and(|key| schema["properties"].get(key).is_some());
     let is_plain = ["additionalProperties", "allOf", "anyOf", "oneOf", "$ref", "minProperties"]

@@ -101,6 +101,25 @@ fn a_schema_that_cannot_be_enforced_is_refused_by_its_keyword() {
 }
 
 #[test]
+fn a_deep_schema_is_followed_and_a_huge_one_is_refused() {
+    let server = Server::tiny("");
+    let chain = |len: usize| {
+        let link = |index: usize| {
+            (
+                format!("d{index}"),
+                json!({"type": "object", "properties": {"a": {"$ref": format!("#/$defs/d{}", (index + 1) % len)}}}),
+            )
+        };
+        with_schema(
+            &greedy("The", 4),
+            json!({"$ref": "#/$defs/d0", "$defs": Value::from_iter((0..len).map(link))}),
+        )
+    };
+    assert!(text(&server.generate(&chain(300))).starts_with('{'));
+    server.post(&chain(3000)).error(400, &["response_format", "more than"]);
+}
+
+#[test]
 fn white_space_in_json_is_bounded() {
     let space = json!({"logit_bias": {"35": 100, "13": 100, "259": 100}});
     let reply = Server::tiny("").generate(&with(&with_schema(&greedy("The", 400), pair()), space));

@@ -24,13 +24,12 @@ const EXAMPLES: [&str; 6] = [
 ];
 
 fn asking(changes: Value) -> Value {
-    let properties =
-        json!({"city": {"$ref": "#/$defs/city"}, "days": {"type": "integer", "minimum": 1, "maximum": 9}});
-    let parameters = json!({"type": "object", "properties": properties, "required": ["city", "days"], "$defs": {"city": {"enum": ["Oslo", "Lima"]}}});
+    let properties = json!({"city": {"$ref": "#/$defs/city"}, "note": {"enum": ["1", null]}, "hours": {"$ref": "#/properties/days"}, "days": {"type": "integer", "minimum": 1, "maximum": 9}});
+    let parameters = json!({"type": "object", "properties": properties, "required": ["city", "days", "note", "hours"], "$defs": {"city": {"enum": ["Oslo", "Lima"]}}});
     let weather = json!({"name": "weather", "description": "a > 1 & b's café", "parameters": parameters});
     let tools = json!([{"type": "function", "function": weather}, {"type": "function", "function": {"name": "time"}}]);
     with(
-        &with(&chat(user("Hello")), json!({"tools": tools, "max_tokens": 400, "temperature": 1, "seed": 1})),
+        &with(&chat(user("Hello")), json!({"tools": tools, "max_tokens": 600, "temperature": 1, "seed": 1})),
         changes,
     )
 }
@@ -70,6 +69,7 @@ fn a_forced_call_follows_its_schema_in_every_format_streamed_or_not() {
             ["Oslo", "Lima"].contains(&string(&arguments["city"]))
                 && (1.0..=9.0).contains(&number(&arguments["days"]))
         );
+        assert!([json!("1"), Value::Null].contains(&arguments["note"]) && arguments["hours"].is_u64());
         assert_eq!((found.len(), &found[0].0[..], &found), (1, "weather", &streamed_calls(&server, &named)));
 
         // With its end token held back, the model goes on calling until it is cut off.

@@ -26,6 +26,11 @@ pub async fn messages(
         &[("mcp_servers", &["[]"]), ("container", &[]), ("n", &["1"])],
         "leave it out",
     )?;
+    options::refuse(
+        &mut body,
+        &[("response_format", &[]), ("stop", &["[]"])],
+        "use `output_config.format` and `stop_sequences`",
+    )?;
     let (conversation, warnings) = parse::conversation(&mut body)?;
     let max_tokens = body
         .integer("max_tokens", 1..=i128::MAX)?

@@ -23,6 +23,7 @@ pub fn completion(mut body: Fields) -> Result<(Request, Reply), ApiError> {
         &[("tools", &["[]"]), ("tool_choice", &[r#""none""#, r#""auto""#])],
         "use /v1/chat/completions",
     )?;
+    options::refuse(&mut body, &[("add_special_tokens", &["true"])], "send token ids as `prompt`")?;
     let prompts = match body.take("prompt").ok_or_else(|| body.missing("prompt", PROMPT_FORMS))? {
         Value::Array(items) if items.first().is_some_and(|item| !item.is_number()) => items,
         one => vec![one],

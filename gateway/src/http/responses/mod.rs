@@ -76,6 +76,9 @@ pub async fn create(
         "nothing is stored, so send the whole conversation as `input` and wait for the reply",
     )?;
     options::refuse(&mut body, &[("top_logprobs", &["0"]), ("n", &["1"])], "use /v1/chat/completions")?;
+    let renamed: [(_, &[_]); 3] =
+        [("response_format", &[]), ("max_tokens", &[]), ("max_completion_tokens", &[])];
+    options::refuse(&mut body, &renamed, "use `text.format` and `max_output_tokens`")?;
     if body.take("include").is_some_and(|parts| parts.to_string().contains("output_text.logprobs")) {
         return Err(ApiError::invalid(
             "include",

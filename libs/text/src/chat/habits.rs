@@ -11,6 +11,10 @@ const MISTRAL_ID_LEN: usize = 9;
 pub struct Habits {
     first_system: bool,
     later_system: bool,
+    /// Mistral Nemo's writes it only into a last turn that is the user's.
+    system_with_results: bool,
+    user_twice: bool,
+    user_after_result: bool,
     tools: bool,
     /// SmolLM3's first template reads them under this name only.
     xml_tools: bool,
@@ -66,6 +70,17 @@ impl Habits {
                 Vec::new(),
             ))
             .is_some_and(|text| text.split_once("zq0").is_some_and(|(_, later)| later.contains(WORD))),
+            system_with_results: !round("c", 1, WORD)
+                || shows(
+                    vec![turn("system", WORD), user.clone(), probes::calling("c", 1), probes::result("c")],
+                    vec![probes::tool("f")],
+                ),
+            user_twice: shows(vec![user.clone(), turn("user", WORD)], Vec::new())
+                || shows(vec![user.clone(), turn("user", WORD)], vec![probes::tool("f")]),
+            user_after_result: shows(
+                vec![user.clone(), probes::calling("c", 1), probes::result("c"), turn("user", WORD)],
+                vec![probes::tool("f")],
+            ),
             tools: shows(vec![user.clone()], vec![probes::tool(WORD)]),
             xml_tools: render(&with_xml_tools).is_some_and(|text| text.contains(WORD)),
             calls: round(WORD, 1, "c"),
@@ -94,6 +109,15 @@ impl Habits {
             chat.messages = one_call_a_turn(std::mem::take(&mut chat.messages));
         }
         chat.messages = self.place_system_turns(std::mem::take(&mut chat.messages));
+        chat.messages.dedup_by(|next, last| {
+            let is_refused = last["role"] == "user" && !self.user_twice
+                || last["role"] == "tool" && !self.user_after_result;
+            let joins = next["role"] == "user" && is_refused;
+            if joins {
+                last["content"] = join(text(last), text(next));
+            }
+            joins
+        });
         Ok(())
     }
 
@@ -116,8 +140,10 @@ impl Habits {
     /// A system turn that the template would drop, move or refuse joins its neighbour, or becomes the user's.
     fn place_system_turns(&self, messages: Vec<Value>) -> Vec<Value> {
         let (mut placed, mut was_system) = (Vec::<Value>::new(), false);
+        let first_system = self.first_system
+            && (self.system_with_results || messages.last().is_none_or(|last| last["role"] == "user"));
         for mut message in messages {
-            let is_kept = if placed.is_empty() { self.first_system } else { self.later_system };
+            let is_kept = if placed.is_empty() { first_system } else { self.later_system };
             let is_moved = message["role"] == "system" && !is_kept;
             let joins = |last: &&mut Value| match is_moved {
                 true => last["role"] == "system" || last["role"] == "user",

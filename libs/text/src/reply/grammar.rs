@@ -12,6 +12,31 @@ const JSON_SPACE: &str = r"\x20|\x0A[\x20\x09]{0,40}";
 const ANNOTATIONS: [&str; 8] =
     ["description", "title", "default", "examples", "$schema", "$comment", "$defs", "definitions"];
 
+/// Larger schemas would take seconds to compile, or more than a mask may take to follow.
+const MOST_OBJECTS: usize = 8000;
+const MOST_PROPERTIES: usize = 500;
+
+fn check_size<'a>(schemas: impl Iterator<Item = &'a Value>) -> Result<(), String> {
+    let (mut unseen, mut objects): (Vec<_>, _) = (schemas.collect(), 0);
+    while let Some(value) = unseen.pop() {
+        objects += usize::from(value.is_object());
+        if objects > MOST_OBJECTS {
+            return Err(format!("it has more than {MOST_OBJECTS} parts"));
+        } else if value["properties"].as_object().is_some_and(|properties| properties.len() > MOST_PROPERTIES)
+        {
+            return Err(format!("an object has more than {MOST_PROPERTIES} `properties`"));
+        }
+        unseen.extend(
+            value
+                .as_array()
+                .into_iter()
+                .flatten()
+                .chain(value.as_object().into_iter().flat_map(|fields| fields.values())),
+        );
+    }
+    Ok(())
+}
+
 /// What a reply must be.
 pub struct Demand<'a> {
     pub thinking: Thinking,
@@ -51,12 +76,11 @@ fn xml_value(schema: &Value, root: &Value, rules: &mut String) -> Result<String,
     {
         return xml_value(target, root, rules);
     } else if !xml::types(schema, root).contains(&"string") {
-        let mut whole = json!({"allOf": [schema]});
-        for (key, definitions) in
-            ["$defs", "definitions"].into_iter().filter_map(|key| Some((key, root.get(key)?)))
-        {
-            whole[key] = definitions.clone();
-        }
+        // References start at the tool's whole schema, which here is one of the definitions.
+        let whole = json!({"allOf": [schema], "$defs": {"root": root}})
+            .to_string()
+            .replace(r##""$ref":"#"##, r##""$ref":"#/$defs/root"##);
+        let whole = serde_json::from_str(&whole).map_err(|error| error.to_string())?;
         let name = format!("value_{}", rules.len());
         let _ = writeln!(rules, "{name}: {}", json_rule(&whole));
         return Ok(format!("{name} {end}"));
@@ -69,8 +93,7 @@ fn xml_value(schema: &Value, root: &Value, rules: &mut String) -> Result<String,
     let choices = if let Some(alternatives) = list("anyOf") {
         alternatives.iter().map(|one| xml_value(one, root, rules)).collect::<Result<Vec<_>, _>>()?
     } else if let Some(values) = list("enum").or_else(|| Some(vec![schema.get("const")?.clone()])) {
-        let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
-        values.iter().map(|value| literal(&(text(value) + "\n</parameter>\n"))).collect()
+        values.iter().map(|value| literal(&(xml::text(value) + "\n</parameter>\n"))).collect()
     } else {
         vec![r#"bare "\n""#.into()]
     };
@@ -104,6 +127,9 @@ impl Demand<'_> {
         if self.schema.is_none() && !self.must_call && !has_strict_tool {
             return Ok(None);
         }
+        let enforced =
+            self.calls.into_iter().flat_map(|(_, tools)| tools).filter(|tool| tool.strict || self.must_call);
+        check_size(enforced.map(|tool| &tool.parameters).chain(self.schema))?;
         let mut rules =
             String::from("TEXT: /(?s:.*)/\nGAP: /[ \\n]{1,2}/\nbare[lazy]: TEXT \"</parameter>\"\n");
         let thought = match self.thinking {
@@ -134,8 +160,13 @@ impl Demand<'_> {
             if self.schema.is_none() && !self.must_call && format == CallFormat::Llama {
                 bodies.push(r"/[^{<\s](?s:.*)/".into());
             } else if self.schema.is_none() && !self.must_call {
-                let _ = writeln!(rules, "lead[lazy]: TEXT {opener}");
-                start = Some("(lead calls)* TEXT".to_owned());
+                let (openers, calls) = match format {
+                    CallFormat::Xml => (&format.openers()[1..], r#"call "</function>""#),
+                    _ => (format.openers(), "calls"),
+                };
+                let openers: Vec<_> = openers.iter().map(|opener| literal(opener)).collect();
+                let _ = writeln!(rules, "lead[lazy]: TEXT ({})", openers.join(" | "));
+                start = Some(format!("(lead {calls})* TEXT"));
             }
         }
         let start = start.unwrap_or_else(|| format!("{thought} ({})", bodies.join(" | ")));
@@ -165,7 +196,7 @@ impl Demand<'_> {
                 )
             };
             choices.push(match format {
-                CallFormat::Xml => format!("{} {arguments}", literal(&format!("\n<function={name}>\n"))),
+                CallFormat::Xml => format!("{} {arguments}", literal(&format!("{name}>\n"))),
                 CallFormat::Mistral => {
                     format!(r#"{} ("[CALL_ID]" /[a-zA-Z0-9]{{9}}/)? "[ARGS]" {arguments}"#, literal(name))
                 }
@@ -176,7 +207,9 @@ impl Demand<'_> {
         let more = if self.one_call { "" } else { r#"(", " call)*"# };
         let (calls, again) = match format {
             CallFormat::Hermes => (r#""\n" call "\n</tool_call>""#.into(), r#"("\n<tool_call>" calls)*"#),
-            CallFormat::Xml => (r#"call "</function>\n</tool_call>""#.into(), r#"("\n<tool_call>" calls)*"#),
+            CallFormat::Xml => {
+                (r#""\n<function=" call "</function>\n</tool_call>""#.into(), r#"("\n<tool_call>" calls)*"#)
+            }
             CallFormat::Llama => ("call".into(), ""),
             CallFormat::Mistral => ("call".into(), r#"("[TOOL_CALLS]" calls)*"#),
             CallFormat::MistralList | CallFormat::Granite => (format!(r#"" "? "[" call {more} "]""#), ""),

@@ -115,11 +115,14 @@ impl ReplyReader {
         std::mem::take(&mut self.out)
     }
 
-    /// Releases what was held back.
-    pub fn finish(&mut self) -> Vec<Fragment> {
+    /// Releases what was held back. The start of a call is no content if the reply `is_cut` off in it.
+    pub fn finish(&mut self, is_cut: bool) -> Vec<Fragment> {
+        let is_marked =
+            self.format.into_iter().flat_map(CallFormat::openers).any(|opener| self.lead.contains(opener));
         let rest = std::mem::take(&mut self.lead) + &std::mem::take(&mut self.unread);
         match self.state {
             State::Thought(_) => self.emit(Fragment::Reasoning, rest.trim_end()),
+            State::Between | State::Head(_) if is_cut && is_marked => self.calls_begun += 1,
             State::Between | State::Head(_) if self.follows_call => {}
             State::Start | State::Lead | State::Text | State::Between | State::Head(_) => {
                 self.emit(Fragment::Content, &rest)
@@ -277,7 +280,11 @@ impl ReplyReader {
             return (!is_named || next.len() > LONGEST_NAME).then(|| self.back_to_text(0));
         };
         self.lead.extend(self.unread.drain(..space + skipped));
-        Some(State::Between)
+        Some(if self.follows_call && self.lead.ends_with(CALL_MARKS[1]) {
+            self.back_to_text(0)
+        } else {
+            State::Between
+        })
     }
 
     /// Without a marker, only a known tool's name tells a call from other JSON.
@@ -350,7 +357,10 @@ impl ReplyReader {
             let escaped = quoted(&self.take(end));
             escaped[usize::from(has_begun)..escaped.len() - usize::from(mark.is_none())].to_owned()
         } else {
-            mark.map(|_| xml::to_json(&self.take(end), &types).to_string())?
+            mark.map(|_| {
+                xml::to_json(&self.take(end), &types, &xml::members(&root["properties"][&key], root))
+                    .to_string()
+            })?
         };
         self.emit(Fragment::Arguments, &json);
         self.state = State::Value { tool, count, key, has_begun: true };

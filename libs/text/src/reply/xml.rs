@@ -2,26 +2,50 @@
 
 use serde_json::Value;
 
-/// The types that a schema allows, through references and alternatives. Empty if it does not say.
-pub fn types<'a>(schema: &'a Value, root: &'a Value) -> Vec<&'a str> {
-    fn collect<'a>(schema: &'a Value, root: &'a Value, found: &mut Vec<&'a str>, visits_left: &mut usize) {
-        let Some(left) = visits_left.checked_sub(1) else { return };
-        *visits_left = left;
-        let list = |key: &str| schema[key].as_array().into_iter().flatten();
-        found.extend(list("type").chain([&schema["type"]]).filter_map(Value::as_str));
-        found.extend(list("enum").chain([&schema["const"]]).any(Value::is_string).then_some("string"));
+/// A schema, and all that it refers to or offers as an alternative.
+fn branches<'a>(schema: &'a Value, root: &'a Value) -> Vec<&'a Value> {
+    let (mut found, mut done) = (vec![schema], 0);
+    while let Some(schema) = found.get(done).filter(|_| done < 64) {
         let target = schema["$ref"].as_str().and_then(|path| root.pointer(path.strip_prefix('#')?));
-        for other in list("anyOf").chain(list("oneOf")).chain(list("allOf")).chain(target) {
-            collect(other, root, found, visits_left);
-        }
+        let others: Vec<_> =
+            ["anyOf", "oneOf", "allOf"].into_iter().flat_map(|key| list(schema, key)).chain(target).collect();
+        found.extend(others);
+        done += 1;
     }
-    let mut found = Vec::new();
-    collect(schema, root, &mut found, &mut 64);
     found
 }
 
+fn list<'a>(schema: &'a Value, key: &str) -> &'a [Value] {
+    schema[key].as_array().map_or(&[], Vec::as_slice)
+}
+
+/// The values that a schema names.
+pub fn members<'a>(schema: &'a Value, root: &'a Value) -> Vec<&'a Value> {
+    branches(schema, root)
+        .into_iter()
+        .flat_map(|schema| list(schema, "enum").iter().chain(schema.get("const")))
+        .collect()
+}
+
+/// The types that a schema allows. Empty if it does not say.
+pub fn types<'a>(schema: &'a Value, root: &'a Value) -> Vec<&'a str> {
+    let stated = branches(schema, root)
+        .into_iter()
+        .flat_map(|schema| list(schema, "type").iter().chain([&schema["type"]]));
+    let of_members =
+        members(schema, root).into_iter().map(|member| if member.is_string() { "string" } else { "other" });
+    stated.filter_map(Value::as_str).chain(of_members).collect()
+}
+
+pub fn text(value: &Value) -> String {
+    value.as_str().map_or_else(|| value.to_string(), str::to_owned)
+}
+
 /// Templates print such values as Python does, so models write `True` and `None` too.
-pub fn to_json(text: &str, types: &[&str]) -> Value {
+pub fn to_json(text: &str, types: &[&str], members: &[&Value]) -> Value {
+    if let Some(member) = members.iter().find(|member| self::text(member) == text) {
+        return (*member).clone();
+    }
     let parsed = match text.trim() {
         "True" => Some(true.into()),
         "False" => Some(false.into()),

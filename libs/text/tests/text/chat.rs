@@ -218,3 +218,12 @@ fn a_last_message_can_be_continued() {
     let turns = chat(&[("user", "a"), ("assistant", "b ")]).messages.into();
     assert_eq!(prompt(TURNS, turns, true).unwrap(), "<s><|user|>\na<|end|>\n<|assistant|>\nb ");
 }
+
+#[test]
+fn turns_are_joined_for_a_template_that_needs_them_to_alternate() {
+    let source = "{% for m in messages %}{% if m.role == 'user' and loop.previtem and loop.previtem.role != 'assistant' %}\
+        {{ raise_exception('alternate') }}{% endif %}{{ m.content }};{% endfor %}";
+    let turns =
+        chat(&[("user", "A"), ("user", "B"), ("assistant", "C"), ("tool", "D"), ("user", "E")]).messages;
+    assert_eq!(prompt(source, turns.into(), false).unwrap(), "A\n\nB;C;D\n\nE;");
+}

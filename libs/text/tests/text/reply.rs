@@ -15,7 +15,7 @@ fn read(reader: &ReplyReader, text: &str) -> String {
         let (mut reader, mut written, mut last) = (reader.clone(), String::new(), "");
         let mut fragments: Vec<_> =
             characters.chunks(size).flat_map(|piece| reader.push(&String::from_iter(piece))).collect();
-        fragments.extend(reader.finish());
+        fragments.extend(reader.finish(false));
         for fragment in fragments {
             let (lead, text) = match fragment {
                 Fragment::Reasoning(text) => ("|~", text),
@@ -109,6 +109,15 @@ fn arguments_are_passed_on_before_their_call_ends() {
     assert_eq!(
         (fragments.last(), reader.calls()),
         (Some(&Fragment::Arguments(r#""s": "lo"#.into())), (1, 0))
+    );
+}
+
+#[test]
+fn a_call_that_is_cut_off_before_its_arguments_is_no_content() {
+    let mut reader = reader(Thinking::Off, Some(Hermes));
+    assert_eq!(
+        (reader.push("<tool_call>\n{\"na"), reader.finish(true), reader.calls()),
+        (vec![], vec![], (1, 0))
     );
 }
 
