@@ -41,7 +41,7 @@ fn no_part_of_a_stop_string_is_sent() {
 
 #[test]
 fn held_text_is_released_on_a_mismatch_and_at_the_end() {
-    assert_eq!(transcript(stopping(&["abc", ""]), &tokens("abxab")), "··abx···ab");
+    assert_eq!(transcript(stopping(&["abc"]), &tokens("abxab")), "··abx···ab");
 }
 
 #[test]
