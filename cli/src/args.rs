@@ -82,6 +82,7 @@ fn with_two_dashes(
     mut args: impl Iterator<Item = OsString>,
 ) -> (Vec<OsString>, Option<String>) {
     let (mut out, mut verb): (Vec<_>, Option<&Command>) = (args.next().into_iter().collect(), None);
+    let mut names = Vec::new();
     while let Some(arg) = args.next() {
         let text = arg.to_string_lossy();
         let name = text.trim_start_matches('-').split('=').next().unwrap_or_default();
@@ -91,7 +92,8 @@ fn with_two_dashes(
         if text == "--" {
             out.extend([arg].into_iter().chain(args.by_ref()));
         } else if !is_flag || text == "-h" || text == "-V" {
-            verb = verb.or_else(|| command.find_subcommand(&arg));
+            verb = verb.unwrap_or(command).find_subcommand(&arg).or(verb);
+            names.extend(verb.map(Command::get_name).filter(|name| names.last() != Some(name)));
             out.push(arg);
         } else {
             let mut flag = OsString::from(if text.starts_with("--") { "" } else { "-" });
@@ -108,7 +110,7 @@ fn with_two_dashes(
             out.push(flag);
         }
     }
-    (out, verb.map(|verb| verb.get_name().to_owned()))
+    (out, verb.map(|_| names.join(" ")))
 }
 
 pub fn between<T: TryFrom<u64> + Clone + Send + Sync>(least: u64, most: u64) -> RangedU64ValueParser<T> {

@@ -54,6 +54,14 @@ impl ApiError {
         )
     }
 
+    pub(crate) fn code(&self) -> &'static str {
+        self.code
+    }
+
+    pub(crate) fn is_the_servers(&self) -> bool {
+        self.status.is_server_error()
+    }
+
     pub fn is_too_long(&self) -> bool {
         self.code == "context_length_exceeded"
     }

@@ -5,6 +5,7 @@ mod error;
 mod generation;
 mod http;
 mod model;
+mod observe;
 mod pager;
 mod registry;
 mod request;
@@ -13,6 +14,8 @@ mod settings;
 
 pub use error::ApiError;
 pub use generation::{Delta, Finish, Generation};
+pub use http::render_prompt;
+pub use observe::{Observer, Sink, read_history};
 pub use pager::PagerLink;
 pub use registry::{MarksFile, Registry, model_files};
 pub use request::{Arrival, Conversation, Ending, Prompt, Request, SamplingOptions, Toolbox};

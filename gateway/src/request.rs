@@ -5,20 +5,23 @@ use std::time::Instant;
 
 use jiff::Timestamp;
 use jitllm_proto::worker::Steering;
-use jitllm_text::Tool;
+use jitllm_text::{Chat, Tool};
 use serde_json::{Map, Value};
+
+use crate::observe::Trace;
 
 #[derive(Clone)]
 pub struct Arrival {
     pub id: String,
     pub at: Instant,
     pub time: Timestamp,
+    pub(crate) trace: Trace,
 }
 
 impl Arrival {
     pub fn now(id: Option<&str>) -> Self {
         let id = id.map_or_else(|| format!("req-{:016x}", fastrand::u64(..)), str::to_owned);
-        Self { id, at: Instant::now(), time: Timestamp::now() }
+        Self { id, at: Instant::now(), time: Timestamp::now(), trace: Trace::default() }
     }
 }
 
@@ -45,6 +48,17 @@ pub struct Conversation {
 }
 
 impl Conversation {
+    /// Takes its messages, tools and variables out of it.
+    pub(crate) fn take_chat(&mut self) -> Chat {
+        Chat {
+            messages: std::mem::take(&mut self.messages),
+            tools: std::mem::take(&mut self.toolbox.shown),
+            variables: std::mem::take(&mut self.variables),
+            add_generation_prompt: self.ending == Ending::Reply,
+            now: jiff::ZonedDateTime::now(),
+        }
+    }
+
     pub fn of(messages: Vec<Value>) -> Self {
         Self {
             field: "messages",

@@ -32,6 +32,13 @@ impl Server {
         marks: MarksFile,
         load: Vec<String>,
     ) -> Result<Arc<Self>, ApiError> {
+        registry.observer.event(
+            "start",
+            "",
+            "start",
+            String::new(),
+            format!("jitllm {}", env!("CARGO_PKG_VERSION")),
+        );
         let operator = Operator::new(registry.clone(), configuration, marks).await?;
         for id in operator.pinned().chain(load) {
             match registry.directory().check_enabled(&id) {
@@ -87,7 +94,9 @@ impl Server {
         }
         self.registry.stop().await;
         drop(close);
-        timeout(FLUSH_DEADLINE, http).await.map_or(Ok(()), |served| served?)
+        let served = timeout(FLUSH_DEADLINE, http).await.map_or(Ok(()), |served| served?);
+        tokio::task::block_in_place(|| self.registry.observer.flush());
+        served
     }
 
     pub(crate) fn is_draining(&self) -> bool {

@@ -23,6 +23,9 @@ pub struct StepTime {
     pub whole: Duration,
     /// Without waits for the disk and for other workers.
     pub computing: Duration,
+    pub turns: Duration,
+    /// The part of `computing` in which the engine's thread was on a core.
+    pub on_core: Duration,
 }
 
 #[derive(Default)]
@@ -59,7 +62,7 @@ impl Pace {
         self.marginal
     }
 
-    fn decode_seconds(&self, work: f64) -> f64 {
+    pub fn decode_seconds(&self, work: f64) -> f64 {
         let (known, seconds) = self.decode;
         (seconds + (work - known) * self.marginal).max(seconds * (work / known).min(1.0))
     }
@@ -98,7 +101,7 @@ mod tests {
     /// A machine whose steps are bound by memory at first, and by arithmetic from 20 tokens on.
     fn step(work: f64) -> StepTime {
         let whole = Duration::from_secs_f64(0.020f64.max(work * 0.001));
-        StepTime { whole, computing: whole }
+        StepTime { whole, computing: whole, turns: Duration::ZERO, on_core: whole }
     }
 
     #[test]

@@ -38,6 +38,8 @@ pub struct Site {
     pub memory: Mapping,
     /// One for each part.
     pub stages: Vec<Stage>,
+    /// Each adapter's time in the last step.
+    pub busy: Vec<(usize, std::time::Duration)>,
     /// Of stages that have gone.
     past: Counts,
 }
@@ -55,8 +57,8 @@ impl Site {
     pub fn new(spec: &ModelSpec, capacity: Capacity, most_pages: usize) -> Result<Self, Error> {
         let memory = Mapping::anonymous(most_pages * kv_shape(spec).page_bytes())
             .map_err(|error| Error::System("cannot map the KV pool", error))?;
-        let (layout, stages, past) = Default::default();
-        Ok(Self { spec: spec.clone(), capacity, layout, memory, stages, past })
+        let (layout, stages, busy, past) = Default::default();
+        Ok(Self { spec: spec.clone(), capacity, layout, memory, stages, busy, past })
     }
 
     pub fn layout(&self) -> &Layout {

@@ -79,6 +79,13 @@ impl Connection {
         self.send(self.request(&self.client()?, method, path)?.timeout(CALL_DEADLINE), query).await
     }
 
+    /// A control call with several parameters.
+    pub async fn ask<T: DeserializeOwned>(&self, name: &str, query: &[(&str, String)]) -> anyhow::Result<T> {
+        let mut url = self.addr.join(&format!("jitllm/v1/{name}"))?;
+        url.query_pairs_mut().extend_pairs(query);
+        self.call(Method::GET, &format!("jitllm/v1/{name}?{}", url.query().unwrap_or_default()), None).await
+    }
+
     /// A change takes as long as the loads and the requests that it waits for, which have deadlines of their own.
     pub async fn change<T: DeserializeOwned>(&self, name: &str, body: &Value) -> anyhow::Result<T> {
         let _waiting = crate::output::spinner("waiting for the server");

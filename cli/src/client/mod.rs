@@ -1,6 +1,7 @@
 //! `jitllm-cli`
 
 mod connection;
+mod diagnose;
 mod loadtest;
 mod models;
 mod place;
@@ -24,10 +25,12 @@ pub enum Client {
     Devices(models::ListDevices),
     /// Show the models' budgets, or change them
     Place(place::Place),
-    /// Show the requests that the server holds, or cancel one
+    /// Show the requests that the server holds, look one up, or cancel one
     Requests(requests::Show),
     /// Make the server read its config file and templates again, and apply all of it or nothing
     Reload(reload::Reload),
+    /// Say why latency has changed
+    Diagnose(diagnose::Diagnose),
     /// Put load on any OpenAI-compatible server, and report its latency
     Loadtest(loadtest::Loadtest),
 }
@@ -42,6 +45,7 @@ impl Program for Client {
                 Self::Place(verb) => verb.run().await,
                 Self::Requests(verb) => verb.run().await,
                 Self::Reload(verb) => verb.run().await,
+                Self::Diagnose(verb) => verb.run().await,
                 Self::Loadtest(verb) => verb.run().await,
             }
         })

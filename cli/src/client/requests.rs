@@ -1,5 +1,6 @@
 use clap::Args;
 use jitllm_gateway::api::{HeldRequest, Requests};
+use jitllm_journal::Record;
 use reqwest::Method;
 
 use super::connection::Connection;
@@ -8,7 +9,7 @@ use crate::output;
 #[derive(Args)]
 #[group(skip)]
 pub struct Show {
-    /// Show only this request, by its x-request-id
+    /// Show only this request, held or ended, by its x-request-id
     id: Option<String>,
     /// Cancel a request
     #[arg(long, value_name = "ID", conflicts_with = "id")]
@@ -22,19 +23,70 @@ impl Show {
         let method = if self.cancel.is_some() { Method::DELETE } else { Method::GET };
         let query = self.cancel.as_deref().or(self.id.as_deref()).map(|id| ("id", id));
         let held: Requests = self.connection.call(method, "jitllm/v1/requests", query).await?;
-        output::report(self.connection.json, &held, |Requests { requests }| {
-            output::line(format_args!(
-                "{} ({})",
-                if self.cancel.is_some() { "cancelled" } else { "held" },
-                requests.len()
-            ));
+        output::report(self.connection.json, &held, |Requests { requests, ended }| {
+            if !requests.is_empty() || ended.is_empty() {
+                output::line(format_args!(
+                    "{} ({})",
+                    if self.cancel.is_some() { "cancelled" } else { "held" },
+                    requests.len()
+                ));
+            }
             if !requests.is_empty() {
                 let titles =
                     ["id", "model", "stage", "priority", "age", "prompt", "generated"].map(String::from);
                 output::table("  ", [titles].into_iter().chain(requests.iter().map(row)));
             }
+            ended.iter().for_each(print_ended);
         })
     }
+}
+
+fn print_ended(record @ Record { timings: t, model, route, .. }: &Record) {
+    let code = record.code.as_ref().map(|code| format!(" ({code})")).unwrap_or_default();
+    output::line(format_args!(
+        "{}   {}{code}   {model} {route}   {:.3}",
+        t.request_id,
+        record.outcome.name(),
+        t.received_at
+    ));
+    let list = |times: &[(&str, f64)]| {
+        times.iter().map(|(name, ms)| format!("{name} {ms:.1}")).collect::<Vec<_>>().join(", ")
+    };
+    let stages = [
+        ("load", t.load_ms),
+        ("tokenize", t.tokenize_ms),
+        ("queued", t.queued_ms),
+        ("prefill", t.prefill_ms),
+        ("decode", t.decode_ms),
+        ("total", t.total_ms),
+    ];
+    let waits = [
+        ("disk", t.paging_ms),
+        ("KV", record.kv_wait_ms),
+        ("other prompts", record.interference_ms),
+        ("other models", record.other_model_ms),
+        ("CPU", record.cpu_wait_ms),
+        ("client", t.client_stall_ms),
+    ];
+    let cache = t.prefix_cache.as_ref().map(|cache| {
+        format!(
+            "{} at token {} in {}, with {} repeated after it",
+            cache.ended, cache.at_token, cache.part, cache.repeated_tokens
+        )
+    });
+    let rows = [
+        ("stages, ms", list(&stages)),
+        ("waits, ms", list(&waits)),
+        (
+            "tokens",
+            format!(
+                "{} in the prompt, {} of them reused, {} generated",
+                record.prompt_tokens, t.restored_tokens, record.generated_tokens
+            ),
+        ),
+        ("prefix cache", cache.unwrap_or("-".into())),
+    ];
+    output::table("  ", rows.map(|(name, text)| [name.into(), text]));
 }
 
 fn row(request: &HeldRequest) -> [String; 7] {

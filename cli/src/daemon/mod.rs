@@ -3,6 +3,7 @@
 mod config_file;
 mod configuration;
 mod files;
+mod otlp;
 pub mod process;
 mod serve;
 

@@ -8,8 +8,8 @@ use std::time::Duration;
 use anyhow::anyhow;
 use clap::Args;
 use jitllm_convert::Quant;
-use jitllm_gateway::{MarksFile, PagerLink, PagerSource, Registry, Server, model_files};
-use jitllm_sys::units::{parse_duration, parse_size};
+use jitllm_gateway::{MarksFile, Observer, PagerLink, PagerSource, Registry, Server, model_files};
+use jitllm_sys::units::{parse_duration, parse_size, size};
 use tokio::net::TcpSocket;
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -50,7 +50,7 @@ pub struct Serve {
     /// The id of the single model of -load or -pull [default: the file's stem]
     #[arg(long, value_parser = clap::builder::NonEmptyStringValueParser::new())]
     pub id: Option<String>,
-    /// Where disabled marks and what `place` sets are kept [default: $XDG_STATE_HOME/jitllm]
+    /// Where the request log, changes, disabled marks and what `place` sets are kept [default: $XDG_STATE_HOME/jitllm]
     #[arg(long, value_name = "DIR")]
     state: Option<PathBuf>,
     /// One cap over all models' weights, KV and scratch [default: 80% of what is available]
@@ -59,6 +59,9 @@ pub struct Serve {
     /// Use a separately run `jitllmd pager -socket SOCKET`
     #[arg(long, value_name = "SOCKET")]
     pager: Option<String>,
+    /// Send each request's spans to this OTLP/HTTP collector, such as http://127.0.0.1:4318
+    #[arg(long, value_name = "URL", value_parser = super::otlp::endpoint)]
+    otlp: Option<reqwest::Url>,
     /// Time to finish held requests on SIGTERM
     #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = parse_duration)]
     drain: Duration,
@@ -102,9 +105,13 @@ pub fn run(given: &Flags) -> anyhow::Result<()> {
         None => PagerSource::Private { budget_bytes: args::budget_or_default(serve.host_mem) },
     };
     let marks = MarksFile { folder: serve.state.clone().unwrap_or_else(files::default_state_folder) };
+    let observer =
+        Observer::new(Some(marks.folder.clone()), serve.otlp.clone().map(super::otlp::exporter).transpose()?);
+    // The default cap follows the memory that happens to be free, which is no change by anybody.
+    observer.settings("", [("budget", "-host-mem", serve.host_mem.map_or("default".into(), size))]);
     crate::runtime()?.block_on(async {
         let mut hangups = signal(SignalKind::hangup())?;
-        let registry = Arc::new(Registry::new(setup, PagerLink::open(pager).await?));
+        let registry = Arc::new(Registry::new(setup, PagerLink::open(pager).await?, observer));
         let server = match Server::prepare(registry.clone(), layers.clone(), marks, load).await {
             Ok(server) => server,
             Err(error) => {
@@ -157,6 +164,7 @@ impl Serve {
             ("state", self.state != other.state),
             ("host-mem", self.host_mem != other.host_mem),
             ("pager", self.pager != other.pager),
+            ("otlp", self.otlp != other.otlp),
             ("drain", self.drain != other.drain),
         ];
         differences.into_iter().find(|(_, differs)| *differs).map(|(name, _)| name)

@@ -9,6 +9,7 @@ mod info;
 mod perplexity;
 mod run;
 mod synthetic;
+mod template;
 mod tokenize;
 
 use std::io::Read;
@@ -40,6 +41,9 @@ pub enum Local {
     Bench(bench::Benchmark),
     /// Measure how well a model predicts a text
     Perplexity(perplexity::Perplexity),
+    /// Check a chat template against a lock file, or show the prompt that it gives
+    #[command(subcommand)]
+    Template(template::Template),
     /// Check this machine, and a model, for problems; prints JSON
     Doctor(doctor::Doctor),
     /// Describe this machine, and measure its memory bandwidth
@@ -62,6 +66,7 @@ impl Program for Local {
             Self::Run(verb) => verb.run(),
             Self::Bench(verb) => verb.run(),
             Self::Perplexity(verb) => verb.run(),
+            Self::Template(verb) => verb.run(),
             Self::Doctor(verb) => verb.run(),
             Self::Hardware(verb) => verb.run(),
             Self::Pager(verb) => verb.run(),

@@ -81,7 +81,11 @@ impl Run {
         let models = [(id.clone(), Entry { path: self.model.clone(), settings: settings.clone() })].into();
         let setup = Setup { folder: None, defaults: settings, models, aliases: Default::default() };
         crate::runtime()?.block_on(async {
-            let registry = Registry::new(setup, self.resources.start_pager().await?);
+            let registry = Registry::new(
+                setup,
+                self.resources.start_pager().await?,
+                jitllm_gateway::Observer::new(None, None),
+            );
             let result = match (registry.load(&id).await, text) {
                 (Err(error), _) => Err(error.into()),
                 (_, Some(text)) => self.generate(&registry, &id, text).await,

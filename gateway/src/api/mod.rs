@@ -5,40 +5,10 @@ mod devices;
 use std::fmt;
 
 pub use devices::{Device, DeviceShare, Devices, Whereabouts};
+use jitllm_journal::Record;
+pub use jitllm_journal::Timings;
 use jitllm_proto::pager::StatsReply;
 use serde::{Deserialize, Serialize};
-
-/// Where a request's time went. The five stages are consecutive, and add up to `total_ms`.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Timings {
-    pub request_id: String,
-    pub received_at: String,
-    pub load_ms: f64,
-    pub tokenize_ms: f64,
-    pub queued_ms: f64,
-    pub prefill_ms: f64,
-    pub decode_ms: f64,
-    pub ttft_ms: f64,
-    pub total_ms: f64,
-    pub queue_depth_on_entry: usize,
-    pub waiting_on_entry: usize,
-    pub restored_tokens: usize,
-    pub decode_tokens_per_second: f64,
-    pub device_blocks: usize,
-    pub host_blocks: usize,
-    pub bytes_per_token: u64,
-    pub paging_ms: f64,
-    pub client_stall_ms: f64,
-    pub preemptions: u32,
-    pub worker_restarts: u32,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub revision: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub template_hash: Option<String>,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub warnings: Vec<String>,
-}
 
 #[derive(Serialize, Deserialize)]
 pub struct Models {
@@ -247,6 +217,9 @@ pub struct Prediction {
 #[derive(Serialize, Deserialize)]
 pub struct Requests {
     pub requests: Vec<HeldRequest>,
+    /// From the log, when one id is asked for.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub ended: Vec<Record>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]

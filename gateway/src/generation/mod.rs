@@ -2,18 +2,19 @@
 
 mod choice;
 mod prepare;
+mod timing;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use choice::Choice;
 pub use choice::Finish;
+use jitllm_journal::{PrefixCache, Record};
 use jitllm_proto::worker::Token;
-use jitllm_text::Fragment;
+use jitllm_text::{Fragment, PartMap};
 use prepare::{Prepared, prepare};
 
-use crate::api::Timings;
-use crate::model::{Event, Loaded, Moment, Outcome, Ticket};
+use crate::model::{Event, Kinship, Loaded, Moment, Outcome, Ticket};
 use crate::{ApiError, Arrival, Registry, Request};
 
 /// One token of one choice.
@@ -35,7 +36,7 @@ struct Marks {
     loaded: Instant,
     tokenized: Instant,
     started: Moment,
-    first_token: Option<Instant>,
+    first_token: Option<Moment>,
     last_token: Moment,
 }
 
@@ -55,6 +56,12 @@ pub struct Generation {
     marks: Marks,
     preemptions: u32,
     has_moved: bool,
+    longest_gap: Duration,
+    blocked: [f64; 2],
+    reuses_prefixes: bool,
+    kinship: Kinship,
+    parts: Option<PartMap>,
+    prefix_cache: Option<PrefixCache>,
     shortened_to: Vec<Option<usize>>,
     warnings: Vec<String>,
 }
@@ -67,6 +74,10 @@ impl Generation {
         mut request: Request,
     ) -> Result<Self, ApiError> {
         let mut ticket = registry.admit(&request.model, &arrival, request.priority).await?;
+        arrival.trace.note(|Record { timings, .. }, _| {
+            (timings.queue_depth_on_entry, timings.waiting_on_entry) =
+                (ticket.held_on_entry, ticket.waiting_on_entry)
+        });
         let loaded = loop {
             match ticket.next().await {
                 Event::Loaded(loaded) => break loaded,
@@ -74,11 +85,16 @@ impl Generation {
                 _ => {}
             }
         };
-        let (loaded_at, model) = (Instant::now(), loaded.clone());
-        let preparing = tokio::task::spawn_blocking(move || {
-            Ok((prepare(&model, &mut request)?, request.stop, request.warnings))
+        let (loaded_at, model, id) = (Instant::now(), loaded.clone(), arrival.id.clone());
+        let reuses_prefixes = loaded.reuses_prefixes && !request.score_prompt;
+        arrival.trace.note(|record, now| {
+            (record.timings.load_ms, record.timings.revision) = (now, loaded.model.revision.clone())
         });
-        let (Prepared { job, choice, shortened_to }, stops, warnings) = match preparing.await {
+        let preparing = tokio::task::spawn_blocking(move || {
+            Ok((prepare(&model, &id, &mut request)?, request.stop, request.warnings))
+        });
+        let (Prepared { job, choice, shortened_to, kinship, parts }, stops, warnings) = match preparing.await
+        {
             Ok(result) => result.inspect_err(|_: &ApiError| ticket.outcome = Outcome::Refused)?,
             Err(error) => {
                 ticket.outcome = Outcome::Failed;
@@ -86,16 +102,22 @@ impl Generation {
             }
         };
         let (tokenized, count) = (Instant::now(), job.prompts.len() * job.choices as usize);
-        let prompts = job.prompts.iter().map(|(tokens, _)| tokens.clone()).collect();
+        let prompts: Vec<_> = job.prompts.iter().map(|(tokens, _)| tokens.clone()).collect();
+        arrival.trace.note(|record, now| {
+            (record.timings.tokenize_ms, record.prompt_tokens) =
+                (now - record.timings.load_ms, prompts.iter().map(Vec::len).sum());
+        });
         ticket.submit(job);
-        let (started, restored_tokens) = loop {
+        let (started, prompt, restored_tokens, blocked) = loop {
             match ticket.next().await {
-                Event::Started { moment, restored_tokens } => break (moment, restored_tokens),
+                Event::Started { moment, prompt, restored_tokens, blocked } => {
+                    break (moment, prompt, restored_tokens, blocked);
+                }
                 Event::Failed(error) => return Err(error),
                 _ => {}
             }
         };
-        Ok(Self {
+        let mut generation = Self {
             choices: vec![Some(choice); count],
             scores: vec![Vec::new(); count],
             marks: Marks { loaded: loaded_at, tokenized, started, first_token: None, last_token: started },
@@ -110,9 +132,17 @@ impl Generation {
             arrival,
             loaded,
             prompts,
-            restored_tokens,
+            restored_tokens: 0,
+            longest_gap: Duration::ZERO,
+            prefix_cache: None,
+            blocked,
+            reuses_prefixes,
+            kinship,
+            parts,
             ticket,
-        })
+        };
+        generation.count_start(prompt, restored_tokens);
+        Ok(generation)
     }
 
     pub fn prompt_tokens(&self) -> usize {
@@ -139,13 +169,12 @@ impl Generation {
             }
             match self.ticket.next().await {
                 Event::Tokens { moment, tokens } => {
-                    self.marks.first_token.get_or_insert(moment.at);
-                    self.has_moved |= moment.device_blocks != self.marks.last_token.device_blocks;
-                    (self.marks.last_token, self.pending) = (moment, tokens.into_iter());
+                    self.count_step(moment);
+                    self.pending = tokens.into_iter();
                 }
                 Event::Preempted => self.preemptions += 1,
                 Event::Failed(error) => return Err(error),
-                Event::Started { restored_tokens, .. } => self.restored_tokens += restored_tokens,
+                Event::Started { prompt, restored_tokens, .. } => self.count_start(prompt, restored_tokens),
                 Event::Scored { choice, tokens } => self.scores[choice as usize] = tokens,
                 Event::Loaded(_) | Event::Paused { .. } => {}
             }
@@ -194,51 +223,6 @@ impl Generation {
             if !self.warnings.contains(&warning) {
                 self.warnings.push(warning);
             }
-        }
-    }
-
-    pub fn timings(&self) -> Timings {
-        let Marks { loaded, tokenized, started, first_token, last_token } = self.marks;
-        let ms = |time: Duration| time.as_micros() as f64 / 1e3;
-        let paging = Duration::from_secs_f64((last_token.paging_seconds - started.paging_seconds).max(0.0));
-        // Each mark is rounded before subtracting, so that the stages add up.
-        let [loaded, tokenized, started, first, last] =
-            [loaded, tokenized, started.at, first_token.unwrap_or(last_token.at), last_token.at]
-                .map(|mark| Duration::from_micros((mark - self.arrival.at).as_micros() as u64));
-        let later_tokens = self.generated_tokens.saturating_sub(self.choices.len()) as f64;
-        let (at_first, device_blocks) = (self.marks.started.device_blocks, last_token.device_blocks as usize);
-        let moved = self.has_moved.then(|| {
-            format!("blocks moved during this request: {at_first} were on a GPU at its start, and {device_blocks} at its end")
-        });
-        Timings {
-            request_id: self.arrival.id.clone(),
-            received_at: format!("{:.6}", self.arrival.time),
-            load_ms: ms(loaded),
-            tokenize_ms: ms(tokenized - loaded),
-            queued_ms: ms(started - tokenized),
-            prefill_ms: ms(first - started),
-            decode_ms: ms(last - first),
-            ttft_ms: ms(first),
-            total_ms: ms(last),
-            queue_depth_on_entry: self.ticket.held_on_entry,
-            waiting_on_entry: self.ticket.waiting_on_entry,
-            restored_tokens: self.restored_tokens,
-            decode_tokens_per_second: if last > first {
-                later_tokens / (last - first).as_secs_f64()
-            } else {
-                0.0
-            },
-            device_blocks,
-            host_blocks: self.loaded.model.spec.layers - device_blocks,
-            bytes_per_token: self.loaded.model.bytes_per_token,
-            client_stall_ms: ms(self.ticket.stalled),
-            preemptions: self.preemptions,
-            warnings: self.warnings.iter().cloned().chain(moved).collect(),
-            paging_ms: ms(paging),
-            revision: self.loaded.model.revision.clone(),
-            template_hash: self.loaded.model.template_hash.clone(),
-            // A request ends with its worker.
-            worker_restarts: 0,
         }
     }
 }

@@ -1,11 +1,11 @@
 //! From a request to a worker's job, which takes the model's tokenizer and template.
 
 use jitllm_proto::worker::{Steering, Submit};
-use jitllm_text::{Demand, ReplyReader, TextStream, Thinking, is_marker};
+use jitllm_text::{Demand, PartMap, ReplyReader, TextStream, Thinking, is_marker};
 
 use super::choice::Choice;
 use crate::error::unenforceable;
-use crate::model::{Job, Loaded, Tokenized};
+use crate::model::{Job, Kinship, Loaded, Tokenized};
 use crate::{ApiError, Ending, Prompt, Request};
 
 pub struct Prepared {
@@ -14,14 +14,18 @@ pub struct Prepared {
     pub choice: Choice,
     /// For each prompt, the room left in the context, where that is less than was asked for.
     pub shortened_to: Vec<Option<usize>>,
+    /// Of the first prompt.
+    pub kinship: Kinship,
+    pub parts: Option<PartMap>,
 }
 
-pub fn prepare(loaded: &Loaded, request: &mut Request) -> Result<Prepared, ApiError> {
+pub fn prepare(loaded: &Loaded, id: &str, request: &mut Request) -> Result<Prepared, ApiError> {
     let (model, mut prompts, mut shortened_to, mut reply) = (&loaded.model, Vec::new(), Vec::new(), None);
+    let mut parts = None;
     model.check_ids("logit_bias", request.steering.bias.keys().copied())?;
     for prompt in &mut request.prompts {
         let tokens;
-        Tokenized { tokens, reply } = model.tokenize(prompt, true)?;
+        Tokenized { tokens, parts, reply } = model.tokenize(prompt, true)?;
         if tokens.is_empty() {
             return Err(ApiError::invalid(
                 prompt.field(),
@@ -95,7 +99,11 @@ pub fn prepare(loaded: &Loaded, request: &mut Request) -> Result<Prepared, ApiEr
         score_prompt: request.score_prompt,
         ..Submit::default()
     };
+    let mut recent = loaded.recent.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
+    let kinship = prompts.first().map(|(tokens, _)| recent.meet(id, tokens)).unwrap_or_default();
     Ok(Prepared {
+        kinship,
+        parts,
         job: Job { prompts, choices: request.choices, submit, grammar_field },
         choice,
         shortened_to,

@@ -77,8 +77,15 @@ pub async fn devices(State(server): State<Arc<Server>>) -> Reply<Devices> {
 pub async fn requests(State(server): State<Arc<Server>>, Parameters(query): Parameters) -> Reply<Requests> {
     let held = server.registry.snapshots().await.into_iter().flat_map(|(_, now)| now.requests);
     match query.get("id") {
-        None => Ok(Json(Requests { requests: held.collect() })),
-        Some(id) => found(id, Requests { requests: held.filter(|request| request.id == *id).collect() }),
+        None => Ok(Json(Requests { requests: held.collect(), ended: Vec::new() })),
+        Some(id) => {
+            let requests = held.filter(|request| request.id == *id).collect();
+            found(
+                id,
+                Requests { requests, ended: super::observation::ended(&server, id).await? },
+                "held or in the log",
+            )
+        }
     }
 }
 
@@ -89,15 +96,14 @@ pub async fn cancel(State(server): State<Arc<Server>>, Parameters(query): Parame
     for model in server.registry.known() {
         requests.extend(model.cancel(id).await);
     }
-    found(id, Requests { requests })
+    found(id, Requests { requests, ended: Vec::new() }, "held, so it may have ended")
 }
 
-fn found(id: &str, requests: Requests) -> Reply<Requests> {
-    if requests.requests.is_empty() {
+fn found(id: &str, requests: Requests, state: &str) -> Reply<Requests> {
+    if requests.requests.is_empty() && requests.ended.is_empty() {
         let id = excerpt(id);
-        let message = format!(
-            "no request `{id}` is held, so it may have ended; `jitllm-cli requests` lists those that are"
-        );
+        let message =
+            format!("no request `{id}` is {state}; `jitllm-cli requests` lists those that are held");
         return Err(ApiError::new(StatusCode::NOT_FOUND, "request_not_found", message).about("id"));
     }
     Ok(Json(requests))

@@ -6,6 +6,7 @@ mod catalogue;
 mod control;
 mod conversation;
 mod fields;
+mod observation;
 mod openai;
 mod openapi;
 mod operations;
@@ -21,14 +22,15 @@ mod turns;
 use std::sync::Arc;
 
 use axum::Router;
-use axum::extract::{OriginalUri, Request};
+use axum::extract::{OriginalUri, Request, State};
 use axum::http::{HeaderName, HeaderValue, Method, StatusCode, Uri};
 use axum::middleware::{self, Next};
 use axum::response::Response;
 use axum::routing::{get, post};
-pub use tokens::LastRead;
+pub use tokens::{LastRead, render_prompt};
 
 use crate::error::excerpt;
+use crate::observe::{ROUTES, Trace};
 use crate::{ApiError, Arrival, Server};
 
 const REQUEST_ID: &str = "x-request-id";
@@ -42,6 +44,8 @@ pub fn router(server: Arc<Server>) -> Router {
         .route("/models/disable", post(operations::disable))
         .route("/models/enable", post(operations::enable))
         .route("/reload", post(operations::reload))
+        .route("/diagnose", get(observation::diagnose))
+        .route("/history", get(observation::history))
         .route("/stats", get(control::stats))
         .route("/devices", get(control::devices))
         .route("/place", get(placement::show).post(placement::change))
@@ -57,25 +61,36 @@ pub fn router(server: Arc<Server>) -> Router {
         .route("/v1/responses", post(responses::create))
         .route("/v1/messages", post(anthropic::messages))
         .route("/v1/messages/count_tokens", post(anthropic::count_tokens))
+        .route("/metrics", get(observation::metrics))
+        .route("/ui", get(observation::page))
         .route("/tokenize", post(tokens::tokenize))
         .route("/detokenize", post(tokens::detokenize))
         .route("/openapi.json", get(openapi::document))
         .nest("/jitllm/v1", control)
         .fallback(unknown_route)
         .method_not_allowed_fallback(wrong_method)
-        .layer(middleware::from_fn(stamp))
+        .layer(middleware::from_fn_with_state(server.clone(), stamp))
         .with_state(server)
 }
 
 /// Starts the request's clock, and gives it and its reply an id. Anthropic's clients get errors in their shape.
-async fn stamp(mut request: Request, next: Next) -> Response {
+async fn stamp(State(server): State<Arc<Server>>, mut request: Request, next: Next) -> Response {
     let given = request.headers().get(REQUEST_ID).and_then(|id| id.to_str().ok());
-    let arrival = Arrival::now(given.filter(|id| (1..=LONGEST_REQUEST_ID).contains(&id.len())));
+    let mut arrival = Arrival::now(given.filter(|id| (1..=LONGEST_REQUEST_ID).contains(&id.len())));
     let id = HeaderValue::from_str(&arrival.id);
+    if let Some(route) =
+        ROUTES.into_iter().find(|route| request.method() == Method::POST && request.uri().path() == *route)
+    {
+        let parent =
+            request.headers().get("traceparent").and_then(|parent| Some(parent.to_str().ok()?.to_owned()));
+        arrival.trace = Trace::begin(server.registry.observer.clone(), &arrival, route, parent);
+    }
+    let trace = arrival.trace.clone();
     request.extensions_mut().insert(arrival);
     let is_anthropic = request.uri().path().starts_with("/v1/messages")
         || request.headers().contains_key("anthropic-version");
     let mut response = next.run(request).await;
+    response.extensions().get::<ApiError>().into_iter().for_each(|error| trace.fail(error));
     if is_anthropic {
         if let Some(error) = response.extensions_mut().remove::<ApiError>() {
             response.headers_mut().remove(axum::http::header::CONTENT_LENGTH);

@@ -46,7 +46,9 @@ pub async fn answer(
             format.take(&generation, delta);
         }
         // A large reply takes long to write out, and streams must go on meanwhile.
+        let trace = generation.arrival.trace.clone();
         let body = crate::error::blocking(move || Ok(format.whole(&generation))).await?;
+        trace.flushed();
         return Ok(([(header::CONTENT_TYPE, "application/json")], body).into_response());
     }
     // The body pulls the tokens, so a client that leaves drops the ticket, and one that stalls fills its backlog.
@@ -56,10 +58,17 @@ pub async fn answer(
         while events.is_empty() {
             match generation.next().await {
                 Ok(Some(delta)) => events = format.take(&generation, delta),
-                Ok(None) => return Some((Ok(format.close(&generation)), None)),
-                Err(error) => return Some((Ok(format.fail(&generation, &error)), None)),
+                Ok(None) => {
+                    generation.arrival.trace.flushed();
+                    return Some((Ok(format.close(&generation)), None));
+                }
+                Err(error) => {
+                    generation.arrival.trace.fail(&error);
+                    return Some((Ok(format.fail(&generation, &error)), None));
+                }
             }
         }
+        generation.arrival.trace.flushed();
         Some((Ok::<_, Infallible>(events), Some((String::new(), format, generation))))
     });
     let headers = [

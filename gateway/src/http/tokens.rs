@@ -74,3 +74,30 @@ pub async fn detokenize(
     model.check_ids("tokens", ids.iter().copied())?;
     blocking(move || Ok(Json(json!({"prompt": model.tokenizer.spell(&ids, true, |_| {})})))).await
 }
+
+/// The prompt that a body for any chat route gives.
+pub fn render_prompt(
+    template: &jitllm_text::ChatTemplate,
+    body: Value,
+) -> Result<jitllm_text::Rendered, ApiError> {
+    let is_block =
+        |part: &Value| ["tool_use", "tool_result", "thinking"].iter().any(|kind| part["type"] == *kind);
+    let has_blocks = body["messages"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .any(|message| message["content"].as_array().is_some_and(|parts| parts.iter().any(is_block)));
+    let read = match () {
+        () if body.get("input").is_some() => super::responses::conversation,
+        () if has_blocks || body.get("system").is_some() || body.get("thinking").is_some() => {
+            super::anthropic::conversation
+        }
+        () => openai::conversation,
+    };
+    let (mut conversation, _) = read(&mut Fields::of("request", body)?)?;
+    let rendered =
+        template.prompt(conversation.take_chat(), conversation.ending == crate::Ending::Unfinished);
+    rendered
+        .map(|(rendered, _)| rendered)
+        .map_err(|error| ApiError::invalid(conversation.field, format!("cannot be rendered: {error}")))
+}

@@ -207,6 +207,7 @@ impl Actor {
         (self.queue.source, self.source) = (source.clone(), source);
         match (&mut self.state, checked) {
             (State::Ready(worker), Some((loaded, model))) if Arc::ptr_eq(&loaded, &worker.loaded) => {
+                self.source.observer.model_settings(&self.source, &model);
                 worker.loaded = Arc::new(Loaded { model, ..Loaded::clone(&loaded) });
                 if has_moved {
                     worker.move_blocks(Move {
@@ -267,6 +268,14 @@ impl Actor {
                 if let State::Ready(worker) = std::mem::replace(&mut self.state, State::Unloaded(None)) {
                     let error = worker.bury(status).await;
                     tracing::error!("{error}");
+                    self.queue.meters.add("worker_restarts_total", &[("reason", "died")], 1);
+                    self.source.observer.event(
+                        "worker_restart",
+                        &self.source.id,
+                        "worker",
+                        String::new(),
+                        error.to_string(),
+                    );
                     self.queue.fail_where(Held::uses_worker, &error);
                 }
             }

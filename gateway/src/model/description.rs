@@ -6,7 +6,7 @@ use std::sync::Arc;
 use axum::http::StatusCode;
 use jitllm_container::{ModelFile, ModelSpec};
 use jitllm_proto::worker::{Sampling, Vocabulary};
-use jitllm_text::{CallFormat, Chat, ChatTemplate, Encode, Thinking, Tokenizer, is_marker};
+use jitllm_text::{CallFormat, ChatTemplate, Encode, PartMap, Thinking, Tokenizer, is_marker};
 
 use super::Source;
 use crate::error::blocking;
@@ -35,6 +35,8 @@ pub struct Description {
 
 pub struct Tokenized {
     pub tokens: Vec<u32>,
+    /// For a chat.
+    pub parts: Option<PartMap>,
     /// For a chat: how its reply begins, and how that spells calls if it may have any.
     pub reply: Option<(Thinking, Option<CallFormat>)>,
 }
@@ -64,6 +66,11 @@ impl Description {
             }
             Some(Err(why)) => tracing::warn!("{id} cannot chat: {why}"),
             _ => {}
+        }
+        if let Some(drift) =
+            template.iter().flatten().find_map(|template| jitllm_text::gate::drift(template, &tokenizer))
+        {
+            tracing::warn!("{id}: {drift}; see `jitllm template check`");
         }
         let for_tools = text.named_templates.get("tool_use").filter(|_| given.chat_template.is_none());
         let tool_template = for_tools.and_then(|source| ChatTemplate::new(source, &text, &tokenizer).ok());
@@ -104,6 +111,7 @@ impl Description {
             }
             _ => ApiError::invalid(field, format!("cannot be turned into tokens: {error}")),
         };
+        let mut parts = None;
         let (tokens, reply) = match prompt {
             Prompt::Tokens(tokens) => (std::mem::take(tokens), None),
             Prompt::Text(text) => {
@@ -112,23 +120,18 @@ impl Description {
             }
             Prompt::Chat(conversation) => {
                 let has_tools = !conversation.toolbox.shown.is_empty();
-                let chat = Chat {
-                    messages: std::mem::take(&mut conversation.messages),
-                    tools: std::mem::take(&mut conversation.toolbox.shown),
-                    variables: std::mem::take(&mut conversation.variables),
-                    add_generation_prompt: conversation.ending == Ending::Reply,
-                    now: jiff::ZonedDateTime::now(),
-                };
+                let chat = conversation.take_chat();
                 let template = self.template(has_tools)?;
                 let (rendered, thinking) =
                     template.prompt(chat, conversation.ending == Ending::Unfinished).map_err(refused)?;
                 self.refuse_hopeless(&rendered.text, field)?;
-                let tokens = self.tokenizer.encode_chat(&rendered).map_err(refused)?.tokens;
-                (tokens, Some((thinking, template.call_format().filter(|_| has_tools))))
+                let encoded = self.tokenizer.encode_chat(&rendered).map_err(refused)?;
+                parts = Some(encoded.parts);
+                (encoded.tokens, Some((thinking, template.call_format().filter(|_| has_tools))))
             }
         };
         self.check_ids(field, tokens.iter().copied())?;
-        Ok(Tokenized { tokens, reply })
+        Ok(Tokenized { tokens, parts, reply })
     }
 
     /// Counting the tokens of megabytes of text takes seconds and much memory, so skip it where no count could fit.

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::time::Instant;
 
-use jitllm_proto::worker::Token;
+use jitllm_proto::worker::{Counters, Token};
 use tokio::sync::mpsc;
 
 use super::Event;
@@ -36,6 +36,8 @@ pub struct Held {
     pub delivered_at: Instant,
     /// The sequence of each choice, until it ends.
     pub sequences: Vec<Option<u64>>,
+    /// The worker's, when it was submitted.
+    pub counters: Counters,
     pub prompts_started: Vec<bool>,
     /// By choice, until its first token.
     pub scores: HashMap<u32, Vec<Token>>,
@@ -53,12 +55,14 @@ impl Held {
         Self {
             queued_at: arrival.at,
             delivered_at: arrival.at,
-            arrival,
+            // Its record must not wait for this copy to go.
+            arrival: Arrival { trace: Default::default(), ..arrival },
             priority,
             events,
             stage,
             paused: false,
             sequences: Vec::new(),
+            counters: Counters::default(),
             prompts_started: Vec::new(),
             scores: HashMap::new(),
             grammar_field: "",

@@ -1,19 +1,23 @@
 //! A model whose worker is ready.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use jitllm_proto::worker::{Blocks, Ready};
 
 use super::description::too_long;
-use super::{Description, Source};
+use super::{Description, Recent, Source};
 use crate::ApiError;
 use crate::api::LoadedModel;
+use crate::observe::ModelMeters;
 
 #[derive(Clone)]
 pub struct Loaded {
     pub model: Arc<Description>,
     pub ready: Ready,
     pub worker_pid: u32,
+    pub reuses_prefixes: bool,
+    pub recent: Arc<Mutex<Recent>>,
+    pub meters: Arc<ModelMeters>,
 }
 
 impl Loaded {

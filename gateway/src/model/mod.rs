@@ -5,6 +5,7 @@ mod description;
 mod held;
 mod loaded;
 mod queue;
+mod recent;
 mod source;
 mod worker;
 
@@ -15,6 +16,7 @@ pub use description::{Description, Tokenized};
 use jitllm_proto::worker::{Blocks, Counters, Submit, Token};
 pub use loaded::Loaded;
 pub use queue::Outcomes;
+pub use recent::{Kinship, Recent};
 pub use source::{Source, survey};
 use tokio::sync::{mpsc, oneshot, watch};
 
@@ -36,11 +38,11 @@ pub struct Job {
     pub grammar_field: &'static str,
 }
 
-/// When a worker's report came, how long that worker had waited for the disk by then, and its blocks on GPUs.
+/// When a worker's report came, with that worker's totals and its blocks on GPUs.
 #[derive(Clone, Copy)]
 pub struct Moment {
     pub at: Instant,
-    pub paging_seconds: f64,
+    pub counters: Counters,
     pub device_blocks: u32,
 }
 
@@ -50,7 +52,10 @@ pub enum Event {
     /// Once for each prompt.
     Started {
         moment: Moment,
+        prompt: usize,
         restored_tokens: usize,
+        /// The seconds since its submission in which the KV pool was full, and the batch.
+        blocked: [f64; 2],
     },
     /// One step's tokens, each with its choice.
     Tokens {

@@ -12,6 +12,7 @@ use super::{Event, Job, Loaded, Moment, Outcome, Source};
 use crate::ApiError;
 use crate::api::HeldRequest;
 use crate::error::unenforceable;
+use crate::observe::ModelMeters;
 
 /// How long a client may read nothing before it loses its place.
 const STALL_LIMIT: Duration = Duration::from_secs(600);
@@ -48,6 +49,7 @@ pub struct Queue {
     pub outcomes: Outcomes,
     pub counters: Counters,
     pub blocks: Blocks,
+    pub meters: Arc<ModelMeters>,
     /// For the worker.
     pub commands: Vec<command::Kind>,
 }
@@ -55,7 +57,19 @@ pub struct Queue {
 impl Queue {
     pub fn new(source: Arc<Source>) -> Self {
         let (held, sequences, outcomes, counters, blocks, commands) = Default::default();
-        Self { source, held, sequences, serial: 0, usual_tokens: None, outcomes, counters, blocks, commands }
+        let meters = source.observer.meters.of(&source.id);
+        Self {
+            source,
+            meters,
+            held,
+            sequences,
+            serial: 0,
+            usual_tokens: None,
+            outcomes,
+            counters,
+            blocks,
+            commands,
+        }
     }
 
     pub fn len(&self) -> usize {
@@ -121,7 +135,7 @@ impl Queue {
 
     pub fn submit(&mut self, key: u64, job: Job) {
         let Some(held) = self.held.get_mut(&key) else { return };
-        (held.stage, held.queued_at) = (Stage::Queued, Instant::now());
+        (held.stage, held.queued_at, held.counters) = (Stage::Queued, Instant::now(), self.counters);
         (held.prompts_started, held.grammar_field) = (vec![false; job.prompts.len()], job.grammar_field);
         for (prompt, max_tokens) in job.prompts {
             held.prompt_tokens += prompt.len();
@@ -229,11 +243,15 @@ impl Queue {
     }
 
     pub fn route(&mut self, report: Report) {
-        self.counters = report.counters.unwrap_or(self.counters);
+        let counters = report.counters.unwrap_or(self.counters);
+        self.meters.step(&std::mem::replace(&mut self.counters, counters), &counters, &report.busy);
+        report
+            .blocks
+            .iter()
+            .for_each(|blocks| self.source.observer.placement(&self.source.id, &blocks.into()));
         report.blocks.into_iter().for_each(|blocks| self.blocks = blocks);
         let device_blocks = self.blocks.devices.iter().map(|device| device.blocks).sum();
-        let moment =
-            Moment { at: Instant::now(), paging_seconds: self.counters.paging_seconds, device_blocks };
+        let moment = Moment { at: Instant::now(), counters, device_blocks };
         let mut with_tokens = Vec::new();
         for event in report.events {
             let Some(&(key, choice)) = self.sequences.get(&event.sequence) else { continue };
@@ -245,7 +263,16 @@ impl Queue {
                     }
                     let prompt = choice as usize * held.prompts_started.len() / held.sequences.len();
                     if !std::mem::replace(&mut held.prompts_started[prompt], true) {
-                        held.tell(Event::Started { moment, restored_tokens: restored as usize });
+                        let blocked = [
+                            counters.kv_full_seconds - held.counters.kv_full_seconds,
+                            counters.batch_full_seconds - held.counters.batch_full_seconds,
+                        ];
+                        held.tell(Event::Started {
+                            moment,
+                            prompt,
+                            restored_tokens: restored as usize,
+                            blocked,
+                        });
                     }
                 }
                 event::Kind::Scored(Scores { position, tokens }) => {

@@ -13,7 +13,7 @@ use tokio::sync::Mutex;
 
 use super::Loaded;
 use crate::error::blocking;
-use crate::{ApiError, Entry, ModelSettings, PagerLink};
+use crate::{ApiError, Entry, ModelSettings, Observer, PagerLink};
 
 /// One at a time, since each starts a process that loads every driver.
 pub async fn survey(measure: bool) -> Result<Survey, ApiError> {
@@ -28,6 +28,7 @@ pub struct Source {
     pub path: PathBuf,
     pub settings: ModelSettings,
     pub pager: Arc<PagerLink>,
+    pub observer: Arc<Observer>,
 }
 
 impl Source {

@@ -45,6 +45,7 @@ pub struct Worker {
 impl Worker {
     pub async fn start(source: Arc<Source>) -> Result<Self, ApiError> {
         let (began, model) = (Instant::now(), Description::read(&source).await?);
+        source.observer.model_settings(&source, &model);
         source.pager.stats().await?;
 
         let spawn = async {
@@ -82,7 +83,14 @@ impl Worker {
             if context < model.context { ", as -kv-mem or -host-mem has room for no more" } else { "" },
         );
         blocks.note.iter().for_each(|note| tracing::warn!("{}: {note}", source.id));
-        let loaded = Arc::new(Loaded { model, ready, worker_pid: child.id().unwrap_or(0) });
+        let loaded = Arc::new(Loaded {
+            model,
+            ready,
+            worker_pid: child.id().unwrap_or(0),
+            reuses_prefixes: source.settings.worker.prefix_cache,
+            recent: Arc::default(),
+            meters: source.observer.meters.of(&source.id),
+        });
         Ok(Self {
             loaded,
             first_report,

@@ -18,7 +18,7 @@ pub(crate) use operations::Operator;
 
 use crate::error::excerpt;
 use crate::model::{Model, Snapshot, Source, Ticket};
-use crate::{ApiError, Arrival, Entry, PagerLink, Setup};
+use crate::{ApiError, Arrival, Entry, Observer, PagerLink, Setup};
 
 struct Book {
     directory: Arc<Directory>,
@@ -31,13 +31,18 @@ struct Book {
 
 pub struct Registry {
     pub(crate) pager: Arc<PagerLink>,
+    pub(crate) observer: Arc<Observer>,
     book: Mutex<Book>,
 }
 
 impl Registry {
-    pub fn new(setup: Setup, pager: PagerLink) -> Self {
+    pub fn new(setup: Setup, pager: PagerLink, observer: Arc<Observer>) -> Self {
         let (directory, (models, outgoing, routed)) = (Arc::new(Directory::new(setup)), Default::default());
-        Self { pager: Arc::new(pager), book: Mutex::new(Book { directory, models, outgoing, routed }) }
+        Self {
+            pager: Arc::new(pager),
+            observer,
+            book: Mutex::new(Book { directory, models, outgoing, routed }),
+        }
     }
 
     fn book(&self) -> MutexGuard<'_, Book> {
@@ -49,7 +54,13 @@ impl Registry {
     }
 
     fn source(&self, id: &str, Entry { path, settings }: Entry) -> Source {
-        Source { id: id.to_owned(), path, settings, pager: self.pager.clone() }
+        Source {
+            id: id.to_owned(),
+            path,
+            settings,
+            pager: self.pager.clone(),
+            observer: self.observer.clone(),
+        }
     }
 
     pub async fn load(&self, id: &str) -> Result<(), ApiError> {
@@ -110,7 +121,9 @@ impl Registry {
     ) -> Result<Ticket, ApiError> {
         // A reload may end the actor between the look and the call, and the second look finds its successor.
         for _ in 0..2 {
-            if let Some(result) = self.route(name)?.admit(arrival.clone(), priority).await {
+            let model = self.route(name)?;
+            arrival.trace.note(|record, _| record.model.clone_from(&model.source.id));
+            if let Some(result) = model.admit(arrival.clone(), priority).await {
                 return result;
             }
         }

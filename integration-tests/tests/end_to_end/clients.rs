@@ -1,4 +1,4 @@
-//! The official SDKs and Schemathesis, against a real server. Their tests are in `clients/`.
+//! The official SDKs, Schemathesis and Chromium, against a real server. Their tests are in `clients/`.
 
 use std::path::Path;
 
@@ -6,26 +6,41 @@ use crate::harness::*;
 use crate::tools::{HERMES, serve};
 
 fn pytest(file: &str) {
-    let root = Path::new(env!("CARGO_MANIFEST_DIR"));
-    let python = root.join("../target/python-clients/bin/python");
-    assert!(python.exists(), "the Python clients are missing; scripts/test installs them");
     let sandbox = Sandbox::with(&tiny());
     let servers =
         [("URL", "", "-max-seq 1024"), ("NARROW_URL", "", "-max-queue 1"), ("THINKING_URL", "<think>", "")];
-    let servers = servers.map(|(name, opening, flags)| (name, serve(&sandbox, HERMES, opening, flags)));
-    let mut command = sandbox.command("env PYTHONDONTWRITEBYTECODE=1");
+    pytest_against(
+        file,
+        &servers.map(|(name, opening, flags)| (name, serve(&sandbox, HERMES, opening, flags))),
+    );
+}
+
+/// Each server's URL is in the variable of that name.
+fn pytest_against(file: &str, servers: &[(&str, Server)]) {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR"));
+    let python = root.join("../target/python-clients/bin/python");
+    assert!(python.exists(), "the Python clients are missing; scripts/test installs them");
+    let mut command = servers[0].1.sandbox.command("env PYTHONDONTWRITEBYTECODE=1");
     command
         .arg(python)
         .args(["-m", "pytest", "-q", "-p", "no:cacheprovider"])
         .arg(root.join("clients").join(file));
     command.envs(servers.iter().map(|(name, server)| (name, format!("http://{}", server.address))));
-    let output = command.output().unwrap();
+    let output = command.env("SCREENSHOTS", env!("CARGO_TARGET_TMPDIR")).output().unwrap();
     assert!(
         output.status.success(),
         "{}{}",
         String::from_utf8_lossy(&output.stdout),
         String::from_utf8_lossy(&output.stderr)
     );
+}
+
+#[test]
+fn the_page_shows_an_incident_in_chromium() {
+    if std::process::Command::new("chromium").arg("--version").output().is_err() {
+        return skip("Chromium is not installed");
+    }
+    pytest_against("test_ui.py", &[("URL", crate::diagnosis::in_an_incident().0)]);
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 mod chat;
 mod error;
+pub mod gate;
 mod parts;
 mod reply;
 mod stream;

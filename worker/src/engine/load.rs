@@ -124,6 +124,8 @@ impl Engine {
             pace: Pace::default(),
             blocks: Default::default(),
             short_since: None,
+            clocks: Default::default(),
+            busy: Vec::new(),
             model,
             pager,
             load,

@@ -1,5 +1,6 @@
 //! The worker's loop: schedule, run, commit.
 
+mod clocks;
 mod compute;
 mod footprint;
 mod kv_pool;
@@ -9,7 +10,7 @@ mod moving;
 use std::time::{Duration, Instant};
 
 pub use footprint::Footprint;
-use jitllm_proto::worker::{Blocks, Counters, Load, Report, command::Kind, event};
+use jitllm_proto::worker::{Blocks, Busy, Counters, Load, Report, command::Kind, event};
 pub use load::check_settings;
 use tokio::sync::mpsc::{Receiver, Sender, error::TryRecvError};
 use tonic::Status;
@@ -53,6 +54,10 @@ pub struct Engine {
     /// Since when `-require-gpu` has kept work waiting.
     short_since: Option<Instant>,
     load: Load,
+    /// Only the totals of time and of decode steps.
+    clocks: Counters,
+    /// Not yet reported.
+    busy: Vec<Busy>,
 }
 
 /// Tells the gateway what it does not know yet.
@@ -69,7 +74,14 @@ impl Reporter<'_> {
         if !events.is_empty() || counters != self.counters || blocks.is_some() || placed {
             self.counters = counters;
             blocks.iter().for_each(|blocks| self.blocks.clone_from(blocks));
-            let report = Report { events, counters: Some(counters), blocks, placed, ..Report::default() };
+            let report = Report {
+                events,
+                counters: Some(counters),
+                blocks,
+                placed,
+                busy: std::mem::take(&mut engine.busy),
+                ..Report::default()
+            };
             let _ = self.reports.blocking_send(Ok(report));
         }
     }
@@ -128,7 +140,7 @@ impl Engine {
                 Ok(sampled) => self.scheduler.commit(&plan, sampled, &mut self.store),
                 Err(error) => return self.fall_back(error),
             }
-            self.pace.record(plan.decode_work, plan.prefill_work, self.model.frames().lap(stopwatch));
+            self.account(&plan, self.model.frames().lap(stopwatch));
             reporter.send(self, false);
         } else if self.growth.starved_since.is_some() {
             std::thread::sleep(STARVED_PAUSE);
@@ -172,7 +184,7 @@ impl Engine {
             device_read_backs: counts.read_backs,
             device_allocations: counts.allocations,
             device_fallbacks: self.placer.fallbacks,
-            ..self.scheduler.counters(self.store.site.page_bytes())
+            ..self.scheduler.counters(self.store.site.page_bytes(), self.clocks)
         }
     }
 }

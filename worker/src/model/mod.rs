@@ -146,6 +146,7 @@ impl Model {
     pub fn forward(&mut self, batch: &Batch, site: &mut Site) -> Result<Vec<Option<Token>>, Error> {
         let Self { weights, pass } = self;
         pass.host_layers = site.host_layers();
+        site.busy.clear();
         if pass.host_layers > 0 {
             weights.frames.take_turn();
         }

@@ -27,8 +27,10 @@ impl Pass {
         let (step, mut picked) =
             (jitllm_gpu::Step { chunks: &batch.chunks, rope, outputs: &outputs, picks: &picks }, Vec::new());
         for stage in &mut site.stages {
+            let began = std::time::Instant::now();
             picked =
                 frames.lend_cores(|| stage.run(&step, x, logits)).map_err(|error| blame(stage, error))?;
+            site.busy.push((stage.adapter().index, began.elapsed()));
         }
         plain.into_iter().zip(picked).for_each(|((_, (_, token)), picked)| *token = from_device(picked));
 

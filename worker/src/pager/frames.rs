@@ -26,7 +26,7 @@ struct Waits {
     turns: Duration,
 }
 
-pub struct Stopwatch(Instant, Waits);
+pub struct Stopwatch(Instant, Waits, Duration);
 
 pub struct Frames {
     memory: ReadOnly,
@@ -184,12 +184,13 @@ impl Frames {
     }
 
     pub fn stopwatch(&self) -> Stopwatch {
-        Stopwatch(Instant::now(), self.waits.get())
+        Stopwatch(Instant::now(), self.waits.get(), host::thread_time())
     }
 
-    pub fn lap(&self, Stopwatch(began, before): Stopwatch) -> StepTime {
+    pub fn lap(&self, Stopwatch(began, before, on_core): Stopwatch) -> StepTime {
         let (whole, Waits { disk, turns }) = (began.elapsed(), self.waits.get());
-        StepTime { whole, computing: whole.saturating_sub(disk - before.disk + turns - before.turns) }
+        let (turns, on_core) = (turns - before.turns, host::thread_time().saturating_sub(on_core));
+        StepTime { whole, computing: whole.saturating_sub(disk - before.disk + turns), turns, on_core }
     }
 
     /// Tells the pager how many sequences want work.

@@ -64,6 +64,10 @@ pub struct Plan {
     pub shares: Vec<Share>,
     pub decode_work: f64,
     pub prefill_work: f64,
+    pub decode_rows: usize,
+    /// Why some sequence is left waiting.
+    pub is_kv_full: bool,
+    pub is_batch_full: bool,
 }
 
 /// How many more pages the next step could use.
@@ -188,13 +192,29 @@ impl Scheduler {
         std::mem::take(&mut self.events)
     }
 
-    pub fn counters(&self, page_bytes: usize) -> Counters {
+    /// `others` has the counters that are not the scheduler's.
+    pub fn counters(&self, page_bytes: usize, others: Counters) -> Counters {
+        let Counters {
+            steps,
+            joint_steps,
+            tokens_generated,
+            tokens_prefilled,
+            tokens_restored,
+            preemptions,
+            ..
+        } = self.counters;
         Counters {
             live: self.running.len() as u32,
             waiting: self.waiting.len() as u32,
             kv_used_bytes: ((self.pages.total() - self.pages.available()) * page_bytes) as u64,
             kv_cached_bytes: (self.pages.cached() * page_bytes) as u64,
-            ..self.counters
+            steps,
+            joint_steps,
+            tokens_generated,
+            tokens_prefilled,
+            tokens_restored,
+            preemptions,
+            ..others
         }
     }
 
@@ -217,6 +237,9 @@ impl Scheduler {
                 prompts.push(Share { index, len: 0 });
             }
         }
+        let waits = self.waiting.values().any(|sequence| !sequence.paused && sequence.leader.is_none());
+        plan.is_batch_full = waits && self.room_in_batch() == 0;
+        (plan.is_kv_full, plan.decode_rows) = (waits && !plan.is_batch_full, plan.shares.len());
         let tokens = self.limits.chunk_tokens.min(self.limits.step_tokens - plan.shares.len());
         let work = if plan.shares.is_empty() { f64::INFINITY } else { allowance(plan.decode_work) };
         plan.prefill_work = self.share_out(&mut prompts, tokens, work);

@@ -2,6 +2,7 @@
 
 mod exchange;
 mod prompts;
+mod replay;
 mod summary;
 
 use std::time::{Duration, Instant};
@@ -46,6 +47,9 @@ pub struct Loadtest {
     /// Use /v1/chat/completions; the template's tokens come on top of the prompt's
     #[arg(long)]
     chat: bool,
+    /// Send the arrivals, lengths and shared prefixes of a request log: a -state folder, or one file of it
+    #[arg(long, value_name = "LOG", conflicts_with_all = ["rate", "prompt_tokens", "output_tokens", "shared_prefix", "chat"])]
+    replay: Option<std::path::PathBuf>,
     /// Repeats a run's prompts and arrivals [default: new ones, which no cache holds]
     #[arg(long)]
     seed: Option<u64>,
@@ -76,27 +80,59 @@ impl Loadtest {
             );
         }
         jitllm_sys::process::raise_open_file_limit();
-        let target =
-            Target { test: &self, client: self.connection.client()?, model: self.choose_model().await? };
-        let mut rng = fastrand::Rng::with_seed(self.seed.unwrap_or_else(|| fastrand::u64(..)));
-        let mut prompts = Prompts::new(target.find_spelling().await?, self.shared_prefix, rng.fork());
-
-        let count = self.requests.unwrap_or((4 * self.concurrency.unwrap_or(1)).max(16));
-        let in_flight = self.concurrency.unwrap_or(if self.rate.is_some() { count } else { 1 });
-        let (bar, began) = (output::bar("requests", count as u64, "{pos}/{len}"), Instant::now());
-        let mut due = began;
-        let arrivals = stream::iter(0..count).then(|_| {
-            let (at, prompt) = (due, prompts.next(self.prompt_tokens));
-            due += Duration::from_secs_f64(self.rate.map_or(0.0, |rate| -(1.0 - rng.f64()).ln() / rate));
-            async move {
-                if at > Instant::now() {
-                    tokio::time::sleep_until(at.into()).await;
+        let logged = self
+            .replay
+            .as_ref()
+            .map(|log| replay::read(log, None, self.requests.unwrap_or(100_000)))
+            .transpose()?;
+        let target = Target {
+            test: &self,
+            client: self.connection.client()?,
+            model: self.choose_model(logged.as_deref()).await?,
+        };
+        let (mut rng, spelling) = (
+            fastrand::Rng::with_seed(self.seed.unwrap_or_else(|| fastrand::u64(..))),
+            target.find_spelling().await?,
+        );
+        let (count, plan): (_, Box<dyn Iterator<Item = (Duration, Value, usize)>>) =
+            if let Some(mut records) = logged {
+                if matches!(spelling, Spelling::Words { .. }) {
+                    bail!("-replay sends token ids, and this server takes none; replay against another");
+                } else if records.iter().any(|record| record.model == target.model) {
+                    records.retain(|record| record.model == target.model);
                 }
-                prompt
+                (
+                    records.len(),
+                    Box::new(
+                        replay::plan(&records, &mut rng)
+                            .into_iter()
+                            .map(|(at, prompt, tokens)| (at, prompt[..].into(), tokens)),
+                    ),
+                )
+            } else {
+                let count = self.requests.unwrap_or((4 * self.concurrency.unwrap_or(1)).max(16));
+                let (mut prompts, mut due) =
+                    (Prompts::new(spelling, self.shared_prefix, rng.fork()), Duration::ZERO);
+                let (rate, prompt_tokens, output_tokens) =
+                    (self.rate, self.prompt_tokens, self.output_tokens);
+                let next = move |_| {
+                    let at = due;
+                    due += Duration::from_secs_f64(rate.map_or(0.0, |rate| -(1.0 - rng.f64()).ln() / rate));
+                    (at, prompts.next(prompt_tokens), output_tokens)
+                };
+                (count, Box::new((0..count).map(next)))
+            };
+        let in_flight =
+            self.concurrency.unwrap_or(if self.rate.is_some() || self.replay.is_some() { count } else { 1 });
+        let (bar, began) = (output::bar("requests", count as u64, "{pos}/{len}"), Instant::now());
+        let arrivals = stream::iter(plan).then(|(at, prompt, tokens)| async move {
+            if began + at > Instant::now() {
+                tokio::time::sleep_until((began + at).into()).await;
             }
+            (prompt, tokens)
         });
         let exchanges =
-            arrivals.map(|prompt| target.send(prompt, self.output_tokens)).buffer_unordered(in_flight);
+            arrivals.map(|(prompt, tokens)| target.send(prompt, tokens)).buffer_unordered(in_flight);
         let results: Vec<_> = exchanges.inspect(|_| bar.inc(1)).collect().await;
         drop(bar);
 
@@ -108,12 +144,16 @@ impl Loadtest {
         Ok(())
     }
 
-    async fn choose_model(&self) -> anyhow::Result<String> {
+    /// A log's last model comes first, if the server has it.
+    async fn choose_model(&self, logged: Option<&[jitllm_journal::Record]>) -> anyhow::Result<String> {
         if let Some(model) = &self.model {
             return Ok(model.clone());
         }
         let models: Value = self.connection.call(Method::GET, "v1/models", None).await?;
-        models["data"][0]["id"]
+        let last = logged.and_then(<[_]>::last).map(|record| record.model.as_str());
+        let listed =
+            models["data"].as_array().into_iter().flatten().find(|model| model["id"].as_str() == last);
+        listed.unwrap_or(&models["data"][0])["id"]
             .as_str()
             .map(str::to_owned)
             .ok_or_else(|| anyhow!("the server lists no model; name one with -model"))

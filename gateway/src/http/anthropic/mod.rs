@@ -8,6 +8,7 @@ use std::sync::Arc;
 use axum::extract::State;
 use axum::response::Response;
 use axum::{Extension, Json};
+pub use parse::conversation;
 use serde_json::{Value, json};
 
 use super::fields::Fields;

@@ -65,6 +65,19 @@ fn add_item(messages: &mut Vec<Value>, mut item: Fields) -> Result<(), ApiError>
     Ok(())
 }
 
+pub fn conversation(body: &mut Fields) -> Result<(crate::Conversation, Vec<String>), ApiError> {
+    let mut messages = Vec::from_iter(
+        body.string("instructions")?.filter(|text| !text.is_empty()).map(|text| turns::turn("system", text)),
+    );
+    match body.take("input").ok_or_else(|| body.missing("input", "text, or an array of items"))? {
+        Value::String(text) => messages.push(turns::turn("user", text)),
+        other => Fields::each("input", other, "text, or an array of items")?
+            .into_iter()
+            .try_for_each(|item| add_item(&mut messages, item))?,
+    }
+    super::conversation::read(body, "input", messages)
+}
+
 pub async fn create(
     State(server): State<Arc<Server>>,
     Extension(arrival): Extension<Arrival>,
@@ -86,16 +99,7 @@ pub async fn create(
         ));
     }
     let reply = reply::Reply::new(body.flag("stream")?.unwrap_or(false), repeated(&body));
-    let mut messages = Vec::from_iter(
-        body.string("instructions")?.filter(|text| !text.is_empty()).map(|text| turns::turn("system", text)),
-    );
-    match body.take("input").ok_or_else(|| body.missing("input", "text, or an array of items"))? {
-        Value::String(text) => messages.push(turns::turn("user", text)),
-        other => Fields::each("input", other, "text, or an array of items")?
-            .into_iter()
-            .try_for_each(|item| add_item(&mut messages, item))?,
-    }
-    let (conversation, mut warnings) = super::conversation::read(&mut body, "input", messages)?;
+    let (conversation, mut warnings) = conversation(&mut body)?;
     warnings.extend(
         (body.flag("store")? == Some(true)).then(|| "`store` is set, but responses are not stored".into()),
     );

@@ -1,0 +1,66 @@
+//! A request log's arrivals, lengths and shared starts, with made-up tokens.
+
+use std::collections::HashMap;
+use std::path::Path;
+use std::rc::Rc;
+use std::time::Duration;
+
+use anyhow::{anyhow, bail};
+use jitllm_journal::{REQUESTS, Record};
+
+use super::prompts::IDS;
+
+/// Longer pauses are cut to this, since they would only be a night or a restart.
+const LONGEST_PAUSE: Duration = Duration::from_secs(10);
+
+/// When it is sent, its prompt, and the tokens of its reply.
+pub type Planned = (Duration, Rc<[u32]>, usize);
+
+/// The last `most` requests that had been tokenized. `path` is a state folder or one file of its log.
+pub fn read(path: &Path, model: Option<&str>, most: usize) -> anyhow::Result<Vec<Record>> {
+    let is_wanted =
+        |record: &Record| record.prompt_tokens > 0 && model.is_none_or(|model| record.model == model);
+    let parse = |text: String| {
+        text.lines()
+            .filter_map(|line| serde_json::from_str(line.trim_start_matches('\u{feff}')).ok())
+            .filter(is_wanted)
+            .collect()
+    };
+    let read = if path.is_dir() {
+        REQUESTS.read(path, most, "", is_wanted)
+    } else {
+        std::fs::read_to_string(path).map(parse)
+    };
+    let mut records = read.map_err(|error| {
+        anyhow!("-replay {}: {error}; name a -state folder or its requests.jsonl", path.display())
+    })?;
+    if records.is_empty() {
+        bail!(
+            "-replay {} holds no request to replay; name a -state folder or its requests.jsonl",
+            path.display()
+        );
+    }
+    records.sort_by_key(|record| record.timings.received_at);
+    Ok(records.split_off(records.len().saturating_sub(most)))
+}
+
+pub fn plan(records: &[Record], rng: &mut fastrand::Rng) -> Vec<Planned> {
+    let (mut prompts, mut due, mut last) = (HashMap::<&str, Rc<[u32]>>::new(), Duration::ZERO, None);
+    let mut plan = Vec::new();
+    for Record { timings, prompt_tokens, generated_tokens, choices, shares_prefix, .. } in records {
+        due += last
+            .replace(timings.received_at)
+            .map_or(Duration::ZERO, |last| timings.received_at.duration_since(last).unsigned_abs())
+            .min(LONGEST_PAUSE);
+        let (earlier, shared) = shares_prefix
+            .as_ref()
+            .and_then(|(id, shared)| Some((&prompts.get(id.as_str())?[..], *shared)))
+            .unwrap_or_default();
+        let start = earlier.iter().copied().take(shared);
+        let own = std::iter::repeat_with(|| rng.u32(IDS)).skip_while(|id| earlier.get(shared) == Some(id));
+        let prompt: Rc<[u32]> = start.chain(own).take(*prompt_tokens).collect();
+        prompts.insert(&timings.request_id, prompt.clone());
+        plan.push((due, prompt, (generated_tokens / choices.max(&1)).max(1)));
+    }
+    plan
+}

@@ -1,0 +1,62 @@
+# Two quiet hours, and then everything goes wrong.
+rule_files: [alerts.yml]
+tests:
+  - interval: 1m
+    input_series:
+      - {series: 'jitllm_requests_total{model="m",outcome="completed"}', values: 0+60x120 7230+30x20}
+      - {series: 'jitllm_requests_total{model="m",outcome="failed"}', values: 0+0x120 30+30x20}
+      - {series: 'jitllm_time_to_first_token_seconds_bucket{model="m",le="0.1"}', values: 0+60x120 7200+0x20}
+      - {series: 'jitllm_time_to_first_token_seconds_bucket{model="m",le="1"}', values: 0+60x120 7260+60x20}
+      - {series: 'jitllm_time_to_first_token_seconds_bucket{model="m",le="+Inf"}', values: 0+60x120 7260+60x20}
+      - {series: 'jitllm_inter_token_latency_seconds_bucket{model="m",le="0.1"}', values: 0+60x120 7200+0x20}
+      - {series: 'jitllm_inter_token_latency_seconds_bucket{model="m",le="1"}', values: 0+60x120 7260+60x20}
+      - {series: 'jitllm_inter_token_latency_seconds_bucket{model="m",le="+Inf"}', values: 0+60x120 7260+60x20}
+      - {series: 'jitllm_request_prompt_tokens_sum{model="m"}', values: 0+6000x120 740000+20000x20}
+      - {series: 'jitllm_request_prompt_tokens_count{model="m"}', values: 0+60x120 7260+60x20}
+      - {series: 'jitllm_prefix_cache_queries_total{model="m"}', values: 0+6000x120 740000+20000x20}
+      - {series: 'jitllm_prefix_cache_hits_total{model="m"}', values: 0+5000x120 600100+100x20}
+      - {series: 'jitllm_pager_stall_seconds_total{model="m"}', values: 0+0x120 30+30x20}
+      - {series: 'jitllm_device_fallbacks_total{model="m"}', values: 0+0x120 1+1x20}
+    alert_rule_test:
+      - {alertname: JitllmFirstTokenSlower, eval_time: 119m, exp_alerts: []}
+      - alertname: JitllmFirstTokenSlower
+        eval_time: 135m
+        exp_alerts:
+          - exp_labels: {model: m, severity: warning}
+            exp_annotations: {summary: "p95 time to first token has doubled. Run jitllm-cli diagnose."}
+      - {alertname: JitllmTokensSlower, eval_time: 119m, exp_alerts: []}
+      - alertname: JitllmTokensSlower
+        eval_time: 135m
+        exp_alerts:
+          - exp_labels: {model: m, severity: warning}
+            exp_annotations: {summary: "p95 time between tokens has doubled. Run jitllm-cli diagnose."}
+      - {alertname: JitllmPromptsGrew, eval_time: 119m, exp_alerts: []}
+      - alertname: JitllmPromptsGrew
+        eval_time: 135m
+        exp_alerts:
+          - exp_labels: {model: m, severity: warning}
+            exp_annotations: {summary: "Prompts are half as long again as before. Check templates and clients."}
+      - {alertname: JitllmPrefixHitsFell, eval_time: 119m, exp_alerts: []}
+      - alertname: JitllmPrefixHitsFell
+        eval_time: 135m
+        exp_alerts:
+          - exp_labels: {model: m, severity: warning}
+            exp_annotations: {summary: "The prefix hit rate has fallen by 20 points. Run jitllm-cli diagnose."}
+      - {alertname: JitllmPaging, eval_time: 119m, exp_alerts: []}
+      - alertname: JitllmPaging
+        eval_time: 135m
+        exp_alerts:
+          - exp_labels: {model: m, severity: warning}
+            exp_annotations: {summary: "Steps wait for the disk. See jitllm-cli place."}
+      - {alertname: JitllmGpuFallback, eval_time: 119m, exp_alerts: []}
+      - alertname: JitllmGpuFallback
+        eval_time: 135m
+        exp_alerts:
+          - exp_labels: {model: m, severity: warning}
+            exp_annotations: {summary: "A GPU failed, and blocks moved to the host. See jitllm-cli models."}
+      - {alertname: JitllmRequestsFail, eval_time: 119m, exp_alerts: []}
+      - alertname: JitllmRequestsFail
+        eval_time: 135m
+        exp_alerts:
+          - exp_labels: {model: m, severity: warning}
+            exp_annotations: {summary: "Over 2% of requests fail. See the server's log."}

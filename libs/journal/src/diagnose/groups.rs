@@ -1,0 +1,62 @@
+//! The same comparison for each model, route, revision and length of prompt.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::signals::Window;
+use crate::{Outcome, Record};
+
+/// Each pair is before and after the split.
+#[derive(Serialize, Deserialize)]
+pub struct Group {
+    pub by: String,
+    pub value: String,
+    pub requests: [usize; 2],
+    pub errors: [usize; 2],
+    pub ttft_p95_ms: [f64; 2],
+    pub itl_p95_ms: [f64; 2],
+}
+
+/// What orders a group, and what it is called.
+type Key = fn(&Record) -> (usize, String);
+
+const KEYS: [(&str, Key); 4] = [
+    ("model", |record| (0, record.model.clone())),
+    ("route", |record| (0, record.route.clone())),
+    ("revision", |record| (0, record.timings.revision.clone().unwrap_or("none".into()))),
+    ("prompt tokens", |record| {
+        let most = (3..20)
+            .map(|power| 4usize.pow(power))
+            .find(|most| record.prompt_tokens <= *most)
+            .unwrap_or(usize::MAX);
+        (most, format!("up to {most}"))
+    }),
+];
+
+pub(super) fn of(before: Window, after: Window) -> Vec<Group> {
+    let mut groups = Vec::new();
+    for (by, key) in KEYS {
+        let mut members = BTreeMap::<_, [Vec<Record>; 2]>::new();
+        for (side, window) in [before, after].into_iter().enumerate() {
+            window
+                .0
+                .iter()
+                .for_each(|record| members.entry(key(record)).or_default()[side].push(record.clone()));
+        }
+        groups.extend(members.into_iter().map(|((_, value), sides)| {
+            let sides = sides.each_ref().map(|side| Window(side));
+            Group {
+                by: by.into(),
+                value,
+                requests: sides.map(|side| side.0.len()),
+                errors: sides.map(|side| {
+                    side.count(|record| matches!(record.outcome, Outcome::Failed | Outcome::Refused))
+                }),
+                ttft_p95_ms: sides.map(|side| side.ttft().percentile(95)),
+                itl_p95_ms: sides.map(|side| side.itl().percentile(95)),
+            }
+        }));
+    }
+    groups
+}

@@ -1,0 +1,312 @@
+//! Compares a window of requests with its baseline, and says why latency changed.
+
+mod cause;
+mod groups;
+mod sample;
+mod signals;
+
+use std::collections::BTreeMap;
+
+pub use groups::Group;
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use signals::{SIGNALS, Window};
+
+use crate::{Change, Outcome, Record};
+
+/// On each side.
+const LEAST_REQUESTS: usize = 20;
+const BATCH_FLAGS: [&str; 3] = ["-max-batch", "-max-batch-tokens", "-itl-target"];
+
+#[derive(Default)]
+pub struct Question {
+    pub model: Option<String>,
+    pub split: Option<Timestamp>,
+}
+
+#[derive(Clone, Copy, PartialEq, PartialOrd, Eq, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Role {
+    Cause,
+    Symptom,
+    RuledOut,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Evidence {
+    pub signal: String,
+    pub before: Value,
+    pub after: Value,
+    pub role: Role,
+}
+
+/// How an earlier incident stands now.
+#[derive(Serialize, Deserialize)]
+pub struct Recovery {
+    pub cause: String,
+    pub began_at: Timestamp,
+    pub signals: Vec<Recovered>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Recovered {
+    pub signal: String,
+    pub baseline: Value,
+    pub incident: Value,
+    pub now: Value,
+    pub recovered: bool,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Diagnosis {
+    pub symptom: String,
+    pub cause: String,
+    pub evidence: Vec<Evidence>,
+    pub changes: Vec<Change>,
+    pub next: String,
+    pub model: String,
+    pub split: Option<Timestamp>,
+    /// Before the split, and after it.
+    pub requests: [usize; 2],
+    /// Every symptom, the worst first.
+    pub moved: Vec<String>,
+    pub groups: Vec<Group>,
+    pub recovery: Option<Recovery>,
+}
+
+fn rounded(value: f64) -> Value {
+    ((value * 1e3).round() / 1e3).into()
+}
+
+fn compare(before: Window, after: Window, changes: Vec<Change>) -> Diagnosis {
+    let (requests, split) = (
+        [before, after].map(|window| window.0.len()),
+        after.0.first().map(|first| first.timings.received_at),
+    );
+    let answer = |symptom: &str, cause: &str, next: String| Diagnosis {
+        symptom: symptom.into(),
+        cause: cause.into(),
+        next,
+        requests,
+        split,
+        ..Diagnosis::default()
+    };
+    if requests.iter().any(|count| *count < LEAST_REQUESTS) {
+        let [early, late] = requests;
+        let next = format!(
+            "There are {early} requests before the split and {late} after it, and each side needs {LEAST_REQUESTS}. Wait, or use a longer -since or another -split."
+        );
+        return Diagnosis { changes, ..answer("none", "too_few_requests", next) };
+    }
+    let symptoms = cause::symptoms(before, after);
+    let verdict = (!symptoms.is_empty()).then(|| cause::judge(before, after, &symptoms, &changes));
+    let role = |is_cause: bool, has_moved: bool| match (is_cause, has_moved && verdict.is_some()) {
+        (true, _) => Role::Cause,
+        (_, true) => Role::Symptom,
+        _ => Role::RuledOut,
+    };
+    let mut evidence = Vec::new();
+    for (name, [early, late]) in [
+        ("ttft", [before.ttft(), after.ttft()]),
+        ("itl", [before.itl(), after.itl()]),
+        ("e2e", [before.e2e(), after.e2e()]),
+    ] {
+        evidence.extend([50, 95].map(|percent| Evidence {
+            signal: format!("{name} ms, p{percent}"),
+            before: rounded(early.percentile(percent)),
+            after: rounded(late.percentile(percent)),
+            role: role(false, symptoms.iter().any(|(symptom, _)| *symptom == name)),
+        }));
+    }
+    evidence.extend(SIGNALS.map(|(signal, name, _)| Evidence {
+        signal: name.into(),
+        before: rounded(before.measure(signal)),
+        after: rounded(after.measure(signal)),
+        role: role(
+            verdict.as_ref().is_some_and(|verdict| verdict.signals.contains(&signal)),
+            after.is_worse_than(before, signal),
+        ),
+    }));
+    let batching: Vec<_> =
+        changes.iter().filter(|change| BATCH_FLAGS.contains(&change.setting.as_str())).collect();
+    let spell = |value: fn(&Change) -> &str| match batching.is_empty() {
+        true => "unchanged".into(),
+        false => batching
+            .iter()
+            .map(|change| format!("{} {}", change.setting, value(change)))
+            .collect::<Vec<_>>()
+            .join(", ")
+            .into(),
+    };
+    let blames_batching = verdict.as_ref().is_some_and(|verdict| {
+        ["queueing", "decode_contention", "prefill_interference", "unknown"].contains(&verdict.cause)
+    });
+    let role = role(blames_batching && !batching.is_empty(), false);
+    evidence.push(Evidence {
+        signal: "batch settings".into(),
+        before: spell(|change| &change.before),
+        after: spell(|change| &change.after),
+        role,
+    });
+    let (moved, groups) =
+        (symptoms.iter().map(|(name, _)| name.to_string()).collect(), groups::of(before, after));
+    let answer = match verdict {
+        Some(verdict) => answer(symptoms[0].0, verdict.cause, verdict.next),
+        None => answer("none", "none", "Neither latency nor errors have risen.".into()),
+    };
+    Diagnosis { evidence, changes, moved, groups, ..answer }
+}
+
+/// One model's requests in order of arrival, and the changes that concern it.
+struct History<'a> {
+    records: &'a [Record],
+    changes: Vec<&'a Change>,
+}
+
+impl History<'_> {
+    fn index(&self, at: Timestamp) -> usize {
+        self.records.partition_point(|record| record.timings.received_at < at)
+    }
+
+    /// Where operators changed something. Changes with few requests between them, as in a restart, count as the first.
+    fn splits(&self) -> Vec<usize> {
+        let mut splits: Vec<usize> = Vec::new();
+        for index in self
+            .changes
+            .iter()
+            .filter(|change| change.kind != "worker_restart")
+            .map(|change| self.index(change.at))
+        {
+            if index >= splits.last().map_or(1, |last| last + LEAST_REQUESTS) {
+                splits.push(index);
+            }
+        }
+        splits
+    }
+
+    /// The windows from `start` to `end` and from `split` to `last`, with what changed between them or during the second.
+    fn compare(&self, [start, end]: [usize; 2], [split, last]: [usize; 2]) -> Diagnosis {
+        let is_near = |change: &Change| {
+            (end.saturating_sub(3).max(1)..last.max(split + 1)).contains(&self.index(change.at))
+        };
+        let changes = self
+            .changes
+            .iter()
+            .filter(|change| is_near(change))
+            .take(50)
+            .map(|change| (*change).clone())
+            .collect();
+        compare(Window(&self.records[start..end]), Window(&self.records[split..last]), changes)
+    }
+
+    /// The baseline reaches back to the change before, if that leaves it enough requests.
+    fn start_for(&self, split: usize) -> usize {
+        self.splits().into_iter().rfind(|start| start + LEAST_REQUESTS <= split).unwrap_or(0)
+    }
+
+    fn at(&self, split: usize) -> Diagnosis {
+        let (start, count) = (self.start_for(split), self.records.len());
+        let latest = self.compare([start, split], [split, count]);
+        if latest.cause != "none" {
+            return latest;
+        }
+        // The baseline may itself have been an incident, which began with a change or without one.
+        let beginnings = [Some(start), self.change_point(start, split)].into_iter().flatten();
+        let mut incidents =
+            beginnings.map(|began| (began, self.compare([self.start_for(began), began], [began, split])));
+        let Some((began, incident)) = incidents.find(|(_, incident)| incident.symptom != "none") else {
+            return latest;
+        };
+        let now = self.compare([self.start_for(began), began], [split, count]);
+        let was_bad =
+            incident.evidence.into_iter().zip(&now.evidence).filter(|(then, _)| then.role != Role::RuledOut);
+        let signals = was_bad.map(|(then, now)| {
+            let distance = |other: &Value| now.after.as_f64().zip(other.as_f64()).map(|(a, b)| (a - b).abs());
+            Recovered {
+                recovered: now.role == Role::RuledOut && distance(&then.before) <= distance(&then.after),
+                signal: then.signal,
+                baseline: then.before,
+                incident: then.after,
+                now: now.after.clone(),
+            }
+        });
+        let recovery = Some(Recovery {
+            cause: incident.cause.clone(),
+            began_at: incident.split.unwrap_or_default(),
+            signals: signals.collect(),
+        });
+        match now.cause.as_str() {
+            "none" => Diagnosis {
+                recovery,
+                next: format!("It has recovered from {}: latency is back at its baseline.", incident.cause),
+                ..latest
+            },
+            _ => Diagnosis {
+                recovery,
+                next: format!("The last change has not brought latency back to its baseline. {}", now.next),
+                ..now
+            },
+        }
+    }
+
+    /// Between `start` and `end`.
+    fn change_point(&self, start: usize, end: usize) -> Option<usize> {
+        let series: [fn(&Record) -> f64; 4] = [
+            |record| record.timings.ttft_ms,
+            |record| record.itl_ms().unwrap_or(0.0),
+            Record::end_ms,
+            |record| f64::from(matches!(record.outcome, Outcome::Failed | Outcome::Refused)),
+        ];
+        let points = series.map(|value| {
+            sample::change_point(
+                &self.records[start..end].iter().map(value).collect::<Vec<_>>(),
+                LEAST_REQUESTS,
+            )
+        });
+        Some(start + points.into_iter().flatten().max_by(|a, b| a.0.total_cmp(&b.0))?.1)
+    }
+
+    fn diagnose(&self, split: Option<Timestamp>) -> Diagnosis {
+        if let Some(split) = split {
+            return Diagnosis { split: Some(split), ..self.at(self.index(split)) };
+        }
+        let last = self.splits().last().copied().filter(|last| *last >= LEAST_REQUESTS);
+        let at_change = last.map(|last| self.at(last));
+        let at_point = self.change_point(last.unwrap_or(0), self.records.len()).map(|point| self.at(point));
+        match (at_change, at_point) {
+            (Some(at_change), Some(later)) if at_change.cause == "none" && later.symptom != "none" => later,
+            (at_change, at_point) => {
+                at_change.or(at_point).unwrap_or_else(|| self.at(self.records.len() / 2))
+            }
+        }
+    }
+}
+
+/// Without a model in the question, it answers for the one that has fared worst, or else for the busiest.
+pub fn diagnose(mut records: Vec<Record>, changes: &[Change], question: &Question) -> Diagnosis {
+    records.retain(|record| {
+        !record.model.is_empty() && question.model.as_ref().is_none_or(|model| *model == record.model)
+    });
+    records.sort_by_key(|record| record.timings.received_at);
+    let mut by_model = BTreeMap::<String, Vec<Record>>::new();
+    records.into_iter().for_each(|record| by_model.entry(record.model.clone()).or_default().push(record));
+    let of_model = |(model, records): (&String, &Vec<Record>)| {
+        let changes =
+            changes.iter().filter(|change| change.model.is_empty() || change.model == *model).collect();
+        Diagnosis { model: model.clone(), ..History { records, changes }.diagnose(question.split) }
+    };
+    let mut all: Vec<_> = by_model.iter().map(of_model).collect();
+    all.sort_by_key(|one| {
+        (
+            one.symptom != "none",
+            one.recovery.is_some(),
+            one.cause != "too_few_requests",
+            one.requests[0] + one.requests[1],
+        )
+    });
+    let mut worst = all.pop().unwrap_or_else(|| compare(Window(&[]), Window(&[]), Vec::new()));
+    worst.groups.extend(all.into_iter().flat_map(|other| other.groups).filter(|group| group.by == "model"));
+    worst.groups.sort_by(|a, b| a.by.cmp(&b.by));
+    worst
+}

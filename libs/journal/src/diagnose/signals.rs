@@ -1,0 +1,160 @@
+//! What is measured of a window of requests.
+
+use super::sample::Sample;
+use crate::{Outcome, Record};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Signal {
+    Failures,
+    Refusals,
+    Arrivals,
+    PromptTokens,
+    OutputTokens,
+    HitRate,
+    Recomputed,
+    Evicted,
+    Load,
+    Queued,
+    Prefill,
+    KvUsage,
+    KvWait,
+    Preemptions,
+    BatchSize,
+    Interference,
+    Paging,
+    HostBlocks,
+    OtherModel,
+    CpuWait,
+    Client,
+}
+
+/// What counts as a change for the worse: by at least this much, and to at least so many times as much.
+type Threshold = (f64, f64);
+
+pub const SIGNALS: [(Signal, &str, Threshold); 21] = [
+    (Signal::Failures, "failed share", (0.03, 2.0)),
+    (Signal::Refusals, "share refused as busy", (0.03, 2.0)),
+    (Signal::Arrivals, "arrivals per second", (0.0, 1.4)),
+    (Signal::PromptTokens, "prompt tokens, median", (8.0, 1.4)),
+    (Signal::OutputTokens, "output tokens, mean", (2.0, 1.4)),
+    (Signal::HitRate, "prefix hit rate", (0.15, 1.0)),
+    (Signal::Recomputed, "share of prompts repeated but not reusable", (0.2, 1.0)),
+    (Signal::Evicted, "share of prompts evicted from the KV cache", (0.15, 1.0)),
+    (Signal::Load, "load ms, mean", (5.0, 2.0)),
+    (Signal::Queued, "queue ms, mean", (1.0, 1.5)),
+    (Signal::Prefill, "prefill ms, mean", (1.0, 1.4)),
+    (Signal::KvUsage, "KV usage", (0.1, 1.3)),
+    (Signal::KvWait, "share of time waiting for KV", (0.1, 1.0)),
+    (Signal::Preemptions, "preemptions per request", (0.1, 1.5)),
+    (Signal::BatchSize, "sequences per step", (0.5, 1.4)),
+    (Signal::Interference, "share of decode spent on other prompts", (0.15, 1.0)),
+    (Signal::Paging, "share of time paging", (0.15, 1.0)),
+    (Signal::HostBlocks, "share of blocks on the host", (0.02, 1.0)),
+    (Signal::OtherModel, "share of time waiting for another model", (0.15, 1.0)),
+    (Signal::CpuWait, "share of time waiting for a CPU", (0.2, 1.0)),
+    (Signal::Client, "slow client ms, mean", (5.0, 2.0)),
+];
+
+/// In order of arrival.
+#[derive(Clone, Copy)]
+pub struct Window<'a>(pub &'a [Record]);
+
+impl<'a> Window<'a> {
+    pub fn completed(self) -> impl Iterator<Item = &'a Record> {
+        self.0.iter().filter(|record| record.outcome == Outcome::Completed)
+    }
+
+    pub fn ttft(self) -> Sample {
+        Sample::of(self.completed().map(|record| record.timings.ttft_ms))
+    }
+
+    pub fn itl(self) -> Sample {
+        Sample::of(self.completed().filter_map(Record::itl_ms))
+    }
+
+    pub fn e2e(self) -> Sample {
+        Sample::of(self.completed().map(Record::end_ms))
+    }
+
+    pub fn count(self, counts: impl Fn(&Record) -> bool) -> usize {
+        self.0.iter().filter(|record| counts(record)).count()
+    }
+
+    fn ratio(self, part: impl Fn(&Record) -> f64, whole: impl Fn(&Record) -> f64) -> f64 {
+        self.completed().map(part).sum::<f64>() / self.completed().map(whole).sum::<f64>().max(1e-9)
+    }
+
+    pub fn mean(self, value: impl Fn(&Record) -> f64) -> f64 {
+        self.ratio(value, |_| 1.0)
+    }
+
+    pub fn measure(self, signal: Signal) -> f64 {
+        let of_work =
+            |part: fn(&Record) -> f64| self.ratio(part, |r| r.timings.prefill_ms + r.timings.decode_ms);
+        let repeated_if = |endings: &[&str]| {
+            let cache = |r: &Record| {
+                r.timings
+                    .prefix_cache
+                    .as_ref()
+                    .filter(|cache| endings.contains(&cache.ended.as_str()))
+                    .map(|cache| cache.repeated_tokens)
+            };
+            self.ratio(|r| cache(r).unwrap_or(0) as f64, |r| r.prompt_tokens as f64)
+        };
+        match signal {
+            Signal::Failures => {
+                self.count(|r| r.outcome == Outcome::Failed) as f64 / self.0.len().max(1) as f64
+            }
+            Signal::Refusals => self.count(is_busy) as f64 / self.0.len().max(1) as f64,
+            Signal::Arrivals => self.arrival_rate(),
+            Signal::PromptTokens => {
+                Sample::of(self.completed().map(|r| r.prompt_tokens as f64)).percentile(50)
+            }
+            Signal::OutputTokens => self.mean(|r| r.generated_tokens as f64),
+            Signal::HitRate => self.ratio(|r| r.timings.restored_tokens as f64, |r| r.prompt_tokens as f64),
+            Signal::Recomputed => repeated_if(&["diverged", "off"]),
+            Signal::Evicted => repeated_if(&["evicted"]),
+            Signal::Load => self.mean(|r| r.timings.load_ms),
+            Signal::Queued => self.mean(|r| r.timings.queued_ms),
+            Signal::Prefill => self.mean(|r| r.timings.prefill_ms),
+            Signal::KvUsage => self.mean(|r| r.kv_usage),
+            Signal::KvWait => self.ratio(|r| r.kv_wait_ms, |r| r.timings.total_ms),
+            Signal::Preemptions => self.mean(|r| r.timings.preemptions.into()),
+            Signal::BatchSize => self.ratio(|r| r.batch_size, |r| f64::from(r.batch_size > 0.0)),
+            Signal::Interference => self.ratio(|r| r.interference_ms, |r| r.timings.decode_ms),
+            Signal::Paging => of_work(|r| r.timings.paging_ms),
+            Signal::HostBlocks => self.ratio(
+                |r| r.timings.host_blocks as f64,
+                |r| (r.timings.host_blocks + r.timings.device_blocks) as f64,
+            ),
+            Signal::OtherModel => of_work(|r| r.other_model_ms),
+            Signal::CpuWait => of_work(|r| r.cpu_wait_ms),
+            Signal::Client => self.mean(|r| r.timings.client_stall_ms + r.end_ms() - r.timings.total_ms),
+        }
+    }
+
+    /// The longest pause is left out, since that may be a deploy or the night.
+    fn arrival_rate(self) -> f64 {
+        let gaps = self.0.windows(2).map(|pair| {
+            pair[1].timings.received_at.duration_since(pair[0].timings.received_at).as_secs_f64()
+        });
+        self.0.len().saturating_sub(2) as f64
+            / (gaps.clone().sum::<f64>() - gaps.fold(0.0, f64::max)).max(1e-3)
+    }
+
+    pub fn is_worse_than(self, before: Self, signal: Signal) -> bool {
+        let ((.., (least, factor)), [old, new]) =
+            (SIGNALS[signal as usize], [before, self].map(|window| window.measure(signal)));
+        let is_rare =
+            matches!(signal, Signal::Failures | Signal::Refusals) && new * (self.0.len() as f64) < 2.5;
+        if signal == Signal::HitRate {
+            old - new >= least
+        } else {
+            new - old >= least && new >= factor * old && !is_rare
+        }
+    }
+}
+
+fn is_busy(record: &Record) -> bool {
+    record.code.as_ref().is_some_and(|code| code.starts_with("queue_"))
+}

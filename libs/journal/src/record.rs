@@ -1,0 +1,147 @@
+//! What is stored. Fields may be added, never changed, and one that a line lacks reads as zero.
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+/// Where a request's time went. The five stages are consecutive, and add up to `total_ms`.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Timings {
+    pub request_id: String,
+    pub received_at: Timestamp,
+    pub load_ms: f64,
+    pub tokenize_ms: f64,
+    pub queued_ms: f64,
+    pub prefill_ms: f64,
+    pub decode_ms: f64,
+    pub ttft_ms: f64,
+    pub total_ms: f64,
+    pub queue_depth_on_entry: usize,
+    pub waiting_on_entry: usize,
+    pub restored_tokens: usize,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub prefix_cache: Option<PrefixCache>,
+    pub decode_tokens_per_second: f64,
+    pub device_blocks: usize,
+    pub host_blocks: usize,
+    pub bytes_per_token: u64,
+    pub paging_ms: f64,
+    pub client_stall_ms: f64,
+    pub preemptions: u32,
+    pub worker_restarts: u32,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub revision: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub template_hash: Option<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<String>,
+}
+
+/// Why the reuse of a prompt's start ended.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct PrefixCache {
+    /// `cold`, `extended`, `diverged`, `evicted` or `off`.
+    pub ended: String,
+    pub at_token: usize,
+    /// `template`, `tools`, `messages[N]` or `prompt`.
+    #[serde(rename = "in")]
+    pub part: String,
+    /// Tokens from that point on that a recent prompt also held.
+    pub repeated_tokens: usize,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Outcome {
+    Completed,
+    #[default]
+    Cancelled,
+    Refused,
+    Failed,
+}
+
+impl Outcome {
+    pub const ALL: [Self; 4] = [Self::Completed, Self::Cancelled, Self::Refused, Self::Failed];
+
+    pub fn name(self) -> &'static str {
+        ["completed", "cancelled", "refused", "failed"][self as usize]
+    }
+}
+
+/// One line of the request log.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Record {
+    /// Empty if the request named none that exists, or was refused before that was looked at.
+    pub model: String,
+    pub route: String,
+    pub outcome: Outcome,
+    /// The error's, if there was one. Its message is left out, since that may quote the request.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub code: Option<String>,
+    #[serde(flatten)]
+    pub timings: Timings,
+    /// When the first and the last bytes of the body were handed to the connection.
+    pub first_flush_ms: f64,
+    pub last_flush_ms: f64,
+    pub prompt_tokens: usize,
+    /// Of all choices together.
+    pub generated_tokens: usize,
+    pub choices: usize,
+    /// The recent request whose prompt has the longest start in common with this one's, and that length.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub shares_prefix: Option<(String, usize)>,
+    pub longest_gap_ms: f64,
+    /// Sequences in a step, on average, while it decoded.
+    pub batch_size: f64,
+    /// The share of the KV pool that sequences held when it started.
+    pub kv_usage: f64,
+    /// The parts of `queued_ms` in which the KV pool was full, and the batch.
+    pub kv_wait_ms: f64,
+    pub batch_wait_ms: f64,
+    /// The part of `decode_ms` that went into other requests' prompts.
+    pub interference_ms: f64,
+    /// The parts of prefill and decode in which the cores were another model's, and another program's.
+    pub other_model_ms: f64,
+    pub cpu_wait_ms: f64,
+}
+
+impl Record {
+    /// The mean gap between a choice's tokens.
+    pub fn itl_ms(&self) -> Option<f64> {
+        let gaps = self.generated_tokens.checked_sub(self.choices).filter(|gaps| *gaps > 0)?;
+        Some(self.timings.decode_ms * self.choices as f64 / gaps as f64)
+    }
+
+    /// Until the client had taken all of it.
+    pub fn end_ms(&self) -> f64 {
+        self.timings.total_ms.max(self.last_flush_ms)
+    }
+}
+
+/// One line of the change log.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Change {
+    pub at: Timestamp,
+    /// `start`, `flags`, `template`, `model_file`, `budget`, `placement` or `worker_restart`.
+    pub kind: String,
+    /// Empty for the whole server.
+    pub model: String,
+    pub setting: String,
+    pub before: String,
+    pub after: String,
+}
+
+impl std::fmt::Display for Change {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let Self { model, setting, before, after, .. } = self;
+        let of = if model.is_empty() { String::new() } else { format!(" of {model}") };
+        if before.is_empty() {
+            write!(f, "{setting}{of}: {after}")
+        } else {
+            write!(f, "{setting}{of}: {before} -> {after}")
+        }
+    }
+}
