@@ -5,7 +5,7 @@ use anyhow::{anyhow, bail};
 use clap::Args;
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
-use jitllm_journal::{Diagnosis, Question, Role};
+use jitllm_journal::{Diagnosis, Question, REQUESTS, Record, Role};
 use jitllm_sys::units::parse_duration;
 use serde_json::Value;
 
@@ -55,15 +55,15 @@ impl Diagnose {
             self.split.filter(|split| *split <= start).map_or(start, |split| earlier(split, self.since))
         };
         let diagnosis = if let Some(folder) = &self.state {
-            let read = jitllm_gateway::read_history(folder, Timestamp::UNIX_EPOCH, self.model.as_deref());
-            let (mut records, changes) =
-                read.map_err(|error| anyhow!("cannot read the request log: {error}; check -state"))?;
-            if !folder.join("requests.jsonl").exists() && records.is_empty() {
+            let unreadable = |error| anyhow!("cannot read the request log: {error}; check -state");
+            let is_wanted = |record: &Record| self.model.as_ref().is_none_or(|model| *model == record.model);
+            let last = REQUESTS.read(folder, 1, "", is_wanted).map_err(unreadable)?.pop();
+            if !folder.join("requests.jsonl").exists() && last.is_none() {
                 bail!("{} holds no requests.jsonl; name the server's -state folder", folder.display());
             }
-            let since =
-                start(records.iter().map(|record| record.timings.received_at).max().unwrap_or_default());
-            records.retain(|record| record.timings.received_at >= since);
+            let since = start(last.unwrap_or_default().timings.received_at);
+            let (records, changes) =
+                jitllm_gateway::read_history(folder, since, self.model.as_deref()).map_err(unreadable)?;
             jitllm_journal::diagnose(records, &changes, &Question { model: None, split: self.split })
         } else {
             let query = [

@@ -152,7 +152,10 @@ fn check(source: &Source, path: &Path, update: bool) -> anyhow::Result<()> {
         (!update || path.metadata().is_ok_and(|file| file.len() > 0)).then(|| read_lock(path)).transpose()?;
     if let Some(lock) = lock.filter(|_| !update) {
         let compare = |(name, tokens): &(&str, _)| {
-            Some(format!("{name}: {}", differences(lock.conversations.get(*name)?, tokens, &tokenizer)?))
+            let Some(locked) = lock.conversations.get(*name) else {
+                return Some(format!("{name}: the lock lacks it"));
+            };
+            Some(format!("{name}: {}", differences(locked, tokens, &tokenizer)?))
         };
         failures.extend(found.iter().filter_map(compare));
     } else if failures.is_empty() {

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use jiff::Timestamp;
-use jitllm_journal::{CHANGES, Change, REQUESTS, Record};
+use jitllm_journal::{CHANGES, Change, Record};
 pub use meters::{Meters, ModelMeters, ROUTES};
 pub use trace::Trace;
 use writer::{Entry, Writer};
@@ -35,17 +35,14 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// The requests and changes in a state folder, oldest first.
+/// The requests and changes in a state folder, oldest first. Of very many requests, a sample.
 pub fn read_history(
     folder: &Path,
     since: Timestamp,
     model: Option<&str>,
 ) -> io::Result<(Vec<Record>, Vec<Change>)> {
-    let is_wanted = |record: &Record| {
-        record.timings.received_at >= since && model.is_none_or(|model| record.model == model)
-    };
     Ok((
-        REQUESTS.read(folder, MOST_READ, "", is_wanted)?,
+        jitllm_journal::read_requests(folder, since, model, MOST_READ)?,
         CHANGES.read(folder, MOST_READ, "", |change: &Change| change.at >= since)?,
     ))
 }

@@ -1,11 +1,14 @@
 //! JSON lines in the state folder, rotated by size. Servers may share the folder.
 
 use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader, Write};
+use std::io::{self, Write};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
+use jiff::Timestamp;
 use serde::de::DeserializeOwned;
+
+use crate::Record;
 
 pub const REQUESTS: Log = Log { name: "requests", file_bytes: 16 << 20, files: 8 };
 pub const CHANGES: Log = Log { name: "changes", file_bytes: 1 << 20, files: 2 };
@@ -45,17 +48,10 @@ impl Log {
         file.write_all(&[if last == [b'\n'] { &[][..] } else { b"\n" }, lines].concat())
     }
 
-    /// The last `most` entries whose line passes `sieve` and that pass `wanted`, oldest first. Damaged lines are skipped.
-    pub fn read<T: DeserializeOwned>(
-        self,
-        folder: &Path,
-        most: usize,
-        sieve: &str,
-        wanted: impl Fn(&T) -> bool,
-    ) -> io::Result<Vec<T>> {
-        let mut found = Vec::new();
+    /// Shows `look` each line that is text, from the newest back, until it returns false.
+    fn scan(self, folder: &Path, mut look: impl FnMut(&str) -> bool) -> io::Result<()> {
         for path in (0..self.files).map(|age| self.path(folder, age)) {
-            let file = match File::open(&path) {
+            let bytes = match fs::read(&path) {
                 Err(error)
                     if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) =>
                 {
@@ -64,27 +60,85 @@ impl Log {
                 other => other
                     .map_err(|error| io::Error::new(error.kind(), format!("{}: {error}", path.display())))?,
             };
-            let lines = BufReader::new(file).split(b'\n').collect::<io::Result<Vec<_>>>()?;
-            let texts = lines
-                .iter()
+            if !String::from_utf8_lossy(&bytes)
+                .lines()
                 .rev()
-                .filter_map(|line| str::from_utf8(line).ok())
-                .filter(|line| line.contains(sieve));
-            let entries =
-                texts.filter_map(|line| serde_json::from_str(line.trim_start_matches('\u{feff}')).ok());
-            found.extend(entries.filter(&wanted).take(most - found.len()));
-            if found.len() == most {
+                .all(|line| look(line.trim_start_matches('\u{feff}')))
+            {
                 break;
             }
         }
+        Ok(())
+    }
+
+    /// The last `most` entries whose line holds `sieve` and that pass `wanted`, oldest first. Damaged lines are skipped.
+    pub fn read<T: DeserializeOwned>(
+        self,
+        folder: &Path,
+        most: usize,
+        sieve: &str,
+        wanted: impl Fn(&T) -> bool,
+    ) -> io::Result<Vec<T>> {
+        let mut found = Vec::new();
+        self.scan(folder, |line| {
+            found.extend(
+                line.contains(sieve).then(|| serde_json::from_str(line).ok()).flatten().filter(&wanted),
+            );
+            found.len() < most
+        })?;
         found.reverse();
         Ok(found)
     }
 }
 
+/// Lines are in the order of their endings, so a long run of early arrivals is needed to know that no later one follows.
+const EARLY_RUN: usize = 5000;
+
+/// The requests since a time, oldest first. If they are more than `most`, an even sample of them.
+pub fn read_requests(
+    folder: &Path,
+    since: Timestamp,
+    model: Option<&str>,
+    most: usize,
+) -> io::Result<Vec<Record>> {
+    let (mut found, mut number, mut halvings, mut early) = (Vec::new(), 0u64, 0, 0);
+    REQUESTS.scan(folder, |line| {
+        number += 1;
+        // Steps of the golden ratio are even, and fall in with no rhythm of the traffic.
+        let lot = number.wrapping_mul(0x9e37_79b9_7f4a_7c15).leading_zeros();
+        if let Some(record) = (lot >= halvings).then(|| serde_json::from_str::<Record>(line).ok()).flatten() {
+            early = if record.timings.received_at < since { early + (1 << halvings) } else { 0 };
+            found.extend(
+                (early == 0 && model.is_none_or(|model| record.model == model)).then_some((lot, record)),
+            );
+        }
+        if found.len() > most {
+            halvings += 1;
+            found.retain(|(lot, _)| *lot >= halvings);
+        }
+        early < EARLY_RUN
+    })?;
+    Ok(found.into_iter().rev().map(|(_, record)| Record { skipped: (1 << halvings) - 1, ..record }).collect())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_long_log_is_sampled_from_end_to_end() {
+        let folder = tempfile::tempdir().unwrap();
+        let lines: String = (0..1000).map(|number| format!("{{\"prompt_tokens\": {number}}}\n")).collect();
+        REQUESTS.append(folder.path(), lines.as_bytes()).unwrap();
+        let sample = read_requests(folder.path(), Timestamp::UNIX_EPOCH, None, 100).unwrap();
+        let numbers: Vec<_> =
+            [0].into_iter().chain(sample.iter().map(|record| record.prompt_tokens)).chain([1000]).collect();
+        assert!(
+            sample.len() <= 100
+                && sample[0].skipped == 15
+                && numbers.array_windows().all(|[a, b]| b - a < 40)
+        );
+    }
 
     #[test]
     fn old_files_go_and_half_a_line_spoils_no_other() {

@@ -5,5 +5,5 @@ mod files;
 mod record;
 
 pub use diagnose::{Diagnosis, Evidence, Group, Question, Recovery, Role, diagnose};
-pub use files::{CHANGES, Log, REQUESTS};
+pub use files::{CHANGES, Log, REQUESTS, read_requests};
 pub use record::{Change, Outcome, PrefixCache, Record, Timings};

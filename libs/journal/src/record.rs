@@ -105,6 +105,9 @@ pub struct Record {
     /// The parts of prefill and decode in which the cores were another model's, and another program's.
     pub other_model_ms: f64,
     pub cpu_wait_ms: f64,
+    /// In a sample of a long log, how many others it stands for.
+    #[serde(skip)]
+    pub skipped: usize,
 }
 
 impl Record {

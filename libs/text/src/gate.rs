@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::{Chat, ChatTemplate, Tokenizer};
 
-/// Lock files depend on these, so they never change. Others may be added.
+/// Lock files depend on these, so they never change. Others would need a new version of the lock.
 fn conversations() -> [(&'static str, Vec<Value>, Vec<Value>); 4] {
     let turn = |role: &str, content: &str| json!({"role": role, "content": content});
     let (system, user) =
@@ -101,6 +101,7 @@ pub fn drift(template: &ChatTemplate, tokenizer: &Tokenizer) -> Option<Drift> {
         ("second", 1),
         ("minute", 60),
         ("hour", 3600),
+        ("half day", 43_200),
         ("day", 86_400),
         ("month", 31 * 86_400),
         ("year", 365 * 86_400),

@@ -83,7 +83,7 @@ impl Loadtest {
         let logged = self
             .replay
             .as_ref()
-            .map(|log| replay::read(log, None, self.requests.unwrap_or(100_000)))
+            .map(|log| replay::read(log, self.model.as_deref(), self.requests.unwrap_or(100_000)))
             .transpose()?;
         let target = Target {
             test: &self,

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 /// Past the control and byte tokens at the start of common vocabularies, and within the smallest.
-pub const IDS: std::ops::Range<u32> = 260..500;
+pub const IDS: std::ops::Range<u32> = 260..384;
 /// Each is one token in most vocabularies.
 const WORDS: [&str; 32] = [
     "the", "and", "was", "for", "with", "they", "have", "from", "one", "day", "time", "very", "said",

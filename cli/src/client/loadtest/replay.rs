@@ -16,7 +16,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 /// When it is sent, its prompt, and the tokens of its reply.
 pub type Planned = (Duration, Rc<[u32]>, usize);
 
-/// The last `most` requests that had been tokenized. `path` is a state folder or one file of its log.
+/// The last `most` requests that had been tokenized: the model's, if there are any. `path` is a state folder or one file of its log.
 pub fn read(path: &Path, model: Option<&str>, most: usize) -> anyhow::Result<Vec<Record>> {
     let is_wanted =
         |record: &Record| record.prompt_tokens > 0 && model.is_none_or(|model| record.model == model);
@@ -34,7 +34,9 @@ pub fn read(path: &Path, model: Option<&str>, most: usize) -> anyhow::Result<Vec
     let mut records = read.map_err(|error| {
         anyhow!("-replay {}: {error}; name a -state folder or its requests.jsonl", path.display())
     })?;
-    if records.is_empty() {
+    if records.is_empty() && model.is_some() {
+        return self::read(path, None, most);
+    } else if records.is_empty() {
         bail!(
             "-replay {} holds no request to replay; name a -state folder or its requests.jsonl",
             path.display()

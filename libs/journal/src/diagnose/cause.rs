@@ -1,7 +1,7 @@
 //! Tells a cause from its symptoms. Causes are tried from upstream down, since most make the later ones look bad too.
 
 use super::signals::Signal::{self, *};
-use super::signals::Window;
+use super::signals::{Window, is_invalid, waited_ms};
 use crate::{Change, Record};
 
 pub struct Verdict {
@@ -23,7 +23,8 @@ pub fn symptoms(before: Window, after: Window) -> Vec<(&'static str, f64)> {
     let mut found: Vec<_> = rises.into_iter().filter_map(|(name, rise)| Some((name, rise?))).collect();
     found.sort_by(|a, b| b.1.total_cmp(&a.1));
     found.extend(after.e2e().rise_from(&before.e2e(), 5.0).map(|rise| ("e2e", rise)));
-    if after.is_worse_than(before, Failures) || after.is_worse_than(before, Refusals) {
+    let worse = |signal| after.is_worse_than(before, signal);
+    if [Failures, Refusals, Rejections].into_iter().any(worse) || worse(Abandoned) && found.is_empty() {
         found.insert(0, ("errors", f64::INFINITY));
     }
     found
@@ -36,7 +37,11 @@ fn commonest<T: Ord>(values: impl Iterator<Item = T>) -> Option<T> {
 }
 
 fn mend_prefix(after: Window, changes: &[Change]) -> String {
-    let caches = after.completed().filter_map(|record| record.timings.prefix_cache.as_ref());
+    let caches = after.served().filter_map(|record| record.timings.prefix_cache.as_ref());
+    // Only where it costs something, since some requests may be well.
+    let usual =
+        caches.clone().map(|cache| cache.repeated_tokens).sum::<usize>() / caches.clone().count().max(1);
+    let caches = caches.filter(|cache| 2 * cache.repeated_tokens >= usual);
     let Some((ended, part, token)) =
         commonest(caches.map(|cache| (&cache.ended, &cache.part, cache.at_token)))
     else {
@@ -79,22 +84,29 @@ pub fn judge(before: Window, after: Window, symptoms: &[(&str, f64)], changes: &
         let slowdown = (1.0 - before.measure(wait)) / (1.0 - after.measure(wait)).max(1e-3);
         worse(wait) && (!has_grown || slowdown.powi(2) >= work(after) / work(before))
     };
-    let rules: [Rule; 15] = [
+    let refusal = commonest(
+        after.0.iter().filter(|record| is_invalid(record)).filter_map(|record| record.code.as_deref()),
+    )
+    .unwrap_or_default();
+    let rules: [Rule; 17] = [
         (worse(Failures), "engine_failures", &[Failures], &|| {
             format!(
                 "Requests fail, most with `{}`. The server's log has each cause.",
                 code.unwrap_or("no code")
             )
         }),
-        (
-            worse(Load) && rise(Load) > 0.3 * added(&|record| record.timings.ttft_ms),
-            "cold_load",
-            &[Load],
-            &|| {
-                "Requests wait for the model to load. Use -pin, a longer -idle-unload, or a larger -host-mem."
-                    .into()
-            },
-        ),
+        (worse(Rejections) && refusal == "context_length_exceeded", "longer_prompts", &[Rejections], &|| {
+            "Prompts no longer fit in the context, and are refused. Look at what changed then, shorten them, or raise -max-seq.".into()
+        }),
+        (worse(Rejections), "unknown", &[Rejections], &|| {
+            format!(
+                "Requests are refused, most with `{refusal}`. Each reply names the cause; look at what changed then."
+            )
+        }),
+        (worse(Load) && rise(Load) > 0.3 * added(&waited_ms), "cold_load", &[Load], &|| {
+            "Requests wait for the model to load. Use -pin, a longer -idle-unload, or a larger -host-mem."
+                .into()
+        }),
         (worse(Client) && rise(Client) > 0.4 * slower, "slow_client", &[Client], &|| {
             "Clients read slowly, and the server waits for them. Check them, and the buffering of any proxy."
                 .into()

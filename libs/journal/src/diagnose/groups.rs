@@ -30,7 +30,7 @@ const KEYS: [(&str, Key); 4] = [
             .map(|power| 4usize.pow(power))
             .find(|most| record.prompt_tokens <= *most)
             .unwrap_or(usize::MAX);
-        (most, format!("up to {most}"))
+        if record.prompt_tokens == 0 { (0, "not counted".into()) } else { (most, format!("up to {most}")) }
     }),
 ];
 

@@ -2,18 +2,20 @@
 
 mod cause;
 mod groups;
+mod history;
 mod sample;
 mod signals;
 
 use std::collections::BTreeMap;
 
 pub use groups::Group;
+use history::History;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use signals::{SIGNALS, Window};
 
-use crate::{Change, Outcome, Record};
+use crate::{Change, Record};
 
 /// On each side.
 const LEAST_REQUESTS: usize = 20;
@@ -73,10 +75,14 @@ pub struct Diagnosis {
     pub moved: Vec<String>,
     pub groups: Vec<Group>,
     pub recovery: Option<Recovery>,
+    /// The factor of the worst symptom.
+    #[serde(skip)]
+    severity: f64,
 }
 
 fn rounded(value: f64) -> Value {
-    ((value * 1e3).round() / 1e3).into()
+    // Adding zero turns a negative one into a plain one.
+    ((value * 1e3).round() / 1e3 + 0.0).into()
 }
 
 fn compare(before: Window, after: Window, changes: Vec<Change>) -> Diagnosis {
@@ -152,135 +158,12 @@ fn compare(before: Window, after: Window, changes: Vec<Change>) -> Diagnosis {
     let (moved, groups) =
         (symptoms.iter().map(|(name, _)| name.to_string()).collect(), groups::of(before, after));
     let answer = match verdict {
-        Some(verdict) => answer(symptoms[0].0, verdict.cause, verdict.next),
+        Some(verdict) => {
+            Diagnosis { severity: symptoms[0].1, ..answer(symptoms[0].0, verdict.cause, verdict.next) }
+        }
         None => answer("none", "none", "Neither latency nor errors have risen.".into()),
     };
     Diagnosis { evidence, changes, moved, groups, ..answer }
-}
-
-/// One model's requests in order of arrival, and the changes that concern it.
-struct History<'a> {
-    records: &'a [Record],
-    changes: Vec<&'a Change>,
-}
-
-impl History<'_> {
-    fn index(&self, at: Timestamp) -> usize {
-        self.records.partition_point(|record| record.timings.received_at < at)
-    }
-
-    /// Where operators changed something. Changes with few requests between them, as in a restart, count as the first.
-    fn splits(&self) -> Vec<usize> {
-        let mut splits: Vec<usize> = Vec::new();
-        for index in self
-            .changes
-            .iter()
-            .filter(|change| change.kind != "worker_restart")
-            .map(|change| self.index(change.at))
-        {
-            if index >= splits.last().map_or(1, |last| last + LEAST_REQUESTS) {
-                splits.push(index);
-            }
-        }
-        splits
-    }
-
-    /// The windows from `start` to `end` and from `split` to `last`, with what changed between them or during the second.
-    fn compare(&self, [start, end]: [usize; 2], [split, last]: [usize; 2]) -> Diagnosis {
-        let is_near = |change: &Change| {
-            (end.saturating_sub(3).max(1)..last.max(split + 1)).contains(&self.index(change.at))
-        };
-        let changes = self
-            .changes
-            .iter()
-            .filter(|change| is_near(change))
-            .take(50)
-            .map(|change| (*change).clone())
-            .collect();
-        compare(Window(&self.records[start..end]), Window(&self.records[split..last]), changes)
-    }
-
-    /// The baseline reaches back to the change before, if that leaves it enough requests.
-    fn start_for(&self, split: usize) -> usize {
-        self.splits().into_iter().rfind(|start| start + LEAST_REQUESTS <= split).unwrap_or(0)
-    }
-
-    fn at(&self, split: usize) -> Diagnosis {
-        let (start, count) = (self.start_for(split), self.records.len());
-        let latest = self.compare([start, split], [split, count]);
-        if latest.cause != "none" {
-            return latest;
-        }
-        // The baseline may itself have been an incident, which began with a change or without one.
-        let beginnings = [Some(start), self.change_point(start, split)].into_iter().flatten();
-        let mut incidents =
-            beginnings.map(|began| (began, self.compare([self.start_for(began), began], [began, split])));
-        let Some((began, incident)) = incidents.find(|(_, incident)| incident.symptom != "none") else {
-            return latest;
-        };
-        let now = self.compare([self.start_for(began), began], [split, count]);
-        let was_bad =
-            incident.evidence.into_iter().zip(&now.evidence).filter(|(then, _)| then.role != Role::RuledOut);
-        let signals = was_bad.map(|(then, now)| {
-            let distance = |other: &Value| now.after.as_f64().zip(other.as_f64()).map(|(a, b)| (a - b).abs());
-            Recovered {
-                recovered: now.role == Role::RuledOut && distance(&then.before) <= distance(&then.after),
-                signal: then.signal,
-                baseline: then.before,
-                incident: then.after,
-                now: now.after.clone(),
-            }
-        });
-        let recovery = Some(Recovery {
-            cause: incident.cause.clone(),
-            began_at: incident.split.unwrap_or_default(),
-            signals: signals.collect(),
-        });
-        match now.cause.as_str() {
-            "none" => Diagnosis {
-                recovery,
-                next: format!("It has recovered from {}: latency is back at its baseline.", incident.cause),
-                ..latest
-            },
-            _ => Diagnosis {
-                recovery,
-                next: format!("The last change has not brought latency back to its baseline. {}", now.next),
-                ..now
-            },
-        }
-    }
-
-    /// Between `start` and `end`.
-    fn change_point(&self, start: usize, end: usize) -> Option<usize> {
-        let series: [fn(&Record) -> f64; 4] = [
-            |record| record.timings.ttft_ms,
-            |record| record.itl_ms().unwrap_or(0.0),
-            Record::end_ms,
-            |record| f64::from(matches!(record.outcome, Outcome::Failed | Outcome::Refused)),
-        ];
-        let points = series.map(|value| {
-            sample::change_point(
-                &self.records[start..end].iter().map(value).collect::<Vec<_>>(),
-                LEAST_REQUESTS,
-            )
-        });
-        Some(start + points.into_iter().flatten().max_by(|a, b| a.0.total_cmp(&b.0))?.1)
-    }
-
-    fn diagnose(&self, split: Option<Timestamp>) -> Diagnosis {
-        if let Some(split) = split {
-            return Diagnosis { split: Some(split), ..self.at(self.index(split)) };
-        }
-        let last = self.splits().last().copied().filter(|last| *last >= LEAST_REQUESTS);
-        let at_change = last.map(|last| self.at(last));
-        let at_point = self.change_point(last.unwrap_or(0), self.records.len()).map(|point| self.at(point));
-        match (at_change, at_point) {
-            (Some(at_change), Some(later)) if at_change.cause == "none" && later.symptom != "none" => later,
-            (at_change, at_point) => {
-                at_change.or(at_point).unwrap_or_else(|| self.at(self.records.len() / 2))
-            }
-        }
-    }
 }
 
 /// Without a model in the question, it answers for the one that has fared worst, or else for the busiest.
@@ -299,13 +182,16 @@ pub fn diagnose(mut records: Vec<Record>, changes: &[Change], question: &Questio
     let mut all: Vec<_> = by_model.iter().map(of_model).collect();
     all.sort_by_key(|one| {
         (
-            one.symptom != "none",
+            (100.0 * one.severity) as u64,
             one.recovery.is_some(),
             one.cause != "too_few_requests",
             one.requests[0] + one.requests[1],
         )
     });
-    let mut worst = all.pop().unwrap_or_else(|| compare(Window(&[]), Window(&[]), Vec::new()));
+    let mut worst = all.pop().unwrap_or_else(|| Diagnosis {
+        next: "The log has no such request. Check the name after -model, or use a longer -since.".into(),
+        ..compare(Window(&[]), Window(&[]), Vec::new())
+    });
     worst.groups.extend(all.into_iter().flat_map(|other| other.groups).filter(|group| group.by == "model"));
     worst.groups.sort_by(|a, b| a.by.cmp(&b.by));
     worst

@@ -1,7 +1,7 @@
 //! Compares two samples without assuming how they are distributed.
 
 /// How many standard deviations a difference in ranks must have. Many comparisons are made, so it is high.
-const SURE: f64 = 3.3;
+pub const SURE: f64 = 3.3;
 /// A machine's own drift stays below this.
 const WORTH_TELLING: f64 = 1.4;
 

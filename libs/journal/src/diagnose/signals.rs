@@ -7,6 +7,8 @@ use crate::{Outcome, Record};
 pub enum Signal {
     Failures,
     Refusals,
+    Rejections,
+    Abandoned,
     Arrivals,
     PromptTokens,
     OutputTokens,
@@ -31,9 +33,11 @@ pub enum Signal {
 /// What counts as a change for the worse: by at least this much, and to at least so many times as much.
 type Threshold = (f64, f64);
 
-pub const SIGNALS: [(Signal, &str, Threshold); 21] = [
+pub const SIGNALS: [(Signal, &str, Threshold); 23] = [
     (Signal::Failures, "failed share", (0.03, 2.0)),
     (Signal::Refusals, "share refused as busy", (0.03, 2.0)),
+    (Signal::Rejections, "share refused as invalid", (0.15, 2.0)),
+    (Signal::Abandoned, "share left before a first token", (0.15, 2.0)),
     (Signal::Arrivals, "arrivals per second", (0.0, 1.4)),
     (Signal::PromptTokens, "prompt tokens, median", (8.0, 1.4)),
     (Signal::OutputTokens, "output tokens, mean", (2.0, 1.4)),
@@ -64,12 +68,17 @@ impl<'a> Window<'a> {
         self.0.iter().filter(|record| record.outcome == Outcome::Completed)
     }
 
+    /// Also those whose client left, since that is what becomes of the slowest.
+    pub fn served(self) -> impl Iterator<Item = &'a Record> + Clone {
+        self.0.iter().filter(|record| matches!(record.outcome, Outcome::Completed | Outcome::Cancelled))
+    }
+
     pub fn ttft(self) -> Sample {
-        Sample::of(self.completed().map(|record| record.timings.ttft_ms))
+        Sample::of(self.served().map(waited_ms))
     }
 
     pub fn itl(self) -> Sample {
-        Sample::of(self.completed().filter_map(Record::itl_ms))
+        Sample::of(self.served().filter_map(Record::itl_ms))
     }
 
     pub fn e2e(self) -> Sample {
@@ -81,7 +90,7 @@ impl<'a> Window<'a> {
     }
 
     fn ratio(self, part: impl Fn(&Record) -> f64, whole: impl Fn(&Record) -> f64) -> f64 {
-        self.completed().map(part).sum::<f64>() / self.completed().map(whole).sum::<f64>().max(1e-9)
+        self.served().map(part).sum::<f64>() / self.served().map(whole).sum::<f64>().max(1e-9)
     }
 
     pub fn mean(self, value: impl Fn(&Record) -> f64) -> f64 {
@@ -106,10 +115,10 @@ impl<'a> Window<'a> {
                 self.count(|r| r.outcome == Outcome::Failed) as f64 / self.0.len().max(1) as f64
             }
             Signal::Refusals => self.count(is_busy) as f64 / self.0.len().max(1) as f64,
+            Signal::Rejections => self.count(is_invalid) as f64 / self.0.len().max(1) as f64,
+            Signal::Abandoned => self.mean(|r| f64::from(is_abandoned(r))),
             Signal::Arrivals => self.arrival_rate(),
-            Signal::PromptTokens => {
-                Sample::of(self.completed().map(|r| r.prompt_tokens as f64)).percentile(50)
-            }
+            Signal::PromptTokens => Sample::of(self.served().map(|r| r.prompt_tokens as f64)).percentile(50),
             Signal::OutputTokens => self.mean(|r| r.generated_tokens as f64),
             Signal::HitRate => self.ratio(|r| r.timings.restored_tokens as f64, |r| r.prompt_tokens as f64),
             Signal::Recomputed => repeated_if(&["diverged", "off"]),
@@ -138,7 +147,7 @@ impl<'a> Window<'a> {
         let gaps = self.0.windows(2).map(|pair| {
             pair[1].timings.received_at.duration_since(pair[0].timings.received_at).as_secs_f64()
         });
-        self.0.len().saturating_sub(2) as f64
+        self.0.iter().skip(2).map(|record| 1 + record.skipped).sum::<usize>() as f64
             / (gaps.clone().sum::<f64>() - gaps.fold(0.0, f64::max)).max(1e-3)
     }
 
@@ -153,6 +162,19 @@ impl<'a> Window<'a> {
             new - old >= least && new >= factor * old && !is_rare
         }
     }
+}
+
+fn is_abandoned(record: &Record) -> bool {
+    record.outcome == Outcome::Cancelled && record.generated_tokens == 0
+}
+
+/// For the first token, or until the client gave up.
+pub fn waited_ms(record: &Record) -> f64 {
+    if is_abandoned(record) { record.timings.total_ms } else { record.timings.ttft_ms }
+}
+
+pub fn is_invalid(record: &Record) -> bool {
+    record.outcome == Outcome::Refused && !is_busy(record) && record.code.as_deref() != Some("draining")
 }
 
 fn is_busy(record: &Record) -> bool {
