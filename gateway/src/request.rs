@@ -118,6 +118,8 @@ pub struct Request {
     pub logprobs: Option<u32>,
     /// Report those for the prompt too.
     pub score_prompt: bool,
+    /// With this it asks for embeddings, which must have at least so many values.
+    pub embedding_dimensions: Option<usize>,
     /// Lower goes first.
     pub priority: i32,
     /// What the route has left out.
@@ -138,6 +140,7 @@ impl Request {
             ignore_eos: false,
             logprobs: None,
             score_prompt: false,
+            embedding_dimensions: None,
             priority: 0,
             warnings: Vec::new(),
         }

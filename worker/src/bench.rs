@@ -45,6 +45,12 @@ impl Bench {
     /// Blocks, while another thread drives `runtime`.
     pub fn open(runtime: Handle, pager: &str, file: &ModelFile, setup: Setup) -> Result<Self, Error> {
         let Setup { threads, maxmem_bytes, place, streams, context } = setup;
+        if file.spec().traits.pooling.is_some() {
+            return Err(Error::Setting(format!(
+                "{} makes embeddings and no text; name another model",
+                file.path().display()
+            )));
+        }
         let (spec, each, wish) = (file.spec(), context.div_ceil(PAGE_TOKENS), Wish::surveyed(place)?);
         let (chunk, pages) = (chunk_tokens(spec), streams * each);
         let capacity = Capacity { tokens: chunk.max(streams), context, threads };

@@ -70,7 +70,7 @@ impl Pick<'_> {
 pub fn from_device(picked: jitllm_gpu::Picked) -> Option<Token> {
     let (&(id, logprob), alternatives) = picked.split_first()?;
     let alternatives = alternatives.iter().map(|&(id, logprob)| Alternative { id, logprob }).collect();
-    Some(Token { id, logprob, alternatives, finish: None })
+    Some(Token { id, logprob, alternatives, ..Token::default() })
 }
 
 #[derive(Clone, Copy)]

@@ -44,7 +44,7 @@ pub struct Serve {
     /// Download and convert a model once, then load it. Repeatable
     #[arg(long, value_name = "OWNER/REPO")]
     pub pull: Vec<String>,
-    /// The weight type for -pull: f16 or q8_0 [default: q8_0]
+    /// The weight type for -pull: f16, q8_0, q4_0 or q4_k [default: q8_0]
     #[arg(long)]
     quant: Option<Quant>,
     /// The id of the single model of -load or -pull [default: the file's stem]

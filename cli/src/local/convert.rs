@@ -14,7 +14,7 @@ pub struct Convert {
     source: String,
     #[arg(value_name = "DST.jlm")]
     destination: PathBuf,
-    /// Store float weights as f16 or q8_0 [default: as they are]
+    /// Store float weights as f16, q8_0, q4_0 or q4_k [default: as they are]
     #[arg(long)]
     quant: Option<Quant>,
     #[arg(long)]

@@ -35,7 +35,7 @@ impl Info {
             "chat_template": text.chat_template.is_some(), "bos_token": text.bos, "end_tokens": text.end_tokens,
             "weight_bytes": file.weight_bytes(), "bytes_by_type": types, "pages": file.pages().len(),
             "bytes_per_token": file.bytes_per_token(), "kv_bytes_per_token": kv_bytes,
-            "least_bytes": least_bytes,
+            "least_bytes": least_bytes, "traits": spec.traits,
         });
         output::report(self.json, &info, |_| {
             let types: Vec<_> = types.iter().map(|(ty, bytes)| format!("{ty} {}", size(*bytes))).collect();
@@ -56,6 +56,12 @@ impl Info {
                 (
                     "vocabulary",
                     format!("{} tokens; generation ends on {:?}", spec.vocab_size, text.end_tokens),
+                ),
+                (
+                    "makes",
+                    spec.traits.pooling.map_or("text".into(), |pooling| {
+                        format!("embeddings, pooled by {pooling:?}").to_lowercase()
+                    }),
                 ),
                 ("chat template", if text.chat_template.is_some() { "yes" } else { "none" }.into()),
                 (

@@ -11,6 +11,7 @@ mod run;
 mod synthetic;
 mod template;
 mod tokenize;
+mod verify;
 
 use std::io::Read;
 
@@ -28,11 +29,14 @@ use crate::model_flags::{Budget, DeviceFlags, budget};
 /// Converts, inspects and runs models, with no server. Flags take one dash or two.
 #[derive(Parser)]
 #[command(name = "jitllm", version, args_override_self = true)]
+#[allow(clippy::large_enum_variant, reason = "there is only ever one")]
 pub enum Local {
     /// Make a .jlm from a GGUF file, a checkpoint folder or a hub repository
     Convert(convert::Convert),
     /// Describe a .jlm
     Info(info::Info),
+    /// Check every byte of a .jlm against its checksums
+    Verify(verify::Verify),
     /// Print the token ids of a text, as a JSON array
     Tokenize(tokenize::Tokenize),
     /// Generate from one prompt, or chat in the terminal
@@ -62,6 +66,7 @@ impl Program for Local {
         match self {
             Self::Convert(verb) => verb.run(),
             Self::Info(verb) => verb.run(),
+            Self::Verify(verb) => verb.run(),
             Self::Tokenize(verb) => verb.run(),
             Self::Run(verb) => verb.run(),
             Self::Bench(verb) => verb.run(),

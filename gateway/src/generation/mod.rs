@@ -187,7 +187,7 @@ impl Generation {
         let choice = self.choices.get_mut(index)?.as_mut()?;
         let was_thinking = choice.is_thinking();
         let (fragments, finish) = choice.take(&token, &self.loaded.model.tokenizer, &self.stops);
-        self.generated_tokens += 1;
+        self.generated_tokens += usize::from(token.embedding.is_empty());
         self.reasoning_tokens += usize::from(was_thinking || choice.is_thinking());
         if let Some(finish) = &finish {
             self.end(index, finish);

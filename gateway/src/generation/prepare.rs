@@ -22,17 +22,15 @@ pub struct Prepared {
 pub fn prepare(loaded: &Loaded, id: &str, request: &mut Request) -> Result<Prepared, ApiError> {
     let (model, mut prompts, mut shortened_to, mut reply) = (&loaded.model, Vec::new(), Vec::new(), None);
     let mut parts = None;
+    model.check_purpose(request.embedding_dimensions)?;
     model.check_ids("logit_bias", request.steering.bias.keys().copied())?;
     for prompt in &mut request.prompts {
         let tokens;
         Tokenized { tokens, parts, reply } = model.tokenize(prompt, true)?;
         if tokens.is_empty() {
-            return Err(ApiError::invalid(
-                prompt.field(),
-                "is empty; send at least one token for the model to continue",
-            ));
+            return Err(ApiError::invalid(model.field_of(prompt), "is empty; send at least one token"));
         }
-        let room = loaded.room_after(tokens.len(), prompt.field())?;
+        let room = loaded.room_after(tokens.len(), model.field_of(prompt))?;
         let asked = request.max_tokens.map_or(room, |asked| asked as usize);
         shortened_to.push((asked > room).then_some(room));
         prompts.push((tokens, asked.min(room) as u32));

@@ -27,7 +27,7 @@ impl Generation {
         if self.marks.first_token.is_none() {
             self.loaded.meters.ttft.record(moment.at - self.arrival.at);
             self.marks.first_token = Some(moment);
-        } else {
+        } else if self.generated_tokens > 0 {
             self.loaded.meters.gap.record(moment.at - self.marks.last_token.at);
             self.longest_gap = self.longest_gap.max(moment.at - self.marks.last_token.at);
         }

@@ -58,6 +58,7 @@ pub fn router(server: Arc<Server>) -> Router {
         .route("/v1/models/{*id}", get(catalogue::retrieve))
         .route("/v1/completions", post(openai::completions))
         .route("/v1/chat/completions", post(openai::chat))
+        .route("/v1/embeddings", post(openai::embeddings))
         .route("/v1/responses", post(responses::create))
         .route("/v1/messages", post(anthropic::messages))
         .route("/v1/messages/count_tokens", post(anthropic::count_tokens))

@@ -82,9 +82,13 @@ pub fn request(body: &mut Fields, prompts: Vec<Prompt>) -> Result<Request, ApiEr
             grammar: None,
         },
         ignore_eos: body.flag("ignore_eos")?.unwrap_or(false),
-        priority: body.integer("priority", i32::MIN.into()..=i32::MAX.into())?.unwrap_or(0) as i32,
+        priority: priority(body)?,
         ..Request::new(model, prompts)
     })
+}
+
+pub fn priority(body: &mut Fields) -> Result<i32, ApiError> {
+    Ok(body.integer("priority", i32::MIN.into()..=i32::MAX.into())?.unwrap_or(0) as i32)
 }
 
 fn bias(value: Option<Value>) -> Result<HashMap<u32, f32>, ApiError> {

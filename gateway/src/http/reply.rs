@@ -16,8 +16,12 @@ pub trait Format: Send + 'static {
         String::new()
     }
     fn take(&mut self, generation: &Generation, delta: Delta) -> String;
-    fn close(&mut self, generation: &Generation) -> String;
-    fn fail(&mut self, generation: &Generation, error: &ApiError) -> String;
+    fn close(&mut self, _: &Generation) -> String {
+        String::new()
+    }
+    fn fail(&mut self, _: &Generation, _: &ApiError) -> String {
+        String::new()
+    }
     /// The JSON of a reply that is not streamed.
     fn whole(&self, generation: &Generation) -> String;
 }

@@ -102,9 +102,39 @@ impl Description {
         })
     }
 
+    pub fn embeds(&self) -> bool {
+        self.spec.traits.pooling.is_some()
+    }
+
+    pub fn field_of(&self, prompt: &Prompt) -> &'static str {
+        if self.embeds() { "input" } else { prompt.field() }
+    }
+
+    /// A model makes either text or embeddings.
+    pub fn check_purpose(&self, embedding_dimensions: Option<usize>) -> Result<(), ApiError> {
+        let (id, width) = (&self.id, self.spec.width);
+        match (self.embeds(), embedding_dimensions) {
+            (true, None) => Err(ApiError::invalid(
+                "model",
+                format!("{id} makes embeddings and no text; use /v1/embeddings"),
+            )),
+            (false, Some(_)) => Err(ApiError::invalid(
+                "model",
+                format!(
+                    "{id} makes text and no embeddings; name an embedding model, such as a BERT or Qwen3-Embedding"
+                ),
+            )),
+            (true, Some(asked)) if asked > width => Err(ApiError::invalid(
+                "dimensions",
+                format!("is {asked}, but {id} has {width}; ask for no more"),
+            )),
+            _ => Ok(()),
+        }
+    }
+
     /// It takes a conversation's messages, tools and variables out of it.
     pub fn tokenize(&self, prompt: &mut Prompt, add_bos: bool) -> Result<Tokenized, ApiError> {
-        let field = prompt.field();
+        let field = self.field_of(prompt);
         let refused = |error| match error {
             jitllm_text::Error::NoTools(_) => {
                 ApiError::invalid("tools", format!("cannot be used with {}: {error}", self.id))
@@ -145,8 +175,9 @@ impl Description {
 
     pub(super) fn context_limit(&self) -> String {
         let fix = if self.context < self.spec.context { ", or raise -max-seq" } else { "" };
+        let reply = if self.embeds() { "" } else { ", reply included" };
         format!(
-            "the maximum context length of {} is {} tokens, reply included; shorten it{fix}",
+            "the maximum context length of {} is {} tokens{reply}; shorten it{fix}",
             self.id, self.context
         )
     }

@@ -28,9 +28,11 @@ impl Loaded {
     /// How many tokens may follow a prompt.
     pub fn room_after(&self, prompt_tokens: usize, field: &str) -> Result<usize, ApiError> {
         let (id, most) = (&self.model.id, self.longest_sequence());
-        let limit = if prompt_tokens < most {
-            return Ok(most - prompt_tokens);
-        } else if prompt_tokens >= self.model.context {
+        // An embedding counts as one token, but takes no position.
+        let spare = usize::from(self.model.embeds());
+        let limit = if prompt_tokens < most + spare {
+            return Ok(most + spare - prompt_tokens);
+        } else if prompt_tokens >= self.model.context + spare {
             self.model.context_limit()
         } else {
             format!(

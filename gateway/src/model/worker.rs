@@ -84,10 +84,10 @@ impl Worker {
         );
         blocks.note.iter().for_each(|note| tracing::warn!("{}: {note}", source.id));
         let loaded = Arc::new(Loaded {
+            reuses_prefixes: source.settings.worker.prefix_cache && !model.spec.traits.encoder,
             model,
             ready,
             worker_pid: child.id().unwrap_or(0),
-            reuses_prefixes: source.settings.worker.prefix_cache,
             recent: Arc::default(),
             meters: source.observer.meters.of(&source.id),
         });

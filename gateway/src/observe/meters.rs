@@ -13,7 +13,8 @@ use metrics_exporter_prometheus::{Matcher, PrometheusBuilder, PrometheusRecorder
 use super::lock;
 use crate::model::{Model, Snapshot};
 
-pub const ROUTES: [&str; 4] = ["/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages"];
+pub const ROUTES: [&str; 5] =
+    ["/v1/embeddings", "/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages"];
 const METADATA: Metadata = Metadata::new("jitllm", Level::INFO, None);
 /// From a GPU's step to a paged model's prompt, in steps of about 2.5.
 const SECONDS: [f64; 16] =

@@ -58,7 +58,7 @@ impl Drop for Open {
     fn drop(&mut self) {
         let mut record = std::mem::take(&mut *lock(&self.record));
         let timings = &mut record.timings;
-        if record.generated_tokens == 0 {
+        if record.generated_tokens == 0 && record.outcome != Outcome::Completed {
             // The stage that it was in gets the rest of its time.
             timings.total_ms = self.began.elapsed().as_micros() as f64 / 1e3;
             let rest = timings.total_ms

@@ -60,3 +60,29 @@ fn doctor_and_hardware_describe_the_host() {
     assert_eq!(sandbox.run("jitllm hardware -json").json()["host"], doctor["host"]);
     sandbox.run("jitllm doctor tiny.gguf").fails(1, &["jitllm convert"]);
 }
+
+#[test]
+fn verify_names_the_tensors_of_a_damaged_page() {
+    let sandbox = Sandbox::with(&tiny());
+    assert_contains(&sandbox.run("jitllm verify models/tiny.jlm").ok(), &["ok: "]);
+    let mut bytes = std::fs::read(sandbox.path("models/tiny.jlm")).unwrap();
+    *bytes.last_mut().unwrap() ^= 1;
+    std::fs::write(sandbox.path("bad.jlm"), bytes).unwrap();
+    let verify = sandbox.run("jitllm verify bad.jlm");
+    verify.fails(1, &["1 of", "bad.jlm", "checksum"]);
+    assert_contains(&verify.stdout(), &["output.weight"]);
+}
+
+#[test]
+fn a_kill_or_a_full_disk_during_conversion_leaves_the_old_output_whole() {
+    let sandbox = Sandbox::with(&tiny());
+    deep().write_gguf(&sandbox.path("deep.gguf"));
+    let old = std::fs::read(sandbox.path("models/tiny.jlm")).unwrap();
+    // Past the limit on a file's size, the kernel kills the writer, or fails its write if that signal is ignored.
+    for (trap, status) in [("", None), ("trap '' XFSZ;", Some(1))] {
+        let script = format!("{trap} ulimit -c 0 -f 2000; exec jitllm convert deep.gguf models/tiny.jlm");
+        assert_eq!(Process::start(sandbox.command("bash -c").arg(script)).wait(), status);
+        assert!(std::fs::read(sandbox.path("models/tiny.jlm")).unwrap() == old);
+    }
+    assert_eq!(sandbox.path("models").read_dir().unwrap().count(), 1);
+}

@@ -58,7 +58,7 @@ fn check(source: &str, expected: &Value) {
     check_served(&converted(source), source, expected);
 }
 
-fn converted(source: &str) -> Sandbox {
+pub fn converted(source: &str) -> Sandbox {
     let sandbox = Sandbox::new();
     // The caller's whole environment, since a download needs its proxy and token, and no deadline.
     let mut convert = sandbox.command("jitllm convert");

@@ -53,7 +53,7 @@ impl ModelFile {
             return Err(Problem::Damaged("its index fails its checksum".into()));
         }
         let (checksums, json) = tables.split_at(8 * header.page_count as usize);
-        let mut index: Index = serde_json::from_slice(json).map_err(unreadable)?;
+        let mut index: Index = parse(json)?;
         index.check().map_err(Problem::Invalid)?;
         if index.pages.len() != header.page_count as usize {
             return Err(Problem::Damaged("its page counts disagree".into()));
@@ -105,7 +105,7 @@ impl ModelFile {
     pub fn bytes_per_token(&self) -> u64 {
         let spec = self.spec();
         let read = |tensor: &Tensor| match (tensor.plan.group, spec.experts) {
-            (Group::Embedding, _) if !spec.tied_output => tensor.plan.ty.row_bytes(spec.width) as u64,
+            (Group::Embedding, _) if !spec.tied_output => tensor.plan.ty.row_bytes(tensor.plan.cols) as u64,
             (Group::Expert { expert, .. }, Some(experts)) if expert as usize >= experts.used => 0,
             _ => tensor.bytes(),
         };
@@ -118,7 +118,7 @@ impl ModelFile {
             if xxh3_64(&json) != self.header.text_sum {
                 return Err(Problem::Damaged("its vocabulary fails its checksum".into()));
             }
-            serde_json::from_slice(&json).map_err(unreadable)
+            parse(&json)
         };
         read().map_err(|problem| problem.at(&self.path))
     }
@@ -151,8 +151,13 @@ fn read_at(file: &File, offset: u64, len: u64) -> Result<Vec<u8>, Problem> {
 }
 
 /// The checksum held, so the JSON is as its writer meant it.
-fn unreadable(error: serde_json::Error) -> Problem {
-    Problem::Invalid(format!(
-        "its metadata is not understood, perhaps because a newer jitllm wrote it ({error})"
-    ))
+fn parse<T: serde::de::DeserializeOwned>(json: &[u8]) -> Result<T, Problem> {
+    if !crate::json::is_sparse(json, 1 << 20, 8) {
+        return Err(Problem::Damaged("its metadata has impossibly many values".into()));
+    }
+    serde_json::from_slice(json).map_err(|error| {
+        Problem::Invalid(format!(
+            "its metadata is not understood, perhaps because a newer jitllm wrote it ({error})"
+        ))
+    })
 }

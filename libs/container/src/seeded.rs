@@ -5,7 +5,7 @@ use std::path::Path;
 use fastrand::Rng;
 use half::{bf16, f16};
 
-use crate::WeightType::{self, BF16, F16, F32, Q4_0, Q4_K, Q5_0, Q6_K, Q8_0};
+use crate::WeightType::{self, *};
 use crate::{Error, Layout, ModelSpec, Rope, RopePairing, Scales, TextSpec, Vocabulary, write_model};
 
 /// The shapes of Llama 3.2 1B and of Llama 3.1 8B, named `1b` and `8b`.
@@ -28,15 +28,11 @@ pub fn llama(size: &str) -> Option<ModelSpec> {
         vocab_size: 128_256,
         context: 131_072,
         norm_epsilon: 1e-5,
-        rope: Rope {
-            theta: 500_000.0,
-            dims: head_size,
-            pairing: RopePairing::Adjacent,
-            divisors: Vec::new(),
-        },
+        rope: Rope::plain(500_000.0, head_size, RopePairing::Adjacent),
         scales: Scales::llama(head_size),
         tied_output,
         experts: None,
+        traits: Default::default(),
     })
 }
 
@@ -57,6 +53,8 @@ pub fn write(
         eos: None,
         end_tokens: Vec::new(),
         add_bos: false,
+        closing: None,
+        eat_spaces: Vec::new(),
         chat_template: None,
         named_templates: Default::default(),
         sampling_defaults: Default::default(),
@@ -104,9 +102,18 @@ fn fill_block(ty: WeightType, deviation: f32, rng: &mut Rng, block: &mut [u8]) {
         }
         Q4_0 => block[..2].copy_from_slice(&half(signed / 4.6)),
         Q5_0 => block[..2].copy_from_slice(&half(signed / 9.2)),
-        Q4_K => {
-            block[..2].copy_from_slice(&half(size / 185.0));
-            block[2..4].copy_from_slice(&half(7.5 * size / 185.0));
+        Q4_1 => block[..4].copy_from_slice([half(size / 4.6), half(-7.5 * size / 4.6)].as_flattened()),
+        Q5_1 => block[..4].copy_from_slice([half(size / 9.2), half(-15.5 * size / 9.2)].as_flattened()),
+        IQ4_NL => block[..2].copy_from_slice(&half(signed / 67.4)),
+        IQ4_XS => block[..2].copy_from_slice(&half(signed / 1247.0)),
+        Q3_K => block[108..].copy_from_slice(&half(signed / 43.4)),
+        Q2_K => {
+            block[..16].fill_with(|| (rng.u8(..16) * 17) ^ rng.u8(..2));
+            block[80..].copy_from_slice([half(size / 10.0), half(0.15 * size)].as_flattened());
+        }
+        Q4_K | Q5_K => {
+            let (scale, middle) = if ty == Q4_K { (size / 185.0, 7.5) } else { (size / 370.0, 15.5) };
+            block[..4].copy_from_slice([half(scale), half(middle * scale)].as_flattened());
             // Minimums that differ from their scales only in the low bits keep each run near zero.
             for j in 4..8 {
                 block[j + 4] = block[j] ^ rng.u8(..8);

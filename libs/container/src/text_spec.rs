@@ -13,6 +13,12 @@ pub struct TextSpec {
     pub end_tokens: Vec<u32>,
     /// Whether a raw prompt starts with `bos`.
     pub add_bos: bool,
+    /// The token that ends each text of an embedding model.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub closing: Option<u32>,
+    /// Added tokens that swallow the white space after them. A `tokenizer.json` says that itself.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub eat_spaces: Vec<u32>,
     pub chat_template: Option<String>,
     /// Further templates by name, such as `tool_use`.
     pub named_templates: BTreeMap<String, String>,

@@ -5,6 +5,7 @@ use std::fmt;
 use half::{bf16, f16};
 use serde::{Deserialize, Serialize};
 
+use self::WeightType::*;
 use crate::layout::Codes;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -19,31 +20,76 @@ pub enum WeightType {
     Q5_0,
     Q4_K,
     Q6_K,
+    Q4_1,
+    Q5_1,
+    Q2_K,
+    Q3_K,
+    Q5_K,
+    IQ4_NL,
+    IQ4_XS,
 }
 
+/// What the sixteen codes of the IQ4 types stand for.
+pub const IQ4_LEVELS: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
+
 impl WeightType {
-    pub const ALL: [Self; 8] =
-        [Self::F32, Self::F16, Self::BF16, Self::Q8_0, Self::Q4_0, Self::Q5_0, Self::Q4_K, Self::Q6_K];
+    pub const ALL: [Self; 15] =
+        [F32, F16, BF16, Q8_0, Q4_0, Q5_0, Q4_K, Q6_K, Q4_1, Q5_1, Q2_K, Q3_K, Q5_K, IQ4_NL, IQ4_XS];
 
     /// Weights in one GGUF block.
     pub const fn block_len(self) -> usize {
         match self {
-            Self::F32 | Self::F16 | Self::BF16 => 1,
-            Self::Q8_0 | Self::Q4_0 | Self::Q5_0 => 32,
-            Self::Q4_K | Self::Q6_K => 256,
+            F32 | F16 | BF16 => 1,
+            Q8_0 | Q4_0 | Q4_1 | Q5_0 | Q5_1 | IQ4_NL => 32,
+            Q2_K | Q3_K | Q4_K | Q5_K | Q6_K | IQ4_XS => 256,
         }
     }
 
     pub const fn block_bytes(self) -> usize {
         match self {
-            Self::F32 => 4,
-            Self::F16 | Self::BF16 => 2,
-            Self::Q8_0 => 34,
-            Self::Q4_0 => 18,
-            Self::Q5_0 => 22,
-            Self::Q4_K => 144,
-            Self::Q6_K => 210,
+            F32 => 4,
+            F16 | BF16 => 2,
+            Q8_0 => 34,
+            Q4_0 | IQ4_NL => 18,
+            Q4_1 => 20,
+            Q5_0 => 22,
+            Q5_1 => 24,
+            Q2_K => 84,
+            Q3_K => 110,
+            IQ4_XS => 136,
+            Q4_K => 144,
+            Q5_K => 176,
+            Q6_K => 210,
         }
+    }
+
+    /// Of one weight, without its share of the scales.
+    pub const fn bits(self) -> usize {
+        match self {
+            Q2_K => 2,
+            Q3_K => 3,
+            Q4_0 | Q4_1 | Q4_K | IQ4_NL | IQ4_XS => 4,
+            Q5_0 | Q5_1 | Q5_K => 5,
+            Q6_K => 6,
+            Q8_0 => 8,
+            F16 | BF16 => 16,
+            F32 => 32,
+        }
+    }
+
+    /// How many scales 32 weights have.
+    pub const fn scales_per_run(self) -> usize {
+        if matches!(self, Q2_K | Q3_K | Q6_K) { 2 } else { 1 }
+    }
+
+    /// Whether each scale comes with a value by which its weights are shifted.
+    pub const fn has_minimum(self) -> bool {
+        matches!(self, Q4_1 | Q5_1 | Q2_K | Q4_K | Q5_K)
+    }
+
+    /// Whether codes are indexes into [`IQ4_LEVELS`].
+    pub const fn has_levels(self) -> bool {
+        matches!(self, IQ4_NL | IQ4_XS)
     }
 
     pub const fn is_quantised(self) -> bool {

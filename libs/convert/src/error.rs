@@ -23,9 +23,7 @@ pub enum Error {
     Refused { path: PathBuf, cause: String, fix: String },
     #[error("{}: writing it would overwrite the source; choose another destination", path.display())]
     SameFile { path: PathBuf },
-    #[error("{0} quantisation is not available yet; use q8_0 or f16, or convert a GGUF of type {0}")]
-    QuantNotAvailable(String),
-    #[error("unknown quantisation {0:?}; use q8_0 or f16")]
+    #[error("cannot quantise to {0:?}; use f16, q8_0, q4_0 or q4_k, or convert a GGUF of that type")]
     UnknownQuant(String),
     /// `name` is the repository, or a file in it.
     #[error("{name}: {cause}; {fix}")]

@@ -16,6 +16,7 @@ mod rope;
 mod source;
 mod source_model;
 mod tensors;
+mod word_piece;
 
 use std::path::Path;
 

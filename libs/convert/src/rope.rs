@@ -2,7 +2,7 @@
 
 use std::f64::consts::TAU;
 
-use jitllm_container::Rope;
+use jitllm_container::{ModelSpec, Rope};
 
 pub(crate) enum Scaling {
     Linear {
@@ -15,26 +15,60 @@ pub(crate) enum Scaling {
         high_frequency: f64,
         original_context: f64,
     },
+    Yarn(Yarn),
+}
+
+/// The same idea, blended by a pair's index. `turns` are those within the original context where blending starts and ends.
+pub(crate) struct Yarn {
+    pub factor: f64,
+    pub original_context: usize,
+    pub turns: [Option<f64>; 2],
+    pub whole_pairs: bool,
+}
+
+/// YaRN's usual factor for cosines and sines is this with a `weight` of 1.
+pub(crate) fn yarn_magnitude(factor: f64, weight: f64) -> f64 {
+    1.0 + 0.1 * weight * factor.max(1.0).ln()
+}
+
+impl Yarn {
+    fn kept(&self, pair: usize, rope: &Rope) -> f64 {
+        let dims = rope.dims as f64;
+        let pair_with = |turns: f64| {
+            dims * (self.original_context as f64 / (turns * TAU)).ln() / (2.0 * f64::from(rope.theta).ln())
+        };
+        let [first, last] =
+            [pair_with(self.turns[0].unwrap_or(32.0)), pair_with(self.turns[1].unwrap_or(1.0))];
+        let [first, last] = if self.whole_pairs { [first.floor(), last.ceil()] } else { [first, last] };
+        let (first, last) = (first.max(0.0), last.min(dims - 1.0));
+        1.0 - ((pair as f64 - first) / if last == first { 0.001 } else { last - first }).clamp(0.0, 1.0)
+    }
 }
 
 impl Scaling {
-    /// Scales `rope` further. Its `dims` must have been checked.
-    pub fn apply(&self, rope: &mut Rope) {
-        rope.divisors.resize(rope.dims / 2, 1.0);
-        for (pair, divisor) in rope.divisors.iter_mut().enumerate() {
-            let frequency = f64::from(rope.theta).powf(-2.0 * pair as f64 / rope.dims as f64);
-            *divisor *= self.divisor(frequency) as f32;
+    /// Scales the model's RoPE further. Its `dims` must have been checked.
+    pub fn apply(&self, ModelSpec { rope, context, .. }: &mut ModelSpec) {
+        let scaled = |pair| rope.divisors.get(pair).unwrap_or(&1.0) * self.divisor(pair, rope) as f32;
+        rope.divisors = (0..rope.dims / 2).map(scaled).collect();
+        // Qwen's instructions for YaRN leave the stated context at the original one.
+        if let Self::Yarn(yarn) = self
+            && *context == yarn.original_context
+        {
+            *context = (*context as f64 * yarn.factor.max(1.0)) as usize;
         }
     }
 
-    fn divisor(&self, frequency: f64) -> f64 {
-        match *self {
-            Self::Linear { factor } => factor,
+    fn divisor(&self, pair: usize, rope: &Rope) -> f64 {
+        let (factor, kept) = match *self {
+            Self::Linear { factor } => return factor,
             Self::Llama3 { factor, low_frequency, high_frequency, original_context } => {
-                let turns = original_context * frequency / TAU;
-                let kept = ((turns - low_frequency) / (high_frequency - low_frequency)).clamp(0.0, 1.0);
-                1.0 / (kept + (1.0 - kept) / factor)
+                let turns = original_context
+                    * f64::from(rope.theta).powf(-2.0 * pair as f64 / rope.dims as f64)
+                    / TAU;
+                (factor, ((turns - low_frequency) / (high_frequency - low_frequency)).clamp(0.0, 1.0))
             }
-        }
+            Self::Yarn(ref yarn) => (yarn.factor, yarn.kept(pair, rope)),
+        };
+        1.0 / (kept + (1.0 - kept) / factor)
     }
 }

@@ -3,10 +3,13 @@
 use std::collections::HashMap;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
+use std::thread;
 
 use jitllm_container::{Layout, ModelSpec, TensorPlan, TextSpec, WeightType, names, write_model};
 
-use crate::tensors::SourceTensor;
+use crate::quant::OutOfRange;
+use crate::tensors::{Change, SourceTensor};
 use crate::{Error, Progress, Quant, Report, destination, quant};
 
 /// Weights decoded at once when a type changes: few enough to stay in the CPU's cache.
@@ -44,12 +47,12 @@ impl SourceModel {
     fn choose_types(&mut self, quant: Option<Quant>) -> Result<Vec<TensorPlan>, Error> {
         let (mut plans, mut left_float) = (Vec::new(), Vec::new());
         for (plan, source) in &self.tensors {
-            let ty = match quant.map(Quant::weight_type) {
+            let ty = match quant.map(|quant| (quant, quant.type_for(&self.spec, plan))) {
                 _ if must_be_exact(plan) => WeightType::F32,
                 None => source.ty,
-                Some(wanted) if source.ty.is_quantised() && source.ty != wanted => {
+                Some((quant, wanted)) if source.ty.is_quantised() && wanted != Some(source.ty) => {
                     let cause = format!(
-                        "tensor {:?} is already {}, and is not requantised to {wanted}",
+                        "tensor {:?} is already {}, and is not requantised to {quant}",
                         source.name, source.ty
                     );
                     return Err(Error::refused(
@@ -58,8 +61,8 @@ impl SourceModel {
                         "leave out -quant, or start from unquantised weights",
                     ));
                 }
-                Some(wanted) if plan.cols.is_multiple_of(wanted.block_len()) => wanted,
-                Some(_) => {
+                Some((_, Some(wanted))) => wanted,
+                Some((_, None)) => {
                     left_float.push((plan, source.ty));
                     source.ty
                 }
@@ -83,9 +86,10 @@ pub(crate) fn check_text(path: &Path, text: &TextSpec) -> Result<(), Error> {
         .map_err(|cause| Error::Tokenizer { path: path.to_owned(), cause })
 }
 
-/// Norms and routers are tiny, and a rounded router would choose other experts.
+/// Norms, positions and routers are tiny, and a rounded router would choose other experts.
 fn must_be_exact(plan: &TensorPlan) -> bool {
     plan.layout == Layout::Vector
+        || plan.name == names::POSITIONS
         || plan
             .group
             .layer()
@@ -99,21 +103,52 @@ fn read_rows(
     rows: Range<usize>,
     out: &mut [u8],
 ) -> Result<(), Error> {
-    let mut offset = source.offset + (rows.start * source.ty.row_bytes(plan.cols)) as u64;
-    if source.ty == plan.ty {
+    let offset = source.offset + (rows.start * source.ty.row_bytes(plan.cols)) as u64;
+    if source.ty == plan.ty && source.change == Change::Nothing {
         return source.input.read_into(offset, out);
     }
-    let (mut stored, mut values) = (Vec::new(), Vec::new());
-    for out in out.chunks_mut(plan.ty.row_bytes(CHUNK_WEIGHTS)) {
-        values.resize(out.len() / plan.ty.block_bytes() * plan.ty.block_len(), 0.0);
-        stored.resize(source.ty.row_bytes(values.len()), 0);
-        source.input.read_into(offset, &mut stored)?;
-        source.ty.dequantise(&stored, &mut values);
-        quant::encode(plan.ty, &values, out).map_err(|_| {
-            let cause = format!("tensor {:?} has a value that is not finite as {}", source.name, plan.ty);
-            Error::refused(&source.input.path, cause, "leave out -quant, or check the source")
-        })?;
-        offset += stored.len() as u64;
-    }
-    Ok(())
+    let mut stored = vec![0; rows.len() * source.ty.row_bytes(plan.cols)];
+    source.input.read_into(offset, &mut stored)?;
+    recode((source.ty, &stored), source.change, (plan.ty, out)).map_err(|OutOfRange| {
+        let cause = format!("tensor {:?} has a value that is not finite as {}", source.name, plan.ty);
+        Error::refused(&source.input.path, cause, "leave out -quant, or check the source")
+    })
+}
+
+/// On all cores.
+fn recode(
+    (from, stored): (WeightType, &[u8]),
+    change: Change,
+    (to, out): (WeightType, &mut [u8]),
+) -> Result<(), OutOfRange> {
+    let chunks =
+        stored.chunks(from.row_bytes(CHUNK_WEIGHTS)).zip(out.chunks_mut(to.row_bytes(CHUNK_WEIGHTS)));
+    let threads = if chunks.len() > 1 {
+        thread::available_parallelism().map_or(1, usize::from).min(chunks.len())
+    } else {
+        1
+    };
+    let chunks = Mutex::new(chunks);
+    let next = || chunks.lock().unwrap_or_else(PoisonError::into_inner).next();
+    let work = || {
+        let mut values = Vec::new();
+        while let Some((stored, out)) = next() {
+            values.resize(out.len() / to.block_bytes() * to.block_len(), 0.0);
+            from.dequantise(stored, &mut values);
+            match change {
+                Change::Nothing => {}
+                Change::PlusOne => values.iter_mut().for_each(|value| *value += 1.0),
+                Change::Zeros => values.fill(0.0),
+            }
+            quant::encode(to, &values, out)?;
+        }
+        Ok(())
+    };
+    thread::scope(|scope| {
+        // The others do the share of a thread that cannot start.
+        let helpers: Vec<_> =
+            (1..threads).filter_map(|_| thread::Builder::new().spawn_scoped(scope, work).ok()).collect();
+        let own = work();
+        helpers.into_iter().map(|helper| helper.join().unwrap_or(Err(OutOfRange))).chain([own]).collect()
+    })
 }

@@ -62,7 +62,9 @@ fn attention(criterion: &mut Criterion) {
             (len * (position + len / 2) * heads * 2 * shape.head_size) as u64,
         ));
         group.bench_function(format!("{len} tokens after {position}"), |bencher| {
-            bencher.iter(|| attention.run(&mut pool, &chunks, &memory, layers.next().unwrap(), &queries));
+            bencher.iter(|| {
+                attention.run(&mut pool, &chunks, &memory, (layers.next().unwrap(), None), &queries)
+            });
         });
     }
 }

@@ -1,5 +1,7 @@
 //! Kernels on one row of activations.
 
+use jitllm_container::Activation;
+
 use crate::simd::{Kernel, Simd};
 use crate::{Cpu, LANES};
 
@@ -43,19 +45,47 @@ macro_rules! kernel {
     };
 }
 
+#[inline(always)]
+fn inverse_rms<S: Simd>(s: S, x: &[f32], epsilon: f32) -> f32 {
+    let mut squares = s.splat(0.0);
+    for values in x.chunks(LANES) {
+        let values = load_padded(s, values, 0.0);
+        squares = s.fma(values, values, squares);
+    }
+    1.0 / (s.sum(squares) / x.len() as f32 + epsilon).sqrt()
+}
+
 kernel! {
     /// Writes `x`, scaled to a root mean square of one, times `weights`.
     fn rms_norm(s, x: &'a [f32], weights: &'a [f32], epsilon: f32, out: &'a mut [f32]) -> () {
-        let x = &x[..weights.len()];
-        let mut squares = s.splat(0.0);
-        for values in x.chunks(LANES) {
-            let values = load_padded(s, values, 0.0);
-            squares = s.fma(values, values, squares);
-        }
-        let scale = 1.0 / (s.sum(squares) / x.len() as f32 + epsilon).sqrt();
+        let scale = inverse_rms(s, &x[..weights.len()], epsilon);
         for ((out, x), weight) in out.iter_mut().zip(x).zip(weights) {
             *out = x * scale * weight;
         }
+    }
+}
+
+kernel! {
+    /// The same in place, for each `weights.len()` of the values.
+    fn rms_norm_each(s, values: &'a mut [f32], weights: &'a [f32], epsilon: f32) -> () {
+        for x in values.chunks_exact_mut(weights.len()) {
+            let scale = inverse_rms(s, x, epsilon);
+            for (x, weight) in x.iter_mut().zip(weights) {
+                *x = *x * scale * weight;
+            }
+        }
+    }
+}
+
+kernel! {
+    /// Subtracts their mean from the values.
+    fn centre(s, x: &'a mut [f32]) -> () {
+        let mut sum = s.splat(0.0);
+        for values in x.chunks(LANES) {
+            sum = s.add(sum, load_padded(s, values, 0.0));
+        }
+        let mean = s.sum(sum) / x.len() as f32;
+        x.iter_mut().for_each(|x| *x -= mean);
     }
 }
 
@@ -68,13 +98,38 @@ kernel! {
     }
 }
 
+#[inline(always)]
+fn activated<S: Simd>(s: S, activation: Activation, x: S::F) -> S::F {
+    let (zero, one) = (s.splat(0.0), s.splat(1.0));
+    match activation {
+        Activation::Silu => s.div(x, s.add(one, s.exp(s.sub(zero, x)))),
+        // (1 + tanh u) / 2 is the logistic function of 2u.
+        Activation::GeluTanh => {
+            let exponent = s.mul(x, s.fma(s.mul(x, x), s.splat(-0.071_354_816), s.splat(-1.595_769_2)));
+            s.div(x, s.add(one, s.exp(exponent)))
+        }
+        // The normal distribution's tail, by formula 26.2.17 of Abramowitz and Stegun.
+        Activation::Gelu => {
+            let (size, mut series) = (s.abs(x), zero);
+            let t = s.div(one, s.fma(size, s.splat(0.231_641_9), one));
+            for coefficient in [1.330_274_5, -1.821_255_9, 1.781_477_9, -0.356_563_78, 0.319_381_54] {
+                series = s.mul(s.add(series, s.splat(coefficient)), t);
+            }
+            let density = s.mul(s.exp(s.mul(s.mul(x, x), s.splat(-0.5))), s.splat(0.398_942_3));
+            s.sub(s.max(zero, x), s.mul(size, s.mul(density, series)))
+        }
+    }
+}
+
 kernel! {
-    /// `out = silu(gate) * up`
-    fn swiglu(s, gate: &'a [f32], up: &'a [f32], out: &'a mut [f32]) -> () {
-        for ((out, gate), up) in out.chunks_mut(LANES).zip(gate.chunks(LANES)).zip(up.chunks(LANES)) {
-            let (gate, up) = (load_padded(s, gate, 0.0), load_padded(s, up, 0.0));
-            let silu = s.div(gate, s.add(s.splat(1.0), s.exp(s.sub(s.splat(0.0), gate))));
-            store_some(s, s.mul(silu, up), out);
+    /// `out = activation(x)`, times `factors` if there are any.
+    fn activate(s, activation: Activation, x: &'a [f32], factors: Option<&'a [f32]>, out: &'a mut [f32]) -> () {
+        for (index, (out, x)) in out.chunks_mut(LANES).zip(x.chunks(LANES)).enumerate() {
+            let mut values = activated(s, activation, load_padded(s, x, 0.0));
+            if let Some(factors) = factors {
+                values = s.mul(values, load_padded(s, &factors[index * LANES..], 0.0));
+            }
+            store_some(s, values, out);
         }
     }
 }

@@ -4,7 +4,7 @@ use std::iter::once;
 
 use half::f16;
 use jitllm_container::seeded::random_blocks;
-use jitllm_container::{WeightType, layout};
+use jitllm_container::{Activation, WeightType, layout};
 use jitllm_cpu::attention::{Attention, Chunk, KvShape, PAGE_TOKENS};
 use jitllm_cpu::matmul::{Input, Product};
 use jitllm_cpu::{Cpu, Rows};
@@ -77,8 +77,10 @@ fn the_largest_codes_and_activations_do_not_saturate() {
     for ty in WeightType::ALL.into_iter().filter(|ty| ty.is_quantised()) {
         let mut block = vec![if ty == WeightType::Q8_0 { 0x7f } else { 0xff }; ty.block_bytes()];
         let scales = match ty {
+            WeightType::Q2_K => 80..84,
+            WeightType::Q3_K => 108..110,
             WeightType::Q6_K => 208..210,
-            WeightType::Q4_K => 0..4,
+            _ if ty.has_minimum() => 0..4,
             _ => 0..2,
         };
         block[scales].as_chunks_mut().0.fill(f16::ONE.to_le_bytes());
@@ -97,7 +99,7 @@ fn attend(
     cpu: Cpu,
     threads: usize,
     shape: KvShape,
-    heads: usize,
+    (heads, window): (usize, Option<usize>),
     tokens: &[Vec<f32>],
     step: usize,
 ) -> Vec<Vec<f32>> {
@@ -124,7 +126,7 @@ fn attend(
             rows.row_mut(index)[..queries].copy_from_slice(&token[..queries]);
         }
         attention.plan(&chunks);
-        attention.run(&mut pool, &chunks, &cache, 1, &rows);
+        attention.run(&mut pool, &chunks, &cache, (1, window), &rows);
         for index in 0..tokens.len() {
             attention.read(index, results.push_mut(vec![0.0; queries]));
         }
@@ -134,16 +136,27 @@ fn attend(
 
 #[test]
 fn attention_is_right_and_has_the_same_bits_for_every_tier_chunking_and_thread_count() {
-    for (heads, kv_heads, head_size) in [(3, 1, 64), (4, 2, 8), (2, 2, 40)] {
+    for (heads, kv_heads, head_size, window) in [
+        (3, 1, 64, None),
+        (4, 2, 8, None),
+        (2, 2, 40, None),
+        (3, 1, 8, Some(37)),
+        (1, 1, 8, Some(260)),
+        (2, 1, 8, Some(1)),
+    ] {
         let shape = KvShape { layers: 2, kv_heads, head_size };
         let mut tokens = random_rows(530, (heads + 2 * kv_heads) * head_size, 3);
         tokens.iter_mut().flatten().for_each(|value| *value = f16::from_f32(*value).to_f32());
-        let expected = attend(Cpu::PORTABLE, 1, shape, heads, &tokens, 530);
+        let expected = attend(Cpu::PORTABLE, 1, shape, (heads, window), &tokens, 530);
         for (position, head) in [0, 1, 31, 32, 255, 256, 529].into_iter().zip((0..heads).cycle()) {
             let part = |token: usize, index: usize| &tokens[token][index * head_size..][..head_size];
             let key = heads + head / (heads / kv_heads);
-            let weights: Vec<_> =
-                (0..=position).map(|t| (0.3 * dot(part(position, head), part(t, key))).exp()).collect();
+            let weights: Vec<_> = (0..=position)
+                .map(|t| {
+                    f64::from(window.is_none_or(|window| position - t < window))
+                        * (0.3 * dot(part(position, head), part(t, key))).exp()
+                })
+                .collect();
             for d in 0..head_size {
                 let sum: f64 =
                     weights.iter().enumerate().map(|(t, w)| w * f64::from(part(t, key + kv_heads)[d])).sum();
@@ -154,7 +167,7 @@ fn attention_is_right_and_has_the_same_bits_for_every_tier_chunking_and_thread_c
         }
         for cpu in Cpu::available() {
             for (threads, step) in [(1, 1), (2, 1), (2, 3), (3, 7), (2, 100)] {
-                let results = attend(cpu, threads, shape, heads, &tokens, step);
+                let results = attend(cpu, threads, shape, (heads, window), &tokens, step);
                 assert!(
                     bits(&results) == bits(&expected),
                     "{}, {threads} threads, {step} at a time",
@@ -172,7 +185,7 @@ fn row_kernels_are_right_and_have_the_same_bits_on_every_tier() {
         let compute = |cpu: Cpu| {
             let mut out = vec![a.clone(); 4];
             cpu.rms_norm(a, b, 1e-5, &mut out[0]);
-            cpu.swiglu(a, b, &mut out[1]);
+            cpu.activate(Activation::Silu, a, Some(b), &mut out[1]);
             cpu.add_scaled(&mut out[2], b, 0.5);
             let top = cpu.max_finite(a);
             let total = cpu.exp_sum(a, top, 5.0, &mut out[3]);
@@ -200,6 +213,22 @@ fn row_kernels_are_right_and_have_the_same_bits_on_every_tier() {
         for cpu in Cpu::available() {
             assert!(bits(&compute(cpu)) == bits(&out), "{}", cpu.name());
             assert!(cpu.max_finite(&[a.clone(), vec![f32::NAN, 0.0]].concat()).is_nan());
+        }
+    }
+}
+
+#[test]
+fn both_gelus_give_their_known_values_on_every_tier() {
+    let x = [-100.0, -3.0, -1.0, 0.0, 0.5, 2.0, 100.0];
+    let known = [
+        (Activation::Gelu, [0.0, -0.004_049_7, -0.158_655_3, 0.0, 0.345_731_2, 1.954_499_7, 100.0]),
+        (Activation::GeluTanh, [0.0, -0.003_637_4, -0.158_808, 0.0, 0.345_714, 1.954_597_7, 100.0]),
+    ];
+    for (activation, expected) in known {
+        for cpu in Cpu::available() {
+            let mut out = [0.0; 7];
+            cpu.activate(activation, &x, None, &mut out);
+            assert!(out.iter().zip(expected).all(|(a, b)| (a - b).abs() < 1e-6), "{activation:?}: {out:?}");
         }
     }
 }

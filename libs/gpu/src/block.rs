@@ -85,7 +85,8 @@ impl Loader<'_> {
     ) -> Result<Norm, Error> {
         let own = variables![
             residual_scale = float(self.spec.scales.residual),
-            norm_epsilon = float(self.spec.norm_epsilon)
+            norm_epsilon = float(self.spec.norm_epsilon),
+            encoder = self.spec.traits.encoder,
         ];
         let buffers =
             self.scratch.with(&weights.iter().map(|buffer| ("weights", buffer)).collect::<Vec<_>>());
@@ -105,10 +106,12 @@ impl Loader<'_> {
         name: &str,
         types: impl Iterator<Item = WeightType>,
     ) -> Result<Norm, Error> {
-        let buffer = self.device.storage(4 * stream_width(self.spec))?;
-        source.read(source.tensor(name).segments[0], 4 * self.spec.width, &mut |bytes| {
-            self.device.write(&buffer, 0, bytes)
-        })?;
+        let bias = self.spec.norm_bias(name);
+        let buffer = self.vectors(
+            source,
+            &Vec::from_iter([name].into_iter().chain(bias.as_deref())),
+            stream_width(self.spec),
+        )?;
         self.bind_norm(Some(buffer), types)
     }
 
@@ -126,16 +129,20 @@ impl Loader<'_> {
                     })
                     .collect(),
             };
-            Product::load(
-                (self.device, self.scratch),
-                source,
-                title,
-                &experts,
-                Wiring { out, stride, routed },
-            )
+            let wiring = Wiring { out, stride, routed };
+            let adjusts = self.adjusts(source, layer, parts, &wiring)?;
+            let mut product = Product::load((self.device, self.scratch), source, title, &experts, wiring)?;
+            product.adjusts = adjusts;
+            Ok::<_, Error>(product)
         };
         let router = |experts: Experts| {
-            let shape = || variables![experts = experts.count, uses = experts.used];
+            let shape = || {
+                variables![
+                    experts = experts.count,
+                    uses = experts.used,
+                    over_all = spec.traits.softmax_over_all_experts
+                ]
+            };
             let scores = product("route", &[names::FFN_ROUTER], "wide", panels(experts.count), None)?;
             Ok(Router {
                 scores,
@@ -154,16 +161,19 @@ impl Loader<'_> {
         )?;
         let output = product("attention_out", &[names::ATTN_OUTPUT], "delta", width, None)?;
         let router = spec.experts.map(router).transpose()?;
-        let gate_up =
-            product("gate_up", &[names::FFN_GATE, names::FFN_UP], "wide", 2 * panels(spec.ffn_width), used)?;
+        let gate_up = product("gate_up", spec.ffn_inputs(), "wide", 2 * panels(spec.ffn_width), used)?;
         let down = product("down", &[names::FFN_DOWN], "delta", width, used.map(|_| 1))?;
         let ffn_types = gate_up.types().chain(router.iter().flat_map(|router| router.scores.types()));
         let merged = self.emitting(spec.heads * spec.head_size, output.types());
+        let activation = variables![
+            activation = format!("{:?}", spec.traits.activation),
+            gated = spec.ffn_inputs().len() > 1
+        ];
         Ok(Block {
             attention_norm: self.norm(source, &name(names::ATTN_NORM), qkv.types())?,
             merge: self.bind("merge", [head_variables(spec), merged].concat())?,
             ffn_norm: self.norm(source, &name(names::FFN_NORM), ffn_types)?,
-            gate: self.bind("gate", self.emitting(spec.ffn_width, down.types()))?,
+            gate: self.bind("gate", [self.emitting(spec.ffn_width, down.types()), activation].concat())?,
             qkv,
             output,
             router,

@@ -26,6 +26,7 @@ pub fn head_variables(spec: &ModelSpec) -> Variables {
         kv_heads = spec.kv_heads,
         head_size = spec.head_size,
         rope_dims = spec.rope.dims,
+        rope_floats = spec.rope_floats(),
         adjacent = spec.rope.pairing == RopePairing::Adjacent,
         keys_column = keys,
         values_column = values,
@@ -59,24 +60,28 @@ pub struct Cache {
 impl Cache {
     pub fn new(
         (device, scratch): (&Device, &Scratch),
-        spec: &ModelSpec,
+        (spec, layer): (&ModelSpec, usize),
         tables: &Buffer,
         pages: usize,
     ) -> Result<Self, Error> {
         let buffer = device.storage(pages * layer_bytes(spec))?;
         let buffers = scratch.with(&[("cache", &buffer), ("tables", tables)]);
+        let table = spec.rope_table(layer);
+        let heads =
+            [head_variables(spec), variables![rotates = table.is_some(), rope_table = table.unwrap_or(0)]]
+                .concat();
         let [decode, prefill] = task_rows(spec).map(|rows| {
             let own = variables![
                 rows = rows,
                 chunk_lanes = spec.head_size.div_ceil(CHUNK).next_power_of_two(),
+                window = spec.window(layer).map_or(0, |size| size.min(spec.context)),
+                looks_ahead = spec.traits.encoder,
                 attention_scale = float(spec.scales.attention),
             ];
-            device.bind("attend", [head_variables(spec), own].concat(), &buffers)
+            device.bind("attend", [heads.clone(), own].concat(), &buffers)
         });
-        let (store, copy) = (
-            device.bind("store", head_variables(spec), &buffers)?,
-            device.bind("copy", Vec::new(), &buffers)?,
-        );
+        let (store, copy) =
+            (device.bind("store", heads, &buffers)?, device.bind("copy", Vec::new(), &buffers)?);
         Ok(Self { store, attend: [decode?, prefill?], copy, buffer })
     }
 

@@ -40,6 +40,7 @@ impl Footprint {
             match tensor.plan.group {
                 Group::Layer(layer) | Group::Expert { layer, .. } => blocks[layer as usize] += bytes,
                 Group::Embedding if !spec.tied_output => {}
+                Group::Head if spec.traits.pooling.is_some() => {}
                 Group::Embedding | Group::Head => head += bytes,
             }
         }

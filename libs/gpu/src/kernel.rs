@@ -15,9 +15,9 @@ macro_rules! templates {
     };
 }
 
-const TEMPLATES: [(&str, &str); 18] = templates!(
-    "attend", "copy", "emit", "gate", "group", "heads", "matmul", "matvec", "merge", "norm", "product",
-    "read", "reduce", "rotate", "route", "sample", "store", "weights"
+const TEMPLATES: [(&str, &str); 19] = templates!(
+    "adjust", "attend", "copy", "emit", "gate", "group", "heads", "matmul", "matvec", "merge", "norm",
+    "product", "read", "reduce", "rotate", "route", "sample", "store", "weights"
 );
 pub const ARGUMENT_WORDS: usize = 8;
 

@@ -3,6 +3,7 @@
 //! Kernels are WGSL templates, filled in for a model's shapes and types and for the adapter's features.
 
 mod adapter;
+mod adjust;
 mod bandwidth;
 mod block;
 mod cache;

@@ -37,7 +37,7 @@ pub type Picked = Vec<(u32, f32)>;
 
 pub struct Step<'a> {
     pub chunks: &'a [Chunk<'a>],
-    /// For each token, a cosine for each rotated value, then a signed sine for each.
+    /// Each token's tables: a cosine for each rotated value, then a signed sine for each.
     pub rope: &'a Rows,
     /// The tokens whose logits are wanted, and what to do with those. Logits beyond the picks go to the host.
     pub outputs: &'a [usize],
@@ -57,7 +57,7 @@ pub fn most_parts(tokens: usize) -> usize {
 
 pub fn most_words(spec: &ModelSpec, tokens: usize) -> usize {
     let tasks = most_parts(tokens) * (spec.heads / spec.kv_heads).div_ceil(4);
-    tokens * (4 + 2 * spec.rope.dims + 1 + SETTINGS_WORDS) + tasks * TASK_WORDS
+    tokens * (4 + spec.rope_floats() + 1 + SETTINGS_WORDS) + tasks * TASK_WORDS
 }
 
 /// Offsets are in words, from the start of the plan.
@@ -85,7 +85,11 @@ impl Plan {
             let (parts, size, rows) = (end.div_ceil(span), usize::from(chunk.len > 1), chunk.len * group);
             for first_row in (0..rows).step_by(sizes[size]) {
                 let count = sizes[size].min(rows - first_row);
-                let seen = chunk.position + (first_row + count - 1) / group + 1;
+                let seen = if spec.traits.encoder {
+                    end
+                } else {
+                    chunk.position + (first_row + count - 1) / group + 1
+                };
                 for part in 0..parts {
                     let (begin, end) = (part * span, seen.min((part + 1) * span));
                     let task = [token, chunk.position, first_row, count, table, begin, end, part];
@@ -95,7 +99,7 @@ impl Plan {
             for position in chunk.position..end {
                 words.push(chunk.pages[position / PAGE_TOKENS]);
                 words.extend([position % PAGE_TOKENS, part, parts].map(|word| word as u32));
-                words.extend(step.rope.row(token)[..2 * spec.rope.dims].iter().map(|value| value.to_bits()));
+                words.extend(step.rope.row(token)[..spec.rope_floats()].iter().map(|value| value.to_bits()));
                 (token, part) = (token + 1, part + parts);
             }
             table += end.div_ceil(PAGE_TOKENS);

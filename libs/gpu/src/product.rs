@@ -3,10 +3,11 @@
 use std::ops::Range;
 
 use jitllm_container::layout::{GroupShape, PANEL_ROWS, panel_bytes};
-use jitllm_container::{Segment, Tensor, WeightType};
+use jitllm_container::{IQ4_LEVELS, Segment, Tensor, WeightType};
 use wgpu::Buffer;
 
 use crate::Error;
+use crate::adjust::Adjust;
 use crate::device::Device;
 use crate::kernel::{Bound, variables};
 use crate::recorder::Recorder;
@@ -83,6 +84,7 @@ pub struct Product {
     name: &'static str,
     wiring: Wiring,
     pieces: Vec<Piece>,
+    pub adjusts: Vec<Adjust>,
 }
 
 fn bands(matrices: &[&Tensor], limit: usize) -> Vec<Band> {
@@ -128,7 +130,7 @@ impl Product {
             }
             first += alike.len();
         }
-        let product = Self { name, wiring, pieces };
+        let product = Self { name, wiring, pieces, adjusts: Vec::new() };
         for (expert, matrices) in experts.iter().enumerate() {
             product.upload(device, source, expert, matrices)?;
         }
@@ -174,7 +176,10 @@ impl Product {
     }
 
     pub fn buffers(&self) -> impl Iterator<Item = &Buffer> {
-        self.pieces.iter().map(|piece| &piece.buffer)
+        self.pieces
+            .iter()
+            .map(|piece| &piece.buffer)
+            .chain(self.adjusts.iter().flat_map(|adjust| &adjust.buffers))
     }
 
     pub fn record(&self, recorder: &mut Recorder, Work { rows, kernel, jobs }: Work) {
@@ -192,6 +197,7 @@ impl Product {
             let groups = band.panels.div_ceil(if kernel == TILED { TILE_PANELS } else { 1 });
             recorder.run(self.name, &kernels[kernel], &arguments, [groups, jobs]);
         }
+        self.adjusts.iter().for_each(|adjust| adjust.record(recorder, rows));
     }
 }
 
@@ -219,6 +225,14 @@ fn bind(
         routed = routed,
         packed = packed,
         halves = halves,
+        bits = ty.bits(),
+        two_scales = ty.scales_per_run() == 2,
+        levels = IQ4_LEVELS
+            .as_chunks()
+            .0
+            .iter()
+            .map(|four| u32::from_le_bytes(four.map(|level: i8| level as u8)))
+            .collect::<Vec<_>>(),
     ];
     if ty.is_quantised() {
         let shape = GroupShape::of(ty);

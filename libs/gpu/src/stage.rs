@@ -138,7 +138,7 @@ impl Stage {
         device.submit(device.encoder(), &[])
     }
 
-    /// Uploads those of these blocks that it lacks. The model's last block brings the output head.
+    /// Uploads those of these blocks that it lacks. The model's last block brings the output head, if it has one.
     pub fn load(&mut self, source: &dyn Source, layers: Range<usize>) -> Result<(), Error> {
         let loader = Loader { device: &self.device, scratch: &self.scratch, spec: &self.spec };
         for layer in layers.clone() {
@@ -146,7 +146,7 @@ impl Stage {
                 place.insert(loader.block(source, layer)?);
             }
         }
-        if layers.end == self.spec.layers && self.head.is_none() {
+        if layers.end == self.spec.layers && self.head.is_none() && self.spec.traits.pooling.is_none() {
             self.head = Some(loader.head(source)?);
         }
         Ok(())
@@ -161,8 +161,8 @@ impl Stage {
         }
         let table_bytes = self.capacity.table_bytes(pages);
         let (tables, mut caches) = (device.storage(table_bytes)?, Vec::new());
-        for _ in 0..self.blocks.len() {
-            let cache = Cache::new((device, &self.scratch), &self.spec, &tables, pages)?;
+        for layer in self.layers() {
+            let cache = Cache::new((device, &self.scratch), (&self.spec, layer), &tables, pages)?;
             if let Some(Cache { buffer, .. }) = old.next() {
                 let mut encoder = device.encoder();
                 encoder.copy_buffer_to_buffer(&buffer, 0, &cache.buffer, 0, buffer.size());
@@ -180,7 +180,7 @@ impl Stage {
 
     /// Runs every kernel once, since some drivers compile on first use. This overwrites page 0.
     pub fn warm_up(&mut self) -> Result<(), Error> {
-        let (mut x, rope) = (Rows::new(2, self.spec.width), Rows::new(2, 2 * self.spec.rope.dims));
+        let (mut x, rope) = (Rows::new(2, self.spec.width), Rows::new(2, self.spec.rope_floats()));
         self.copy_page(0, 0);
         for kernel in 0..WIDTHS.len() {
             let chunks = &[Chunk {

@@ -156,6 +156,13 @@ fn ggml_type(ty: WeightType) -> u32 {
         WeightType::Q8_0 => 8,
         WeightType::Q4_K => 12,
         WeightType::Q6_K => 14,
+        WeightType::Q4_1 => 3,
+        WeightType::Q5_1 => 7,
+        WeightType::Q2_K => 10,
+        WeightType::Q3_K => 11,
+        WeightType::Q5_K => 13,
+        WeightType::IQ4_NL => 20,
+        WeightType::IQ4_XS => 23,
         WeightType::BF16 => 30,
     }
 }

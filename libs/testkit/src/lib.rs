@@ -3,11 +3,13 @@
 //! The writers share no code with the converter, so that one can check the other.
 
 mod checkpoint;
+mod families;
 mod gguf;
 mod mock_hub;
 mod tiny_model;
 mod vocabulary;
 
+pub use families::{copy_family, families_folder};
 pub use gguf::{Gguf, GgufValue};
 pub use jitllm_container::WeightType;
 pub use mock_hub::{Fault, MockHub};

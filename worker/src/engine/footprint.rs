@@ -22,10 +22,13 @@ impl Footprint {
         let (context, threads) = (load.context as usize, load.threads as usize);
         let tokens = (load.max_batch as usize + chunk_tokens(spec))
             .min(load.max_batch_tokens.map_or(usize::MAX, |most| most as usize));
-        let mut capacity = Capacity { tokens, context, threads };
-        while capacity.tokens > PAGE_TOKENS && Scratch::bytes(spec, capacity) as u64 > budget / SCRATCH_SHARE
+        // An encoder takes each text in one step.
+        let least = if spec.traits.encoder { context } else { 1 };
+        let mut capacity = Capacity { tokens: tokens.max(least), context, threads };
+        while capacity.tokens > least.max(PAGE_TOKENS)
+            && Scratch::bytes(spec, capacity) as u64 > budget / SCRATCH_SHARE
         {
-            capacity.tokens = (capacity.tokens - 1) / PAGE_TOKENS * PAGE_TOKENS;
+            capacity.tokens = least.max((capacity.tokens - 1) / PAGE_TOKENS * PAGE_TOKENS);
         }
         let page_bytes = kv_shape(spec).page_bytes();
         let fixed_bytes = Scratch::bytes(spec, capacity)

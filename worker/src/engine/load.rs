@@ -108,9 +108,10 @@ impl Engine {
             scheduler: Scheduler::new(Limits {
                 width,
                 step_tokens,
-                chunk_tokens: chunk_tokens(spec),
+                chunk_tokens: if spec.traits.encoder { step_tokens } else { chunk_tokens(spec) },
+                whole_prompts: spec.traits.encoder,
                 position_work: position_work(spec),
-                prefix_cache: load.prefix_cache,
+                prefix_cache: load.prefix_cache && !spec.traits.encoder,
                 end_tokens: load.end_tokens.clone(),
             }),
             store: KvStore {

@@ -133,7 +133,8 @@ impl Engine {
 
     fn open_disk_cache(&mut self) {
         let (cpu, site) = (self.model.cpu().name(), self.store.site.arithmetic());
-        let arithmetic_id = format!("{KERNEL_VERSION} {cpu} {site} {}", self.load.digest);
+        let arithmetic_id =
+            format!("{KERNEL_VERSION} {cpu} {site} {} {}", self.load.digest, self.model.has_long_rope);
         self.store.disk = None;
         match super::load::open_disk_cache(&self.load, &arithmetic_id, self.store.site.page_bytes()) {
             Ok(disk) => self.store.disk = disk,

@@ -8,7 +8,7 @@ use jitllm_cpu::attention::{KvShape, PAGE_TOKENS};
 use super::profile::Op;
 use super::scratch::{Columns, Scratch, kv_shape};
 use super::weights::{Layer, Matrix};
-use super::{Batch, Pass, Pending, multiply};
+use super::{Batch, Pass, Pending, adjust, multiply};
 use crate::Error;
 use crate::pager::Frames;
 
@@ -50,15 +50,20 @@ impl Pass {
         let shape = KvShape { layers: self.host_layers, ..kv_shape(&self.spec) };
         let Scratch { input, wide, rope, .. } = &mut self.scratch;
         wide.set_width(columns.qkv_end);
-        let matrices = layer.qkv.iter().zip([0, columns.keys, columns.values]);
-        let tasks = matrices.flat_map(|(matrix, column)| matrix.times(0..self.tokens, 0, column));
+        let matrices = || layer.qkv.iter().zip([0, columns.keys, columns.values]);
+        let tasks = matrices().flat_map(|(matrix, column)| matrix.times(0..self.tokens, 0, column));
         multiply((cpu, &mut self.pool), frames, input, tasks, wide)?;
         self.profile.charge(Op::Qkv);
 
         let (queries, keys) = (self.spec.heads * shape.head_size, shape.kv_heads * shape.head_size);
+        let table = self.spec.rope_table(index);
         self.pool.for_each(wide.first_mut(self.tokens).enumerate(), |(token, row), _| {
-            self.rotation.apply(cpu, rope.row(token), &mut row[..queries]);
-            self.rotation.apply(cpu, rope.row(token), &mut row[columns.keys..][..keys]);
+            matrices()
+                .for_each(|(matrix, column)| matrix.adjust(cpu, self.spec.norm_epsilon, &mut row[column..]));
+            if let Some(table) = table.map(|start| &rope.row(token)[start..]) {
+                self.rotation.apply(cpu, table, &mut row[..queries]);
+                self.rotation.apply(cpu, table, &mut row[columns.keys..][..keys]);
+            }
         });
         let (mut pages, mut next_page) = (kv.chunks_exact_mut(shape.page_bytes()), 0);
         let runs = page_runs(batch).into_iter().map(|run| {
@@ -87,7 +92,7 @@ impl Pass {
         only: Option<&[usize]>,
     ) -> Result<(), Error> {
         let Scratch { x, input, wide, delta, attention, .. } = &mut self.scratch;
-        attention.run(&mut self.pool, &batch.chunks, kv, index, wide);
+        attention.run(&mut self.pool, &batch.chunks, kv, (index, self.spec.window(index)), wide);
         if let Some(only) = only {
             only.iter().enumerate().for_each(|(row, &token)| x.copy_row(token, row));
             self.tokens = only.len();
@@ -98,6 +103,7 @@ impl Pass {
         });
         self.profile.charge(Op::Attention);
         multiply((self.cpu, &mut self.pool), frames, input, layer.output.times(tokens, 0, 0), delta)?;
+        adjust((self.cpu, &mut self.pool), &self.spec, once((&layer.output, 0)), (delta, self.tokens));
         self.pending = Pending::RowPerToken;
         self.profile.charge(Op::AttentionOut);
         Ok(())

@@ -1,11 +1,11 @@
-//! The gated feed-forward block, dense or with experts.
+//! The feed-forward block, dense or with experts.
 
 use std::ops::Range;
 
 use super::profile::Op;
 use super::scratch::{Columns, Scratch};
 use super::weights::{FeedForward, Layer, Matrix};
-use super::{Pass, Pending, multiply};
+use super::{Pass, Pending, adjust, multiply};
 use crate::Error;
 use crate::pager::{Frames, Lease};
 
@@ -22,14 +22,15 @@ impl Pass {
         let Scratch { input, wide, routing, .. } = &mut self.scratch;
         wide.set_width(experts.count);
         multiply((self.cpu, &mut self.pool), frames, input, router.times(0..tokens, 0, 0), wide)?;
-        routing.choose(experts, wide, tokens);
+        routing.choose(experts, self.spec.traits.softmax_over_all_experts, wide, tokens);
         self.pending = Pending::RowPerRoute;
 
         // All are asked for at once, and each is computed as soon as it is there.
         let routed =
             layer.experts.iter().enumerate().filter(|(index, _)| !routing.rows_of(*index).is_empty());
-        let mut awaited: Vec<(usize, Lease)> =
-            routed.map(|(index, expert)| (index, frames.request_expert(expert.gate.first_page()))).collect();
+        let mut awaited: Vec<(usize, Lease)> = routed
+            .map(|(index, expert)| (index, frames.request_expert(expert.inputs[0].first_page())))
+            .collect();
         while !awaited.is_empty() {
             frames.wait_until(|| awaited.iter().any(|(_, lease)| lease.is_ready()))?;
             let wave: Vec<_> = awaited.extract_if(.., |(_, lease)| lease.is_ready()).collect();
@@ -57,19 +58,22 @@ impl Pass {
 
         wide.set_width(2 * up);
         let tasks = networks.iter().flat_map(|(network, rows, _)| {
-            network.gate.times(rows.clone(), rows.start, 0).chain(network.up.times(
-                rows.clone(),
-                rows.start,
-                up,
-            ))
+            network
+                .inputs
+                .iter()
+                .zip([0, up])
+                .flat_map(|(matrix, column)| matrix.times(rows.clone(), rows.start, column))
         });
         multiply((cpu, &mut self.pool), frames, input, tasks, wide)?;
+        // Experts have no biases or norms, so any network stands for all.
+        let (first, rows) = (&layer.experts[0], networks.last().map_or(0, |(_, rows, _)| rows.end));
+        adjust((cpu, &mut self.pool), &self.spec, first.inputs.iter().zip([0, up]), (wide, rows));
         self.profile.charge(Op::GateUp);
 
-        let (types, rows) =
-            (layer.down_types.iter().copied(), networks.last().map_or(0, |(_, rows, _)| rows.end));
+        let types = layer.down_types.iter().copied();
         input.fill((cpu, &mut self.pool), self.spec.ffn_width, types, 0..rows, |row, out| {
-            cpu.swiglu(&wide.row(row)[..up], &wide.row(row)[up..], out);
+            let (x, factors) = wide.row(row).split_at(up);
+            cpu.activate(self.spec.traits.activation, x, (first.inputs.len() > 1).then_some(factors), out);
         });
         self.profile.charge(Op::Activate);
 
@@ -77,6 +81,7 @@ impl Pass {
             .iter()
             .flat_map(|(network, rows, out_row)| network.down.times(rows.clone(), *out_row, 0));
         multiply((cpu, &mut self.pool), frames, input, tasks, delta)?;
+        adjust((cpu, &mut self.pool), &self.spec, std::iter::once((&first.down, 0)), (delta, rows));
         self.profile.charge(Op::Down);
         Ok(())
     }

@@ -1,6 +1,7 @@
 //! The forward pass over a ragged batch.
 
 mod attention;
+mod ends;
 mod feed_forward;
 mod on_devices;
 mod profile;
@@ -9,9 +10,7 @@ mod routing;
 mod scratch;
 mod weights;
 
-use std::iter::once;
 use std::ops::Range;
-use std::sync::PoisonError;
 
 use jitllm_container::{ModelFile, ModelSpec, WeightType};
 use jitllm_cpu::attention::Chunk;
@@ -22,9 +21,8 @@ use jitllm_sys::pool::Pool;
 use profile::{Op, Profile};
 use rope::Rotation;
 use routing::Routing;
-use scratch::LOGIT_ROWS;
 pub use scratch::{Capacity, Scratch, chunk_tokens, kv_shape};
-use weights::{Task, Weights};
+use weights::{Matrix, Norm, Task, Weights};
 
 use crate::Error;
 use crate::pager::Frames;
@@ -58,6 +56,8 @@ impl<'a> Batch<'a> {
 pub struct Model {
     weights: Weights,
     pass: Pass,
+    /// Whether the context chose LongRoPE's long factors.
+    pub has_long_rope: bool,
 }
 
 /// What the blocks of a forward pass share.
@@ -110,7 +110,7 @@ impl Model {
             cpu,
             pool: Pool::new(capacity.threads)
                 .map_err(|error| Error::System("cannot start -threads threads", error))?,
-            rotation: Rotation::new(&spec.rope, spec.head_size),
+            rotation: Rotation::new(&spec, capacity.context),
             scratch: Scratch::new(cpu, &spec, capacity),
             profile: Profile::new(),
             host_layers: spec.layers,
@@ -118,7 +118,8 @@ impl Model {
             pending: Pending::Nothing,
             spec,
         };
-        Ok(Self { weights: Weights::new(file, frames)?, pass })
+        let has_long_rope = pass.spec.rope.long_for(capacity.context).is_some();
+        Ok(Self { weights: Weights::new(file, frames)?, pass, has_long_rope })
     }
 
     pub fn cpu(&self) -> Cpu {
@@ -143,8 +144,9 @@ impl Model {
     }
 
     /// Writes the batch's keys and values, and returns a token for each pick, or `None` for logits that are not finite.
+    /// An embedding model's tokens carry embeddings.
     pub fn forward(&mut self, batch: &Batch, site: &mut Site) -> Result<Vec<Option<Token>>, Error> {
-        let Self { weights, pass } = self;
+        let Self { weights, pass, .. } = self;
         pass.host_layers = site.host_layers();
         site.busy.clear();
         if pass.host_layers > 0 {
@@ -154,7 +156,8 @@ impl Model {
         for (index, layer) in weights.layers[..pass.host_layers].iter().enumerate() {
             pass.project_and_store(&weights.frames, layer, index, batch, &mut site.memory)?;
             // Past the last layer's keys and values, only the tokens that sample matter.
-            let only = (index + 1 == weights.layers.len()).then_some(&batch.outputs[..]);
+            let only =
+                (index + 1 == weights.layers.len() && weights.output.is_some()).then_some(&batch.outputs[..]);
             if only.is_some_and(<[_]>::is_empty) {
                 return Ok(Vec::new());
             }
@@ -162,93 +165,43 @@ impl Model {
             pass.feed_forward(&weights.frames, layer)?;
             weights.frames.take_turn();
         }
-        if !site.stages.is_empty() {
-            return pass.finish_on_devices(&weights.frames, batch, site);
+        match (&weights.output, site.stages.is_empty()) {
+            (Some(output), true) => pass.pick_tokens(weights, output, batch),
+            (Some(_), false) => pass.finish_on_devices(&weights.frames, batch, site),
+            (None, _) => {
+                pass.run_stages(&weights.frames, batch, (&[], &[]), site)?;
+                Ok(pass.pool_chunks(weights, batch))
+            }
         }
-        let mut tokens = vec![None; batch.picks.len()];
-        for start in (0..pass.tokens).step_by(LOGIT_ROWS) {
-            let rows = start..pass.tokens.min(start + LOGIT_ROWS);
-            pass.logits(weights, rows.clone())?;
-            pass.sample(batch.picks[rows.clone()].iter().zip(&mut tokens[rows]));
-        }
-        Ok(tokens)
     }
 }
 
 impl Pass {
-    fn embed(&mut self, weights: &Weights, batch: &Batch) -> Result<(), Error> {
-        self.profile.resume();
-        (self.tokens, self.pending) = (batch.tokens.len(), Pending::Nothing);
-        let Scratch { x, rope, attention, .. } = &mut self.scratch;
-        let positions: Vec<_> =
-            batch.chunks.iter().flat_map(|chunk| chunk.position..chunk.position + chunk.len).collect();
-        for piece in weights.embedding.pieces() {
-            let rows = x.first_mut(self.tokens).zip(rope.first_mut(self.tokens));
-            let tokens = batch.tokens.iter().map(|token| *token as usize).zip(&positions).zip(rows);
-            let tokens: Vec<_> = tokens.filter(|((token, _), _)| piece.has_row(*token)).collect();
-            if tokens.is_empty() {
-                continue;
-            }
-            let lease = weights.frames.lease(piece.page())?;
-            let bytes = piece.bytes(&lease);
-            self.pool.for_each(tokens.into_iter(), |((token, position), (x, table)), _| {
-                piece.read_row(bytes, token, x);
-                x[..self.spec.width].iter_mut().for_each(|value| *value *= self.spec.scales.embedding);
-                self.rotation.fill(*position, table);
-            });
-        }
-        attention.set_layers(self.host_layers);
-        if self.host_layers > 0 {
-            attention.plan(&batch.chunks);
-        }
-        self.profile.charge(Op::Embed);
-        Ok(())
-    }
-
     /// Adds the pending output to some rows of the residual stream, and makes their norms the input.
-    fn normalise(&mut self, rows: Range<usize>, norm: &[f32], types: impl Iterator<Item = WeightType>) {
+    fn normalise(&mut self, rows: Range<usize>, norm: &Norm, types: impl Iterator<Item = WeightType>) {
         let Self { cpu, pending, ref spec, .. } = *self;
         let Scratch { x, input, delta, routing, .. } = &mut self.scratch;
         let items = x.first_mut(rows.end).enumerate().skip(rows.start);
         input.fill((cpu, &mut self.pool), spec.width, types, items, |(token, x), out| {
             let x = &mut x[..spec.width];
             pending.add_to(x, token, (cpu, spec), delta, routing);
-            cpu.rms_norm(x, norm, spec.norm_epsilon, out);
+            norm.apply(cpu, spec.norm_epsilon, x, out);
         });
         self.profile.charge(Op::Norm);
     }
+}
 
-    fn logits(&mut self, weights: &Weights, rows: Range<usize>) -> Result<(), Error> {
-        self.normalise(rows.clone(), &weights.output_norm, once(weights.output.ty()));
-        let Scratch { input, logits, .. } = &mut self.scratch;
-        multiply(
-            (self.cpu, &mut self.pool),
-            &weights.frames,
-            input,
-            weights.output.times(0..rows.len(), 0, 0),
-            logits,
-        )?;
-        self.profile.charge(Op::Logits);
-        Ok(())
-    }
-
-    /// Takes a row of `logits` for each pick.
-    fn sample<'a>(
-        &mut self,
-        picks: impl ExactSizeIterator<Item = (&'a Pick<'a>, &'a mut Option<Token>)> + Send,
-    ) {
-        let (Scratch { logits, samplers, .. }, scale) = (&mut self.scratch, self.spec.scales.logits);
-        self.pool.for_each(logits.first_mut(picks.len()).zip(picks), |(logits, (pick, token)), thread| {
-            let logits = &mut logits[..self.spec.vocab_size];
-            if scale != 1.0 {
-                logits.iter_mut().for_each(|logit| *logit *= scale);
-            }
-            *token = samplers[thread]
-                .lock()
-                .unwrap_or_else(PoisonError::into_inner)
-                .sample(self.cpu, logits, pick);
+/// Applies the biases and norms of matrices, each with its column, to the first rows of their results.
+fn adjust<'a>(
+    (cpu, pool): (Cpu, &mut Pool),
+    spec: &ModelSpec,
+    matrices: impl Iterator<Item = (&'a Matrix, usize)>,
+    (out, rows): (&mut Rows, usize),
+) {
+    for (matrix, column) in matrices.filter(|(matrix, _)| matrix.is_adjusted()) {
+        pool.for_each(out.first_mut(rows), |row, _| {
+            matrix.adjust(cpu, spec.norm_epsilon, &mut row[column..])
         });
-        self.profile.charge(Op::Sample);
     }
 }
 

@@ -26,7 +26,7 @@ pub struct Routing {
 }
 
 impl Routing {
-    pub fn choose(&mut self, Experts { count, used }: Experts, scores: &Rows, tokens: usize) {
+    pub fn choose(&mut self, Experts { count, used }: Experts, over_all: bool, scores: &Rows, tokens: usize) {
         self.used = used;
         self.routes.clear();
         self.ends.clear();
@@ -42,7 +42,10 @@ impl Routing {
             }
             let (best, routes) = (self.routes[first].weight, &mut self.routes[first..]);
             routes.iter_mut().for_each(|route| route.weight = (route.weight - best).exp());
-            let total: f32 = routes.iter().map(|route| route.weight).sum();
+            let total: f32 = match over_all {
+                true => scores.row(token)[..count].iter().map(|score| (score - best).exp()).sum(),
+                false => routes.iter().map(|route| route.weight).sum(),
+            };
             for route in routes {
                 route.weight /= total;
                 self.ends[route.expert] += 1;

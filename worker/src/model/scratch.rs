@@ -51,7 +51,7 @@ pub fn kv_shape(spec: &ModelSpec) -> KvShape {
 pub struct Scratch {
     /// The residual stream: tokens × width.
     pub x: Rows,
-    /// Tokens × 2 rotary dimensions.
+    /// Each token's RoPE tables.
     pub rope: Rows,
     /// What the next product multiplies: tokens × the widest input.
     pub input: Input,
@@ -74,12 +74,12 @@ fn shapes(spec: &ModelSpec, tokens: usize) -> [(usize, usize); 7] {
     let (pairs, scores) = spec.experts.map_or((0, 0), |experts| (tokens * experts.used, experts.count));
     [
         (tokens, spec.width),
-        (tokens, 2 * spec.rope.dims),
+        (tokens, spec.rope_floats()),
         (tokens, spec.width.max(columns.keys).max(spec.ffn_width)),
         (pairs, spec.width.max(spec.ffn_width)),
         (tokens.max(pairs), columns.qkv_end.max(2 * columns.up).max(scores)),
         (tokens.max(pairs), spec.width),
-        (tokens.min(LOGIT_ROWS), spec.vocab_size),
+        (if spec.traits.pooling.is_some() { 0 } else { tokens.min(LOGIT_ROWS) }, spec.vocab_size),
     ]
 }
 
@@ -89,8 +89,9 @@ impl Scratch {
         let [x, rope, wide, delta, logits] =
             [x, rope, wide, delta, logits].map(|(rows, width)| Rows::new(rows, width));
         let [input, routed] = [input, routed].map(|(rows, width)| Input::new(rows, width));
-        let attention =
+        let mut attention =
             Attention::new(cpu, kv_shape(spec), spec.heads, spec.scales.attention, capacity.threads);
+        attention.looks_ahead = spec.traits.encoder;
         let samplers = (0..capacity.threads).map(|_| Mutex::default()).collect();
         Self { x, rope, input, routed, wide, delta, logits, attention, samplers, routing: Routing::default() }
     }

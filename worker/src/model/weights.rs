@@ -4,28 +4,65 @@ use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
 
 use jitllm_container::layout::{PANEL_ROWS, panel_bytes, unpack_row};
-use jitllm_container::{ModelFile, Segment, Tensor, WeightType, names};
+use jitllm_container::{Adjustment, ModelFile, Segment, Tensor, WeightType, names};
+use jitllm_cpu::Cpu;
 use jitllm_cpu::matmul::Product;
 
 use crate::Error;
 use crate::pager::{Frames, Lease};
 
-#[derive(Clone)]
-pub struct Matrix(Tensor);
+pub struct Matrix {
+    tensor: Tensor,
+    /// What follows the product.
+    bias: Option<Vec<f32>>,
+    norm: Option<Vec<f32>>,
+}
+
+pub struct Norm {
+    weights: Vec<f32>,
+    /// An encoder's.
+    bias: Option<Vec<f32>>,
+}
+
+impl Norm {
+    /// An encoder's norm replaces `x` too.
+    pub fn apply(&self, cpu: Cpu, epsilon: f32, x: &mut [f32], out: &mut [f32]) {
+        let Some(bias) = &self.bias else { return cpu.rms_norm(x, &self.weights, epsilon, out) };
+        cpu.centre(x);
+        cpu.rms_norm_each(x, &self.weights, epsilon);
+        cpu.add_scaled(x, bias, 1.0);
+        out[..x.len()].copy_from_slice(x);
+    }
+}
 
 impl Matrix {
     pub fn ty(&self) -> WeightType {
-        self.0.plan.ty
+        self.tensor.plan.ty
+    }
+
+    pub fn is_adjusted(&self) -> bool {
+        self.bias.is_some() || self.norm.is_some()
+    }
+
+    /// Applies the bias and the norm to one token's results, which start `row`.
+    pub fn adjust(&self, cpu: Cpu, epsilon: f32, row: &mut [f32]) {
+        let row = &mut row[..self.tensor.plan.rows];
+        self.bias.iter().for_each(|bias| cpu.add_scaled(row, bias, 1.0));
+        self.norm.iter().for_each(|weights| cpu.rms_norm_each(row, weights, epsilon));
     }
 
     pub fn first_page(&self) -> usize {
-        self.0.segments[0].page
+        self.tensor.segments[0].page
     }
 
     /// A piece for each page that the matrix spans.
     pub fn pieces(&self) -> impl Iterator<Item = Piece<'_>> {
-        self.0.segments.iter().scan(0, |next, &segment| {
-            Some(Piece { tensor: &self.0, segment, first_row: std::mem::replace(next, *next + segment.rows) })
+        self.tensor.segments.iter().scan(0, |next, &segment| {
+            Some(Piece {
+                tensor: &self.tensor,
+                segment,
+                first_row: std::mem::replace(next, *next + segment.rows),
+            })
         })
     }
 
@@ -92,16 +129,16 @@ impl Task<'_> {
 }
 
 pub struct FeedForward {
-    pub gate: Matrix,
-    pub up: Matrix,
+    /// The gate, if there is one, and up.
+    pub inputs: Vec<Matrix>,
     pub down: Matrix,
 }
 
 pub struct Layer {
-    pub attention_norm: Vec<f32>,
+    pub attention_norm: Norm,
     pub qkv: [Matrix; 3],
     pub output: Matrix,
-    pub ffn_norm: Vec<f32>,
+    pub ffn_norm: Norm,
     /// Without a router, there is one feed-forward network, and every token takes it.
     pub router: Option<Matrix>,
     pub experts: Vec<FeedForward>,
@@ -115,9 +152,12 @@ pub struct Weights {
     pub frames: Frames,
     tensors: HashMap<String, Tensor>,
     pub embedding: Matrix,
+    /// An encoder's vector for each position, and the one that it adds to all.
+    pub positions: Option<(Matrix, Vec<f32>)>,
     pub layers: Vec<Layer>,
-    pub output_norm: Vec<f32>,
-    pub output: Matrix,
+    pub output_norm: Norm,
+    /// An embedding model has none.
+    pub output: Option<Matrix>,
 }
 
 impl Weights {
@@ -126,42 +166,52 @@ impl Weights {
         let spec = file.spec();
         let tensors: HashMap<_, _> =
             file.tensors().iter().map(|tensor| (tensor.plan.name.as_str(), tensor)).collect();
-        let matrix = |name: &str| Matrix(tensors[name].clone());
-        // Norms are small, and copying them spares a lease on a page that may hold nothing else.
+        let matrix = |name: &str| Matrix { tensor: tensors[name].clone(), bias: None, norm: None };
+        // Vectors are small, and copying them spares a lease on a page that may hold nothing else.
         let vector = |name: &str| {
-            let (Tensor { plan, segments }, mut values) = (tensors[name], vec![0.0; spec.width]);
-            let Segment { page, offset, .. } = segments[0];
+            let Tensor { plan, segments } = tensors[name];
+            let (Segment { page, offset, .. }, mut values) = (segments[0], vec![0.0; plan.cols]);
             plan.ty.dequantise(frames.lease(page)?.bytes(page, offset, 4 * plan.cols), &mut values);
             Ok::<_, Error>(values)
         };
-        let feed_forward = |name: &dyn Fn(&str) -> String| {
-            let [gate, up, down] =
-                [names::FFN_GATE, names::FFN_UP, names::FFN_DOWN].map(|part| matrix(&name(part)));
-            FeedForward { gate, up, down }
+        let optional = |name: Option<String>| name.map(|name| vector(&name)).transpose();
+        let norm = |name: &str| {
+            Ok::<_, Error>(Norm { weights: vector(name)?, bias: optional(spec.norm_bias(name))? })
+        };
+        let feed_forward = |part: &dyn Fn(&str) -> Result<Matrix, Error>| {
+            let inputs = spec.ffn_inputs().iter().map(|name| part(name)).collect::<Result<_, _>>()?;
+            Ok::<_, Error>(FeedForward { inputs, down: part(names::FFN_DOWN)? })
         };
         let layer = |layer| {
             let name = |part: &str| names::in_layer(layer, part);
-            let expert = |expert| feed_forward(&|part| names::in_expert(layer, expert, part));
+            let adjusted = |part: &str| {
+                let Adjustment { bias, norm, .. } = spec.adjustment(layer, part);
+                Ok(Matrix { bias: optional(bias)?, norm: optional(norm)?, ..matrix(&name(part)) })
+            };
+            let expert = |expert| feed_forward(&|part| Ok(matrix(&names::in_expert(layer, expert, part))));
             let experts = match spec.experts {
-                Some(experts) => (0..experts.count).map(expert).collect(),
-                None => vec![feed_forward(&name)],
+                Some(experts) => (0..experts.count).map(expert).collect::<Result<_, _>>()?,
+                None => vec![feed_forward(&adjusted)?],
             };
             Ok(Layer {
-                attention_norm: vector(&name(names::ATTN_NORM))?,
-                qkv: [names::ATTN_Q, names::ATTN_K, names::ATTN_V].map(|part| matrix(&name(part))),
-                output: matrix(&name(names::ATTN_OUTPUT)),
-                ffn_norm: vector(&name(names::FFN_NORM))?,
+                attention_norm: norm(&name(names::ATTN_NORM))?,
+                qkv: [adjusted(names::ATTN_Q)?, adjusted(names::ATTN_K)?, adjusted(names::ATTN_V)?],
+                output: adjusted(names::ATTN_OUTPUT)?,
+                ffn_norm: norm(&name(names::FFN_NORM))?,
                 router: spec.experts.map(|_| matrix(&name(names::FFN_ROUTER))),
-                gate_up_types: experts.iter().flat_map(|expert| [expert.gate.ty(), expert.up.ty()]).collect(),
+                gate_up_types: experts.iter().flat_map(|expert| &expert.inputs).map(Matrix::ty).collect(),
                 down_types: experts.iter().map(|expert| expert.down.ty()).collect(),
                 experts,
             })
         };
+        let token_type = optional(spec.traits.encoder.then(|| names::TOKEN_TYPE.into()))?;
+        let output = if spec.tied_output { names::EMBEDDING } else { names::OUTPUT };
         Ok(Self {
             embedding: matrix(names::EMBEDDING),
+            positions: token_type.map(|token_type| (matrix(names::POSITIONS), token_type)),
             layers: (0..spec.layers).map(layer).collect::<Result<_, Error>>()?,
-            output_norm: vector(names::OUTPUT_NORM)?,
-            output: matrix(if spec.tied_output { names::EMBEDDING } else { names::OUTPUT }),
+            output_norm: norm(names::OUTPUT_NORM)?,
+            output: spec.traits.pooling.is_none().then(|| matrix(output)),
             tensors: tensors.iter().map(|(name, tensor)| ((*name).to_owned(), (*tensor).clone())).collect(),
             frames,
         })

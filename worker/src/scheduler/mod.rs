@@ -27,6 +27,8 @@ pub struct Limits {
     pub step_tokens: usize,
     /// Prompt tokens in one step. More would keep newcomers waiting.
     pub chunk_tokens: usize,
+    /// A prompt is never cut, since its tokens see later ones too. Each must fit in `chunk_tokens`.
+    pub whole_prompts: bool,
     /// The work of attending to one earlier position, where a token's pass through the weights is 1.
     pub position_work: f64,
     pub prefix_cache: bool,
@@ -265,6 +267,9 @@ impl Scheduler {
         let (mut given, mut spent) = (0, 0.0);
         let mut give = |share: &mut Share, tokens: usize, work: f64, least: usize| {
             let sequence = &self.running[share.index];
+            if self.limits.whole_prompts && given + sequence.remaining() > tokens {
+                return;
+            }
             while share.len < sequence.remaining() && given < tokens {
                 let next = self.token_work(sequence.computed + share.len);
                 if spent + next > work && given >= least {
@@ -274,7 +279,7 @@ impl Scheduler {
             }
         };
         if let Some(oldest) = prompts.iter_mut().min_by_key(|share| self.running[share.index].id) {
-            give(oldest, tokens.div_ceil(4), work / 4.0, 1);
+            give(oldest, if self.limits.whole_prompts { tokens } else { tokens.div_ceil(4) }, work / 4.0, 1);
         }
         prompts.iter_mut().for_each(|share| give(share, tokens, work, LEAST_CHUNK));
         spent
@@ -299,7 +304,7 @@ impl Scheduler {
             let kind = if sequence.remaining() > 0 {
                 Kind::Prefilled(sequence.computed as u32)
             } else if let Some(mut token) = sampled.pop().flatten() {
-                self.counters.tokens_generated += 1;
+                self.counters.tokens_generated += u64::from(token.embedding.is_empty());
                 sequence.tokens.push(token.id);
                 if !sequence.ignore_eos && self.limits.end_tokens.contains(&token.id) {
                     token.set_finish(Finish::EndToken);

@@ -72,6 +72,7 @@ impl World {
             width,
             step_tokens,
             chunk_tokens: 64,
+            whole_prompts: false,
             position_work: 0.001,
             prefix_cache,
             end_tokens: vec![],

@@ -1,5 +1,6 @@
 //! OpenAI's completions and chat completions.
 
+mod embeddings;
 mod logprobs;
 mod parse;
 mod reply;
@@ -9,6 +10,7 @@ use std::sync::Arc;
 use axum::Extension;
 use axum::extract::State;
 use axum::response::Response;
+pub use embeddings::embeddings;
 pub use parse::conversation;
 
 use super::fields::Fields;

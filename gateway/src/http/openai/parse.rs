@@ -24,11 +24,7 @@ pub fn completion(mut body: Fields) -> Result<(Request, Reply), ApiError> {
         "use /v1/chat/completions",
     )?;
     options::refuse(&mut body, &[("add_special_tokens", &["true"])], "send token ids as `prompt`")?;
-    let prompts = match body.take("prompt").ok_or_else(|| body.missing("prompt", PROMPT_FORMS))? {
-        Value::Array(items) if items.first().is_some_and(|item| !item.is_number()) => items,
-        one => vec![one],
-    };
-    let prompts = prompts.into_iter().map(raw_prompt).collect::<Result<Vec<_>, _>>()?;
+    let prompts = raw_prompts(&mut body, "prompt")?;
     let logprobs = match body.take("logprobs") {
         None | Some(Value::Bool(false)) => None,
         Some(Value::Bool(true)) => Some(0),
@@ -50,15 +46,23 @@ pub fn completion(mut body: Fields) -> Result<(Request, Reply), ApiError> {
     Ok((request, reply))
 }
 
-fn raw_prompt(prompt: Value) -> Result<Prompt, ApiError> {
+pub fn raw_prompts(body: &mut Fields, field: &str) -> Result<Vec<Prompt>, ApiError> {
+    let prompts = match body.take(field).ok_or_else(|| body.missing(field, PROMPT_FORMS))? {
+        Value::Array(items) if items.first().is_some_and(|item| !item.is_number()) => items,
+        one => vec![one],
+    };
+    prompts.into_iter().map(|prompt| raw_prompt(field, prompt)).collect()
+}
+
+fn raw_prompt(field: &str, prompt: Value) -> Result<Prompt, ApiError> {
     let token = |item| {
         let id = integer(item).and_then(|id| u32::try_from(id).ok());
-        id.ok_or_else(|| expected("prompt", "made of token ids within the vocabulary", item))
+        id.ok_or_else(|| expected(field, "made of token ids within the vocabulary", item))
     };
     match prompt {
         Value::String(text) => Ok(Prompt::Text(text)),
         Value::Array(items) => items.iter().map(token).collect::<Result<_, _>>().map(Prompt::Tokens),
-        other => Err(expected("prompt", PROMPT_FORMS, &other)),
+        other => Err(expected(field, PROMPT_FORMS, &other)),
     }
 }
 

@@ -65,6 +65,10 @@ impl Server {
         self.post(body).ok()
     }
 
+    pub fn embed(&self, body: &Value) -> Reply {
+        self.call("POST /v1/embeddings", &[], body.to_string().as_bytes())
+    }
+
     /// Runs a verb of `jitllm-cli`.
     pub fn cli(&self, line: &str) -> Process {
         self.sandbox.run(&format!("jitllm-cli {line} -addr {}", self.address))

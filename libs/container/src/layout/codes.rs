@@ -2,13 +2,16 @@
 
 use half::f16;
 
-use crate::WeightType::{self, Q4_0, Q4_K, Q5_0, Q6_K, Q8_0};
+use super::plane::Transfer;
+use crate::IQ4_LEVELS;
+use crate::WeightType::{self, *};
 
-pub(crate) struct Codes {
-    /// The block's f16 scale, and for Q4_K the f16 scale of its minimums.
+pub struct Codes {
+    /// The block's f16 scale, and that of its minimums.
     pub d: [u8; 2],
     pub dmin: [u8; 2],
-    /// Q4_K: scale and minimum of each 32 weights, alternating. Q6_K: the signed scale of each 16.
+    /// Q4_K and Q5_K: scale and minimum of each 32 weights, alternating. Q2_K: both for each 16, in a nibble each.
+    /// Q3_K: the scale of each 16, plus 32. Q6_K: the same, signed. IQ4_XS: its six bytes of scales, as in GGUF.
     pub sub: [u8; 16],
     /// One code for each weight, in the row's order.
     pub q: [u8; 256],
@@ -20,111 +23,113 @@ impl Default for Codes {
     }
 }
 
+/// Where a GGUF block has `d`, which `dmin` follows.
+fn scale_at(ty: WeightType) -> usize {
+    match ty {
+        Q2_K => 80,
+        Q3_K => 108,
+        Q6_K => 208,
+        _ => 0,
+    }
+}
+
+#[inline(always)]
+fn move_codes(ty: WeightType, mut codes: Transfer) {
+    match ty {
+        Q8_0 => codes.plane(2, 32, 8, 0),
+        Q4_0 | IQ4_NL => codes.plane(2, 16, 4, 0),
+        Q4_1 => codes.plane(4, 16, 4, 0),
+        Q5_0 => codes.plane(6, 16, 4, 0).plane(2, 1, 1, 4),
+        Q5_1 => codes.plane(8, 16, 4, 0).plane(4, 1, 1, 4),
+        Q2_K => codes.plane(16, 32, 2, 0),
+        Q3_K => codes.plane(32, 32, 2, 0).plane(0, 32, 1, 2),
+        Q4_K => codes.plane(16, 32, 4, 0),
+        Q5_K => codes.plane(48, 32, 4, 0).plane(16, 32, 1, 4),
+        Q6_K => codes.plane(0, 64, 4, 0).plane(128, 32, 2, 4),
+        IQ4_XS => codes.plane(8, 16, 4, 0),
+        F32 | F16 | BF16 => unreachable!("floats have no codes"),
+    };
+}
+
+/// Q4_K's and Q5_K's follow no such pattern.
+#[inline(always)]
+fn move_scales(ty: WeightType, mut scales: Transfer) {
+    match ty {
+        Q2_K => scales.plane(0, 16, 8, 0),
+        Q3_K => scales.plane(96, 8, 4, 0).plane(104, 4, 2, 4),
+        Q6_K => scales.plane(192, 16, 8, 0),
+        _ => return,
+    };
+}
+
 impl Codes {
     pub fn read_gguf(&mut self, ty: WeightType, block: &[u8]) {
-        let d_at = if ty == Q6_K { 208 } else { 0 };
-        self.d = [block[d_at], block[d_at + 1]];
-        match ty {
-            Q8_0 => self.q[..32].copy_from_slice(&block[2..34]),
-            Q4_0 => split_nibbles(&block[2..18], &mut self.q[..32]),
-            Q5_0 => {
-                split_nibbles(&block[6..22], &mut self.q[..32]);
-                for (k, q) in self.q[..32].iter_mut().enumerate() {
-                    *q |= (block[2 + k / 8] >> (k % 8) & 1) << 4;
-                }
+        self.d.copy_from_slice(&block[scale_at(ty)..][..2]);
+        if ty.has_minimum() {
+            self.dmin.copy_from_slice(&block[scale_at(ty) + 2..][..2]);
+        }
+        self.q[..ty.block_len()].fill(0);
+        self.sub = [0; 16];
+        move_codes(ty, Transfer::Read(block, &mut self.q[..ty.block_len()]));
+        move_scales(ty, Transfer::Read(block, &mut self.sub));
+        if ty == IQ4_XS {
+            self.sub[..6].copy_from_slice(&block[2..8]);
+        } else if matches!(ty, Q4_K | Q5_K) {
+            let packed = &block[4..16];
+            for j in 0..4 {
+                self.sub[2 * j] = packed[j] & 63;
+                self.sub[2 * j + 1] = packed[j + 4] & 63;
+                self.sub[2 * j + 8] = packed[j + 8] & 15 | packed[j] >> 6 << 4;
+                self.sub[2 * j + 9] = packed[j + 8] >> 4 | packed[j + 4] >> 6 << 4;
             }
-            Q4_K => {
-                self.dmin = [block[2], block[3]];
-                let packed = &block[4..16];
-                for j in 0..4 {
-                    self.sub[2 * j] = packed[j] & 63;
-                    self.sub[2 * j + 1] = packed[j + 4] & 63;
-                    self.sub[2 * j + 8] = packed[j + 8] & 15 | packed[j] >> 6 << 4;
-                    self.sub[2 * j + 9] = packed[j + 8] >> 4 | packed[j + 4] >> 6 << 4;
-                }
-                for (bytes, q) in block[16..144].chunks_exact(32).zip(self.q.chunks_exact_mut(64)) {
-                    split_nibbles(bytes, q);
-                }
-            }
-            Q6_K => {
-                self.sub.copy_from_slice(&block[192..208]);
-                for (half, q) in self.q.chunks_exact_mut(128).enumerate() {
-                    split_nibbles(&block[64 * half..][..64], q);
-                    for (k, q) in q.iter_mut().enumerate() {
-                        *q |= (block[128 + 32 * half + k % 32] >> (k / 32 * 2) & 3) << 4;
-                    }
-                }
-            }
-            _ => unreachable!("floats have no codes"),
         }
     }
 
     pub fn write_gguf(&self, ty: WeightType, block: &mut [u8]) {
         block.fill(0);
-        block[if ty == Q6_K { 208 } else { 0 }..][..2].copy_from_slice(&self.d);
-        match ty {
-            Q8_0 => block[2..34].copy_from_slice(&self.q[..32]),
-            Q4_0 => join_nibbles(&self.q[..32], &mut block[2..18]),
-            Q5_0 => {
-                join_nibbles(&self.q[..32], &mut block[6..22]);
-                for (k, q) in self.q[..32].iter().enumerate() {
-                    block[2 + k / 8] |= q >> 4 << (k % 8);
-                }
+        block[scale_at(ty)..][..2].copy_from_slice(&self.d);
+        if ty.has_minimum() {
+            block[scale_at(ty) + 2..][..2].copy_from_slice(&self.dmin);
+        }
+        move_codes(ty, Transfer::Write(&self.q[..ty.block_len()], block));
+        move_scales(ty, Transfer::Write(&self.sub, block));
+        if ty == IQ4_XS {
+            block[2..8].copy_from_slice(&self.sub[..6]);
+        } else if matches!(ty, Q4_K | Q5_K) {
+            for j in 0..4 {
+                let (scale, min) = (self.sub[2 * j + 8], self.sub[2 * j + 9]);
+                block[4 + j] = self.sub[2 * j] | scale >> 4 << 6;
+                block[8 + j] = self.sub[2 * j + 1] | min >> 4 << 6;
+                block[12 + j] = scale & 15 | min << 4;
             }
-            Q4_K => {
-                block[2..4].copy_from_slice(&self.dmin);
-                for j in 0..4 {
-                    let (scale, min) = (self.sub[2 * j + 8], self.sub[2 * j + 9]);
-                    block[4 + j] = self.sub[2 * j] | scale >> 4 << 6;
-                    block[8 + j] = self.sub[2 * j + 1] | min >> 4 << 6;
-                    block[12 + j] = scale & 15 | min << 4;
-                }
-                for (bytes, q) in block[16..144].chunks_exact_mut(32).zip(self.q.chunks_exact(64)) {
-                    join_nibbles(q, bytes);
-                }
-            }
-            Q6_K => {
-                block[192..208].copy_from_slice(&self.sub);
-                for (half, q) in self.q.chunks_exact(128).enumerate() {
-                    join_nibbles(q, &mut block[64 * half..][..64]);
-                    for (k, q) in q.iter().enumerate() {
-                        block[128 + 32 * half + k % 32] |= q >> 4 << (k / 32 * 2);
-                    }
-                }
-            }
-            _ => unreachable!("floats have no codes"),
         }
     }
 
     pub fn dequantise(&self, ty: WeightType, out: &mut [f32]) {
         let (d, dmin) = (f16::from_le_bytes(self.d).to_f32(), f16::from_le_bytes(self.dmin).to_f32());
-        for (k, (out, &q)) in out.iter_mut().zip(&self.q).enumerate() {
-            *out = match ty {
-                Q8_0 => d * f32::from(q as i8),
-                Q4_0 => d * (f32::from(q) - 8.0),
-                Q5_0 => d * (f32::from(q) - 16.0),
-                Q4_K => {
-                    d * f32::from(self.sub[k / 32 * 2]) * f32::from(q)
-                        - dmin * f32::from(self.sub[k / 32 * 2 + 1])
+        for (half, (out, codes)) in out.chunks_exact_mut(16).zip(self.q.chunks_exact(16)).enumerate() {
+            let (run, sub) = (half / 2, &self.sub);
+            let (scale, minimum) = match ty {
+                Q4_1 | Q5_1 => (d, -dmin),
+                Q2_K => (d * f32::from(sub[half] & 15), dmin * f32::from(sub[half] >> 4)),
+                Q3_K => (d * (f32::from(sub[half]) - 32.0), 0.0),
+                Q4_K | Q5_K => (d * f32::from(sub[2 * run]), dmin * f32::from(sub[2 * run + 1])),
+                Q6_K => (d * f32::from(sub[half] as i8), 0.0),
+                IQ4_XS => {
+                    let (low, high) =
+                        (sub[2 + run / 2] >> (run % 2 * 4) & 15, sub[run / 4] >> (run % 4 * 2) & 3);
+                    (d * (f32::from(low | high << 4) - 32.0), 0.0)
                 }
-                Q6_K => d * f32::from(self.sub[k / 16] as i8) * (f32::from(q) - 32.0),
-                _ => unreachable!("floats have no codes"),
+                _ => (d, 0.0),
             };
+            for (out, &code) in out.iter_mut().zip(codes) {
+                let level = match ty {
+                    IQ4_NL | IQ4_XS => IQ4_LEVELS[usize::from(code & 15)],
+                    Q3_K | Q4_0 | Q5_0 | Q6_K => code as i8 - (1 << (ty.bits() - 1)),
+                    _ => code as i8,
+                };
+                *out = scale * f32::from(level) - minimum;
+            }
         }
-    }
-}
-
-/// Low nibbles fill the first half of `codes`, high nibbles the second.
-pub(super) fn split_nibbles(bytes: &[u8], codes: &mut [u8]) {
-    let (low, high) = codes.split_at_mut(bytes.len());
-    for ((byte, low), high) in bytes.iter().zip(low).zip(high) {
-        (*low, *high) = (byte & 15, byte >> 4);
-    }
-}
-
-pub(super) fn join_nibbles(codes: &[u8], bytes: &mut [u8]) {
-    let (low, high) = codes.split_at(bytes.len());
-    for ((byte, low), high) in bytes.iter_mut().zip(low).zip(high) {
-        *byte = low & 15 | high << 4;
     }
 }

@@ -4,11 +4,12 @@
 //! one *run* for each 32 weights. Runs are made of 64-byte *lines* holding 4 bytes of each row.
 
 mod codes;
+mod plane;
 
-pub(crate) use codes::Codes;
-use codes::{join_nibbles, split_nibbles};
+pub use codes::Codes;
+use plane::Transfer;
 
-use crate::WeightType::{self, BF16, F16, F32, Q4_0, Q4_K, Q5_0, Q6_K, Q8_0};
+use crate::WeightType::{self, *};
 
 pub const PANEL_ROWS: usize = 16;
 pub const LINE_BYTES: usize = 64;
@@ -25,16 +26,16 @@ pub struct GroupShape {
 
 impl GroupShape {
     pub const fn of(ty: WeightType) -> Self {
-        let (runs, head_lines, run_lines) = match ty {
+        let (runs, head_lines) = match ty {
             // Two blocks share a group so that their scales fill a line, and every line stays aligned.
-            Q8_0 => (2, 1, 8),
-            Q4_0 => (2, 1, 4),
-            Q5_0 => (2, 1, 5),
-            Q4_K => (8, 4, 4),
-            Q6_K => (8, 5, 6),
+            Q8_0 | Q4_0 | Q5_0 | IQ4_NL => (2, 1),
+            Q4_1 | Q5_1 => (2, 2),
+            IQ4_XS => (8, 2),
+            Q3_K | Q4_K | Q5_K => (8, 4),
+            Q2_K | Q6_K => (8, 5),
             F32 | F16 | BF16 => panic!("floats have no groups"),
         };
-        Self { runs, head_bytes: head_lines * LINE_BYTES, run_bytes: run_lines * LINE_BYTES }
+        Self { runs, head_bytes: head_lines * LINE_BYTES, run_bytes: ty.bits() * LINE_BYTES }
     }
 
     pub const fn bytes(self) -> usize {
@@ -82,7 +83,7 @@ fn locate(ty: WeightType, block: usize) -> (usize, usize) {
     let shape = GroupShape::of(ty);
     let per_group = shape.runs * RUN_LEN / ty.block_len();
     let (group, within) = (block / per_group * shape.bytes(), block % per_group);
-    (group + within * 2 * PANEL_ROWS, group + shape.head_bytes + within * shape.run_bytes)
+    (group + within * shape.head_bytes / per_group, group + shape.head_bytes + within * shape.run_bytes)
 }
 
 fn pack_quantised(ty: WeightType, row: &[u8], lane: usize, panel: &mut [u8]) {
@@ -92,11 +93,21 @@ fn pack_quantised(ty: WeightType, row: &[u8], lane: usize, panel: &mut [u8]) {
         codes.read_gguf(ty, block);
         let (head, runs) = locate(ty, index);
         scatter::<2>(&codes.d, lane, &mut panel[head..]);
-        if ty == Q4_K {
-            scatter::<2>(&codes.dmin, lane, &mut panel[head + 2 * PANEL_ROWS..]);
-            scatter::<4>(pack_six_bit(&codes.sub).as_flattened(), lane, &mut panel[head + LINE_BYTES..]);
-        } else if ty == Q6_K {
-            scatter::<1>(&codes.sub, lane, &mut panel[head + LINE_BYTES..]);
+        let (second, scales) = (head + 2 * PANEL_ROWS, head + LINE_BYTES);
+        if ty.has_minimum() {
+            scatter::<2>(&codes.dmin, lane, &mut panel[second..]);
+        }
+        match ty {
+            Q3_K | Q4_K | Q5_K => {
+                scatter::<4>(pack_six_bit(&codes.sub).as_flattened(), lane, &mut panel[scales..])
+            }
+            Q2_K => scatter::<4>(&codes.sub, lane, &mut panel[scales..]),
+            Q6_K => scatter::<1>(&codes.sub, lane, &mut panel[scales..]),
+            IQ4_XS => {
+                scatter::<2>(&codes.sub[..2], lane, &mut panel[second..]);
+                scatter::<4>(&codes.sub[2..6], lane, &mut panel[scales..]);
+            }
+            _ => {}
         }
         for (run, q) in codes.q[..ty.block_len()].as_chunks().0.iter().enumerate() {
             scatter::<4>(
@@ -114,13 +125,23 @@ fn unpack_quantised(ty: WeightType, panel: &[u8], lane: usize, row: &mut [u8]) {
     for (index, block) in row.chunks_exact_mut(ty.block_bytes()).enumerate() {
         let (head, runs) = locate(ty, index);
         gather::<2>(&panel[head..], lane, &mut codes.d);
-        if ty == Q4_K {
-            let mut words = [[0; 4]; 3];
-            gather::<2>(&panel[head + 2 * PANEL_ROWS..], lane, &mut codes.dmin);
-            gather::<4>(&panel[head + LINE_BYTES..], lane, words.as_flattened_mut());
-            codes.sub = unpack_six_bit(words);
-        } else if ty == Q6_K {
-            gather::<1>(&panel[head + LINE_BYTES..], lane, &mut codes.sub);
+        let (second, scales) = (&panel[head + 2 * PANEL_ROWS..], &panel[head + LINE_BYTES..]);
+        if ty.has_minimum() {
+            gather::<2>(second, lane, &mut codes.dmin);
+        }
+        match ty {
+            Q3_K | Q4_K | Q5_K => {
+                let mut words = [[0; 4]; 3];
+                gather::<4>(scales, lane, words.as_flattened_mut());
+                codes.sub = unpack_six_bit(words);
+            }
+            Q2_K => gather::<4>(scales, lane, &mut codes.sub),
+            Q6_K => gather::<1>(scales, lane, &mut codes.sub),
+            IQ4_XS => {
+                gather::<2>(second, lane, &mut codes.sub[..2]);
+                gather::<4>(scales, lane, &mut codes.sub[2..6]);
+            }
+            _ => {}
         }
         for (run, q) in codes.q[..ty.block_len()].as_chunks_mut().0.iter_mut().enumerate() {
             let mut bytes = [0; RUN_LEN];
@@ -131,14 +152,16 @@ fn unpack_quantised(ty: WeightType, panel: &[u8], lane: usize, row: &mut [u8]) {
     }
 }
 
-/// The byte and the shift that hold the bits above weight `k`'s nibble. They are placed so that
-/// one shift of a whole line serves four neighbouring weights.
-fn high_bits_at(ty: WeightType, k: usize) -> Option<(usize, usize, u8)> {
-    match ty {
-        Q5_0 => Some((16 + k % 4, k / 4, 1)),
-        Q6_K => Some((16 + k / 16 * 4 + k % 4, k % 16 / 4 * 2, 3)),
-        _ => None,
-    }
+/// Stripes are whole multiples of four, so that one shift of a line serves four neighbouring weights of each row.
+#[inline(always)]
+fn move_run(ty: WeightType, mut run: Transfer) {
+    match ty.bits() {
+        2 => run.plane(0, 4, 2, 0),
+        3 => run.plane(0, 4, 2, 0).plane(8, 4, 1, 2),
+        4 => run.plane(0, 16, 4, 0),
+        5 => run.plane(0, 16, 4, 0).plane(16, 4, 1, 4),
+        _ => run.plane(0, 16, 4, 0).plane(16, 4, 2, 4),
+    };
 }
 
 fn pack_run(ty: WeightType, q: &[u8; RUN_LEN]) -> [u8; RUN_LEN] {
@@ -147,12 +170,7 @@ fn pack_run(ty: WeightType, q: &[u8; RUN_LEN]) -> [u8; RUN_LEN] {
         return q.map(|code| code ^ 0x80);
     }
     let mut bytes = [0; RUN_LEN];
-    join_nibbles(q, &mut bytes[..16]);
-    for (k, q) in q.iter().enumerate() {
-        if let Some((at, shift, _)) = high_bits_at(ty, k) {
-            bytes[at] |= q >> 4 << shift;
-        }
-    }
+    move_run(ty, Transfer::Write(q, &mut bytes));
     bytes
 }
 
@@ -161,12 +179,7 @@ fn unpack_run(ty: WeightType, bytes: &[u8; RUN_LEN]) -> [u8; RUN_LEN] {
         return bytes.map(|code| code ^ 0x80);
     }
     let mut q = [0; RUN_LEN];
-    split_nibbles(&bytes[..16], &mut q);
-    for (k, q) in q.iter_mut().enumerate() {
-        if let Some((at, shift, mask)) = high_bits_at(ty, k) {
-            *q |= (bytes[at] >> shift & mask) << 4;
-        }
-    }
+    move_run(ty, Transfer::Read(bytes, &mut q));
     q
 }
 
@@ -211,8 +224,11 @@ mod tests {
                 (0..rows * ty.row_bytes(cols)).map(|i| (i * i % 251 + i / 7) as u8).collect();
             panels.resize(start + 2 * panel_bytes(ty, cols), 0);
             pack(ty, cols, &source, &mut panels[start..]);
+            if ty == Q6_K {
+                assert_eq!(crate::page_checksum(&panels), 0xcba9157ec113d3aa);
+            }
         }
-        assert_eq!(crate::page_checksum(&panels), 0xcba9157ec113d3aa);
+        assert_eq!(crate::page_checksum(&panels), 0x885aee5ab8a4565f);
     }
 
     #[test]

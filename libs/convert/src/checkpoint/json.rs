@@ -14,7 +14,7 @@ pub(super) struct Json {
 
 impl Json {
     pub fn read(path: &Path) -> Result<Self, Error> {
-        Ok(Self { path: path.to_owned(), fields: parse(path, input::read_text(path)?.as_bytes())? })
+        Ok(Self { path: path.to_owned(), fields: parse_small(path, input::read_text(path)?.as_bytes())? })
     }
 
     /// A missing file reads as an empty object.
@@ -36,6 +36,14 @@ impl Json {
     pub fn object(&self, key: &str) -> Result<Option<Self>, Error> {
         Ok(self.get(key)?.map(|fields| Self { path: self.path.clone(), fields }))
     }
+}
+
+/// For files that become trees of values, each of which takes far more memory than its text.
+pub(super) fn parse_small<T: DeserializeOwned>(path: &Path, json: &[u8]) -> Result<T, Error> {
+    if !jitllm_container::json::is_sparse(json, 60_000, 32) {
+        return Err(Error::damaged(path, "its JSON has impossibly many values"));
+    }
+    parse(path, json)
 }
 
 pub(super) fn parse<T: DeserializeOwned>(path: &Path, json: &[u8]) -> Result<T, Error> {

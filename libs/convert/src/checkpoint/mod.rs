@@ -2,6 +2,8 @@
 
 mod config;
 mod json;
+mod pooling;
+mod rope;
 mod safetensors;
 mod sentencepiece;
 mod text;
@@ -9,20 +11,22 @@ mod tokenizer;
 
 use std::path::{Path, PathBuf};
 
-use jitllm_container::{ModelSpec, TextSpec};
+use jitllm_container::{Layout, ModelSpec, TextSpec, names};
 
 use crate::Error;
-use crate::family::{CHECKPOINT_EMBEDDING, CHECKPOINT_OUTPUT, Family};
+use crate::family::{Family, Kind, plain_name};
 use crate::source_model::SourceModel;
-use crate::tensors::{SourceTensors, match_tensors};
+use crate::tensors::{Change, SourceTensors, match_tensors, rename, settle};
 use json::Json;
+pub(crate) use pooling::settings_file as pooling_file;
 pub(crate) use safetensors::{INDEX, SINGLE_FILE, shard_names};
 pub(crate) use text::TEMPLATE_FOLDER;
-pub(crate) use tokenizer::{TOKENIZER_JSON, TOKENIZER_MODEL};
+pub(crate) use tokenizer::{TOKENIZER_JSON, TOKENIZER_MODEL, WORD_LIST};
 
 pub(crate) const CONFIG: &str = "config.json";
 /// Read if they are there.
-pub(crate) const OPTIONAL_FILES: [&str; 5] = [
+pub(crate) const OPTIONAL_FILES: [&str; 6] = [
+    pooling::MODULES,
     text::TOKENIZER_CONFIG,
     text::SPECIAL_TOKENS,
     text::GENERATION_CONFIG,
@@ -33,6 +37,8 @@ pub(crate) const OPTIONAL_FILES: [&str; 5] = [
 /// What config.json says. It is read in steps, so that a download can stop at the first refusal.
 pub(crate) struct Settings {
     folder: PathBuf,
+    /// As it was saved, and the language model's part under Llama's keys.
+    file: Json,
     config: Json,
     family: &'static Family,
     spec: ModelSpec,
@@ -58,44 +64,53 @@ impl Settings {
                 "name a checkpoint's folder, or a GGUF file itself",
             ));
         }
-        let config = Json::read(&folder.join(CONFIG))?;
-        let family =
-            Family::find(&config.path, &config.require::<String>("model_type")?, |family| family.model_type)?;
+        let file = Json::read(&folder.join(CONFIG))?;
+        let (family, config) = config::find_family(&file)?;
         let absolute = std::path::absolute(folder).map_err(|e| Error::read(folder, e))?;
         let name = absolute.file_name().unwrap_or_default().to_string_lossy().into_owned();
         let spec = config::read(&config, family, name)?;
-        Ok(Self { folder: folder.to_owned(), config, family, spec })
+        Ok(Self { folder: folder.to_owned(), file, config, family, spec })
     }
 
-    pub fn read_text(self) -> Result<Description, Error> {
+    pub fn read_text(mut self) -> Result<Description, Error> {
         let mut warnings = Vec::new();
-        let text = text::read(&self.folder, &self.config, self.spec.vocab_size, &mut warnings)?;
+        self.spec.traits.pooling = pooling::read(&self.folder, &self.file, &self.spec, &mut warnings)?;
+        let text = text::read(&self.folder, [&self.file, &self.config], &self.spec, &mut warnings)?;
         Ok(Description { settings: self, text, warnings })
     }
 }
 
 impl Description {
     pub fn open_weights(self) -> Result<SourceModel, Error> {
-        let Self { settings: Settings { folder, config, family, mut spec }, text, mut warnings } = self;
+        let Self { settings: Settings { folder, config, family, mut spec, .. }, text, mut warnings } = self;
         let mut files: Vec<_> =
             safetensors::shard_names(&folder)?.iter().map(|name| folder.join(name)).collect();
         let mut tensors = SourceTensors::new();
         files.iter().try_for_each(|path| safetensors::add_tensors(path, &mut tensors))?;
-        // Old checkpoints saved this buffer. transformers computes it afresh too.
-        tensors.retain(|name, _| !name.ends_with(".rotary_emb.inv_freq"));
+        let used =
+            tensors.into_iter().filter_map(|(name, tensor)| Some((plain_name(&name)?.to_owned(), tensor)));
+        let mut tensors = rename(&spec, family.checkpoint_tensors, used)?;
+        if let Some(table) = tensors.get_mut(names::POSITIONS) {
+            *table = table.rows(config::position_offset(&config, family)?, spec.context)?;
+        }
 
-        let said_tied = config.get("tie_word_embeddings")?;
+        let said_tied = config.get("tie_word_embeddings")?.filter(|_| spec.traits.pooling.is_none());
         if said_tied == Some(true) {
             merge_tied(&mut tensors)?;
         }
-        spec.tied_output = !tensors.contains_key(CHECKPOINT_OUTPUT);
+        settle(&folder, &mut spec, &mut tensors)?;
         if said_tied.is_some_and(|said| said != spec.tied_output) {
             warnings.push(
                 "tie_word_embeddings in config.json contradicts the weights, which were followed".into(),
             );
         }
-        let tensors = match_tensors(&folder, &spec, family.checkpoint_tensors, tensors)?;
-        let small_files = OPTIONAL_FILES.iter().chain(&[CONFIG, INDEX, TOKENIZER_JSON, TOKENIZER_MODEL]);
+        let mut tensors = match_tensors(&folder, &spec, tensors)?;
+        let norms = tensors
+            .iter_mut()
+            .filter(|(plan, _)| plan.layout == Layout::Vector && plan.name.ends_with("norm.weight"));
+        norms.filter(|_| family.kind == Kind::Gemma).for_each(|(_, norm)| norm.change = Change::PlusOne);
+        let small_files =
+            OPTIONAL_FILES.iter().chain(&[CONFIG, INDEX, TOKENIZER_JSON, TOKENIZER_MODEL, WORD_LIST]);
         files.extend(small_files.map(|name| folder.join(name)));
         Ok(SourceModel { spec, text, tensors, files, warnings })
     }
@@ -103,11 +118,11 @@ impl Description {
 
 /// A tied matrix may have been saved under either of its names, or under both.
 fn merge_tied(tensors: &mut SourceTensors) -> Result<(), Error> {
-    let Some(output) = tensors.remove(CHECKPOINT_OUTPUT) else { return Ok(()) };
-    match tensors.get(CHECKPOINT_EMBEDDING) {
+    let Some(output) = tensors.remove(names::OUTPUT) else { return Ok(()) };
+    match tensors.get(names::EMBEDDING) {
         Some(embedding) if embedding.has_same_contents(&output)? => None,
-        Some(_) => tensors.insert(CHECKPOINT_OUTPUT.into(), output),
-        None => tensors.insert(CHECKPOINT_EMBEDDING.into(), output),
+        Some(_) => tensors.insert(names::OUTPUT.into(), output),
+        None => tensors.insert(names::EMBEDDING.into(), output),
     };
     Ok(())
 }

@@ -57,8 +57,10 @@ pub(super) fn add_tensors(path: &Path, tensors: &mut SourceTensors) -> Result<()
     input.check_holds(0, 8)?;
     input.read_into(0, &mut header_len)?;
     let header_len = u64::from_le_bytes(header_len);
-    let header =
-        Json { path: path.to_owned(), fields: json::parse(path, &input.read_metadata(8, header_len)?)? };
+    let header = Json {
+        path: path.to_owned(),
+        fields: json::parse_small(path, &input.read_metadata(8, header_len)?)?,
+    };
     for (name, entry) in header.fields.iter().filter(|(name, _)| *name != "__metadata__") {
         let Entry { dtype, shape, data_offsets: [start, end] } = Entry::deserialize(entry)
             .map_err(|e| Error::damaged(path, format!("tensor {name:?} is not understood: {e}")))?;

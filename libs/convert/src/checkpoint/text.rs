@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use jitllm_container::TextSpec;
+use jitllm_container::{ModelSpec, TextSpec};
 use serde::Deserialize;
 
 use super::json::Json;
@@ -49,10 +49,11 @@ struct NamedTemplate {
 
 pub(super) fn read(
     folder: &Path,
-    config: &Json,
-    vocab_size: usize,
+    configs: [&Json; 2],
+    spec: &ModelSpec,
     warnings: &mut Vec<String>,
 ) -> Result<TextSpec, Error> {
+    let (vocab_size, embeds) = (spec.vocab_size, spec.traits.pooling.is_some());
     let optional = |name| Json::read_optional(&folder.join(name));
     let (tokenizer_config, special_tokens, generation) =
         (optional(TOKENIZER_CONFIG)?, optional(SPECIAL_TOKENS)?, optional(GENERATION_CONFIG)?);
@@ -67,19 +68,27 @@ pub(super) fn read(
 
     let candidates = |names: &[String], key: &str| -> Result<Vec<u32>, Error> {
         let named = names.iter().filter_map(|name| tokenizer.ids.get(name).copied());
-        let all = named.chain(token_ids(&generation, key)?).chain(token_ids(config, key)?);
+        let all = named
+            .chain(token_ids(&generation, key)?)
+            .chain(token_ids(configs[0], key)?)
+            .chain(token_ids(configs[1], key)?);
         Ok(all.filter(|id| (*id as usize) < vocab_size).collect())
     };
     let ends = candidates(&token_names(naming_files, "eos_token")?, "eos_token_id")?;
     let leading = &tokenizer.framing.leading;
-    let bos = candidates(&[&bos_names[..], leading].concat(), "bos_token_id")?.first().copied();
+    let bos =
+        candidates(&[if embeds { leading } else { &bos_names }, &leading[..]].concat(), "bos_token_id")?
+            .first()
+            .copied();
     if leading.len() > 1 || leading.first().is_some_and(|name| tokenizer.ids.get(name).copied() != bos) {
         return Err(Error::unsupported(
             &tokenizer.path,
             format!("starting prompts with {leading:?} in place of BOS"),
         ));
     }
-    if tokenizer.framing.has_trailing {
+    let closing =
+        tokenizer.framing.trailing.as_ref().map(|name| tokenizer.ids.get(name).or(ends.first()).copied());
+    if closing.is_some() && !embeds {
         warnings.push("the tokenizer appends an end token to its input, but prompts get none".into());
     }
 
@@ -90,6 +99,8 @@ pub(super) fn read(
         eos: ends.first().copied(),
         end_tokens: BTreeSet::from_iter(ends).into_iter().collect(),
         add_bos: !leading.is_empty() && bos.is_some(),
+        closing: closing.flatten().filter(|_| embeds),
+        eat_spaces: tokenizer.eat_spaces,
         chat_template: named_templates.remove("default"),
         named_templates,
         sampling_defaults: SAMPLING_KEYS.iter().filter_map(setting).collect(),

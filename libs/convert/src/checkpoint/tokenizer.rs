@@ -9,10 +9,11 @@ use serde_json::Value;
 
 use super::json::{self, Json};
 use super::sentencepiece::SentencePieceModel;
-use crate::{Error, input};
+use crate::{Error, input, word_piece};
 
 pub(crate) const TOKENIZER_JSON: &str = "tokenizer.json";
 pub(crate) const TOKENIZER_MODEL: &str = "tokenizer.model";
+pub(crate) const WORD_LIST: &str = "vocab.txt";
 pub(super) const ADDED_TOKENS: &str = "added_tokens.json";
 
 pub(super) struct TokenizerFile {
@@ -22,13 +23,15 @@ pub(super) struct TokenizerFile {
     /// The number of tokens before any were added.
     pub base_len: usize,
     pub framing: Framing,
+    pub eat_spaces: Vec<u32>,
 }
 
 /// The tokens that surround a raw prompt.
 #[derive(Default)]
 pub(super) struct Framing {
     pub leading: Vec<String>,
-    pub has_trailing: bool,
+    /// A name that is no token stands for the end token.
+    pub trailing: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -42,7 +45,14 @@ struct Outline {
 
 #[derive(Deserialize)]
 struct ModelOutline {
-    vocab: Value,
+    vocab: Tokens,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected a vocabulary of tokens with ids or with scores")]
+enum Tokens {
+    Numbered(HashMap<String, u32>),
+    Scored(Vec<(String, f64)>),
 }
 
 #[derive(Deserialize)]
@@ -52,6 +62,8 @@ struct AddedToken {
     content: String,
     #[serde(default)]
     special: bool,
+    #[serde(default)]
+    rstrip: bool,
 }
 
 impl TokenizerFile {
@@ -60,10 +72,11 @@ impl TokenizerFile {
         let by_flags = || -> Result<Framing, Error> {
             let add_bos = config.get("add_bos_token")?.unwrap_or(true);
             let leading = add_bos.then(|| bos.unwrap_or("<s>").to_owned()).into_iter().collect();
-            Ok(Framing { leading, has_trailing: config.get("add_eos_token")? == Some(true) })
+            Ok(Framing { leading, trailing: (config.get("add_eos_token")? == Some(true)).then(String::new) })
         };
         if folder.join(TOKENIZER_JSON).exists() {
-            let mut file = Self::read_json(folder.join(TOKENIZER_JSON))?;
+            let mut file =
+                Self::of_json(folder.join(TOKENIZER_JSON), input::read_text(&folder.join(TOKENIZER_JSON))?)?;
             // Llama's class rebuilds the post-processor from the flags. The generic ones ignore the flags.
             if config
                 .get::<String>("tokenizer_class")?
@@ -74,22 +87,43 @@ impl TokenizerFile {
             Ok(file)
         } else if folder.join(TOKENIZER_MODEL).exists() {
             Self::read_sentencepiece(folder, config, by_flags()?)
+        } else if folder.join(WORD_LIST).exists() {
+            let words = input::read_text(&folder.join(WORD_LIST))?;
+            let words = words.lines().map(|word| (word.to_owned(), word_piece::MARKERS.contains(&word)));
+            let (lowercase, strip_accents) =
+                (config.get("do_lower_case")?.unwrap_or(true), config.get("strip_accents")?);
+            let file = Self::of_json(
+                folder.join(WORD_LIST),
+                word_piece::tokenizer_json(words, lowercase, strip_accents),
+            )?;
+            Ok(Self {
+                framing: Framing { leading: vec!["[CLS]".into()], trailing: Some("[SEP]".into()) },
+                ..file
+            })
         } else {
             let cause = format!("it has neither {TOKENIZER_JSON} nor {TOKENIZER_MODEL}");
             Err(Error::refused(folder, cause, "add the tokenizer of the model that it was trained from"))
         }
     }
 
-    fn read_json(path: PathBuf) -> Result<Self, Error> {
-        let text = input::read_text(&path)?;
+    fn of_json(path: PathBuf, text: String) -> Result<Self, Error> {
         let outline: Outline = json::parse(&path, text.as_bytes())?;
-        let mut ids: HashMap<String, u32> = serde_json::from_value(outline.model.vocab)
-            .map_err(|_| Error::unsupported(&path, "a tokenizer other than BPE"))?;
+        let mut ids = match outline.model.vocab {
+            Tokens::Numbered(ids) => ids,
+            Tokens::Scored(tokens) => tokens.into_iter().map(|(token, _)| token).zip(0..).collect(),
+        };
         let base_len = ids.values().max().map_or(0, |id| *id as usize + 1);
         ids.extend(outline.added_tokens.into_iter().map(|token| (token.content, token.id)));
         let mut framing = Framing::default();
         framing.add(&outline.post_processor);
-        Ok(Self { path, vocabulary: Vocabulary::TokenizerJson(text), ids, base_len, framing })
+        Ok(Self {
+            path,
+            vocabulary: Vocabulary::TokenizerJson(text),
+            ids,
+            base_len,
+            framing,
+            eat_spaces: Vec::new(),
+        })
     }
 
     fn read_sentencepiece(folder: &Path, config: &Json, framing: Framing) -> Result<Self, Error> {
@@ -97,7 +131,9 @@ impl TokenizerFile {
         let SentencePieceModel { mut tokens, mut kinds, mut scores, add_space_prefix, .. } =
             SentencePieceModel::read(&path)?;
         let base_len = tokens.len();
-        for (id, AddedToken { content, special, .. }) in added_tokens(folder, config)? {
+        let mut eat_spaces = Vec::new();
+        for (id, AddedToken { content, special, rstrip, .. }) in added_tokens(folder, config)? {
+            eat_spaces.extend(rstrip.then_some(id as u32));
             let kind = if special { TokenKind::Control } else { TokenKind::UserDefined };
             if id == tokens.len() {
                 tokens.push(content);
@@ -115,7 +151,7 @@ impl TokenizerFile {
         let ids = tokens.iter().cloned().zip(0..).collect();
         let add_space_prefix = config.get("add_prefix_space")?.unwrap_or(add_space_prefix);
         let vocabulary = Vocabulary::SentencePiece { tokens, kinds, scores, add_space_prefix };
-        Ok(Self { path, vocabulary, ids, base_len, framing })
+        Ok(Self { path, vocabulary, ids, base_len, framing, eat_spaces })
     }
 }
 
@@ -127,7 +163,7 @@ fn added_tokens(folder: &Path, config: &Json) -> Result<BTreeMap<usize, AddedTok
     let file = Json::read_optional(&folder.join(ADDED_TOKENS))?;
     let entry = |content: &String| {
         let id: u32 = file.require(content)?;
-        Ok((id as usize, AddedToken { id, content: content.clone(), special: true }))
+        Ok((id as usize, AddedToken { id, content: content.clone(), special: true, rstrip: false }))
     };
     file.fields.keys().map(entry).collect()
 }
@@ -138,6 +174,9 @@ impl Framing {
         list("processors").for_each(|inner| self.add(inner));
         let special = |piece: &Value| piece["SpecialToken"]["id"].as_str().map(str::to_owned);
         self.leading.splice(..0, list("single").map_while(special));
-        self.has_trailing |= list("single").last().and_then(special).is_some();
+        // BERT's and RoBERTa's own processors name the two tokens.
+        let [opening, closing] = ["cls", "sep"].map(|key| processor[key][0].as_str().map(str::to_owned));
+        self.leading.extend(opening);
+        self.trailing = list("single").last().and_then(special).or(closing).or(self.trailing.take());
     }
 }

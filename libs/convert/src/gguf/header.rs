@@ -41,7 +41,12 @@ struct TensorEntry {
 
 impl Header {
     pub fn read(path: &Path) -> Result<Self, Error> {
-        let input = Rc::new(Input::open(path)?);
+        Self::of(Input::open(path)?)
+    }
+
+    pub fn of(input: Input) -> Result<Self, Error> {
+        let input = Rc::new(input);
+        let path = &input.path;
         check_magic(&input)?;
         let mut parser = Parser { input: &input, reader: BufReader::new(&input.file), position: 0, items: 0 };
         parser.bytes::<4>()?;
@@ -71,7 +76,7 @@ impl Header {
         }
         let entries = (0..tensor_count).map(|_| parser.tensor_entry()).collect::<Result<_, _>>()?;
         let len = parser.position;
-        Ok(Self { input, metadata: Metadata { path: path.to_owned(), values }, entries, len })
+        Ok(Self { metadata: Metadata { path: path.to_owned(), values }, input, entries, len })
     }
 
     pub fn add_tensors(&self, tensors: &mut SourceTensors) -> Result<(), Error> {
@@ -150,7 +155,8 @@ impl Parser<'_> {
     fn count(&mut self) -> Result<u64, Error> {
         let count = self.u64()?;
         self.items = self.items.saturating_add(count);
-        if self.items > MAX_ITEMS {
+        // An item takes 32 bytes of memory, however few it takes in the file.
+        if self.items > MAX_ITEMS.min((1 << 19) + self.input.len / 8) {
             Err(self.damaged(format!("its header has the impossible count {count}")))
         } else {
             Ok(count)
@@ -172,7 +178,9 @@ impl Parser<'_> {
             return self.scalar(kind);
         }
         let (kind, count) = (self.u32()?, self.count()?);
-        (0..count).map(|_| self.scalar(kind)).collect::<Result<_, _>>().map(Value::List)
+        let mut items = Vec::with_capacity(count as usize);
+        (0..count).try_for_each(|_| self.scalar(kind).map(|item| items.push(item)))?;
+        Ok(Value::List(items))
     }
 
     fn scalar(&mut self, kind: u32) -> Result<Value, Error> {

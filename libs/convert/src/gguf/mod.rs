@@ -6,14 +6,16 @@ mod spec;
 mod split;
 mod text;
 
+use std::io::ErrorKind;
 use std::path::Path;
 
 use jitllm_container::TextSpec;
 
 use crate::Error;
-use crate::family::{Family, GGUF_TENSORS};
+use crate::family::{Family, GGUF};
+use crate::input::Input;
 use crate::source_model::{SourceModel, check_text};
-use crate::tensors::{SourceTensors, match_tensors};
+use crate::tensors::{SourceTensors, match_tensors, rename, settle};
 use header::Header;
 pub(crate) use split::shard_names;
 
@@ -26,8 +28,9 @@ pub(crate) fn open(path: &Path) -> Result<SourceModel, Error> {
     if tensors.is_empty() {
         return Err(Error::refused(path, "it holds no weights", "choose a GGUF of a whole model"));
     }
-    let spec = spec::read(metadata, family, &mut tensors)?;
-    let text = text::read(metadata)?;
+    let mut spec = spec::read(metadata, family, &mut tensors)?;
+    let mut text = text::read(metadata)?;
+    text.closing = text.closing.filter(|_| spec.traits.pooling.is_some());
     let tokens = text::token_count(metadata)?;
     if tokens > spec.vocab_size {
         return Err(Error::damaged(
@@ -37,12 +40,31 @@ pub(crate) fn open(path: &Path) -> Result<SourceModel, Error> {
     }
     check_text(path, &text)?;
     let mut warnings = Vec::new();
-    if metadata.get("tokenizer.ggml.add_eos_token")? == Some(true) {
+    if metadata.get("tokenizer.ggml.add_eos_token")? == Some(true) && text.closing.is_none() {
         warnings.push("tokenizer.ggml.add_eos_token is set, but prompts get no end token".into());
     }
-    let tensors = match_tensors(path, &spec, &[GGUF_TENSORS], tensors)?;
+    let mut tensors = rename(&spec, &[family.gguf_tensors, GGUF], tensors)?;
+    settle(path, &mut spec, &mut tensors)?;
+    let tensors = match_tensors(path, &spec, tensors)?;
     let files = shards.iter().map(|shard| shard.input.path.clone()).collect();
     Ok(SourceModel { spec, text, tensors, files, warnings })
+}
+
+/// Looks for a refusal in the start of a file whose whole length is `len`. False if that start is too short to tell.
+pub(crate) fn preview(path: &Path, len: u64) -> Result<bool, Error> {
+    let header = match Header::of(Input { len, ..Input::open(path)? }) {
+        Err(Error::Read { cause, .. }) if cause.kind() == ErrorKind::UnexpectedEof => return Ok(false),
+        header => header?,
+    };
+    // Of a split model's files, only the first has settings.
+    let architecture = header
+        .metadata
+        .get("general.architecture")?
+        .filter(|_| header.metadata.values.contains_key("tokenizer.ggml.model"));
+    architecture.map(|name| Family::find(path, name, |family| family.architecture)).transpose()?;
+    header.add_tensors(&mut SourceTensors::new())?;
+    architecture.map(|_| check_text(path, &text::read(&header.metadata)?)).transpose()?;
+    Ok(true)
 }
 
 pub(crate) fn read_text(path: &Path) -> Result<TextSpec, Error> {

@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use jitllm_container::{TextSpec, TokenKind, Vocabulary};
 
 use super::metadata::Metadata;
-use crate::Error;
 use crate::input::clean_template;
+use crate::{Error, word_piece};
 
 /// GGUF has room for few end tokens, so llama.cpp also stops on these, and files rely on that.
 const END_OF_TURN: &[&str] = &[
@@ -39,7 +39,7 @@ pub(super) fn token_count(metadata: &Metadata) -> Result<usize, Error> {
 
 pub(super) fn read(metadata: &Metadata) -> Result<TextSpec, Error> {
     let model: &str = metadata.require("tokenizer.ggml.model")?;
-    if !["llama", "gpt2"].contains(&model) {
+    if !["llama", "gpt2", "bert"].contains(&model) {
         return Err(Error::unsupported(&metadata.path, format!("the tokenizer model {model:?}")));
     }
     let tokens: Vec<String> = metadata.require("tokenizer.ggml.tokens")?;
@@ -60,7 +60,12 @@ pub(super) fn read(metadata: &Metadata) -> Result<TextSpec, Error> {
         Ok(stated.filter(valid).or(default.filter(valid)).map(|id| id as u32))
     };
     let is_sentencepiece = model == "llama";
-    let (bos, eos) = (id("bos", is_sentencepiece.then_some(1))?, id("eos", is_sentencepiece.then_some(2))?);
+    let (is_bert, named) =
+        (model == "bert", |name: &str| tokens.iter().position(|token| token == name).map(|id| id as i64));
+    let (bos, eos) = (
+        id("bos", if is_bert { named("[CLS]") } else { is_sentencepiece.then_some(1) })?,
+        id("eos", is_sentencepiece.then_some(2))?,
+    );
     let mut end_tokens: BTreeSet<u32> =
         [eos, id("eot", None)?, id("eom", None)?].into_iter().flatten().collect();
     end_tokens.extend((0..).zip(tokens.iter().zip(&kinds)).filter_map(|(id, (token, kind))| {
@@ -71,8 +76,34 @@ pub(super) fn read(metadata: &Metadata) -> Result<TextSpec, Error> {
     let pre = metadata.get("tokenizer.ggml.pre")?.unwrap_or("default");
     let add_bos = metadata
         .get("tokenizer.ggml.add_bos_token")?
-        .unwrap_or(is_sentencepiece || BOS_BY_DEFAULT.contains(&pre));
-    let vocabulary = if is_sentencepiece {
+        .unwrap_or(is_sentencepiece || is_bert || BOS_BY_DEFAULT.contains(&pre));
+    // The key is misspelt in the format.
+    let closing = if is_bert {
+        id("seperator", named("[SEP]"))?
+    } else {
+        eos.filter(|_| matches!(metadata.get("tokenizer.ggml.add_eos_token"), Ok(Some(true))))
+    };
+    // Phi-3's tokenizer.json says this of its markers, and its GGUF only by the model's name.
+    let name =
+        metadata.get::<&str>("general.name")?.unwrap_or_default().to_lowercase().replace(['-', ' '], "");
+    let is_marker = |token: &str| token == "</s>" || token.starts_with("<|") && token != "<|endoftext|>";
+    let eaters =
+        (0..).zip(&tokens).filter(|(_, token)| is_sentencepiece && name.contains("phi3") && is_marker(token));
+    let eat_spaces = eaters.map(|(id, _)| id).collect();
+    let vocabulary = if is_bert {
+        let word = |(token, kind): (String, TokenKind)| match (token.strip_prefix('\u{2581}'), kind) {
+            (_, TokenKind::Control | TokenKind::Unknown) => (token, true),
+            (Some(start), _) => (start.to_owned(), false),
+            (None, _) => (format!("##{token}"), false),
+        };
+        let lowercase = metadata.get("tokenizer.ggml.normalizer.lowercase")?.unwrap_or(true);
+        let strip_accents = metadata.get("tokenizer.ggml.normalizer.strip_accents")?;
+        Vocabulary::TokenizerJson(word_piece::tokenizer_json(
+            tokens.into_iter().zip(kinds).map(word),
+            lowercase,
+            strip_accents,
+        ))
+    } else if is_sentencepiece {
         let scores = per_token(metadata, "tokenizer.ggml.scores", count, 0.0f32)?;
         // The container's JSON has no infinities.
         let scores =
@@ -93,6 +124,8 @@ pub(super) fn read(metadata: &Metadata) -> Result<TextSpec, Error> {
         eos,
         end_tokens: end_tokens.into_iter().collect(),
         add_bos: add_bos && bos.is_some(),
+        closing,
+        eat_spaces,
         chat_template: metadata
             .get("tokenizer.chat_template")?
             .filter(|text: &&str| !text.is_empty())

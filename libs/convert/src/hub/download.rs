@@ -24,20 +24,22 @@ struct Download<'a> {
     sha256: Option<String>,
     /// The most bytes that any attempt has left on disk.
     furthest: u64,
+    limit: u64,
     progress: &'a dyn Progress,
 }
 
+/// With a `limit`, it may stop once it has so many bytes. It then returns the unfinished file and the size of the whole.
 pub(super) fn download(
     client: &Client,
-    repository: &str,
-    commit: &str,
+    (repository, commit): (&str, &str),
     file: &RemoteFile,
     folder: &Path,
+    limit: Option<u64>,
     progress: &dyn Progress,
-) -> Result<(), Error> {
+) -> Result<Option<(PathBuf, u64)>, Error> {
     let path = folder.join(&file.name);
     if path.exists() {
-        return Ok(());
+        return Ok(None);
     }
     let parent = path.parent().unwrap_or(folder);
     fs::create_dir_all(parent).map_err(|e| Error::write(parent, e))?;
@@ -50,14 +52,20 @@ pub(super) fn download(
         size: file.size,
         sha256: file.lfs.as_ref().and_then(|lfs| lfs.sha256.clone()),
         furthest: 0,
+        limit: u64::MAX,
         progress,
     };
     if download.size.is_none() {
         client.with_retries(&name, || download.describe(client))?;
     }
+    let early = limit.zip(download.size).filter(|(limit, size)| limit < size);
+    download.limit = early.map_or(u64::MAX, |(limit, _)| limit);
     client.with_retries(&name, || download.resume(client))?;
+    if let Some((_, size)) = early {
+        return Ok(Some((download.partial, size)));
+    }
     download.verify()?;
-    fs::rename(&download.partial, &path).map_err(|e| Error::write(&path, e))
+    fs::rename(&download.partial, &path).map(|()| None).map_err(|e| Error::write(&path, e))
 }
 
 impl Download<'_> {
@@ -66,7 +74,7 @@ impl Download<'_> {
         let unwritable = |e| Error::write(&partial, e);
         let mut file = File::options().create(true).append(true).open(&partial).map_err(unwritable)?;
         let mut have = file.metadata().map_err(unwritable)?.len();
-        if self.size == Some(have) {
+        if self.size == Some(have) || have >= self.limit {
             return Ok(());
         }
         let mut response = client.get(&self.name, self.url.clone(), have)?.response;
@@ -95,6 +103,8 @@ impl Download<'_> {
                     self.progress.advance(len as u64);
                     if self.size.is_some_and(|size| have > size) {
                         return Err(self.discard("the hub sent more bytes than it had announced").into());
+                    } else if have >= self.limit {
+                        return Ok(());
                     }
                 }
                 Err(e) => break root_cause(&e),

@@ -37,7 +37,7 @@ fn impossible_numbers_in_a_gguf_are_refused() {
         (8, &[255; 8], "impossible count"),
         (24, &[255; 8], "overflows"),
         (shape, &[255; 8], "impossible shape"),
-        (shape + 16, &[13], "weight type q5_k"),
+        (shape + 16, &[16], "weight type iq2_xxs"),
         (shape + 20, &[255; 8], "overflows"),
     ] {
         let mut damaged = whole.clone();

@@ -104,12 +104,51 @@ fn rope_scaling_is_read_under_every_spelling() {
 }
 
 #[test]
+fn old_and_new_spellings_give_one_model() {
+    let yarn = json!({"type": "yarn", "factor": 8, "original_max_position_embeddings": 64});
+    let long = json!({"type": "su", "short_factor": [1.0, 1.1, 1.3], "long_factor": [1.2, 3.0, 7.0]});
+    let gemma = json!({"rope_theta": 1e5, "rope_local_base_freq": 500, "rope_scaling": {"rope_type": "linear", "factor": 4}, "layer_types": null});
+    for (family, old) in [
+        ("qwen2", json!({"rope_scaling": yarn})),
+        ("phi3", json!({"rope_scaling": long, "partial_rotary_factor": 0.5})),
+        ("gemma3", gemma),
+    ] {
+        let scratch = Scratch::new();
+        let folder = scratch.family(family);
+        let (new, config) = (scratch.convert(&folder).digest(), folder.join("config.json"));
+        patch(&config, old);
+        patch(&config, json!({"rope_parameters": null}));
+        assert_eq!(scratch.convert(&folder).digest(), new, "{family}");
+    }
+}
+
+#[test]
+fn gemma_gives_up_its_text_model_when_it_also_takes_images() {
+    let scratch = Scratch::new();
+    let folder = scratch.family("gemma3");
+    let (plain, config, weights) =
+        (scratch.convert(&folder).digest(), folder.join("config.json"), folder.join("model.safetensors"));
+    let inner: serde_json::Value = serde_json::from_slice(&fs::read(&config).unwrap()).unwrap();
+    fs::write(&config, json!({"model_type": "gemma3", "text_config": inner}).to_string()).unwrap();
+    edit_header(&weights, &weights, |header| {
+        let seeing = ("vision_tower.head.weight".to_owned(), header["model.norm.weight"].clone());
+        header.remove("__metadata__");
+        *header = header
+            .iter()
+            .map(|(name, entry)| (format!("language_model.{name}"), entry.clone()))
+            .chain([seeing])
+            .collect();
+    });
+    assert_eq!(scratch.convert(&folder).digest(), plain);
+}
+
+#[test]
 fn what_would_not_be_honoured_is_refused_by_name() {
     let scratch = Scratch::new();
     for (changes, cause) in [
         (json!({"model_type": "gpt2"}), "architecture not supported"),
-        (json!({"hidden_act": "gelu"}), "gelu"),
-        (json!({"attention_bias": true}), "attention_bias"),
+        (json!({"hidden_act": "relu"}), "relu"),
+        (json!({"final_logit_softcapping": 30}), "softcapping"),
         (json!({"num_local_experts": 8}), "llama with experts"),
         (json!({"rope_scaling": {"rope_type": "dynamic", "factor": 2}}), "dynamic"),
         (json!({"quantization_config": {"quant_method": "awq"}}), "quantization_config"),

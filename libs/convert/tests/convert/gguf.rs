@@ -72,9 +72,14 @@ fn converted_weights_stay_close_to_their_source() {
         values
     };
     let source = decode(WeightType::BF16, &gguf.tensors[0].bytes);
-    for (quant, tolerance) in [(Quant::F16, 1e-6), (Quant::Q8_0, 0.008)] {
+    for (quant, wanted, tolerance) in [
+        (Quant::F16, WeightType::F16, 1e-6),
+        (Quant::Q8_0, WeightType::Q8_0, 0.008),
+        (Quant::Q4_0, WeightType::Q4_0, 0.25),
+        (Quant::Q4_K, WeightType::Q5_0, 0.13),
+    ] {
         scratch.try_convert(&scratch.gguf(&gguf), Some(quant)).unwrap();
-        let stored = decode(quant.weight_type(), &unpack(&scratch.output())["token_embd.weight"].1);
+        let stored = decode(wanted, &unpack(&scratch.output())["token_embd.weight"].1);
         assert!(source.iter().zip(stored).all(|(a, b)| (a - b).abs() < tolerance), "{quant}");
     }
 }
@@ -132,9 +137,10 @@ fn what_would_not_be_honoured_is_refused_by_name() {
     let scratch = Scratch::new();
     for (key, value, cause) in [
         ("general.architecture", Text("mamba".into()), r#"architecture not supported: "mamba""#),
-        ("llama.expert_count", U32(8), "llama with experts"),
-        ("llama.rope.scaling.type", Text("yarn".into()), "yarn"),
-        ("llama.attention.sliding_window", U32(16), "sliding_window"),
+        ("llama.expert_count", U32(8), "expert_used_count"),
+        ("llama.rope.scaling.type", Text("spiral".into()), "spiral"),
+        ("llama.final_logit_softcapping", U32(30), "softcapping"),
+        ("llama.pooling_type", U32(4), "pooling_type 4"),
         ("llama.attention.head_count", U32(0), "heads is 0"),
         ("llama.block_count", U32(3), "blk.2.attn_norm.weight is missing"),
         ("llama.feed_forward_length", U32(64), "has the shape [172, 64]"),
@@ -145,7 +151,7 @@ fn what_would_not_be_honoured_is_refused_by_name() {
         gguf.set(key, value);
         scratch.assert_refused(&scratch.gguf(&gguf), cause);
     }
-    for name in ["blk.0.attn_q.bias", "blk.0.attn_q_norm.weight"] {
+    for name in ["blk.0.attn_norm.bias", "blk.0.attn_q_norm.weight"] {
         let mut gguf = small().gguf();
         gguf.tensors.push(Tensor::vector(name, &[0.0; 64]));
         scratch.assert_refused(&scratch.gguf(&gguf), name);

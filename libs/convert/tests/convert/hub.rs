@@ -2,7 +2,7 @@ use std::fs;
 use std::time::Duration;
 
 use jitllm_convert::{Error, HubSettings, Report, convert_with, repository_name};
-use jitllm_testkit::{Fault, MockHub};
+use jitllm_testkit::{Fault, GgufValue, MockHub, TinyModel};
 use serde_json::json;
 
 use crate::support::{Scratch, patch, shard, small, unpack};
@@ -67,6 +67,43 @@ fn an_unsupported_model_is_refused_before_its_weights_are_fetched() {
     patch(&served.scratch.path("tiny/config.json"), json!({"model_type": "gpt2"}));
     assert!(served.failure("acme/tiny").starts_with("acme/tiny/config.json: architecture not supported"));
     assert_eq!((served.hub.requests().len(), served.scratch.outputs().len()), (2, 0));
+}
+
+#[test]
+fn a_large_gguf_is_judged_by_its_header_and_then_resumed() {
+    let scratch = Scratch::new();
+    let (folder, mut gguf) =
+        (scratch.checkpoint(&small()), TinyModel { width: 512, ffn_width: 1024, ..small() }.gguf());
+    gguf.write(&folder.join("good.gguf"));
+    gguf.set("general.architecture", GgufValue::Text("mamba".into()));
+    gguf.write(&folder.join("bad.gguf"));
+    let hub = MockHub::serve("acme/tiny", &folder);
+    let served = Served { settings: HubSettings::new(hub.endpoint()), scratch, hub };
+    assert!(
+        served.failure("acme/tiny/bad.gguf").starts_with("acme/tiny/bad.gguf: architecture not supported")
+    );
+    served.pull("acme/tiny/good.gguf").unwrap();
+    assert_eq!(["bad.gguf", "good.gguf"].map(|file| served.requests_for(file).len()), [1, 2]);
+    assert_eq!(served.scratch.outputs(), ["model.jlm"]);
+}
+
+#[test]
+fn the_hubs_own_cache_spares_downloads_and_serves_offline() {
+    let mut served = Served::new();
+    let digest = served.pull("acme/tiny").map(|_| served.scratch.output().digest()).unwrap();
+    let seen = served.hub.requests();
+    let commit = seen[1].split("resolve/").nth(1).unwrap().split('/').next().unwrap();
+    let cached = served.scratch.path("cache/models--acme--tiny");
+    small().write_checkpoint(&cached.join("snapshots").join(commit));
+    served.settings.cache = Some(served.scratch.path("cache"));
+    served.pull("acme/tiny").unwrap();
+    assert_eq!(served.hub.requests().len(), seen.len() + 1);
+
+    served.settings.offline = true;
+    assert!(served.failure("acme/tiny").contains("HF_HUB_OFFLINE"));
+    fs::create_dir(cached.join("refs")).and_then(|()| fs::write(cached.join("refs/main"), commit)).unwrap();
+    served.pull("acme/tiny").unwrap();
+    assert_eq!((served.scratch.output().digest(), served.hub.requests().len()), (digest, seen.len() + 1));
 }
 
 #[test]

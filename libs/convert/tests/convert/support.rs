@@ -49,6 +49,11 @@ impl Scratch {
         self.path("tiny")
     }
 
+    pub fn family(&self, name: &str) -> PathBuf {
+        jitllm_testkit::copy_family(name, &self.path(name));
+        self.path(name)
+    }
+
     pub fn try_convert(&self, source: &Path, quant: Option<Quant>) -> Result<Report, Error> {
         jitllm_convert::convert(source.to_str().unwrap(), &self.destination(), quant, &())
     }

@@ -1,4 +1,4 @@
-//! Causal attention over paged keys and values, one algorithm for prompts and for decoding.
+//! Attention over paged keys and values, one algorithm for prompts and for decoding.
 
 mod page;
 mod span;
@@ -29,6 +29,13 @@ pub struct Chunk<'a> {
     pub pages: &'a [u32],
 }
 
+impl Chunk<'_> {
+    /// The position after the last that one of its tokens sees.
+    fn end_for(&self, token: usize, looks_ahead: bool) -> usize {
+        self.position + if looks_ahead { self.len } else { token + 1 }
+    }
+}
+
 /// A tile of one KV head's query rows, over some spans. Row `r` is head `r % group` of token `r / group`.
 struct Task {
     chunk: usize,
@@ -54,6 +61,8 @@ pub struct Attention {
     /// Query heads for each KV head.
     group: usize,
     scale: f32,
+    /// Whether tokens see the later ones of their chunk too.
+    pub looks_ahead: bool,
     /// One for each thread.
     scratch: Vec<Mutex<Scratch>>,
     tasks: Vec<Task>,
@@ -71,6 +80,7 @@ impl Attention {
             shape,
             group,
             scale,
+            looks_ahead: false,
             scratch,
             tasks: Vec::new(),
             places: Vec::new(),
@@ -91,7 +101,7 @@ impl Attention {
 
     /// Plans a step, once for all its layers.
     pub fn plan(&mut self, chunks: &[Chunk]) {
-        let (group, most) = (self.group, self.cpu.run(TileRows));
+        let (group, looks_ahead, most) = (self.group, self.looks_ahead, self.cpu.run(TileRows));
         let tiles: usize =
             chunks.iter().map(|chunk| (chunk.len * group).div_ceil(most) * self.shape.kv_heads).sum();
         let share_spans = self.scratch.len() > 1 && tiles < self.scratch.len() * TILES_PER_THREAD;
@@ -100,7 +110,7 @@ impl Attention {
         let mut used = 0;
         for (index, chunk) in chunks.iter().enumerate() {
             let (rows, first_token) = (chunk.len * group, self.places.len());
-            let spans_of = |token: usize| (chunk.position + token) / SPAN + 1;
+            let spans_of = |token: usize| chunk.end_for(token, looks_ahead).div_ceil(SPAN);
             let parts = if share_spans { spans_of(chunk.len - 1) } else { 1 };
             let width = rows.div_ceil(rows.div_ceil(most));
             for (kv_head, part) in
@@ -129,9 +139,16 @@ impl Attention {
     }
 
     /// Attends for one layer. The planned chunks' own keys and values must already be in `cache`.
-    /// Each token's queries are at the start of its row.
-    pub fn run(&mut self, pool: &mut Pool, chunks: &[Chunk], cache: &[u8], layer: usize, queries: &Rows) {
-        let Self { cpu, shape, group, scale, .. } = *self;
+    /// Each token's queries are at the start of its row. A `window` hides all but so many of the last positions.
+    pub fn run(
+        &mut self,
+        pool: &mut Pool,
+        chunks: &[Chunk],
+        cache: &[u8],
+        (layer, window): (usize, Option<usize>),
+        queries: &Rows,
+    ) {
+        let Self { cpu, shape, group, scale, looks_ahead, .. } = *self;
         let mut rest = &mut self.partials[..];
         let tasks = self.tasks.iter().map(|task| {
             (task, rest.split_off_mut(..task.rows.len() * partial_len(shape)).unwrap_or_default())
@@ -146,10 +163,10 @@ impl Attention {
                 let head = task.kv_head * group + row % group;
                 &queries.row(task.first_token + row / group)[head * shape.head_size..][..shape.head_size]
             };
-            let visible = |r: usize| chunk.position + (task.rows.start + r) / group + 1;
-            let spans = task.spans.clone();
+            let visible = |r: usize| chunk.end_for((task.rows.start + r) / group, looks_ahead);
+            let (spans, window) = (task.spans.clone(), window.unwrap_or(usize::MAX));
             with_const!(R = task.rows.len(), [1 2 3 4 5 6 7 8 9 10 11 12], {
-                cpu.run(Attend::<R> { cache, queries: from_fn(query), visible: from_fn(visible), scale, spans, out, scratch });
+                cpu.run(Attend::<R> { cache, queries: from_fn(query), visible: from_fn(visible), window, scale, spans, out, scratch });
             });
         });
     }

@@ -62,8 +62,9 @@ impl<'a> HeadCache<'a> {
 pub(super) struct Attend<'a, const R: usize> {
     pub cache: HeadCache<'a>,
     pub queries: [&'a [f32]; R],
-    /// How many positions each row sees, in rising order.
+    /// The position after the last that each row sees, in rising order, and the most that a row sees.
     pub visible: [usize; R],
+    pub window: usize,
     pub scale: f32,
     pub spans: Range<usize>,
     /// A partial for each row.
@@ -108,17 +109,27 @@ impl<const R: usize> Kernel for Attend<'_, R> {
 impl<const R: usize> Attend<'_, R> {
     #[inline(always)]
     fn attend<S: Simd, const V: usize>(self, s: S) {
-        let Self { cache, queries, visible, scale, spans, out, scratch } = self;
+        let Self { cache, queries, visible, window, scale, spans, out, scratch } = self;
         let (len, slabs) = (partial_len(cache.shape), cache.shape.slabs());
         for (row, query) in scratch.queries.iter_mut().zip(queries) {
             row.iter_mut().zip(query).for_each(|(scaled, value)| *scaled = value * scale);
         }
         let Scratch { queries, scores, partials } = scratch;
         let last_page = (visible[R - 1] - 1) / PAGE_TOKENS;
+        // What a row does not see adds exact zeros, so skipping it where no row does changes no bit.
+        let start = visible[0].saturating_sub(window);
+        let spans = spans.start.max(start / SPAN)..spans.end;
+        if spans.is_empty() {
+            for out in out.chunks_exact_mut(len) {
+                out.fill(0.0);
+                out[len - 2] = f32::MIN;
+            }
+        }
         for span in spans.clone() {
+            let skipped = start.saturating_sub(span * SPAN) / PAGE_TOKENS;
             let count = (visible[R - 1] - span * SPAN).min(SPAN);
             let (first_page, pages) = (span * SPAN / PAGE_TOKENS, count.div_ceil(PAGE_TOKENS));
-            for page in 0..pages {
+            for page in skipped..pages {
                 let keys = cache.keys(first_page + page);
                 // Values are fetched during the keys, and the next span's keys during the values.
                 // Nothing has fetched the first span's keys, so they stay one page ahead of themselves.
@@ -134,13 +145,15 @@ impl<const R: usize> Attend<'_, R> {
                 }
             }
             for r in 0..R {
-                let seen = visible[r].saturating_sub(span * SPAN).min(SPAN);
-                [partials[r][len - 2], partials[r][len - 1]] = softmax(s, &mut scores[r], seen, count);
+                let [hidden, seen] = [visible[r].saturating_sub(window), visible[r]]
+                    .map(|end| end.saturating_sub(span * SPAN).min(SPAN));
+                [partials[r][len - 2], partials[r][len - 1]] =
+                    softmax(s, &mut scores[r], hidden..seen, count);
             }
             for slab in 0..slabs {
                 for half in (0..2).step_by(V) {
                     let mut sums = [[s.splat(0.0); V]; R];
-                    for page in 0..pages {
+                    for page in skipped..pages {
                         let filled = (count - page * PAGE_TOKENS).min(PAGE_TOKENS);
                         let keys = cache.keys((first_page + SPAN / PAGE_TOKENS + page).min(last_page));
                         let next = [&keys[slab * PAGE_TOKENS..]];
@@ -202,12 +215,13 @@ fn add_strips<S: Simd, const R: usize, const V: usize, const N: usize>(
     sums
 }
 
-/// Turns the first `seen` scores into weights and zeroes the rest up to `count`.
+/// Turns the `seen` scores into weights and zeroes the rest up to `count`.
 /// Returns the largest score and the sum of the weights.
 #[inline(always)]
-fn softmax<S: Simd>(s: S, scores: &mut Row, seen: usize, count: usize) -> [f32; 2] {
-    let padded = seen.next_multiple_of(LANES);
-    scores[seen..padded].fill(f32::MIN);
+fn softmax<S: Simd>(s: S, scores: &mut Row, seen: Range<usize>, count: usize) -> [f32; 2] {
+    let padded = if seen.is_empty() { 0 } else { seen.end.next_multiple_of(LANES) };
+    scores[..seen.start].fill(f32::MIN);
+    scores[seen.end.min(padded)..padded].fill(f32::MIN);
     let vectors = scores[..padded].as_chunks_mut::<LANES>().0;
     let mut top = s.splat(f32::MIN);
     for vector in vectors.iter() {
@@ -221,6 +235,7 @@ fn softmax<S: Simd>(s: S, scores: &mut Row, seen: usize, count: usize) -> [f32; 
         total = s.add(total, weights);
         *vector = s.to_array(weights);
     }
-    scores[seen..count].fill(0.0);
+    scores[..seen.start].fill(0.0);
+    scores[seen.end..count].fill(0.0);
     [top, s.sum(total)]
 }

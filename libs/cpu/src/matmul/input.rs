@@ -16,7 +16,7 @@ const SPARE_ROWS: usize = 16;
 #[derive(Clone, Copy, Default, bytemuck::NoUninit)]
 #[repr(C, align(64))]
 pub(super) struct Run {
-    /// Four signed bytes each. For Q8_0 weights, neighbours add up to at most 128 in magnitude, so that
+    /// Four signed bytes each. For weights of a whole byte, neighbours add up to at most 128 in magnitude, so that
     /// two products with full unsigned bytes fit in i16, and AVX2 needs no handling of signs.
     pub quads: [i32; 8],
     pub scale: f32,
@@ -29,7 +29,8 @@ pub(super) struct Run {
     pub start_128: i32,
     /// The same for each half of the run, for weights stored plus 32.
     pub half_start_32: [i32; 2],
-    unused: i32,
+    /// Minus the sum of the second half.
+    pub negated_late_sum: f32,
 }
 
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
@@ -50,7 +51,7 @@ impl Needs {
         types.fold(Self::default(), |needs, ty| Self {
             floats: needs.floats || !ty.is_quantised(),
             bytes: needs.bytes || ty.is_quantised(),
-            paired: needs.paired || ty == WeightType::Q8_0,
+            paired: needs.paired || ty == WeightType::Q8_0 || ty.has_levels(),
         })
     }
 }
@@ -212,7 +213,7 @@ impl Kernel for Quantise<'_> {
                     bytes.iter().map(|byte| i32::from(byte ^ 0x80)).sum::<i32>() - 128 * LANES as i32;
             }
             let sum = sums[0] + sums[1];
-            run.negated_sum = -sum as f32 * run.scale;
+            (run.negated_sum, run.negated_late_sum) = (-sum as f32 * run.scale, -sums[1] as f32 * run.scale);
             (run.start_8, run.start_16, run.start_128) =
                 (magic - 8 * sum, magic - 16 * sum, magic - 128 * sum);
             run.half_start_32 = [magic - 32 * sums[0], magic - 32 * sums[1]];

@@ -14,10 +14,10 @@ use std::ops::Range;
 
 use float::FloatTile;
 pub use input::Input;
-use jitllm_container::WeightType::{self, BF16, F16, F32, Q4_0, Q4_K, Q5_0, Q6_K, Q8_0};
+use jitllm_container::WeightType::{self, BF16, F16, F32, Q8_0};
 use jitllm_container::layout::panel_bytes;
 use jitllm_sys::pool::Pool;
-use quant::{Of, QuantTile};
+use quant::{QuantTile, with_quant};
 use read_ahead::ReadAhead;
 use strands::Strands;
 use unpacked::Unpacking;
@@ -101,7 +101,7 @@ impl Cpu {
     fn sweep(self, sweep: Sweep) {
         #[cfg(target_arch = "x86_64")]
         if let Some(amx) = self.amx()
-            && sweep.ty.is_quantised()
+            && tiled::takes(sweep.ty)
             && sweep.tokens.len() >= tiled::LEAST_TOKENS
         {
             return tiled::sweep(amx, sweep);
@@ -136,23 +136,14 @@ impl Kernel for Sweep<'_> {
     #[inline(always)]
     fn run<S: Simd>(mut self, s: S) {
         if self.ty.is_quantised() && self.tokens.len() <= S::STRAND_TOKENS {
-            return with_const!(T = self.tokens.len(), [1 2], match self.ty {
-                Q8_0 => s.enter(Strands::<Of<{ Q8_0 as u8 }>, T>(self, PhantomData)),
-                Q4_0 => s.enter(Strands::<Of<{ Q4_0 as u8 }>, T>(self, PhantomData)),
-                Q5_0 => s.enter(Strands::<Of<{ Q5_0 as u8 }>, T>(self, PhantomData)),
-                Q4_K => s.enter(Strands::<Of<{ Q4_K as u8 }>, T>(self, PhantomData)),
-                Q6_K => s.enter(Strands::<Of<{ Q6_K as u8 }>, T>(self, PhantomData)),
-                F32 | F16 | BF16 => unreachable!("floats have no runs"),
-            });
+            return with_const!(
+                T = self.tokens.len(),
+                [1 2],
+                with_quant!(Q = self.ty, s.enter(Strands::<Q, T>(self, PhantomData)))
+            );
         }
-        if unpacked::pays::<S>(self.tokens.len()) {
-            match self.ty {
-                Q4_0 => return s.enter(Unpacking::<{ Q4_0 as u8 }>(self)),
-                Q5_0 => return s.enter(Unpacking::<{ Q5_0 as u8 }>(self)),
-                Q4_K => return s.enter(Unpacking::<{ Q4_K as u8 }>(self)),
-                Q6_K => return s.enter(Unpacking::<{ Q6_K as u8 }>(self)),
-                F32 | F16 | BF16 | Q8_0 => {}
-            }
+        if self.ty.is_quantised() && self.ty != Q8_0 && unpacked::pays::<S>(self.tokens.len()) {
+            return with_quant!(Q = self.ty, s.enter(Unpacking::<Q>(self, PhantomData)));
         }
         let cols = self.input.cols();
         let (most, steps) = if self.ty.is_quantised() {
@@ -177,11 +168,7 @@ impl Kernel for Sweep<'_> {
                     F32 => s.enter(FloatTile::<{ F32 as u8 }, T>(tile)),
                     F16 => s.enter(FloatTile::<{ F16 as u8 }, T>(tile)),
                     BF16 => s.enter(FloatTile::<{ BF16 as u8 }, T>(tile)),
-                    Q8_0 => s.enter(QuantTile::<Of<{ Q8_0 as u8 }>, T>(tile, PhantomData)),
-                    Q4_0 => s.enter(QuantTile::<Of<{ Q4_0 as u8 }>, T>(tile, PhantomData)),
-                    Q5_0 => s.enter(QuantTile::<Of<{ Q5_0 as u8 }>, T>(tile, PhantomData)),
-                    Q4_K => s.enter(QuantTile::<Of<{ Q4_K as u8 }>, T>(tile, PhantomData)),
-                    Q6_K => s.enter(QuantTile::<Of<{ Q6_K as u8 }>, T>(tile, PhantomData)),
+                    ty => with_quant!(Q = ty, s.enter(QuantTile::<Q, T>(tile, PhantomData))),
                 });
             }
         }

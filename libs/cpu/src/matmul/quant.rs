@@ -2,23 +2,42 @@
 
 use std::marker::PhantomData;
 
-use jitllm_container::WeightType::{self, Q4_0, Q4_K, Q5_0, Q6_K, Q8_0};
+use jitllm_container::IQ4_LEVELS;
+use jitllm_container::WeightType::{self, *};
 use jitllm_container::layout::{GroupShape, LINE_BYTES};
 
 use super::Tile;
 use super::input::Run;
 use crate::LANES;
-use crate::simd::{Column, Kernel, MAGIC, Simd};
+use crate::simd::{Aligned, Column, Kernel, MAGIC, Simd};
+
+/// A number for each row of a panel.
+pub(super) type Factor = Aligned<[f32; LANES]>;
+
+/// Plus 128, as Q8_0's codes are.
+const UNSIGNED_LEVELS: [u8; 16] = {
+    let (mut levels, mut index) = ([0; 16], 0);
+    while index < 16 {
+        (levels[index], index) = (IQ4_LEVELS[index] as u8 ^ 0x80, index + 1);
+    }
+    levels
+};
 
 /// A weight type known at compile time.
 pub(super) trait Quant {
+    /// A run's scales, and then as many minimums if it has those. A second minimum is given less the first.
+    type Factors: Copy + AsRef<[Factor]> + AsMut<[Factor]>;
+    const NO_FACTORS: Self::Factors;
+
     const TYPE: WeightType;
     const SHAPE: GroupShape = GroupShape::of(Self::TYPE);
-    /// How many quads' products can be summed in i16. Q8_0 relies on [`Run::quads`]' bound for pairs.
+    const SCALES: usize = Self::TYPE.scales_per_run();
+    const HAS_MINIMUM: bool = Self::TYPE.has_minimum();
+    /// How many quads' products can be summed in i16. Whole bytes rely on [`Run::quads`]' bound for pairs.
     const QUADS_PER_CARRY: usize = match Self::TYPE {
-        Q8_0 => 1,
-        Q6_K => 2,
-        Q5_0 => 4,
+        Q8_0 | IQ4_NL | IQ4_XS => 1,
+        Q3_K | Q6_K => 2,
+        Q5_0 | Q5_1 | Q5_K => 4,
         _ => 8,
     };
 
@@ -31,11 +50,35 @@ pub(super) trait Quant {
     }
 }
 
-pub(super) struct Of<const TYPE: u8>;
+pub(super) struct Of<const TYPE: u8, const FACTORS: usize>;
 
-impl<const TYPE: u8> Quant for Of<TYPE> {
+impl<const TYPE: u8, const FACTORS: usize> Quant for Of<TYPE, FACTORS> {
+    type Factors = [Factor; FACTORS];
+    const NO_FACTORS: Self::Factors = [Aligned([0.0; LANES]); FACTORS];
     const TYPE: WeightType = WeightType::ALL[TYPE as usize];
 }
+
+/// Unpacked bytes read as Q8_0's do.
+pub(super) type Bytes = Of<{ Q8_0 as u8 }, 1>;
+
+/// Evaluates `$body` with `$name` as the [`Quant`] of `$ty`, which must be one of those listed, or else any.
+macro_rules! with_quant {
+    ($name:ident = $ty:expr, [$($case:ident)*], $body:expr) => {{
+        use jitllm_container::WeightType;
+        match $ty {
+            $(WeightType::$case => {
+                const TYPE: WeightType = WeightType::$case;
+                type $name = $crate::matmul::quant::Of<{ TYPE as u8 }, { TYPE.scales_per_run() << TYPE.has_minimum() as u8 }>;
+                $body
+            })*
+            other => unreachable!("no such kernel for {other}"),
+        }
+    }};
+    ($name:ident = $ty:expr, $body:expr) => {
+        with_quant!($name = $ty, [Q8_0 Q4_0 Q5_0 Q4_K Q6_K Q4_1 Q5_1 Q2_K Q3_K Q5_K IQ4_NL IQ4_XS], $body)
+    };
+}
+pub(super) use with_quant;
 
 #[inline(always)]
 fn bytes<const N: usize>(from: &[u8], at: usize) -> &[u8; N] {
@@ -47,47 +90,97 @@ fn line<S: Simd>(s: S, from: &[u8], line: usize) -> S::I {
     s.load_line(bytes(from, line * LINE_BYTES))
 }
 
+/// Moves the bits of each word from place `from` to place `to`, and keeps those of `mask`.
+#[inline(always)]
+fn bits<S: Simd>(s: S, words: S::I, from: usize, to: usize, mask: i32) -> S::I {
+    let moved = if from < to {
+        s.shift_left(words, (to - from) as i32)
+    } else {
+        s.shift_right(words, (from - to) as i32)
+    };
+    s.and(moved, s.splat_int(mask))
+}
+
 /// The unsigned codes of weights `4 * quad..4 * quad + 4` of a run, for each of the sixteen rows.
 #[inline(always)]
 pub(super) fn codes<S: Simd, Q: Quant>(s: S, run: &[u8], quad: usize) -> S::I {
-    if matches!(Q::TYPE, Q8_0) {
-        return line(s, run, quad);
+    let (half, within) = (quad / 4, quad % 4);
+    match Q::TYPE {
+        Q8_0 => return line(s, run, quad),
+        Q2_K => return bits(s, line(s, run, half), 2 * within, 0, 0x0303_0303),
+        // Times eight, which gives them Q6_K's offset.
+        Q3_K => {
+            return s.or(
+                bits(s, line(s, run, half), 2 * within, 3, 0x1818_1818),
+                bits(s, line(s, run, 2), quad, 5, 0x2020_2020),
+            );
+        }
+        _ => {}
     }
-    let nibbles =
-        s.and(s.shift_right(line(s, run, quad % 4), 4 * (quad / 4) as i32), s.splat_int(0x0f0f_0f0f));
-    let (high, at, mask) = match Q::TYPE {
-        Q5_0 => (line(s, run, 4), quad as i32, 0x1010_1010),
-        Q6_K => (line(s, run, 4 + quad / 4), quad as i32 % 4 * 2, 0x3030_3030),
-        _ => return nibbles,
-    };
-    let high = if at < 4 { s.shift_left(high, 4 - at) } else { s.shift_right(high, at - 4) };
-    s.or(nibbles, s.and(high, s.splat_int(mask)))
+    let nibbles = bits(s, line(s, run, within), 4 * half, 0, 0x0f0f_0f0f);
+    match Q::TYPE {
+        Q5_0 | Q5_1 | Q5_K => s.or(nibbles, bits(s, line(s, run, 4), quad, 4, 0x1010_1010)),
+        Q6_K => s.or(nibbles, bits(s, line(s, run, 4 + half), 2 * within, 4, 0x3030_3030)),
+        IQ4_NL | IQ4_XS => s.look_up(&UNSIGNED_LEVELS, nibbles),
+        _ => nibbles,
+    }
 }
 
 /// The [`factors`] of each run of a group. Taken together, their shifts are constants.
 #[inline(always)]
-pub(super) fn group_factors<S: Simd, Q: Quant>(s: S, head: &[u8]) -> [[S::F; 2]; 8] {
+pub(super) fn group_factors<S: Simd, Q: Quant>(s: S, head: &[u8]) -> [Q::Factors; 8] {
     macro_rules! each_run {
         ($($run:literal)*) => { [$(factors::<S, Q>(s, head, $run % Q::SHAPE.runs)),*] };
     }
     each_run!(0 1 2 3 4 5 6 7)
 }
 
-/// Two factors for each row of a run. Q4_K: its scale and minimum. Q6_K: the scales of its halves.
-/// Otherwise its scale, twice.
 #[inline(always)]
-pub(super) fn factors<S: Simd, Q: Quant>(s: S, head: &[u8], run: usize) -> [S::F; 2] {
-    match Q::TYPE {
-        Q4_K => [
-            s.mul(s.load_f16(bytes(head, 0)), six_bit(s, head, 2 * run)),
-            s.mul(s.load_f16(bytes(head, 32)), six_bit(s, head, 2 * run + 1)),
-        ],
-        Q6_K => {
-            let (d, at) = (s.load_f16(bytes(head, 0)), LINE_BYTES + 32 * run);
-            [s.mul(d, s.load_i8(bytes(head, at))), s.mul(d, s.load_i8(bytes(head, at + 16)))]
+pub(super) fn factors<S: Simd, Q: Quant>(s: S, head: &[u8], run: usize) -> Q::Factors {
+    let at = if Q::SHAPE.runs > 2 { 0 } else { run * Q::SHAPE.head_bytes / 2 };
+    let (d, dmin) = (s.load_f16(bytes(head, at)), s.load_f16(bytes(head, at + 32)));
+    let all = match Q::TYPE {
+        Q4_1 | Q5_1 => [d, s.sub(s.splat(0.0), dmin), d, d],
+        Q4_K | Q5_K => {
+            [s.mul(d, six_bit(s, head, 2 * run)), s.mul(dmin, six_bit(s, head, 2 * run + 1)), d, d]
         }
-        _ => [s.load_f16(bytes(head, 32 * run)); 2],
+        Q6_K => {
+            let at = LINE_BYTES + 32 * run;
+            [s.mul(d, s.load_i8(bytes(head, at))), s.mul(d, s.load_i8(bytes(head, at + 16))), d, d]
+        }
+        Q3_K => {
+            let (eighth, offset) = (s.mul(d, s.splat(0.125)), s.mul(d, s.splat(-4.0)));
+            [
+                s.fma(eighth, six_bit(s, head, 2 * run), offset),
+                s.fma(eighth, six_bit(s, head, 2 * run + 1), offset),
+                d,
+                d,
+            ]
+        }
+        Q2_K => {
+            let (words, at) = (line(s, head, 1 + run / 2), run % 2 * 16);
+            let (early, late) =
+                (s.to_float(bits(s, words, at + 4, 0, 15)), s.to_float(bits(s, words, at + 12, 0, 15)));
+            [
+                s.mul(d, s.to_float(bits(s, words, at, 0, 15))),
+                s.mul(d, s.to_float(bits(s, words, at + 8, 0, 15))),
+                s.mul(dmin, early),
+                s.mul(dmin, s.sub(late, early)),
+            ]
+        }
+        IQ4_XS => {
+            // Loaded as bf16, sixteen bits land in the top half of a word.
+            let high = bits(s, s.to_bits(s.load_bf16(bytes(head, 32))), 16 + 2 * run, 4, 0x30);
+            let scale = s.to_float(s.or(bits(s, line(s, head, 1), 4 * run, 0, 15), high));
+            [s.mul(d, s.sub(scale, s.splat(32.0))), d, d, d]
+        }
+        _ => [d; 4],
+    };
+    let mut factors = Q::NO_FACTORS;
+    for (index, factor) in factors.as_mut().iter_mut().enumerate() {
+        factor.0 = s.to_array(all[index]);
     }
+    factors
 }
 
 #[inline(always)]
@@ -120,15 +213,11 @@ impl<Q: Quant, const T: usize> Kernel for QuantTile<'_, '_, Q, T> {
             for (within, run) in Q::runs(group).enumerate() {
                 ahead.advance(Q::RUN_SHARE);
                 let x = Column::new(&rows[index * Q::SHAPE.runs + within..], stride);
-                let factors =
-                    if Q::SHAPE.runs > 2 { scales[within] } else { factors::<S, Q>(s, group, within) };
-                add_run::<S, Q, Q, T>(
-                    s,
-                    &mut sums,
-                    run,
-                    &x,
-                    &[s.to_array(factors[0]), s.to_array(factors[1])],
-                );
+                if Q::SHAPE.runs > 2 {
+                    add_run::<S, Q, Q, T>(s, &mut sums, run, &x, scales[within].as_ref());
+                } else {
+                    add_run::<S, Q, Q, T>(s, &mut sums, run, &x, factors::<S, Q>(s, group, within).as_ref());
+                }
             }
         }
         for (t, sum) in sums.into_iter().enumerate() {
@@ -144,9 +233,9 @@ pub(super) fn add_run<S: Simd, Q: Quant, Packing: Quant, const T: usize>(
     sums: &mut [S::F; T],
     run: &[u8],
     x: &Column<Run, T>,
-    factors: &[[f32; LANES]; 2],
+    factors: &[Factor],
 ) {
-    if matches!(Q::TYPE, Q6_K) {
+    if Q::SCALES == 2 {
         let low = dots::<S, Q, Packing, T, 4>(s, run, x, [0, 1, 2, 3]);
         add_scaled::<S, Q, T>(s, sums, low, x, factors, 0);
         let high = dots::<S, Q, Packing, T, 4>(s, run, x, [4, 5, 6, 7]);
@@ -164,8 +253,8 @@ fn start<Q: Quant>(x: &Run, half: usize) -> i32 {
     match Q::TYPE {
         Q4_0 => x.start_8,
         Q5_0 => x.start_16,
-        Q8_0 => x.start_128,
-        Q6_K => x.half_start_32[half],
+        Q8_0 | IQ4_NL | IQ4_XS => x.start_128,
+        Q3_K | Q6_K => x.half_start_32[half],
         _ => MAGIC.to_bits() as i32,
     }
 }
@@ -206,18 +295,19 @@ fn add_scaled<S: Simd, Q: Quant, const T: usize>(
     sums: &mut [S::F; T],
     dots: [S::Dot; T],
     x: &Column<Run, T>,
-    factors: &[[f32; LANES]; 2],
+    factors: &[Factor],
     half: usize,
 ) {
-    let factors = [s.load(&factors[0]), s.load(&factors[1])];
+    let (scale, minimum) =
+        (s.load(&factors[half].0), s.load(&factors[half + if Q::HAS_MINIMUM { Q::SCALES } else { 0 }].0));
     // A scale has at most 19 significant bits, so this product is exact and cancels MAGIC exactly.
-    let cancel = s.mul(factors[half], s.splat(-MAGIC));
+    let cancel = s.mul(scale, s.splat(-MAGIC));
     for (t, sum) in sums.iter_mut().enumerate() {
         let (x, dot) = (x.get(t), dots[t]);
-        let scaled = s.fma(s.of_bits(s.dot_end(dot, start::<Q>(x, half))), factors[half], cancel);
+        let scaled = s.fma(s.of_bits(s.dot_end(dot, start::<Q>(x, half))), scale, cancel);
         *sum = s.fma(scaled, s.splat(x.scale), *sum);
-        if matches!(Q::TYPE, Q4_K) {
-            *sum = s.fma(factors[1], s.splat(x.negated_sum), *sum);
+        if Q::HAS_MINIMUM {
+            *sum = s.fma(minimum, s.splat(if half == 0 { x.negated_sum } else { x.negated_late_sum }), *sum);
         }
     }
 }

@@ -7,7 +7,6 @@ use jitllm_container::layout::{LINE_BYTES, panel_bytes};
 
 use super::Sweep;
 use super::quant::{Quant, add_run, factors, group_factors};
-use crate::LANES;
 use crate::simd::{Column, Kernel, Simd, prefetch};
 
 const STRANDS: usize = 3;
@@ -29,7 +28,7 @@ impl<Q: Quant, const T: usize> Kernel for Strands<'_, Q, T> {
             (input.runs_from(tokens.start, T), panel_bytes(Q::TYPE, input.cols()));
         let count = panels.len() / panel_bytes;
         let length = count.div_ceil(STRANDS);
-        let mut scales = [[[[0.0; LANES]; 2]; 8]; STRANDS];
+        let mut scales = [[Q::NO_FACTORS; 8]; STRANDS];
         for first in 0..length {
             let mut sums = [[s.splat(0.0); T]; STRANDS];
             let sums = &mut sums[..(count - first).div_ceil(length)];
@@ -39,9 +38,7 @@ impl<Q: Quant, const T: usize> Kernel for Strands<'_, Q, T> {
                     |strand: usize| &panels[start + strand * length * panel_bytes..][..Q::SHAPE.bytes()];
                 if Q::SHAPE.runs > 2 {
                     for (strand, scales) in scales.iter_mut().enumerate().take(sums.len()) {
-                        for (out, [a, b]) in scales.iter_mut().zip(group_factors::<S, Q>(s, group(strand))) {
-                            *out = [s.to_array(a), s.to_array(b)];
-                        }
+                        *scales = group_factors::<S, Q>(s, group(strand));
                     }
                 }
                 for within in 0..Q::SHAPE.runs {
@@ -54,10 +51,15 @@ impl<Q: Quant, const T: usize> Kernel for Strands<'_, Q, T> {
                         let run =
                             &group[Q::SHAPE.head_bytes + within * Q::SHAPE.run_bytes..][..Q::SHAPE.run_bytes];
                         if Q::SHAPE.runs > 2 {
-                            add_run::<S, Q, Q, T>(s, sums, run, &x, &scales[within]);
+                            add_run::<S, Q, Q, T>(s, sums, run, &x, scales[within].as_ref());
                         } else {
-                            let scale = s.to_array(factors::<S, Q>(s, group, within)[0]);
-                            add_run::<S, Q, Q, T>(s, sums, run, &x, &[scale; 2]);
+                            add_run::<S, Q, Q, T>(
+                                s,
+                                sums,
+                                run,
+                                &x,
+                                factors::<S, Q>(s, group, within).as_ref(),
+                            );
                         }
                     }
                 }

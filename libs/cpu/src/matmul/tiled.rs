@@ -1,43 +1,47 @@
 //! Quantised products on AMX tiles. The sums of byte products are exact, and the float operations are
 //! those of [`super::quant`], so a token's bits do not depend on which of the two it meets.
 
-use jitllm_container::WeightType::{Q4_0, Q4_K, Q5_0, Q6_K, Q8_0};
+use std::marker::PhantomData;
+
+use jitllm_container::WeightType::{self, Q4_0, Q4_K, Q5_0, Q6_K, Q8_0};
 
 use super::Sweep;
 use super::input::Run;
-use super::quant::{Of, Quant};
+use super::quant::{Quant, with_quant};
 use super::unpacked::{Operands, Pass, drive};
 use crate::simd::{Aligned, Amx, Column, Kernel, Simd, Tiles, with_const};
 
 /// With fewer tokens, unpacking for the tiles costs more than they save.
 pub(super) const LEAST_TOKENS: usize = 7;
 
+/// Types are added here only once they have been tested on such a CPU.
+pub(super) fn takes(ty: WeightType) -> bool {
+    matches!(ty, Q8_0 | Q4_0 | Q5_0 | Q4_K | Q6_K)
+}
+
 pub(super) fn sweep(amx: Amx, sweep: Sweep) {
     let passes = sweep.tokens.len().div_ceil(16);
     with_const!(
         T = sweep.tokens.len().div_ceil(passes).next_multiple_of(2).max(8),
         [8 10 12 14 16],
-        match sweep.ty {
-            Q8_0 => amx.0.enter(Tiled::<{ Q8_0 as u8 }, T, 8>(amx, sweep)),
-            Q4_0 => amx.0.enter(Tiled::<{ Q4_0 as u8 }, T, 8>(amx, sweep)),
-            Q5_0 => amx.0.enter(Tiled::<{ Q5_0 as u8 }, T, 8>(amx, sweep)),
-            Q4_K => amx.0.enter(Tiled::<{ Q4_K as u8 }, T, 8>(amx, sweep)),
-            Q6_K => amx.0.enter(Tiled::<{ Q6_K as u8 }, T, 4>(amx, sweep)),
-            _ => unreachable!("floats do not use tiles"),
-        }
+        with_quant!(
+            Q = sweep.ty,
+            [Q8_0 Q4_0 Q5_0 Q4_K Q6_K],
+            amx.0.enter(Tiled::<Q, T, { 8 / Q::SCALES }>(amx, sweep, PhantomData))
+        )
     );
 }
 
 /// A tile product covers `QUADS` quads, which share a scale: a whole run, or half of one.
-struct Tiled<'a, const TYPE: u8, const T: usize, const QUADS: usize>(Amx, Sweep<'a>);
+struct Tiled<'a, Q, const T: usize, const QUADS: usize>(Amx, Sweep<'a>, PhantomData<Q>);
 
-impl<const TYPE: u8, const T: usize, const QUADS: usize> Kernel for Tiled<'_, TYPE, T, QUADS> {
+impl<Q: Quant, const T: usize, const QUADS: usize> Kernel for Tiled<'_, Q, T, QUADS> {
     type Output = ();
 
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
         let pass = OnTiles::<T, QUADS> { tiles: Tiles::configure(self.0), dots: Aligned([[[0; 64]; T]; 2]) };
-        drive::<S, Of<TYPE>, T, _>(s, self.1, pass);
+        drive::<S, Q, T, _>(s, self.1, pass);
     }
 }
 
@@ -52,7 +56,7 @@ impl<const T: usize, const QUADS: usize> Pass<T> for OnTiles<T, QUADS> {
 
     /// While one step's sums are scaled, the next one's are stored, and those after it are multiplied.
     #[inline(always)]
-    fn add<S: Simd, Q: Quant>(&mut self, s: S, mut sums: [S::F; T], operands: Operands) -> [S::F; T] {
+    fn add<S: Simd, Q: Quant>(&mut self, s: S, mut sums: [S::F; T], operands: Operands<Q>) -> [S::F; T] {
         let steps = operands.weights.len() * 8 / QUADS;
         self.multiply::<0>(&operands, 0);
         self.multiply::<1>(&operands, 1);
@@ -86,7 +90,11 @@ impl<const T: usize, const QUADS: usize> OnTiles<T, QUADS> {
     }
 
     #[inline(always)]
-    fn multiply<const SLOT: usize>(&mut self, Operands { x, stride, weights, .. }: &Operands, step: usize) {
+    fn multiply<const SLOT: usize>(
+        &mut self,
+        Operands { x, stride, weights, .. }: &Operands<impl Quant>,
+        step: usize,
+    ) {
         let (run, part) = Self::locate::<SLOT>(step);
         let activations = &bytemuck::must_cast_slice::<Run, u8>(&x[run..])[4 * QUADS * part..];
         self.tiles.multiply::<SLOT>(
@@ -101,12 +109,12 @@ impl<const T: usize, const QUADS: usize> OnTiles<T, QUADS> {
         &self,
         s: S,
         sums: &mut [S::F; T],
-        operands: &Operands,
+        operands: &Operands<Q>,
         step: usize,
     ) {
         let (run, part) = Self::locate::<SLOT>(step);
-        let factors = &operands.weights[run].factors;
-        let (scale, minimum) = (s.load(&factors[part]), s.load(&factors[1]));
+        let factors = operands.weights[run].factors.as_ref();
+        let (scale, minimum) = (s.load(&factors[part].0), s.load(&factors[factors.len() - 1].0));
         let x = Column::<Run, T>::new(&operands.x[run..], operands.stride);
         for (t, sum) in sums.iter_mut().enumerate() {
             let scaled = s.mul(s.to_float(s.load_line(&self.dots.0[SLOT][t])), scale);

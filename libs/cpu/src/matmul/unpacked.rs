@@ -1,32 +1,32 @@
 //! Quantised products of many tokens: a stretch of a panel is unpacked once, and all tokens pass over it.
 
-use jitllm_container::WeightType::{Q4_0, Q4_K, Q5_0, Q6_K, Q8_0};
+use std::marker::PhantomData;
+
+use jitllm_container::WeightType::{Q4_0, Q5_0, Q6_K, Q8_0};
 use jitllm_container::layout::panel_bytes;
 
 use super::Sweep;
 use super::input::{Run, run_count};
-use super::quant::{Of, Quant, add_run, codes, group_factors};
+use super::quant::{Bytes, Quant, add_run, codes, group_factors};
 use super::read_ahead::ReadAhead;
-use crate::LANES;
 use crate::simd::{Column, Kernel, Simd};
 
 /// Runs that are unpacked at once, few enough to stay in the first-level cache beside the activations.
 const STRETCH: usize = 16;
 
 /// One run of sixteen rows as whole bytes, with its factors.
-#[derive(Clone, Copy)]
 #[repr(C, align(64))]
-pub(super) struct Unpacked {
+pub(super) struct Unpacked<Q: Quant> {
     pub quads: [[u8; 64]; 8],
-    pub factors: [[f32; LANES]; 2],
+    pub factors: Q::Factors,
 }
 
 /// `T` tokens and one unpacked stretch.
-pub(super) struct Operands<'a> {
+pub(super) struct Operands<'a, Q: Quant> {
     /// From the first token's run for the start of the stretch. Tokens are `stride` runs apart.
     pub x: &'a [Run],
     pub stride: usize,
-    pub weights: &'a [Unpacked],
+    pub weights: &'a [Unpacked<Q>],
     /// To be advanced once for each run.
     pub ahead: &'a mut ReadAhead,
 }
@@ -36,13 +36,13 @@ pub(super) trait Pass<const T: usize> {
     /// Whether it wants the codes without their offset.
     const SIGNED: bool;
 
-    fn add<S: Simd, Q: Quant>(&mut self, s: S, sums: [S::F; T], operands: Operands) -> [S::F; T];
+    fn add<S: Simd, Q: Quant>(&mut self, s: S, sums: [S::F; T], operands: Operands<Q>) -> [S::F; T];
 }
 
 #[inline(always)]
 pub(super) fn drive<S: Simd, Q: Quant, const T: usize, P: Pass<T>>(s: S, sweep: Sweep, mut pass: P) {
     let Sweep { ty, panels, input, tokens, mut out } = sweep;
-    let mut unpacked = [Unpacked { quads: [[0; 64]; 8], factors: [[0.0; LANES]; 2] }; STRETCH];
+    let mut unpacked = [const { Unpacked::<Q> { quads: [[0; 64]; 8], factors: Q::NO_FACTORS } }; STRETCH];
     let (runs, passes) = (run_count(input.cols()), tokens.len().div_ceil(T));
     for (vector, panel) in panels.chunks_exact(panel_bytes(ty, input.cols())).enumerate() {
         let mut ahead = ReadAhead::evenly(panel, runs * (passes + 1), STRETCH * Q::RUN_SHARE);
@@ -79,7 +79,13 @@ pub(super) fn drive<S: Simd, Q: Quant, const T: usize, P: Pass<T>>(s: S, sweep: 
 }
 
 #[inline(always)]
-fn unpack<S: Simd, Q: Quant>(s: S, group: &[u8], signed: bool, out: &mut [Unpacked], ahead: &mut ReadAhead) {
+fn unpack<S: Simd, Q: Quant>(
+    s: S,
+    group: &[u8],
+    signed: bool,
+    out: &mut [Unpacked<Q>],
+    ahead: &mut ReadAhead,
+) {
     let offset: u32 = match Q::TYPE {
         Q8_0 => 128,
         Q4_0 => 8,
@@ -99,11 +105,8 @@ fn unpack<S: Simd, Q: Quant>(s: S, group: &[u8], signed: bool, out: &mut [Unpack
             out.quads[quad] = s.to_line(codes);
         }
     }
-    for ([first, second], out) in group_factors::<S, Q>(s, group).into_iter().zip(out) {
-        out.factors[0] = s.to_array(first);
-        if matches!(Q::TYPE, Q4_K | Q6_K) {
-            out.factors[1] = s.to_array(second);
-        }
+    for (factors, out) in group_factors::<S, Q>(s, group).into_iter().zip(out) {
+        out.factors = factors;
     }
 }
 
@@ -114,35 +117,34 @@ impl<const T: usize> Pass<T> for InRegisters {
     const SIGNED: bool = false;
 
     #[inline(always)]
-    fn add<S: Simd, Q: Quant>(&mut self, s: S, mut sums: [S::F; T], operands: Operands) -> [S::F; T] {
+    fn add<S: Simd, Q: Quant>(&mut self, s: S, mut sums: [S::F; T], operands: Operands<Q>) -> [S::F; T] {
         let Operands { x, stride, weights, ahead } = operands;
         for (index, Unpacked { quads, factors }) in weights.iter().enumerate() {
             ahead.advance(Q::RUN_SHARE);
-            // Unpacked bytes read as Q8_0's do.
             let (run, x) = (quads.as_flattened(), Column::new(&x[index..], stride));
-            add_run::<S, Q, Of<{ Q8_0 as u8 }>, T>(s, &mut sums, run, &x, factors);
+            add_run::<S, Q, Bytes, T>(s, &mut sums, run, &x, factors.as_ref());
         }
         sums
     }
 }
 
 /// A sweep in vector registers.
-pub(super) struct Unpacking<'a, const TYPE: u8>(pub Sweep<'a>);
+pub(super) struct Unpacking<'a, Q>(pub Sweep<'a>, pub PhantomData<Q>);
 
 /// Unpacking saves about an eighth from the second pass on, which spare rows in the last pass must not eat.
 pub(super) fn pays<S: Simd>(tokens: usize) -> bool {
     tokens > S::QUANT_TOKENS && 8 * tokens.next_multiple_of(S::QUANT_TOKENS) <= 9 * tokens
 }
 
-impl<const TYPE: u8> Kernel for Unpacking<'_, TYPE> {
+impl<Q: Quant> Kernel for Unpacking<'_, Q> {
     type Output = ();
 
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
         match S::QUANT_TOKENS {
-            8 => drive::<S, Of<TYPE>, 8, _>(s, self.0, InRegisters),
-            4 => drive::<S, Of<TYPE>, 4, _>(s, self.0, InRegisters),
-            _ => drive::<S, Of<TYPE>, 2, _>(s, self.0, InRegisters),
+            8 => drive::<S, Q, 8, _>(s, self.0, InRegisters),
+            4 => drive::<S, Q, 4, _>(s, self.0, InRegisters),
+            _ => drive::<S, Q, 2, _>(s, self.0, InRegisters),
         }
     }
 }

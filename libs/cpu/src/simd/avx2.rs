@@ -114,6 +114,8 @@ impl Simd for Avx2 {
         fn or(a: I, b: I) -> I = halves!(|h| _mm256_or_si256(a[h], b[h]));
         fn shift_left(a: I, bits: i32) -> I = halves!(|h| _mm256_sllv_epi32(a[h], _mm256_set1_epi32(bits)));
         fn shift_right(a: I, bits: i32) -> I = halves!(|h| _mm256_srlv_epi32(a[h], _mm256_set1_epi32(bits)));
+        fn look_up(table: &[u8; 16], a: I) -> I =
+            halves!(|h| _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast())), a[h]));
         fn to_float(a: I) -> F = halves!(|h| _mm256_cvtepi32_ps(a[h]));
         fn to_bits(a: F) -> I = halves!(|h| _mm256_castps_si256(a[h]));
         fn of_bits(a: I) -> F = halves!(|h| _mm256_castsi256_ps(a[h]));

@@ -92,6 +92,8 @@ impl Simd for Avx512 {
         fn or(a: __m512i, b: __m512i) -> __m512i = _mm512_or_si512(a, b);
         fn shift_left(a: __m512i, bits: i32) -> __m512i = _mm512_sllv_epi32(a, _mm512_set1_epi32(bits));
         fn shift_right(a: __m512i, bits: i32) -> __m512i = _mm512_srlv_epi32(a, _mm512_set1_epi32(bits));
+        fn look_up(table: &[u8; 16], a: __m512i) -> __m512i =
+            _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())), a);
         fn to_float(a: __m512i) -> __m512 = _mm512_cvtepi32_ps(a);
         fn to_bits(a: __m512) -> __m512i = _mm512_castps_si512(a);
         fn of_bits(a: __m512i) -> __m512 = _mm512_castsi512_ps(a);

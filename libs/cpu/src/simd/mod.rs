@@ -24,7 +24,7 @@ pub const LANES: usize = 16;
 pub const MAGIC: f32 = 12_582_912.0;
 
 /// Starts on a cache line.
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 #[repr(align(64))]
 pub struct Aligned<T>(pub T);
 
@@ -86,6 +86,8 @@ pub trait Simd: Copy {
     fn or(self, a: Self::I, b: Self::I) -> Self::I;
     fn shift_left(self, a: Self::I, bits: i32) -> Self::I;
     fn shift_right(self, a: Self::I, bits: i32) -> Self::I;
+    /// Replaces each byte, which must be below 16, with that entry of the table.
+    fn look_up(self, table: &[u8; 16], a: Self::I) -> Self::I;
     fn to_float(self, a: Self::I) -> Self::F;
     fn to_bits(self, a: Self::F) -> Self::I;
     fn of_bits(self, a: Self::I) -> Self::F;

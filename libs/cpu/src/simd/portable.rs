@@ -2,7 +2,7 @@
 
 use std::array::from_fn;
 
-use half::{bf16, f16};
+use half::f16;
 
 use super::{Kernel, LANES, Simd};
 
@@ -44,7 +44,7 @@ impl Simd for Portable {
         fn splat(value: f32) -> F = |_| value;
         fn load(from: &F) -> F = |i| from[i];
         fn load_f16(from: &[u8; 32]) -> F = |i| f16::from_le_bytes([from[2 * i], from[2 * i + 1]]).to_f32();
-        fn load_bf16(from: &[u8; 32]) -> F = |i| bf16::from_le_bytes([from[2 * i], from[2 * i + 1]]).to_f32();
+        fn load_bf16(from: &[u8; 32]) -> F = |i| f32::from_le_bytes([0, 0, from[2 * i], from[2 * i + 1]]);
         fn load_i8(from: &[u8; 16]) -> F = |i| f32::from(from[i] as i8);
         fn to_array(a: F) -> F = |i| a[i];
         fn to_f16(a: F) -> [[u8; 2]; LANES] = |i| f16::from_f32(a[i]).to_le_bytes();
@@ -67,6 +67,8 @@ impl Simd for Portable {
         fn or(a: I, b: I) -> I = |i| a[i] | b[i];
         fn shift_left(a: I, bits: i32) -> I = |i| a[i] << bits;
         fn shift_right(a: I, bits: i32) -> I = |i| (a[i] as u32 >> bits) as i32;
+        fn look_up(table: &[u8; 16], a: I) -> I =
+            |i| i32::from_le_bytes(a[i].to_le_bytes().map(|byte| table[usize::from(byte & 15)]));
         fn to_float(a: I) -> F = |i| a[i] as f32;
         fn to_bits(a: F) -> I = |i| a[i].to_bits() as i32;
         fn of_bits(a: I) -> F = |i| f32::from_bits(a[i] as u32);

@@ -34,6 +34,19 @@ fn widen(a: u32, b: u32) -> vec4f {
     return vec4f(unpack2x16float(a), unpack2x16float(b));
 }
 
+// The position after the last that a row sees, and the first.
+fn end_of(task: Task, row: u32) -> u32 {
+    return {{ "task.end" if looks_ahead else "task.position + (task.first_row + row) / GROUP + 1u" }};
+}
+
+fn start_of(task: Task, row: u32) -> u32 {
+{% if window %}
+    return max(end_of(task, row), {{ window }}u) - {{ window }}u;
+{% else %}
+    return 0u;
+{% endif %}
+}
+
 fn partial_at(task: Task, kv_head: u32, row: u32) -> u32 {
     let part = token_of(task.token + (task.first_row + row) / GROUP).first_part + task.part;
     return (part * HEADS + kv_head * GROUP + (task.first_row + row) % GROUP) * PARTIAL;
@@ -65,7 +78,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     var low{{ r }} = vec4f();
     var high{{ r }} = vec4f();
 {% endfor %}
-    for (var first = task.begin; first < task.end; first += THREADS) {
+    for (var first = max(task.begin, start_of(task, 0u)); first < task.end; first += THREADS) {
         // Slots past the end may hold anything, so they are never read.
         let position = min(first + thread, task.end - 1u);
         let at = head_at(tables[task.table + position / 32u], kv_head);
@@ -86,7 +99,8 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
         }
 {% for r in range(rows) %}
         scores[{{ r }}u * SCORES + thread] = select(
-            MASKED, score{{ r }}, first + thread < min(task.end, task.position + (task.first_row + {{ r }}u) / GROUP + 1u),
+            MASKED, score{{ r }},
+            first + thread >= start_of(task, {{ r }}u) && first + thread < min(task.end, end_of(task, {{ r }}u)),
         );
 {% endfor %}
         workgroupBarrier();

@@ -14,7 +14,7 @@ var<storage, read> plan: array<u32>;
 struct Token { page: u32, slot: u32, first_part: u32, parts: u32 }
 
 fn record_of(token: u32) -> u32 {
-    return token * (4u + 2u * ROTATED);
+    return token * (4u + {{ rope_floats }}u);
 }
 
 fn token_of(token: u32) -> Token {

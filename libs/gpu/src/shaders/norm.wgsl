@@ -1,4 +1,5 @@
 // Adds the previous block's output to a row of the residual stream, and makes its norm the input.
+// An encoder's norm is centred, has a bias after its weights, and replaces the row.
 {% include "reduce.wgsl" %}
 {% include "emit.wgsl" %}
 
@@ -22,6 +23,7 @@ fn main(ids: Ids) {
     if args.list != 0u {
         token = plan[args.list + row];
     }
+    var sum = 0.0;
     var squares = 0.0;
     for (var index = thread; index < VECTORS; index += THREADS) {
         var values = x[token * VECTORS + index];
@@ -31,14 +33,28 @@ fn main(ids: Ids) {
         }
         values = within_row(index, values);
         x[token * VECTORS + index] = values;
+        sum += dot(values, vec4f(1.0));
         squares += dot(values, values);
     }
 {% if floats or packed %}
+{% if encoder %}
+    let mean = total(sum) / f32(COLS);
+    squares = 0.0;
+    for (var index = thread; index < VECTORS; index += THREADS) {
+        let values = within_row(index, x[token * VECTORS + index] - mean);
+        x[token * VECTORS + index] = values;
+        squares += dot(values, values);
+    }
+{% endif %}
     let scale = inverseSqrt(total(squares) / f32(COLS) + {{ norm_epsilon }});
     for (var first = 0u; first < VECTORS; first += THREADS) {
         var values = vec4f();
         if first + thread < VECTORS {
             values = x[token * VECTORS + first + thread] * scale * weights[first + thread];
+{% if encoder %}
+            values += weights[VECTORS + first + thread];
+            x[token * VECTORS + first + thread] = values;
+{% endif %}
         }
         emit(row, first + thread, values);
     }

@@ -13,10 +13,10 @@ fn plain(token: u32, column: u32, dim: u32) -> f32 {
 
 fn rotated(token: u32, column: u32, dim: u32) -> f32 {
     let value = plain(token, column, dim);
-    if dim >= ROTATED {
+    if dim >= {{ "ROTATED" if rotates else "0u" }} {
         return value;
     }
     let partner = plain(token, column, {{ "dim ^ 1u" if adjacent else "(dim + ROTATED / 2u) % ROTATED" }});
-    let at = record_of(token) + 4u + dim;
+    let at = record_of(token) + 4u + {{ rope_table }}u + dim;
     return value * bitcast<f32>(plan[at]) + partner * bitcast<f32>(plan[at + ROTATED]);
 }

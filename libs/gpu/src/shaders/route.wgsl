@@ -32,8 +32,8 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     for (var rank = thread; rank < USES; rank += THREADS) {
         let top = scores[chosen[0]];
         var sum = 0.0;
-        for (var other = 0u; other < USES; other++) {
-            sum += exp(scores[chosen[other]] - top);
+        for (var other = 0u; other < {{ "EXPERTS" if over_all else "USES" }}; other++) {
+            sum += exp(scores[{{ "other" if over_all else "chosen[other]" }}] - top);
         }
         routes[group.x * USES + rank] = vec2u(chosen[rank], bitcast<u32>(exp(scores[chosen[rank]] - top) / sum));
     }

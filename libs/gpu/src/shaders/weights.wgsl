@@ -11,7 +11,8 @@ var<storage, read> weights: array<vec4u>;
 {% endif %}
 
 // A weight is its code times `first` or `second`, by its half of the run, less `offset`.
-struct Scales { first: vec4f, second: vec4f, offset: vec4f }
+// Q2_K's second half is less `further` too.
+struct Scales { first: vec4f, second: vec4f, offset: vec4f{{ ", further: vec4f" if ty == "q2_k" else "" }} }
 
 fn widen(halves: vec2u) -> vec4f {
     return vec4f(unpack2x16float(halves.x), unpack2x16float(halves.y));
@@ -57,7 +58,7 @@ fn half_scales(at: u32, quad: u32) -> vec4f {
     return widen(select(eight.xy, eight.zw, quad % 2u == 1u));
 }
 
-{% if ty == "q4_k" %}
+{% if ty in ["q3_k", "q4_k", "q5_k"] %}
 fn six_bits(at: u32, index: u32) -> vec4f {
     if index == 15u {
         let top = vec4u(30u);
@@ -70,7 +71,7 @@ fn six_bits(at: u32, index: u32) -> vec4f {
 fn scales_of(panel: u32, run: u32, quad: u32) -> Scales {
     let head = group_at(panel, run);
     let index = run % GROUP_RUNS;
-{% if ty == "q4_k" %}
+{% if ty in ["q4_k", "q5_k"] %}
     let scale = half_scales(head, quad) * six_bits(head + 4u + quad, 2u * index);
     return Scales(scale, scale, half_scales(head + 2u, quad) * six_bits(head + 4u + quad, 2u * index + 1u));
 {% elif ty == "q6_k" %}
@@ -78,26 +79,65 @@ fn scales_of(panel: u32, run: u32, quad: u32) -> Scales {
     let first = vec4f(unpack4xI8(weights[head + 4u + 2u * index][quad]));
     let second = vec4f(unpack4xI8(weights[head + 5u + 2u * index][quad]));
     return Scales(scale * first, scale * second, vec4f());
+{% elif ty == "q3_k" %}
+    let scale = half_scales(head, quad);
+    let first = six_bits(head + 4u + quad, 2u * index) - 32.0;
+    return Scales(scale * first, scale * (six_bits(head + 4u + quad, 2u * index + 1u) - 32.0), vec4f());
+{% elif ty == "q2_k" %}
+    let scale = half_scales(head, quad);
+    let minimum = half_scales(head + 2u, quad);
+    let packed = weights[head + 4u + index / 2u * 4u + quad] >> vec4u(index % 2u * 16u);
+    let parts = array({% for part in range(4) %}vec4f(extractBits(packed, {{ 4 * part }}u, 4u)), {% endfor %});
+    return Scales(scale * parts[0], scale * parts[2], minimum * parts[1], minimum * (parts[3] - parts[1]));
+{% elif ty == "iq4_xs" %}
+    let eight = weights[head + 2u + quad / 2u];
+    let high = select(eight.xxyy, eight.zzww, quad % 2u == 1u) >> (vec4u(0u, 16u, 0u, 16u) + 2u * index);
+    let low = extractBits(weights[head + 4u + quad], 4u * index, 4u);
+    let scale = half_scales(head, quad) * (vec4f(low | (high & vec4u(3u)) * 16u) - 32.0);
+    return Scales(scale, scale, vec4f());
+{% elif ty in ["q4_1", "q5_1"] %}
+    let scale = half_scales(head + 4u * index, quad);
+    return Scales(scale, scale, -half_scales(head + 4u * index + 2u, quad));
 {% else %}
     let scale = half_scales(head + 2u * index, quad);
-    return Scales(scale, scale, scale * {{ {"q8_0": 0, "q4_0": 8, "q5_0": 16}[ty] }}.0);
+    return Scales(scale, scale, scale * {{ {"q8_0": 0, "q4_0": 8, "q5_0": 16, "iq4_nl": 0}[ty] }}.0);
 {% endif %}
+}
+
+// Subtracts from each byte. The set top bits keep one from borrowing from the next.
+fn less(codes: vec4u, offset: u32) -> vec4u {
+    let signs = vec4u(0x80808080u);
+    return ((codes | signs) - offset * 0x01010101u) ^ signs;
 }
 
 // Codes `4 * word` and the next three of each row, as signed bytes.
 fn codes_of(panel: u32, run: u32, quad: u32, word: u32) -> vec4u {
     let at = group_at(panel, run) + HEAD_SIZE + run % GROUP_RUNS * RUN_SIZE + quad;
-    let signs = vec4u(0x80808080u);
-{% if ty == "q8_0" %}
-    return weights[at + 4u * word] ^ signs;
+{% if bits == 8 %}
+    return weights[at + 4u * word] ^ vec4u(0x80808080u);
+{% else %}
+{% if bits < 4 %}
+    let low = (weights[at + word / 4u * 4u] >> vec4u(word % 4u * 2u)) & vec4u(0x03030303u);
 {% else %}
     let low = (weights[at + word % 4u * 4u] >> vec4u(word / 4u * 4u)) & vec4u(0x0f0f0f0fu);
-{% if ty == "q5_0" %}
+{% endif %}
+{% if bits == 3 %}
+    return less(low | ((weights[at + 8u] >> vec4u(word)) & vec4u(0x01010101u)) * 4u, 4u);
+{% elif bits == 5 %}
     return low | ((weights[at + 16u] >> vec4u(word)) & vec4u(0x01010101u)) * 16u;
-{% elif ty == "q6_k" %}
+{% elif bits == 6 %}
     let high = (weights[at + 16u + word / 4u * 4u] >> vec4u(word % 4u * 2u)) & vec4u(0x03030303u);
-    // The set top bits keep one byte from borrowing from the next.
-    return ((low | high * 16u | signs) - vec4u(0x20202020u)) ^ signs;
+    return less(low | high * 16u, 32u);
+{% elif ty in ["iq4_nl", "iq4_xs"] %}
+    var found = vec4u();
+    for (var bit = 0u; bit < 32u; bit += 8u) {
+        let code = extractBits(low, bit, 4u);
+        let is_odd = (code & vec4u(4u)) != vec4u();
+        let negative = select(vec4u({{ levels[0] }}u), vec4u({{ levels[1] }}u), is_odd);
+        let four = select(negative, select(vec4u({{ levels[2] }}u), vec4u({{ levels[3] }}u), is_odd), code >= vec4u(8u));
+        found |= ((four >> (code % 4u * 8u)) & vec4u(255u)) << vec4u(bit);
+    }
+    return found;
 {% else %}
     return low;
 {% endif %}
@@ -107,9 +147,10 @@ fn codes_of(panel: u32, run: u32, quad: u32, word: u32) -> vec4u {
 fn columns_of(panel: u32, run: u32, quad: u32, word: u32, scales: Scales) -> mat4x4f {
     let codes = bitcast<vec4i>(codes_of(panel, run, quad, word));
     let scale = select(scales.first, scales.second, word >= 4u);
+    let offset = scales.offset{{ " + f32(word >= 4u) * scales.further" if ty == "q2_k" else "" }};
     return mat4x4f(
 {% for byte in range(4) %}
-        vec4f(extractBits(codes, {{ 8 * byte }}u, 8u)) * scale - scales.offset,
+        vec4f(extractBits(codes, {{ 8 * byte }}u, 8u)) * scale - offset,
 {% endfor %}
     );
 }
@@ -125,7 +166,10 @@ fn dots(codes: vec4u, input: u32) -> vec4i {
 fn run_product(codes: array<vec4u, 8>, scales: Scales, first: vec4u, second: vec4u, input: vec2f) -> vec4f {
     let a = dots(codes[0], first.x) + dots(codes[1], first.y) + dots(codes[2], first.z) + dots(codes[3], first.w);
     let b = dots(codes[4], second.x) + dots(codes[5], second.y) + dots(codes[6], second.z) + dots(codes[7], second.w);
-{% if ty == "q6_k" %}
+{% if ty == "q2_k" %}
+    let late_sum = dot(vec4f(dots(second, 0x01010101u)), vec4f(1.0));
+    return (vec4f(a) * scales.first + vec4f(b) * scales.second - late_sum * scales.further) * input.x - scales.offset * input.y;
+{% elif two_scales %}
     return (vec4f(a) * scales.first + vec4f(b) * scales.second) * input.x;
 {% else %}
     return vec4f(a + b) * scales.first * input.x - scales.offset * input.y;

@@ -40,7 +40,7 @@ impl Reference<'_> {
         }
         let mut attention = Attention::new(cpu, shape, spec.heads, spec.scales.attention, 1);
         attention.plan(chunks);
-        attention.run(&mut Pool::new(1).unwrap(), chunks, &self.cache, 0, &queries);
+        attention.run(&mut Pool::new(1).unwrap(), chunks, &self.cache, (0, None), &queries);
         let finish = |(token, x): (usize, &Vec<f32>)| {
             let (mut x, mut heads) = (x.clone(), vec![0.0; width]);
             attention.read(token, &mut heads);
@@ -56,9 +56,10 @@ impl Reference<'_> {
         let input = weights.norm(&in_layer(0, FFN_NORM), x);
         let mut add = |name: &dyn Fn(&str) -> String, share: f32| {
             let mut hidden = vec![0.0; spec.ffn_width];
-            cpu.swiglu(
+            cpu.activate(
+                Default::default(),
                 &weights.times(&name(FFN_GATE), &input),
-                &weights.times(&name(FFN_UP), &input),
+                Some(&weights.times(&name(FFN_UP), &input)),
                 &mut hidden,
             );
             cpu.add_scaled(x, &weights.times(&name(FFN_DOWN), &hidden), share * spec.scales.residual);

@@ -66,9 +66,10 @@ fn spec(width: usize, ffn_width: usize, [heads, kv_heads, head_size]: [usize; 3]
         vocab_size: 1031,
         context: 4096,
         norm_epsilon: 1e-5,
-        rope: Rope { theta: 1e4, dims: head_size, pairing: RopePairing::Adjacent, divisors: Vec::new() },
+        rope: Rope::plain(1e4, head_size, RopePairing::Adjacent),
         scales: Scales { residual: 0.75, logits: 2.0, ..Scales::llama(head_size) },
         tied_output: false,
+        traits: Default::default(),
         experts: None,
     }
 }

@@ -40,6 +40,14 @@ impl AddedTokens {
         Ok(Self { tokens, matcher })
     }
 
+    pub fn eat_spaces_after(&mut self, ids: &[u32]) {
+        for id in ids {
+            if let Ok(index) = self.tokens.binary_search_by_key(id, |token| token.id) {
+                self.tokens[index].takes_space_after = true;
+            }
+        }
+    }
+
     pub fn contains(&self, id: u32) -> bool {
         self.tokens.binary_search_by_key(&id, |token| token.id).is_ok()
     }

@@ -34,11 +34,10 @@ pub(super) fn load(
     }
     let merges = merges.iter().map(|merge| parse_merge(merge, &ids)).collect::<Result<_, _>>()?;
     let model = BPE::builder().vocab_and_merges(ids, merges).ignore_merges(pre_tokenizer.ignore_merges);
-    let pipeline = Pipeline {
-        library: tokenizers::Tokenizer::new(model.build().map_err(Error::vocabulary)?),
-        normalized_added: AddedTokens::new(Vec::new())?,
-        steps,
-    };
+    let mut library = tokenizers::Tokenizer::new(model.build().map_err(Error::vocabulary)?);
+    _ = library
+        .with_normalizer(pre_tokenizers::COMPOSING.contains(&pre).then_some(tokenizers::normalizers::NFC));
+    let pipeline = Pipeline { library, normalized_added: AddedTokens::new(Vec::new())?, steps };
     let added = AddedTokens::new(table.added_tokens().collect())?;
     Ok(Loaded { table, added, model: Model::Pipeline(Box::new(pipeline)) })
 }

@@ -51,8 +51,10 @@ fn parse(text: &str) -> Result<tokenizers::Tokenizer, Error> {
         .map_err(|_| Error::vocabulary("tokenizer.json contradicts itself"))?
         .map_err(|error| Error::Vocabulary(format!("tokenizer.json does not parse: {error}")))?;
     match library.get_model() {
-        ModelWrapper::WordPiece(_) | ModelWrapper::WordLevel(_) => {
-            return Err(Error::vocabulary("tokenizer.json holds a word model, not BPE or Unigram"));
+        ModelWrapper::WordLevel(_) => {
+            return Err(Error::vocabulary(
+                "tokenizer.json holds a word model, not BPE, Unigram or WordPiece",
+            ));
         }
         // Dropout is for training: it makes the ids random.
         ModelWrapper::BPE(model) if model.dropout.is_some() => {
@@ -114,6 +116,12 @@ fn build_table(library: &tokenizers::Tokenizer, byte_level: bool) -> Result<Tabl
             kinds.resize(id + 1, TokenKind::Unused);
         }
         (tokens[id], kinds[id]) = (text, kind);
+    }
+    if let ModelWrapper::WordPiece(model) = library.get_model() {
+        let prefix = &model.continuing_subword_prefix;
+        return Table::new(&tokens, &kinds, |text, _| {
+            text.strip_prefix(prefix).map_or_else(|| format!(" {text}"), str::to_owned).into()
+        });
     }
     Table::new(&tokens, &kinds, |text, kind| match (byte_level, kind) {
         (true, TokenKind::UserDefined) => text.into(),

@@ -22,7 +22,7 @@ use crate::{Error, PartMap, Rendered};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Encode {
-    /// Start with BOS if the model wants one and the text does not supply it.
+    /// Start with BOS if the model wants one and the text does not supply it. End as an embedding model wants.
     pub add_bos: bool,
     /// Turn a control token's text into that token.
     pub parse_control: bool,
@@ -56,13 +56,14 @@ pub struct Tokenizer {
     /// Finds all control tokens by their plain text, whatever the model normalises.
     controls: AddedTokens,
     bos_to_add: Option<u32>,
+    closing: Option<u32>,
     space_at_start: bool,
     space_after_added: bool,
 }
 
 impl Tokenizer {
     pub fn new(spec: &TextSpec) -> Result<Self, Error> {
-        let Loaded { table, added, model } = match &spec.vocabulary {
+        let Loaded { table, mut added, model } = match &spec.vocabulary {
             Vocabulary::TokenizerJson(text) => json::load(text)?,
             Vocabulary::ByteBpe { tokens, kinds, merges, pre } => byte_bpe::load(tokens, kinds, merges, pre)?,
             Vocabulary::SentencePiece { tokens, kinds, scores, add_space_prefix } => {
@@ -73,16 +74,18 @@ impl Tokenizer {
         if size == 0 {
             return Err(Error::vocabulary("it has no tokens"));
         }
-        let mut named_ids = spec.bos.iter().chain(&spec.eos).chain(&spec.end_tokens);
+        let mut named_ids = spec.bos.iter().chain(&spec.eos).chain(&spec.end_tokens).chain(&spec.closing);
         if let Some(id) = named_ids.find(|&&id| id as usize >= size) {
             return Err(Error::Vocabulary(format!("start or end token {id} is outside its {size} tokens")));
         }
+        added.eat_spaces_after(&spec.eat_spaces);
         let mut tokenizer = Self {
             controls: AddedTokens::new(table.added_tokens().filter(|token| token.control).collect())?,
             table,
             added,
             model,
             bos_to_add: spec.bos.filter(|_| spec.add_bos),
+            closing: spec.closing,
             space_at_start: false,
             space_after_added: false,
         };
@@ -124,6 +127,7 @@ impl Tokenizer {
         {
             tokens.insert(0, bos);
         }
+        tokens.extend(self.closing.filter(|_| options.add_bos));
         Ok(tokens)
     }
 

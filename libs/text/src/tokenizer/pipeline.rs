@@ -6,8 +6,8 @@ use std::ops::Range;
 
 use tokenizers::normalizer::Range::Normalized;
 use tokenizers::{
-    Model, NormalizedString, Normalizer, OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer,
-    PreTokenizerWrapper,
+    Model, NormalizedString, Normalizer, NormalizerWrapper, OffsetReferential, OffsetType,
+    PreTokenizedString, PreTokenizer, PreTokenizerWrapper,
 };
 
 use super::added::{AddedTokens, Segment};
@@ -74,7 +74,8 @@ impl Pipeline {
     }
 
     fn normalize(&self, text: &str) -> Result<Option<NormalizedString>, Error> {
-        let Some(normalizer) = self.library.get_normalizer() else { return Ok(None) };
+        let changes = |normalizer: &&_| !matches!(normalizer, NormalizerWrapper::NFC(_)) || !text.is_ascii();
+        let Some(normalizer) = self.library.get_normalizer().filter(changes) else { return Ok(None) };
         let mut normalized = NormalizedString::from(text);
         normalizer.normalize(&mut normalized).map_err(Error::encode)?;
         Ok(Some(normalized))

@@ -8,6 +8,9 @@ pub struct PreTokenizer {
     pub ignore_merges: bool,
 }
 
+/// Their `tokenizer.json` has an NFC normaliser, of which a GGUF says nothing.
+pub const COMPOSING: [&str; 3] = ["qwen2", "deepseek-r1-qwen", "qwen35"];
+
 pub fn find(name: &str) -> Option<&'static PreTokenizer> {
     PRE_TOKENIZERS.iter().find(|pre| pre.names.contains(&name))
 }

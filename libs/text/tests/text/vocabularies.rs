@@ -12,6 +12,8 @@ fn spec(vocabulary: Vocabulary, bos: u32) -> TextSpec {
         eos: Some(bos + 1),
         end_tokens: vec![bos + 1],
         add_bos: true,
+        closing: None,
+        eat_spaces: Vec::new(),
         chat_template: None,
         named_templates: Default::default(),
         sampling_defaults: Default::default(),

@@ -1,25 +1,46 @@
 //! The types that float weights can be converted to, and their encoders.
 
+mod fit;
+
 use std::fmt;
 use std::str::FromStr;
 
 use half::f16;
-use jitllm_container::WeightType;
+use jitllm_container::layout::Codes;
+use jitllm_container::{ModelSpec, TensorPlan, WeightType, names};
 
 use crate::Error;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(non_camel_case_types, reason = "these are the names that users know")]
 pub enum Quant {
     F16,
     Q8_0,
+    Q4_0,
+    Q4_K,
 }
 
 impl Quant {
-    pub fn weight_type(self) -> WeightType {
-        match self {
-            Self::F16 => WeightType::F16,
-            Self::Q8_0 => WeightType::Q8_0,
-        }
+    /// The type for a matrix, if one fits its width. The four-bit mixes have the sizes of llama.cpp's Q4_0 and Q4_K_M.
+    pub(crate) fn type_for(self, spec: &ModelSpec, plan: &TensorPlan) -> Option<WeightType> {
+        use WeightType::*;
+        let is_head = plan.name == names::OUTPUT || plan.name == names::EMBEDDING && spec.tied_output;
+        let is_sensitive = |layer: usize| {
+            let is_outer = layer < spec.layers / 8 || layer >= 7 * spec.layers / 8;
+            [names::ATTN_V, names::FFN_DOWN].iter().any(|part| plan.name.contains(part))
+                && (is_outer || (layer - spec.layers / 8) % 3 == 2)
+        };
+        let choices: &[_] = match self {
+            Self::F16 => &[F16],
+            Self::Q8_0 => &[Q8_0],
+            _ if is_head => &[Q6_K, Q8_0],
+            Self::Q4_0 => &[Q4_0],
+            Self::Q4_K if plan.group.layer().is_some_and(|layer| is_sensitive(layer as usize)) => {
+                &[Q6_K, Q8_0]
+            }
+            Self::Q4_K => &[Q4_K, Q5_0],
+        };
+        choices.iter().copied().find(|ty| plan.cols.is_multiple_of(ty.block_len()))
     }
 }
 
@@ -30,9 +51,8 @@ impl FromStr for Quant {
         match text.to_ascii_lowercase().as_str() {
             "f16" => Ok(Self::F16),
             "q8_0" => Ok(Self::Q8_0),
-            name @ ("q4_0" | "q5_0" | "q4_k" | "q4_k_s" | "q4_k_m" | "q6_k") => {
-                Err(Error::QuantNotAvailable(name.into()))
-            }
+            "q4_0" => Ok(Self::Q4_0),
+            "q4_k" | "q4_k_m" => Ok(Self::Q4_K),
             _ => Err(Error::UnknownQuant(text.into())),
         }
     }
@@ -40,7 +60,7 @@ impl FromStr for Quant {
 
 impl fmt::Display for Quant {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        self.weight_type().fmt(f)
+        f.pad(&format!("{self:?}").to_lowercase())
     }
 }
 
@@ -48,7 +68,7 @@ impl fmt::Display for Quant {
 #[derive(Debug, PartialEq)]
 pub(crate) struct OutOfRange;
 
-/// Encodes `values` as GGUF stores F32, F16 or Q8_0.
+/// Encodes `values` as GGUF stores F32, or a type that [`Quant`] chooses.
 pub(crate) fn encode(ty: WeightType, values: &[f32], out: &mut [u8]) -> Result<(), OutOfRange> {
     let limit = match ty {
         WeightType::F32 => {
@@ -65,7 +85,20 @@ pub(crate) fn encode(ty: WeightType, values: &[f32], out: &mut [u8]) -> Result<(
             blocks.zip(values.as_chunks().0).for_each(|(block, values)| quantise_q8_0(values, block));
             127.0 * f16::MAX.to_f32()
         }
-        _ => unreachable!("{ty} is only ever copied"),
+        _ => {
+            let mut codes = Codes::default();
+            for (block, values) in
+                out.chunks_exact_mut(ty.block_bytes()).zip(values.chunks_exact(ty.block_len()))
+            {
+                match ty {
+                    WeightType::Q4_K => fit::q4_k(values, &mut codes),
+                    WeightType::Q6_K => fit::q6_k(values, &mut codes),
+                    _ => fit::by_peak(values, ty.bits(), &mut codes),
+                }
+                codes.write_gguf(ty, block);
+            }
+            8.0 * f16::MAX.to_f32()
+        }
     };
     // No early exit, so that the loop vectorises.
     let fits = values.iter().fold(true, |fits, value| fits & (value.abs() <= limit));
@@ -95,13 +128,6 @@ mod tests {
     fn names_parse_in_any_case_and_others_are_refused_by_name() {
         assert_eq!("Q8_0".parse::<Quant>().unwrap().to_string(), "q8_0");
         assert_eq!("f16".parse::<Quant>().unwrap(), Quant::F16);
-        assert!(
-            "Q4_K"
-                .parse::<Quant>()
-                .unwrap_err()
-                .to_string()
-                .starts_with("q4_k quantisation is not available")
-        );
         assert!(matches!("int3".parse::<Quant>(), Err(Error::UnknownQuant(_))));
     }
 
@@ -122,6 +148,27 @@ mod tests {
         encode(WeightType::Q8_0, &values, &mut blocks).unwrap();
         assert_eq!(blocks[..6], [0x00, 0x40, -127i8 as u8, 1, -3i8 as u8, 0]);
         assert_eq!(blocks[6..], [0; 62]);
+    }
+
+    #[test]
+    fn each_type_loses_no_more_than_its_bits_account_for() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let mut values: Vec<f32> = (0..16384).map(|_| (0..12).map(|_| rng.f32() - 0.5).sum()).collect();
+        values[..256].fill(0.0);
+        for (ty, most) in [
+            (WeightType::Q4_0, 0.088),
+            (WeightType::Q5_0, 0.044),
+            (WeightType::Q4_K, 0.073),
+            (WeightType::Q6_K, 0.018),
+        ] {
+            let (mut blocks, mut back) = (vec![0; ty.row_bytes(values.len())], values.clone());
+            encode(ty, &values, &mut blocks).unwrap();
+            ty.dequantise(&blocks, &mut back);
+            let error = (values.iter().zip(back).map(|(a, b)| (a - b).powi(2)).sum::<f32>()
+                / values.len() as f32)
+                .sqrt();
+            assert!(error < most, "{ty}: {error}");
+        }
     }
 
     #[test]

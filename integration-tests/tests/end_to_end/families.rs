@@ -1,0 +1,128 @@
+//! Each family against transformers, from a checkpoint and from llama.cpp's GGUF of it, on the CPU and on a GPU.
+
+use std::fs;
+
+use jitllm_testkit::{copy_family, families_folder};
+
+use crate::harness::*;
+
+const TOLERANCE: f64 = 0.01;
+
+fn read(path: &std::path::Path) -> Value {
+    serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
+}
+
+fn largest_difference(found: &[Value], expected: &Value) -> f64 {
+    assert_eq!(found.len(), list(expected).len());
+    found.iter().zip(list(expected)).map(|(a, b)| (number(a) - number(b)).abs()).fold(0.0, f64::max)
+}
+
+fn scores(server: &Server, model: &str, tokens: &[Value]) -> Vec<Value> {
+    let reply = server
+        .generate(&json!({"model": model, "prompt": tokens, "max_tokens": 0, "echo": true, "logprobs": 0}));
+    list(&reply["choices"][0]["logprobs"]["token_logprobs"])[1..].to_vec()
+}
+
+/// From the recorded log-probabilities, or from the recorded embeddings times ten.
+pub fn difference(server: &Server, model: &str, expected: &Value) -> f64 {
+    if expected["texts"].is_null() {
+        return largest_difference(&scores(server, model, list(&expected["tokens"])), &expected["logprobs"]);
+    }
+    let reply = server.embed(&json!({"model": model, "input": expected["texts"]})).ok();
+    assert_eq!(
+        number(&reply["usage"]["prompt_tokens"]),
+        list(&expected["counts"]).iter().map(number).sum::<f64>()
+    );
+    let pairs = list(&reply["data"]).iter().zip(list(&expected["vectors"]));
+    pairs
+        .map(|(found, vector)| 10.0 * largest_difference(list(&found["embedding"]), vector))
+        .fold(0.0, f64::max)
+}
+
+/// Changes config.json, or fills with zeros the tensors whose names hold a string.
+fn spoil(folder: &std::path::Path, change: &Value) {
+    let (config, weights) = (folder.join("config.json"), folder.join("model.safetensors"));
+    let Some(part) = change.as_str() else {
+        return fs::write(&config, with(&read(&config), change.clone()).to_string()).unwrap();
+    };
+    let mut bytes = fs::read(&weights).unwrap();
+    let start = 8 + u64::from_le_bytes(bytes[..8].try_into().unwrap()) as usize;
+    let header: serde_json::Map<String, Value> = serde_json::from_slice(&bytes[8..start]).unwrap();
+    for (_, entry) in header.iter().filter(|(name, _)| name.contains(part)) {
+        let [from, to] = [0, 1].map(|end| start + number(&entry["data_offsets"][end]) as usize);
+        bytes[from..to].fill(0);
+    }
+    fs::write(weights, bytes).unwrap();
+}
+
+fn check(family: &str) {
+    let (sandbox, expected) = (Sandbox::new(), read(&families_folder().join(family).join("expected.json")));
+    copy_family(family, &sandbox.path("whole"));
+    let sources = [("checkpoint", "whole"), ("gguf", "whole/model.gguf")]
+        .into_iter()
+        .filter(|(_, source)| sandbox.path(source).exists());
+    let models: Vec<_> = sources
+        .map(|(model, source)| {
+            (model, sandbox.run(&format!("jitllm convert {source} models/{model}.jlm")).ok()).0
+        })
+        .collect();
+    let (server, on_gpu) =
+        (sandbox.serve("-max-batch-tokens 100"), sandbox.with_adapters(1).env("JITLLM_GPU_FEATURES", "-f16"));
+    let gpu = on_gpu.serve("-devices vulkan:0 -require-gpu -max-batch-tokens 100");
+    for (place, server, model) in
+        models.iter().flat_map(|model| [("CPU", &server, model), ("GPU", &gpu, model)])
+    {
+        let found = difference(server, model, &expected);
+        println!("{family} from its {model} on the {place}: {found:.4}");
+        assert!(found <= TOLERANCE);
+    }
+    if let Some(tokens) = expected["tokens"].as_array() {
+        // Decoding has kernels of its own, and a small -max-seq chooses LongRoPE's other factors.
+        let body = to("checkpoint", &greedy(&tokens[..250], 12));
+        assert!(gpu.difference_from(&body, &server.generate(&body)) <= TOLERANCE);
+        let early = scores(&sandbox.serve("-max-seq 64"), "checkpoint", &tokens[..63]);
+        assert!(largest_difference(&early, &expected["early"]) <= TOLERANCE);
+    }
+    for (index, change) in list(&expected["breaks"]).iter().enumerate() {
+        copy_family(family, &sandbox.path("broken"));
+        spoil(&sandbox.path("broken"), change);
+        sandbox.run(&format!("jitllm convert broken models/broken-{index}.jlm")).ok();
+        assert!(
+            difference(&server, &format!("broken-{index}"), &expected) > 2.0 * TOLERANCE,
+            "{change} goes unnoticed"
+        );
+    }
+}
+
+macro_rules! families {
+    ($($name:ident)*) => {$(
+        #[test]
+        fn $name() {
+            check(&stringify!($name).replace('_', "-"));
+        }
+    )*};
+}
+
+families!(llama2 llama3 mistral mixtral qwen2 qwen2_window qwen3 qwen3_moe qwen3_moe_unnormalised gemma3 phi3);
+families!(granite granite_moe smollm3 qwen3_embedding bert roberta distilbert);
+
+#[test]
+#[ignore = "downloads 90 MB; run `scripts/test -- --ignored`"]
+fn a_published_embedding_model_gives_its_reference() {
+    let expected = read(&families_folder().join("published.json"));
+    let server = crate::references::converted(string(&expected["source"])).serve("");
+    assert!(difference(&server, "tiny", &expected) <= TOLERANCE);
+}
+
+#[test]
+fn tokenizers_from_gguf_and_from_tokenizer_json_agree() {
+    let text = "fn main() {\n\tlet x  = 1024;\r\n}   \n\n Ünï 你好，世界 Привет مرحبا 🦀 e\u{301} don't [SEP] <|im_end|> ";
+    for family in ["qwen2", "bert"] {
+        let sandbox = Sandbox::new();
+        copy_family(family, &sandbox.path("whole"));
+        sandbox.run("jitllm convert whole model.jlm").ok();
+        let [a, b] = ["model.jlm", "whole/model.gguf"]
+            .map(|file| Process::start(sandbox.command("jitllm tokenize").args([file, text])).json());
+        assert!(a == b && list(&a).len() > 30, "{family}: {a} and {b}");
+    }
+}

@@ -1,0 +1,72 @@
+//! How an embedding model pools its tokens, from the files of sentence-transformers.
+
+use std::path::Path;
+
+use jitllm_container::{ModelSpec, Pooling};
+use serde::Deserialize;
+
+use super::json::{self, Json};
+use crate::{Error, input};
+
+pub(crate) const MODULES: &str = "modules.json";
+
+#[derive(Deserialize)]
+struct Module {
+    #[serde(rename = "type")]
+    kind: String,
+    path: String,
+}
+
+/// The pooling module's file within the folder, if there is such a module.
+pub(crate) fn settings_file(folder: &Path) -> Result<Option<String>, Error> {
+    let (path, mut file) = (folder.join(MODULES), None);
+    if !path.exists() {
+        return Ok(None);
+    }
+    for Module { kind, path: own } in
+        json::parse_small::<Vec<Module>>(&path, input::read_text(&path)?.as_bytes())?
+    {
+        match kind.rsplit('.').next() {
+            Some("Transformer" | "Normalize") => {}
+            Some("Pooling") if !own.contains(['/', '.']) => file = Some(format!("{own}/config.json")),
+            _ => return Err(Error::unsupported(&path, format!("the module {kind:?}"))),
+        }
+    }
+    Ok(file)
+}
+
+/// `None` for a model that makes text.
+pub(super) fn read(
+    folder: &Path,
+    config: &Json,
+    spec: &ModelSpec,
+    warnings: &mut Vec<String>,
+) -> Result<Option<Pooling>, Error> {
+    let Some(file) = settings_file(folder)? else {
+        let is_bare = config
+            .get::<Vec<String>>("architectures")?
+            .is_some_and(|names| names.iter().any(|name| name == "Qwen3Model"));
+        let (pooling, what) = if spec.traits.encoder {
+            (Pooling::Mean, "the mean of all tokens")
+        } else {
+            (Pooling::Last, "the last token")
+        };
+        let embeds = spec.traits.encoder || is_bare;
+        warnings.extend(embeds.then(|| format!("no {MODULES} says how to pool, so an embedding is {what}")));
+        return Ok(embeds.then_some(pooling));
+    };
+    let settings = Json::read(&folder.join(file))?;
+    let flagged = settings
+        .fields
+        .iter()
+        .filter(|(_, value)| **value == true)
+        .filter_map(|(key, _)| key.strip_prefix("pooling_mode_"));
+    let modes: Vec<_> =
+        flagged.chain(settings.fields.get("pooling_mode").and_then(|mode| mode.as_str())).collect();
+    match (&modes[..], spec.traits.encoder) {
+        (["mean" | "mean_tokens"], true) => Ok(Some(Pooling::Mean)),
+        (["cls" | "cls_token"], true) => Ok(Some(Pooling::First)),
+        (["lasttoken"], _) => Ok(Some(Pooling::Last)),
+        _ => Err(Error::unsupported(&settings.path, format!("pooling by {modes:?} in this architecture"))),
+    }
+}

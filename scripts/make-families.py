@@ -1,0 +1,257 @@
+#!/usr/bin/env python3
+"""Make a tiny checkpoint and GGUF of each family, and record what transformers and gguf compute.
+
+Needs the Python packages torch and transformers (version 5), and llama.cpp's source for its converter and gguf package.
+"""
+
+import argparse
+import importlib
+import json
+import shutil
+import string
+import sys
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy
+import torch
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer, BertTokenizer
+
+ROOT = Path(__file__).parent.parent
+OUT = ROOT / "integration-tests/families"
+SHARED_TOKENIZER = ROOT / "integration-tests/reference/llama-bpe"
+# Past every window and original context, and past the 256 positions of a span.
+POSITIONS, ORIGINAL, WINDOW = 300, 64, 37
+TEXTS = [
+    "A cat.",
+    "Zoë's café in São Paulo sells 12 teas, 你好!",
+    "The tide came in, and the boats rose with it. " * 7,
+]
+PUBLISHED = "sentence-transformers/all-MiniLM-L6-v2"
+SIZES = {
+    "vocab_size": 384, "hidden_size": 36, "intermediate_size": 50, "num_hidden_layers": 2, "num_attention_heads": 3,
+    "max_position_embeddings": 512, "bos_token_id": 0, "eos_token_id": 2, "pad_token_id": 1,
+}  # fmt: skip
+
+
+def rope(kind: str, theta: float = 1e4, **settings: Any) -> dict[str, Any]:
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": theta, **settings}}
+
+
+@dataclass
+class Family:
+    model_type: str
+    settings: dict[str, Any]
+    # Each breaks one feature: a change to config.json, or a part of the names of tensors to fill with zeros.
+    breaks: list[dict[str, Any] | str]
+    pooling: str = ""
+    has_gguf: bool = True
+    sizes: dict[str, Any] = field(default_factory=lambda: {**SIZES, "num_key_value_heads": 1})
+
+
+YARN = rope("yarn", factor=8.0, original_max_position_embeddings=ORIGINAL)
+LLAMA3 = rope(
+    "llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=ORIGINAL
+)
+FACTORS = {"short_factor": [1.0, 1.1, 1.3], "long_factor": [1.2, 3.0, 7.0], "partial_rotary_factor": 0.5}
+LONG_ROPE = rope("longrope", original_max_position_embeddings=ORIGINAL, **FACTORS)
+GLOBAL, LOCAL = (
+    rope("linear", 1e5, factor=4.0)["rope_parameters"],
+    rope("default", 500.0)["rope_parameters"],
+)
+GRANITE = {
+    "attention_multiplier": 0.2,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 1.5,
+}
+PLAIN, NO_WINDOW = rope("default"), {"sliding_window": 512}
+FAMILIES = {
+    "llama2": Family("llama", {**rope("linear", factor=4.0), "attention_bias": True, "mlp_bias": True}, [PLAIN, "up_proj.bias", "o_proj.bias"]),
+    "llama3": Family("llama", {**LLAMA3, "tie_word_embeddings": True}, [PLAIN]),
+    "mistral": Family("mistral", {"sliding_window": WINDOW, "head_dim": 10}, [{"sliding_window": WINDOW + 1}]),
+    "mixtral": Family("mixtral", {"num_local_experts": 5}, [{"num_experts_per_tok": 3}]),
+    "qwen2": Family("qwen2", YARN, [PLAIN, "k_proj.bias"]),
+    "qwen2-window": Family(
+        "qwen2", {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 1}, [NO_WINDOW], has_gguf=False
+    ),
+    "qwen3": Family("qwen3", {**YARN, "head_dim": 20}, [PLAIN, "q_norm"]),
+    "qwen3-moe": Family(
+        "qwen3_moe",
+        {"head_dim": 14, "moe_intermediate_size": 22, "num_experts": 7, "num_experts_per_tok": 3, "norm_topk_prob": True},
+        [{"norm_topk_prob": False}, "k_norm"],
+    ),
+    "qwen3-moe-unnormalised": Family(
+        "qwen3_moe", {"moe_intermediate_size": 22, "num_experts": 4, "num_experts_per_tok": 2}, [{"norm_topk_prob": True}], has_gguf=False
+    ),
+    "gemma3": Family(
+        "gemma3_text",
+        {
+            "num_hidden_layers": 7, "head_dim": 20, "query_pre_attn_scalar": 20, "sliding_window": WINDOW,
+            "rope_parameters": {"full_attention": GLOBAL, "sliding_attention": LOCAL},
+        },
+        [
+            NO_WINDOW, {"hidden_activation": "silu"}, {"query_pre_attn_scalar": 12}, "post_feedforward",
+            {"rope_parameters": {"full_attention": GLOBAL}},
+        ],
+    ),
+    "phi3": Family(
+        "phi3",
+        {**LONG_ROPE, "original_max_position_embeddings": ORIGINAL, "sliding_window": WINDOW},
+        [NO_WINDOW, {"original_max_position_embeddings": 512}, rope("default", partial_rotary_factor=0.5)],
+    ),
+    "granite": Family("granite", GRANITE, [{name: 1.0} for name in GRANITE]),
+    "granite-moe": Family("granitemoe", {**GRANITE, "num_local_experts": 5}, [{"num_experts_per_tok": 1}]),
+    "smollm3": Family("smollm3", {"num_hidden_layers": 5}, [{"no_rope_layers": [1] * 5}]),
+    "qwen3-embedding": Family("qwen3", {"head_dim": 20}, ["q_norm"], "lasttoken"),
+    "bert": Family("bert", {}, ["token_type", "LayerNorm.bias", {"hidden_act": "silu"}], "mean_tokens", sizes=SIZES),
+    "roberta": Family("roberta", {"max_position_embeddings": 514}, [{"pad_token_id": 0}], "cls_token", False, SIZES),
+    "distilbert": Family("distilbert", {"hidden_dim": 50}, ["position_embeddings"], "mean_tokens", False, SIZES),
+}  # fmt: skip
+
+
+def write_json(path: Path, value: object) -> None:
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(json.dumps(value, ensure_ascii=False, separators=(",", ":")) + "\n", encoding="utf-8")
+
+
+def randomise(model: Any) -> None:
+    """The default initialisation is so small that wrong attention or RoPE would barely move a logit."""
+    for name, weight in model.named_parameters():
+        if weight.ndim > 1:
+            is_router = "router" in name or name.endswith(".gate.weight")
+            weight.normal_(0, (4 if is_router else 1) * weight.shape[-1] ** -0.5)
+        elif name.endswith("bias") or model.config.model_type == "gemma3_text":
+            weight.uniform_(-0.5, 0.5)
+        else:
+            weight.uniform_(0.5, 1.5)
+
+
+def write_tokenizer(folder: Path, family: Family) -> None:
+    if family.model_type in ("bert", "distilbert"):
+        pieces = [start + letter for start in ("", "##") for letter in string.ascii_lowercase + string.digits]
+        words = [
+            "[PAD]",
+            "[UNK]",
+            "[CLS]",
+            "[SEP]",
+            "[MASK]",
+            *pieces,
+            *".,'!你",
+            "the",
+            "tide",
+            "boat",
+            "##ose",
+        ]
+        BertTokenizer(vocab={word: index for index, word in enumerate(words)}).save_pretrained(folder)
+        return
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(SHARED_TOKENIZER / name, folder)
+    if family.pooling:
+        tokenizer, end = json.loads((folder / "tokenizer.json").read_text()), ["<|im_end|>", 2]
+        tokenizer["post_processor"] = {"type": "RobertaProcessing", "cls": ["<|endoftext|>", 0], "sep": end}
+        tokenizer["post_processor"] |= {"trim_offsets": True, "add_prefix_space": False}
+        write_json(folder / "tokenizer.json", tokenizer)
+
+
+def write_gguf(folder: Path, family: Family, out: Path) -> None:
+    conversion, gguf = importlib.import_module("conversion"), importlib.import_module("gguf")
+    config = json.loads((folder / "config.json").read_text())
+    kind = conversion.get_model_class(config["architectures"][0])
+    converter = kind(folder, gguf.LlamaFileType.MOSTLY_F16, out)
+    # It knows only published tokenizers, and expects each family's own.
+    converter.get_vocab_base_pre = lambda _: "bert-bge" if family.model_type == "bert" else "smollm"
+    if family.model_type != "bert":
+        converter.set_vocab = converter._set_vocab_gpt2
+    # It leaves these out.
+    if family.model_type == "mistral":
+        converter.gguf_writer.add_sliding_window(config["sliding_window"])
+    converter.write()
+
+
+def logprobs(model: Any, tokens: list[int]) -> list[float]:
+    scores = model(torch.tensor([tokens])).logits[0].log_softmax(-1)
+    return [round(float(scores[position, token]), 4) for position, token in enumerate(tokens[1:])]
+
+
+def embeddings(source: str, pooling: str) -> dict[str, Any]:
+    model, tokenizer = (
+        AutoModel.from_pretrained(source, dtype=torch.float32),
+        AutoTokenizer.from_pretrained(source),
+    )
+    tokens, vectors = [tokenizer.encode(text) for text in TEXTS], []
+    for ids in tokens:
+        states = model(torch.tensor([ids])).last_hidden_state[0]
+        pooled = {"mean_tokens": states.mean(0), "cls_token": states[0], "lasttoken": states[-1]}[pooling]
+        vectors.append([round(value, 5) for value in (pooled / pooled.norm()).tolist()])
+    return {"texts": TEXTS, "counts": [len(ids) for ids in tokens], "vectors": vectors}
+
+
+def make(name: str, family: Family, folder: Path) -> None:
+    # With this seed no router has a tie so near that keeping KV in f16 would decide it.
+    torch.manual_seed(2)
+    config = AutoConfig.for_model(
+        family.model_type, **json.loads(json.dumps({**family.sizes, **family.settings}))
+    )
+    is_encoder = "bert" in family.model_type
+    model = (AutoModel if is_encoder else AutoModelForCausalLM).from_config(config)
+    randomise(model)
+    model.to(torch.float16).save_pretrained(folder)
+    write_tokenizer(folder, family)
+    if family.pooling:
+        write_json(
+            folder / "modules.json", [{"path": "1_Pooling", "type": "sentence_transformers.models.Pooling"}]
+        )
+        write_json(folder / "1_Pooling/config.json", {f"pooling_mode_{family.pooling}": True})
+        expected = embeddings(str(folder), family.pooling)
+    else:
+        model = AutoModelForCausalLM.from_pretrained(
+            folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+        )
+        tokens = torch.randint(3, 384, [POSITIONS]).tolist()
+        expected = {
+            "tokens": tokens,
+            "logprobs": logprobs(model, tokens),
+            "early": logprobs(model, tokens[: ORIGINAL - 1]),
+        }
+    shutil.rmtree(OUT / name, ignore_errors=True)
+    shared = [] if family.pooling else ["tokenizer*"]
+    shutil.copytree(folder, OUT / name, ignore=shutil.ignore_patterns("generation_config.json", *shared))
+    write_json(OUT / name / "expected.json", {**expected, "breaks": family.breaks})
+    if family.has_gguf:
+        write_gguf(folder, family, OUT / name / "model.gguf")
+
+
+def record_blocks() -> None:
+    """Random bytes of each weight type, as the gguf package decodes them."""
+    gguf, random, cases = importlib.import_module("gguf"), numpy.random.default_rng(1), {}
+    for name in "q8_0 q4_0 q4_1 q5_0 q5_1 q2_k q3_k q4_k q5_k q6_k iq4_nl iq4_xs".split():
+        kind = gguf.GGMLQuantizationType[name.upper()]
+        weights, size = gguf.GGML_QUANT_SIZES[kind]
+        while name not in cases:
+            blocks = random.integers(0, 256, size * (2 if weights == 32 else 1), dtype=numpy.uint8)
+            values = gguf.dequantize(blocks, kind)
+            if numpy.isfinite(values).all():
+                cases[name] = {"bytes": blocks.tolist(), "bits": values.view(numpy.uint32).tolist()}
+    write_json(ROOT / "libs/container/tests/blocks.json", cases)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("llama_cpp", type=Path, help="its source folder")
+    parser.add_argument("only", nargs="*", help="names of families (default: everything)")
+    arguments = parser.parse_args()
+    sys.path[:0] = [str(arguments.llama_cpp), str(arguments.llama_cpp / "gguf-py")]
+    torch.set_grad_enabled(False)
+    if not arguments.only:
+        record_blocks()
+        write_json(OUT / "published.json", {"source": PUBLISHED, **embeddings(PUBLISHED, "mean_tokens")})
+    for name in arguments.only or FAMILIES:
+        with tempfile.TemporaryDirectory() as folder:
+            make(name, FAMILIES[name], Path(folder))
+
+
+if __name__ == "__main__":
+    main()
