@@ -50,11 +50,9 @@ impl Scaling {
     pub fn apply(&self, ModelSpec { rope, context, .. }: &mut ModelSpec) {
         let scaled = |pair| rope.divisors.get(pair).unwrap_or(&1.0) * self.divisor(pair, rope) as f32;
         rope.divisors = (0..rope.dims / 2).map(scaled).collect();
-        // Qwen's instructions for YaRN leave the stated context at the original one.
-        if let Self::Yarn(yarn) = self
-            && *context == yarn.original_context
-        {
-            *context = (*context as f64 * yarn.factor.max(1.0)) as usize;
+        // Qwen's instructions for YaRN leave the stated context as it was.
+        if let Self::Yarn(yarn) = self {
+            *context = (*context).max((yarn.original_context as f64 * yarn.factor) as usize);
         }
     }
 

@@ -21,6 +21,9 @@ pub(super) fn find_family(file: &Json) -> Result<(&'static Family, Json), Error>
     let mut fields: serde_json::Map<String, Value> =
         serde_json::from_str(family.defaults).unwrap_or_default();
     fields.extend(inner.as_ref().unwrap_or(file).fields.clone());
+    fields.extend(
+        file.fields.get_key_value("quantization_config").map(|(key, value)| (key.clone(), value.clone())),
+    );
     for (key, own) in family.aliases {
         fields.extend(
             fields.get(*own).filter(|value| !value.is_null()).map(|value| (key.to_string(), value.clone())),

@@ -25,8 +25,9 @@ pub(crate) use tokenizer::{TOKENIZER_JSON, TOKENIZER_MODEL, WORD_LIST};
 
 pub(crate) const CONFIG: &str = "config.json";
 /// Read if they are there.
-pub(crate) const OPTIONAL_FILES: [&str; 6] = [
+pub(crate) const OPTIONAL_FILES: [&str; 7] = [
     pooling::MODULES,
+    pooling::LIMITS,
     text::TOKENIZER_CONFIG,
     text::SPECIAL_TOKENS,
     text::GENERATION_CONFIG,

@@ -10,6 +10,8 @@ use crate::{Error, input};
 
 pub(crate) const MODULES: &str = "modules.json";
 
+pub(crate) const LIMITS: &str = "sentence_bert_config.json";
+
 #[derive(Deserialize)]
 struct Module {
     #[serde(rename = "type")]
@@ -55,6 +57,17 @@ pub(super) fn read(
         warnings.extend(embeds.then(|| format!("no {MODULES} says how to pool, so an embedding is {what}")));
         return Ok(embeds.then_some(pooling));
     };
+    if folder.join(LIMITS).exists()
+        && let Some(most) = Json::read(&folder.join(LIMITS))?
+            .get::<usize>("max_seq_length")?
+            .filter(|most| *most < spec.context)
+    {
+        warnings.push(format!(
+            "sentence-transformers cuts this model's texts at {most} tokens, but jitllm embeds up to {} whole; \
+             serve it with -max-seq {most} to have longer ones refused",
+            spec.context
+        ));
+    }
     let settings = Json::read(&folder.join(file))?;
     let flagged = settings
         .fields

@@ -61,7 +61,12 @@ pub(super) fn add_tensors(path: &Path, tensors: &mut SourceTensors) -> Result<()
         path: path.to_owned(),
         fields: json::parse_small(path, &input.read_metadata(8, header_len)?)?,
     };
-    for (name, entry) in header.fields.iter().filter(|(name, _)| *name != "__metadata__") {
+    // What is of no use may have any type, as BERT's integer positions do.
+    for (name, entry) in header
+        .fields
+        .iter()
+        .filter(|(name, _)| *name != "__metadata__" && crate::family::plain_name(name).is_some())
+    {
         let Entry { dtype, shape, data_offsets: [start, end] } = Entry::deserialize(entry)
             .map_err(|e| Error::damaged(path, format!("tensor {name:?} is not understood: {e}")))?;
         let ty = match dtype.as_str() {

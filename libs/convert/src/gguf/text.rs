@@ -21,8 +21,11 @@ const END_OF_TURN: &[&str] = &[
     "<EOT>",
 ];
 
+const START_OF_TURN: &[&str] = &["<start_of_turn>", "<|im_start|>"];
+
 /// Pre-tokenizers that start with BOS unless the file says otherwise.
-const BOS_BY_DEFAULT: &[&str] = &["llama3", "llama-v3", "llama-bpe", "falcon3", "pixtral", "tekken"];
+const BOS_BY_DEFAULT: &[&str] =
+    &["llama3", "llama-v3", "llama-bpe", "falcon3", "pixtral", "tekken", "roberta-bpe"];
 
 /// `general.sampling.*`, and generation_config.json's name for each.
 const SAMPLING_KEYS: [(&str, &str); 5] = [
@@ -47,11 +50,19 @@ pub(super) fn read(metadata: &Metadata) -> Result<TextSpec, Error> {
     let kinds = per_token(metadata, "tokenizer.ggml.token_type", count, TokenKind::Normal.into())?;
     // Zero is llama.cpp's "undefined", which it never produces.
     let kind = |number: i64| if number == 0 { Ok(TokenKind::Unused) } else { number.try_into() };
-    let kinds: Vec<_> = kinds
+    let mut kinds: Vec<_> = kinds
         .into_iter()
         .map(kind)
         .collect::<Result<_, _>>()
         .map_err(|why| Error::damaged(&metadata.path, why))?;
+    // Some published files have these as plain tokens, which no text would then give.
+    let markers =
+        if model == "bert" { word_piece::MARKERS.to_vec() } else { [END_OF_TURN, START_OF_TURN].concat() };
+    for (token, kind) in tokens.iter().zip(&mut kinds) {
+        if *kind == TokenKind::Normal && markers.contains(&token.as_str()) {
+            *kind = TokenKind::Control;
+        }
+    }
 
     // Old exports write -1 for "none", and llama.cpp ignores any id outside the vocabulary.
     let id = |name: &str, default: Option<i64>| -> Result<Option<u32>, Error> {
@@ -74,12 +85,16 @@ pub(super) fn read(metadata: &Metadata) -> Result<TextSpec, Error> {
     }));
 
     let pre = metadata.get("tokenizer.ggml.pre")?.unwrap_or("default");
+    // SmolLM3 has Llama 3's tokenizer, which llama.cpp's converter takes for a relative that splits known words.
+    let is_smollm3 = pre == "smaug-bpe" && metadata.get("general.architecture")? == Some("smollm3");
     let add_bos = metadata
         .get("tokenizer.ggml.add_bos_token")?
         .unwrap_or(is_sentencepiece || is_bert || BOS_BY_DEFAULT.contains(&pre));
     // The key is misspelt in the format.
     let closing = if is_bert {
         id("seperator", named("[SEP]"))?
+    } else if pre == "roberta-bpe" {
+        id("seperator", named("</s>"))?
     } else {
         eos.filter(|_| matches!(metadata.get("tokenizer.ggml.add_eos_token"), Ok(Some(true))))
     };
@@ -115,7 +130,7 @@ pub(super) fn read(metadata: &Metadata) -> Result<TextSpec, Error> {
             tokens,
             kinds,
             merges: metadata.require("tokenizer.ggml.merges")?,
-            pre: pre.into(),
+            pre: if is_smollm3 { "llama-bpe" } else { pre }.into(),
         }
     };
     Ok(TextSpec {

@@ -235,3 +235,22 @@ fn a_sentencepiece_model_stands_in_for_tokenizer_json() {
     assert_eq!((&kinds[3..], scores[3]), (&[TokenKind::Normal, TokenKind::Control][..], -1.5));
     assert!(add_space_prefix && text.add_bos);
 }
+
+#[test]
+fn an_unused_tensor_may_have_any_type_and_a_shorter_limit_is_a_warning() {
+    let scratch = Scratch::new();
+    let (folder, positions) =
+        (scratch.family("bert"), json!({"dtype": "I64", "shape": [1], "data_offsets": [0, 8]}));
+    let weights = folder.join("model.safetensors");
+    edit_header(&weights, &weights, |header| _ = header.insert("embeddings.position_ids".into(), positions));
+    fs::write(folder.join("sentence_bert_config.json"), r#"{"max_seq_length": 128}"#).unwrap();
+    assert!(scratch.try_convert(&folder, None).unwrap().warnings.concat().contains("-max-seq 128"));
+}
+
+#[test]
+fn yarn_extends_a_stated_context_that_is_near_the_original_one() {
+    let scratch = Scratch::new();
+    let folder = scratch.family("qwen3");
+    patch(&folder.join("config.json"), json!({"max_position_embeddings": 80}));
+    assert_eq!(scratch.convert(&folder).spec().context, 8 * 64);
+}

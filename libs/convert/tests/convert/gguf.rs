@@ -166,3 +166,13 @@ fn an_unknown_pre_tokenizer_is_refused() {
     gguf.set("tokenizer.ggml.pre", Text("novel".into()));
     scratch.assert_refused(&scratch.gguf(&gguf), r#"pre-tokenizer "novel""#);
 }
+
+#[test]
+fn markers_that_are_typed_as_plain_tokens_still_end_a_turn() {
+    let (scratch, mut gguf) = (Scratch::new(), TinyModel { chat: true, ..small() }.gguf());
+    gguf.keys.remove("tokenizer.ggml.eot_token_id");
+    let expected = read_gguf_text(&scratch.gguf(&gguf)).unwrap();
+    let Some(GgufValue::List(kinds)) = gguf.keys.get_mut("tokenizer.ggml.token_type") else { unreachable!() };
+    kinds[510..].fill(GgufValue::I32(1));
+    assert_eq!(read_gguf_text(&scratch.gguf(&gguf)).unwrap(), expected);
+}

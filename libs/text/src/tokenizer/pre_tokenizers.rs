@@ -25,7 +25,10 @@ const fn whole_words(names: &'static [&'static str], patterns: &'static [&'stati
 
 const PRE_TOKENIZERS: &[PreTokenizer] = &[
     merging(&["default"], &[r"[\p{P}$+<=>^~|]+", GPT2, r"\p{N}+", "[0-9]{3}"]),
-    merging(&["gpt-2", "phi-2", "mpt", "olmo", "jais", "exaone4", "trillion", "granite-docling"], &[GPT2]),
+    merging(
+        &["gpt-2", "phi-2", "mpt", "olmo", "jais", "exaone4", "trillion", "granite-docling", "roberta-bpe"],
+        &[GPT2],
+    ),
     merging(
         &["smollm", "starcoder", "refact", "command-r", "codeshell", "exaone", "minerva-7b"],
         &[r"\p{N}", GPT2],
