@@ -4,6 +4,7 @@ mod args;
 mod client;
 mod daemon;
 mod flags;
+mod key_file;
 mod local;
 mod model_flags;
 mod output;

@@ -50,6 +50,9 @@ pub struct ModelFlags {
     /// The longest wait to start; beyond it, 429
     #[arg(long, value_name = "DURATION", default_value = "2m", value_parser = parse_duration)]
     queue_timeout: Duration,
+    /// Replace a worker that has made no progress for this long
+    #[arg(long, value_name = "DURATION", default_value = "60s", value_parser = stall_timeout)]
+    stall_timeout: Duration,
     /// The longest gap that prefill may cause in a running stream [default: 3 measured decode steps]
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     itl_target: Option<Duration>,
@@ -129,6 +132,12 @@ pub fn budget(text: &str) -> Result<Budget, String> {
     parse_size(text).map(|bytes| Budget(Some(bytes))).map_err(|fix| format!("{fix}, or auto"))
 }
 
+fn stall_timeout(text: &str) -> Result<Duration, String> {
+    Some(parse_duration(text)?)
+        .filter(|limit| limit.as_millis() >= 100)
+        .ok_or_else(|| "write 100ms or more".into())
+}
+
 fn up_to(most: f32, text: &str) -> Result<f32, String> {
     let number = text.parse().ok().filter(|number| (0.0..=most).contains(number));
     number.ok_or_else(|| format!("write a number from 0 to {most}"))
@@ -149,6 +158,7 @@ impl ModelFlags {
                 max_batch: self.max_batch,
                 max_batch_tokens: self.max_batch_tokens,
                 itl_target: self.itl_target,
+                stall_timeout: self.stall_timeout,
                 prefix_cache: !self.no_prefix_cache,
                 disk_cache: self.kv_cache.map(|folder| DiskCache { folder, max_bytes: self.kv_cache_max }),
             },

@@ -17,6 +17,7 @@ tests:
       - {series: 'jitllm_prefix_cache_hits_total{model="m"}', values: 0+5000x120 600100+100x20}
       - {series: 'jitllm_pager_stall_seconds_total{model="m"}', values: 0+0x120 30+30x20}
       - {series: 'jitllm_device_fallbacks_total{model="m"}', values: 0+0x120 1+1x20}
+      - {series: 'jitllm_worker_restarts_total{model="m",reason="died"}', values: 0+0x60 1+0x59 2+1x20}
     alert_rule_test:
       - {alertname: JitllmFirstTokenSlower, eval_time: 119m, exp_alerts: []}
       - alertname: JitllmFirstTokenSlower
@@ -60,3 +61,9 @@ tests:
         exp_alerts:
           - exp_labels: {model: m, severity: warning}
             exp_annotations: {summary: "Over 2% of requests fail. See the server's log."}
+      - {alertname: JitllmWorkersRestart, eval_time: 119m, exp_alerts: []}
+      - alertname: JitllmWorkersRestart
+        eval_time: 135m
+        exp_alerts:
+          - exp_labels: {model: m, severity: warning}
+            exp_annotations: {summary: "Workers keep ending, and streams pause each time. See the server's log."}

@@ -53,3 +53,9 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations: {summary: "Over 2% of requests fail. See the server's log."}
+      - alert: JitllmWorkersRestart
+        expr: |
+          sum by (model) (increase(jitllm_worker_restarts_total[15m])) > 2
+        for: 0m
+        labels: {severity: warning}
+        annotations: {summary: "Workers keep ending, and streams pause each time. See the server's log."}

@@ -34,6 +34,10 @@ impl ApiError {
         Self { retry_seconds: Some(retry_seconds), ..Self::new(StatusCode::TOO_MANY_REQUESTS, code, message) }
     }
 
+    pub(crate) fn unavailable(code: &'static str, message: String, retry_seconds: u64) -> Self {
+        Self { status: StatusCode::SERVICE_UNAVAILABLE, ..Self::busy(code, message, retry_seconds) }
+    }
+
     pub(crate) fn engine(message: impl Into<String>) -> Self {
         Self::new(StatusCode::INTERNAL_SERVER_ERROR, "engine_failure", message)
     }
@@ -100,8 +104,21 @@ impl ApiError {
         json!({"type": "error", "error": error})
     }
 
+    /// For a connection that has no request to answer, and is then closed.
+    pub(crate) fn raw_response(&self) -> String {
+        let (body, retry) = (
+            self.body().to_string(),
+            self.retry_seconds.map(|seconds| format!("retry-after: {seconds}\r\n")),
+        );
+        let (status, len, retry) = (self.status, body.len(), retry.unwrap_or_default());
+        format!(
+            "HTTP/1.1 {status}\r\ncontent-type: application/json\r\ncontent-length: {len}\r\n{retry}connection: close\r\n\r\n{body}"
+        )
+    }
+
     pub(crate) fn body(&self) -> Value {
         let kind = match self.status {
+            StatusCode::UNAUTHORIZED => "authentication_error",
             StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
             status if status.is_server_error() => "server_error",
             _ => "invalid_request_error",
@@ -137,8 +154,10 @@ impl From<jitllm_container::Error> for ApiError {
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         let retry = self.retry_seconds.map(|seconds| [(header::RETRY_AFTER, seconds.to_string())]);
+        let challenge =
+            (self.status == StatusCode::UNAUTHORIZED).then_some([(header::WWW_AUTHENTICATE, "Bearer")]);
         let body = Json(self.body());
-        (self.status, retry, Extension(self), body).into_response()
+        (self.status, retry, challenge, Extension(self), body).into_response()
     }
 }
 

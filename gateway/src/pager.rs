@@ -3,6 +3,7 @@
 use std::io;
 use std::os::unix::net::UnixStream;
 use std::process::Stdio;
+use std::sync::Arc;
 use std::time::Duration;
 
 use jitllm_proto::pager::pager_client::PagerClient;
@@ -13,7 +14,7 @@ use jitllm_proto::pager::{
 use jitllm_proto::{PROTOCOL, channel, connect};
 use jitllm_sys::process::tied_child;
 use tokio::process::{Child, Command};
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, watch};
 use tokio::time::{Instant, sleep, timeout};
 use tonic::transport::Channel;
 use tonic::{Response, Status};
@@ -23,21 +24,45 @@ use crate::{ApiError, PagerSource};
 const DEADLINE: Duration = Duration::from_secs(10);
 /// For calls that wait for workers to give up frames, or that measure the disk.
 const LONG_DEADLINE: Duration = Duration::from_secs(60);
+const RETRY_PAUSE: Duration = Duration::from_millis(50);
 
 pub struct PagerLink {
     address: String,
     /// A private pager's budget and process.
     private: Option<(u64, Mutex<Option<Child>>)>,
+    /// The run of the pager that workers were last started for. Each of them holds a receiver.
+    tenants: Mutex<(u64, watch::Sender<()>)>,
+}
+
+/// Held for as long as a worker's process may have one pager's frames mapped.
+pub struct Tenancy {
+    link: Arc<PagerLink>,
+    run: u64,
+    notice: watch::Receiver<()>,
+}
+
+impl Tenancy {
+    /// Returns when another pager has taken over.
+    pub async fn ended(&mut self) {
+        let _ = self.notice.changed().await;
+    }
+
+    /// Returns whether that pager still answers.
+    pub async fn release(self) -> bool {
+        drop(self.notice);
+        self.link.stats().await.is_ok_and(|stats| stats.run == self.run)
+    }
 }
 
 impl PagerLink {
     /// Returns once the pager answers.
     pub async fn open(source: PagerSource) -> Result<Self, ApiError> {
         let link = match source {
-            PagerSource::Shared { address } => Self { address, private: None },
+            PagerSource::Shared { address } => Self { address, private: None, tenants: Mutex::default() },
             PagerSource::Private { budget_bytes } => Self {
                 address: format!("@jitllm-pager-{:016x}", fastrand::u64(..)),
                 private: Some((budget_bytes, Mutex::default())),
+                tenants: Mutex::default(),
             },
         };
         link.stats().await?;
@@ -46,6 +71,32 @@ impl PagerLink {
 
     pub fn address(&self) -> &str {
         &self.address
+    }
+
+    /// Waits for a pager, and then until the workers of an earlier one are gone: their frames are outside its budget.
+    pub(crate) async fn tenancy(self: &Arc<Self>, patience: Duration) -> Result<Tenancy, ApiError> {
+        let (began, mut tenants) = (Instant::now(), self.tenants.lock().await);
+        let run = loop {
+            let asked_at = Instant::now();
+            match self.stats().await {
+                Ok(stats) => break stats.run,
+                Err(error) => {
+                    if asked_at.elapsed() >= DEADLINE && self.private.is_some() {
+                        tracing::warn!("the pager does not answer; starting another");
+                        self.close().await;
+                    } else if began.elapsed() > patience {
+                        return Err(error);
+                    }
+                    sleep(RETRY_PAUSE).await;
+                }
+            }
+        };
+        if run != tenants.0 {
+            tenants.1.send_replace(());
+            tenants.1.closed().await;
+            *tenants = (run, watch::Sender::default());
+        }
+        Ok(Tenancy { link: self.clone(), run, notice: tenants.1.subscribe() })
     }
 
     pub(crate) async fn stats(&self) -> Result<StatsReply, ApiError> {
@@ -126,7 +177,7 @@ impl PagerLink {
         if let Some((_, child)) = &self.private
             && let Some(mut child) = child.lock().await.take()
         {
-            let _ = child.kill().await;
+            let _ = timeout(DEADLINE, child.kill()).await;
         }
     }
 }

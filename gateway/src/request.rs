@@ -8,6 +8,7 @@ use jitllm_proto::worker::Steering;
 use jitllm_text::{Chat, Tool};
 use serde_json::{Map, Value};
 
+use crate::Key;
 use crate::observe::Trace;
 
 #[derive(Clone)]
@@ -16,12 +17,18 @@ pub struct Arrival {
     pub at: Instant,
     pub time: Timestamp,
     pub(crate) trace: Trace,
+    pub(crate) key: Option<Arc<Key>>,
 }
 
 impl Arrival {
     pub fn now(id: Option<&str>) -> Self {
         let id = id.map_or_else(|| format!("req-{:016x}", fastrand::u64(..)), str::to_owned);
-        Self { id, at: Instant::now(), time: Timestamp::now(), trace: Trace::default() }
+        Self { id, at: Instant::now(), time: Timestamp::now(), trace: Trace::default(), key: None }
+    }
+
+    /// Whose prefix cache it uses.
+    pub(crate) fn owner(&self) -> u64 {
+        self.key.as_ref().map_or(0, |key| key.owner())
     }
 }
 

@@ -1,18 +1,16 @@
 //! The HTTP server's life: listen, serve, drain.
 
-use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use axum::serve::ListenerExt;
 use tokio::net::TcpListener;
-use tokio::sync::oneshot;
+use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
 use crate::api::Reloaded;
 use crate::registry::Operator;
-use crate::{ApiError, Configuration, MarksFile, Registry, http};
+use crate::{ApiError, Configuration, HttpSettings, MarksFile, Registry, http};
 
 /// Time for the last replies to reach their clients.
 const FLUSH_DEADLINE: Duration = Duration::from_secs(1);
@@ -21,6 +19,7 @@ pub struct Server {
     pub(crate) registry: Arc<Registry>,
     pub(crate) operator: Operator,
     pub(crate) last_read: http::LastRead,
+    pub(crate) http: HttpSettings,
     draining: AtomicBool,
 }
 
@@ -31,6 +30,7 @@ impl Server {
         configuration: Arc<dyn Configuration>,
         marks: MarksFile,
         load: Vec<String>,
+        http: HttpSettings,
     ) -> Result<Arc<Self>, ApiError> {
         registry.observer.event(
             "start",
@@ -49,6 +49,7 @@ impl Server {
         Ok(Arc::new(Self {
             registry,
             operator,
+            http,
             last_read: Default::default(),
             draining: AtomicBool::new(false),
         }))
@@ -67,18 +68,16 @@ impl Server {
         result
     }
 
-    /// Serves until `signal` resolves. Held requests then have `drain` to finish, or until a second signal.
-    pub async fn run(
-        self: Arc<Self>,
-        listener: TcpListener,
-        drain: Duration,
-        mut signal: impl AsyncFnMut(),
-    ) -> io::Result<()> {
-        let (close, closed) = oneshot::channel::<()>();
-        let listener = listener.tap_io(|connection| _ = connection.set_nodelay(true));
-        let http = axum::serve(listener, http::router(self.clone()))
-            .with_graceful_shutdown(async { _ = closed.await });
-        let http = tokio::spawn(http.into_future());
+    /// Serves until `signal` resolves. Held requests then have the drain to finish, or until a second signal.
+    pub async fn run(self: Arc<Self>, listener: TcpListener, mut signal: impl AsyncFnMut()) {
+        let (HttpSettings { most_connections, drain, .. }, (close, closing)) =
+            (self.http, watch::channel(()));
+        let http = tokio::spawn(http::connections::serve(
+            listener,
+            http::router(self.clone()),
+            most_connections,
+            closing,
+        ));
 
         signal().await;
         self.draining.store(true, Ordering::Relaxed);
@@ -94,9 +93,8 @@ impl Server {
         }
         self.registry.stop().await;
         drop(close);
-        let served = timeout(FLUSH_DEADLINE, http).await.map_or(Ok(()), |served| served?);
+        let _ = timeout(FLUSH_DEADLINE, http).await;
         tokio::task::block_in_place(|| self.registry.observer.flush());
-        served
     }
 
     pub(crate) fn is_draining(&self) -> bool {

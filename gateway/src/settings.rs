@@ -13,13 +13,23 @@ use jitllm_proto::pager::Terms;
 use jitllm_proto::worker::{Load, Place};
 use jitllm_worker::Footprint;
 
-use crate::SamplingOptions;
+use crate::{Access, SamplingOptions};
 
 pub enum PagerSource {
     /// Start one, with this budget.
     Private { budget_bytes: u64 },
     /// Use the one that listens here.
     Shared { address: String },
+}
+
+/// How the server treats connections.
+#[derive(Clone, Copy)]
+pub struct HttpSettings {
+    pub most_connections: usize,
+    /// The silence after which a stream gets a comment. Zero is never.
+    pub keep_alive: Duration,
+    /// Time for held requests to finish at the end.
+    pub drain: Duration,
 }
 
 #[derive(Clone, PartialEq)]
@@ -39,6 +49,7 @@ pub struct WorkerSettings {
     pub itl_target: Option<Duration>,
     pub prefix_cache: bool,
     pub disk_cache: Option<DiskCache>,
+    pub stall_timeout: Duration,
 }
 
 impl WorkerSettings {
@@ -131,6 +142,7 @@ impl ModelSettings {
             pin: self.pin,
             patience_seconds: self.queue_timeout.as_secs_f64(),
             place: Some(self.devices.place()),
+            heartbeat_seconds: worker.stall_timeout.as_secs_f64() / 4.0,
             ..Load::default()
         }
     }
@@ -156,6 +168,7 @@ pub struct Setup {
     pub defaults: ModelSettings,
     pub models: BTreeMap<String, Entry>,
     pub aliases: BTreeMap<String, Alias>,
+    pub access: Access,
 }
 
 /// Where settings come from. Flags and their files are the command line's business. Both calls may block.

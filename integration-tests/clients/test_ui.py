@@ -28,3 +28,19 @@ def test_the_page_shows_the_incident_and_takes_a_prompt():
             page.emulate_media(color_scheme=scheme)
             page.screenshot(path=f"{os.environ['SCREENSHOTS']}/ui-{scheme}.png", full_page=True)
         assert not errors and all(url.startswith(os.environ["URL"]) for url in urls)
+
+
+def test_the_page_asks_for_the_admin_key_and_shows_a_request_id_as_text():
+    url, markup = os.environ["LOCKED_URL"], '"><img id=planted src=x>'
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        headers = {"x-api-key": "user", "x-request-id": markup}
+        assert page.request.post(
+            url + "/v1/completions", headers=headers, data={"model": "tiny", "prompt": "a"}
+        ).ok
+        page.goto(url + "/ui")
+        expect(page.locator("#problem")).to_contain_text("admin key", timeout=60_000)
+        page.fill("#secret", "operator")
+        page.press("#secret", "Enter")
+        expect(page.locator("#requests tr").nth(1)).to_have_attribute("title", markup, timeout=60_000)
+        assert page.locator("#planted").count() == 0

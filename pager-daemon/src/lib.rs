@@ -25,6 +25,7 @@ pub struct Pager {
 impl Pager {
     /// `address` is a path or `@NAME`.
     pub fn bind(address: &str, budget_bytes: u64) -> io::Result<Self> {
+        jitllm_sys::control::Segment::remove_orphans();
         // Clients wait for the gRPC socket, so it comes last.
         let sessions = Listener::bind(&frames_address(address))?;
         Ok(Self { sessions, calls: Listener::bind(address)?, service: Arc::new(Service::new(budget_bytes)?) })

@@ -1,6 +1,7 @@
 //! The pager's calls and sessions.
 
 use std::ffi::OsStr;
+use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
@@ -39,6 +40,7 @@ type Reply<T> = Result<Response<T>, Status>;
 pub struct Service {
     ledger: Mutex<Ledger>,
     turns: OwnedFd,
+    run: u64,
     /// Asks for the ledger to be settled, and tells that it has been.
     progress: Arc<Notify>,
     settled: watch::Sender<()>,
@@ -50,7 +52,15 @@ impl Service {
     pub fn new(budget_bytes: u64) -> io::Result<Self> {
         let ((table, turns), progress) = (Turns::create()?, Arc::new(Notify::new()));
         let ledger = Mutex::new(Ledger::new(budget_bytes, table, progress.clone()));
-        Ok(Self { ledger, turns, progress, settled: watch::Sender::new(()), memory_rate: Default::default() })
+        let run = RandomState::new().hash_one(std::process::id());
+        Ok(Self {
+            ledger,
+            turns,
+            run,
+            progress,
+            settled: watch::Sender::new(()),
+            memory_rate: Default::default(),
+        })
     }
 
     fn ledger(&self) -> MutexGuard<'_, Ledger> {
@@ -287,6 +297,6 @@ impl pager_server::Pager for Service {
 
     async fn stats(&self, request: Request<StatsRequest>) -> Reply<StatsReply> {
         check_protocol(request.into_inner().protocol)?;
-        Ok(Response::new(self.ledger().stats()))
+        Ok(Response::new(StatsReply { run: self.run, ..self.ledger().stats() }))
     }
 }

@@ -25,6 +25,8 @@ struct State {
     streamed: (u64, Duration),
     last_event: Instant,
     filled: bool,
+    /// From then on, a failed read fails only the sequences that need that unit.
+    has_served: bool,
     closed: bool,
 }
 
@@ -64,7 +66,15 @@ impl Store {
         let table = Table::new(geometry.clone(), board.clone());
         let memory = Shared::create("jitllm-frames", table.span())?;
         let (streamed, last_event) = (Default::default(), Instant::now());
-        let state = Mutex::new(State { table, source, streamed, last_event, filled: false, closed: false });
+        let state = Mutex::new(State {
+            table,
+            source,
+            streamed,
+            last_event,
+            filled: false,
+            has_served: false,
+            closed: false,
+        });
         let common = Common {
             geometry: geometry.clone(),
             board,
@@ -113,7 +123,12 @@ impl Store {
         self.change(|state| {
             state.table.seats.push(seat);
             state.source = source;
+            (0..self.geometry.units.len()).for_each(|unit| self.board().retry(unit));
         });
+    }
+
+    pub fn begin_serving(&self) {
+        self.common.state().has_served = true;
     }
 
     pub fn detach(&self, seat: &Arc<Seat>) {
@@ -218,11 +233,19 @@ impl Common {
         let mut state = self.state();
         let was_filled = state.filled;
         state.count_time();
+        let in_service = match job.action {
+            Action::Read { unit, .. } if state.has_served => Some(unit),
+            _ => None,
+        };
         state.table.finish(job, result.is_ok());
-        match &result {
-            Ok(bytes) if was_filled => state.streamed.0 += bytes,
-            Ok(_) => state.filled = state.table.is_filled(),
-            Err(message) => {
+        match (&result, in_service) {
+            (Ok(bytes), _) if was_filled => state.streamed.0 += bytes,
+            (Ok(_), _) => state.filled = state.table.is_filled(),
+            (Err(message), Some(unit)) => {
+                self.board.fail_unit(unit, message);
+                state.filled = state.table.is_filled();
+            }
+            (Err(message), None) => {
                 state.table.set_budget(0);
                 if self.board.failure().is_none() {
                     self.board.fail(message);

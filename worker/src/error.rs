@@ -12,6 +12,9 @@ pub enum Error {
     /// Why weights did not arrive.
     #[error("{0}")]
     Paging(String),
+    /// Why some of them cannot be read, though others can.
+    #[error("{0}")]
+    Unreadable(String),
     /// A GPU failed while it held so many bytes.
     #[error("vulkan:{adapter} failed: {error}; use -devices cpu, or fewer -gpu-layers")]
     Device { adapter: usize, allocated: u64, error: jitllm_gpu::Error },

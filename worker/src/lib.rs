@@ -10,6 +10,7 @@ mod model;
 mod pace;
 mod pager;
 mod placement;
+mod progress;
 mod sampler;
 mod scheduler;
 mod service;

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::os::unix::net::UnixStream;
+use std::time::Duration;
 
 use jitllm_paging::{LEAVE_WHEN_DONE, RECONSIDER_DEVICES, TRIM_KV};
 use jitllm_proto::worker::{
@@ -15,9 +16,9 @@ use tokio_stream::StreamExt;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 
-use crate::Error;
 use crate::engine::{Engine, Order};
 use crate::grammar::Compiler;
+use crate::{Error, progress};
 
 const COMMAND_BACKLOG: usize = 4096;
 /// The compiler recurses once for each object of a schema, whose number the gateway bounds.
@@ -60,10 +61,15 @@ impl worker_server::Worker for Service {
         tokio::spawn(pass_on_commands(incoming, commands, load.end_tokens.clone()));
 
         let (reports, outgoing) = mpsc::channel(REPORT_BACKLOG);
+        tokio::spawn(send_heartbeats(
+            Duration::try_from_secs_f64(load.heartbeat_seconds).unwrap_or(Duration::MAX),
+            reports.downgrade(),
+        ));
         let (runtime, ended) = (Handle::current(), self.ended.clone());
         std::thread::Builder::new().name("engine".into()).spawn(move || {
             let serve = || {
-                let (engine, ready) = Engine::load(runtime.clone(), load)?;
+                let (engine, ready) =
+                    progress::excused(progress::DRIVER_PATIENCE, || Engine::load(runtime.clone(), load))?;
                 let notices = engine.pager.notices().map_err(pager_lost)?;
                 let _ = reports.blocking_send(Ok(Report {
                     ready: Some(ready),
@@ -81,6 +87,16 @@ impl worker_server::Worker for Service {
             }
         })?;
         Ok(Response::new(ReceiverStream::new(outgoing)))
+    }
+}
+
+async fn send_heartbeats(pause: Duration, reports: mpsc::WeakSender<Result<Report, Status>>) -> Option<()> {
+    let mut has_progressed = progress::watch();
+    loop {
+        tokio::time::sleep(pause).await;
+        if has_progressed() {
+            reports.upgrade()?.send(Ok(Report::default())).await.ok()?;
+        }
     }
 }
 
@@ -106,7 +122,7 @@ async fn pass_on_commands(
                 detour = Some(sender);
             }
             Kind::Submit(submit @ Submit { steering: Some(Steering { grammar: Some(_), .. }), .. }) => {
-                last_detoured = submit.sequence;
+                last_detoured = last_detoured.max(submit.sequence);
                 detour.as_ref()?.send(Kind::Submit(submit)).await.ok()?;
             }
             command => {

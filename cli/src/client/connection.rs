@@ -1,5 +1,6 @@
 //! The flags that every client verb has, and the calls made with them.
 
+use std::ffi::OsString;
 use std::time::Duration;
 
 use anyhow::{anyhow, bail};
@@ -23,6 +24,12 @@ pub struct Connection {
     /// Sent in its place on control calls
     #[arg(long, env = "JITLLM_ADMIN_KEY", hide_env_values = true)]
     admin_key: Option<String>,
+    /// A file whose first key takes the place of -api-key
+    #[arg(long, value_name = "FILE", env = "JITLLM_API_KEY_FILE")]
+    api_key_file: Option<OsString>,
+    /// The same for -admin-key
+    #[arg(long, value_name = "FILE", env = "JITLLM_ADMIN_KEY_FILE")]
+    admin_key_file: Option<OsString>,
     /// Print JSON
     #[arg(long)]
     pub json: bool,
@@ -38,6 +45,19 @@ fn base_url(text: &str) -> Result<Url, String> {
     let scheme = if text.contains("://") { "" } else { "http://" };
     Url::parse(&format!("{scheme}{host}{text}/"))
         .map_err(|error| format!("{error}; write HOST:PORT or a URL"))
+}
+
+/// The server's own settings serve here too, since both read the same variables. An empty one is unset.
+fn secret(given: Option<&str>, file: Option<&OsString>) -> anyhow::Result<Option<String>> {
+    let line = match (given.filter(|key| !key.is_empty()), file.filter(|path| !path.is_empty())) {
+        (None, Some(path)) => {
+            let lines =
+                crate::key_file::lines(path.as_ref()).map_err(|why| anyhow!("{}: {why}", path.display()))?;
+            lines.into_iter().next().map(|(_, line)| line)
+        }
+        (given, _) => given.map(str::to_owned),
+    };
+    Ok(line.map(|line| jitllm_gateway::Key::secret(&line).to_owned()))
 }
 
 impl Connection {
@@ -60,9 +80,17 @@ impl Connection {
         method: Method,
         path: &str,
     ) -> anyhow::Result<RequestBuilder> {
-        let admin_key = self.admin_key.as_ref().filter(|_| path.starts_with("jitllm/"));
-        let request = client.request(method, self.addr.join(path)?);
-        Ok(admin_key.or(self.api_key.as_ref()).iter().fold(request, |request, key| request.bearer_auth(key)))
+        let admin_key = || secret(self.admin_key.as_deref(), self.admin_key_file.as_ref());
+        let api_key = || {
+            secret(
+                self.api_key.as_deref().and_then(|keys| keys.split(',').next()),
+                self.api_key_file.as_ref(),
+            )
+        };
+        let choices: [&dyn Fn() -> _; 2] =
+            if path.starts_with("jitllm/") { [&admin_key, &api_key] } else { [&api_key, &admin_key] };
+        let key = choices.into_iter().find_map(|choice| choice().transpose()).transpose()?;
+        Ok(key.into_iter().fold(client.request(method, self.addr.join(path)?), RequestBuilder::bearer_auth))
     }
 
     pub fn unreachable(&self, error: &reqwest::Error) -> anyhow::Error {

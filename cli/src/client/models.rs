@@ -105,9 +105,9 @@ fn print(Models { loaded, on_disk, aliases }: &Models) {
     output::table("  ", loaded.iter().map(describe_loaded));
     for model in loaded {
         model
-            .blocks
-            .placement_note
+            .problem
             .iter()
+            .chain(&model.blocks.placement_note)
             .for_each(|note| output::line(format_args!("  {}: {note}", model.id)));
     }
     output::line(format_args!("on disk ({})", on_disk.len()));

@@ -9,6 +9,8 @@ use toml::{Table, Value};
 use crate::flags::Flags;
 use crate::model_flags::PATH_FLAGS;
 
+const LISTS: [&str; 7] = ["load", "pull", "aliases", "api-key", "api-key-file", "allow-origin", "allow-host"];
+
 /// Words that people reach for, and the keys that they stand for.
 const NEAR_MISSES: [(&str, &str); 8] = [
     ("device", "devices"),
@@ -107,7 +109,7 @@ fn read_flags(table: Table, folder: &Path) -> Result<Flags, String> {
             return Err(format!("there is no key `{key}`; write `{meant}`"));
         }
         let values = match value {
-            Value::Array(values) if ["load", "pull", "aliases"].contains(&name.as_str()) => values,
+            Value::Array(values) if LISTS.contains(&name.as_str()) => values,
             value => vec![value],
         };
         let text = |value| match value {
@@ -134,7 +136,7 @@ fn locate(name: &str, text: String, folder: &Path) -> OsString {
         // Otherwise it is a name under -models.
         "file" | "load" => text.contains('/') || path.is_file(),
         "pager" => !text.starts_with('@'),
-        "models" | "models-dir" | "state" => true,
+        "models" | "models-dir" | "state" | "api-key-file" | "admin-key-file" => true,
         _ => PATH_FLAGS.contains(&name),
     };
     if is_path { path.into() } else { text.into() }

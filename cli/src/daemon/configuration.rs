@@ -123,7 +123,8 @@ impl Layers {
             models.insert(id.clone(), entry);
         }
         let ids: Vec<_> = model_files(&folder).into_keys().chain(models.keys().cloned()).collect();
-        Ok(Setup { aliases: self.aliases(&ids)?, folder: Some(folder), defaults, models })
+        let access = self.serve.access.read(self.serve.addr)?;
+        Ok(Setup { access, aliases: self.aliases(&ids)?, folder: Some(folder), defaults, models })
     }
 
     fn in_table(&self, id: &str, why: String) -> String {

@@ -1,5 +1,6 @@
 //! `jitllmd`
 
+mod access_flags;
 mod config_file;
 mod configuration;
 mod files;

@@ -45,6 +45,7 @@ pub struct Pager {
 impl Pager {
     pub fn run(self) -> anyhow::Result<()> {
         set_name(c"jitllm-pager");
+        jitllm_sys::process::keep_files_private();
         let (socket, budget) = (self.socket, budget_or_default(self.host_mem));
         run_to_exit(async {
             let mut stop = stop_signals()?;
@@ -68,6 +69,8 @@ pub struct Worker {}
 impl Worker {
     pub fn run(self) -> anyhow::Result<()> {
         set_name(c"jitllm-worker");
+        // Its death is only a pause.
+        jitllm_sys::process::volunteer_for_oom_kill();
         let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
         if io::stdin().is_terminal() || socket.peer_addr().is_err() {
             return Err(Usage("a worker is started by the server; run `jitllmd serve`".into()).into());

@@ -8,11 +8,14 @@ use std::time::Duration;
 use anyhow::anyhow;
 use clap::Args;
 use jitllm_convert::Quant;
-use jitllm_gateway::{MarksFile, Observer, PagerLink, PagerSource, Registry, Server, model_files};
+use jitllm_gateway::{
+    HttpSettings, MarksFile, Observer, PagerLink, PagerSource, Registry, Server, model_files,
+};
 use jitllm_sys::units::{parse_duration, parse_size, size};
 use tokio::net::TcpSocket;
 use tokio::signal::unix::{SignalKind, signal};
 
+use super::access_flags::AccessFlags;
 use super::configuration::Layers;
 use super::files;
 use super::process::stop_signals;
@@ -20,9 +23,8 @@ use crate::args::{self, DEFAULT_ADDRESS, Usage};
 use crate::flags::Flags;
 use crate::model_flags::ModelFlags;
 
-/// Settings of other releases. An unknown flag is refused by the parser, but a variable would go unnoticed.
-const ABSENT_FLAGS: [&str; 7] =
-    ["api-key", "api-key-file", "admin-key", "admin-key-file", "allow-origin", "allow-host", "stall-timeout"];
+/// Descriptors that connections must leave for workers, files and refusals.
+const SPARE_DESCRIPTORS: u64 = 384;
 
 #[derive(Args)]
 pub struct Serve {
@@ -31,10 +33,7 @@ pub struct Serve {
     pub config: Option<PathBuf>,
     /// The address to listen on
     #[arg(long, default_value = DEFAULT_ADDRESS, value_parser = listen_address)]
-    addr: SocketAddr,
-    /// Allow an address off loopback, where anyone who reaches it can use and control the server
-    #[arg(long)]
-    no_auth: bool,
+    pub addr: SocketAddr,
     /// Each NAME.jlm here loads on first request as NAME [default: $XDG_DATA_HOME/jitllm/models]
     #[arg(long, value_name = "DIR")]
     pub models: Option<PathBuf>,
@@ -65,6 +64,14 @@ pub struct Serve {
     /// Time to finish held requests on SIGTERM
     #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = parse_duration)]
     drain: Duration,
+    /// Send a comment in a stream that has been silent for this long, or never with 0
+    #[arg(long, value_name = "DURATION", default_value = "15s", value_parser = parse_duration)]
+    keep_alive: Duration,
+    /// Open connections; beyond it, 503
+    #[arg(long, value_name = "N", default_value_t = 8192, value_parser = args::between::<u64>(1, 1 << 24))]
+    max_connections: u64,
+    #[command(flatten)]
+    pub access: AccessFlags,
     #[command(flatten)]
     model: ModelFlags,
 }
@@ -81,6 +88,7 @@ pub fn run(given: &Flags) -> anyhow::Result<()> {
     let layers = Arc::new(Layers::read(given).map_err(|why| anyhow!(why))?);
     let (serve, folder) = (&layers.serve, layers.folder());
     serve.check_usage()?;
+    serve.access.read(serve.addr).map_err(|why| anyhow!(why))?;
     jitllm_cpu::Cpu::select().map_err(|why| anyhow!(why))?;
     let pulled =
         serve.pull.iter().map(|source| files::pulled_path(source, &folder)).collect::<Result<Vec<_>, _>>()?;
@@ -99,7 +107,12 @@ pub fn run(given: &Flags) -> anyhow::Result<()> {
     if setup.models.is_empty() && model_files(&folder).is_empty() {
         tracing::warn!("{} has no model yet; add one with `jitllm convert`, or use -pull", folder.display());
     }
-    jitllm_sys::process::raise_open_file_limit();
+    let descriptors = jitllm_sys::process::raise_open_file_limit();
+    let most_connections =
+        serve.max_connections.min(descriptors.saturating_sub(SPARE_DESCRIPTORS).max(descriptors / 2))
+            as usize;
+    let http = HttpSettings { most_connections, keep_alive: serve.keep_alive, drain: serve.drain };
+    jitllm_sys::process::keep_files_private();
     let pager = match serve.pager.clone() {
         Some(address) => PagerSource::Shared { address },
         None => PagerSource::Private { budget_bytes: args::budget_or_default(serve.host_mem) },
@@ -110,14 +123,15 @@ pub fn run(given: &Flags) -> anyhow::Result<()> {
     // The default cap follows the memory that happens to be free, which is no change by anybody.
     observer.settings("", [("budget", "-host-mem", serve.host_mem.map_or("default".into(), size))]);
     crate::runtime()?.block_on(async {
-        let mut hangups = signal(SignalKind::hangup())?;
+        let (mut hangups, mut stop) = (signal(SignalKind::hangup())?, stop_signals()?);
         let registry = Arc::new(Registry::new(setup, PagerLink::open(pager).await?, observer));
-        let server = match Server::prepare(registry.clone(), layers.clone(), marks, load).await {
-            Ok(server) => server,
-            Err(error) => {
-                registry.stop().await;
-                return Err(error.into());
-            }
+        let prepared = tokio::select! {
+            result = Server::prepare(registry.clone(), layers.clone(), marks, load, http) => result.map(Some),
+            () = stop() => Ok(None),
+        };
+        let Ok(Some(server)) = prepared else {
+            registry.stop().await;
+            return Ok(prepared.map(drop)?);
         };
         let reloaded = server.clone();
         tokio::spawn(async move {
@@ -126,18 +140,15 @@ pub fn run(given: &Flags) -> anyhow::Result<()> {
                 let _ = reloaded.reload().await;
             }
         });
-        let (stop, listener) = (stop_signals()?, socket.listen(4096).map_err(taken)?);
+        let listener = socket.listen(4096).map_err(taken)?;
         tracing::info!("listening on http://{}", listener.local_addr()?);
-        Ok(server.run(listener, serve.drain, stop).await?)
+        server.run(listener, stop).await;
+        Ok(())
     })
 }
 
 impl Serve {
     pub fn check_usage(&self) -> Result<(), Usage> {
-        let is_set = |name: &String| std::env::var_os(name).is_some_and(|value| !value.is_empty());
-        if let Some(name) = ABSENT_FLAGS.into_iter().map(args::variable).find(is_set) {
-            return Err(Usage(format!("{name} is set, but this release has no such setting; unset it")));
-        }
         self.model.devices.settings().map_err(Usage)?;
         if self.id.is_some() && self.load.len() + self.pull.len() != 1 {
             return Err(Usage("-id names one model; give exactly one -load or -pull with it".into()));
@@ -145,20 +156,16 @@ impl Serve {
         if self.quant.is_some() && self.pull.is_empty() {
             return Err(Usage("-quant is for -pull; give one, or leave -quant out".into()));
         }
-        if !self.addr.ip().is_loopback() && !self.no_auth {
-            let address = self.addr;
-            return Err(Usage(format!(
-                "-addr {address} would let in anyone who can reach it; add -no-auth if that is meant"
-            )));
-        }
-        Ok(())
+        self.access.check_usage(self.addr).map_err(Usage)
     }
 
     /// The first flag that differs, of those that only a restart can change.
     pub fn first_fixed_difference(&self, other: &Self) -> Option<&'static str> {
         let differences = [
             ("addr", self.addr != other.addr),
-            ("no-auth", self.no_auth != other.no_auth),
+            ("no-auth", self.access.no_auth != other.access.no_auth),
+            ("keep-alive", self.keep_alive != other.keep_alive),
+            ("max-connections", self.max_connections != other.max_connections),
             ("pull", self.pull != other.pull),
             ("quant", self.quant != other.quant),
             ("state", self.state != other.state),

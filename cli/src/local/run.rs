@@ -66,6 +66,7 @@ impl Run {
             itl_target: None,
             prefix_cache: converses,
             disk_cache: None,
+            stall_timeout: Duration::from_secs(600),
         };
         let settings = ModelSettings {
             worker,
@@ -79,7 +80,13 @@ impl Run {
         };
         let id = self.model.file_stem().unwrap_or_default().to_string_lossy().into_owned();
         let models = [(id.clone(), Entry { path: self.model.clone(), settings: settings.clone() })].into();
-        let setup = Setup { folder: None, defaults: settings, models, aliases: Default::default() };
+        let setup = Setup {
+            folder: None,
+            defaults: settings,
+            models,
+            aliases: Default::default(),
+            access: Default::default(),
+        };
         crate::runtime()?.block_on(async {
             let registry = Registry::new(
                 setup,

@@ -48,6 +48,8 @@ pub struct LoadedModel {
     pub pinned: bool,
     pub revision: Option<String>,
     pub template_hash: Option<String>,
+    /// That its workers keep ending.
+    pub problem: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -57,7 +59,7 @@ pub struct StoredModel {
     pub file_bytes: u64,
     pub architecture: Option<String>,
     pub context: Option<usize>,
-    /// Why the file does not open, or why its last load failed.
+    /// Why the file does not open, why its last load failed, or that its workers keep ending.
     pub problem: Option<String>,
     #[serde(default)]
     pub disabled: bool,
@@ -226,7 +228,9 @@ pub struct Requests {
 pub struct HeldRequest {
     pub id: String,
     pub model: String,
-    /// `load`, `tokenize`, `queued`, `prefill`, `decode`, `preempted`, `paused` or `sending`.
+    /// The label of its API key.
+    pub key: Option<String>,
+    /// `load`, `tokenize`, `queued`, `prefill`, `decode`, `preempted`, `resuming`, `paused` or `sending`.
     pub stage: String,
     pub priority: i32,
     pub age_ms: f64,

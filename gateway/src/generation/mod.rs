@@ -73,6 +73,7 @@ impl Generation {
         arrival: Arrival,
         mut request: Request,
     ) -> Result<Self, ApiError> {
+        arrival.key.iter().for_each(|key| key.limit_priority(&mut request));
         let mut ticket = registry.admit(&request.model, &arrival, request.priority).await?;
         arrival.trace.note(|Record { timings, .. }, _| {
             (timings.queue_depth_on_entry, timings.waiting_on_entry) =
@@ -85,13 +86,14 @@ impl Generation {
                 _ => {}
             }
         };
-        let (loaded_at, model, id) = (Instant::now(), loaded.clone(), arrival.id.clone());
+        let (loaded_at, model, id, owner) =
+            (Instant::now(), loaded.clone(), arrival.id.clone(), arrival.owner());
         let reuses_prefixes = loaded.reuses_prefixes && !request.score_prompt;
         arrival.trace.note(|record, now| {
             (record.timings.load_ms, record.timings.revision) = (now, loaded.model.revision.clone())
         });
         let preparing = tokio::task::spawn_blocking(move || {
-            Ok((prepare(&model, &id, &mut request)?, request.stop, request.warnings))
+            Ok((prepare(&model, &id, owner, &mut request)?, request.stop, request.warnings))
         });
         let (Prepared { job, choice, shortened_to, kinship, parts }, stops, warnings) = match preparing.await
         {
@@ -158,7 +160,7 @@ impl Generation {
         self.choices.iter().all(Option::is_none)
     }
 
-    /// `None` once every choice has ended.
+    /// `None` once every choice has ended. Safe to cancel.
     pub async fn next(&mut self) -> Result<Option<Delta>, ApiError> {
         while !self.is_finished() {
             if let Some((choice, token)) = self.pending.next() {
@@ -176,7 +178,7 @@ impl Generation {
                 Event::Failed(error) => return Err(error),
                 Event::Started { prompt, restored_tokens, .. } => self.count_start(prompt, restored_tokens),
                 Event::Scored { choice, tokens } => self.scores[choice as usize] = tokens,
-                Event::Loaded(_) | Event::Paused { .. } => {}
+                Event::Loaded(_) | Event::Paused { .. } | Event::Interrupted => {}
             }
         }
         Ok(None)

@@ -19,7 +19,7 @@ pub struct Prepared {
     pub parts: Option<PartMap>,
 }
 
-pub fn prepare(loaded: &Loaded, id: &str, request: &mut Request) -> Result<Prepared, ApiError> {
+pub fn prepare(loaded: &Loaded, id: &str, owner: u64, request: &mut Request) -> Result<Prepared, ApiError> {
     let (model, mut prompts, mut shortened_to, mut reply) = (&loaded.model, Vec::new(), Vec::new(), None);
     let mut parts = None;
     model.check_purpose(request.embedding_dimensions)?;
@@ -95,10 +95,14 @@ pub fn prepare(loaded: &Loaded, id: &str, request: &mut Request) -> Result<Prepa
         sampling: Some(model.sampling(request.sampling, request.logprobs)),
         steering: Some(Steering { grammar, repetition_penalty, ..std::mem::take(&mut request.steering) }),
         score_prompt: request.score_prompt,
+        owner,
         ..Submit::default()
     };
     let mut recent = loaded.recent.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
-    let kinship = prompts.first().map(|(tokens, _)| recent.meet(id, tokens)).unwrap_or_default();
+    let kinship = prompts
+        .first()
+        .map(|(tokens, _)| recent.entry(owner).or_default().meet(id, tokens))
+        .unwrap_or_default();
     Ok(Prepared {
         kinship,
         parts,

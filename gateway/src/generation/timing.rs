@@ -78,8 +78,7 @@ impl Generation {
             paging_ms: ms(paging),
             revision: self.loaded.model.revision.clone(),
             template_hash: self.loaded.model.template_hash.clone(),
-            // A request ends with its worker.
-            worker_restarts: 0,
+            worker_restarts: self.ticket.worker_restarts,
         }
     }
 }

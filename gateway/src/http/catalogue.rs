@@ -10,7 +10,7 @@ use jitllm_container::ModelFile;
 use serde_json::{Value, json};
 
 use super::fields::Parameters;
-use crate::api::{Canary, ListedAlias, Models, StoredModel};
+use crate::api::{Canary, ListedAlias, LoadedModel, Models, StoredModel};
 use crate::error::blocking;
 use crate::{Alias, ApiError, Entry, Server};
 
@@ -21,7 +21,10 @@ async fn catalogue(server: &Server) -> Result<Models, ApiError> {
     for (model, now) in current.filter(|(model, _)| !directory.is_disabled(&model.source.id)) {
         if let Some(running) = now.loaded {
             entries.remove(&model.source.id);
-            loaded.push(running.summary(&model.source, &now.blocks));
+            loaded.push(LoadedModel {
+                problem: now.problem.as_ref().map(ApiError::to_string),
+                ..running.summary(&model.source, &now.blocks)
+            });
         }
         problems.extend(now.problem.map(|problem| (model.source.id.clone(), problem.to_string())));
     }
@@ -101,17 +104,16 @@ pub async fn health(
     let asked = query.get("model").map(|name| server.registry.get(name)).transpose()?;
     let is_asked = |id: &String| asked.as_ref().is_none_or(|asked| asked.source.id == *id);
     // A probe of a serving gateway opens no file.
-    let (directory, known) = (server.registry.directory(), server.registry.known());
-    let mut running = known.iter().filter(|model| model.has_worker()).map(|model| &model.source.id);
-    if !running.any(|id| is_asked(id) && !directory.is_disabled(id)) {
+    let (directory, snapshots) = (server.registry.directory(), server.registry.snapshots().await);
+    let mut serving = snapshots.iter().filter(|(_, now)| now.loaded.is_some() && now.problem.is_none());
+    if !serving.any(|(model, _)| is_asked(&model.source.id) && !directory.is_disabled(&model.source.id)) {
         let Models { loaded, on_disk, .. } = catalogue(&server).await?;
         let stored = on_disk.into_iter().filter(|model| is_asked(&model.id));
         let problem = |model: StoredModel| {
             directory.check_enabled(&model.id).err().map(|why| why.to_string()).or(model.problem)
         };
-        if !loaded.iter().any(|model| is_asked(&model.id))
-            && let Some(problems) = stored.map(problem).collect::<Option<Vec<_>>>()
-        {
+        let of_loaded = loaded.into_iter().filter(|model| is_asked(&model.id)).map(|model| model.problem);
+        if let Some(problems) = of_loaded.chain(stored.map(problem)).collect::<Option<Vec<_>>>() {
             let none = || "add one to the -models folder with `jitllm convert`".to_owned();
             let why = if problems.is_empty() { none() } else { problems.join("; ") };
             return Err(ApiError::new(

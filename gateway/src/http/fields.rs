@@ -1,23 +1,18 @@
 //! Reads a JSON body or a query field by field, so that every complaint names its field.
 
 use std::collections::HashMap;
-use std::fmt::Display;
 use std::ops::RangeInclusive;
-use std::time::Duration;
 
 use axum::extract::{FromRequest, FromRequestParts, Query, Request};
 use axum::http::{StatusCode, request::Parts};
-use futures_util::StreamExt;
 use serde_json::{Map, Value};
 
+use super::intake::malformed;
 use crate::ApiError;
-use crate::error::excerpt;
+use crate::error::{blocking, excerpt};
 
-const MAX_BODY_BYTES: usize = 32 << 20;
-/// Larger bodies are parsed one at a time on another thread, so that they neither pause streams nor add up in memory.
+/// Larger bodies are parsed on another thread, so that they pause no stream.
 const INLINE_BODY_BYTES: usize = 64 << 10;
-static LARGE_BODIES: tokio::sync::Semaphore = tokio::sync::Semaphore::const_new(1);
-const BODY_DEADLINE: Duration = Duration::from_secs(60);
 
 /// A JSON object whose fields are taken one by one. `null` counts as absent, and what is left is ignored.
 pub struct Fields {
@@ -31,40 +26,14 @@ impl<S: Sync> FromRequest<S> for Fields {
     type Rejection = ApiError;
 
     async fn from_request(request: Request, _: &S) -> Result<Self, ApiError> {
-        let malformed = |why: &dyn Display| {
-            ApiError::new(
-                StatusCode::BAD_REQUEST,
-                "invalid_json",
-                format!("the body must be one JSON object: {why}"),
-            )
-        };
-        let read = async {
-            let (mut chunks, mut body) = (request.into_body().into_data_stream(), Vec::new());
-            while let Some(chunk) = chunks.next().await {
-                body.extend_from_slice(&chunk.map_err(|error| malformed(&error))?);
-                if body.len() > MAX_BODY_BYTES {
-                    let message = format!("the body is larger than {} MiB; send less", MAX_BODY_BYTES >> 20);
-                    return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "body_too_large", message));
-                }
-            }
-            Ok(body)
-        };
-        let late = |_| {
-            let message =
-                format!("the body did not arrive within {BODY_DEADLINE:?}; check its Content-Length");
-            ApiError::new(StatusCode::REQUEST_TIMEOUT, "body_timeout", message)
-        };
-        let body = tokio::time::timeout(BODY_DEADLINE, read).await.map_err(late)??;
+        // The intake has read it already, within the limits.
+        let body = axum::body::to_bytes(request.into_body(), usize::MAX).await.map_err(malformed)?;
         let is_large = body.len() > INLINE_BODY_BYTES;
-        let parse = move || serde_json::from_slice(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&body));
-        let values = if is_large {
-            let turn = LARGE_BODIES.acquire().await;
-            let parsed = tokio::task::spawn_blocking(move || (parse(), turn).0).await;
-            parsed.map_err(|error| ApiError::engine(error.to_string()))?
-        } else {
-            parse()
+        let parse = move || {
+            serde_json::from_slice(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&body))
+                .map_err(malformed)
         };
-        Ok(Self { values: values.map_err(|error| malformed(&error))?, prefix: String::new() })
+        Ok(Self { values: if is_large { blocking(parse).await? } else { parse()? }, prefix: String::new() })
     }
 }
 

@@ -3,9 +3,12 @@
 mod anthropic;
 mod blocks;
 mod catalogue;
+pub mod connections;
 mod control;
 mod conversation;
 mod fields;
+mod guard;
+mod intake;
 mod observation;
 mod openai;
 mod openapi;
@@ -33,6 +36,7 @@ use crate::error::excerpt;
 use crate::observe::{ROUTES, Trace};
 use crate::{ApiError, Arrival, Server};
 
+const CONTROL: &str = "/jitllm/v1";
 const REQUEST_ID: &str = "x-request-id";
 const LONGEST_REQUEST_ID: usize = 256;
 
@@ -49,8 +53,7 @@ pub fn router(server: Arc<Server>) -> Router {
         .route("/stats", get(control::stats))
         .route("/devices", get(control::devices))
         .route("/place", get(placement::show).post(placement::change))
-        .route("/requests", get(control::requests).delete(control::cancel))
-        .route_layer(middleware::from_fn(operations::refuse_web_pages));
+        .route("/requests", get(control::requests).delete(control::cancel));
     Router::new()
         .route("/healthz", get(async || "ok"))
         .route("/health", get(catalogue::health))
@@ -67,9 +70,11 @@ pub fn router(server: Arc<Server>) -> Router {
         .route("/tokenize", post(tokens::tokenize))
         .route("/detokenize", post(tokens::detokenize))
         .route("/openapi.json", get(openapi::document))
-        .nest("/jitllm/v1", control)
+        .nest(CONTROL, control)
         .fallback(unknown_route)
         .method_not_allowed_fallback(wrong_method)
+        .layer(middleware::from_fn(intake::intake))
+        .layer(middleware::from_fn_with_state(server.clone(), guard::guard))
         .layer(middleware::from_fn_with_state(server.clone(), stamp))
         .with_state(server)
 }

@@ -4,25 +4,13 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use axum::Json;
-use axum::extract::{Request, State};
-use axum::http::{Method, StatusCode, header};
-use axum::middleware::Next;
-use axum::response::Response;
+use axum::extract::State;
 use serde_json::Value;
 
 use super::control::Reply;
 use super::fields::Fields;
 use crate::api::{Change, Reloaded};
 use crate::{ApiError, Server};
-
-/// Any web page can make a browser post to loopback, and a browser always names the page's origin.
-pub async fn refuse_web_pages(request: Request, next: Next) -> Result<Response, ApiError> {
-    if request.method() != Method::GET && request.headers().contains_key(header::ORIGIN) {
-        let message = "a web page may not control the server; use `jitllm-cli`, or send no Origin header";
-        return Err(ApiError::new(StatusCode::FORBIDDEN, "foreign_origin", message));
-    }
-    Ok(next.run(request).await)
-}
 
 /// A change must not stop halfway because its caller has left.
 pub async fn to_the_end<T: Send + 'static>(

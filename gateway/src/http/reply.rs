@@ -1,6 +1,8 @@
 //! Drives a generation, and sends it in some API's format: whole, or as server-sent events.
 
 use std::convert::Infallible;
+use std::pin::pin;
+use std::time::Duration;
 
 use axum::body::Body;
 use axum::http::header;
@@ -8,6 +10,9 @@ use axum::response::{IntoResponse, Response};
 use serde_json::Value;
 
 use crate::{ApiError, Arrival, Delta, Generation, Request, Server};
+
+/// A comment, which keeps a proxy from cutting a stream during a long prefill or a restart.
+const KEEP_ALIVE: &str = ": keep-alive\n\n";
 
 /// An API's replies. The strings are events, and only [`Self::take`] and [`Self::whole`] serve without a stream.
 pub trait Format: Send + 'static {
@@ -57,10 +62,18 @@ pub async fn answer(
     }
     // The body pulls the tokens, so a client that leaves drops the ticket, and one that stalls fills its backlog.
     let first = Some((format.open(&generation), format, generation));
-    let events = futures_util::stream::unfold(first, |state| async {
+    let silence = Some(server.http.keep_alive).filter(|pause| !pause.is_zero()).unwrap_or(Duration::MAX);
+    let events = futures_util::stream::unfold(first, move |state| async move {
         let (mut events, mut format, mut generation) = state?;
+        // Tokens that are held back count as silence too.
+        let mut silence = pin!(tokio::time::sleep(silence));
         while events.is_empty() {
-            match generation.next().await {
+            let next = tokio::select! {
+                biased;
+                next = generation.next() => next,
+                () = &mut silence => return Some((Ok(KEEP_ALIVE.into()), Some((events, format, generation)))),
+            };
+            match next {
                 Ok(Some(delta)) => events = format.take(&generation, delta),
                 Ok(None) => {
                     generation.arrival.trace.flushed();

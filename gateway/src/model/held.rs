@@ -6,7 +6,8 @@ use std::time::Instant;
 use jitllm_proto::worker::{Counters, Token};
 use tokio::sync::mpsc;
 
-use super::Event;
+use super::dispatch::{Standing, Suspicion};
+use super::{Event, Job};
 use crate::Arrival;
 use crate::api::HeldRequest;
 
@@ -23,6 +24,8 @@ pub enum Stage {
     Prefill,
     Decode,
     Preempted,
+    /// Its worker has gone, and the next has not caught up.
+    Resuming,
 }
 
 pub struct Held {
@@ -36,12 +39,16 @@ pub struct Held {
     pub delivered_at: Instant,
     /// The sequence of each choice, until it ends.
     pub sequences: Vec<Option<u64>>,
-    /// The worker's, when it was submitted.
+    /// With each choice's tokens so far, this is all that another worker needs to go on.
+    pub job: Option<Job>,
+    pub generated: Vec<Vec<u32>>,
+    pub standing: Standing,
+    pub suspicion: Suspicion,
+    /// The totals when it was submitted.
     pub counters: Counters,
     pub prompts_started: Vec<bool>,
     /// By choice, until its first token.
     pub scores: HashMap<u32, Vec<Token>>,
-    pub grammar_field: &'static str,
     pub prompt_tokens: usize,
     pub prefilled_tokens: usize,
     pub generated_tokens: usize,
@@ -65,7 +72,10 @@ impl Held {
             counters: Counters::default(),
             prompts_started: Vec::new(),
             scores: HashMap::new(),
-            grammar_field: "",
+            job: None,
+            generated: Vec::new(),
+            standing: Standing::Unsent,
+            suspicion: Suspicion::default(),
             prompt_tokens: 0,
             prefilled_tokens: 0,
             generated_tokens: 0,
@@ -119,10 +129,12 @@ impl Held {
             Stage::Prefill => "prefill",
             Stage::Decode => "decode",
             Stage::Preempted => "preempted",
+            Stage::Resuming => "resuming",
         };
         HeldRequest {
             id: self.arrival.id.clone(),
             model: model.to_owned(),
+            key: self.arrival.key.as_ref().map(|key| key.label.clone()),
             stage: stage.to_owned(),
             priority: self.priority,
             age_ms: self.arrival.at.elapsed().as_secs_f64() * 1e3,

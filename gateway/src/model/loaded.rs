@@ -1,5 +1,6 @@
 //! A model whose worker is ready.
 
+use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
 use jitllm_proto::worker::{Blocks, Ready};
@@ -16,7 +17,8 @@ pub struct Loaded {
     pub ready: Ready,
     pub worker_pid: u32,
     pub reuses_prefixes: bool,
-    pub recent: Arc<Mutex<Recent>>,
+    /// By owner, or a reply would tell of other keys' prompts.
+    pub recent: Arc<Mutex<HashMap<u64, Recent>>>,
     pub meters: Arc<ModelMeters>,
 }
 
@@ -58,6 +60,7 @@ impl Loaded {
             template_hash: model.template_hash.clone(),
             weight_bytes: model.weight_bytes,
             kv_budget_bytes: ready.kv_bytes,
+            problem: None,
         }
     }
 }

@@ -1,9 +1,12 @@
 //! One actor for each model owns its queue and its worker. This is the handle to it.
 
 mod actor;
+mod crashes;
 mod description;
+mod dispatch;
 mod held;
 mod loaded;
+mod process;
 mod queue;
 mod recent;
 mod source;
@@ -15,11 +18,13 @@ use std::time::{Duration, Instant};
 pub use description::{Description, Tokenized};
 use jitllm_proto::worker::{Blocks, Counters, Submit, Token};
 pub use loaded::Loaded;
+pub use process::Reason;
 pub use queue::Outcomes;
 pub use recent::{Kinship, Recent};
 pub use source::{Source, survey};
 use tokio::sync::{mpsc, oneshot, watch};
 
+use crate::access::Slot;
 use crate::api::HeldRequest;
 use crate::{ApiError, Arrival};
 
@@ -38,7 +43,7 @@ pub struct Job {
     pub grammar_field: &'static str,
 }
 
-/// When a worker's report came, with that worker's totals and its blocks on GPUs.
+/// When a worker's report came, with the model's totals and its blocks on GPUs.
 #[derive(Clone, Copy)]
 pub struct Moment {
     pub at: Instant,
@@ -68,6 +73,8 @@ pub enum Event {
         tokens: Vec<Token>,
     },
     Preempted,
+    /// Its worker has gone, and another will go on with it.
+    Interrupted,
     /// The reader had fallen behind. Reaching this event resumes the work.
     Paused {
         at: Instant,
@@ -87,7 +94,7 @@ pub enum Outcome {
 #[derive(Default)]
 pub struct Snapshot {
     pub loaded: Option<Arc<Loaded>>,
-    /// Why the last load failed.
+    /// Why the last load failed, or that its workers keep ending.
     pub problem: Option<ApiError>,
     /// It has been replaced or removed, and is finishing its requests.
     pub is_outgoing: bool,
@@ -207,6 +214,9 @@ pub struct Ticket {
     pub held_on_entry: usize,
     pub waiting_on_entry: usize,
     pub stalled: Duration,
+    pub worker_restarts: u32,
+    /// Its place among the requests of its key.
+    pub slot: Option<Slot>,
 }
 
 impl Ticket {
@@ -216,6 +226,7 @@ impl Ticket {
             self.stalled += at.elapsed();
             self.tell(Command::Resume { key: self.key });
         }
+        self.worker_restarts += u32::from(matches!(event, Event::Interrupted));
         event
     }
 

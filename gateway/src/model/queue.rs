@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use axum::http::StatusCode;
-use jitllm_proto::worker::{Blocks, Counters, Failure, Report, Sampling, Scores, Submit, command, event};
+use jitllm_proto::worker::{Blocks, Counters, Failure, Report, Scores, command, event};
 
 use super::held::{EVENT_BACKLOG, Held, Stage};
 use super::{Event, Job, Loaded, Moment, Outcome, Source};
@@ -39,7 +39,7 @@ impl Outcomes {
 pub struct Queue {
     pub source: Arc<Source>,
     /// In order of arrival.
-    held: BTreeMap<u64, Held>,
+    pub(super) held: BTreeMap<u64, Held>,
     /// The request and the choice of each running sequence.
     sequences: HashMap<u64, (u64, u32)>,
     /// The last key of a request or id of a sequence.
@@ -48,6 +48,12 @@ pub struct Queue {
     usual_tokens: Option<f64>,
     pub outcomes: Outcomes,
     pub counters: Counters,
+    /// The totals of all workers before this one.
+    earlier: Counters,
+    /// The request that runs alone, to show whether it is what kills workers.
+    pub(super) on_trial: Option<u64>,
+    /// Nothing has happened that [`Self::dispatch`] has not seen.
+    pub(super) is_dispatched: bool,
     pub blocks: Blocks,
     pub meters: Arc<ModelMeters>,
     /// For the worker.
@@ -67,6 +73,9 @@ impl Queue {
             usual_tokens: None,
             outcomes,
             counters,
+            earlier: Counters::default(),
+            on_trial: None,
+            is_dispatched: true,
             blocks,
             commands,
         }
@@ -134,25 +143,21 @@ impl Queue {
     }
 
     pub fn submit(&mut self, key: u64, job: Job) {
+        let totals = self.totals();
         let Some(held) = self.held.get_mut(&key) else { return };
-        (held.stage, held.queued_at, held.counters) = (Stage::Queued, Instant::now(), self.counters);
-        (held.prompts_started, held.grammar_field) = (vec![false; job.prompts.len()], job.grammar_field);
-        for (prompt, max_tokens) in job.prompts {
+        (held.stage, held.queued_at, held.counters) = (Stage::Queued, Instant::now(), totals);
+        for (prompt, max_tokens) in &job.prompts {
             held.prompt_tokens += prompt.len();
-            for choice in 0..job.choices {
+            for _ in 0..job.choices {
                 self.serial += 1;
                 self.sequences.insert(self.serial, (key, held.sequences.len() as u32));
                 held.sequences.push(Some(self.serial));
-                held.max_tokens += max_tokens as usize;
-                self.commands.push(command::Kind::Submit(Submit {
-                    sequence: self.serial,
-                    prompt: prompt.clone(),
-                    max_tokens,
-                    sampling: job.submit.sampling.map(|sampling| Sampling { choice, ..sampling }),
-                    ..job.submit.clone()
-                }));
+                held.max_tokens += *max_tokens as usize;
             }
         }
+        (held.prompts_started, held.generated) =
+            (vec![false; job.prompts.len()], vec![Vec::new(); held.sequences.len()]);
+        (held.job, self.is_dispatched) = (Some(job), false);
     }
 
     pub fn end_choice(&mut self, key: u64, choice: u32) {
@@ -166,8 +171,7 @@ impl Queue {
 
     pub fn resume(&mut self, key: u64) {
         if let Some(held) = self.held.get_mut(&key) {
-            held.paused = false;
-            self.commands.extend(held.running().map(command::Kind::Resume));
+            (held.paused, self.is_dispatched) = (false, false);
         }
     }
 
@@ -186,7 +190,7 @@ impl Queue {
         Some(held)
     }
 
-    fn fail(&mut self, key: u64, outcome: Outcome, error: ApiError) {
+    pub(super) fn fail(&mut self, key: u64, outcome: Outcome, error: ApiError) {
         if let Some(held) = self.release(key, outcome) {
             held.tell(Event::Failed(error));
         }
@@ -196,12 +200,30 @@ impl Queue {
         self.held.iter().filter(|(_, held)| wanted(held)).map(|(key, _)| *key).collect()
     }
 
-    /// The worker is gone.
     pub fn fail_where(&mut self, affected: impl Fn(&Held) -> bool, error: &ApiError) {
         for key in self.keys(affected) {
             self.fail(key, Outcome::Failed, error.clone());
         }
-        self.counters = Counters::default();
+    }
+
+    /// The counters, with the clocks running on from worker to worker.
+    fn totals(&self) -> Counters {
+        let (now, earlier) = (self.counters, self.earlier);
+        Counters {
+            paging_seconds: now.paging_seconds + earlier.paging_seconds,
+            decode_steps: now.decode_steps + earlier.decode_steps,
+            decode_rows: now.decode_rows + earlier.decode_rows,
+            interference_seconds: now.interference_seconds + earlier.interference_seconds,
+            turn_seconds: now.turn_seconds + earlier.turn_seconds,
+            cpu_wait_seconds: now.cpu_wait_seconds + earlier.cpu_wait_seconds,
+            kv_full_seconds: now.kv_full_seconds + earlier.kv_full_seconds,
+            batch_full_seconds: now.batch_full_seconds + earlier.batch_full_seconds,
+            ..now
+        }
+    }
+
+    pub fn end_worker(&mut self) {
+        (self.earlier, self.counters) = (self.totals(), Counters::default());
     }
 
     pub fn cancel(&mut self, id: &str) -> Vec<HeldRequest> {
@@ -251,6 +273,7 @@ impl Queue {
             .for_each(|blocks| self.source.observer.placement(&self.source.id, &blocks.into()));
         report.blocks.into_iter().for_each(|blocks| self.blocks = blocks);
         let device_blocks = self.blocks.devices.iter().map(|device| device.blocks).sum();
+        let counters = self.totals();
         let moment = Moment { at: Instant::now(), counters, device_blocks };
         let mut with_tokens = Vec::new();
         for event in report.events {
@@ -281,8 +304,12 @@ impl Queue {
                     scores.extend(tokens);
                 }
                 event::Kind::Refused(why) => {
-                    let error = unenforceable(held.grammar_field, &why);
+                    let error = unenforceable(held.job.as_ref().map_or("", |job| job.grammar_field), &why);
                     self.fail(key, Outcome::Refused, error);
+                }
+                event::Kind::Unreadable(why) => {
+                    tracing::error!("{why}");
+                    self.fail(key, Outcome::Failed, ApiError::engine(why));
                 }
                 event::Kind::Prefilled(tokens) if held.generated_tokens == 0 => {
                     (held.stage, held.prefilled_tokens) = (Stage::Prefill, tokens as usize);
@@ -290,7 +317,8 @@ impl Queue {
                 event::Kind::Prefilled(_) => {}
                 event::Kind::Token(token) => {
                     (held.stage, held.prefilled_tokens) = (Stage::Decode, held.prompt_tokens);
-                    held.generated_tokens += 1;
+                    (held.generated_tokens, held.suspicion.barren) = (held.generated_tokens + 1, 0);
+                    held.generated[choice as usize].push(token.id);
                     if let Some(tokens) = held.scores.remove(&choice) {
                         held.tell(Event::Scored { choice, tokens });
                     }
@@ -323,9 +351,8 @@ impl Queue {
         let tokens = std::mem::take(&mut held.fresh);
         held.tell(Event::Tokens { moment, tokens });
         if held.should_pause() {
-            held.paused = true;
+            (held.paused, self.is_dispatched) = (true, false);
             held.tell(Event::Paused { at: moment.at });
-            self.commands.extend(held.running().map(command::Kind::Pause));
         }
     }
 }

@@ -1,9 +1,6 @@
-//! A worker process and the stream to it.
+//! The stream to a worker.
 
 use std::collections::VecDeque;
-use std::error::Error;
-use std::os::fd::OwnedFd;
-use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -11,21 +8,25 @@ use jitllm_proto::worker::{
     Command, Load, Move, Report, Steering, Submit, command::Kind, worker_client::WorkerClient,
 };
 use jitllm_proto::{MAX_MESSAGE_BYTES, channel};
-use jitllm_sys::process::tied_child;
-use tokio::process::Child;
 use tokio::sync::{mpsc, oneshot};
-use tokio::time::timeout;
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::{Code, Status, Streaming};
+use tonic::{Status, Streaming};
 
+use super::process::{Death, Fault, Process, Reason};
 use super::{Description, Loaded, Source};
 use crate::ApiError;
 use crate::api::Whereabouts;
 
 /// Time for a worker to finish its step and write out its disk cache.
 const EXIT_DEADLINE: Duration = Duration::from_secs(10);
-/// A dying process closes its socket before it can be waited for.
-const DEATH_DEADLINE: Duration = Duration::from_secs(2);
+
+pub enum FailedStart {
+    /// Another try would end the same way.
+    Refused(ApiError),
+    Interrupted(Death),
+    /// None came within `-stall-timeout`.
+    NoPager(ApiError),
+}
 
 pub struct Worker {
     pub loaded: Arc<Loaded>,
@@ -34,7 +35,7 @@ pub struct Worker {
     moves: usize,
     move_waiters: Vec<oneshot::Sender<()>>,
     has_vocabulary: bool,
-    child: Child,
+    process: Process,
     commands: mpsc::Sender<Command>,
     reports: Streaming<Report>,
     /// Commands wait here, so that the actor never blocks on a worker that is waiting for it to read.
@@ -43,34 +44,48 @@ pub struct Worker {
 }
 
 impl Worker {
-    pub async fn start(source: Arc<Source>) -> Result<Self, ApiError> {
-        let (began, model) = (Instant::now(), Description::read(&source).await?);
-        source.observer.model_settings(&source, &model);
-        source.pager.stats().await?;
-
-        let spawn = async {
-            // The worker's standard input is its socket, so there is no address to guard or to clean up.
-            let (ours, theirs) = UnixStream::pair()?;
-            let mut command = tokio::process::Command::from(tied_child());
-            let child = command.arg("worker").stdin(OwnedFd::from(theirs)).kill_on_drop(true).spawn()?;
-            drop(command);
-            std::io::Result::Ok((child, channel(ours).await?))
+    /// With `known`, it must be a worker for just those weights.
+    pub async fn start(source: Arc<Source>, known: Option<Arc<Description>>) -> Result<Self, FailedStart> {
+        let began = Instant::now();
+        let model = match known {
+            Some(model) => model,
+            None => Description::read(&source).await.map_err(FailedStart::Refused)?,
         };
-        let (mut child, channel) =
-            spawn.await.map_err(|e| ApiError::engine(format!("cannot start a worker: {e}")))?;
+        source.observer.model_settings(&source, &model);
+        let tenancy =
+            source.pager.tenancy(source.settings.worker.stall_timeout).await.map_err(FailedStart::NoPager)?;
+        let no_process =
+            |error| FailedStart::Interrupted(Death::new(Reason::Died, format!("did not start ({error})")));
+        let (mut process, socket) = Process::spawn(&source, tenancy).map_err(no_process)?;
+
         let (commands, outgoing) = mpsc::channel(256);
         let (digest, end_tokens) = (model.digest.clone(), model.end_tokens.clone());
         let load = Load { digest, end_tokens, ..source.load_command(&model.spec) };
         let _ = commands.try_send(Command { kind: Some(Kind::Load(load)) });
-        let greet = async {
-            let mut client = WorkerClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
-            let mut reports = client.run(ReceiverStream::new(outgoing)).await?.into_inner();
-            let ready = reports.message().await?.and_then(|mut report| Some((report.ready.take()?, report)));
-            Ok((ready.ok_or_else(|| Status::unknown("no reply"))?, reports))
+        let call = async {
+            let mut client =
+                WorkerClient::new(channel(socket).await.map_err(|error| Status::unknown(error.to_string()))?)
+                    .max_decoding_message_size(MAX_MESSAGE_BYTES);
+            Ok(client.run(ReceiverStream::new(outgoing)).await?.into_inner())
         };
-        let ((ready, first_report), reports) = match greet.await {
+        let greet = async {
+            let mut reports = process.hear(call).await?;
+            loop {
+                let mut report = process.hear(read(&mut reports)).await?;
+                if let Some(ready) = report.ready.take() {
+                    return Ok((ready, report, reports));
+                }
+            }
+        };
+        let (ready, first_report, reports) = match greet.await {
             Ok(greeting) => greeting,
-            Err(status) => return Err(explain(&mut child, &source.id, status).await),
+            Err(fault) => {
+                let mut death = process.bury(fault).await;
+                return Err(death
+                    .last_words
+                    .take()
+                    .map_or(FailedStart::Interrupted(death), FailedStart::Refused));
+            }
         };
         let blocks = first_report.blocks.clone().unwrap_or_default();
         let context = model.context.min(ready.kv_tokens as usize);
@@ -87,7 +102,7 @@ impl Worker {
             reuses_prefixes: source.settings.worker.prefix_cache && !model.spec.traits.encoder,
             model,
             ready,
-            worker_pid: child.id().unwrap_or(0),
+            worker_pid: process.pid(),
             recent: Arc::default(),
             meters: source.observer.meters.of(&source.id),
         });
@@ -97,7 +112,7 @@ impl Worker {
             moves: 0,
             move_waiters: Vec::new(),
             has_vocabulary: false,
-            child,
+            process,
             commands,
             reports,
             outbox: VecDeque::new(),
@@ -135,46 +150,29 @@ impl Worker {
     }
 
     /// Passes on commands until a report comes. Safe to cancel.
-    pub async fn next_report(&mut self) -> Result<Report, Status> {
+    pub async fn next_report(&mut self) -> Result<Report, Fault> {
         loop {
             tokio::select! {
                 biased;
                 Ok(permit) = self.commands.reserve(), if !self.outbox.is_empty() => {
                     permit.send(Command { kind: self.outbox.pop_front() });
                 }
-                report = self.reports.message() => return report?.ok_or_else(|| Status::unknown("its stream ended")),
+                report = self.process.hear(read(&mut self.reports)) => return report,
             }
         }
     }
 
-    /// Ends a worker whose stream failed with `status`, and says why that happened.
-    pub async fn bury(mut self, status: Status) -> ApiError {
-        explain(&mut self.child, &self.loaded.model.id, status).await
+    pub async fn bury(self, fault: Fault) -> Death {
+        self.process.bury(fault).await
     }
 
     pub async fn stop(self) {
-        let Self { mut child, commands, mut reports, .. } = self;
+        let Self { mut process, commands, mut reports, .. } = self;
         drop(commands);
-        let exit = async {
-            while let Ok(Some(_)) = reports.message().await {}
-            child.wait().await
-        };
-        if timeout(EXIT_DEADLINE, exit).await.is_err() {
-            let _ = child.kill().await;
-        }
+        process.end(EXIT_DEADLINE, async { while read(&mut reports).await.is_ok() {} }).await;
     }
 }
 
-/// A worker that lives is explained by its own words, and one whose stream broke by its exit status.
-async fn explain(child: &mut Child, id: &str, status: Status) -> ApiError {
-    if status.source().is_none() && status.code() != Code::Unknown {
-        let _ = child.kill().await;
-        return status.into();
-    }
-    let how = match timeout(DEATH_DEADLINE, child.wait()).await {
-        Ok(Ok(exit)) => exit.to_string(),
-        _ => status.message().to_owned(),
-    };
-    let _ = child.kill().await;
-    ApiError::engine(format!("the worker of {id} ended ({how}); see the server's log, and retry"))
+async fn read(reports: &mut Streaming<Report>) -> Result<Report, Status> {
+    reports.message().await?.ok_or_else(|| Status::unknown("its stream ended"))
 }

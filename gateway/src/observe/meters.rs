@@ -11,7 +11,7 @@ use metrics::{Counter, Gauge, Histogram, Key, Label, Level, Metadata, Recorder};
 use metrics_exporter_prometheus::{Matcher, PrometheusBuilder, PrometheusRecorder};
 
 use super::lock;
-use crate::model::{Model, Snapshot};
+use crate::model::{Model, Reason, Snapshot};
 
 pub const ROUTES: [&str; 5] =
     ["/v1/embeddings", "/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages"];
@@ -36,7 +36,10 @@ const HELP: [(&str, &str); 30] = [
     ("request_prompt_tokens", "Each request's prompt tokens."),
     ("request_generation_tokens", "Each request's generated tokens."),
     ("num_requests_running", "Requests that have started."),
-    ("num_requests_waiting", "Requests that are held and have not started, or have been preempted."),
+    (
+        "num_requests_waiting",
+        "Requests that are held and have not started, or have been preempted or are resuming.",
+    ),
     ("kv_cache_usage_ratio", "The share of the KV pool that sequences hold."),
     ("pager_resident_bytes", "Weights in the host's memory."),
     ("pager_budget_bytes", "The host's budget for those."),
@@ -132,7 +135,9 @@ impl ModelMeters {
         {
             meters.add("requests_total", &[("route", route), ("outcome", outcome.name())], 0);
         }
-        meters.add("worker_restarts_total", &[("reason", "died")], 0);
+        Reason::LABELS
+            .into_iter()
+            .for_each(|reason| meters.add("worker_restarts_total", &[("reason", reason)], 0));
         meters.add("allocation_failures_total", &[], 0);
         meters.step(&Counters::default(), &Counters::default(), &[Busy::default()]);
         meters

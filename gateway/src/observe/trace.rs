@@ -45,7 +45,7 @@ impl Trace {
         self.note(|record, _| {
             record.outcome = match error.code() {
                 "cancelled" | "client_stalled" => Outcome::Cancelled,
-                "draining" => Outcome::Refused,
+                "draining" | "bodies_full" => Outcome::Refused,
                 _ if error.is_the_servers() => Outcome::Failed,
                 _ => Outcome::Refused,
             };

@@ -1,6 +1,7 @@
 //! The thread that writes the state folder, so that a slow or full disk holds up no request.
 
 use std::collections::BTreeMap;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::time::Duration;
@@ -77,6 +78,13 @@ fn write(folder: &Path, entries: &[Entry]) -> io::Result<()> {
 
 fn run(folder: &Path, queue: &Receiver<Entry>) {
     let mut has_warned = false;
+    // Earlier releases made these readable by all.
+    let others = [SETTINGS, crate::registry::MARKS_FILE].map(|name| folder.join(name));
+    for path in REQUESTS.paths(folder).chain(CHANGES.paths(folder)).chain(others) {
+        if fs::symlink_metadata(&path).is_ok_and(|file| file.is_file()) {
+            let _ = fs::set_permissions(path, fs::Permissions::from_mode(0o600));
+        }
+    }
     for first in queue {
         let entries: Vec<_> = [first].into_iter().chain(queue.try_iter().take(BACKLOG)).collect();
         match write(folder, &entries) {

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::DeviceSettings;
 
 const VERSION: u32 = 1;
+pub const FILE: &str = "models.json";
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -67,7 +68,7 @@ pub struct MarksFile {
 
 impl MarksFile {
     fn path(&self) -> PathBuf {
-        self.folder.join("models.json")
+        self.folder.join(FILE)
     }
 
     pub(super) fn read(&self) -> Result<BTreeMap<String, Marks>, String> {

@@ -13,9 +13,12 @@ use axum::http::StatusCode;
 pub(crate) use directory::Directory;
 pub use directory::model_files;
 use futures_util::future::join_all;
+pub(crate) use marks::FILE as MARKS_FILE;
 pub use marks::MarksFile;
 pub(crate) use operations::Operator;
+use tokio::runtime::Handle;
 
+use crate::access::Slots;
 use crate::error::excerpt;
 use crate::model::{Model, Snapshot, Source, Ticket};
 use crate::{ApiError, Arrival, Entry, Observer, PagerLink, Setup};
@@ -33,6 +36,9 @@ pub struct Registry {
     pub(crate) pager: Arc<PagerLink>,
     pub(crate) observer: Arc<Observer>,
     book: Mutex<Book>,
+    slots: Slots,
+    /// Where actors run, whoever asks for them.
+    runtime: Handle,
 }
 
 impl Registry {
@@ -41,6 +47,8 @@ impl Registry {
         Self {
             pager: Arc::new(pager),
             observer,
+            slots: Slots::default(),
+            runtime: Handle::current(),
             book: Mutex::new(Book { directory, models, outgoing, routed }),
         }
     }
@@ -86,7 +94,7 @@ impl Registry {
         {
             return Ok(model.clone());
         } else if let Some(entry) = directory.entry(id) {
-            let new = || Model::new(self.source(id, entry));
+            let (new, _runtime) = (|| Model::new(self.source(id, entry)), self.runtime.enter());
             return Ok(book.models.entry(id.to_owned()).or_insert_with(new).clone());
         }
         drop(book);
@@ -123,8 +131,11 @@ impl Registry {
         for _ in 0..2 {
             let model = self.route(name)?;
             arrival.trace.note(|record, _| record.model.clone_from(&model.source.id));
+            let slot = arrival.key.as_ref().map(|key| self.slots.take(key)).transpose()?;
             if let Some(result) = model.admit(arrival.clone(), priority).await {
-                return result;
+                let mut ticket = result?;
+                ticket.slot = slot;
+                return Ok(ticket);
             }
         }
         Err(ApiError::draining())

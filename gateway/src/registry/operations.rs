@@ -86,12 +86,14 @@ impl Operator {
         let named: BTreeSet<_> = next.setup.models.keys().cloned().collect();
         next.added.retain(|id, _| !named.contains(id));
         let (lapsed, aliases) = (drop_lapsed_marks(&mut next), alias_changes(&before, &next));
+        let has_new_keys = before.setup.access.keys != next.setup.access.keys;
         let (mut changes, restart) = self.registry.change_to(next, named).await.map_err(unchanged)?;
         *turn = configuration;
         self.save_quietly(lapsed).await;
         drop(turn);
 
         changes.extend(aliases);
+        changes.extend(has_new_keys.then(|| Change { name: "keys".into(), change: "changed".into() }));
         let mut warnings = Vec::new();
         for id in self.pinned().chain(restart) {
             warnings

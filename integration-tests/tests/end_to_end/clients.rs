@@ -40,7 +40,8 @@ fn the_page_shows_an_incident_in_chromium() {
     if std::process::Command::new("chromium").arg("--version").output().is_err() {
         return skip("Chromium is not installed");
     }
-    pytest_against("test_ui.py", &[("URL", crate::diagnosis::in_an_incident().0)]);
+    let locked = Server::tiny("-api-key user -admin-key operator");
+    pytest_against("test_ui.py", &[("URL", crate::diagnosis::in_an_incident().0), ("LOCKED_URL", locked)]);
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! End-to-end tests. They are one binary, because each binary costs a link and runs after the last.
 
+mod access;
 mod admission;
 mod cancellation;
 mod clients;
@@ -14,6 +15,7 @@ mod families;
 mod gpu;
 mod gpu_placement;
 mod harness;
+mod limits;
 mod loadtest;
 mod local_verbs;
 mod many_models;
@@ -24,6 +26,7 @@ mod prefix_cache;
 mod processes;
 mod quick_start;
 mod recipes;
+mod recovery;
 mod references;
 mod request_log;
 mod same_bits;

@@ -42,20 +42,19 @@ fn a_request_that_outlasts_the_drain_is_told_so() {
 }
 
 #[test]
-fn a_killed_worker_or_pager_fails_its_requests_and_is_replaced() {
-    let server = Server::tiny("");
-    let expected = bits(&server.generate(&greedy("The", 8)));
-    for victim in [Server::worker_pid, Server::pager_pid] {
-        let whole = server.send_until("whole", &endless(), "decode");
-        let stream = server.post(&streamed(&endless()));
-        let pid = victim(&server);
-        signal(pid, Signal::SIGKILL);
-        whole.reply().error(500, &["worker", "tiny"]);
-        assert_eq!(stream.events().last().unwrap()["error"]["type"], "server_error");
-        assert_eq!(bits(&server.generate(&greedy("The", 8))), expected);
-        assert_ne!(victim(&server), pid);
-    }
-    assert_eq!(server.idle_stats()["requests_failed"], 4);
+fn a_start_after_sigkill_takes_over_what_was_left() {
+    let (sandbox, orphan) =
+        (Sandbox::with(&tiny()), format!("/dev/shm/jitllm-segment-test-{}", std::process::id()));
+    let start = || {
+        Some(sandbox.run("jitllmd pager -socket pager.sock -host-mem 1G"))
+            .inspect(|pager| _ = pager.wait_for_log("listens on"))
+    };
+    drop(start());
+    assert!(sandbox.path("pager.sock").exists());
+    fs::File::create(&orphan).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+    let _pager = start();
+    sandbox.serve("-pager pager.sock").generate(&greedy("The", 2));
+    assert!(!Path::new(&orphan).exists());
 }
 
 #[test]

@@ -21,8 +21,11 @@ fn every_ending_is_logged_without_any_text_and_outlasts_a_restart() {
     drop(left);
     server.idle_stats();
     let killed = server.send_until("killed", &endless(), "decode");
+    // The next worker then has nothing to go on with.
+    fs::rename(server.sandbox.path("models/tiny.jlm"), server.sandbox.path("away")).unwrap();
     signal(server.worker_pid(), Signal::SIGKILL);
     killed.reply();
+    fs::rename(server.sandbox.path("away"), server.sandbox.path("models/tiny.jlm")).unwrap();
     logged(&server, 5);
     let sandbox = server.sandbox.clone();
     server.stop();

@@ -6,13 +6,6 @@ fn tokens(reply: &Value) -> Vec<usize> {
     list(&reply["choices"][0]["token_ids"]).iter().map(|id| number(id) as usize).collect()
 }
 
-fn with_schema(body: &Value, schema: Value) -> Value {
-    with(
-        body,
-        json!({"ignore_eos": null, "response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}),
-    )
-}
-
 fn pair() -> Value {
     let properties = json!({"word": {"type": "string", "maxLength": 6}, "count": {"type": "integer", "minimum": 3, "maximum": 90}});
     json!({"type": "object", "properties": properties, "required": ["word", "count"], "additionalProperties": false})

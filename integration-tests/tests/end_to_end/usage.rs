@@ -35,10 +35,17 @@ fn bad_usage_exits_2_and_names_the_fault() {
     }
     sandbox.run("jitllm convert only-one").fails(2, &["DST"]);
     sandbox.run("jitllmd worker").fails(2, &["jitllmd serve"]);
-    for flags in ["-host-mem lots", "-drain soon", "-max-batch 0", "-devices cuda:0", "-api-key k", "-id a"] {
+    for flags in [
+        "-host-mem lots",
+        "-drain soon",
+        "-max-batch 0",
+        "-devices cuda:0",
+        "-allow-origin example.com",
+        "-stall-timeout 0",
+        "-id a",
+    ] {
         sandbox.try_serve(flags).fails(2, &[flags.split(' ').next().unwrap()]);
     }
-    sandbox.env("JITLLM_API_KEY", "k").try_serve("").fails(2, &["JITLLM_API_KEY"]);
 }
 
 #[test]

@@ -30,6 +30,11 @@ impl Log {
         })
     }
 
+    /// Its files, whether or not they exist, from the newest back.
+    pub fn paths(self, folder: &Path) -> impl Iterator<Item = PathBuf> {
+        (0..self.files).map(move |age| self.path(folder, age))
+    }
+
     /// `lines` ends with a line break. The file is opened each time, so it may be moved or deleted at any time.
     pub fn append(self, folder: &Path, lines: &[u8]) -> io::Result<()> {
         fs::create_dir_all(folder)?;
@@ -50,7 +55,7 @@ impl Log {
 
     /// Shows `look` each line that is text, from the newest back, until it returns false.
     fn scan(self, folder: &Path, mut look: impl FnMut(&str) -> bool) -> io::Result<()> {
-        for path in (0..self.files).map(|age| self.path(folder, age)) {
+        for path in self.paths(folder) {
             let bytes = match fs::read(&path) {
                 Err(error)
                     if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) =>

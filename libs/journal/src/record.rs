@@ -76,6 +76,9 @@ pub struct Record {
     /// Empty if the request named none that exists, or was refused before that was looked at.
     pub model: String,
     pub route: String,
+    /// The label of its API key.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub key: Option<String>,
     pub outcome: Outcome,
     /// The error's, if there was one. Its message is left out, since that may quote the request.
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -13,7 +13,9 @@ const STARVED: usize = 16;
 const SHORT: usize = 17;
 const CROWDED: usize = 18;
 const FAILURE_LEN: usize = 19;
-const FAILURE: std::ops::Range<usize> = 24..24 + 256;
+const READ_ERROR_LEN: usize = 20;
+const MESSAGE: std::ops::Range<usize> = 24..24 + 256;
+const UNIT_WORDS: usize = 3;
 
 const PRESENT: u64 = 1;
 const IN_RING: u64 = 2;
@@ -29,7 +31,7 @@ pub struct Board(Segment);
 
 impl Board {
     pub fn create(units: usize) -> io::Result<(Self, OwnedFd)> {
-        Segment::create(FAILURE.end + 2 * units).map(|(segment, fd)| (Self(segment), fd))
+        Segment::create(MESSAGE.end + UNIT_WORDS * units).map(|(segment, fd)| (Self(segment), fd))
     }
 
     pub fn open(fd: OwnedFd) -> io::Result<Self> {
@@ -51,18 +53,18 @@ impl Board {
     }
 
     pub fn place(&self, unit: usize) -> Option<Place> {
-        let word = self.word(FAILURE.end + 2 * unit).load(SeqCst);
+        let word = self.word(MESSAGE.end + UNIT_WORDS * unit).load(SeqCst);
         (word != 0).then_some(Place { offset: word & !(PRESENT | IN_RING), in_ring: word & IN_RING != 0 })
     }
 
     pub fn set_place(&self, unit: usize, place: Option<Place>) {
         let word = place.map_or(0, |place| place.offset | PRESENT | (u64::from(place.in_ring) * IN_RING));
-        self.word(FAILURE.end + 2 * unit).store(word, SeqCst);
+        self.word(MESSAGE.end + UNIT_WORDS * unit).store(word, SeqCst);
     }
 
     /// How often an expert has been routed to of late.
     pub fn uses(&self, unit: usize) -> &AtomicU64 {
-        self.word(FAILURE.end + 2 * unit + 1)
+        self.word(MESSAGE.end + UNIT_WORDS * unit + 1)
     }
 
     /// Whether the pager is waiting for some lease to end.
@@ -91,17 +93,49 @@ impl Board {
 
     /// Why no more units will come.
     pub fn failure(&self) -> Option<String> {
-        let len = self.word(FAILURE_LEN).load(SeqCst) as usize;
-        let bytes = FAILURE.flat_map(|word| self.word(word).load(Relaxed).to_le_bytes());
-        (len > 0).then(|| String::from_utf8_lossy(&bytes.take(len).collect::<Vec<_>>()).into())
+        self.message(FAILURE_LEN)
     }
 
     pub fn fail(&self, message: &str) {
-        for (word, bytes) in FAILURE.zip(message.as_bytes().chunks(8)) {
+        self.set_message(FAILURE_LEN, message);
+        self.arrivals().ring_all();
+    }
+
+    fn unreadable(&self, unit: usize) -> &AtomicU64 {
+        self.word(MESSAGE.end + UNIT_WORDS * unit + 2)
+    }
+
+    /// The pager leaves such a unit alone until [`Self::retry`].
+    pub fn is_unreadable(&self, unit: usize) -> bool {
+        self.unreadable(unit).load(SeqCst) != 0
+    }
+
+    pub fn retry(&self, unit: usize) {
+        self.unreadable(unit).store(0, SeqCst);
+    }
+
+    /// Why the last unit that became unreadable did.
+    pub fn read_error(&self) -> Option<String> {
+        self.message(READ_ERROR_LEN)
+    }
+
+    pub fn fail_unit(&self, unit: usize, message: &str) {
+        self.set_message(READ_ERROR_LEN, message);
+        self.unreadable(unit).store(1, SeqCst);
+        self.arrivals().ring_all();
+    }
+
+    fn message(&self, len_word: usize) -> Option<String> {
+        let len = self.word(len_word).load(SeqCst) as usize;
+        let bytes = MESSAGE.flat_map(|word| self.word(word).load(Relaxed).to_le_bytes());
+        (len > 0).then(|| String::from_utf8_lossy(&bytes.take(len).collect::<Vec<_>>()).into())
+    }
+
+    fn set_message(&self, len_word: usize, message: &str) {
+        for (word, bytes) in MESSAGE.zip(message.as_bytes().chunks(8)) {
             let packed = bytes.iter().rev().fold(0, |word, byte| word << 8 | u64::from(*byte));
             self.word(word).store(packed, Relaxed);
         }
-        self.word(FAILURE_LEN).store(message.len() as u64, SeqCst);
-        self.arrivals().ring_all();
+        self.word(len_word).store(message.len() as u64, SeqCst);
     }
 }

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::fs::File;
+use std::hash::{BuildHasher, RandomState};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
@@ -12,6 +13,8 @@ use nix::fcntl::{OFlag, posix_fallocate};
 use nix::sys::mman::{shm_open, shm_unlink};
 use nix::sys::stat::Mode;
 use shared_memory::{Shmem, ShmemConf};
+
+const NAME_PREFIX: &str = "jitllm-segment-";
 
 pub struct Segment {
     start: *mut AtomicU64,
@@ -28,7 +31,8 @@ unsafe impl Sync for Segment {}
 impl Segment {
     /// Creates zeroed words, and the descriptor through which another process opens them.
     pub fn create(words: usize) -> io::Result<(Self, OwnedFd)> {
-        let mut memory = ShmemConf::new().size(words * 8).create().map_err(io::Error::other)?;
+        let name = format!("/{NAME_PREFIX}{:016x}", RandomState::new().hash_one(std::process::id()));
+        let mut memory = ShmemConf::new().os_id(name).size(words * 8).create().map_err(io::Error::other)?;
         let fd = shm_open(memory.get_os_id(), OFlag::O_RDWR | OFlag::O_CLOEXEC, Mode::empty())?;
         // Without a name, the segment cannot outlive its processes, however they die.
         shm_unlink(memory.get_os_id())?;
@@ -36,6 +40,18 @@ impl Segment {
         // A full /dev/shm is then an error here, and not SIGBUS later.
         posix_fallocate(&fd, 0, words as i64 * 8)?;
         Ok((Self { start: memory.as_ptr().cast(), words, created: Some(memory) }, fd))
+    }
+
+    /// A segment has its name for an instant, so one that has had it for a second lost its creator in that instant.
+    pub fn remove_orphans() {
+        for entry in std::fs::read_dir("/dev/shm").into_iter().flatten().flatten() {
+            let age = || entry.metadata().ok()?.modified().ok()?.elapsed().ok();
+            if entry.file_name().to_string_lossy().starts_with(NAME_PREFIX)
+                && age() > Some(Duration::from_secs(1))
+            {
+                let _ = std::fs::remove_file(entry.path());
+            }
+        }
     }
 
     pub fn open(fd: OwnedFd) -> io::Result<Self> {

@@ -8,6 +8,7 @@ use std::process::Command;
 use nix::sys::prctl;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::Signal;
+use nix::sys::stat::{Mode, umask};
 use nix::unistd::{getpid, getppid};
 
 /// A command that runs this very program again, even if its file has been replaced since.
@@ -45,10 +46,32 @@ pub fn set_name(name: &std::ffi::CStr) {
 }
 
 /// Each connection takes a descriptor, and the usual soft limit is below a full queue and its refusals.
-pub fn raise_open_file_limit() {
-    if let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
-        let _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);
-    }
+/// Returns the limit.
+pub fn raise_open_file_limit() -> u64 {
+    let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE).unwrap_or((1024, 1024));
+    setrlimit(Resource::RLIMIT_NOFILE, hard, hard).map_or(soft, |()| hard)
+}
+
+/// Files, folders and sockets that this process and its children make from now on are for this user alone.
+pub fn keep_files_private() {
+    umask(Mode::S_IRWXG | Mode::S_IRWXO);
+}
+
+/// Of the processes that share a cgroup, the kernel then kills this one first when memory runs out.
+pub fn volunteer_for_oom_kill() {
+    let _ = std::fs::write("/proc/self/oom_score_adj", "1000");
+}
+
+/// How many processes the kernel has killed for want of memory, in any cgroup.
+pub fn oom_kills() -> u64 {
+    let counts = std::fs::read_to_string("/proc/vmstat").unwrap_or_default();
+    counts.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok()).unwrap_or(0)
+}
+
+/// Leaves this thread about a tenth of a core that another wants too. Threads and processes that it starts inherit that.
+pub fn defer_to_other_threads() {
+    // SAFETY: the call takes no pointer. On Linux, it concerns the calling thread alone.
+    unsafe { libc::setpriority(libc::PRIO_PROCESS, 0, 10) };
 }
 
 /// Asks the kernel to save this process's AMX tiles across context switches, without which they fault.

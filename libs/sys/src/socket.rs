@@ -49,3 +49,12 @@ pub fn receive_descriptors<const N: usize>(socket: impl AsFd) -> io::Result<[Own
     }
     received.try_into().map_err(|_| io::Error::other("the peer sent the wrong number of descriptors"))
 }
+
+/// Ends a TCP connection whose peer has taken none of what was written for this long.
+pub fn give_up_after(socket: &impl std::os::fd::AsFd, limit: std::time::Duration) {
+    let _ = nix::sys::socket::setsockopt(
+        socket,
+        nix::sys::socket::sockopt::TcpUserTimeout,
+        &(limit.as_millis() as u32),
+    );
+}

@@ -125,6 +125,7 @@ impl Ledger {
         }
         let [frames, board] = store.descriptors();
         send_descriptors(&*resident.socket, &[frames, board, seat, turns])?;
+        store.begin_serving();
         resident.may_be_asked_at = Some(Instant::now());
         let desk = resident.desk.map(|desk| desk as u32);
         Ok(Some(OpenReply { floor_bytes: resident.wish.floor(self.budget), desk }))

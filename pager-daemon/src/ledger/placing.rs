@@ -45,6 +45,7 @@ impl Ledger {
             spendable_bytes,
             models,
             devices: self.describe_devices(),
+            ..StatsReply::default()
         }
     }
 

@@ -20,7 +20,7 @@ impl Table {
             cursors.push(0);
         }
         for unit in 0..units {
-            if self.frame_of[unit].is_none() && self.is_leased(unit) {
+            if self.is_lacking(unit) && self.is_leased(unit) {
                 match self.frame_for(unit, &cursors, None) {
                     Some(frame) => return Some((unit, frame)),
                     None => self.blocked = true,
@@ -32,7 +32,7 @@ impl Table {
         for distance in 0..geometry.cycle.len() {
             for cursor in &cursors {
                 let unit = geometry.cycle[cursor.wrapping_add(distance) % geometry.cycle.len()];
-                if self.frame_of[unit].is_none()
+                if self.is_lacking(unit)
                     && (self.plan.homes[unit] || !ring_is_busy)
                     && let Some(frame) = self.frame_for(unit, &cursors, Some(distance))
                 {
@@ -45,11 +45,14 @@ impl Table {
                 Role::Expert { class } => &geometry.classes[class][..],
                 _ => &[frame],
             };
-            let absent = candidates
-                .iter()
-                .filter(|unit| self.frame_of[**unit].is_none() && !geometry.units[**unit].on_device);
+            let absent =
+                candidates.iter().filter(|unit| self.is_lacking(**unit) && !geometry.units[**unit].on_device);
             absent.max_by_key(|unit| (self.uses(**unit), **unit == frame)).map(|unit| (*unit, frame))
         })
+    }
+
+    fn is_lacking(&self, unit: usize) -> bool {
+        self.frame_of[unit].is_none() && !self.board.is_unreadable(unit)
     }
 
     fn uses(&self, unit: usize) -> u64 {

@@ -123,10 +123,12 @@ impl Table {
         self.reading > 0
     }
 
-    /// Whether every home frame of the plan has been read into.
+    /// Whether every home frame of the plan has been read into, or that may never be so.
     pub fn is_filled(&self) -> bool {
         let mut homes = self.plan.homes.iter().zip(&self.frames).zip(&self.geometry.units);
-        self.plan.bytes > 0 && homes.all(|((home, frame), unit)| !home || frame.filled || unit.on_device)
+        let is_whole = homes.all(|((home, frame), unit)| !home || frame.filled || unit.on_device);
+        self.plan.bytes > 0
+            && (is_whole || (0..self.frame_of.len()).any(|unit| self.board.is_unreadable(unit)))
     }
 
     /// How many pages are in frames, and how many layers have all of theirs in home frames.

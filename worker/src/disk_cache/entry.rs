@@ -1,6 +1,7 @@
 //! One page on disk: where it is kept, and what its file holds.
 //!
-//! The folder is named by a hash of the arithmetic id and of all tokens up to the page's first.
+//! The folder is named by a hash of the id, which stands for the arithmetic and the owner, and of all tokens
+//! up to the page's first.
 //! The file is named by the page's own tokens, so a listing finds the closest match.
 //! It holds a checksum, the id, every token from the start of the sequence, and the page.
 
@@ -18,7 +19,7 @@ pub fn page_start(tokens: &[u32]) -> usize {
     (tokens.len() - 1) / PAGE_TOKENS * PAGE_TOKENS
 }
 
-/// The files of one arithmetic id.
+/// The files of one id.
 #[derive(Clone)]
 pub struct Entries {
     root: PathBuf,
@@ -28,6 +29,13 @@ pub struct Entries {
 impl Entries {
     pub fn new(root: &Path, arithmetic_id: &str) -> Self {
         Self { root: root.to_owned(), id: xxh3_128(arithmetic_id.as_bytes()) }
+    }
+
+    pub fn of(&self, owner: u64) -> Self {
+        Self {
+            root: self.root.clone(),
+            id: xxh3_128(&[&self.id.to_le_bytes()[..], &owner.to_le_bytes()].concat()),
+        }
     }
 
     /// The folder of the last page that `tokens` reach into.

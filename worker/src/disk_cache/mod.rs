@@ -16,14 +16,16 @@ use entry::{Entries, page_start};
 use jitllm_cpu::attention::PAGE_TOKENS;
 use space::Space;
 
+use crate::scheduler::Prefix;
+
 /// Writes that may wait for the disk. Beyond this, pages are dropped, since no stream should wait for them.
 const BACKLOG_BYTES: usize = 64 << 20;
 /// Bounds the search for a page that matches only in part.
 const MOST_LISTED: usize = 1024;
 
 enum Job {
-    Write { tokens: Vec<u32>, file: Vec<u8> },
-    Refresh { tokens: Vec<u32> },
+    Write { entries: Entries, tokens: Vec<u32>, file: Vec<u8> },
+    Refresh { entries: Entries, tokens: Vec<u32> },
 }
 
 pub struct DiskCache {
@@ -52,17 +54,18 @@ impl DiskCache {
         let (space, entries) = (Space::open(root, cap)?, Entries::new(root, arithmetic_id));
         let (jobs, queue) = mpsc::sync_channel(backlog_pages(page_bytes));
         let loss = Arc::new(AtomicBool::new(false));
-        let (written, found_loss) = (entries.clone(), loss.clone());
+        let found_loss = loss.clone();
         let thread = thread::Builder::new()
             .name("kv-writer".into())
-            .spawn(move || write_behind(&space, &written, page_bytes, &found_loss, queue))?;
+            .spawn(move || write_behind(&space, page_bytes, &found_loss, queue))?;
         Ok(Self { entries, buffer: Vec::new(), loss, writer: Some((jobs, thread)) })
     }
 
     /// Fills the last page that `tokens` reach into, if that covers more than their first `have`.
     /// Returns how many it covers.
-    pub fn read(&mut self, tokens: &[u32], have: usize, page: &mut [u8]) -> Option<usize> {
-        let (start, mut path) = (page_start(tokens), self.entries.path(tokens));
+    pub fn read(&mut self, Prefix { owner, tokens }: Prefix, have: usize, page: &mut [u8]) -> Option<usize> {
+        let entries = self.entries.of(owner);
+        let (start, mut path) = (page_start(tokens), entries.path(tokens));
         if !path.exists() {
             let wanted = entry::name(&tokens[start..]);
             let files = fs::read_dir(path.parent()?).ok()?.flatten().take(MOST_LISTED);
@@ -74,7 +77,7 @@ impl DiskCache {
         self.buffer.clear();
         let longest = page.len() + 4 * (start + PAGE_TOKENS) + 32;
         File::open(&path).ok()?.take(longest as u64).read_to_end(&mut self.buffer).ok()?;
-        let Some((contents, covered)) = self.entries.decode(&self.buffer, tokens, page.len()) else {
+        let Some((contents, covered)) = entries.decode(&self.buffer, tokens, page.len()) else {
             tracing::warn!("{} is damaged, so its tokens are computed again", path.display());
             let _ = fs::remove_file(&path);
             return None;
@@ -86,12 +89,13 @@ impl DiskCache {
     }
 
     /// False if the backlog is full, and the page was dropped.
-    pub fn write(&self, tokens: &[u32], page: &[u8]) -> bool {
-        self.send(Job::Write { tokens: tokens.to_vec(), file: self.entries.encode(tokens, page) })
+    pub fn write(&self, Prefix { owner, tokens }: Prefix, page: &[u8]) -> bool {
+        let entries = self.entries.of(owner);
+        self.send(Job::Write { tokens: tokens.to_vec(), file: entries.encode(tokens, page), entries })
     }
 
-    pub fn has(&self, tokens: &[u32]) -> bool {
-        self.entries.path(tokens).exists()
+    pub fn has(&self, Prefix { owner, tokens }: Prefix) -> bool {
+        self.entries.of(owner).path(tokens).exists()
     }
 
     /// Whether a page in use was dropped, or found missing, since this was last asked.
@@ -99,8 +103,8 @@ impl DiskCache {
         self.loss.swap(false, Relaxed)
     }
 
-    pub fn refresh(&self, tokens: &[u32]) {
-        self.send(Job::Refresh { tokens: tokens.to_vec() });
+    pub fn refresh(&self, Prefix { owner, tokens }: Prefix) {
+        self.send(Job::Refresh { entries: self.entries.of(owner), tokens: tokens.to_vec() });
     }
 
     fn send(&self, job: Job) -> bool {
@@ -119,7 +123,7 @@ impl Drop for DiskCache {
     }
 }
 
-fn write_behind(space: &Space, entries: &Entries, page_bytes: usize, loss: &AtomicBool, jobs: Receiver<Job>) {
+fn write_behind(space: &Space, page_bytes: usize, loss: &AtomicBool, jobs: Receiver<Job>) {
     let mut failing = false;
     let mut note = |result: io::Result<()>| {
         if let (Err(error), false) = (&result, failing) {
@@ -130,7 +134,7 @@ fn write_behind(space: &Space, entries: &Entries, page_bytes: usize, loss: &Atom
     note(space.recount());
     for job in jobs {
         match job {
-            Job::Write { tokens, mut file } => {
+            Job::Write { entries, tokens, mut file } => {
                 let path = entries.path(&tokens);
                 // A restore stops at its first miss, so damage to later pages is only found here.
                 let is_sound = path.metadata().is_ok_and(|found| found.len() == file.len() as u64)
@@ -142,7 +146,7 @@ fn write_behind(space: &Space, entries: &Entries, page_bytes: usize, loss: &Atom
                 }
             }
             // Later pages are made older, because a page is of no use without those before it.
-            Job::Refresh { tokens } => {
+            Job::Refresh { entries, tokens } => {
                 let now = SystemTime::now();
                 for page in 0..tokens.len().div_ceil(PAGE_TOKENS) {
                     let path = entries.path(&tokens[..tokens.len().min((page + 1) * PAGE_TOKENS)]);
@@ -165,15 +169,18 @@ mod tests {
     fn save(root: &Path, cap: u64, tokens: &[u32]) {
         let cache = DiskCache::open(root, cap, "id", PAGE).unwrap();
         for end in (0..tokens.len()).step_by(PAGE_TOKENS).map(|start| tokens.len().min(start + PAGE_TOKENS)) {
-            cache.write(&tokens[..end], &[end as u8; PAGE]);
+            cache.write(Prefix { owner: 0, tokens }.first(end), &[end as u8; PAGE]);
         }
-        cache.refresh(tokens);
+        cache.refresh(Prefix { owner: 0, tokens });
     }
 
     fn read(root: &Path, id: &str, tokens: &[u32]) -> Option<(usize, u8)> {
         let mut page = [0; PAGE];
-        let covered =
-            DiskCache::open(root, u64::MAX, id, PAGE).unwrap().read(tokens, page_start(tokens), &mut page)?;
+        let covered = DiskCache::open(root, u64::MAX, id, PAGE).unwrap().read(
+            Prefix { owner: 0, tokens },
+            page_start(tokens),
+            &mut page,
+        )?;
         Some((covered, page[0]))
     }
 
@@ -187,7 +194,7 @@ mod tests {
         assert_eq!(read(root, "other id", &tokens), None);
 
         // Even under the right name, a page with another history is a miss.
-        let (other, entries) = ([&[999], &tokens[1..]].concat(), Entries::new(root, "id"));
+        let (other, entries) = ([&[999], &tokens[1..]].concat(), Entries::new(root, "id").of(0));
         fs::rename(entries.folder(&tokens), entries.folder(&other)).unwrap();
         assert_eq!(read(root, "id", &other), None);
     }

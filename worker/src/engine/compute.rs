@@ -26,6 +26,24 @@ impl Engine {
         failures.is_empty()
     }
 
+    /// After a page could not be read, this finds the sequences that need it, and gives the disk a second try.
+    pub(super) fn compute_one_by_one(&mut self, plan: &Plan) -> Result<(), Error> {
+        // Backwards, so that a removal moves no sequence that is still to come.
+        for &share in plan.shares.iter().rev() {
+            let (alone, id) =
+                (Plan { shares: vec![share], ..Plan::default() }, self.scheduler.sequence(share).id);
+            match self.compute(&alone) {
+                Ok(sampled) => self.scheduler.commit(&alone, sampled, &mut self.store),
+                Err(Error::Unreadable(why)) => {
+                    self.scheduler.cancel(id, &mut self.store);
+                    self.scheduler.tell(id, Kind::Unreadable(why));
+                }
+                Err(error) => return self.fall_back(error),
+            }
+        }
+        Ok(())
+    }
+
     /// Returns an entry for each share that reaches its sequence's end, and reports the scores of prompts.
     pub(super) fn compute(&mut self, plan: &Plan) -> Result<Vec<Option<Token>>, Error> {
         let (mut batch, mut wanted) = (Batch::default(), Vec::new());

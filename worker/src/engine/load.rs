@@ -64,7 +64,7 @@ impl Engine {
         let file = ModelFile::open(path(&load.path))?;
         if file.digest().to_string() != load.digest {
             return Err(Error::Setting(format!(
-                "{} changed while it was being loaded; try again",
+                "{} has been replaced or changed since it was opened; send the request again",
                 file.path().display()
             )));
         }

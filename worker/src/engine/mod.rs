@@ -15,7 +15,6 @@ pub use load::check_settings;
 use tokio::sync::mpsc::{Receiver, Sender, error::TryRecvError};
 use tonic::Status;
 
-use crate::Error;
 use crate::grammar::Grammar;
 use crate::kv_store::KvStore;
 use crate::model::Model;
@@ -23,6 +22,7 @@ use crate::pace::Pace;
 use crate::pager::PagerSession;
 use crate::placement::Placer;
 use crate::scheduler::Scheduler;
+use crate::{Error, progress};
 
 /// The pause between looks, while the only work is waiting for memory.
 const STARVED_PAUSE: Duration = Duration::from_millis(5);
@@ -113,7 +113,7 @@ impl Engine {
                     self.model.frames().set_demand(0);
                     reporter.send(&mut self, false);
                     reclaim_at = Instant::now();
-                    commands.blocking_recv()
+                    progress::excused(Duration::MAX, || commands.blocking_recv())
                 }
                 Err(TryRecvError::Disconnected) => None,
             };
@@ -138,12 +138,14 @@ impl Engine {
             }
             match self.compute(&plan) {
                 Ok(sampled) => self.scheduler.commit(&plan, sampled, &mut self.store),
+                Err(Error::Unreadable(_)) => return self.compute_one_by_one(&plan),
                 Err(error) => return self.fall_back(error),
             }
             self.account(&plan, self.model.frames().lap(stopwatch));
             reporter.send(self, false);
         } else if self.growth.starved_since.is_some() {
             std::thread::sleep(STARVED_PAUSE);
+            progress::mark();
         }
         Ok(())
     }

@@ -8,11 +8,11 @@ use jitllm_proto::worker::{Failure, Move};
 use jitllm_sys::mapping::Mapping;
 
 use super::Engine;
-use crate::Error;
 use crate::model::Batch;
 use crate::pace::Pace;
 use crate::placement::Wish;
 use crate::sampler::Pick;
+use crate::{Error, progress};
 
 /// The pause between looks, while `-require-gpu` waits for other models to fall idle.
 const WAITING_PAUSE: Duration = Duration::from_millis(50);
@@ -26,7 +26,9 @@ struct Luggage {
 
 impl Engine {
     pub(super) fn place(&mut self, Move { place, insist }: Move) -> Result<(), Error> {
-        self.placer.set_wish(Wish::surveyed(place.unwrap_or_default())?);
+        self.placer.set_wish(progress::excused(progress::DRIVER_PATIENCE, || {
+            Wish::surveyed(place.unwrap_or_default())
+        })?);
         // Idle models give way only to one that is busy.
         self.model.frames().set_demand(self.scheduler.demand().max(insist.into()));
         self.reconsider()
@@ -53,7 +55,11 @@ impl Engine {
         self.move_blocks(true)
     }
 
-    pub(super) fn move_blocks(&mut self, mut must: bool) -> Result<(), Error> {
+    pub(super) fn move_blocks(&mut self, must: bool) -> Result<(), Error> {
+        progress::excused(progress::DRIVER_PATIENCE, || self.rearrange(must))
+    }
+
+    fn rearrange(&mut self, mut must: bool) -> Result<(), Error> {
         let (mut luggage, needed_pages) = (None, self.needed_pages());
         loop {
             let layout =

@@ -13,8 +13,8 @@ use jitllm_paging::{Board, Geometry, Place, Role, Seat};
 use jitllm_sys::host;
 use jitllm_sys::mapping::ReadOnly;
 
-use crate::Error;
 use crate::pace::StepTime;
+use crate::{Error, progress};
 
 const PAGE_DEADLINE: Duration = Duration::from_secs(60);
 const PAGER_CHECKS: Duration = Duration::from_secs(1);
@@ -137,10 +137,16 @@ impl Frames {
 
     /// Waits for requested units, and lends out the cores meanwhile.
     pub fn wait_until(&self, ready: impl Fn() -> bool) -> Result<(), Error> {
+        // Each matrix product comes through here.
+        progress::mark();
         if ready() {
             return Ok(());
         }
-        let began = Instant::now();
+        let (began, leased) =
+            (Instant::now(), || (0..self.geometry.units.len()).filter(|unit| self.seat.leases(*unit)));
+        if self.board.read_error().is_some() {
+            leased().for_each(|unit| self.board.retry(unit));
+        }
         self.hurry();
         let wait = || loop {
             let seen = self.board.arrivals().rings();
@@ -148,6 +154,9 @@ impl Frames {
                 return Ok(());
             } else if let Some(failure) = self.board.failure() {
                 return Err(Error::Paging(failure));
+            } else if self.board.read_error().is_some() && leased().any(|unit| self.board.is_unreadable(unit))
+            {
+                return Err(Error::Unreadable(self.board.read_error().unwrap_or_default()));
             } else if began.elapsed() > PAGER_CHECKS
                 && self.nudge().is_err_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
             {

@@ -21,7 +21,7 @@ use tokio::runtime::Handle;
 use tonic::transport::Channel;
 use tonic::{Response, Status};
 
-use crate::Error;
+use crate::{Error, progress};
 
 const CALL_DEADLINE: Duration = Duration::from_secs(30);
 /// A load may take as long as a disk of this many bytes a second would need.
@@ -137,7 +137,6 @@ fn call<T>(
 ) -> Result<T, Status> {
     let late =
         |_| Status::deadline_exceeded(format!("the pager did not answer in {deadline:?}; check the disk"));
-    runtime
-        .block_on(async { tokio::time::timeout(deadline, call).await.map_err(late)? })
-        .map(Response::into_inner)
+    let answer = async { tokio::time::timeout(deadline, call).await.map_err(late)? };
+    progress::excused(deadline, || runtime.block_on(answer)).map(Response::into_inner)
 }

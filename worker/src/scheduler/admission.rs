@@ -74,14 +74,15 @@ impl Scheduler {
                 .position(|leader| leader.id == id && !leader.paused && leader.computed < shared)
         };
         if self.limits.prefix_cache && sequence.leader.and_then(still_ahead).is_none() {
-            let prefilling =
-                self.running.iter().filter(|leader| !leader.paused && leader.computed < leader.prompt_len);
+            let prefilling = self.running.iter().filter(|leader| {
+                leader.owner == sequence.owner && !leader.paused && leader.computed < leader.prompt_len
+            });
             let best = prefilling
-                .map(|leader| (leader.id, common_prefix(&leader.tokens, sequence.reusable())))
+                .map(|leader| (leader.id, common_prefix(&leader.tokens, sequence.reusable().tokens)))
                 .max_by_key(|(_, shared)| *shared);
             sequence.leader = best.filter(|(_, shared)| {
                 let saved = shared.saturating_sub(self.pages.find(sequence.reusable()).tokens());
-                saved >= WORTH_WAITING || saved > 1 && *shared == sequence.reusable().len()
+                saved >= WORTH_WAITING || saved > 1 && *shared == sequence.reusable().tokens.len()
             });
         }
         let Some(index) = sequence.leader.and_then(still_ahead) else { return false };
@@ -130,9 +131,9 @@ impl Scheduler {
                 && sequence.restoring
             {
                 let (have, page) = (sequence.computed, sequence.computed / PAGE_TOKENS);
-                let end = sequence.reusable().len().min((page + 1) * PAGE_TOKENS);
+                let end = sequence.reusable().tokens.len().min((page + 1) * PAGE_TOKENS);
                 let restored = if have < end {
-                    store.restore(sequence.pages[page], &sequence.tokens[..end], have)
+                    store.restore(sequence.pages[page], sequence.prefix(end), have)
                 } else {
                     Restored::Miss
                 };

@@ -14,7 +14,7 @@ use jitllm_proto::worker::{Counters, Event, Failure, Finish, Preempted, Submit, 
 use pages::Pages;
 pub use pages::common_prefix;
 use sequence::Rank;
-pub use sequence::Sequence;
+pub use sequence::{Prefix, Sequence};
 
 use crate::grammar::Grammar;
 
@@ -38,12 +38,12 @@ pub struct Limits {
 /// The contents of pages, and the slower cache behind them.
 pub trait Store {
     fn copy(&mut self, from: u32, to: u32);
-    /// Tries to fill `page`, the last that `tokens` reach into, with more than their first `have`.
-    fn restore(&mut self, page: u32, tokens: &[u32], have: usize) -> Restored;
-    /// Offers `page`, which stands for the end of `tokens`.
-    fn save(&mut self, page: u32, tokens: &[u32]);
-    /// Notes that the pages of `tokens` were of use.
-    fn refresh(&mut self, pages: &[u32], tokens: &[u32]);
+    /// Tries to fill `page`, the last that `prefix` reaches into, with more than its first `have` tokens.
+    fn restore(&mut self, page: u32, prefix: Prefix, have: usize) -> Restored;
+    /// Offers `page`, which stands for the end of `prefix`.
+    fn save(&mut self, page: u32, prefix: Prefix);
+    /// Notes that the pages of `prefix` were of use.
+    fn refresh(&mut self, pages: &[u32], prefix: Prefix);
 }
 
 pub enum Restored {
@@ -325,7 +325,7 @@ impl Scheduler {
 
     /// Counts `len` more tokens as computed, and offers them for reuse.
     fn advance(&mut self, index: usize, len: usize, store: &mut impl Store, save: bool) {
-        let Sequence { tokens, pages, computed, has_moved, .. } = &mut self.running[index];
+        let Sequence { owner, tokens, pages, computed, has_moved, .. } = &mut self.running[index];
         let first_page = *computed / PAGE_TOKENS;
         *computed += len;
         if !self.limits.prefix_cache || *has_moved {
@@ -333,9 +333,9 @@ impl Scheduler {
         }
         for page in first_page..computed.div_ceil(PAGE_TOKENS) {
             let end = (*computed).min((page + 1) * PAGE_TOKENS);
-            self.pages.publish(&mut pages[..=page], &tokens[page * PAGE_TOKENS..end]);
+            self.pages.publish(*owner, &mut pages[..=page], &tokens[page * PAGE_TOKENS..end]);
             if save && end % PAGE_TOKENS == 0 {
-                store.save(pages[page], &tokens[..end]);
+                store.save(pages[page], Prefix { owner: *owner, tokens: &tokens[..end] });
             }
         }
     }
@@ -343,12 +343,12 @@ impl Scheduler {
     /// Takes a sequence out of the batch. Its pages stay in the cache until they are needed.
     fn retire(&mut self, index: usize, store: &mut impl Store) -> Sequence {
         let mut sequence = self.running.remove(index);
-        let computed = &sequence.tokens[..std::mem::take(&mut sequence.computed)];
+        let computed = std::mem::take(&mut sequence.computed);
         if !std::mem::take(&mut sequence.has_moved) && self.limits.prefix_cache {
-            if !computed.len().is_multiple_of(PAGE_TOKENS) {
-                store.save(sequence.pages[computed.len() / PAGE_TOKENS], computed);
+            if !computed.is_multiple_of(PAGE_TOKENS) {
+                store.save(sequence.pages[computed / PAGE_TOKENS], sequence.prefix(computed));
             }
-            store.refresh(&sequence.pages, computed);
+            store.refresh(&sequence.pages, sequence.prefix(computed));
         }
         self.pages.release(&std::mem::take(&mut sequence.pages));
         sequence

@@ -1,25 +1,38 @@
 //! KV pages: who holds them, and which tokens each one's keys and values stand for.
 //!
-//! Written pages form a tree, in which a page's parent holds the 32 tokens before its own. Full pages
+//! Each owner's written pages form a tree, in which a page's parent holds the 32 tokens before its own. Full pages
 //! are shared. A page that matches only in part is copied, which makes reuse exact to the token.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use jitllm_cpu::attention::PAGE_TOKENS;
 
-const ROOT: u32 = u32::MAX;
+use super::Prefix;
+
 const NO_TOKEN: u32 = u32::MAX;
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Parent {
+    Root { owner: u64 },
+    Page(u32),
+}
+
+impl Parent {
+    fn after(owner: u64, ancestors: &[u32]) -> Self {
+        ancestors.last().map_or(Self::Root { owner }, |page| Self::Page(*page))
+    }
+}
 
 /// In this order, the page that shares the most with some tokens is a neighbour of their own label.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Label {
-    parent: u32,
+    parent: Parent,
     tokens: [u32; PAGE_TOKENS],
     page: u32,
 }
 
 impl Label {
-    fn new(parent: u32, tokens: &[u32], page: u32) -> Self {
+    fn new(parent: Parent, tokens: &[u32], page: u32) -> Self {
         Self { parent, tokens: std::array::from_fn(|i| tokens.get(i).copied().unwrap_or(NO_TOKEN)), page }
     }
 
@@ -76,8 +89,10 @@ impl Pages {
     pub fn truncate(&mut self, count: usize) {
         let is_cut = |page: u32| page as usize >= count;
         for (key, page) in std::mem::take(&mut self.unheld).into_iter().rev() {
-            let parent = self.pages[page as usize].label.map_or(ROOT, |label| label.parent);
-            if is_cut(page) || parent != ROOT && self.pages[parent as usize].label.is_none() {
+            let parent = self.pages[page as usize].label.map(|label| label.parent);
+            if is_cut(page)
+                || matches!(parent, Some(Parent::Page(parent)) if self.pages[parent as usize].label.is_none())
+            {
                 self.unlabel(page);
                 self.free.push(page);
             } else {
@@ -122,10 +137,10 @@ impl Pages {
         self.pages[page as usize].holders
     }
 
-    pub fn find(&self, tokens: &[u32]) -> Match {
+    pub fn find(&self, Prefix { owner, tokens }: Prefix) -> Match {
         let mut found = Match::default();
         for tokens in tokens.chunks(PAGE_TOKENS) {
-            match self.closest(found.full.last().copied().unwrap_or(ROOT), tokens) {
+            match self.closest(Parent::after(owner, &found.full), tokens) {
                 Some((page, PAGE_TOKENS)) => found.full.push(page),
                 partial => return Match { partial, ..found },
             }
@@ -133,7 +148,7 @@ impl Pages {
         found
     }
 
-    fn closest(&self, parent: u32, tokens: &[u32]) -> Option<(u32, usize)> {
+    fn closest(&self, parent: Parent, tokens: &[u32]) -> Option<(u32, usize)> {
         let probe = Label::new(parent, tokens, 0);
         let neighbours =
             self.labels.range(..probe).next_back().into_iter().chain(self.labels.range(probe..).next());
@@ -162,9 +177,9 @@ impl Pages {
 
     /// Records that the last page of `chain` now stands for `tokens`. If that makes it the twin of
     /// another full page, the chain takes that one, whose bits are the same, so that the tree has one branch.
-    pub fn publish(&mut self, chain: &mut [u32], tokens: &[u32]) {
+    pub fn publish(&mut self, owner: u64, chain: &mut [u32], tokens: &[u32]) {
         let Some((page, ancestors)) = chain.split_last_mut() else { return };
-        let parent = ancestors.last().copied().unwrap_or(ROOT);
+        let parent = Parent::after(owner, ancestors);
         self.unlabel(*page);
         if tokens.len() == PAGE_TOKENS
             && let Some((twin, PAGE_TOKENS)) = self.closest(parent, tokens)

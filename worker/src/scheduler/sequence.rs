@@ -7,10 +7,24 @@ use crate::steering::Steering;
 /// Priority, then arrival. Lower is served first and preempted last.
 pub type Rank = (i32, u64);
 
+/// The first tokens of a sequence, and whose they are. Every cache is keyed on both.
+#[derive(Clone, Copy)]
+pub struct Prefix<'a> {
+    pub owner: u64,
+    pub tokens: &'a [u32],
+}
+
+impl Prefix<'_> {
+    pub fn first(self, len: usize) -> Self {
+        Self { tokens: &self.tokens[..len], ..self }
+    }
+}
+
 pub struct Sequence {
     pub id: u64,
     pub priority: i32,
     pub sampling: Sampling,
+    pub(super) owner: u64,
     /// The prompt, then what has been generated.
     pub tokens: Vec<u32>,
     pub pages: Vec<u32>,
@@ -41,11 +55,12 @@ impl Sequence {
             id: submit.sequence,
             priority: submit.priority,
             sampling: submit.sampling.unwrap_or_default(),
+            owner: submit.owner,
             prompt_len: submit.prompt.len(),
             scores_prompt: submit.score_prompt,
             steering: submit.steering.and_then(|settings| Steering::new(settings, grammar)).map(Box::new),
             max_len: submit.prompt.len() + submit.max_tokens as usize,
-            tokens: submit.prompt,
+            tokens: [submit.prompt, submit.generated].concat(),
             pages: Vec::new(),
             computed: 0,
             ignore_eos: submit.ignore_eos,
@@ -82,7 +97,11 @@ impl Sequence {
     }
 
     /// The last token is always computed, for its logits.
-    pub(super) fn reusable(&self) -> &[u32] {
-        &self.tokens[..if self.is_scoring() { 0 } else { self.tokens.len() - 1 }]
+    pub(super) fn reusable(&self) -> Prefix<'_> {
+        self.prefix(if self.is_scoring() { 0 } else { self.tokens.len() - 1 })
+    }
+
+    pub(super) fn prefix(&self, len: usize) -> Prefix<'_> {
+        Prefix { owner: self.owner, tokens: &self.tokens[..len] }
     }
 }

@@ -1,4 +1,4 @@
-//! The scheduler against a make-believe model, whose "keys" are hashes of all tokens so far.
+//! The scheduler against a make-believe model, whose "keys" are hashes of the owner and of all tokens so far.
 //! A page that is shared, copied or evicted wrongly then holds the wrong hash.
 
 use std::collections::HashMap;
@@ -25,7 +25,7 @@ fn next_token(tokens: &[u32]) -> u32 {
 #[derive(Default)]
 struct FakeStore {
     memory: HashMap<u32, Contents>,
-    disk: Option<HashMap<Vec<u32>, Contents>>,
+    disk: Option<HashMap<(u64, Vec<u32>), Contents>>,
     reads_left: usize,
 }
 
@@ -34,24 +34,26 @@ impl Store for FakeStore {
         self.memory.insert(to, self.memory[&from]);
     }
 
-    fn restore(&mut self, page: u32, tokens: &[u32], have: usize) -> Restored {
+    fn restore(&mut self, page: u32, Prefix { owner, tokens }: Prefix, have: usize) -> Restored {
         let Some(disk) = &self.disk else { return Restored::Miss };
         let Some(reads_left) = self.reads_left.checked_sub(1) else { return Restored::Later };
         self.reads_left = reads_left;
-        let Some(len) = (have + 1..=tokens.len()).rfind(|len| disk.contains_key(&tokens[..*len])) else {
+        let Some(len) =
+            (have + 1..=tokens.len()).rfind(|len| disk.contains_key(&(owner, tokens[..*len].to_vec())))
+        else {
             return Restored::Miss;
         };
-        self.memory.insert(page, disk[&tokens[..len]]);
+        self.memory.insert(page, disk[&(owner, tokens[..len].to_vec())]);
         Restored::UpTo(len)
     }
 
-    fn save(&mut self, page: u32, tokens: &[u32]) {
+    fn save(&mut self, page: u32, Prefix { owner, tokens }: Prefix) {
         if let Some(disk) = &mut self.disk {
-            disk.insert(tokens.to_vec(), self.memory[&page]);
+            disk.insert((owner, tokens.to_vec()), self.memory[&page]);
         }
     }
 
-    fn refresh(&mut self, _: &[u32], _: &[u32]) {}
+    fn refresh(&mut self, _: &[u32], _: Prefix) {}
 }
 
 struct World {
@@ -63,6 +65,8 @@ struct World {
     /// Sequences in the order in which they produced a first token.
     answered: Vec<u64>,
     submitted: u64,
+    /// Of the sequences to come.
+    owner: u64,
 }
 
 impl World {
@@ -80,14 +84,21 @@ impl World {
         let mut scheduler = Scheduler::new(limits);
         scheduler.add_pages(pages);
         let (store, open, answered) = Default::default();
-        Self { scheduler, store, allowance: 16.0, open, answered, submitted: 0 }
+        Self { scheduler, store, allowance: 16.0, open, answered, submitted: 0, owner: 0 }
     }
 
     fn submit(&mut self, prompt: Vec<u32>, max_tokens: u32, priority: i32) -> u64 {
         self.submitted += 1;
         self.open.insert(self.submitted, (prompt.clone(), prompt.len() + max_tokens as usize));
         self.scheduler.submit(
-            Submit { sequence: self.submitted, prompt, max_tokens, priority, ..Submit::default() },
+            Submit {
+                sequence: self.submitted,
+                prompt,
+                max_tokens,
+                priority,
+                owner: self.owner,
+                ..Submit::default()
+            },
             None,
         );
         self.submitted
@@ -106,7 +117,7 @@ impl World {
             for (position, hash) in
                 hashes(&sequence.tokens[..sequence.computed + share.len]).into_iter().enumerate()
             {
-                let page = sequence.pages[position / PAGE_TOKENS];
+                let (page, hash) = (sequence.pages[position / PAGE_TOKENS], hash ^ sequence.owner);
                 let slot = &mut self.store.memory.entry(page).or_default()[position % PAGE_TOKENS];
                 if position < sequence.computed {
                     assert_eq!(*slot, hash, "sequence {} reads another's position {position}", sequence.id);
@@ -174,6 +185,7 @@ enum Action {
         priority: i32,
     },
     Cancel(u64),
+    Owner(u64),
     Pause(u64, bool),
     Steps(usize),
     /// Finishes all work, and cuts the pool to this many pages before it grows back.
@@ -188,6 +200,7 @@ fn action() -> impl Strategy<Value = Action> {
         4 => (prompts, 1..70u32, -1..2).prop_map(|(prompt, max_tokens, priority)| Action::Arrive { prompt, max_tokens, priority }),
         1 => (1..20u64).prop_map(Action::Cancel),
         2 => (1..20u64, any::<bool>()).prop_map(|(id, paused)| Action::Pause(id, paused)),
+        1 => (0..2u64).prop_map(Action::Owner),
         1 => (0..6usize).prop_map(Action::Cut),
         1 => any::<bool>().prop_map(Action::Move),
         4 => (1..25usize).prop_map(Action::Steps),
@@ -214,6 +227,7 @@ proptest! {
                     world.scheduler.cancel(id, &mut world.store);
                     world.open.remove(&id);
                 }
+                Action::Owner(owner) => world.owner = owner,
                 Action::Pause(id, paused) => world.scheduler.set_paused(id, paused),
                 Action::Steps(count) => (0..count).for_each(|_| world.step()),
                 Action::Move(keeps_pages) => {
@@ -254,7 +268,8 @@ fn the_least_recently_used_prefix_is_evicted_first() {
         world.submit(prompt(family, 90, 0, 0), 1, 0);
         world.finish();
     }
-    let cached = |family| world.scheduler.pages.find(&prompt(family, 90, 0, 0)).tokens();
+    let cached =
+        |family| world.scheduler.pages.find(Prefix { owner: 0, tokens: &prompt(family, 90, 0, 0) }).tokens();
     assert_eq!([cached(1), cached(2), cached(3)], [90, 32, 90]);
 }
 

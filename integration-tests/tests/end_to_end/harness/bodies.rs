@@ -72,3 +72,10 @@ pub fn restored(reply: &Value) -> usize {
     assert_eq!(*restored, reply["usage"]["prompt_tokens_details"]["cached_tokens"]);
     number(restored) as usize
 }
+
+pub fn with_schema(body: &Value, schema: Value) -> Value {
+    with(
+        body,
+        json!({"ignore_eos": null, "response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}),
+    )
+}

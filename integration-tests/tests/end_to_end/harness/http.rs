@@ -13,11 +13,18 @@ pub struct Call(TcpStream);
 impl Call {
     /// `route` is like `GET /health`.
     pub fn send(address: &str, route: &str, headers: &[&str], body: &[u8]) -> Self {
+        let mut head = format!("{route} HTTP/1.1\r\nContent-Length: {}\r\n", body.len());
+        head.extend(
+            headers.iter().all(|header| !header.starts_with("Host:")).then(|| format!("Host: {address}\r\n")),
+        );
+        head.extend(headers.iter().flat_map(|header| [header, "\r\n"]));
+        Self::raw(address, &[head.as_bytes(), b"\r\n", body].concat())
+    }
+
+    pub fn raw(address: &str, bytes: &[u8]) -> Self {
         let mut socket = TcpStream::connect(address).unwrap();
         socket.set_read_timeout(Some(DEADLINE)).unwrap();
-        let mut head = format!("{route} HTTP/1.1\r\nHost: {address}\r\nContent-Length: {}\r\n", body.len());
-        head.extend(headers.iter().flat_map(|header| [header, "\r\n"]));
-        socket.write_all(&[head.as_bytes(), b"\r\n", body].concat()).unwrap();
+        socket.write_all(bytes).unwrap();
         Self(socket)
     }
 
@@ -26,12 +33,14 @@ impl Call {
         let mut socket = BufReader::new(self.0);
         let head: Vec<_> = (&mut socket).lines().map(Result::unwrap).take_while(|l| !l.is_empty()).collect();
         let status = head.first().expect("a reply").split(' ').nth(1).unwrap().parse().unwrap();
-        Reply { status, head, socket, unread: Vec::new() }
+        Reply { status, head, socket, comments: 0, unread: Vec::new() }
     }
 }
 
 pub struct Reply {
     pub status: u16,
+    /// In the stream so far.
+    pub comments: usize,
     head: Vec<String>,
     socket: BufReader<TcpStream>,
     unread: Vec<u8>,
@@ -82,6 +91,10 @@ impl Reply {
         loop {
             if let Some(end) = self.unread.windows(2).position(|pair| pair == b"\n\n") {
                 let event = String::from_utf8(self.unread.drain(..end + 2).collect()).unwrap();
+                if event.starts_with(':') {
+                    self.comments += 1;
+                    continue;
+                }
                 let data = event.strip_prefix("data: ").unwrap().trim_end();
                 return Some(if data == "[DONE]" {
                     data.into()

@@ -24,7 +24,9 @@ pub fn symptoms(before: Window, after: Window) -> Vec<(&'static str, f64)> {
     found.sort_by(|a, b| b.1.total_cmp(&a.1));
     found.extend(after.e2e().rise_from(&before.e2e(), 5.0).map(|rise| ("e2e", rise)));
     let worse = |signal| after.is_worse_than(before, signal);
-    if [Failures, Refusals, Rejections].into_iter().any(worse) || worse(Abandoned) && found.is_empty() {
+    if [Failures, Refusals, Rejections].into_iter().any(worse)
+        || (worse(Abandoned) || worse(Restarts)) && found.is_empty()
+    {
         found.insert(0, ("errors", f64::INFINITY));
     }
     found
@@ -88,12 +90,15 @@ pub fn judge(before: Window, after: Window, symptoms: &[(&str, f64)], changes: &
         after.0.iter().filter(|record| is_invalid(record)).filter_map(|record| record.code.as_deref()),
     )
     .unwrap_or_default();
-    let rules: [Rule; 17] = [
-        (worse(Failures), "engine_failures", &[Failures], &|| {
+    let rules: [Rule; 18] = [
+        (worse(Failures), "engine_failures", &[Failures, Restarts], &|| {
             format!(
                 "Requests fail, most with `{}`. The server's log has each cause.",
                 code.unwrap_or("no code")
             )
+        }),
+        (worse(Restarts), "engine_failures", &[Restarts], &|| {
+            "Workers keep ending, and requests pause while each is replaced. The changes and the server's log have each cause.".into()
         }),
         (worse(Rejections) && refusal == "context_length_exceeded", "longer_prompts", &[Rejections], &|| {
             "Prompts no longer fit in the context, and are refused. Look at what changed then, shorten them, or raise -max-seq.".into()

@@ -1,4 +1,4 @@
-//! The same comparison for each model, route, revision and length of prompt.
+//! The same comparison for each model, route, revision, API key and length of prompt.
 
 use std::collections::BTreeMap;
 
@@ -21,10 +21,11 @@ pub struct Group {
 /// What orders a group, and what it is called.
 type Key = fn(&Record) -> (usize, String);
 
-const KEYS: [(&str, Key); 4] = [
+const KEYS: [(&str, Key); 5] = [
     ("model", |record| (0, record.model.clone())),
     ("route", |record| (0, record.route.clone())),
     ("revision", |record| (0, record.timings.revision.clone().unwrap_or("none".into()))),
+    ("key", |record| (0, record.key.clone().unwrap_or("none".into()))),
     ("prompt tokens", |record| {
         let most = (3..20)
             .map(|power| 4usize.pow(power))

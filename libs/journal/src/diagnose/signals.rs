@@ -6,6 +6,7 @@ use crate::{Outcome, Record};
 #[derive(Clone, Copy, PartialEq)]
 pub enum Signal {
     Failures,
+    Restarts,
     Refusals,
     Rejections,
     Abandoned,
@@ -33,8 +34,9 @@ pub enum Signal {
 /// What counts as a change for the worse: by at least this much, and to at least so many times as much.
 type Threshold = (f64, f64);
 
-pub const SIGNALS: [(Signal, &str, Threshold); 23] = [
+pub const SIGNALS: [(Signal, &str, Threshold); 24] = [
     (Signal::Failures, "failed share", (0.03, 2.0)),
+    (Signal::Restarts, "share resumed on a new worker", (0.1, 2.0)),
     (Signal::Refusals, "share refused as busy", (0.03, 2.0)),
     (Signal::Rejections, "share refused as invalid", (0.15, 2.0)),
     (Signal::Abandoned, "share left before a first token", (0.15, 2.0)),
@@ -114,6 +116,7 @@ impl<'a> Window<'a> {
             Signal::Failures => {
                 self.count(|r| r.outcome == Outcome::Failed) as f64 / self.0.len().max(1) as f64
             }
+            Signal::Restarts => self.mean(|r| f64::from(r.timings.worker_restarts > 0)),
             Signal::Refusals => self.count(is_busy) as f64 / self.0.len().max(1) as f64,
             Signal::Rejections => self.count(is_invalid) as f64 / self.0.len().max(1) as f64,
             Signal::Abandoned => self.mean(|r| f64::from(is_abandoned(r))),
@@ -154,8 +157,8 @@ impl<'a> Window<'a> {
     pub fn is_worse_than(self, before: Self, signal: Signal) -> bool {
         let ((.., (least, factor)), [old, new]) =
             (SIGNALS[signal as usize], [before, self].map(|window| window.measure(signal)));
-        let is_rare =
-            matches!(signal, Signal::Failures | Signal::Refusals) && new * (self.0.len() as f64) < 2.5;
+        let is_rare = matches!(signal, Signal::Failures | Signal::Restarts | Signal::Refusals)
+            && new * (self.0.len() as f64) < 2.5;
         if signal == Signal::HitRate {
             old - new >= least
         } else {

@@ -1,18 +1,21 @@
 //! The one owner of a model's queue and worker. It never waits on either.
 
-use std::future::pending;
+mod recovery;
+mod state;
+
 use std::sync::Arc;
 use std::time::Duration;
 
-use jitllm_proto::worker::{Blocks, Leave, Move, Report};
+use jitllm_proto::worker::{Blocks, Leave, Move};
+use state::{Departure, News, State};
 use tokio::sync::{mpsc, oneshot, watch};
-use tokio::task::JoinHandle;
 use tokio::time::{Instant, MissedTickBehavior, interval, sleep_until};
-use tonic::Status;
 
+use super::crashes::Crashes;
 use super::held::{EVENT_BACKLOG, Held, Stage};
+use super::process::{Death, Reason};
 use super::queue::Queue;
-use super::worker::Worker;
+use super::worker::FailedStart;
 use super::{Command, Description, Event, Loaded, Outcome, Snapshot, Source, Ticket};
 use crate::api::Whereabouts;
 use crate::{ApiError, Arrival};
@@ -20,61 +23,6 @@ use crate::{ApiError, Arrival};
 const DEADLINE_CHECKS: Duration = Duration::from_millis(50);
 /// The pager repeats its request for a worker's memory for as long as it means it.
 const REQUEST_HOLDS: Duration = Duration::from_secs(2);
-
-enum State {
-    /// With the reason, if the last load failed.
-    Unloaded(Option<ApiError>),
-    Loading(JoinHandle<Result<Worker, ApiError>>),
-    Ready(Box<Worker>),
-    Stopping(JoinHandle<()>),
-}
-
-#[allow(clippy::large_enum_variant, reason = "reports are the usual news, and none is stored")]
-enum News {
-    Loaded(Result<Box<Worker>, ApiError>),
-    Report(Result<Report, Status>),
-    Stopped,
-}
-
-impl State {
-    async fn news(&mut self) -> News {
-        match self {
-            Self::Unloaded(_) => pending().await,
-            Self::Loading(task) => News::Loaded(
-                task.await.unwrap_or_else(|error| Err(ApiError::engine(error.to_string()))).map(Box::new),
-            ),
-            Self::Ready(worker) => News::Report(worker.next_report().await),
-            Self::Stopping(task) => {
-                let _ = task.await;
-                News::Stopped
-            }
-        }
-    }
-}
-
-/// Reasons for the worker to stop once it has finished its requests. New ones wait for the next worker.
-#[derive(Default)]
-struct Departure {
-    unload_waiters: Vec<oneshot::Sender<()>>,
-    /// Until when another model wants its memory.
-    displaced_until: Option<Instant>,
-    /// It started under settings that have been replaced.
-    outdated: bool,
-}
-
-impl Departure {
-    fn reason(&self) -> Option<&'static str> {
-        let reasons = [
-            (!self.unload_waiters.is_empty(), "as asked"),
-            (self.outdated, "to apply its new settings"),
-            (
-                self.displaced_until.is_some_and(|until| Instant::now() < until),
-                "to make room for another model",
-            ),
-        ];
-        reasons.into_iter().find(|(applies, _)| *applies).map(|(_, reason)| reason)
-    }
-}
 
 pub struct Actor {
     source: Arc<Source>,
@@ -87,13 +35,27 @@ pub struct Actor {
     /// Set when the actor is to end with its last request: whether its frames should stay cached.
     closing: Option<bool>,
     last_used: Instant,
+    crashes: Crashes,
+    /// What a dead worker served, which its requests must go on with.
+    predecessor: Option<Arc<Description>>,
 }
 
 impl Actor {
     pub fn new(source: Arc<Source>, commands: mpsc::Sender<Command>) -> Self {
         let (queue, (load_waiters, departure, closing)) = (Queue::new(source.clone()), Default::default());
         let (state, last_used) = (State::Unloaded(None), Instant::now());
-        Self { source, commands, state, queue, load_waiters, departure, closing, last_used }
+        Self {
+            source,
+            commands,
+            state,
+            queue,
+            load_waiters,
+            departure,
+            closing,
+            last_used,
+            crashes: Crashes::default(),
+            predecessor: None,
+        }
     }
 
     pub async fn run(mut self, mut inbox: mpsc::Receiver<Command>, has_worker: watch::Sender<bool>) {
@@ -119,20 +81,23 @@ impl Actor {
             if was_in_use {
                 self.last_used = Instant::now();
             }
-            for command in self.queue.commands.drain(..) {
-                if let State::Ready(worker) = &mut self.state {
-                    worker.send(command);
-                }
+            if let State::Ready(worker) = &mut self.state {
+                self.queue.dispatch(&worker.loaded);
+                self.queue.commands.drain(..).for_each(|command| worker.send(command));
             }
+            self.queue.commands.clear();
             self.start_or_stop_worker();
             has_worker.send_replace(matches!(self.state, State::Ready(_)));
         }
     }
 
-    fn idle_deadline(&self) -> Option<Instant> {
+    fn idle_limit(&self) -> Option<Duration> {
         let settings = &self.source.settings;
-        let limit =
-            self.closing.map(|_| Duration::ZERO).or(settings.idle_unload.filter(|_| !settings.pin))?;
+        self.closing.map(|_| Duration::ZERO).or(settings.idle_unload.filter(|_| !settings.pin))
+    }
+
+    fn idle_deadline(&self) -> Option<Instant> {
+        let limit = self.idle_limit()?;
         (self.queue.len() == 0 && matches!(self.state, State::Ready(_))).then(|| self.last_used + limit)
     }
 
@@ -145,9 +110,10 @@ impl Actor {
                     .into_iter()
                     .for_each(|waiter| _ = waiter.send(()));
                 if self.queue.awaits_worker() || !self.load_waiters.is_empty() {
-                    self.state = State::Loading(tokio::spawn(Worker::start(self.source.clone())));
+                    self.start_worker();
                 }
             }
+            (&State::Resting { until }, _) => self.replace_worker(until),
             (State::Ready(_), Some(reason)) if !self.queue.uses_worker() => {
                 self.stop_worker(reason, self.departure.unload_waiters.is_empty());
             }
@@ -170,7 +136,8 @@ impl Actor {
         let State::Ready(worker) = std::mem::replace(&mut self.state, State::Unloaded(None)) else { return };
         tracing::info!("unloading {} {reason}", self.source.id);
         let (pager, digest) = (self.source.pager.clone(), worker.loaded.model.digest.clone());
-        self.queue.counters = Default::default();
+        self.queue.end_worker();
+        self.crashes = Crashes::default();
         self.state = State::Stopping(tokio::spawn(async move {
             worker.stop().await;
             if !keeps_frames {
@@ -203,6 +170,8 @@ impl Actor {
 
     fn adjust(&mut self, source: Arc<Source>, checked: Option<(Arc<Loaded>, Arc<Description>)>) {
         let is_same = source.settings == self.source.settings;
+        self.departure.outdated |=
+            self.predecessor.is_some() && source.settings.text != self.source.settings.text;
         let has_moved = source.settings.devices != self.source.settings.devices;
         (self.queue.source, self.source) = (source.clone(), source);
         match (&mut self.state, checked) {
@@ -219,7 +188,7 @@ impl Actor {
             (State::Ready(_), _) => self.departure.outdated |= !is_same,
             (State::Loading(task), _) if !is_same => {
                 task.abort();
-                *task = tokio::spawn(Worker::start(self.source.clone()));
+                self.start_worker();
             }
             (State::Unloaded(problem), _) => *problem = None,
             _ => {}
@@ -227,6 +196,9 @@ impl Actor {
     }
 
     fn admit(&mut self, arrival: Arrival, priority: i32) -> Result<Ticket, ApiError> {
+        if self.crashes.is_hopeless() {
+            return Err(self.crashes.error(&self.source.id));
+        }
         let (sender, events) = mpsc::channel(EVENT_BACKLOG);
         let mut held = Held::new(arrival, priority, sender, Stage::Load);
         if let (State::Ready(worker), None) = (&self.state, self.departure.reason()) {
@@ -246,6 +218,8 @@ impl Actor {
             held_on_entry,
             waiting_on_entry,
             stalled: Duration::ZERO,
+            worker_restarts: 0,
+            slot: None,
         })
     }
 
@@ -264,36 +238,22 @@ impl Actor {
                 // between them, or they would be paused for a backlog that is not their doing.
                 tokio::task::yield_now().await;
             }
-            News::Report(Err(status)) => {
-                if let State::Ready(worker) = std::mem::replace(&mut self.state, State::Unloaded(None)) {
-                    let error = worker.bury(status).await;
-                    tracing::error!("{error}");
-                    self.queue.meters.add("worker_restarts_total", &[("reason", "died")], 1);
-                    self.source.observer.event(
-                        "worker_restart",
-                        &self.source.id,
-                        "worker",
-                        String::new(),
-                        error.to_string(),
-                    );
-                    self.queue.fail_where(Held::uses_worker, &error);
-                }
-            }
+            News::Report(Err(fault)) => self.lose_worker(fault),
             // Whoever waited for this worker is served by it, even if it is to leave.
             News::Loaded(Ok(mut worker)) => {
                 self.queue.route(std::mem::take(&mut worker.first_report));
                 self.queue.announce(&worker.loaded);
                 self.load_waiters.drain(..).for_each(|waiter| _ = waiter.send(Ok(())));
-                (self.state, self.last_used) = (State::Ready(worker), Instant::now());
+                self.crashes.note_ready(self.queue.outcomes.completed);
+                (self.state, self.last_used, self.predecessor) = (State::Ready(worker), Instant::now(), None);
             }
-            News::Loaded(Err(error)) => {
-                if self.load_waiters.is_empty() {
-                    tracing::error!("cannot load {}: {error}", self.source.id);
-                }
-                self.queue.fail_where(|held| !held.is_complete(), &error);
-                self.load_waiters.drain(..).for_each(|waiter| _ = waiter.send(Err(error.clone())));
-                self.state = State::Unloaded(Some(error));
+            News::Loaded(Err(FailedStart::Refused(error))) => self.give_up_loading(error),
+            News::Loaded(Err(FailedStart::Interrupted(death))) | News::Buried(death) => self.mourn(&death),
+            News::Loaded(Err(FailedStart::NoPager(error))) => {
+                self.crashes.lose_hope();
+                self.mourn(&Death::new(Reason::Pager, format!("has no pager ({error})")));
             }
+            News::Rested => {}
             News::Stopped => self.state = State::Unloaded(None),
         }
     }
@@ -321,7 +281,13 @@ impl Actor {
     fn snapshot(&self) -> Snapshot {
         Snapshot {
             loaded: if let State::Ready(worker) = &self.state { Some(worker.loaded.clone()) } else { None },
-            problem: if let State::Unloaded(problem) = &self.state { problem.clone() } else { None },
+            problem: match &self.state {
+                State::Unloaded(problem) => problem.clone(),
+                _ => self
+                    .crashes
+                    .is_looping(self.queue.outcomes.completed)
+                    .then(|| self.crashes.error(&self.source.id)),
+            },
             is_outgoing: self.closing.is_some(),
             counters: self.queue.counters,
             blocks: self.queue.blocks.clone(),
@@ -334,9 +300,13 @@ impl Actor {
         self.queue.fail_where(|held| !held.is_complete(), &ApiError::draining());
         match self.state {
             State::Ready(worker) => worker.stop().await,
-            State::Loading(task) => task.abort(),
+            State::Loading(task) => {
+                task.abort();
+                _ = task.await;
+            }
             State::Stopping(task) => _ = task.await,
-            State::Unloaded(_) => {}
+            State::Burying(task) => _ = task.await,
+            State::Unloaded(_) | State::Resting { .. } => {}
         }
     }
 }

@@ -1,0 +1,79 @@
+//! The flags that say who may use the server.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use clap::Args;
+use jitllm_gateway::{Access, Key, Keys, Sites};
+
+use crate::key_file;
+
+/// Keys are plain strings to the parser, which would quote a value that it refused.
+#[derive(Args)]
+#[command(next_help_heading = "Access")]
+pub struct AccessFlags {
+    /// A key for using the models: KEY [label=NAME] [max-requests=N] [min-priority=N]. Repeatable, or split by commas
+    #[arg(long, value_name = "KEY", value_delimiter = ',')]
+    api_key: Vec<String>,
+    /// A file with one such key on each line, which `reload` reads again. Repeatable
+    #[arg(long, value_name = "FILE")]
+    api_key_file: Vec<PathBuf>,
+    /// The key for the control API, which needs it whenever any key is set
+    #[arg(long, value_name = "KEY")]
+    admin_key: Option<String>,
+    /// A file that holds it
+    #[arg(long, value_name = "FILE")]
+    admin_key_file: Option<PathBuf>,
+    /// Allow an address off loopback without an API key, so that anyone who reaches it can use the server
+    #[arg(long)]
+    pub no_auth: bool,
+    /// Let pages of this origin call the server, or of all with *. Repeatable
+    #[arg(long, value_name = "ORIGIN", value_delimiter = ',')]
+    allow_origin: Vec<String>,
+    /// On loopback, also accept this Host header, as from a proxy. Repeatable
+    #[arg(long, value_name = "HOST", value_delimiter = ',')]
+    allow_host: Vec<String>,
+}
+
+fn read_keys(flag: &str, given: &[String], files: &[PathBuf]) -> Result<Vec<Key>, String> {
+    let mut keys = Vec::new();
+    for line in given {
+        keys.push(Key::parse(line).map_err(|why| format!("-{flag}: {why}"))?);
+    }
+    for path in files {
+        let place = format!("-{flag}-file {}", path.display());
+        for (number, line) in key_file::lines(path).map_err(|why| format!("{place}: {why}"))? {
+            keys.push(Key::parse(&line).map_err(|why| format!("{place}, line {number}: {why}"))?);
+        }
+    }
+    Ok(keys)
+}
+
+impl AccessFlags {
+    /// Reads no file.
+    pub fn check_usage(&self, address: SocketAddr) -> Result<(), String> {
+        read_keys("api-key", &self.api_key, &[])?;
+        read_keys("admin-key", self.admin_key.as_slice(), &[])?;
+        self.sites(address)?;
+        if !address.ip().to_canonical().is_loopback()
+            && !self.no_auth
+            && self.api_key.is_empty()
+            && self.api_key_file.is_empty()
+        {
+            return Err(format!(
+                "-addr {address} would let in anyone who can reach it; give -api-key or -api-key-file, or add -no-auth if that is meant"
+            ));
+        }
+        Ok(())
+    }
+
+    fn sites(&self, address: SocketAddr) -> Result<Sites, String> {
+        Sites::new(address.ip().to_canonical().is_loopback(), &self.allow_host, &self.allow_origin)
+    }
+
+    pub fn read(&self, address: SocketAddr) -> Result<Access, String> {
+        let api = read_keys("api-key", &self.api_key, &self.api_key_file)?;
+        let admin = read_keys("admin-key", self.admin_key.as_slice(), self.admin_key_file.as_slice())?;
+        Ok(Access { keys: Keys::new(api, admin)?, sites: self.sites(address)? })
+    }
+}

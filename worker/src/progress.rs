@@ -1,0 +1,36 @@
+//! Whether the engine is getting anywhere. The gateway hears from a worker only while it is.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use jitllm_sys::host::uptime;
+
+/// For a load or a move, where a GPU's driver may compile for long without a sign.
+pub const DRIVER_PATIENCE: Duration = Duration::from_secs(600);
+
+// A process has one engine.
+static MARKS: AtomicU64 = AtomicU64::new(0);
+static EXCUSED_UNTIL_SECOND: AtomicU64 = AtomicU64::new(0);
+
+pub fn mark() {
+    MARKS.fetch_add(1, Relaxed);
+}
+
+/// Counts a wait as progress, for up to `limit`.
+pub fn excused<T>(limit: Duration, wait: impl FnOnce() -> T) -> T {
+    let before = EXCUSED_UNTIL_SECOND.fetch_max(uptime().saturating_add(limit).as_secs(), Relaxed);
+    let result = wait();
+    mark();
+    EXCUSED_UNTIL_SECOND.store(before, Relaxed);
+    result
+}
+
+/// Each call of the result says whether there has been progress since the last.
+pub fn watch() -> impl FnMut() -> bool {
+    let mut seen = 0;
+    move || {
+        let marks = MARKS.load(Relaxed);
+        std::mem::replace(&mut seen, marks) != marks
+            || uptime().as_secs() < EXCUSED_UNTIL_SECOND.load(Relaxed)
+    }
+}
