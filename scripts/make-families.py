@@ -69,7 +69,11 @@ YARN = rope("yarn", factor=8.0, original_max_position_embeddings=ORIGINAL)
 LLAMA3 = rope(
     "llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=ORIGINAL
 )
-FACTORS = {"short_factor": [1.0, 1.1, 1.3], "long_factor": [1.2, 3.0, 7.0], "partial_rotary_factor": 0.5}
+FACTORS: dict[str, Any] = {
+    "short_factor": [1.0, 1.1, 1.3],
+    "long_factor": [1.2, 3.0, 7.0],
+    "partial_rotary_factor": 0.5,
+}
 LONG_ROPE = rope("longrope", original_max_position_embeddings=ORIGINAL, **FACTORS)
 GLOBAL, LOCAL = (
     rope("linear", 1e5, factor=4.0)["rope_parameters"],
