@@ -97,6 +97,12 @@ impl Server {
         tokio::task::block_in_place(|| self.registry.observer.flush());
     }
 
+    /// Returns once every model's actor has answered, which none of them waits on a worker or the pager to do.
+    pub async fn responds(&self) -> bool {
+        self.registry.snapshots().await;
+        true
+    }
+
     pub(crate) fn is_draining(&self) -> bool {
         self.draining.load(Ordering::Relaxed)
     }

@@ -107,6 +107,15 @@ impl Connection {
         self.send(self.request(&self.client()?, method, path)?.timeout(CALL_DEADLINE), query).await
     }
 
+    /// For an open route, where a key file that cannot be read must not matter.
+    pub async fn without_key<T: DeserializeOwned>(
+        &self,
+        path: &str,
+        query: Option<(&str, &str)>,
+    ) -> anyhow::Result<T> {
+        self.send(self.client()?.get(self.addr.join(path)?).timeout(CALL_DEADLINE), query).await
+    }
+
     /// A control call with several parameters.
     pub async fn ask<T: DeserializeOwned>(&self, name: &str, query: &[(&str, String)]) -> anyhow::Result<T> {
         let mut url = self.addr.join(&format!("jitllm/v1/{name}"))?;

@@ -2,6 +2,7 @@
 
 mod connection;
 mod diagnose;
+mod health;
 mod loadtest;
 mod models;
 mod place;
@@ -29,6 +30,8 @@ pub enum Client {
     Requests(requests::Show),
     /// Make the server read its config file and templates again, and apply all of it or nothing
     Reload(reload::Reload),
+    /// Exit with 0 if the server is ready, and otherwise say why not
+    Health(health::Health),
     /// Say why latency has changed
     Diagnose(diagnose::Diagnose),
     /// Put load on any OpenAI-compatible server, and report its latency
@@ -45,6 +48,7 @@ impl Program for Client {
                 Self::Place(verb) => verb.run().await,
                 Self::Requests(verb) => verb.run().await,
                 Self::Reload(verb) => verb.run().await,
+                Self::Health(verb) => verb.run().await,
                 Self::Diagnose(verb) => verb.run().await,
                 Self::Loadtest(verb) => verb.run().await,
             }

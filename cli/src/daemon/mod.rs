@@ -7,6 +7,7 @@ mod files;
 mod otlp;
 pub mod process;
 mod serve;
+mod systemd;
 
 use clap::Parser;
 pub use files::default_models_folder;

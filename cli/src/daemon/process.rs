@@ -6,10 +6,12 @@ use std::os::unix::net::UnixStream;
 
 use anyhow::anyhow;
 use clap::Args;
+use jitllm_gateway::{PagerLink, PagerSource};
 use jitllm_sys::process::set_name;
 use jitllm_sys::units::{parse_size, size};
 use tokio::signal::unix::{SignalKind, signal};
 
+use super::systemd;
 use crate::args::{Usage, budget_or_default};
 
 /// Returns a function that waits for the next SIGTERM or SIGINT.
@@ -55,6 +57,11 @@ impl Pager {
             if !socket.starts_with('@') {
                 tracing::info!("the pager listens on {socket}, with a budget of {}", size(budget));
             }
+            systemd::ready(&format!("a budget of {}", size(budget)));
+            tokio::spawn(systemd::feed_watchdog(move || {
+                let itself = PagerSource::Shared { address: socket.clone() };
+                async { PagerLink::open(itself).await.is_ok() }
+            }));
             tokio::select! {
                 result = pager.serve() => Ok(result?),
                 () = stop() => Ok(()),

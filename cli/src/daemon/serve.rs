@@ -17,8 +17,8 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::access_flags::AccessFlags;
 use super::configuration::Layers;
-use super::files;
 use super::process::stop_signals;
+use super::{files, systemd};
 use crate::args::{self, DEFAULT_ADDRESS, Usage};
 use crate::flags::Flags;
 use crate::model_flags::ModelFlags;
@@ -141,7 +141,14 @@ pub fn run(given: &Flags) -> anyhow::Result<()> {
             }
         });
         let listener = socket.listen(4096).map_err(taken)?;
-        tracing::info!("listening on http://{}", listener.local_addr()?);
+        let (status, watched) = (format!("listening on http://{}", listener.local_addr()?), server.clone());
+        tracing::info!("{status}");
+        systemd::ready(&status);
+        tokio::spawn(async move { systemd::feed_watchdog(|| watched.responds()).await });
+        let stop = async || {
+            stop().await;
+            systemd::draining(serve.drain);
+        };
         server.run(listener, stop).await;
         Ok(())
     })

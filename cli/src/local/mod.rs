@@ -6,6 +6,7 @@ pub mod convert;
 mod doctor;
 mod hardware;
 mod info;
+mod manual;
 mod perplexity;
 mod run;
 mod synthetic;
@@ -52,6 +53,8 @@ pub enum Local {
     Doctor(doctor::Doctor),
     /// Describe this machine, and measure its memory bandwidth
     Hardware(hardware::Hardware),
+    /// Write man pages and shell completions for the three programs
+    Manual(manual::Manual),
     // `run` and `bench` start these, so that they need no other program.
     #[command(hide = true)]
     Pager(process::Pager),
@@ -74,6 +77,7 @@ impl Program for Local {
             Self::Template(verb) => verb.run(),
             Self::Doctor(verb) => verb.run(),
             Self::Hardware(verb) => verb.run(),
+            Self::Manual(verb) => verb.run(),
             Self::Pager(verb) => verb.run(),
             Self::Worker(verb) => verb.run(),
             Self::Probe(verb) => verb.run(),

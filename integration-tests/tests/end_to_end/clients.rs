@@ -18,11 +18,9 @@ fn pytest(file: &str) {
 /// Each server's URL is in the variable of that name.
 fn pytest_against(file: &str, servers: &[(&str, Server)]) {
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));
-    let python = root.join("../target/python-clients/bin/python");
-    assert!(python.exists(), "the Python clients are missing; scripts/test installs them");
     let mut command = servers[0].1.sandbox.command("env PYTHONDONTWRITEBYTECODE=1");
     command
-        .arg(python)
+        .arg(python_program("python"))
         .args(["-m", "pytest", "-q", "-p", "no:cacheprovider"])
         .arg(root.join("clients").join(file));
     command.envs(servers.iter().map(|(name, server)| (name, format!("http://{}", server.address))));

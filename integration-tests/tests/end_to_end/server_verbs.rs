@@ -48,3 +48,18 @@ fn requests_shows_each_stage_and_cancels_one() {
     server.cli("requests -cancel first").fails(1, &["first"]);
     assert_eq!(server.idle_stats()["requests_cancelled"], 2);
 }
+
+#[test]
+fn health_says_whether_a_server_or_a_pager_is_ready() {
+    let sandbox = Sandbox::with(&tiny());
+    sandbox.run("jitllm-cli health -pager pager.sock").fails(1, &["cannot reach the pager at pager.sock"]);
+    let pager = sandbox.run("jitllmd pager -socket pager.sock");
+    pager.wait_for_log("listens");
+    assert_eq!(sandbox.run("jitllm-cli health -pager pager.sock").ok(), "ready\n");
+
+    let server = sandbox.serve("-admin-key operator");
+    assert_eq!(server.cli("health -model tiny -api-key-file absent").ok(), "ready\n");
+    server.cli("health -model other").fails(1, &["other", "tiny"]);
+    server.cli("models -disable tiny -admin-key operator").ok();
+    server.cli("health").fails(1, &["disabled"]);
+}

@@ -20,6 +20,8 @@ pub fn tied_child() -> Command {
     let parent = getpid();
     // In its own group, the child is spared the terminal's Ctrl-C, and the parent decides when it stops.
     command.arg0(std::env::args_os().next().unwrap_or_default()).process_group(0);
+    // Only the main process of a unit speaks to systemd.
+    command.env_remove("NOTIFY_SOCKET").env_remove("WATCHDOG_USEC");
     let tie = move || {
         prctl::set_pdeathsig(Signal::SIGKILL)?;
         // The parent may have died before the tie was made.

@@ -18,7 +18,7 @@ pub use http::{Call, Reply};
 pub use jitllm_testkit::{TinyModel, WeightType};
 pub use nix::sys::signal::Signal;
 pub use process::{Frozen, Process, is_running, signal};
-pub use programs::folder as programs_folder;
+pub use programs::{folder as programs_folder, python_program};
 pub use sandbox::{Sandbox, deep, tiny};
 pub use serde_json::{Value, json};
 pub use server::Server;

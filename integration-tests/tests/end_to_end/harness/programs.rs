@@ -35,3 +35,10 @@ fn build(folder: &Path) -> Result<(), String> {
     let output = cargo.current_dir(env!("CARGO_MANIFEST_DIR")).output().unwrap();
     if output.status.success() { Ok(()) } else { Err(String::from_utf8_lossy(&output.stderr).into()) }
 }
+
+/// A program of the packages in `clients/requirements.txt`.
+pub fn python_program(name: &str) -> PathBuf {
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../target/python-clients/bin").join(name);
+    assert!(path.exists(), "{name} is missing; scripts/test installs it");
+    path
+}
