@@ -1,5 +1,6 @@
 """What the benchmark scripts share: our programs, servers on loopback, and tables."""
 
+import argparse
 import contextlib
 import json
 import os
@@ -44,6 +45,12 @@ def clean_up_on_sigterm() -> None:
 
 def default_threads() -> int:
     return len(os.sched_getaffinity(0))
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    made = argparse.ArgumentParser(description=description)
+    made.add_argument("--ours", type=Path, help="the folder of jitllm's programs (default: build them)")
+    return made
 
 
 def programs(folder: Path | None) -> Path:

@@ -14,6 +14,13 @@ pub mod worker {
 pub mod pager {
     tonic::include_proto!("jitllm.pager");
 
+    /// Bytes that the pager writes to a session's socket, to ask for the worker's memory.
+    pub const LEAVE_IF_IDLE: u8 = 1;
+    pub const LEAVE_WHEN_DONE: u8 = 2;
+    pub const TRIM_KV: u8 = 3;
+    /// This one may also offer memory.
+    pub const RECONSIDER_DEVICES: u8 = 4;
+
     impl DeviceView {
         /// What models may have of the device, given the host's budget. Shared memory leaves the host a part.
         pub fn within(&self, host_budget: u64) -> u64 {

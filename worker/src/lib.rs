@@ -1,4 +1,4 @@
-//! The worker: one model's scheduler, KV pages, graph and sampling. It sees token ids, never text or HTTP.
+//! The worker: one model's scheduler, KV pages, graph and sampling. It sees token ids, never a tokenizer or HTTP.
 
 pub mod bench;
 mod disk_cache;

@@ -4,7 +4,7 @@ use std::io;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use jitllm_paging::{LEAVE_WHEN_DONE, RECONSIDER_DEVICES, TRIM_KV};
+use jitllm_proto::pager::{LEAVE_WHEN_DONE, RECONSIDER_DEVICES, TRIM_KV};
 use jitllm_proto::worker::{
     Command, Leave, Reconsider, Report, Steering, Submit, Trim, command::Kind, worker_server,
 };

@@ -15,7 +15,6 @@ mod openapi;
 mod operations;
 mod options;
 mod placement;
-mod prediction;
 mod reply;
 mod responses;
 mod tokens;

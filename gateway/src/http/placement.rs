@@ -12,8 +12,8 @@ use serde_json::Value;
 use super::control::{Reply, frames_of};
 use super::fields::{Fields, Parameters, expected};
 use super::operations::to_the_end;
-use super::prediction::predict;
 use crate::api::{Placement, Placements, UnloadedBudget};
+use crate::model::predict;
 use crate::model::{Model, Source, survey};
 use crate::{ApiError, DeviceSettings, Server};
 

@@ -1,17 +1,16 @@
-//! A model's held requests: admission, deadlines, and the routing of the worker's events.
+//! A model's held requests: their admission, deadlines and release.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use axum::http::StatusCode;
-use jitllm_proto::worker::{Blocks, Counters, Failure, Report, Scores, command, event};
+use jitllm_proto::worker::{Blocks, Counters, command};
 
-use super::held::{EVENT_BACKLOG, Held, Stage};
-use super::{Event, Job, Loaded, Moment, Outcome, Source};
+use super::held::{Held, Stage};
+use super::{Event, Job, Loaded, Outcome, Source};
 use crate::ApiError;
 use crate::api::HeldRequest;
-use crate::error::unenforceable;
 use crate::observe::ModelMeters;
 
 /// How long a client may read nothing before it loses its place.
@@ -41,7 +40,7 @@ pub struct Queue {
     /// In order of arrival.
     pub(super) held: BTreeMap<u64, Held>,
     /// The request and the choice of each running sequence.
-    sequences: HashMap<u64, (u64, u32)>,
+    pub(super) sequences: HashMap<u64, (u64, u32)>,
     /// The last key of a request or id of a sequence.
     serial: u64,
     /// The usual length of a reply, once one has ended.
@@ -49,7 +48,7 @@ pub struct Queue {
     pub outcomes: Outcomes,
     pub counters: Counters,
     /// The totals of all workers before this one.
-    earlier: Counters,
+    pub(super) earlier: Counters,
     /// The request that runs alone, to show whether it is what kills workers.
     pub(super) on_trial: Option<u64>,
     /// Nothing has happened that [`Self::dispatch`] has not seen.
@@ -206,26 +205,6 @@ impl Queue {
         }
     }
 
-    /// The counters, with the clocks running on from worker to worker.
-    fn totals(&self) -> Counters {
-        let (now, earlier) = (self.counters, self.earlier);
-        Counters {
-            paging_seconds: now.paging_seconds + earlier.paging_seconds,
-            decode_steps: now.decode_steps + earlier.decode_steps,
-            decode_rows: now.decode_rows + earlier.decode_rows,
-            interference_seconds: now.interference_seconds + earlier.interference_seconds,
-            turn_seconds: now.turn_seconds + earlier.turn_seconds,
-            cpu_wait_seconds: now.cpu_wait_seconds + earlier.cpu_wait_seconds,
-            kv_full_seconds: now.kv_full_seconds + earlier.kv_full_seconds,
-            batch_full_seconds: now.batch_full_seconds + earlier.batch_full_seconds,
-            ..now
-        }
-    }
-
-    pub fn end_worker(&mut self) {
-        (self.earlier, self.counters) = (self.totals(), Counters::default());
-    }
-
     pub fn cancel(&mut self, id: &str) -> Vec<HeldRequest> {
         let keys = self.keys(|held| held.arrival.id == id);
         let cancelled = keys.iter().map(|key| self.held[key].describe(&self.source.id)).collect();
@@ -255,116 +234,12 @@ impl Queue {
         }
     }
 
-    fn drop_reader(&mut self, key: u64) {
+    pub(super) fn drop_reader(&mut self, key: u64) {
         let message = "the reply was not being read, so it was cancelled; read streams as they arrive";
         self.fail(
             key,
             Outcome::Cancelled,
             ApiError::new(StatusCode::REQUEST_TIMEOUT, "client_stalled", message),
         );
-    }
-
-    pub fn route(&mut self, report: Report) {
-        let counters = report.counters.unwrap_or(self.counters);
-        self.meters.step(&std::mem::replace(&mut self.counters, counters), &counters, &report.busy);
-        report
-            .blocks
-            .iter()
-            .for_each(|blocks| self.source.observer.placement(&self.source.id, &blocks.into()));
-        report.blocks.into_iter().for_each(|blocks| self.blocks = blocks);
-        let device_blocks = self.blocks.devices.iter().map(|device| device.blocks).sum();
-        let counters = self.totals();
-        let moment = Moment { at: Instant::now(), counters, device_blocks };
-        let mut with_tokens = Vec::new();
-        for event in report.events {
-            let Some(&(key, choice)) = self.sequences.get(&event.sequence) else { continue };
-            let (Some(held), Some(kind)) = (self.held.get_mut(&key), event.kind) else { continue };
-            match kind {
-                event::Kind::Started(restored) => {
-                    if !held.has_started() {
-                        (held.stage, held.prefilled_tokens) = (Stage::Prefill, restored as usize);
-                    }
-                    let prompt = choice as usize * held.prompts_started.len() / held.sequences.len();
-                    if !std::mem::replace(&mut held.prompts_started[prompt], true) {
-                        let blocked = [
-                            counters.kv_full_seconds - held.counters.kv_full_seconds,
-                            counters.batch_full_seconds - held.counters.batch_full_seconds,
-                        ];
-                        held.tell(Event::Started {
-                            moment,
-                            prompt,
-                            restored_tokens: restored as usize,
-                            blocked,
-                        });
-                    }
-                }
-                event::Kind::Scored(Scores { position, tokens }) => {
-                    let scores = held.scores.entry(choice).or_default();
-                    scores.truncate(position as usize - 1);
-                    scores.extend(tokens);
-                }
-                event::Kind::Refused(why) => {
-                    let error = unenforceable(held.job.as_ref().map_or("", |job| job.grammar_field), &why);
-                    self.fail(key, Outcome::Refused, error);
-                }
-                event::Kind::Unreadable(why) => {
-                    tracing::error!("{why}");
-                    self.fail(key, Outcome::Failed, ApiError::engine(why));
-                }
-                event::Kind::Prefilled(tokens) if held.generated_tokens == 0 => {
-                    (held.stage, held.prefilled_tokens) = (Stage::Prefill, tokens as usize);
-                }
-                event::Kind::Prefilled(_) => {}
-                event::Kind::Token(token) => {
-                    (held.stage, held.prefilled_tokens) = (Stage::Decode, held.prompt_tokens);
-                    (held.generated_tokens, held.suspicion.barren) = (held.generated_tokens + 1, 0);
-                    held.generated[choice as usize].push(token.id);
-                    if let Some(tokens) = held.scores.remove(&choice) {
-                        held.tell(Event::Scored { choice, tokens });
-                    }
-                    if token.finish.is_some() {
-                        held.sequences[choice as usize] = None;
-                        self.sequences.remove(&event.sequence);
-                    }
-                    with_tokens.extend(held.fresh.is_empty().then_some(key));
-                    held.fresh.push((choice, token));
-                }
-                event::Kind::Preempted(_) => {
-                    held.stage = Stage::Preempted;
-                    held.tell(Event::Preempted);
-                }
-                event::Kind::Failed(failure) => {
-                    self.fail(key, Outcome::Failed, explain(&self.source.id, &self.blocks, failure))
-                }
-            }
-        }
-        with_tokens.into_iter().for_each(|key| self.deliver(key, moment));
-    }
-
-    fn deliver(&mut self, key: u64, moment: Moment) {
-        let Some(held) = self.held.get_mut(&key) else { return };
-        // Stop short of a full channel, where a token would be lost without a word.
-        if held.backlog() > EVENT_BACKLOG - 1024 {
-            return self.drop_reader(key);
-        }
-        held.delivered_at = moment.at;
-        let tokens = std::mem::take(&mut held.fresh);
-        held.tell(Event::Tokens { moment, tokens });
-        if held.should_pause() {
-            (held.paused, self.is_dispatched) = (true, false);
-            held.tell(Event::Paused { at: moment.at });
-        }
-    }
-}
-
-fn explain(id: &str, blocks: &Blocks, failure: i32) -> ApiError {
-    match Failure::try_from(failure) {
-        Ok(Failure::NoMemory) => ApiError::no_memory(format!(
-            "other models hold the memory that this request needs for its KV in {id}; raise -host-mem, or shorten it"
-        )),
-        Ok(Failure::NoDevice) => ApiError::no_device(format!("{id} has -require-gpu, but {}", blocks.note())),
-        _ => ApiError::engine(format!(
-            "{id} computed logits that are NaN or infinite; check its source, and convert it again"
-        )),
     }
 }

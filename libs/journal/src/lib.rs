@@ -4,6 +4,6 @@ mod diagnose;
 mod files;
 mod record;
 
-pub use diagnose::{Diagnosis, Evidence, Group, Question, Recovery, Role, diagnose};
+pub use diagnose::{Diagnosis, Evidence, Group, Question, Recovery, Role, Sample, diagnose};
 pub use files::{CHANGES, Log, REQUESTS, read_requests};
 pub use record::{Change, Outcome, PrefixCache, Record, Timings};

@@ -15,10 +15,3 @@ pub use claim::{Claim, IDLE_KV_SHARE, total};
 pub use geometry::{Geometry, Role, Unit};
 pub use plan::{MOST_RING_FRAMES, Plan};
 pub use seat::{Activity, Seat};
-
-/// Bytes that the pager writes to a session's socket, to ask for the worker's memory.
-pub const LEAVE_IF_IDLE: u8 = 1;
-pub const LEAVE_WHEN_DONE: u8 = 2;
-pub const TRIM_KV: u8 = 3;
-/// This one may also offer memory.
-pub const RECONSIDER_DEVICES: u8 = 4;

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use jitllm_paging::RECONSIDER_DEVICES;
+use jitllm_proto::pager::RECONSIDER_DEVICES;
 use jitllm_proto::pager::{DeviceStats, DeviceView, Holdings, LookReply, LookRequest, Room, SettleRequest};
 use tonic::Status;
 

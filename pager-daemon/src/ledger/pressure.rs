@@ -3,7 +3,8 @@
 use std::cmp::Reverse;
 use std::time::Duration;
 
-use jitllm_paging::{LEAVE_IF_IDLE, LEAVE_WHEN_DONE, TRIM_KV, total};
+use jitllm_paging::total;
+use jitllm_proto::pager::{LEAVE_IF_IDLE, LEAVE_WHEN_DONE, TRIM_KV};
 
 use super::{Ledger, present_demand};
 

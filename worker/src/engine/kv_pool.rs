@@ -2,7 +2,6 @@
 
 use std::time::{Duration, Instant};
 
-use jitllm_cpu::attention::PAGE_TOKENS;
 use jitllm_paging::IDLE_KV_SHARE;
 use jitllm_proto::pager::ReserveRequest;
 
@@ -24,21 +23,6 @@ pub struct Growth {
     /// When the pager last gave less than was asked, and whether that was less than was needed too.
     pub refusal: Option<(Instant, bool)>,
     pub starved_since: Option<Instant>,
-}
-
-/// A third of what the weights leave. Less than one context would refuse prompts for which there is memory, so for
-/// that much, up to half of `unclaimed` may come from frames.
-pub fn default_pages(spare: u64, unclaimed: u64, page_bytes: usize, context: usize) -> usize {
-    let [spare, unclaimed] = [spare, unclaimed].map(|bytes| bytes as usize / page_bytes + 1);
-    (spare / 3)
-        .clamp(context.div_ceil(PAGE_TOKENS), useful_pages(context))
-        .min(spare.max(unclaimed / 2))
-        .min(unclaimed)
-}
-
-/// More than 32 contexts would only hoard old prompts.
-pub fn useful_pages(context: usize) -> usize {
-    32 * context.div_ceil(PAGE_TOKENS).max(64)
 }
 
 impl Engine {

@@ -13,7 +13,7 @@ use jitllm_proto::worker::{Load, Ready};
 use jitllm_sys::units::size;
 use tokio::runtime::Handle;
 
-use super::kv_pool::{self, Growth};
+use super::kv_pool::Growth;
 use super::{Engine, Footprint};
 use crate::Error;
 use crate::disk_cache::DiskCache;
@@ -21,7 +21,7 @@ use crate::kv_store::KvStore;
 use crate::model::{Capacity, Model, chunk_tokens, kv_shape};
 use crate::pace::{Pace, position_work};
 use crate::pager::{Application, PagerSession};
-use crate::placement::{Placer, Wish, least_pages};
+use crate::placement::Wish;
 use crate::scheduler::{Limits, Scheduler};
 use crate::site::Site;
 
@@ -71,29 +71,18 @@ impl Engine {
         let (spec, page_bytes) = (file.spec(), kv_shape(file.spec()).page_bytes());
         check_settings(spec, &load)?;
         let mut pager = PagerSession::connect(runtime, &load.pager)?;
-        let Footprint { capacity, fixed_bytes } = Footprint::of(spec, &load, pager.budget);
-        let Capacity { tokens: step_tokens, context, threads } = capacity;
+        let footprint @ Footprint { capacity, fixed_bytes, .. } = Footprint::of(spec, &load, pager.budget);
+        let Capacity { tokens: step_tokens, threads, .. } = capacity;
         let patience = Duration::try_from_secs_f64(load.patience_seconds).unwrap_or(Duration::MAX);
         let terms = Terms { maxmem_bytes: load.maxmem_bytes, pin: load.pin };
         let (frames, floor_bytes) =
             pager.open(&file, Application { terms, reserve_bytes: fixed_bytes, threads, patience })?;
         let wish = Wish::surveyed(load.place.clone().unwrap_or_default())?;
 
-        let weight_bytes = file.weight_bytes().min(load.maxmem_bytes.unwrap_or(u64::MAX));
-        let [spare, unclaimed] =
-            [weight_bytes, floor_bytes].map(|bytes| pager.budget.saturating_sub(fixed_bytes + bytes));
-        let stated_pages = load.kv_bytes.map(|bytes| bytes as usize / page_bytes);
-        let on_devices = wish.own_bytes().saturating_sub(file.weight_bytes()) as usize / page_bytes;
-        let most_pages = match stated_pages {
-            Some(pages) => pages.min(on_devices.max(unclaimed as usize / page_bytes + 1)),
-            None => kv_pool::default_pages(spare, unclaimed, page_bytes, context)
-                .max(on_devices.min(kv_pool::useful_pages(context))),
-        };
-        if stated_pages.is_some_and(|pages| pages > most_pages) {
-            tracing::warn!(
-                "-host-mem leaves {} for KV, so that is the limit in spite of -kv-mem",
-                size(unclaimed)
-            );
+        let (most_pages, placer) = footprint.pool(&file, &load, floor_bytes, wish);
+        if load.kv_bytes.is_some_and(|bytes| bytes as usize / page_bytes > most_pages) {
+            let limit = size((most_pages * page_bytes) as u64);
+            tracing::warn!("-host-mem leaves {limit} for KV, so that is the limit in spite of -kv-mem");
         }
         let (model, width) = (Model::new(&file, frames, capacity)?, step_tokens.min(load.max_batch as usize));
         let ready = Ready {
@@ -103,7 +92,6 @@ impl Engine {
             width: width as u32,
             pager_session: pager.id,
         };
-        let footprint = jitllm_gpu::Footprint::of(&file, capacity.on_device());
         let mut engine = Self {
             scheduler: Scheduler::new(Limits {
                 width,
@@ -120,7 +108,7 @@ impl Engine {
                 read_time_left: Duration::ZERO,
                 whole_page: vec![0; load.disk_cache.as_ref().map_or(0, |_| page_bytes)],
             },
-            placer: Placer::new(footprint, wish, least_pages(context, stated_pages).min(most_pages)),
+            placer,
             growth: Growth { most_pages, reserved: 0, patience, refusal: None, starved_since: None },
             pace: Pace::default(),
             blocks: Default::default(),

@@ -2,24 +2,21 @@
 
 use jitllm_container::ModelFile;
 use jitllm_devices::Kind;
+use jitllm_paging::Geometry;
 use jitllm_proto::pager::Room;
 use jitllm_proto::worker::{Blocks, DeviceBlocks, Load};
 use jitllm_sys::units::size;
 
-use super::{Placer, Wish, least_pages};
+use super::{Placer, Wish};
 use crate::Footprint;
-use crate::model::kv_shape;
 use crate::site::Layout;
 
 /// Where a worker would put the blocks. `rooms` is the pager's answer to the wish's views, and `budget` is its own.
 pub fn foresee(file: &ModelFile, load: &Load, budget: u64, wish: Wish, rooms: &[Room]) -> Blocks {
-    let capacity = Footprint::of(file.spec(), load, budget).capacity.on_device();
-    let stated_pages = load.kv_bytes.map(|bytes| bytes as usize / kv_shape(file.spec()).page_bytes());
-    let mut placer = Placer::new(
-        jitllm_gpu::Footprint::of(file, capacity),
-        wish,
-        least_pages(capacity.context, stated_pages),
-    );
+    let footprint = Footprint::of(file.spec(), load, budget);
+    let floor_bytes =
+        Geometry::of(file).floor(load.maxmem_bytes, load.pin, budget.saturating_sub(footprint.fixed_bytes));
+    let (_, mut placer) = footprint.pool(file, load, floor_bytes, wish);
     placer.offers = placer.offers(rooms);
     placer.blocks(&placer.planner(&placer.offers).plan(placer.wanted_blocks(), placer.pool_pages(0)), 0)
 }

@@ -2,17 +2,20 @@
 
 mod explain;
 mod plan;
+mod setbacks;
+mod wish;
 
 use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};
 
 pub use explain::foresee;
 use jitllm_cpu::attention::PAGE_TOKENS;
-use jitllm_devices::{Adapter, Candidate, Choice, Selection, Survey};
+use jitllm_devices::{Adapter, Candidate};
 use jitllm_gpu::Footprint;
 use jitllm_proto::pager::{DeviceView, Holdings, Room, SettleRequest};
-use jitllm_proto::worker::Place;
 use plan::{ATTAINABLE, FREE, Offer, Planner};
+use setbacks::{FIRST_RETRY, Setback};
+pub use wish::Wish;
 
 use crate::Error;
 use crate::pager::PagerSession;
@@ -21,61 +24,6 @@ use crate::site::{Layout, Part};
 /// Unless `-kv-mem` says more, blocks are placed so as to leave room for this much KV. It is also the step in which
 /// a longer sequence takes room from blocks, so that they do not move for every turn of a conversation.
 const BASE_PAGES: usize = 4096 / PAGE_TOKENS;
-/// A device that has failed is tried again after this long, and after twice as long each further time.
-const FIRST_RETRY: Duration = Duration::from_secs(60);
-const LAST_RETRY: Duration = Duration::from_secs(3600);
-
-/// What is asked for, among the adapters that there are.
-pub struct Wish {
-    selection: Selection,
-    place: Place,
-    uses_gpus: bool,
-}
-
-impl Wish {
-    /// `survey` is not called for the CPU.
-    pub fn new(place: Place, survey: impl FnOnce() -> Survey) -> Result<Self, Error> {
-        let choice: Choice = place.devices.parse().map_err(Error::Setting)?;
-        let uses_gpus = choice != Choice::Cpu && place.gpu_layers != Some(0);
-        Ok(Self {
-            selection: if uses_gpus { choice.select(&survey()) } else { Selection::default() },
-            place,
-            uses_gpus,
-        })
-    }
-
-    pub fn surveyed(place: Place) -> Result<Self, Error> {
-        Self::new(place, || Survey::take(false))
-    }
-
-    fn names(&self) -> BTreeMap<usize, String> {
-        self.selection.candidates.iter().map(|one| (one.adapter.index, one.adapter.name.clone())).collect()
-    }
-
-    pub fn views(&self) -> Vec<DeviceView> {
-        let view = |Candidate { adapter, stated_bytes }: &Candidate| DeviceView {
-            key: adapter.key(),
-            usable_bytes: Some(adapter.usable_bytes()),
-            knows_free: adapter.free_bytes.is_some(),
-            stated_bytes: *stated_bytes,
-            shares_host_memory: adapter.shares_host_memory(),
-        };
-        self.selection.candidates.iter().map(view).collect()
-    }
-
-    /// The most that the candidates could have beside the host's memory.
-    pub fn own_bytes(&self) -> u64 {
-        let cards =
-            self.selection.candidates.iter().filter(|candidate| !candidate.adapter.shares_host_memory());
-        cards.map(|card| card.adapter.total_bytes.min(card.stated_bytes.unwrap_or(u64::MAX))).sum()
-    }
-}
-
-struct Setback {
-    what: String,
-    /// The most that the device may be asked for from now on.
-    ceiling: u64,
-}
 
 pub struct Placer {
     footprint: Footprint,
@@ -119,39 +67,6 @@ impl Placer {
             fallbacks: 0,
             shared_bytes: 0,
         }
-    }
-
-    /// Devices that have failed get another chance.
-    pub fn set_wish(&mut self, wish: Wish) {
-        (self.is_changed, self.is_fresh, self.retry_at) = (wish.place != self.wish.place, true, None);
-        self.setbacks.clear();
-        let names = wish.names();
-        if self.is_changed {
-            self.names.clear();
-        }
-        self.wish = wish;
-        // Its number may have passed to another adapter, such as a software one.
-        for (index, name) in
-            self.names.clone().into_iter().filter(|(index, name)| names.get(index) != Some(name))
-        {
-            self.set_back(index, Setback { what: format!("{name} has gone"), ceiling: 0 });
-        }
-        names.into_iter().for_each(|(index, name)| _ = self.names.entry(index).or_insert(name));
-    }
-
-    fn set_back(&mut self, adapter: usize, setback: Setback) {
-        self.setbacks.insert(adapter, setback);
-        if self.retry_at.is_none() {
-            self.retry_at = Some(Instant::now() + self.retry_pause);
-            self.retry_pause = LAST_RETRY.min(2 * self.retry_pause);
-        }
-    }
-
-    pub fn retry_failed_devices(&mut self) -> Result<(), Error> {
-        if self.retry_at.is_some_and(|at| at <= Instant::now()) {
-            self.set_wish(Wish::surveyed(self.wish.place.clone())?);
-        }
-        Ok(())
     }
 
     fn wanted_blocks(&self) -> usize {
@@ -331,21 +246,5 @@ impl Placer {
         let offers = self.offers(&pager.look(views.collect(), true)?);
         let best = self.planner(&offers).plan(self.wanted_blocks(), self.pool_pages(needed_pages));
         Ok(!self.is_short(&best) && offers.iter().any(|offer| offer.free_bytes < offer.attainable_bytes))
-    }
-
-    /// Takes note of a device's error, so that the next layout asks less of it. Any other error is returned.
-    pub fn learn_from(&mut self, error: Error, layout: &Layout) -> Result<(), Error> {
-        let Error::Device { adapter, allocated, error } = error else { return Err(error) };
-        let part = layout.parts.iter().find(|part| part.adapter == adapter);
-        let ceiling = match error {
-            // Uploads take some more for a while.
-            jitllm_gpu::Error::OutOfMemory => {
-                part.map_or(0, |part| self.bytes(part, layout)).min(allocated) / 8 * 7
-            }
-            _ => 0,
-        };
-        self.set_back(adapter, Setback { what: error.to_string(), ceiling });
-        self.fallbacks += 1;
-        Ok(())
     }
 }

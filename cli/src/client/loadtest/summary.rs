@@ -19,10 +19,9 @@ struct Spread {
 impl Spread {
     /// By nearest rank, so every figure is a value that occurred.
     fn of(values: impl Iterator<Item = f64>) -> Option<Self> {
-        let mut values: Vec<_> = values.collect();
-        values.sort_by(f64::total_cmp);
-        let at = |percent: usize| values[(values.len() * percent).div_ceil(100) - 1];
-        (!values.is_empty()).then(|| Self { p50: at(50), p95: at(95), p99: at(99), max: at(100) })
+        let sample = jitllm_journal::Sample::of(values);
+        let at = |percent| sample.percentile(percent);
+        (!sample.is_empty()).then(|| Self { p50: at(50), p95: at(95), p99: at(99), max: at(100) })
     }
 
     fn cell(spread: &Option<Self>) -> String {

@@ -11,6 +11,7 @@ use std::collections::BTreeMap;
 pub use groups::Group;
 use history::History;
 use jiff::Timestamp;
+pub use sample::Sample;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use signals::{SIGNALS, Window};

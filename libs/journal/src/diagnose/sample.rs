@@ -15,6 +15,10 @@ impl Sample {
         Self(values)
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     /// By nearest rank, and 0 if there is no value.
     pub fn percentile(&self, percent: usize) -> f64 {
         self.0.get((self.0.len() * percent).div_ceil(100).saturating_sub(1)).copied().unwrap_or(0.0)

@@ -4,9 +4,9 @@ use jitllm_devices::{Choice, Survey};
 use jitllm_paging::Geometry;
 use jitllm_proto::worker::Blocks;
 
+use super::{Snapshot, Source, survey};
 use crate::ApiError;
 use crate::api::{Prediction, Whereabouts};
-use crate::model::{Snapshot, Source, survey};
 
 fn shares(blocks: &Blocks) -> Vec<(&str, u32)> {
     blocks.devices.iter().map(|device| (device.id.as_str(), device.blocks)).collect()
