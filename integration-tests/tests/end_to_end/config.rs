@@ -92,7 +92,7 @@ fn a_reload_with_any_fault_changes_nothing() {
         ("", "canary-of = 'nobody'\ncanary-share = 0.5", "nobody"),
         ("", "canary-share = 0.5", "canary-of"),
         ("host-mem = '2G'", "", "restart"),
-        ("api-key = 'k'", "", "api-key"),
+        ("api-keys = 'k'", "", "api-keys"),
     ];
     for (top, more, reason) in faults {
         write(

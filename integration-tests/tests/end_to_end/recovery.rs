@@ -23,14 +23,16 @@ fn in_every_stage() -> [Value; 4] {
 /// Returns each reply's chunks, without what differs from run to run, and how often its worker was replaced.
 fn run_with(server: &Server, fault: impl FnOnce(i32)) -> Vec<(Vec<Value>, Value)> {
     let (worker, bodies) = (server.worker_pid(), in_every_stage());
+    let send = |index: usize| server.send_until(&index.to_string(), &streamed(&bodies[index]), "queued");
+    let stages =
+        |count| (0..count).map(|id| server.held(&format!("{id}"))["stage"].take()).collect::<Vec<_>>();
     let frozen = Frozen::new(worker);
-    let calls =
-        [0, 1, 2, 3].map(|index| server.send_until(&index.to_string(), &streamed(&bodies[index]), "queued"));
+    let mut calls = Vec::from([0, 1, 2].map(send));
     drop(frozen);
-    wait_for(
-        || ["0", "1", "2", "3"].map(|id| server.held(id)["stage"].take()),
-        |stages| *stages == ["decode", "decode", "prefill", "queued"],
-    );
+    // The last would pass the second while its schema is compiled.
+    wait_for(|| stages(3), |stages| *stages == ["decode", "decode", "prefill"]);
+    calls.push(send(3));
+    assert_eq!(stages(4), ["decode", "decode", "prefill", "queued"]);
     fault(worker);
     let read = |call: Call| {
         let mut chunks = call.reply().chunks();
@@ -38,7 +40,7 @@ fn run_with(server: &Server, fault: impl FnOnce(i32)) -> Vec<(Vec<Value>, Value)
         chunks.sort_by_key(|chunk| chunk["choices"][0]["index"].as_u64());
         (chunks.into_iter().map(|mut chunk| chunk["choices"].take()).collect(), restarts)
     };
-    calls.map(read).into()
+    calls.into_iter().map(read).collect()
 }
 
 fn assert_only_a_pause(server: &Server, reason: &str, fault: impl FnOnce(i32)) {

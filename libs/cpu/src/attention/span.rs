@@ -150,11 +150,13 @@ impl<const R: usize> Attend<'_, R> {
                 [partials[r][len - 2], partials[r][len - 1]] =
                     softmax(s, &mut scores[r], hidden..seen, count);
             }
+            // The positions that only the later rows see.
+            let late = visible[0].saturating_sub(span * SPAN).min(count)..count;
             for slab in 0..slabs {
                 for half in (0..2).step_by(V) {
                     let mut sums = [[s.splat(0.0); V]; R];
                     for page in skipped..pages {
-                        let filled = (count - page * PAGE_TOKENS).min(PAGE_TOKENS);
+                        let filled = late.start.saturating_sub(page * PAGE_TOKENS).min(PAGE_TOKENS);
                         let keys = cache.keys((first_page + SPAN / PAGE_TOKENS + page).min(last_page));
                         let next = [&keys[slab * PAGE_TOKENS..]];
                         sums = add_strips(
@@ -166,6 +168,18 @@ impl<const R: usize> Attend<'_, R> {
                             half,
                             next,
                         );
+                    }
+                    // A weight of zero would not keep a later token's NaN out of a prefix that others may reuse.
+                    for at in late.clone() {
+                        let strip = &cache.values(first_page + at / PAGE_TOKENS, slab)[at % PAGE_TOKENS];
+                        for r in 0..R {
+                            if span * SPAN + at < visible[r] {
+                                for (v, sum) in sums[r].iter_mut().enumerate() {
+                                    let lanes = s.load_f16(&strip.as_chunks().0[(half + v) % 2]);
+                                    *sum = s.fma(lanes, s.splat(scores[r][at]), *sum);
+                                }
+                            }
+                        }
                     }
                     for (partial, sums) in partials.iter_mut().zip(sums) {
                         for (v, sum) in sums.into_iter().enumerate() {

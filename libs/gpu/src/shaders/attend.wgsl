@@ -134,7 +134,9 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
             low{{ r }} *= fading[row{{ r }}];
             high{{ r }} *= fading[row{{ r }}];
 {% endfor %}
-            for (var four = 0u; four < min(THREADS, task.end - first); four += 4u) {
+            let count = min(THREADS, task.end - first);
+            let seen_by_all = min(count, max(end_of(task, 0u), first) - first) / 4u * 4u;
+            for (var four = 0u; four < seen_by_all; four += 4u) {
 {% for i in range(4) %}
                 {
                     let values = cache[value_rows[four + {{ i }}u] + chunk];
@@ -143,6 +145,17 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
                     low{{ r }} += share{{ r }} * widen(values.x, values.y);
                     high{{ r }} += share{{ r }} * widen(values.z, values.w);
 {% endfor %}
+                }
+{% endfor %}
+            }
+            // A share of zero would not keep a later token's NaN out of a prefix that others may reuse.
+            for (var one = seen_by_all; one < count; one++) {
+                let values = cache[value_rows[one] + chunk];
+{% for r in range(own_rows) %}
+                if first + one < end_of(task, row{{ r }}) {
+                    let share = scores[row{{ r }} * SCORES + one];
+                    low{{ r }} += share * widen(values.x, values.y);
+                    high{{ r }} += share * widen(values.z, values.w);
                 }
 {% endfor %}
             }
