@@ -50,7 +50,7 @@ impl Tenancy {
     /// Returns whether that pager still answers.
     pub async fn release(self) -> bool {
         drop(self.notice);
-        self.link.stats().await.is_ok_and(|stats| stats.run == self.run)
+        self.link.run().await.is_ok_and(|run| run == self.run)
     }
 }
 
@@ -77,18 +77,10 @@ impl PagerLink {
     pub(crate) async fn tenancy(self: &Arc<Self>, patience: Duration) -> Result<Tenancy, ApiError> {
         let (began, mut tenants) = (Instant::now(), self.tenants.lock().await);
         let run = loop {
-            let asked_at = Instant::now();
-            match self.stats().await {
-                Ok(stats) => break stats.run,
-                Err(error) => {
-                    if asked_at.elapsed() >= DEADLINE && self.private.is_some() {
-                        tracing::warn!("the pager does not answer; starting another");
-                        self.close().await;
-                    } else if began.elapsed() > patience {
-                        return Err(error);
-                    }
-                    sleep(RETRY_PAUSE).await;
-                }
+            match self.run().await {
+                Ok(run) => break run,
+                Err(error) if began.elapsed() > patience => return Err(error),
+                Err(_) => sleep(RETRY_PAUSE).await,
             }
         };
         if run != tenants.0 {
@@ -97,6 +89,17 @@ impl PagerLink {
             *tenants = (run, watch::Sender::default());
         }
         Ok(Tenancy { link: self.clone(), run, notice: tenants.1.subscribe() })
+    }
+
+    /// Asks which run of the pager answers. A private one that hangs is replaced.
+    async fn run(&self) -> Result<u64, ApiError> {
+        let (asked_at, mut stats) = (Instant::now(), self.stats().await);
+        if stats.is_err() && asked_at.elapsed() >= DEADLINE && self.private.is_some() {
+            tracing::warn!("the pager does not answer; starting another");
+            self.close().await;
+            stats = self.stats().await;
+        }
+        Ok(stats?.run)
     }
 
     pub(crate) async fn stats(&self) -> Result<StatsReply, ApiError> {

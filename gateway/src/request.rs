@@ -18,12 +18,20 @@ pub struct Arrival {
     pub time: Timestamp,
     pub(crate) trace: Trace,
     pub(crate) key: Option<Arc<Key>>,
+    pub(crate) is_proxied: bool,
 }
 
 impl Arrival {
     pub fn now(id: Option<&str>) -> Self {
         let id = id.map_or_else(|| format!("req-{:016x}", fastrand::u64(..)), str::to_owned);
-        Self { id, at: Instant::now(), time: Timestamp::now(), trace: Trace::default(), key: None }
+        Self {
+            id,
+            at: Instant::now(),
+            time: Timestamp::now(),
+            trace: Trace::default(),
+            key: None,
+            is_proxied: false,
+        }
     }
 
     /// Whose prefix cache it uses.

@@ -10,6 +10,8 @@ use llguidance::{Matcher, ParserFactory};
 
 /// Compiled grammars that are kept, since a client sends the same schema again and again.
 const KEPT: usize = 4;
+/// Rules that the parser follows at once. Each optional property takes four, and an object may have 500.
+const MOST_ITEMS: usize = 4096;
 
 /// How far one sequence has come in a grammar.
 pub struct Grammar(Matcher);
@@ -17,6 +19,9 @@ pub struct Grammar(Matcher);
 /// The first line is the cause, and the rest llguidance's state.
 fn cause(error: impl std::fmt::Display) -> String {
     let text = format!("{error:#}");
+    if text.contains("NoExtensionBias") {
+        return "no value can satisfy it".into();
+    }
     text.lines().next().unwrap_or_default().chars().take(400).collect()
 }
 
@@ -47,7 +52,8 @@ fn factory(mut tokens: Vec<Vec<u8>>, end_tokens: &[u32]) -> Result<ParserFactory
     // Such an environment forces no tokens, so the model always picks its own spelling.
     let environment: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
     let mut factory = ParserFactory::new_simple(&environment).map_err(cause)?;
-    factory.quiet().limits_mut().verbose_errors = false;
+    let limits = factory.quiet().limits_mut();
+    (limits.verbose_errors, limits.max_items_in_row) = (false, MOST_ITEMS);
     Ok(factory)
 }
 

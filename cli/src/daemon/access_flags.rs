@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use clap::Args;
 use jitllm_gateway::{Access, Key, Keys, Sites};
 
-use crate::key_file;
+use crate::{args, key_file};
 
 /// Keys are plain strings to the parser, which would quote a value that it refused.
 #[derive(Args)]
@@ -65,6 +65,15 @@ impl AccessFlags {
             ));
         }
         Ok(())
+    }
+
+    /// An empty variable counts as unset, which for a key is rarely what was meant.
+    pub fn warn_of_empty_keys() {
+        for name in ["api-key", "api-key-file", "admin-key", "admin-key-file"].map(args::variable) {
+            if std::env::var_os(&name).is_some_and(|value| value.is_empty()) {
+                tracing::warn!("{name} is empty, so it sets no key; give it a value, or unset it");
+            }
+        }
     }
 
     fn sites(&self, address: SocketAddr) -> Result<Sites, String> {

@@ -104,6 +104,7 @@ pub fn run(given: &Flags) -> anyhow::Result<()> {
         files::pull(source, serve.quant, path)?;
     }
     let setup = layers.setup().map_err(|why| anyhow!(why))?;
+    AccessFlags::warn_of_empty_keys();
     if setup.models.is_empty() && model_files(&folder).is_empty() {
         tracing::warn!("{} has no model yet; add one with `jitllm convert`, or use -pull", folder.display());
     }

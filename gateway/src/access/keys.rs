@@ -9,6 +9,7 @@ use subtle::ConstantTimeEq;
 use crate::{ApiError, Request};
 
 const LONGEST_LABEL: usize = 64;
+const SETTINGS: [&str; 3] = ["label", "max-requests", "min-priority"];
 const SYNTAX: &str = "write KEY [label=NAME] [max-requests=N] [min-priority=N], with no space in KEY";
 
 #[derive(PartialEq)]
@@ -35,6 +36,10 @@ impl Key {
             return Err(
                 "the key is empty, or has characters that no header can carry; use printable ASCII".into()
             );
+        }
+        // An unset shell variable leaves such a line, and its first word is easy to guess.
+        if secret.split_once('=').is_some_and(|(name, _)| SETTINGS.contains(&name)) {
+            return Err(format!("the key is missing before its settings; {SYNTAX}"));
         }
         let digest = digest(secret.as_bytes());
         let label = format!("key-{:02x}{:02x}{:02x}", digest[29], digest[30], digest[31]);

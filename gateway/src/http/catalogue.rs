@@ -116,10 +116,11 @@ pub async fn health(
         if let Some(problems) = of_loaded.chain(stored.map(problem)).collect::<Option<Vec<_>>>() {
             let none = || "add one to the -models folder with `jitllm convert`".to_owned();
             let why = if problems.is_empty() { none() } else { problems.join("; ") };
+            let what = if asked.is_some() { "this model cannot" } else { "no model can" };
             return Err(ApiError::new(
                 StatusCode::SERVICE_UNAVAILABLE,
                 "no_model",
-                format!("no model can be served: {why}"),
+                format!("{what} be served: {why}"),
             ));
         }
     }

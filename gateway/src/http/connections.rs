@@ -25,6 +25,7 @@ const IDLE_DEADLINE: Duration = Duration::from_secs(120);
 /// A little above the time after which an unread reply is cancelled.
 const UNREAD_DEADLINE: Duration = Duration::from_secs(660);
 const LINGER: Duration = Duration::from_secs(2);
+/// Checked between reads, so a head that is somewhat larger may pass.
 const MOST_HEAD_BYTES: usize = 128 << 10;
 /// Connections beyond the limit that are being told so. Further ones are just closed.
 const MOST_REFUSALS: usize = 128;

@@ -25,7 +25,7 @@ use std::sync::Arc;
 
 use axum::Router;
 use axum::extract::{OriginalUri, Request, State};
-use axum::http::{HeaderName, HeaderValue, Method, StatusCode, Uri};
+use axum::http::{HeaderName, HeaderValue, Method, StatusCode, Uri, Version};
 use axum::middleware::{self, Next};
 use axum::response::Response;
 use axum::routing::{get, post};
@@ -78,10 +78,19 @@ pub fn router(server: Arc<Server>) -> Router {
         .with_state(server)
 }
 
+/// Unless told otherwise, nginx adds no header, but speaks HTTP/1.0.
+fn is_proxied(request: &Request) -> bool {
+    request.version() == Version::HTTP_10
+        || ["via", "forwarded", "x-forwarded-for", "x-real-ip"]
+            .iter()
+            .any(|name| request.headers().contains_key(*name))
+}
+
 /// Starts the request's clock, and gives it and its reply an id. Anthropic's clients get errors in their shape.
 async fn stamp(State(server): State<Arc<Server>>, mut request: Request, next: Next) -> Response {
     let given = request.headers().get(REQUEST_ID).and_then(|id| id.to_str().ok());
     let mut arrival = Arrival::now(given.filter(|id| (1..=LONGEST_REQUEST_ID).contains(&id.len())));
+    arrival.is_proxied = is_proxied(&request);
     let id = HeaderValue::from_str(&arrival.id);
     if let Some(route) =
         ROUTES.into_iter().find(|route| request.method() == Method::POST && request.uri().path() == *route)

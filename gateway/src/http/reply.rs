@@ -1,18 +1,20 @@
 //! Drives a generation, and sends it in some API's format: whole, or as server-sent events.
 
 use std::convert::Infallible;
-use std::pin::pin;
 use std::time::Duration;
 
 use axum::body::Body;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
+use futures_util::{FutureExt, Stream, StreamExt, stream};
 use serde_json::Value;
+use tokio::time::timeout;
 
 use crate::{ApiError, Arrival, Delta, Generation, Request, Server};
 
-/// A comment, which keeps a proxy from cutting a stream during a long prefill or a restart.
 const KEEP_ALIVE: &str = ": keep-alive\n\n";
+/// Headers wait for work to start, so that a refusal has its status. But proxies wait only a minute for them.
+const SILENCES_BEFORE_HEADERS: u32 = 3;
 
 /// An API's replies. The strings are events, and only [`Self::take`] and [`Self::whole`] serve without a stream.
 pub trait Format: Send + 'static {
@@ -24,7 +26,8 @@ pub trait Format: Send + 'static {
     fn close(&mut self, _: &Generation) -> String {
         String::new()
     }
-    fn fail(&mut self, _: &Generation, _: &ApiError) -> String {
+    /// There is no generation if the request never started.
+    fn fail(&mut self, _: Option<&Generation>, _: &ApiError) -> String {
         String::new()
     }
     /// The JSON of a reply that is not streamed.
@@ -40,6 +43,44 @@ pub fn typed_event(event: &Value) -> String {
     format!("event: {}\ndata: {event}\n\n", event["type"].as_str().unwrap_or_default())
 }
 
+/// The events of a started generation. The body pulls the tokens, so a client that leaves drops the ticket, and
+/// one that stalls fills its backlog.
+fn events(mut format: impl Format, generation: Generation) -> impl Stream<Item = String> {
+    let first = Some((format.open(&generation), format, generation));
+    stream::unfold(first, |state| async move {
+        let (mut events, mut format, mut generation) = state?;
+        while events.is_empty() {
+            match generation.next().await {
+                Ok(Some(delta)) => events = format.take(&generation, delta),
+                Ok(None) => {
+                    generation.arrival.trace.flushed();
+                    return Some((format.close(&generation), None));
+                }
+                Err(error) => {
+                    generation.arrival.trace.fail(&error);
+                    return Some((format.fail(Some(&generation), &error), None));
+                }
+            }
+        }
+        generation.arrival.trace.flushed();
+        Some((events, Some((String::new(), format, generation))))
+    })
+}
+
+/// Sends a comment after each `silence`, which keeps a proxy from cutting the stream.
+fn send_stream(events: impl Stream<Item = String> + Send + 'static, silence: Duration) -> Response {
+    let body = stream::unfold(Box::pin(events), move |mut events| async move {
+        let next = timeout(silence, events.next()).await.unwrap_or_else(|_| Some(KEEP_ALIVE.into()))?;
+        Some((Ok::<_, Infallible>(next), events))
+    });
+    let headers = [
+        (header::CONTENT_TYPE, "text/event-stream"),
+        (header::CACHE_CONTROL, "no-cache"),
+        (header::HeaderName::from_static("x-accel-buffering"), "no"),
+    ];
+    (headers, Body::from_stream(body)).into_response()
+}
+
 pub async fn answer(
     server: &Server,
     arrival: Arrival,
@@ -49,49 +90,30 @@ pub async fn answer(
     if server.is_draining() {
         return Err(ApiError::draining());
     }
-    let mut generation = Generation::start(&server.registry, arrival, request).await?;
-    if !format.is_stream() {
-        while let Some(delta) = generation.next().await? {
-            format.take(&generation, delta);
-        }
-        // A large reply takes long to write out, and streams must go on meanwhile.
-        let trace = generation.arrival.trace.clone();
-        let body = crate::error::blocking(move || Ok(format.whole(&generation))).await?;
-        trace.flushed();
-        return Ok(([(header::CONTENT_TYPE, "application/json")], body).into_response());
-    }
-    // The body pulls the tokens, so a client that leaves drops the ticket, and one that stalls fills its backlog.
-    let first = Some((format.open(&generation), format, generation));
     let silence = Some(server.http.keep_alive).filter(|pause| !pause.is_zero()).unwrap_or(Duration::MAX);
-    let events = futures_util::stream::unfold(first, move |state| async move {
-        let (mut events, mut format, mut generation) = state?;
-        // Tokens that are held back count as silence too.
-        let mut silence = pin!(tokio::time::sleep(silence));
-        while events.is_empty() {
-            let next = tokio::select! {
-                biased;
-                next = generation.next() => next,
-                () = &mut silence => return Some((Ok(KEEP_ALIVE.into()), Some((events, format, generation)))),
-            };
-            match next {
-                Ok(Some(delta)) => events = format.take(&generation, delta),
-                Ok(None) => {
-                    generation.arrival.trace.flushed();
-                    return Some((Ok(format.close(&generation)), None));
-                }
-                Err(error) => {
-                    generation.arrival.trace.fail(&error);
-                    return Some((Ok(format.fail(&generation, &error)), None));
-                }
+    let may_be_cut = format.is_stream() && arrival.is_proxied;
+    let patience = if may_be_cut { silence.saturating_mul(SILENCES_BEFORE_HEADERS) } else { Duration::MAX };
+    let (registry, trace) = (server.registry.clone(), arrival.trace.clone());
+    let mut start = Box::pin(async move { Generation::start(&registry, arrival, request).await });
+    let Ok(started) = timeout(patience, &mut start).await else {
+        let late = start.map(move |started| match started {
+            Ok(generation) => events(format, generation).left_stream(),
+            Err(error) => {
+                trace.fail(&error);
+                stream::iter([format.fail(None, &error)]).right_stream()
             }
-        }
-        generation.arrival.trace.flushed();
-        Some((Ok::<_, Infallible>(events), Some((String::new(), format, generation))))
-    });
-    let headers = [
-        (header::CONTENT_TYPE, "text/event-stream"),
-        (header::CACHE_CONTROL, "no-cache"),
-        (header::HeaderName::from_static("x-accel-buffering"), "no"),
-    ];
-    Ok((headers, Body::from_stream(events)).into_response())
+        });
+        return Ok(send_stream(late.flatten_stream(), silence));
+    };
+    let mut generation = started?;
+    if format.is_stream() {
+        return Ok(send_stream(events(format, generation), silence));
+    }
+    while let Some(delta) = generation.next().await? {
+        format.take(&generation, delta);
+    }
+    // A large reply takes long to write out, and streams must go on meanwhile.
+    let body = crate::error::blocking(move || Ok(format.whole(&generation))).await?;
+    trace.flushed();
+    Ok(([(header::CONTENT_TYPE, "application/json")], body).into_response())
 }

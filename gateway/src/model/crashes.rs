@@ -70,7 +70,8 @@ impl Crashes {
         let (count, last, rest) = (self.in_a_row, &self.last, self.rest());
         let message = format!(
             "{id} is in a crash loop: {count} worker(s) in a row failed, and the last {last}; \
-             restarts now wait {rest:?}, and the server's log has each cause"
+             {}the server's log has each cause",
+            if rest.is_zero() { String::new() } else { format!("restarts now wait {rest:?}, and ") }
         );
         ApiError::unavailable("crash_loop", message, rest.as_secs().max(1))
     }

@@ -1,6 +1,9 @@
 //! What the gateway knows of a model, and how it turns a prompt into that model's tokens.
 
 use std::collections::BTreeMap;
+use std::fs::Metadata;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::sync::Arc;
 
 use axum::http::StatusCode;
@@ -17,6 +20,8 @@ pub struct Description {
     pub id: String,
     pub spec: ModelSpec,
     pub digest: String,
+    /// Its file's device and inode.
+    inode: Option<(u64, u64)>,
     pub context: usize,
     pub weight_bytes: u64,
     pub bytes_per_token: u64,
@@ -39,6 +44,10 @@ pub struct Tokenized {
     pub parts: Option<PartMap>,
     /// For a chat: how its reply begins, and how that spells calls if it may have any.
     pub reply: Option<(Thinking, Option<CallFormat>)>,
+}
+
+fn inode(metadata: std::io::Result<Metadata>) -> Option<(u64, u64)> {
+    metadata.ok().map(|file| (file.dev(), file.ino()))
 }
 
 impl Description {
@@ -88,6 +97,7 @@ impl Description {
             configured_sampling: given.sampling,
             spec,
             digest: file.digest().to_string(),
+            inode: inode(file.file().metadata()),
             context,
             weight_bytes: file.weight_bytes(),
             bytes_per_token: file.bytes_per_token(),
@@ -100,6 +110,10 @@ impl Description {
             tool_template,
             sampling_defaults: text.sampling_defaults,
         })
+    }
+
+    pub(super) fn is_replaced_at(&self, path: &Path) -> bool {
+        inode(path.metadata()).is_some_and(|now| Some(now) != self.inode)
     }
 
     pub fn embeds(&self) -> bool {

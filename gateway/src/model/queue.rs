@@ -53,6 +53,8 @@ pub struct Queue {
     pub(super) on_trial: Option<u64>,
     /// Nothing has happened that [`Self::dispatch`] has not seen.
     pub(super) is_dispatched: bool,
+    /// The present worker has met a page that it could not read.
+    pub has_met_damage: bool,
     pub blocks: Blocks,
     pub meters: Arc<ModelMeters>,
     /// For the worker.
@@ -74,6 +76,7 @@ impl Queue {
             counters,
             earlier: Counters::default(),
             on_trial: None,
+            has_met_damage: false,
             is_dispatched: true,
             blocks,
             commands,

@@ -29,6 +29,7 @@ impl Queue {
 
     pub fn end_worker(&mut self) {
         (self.earlier, self.counters) = (self.totals(), Counters::default());
+        self.has_met_damage = false;
     }
 
     pub fn route(&mut self, report: Report) {
@@ -76,6 +77,7 @@ impl Queue {
                 }
                 event::Kind::Unreadable(why) => {
                     tracing::error!("{why}");
+                    self.has_met_damage = true;
                     self.fail(key, Outcome::Failed, ApiError::engine(why));
                 }
                 event::Kind::Prefilled(tokens) if held.generated_tokens == 0 => {

@@ -62,6 +62,8 @@ fn a_server_does_not_start_open_by_accident() {
         sandbox.try_serve(flags).fails(2, &["-api-key", "-no-auth"]);
     }
     sandbox.try_serve("-api-key=").fails(2, &["empty"]);
+    sandbox.try_serve("-api-key label=web").fails(2, &["key is missing"]);
+    assert_contains(&Sandbox::new().env("JITLLM_API_KEY", "").serve("").process.stderr(), &["sets no key"]);
     sandbox.try_serve("-api-key-file keys").fails(1, &["keys", "check the path"]);
     for (text, reason) in
         [("# none\n", "no key"), ("good\nvery secret\n", "line 2"), ("secret max-requests=0", "max-requests")]

@@ -67,3 +67,39 @@ fn a_silent_stream_gets_comments_unless_they_are_turned_off() {
         assert_eq!((stream.comments > 0, stream.header("x-accel-buffering")), (has_comments, Some("no")));
     }
 }
+
+#[test]
+fn a_stream_that_waits_behind_a_proxy_gets_its_headers_and_a_direct_one_its_status() {
+    let server = Server::tiny("-keep-alive 20ms -queue-timeout 3s");
+    let body = streamed(&greedy("The", 4));
+    let proxied = || {
+        let reply = server.call("POST /v1/completions", &["Via: 1.1 proxy"], body.to_string().as_bytes());
+        assert_eq!((reply.status, reply.header("x-accel-buffering")), (200, Some("no")));
+        reply
+    };
+    let frozen = Frozen::new(server.worker_pid());
+    let (direct, mut refused) = (server.send("direct", &body), proxied());
+    assert_eq!(refused.event().unwrap()["error"]["code"], "queue_timeout");
+    assert!(refused.comments > 0 && refused.event().is_none());
+    direct.reply().error(429, &["-queue-timeout"]);
+
+    let served = proxied();
+    drop(frozen);
+    assert_eq!(
+        served.chunks().iter().map(text).collect::<String>(),
+        text(&server.generate(&greedy("The", 4)))
+    );
+}
+
+#[test]
+fn an_object_may_have_as_many_optional_properties_as_the_limit_says() {
+    let server = Server::tiny("");
+    let ask = |count: usize| {
+        let properties: serde_json::Map<_, _> =
+            (0..count).map(|index| (format!("p{index}"), json!({"type": "string"}))).collect();
+        server.post(&with_schema(&greedy("The", 8), json!({"type": "object", "properties": properties})))
+    };
+    assert!(text(&ask(500).ok()).starts_with('{'));
+    ask(501).error(400, &["500"]);
+    server.post(&with_schema(&greedy("The", 8), json!({"$ref": "#"}))).error(400, &["no value"]);
+}

@@ -157,4 +157,9 @@ fn a_file_that_is_damaged_while_it_is_paged_is_never_served() {
         fs::write(&path, &whole).unwrap();
         assert_eq!(bits(&server.generate(&greedy("The", 4))), expected);
     }
+    // Converting again makes a new file, and the pager still has the damaged one open.
+    cut(File::options().write(true).open(&path).unwrap());
+    server.post(&greedy("The", 4)).error(500, &["cut short"]);
+    sandbox.add("tiny", &deep());
+    assert_eq!(bits(&server.generate(&greedy("The", 4))), expected);
 }

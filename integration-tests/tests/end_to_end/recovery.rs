@@ -76,6 +76,17 @@ fn a_killed_pager_is_only_a_pause() {
 }
 
 #[test]
+fn a_frozen_pager_is_replaced_when_a_new_worker_needs_it() {
+    let server = Server::tiny(NARROW);
+    let pager = server.pager_pid();
+    assert_only_a_pause(&server, "pager", |worker| {
+        signal(pager, Signal::SIGSTOP);
+        signal(worker, Signal::SIGKILL);
+    });
+    assert!(!is_running(pager));
+}
+
+#[test]
 fn a_separate_pager_is_waited_for() {
     let sandbox = Sandbox::with(&tiny());
     let start = || sandbox.run("jitllmd pager -socket pager.sock -host-mem 1G");

@@ -99,7 +99,7 @@ impl Format for Reply {
         typed_event(&last) + &typed_event(&json!({"type": "message_stop"}))
     }
 
-    fn fail(&mut self, _: &Generation, error: &ApiError) -> String {
+    fn fail(&mut self, _: Option<&Generation>, error: &ApiError) -> String {
         typed_event(&error.anthropic_body())
     }
 

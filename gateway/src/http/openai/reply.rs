@@ -172,7 +172,7 @@ impl Format for Reply {
         usage.into_iter().chain(["[DONE]".into()]).map(event).collect()
     }
 
-    fn fail(&mut self, _: &Generation, error: &ApiError) -> String {
+    fn fail(&mut self, _: Option<&Generation>, error: &ApiError) -> String {
         event(error.body())
     }
 

@@ -156,8 +156,10 @@ impl Format for Reply {
         self.event(self.status(), json!({"response": self.response(generation)}))
     }
 
-    fn fail(&mut self, generation: &Generation, error: &ApiError) -> String {
-        let (mut response, error) = (self.response(generation), error.body()["error"].take());
+    fn fail(&mut self, generation: Option<&Generation>, error: &ApiError) -> String {
+        let unstarted = || json!({"id": self.id, "object": "response", "output": []});
+        let mut response = generation.map_or_else(unstarted, |generation| self.response(generation));
+        let error = error.body()["error"].take();
         (response["status"], response["error"]) = ("failed".into(), error.clone());
         // Agents read the error from the response, and the SDKs raise the one beside it.
         self.event("failed", json!({"response": response, "error": error}))

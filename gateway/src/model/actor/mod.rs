@@ -199,6 +199,7 @@ impl Actor {
         if self.crashes.is_hopeless() {
             return Err(self.crashes.error(&self.source.id));
         }
+        self.notice_repair();
         let (sender, events) = mpsc::channel(EVENT_BACKLOG);
         let mut held = Held::new(arrival, priority, sender, Stage::Load);
         if let (State::Ready(worker), None) = (&self.state, self.departure.reason()) {

@@ -55,6 +55,13 @@ impl Actor {
         }
     }
 
+    /// The pager holds a damaged file open, so only another load sees the one that has taken its place.
+    pub(super) fn notice_repair(&mut self) {
+        if let (State::Ready(worker), true) = (&self.state, self.queue.has_met_damage) {
+            self.departure.outdated |= worker.loaded.model.is_replaced_at(&self.source.path);
+        }
+    }
+
     pub(super) fn start_worker(&mut self) {
         self.predecessor.take_if(|_| !self.queue.uses_worker());
         self.departure.outdated &= self.predecessor.is_some();

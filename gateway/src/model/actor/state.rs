@@ -64,7 +64,7 @@ pub struct Departure {
     pub unload_waiters: Vec<oneshot::Sender<()>>,
     /// Until when another model wants its memory.
     pub displaced_until: Option<Instant>,
-    /// It started under settings that have been replaced.
+    /// Its settings, or its damaged file, have been replaced.
     pub outdated: bool,
 }
 
@@ -72,7 +72,7 @@ impl Departure {
     pub fn reason(&self) -> Option<&'static str> {
         let reasons = [
             (!self.unload_waiters.is_empty(), "as asked"),
-            (self.outdated, "to apply its new settings"),
+            (self.outdated, "to apply its new settings or file"),
             (
                 self.displaced_until.is_some_and(|until| Instant::now() < until),
                 "to make room for another model",
