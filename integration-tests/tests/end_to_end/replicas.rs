@@ -32,6 +32,7 @@ fn chat(address: &str, topic: usize, tokens: usize) -> Reply {
 }
 
 fn said(reply: Reply) -> String {
+    assert_eq!(reply.status, 200);
     reply.chunks().iter().filter_map(|chunk| chunk["choices"][0]["delta"]["content"].as_str()).collect()
 }
 
