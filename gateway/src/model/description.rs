@@ -53,7 +53,13 @@ fn inode(metadata: std::io::Result<Metadata>) -> Option<(u64, u64)> {
 impl Description {
     pub async fn read(source: &Source) -> Result<Arc<Self>, ApiError> {
         let source = source.clone();
-        blocking(move || Self::read_now(&source).map(Arc::new)).await
+        blocking(move || {
+            let description = Self::read_now(&source);
+            // Each earlier tokenizer was built on another thread, whose heap would stay that large.
+            jitllm_sys::process::release_free_memory();
+            description.map(Arc::new)
+        })
+        .await
     }
 
     fn read_now(Source { id, path, settings, .. }: &Source) -> Result<Self, ApiError> {

@@ -64,6 +64,15 @@ pub fn volunteer_for_oom_kill() {
     let _ = std::fs::write("/proc/self/oom_score_adj", "1000");
 }
 
+/// Gives the heap's free pages back to the kernel. glibc would keep each thread's for that thread.
+pub fn release_free_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: the call takes no pointer, and touches only memory that is free.
+    unsafe {
+        libc::malloc_trim(0)
+    };
+}
+
 /// How many processes the kernel has killed for want of memory, in any cgroup.
 pub fn oom_kills() -> u64 {
     let counts = std::fs::read_to_string("/proc/vmstat").unwrap_or_default();
