@@ -80,16 +80,12 @@ impl Connection {
         method: Method,
         path: &str,
     ) -> anyhow::Result<RequestBuilder> {
-        let admin_key = || secret(self.admin_key.as_deref(), self.admin_key_file.as_ref());
-        let api_key = || {
-            secret(
-                self.api_key.as_deref().and_then(|keys| keys.split(',').next()),
-                self.api_key_file.as_ref(),
-            )
-        };
-        let choices: [&dyn Fn() -> _; 2] =
-            if path.starts_with("jitllm/") { [&admin_key, &api_key] } else { [&api_key, &admin_key] };
-        let key = choices.into_iter().find_map(|choice| choice().transpose()).transpose()?;
+        let admin = (self.admin_key.as_deref(), self.admin_key_file.as_ref());
+        let api =
+            (self.api_key.as_deref().and_then(|keys| keys.split(',').next()), self.api_key_file.as_ref());
+        let choices = if path.starts_with("jitllm/") { [admin, api] } else { [api, admin] };
+        let key =
+            choices.into_iter().find_map(|(given, file)| secret(given, file).transpose()).transpose()?;
         Ok(key.into_iter().fold(client.request(method, self.addr.join(path)?), RequestBuilder::bearer_auth))
     }
 

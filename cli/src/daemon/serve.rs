@@ -88,6 +88,7 @@ pub fn run(given: &Flags) -> anyhow::Result<()> {
     let layers = Arc::new(Layers::read(given).map_err(|why| anyhow!(why))?);
     let (serve, folder) = (&layers.serve, layers.folder());
     serve.check_usage()?;
+    // The setup reads the keys again, but only after a download that may take hours.
     serve.access.read(serve.addr).map_err(|why| anyhow!(why))?;
     jitllm_cpu::Cpu::select().map_err(|why| anyhow!(why))?;
     let pulled =

@@ -158,8 +158,7 @@ fn a_model_name_stays_in_its_folder_and_a_label_stays_text() {
 #[test]
 fn sockets_state_and_the_disk_cache_are_private() {
     let sandbox = Sandbox::with(&tiny());
-    let pager = sandbox.run("jitllmd pager -socket pager.sock");
-    pager.wait_for_log("listens on");
+    let _pager = sandbox.pager("");
     let run = || {
         let server = sandbox.serve("-pager pager.sock -state state -kv-cache kv");
         server.generate(&greedy(ids(1, 40), 1));

@@ -45,10 +45,7 @@ fn a_request_that_outlasts_the_drain_is_told_so() {
 fn a_start_after_sigkill_takes_over_what_was_left() {
     let (sandbox, orphan) =
         (Sandbox::with(&tiny()), format!("/dev/shm/jitllm-segment-test-{}", std::process::id()));
-    let start = || {
-        Some(sandbox.run("jitllmd pager -socket pager.sock -host-mem 1G"))
-            .inspect(|pager| _ = pager.wait_for_log("listens on"))
-    };
+    let start = || sandbox.pager("-host-mem 1G");
     drop(start());
     assert!(sandbox.path("pager.sock").exists());
     fs::File::create(&orphan).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
@@ -61,8 +58,7 @@ fn a_start_after_sigkill_takes_over_what_was_left() {
 fn servers_share_a_separate_pager_and_its_frames() {
     let sandbox = Sandbox::with(&tiny());
     sandbox.try_serve("-pager pager.sock").fails(1, &["jitllmd pager -socket"]);
-    let pager = sandbox.run("jitllmd pager -socket pager.sock -host-mem 1G");
-    pager.wait_for_log("listens on");
+    let pager = sandbox.pager("-host-mem 1G");
     let [first, second] = [(); 2].map(|()| sandbox.serve("-pager pager.sock -load tiny"));
     assert_eq!(bits(&first.generate(&greedy("The", 8))), bits(&second.generate(&greedy("The", 8))));
     let stats = second.cli("stats -json").json();

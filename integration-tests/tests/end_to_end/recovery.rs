@@ -89,9 +89,8 @@ fn a_frozen_pager_is_replaced_when_a_new_worker_needs_it() {
 #[test]
 fn a_separate_pager_is_waited_for() {
     let sandbox = Sandbox::with(&tiny());
-    let start = || sandbox.run("jitllmd pager -socket pager.sock -host-mem 1G");
+    let start = || sandbox.pager("-host-mem 1G");
     let mut pager = start();
-    pager.wait_for_log("listens on");
     let server = sandbox.serve(&format!("-load tiny -pager pager.sock {NARROW}"));
     assert_only_a_pause(&server, "pager", |_| {
         signal(pager.pid(), Signal::SIGKILL);
@@ -103,9 +102,8 @@ fn a_separate_pager_is_waited_for() {
 #[test]
 fn without_its_pager_a_server_says_so_and_recovers_unasked() {
     let sandbox = Sandbox::with(&tiny());
-    let start = || sandbox.run("jitllmd pager -socket pager.sock -host-mem 1G");
+    let start = || sandbox.pager("-host-mem 1G");
     let pager = start();
-    pager.wait_for_log("listens on");
     let server = sandbox.serve("-load tiny -pager pager.sock -stall-timeout 2s");
     drop(pager);
     server.post(&greedy("The", 2)).error(503, &["jitllmd pager -socket"]);
@@ -230,7 +228,7 @@ fn logits_that_are_not_finite_spoil_neither_batch_mates_nor_later_users_of_the_p
 fn a_short_soak_finds_nothing() {
     let (root, sandbox) = (Path::new(env!("CARGO_MANIFEST_DIR")), Sandbox::with(&deep()));
     let mut soak = sandbox.command("env PYTHONDONTWRITEBYTECODE=1");
-    soak.arg(root.join("../target/python-clients/bin/python")).arg(root.join("../scripts/soak"));
+    soak.arg(python_program("python")).arg(root.join("../scripts/soak"));
     soak.arg("models/tiny.jlm").arg(root.join("reference/granite-moe"));
     let output =
         soak.args(["--seconds", "25", "--seed", "1", "--ours"]).arg(programs_folder()).output().unwrap();

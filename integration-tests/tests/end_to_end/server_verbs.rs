@@ -53,8 +53,7 @@ fn requests_shows_each_stage_and_cancels_one() {
 fn health_says_whether_a_server_or_a_pager_is_ready() {
     let sandbox = Sandbox::with(&tiny());
     sandbox.run("jitllm-cli health -pager pager.sock").fails(1, &["cannot reach the pager at pager.sock"]);
-    let pager = sandbox.run("jitllmd pager -socket pager.sock");
-    pager.wait_for_log("listens");
+    let _pager = sandbox.pager("");
     assert_eq!(sandbox.run("jitllm-cli health -pager pager.sock").ok(), "ready\n");
 
     let server = sandbox.serve("-admin-key operator");

@@ -15,6 +15,11 @@ const CROWDED: usize = 18;
 const FAILURE_LEN: usize = 19;
 const READ_ERROR_LEN: usize = 20;
 const MESSAGE: std::ops::Range<usize> = 24..24 + 256;
+
+// The words of each unit, which follow those.
+const PLACE: usize = 0;
+const USES: usize = 1;
+const UNREADABLE: usize = 2;
 const UNIT_WORDS: usize = 3;
 
 const PRESENT: u64 = 1;
@@ -52,19 +57,23 @@ impl Board {
         Bell(self.word(ARRIVALS))
     }
 
+    fn unit_word(&self, unit: usize, word: usize) -> &AtomicU64 {
+        self.word(MESSAGE.end + UNIT_WORDS * unit + word)
+    }
+
     pub fn place(&self, unit: usize) -> Option<Place> {
-        let word = self.word(MESSAGE.end + UNIT_WORDS * unit).load(SeqCst);
+        let word = self.unit_word(unit, PLACE).load(SeqCst);
         (word != 0).then_some(Place { offset: word & !(PRESENT | IN_RING), in_ring: word & IN_RING != 0 })
     }
 
     pub fn set_place(&self, unit: usize, place: Option<Place>) {
         let word = place.map_or(0, |place| place.offset | PRESENT | (u64::from(place.in_ring) * IN_RING));
-        self.word(MESSAGE.end + UNIT_WORDS * unit).store(word, SeqCst);
+        self.unit_word(unit, PLACE).store(word, SeqCst);
     }
 
     /// How often an expert has been routed to of late.
     pub fn uses(&self, unit: usize) -> &AtomicU64 {
-        self.word(MESSAGE.end + UNIT_WORDS * unit + 1)
+        self.unit_word(unit, USES)
     }
 
     /// Whether the pager is waiting for some lease to end.
@@ -101,17 +110,13 @@ impl Board {
         self.arrivals().ring_all();
     }
 
-    fn unreadable(&self, unit: usize) -> &AtomicU64 {
-        self.word(MESSAGE.end + UNIT_WORDS * unit + 2)
-    }
-
     /// The pager leaves such a unit alone until [`Self::retry`].
     pub fn is_unreadable(&self, unit: usize) -> bool {
-        self.unreadable(unit).load(SeqCst) != 0
+        self.unit_word(unit, UNREADABLE).load(SeqCst) != 0
     }
 
     pub fn retry(&self, unit: usize) {
-        self.unreadable(unit).store(0, SeqCst);
+        self.unit_word(unit, UNREADABLE).store(0, SeqCst);
     }
 
     /// Why the last unit that became unreadable did.
@@ -121,7 +126,7 @@ impl Board {
 
     pub fn fail_unit(&self, unit: usize, message: &str) {
         self.set_message(READ_ERROR_LEN, message);
-        self.unreadable(unit).store(1, SeqCst);
+        self.unit_word(unit, UNREADABLE).store(1, SeqCst);
         self.arrivals().ring_all();
     }
 

@@ -83,6 +83,13 @@ impl Sandbox {
         Server::of(self, self.try_serve(flags))
     }
 
+    /// A separate pager at `pager.sock`, once it listens.
+    pub fn pager(&self, flags: &str) -> Process {
+        let pager = self.run(&format!("jitllmd pager -socket pager.sock {flags}"));
+        pager.wait_for_log("listens on");
+        pager
+    }
+
     /// The kernels that this CPU runs.
     pub fn cpu_tiers(&self) -> Vec<String> {
         let report = self.run("jitllm doctor").json();
