@@ -3,6 +3,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     for file in files {
         println!("cargo::rerun-if-changed={file}");
     }
-    tonic_prost_build::configure().build_transport(false).compile_fds(protox::compile(files, ["."])?)?;
+    tonic_prost_build::configure()
+        .build_transport(false)
+        .compile_fds(protox::compile(files, ["."])?)?;
     Ok(())
 }

@@ -30,7 +30,9 @@ pub fn parse<P: Parser>(args: impl Iterator<Item = OsString>) -> anyhow::Result<
         _ => verb,
     });
     let (args, verb) = with_two_dashes(&command, args);
-    let error = match command.try_get_matches_from_mut(args).and_then(|matches| P::from_arg_matches(&matches))
+    let error = match command
+        .try_get_matches_from_mut(args)
+        .and_then(|matches| P::from_arg_matches(&matches))
     {
         Ok(program) => return Ok(program),
         Err(error) => error,
@@ -43,16 +45,28 @@ pub fn parse<P: Parser>(args: impl Iterator<Item = OsString>) -> anyhow::Result<
         }
         _ => reason(&error),
     };
-    let help = [command.get_name()].into_iter().chain(verb.as_deref()).collect::<Vec<_>>().join(" ");
+    let help = [command.get_name()]
+        .into_iter()
+        .chain(verb.as_deref())
+        .collect::<Vec<_>>()
+        .join(" ");
     Err(Usage(format!("{reason}; see `{help} -help`")).into())
 }
 
 /// The parser's complaint on one line, with flags spelt as the docs spell them.
 pub fn reason(error: &clap::Error) -> String {
     let text = error.to_string();
-    let first = text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();
-    let similar = error.get(ContextKind::SuggestedArg).or(error.get(ContextKind::SuggestedSubcommand));
-    let similar = similar.map(|name| format!(" (did you mean {name}?)")).unwrap_or_default();
+    let first = text
+        .trim_start_matches("error: ")
+        .split("\n\n")
+        .next()
+        .unwrap_or_default();
+    let similar = error
+        .get(ContextKind::SuggestedArg)
+        .or(error.get(ContextKind::SuggestedSubcommand));
+    let similar = similar
+        .map(|name| format!(" (did you mean {name}?)"))
+        .unwrap_or_default();
     (first.split_whitespace().collect::<Vec<_>>().join(" ") + &similar)
         .replace("'--", "'-")
         .replace(" --", " -")
@@ -63,7 +77,9 @@ pub fn variable(flag: &str) -> String {
 }
 
 fn read_environment(arg: Arg) -> Arg {
-    let Some(name) = arg.get_long().map(variable) else { return arg };
+    let Some(name) = arg.get_long().map(variable) else {
+        return arg;
+    };
     // Compose files and units often pass a variable on empty, meaning unset.
     if std::env::var_os(&name).is_some_and(|value| value.is_empty()) {
         return arg;
@@ -81,11 +97,16 @@ fn with_two_dashes(
     command: &Command,
     mut args: impl Iterator<Item = OsString>,
 ) -> (Vec<OsString>, Option<String>) {
-    let (mut out, mut verb): (Vec<_>, Option<&Command>) = (args.next().into_iter().collect(), None);
+    let mut out: Vec<_> = args.next().into_iter().collect();
+    let mut verb: Option<&Command> = None;
     let mut names = Vec::new();
     while let Some(arg) = args.next() {
         let text = arg.to_string_lossy();
-        let name = text.trim_start_matches('-').split('=').next().unwrap_or_default();
+        let name = text
+            .trim_start_matches('-')
+            .split('=')
+            .next()
+            .unwrap_or_default();
         let is_flag = text.starts_with('-')
             && name.starts_with(|c: char| c.is_ascii_alphabetic())
             && !name.contains(' ');
@@ -93,13 +114,18 @@ fn with_two_dashes(
             out.extend([arg].into_iter().chain(args.by_ref()));
         } else if !is_flag || text == "-h" || text == "-V" {
             verb = verb.unwrap_or(command).find_subcommand(&arg).or(verb);
-            names.extend(verb.map(Command::get_name).filter(|name| names.last() != Some(name)));
+            names.extend(
+                verb.map(Command::get_name)
+                    .filter(|name| names.last() != Some(name)),
+            );
             out.push(arg);
         } else {
             let mut flag = OsString::from(if text.starts_with("--") { "" } else { "-" });
             flag.push(&arg);
-            let known =
-                verb.and_then(|verb| verb.get_arguments().find(|known| known.get_long() == Some(name)));
+            let known = verb.and_then(|verb| {
+                verb.get_arguments()
+                    .find(|known| known.get_long() == Some(name))
+            });
             // Joined, so that a value may begin with a dash.
             if known.is_some_and(|known| known.get_action().takes_values())
                 && !text.contains('=')
@@ -113,7 +139,10 @@ fn with_two_dashes(
     (out, verb.map(|_| names.join(" ")))
 }
 
-pub fn between<T: TryFrom<u64> + Clone + Send + Sync>(least: u64, most: u64) -> RangedU64ValueParser<T> {
+pub fn between<T: TryFrom<u64> + Clone + Send + Sync>(
+    least: u64,
+    most: u64,
+) -> RangedU64ValueParser<T> {
     RangedU64ValueParser::new().range(least..=most)
 }
 
@@ -122,7 +151,8 @@ pub fn budget_or_default(asked: Option<u64>) -> u64 {
     let memory = Memory::now();
     match (asked, memory.cgroup_limit_bytes) {
         (Some(asked), Some(limit)) if asked + Memory::PROGRAM_BYTES > limit => {
-            let (limit, budget) = (size(limit), memory.default_budget());
+            let limit = size(limit);
+            let budget = memory.default_budget();
             tracing::warn!(
                 "the cgroup allows {limit}, so the budget is {} in spite of -host-mem",
                 size(budget)

@@ -14,7 +14,11 @@ pub type Flags = BTreeMap<String, Vec<OsString>>;
 pub struct Given<T>(pub Flags, PhantomData<T>);
 
 fn command<T: Args>() -> Command {
-    T::augment_args(Command::new("").no_binary_name(true).disable_help_flag(true))
+    T::augment_args(
+        Command::new("")
+            .no_binary_name(true)
+            .disable_help_flag(true),
+    )
 }
 
 fn is_switch(arg: &Arg) -> bool {
@@ -25,14 +29,19 @@ impl<T: Args> FromArgMatches for Given<T> {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
         let given = |arg: &Arg| {
             let id = arg.get_id().as_str();
-            matches.value_source(id).filter(|source| *source != ValueSource::DefaultValue)?;
+            matches
+                .value_source(id)
+                .filter(|source| *source != ValueSource::DefaultValue)?;
             let values = match is_switch(arg) {
                 true => vec![matches.get_flag(id).to_string().into()],
                 false => matches.get_raw(id)?.map(OsString::from).collect(),
             };
             Some((arg.get_long()?.to_owned(), values))
         };
-        Ok(Self(command::<T>().get_arguments().filter_map(given).collect(), PhantomData))
+        Ok(Self(
+            command::<T>().get_arguments().filter_map(given).collect(),
+            PhantomData,
+        ))
     }
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
@@ -53,24 +62,39 @@ impl<T: Args> Args for Given<T> {
 /// Leaves only the flags of `T`.
 pub fn only<T: Args>(mut flags: Flags) -> Flags {
     let command = command::<T>();
-    flags.retain(|name, _| command.get_arguments().any(|arg| arg.get_long() == Some(name)));
+    flags.retain(|name, _| {
+        command
+            .get_arguments()
+            .any(|arg| arg.get_long() == Some(name))
+    });
     flags
 }
 
 pub fn parse<T: Args>(flags: &Flags) -> Result<T, String> {
-    let (command, mut words) = (command::<T>(), Vec::new());
-    for (name, value) in flags.iter().flat_map(|(name, values)| values.iter().map(move |value| (name, value)))
+    let command = command::<T>();
+    let mut words = Vec::new();
+    for (name, value) in flags
+        .iter()
+        .flat_map(|(name, values)| values.iter().map(move |value| (name, value)))
     {
         let mut word = OsString::from(format!("--{name}"));
-        if !command.get_arguments().any(|arg| arg.get_long() == Some(name) && is_switch(arg)) {
+        if !command
+            .get_arguments()
+            .any(|arg| arg.get_long() == Some(name) && is_switch(arg))
+        {
             word.extend(["=".as_ref(), value.as_os_str()]);
         } else if value == "false" {
             continue;
         } else if value != "true" {
-            return Err(format!("`{name}` is {}; write true or false", value.display()));
+            return Err(format!(
+                "`{name}` is {}; write true or false",
+                value.display()
+            ));
         }
         words.push(word);
     }
-    let parsed = command.try_get_matches_from(words).and_then(|matches| T::from_arg_matches(&matches));
+    let parsed = command
+        .try_get_matches_from(words)
+        .and_then(|matches| T::from_arg_matches(&matches));
     parsed.map_err(|error| crate::args::reason(&error))
 }

@@ -10,5 +10,9 @@ pub fn lines(path: &Path) -> Result<Vec<(usize, String)>, String> {
         .filter(|(_, line)| !line.is_empty() && !line.starts_with('#'))
         .map(|(number, line)| (number, line.to_owned()))
         .collect();
-    if keys.is_empty() { Err("it holds no key; write one on each line".into()) } else { Ok(keys) }
+    if keys.is_empty() {
+        Err("it holds no key; write one on each line".into())
+    } else {
+        Ok(keys)
+    }
 }

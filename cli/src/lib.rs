@@ -45,5 +45,8 @@ pub fn main<P: Program>() -> ExitCode {
 fn runtime() -> anyhow::Result<tokio::runtime::Runtime> {
     // The cores belong to the workers.
     let threads = jitllm_sys::host::threads().div_ceil(4).min(4);
-    Ok(tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?)
+    Ok(tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(threads)
+        .enable_all()
+        .build()?)
 }

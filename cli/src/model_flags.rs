@@ -118,7 +118,9 @@ pub fn gpu_layers(text: &str) -> Result<GpuLayers, String> {
     if ["all", "auto", "-1"].contains(&text.to_ascii_lowercase().as_str()) {
         return Ok(GpuLayers(None));
     }
-    text.parse().map(|count| GpuLayers(Some(count))).map_err(|_| "write a number of blocks, or all".into())
+    text.parse()
+        .map(|count| GpuLayers(Some(count)))
+        .map_err(|_| "write a number of blocks, or all".into())
 }
 
 /// `None` for `auto`.
@@ -129,7 +131,9 @@ pub fn budget(text: &str) -> Result<Budget, String> {
     if text.eq_ignore_ascii_case("auto") {
         return Ok(Budget(None));
     }
-    parse_size(text).map(|bytes| Budget(Some(bytes))).map_err(|fix| format!("{fix}, or auto"))
+    parse_size(text)
+        .map(|bytes| Budget(Some(bytes)))
+        .map_err(|fix| format!("{fix}, or auto"))
 }
 
 fn stall_timeout(text: &str) -> Result<Duration, String> {
@@ -139,17 +143,27 @@ fn stall_timeout(text: &str) -> Result<Duration, String> {
 }
 
 fn up_to(most: f32, text: &str) -> Result<f32, String> {
-    let number = text.parse().ok().filter(|number| (0.0..=most).contains(number));
+    let number = text
+        .parse()
+        .ok()
+        .filter(|number| (0.0..=most).contains(number));
     number.ok_or_else(|| format!("write a number from 0 to {most}"))
 }
 
 impl ModelFlags {
     pub fn settings(self) -> Result<ModelSettings, String> {
         let read = |path: PathBuf| {
-            std::fs::read_to_string(&path)
-                .map_err(|error| format!("-chat-template {}: {error}; check the path", path.display()))
+            std::fs::read_to_string(&path).map_err(|error| {
+                format!("-chat-template {}: {error}; check the path", path.display())
+            })
         };
-        let Self { temperature, top_k, top_p, min_p, .. } = self;
+        let Self {
+            temperature,
+            top_k,
+            top_p,
+            min_p,
+            ..
+        } = self;
         Ok(ModelSettings {
             worker: WorkerSettings {
                 threads: args::threads_or_default(self.threads) as u32,
@@ -160,12 +174,21 @@ impl ModelFlags {
                 itl_target: self.itl_target,
                 stall_timeout: self.stall_timeout,
                 prefix_cache: !self.no_prefix_cache,
-                disk_cache: self.kv_cache.map(|folder| DiskCache { folder, max_bytes: self.kv_cache_max }),
+                disk_cache: self.kv_cache.map(|folder| DiskCache {
+                    folder,
+                    max_bytes: self.kv_cache_max,
+                }),
             },
             text: TextSettings {
                 chat_template: self.chat_template.map(read).transpose()?,
                 revision: self.revision,
-                sampling: SamplingOptions { temperature, top_k, top_p, min_p, seed: None },
+                sampling: SamplingOptions {
+                    temperature,
+                    top_k,
+                    top_p,
+                    min_p,
+                    seed: None,
+                },
             },
             devices: self.devices.settings()?,
             maxmem: self.maxmem.0,

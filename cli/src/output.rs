@@ -14,7 +14,9 @@ pub fn write(text: impl Display) {
         // The reader has had enough, as `head` does.
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => std::process::exit(0),
         Err(error) => {
-            note(format_args!("cannot write the output: {error}; check where it is redirected"));
+            note(format_args!(
+                "cannot write the output: {error}; check where it is redirected"
+            ));
             std::process::exit(1)
         }
     }
@@ -41,10 +43,18 @@ pub fn report<T: Serialize>(json: bool, value: &T, as_text: impl FnOnce(&T)) -> 
 
 pub fn table<const N: usize>(indent: &str, rows: impl IntoIterator<Item = [String; N]>) {
     let rows: Vec<_> = rows.into_iter().collect();
-    let widths: [usize; N] =
-        std::array::from_fn(|i| rows.iter().map(|row| row[i].chars().count()).max().unwrap_or(0));
+    let widths: [usize; N] = std::array::from_fn(|i| {
+        rows.iter()
+            .map(|row| row[i].chars().count())
+            .max()
+            .unwrap_or(0)
+    });
     for row in &rows {
-        let cells: Vec<_> = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")).collect();
+        let cells: Vec<_> = row
+            .iter()
+            .zip(widths)
+            .map(|(cell, width)| format!("{cell:width$}"))
+            .collect();
         line(format_args!("{indent}{}", cells.join("   ").trim_end()));
     }
 }
@@ -52,13 +62,17 @@ pub fn table<const N: usize>(indent: &str, rows: impl IntoIterator<Item = [Strin
 /// Shown only on a terminal. `counter` is an indicatif template for the right-hand side.
 pub fn bar(what: &str, total: u64, counter: &str) -> ProgressBar {
     let style = ProgressStyle::with_template(&format!("{{msg}} {{wide_bar}} {counter} {{eta}}"));
-    let bar = ProgressBar::new(total).with_message(what.to_owned()).with_finish(ProgressFinish::AndClear);
+    let bar = ProgressBar::new(total)
+        .with_message(what.to_owned())
+        .with_finish(ProgressFinish::AndClear);
     bar.with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()))
 }
 
 /// For work of unknown length. Shown only on a terminal.
 pub fn spinner(what: &'static str) -> ProgressBar {
-    let spinner = ProgressBar::new_spinner().with_message(what).with_finish(ProgressFinish::AndClear);
+    let spinner = ProgressBar::new_spinner()
+        .with_message(what)
+        .with_finish(ProgressFinish::AndClear);
     spinner.enable_steady_tick(std::time::Duration::from_millis(100));
     spinner
 }
@@ -71,12 +85,23 @@ impl jitllm_convert::Progress for Stages {
     fn start(&self, what: &str, total_bytes: u64) {
         let mut current = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         current.take();
-        if current.insert(bar(what, total_bytes, "{binary_bytes}/{binary_total_bytes}")).is_hidden() {
+        if current
+            .insert(bar(
+                what,
+                total_bytes,
+                "{binary_bytes}/{binary_total_bytes}",
+            ))
+            .is_hidden()
+        {
             note(what);
         }
     }
 
     fn advance(&self, bytes: u64) {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).iter().for_each(|bar| bar.inc(bytes));
+        self.0
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .iter()
+            .for_each(|bar| bar.inc(bytes));
     }
 }

@@ -18,24 +18,44 @@ pub struct ApiError {
 
 impl ApiError {
     pub(crate) fn new(status: StatusCode, code: &'static str, message: impl Into<String>) -> Self {
-        Self { status, code, message: message.into(), param: None, retry_seconds: None }
+        Self {
+            status,
+            code,
+            message: message.into(),
+            param: None,
+            retry_seconds: None,
+        }
     }
 
     /// A field that will not run as asked. The message continues a sentence that starts with its name.
     pub(crate) fn invalid(param: &str, message: impl fmt::Display) -> Self {
-        Self::new(StatusCode::BAD_REQUEST, "invalid_value", format!("`{param}` {message}")).about(param)
+        Self::new(
+            StatusCode::BAD_REQUEST,
+            "invalid_value",
+            format!("`{param}` {message}"),
+        )
+        .about(param)
     }
 
     pub(crate) fn unsupported(param: &str, fix: &str) -> Self {
-        Self { code: "unsupported_parameter", ..Self::invalid(param, format!("is not supported; {fix}")) }
+        Self {
+            code: "unsupported_parameter",
+            ..Self::invalid(param, format!("is not supported; {fix}"))
+        }
     }
 
     pub(crate) fn busy(code: &'static str, message: String, retry_seconds: u64) -> Self {
-        Self { retry_seconds: Some(retry_seconds), ..Self::new(StatusCode::TOO_MANY_REQUESTS, code, message) }
+        Self {
+            retry_seconds: Some(retry_seconds),
+            ..Self::new(StatusCode::TOO_MANY_REQUESTS, code, message)
+        }
     }
 
     pub(crate) fn unavailable(code: &'static str, message: String, retry_seconds: u64) -> Self {
-        Self { status: StatusCode::SERVICE_UNAVAILABLE, ..Self::busy(code, message, retry_seconds) }
+        Self {
+            status: StatusCode::SERVICE_UNAVAILABLE,
+            ..Self::busy(code, message, retry_seconds)
+        }
     }
 
     pub(crate) fn engine(message: impl Into<String>) -> Self {
@@ -71,11 +91,17 @@ impl ApiError {
     }
 
     pub(crate) fn about(self, param: &str) -> Self {
-        Self { param: Some(param.to_owned()), ..self }
+        Self {
+            param: Some(param.to_owned()),
+            ..self
+        }
     }
 
     pub(crate) fn prefixed(self, prefix: &str) -> Self {
-        Self { message: format!("{prefix}: {}", self.message), ..self }
+        Self {
+            message: format!("{prefix}: {}", self.message),
+            ..self
+        }
     }
 
     pub(crate) fn concerning(self, id: &str) -> Self {
@@ -84,7 +110,11 @@ impl ApiError {
 
     /// For a setting that was only being tried, where the fault is the setting's and not the server's.
     pub(crate) fn into_refusal(self) -> Self {
-        Self { status: StatusCode::BAD_REQUEST, code: "invalid_setting", ..self }
+        Self {
+            status: StatusCode::BAD_REQUEST,
+            code: "invalid_setting",
+            ..self
+        }
     }
 
     pub(crate) fn anthropic_body(&self) -> Value {
@@ -99,18 +129,24 @@ impl ApiError {
             _ => "invalid_request_error",
         };
         // Agents look for these words before they shorten a conversation.
-        let lead = if self.is_too_long() { "prompt is too long: " } else { "" };
+        let lead = if self.is_too_long() {
+            "prompt is too long: "
+        } else {
+            ""
+        };
         let error = json!({"type": kind, "message": format!("{lead}{}", self.message), "param": self.param, "code": self.code});
         json!({"type": "error", "error": error})
     }
 
     /// For a connection that has no request to answer, and is then closed.
     pub(crate) fn raw_response(&self) -> String {
-        let (body, retry) = (
-            self.body().to_string(),
-            self.retry_seconds.map(|seconds| format!("retry-after: {seconds}\r\n")),
-        );
-        let (status, len, retry) = (self.status, body.len(), retry.unwrap_or_default());
+        let body = self.body().to_string();
+        let retry = self
+            .retry_seconds
+            .map(|seconds| format!("retry-after: {seconds}\r\n"));
+        let status = self.status;
+        let len = body.len();
+        let retry = retry.unwrap_or_default();
         format!(
             "HTTP/1.1 {status}\r\ncontent-type: application/json\r\ncontent-length: {len}\r\n{retry}connection: close\r\n\r\n{body}"
         )
@@ -153,9 +189,11 @@ impl From<jitllm_container::Error> for ApiError {
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        let retry = self.retry_seconds.map(|seconds| [(header::RETRY_AFTER, seconds.to_string())]);
-        let challenge =
-            (self.status == StatusCode::UNAUTHORIZED).then_some([(header::WWW_AUTHENTICATE, "Bearer")]);
+        let retry = self
+            .retry_seconds
+            .map(|seconds| [(header::RETRY_AFTER, seconds.to_string())]);
+        let challenge = (self.status == StatusCode::UNAUTHORIZED)
+            .then_some([(header::WWW_AUTHENTICATE, "Bearer")]);
         let body = Json(self.body());
         (self.status, retry, challenge, Extension(self), body).into_response()
     }
@@ -164,18 +202,26 @@ impl IntoResponse for ApiError {
 pub(crate) fn unenforceable(field: &str, why: &str) -> ApiError {
     ApiError {
         code: "invalid_schema",
-        ..ApiError::invalid(field, format!("has a schema that cannot be enforced: {why}; simplify it"))
+        ..ApiError::invalid(
+            field,
+            format!("has a schema that cannot be enforced: {why}; simplify it"),
+        )
     }
 }
 
 /// The start of a client's text, short enough to quote in a message.
 pub(crate) fn excerpt(text: &str) -> String {
-    text.char_indices().nth(200).map_or_else(|| text.to_owned(), |(end, _)| format!("{}...", &text[..end]))
+    text.char_indices().nth(200).map_or_else(
+        || text.to_owned(),
+        |(end, _)| format!("{}...", &text[..end]),
+    )
 }
 
 /// Runs work that reads files or computes for long, away from the threads that serve streams.
 pub(crate) async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, ApiError> + Send + 'static,
 ) -> Result<T, ApiError> {
-    tokio::task::spawn_blocking(work).await.map_err(|error| ApiError::engine(error.to_string()))?
+    tokio::task::spawn_blocking(work)
+        .await
+        .map_err(|error| ApiError::engine(error.to_string()))?
 }

@@ -23,6 +23,6 @@ pub use registry::{MarksFile, Registry, model_files};
 pub use request::{Arrival, Conversation, Ending, Prompt, Request, SamplingOptions, Toolbox};
 pub use server::Server;
 pub use settings::{
-    Alias, Configuration, DeviceSettings, DiskCache, Entry, HttpSettings, ModelSettings, PagerSource, Setup,
-    TextSettings, WorkerSettings,
+    Alias, Configuration, DeviceSettings, DiskCache, Entry, HttpSettings, ModelSettings,
+    PagerSource, Setup, TextSettings, WorkerSettings,
 };

@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use jitllm_proto::pager::pager_client::PagerClient;
 use jitllm_proto::pager::{
-    ForgetRequest, LookReply, LookRequest, PlaceRequest, PredictReply, PredictRequest, StatsReply,
-    StatsRequest,
+    ForgetRequest, PlaceRequest, PredictReply, PredictRequest, QueryDevicesReply,
+    QueryDevicesRequest, StatsReply, StatsRequest,
 };
 use jitllm_proto::{PROTOCOL, channel, connect};
 use jitllm_sys::process::tied_child;
@@ -58,7 +58,11 @@ impl PagerLink {
     /// Returns once the pager answers.
     pub async fn open(source: PagerSource) -> Result<Self, ApiError> {
         let link = match source {
-            PagerSource::Shared { address } => Self { address, private: None, tenants: Mutex::default() },
+            PagerSource::Shared { address } => Self {
+                address,
+                private: None,
+                tenants: Mutex::default(),
+            },
             PagerSource::Private { budget_bytes } => Self {
                 address: format!("@jitllm-pager-{:016x}", fastrand::u64(..)),
                 private: Some((budget_bytes, Mutex::default())),
@@ -75,7 +79,8 @@ impl PagerLink {
 
     /// Waits for a pager, and then until the workers of an earlier one are gone: their frames are outside its budget.
     pub(crate) async fn tenancy(self: &Arc<Self>, patience: Duration) -> Result<Tenancy, ApiError> {
-        let (began, mut tenants) = (Instant::now(), self.tenants.lock().await);
+        let began = Instant::now();
+        let mut tenants = self.tenants.lock().await;
         let run = loop {
             match self.run().await {
                 Ok(run) => break run,
@@ -88,12 +93,17 @@ impl PagerLink {
             tenants.1.closed().await;
             *tenants = (run, watch::Sender::default());
         }
-        Ok(Tenancy { link: self.clone(), run, notice: tenants.1.subscribe() })
+        Ok(Tenancy {
+            link: self.clone(),
+            run,
+            notice: tenants.1.subscribe(),
+        })
     }
 
     /// Asks which run of the pager answers. A private one that hangs is replaced.
     async fn run(&self) -> Result<u64, ApiError> {
-        let (asked_at, mut stats) = (Instant::now(), self.stats().await);
+        let asked_at = Instant::now();
+        let mut stats = self.stats().await;
         if stats.is_err() && asked_at.elapsed() >= DEADLINE && self.private.is_some() {
             tracing::warn!("the pager does not answer; starting another");
             self.close().await;
@@ -103,29 +113,42 @@ impl PagerLink {
     }
 
     pub(crate) async fn stats(&self) -> Result<StatsReply, ApiError> {
-        self.call(
-            DEADLINE,
-            |mut client| async move { client.stats(StatsRequest { protocol: PROTOCOL }).await },
-        )
+        self.call(DEADLINE, |mut client| async move {
+            client.stats(StatsRequest { protocol: PROTOCOL }).await
+        })
         .await
     }
 
     pub(crate) async fn place(&self, request: PlaceRequest) -> Result<StatsReply, ApiError> {
-        self.call(LONG_DEADLINE, |mut client| async move { client.place(request).await }).await
+        self.call(LONG_DEADLINE, |mut client| async move {
+            client.place(request).await
+        })
+        .await
     }
 
-    pub(crate) async fn look(&self, request: LookRequest) -> Result<LookReply, ApiError> {
-        self.call(DEADLINE, |mut client| async move { client.look(request).await }).await
+    pub(crate) async fn query_devices(
+        &self,
+        request: QueryDevicesRequest,
+    ) -> Result<QueryDevicesReply, ApiError> {
+        self.call(DEADLINE, |mut client| async move {
+            client.query_devices(request).await
+        })
+        .await
     }
 
     pub(crate) async fn predict(&self, request: PredictRequest) -> Result<PredictReply, ApiError> {
-        self.call(LONG_DEADLINE, |mut client| async move { client.predict(request).await }).await
+        self.call(LONG_DEADLINE, |mut client| async move {
+            client.predict(request).await
+        })
+        .await
     }
 
     /// A pager that cannot be reached has no frames to forget.
     pub(crate) async fn forget(&self, digest: String) {
         let _ = self
-            .call(DEADLINE, |mut client| async move { client.forget(ForgetRequest { digest }).await })
+            .call(DEADLINE, |mut client| async move {
+                client.forget(ForgetRequest { digest }).await
+            })
             .await;
     }
 
@@ -146,14 +169,19 @@ impl PagerLink {
         };
         let ask = async {
             let socket = self.connect().await.map_err(|error| unreachable(&error))?;
-            let client = PagerClient::new(channel(socket).await.map_err(|error| unreachable(&error))?);
+            let client =
+                PagerClient::new(channel(socket).await.map_err(|error| unreachable(&error))?);
             Ok(call(client).await?.into_inner())
         };
-        timeout(deadline, ask).await.map_err(|error| unreachable(&error))?
+        timeout(deadline, ask)
+            .await
+            .map_err(|error| unreachable(&error))?
     }
 
     async fn connect(&self) -> io::Result<UnixStream> {
-        let Some((budget_bytes, child)) = &self.private else { return connect(&self.address) };
+        let Some((budget_bytes, child)) = &self.private else {
+            return connect(&self.address);
+        };
         let mut child = child.lock().await;
         if let Some(running) = &mut *child {
             // The socket is the test, since a dying pager closes it before it can be waited for.
@@ -166,10 +194,19 @@ impl PagerLink {
             tracing::warn!("the pager ended ({status}); starting another");
         }
         let mut command = Command::from(tied_child());
-        command.args(["pager", "--socket", &self.address, "--host-mem", &budget_bytes.to_string()]);
+        command.args([
+            "pager",
+            "--socket",
+            &self.address,
+            "--host-mem",
+            &budget_bytes.to_string(),
+        ]);
         let started = child.insert(command.stdin(Stdio::null()).kill_on_drop(true).spawn()?);
         let deadline = Instant::now() + DEADLINE;
-        while connect(&self.address).is_err() && started.try_wait()?.is_none() && Instant::now() < deadline {
+        while connect(&self.address).is_err()
+            && started.try_wait()?.is_none()
+            && Instant::now() < deadline
+        {
             sleep(Duration::from_millis(2)).await;
         }
         connect(&self.address)

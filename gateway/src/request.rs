@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use jiff::Timestamp;
-use jitllm_proto::worker::Steering;
+use jitllm_proto::worker::LogitsSettings;
 use jitllm_text::{Chat, Tool};
 use serde_json::{Map, Value};
 
@@ -48,7 +48,11 @@ pub enum Prompt {
 
 impl Prompt {
     pub(crate) fn field(&self) -> &'static str {
-        if let Self::Chat(conversation) = self { conversation.field } else { "prompt" }
+        if let Self::Chat(conversation) = self {
+            conversation.field
+        } else {
+            "prompt"
+        }
     }
 }
 
@@ -120,7 +124,7 @@ pub struct Request {
     pub prompts: Vec<Prompt>,
     pub sampling: SamplingOptions,
     /// Without the grammar.
-    pub steering: Steering,
+    pub steering: LogitsSettings,
     /// A JSON schema for the reply, and the field that it came in.
     pub schema: Option<(&'static str, Value)>,
     /// `None` runs to the end of the context.
@@ -147,7 +151,7 @@ impl Request {
             model,
             prompts,
             sampling: SamplingOptions::default(),
-            steering: Steering::default(),
+            steering: LogitsSettings::default(),
             schema: None,
             max_tokens: None,
             choices: 1,

@@ -61,7 +61,10 @@ impl Server {
         match &result {
             Ok(reloaded) => {
                 tracing::info!("{reloaded}");
-                reloaded.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+                reloaded
+                    .warnings
+                    .iter()
+                    .for_each(|warning| tracing::warn!("{warning}"));
             }
             Err(error) => tracing::error!("cannot reload: {error}"),
         }
@@ -70,8 +73,12 @@ impl Server {
 
     /// Serves until `signal` resolves. Held requests then have the drain to finish, or until a second signal.
     pub async fn run(self: Arc<Self>, listener: TcpListener, mut signal: impl AsyncFnMut()) {
-        let (HttpSettings { most_connections, drain, .. }, (close, closing)) =
-            (self.http, watch::channel(()));
+        let HttpSettings {
+            most_connections,
+            drain,
+            ..
+        } = self.http;
+        let (close, closing) = watch::channel(());
         let http = tokio::spawn(http::connections::serve(
             listener,
             http::router(self.clone()),
@@ -81,10 +88,18 @@ impl Server {
 
         signal().await;
         self.draining.store(true, Ordering::Relaxed);
-        let held =
-            async || self.registry.snapshots().await.iter().map(|(_, now)| now.requests.len()).sum::<usize>();
+        let held = async || {
+            self.registry
+                .snapshots()
+                .await
+                .iter()
+                .map(|(_, now)| now.requests.len())
+                .sum::<usize>()
+        };
         if let count @ 1.. = held().await {
-            tracing::info!("finishing {count} request(s), for up to {drain:?}; signal again to stop now");
+            tracing::info!(
+                "finishing {count} request(s), for up to {drain:?}; signal again to stop now"
+            );
         }
         tokio::select! {
             () = async { while held().await > 0 { sleep(Duration::from_millis(20)).await } } => {}

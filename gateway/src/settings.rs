@@ -9,7 +9,7 @@ use std::time::Duration;
 use jitllm_container::ModelSpec;
 use jitllm_devices::Choice;
 use jitllm_proto::PROTOCOL;
-use jitllm_proto::pager::Terms;
+use jitllm_proto::pager::WeightLimits;
 use jitllm_proto::worker::{Load, Place};
 use jitllm_worker::Footprint;
 
@@ -55,7 +55,8 @@ pub struct WorkerSettings {
 impl WorkerSettings {
     /// The longest sequence that a model trained for `trained` positions is run with.
     pub fn context(&self, trained: usize) -> usize {
-        self.max_seq.map_or(trained, |most| trained.min(most as usize))
+        self.max_seq
+            .map_or(trained, |most| trained.min(most as usize))
     }
 }
 
@@ -84,10 +85,12 @@ impl DeviceSettings {
             (Choice::Cpu, _, true) => {
                 Err("-require-gpu is set, and -devices is cpu; change one of them".into())
             }
-            (_, Some(0), true) => Err("-require-gpu is set, and -gpu-layers is 0; change one of them".into()),
-            (Choice::Cpu, Some(layers @ 1..), _) => {
-                Err(format!("-gpu-layers is {layers}, and -devices is cpu; name a GPU in -devices"))
+            (_, Some(0), true) => {
+                Err("-require-gpu is set, and -gpu-layers is 0; change one of them".into())
             }
+            (Choice::Cpu, Some(layers @ 1..), _) => Err(format!(
+                "-gpu-layers is {layers}, and -devices is cpu; name a GPU in -devices"
+            )),
             _ => Ok(()),
         }
     }
@@ -115,8 +118,11 @@ pub struct ModelSettings {
 }
 
 impl ModelSettings {
-    pub(crate) fn terms(&self) -> Terms {
-        Terms { maxmem_bytes: self.maxmem, pin: self.pin }
+    pub(crate) fn terms(&self) -> WeightLimits {
+        WeightLimits {
+            maxmem_bytes: self.maxmem,
+            pin: self.pin,
+        }
     }
 
     /// What its worker reserves beside the weights before any request, given the pager's budget.
@@ -136,8 +142,14 @@ impl ModelSettings {
             kv_bytes: worker.kv_bytes,
             itl_target_seconds: worker.itl_target.map(|target| target.as_secs_f64()),
             prefix_cache: worker.prefix_cache,
-            disk_cache: worker.disk_cache.as_ref().map(|cache| cache.folder.as_os_str().as_bytes().to_vec()),
-            disk_cache_bytes: worker.disk_cache.as_ref().map_or(0, |cache| cache.max_bytes),
+            disk_cache: worker
+                .disk_cache
+                .as_ref()
+                .map(|cache| cache.folder.as_os_str().as_bytes().to_vec()),
+            disk_cache_bytes: worker
+                .disk_cache
+                .as_ref()
+                .map_or(0, |cache| cache.max_bytes),
             maxmem_bytes: self.maxmem,
             pin: self.pin,
             patience_seconds: self.queue_timeout.as_secs_f64(),

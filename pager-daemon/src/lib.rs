@@ -28,12 +28,20 @@ impl Pager {
         jitllm_sys::control::Segment::remove_orphans();
         // Clients wait for the gRPC socket, so it comes last.
         let sessions = Listener::bind(&frames_address(address))?;
-        Ok(Self { sessions, calls: Listener::bind(address)?, service: Arc::new(Service::new(budget_bytes)?) })
+        Ok(Self {
+            sessions,
+            calls: Listener::bind(address)?,
+            service: Arc::new(Service::new(budget_bytes)?),
+        })
     }
 
     /// Serves until this future is dropped, which removes the sockets.
     pub async fn serve(self) -> io::Result<()> {
-        let Self { calls, mut sessions, service } = self;
+        let Self {
+            calls,
+            mut sessions,
+            service,
+        } = self;
         let grpc = tonic::transport::Server::builder()
             .serve_with_incoming(PagerServer::from_arc(service.clone()), calls);
         let accept = async {

@@ -33,7 +33,10 @@ impl Listener {
             fs::set_permissions(path, fs::Permissions::from_mode(0o600))?;
         }
         listener.set_nonblocking(true)?;
-        Ok(Self { listener: UnixListener::from_std(listener)?, path })
+        Ok(Self {
+            listener: UnixListener::from_std(listener)?,
+            path,
+        })
     }
 }
 

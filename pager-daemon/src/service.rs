@@ -15,9 +15,10 @@ use jitllm_paging::Geometry;
 use jitllm_paging::turns::Turns;
 use jitllm_proto::check_protocol;
 use jitllm_proto::pager::{
-    Done, ForgetRequest, Holdings, LookReply, LookRequest, OpenReply, OpenRequest, PlaceRequest,
-    PredictReply, PredictRequest, ReleaseRequest, ReserveReply, ReserveRequest, SettleRequest, StatsReply,
-    StatsRequest, Terms, pager_server,
+    CommitDevicesRequest, DeviceReservation, Done, ForgetRequest, OpenReply, OpenRequest,
+    PlaceRequest, PredictReply, PredictRequest, QueryDevicesReply, QueryDevicesRequest,
+    ReleaseRequest, ReserveReply, ReserveRequest, StatsReply, StatsRequest, WeightLimits,
+    pager_server,
 };
 use jitllm_sys::pool::Pool;
 use tokio::net::UnixStream;
@@ -50,7 +51,8 @@ pub struct Service {
 
 impl Service {
     pub fn new(budget_bytes: u64) -> io::Result<Self> {
-        let ((table, turns), progress) = (Turns::create()?, Arc::new(Notify::new()));
+        let (table, turns) = Turns::create()?;
+        let progress = Arc::new(Notify::new());
         let ledger = Mutex::new(Ledger::new(budget_bytes, table, progress.clone()));
         let run = RandomState::new().hash_one(std::process::id());
         Ok(Self {
@@ -106,7 +108,8 @@ impl Service {
     /// Keeps a session for as long as its socket is open, which no way of dying can outlast.
     pub async fn hold_session(self: Arc<Self>, socket: UnixStream) {
         let socket = Arc::new(socket);
-        let (session, budget) = self.change(|ledger| (ledger.begin_session(socket.clone()), ledger.budget()));
+        let (session, budget) =
+            self.change(|ledger| (ledger.begin_session(socket.clone()), ledger.budget()));
         let serve = async {
             socket.writable().await?;
             socket.try_write([session, budget].map(u64::to_le_bytes).as_flattened())?;
@@ -165,20 +168,28 @@ impl Drop for Rebalancing<'_> {
 async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, Status> + Send + 'static,
 ) -> Result<T, Status> {
-    tokio::task::spawn_blocking(work).await.map_err(|error| Status::internal(error.to_string()))?
+    tokio::task::spawn_blocking(work)
+        .await
+        .map_err(|error| Status::internal(error.to_string()))?
 }
 
 async fn read_wish(
     path: &[u8],
-    terms: Option<Terms>,
+    terms: Option<WeightLimits>,
     fixed_bytes: u64,
 ) -> Result<(Wish, Arc<Source>), Status> {
     let path = PathBuf::from(OsStr::from_bytes(path));
     blocking(move || {
         let model = ModelFile::open(&path).map_err(|error| Status::data_loss(error.to_string()))?;
-        let (name, geometry) = (path.display().to_string(), Arc::new(Geometry::of(&model)));
-        let wish =
-            Wish { name, digest: model.digest(), geometry, terms: terms.unwrap_or_default(), fixed_bytes };
+        let name = path.display().to_string();
+        let geometry = Arc::new(Geometry::of(&model));
+        let wish = Wish {
+            name,
+            digest: model.digest(),
+            geometry,
+            terms: terms.unwrap_or_default(),
+            fixed_bytes,
+        };
         Ok((wish, Arc::new(Source::new(model))))
     })
     .await
@@ -193,18 +204,27 @@ fn frames_are_stuck() -> Status {
 #[tonic::async_trait]
 impl pager_server::Pager for Service {
     async fn open(&self, request: Request<OpenRequest>) -> Reply<OpenReply> {
-        let OpenRequest { protocol, session, path, digest, reserve_bytes, terms, patience_seconds } =
-            request.into_inner();
+        let OpenRequest {
+            protocol,
+            session,
+            path,
+            digest,
+            reserve_bytes,
+            terms,
+            patience_seconds,
+        } = request.into_inner();
         check_protocol(protocol)?;
         let (wish, source) = read_wish(&path, terms, reserve_bytes).await?;
-        let (name, patience) =
-            (&wish.name, Duration::try_from_secs_f64(patience_seconds).unwrap_or_default());
+        let name = &wish.name;
+        let patience = Duration::try_from_secs_f64(patience_seconds).unwrap_or_default();
         if wish.digest.to_string() != digest {
-            return Err(Status::aborted(format!("{name} changed while it was being loaded; try again")));
+            return Err(Status::aborted(format!(
+                "{name} changed while it was being loaded; try again"
+            )));
         }
         let admit = |ledger: &mut Ledger| ledger.try_admit(session, &wish, &source);
-        let seat = match self.change(admit)? {
-            Some(seat) => seat,
+        let lease_table = match self.change(admit)? {
+            Some(lease_table) => lease_table,
             None => self.until(patience, admit).await?.ok_or_else(|| {
                 Status::resource_exhausted(format!(
                     "other models were still busy in the memory that {name} needs after {patience:?}; retry later, \
@@ -216,15 +236,24 @@ impl pager_server::Pager for Service {
             .await?
             .ok_or_else(frames_are_stuck)?;
         // The caller's deadline allows for the size of the model.
-        let reply =
-            self.until(Duration::MAX, |ledger| ledger.try_complete(session, &seat, &self.turns)).await?;
+        let reply = self
+            .until(Duration::MAX, |ledger| {
+                ledger.try_complete(session, &lease_table, &self.turns)
+            })
+            .await?;
         reply.map(Response::new).ok_or_else(frames_are_stuck)
     }
 
     async fn reserve(&self, request: Request<ReserveRequest>) -> Reply<ReserveReply> {
         let request = request.into_inner();
         let mut reply = self.ledger().promise(&request)?;
-        if self.until(RECALL_DEADLINE, |ledger| ledger.try_keep_promise(request.session)).await?.is_none() {
+        if self
+            .until(RECALL_DEADLINE, |ledger| {
+                ledger.try_keep_promise(request.session)
+            })
+            .await?
+            .is_none()
+        {
             self.change(|ledger| ledger.release(request.session, 0));
             reply.units = 0;
         }
@@ -237,18 +266,31 @@ impl pager_server::Pager for Service {
         Ok(Response::new(Done {}))
     }
 
-    async fn look(&self, request: Request<LookRequest>) -> Reply<LookReply> {
-        Ok(Response::new(self.change(|ledger| ledger.look(request.into_inner()))?))
+    async fn query_devices(
+        &self,
+        request: Request<QueryDevicesRequest>,
+    ) -> Reply<QueryDevicesReply> {
+        Ok(Response::new(self.change(|ledger| {
+            ledger.query_devices(request.into_inner())
+        })?))
     }
 
-    async fn occupy(&self, request: Request<Holdings>) -> Reply<Holdings> {
+    async fn reserve_devices(
+        &self,
+        request: Request<DeviceReservation>,
+    ) -> Reply<DeviceReservation> {
         let session = request.get_ref().session;
         self.ledger().promise_devices(request.into_inner())?;
-        self.until(GIVE_WAY_DEADLINE, |ledger| Ok(ledger.can_occupy(session).then_some(()))).await?;
-        Ok(Response::new(self.change(|ledger| ledger.occupy(session))?))
+        self.until(GIVE_WAY_DEADLINE, |ledger| {
+            Ok(ledger.can_occupy(session).then_some(()))
+        })
+        .await?;
+        Ok(Response::new(
+            self.change(|ledger| ledger.reserve_devices(session))?,
+        ))
     }
 
-    async fn settle(&self, request: Request<SettleRequest>) -> Reply<Done> {
+    async fn commit_devices(&self, request: Request<CommitDevicesRequest>) -> Reply<Done> {
         self.change(|ledger| ledger.end_move(request.into_inner()))?;
         // The worker goes on to compute, and must find frames for the blocks that it has taken back.
         self.until(RECALL_DEADLINE, |_| Ok(Some(()))).await?;
@@ -256,26 +298,42 @@ impl pager_server::Pager for Service {
     }
 
     async fn place(&self, request: Request<PlaceRequest>) -> Reply<StatsReply> {
-        let PlaceRequest { dry_run, rebalance, .. } = *request.get_ref();
+        let PlaceRequest {
+            dry_run, rebalance, ..
+        } = *request.get_ref();
         let foreseen = self.ledger().place(request.into_inner())?;
         if dry_run {
             return Ok(Response::new(foreseen));
         }
         if rebalance {
             let _rebalancing = Rebalancing::begin(self);
-            self.until(RECALL_DEADLINE, |ledger| Ok(ledger.devices_are_settled().then_some(()))).await?;
+            self.until(RECALL_DEADLINE, |ledger| {
+                Ok(ledger.devices_are_settled().then_some(()))
+            })
+            .await?;
         }
         // The change stands even if a stuck worker delays it, which the reply then shows.
-        self.until(RECALL_DEADLINE, |ledger| Ok(ledger.has_shrunk().then_some(()))).await?;
+        self.until(RECALL_DEADLINE, |ledger| {
+            Ok(ledger.has_shrunk().then_some(()))
+        })
+        .await?;
         Ok(Response::new(self.ledger().stats()))
     }
 
     async fn predict(&self, request: Request<PredictRequest>) -> Reply<PredictReply> {
-        let PredictRequest { path, terms, session, reserve_bytes, measure } = request.into_inner();
+        let PredictRequest {
+            path,
+            terms,
+            session,
+            reserve_bytes,
+            measure,
+        } = request.into_inner();
         let (wish, source) = read_wish(&path, terms, reserve_bytes).await?;
         let weight_bytes = wish.geometry.weight_bytes;
-        let mut reply =
-            PredictReply { budget_bytes: self.ledger().predict(wish, session)?, ..Default::default() };
+        let mut reply = PredictReply {
+            budget_bytes: self.ledger().predict(wish, session)?,
+            ..Default::default()
+        };
         let mut memory_rate = self.memory_rate.lock().await;
         if measure && reply.budget_bytes < weight_bytes {
             let known = session.and_then(|session| self.ledger().store_of(session)?.disk_rate());
@@ -291,12 +349,18 @@ impl pager_server::Pager for Service {
 
     async fn forget(&self, request: Request<ForgetRequest>) -> Reply<Done> {
         self.ledger().forget(&request.get_ref().digest);
-        self.until(RECALL_DEADLINE, |ledger| Ok(ledger.has_shrunk().then_some(()))).await?;
+        self.until(RECALL_DEADLINE, |ledger| {
+            Ok(ledger.has_shrunk().then_some(()))
+        })
+        .await?;
         Ok(Response::new(Done {}))
     }
 
     async fn stats(&self, request: Request<StatsRequest>) -> Reply<StatsReply> {
         check_protocol(request.into_inner().protocol)?;
-        Ok(Response::new(StatsReply { run: self.run, ..self.ledger().stats() }))
+        Ok(Response::new(StatsReply {
+            run: self.run,
+            ..self.ledger().stats()
+        }))
     }
 }

@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use jitllm_paging::{Board, Geometry, Seat};
+use jitllm_paging::{FrameMap, Geometry, LeaseTable};
 use jitllm_proto::pager::ModelStats;
 use jitllm_sys::mapping::Shared;
 use tokio::sync::Notify;
@@ -41,7 +41,7 @@ impl State {
 
 struct Common {
     geometry: Arc<Geometry>,
-    board: Arc<Board>,
+    frame_map: Arc<FrameMap>,
     memory: Shared,
     state: Mutex<State>,
     /// A huge page can span two frames, and cannot be made once a read into either has begun.
@@ -60,12 +60,17 @@ pub struct Store {
 
 impl Store {
     /// It has no frames until it is given a budget.
-    pub fn start(source: Arc<Source>, geometry: Arc<Geometry>, progress: Arc<Notify>) -> io::Result<Self> {
-        let (board, board_fd) = Board::create(geometry.units.len())?;
-        let board = Arc::new(board);
-        let table = Table::new(geometry.clone(), board.clone());
+    pub fn start(
+        source: Arc<Source>,
+        geometry: Arc<Geometry>,
+        progress: Arc<Notify>,
+    ) -> io::Result<Self> {
+        let (frame_map, board_fd) = FrameMap::create(geometry.units.len())?;
+        let frame_map = Arc::new(frame_map);
+        let table = Table::new(geometry.clone(), frame_map.clone());
         let memory = Shared::create("jitllm-frames", table.span())?;
-        let (streamed, last_event) = (Default::default(), Instant::now());
+        let streamed = Default::default();
+        let last_event = Instant::now();
         let state = Mutex::new(State {
             table,
             source,
@@ -77,16 +82,22 @@ impl Store {
         });
         let common = Common {
             geometry: geometry.clone(),
-            board,
+            frame_map,
             memory,
             state,
             making_huge: Mutex::default(),
             progress,
         };
-        let store = Self { common: Arc::new(common), geometry, board_fd };
+        let store = Self {
+            common: Arc::new(common),
+            geometry,
+            board_fd,
+        };
         for _ in 0..READERS {
             let common = store.common.clone();
-            std::thread::Builder::new().name("reader".into()).spawn(move || common.work())?;
+            std::thread::Builder::new()
+                .name("reader".into())
+                .spawn(move || common.work())?;
         }
         Ok(store)
     }
@@ -105,8 +116,8 @@ impl Store {
         }
     }
 
-    pub fn board(&self) -> &Board {
-        &self.common.board
+    pub fn frame_map(&self) -> &FrameMap {
+        &self.common.frame_map
     }
 
     pub fn descriptors(&self) -> [&OwnedFd; 2] {
@@ -115,15 +126,15 @@ impl Store {
 
     fn change(&self, change: impl FnOnce(&mut State)) {
         change(&mut self.common.state());
-        self.board().work().ring_all();
+        self.frame_map().work().ring_all();
     }
 
     /// Reads from `source` from now on, since an earlier file with this digest may be gone or overwritten.
-    pub fn attach(&self, seat: Arc<Seat>, source: Arc<Source>) {
+    pub fn attach(&self, lease_table: Arc<LeaseTable>, source: Arc<Source>) {
         self.change(|state| {
-            state.table.seats.push(seat);
+            state.table.seats.push(lease_table);
             state.source = source;
-            (0..self.geometry.units.len()).for_each(|unit| self.board().retry(unit));
+            (0..self.geometry.units.len()).for_each(|unit| self.frame_map().retry(unit));
         });
     }
 
@@ -131,8 +142,13 @@ impl Store {
         self.common.state().has_served = true;
     }
 
-    pub fn detach(&self, seat: &Arc<Seat>) {
-        self.change(|state| state.table.seats.retain(|other| !Arc::ptr_eq(other, seat)));
+    pub fn detach(&self, lease_table: &Arc<LeaseTable>) {
+        self.change(|state| {
+            state
+                .table
+                .seats
+                .retain(|other| !Arc::ptr_eq(other, lease_table))
+        });
     }
 
     pub fn set_budget(&self, bytes: u64) {
@@ -159,7 +175,8 @@ impl Store {
     /// All but what only the ledger knows.
     pub fn stats(&self) -> ModelStats {
         let state = self.common.state();
-        let ((pages, blocks), counts) = (state.table.resident_pages_and_blocks(), state.table.counts);
+        let (pages, blocks) = state.table.resident_pages_and_blocks();
+        let counts = state.table.counts;
         ModelStats {
             digest: state.source.model.digest().to_string(),
             resident_bytes: state.table.resident_bytes(),
@@ -192,21 +209,23 @@ impl Common {
         // The disk stands idle for as long as a reader waits for a core.
         jitllm_sys::process::wake_promptly();
         loop {
-            let (seen, mut state) = (self.board.work().rings(), self.state());
+            let seen = self.frame_map.work().rings();
+            let mut state = self.state();
             if state.closed {
                 return;
             }
             state.count_time();
-            let (job, source) = (state.table.next_job(), state.source.clone());
+            let job = state.table.next_job();
+            let source = state.source.clone();
             drop(state);
             match job {
                 Some(job) => {
                     // Workers wake one reader, and each that finds a job wakes the next.
-                    self.board.work().ring_one();
+                    self.frame_map.work().ring_one();
                     let result = self.carry_out(&job, &source);
                     self.finish(job, result);
                 }
-                None => self.board.work().wait(seen, Duration::from_secs(3600)),
+                None => self.frame_map.work().wait(seen, Duration::from_secs(3600)),
             }
         }
     }
@@ -214,9 +233,14 @@ impl Common {
     /// Returns the bytes that it read.
     fn carry_out(&self, job: &Job, source: &Source) -> Result<u64, String> {
         let Action::Read { unit, huge } = &job.action else {
-            let refused =
-                |error| format!("cannot give memory back: {error}; check the sandbox's system calls");
-            return self.memory.punch(job.memory.clone()).map(|()| 0).map_err(refused);
+            let refused = |error| {
+                format!("cannot give memory back: {error}; check the sandbox's system calls")
+            };
+            return self
+                .memory
+                .punch(job.memory.clone())
+                .map(|()| 0)
+                .map_err(refused);
         };
         if !huge.is_empty() {
             let _alone = self.making_huge.lock();
@@ -242,13 +266,13 @@ impl Common {
             (Ok(bytes), _) if was_filled => state.streamed.0 += bytes,
             (Ok(_), _) => state.filled = state.table.is_filled(),
             (Err(message), Some(unit)) => {
-                self.board.fail_unit(unit, message);
+                self.frame_map.fail_unit(unit, message);
                 state.filled = state.table.is_filled();
             }
             (Err(message), None) => {
                 state.table.set_budget(0);
-                if self.board.failure().is_none() {
-                    self.board.fail(message);
+                if self.frame_map.failure().is_none() {
+                    self.frame_map.fail(message);
                 }
             }
         }

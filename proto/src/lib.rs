@@ -24,7 +24,11 @@ pub mod pager {
     impl DeviceView {
         /// What models may have of the device, given the host's budget. Shared memory leaves the host a part.
         pub fn within(&self, host_budget: u64) -> u64 {
-            self.usable_bytes().min(if self.shares_host_memory { host_budget / 4 * 3 } else { u64::MAX })
+            self.usable_bytes().min(if self.shares_host_memory {
+                host_budget / 4 * 3
+            } else {
+                u64::MAX
+            })
         }
     }
 
@@ -54,12 +58,18 @@ pub async fn channel(socket: UnixStream) -> io::Result<Channel> {
     let mut socket = Some(tokio::net::UnixStream::from_std(socket)?);
     let connector = tower::service_fn(move |_| {
         std::future::ready(
-            socket.take().map(TokioIo::new).ok_or(io::Error::from(io::ErrorKind::NotConnected)),
+            socket
+                .take()
+                .map(TokioIo::new)
+                .ok_or(io::Error::from(io::ErrorKind::NotConnected)),
         )
     });
     // A small window keeps a worker from running far ahead of a gateway that has asked it to pause.
     let endpoint = Endpoint::from_static("http://local").initial_stream_window_size(64 << 10);
-    endpoint.connect_with_connector(connector).await.map_err(io::Error::other)
+    endpoint
+        .connect_with_connector(connector)
+        .await
+        .map_err(io::Error::other)
 }
 
 /// Connects to a path or to `@NAME`.

@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 
 use jitllm_container::ModelFile;
 use jitllm_cpu::attention::PAGE_TOKENS;
-use jitllm_proto::pager::Terms;
-use jitllm_proto::worker::{Blocks, Place, Sampling};
+use jitllm_proto::pager::WeightLimits;
+use jitllm_proto::worker::{LayerPlacement, Place, Sampling};
 use jitllm_sys::units::size;
 use tokio::runtime::Handle;
 
@@ -34,7 +34,7 @@ pub struct Timing {
 pub struct Bench {
     model: Model,
     site: Site,
-    pub blocks: Blocks,
+    pub blocks: LayerPlacement,
     streams: Vec<Vec<u32>>,
     chunk: usize,
     vocab_size: usize,
@@ -43,36 +43,72 @@ pub struct Bench {
 
 impl Bench {
     /// Blocks, while another thread drives `runtime`.
-    pub fn open(runtime: Handle, pager: &str, file: &ModelFile, setup: Setup) -> Result<Self, Error> {
-        let Setup { threads, maxmem_bytes, place, streams, context } = setup;
+    pub fn open(
+        runtime: Handle,
+        pager: &str,
+        file: &ModelFile,
+        setup: Setup,
+    ) -> Result<Self, Error> {
+        let Setup {
+            threads,
+            maxmem_bytes,
+            place,
+            streams,
+            context,
+        } = setup;
         if file.spec().traits.pooling.is_some() {
             return Err(Error::Setting(format!(
                 "{} makes embeddings and no text; name another model",
                 file.path().display()
             )));
         }
-        let (spec, each, wish) = (file.spec(), context.div_ceil(PAGE_TOKENS), Wish::surveyed(place)?);
-        let (chunk, pages) = (chunk_tokens(spec), streams * each);
-        let capacity = Capacity { tokens: chunk.max(streams), context, threads };
+        let spec = file.spec();
+        let each = context.div_ceil(PAGE_TOKENS);
+        let wish = Wish::surveyed(place)?;
+        let chunk = chunk_tokens(spec);
+        let pages = streams * each;
+        let capacity = Capacity {
+            tokens: chunk.max(streams),
+            context,
+            threads,
+        };
         let mut pager = PagerSession::connect(runtime, pager)?;
-        let mut kv_bytes =
-            if wish.views().is_empty() { (pages * kv_shape(spec).page_bytes()) as u64 } else { 0 };
-        let (terms, reserve_bytes) =
-            (Terms { maxmem_bytes, pin: false }, Scratch::bytes(spec, capacity) as u64 + kv_bytes);
-        let (frames, _) =
-            pager.open(file, Application { terms, reserve_bytes, threads, patience: Duration::ZERO })?;
+        let mut kv_bytes = if wish.views().is_empty() {
+            (pages * kv_shape(spec).page_bytes()) as u64
+        } else {
+            0
+        };
+        let terms = WeightLimits {
+            maxmem_bytes,
+            pin: false,
+        };
+        let reserve_bytes = Scratch::bytes(spec, capacity) as u64 + kv_bytes;
+        let (frames, _) = pager.open(
+            file,
+            Application {
+                terms,
+                reserve_bytes,
+                threads,
+                patience: Duration::ZERO,
+            },
+        )?;
 
-        let (model, mut site) =
-            (Model::new(file, frames, capacity)?, Site::new(spec, capacity.on_device(), pages)?);
-        let mut placer = Placer::new(jitllm_gpu::Footprint::of(file, capacity.on_device()), wish, pages);
-        while let Err(error) =
-            site.arrange(placer.reserve_layout(&mut pager, site.layout(), pages)?, model.source())
-        {
+        let model = Model::new(file, frames, capacity)?;
+        let mut site = Site::new(spec, capacity.on_device(), pages)?;
+        let mut placer = Placer::new(
+            jitllm_gpu::Footprint::of(file, capacity.on_device()),
+            wish,
+            pages,
+        );
+        while let Err(error) = site.arrange(
+            placer.reserve_layout(&mut pager, site.layout(), pages)?,
+            model.source(),
+        ) {
             placer.learn_from(error, site.layout())?;
         }
         placer.settle(&mut pager, site.layout())?;
-        let (blocks, on_host) =
-            (placer.blocks(site.layout(), pages), (pages * site.host_page_bytes()) as u64);
+        let blocks = placer.blocks(site.layout(), pages);
+        let on_host = (pages * site.host_page_bytes()) as u64;
         if placer.forbids(site.layout()) {
             return Err(Error::NoDevice(blocks.note.unwrap_or_default()));
         } else if !pager.resize(&mut kv_bytes, on_host)? {
@@ -81,8 +117,19 @@ impl Bench {
                 size(on_host)
             )));
         }
-        let streams = (0..pages).step_by(each).map(|first| (first as u32..).take(each).collect()).collect();
-        Ok(Self { model, site, blocks, streams, chunk, vocab_size: spec.vocab_size, _lease: pager })
+        let streams = (0..pages)
+            .step_by(each)
+            .map(|first| (first as u32..).take(each).collect())
+            .collect();
+        Ok(Self {
+            model,
+            site,
+            blocks,
+            streams,
+            chunk,
+            vocab_size: spec.vocab_size,
+            _lease: pager,
+        })
     }
 
     /// The time that `work` spends in each kernel of the devices. Timing them slows it down.
@@ -99,7 +146,12 @@ impl Bench {
             .iter_mut()
             .try_for_each(|stage| stage.start_profile().map_err(|error| blame(stage, error)))?;
         work(self)?;
-        for (name, time) in self.site.stages.iter_mut().flat_map(jitllm_gpu::Stage::end_profile) {
+        for (name, time) in self
+            .site
+            .stages
+            .iter_mut()
+            .flat_map(jitllm_gpu::Stage::end_profile)
+        {
             match totals.iter_mut().find(|(known, _)| *known == name) {
                 Some((_, total)) => *total += time,
                 None => totals.push((name, time)),
@@ -113,9 +165,15 @@ impl Bench {
     }
 
     /// Feeds a stream `count` tokens from `position` on, with logits for the last.
-    pub fn prefill(&mut self, stream: usize, position: usize, count: usize) -> Result<Timing, Error> {
-        let tokens: Vec<_> =
-            (position..position + count).map(|position| self.token(stream, position)).collect();
+    pub fn prefill(
+        &mut self,
+        stream: usize,
+        position: usize,
+        count: usize,
+    ) -> Result<Timing, Error> {
+        let tokens: Vec<_> = (position..position + count)
+            .map(|position| self.token(stream, position))
+            .collect();
         self.timed(|bench| {
             for (start, tokens) in (0..).step_by(bench.chunk).zip(tokens.chunks(bench.chunk)) {
                 let mut batch = Batch::default();
@@ -137,7 +195,12 @@ impl Bench {
             for position in position..position + steps {
                 let mut batch = Batch::default();
                 for (stream, pages) in bench.streams.iter().enumerate() {
-                    batch.push(&[bench.token(stream, position)], position, pages, Some(Pick::GREEDY));
+                    batch.push(
+                        &[bench.token(stream, position)],
+                        position,
+                        pages,
+                        Some(Pick::GREEDY),
+                    );
                 }
                 bench.model.forward(&batch, &mut bench.site)?;
             }
@@ -147,15 +210,33 @@ impl Bench {
 
     /// The log-probability of each token after the one at `first`, given all before it.
     pub fn score(&mut self, tokens: &[u32], first: usize) -> Result<Vec<f32>, Error> {
-        let (settings, mut scores) = (Sampling { logprobs: Some(0), ..Sampling::default() }, Vec::new());
-        for (start, chunk) in (0..).step_by(self.chunk).zip(tokens[..tokens.len() - 1].chunks(self.chunk)) {
+        let settings = Sampling {
+            logprobs: Some(0),
+            ..Sampling::default()
+        };
+        let mut scores = Vec::new();
+        for (start, chunk) in (0..)
+            .step_by(self.chunk)
+            .zip(tokens[..tokens.len() - 1].chunks(self.chunk))
+        {
             let mut batch = Batch::default();
             batch.push(chunk, start, &self.streams[0], None);
             for token in first.saturating_sub(start)..chunk.len() {
-                batch.pick(token, Pick { settings, given: Some(tokens[start + token + 1]), ..Pick::GREEDY });
+                batch.pick(
+                    token,
+                    Pick {
+                        settings,
+                        given: Some(tokens[start + token + 1]),
+                        ..Pick::GREEDY
+                    },
+                );
             }
             let picked = self.model.forward(&batch, &mut self.site)?;
-            scores.extend(picked.into_iter().map(|token| token.map_or(f32::NAN, |token| token.logprob)));
+            scores.extend(
+                picked
+                    .into_iter()
+                    .map(|token| token.map_or(f32::NAN, |token| token.logprob)),
+            );
         }
         Ok(scores)
     }
@@ -166,10 +247,16 @@ impl Bench {
             % self.vocab_size as u64) as u32
     }
 
-    fn timed(&mut self, work: impl FnOnce(&mut Self) -> Result<(), Error>) -> Result<Timing, Error> {
+    fn timed(
+        &mut self,
+        work: impl FnOnce(&mut Self) -> Result<(), Error>,
+    ) -> Result<Timing, Error> {
         self.model.take_profile();
         let began = Instant::now();
         work(self)?;
-        Ok(Timing { elapsed: began.elapsed(), operations: self.model.take_profile() })
+        Ok(Timing {
+            elapsed: began.elapsed(),
+            operations: self.model.take_profile(),
+        })
     }
 }

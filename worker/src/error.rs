@@ -17,7 +17,11 @@ pub enum Error {
     Unreadable(String),
     /// A GPU failed while it held so many bytes.
     #[error("vulkan:{adapter} failed: {error}; use -devices cpu, or fewer -gpu-layers")]
-    Device { adapter: usize, allocated: u64, error: jitllm_gpu::Error },
+    Device {
+        adapter: usize,
+        allocated: u64,
+        error: jitllm_gpu::Error,
+    },
     /// Why blocks would be on the host.
     #[error("-require-gpu is set, but {0}")]
     NoDevice(String),

@@ -22,7 +22,8 @@ impl KvStore {
     /// False if the page was dropped.
     fn write(&mut self, page: u32, prefix: Prefix) -> bool {
         self.disk.as_ref().is_some_and(|disk| {
-            self.site.read_page(page, &mut self.whole_page).is_ok() && disk.write(prefix, &self.whole_page)
+            self.site.read_page(page, &mut self.whole_page).is_ok()
+                && disk.write(prefix, &self.whole_page)
         })
     }
 }
@@ -39,7 +40,8 @@ impl Store for KvStore {
             Some(disk) => {
                 let began = Instant::now();
                 let covered = disk.read(prefix, have, &mut self.whole_page);
-                let covered = covered.filter(|_| self.site.write_page(page, &self.whole_page).is_ok());
+                let covered =
+                    covered.filter(|_| self.site.write_page(page, &self.whole_page).is_ok());
                 crate::progress::mark();
                 self.read_time_left = self.read_time_left.saturating_sub(began.elapsed());
                 covered.map_or(Restored::Miss, Restored::UpTo)
@@ -54,10 +56,15 @@ impl Store for KvStore {
     fn refresh(&mut self, pages: &[u32], prefix: Prefix) {
         // Pages that are reused from memory are never computed again, so nothing else would bring them back.
         if self.disk.as_ref().is_some_and(DiskCache::take_loss) {
-            (PAGE_TOKENS..=prefix.tokens.len()).step_by(PAGE_TOKENS).zip(pages).all(|(end, page)| {
-                self.disk.as_ref().is_some_and(|disk| disk.has(prefix.first(end)))
-                    || self.write(*page, prefix.first(end))
-            });
+            (PAGE_TOKENS..=prefix.tokens.len())
+                .step_by(PAGE_TOKENS)
+                .zip(pages)
+                .all(|(end, page)| {
+                    self.disk
+                        .as_ref()
+                        .is_some_and(|disk| disk.has(prefix.first(end)))
+                        || self.write(*page, prefix.first(end))
+                });
         }
         self.disk.iter().for_each(|disk| disk.refresh(prefix));
     }

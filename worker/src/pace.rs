@@ -13,7 +13,8 @@ const ATTENTION_COST: f64 = 3.0;
 
 /// The work of attending to one earlier position, where a token's pass through the weights is 1.
 pub fn position_work(spec: &ModelSpec) -> f64 {
-    let (queries, keys) = (spec.heads * spec.head_size, spec.kv_heads * spec.head_size);
+    let queries = spec.heads * spec.head_size;
+    let keys = spec.kv_heads * spec.head_size;
     let ffn = 3 * spec.ffn_width * spec.experts.map_or(1, |experts| experts.used);
     ATTENTION_COST * (2 * queries) as f64 / (spec.width * (2 * queries + 2 * keys + ffn)) as f64
 }
@@ -84,8 +85,10 @@ impl Pace {
         } else if decode_work > 0.0 {
             // A step that the prompts did not fill says little about what a full one costs.
             if prefill_work >= self.allowance(decode_work).min(32.0) / 2.0 {
-                self.marginal =
-                    blend(self.marginal, (took - self.decode_seconds(decode_work)) / prefill_work);
+                self.marginal = blend(
+                    self.marginal,
+                    (took - self.decode_seconds(decode_work)) / prefill_work,
+                );
             }
         } else if prefill_work >= 64.0 {
             self.marginal = blend(self.marginal, took / prefill_work);
@@ -101,7 +104,12 @@ mod tests {
     /// A machine whose steps are bound by memory at first, and by arithmetic from 20 tokens on.
     fn step(work: f64) -> StepTime {
         let whole = Duration::from_secs_f64(0.020f64.max(work * 0.001));
-        StepTime { whole, computing: whole, turns: Duration::ZERO, on_core: whole }
+        StepTime {
+            whole,
+            computing: whole,
+            turns: Duration::ZERO,
+            on_core: whole,
+        }
     }
 
     #[test]

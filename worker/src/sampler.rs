@@ -40,18 +40,31 @@ impl Pick<'_> {
     };
 
     fn is_greedy(&self) -> bool {
-        self.settings.temperature < COLDEST || self.settings.top_k == 1 || self.settings.top_p <= 0.0
+        self.settings.temperature < COLDEST
+            || self.settings.top_k == 1
+            || self.settings.top_p <= 0.0
     }
 
     /// Keyed, not drawn from a stream, so that a resumed sequence goes on as it would have.
     fn uniform(&self) -> f64 {
-        let key =
-            [self.settings.seed, self.settings.choice.into(), self.position as u64].map(u64::to_le_bytes);
+        let key = [
+            self.settings.seed,
+            self.settings.choice.into(),
+            self.position as u64,
+        ]
+        .map(u64::to_le_bytes);
         (xxh3_64(key.as_flattened()) >> 11) as f64 / (1u64 << 53) as f64
     }
 
     pub fn on_device(&self) -> jitllm_gpu::Pick {
-        let Sampling { temperature, top_k, top_p, min_p, logprobs, .. } = self.settings;
+        let Sampling {
+            temperature,
+            top_k,
+            top_p,
+            min_p,
+            logprobs,
+            ..
+        } = self.settings;
         let temperature = if self.is_greedy() { 0.0 } else { temperature };
         let uniform = (self.uniform() as f32).min(1f32.next_down());
         jitllm_gpu::Pick {
@@ -69,8 +82,16 @@ impl Pick<'_> {
 /// `None` if the logits were not finite.
 pub fn from_device(picked: jitllm_gpu::Picked) -> Option<Token> {
     let (&(id, logprob), alternatives) = picked.split_first()?;
-    let alternatives = alternatives.iter().map(|&(id, logprob)| Alternative { id, logprob }).collect();
-    Some(Token { id, logprob, alternatives, ..Token::default() })
+    let alternatives = alternatives
+        .iter()
+        .map(|&(id, logprob)| Alternative { id, logprob })
+        .collect();
+    Some(Token {
+        id,
+        logprob,
+        alternatives,
+        ..Token::default()
+    })
 }
 
 #[derive(Clone, Copy)]
@@ -108,33 +129,52 @@ impl Sampler {
                 let mut steered = std::mem::take(&mut self.steered);
                 logits.clone_into(&mut steered);
                 steer.apply(&mut steered);
-                let top = Some(cpu.max_finite(&steered)).filter(|top| top.is_finite() && *top > BARRED);
+                let top =
+                    Some(cpu.max_finite(&steered)).filter(|top| top.is_finite() && *top > BARRED);
                 let id = top.and_then(|top| self.choose(cpu, &steered, top, pick));
                 self.steered = steered;
                 id?
             }
         };
-        let mut token = Token { id, ..Token::default() };
+        let mut token = Token {
+            id,
+            ..Token::default()
+        };
         if let Some(count) = settings.logprobs {
             let log_total = cpu.exp_sum(logits, top, 1.0, &mut self.weights).ln();
             let logprob = |id: u32| logits[id as usize] - top - log_total;
             best(logits, count as usize, &mut self.candidates);
             token.logprob = logprob(id);
-            token.alternatives =
-                self.candidates.iter().map(|c| Alternative { id: c.id, logprob: logprob(c.id) }).collect();
+            token.alternatives = self
+                .candidates
+                .iter()
+                .map(|c| Alternative {
+                    id: c.id,
+                    logprob: logprob(c.id),
+                })
+                .collect();
         }
         Some(token)
     }
 
     fn choose(&mut self, cpu: Cpu, logits: &[f32], top: f32, pick: &Pick) -> Option<u32> {
         if pick.is_greedy() {
-            return logits.iter().position(|logit| *logit == top).map(|id| id as u32);
+            return logits
+                .iter()
+                .position(|logit| *logit == top)
+                .map(|id| id as u32);
         }
-        let total = cpu.exp_sum(logits, top, 1.0 / pick.settings.temperature, &mut self.weights);
+        let total = cpu.exp_sum(
+            logits,
+            top,
+            1.0 / pick.settings.temperature,
+            &mut self.weights,
+        );
         self.filter(&pick.settings, total);
         if pick.steer.is_some() {
             // No weight is quite zero.
-            self.candidates.retain(|candidate| logits[candidate.id as usize] > BARRED);
+            self.candidates
+                .retain(|candidate| logits[candidate.id as usize] > BARRED);
         }
         self.draw(pick.uniform())
     }
@@ -143,19 +183,29 @@ impl Sampler {
     fn filter(&mut self, settings: &Sampling, mut total: f32) {
         if settings.top_k > 0 {
             best(&self.weights, settings.top_k as usize, &mut self.candidates);
-            total = self.candidates.iter().map(|candidate| candidate.weight).sum();
+            total = self
+                .candidates
+                .iter()
+                .map(|candidate| candidate.weight)
+                .sum();
         } else {
             // Tokens under this floor add up to less than top-p leaves out, so they need no sorting.
-            let floor =
-                ((1.0 - settings.top_p) * total / self.weights.len() as f32).max(settings.min_p).min(1.0);
+            let floor = ((1.0 - settings.top_p) * total / self.weights.len() as f32)
+                .max(settings.min_p)
+                .min(1.0);
             self.candidates.clear();
-            self.candidates.extend(numbered(&self.weights).filter(|candidate| candidate.weight >= floor));
+            self.candidates
+                .extend(numbered(&self.weights).filter(|candidate| candidate.weight >= floor));
             if settings.top_p < 1.0 {
                 self.candidates.sort_unstable_by(likelier_first);
             }
         }
-        let (mut before, wanted) =
-            (0.0, if settings.top_p < 1.0 { settings.top_p * total } else { f32::INFINITY });
+        let mut before = 0.0;
+        let wanted = if settings.top_p < 1.0 {
+            settings.top_p * total
+        } else {
+            f32::INFINITY
+        };
         self.candidates.retain(|candidate| {
             let inside = before < f64::from(wanted);
             before += f64::from(candidate.weight);
@@ -164,18 +214,26 @@ impl Sampler {
     }
 
     fn draw(&self, uniform: f64) -> Option<u32> {
-        let mut left =
-            uniform * self.candidates.iter().map(|candidate| f64::from(candidate.weight)).sum::<f64>();
+        let mut left = uniform
+            * self
+                .candidates
+                .iter()
+                .map(|candidate| f64::from(candidate.weight))
+                .sum::<f64>();
         let drawn = self.candidates.iter().find(|candidate| {
             left -= f64::from(candidate.weight);
             left < 0.0
         });
-        drawn.or(self.candidates.last()).map(|candidate| candidate.id)
+        drawn
+            .or(self.candidates.last())
+            .map(|candidate| candidate.id)
     }
 }
 
 fn numbered(values: &[f32]) -> impl Iterator<Item = Candidate> {
-    (0..).zip(values).map(|(id, &weight)| Candidate { id, weight })
+    (0..)
+        .zip(values)
+        .map(|(id, &weight)| Candidate { id, weight })
 }
 
 /// The `count` largest values, in order.
@@ -189,7 +247,10 @@ fn best(values: &[f32], count: usize, out: &mut Vec<Candidate>) {
         if candidate.weight > floor {
             out.push(candidate);
             if out.len() == 2 * count {
-                floor = out.select_nth_unstable_by(count - 1, likelier_first).1.weight;
+                floor = out
+                    .select_nth_unstable_by(count - 1, likelier_first)
+                    .1
+                    .weight;
                 out.truncate(count);
             }
         }
@@ -203,45 +264,119 @@ mod tests {
     use super::*;
 
     const PROBABILITIES: [f32; 4] = [0.1, 0.4, 0.2, 0.3];
-    const PLAIN: Sampling =
-        Sampling { temperature: 1.0, top_k: 0, top_p: 1.0, min_p: 0.0, seed: 7, choice: 0, logprobs: None };
+    const PLAIN: Sampling = Sampling {
+        temperature: 1.0,
+        top_k: 0,
+        top_p: 1.0,
+        min_p: 0.0,
+        seed: 7,
+        choice: 0,
+        logprobs: None,
+    };
 
     #[test]
     fn each_setting_gives_its_distribution() {
         let cases = [
             (PLAIN, PROBABILITIES),
-            (Sampling { temperature: 0.5, ..PLAIN }, [1.0, 16.0, 4.0, 9.0]),
-            (Sampling { temperature: 1e-6, ..PLAIN }, [0.0, 1.0, 0.0, 0.0]),
-            (Sampling { top_p: 0.0, ..PLAIN }, [0.0, 1.0, 0.0, 0.0]),
-            (Sampling { top_p: 0.75, ..PLAIN }, [0.0, 4.0, 2.0, 3.0]),
+            (
+                Sampling {
+                    temperature: 0.5,
+                    ..PLAIN
+                },
+                [1.0, 16.0, 4.0, 9.0],
+            ),
+            (
+                Sampling {
+                    temperature: 1e-6,
+                    ..PLAIN
+                },
+                [0.0, 1.0, 0.0, 0.0],
+            ),
+            (
+                Sampling {
+                    top_p: 0.0,
+                    ..PLAIN
+                },
+                [0.0, 1.0, 0.0, 0.0],
+            ),
+            (
+                Sampling {
+                    top_p: 0.75,
+                    ..PLAIN
+                },
+                [0.0, 4.0, 2.0, 3.0],
+            ),
             (Sampling { top_k: 2, ..PLAIN }, [0.0, 4.0, 0.0, 3.0]),
-            (Sampling { top_k: 3, top_p: 0.75, ..PLAIN }, [0.0, 4.0, 0.0, 3.0]),
-            (Sampling { min_p: 0.4, ..PLAIN }, [0.0, 4.0, 2.0, 3.0]),
+            (
+                Sampling {
+                    top_k: 3,
+                    top_p: 0.75,
+                    ..PLAIN
+                },
+                [0.0, 4.0, 0.0, 3.0],
+            ),
+            (
+                Sampling {
+                    min_p: 0.4,
+                    ..PLAIN
+                },
+                [0.0, 4.0, 2.0, 3.0],
+            ),
         ];
-        let (mut sampler, logits) = (Sampler::default(), PROBABILITIES.map(f32::ln));
+        let mut sampler = Sampler::default();
+        let logits = PROBABILITIES.map(f32::ln);
         for (settings, odds) in cases {
             let mut shares = [0.0; 4];
             for position in 0..10_000 {
                 shares[sampler
-                    .sample(Cpu::PORTABLE, &logits, &Pick { settings, position, ..Pick::GREEDY })
+                    .sample(
+                        Cpu::PORTABLE,
+                        &logits,
+                        &Pick {
+                            settings,
+                            position,
+                            ..Pick::GREEDY
+                        },
+                    )
                     .unwrap()
                     .id as usize] += 1e-4;
             }
             for (share, odd) in shares.into_iter().zip(odds) {
                 let expected = odd / odds.iter().sum::<f32>();
-                assert!((share - expected).abs() <= 0.04 * expected.sqrt(), "{settings:?}: {shares:?}");
+                assert!(
+                    (share - expected).abs() <= 0.04 * expected.sqrt(),
+                    "{settings:?}: {shares:?}"
+                );
             }
         }
     }
 
     #[test]
     fn log_probabilities_ignore_the_settings_and_nan_is_refused() {
-        let settings = Sampling { temperature: 0.3, logprobs: Some(2), ..PLAIN };
+        let settings = Sampling {
+            temperature: 0.3,
+            logprobs: Some(2),
+            ..PLAIN
+        };
         let token = Sampler::default()
-            .sample(Cpu::PORTABLE, &PROBABILITIES.map(f32::ln), &Pick { settings, ..Pick::GREEDY })
+            .sample(
+                Cpu::PORTABLE,
+                &PROBABILITIES.map(f32::ln),
+                &Pick {
+                    settings,
+                    ..Pick::GREEDY
+                },
+            )
             .unwrap();
         assert!((token.logprob.exp() - PROBABILITIES[token.id as usize]).abs() < 1e-6);
-        assert_eq!(token.alternatives.iter().map(|a| a.id).collect::<Vec<_>>(), [1, 3]);
-        assert!(Sampler::default().sample(Cpu::PORTABLE, &[0.0, f32::NAN], &Pick::GREEDY).is_none());
+        assert_eq!(
+            token.alternatives.iter().map(|a| a.id).collect::<Vec<_>>(),
+            [1, 3]
+        );
+        assert!(
+            Sampler::default()
+                .sample(Cpu::PORTABLE, &[0.0, f32::NAN], &Pick::GREEDY)
+                .is_none()
+        );
     }
 }

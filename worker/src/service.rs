@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use jitllm_proto::pager::{LEAVE_WHEN_DONE, RECONSIDER_DEVICES, TRIM_KV};
 use jitllm_proto::worker::{
-    Command, Leave, Reconsider, Report, Steering, Submit, Trim, command::Kind, worker_server,
+    Command, Leave, LogitsSettings, Reconsider, Report, Submit, Trim, command::Kind, worker_server,
 };
 use jitllm_proto::{MAX_MESSAGE_BYTES, check_protocol};
 use tokio::io::AsyncReadExt;
@@ -31,8 +31,8 @@ pub async fn serve(socket: UnixStream) -> Result<(), Error> {
     socket.set_nonblocking(true).map_err(lost)?;
     let socket = tokio::net::UnixStream::from_std(socket).map_err(lost)?;
     let (ended, mut end) = mpsc::channel(1);
-    let service =
-        worker_server::WorkerServer::new(Service { ended }).max_decoding_message_size(MAX_MESSAGE_BYTES);
+    let service = worker_server::WorkerServer::new(Service { ended })
+        .max_decoding_message_size(MAX_MESSAGE_BYTES);
     let incoming = tokio_stream::once(io::Result::Ok(socket)).chain(tokio_stream::pending());
     tokio::select! {
         result = tonic::transport::Server::builder().serve_with_incoming(service, incoming) => {
@@ -50,47 +50,69 @@ struct Service {
 impl worker_server::Worker for Service {
     type RunStream = ReceiverStream<Result<Report, Status>>;
 
-    async fn run(&self, request: Request<Streaming<Command>>) -> Result<Response<Self::RunStream>, Status> {
+    async fn run(
+        &self,
+        request: Request<Streaming<Command>>,
+    ) -> Result<Response<Self::RunStream>, Status> {
         let mut incoming = request.into_inner();
-        let Some(Command { kind: Some(Kind::Load(load)) }) = incoming.message().await? else {
+        let Some(Command {
+            kind: Some(Kind::Load(load)),
+        }) = incoming.message().await?
+        else {
             return Err(Status::invalid_argument("the first command must be a load"));
         };
         check_protocol(load.protocol)?;
         let (commands, queue) = mpsc::channel(COMMAND_BACKLOG);
         let wake = commands.downgrade();
-        tokio::spawn(pass_on_commands(incoming, commands, load.end_tokens.clone()));
+        tokio::spawn(pass_on_commands(
+            incoming,
+            commands,
+            load.end_tokens.clone(),
+        ));
 
         let (reports, outgoing) = mpsc::channel(REPORT_BACKLOG);
         tokio::spawn(send_heartbeats(
             Duration::try_from_secs_f64(load.heartbeat_seconds).unwrap_or(Duration::MAX),
             reports.downgrade(),
         ));
-        let (runtime, ended) = (Handle::current(), self.ended.clone());
-        std::thread::Builder::new().name("engine".into()).spawn(move || {
-            let serve = || {
-                let (engine, ready) =
-                    progress::excused(progress::DRIVER_PATIENCE, || Engine::load(runtime.clone(), load))?;
-                let notices = engine.pager.notices().map_err(pager_lost)?;
-                let _ = reports.blocking_send(Ok(Report {
-                    ready: Some(ready),
-                    blocks: Some(engine.blocks.clone()),
-                    counters: Some(engine.counters()),
-                    ..Report::default()
-                }));
-                runtime.spawn(pass_on_notices(notices, wake, reports.downgrade(), ended.clone()));
-                engine.run(queue, &reports)
-            };
-            match serve() {
-                Ok(()) => _ = ended.try_send(Ok(())),
-                // The gateway passes this on, and then ends the process.
-                Err(error) => _ = reports.blocking_send(Err(error.into())),
-            }
-        })?;
+        let runtime = Handle::current();
+        let ended = self.ended.clone();
+        std::thread::Builder::new()
+            .name("engine".into())
+            .spawn(move || {
+                let serve = || {
+                    let (engine, ready) = progress::excused(progress::DRIVER_PATIENCE, || {
+                        Engine::load(runtime.clone(), load)
+                    })?;
+                    let notices = engine.pager.notices().map_err(pager_lost)?;
+                    let _ = reports.blocking_send(Ok(Report {
+                        ready: Some(ready),
+                        blocks: Some(engine.blocks.clone()),
+                        counters: Some(engine.counters()),
+                        ..Report::default()
+                    }));
+                    runtime.spawn(pass_on_notices(
+                        notices,
+                        wake,
+                        reports.downgrade(),
+                        ended.clone(),
+                    ));
+                    engine.run(queue, &reports)
+                };
+                match serve() {
+                    Ok(()) => _ = ended.try_send(Ok(())),
+                    // The gateway passes this on, and then ends the process.
+                    Err(error) => _ = reports.blocking_send(Err(error.into())),
+                }
+            })?;
         Ok(Response::new(ReceiverStream::new(outgoing)))
     }
 }
 
-async fn send_heartbeats(pause: Duration, reports: mpsc::WeakSender<Result<Report, Status>>) -> Option<()> {
+async fn send_heartbeats(
+    pause: Duration,
+    reports: mpsc::WeakSender<Result<Report, Status>>,
+) -> Option<()> {
     let mut has_progressed = progress::watch();
     loop {
         tokio::time::sleep(pause).await;
@@ -106,22 +128,37 @@ async fn pass_on_commands(
     commands: mpsc::Sender<Order>,
     end_tokens: Vec<u32>,
 ) -> Option<()> {
-    let (mut detour, mut last_detoured) = (None, 0);
+    let mut detour = None;
+    let mut last_detoured = 0;
     loop {
         match incoming.message().await.ok()??.kind? {
             Kind::Vocabulary(vocabulary) => {
-                let ((sender, queue), end_tokens, commands) =
-                    (mpsc::channel(COMMAND_BACKLOG), end_tokens.clone(), commands.clone());
-                let thread =
-                    std::thread::Builder::new().name("grammar".into()).stack_size(COMPILER_STACK_BYTES);
+                let (sender, queue) = mpsc::channel(COMMAND_BACKLOG);
+                let end_tokens = end_tokens.clone();
+                let commands = commands.clone();
+                let thread = std::thread::Builder::new()
+                    .name("grammar".into())
+                    .stack_size(COMPILER_STACK_BYTES);
                 thread
                     .spawn(move || {
-                        compile_all(Compiler::new(vocabulary.tokens, &end_tokens), queue, &commands)
+                        compile_all(
+                            Compiler::new(vocabulary.tokens, &end_tokens),
+                            queue,
+                            &commands,
+                        )
                     })
                     .ok()?;
                 detour = Some(sender);
             }
-            Kind::Submit(submit @ Submit { steering: Some(Steering { grammar: Some(_), .. }), .. }) => {
+            Kind::Submit(
+                submit @ Submit {
+                    steering:
+                        Some(LogitsSettings {
+                            grammar: Some(_), ..
+                        }),
+                    ..
+                },
+            ) => {
                 last_detoured = last_detoured.max(submit.sequence);
                 detour.as_ref()?.send(Kind::Submit(submit)).await.ok()?;
             }
@@ -142,9 +179,16 @@ fn compile_all(
     commands: &mpsc::Sender<Order>,
 ) -> Option<()> {
     loop {
-        let (mut command, mut grammar) = (queue.blocking_recv()?, None);
-        if let Kind::Submit(Submit { steering: Some(Steering { grammar: Some(lark), .. }), .. }) =
-            &mut command
+        let mut command = queue.blocking_recv()?;
+        let mut grammar = None;
+        if let Kind::Submit(Submit {
+            steering:
+                Some(LogitsSettings {
+                    grammar: Some(lark),
+                    ..
+                }),
+            ..
+        }) = &mut command
         {
             grammar = Some(compiler.compile(&std::mem::take(lark)));
         }
@@ -160,16 +204,27 @@ async fn pass_on_notices(
     ended: mpsc::Sender<Result<(), Error>>,
 ) {
     while let Ok(notice) = notices.read_u8().await {
-        let leave = if notice == LEAVE_WHEN_DONE { Leave::WhenDone } else { Leave::IfIdle };
+        let leave = if notice == LEAVE_WHEN_DONE {
+            Leave::WhenDone
+        } else {
+            Leave::IfIdle
+        };
         if notice == TRIM_KV {
-            let _ = wake.upgrade().map(|commands| commands.try_send(Kind::Trim(Trim {}).into()).is_ok());
+            let _ = wake
+                .upgrade()
+                .map(|commands| commands.try_send(Kind::Trim(Trim {}).into()).is_ok());
         } else if notice == RECONSIDER_DEVICES {
             // Unlike the others, this notice is not repeated.
             if let Some(commands) = wake.upgrade() {
                 let _ = commands.send(Kind::Reconsider(Reconsider {}).into()).await;
             }
         } else if let Some(reports) = reports.upgrade() {
-            let _ = reports.send(Ok(Report { leave: Some(leave.into()), ..Report::default() })).await;
+            let _ = reports
+                .send(Ok(Report {
+                    leave: Some(leave.into()),
+                    ..Report::default()
+                }))
+                .await;
         }
     }
     // Without the pager, nobody accounts for these frames, and a new pager would hold a second copy.

@@ -48,7 +48,11 @@ pub struct Site {
 pub fn blame(stage: &Stage, error: jitllm_gpu::Error) -> Error {
     match error {
         jitllm_gpu::Error::Source(why) => Error::Paging(why),
-        error => Error::Device { adapter: stage.adapter().index, allocated: stage.allocated_bytes(), error },
+        error => Error::Device {
+            adapter: stage.adapter().index,
+            allocated: stage.allocated_bytes(),
+            error,
+        },
     }
 }
 
@@ -58,7 +62,15 @@ impl Site {
         let memory = Mapping::anonymous(most_pages * kv_shape(spec).page_bytes())
             .map_err(|error| Error::System("cannot map the KV pool", error))?;
         let (layout, stages, busy, past) = Default::default();
-        Ok(Self { spec: spec.clone(), capacity, layout, memory, stages, busy, past })
+        Ok(Self {
+            spec: spec.clone(),
+            capacity,
+            layout,
+            memory,
+            stages,
+            busy,
+            past,
+        })
     }
 
     pub fn layout(&self) -> &Layout {
@@ -79,14 +91,23 @@ impl Site {
     }
 
     pub fn counts(&self) -> Counts {
-        self.stages.iter().map(Stage::counts).fold(self.past, Counts::plus)
+        self.stages
+            .iter()
+            .map(Stage::counts)
+            .fold(self.past, Counts::plus)
     }
 
     /// Changes with anything that changes the bits of KV.
     pub fn arithmetic(&self) -> String {
         let describe = |stage: &Stage| {
             let adapter = stage.adapter();
-            format!(", {:?} on {} {} {:?}", stage.layers(), adapter.name, adapter.driver, adapter.features)
+            format!(
+                ", {:?} on {} {} {:?}",
+                stage.layers(),
+                adapter.name,
+                adapter.driver,
+                adapter.features
+            )
         };
         "host".to_owned() + &self.stages.iter().map(describe).collect::<String>()
     }
@@ -95,8 +116,17 @@ impl Site {
     pub fn arrange(&mut self, layout: Layout, source: &dyn Source) -> Result<(), Error> {
         self.memory.release_after(0);
         self.layout = layout;
-        let Self { layout: Layout { parts, pages }, stages, past, .. } = self;
-        let place = |stage: &Stage| parts.iter().position(|part| part.adapter == stage.adapter().index);
+        let Self {
+            layout: Layout { parts, pages },
+            stages,
+            past,
+            ..
+        } = self;
+        let place = |stage: &Stage| {
+            parts
+                .iter()
+                .position(|part| part.adapter == stage.adapter().index)
+        };
         // All that leaves goes first, so that no device holds more than the larger of its two shares.
         for mut stage in std::mem::take(stages) {
             if place(&stage).is_some_and(|at| stage.keep(parts[at].layers.clone()).is_ok()) {
@@ -112,12 +142,20 @@ impl Site {
                 let opened = Stage::open(*adapter, &self.spec, self.capacity);
                 stages.insert(
                     at,
-                    opened.map_err(|error| Error::Device { adapter: *adapter, allocated: 0, error })?,
+                    opened.map_err(|error| Error::Device {
+                        adapter: *adapter,
+                        allocated: 0,
+                        error,
+                    })?,
                 );
             }
             let stage = &mut stages[at];
-            let loaded = stage.load(source, layers.clone()).and_then(|()| stage.grow_pool(*pages));
-            loaded.and_then(|()| stage.warm_up()).map_err(|error| blame(stage, error))?;
+            let loaded = stage
+                .load(source, layers.clone())
+                .and_then(|()| stage.grow_pool(*pages));
+            loaded
+                .and_then(|()| stage.warm_up())
+                .map_err(|error| blame(stage, error))?;
         }
         Ok(())
     }
@@ -135,27 +173,36 @@ impl Site {
     }
 
     pub fn copy_page(&mut self, from: u32, to: u32) {
-        let (source, target) = (self.on_host(from), self.on_host(to));
+        let source = self.on_host(from);
+        let target = self.on_host(to);
         self.memory.copy_within(source, target.start);
-        self.stages.iter_mut().for_each(|stage| stage.copy_page(from, to));
+        self.stages
+            .iter_mut()
+            .for_each(|stage| stage.copy_page(from, to));
     }
 
     /// Gathers all layers of a page.
     pub fn read_page(&mut self, page: u32, whole: &mut [u8]) -> Result<(), Error> {
-        let (on_host, size) = (self.on_host(page), kv_shape(&self.spec).layer_bytes());
+        let on_host = self.on_host(page);
+        let size = kv_shape(&self.spec).layer_bytes();
         whole[..on_host.len()].copy_from_slice(&self.memory[on_host]);
         self.stages.iter_mut().try_for_each(|stage| {
             let Range { start, end } = stage.layers();
-            stage.read_page(page, &mut whole[start * size..end * size]).map_err(|error| blame(stage, error))
+            stage
+                .read_page(page, &mut whole[start * size..end * size])
+                .map_err(|error| blame(stage, error))
         })
     }
 
     pub fn write_page(&mut self, page: u32, whole: &[u8]) -> Result<(), Error> {
-        let (on_host, size) = (self.on_host(page), kv_shape(&self.spec).layer_bytes());
+        let on_host = self.on_host(page);
+        let size = kv_shape(&self.spec).layer_bytes();
         self.memory[on_host.clone()].copy_from_slice(&whole[..on_host.len()]);
         self.stages.iter_mut().try_for_each(|stage| {
             let Range { start, end } = stage.layers();
-            stage.write_page(page, &whole[start * size..end * size]).map_err(|error| blame(stage, error))
+            stage
+                .write_page(page, &whole[start * size..end * size])
+                .map_err(|error| blame(stage, error))
         })
     }
 }

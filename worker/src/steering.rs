@@ -19,7 +19,7 @@ struct Mark {
 
 /// It depends only on the sequence's tokens, so a sequence that is computed again goes on as it would have.
 pub struct Steering {
-    settings: worker::Steering,
+    settings: worker::LogitsSettings,
     marks: BTreeMap<u32, Mark>,
     grammar: Option<Grammar>,
     allowed: Option<SimpleVob>,
@@ -29,12 +29,26 @@ pub struct Steering {
 
 impl Steering {
     /// `None` if it would change nothing.
-    pub fn new(mut settings: worker::Steering, grammar: Option<Grammar>) -> Option<Self> {
-        settings.repetition_penalty = settings.repetition_penalty.filter(|penalty| *penalty != 1.0);
-        let marks = |settings: &worker::Steering| {
-            settings.bias.iter().map(|(id, &bias)| (*id, Mark { bias, ..Mark::default() })).collect()
+    pub fn new(mut settings: worker::LogitsSettings, grammar: Option<Grammar>) -> Option<Self> {
+        settings.repetition_penalty = settings
+            .repetition_penalty
+            .filter(|penalty| *penalty != 1.0);
+        let marks = |settings: &worker::LogitsSettings| {
+            settings
+                .bias
+                .iter()
+                .map(|(id, &bias)| {
+                    (
+                        *id,
+                        Mark {
+                            bias,
+                            ..Mark::default()
+                        },
+                    )
+                })
+                .collect()
         };
-        (settings != worker::Steering::default()).then(|| Self {
+        (settings != worker::LogitsSettings::default()).then(|| Self {
             marks: marks(&settings),
             settings,
             grammar,
@@ -45,12 +59,14 @@ impl Steering {
 
     /// Gets ready for the token after `tokens`. It fails if the grammar is too complex to follow.
     pub fn follow(&mut self, tokens: &[u32], prompt_len: usize) -> Result<(), String> {
-        let counts = self.settings.presence_penalty != 0.0 || self.settings.frequency_penalty != 0.0;
+        let counts =
+            self.settings.presence_penalty != 0.0 || self.settings.frequency_penalty != 0.0;
         for (position, &token) in tokens.iter().enumerate().skip(self.known) {
             let is_generated = position >= prompt_len;
             if self.settings.repetition_penalty.is_some() || counts && is_generated {
                 let mark = self.marks.entry(token).or_default();
-                (mark.is_seen, mark.times_generated) = (true, mark.times_generated + u32::from(is_generated));
+                mark.is_seen = true;
+                mark.times_generated = mark.times_generated + u32::from(is_generated);
             }
             if let Some(grammar) = self.grammar.as_mut().filter(|_| position + 1 >= prompt_len) {
                 self.allowed = Some(grammar.advance(is_generated.then_some(token))?);
@@ -72,24 +88,50 @@ impl Steering {
 /// The part of a [`Steering`] that sampling threads share.
 #[derive(Clone, Copy)]
 pub struct Steer<'a> {
-    settings: &'a worker::Steering,
+    settings: &'a worker::LogitsSettings,
     marks: &'a BTreeMap<u32, Mark>,
     allowed: Option<&'a [u32]>,
 }
 
 impl Steer<'_> {
     pub fn apply(&self, logits: &mut [f32]) {
-        let worker::Steering { presence_penalty, frequency_penalty, repetition_penalty, .. } = *self.settings;
-        for (id, Mark { bias, is_seen, times_generated }) in self.marks {
-            let Some(logit) = logits.get_mut(*id as usize) else { continue };
+        let worker::LogitsSettings {
+            presence_penalty,
+            frequency_penalty,
+            repetition_penalty,
+            ..
+        } = *self.settings;
+        for (
+            id,
+            Mark {
+                bias,
+                is_seen,
+                times_generated,
+            },
+        ) in self.marks
+        {
+            let Some(logit) = logits.get_mut(*id as usize) else {
+                continue;
+            };
             if let Some(penalty) = repetition_penalty.filter(|_| *is_seen) {
-                *logit = if *logit > 0.0 { *logit / penalty } else { *logit * penalty };
+                *logit = if *logit > 0.0 {
+                    *logit / penalty
+                } else {
+                    *logit * penalty
+                };
             }
-            let presence = if *times_generated > 0 { presence_penalty } else { 0.0 };
+            let presence = if *times_generated > 0 {
+                presence_penalty
+            } else {
+                0.0
+            };
             *logit += bias - presence - frequency_penalty * *times_generated as f32;
         }
         let Some(allowed) = self.allowed else { return };
-        for (logits, word) in logits.chunks_mut(32).zip(allowed.iter().chain(std::iter::repeat(&0))) {
+        for (logits, word) in logits
+            .chunks_mut(32)
+            .zip(allowed.iter().chain(std::iter::repeat(&0)))
+        {
             for (bit, logit) in logits.iter_mut().enumerate() {
                 *logit = if word >> bit & 1 == 1 { *logit } else { BARRED };
             }
@@ -103,21 +145,28 @@ mod tests {
 
     #[test]
     fn each_penalty_counts_its_own_tokens() {
-        let settings = worker::Steering {
+        let settings = worker::LogitsSettings {
             bias: [(3, 5.0)].into(),
             presence_penalty: 0.5,
             frequency_penalty: 0.25,
             repetition_penalty: Some(2.0),
             grammar: None,
         };
-        let (mut steering, mut logits) = (Steering::new(settings, None).unwrap(), [4.0, -4.0, 4.0, 4.0, 4.0]);
+        let mut steering = Steering::new(settings, None).unwrap();
+        let mut logits = [4.0, -4.0, 4.0, 4.0, 4.0];
         steering.follow(&[0, 1, 2], 2).unwrap();
         steering.follow(&[0, 1, 2, 2, 1], 2).unwrap();
         steering.steer().apply(&mut logits);
         assert_eq!(logits, [2.0, -8.75, 1.0, 9.0, 4.0]);
         assert!(
-            Steering::new(worker::Steering { repetition_penalty: Some(1.0), ..Default::default() }, None)
-                .is_none()
+            Steering::new(
+                worker::LogitsSettings {
+                    repetition_penalty: Some(1.0),
+                    ..Default::default()
+                },
+                None
+            )
+            .is_none()
         );
     }
 }

@@ -41,7 +41,11 @@ fn base_url(text: &str) -> Result<Url, String> {
         "" => DEFAULT_ADDRESS,
         text => text.trim_end_matches('/').trim_end_matches("/v1"),
     };
-    let host = if text.starts_with(':') { "127.0.0.1" } else { "" };
+    let host = if text.starts_with(':') {
+        "127.0.0.1"
+    } else {
+        ""
+    };
     let scheme = if text.contains("://") { "" } else { "http://" };
     Url::parse(&format!("{scheme}{host}{text}/"))
         .map_err(|error| format!("{error}; write HOST:PORT or a URL"))
@@ -49,10 +53,13 @@ fn base_url(text: &str) -> Result<Url, String> {
 
 /// The server's own settings serve here too, since both read the same variables. An empty one is unset.
 fn secret(given: Option<&str>, file: Option<&OsString>) -> anyhow::Result<Option<String>> {
-    let line = match (given.filter(|key| !key.is_empty()), file.filter(|path| !path.is_empty())) {
+    let line = match (
+        given.filter(|key| !key.is_empty()),
+        file.filter(|path| !path.is_empty()),
+    ) {
         (None, Some(path)) => {
-            let lines =
-                crate::key_file::lines(path.as_ref()).map_err(|why| anyhow!("{}: {why}", path.display()))?;
+            let lines = crate::key_file::lines(path.as_ref())
+                .map_err(|why| anyhow!("{}: {why}", path.display()))?;
             lines.into_iter().next().map(|(_, line)| line)
         }
         (given, _) => given.map(str::to_owned),
@@ -64,7 +71,10 @@ impl Connection {
     pub fn client(&self) -> anyhow::Result<reqwest::Client> {
         jitllm_convert::install_tls_provider();
         let mut builder = reqwest::Client::builder().connect_timeout(CALL_DEADLINE);
-        if matches!(self.addr.host_str(), Some("127.0.0.1" | "[::1]" | "localhost" | "0.0.0.0")) {
+        if matches!(
+            self.addr.host_str(),
+            Some("127.0.0.1" | "[::1]" | "localhost" | "0.0.0.0")
+        ) {
             builder = builder.no_proxy();
         }
         if self.addr.scheme() == "http" {
@@ -81,17 +91,33 @@ impl Connection {
         path: &str,
     ) -> anyhow::Result<RequestBuilder> {
         let admin = (self.admin_key.as_deref(), self.admin_key_file.as_ref());
-        let api =
-            (self.api_key.as_deref().and_then(|keys| keys.split(',').next()), self.api_key_file.as_ref());
-        let choices = if path.starts_with("jitllm/") { [admin, api] } else { [api, admin] };
-        let key =
-            choices.into_iter().find_map(|(given, file)| secret(given, file).transpose()).transpose()?;
-        Ok(key.into_iter().fold(client.request(method, self.addr.join(path)?), RequestBuilder::bearer_auth))
+        let api = (
+            self.api_key
+                .as_deref()
+                .and_then(|keys| keys.split(',').next()),
+            self.api_key_file.as_ref(),
+        );
+        let choices = if path.starts_with("jitllm/") {
+            [admin, api]
+        } else {
+            [api, admin]
+        };
+        let key = choices
+            .into_iter()
+            .find_map(|(given, file)| secret(given, file).transpose())
+            .transpose()?;
+        Ok(key.into_iter().fold(
+            client.request(method, self.addr.join(path)?),
+            RequestBuilder::bearer_auth,
+        ))
     }
 
     pub fn unreachable(&self, error: &reqwest::Error) -> anyhow::Error {
         let cause = jitllm_convert::root_cause(error);
-        anyhow!("no answer from {}: {cause}; start `jitllmd serve`, or check -addr", self.addr)
+        anyhow!(
+            "no answer from {}: {cause}; start `jitllmd serve`, or check -addr",
+            self.addr
+        )
     }
 
     pub async fn call<T: DeserializeOwned>(
@@ -100,7 +126,12 @@ impl Connection {
         path: &str,
         query: Option<(&str, &str)>,
     ) -> anyhow::Result<T> {
-        self.send(self.request(&self.client()?, method, path)?.timeout(CALL_DEADLINE), query).await
+        self.send(
+            self.request(&self.client()?, method, path)?
+                .timeout(CALL_DEADLINE),
+            query,
+        )
+        .await
     }
 
     /// For an open route, where a key file that cannot be read must not matter.
@@ -109,21 +140,40 @@ impl Connection {
         path: &str,
         query: Option<(&str, &str)>,
     ) -> anyhow::Result<T> {
-        self.send(self.client()?.get(self.addr.join(path)?).timeout(CALL_DEADLINE), query).await
+        self.send(
+            self.client()?
+                .get(self.addr.join(path)?)
+                .timeout(CALL_DEADLINE),
+            query,
+        )
+        .await
     }
 
     /// A control call with several parameters.
-    pub async fn ask<T: DeserializeOwned>(&self, name: &str, query: &[(&str, String)]) -> anyhow::Result<T> {
+    pub async fn ask<T: DeserializeOwned>(
+        &self,
+        name: &str,
+        query: &[(&str, String)],
+    ) -> anyhow::Result<T> {
         let mut url = self.addr.join(&format!("jitllm/v1/{name}"))?;
         url.query_pairs_mut().extend_pairs(query);
-        self.call(Method::GET, &format!("jitllm/v1/{name}?{}", url.query().unwrap_or_default()), None).await
+        self.call(
+            Method::GET,
+            &format!("jitllm/v1/{name}?{}", url.query().unwrap_or_default()),
+            None,
+        )
+        .await
     }
 
     /// A change takes as long as the loads and the requests that it waits for, which have deadlines of their own.
     pub async fn change<T: DeserializeOwned>(&self, name: &str, body: &Value) -> anyhow::Result<T> {
         let _waiting = crate::output::spinner("waiting for the server");
-        self.send(self.request(&self.client()?, Method::POST, &format!("jitllm/v1/{name}"))?.json(body), None)
-            .await
+        self.send(
+            self.request(&self.client()?, Method::POST, &format!("jitllm/v1/{name}"))?
+                .json(body),
+            None,
+        )
+        .await
     }
 
     async fn send<T: DeserializeOwned>(
@@ -136,12 +186,18 @@ impl Connection {
         if let Some((name, value)) = query {
             request.url_mut().query_pairs_mut().append_pair(name, value);
         }
-        let response = client.execute(request).await.map_err(|error| self.unreachable(&error))?;
+        let response = client
+            .execute(request)
+            .await
+            .map_err(|error| self.unreachable(&error))?;
         if !response.status().is_success() {
             bail!(explain(response).await);
         }
         let url = response.url().clone();
-        response.json().await.map_err(|_| anyhow!("{url} did not answer as expected; check -addr"))
+        response
+            .json()
+            .await
+            .map_err(|_| anyhow!("{url} did not answer as expected; check -addr"))
     }
 
     pub async fn control<T: DeserializeOwned>(
@@ -149,15 +205,18 @@ impl Connection {
         name: &str,
         query: Option<(&str, &str)>,
     ) -> anyhow::Result<T> {
-        self.call(Method::GET, &format!("jitllm/v1/{name}"), query).await
+        self.call(Method::GET, &format!("jitllm/v1/{name}"), query)
+            .await
     }
 }
 
 /// The server's own words for a refusal.
 pub async fn explain(response: Response) -> String {
-    let (status, url) = (response.status(), response.url().clone());
+    let status = response.status();
+    let url = response.url().clone();
     let body: Value = response.json().await.unwrap_or_default();
-    body["error"]["message"]
-        .as_str()
-        .map_or_else(|| format!("{url} answered {status}; check -addr"), str::to_owned)
+    body["error"]["message"].as_str().map_or_else(
+        || format!("{url} answered {status}; check -addr"),
+        str::to_owned,
+    )
 }

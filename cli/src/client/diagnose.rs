@@ -31,20 +31,37 @@ pub struct Diagnose {
 }
 
 fn earlier(time: Timestamp, by: Duration) -> Timestamp {
-    time.checked_sub(by).unwrap_or(Timestamp::UNIX_EPOCH).max(Timestamp::UNIX_EPOCH)
+    time.checked_sub(by)
+        .unwrap_or(Timestamp::UNIX_EPOCH)
+        .max(Timestamp::UNIX_EPOCH)
 }
 
 fn moment(text: &str) -> Result<Timestamp, String> {
-    let (now, zone) = (Timestamp::now(), TimeZone::system());
+    let now = Timestamp::now();
+    let zone = TimeZone::system();
     // The last time that the clock showed it.
     let on_the_clock = || {
-        let time = format!("{text:0>5}").parse().ok().filter(|_| text.contains(':') && text.len() <= 8)?;
-        let today = zone.to_timestamp(zone.to_datetime(now).date().to_datetime(time)).ok()?;
-        Some(if today > now { earlier(today, Duration::from_secs(86_400)) } else { today })
+        let time = format!("{text:0>5}")
+            .parse()
+            .ok()
+            .filter(|_| text.contains(':') && text.len() <= 8)?;
+        let today = zone
+            .to_timestamp(zone.to_datetime(now).date().to_datetime(time))
+            .ok()?;
+        Some(if today > now {
+            earlier(today, Duration::from_secs(86_400))
+        } else {
+            today
+        })
     };
-    let found =
-        text.parse().ok().or_else(on_the_clock).or_else(|| Some(earlier(now, parse_duration(text).ok()?)));
-    found.ok_or_else(|| "write a time such as 2026-01-31T14:05:00Z or 14:05, or 10m for that long ago".into())
+    let found = text
+        .parse()
+        .ok()
+        .or_else(on_the_clock)
+        .or_else(|| Some(earlier(now, parse_duration(text).ok()?)));
+    found.ok_or_else(|| {
+        "write a time such as 2026-01-31T14:05:00Z or 14:05, or 10m for that long ago".into()
+    })
 }
 
 impl Diagnose {
@@ -52,19 +69,39 @@ impl Diagnose {
         // A split that is further back gets a baseline too.
         let start = |end: Timestamp| {
             let start = earlier(end, self.since);
-            self.split.filter(|split| *split <= start).map_or(start, |split| earlier(split, self.since))
+            self.split
+                .filter(|split| *split <= start)
+                .map_or(start, |split| earlier(split, self.since))
         };
         let diagnosis = if let Some(folder) = &self.state {
             let unreadable = |error| anyhow!("cannot read the request log: {error}; check -state");
-            let is_wanted = |record: &Record| self.model.as_ref().is_none_or(|model| *model == record.model);
-            let last = REQUESTS.read(folder, 1, "", is_wanted).map_err(unreadable)?.pop();
+            let is_wanted = |record: &Record| {
+                self.model
+                    .as_ref()
+                    .is_none_or(|model| *model == record.model)
+            };
+            let last = REQUESTS
+                .read(folder, 1, "", is_wanted)
+                .map_err(unreadable)?
+                .pop();
             if !folder.join("requests.jsonl").exists() && last.is_none() {
-                bail!("{} holds no requests.jsonl; name the server's -state folder", folder.display());
+                bail!(
+                    "{} holds no requests.jsonl; name the server's -state folder",
+                    folder.display()
+                );
             }
             let since = start(last.unwrap_or_default().timings.received_at);
             let (records, changes) =
-                jitllm_gateway::read_history(folder, since, self.model.as_deref()).map_err(unreadable)?;
-            jitllm_journal::diagnose(records, &changes, &Question { model: None, split: self.split })
+                jitllm_gateway::read_history(folder, since, self.model.as_deref())
+                    .map_err(unreadable)?;
+            jitllm_journal::diagnose(
+                records,
+                &changes,
+                &Question {
+                    model: None,
+                    split: self.split,
+                },
+            )
         } else {
             let query = [
                 ("model", self.model.clone()),
@@ -74,7 +111,10 @@ impl Diagnose {
             self.connection
                 .ask(
                     "diagnose",
-                    &query.into_iter().filter_map(|(name, value)| Some((name, value?))).collect::<Vec<_>>(),
+                    &query
+                        .into_iter()
+                        .filter_map(|(name, value)| Some((name, value?)))
+                        .collect::<Vec<_>>(),
                 )
                 .await?
         };
@@ -102,26 +142,48 @@ fn local(time: Timestamp) -> String {
     format!("{:.0}", TimeZone::system().to_datetime(time)).replace('T', " ")
 }
 
-fn print(diagnosis @ Diagnosis { symptom, cause, model, requests: [before, after], .. }: &Diagnosis) {
-    let split = diagnosis.split.map(|split| format!(" {}", local(split))).unwrap_or_default();
+fn print(
+    diagnosis @ Diagnosis {
+        symptom,
+        cause,
+        model,
+        requests: [before, after],
+        ..
+    }: &Diagnosis,
+) {
+    let split = diagnosis
+        .split
+        .map(|split| format!(" {}", local(split)))
+        .unwrap_or_default();
     output::line(format_args!(
         "model {model}   {before} requests before{split}, {after} after\nsymptom  {symptom}\ncause    {cause}"
     ));
     let titles = |names: [&str; 4]| names.map(String::from);
     if let Some(recovery) = &diagnosis.recovery {
-        output::line(format_args!("\nsince {}, which began at {}", recovery.cause, local(recovery.began_at)));
+        output::line(format_args!(
+            "\nsince {}, which began at {}",
+            recovery.cause,
+            local(recovery.began_at)
+        ));
         let rows = recovery.signals.iter().map(|one| {
             [
                 one.signal.clone(),
                 cell(&one.baseline),
                 cell(&one.incident),
                 cell(&one.now),
-                if one.recovered { "recovered" } else { "NOT recovered" }.into(),
+                if one.recovered {
+                    "recovered"
+                } else {
+                    "NOT recovered"
+                }
+                .into(),
             ]
         });
         output::table(
             "  ",
-            [["signal", "baseline", "incident", "now", ""].map(String::from)].into_iter().chain(rows),
+            [["signal", "baseline", "incident", "now", ""].map(String::from)]
+                .into_iter()
+                .chain(rows),
         );
     } else if !diagnosis.evidence.is_empty() {
         let mut evidence: Vec<_> = diagnosis.evidence.iter().collect();
@@ -132,15 +194,28 @@ fn print(diagnosis @ Diagnosis { symptom, cause, model, requests: [before, after
             Role::RuledOut => "ruled out",
         };
         output::line("");
-        let rows = evidence
-            .iter()
-            .map(|one| [one.signal.clone(), cell(&one.before), cell(&one.after), role(one.role).into()]);
-        output::table("  ", [titles(["signal", "before", "after", ""])].into_iter().chain(rows));
+        let rows = evidence.iter().map(|one| {
+            [
+                one.signal.clone(),
+                cell(&one.before),
+                cell(&one.after),
+                role(one.role).into(),
+            ]
+        });
+        output::table(
+            "  ",
+            [titles(["signal", "before", "after", ""])]
+                .into_iter()
+                .chain(rows),
+        );
     }
     if !diagnosis.groups.is_empty() {
-        let pair = |[before, after]: [f64; 2]| format!("{} -> {}", cell(&before.into()), cell(&after.into()));
+        let pair = |[before, after]: [f64; 2]| {
+            format!("{} -> {}", cell(&before.into()), cell(&after.into()))
+        };
         let rows = diagnosis.groups.iter().map(|group| {
-            let counts = [group.requests, group.errors].map(|[before, after]| format!("{before} -> {after}"));
+            let counts = [group.requests, group.errors]
+                .map(|[before, after]| format!("{before} -> {after}"));
             [
                 format!("{} {}", group.by, group.value),
                 counts[0].clone(),
@@ -162,6 +237,12 @@ fn print(diagnosis @ Diagnosis { symptom, cause, model, requests: [before, after
     } else {
         "\nchanged"
     });
-    output::table("  ", diagnosis.changes.iter().map(|change| [local(change.at), change.to_string()]));
+    output::table(
+        "  ",
+        diagnosis
+            .changes
+            .iter()
+            .map(|change| [local(change.at), change.to_string()]),
+    );
     output::line(format_args!("next     {}", diagnosis.next));
 }

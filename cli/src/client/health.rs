@@ -22,14 +22,20 @@ pub struct Health {
 impl Health {
     pub async fn run(self) -> anyhow::Result<()> {
         let reply: Value = match self.pager {
-            Some(address) => {
-                PagerLink::open(PagerSource::Shared { address }).await.map(|_| json!({"status": "ok"}))?
-            }
+            Some(address) => PagerLink::open(PagerSource::Shared { address })
+                .await
+                .map(|_| json!({"status": "ok"}))?,
             None => {
-                self.connection.without_key("health", self.model.as_deref().map(|id| ("model", id))).await?
+                self.connection
+                    .without_key("health", self.model.as_deref().map(|id| ("model", id)))
+                    .await?
             }
         };
-        output::line(if self.connection.json { reply.to_string() } else { "ready".into() });
+        output::line(if self.connection.json {
+            reply.to_string()
+        } else {
+            "ready".into()
+        });
         Ok(())
     }
 }

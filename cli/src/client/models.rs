@@ -44,40 +44,79 @@ pub struct Manage {
 /// The server has another working folder, so a path that exists here is sent whole.
 fn for_server(value: &OsStr, is_path: bool) -> Value {
     let whole = std::path::absolute(value).ok().filter(|_| is_path);
-    whole.as_deref().unwrap_or(Path::new(value)).to_string_lossy().into()
+    whole
+        .as_deref()
+        .unwrap_or(Path::new(value))
+        .to_string_lossy()
+        .into()
 }
 
 impl Manage {
     pub async fn run(self) -> anyhow::Result<()> {
-        let Self { load, id, unload, disable, enable, connection, flags } = self;
+        let Self {
+            load,
+            id,
+            unload,
+            disable,
+            enable,
+            connection,
+            flags,
+        } = self;
         let by_id = [("unload", unload), ("disable", disable), ("enable", enable)];
         let (action, body) = if let Some(file) = load {
             let flag = |(name, values): (&String, &Vec<_>)| {
                 Some((
                     name.clone(),
-                    for_server(OsStr::new(values.last()?), PATH_FLAGS.contains(&name.as_str())),
+                    for_server(
+                        OsStr::new(values.last()?),
+                        PATH_FLAGS.contains(&name.as_str()),
+                    ),
                 ))
             };
             let flags: Map<_, _> = flags.0.iter().filter_map(flag).collect();
-            ("load", json!({"file": for_server(file.as_os_str(), file.is_file()), "id": id, "flags": flags}))
+            (
+                "load",
+                json!({"file": for_server(file.as_os_str(), file.is_file()), "id": id, "flags": flags}),
+            )
         } else if let Some(name) = flags.0.keys().next() {
-            return Err(Usage(format!("-{name} is for -load; give one, or leave -{name} out")).into());
+            return Err(Usage(format!(
+                "-{name} is for -load; give one, or leave -{name} out"
+            ))
+            .into());
         } else if let Some((action, id)) = by_id.into_iter().find(|(_, id)| id.is_some()) {
             (action, json!({"id": id}))
         } else {
-            return output::report(connection.json, &connection.control("models", None).await?, print);
+            return output::report(
+                connection.json,
+                &connection.control("models", None).await?,
+                print,
+            );
         };
-        let done: Change = connection.change(&format!("models/{action}"), &body).await?;
+        let done: Change = connection
+            .change(&format!("models/{action}"), &body)
+            .await?;
         output::report(connection.json, &done, |done| {
             output::line(format_args!("{} {}", done.change, done.name))
         })
     }
 }
 
-fn print(Models { loaded, on_disk, aliases }: &Models) {
+fn print(
+    Models {
+        loaded,
+        on_disk,
+        aliases,
+    }: &Models,
+) {
     let describe_loaded = |model: &LoadedModel| {
-        let revision = model.revision.as_ref().map(|label| format!("revision {label}"));
-        let notes: Vec<_> = revision.into_iter().chain(model.pinned.then(|| "pinned".into())).collect();
+        let revision = model
+            .revision
+            .as_ref()
+            .map(|label| format!("revision {label}"));
+        let notes: Vec<_> = revision
+            .into_iter()
+            .chain(model.pinned.then(|| "pinned".into()))
+            .collect();
         [
             model.id.clone(),
             model.architecture.clone(),
@@ -87,8 +126,15 @@ fn print(Models { loaded, on_disk, aliases }: &Models) {
         ]
     };
     let describe_stored = |model: &StoredModel| {
-        let context = model.context.map(|context| format!("context {context}")).unwrap_or_default();
-        let note = model.disabled.then(|| "disabled".into()).or(model.problem.clone()).unwrap_or_default();
+        let context = model
+            .context
+            .map(|context| format!("context {context}"))
+            .unwrap_or_default();
+        let note = model
+            .disabled
+            .then(|| "disabled".into())
+            .or(model.problem.clone())
+            .unwrap_or_default();
         [
             model.id.clone(),
             model.architecture.clone().unwrap_or_default(),
@@ -97,9 +143,19 @@ fn print(Models { loaded, on_disk, aliases }: &Models) {
             note,
         ]
     };
-    let describe_alias = |ListedAlias { alias, model, canaries }: &ListedAlias| {
-        let share = |Canary { model, share }: &Canary| format!("{}% to {model}", (share * 1e4).round() / 1e2);
-        [alias.clone(), model.clone(), canaries.iter().map(share).collect::<Vec<_>>().join(", ")]
+    let describe_alias = |ListedAlias {
+                              alias,
+                              model,
+                              canaries,
+                          }: &ListedAlias| {
+        let share = |Canary { model, share }: &Canary| {
+            format!("{}% to {model}", (share * 1e4).round() / 1e2)
+        };
+        [
+            alias.clone(),
+            model.clone(),
+            canaries.iter().map(share).collect::<Vec<_>>().join(", "),
+        ]
     };
     output::line(format_args!("loaded ({})", loaded.len()));
     output::table("  ", loaded.iter().map(describe_loaded));
@@ -136,13 +192,21 @@ impl ListDevices {
                         [
                             device.id.clone(),
                             device.name.clone(),
-                            format!("{} free of {}", size(device.free_bytes), size(device.total_bytes)),
-                            device.kind.zip(device.held_bytes.zip(device.budget_bytes)).map_or_else(
-                                String::new,
-                                |(kind, (held, budget))| {
-                                    format!("{kind}; models hold {} of a {} budget", size(held), size(budget))
-                                },
+                            format!(
+                                "{} free of {}",
+                                size(device.free_bytes),
+                                size(device.total_bytes)
                             ),
+                            device
+                                .kind
+                                .zip(device.held_bytes.zip(device.budget_bytes))
+                                .map_or_else(String::new, |(kind, (held, budget))| {
+                                    format!(
+                                        "{kind}; models hold {} of a {} budget",
+                                        size(held),
+                                        size(budget)
+                                    )
+                                }),
                         ]
                     }),
                 );

@@ -36,20 +36,34 @@ pub struct Place {
 
 impl Place {
     pub async fn run(self) -> anyhow::Result<()> {
-        let Self { model, maxmem, devices, gpu_layers, rebalance, dry_run, connection } = self;
-        let places: Placements =
-            if maxmem.is_some() || devices.is_some() || gpu_layers.is_some() || rebalance || dry_run {
-                let maxmem = maxmem.map(|Budget(bytes)| bytes.map_or(Value::from("auto"), Value::from));
-                let gpu_layers =
-                    gpu_layers.map(|GpuLayers(count)| count.map_or(Value::from("all"), Value::from));
-                let body = json!({
-                    "model": model, "maxmem": maxmem, "devices": devices, "gpu_layers": gpu_layers,
-                    "rebalance": rebalance, "dry_run": dry_run,
-                });
-                connection.change("place", &body).await?
-            } else {
-                connection.control("place", model.as_deref().map(|id| ("model", id))).await?
-            };
+        let Self {
+            model,
+            maxmem,
+            devices,
+            gpu_layers,
+            rebalance,
+            dry_run,
+            connection,
+        } = self;
+        let places: Placements = if maxmem.is_some()
+            || devices.is_some()
+            || gpu_layers.is_some()
+            || rebalance
+            || dry_run
+        {
+            let maxmem = maxmem.map(|Budget(bytes)| bytes.map_or(Value::from("auto"), Value::from));
+            let gpu_layers =
+                gpu_layers.map(|GpuLayers(count)| count.map_or(Value::from("all"), Value::from));
+            let body = json!({
+                "model": model, "maxmem": maxmem, "devices": devices, "gpu_layers": gpu_layers,
+                "rebalance": rebalance, "dry_run": dry_run,
+            });
+            connection.change("place", &body).await?
+        } else {
+            connection
+                .control("place", model.as_deref().map(|id| ("model", id)))
+                .await?
+        };
         output::report(connection.json, &places, |places| {
             if dry_run {
                 output::line("dry run: nothing was changed");
@@ -58,9 +72,17 @@ impl Place {
                 print_table(places);
             } else if !dry_run {
                 places.models.iter().for_each(print_model);
-                for UnloadedBudget { id, maxmem_bytes, pinned, devices, gpu_layers } in &places.unloaded {
-                    let most =
-                        gpu_layers.map(|count| format!(", for at most {count} block(s)")).unwrap_or_default();
+                for UnloadedBudget {
+                    id,
+                    maxmem_bytes,
+                    pinned,
+                    devices,
+                    gpu_layers,
+                } in &places.unloaded
+                {
+                    let most = gpu_layers
+                        .map(|count| format!(", for at most {count} block(s)"))
+                        .unwrap_or_default();
                     let budget = maxmem_bytes.map_or_else(|| rule(None, *pinned).into(), size);
                     output::line(format_args!(
                         "{id} is not loaded; it loads on its first request, with budget {budget} and devices {devices}{most}"
@@ -81,18 +103,37 @@ fn rule(maxmem_bytes: Option<u64>, pinned: bool) -> &'static str {
     }
 }
 
-fn print_table(Placements { pager, models, unloaded, .. }: &Placements) {
-    let [budget, resident, reserved] =
-        [pager.budget_bytes, pager.resident_bytes, pager.reserved_bytes].map(size);
-    output::line(format_args!("host {budget} budget   {resident} weights, {reserved} KV and scratch"));
-    let titles =
-        ["model", "weights", "resident", "budget", "rule", "demand", "on gpu", "state"].map(String::from);
+fn print_table(
+    Placements {
+        pager,
+        models,
+        unloaded,
+        ..
+    }: &Placements,
+) {
+    let [budget, resident, reserved] = [
+        pager.budget_bytes,
+        pager.resident_bytes,
+        pager.reserved_bytes,
+    ]
+    .map(size);
+    output::line(format_args!(
+        "host {budget} budget   {resident} weights, {reserved} KV and scratch"
+    ));
+    let titles = [
+        "model", "weights", "resident", "budget", "rule", "demand", "on gpu", "state",
+    ]
+    .map(String::from);
     let loaded = models.iter().map(|place| {
-        let [weights, resident, budget] =
-            [place.model.weight_bytes, place.resident_bytes, place.budget_bytes].map(size);
+        let [weights, resident, budget] = [
+            place.model.weight_bytes,
+            place.resident_bytes,
+            place.budget_bytes,
+        ]
+        .map(size);
         let blocks = &place.model.blocks;
-        let (rule, demand) =
-            (rule(place.maxmem_bytes, place.model.pinned), format!("{:.1} s", place.recent_demand_seconds));
+        let rule = rule(place.maxmem_bytes, place.model.pinned);
+        let demand = format!("{:.1} s", place.recent_demand_seconds);
         [
             place.model.id.clone(),
             weights,
@@ -100,14 +141,35 @@ fn print_table(Placements { pager, models, unloaded, .. }: &Placements) {
             budget,
             rule.into(),
             demand,
-            format!("{} of {}", blocks.device_blocks, blocks.device_blocks + blocks.host_blocks),
+            format!(
+                "{} of {}",
+                blocks.device_blocks,
+                blocks.device_blocks + blocks.host_blocks
+            ),
             verdict(place.fits, place.read_bytes_per_token),
         ]
     });
-    let unloaded = unloaded.iter().map(|UnloadedBudget { id, maxmem_bytes, pinned, .. }| {
-        let budget = maxmem_bytes.map_or("-".into(), size);
-        [id, "-", "-", &budget, rule(*maxmem_bytes, *pinned), "-", "-", "not loaded"].map(String::from)
-    });
+    let unloaded = unloaded.iter().map(
+        |UnloadedBudget {
+             id,
+             maxmem_bytes,
+             pinned,
+             ..
+         }| {
+            let budget = maxmem_bytes.map_or("-".into(), size);
+            [
+                id,
+                "-",
+                "-",
+                &budget,
+                rule(*maxmem_bytes, *pinned),
+                "-",
+                "-",
+                "not loaded",
+            ]
+            .map(String::from)
+        },
+    );
     output::table("", [titles].into_iter().chain(loaded).chain(unloaded));
 }
 
@@ -137,12 +199,15 @@ fn print_model(place @ Placement { model, .. }: &Placement) {
 }
 
 fn print_prediction(
-    prediction @ Prediction { id, tokens_per_second, resident_tokens_per_second, .. }: &Prediction,
+    prediction @ Prediction {
+        id,
+        tokens_per_second,
+        resident_tokens_per_second,
+        ..
+    }: &Prediction,
 ) {
-    let ([weights, budget], verdict) = (
-        [prediction.weight_bytes, prediction.budget_bytes].map(size),
-        verdict(prediction.fits, prediction.read_bytes_per_token),
-    );
+    let [weights, budget] = [prediction.weight_bytes, prediction.budget_bytes].map(size);
+    let verdict = verdict(prediction.fits, prediction.read_bytes_per_token);
     output::line(format_args!(
         "model {id}   {weights} of weights in a {budget} budget, when it alone is busy   {verdict}"
     ));

@@ -14,7 +14,9 @@ pub struct Reload {
 impl Reload {
     pub async fn run(self) -> anyhow::Result<()> {
         let reloaded: Reloaded = self.connection.change("reload", &json!({})).await?;
-        output::report(self.connection.json, &reloaded, |reloaded| output::line(reloaded))?;
+        output::report(self.connection.json, &reloaded, |reloaded| {
+            output::line(reloaded)
+        })?;
         if !reloaded.warnings.is_empty() {
             anyhow::bail!(
                 "the configuration is in force, but not all of it is loaded: {}",

@@ -20,29 +20,67 @@ pub struct Show {
 
 impl Show {
     pub async fn run(self) -> anyhow::Result<()> {
-        let method = if self.cancel.is_some() { Method::DELETE } else { Method::GET };
-        let query = self.cancel.as_deref().or(self.id.as_deref()).map(|id| ("id", id));
-        let held: Requests = self.connection.call(method, "jitllm/v1/requests", query).await?;
-        output::report(self.connection.json, &held, |Requests { requests, ended }| {
-            if !requests.is_empty() || ended.is_empty() {
-                output::line(format_args!(
-                    "{} ({})",
-                    if self.cancel.is_some() { "cancelled" } else { "held" },
-                    requests.len()
-                ));
-            }
-            if !requests.is_empty() {
-                let titles =
-                    ["id", "model", "stage", "priority", "age", "prompt", "generated"].map(String::from);
-                output::table("  ", [titles].into_iter().chain(requests.iter().map(row)));
-            }
-            ended.iter().for_each(print_ended);
-        })
+        let method = if self.cancel.is_some() {
+            Method::DELETE
+        } else {
+            Method::GET
+        };
+        let query = self
+            .cancel
+            .as_deref()
+            .or(self.id.as_deref())
+            .map(|id| ("id", id));
+        let held: Requests = self
+            .connection
+            .call(method, "jitllm/v1/requests", query)
+            .await?;
+        output::report(
+            self.connection.json,
+            &held,
+            |Requests { requests, ended }| {
+                if !requests.is_empty() || ended.is_empty() {
+                    output::line(format_args!(
+                        "{} ({})",
+                        if self.cancel.is_some() {
+                            "cancelled"
+                        } else {
+                            "held"
+                        },
+                        requests.len()
+                    ));
+                }
+                if !requests.is_empty() {
+                    let titles = [
+                        "id",
+                        "model",
+                        "stage",
+                        "priority",
+                        "age",
+                        "prompt",
+                        "generated",
+                    ]
+                    .map(String::from);
+                    output::table("  ", [titles].into_iter().chain(requests.iter().map(row)));
+                }
+                ended.iter().for_each(print_ended);
+            },
+        )
     }
 }
 
-fn print_ended(record @ Record { timings: t, model, route, .. }: &Record) {
-    let code = record.code.as_ref().map(|code| format!(" ({code})")).unwrap_or_default();
+fn print_ended(
+    record @ Record {
+        timings: t,
+        model,
+        route,
+        ..
+    }: &Record,
+) {
+    let code = record
+        .code
+        .as_ref()
+        .map(|code| format!(" ({code})"))
+        .unwrap_or_default();
     output::line(format_args!(
         "{}   {}{code}   {model} {route}   {:.3}",
         t.request_id,
@@ -50,7 +88,11 @@ fn print_ended(record @ Record { timings: t, model, route, .. }: &Record) {
         t.received_at
     ));
     let list = |times: &[(&str, f64)]| {
-        times.iter().map(|(name, ms)| format!("{name} {ms:.1}")).collect::<Vec<_>>().join(", ")
+        times
+            .iter()
+            .map(|(name, ms)| format!("{name} {ms:.1}"))
+            .collect::<Vec<_>>()
+            .join(", ")
     };
     let stages = [
         ("load", t.load_ms),

@@ -27,7 +27,11 @@ impl Show {
             } else if self.connection.json {
                 output::line(serde_json::to_string(&stats)?);
             } else {
-                output::write(if std::io::stdout().is_terminal() { "\x1b[H\x1b[2J" } else { "" });
+                output::write(if std::io::stdout().is_terminal() {
+                    "\x1b[H\x1b[2J"
+                } else {
+                    ""
+                });
                 print(&stats);
                 output::line("");
             }
@@ -45,10 +49,22 @@ pub fn verdict(fits: bool, read_bytes_per_token: u64) -> String {
 }
 
 pub fn print_devices(blocks: &Whereabouts) {
-    for DeviceShare { id, name, blocks, bytes } in &blocks.devices {
-        output::line(format_args!("  {id} {blocks} block(s) in {}   {name}", size(*bytes)));
+    for DeviceShare {
+        id,
+        name,
+        blocks,
+        bytes,
+    } in &blocks.devices
+    {
+        output::line(format_args!(
+            "  {id} {blocks} block(s) in {}   {name}",
+            size(*bytes)
+        ));
     }
-    blocks.placement_note.iter().for_each(|note| output::line(format_args!("  note     {note}")));
+    blocks
+        .placement_note
+        .iter()
+        .for_each(|note| output::line(format_args!("  note     {note}")));
 }
 
 fn print(stats: &Stats) {
@@ -68,9 +84,32 @@ fn print_model(m: &ModelStats) {
         m.kv_budget_bytes,
     ]
     .map(size);
-    let ModelStats { id, sessions, tokens_generated, tokens_prefilled, tokens_restored, preemptions, .. } = m;
-    let ModelStats { resident_blocks, blocks, frames, page_ins, evictions, read_requests, .. } = m;
-    let ModelStats { live, waiting, width, steps, joint_steps, .. } = m;
+    let ModelStats {
+        id,
+        sessions,
+        tokens_generated,
+        tokens_prefilled,
+        tokens_restored,
+        preemptions,
+        ..
+    } = m;
+    let ModelStats {
+        resident_blocks,
+        blocks,
+        frames,
+        page_ins,
+        evictions,
+        read_requests,
+        ..
+    } = m;
+    let ModelStats {
+        live,
+        waiting,
+        width,
+        steps,
+        joint_steps,
+        ..
+    } = m;
     let lines = [
         format!(
             "model {id}   {sessions} session(s)   {tokens_generated} tok generated, {tokens_prefilled} prefilled"

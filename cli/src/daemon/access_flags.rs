@@ -77,12 +77,23 @@ impl AccessFlags {
     }
 
     fn sites(&self, address: SocketAddr) -> Result<Sites, String> {
-        Sites::new(address.ip().to_canonical().is_loopback(), &self.allow_host, &self.allow_origin)
+        Sites::new(
+            address.ip().to_canonical().is_loopback(),
+            &self.allow_host,
+            &self.allow_origin,
+        )
     }
 
     pub fn read(&self, address: SocketAddr) -> Result<Access, String> {
         let api = read_keys("api-key", &self.api_key, &self.api_key_file)?;
-        let admin = read_keys("admin-key", self.admin_key.as_slice(), self.admin_key_file.as_slice())?;
-        Ok(Access { keys: Keys::new(api, admin)?, sites: self.sites(address)? })
+        let admin = read_keys(
+            "admin-key",
+            self.admin_key.as_slice(),
+            self.admin_key_file.as_slice(),
+        )?;
+        Ok(Access {
+            keys: Keys::new(api, admin)?,
+            sites: self.sites(address)?,
+        })
     }
 }

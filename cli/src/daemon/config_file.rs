@@ -9,7 +9,15 @@ use toml::{Table, Value};
 use crate::flags::Flags;
 use crate::model_flags::PATH_FLAGS;
 
-const LISTS: [&str; 7] = ["load", "pull", "aliases", "api-key", "api-key-file", "allow-origin", "allow-host"];
+const LISTS: [&str; 7] = [
+    "load",
+    "pull",
+    "aliases",
+    "api-key",
+    "api-key-file",
+    "allow-origin",
+    "allow-host",
+];
 
 /// Words that people reach for, and the keys that they stand for.
 const NEAR_MISSES: [(&str, &str); 8] = [
@@ -55,12 +63,14 @@ impl ConfigFile {
                 error.message()
             )
         })?;
-        let (folder, mut models) = (path.parent().unwrap_or(Path::new("")), BTreeMap::new());
+        let folder = path.parent().unwrap_or(Path::new(""));
+        let mut models = BTreeMap::new();
         if table.get("models").is_some_and(Value::is_table)
             && let Some(Value::Table(tables)) = table.remove("models")
         {
             for (id, table) in tables {
-                let read = ModelTable::read(table, folder).map_err(|why| format!("[models.{id}]: {why}"))?;
+                let read = ModelTable::read(table, folder)
+                    .map_err(|why| format!("[models.{id}]: {why}"))?;
                 models.insert(id, read);
             }
         }
@@ -84,20 +94,35 @@ impl ModelTable {
         let mut flags = read_flags(table, folder)?;
         let mut take = |name: &str| flags.remove(name).unwrap_or_default().into_iter();
         let text = |value: OsString| value.to_string_lossy().into_owned();
-        let (file, aliases) = (take("file").next().map(PathBuf::from), take("aliases").map(text).collect());
+        let file = take("file").next().map(PathBuf::from);
+        let aliases = take("aliases").map(text).collect();
         let canary = match (take("canary-of").next(), take("canary-share").next()) {
             (None, None) => None,
             (Some(alias), Some(share)) => Some((text(alias), read_share(&text(share))?)),
-            _ => return Err("a canary needs both `canary-of` and `canary-share`; add the other".into()),
+            _ => {
+                return Err(
+                    "a canary needs both `canary-of` and `canary-share`; add the other".into(),
+                );
+            }
         };
-        Ok(Self { file, aliases, canary, flags })
+        Ok(Self {
+            file,
+            aliases,
+            canary,
+            flags,
+        })
     }
 }
 
 fn read_share(text: &str) -> Result<f64, String> {
-    let (number, whole) = text.strip_suffix('%').map_or((text, 1.0), |number| (number.trim_end(), 100.0));
-    let share =
-        number.parse().ok().map(|number: f64| number / whole).filter(|share| (0.0..=1.0).contains(share));
+    let (number, whole) = text
+        .strip_suffix('%')
+        .map_or((text, 1.0), |number| (number.trim_end(), 100.0));
+    let share = number
+        .parse()
+        .ok()
+        .map(|number: f64| number / whole)
+        .filter(|share| (0.0..=1.0).contains(share));
     share.ok_or_else(|| format!("`canary-share` is {text}; write a share such as 0.1 or \"10%\""))
 }
 
@@ -122,7 +147,13 @@ fn read_flags(table: Table, folder: &Path) -> Result<Flags, String> {
                 other.type_str()
             )),
         };
-        if flags.insert(name.clone(), values.into_iter().map(text).collect::<Result<_, _>>()?).is_some() {
+        if flags
+            .insert(
+                name.clone(),
+                values.into_iter().map(text).collect::<Result<_, _>>()?,
+            )
+            .is_some()
+        {
             return Err(format!("`{name}` is there in two spellings; remove one"));
         }
     }

@@ -24,34 +24,61 @@ pub struct Layers {
 
 impl Layers {
     pub fn read(given: &Flags) -> Result<Self, String> {
-        let path = given.get("config").and_then(|values| values.first()).map(PathBuf::from);
+        let path = given
+            .get("config")
+            .and_then(|values| values.first())
+            .map(PathBuf::from);
         let in_file = |why: String| match &path {
             Some(path) => format!("{}: {why}", path.display()),
             None => why,
         };
-        let ConfigFile { mut flags, models } =
-            path.as_deref().map(ConfigFile::read).transpose().map_err(in_file)?.unwrap_or_default();
+        let ConfigFile { mut flags, models } = path
+            .as_deref()
+            .map(ConfigFile::read)
+            .transpose()
+            .map_err(in_file)?
+            .unwrap_or_default();
         flags.extend(given.clone());
-        let serve =
-            flags::parse(&flags).map_err(|why| in_file(format!("{why}; see `jitllmd serve -help`")))?;
-        Ok(Self { given: given.clone(), serve, defaults: flags::only::<ModelFlags>(flags), tables: models })
+        let serve = flags::parse(&flags)
+            .map_err(|why| in_file(format!("{why}; see `jitllmd serve -help`")))?;
+        Ok(Self {
+            given: given.clone(),
+            serve,
+            defaults: flags::only::<ModelFlags>(flags),
+            tables: models,
+        })
     }
 
     pub fn folder(&self) -> PathBuf {
-        absolute(self.serve.models.clone().unwrap_or_else(files::default_models_folder))
+        absolute(
+            self.serve
+                .models
+                .clone()
+                .unwrap_or_else(files::default_models_folder),
+        )
     }
 
     fn settings(&self, id: Option<&str>, more: Flags) -> Result<ModelSettings, String> {
-        let (table, mut flags) = (id.and_then(|id| self.tables.get(id)), self.defaults.clone());
-        for layer in table.map(|table| table.flags.clone()).into_iter().chain([more]) {
+        let table = id.and_then(|id| self.tables.get(id));
+        let mut flags = self.defaults.clone();
+        for layer in table
+            .map(|table| table.flags.clone())
+            .into_iter()
+            .chain([more])
+        {
             // These two exclude each other, so the later one wins.
-            for (name, other) in [("kv-cache", "no-prefix-cache"), ("no-prefix-cache", "kv-cache")] {
+            for (name, other) in [
+                ("kv-cache", "no-prefix-cache"),
+                ("no-prefix-cache", "kv-cache"),
+            ] {
                 if layer.get(name).is_some_and(|values| values != &["false"]) {
                     flags.remove(other);
                 }
             }
             // A model that is kept on the host does not inherit what concerns GPUs.
-            if layer.get("devices").and_then(|values| values.last()?.to_str()?.parse().ok())
+            if layer
+                .get("devices")
+                .and_then(|values| values.last()?.to_str()?.parse().ok())
                 == Some(Choice::Cpu)
             {
                 flags.retain(|name, _| !["gpu-layers", "require-gpu"].contains(&name.as_str()));
@@ -59,8 +86,9 @@ impl Layers {
             flags.extend(layer);
         }
         let for_models = flags::only::<ModelFlags>(flags.clone());
-        if let Some(name) =
-            flags::only::<Serve>(flags.clone()).keys().find(|name| !for_models.contains_key(*name))
+        if let Some(name) = flags::only::<Serve>(flags.clone())
+            .keys()
+            .find(|name| !for_models.contains_key(*name))
         {
             return Err(format!(
                 "`{name}` is for the whole server; put it in the config file above the first table"
@@ -74,13 +102,20 @@ impl Layers {
 
     /// The ids and files of `-load` and `-pull`.
     pub fn loads(&self) -> Result<Vec<(String, PathBuf)>, String> {
-        let (folder, mut models) = (self.folder(), Vec::<(String, PathBuf)>::new());
+        let folder = self.folder();
+        let mut models = Vec::<(String, PathBuf)>::new();
         let loaded = self.serve.load.iter().map(|name| self.locate(name));
-        let pulled =
-            self.serve.pull.iter().map(|source| files::pulled_path(source, &folder).map_err(|why| why.0));
+        let pulled = self
+            .serve
+            .pull
+            .iter()
+            .map(|source| files::pulled_path(source, &folder).map_err(|why| why.0));
         for found in loaded.chain(pulled.map(|path| path.map(|path| (stem(&path), path)))) {
             let (id, path) = found.map(|(id, path)| (self.serve.id.clone().unwrap_or(id), path))?;
-            if let Some((_, other)) = models.iter().find(|(taken, other)| *taken == id && *other != path) {
+            if let Some((_, other)) = models
+                .iter()
+                .find(|(taken, other)| *taken == id && *other != path)
+            {
                 return Err(format!(
                     "{} and {} would both be `{id}`; rename one",
                     other.display(),
@@ -95,17 +130,34 @@ impl Layers {
     /// The id and file that `-load` means by a path, a name under `-models`, or an id of the config file.
     fn locate(&self, name: &Path) -> Result<(String, PathBuf), String> {
         let configured = name.to_str().and_then(|id| self.tables.get_key_value(id));
-        let file = configured.and_then(|(_, table)| table.file.as_deref()).unwrap_or(name);
+        let file = configured
+            .and_then(|(_, table)| table.file.as_deref())
+            .unwrap_or(name);
         let path = absolute(files::resolve(file, &self.folder())?);
-        Ok((configured.map_or_else(|| stem(&path), |(id, _)| id.clone()), path))
+        Ok((
+            configured.map_or_else(|| stem(&path), |(id, _)| id.clone()),
+            path,
+        ))
     }
 
     pub fn setup(&self) -> Result<Setup, String> {
-        let (folder, defaults) = (self.folder(), self.settings(None, Flags::new())?);
+        let folder = self.folder();
+        let defaults = self.settings(None, Flags::new())?;
         if self.serve.models.is_some() && !folder.is_dir() {
-            return Err(format!("-models {}: no such folder; create it, or name another", folder.display()));
+            return Err(format!(
+                "-models {}: no such folder; create it, or name another",
+                folder.display()
+            ));
         }
-        let entry = |(id, path)| (id, Entry { path, settings: defaults.clone() });
+        let entry = |(id, path)| {
+            (
+                id,
+                Entry {
+                    path,
+                    settings: defaults.clone(),
+                },
+            )
+        };
         let mut models: BTreeMap<_, _> = self.loads()?.into_iter().map(entry).collect();
         for (id, table) in &self.tables {
             let entry = || {
@@ -114,38 +166,66 @@ impl Layers {
                     (Some(loaded), None) => loaded,
                     (loaded, _) => match self.locate(id.as_ref())?.1 {
                         path if loaded.as_ref().is_none_or(|loaded| *loaded == path) => path,
-                        _ => return Err("-load gives this id to another file; rename one".to_owned()),
+                        _ => {
+                            return Err("-load gives this id to another file; rename one".to_owned());
+                        }
                     },
                 };
-                Ok(Entry { path, settings: self.settings(Some(id), Flags::new())? })
+                Ok(Entry {
+                    path,
+                    settings: self.settings(Some(id), Flags::new())?,
+                })
             };
             let entry = entry().map_err(|why| self.in_table(id, why))?;
             models.insert(id.clone(), entry);
         }
-        let ids: Vec<_> = model_files(&folder).into_keys().chain(models.keys().cloned()).collect();
+        let ids: Vec<_> = model_files(&folder)
+            .into_keys()
+            .chain(models.keys().cloned())
+            .collect();
         let access = self.serve.access.read(self.serve.addr)?;
-        Ok(Setup { access, aliases: self.aliases(&ids)?, folder: Some(folder), defaults, models })
+        Ok(Setup {
+            access,
+            aliases: self.aliases(&ids)?,
+            folder: Some(folder),
+            defaults,
+            models,
+        })
     }
 
     fn in_table(&self, id: &str, why: String) -> String {
-        format!("{}: [models.{id}]: {why}", self.serve.config.clone().unwrap_or_default().display())
+        format!(
+            "{}: [models.{id}]: {why}",
+            self.serve.config.clone().unwrap_or_default().display()
+        )
     }
 
     fn aliases(&self, ids: &[String]) -> Result<BTreeMap<String, Alias>, String> {
         let mut aliases = BTreeMap::new();
         for (id, table) in &self.tables {
             for name in &table.aliases {
-                let taken = aliases.insert(name.clone(), Alias { model: id.clone(), canaries: Vec::new() });
-                if let Some(owner) =
-                    taken.map(|alias| alias.model).or(ids.contains(name).then(|| name.clone()))
+                let taken = aliases.insert(
+                    name.clone(),
+                    Alias {
+                        model: id.clone(),
+                        canaries: Vec::new(),
+                    },
+                );
+                if let Some(owner) = taken
+                    .map(|alias| alias.model)
+                    .or(ids.contains(name).then(|| name.clone()))
                 {
-                    return Err(self
-                        .in_table(id, format!("the alias `{name}` already names model {owner}; rename it")));
+                    return Err(self.in_table(
+                        id,
+                        format!("the alias `{name}` already names model {owner}; rename it"),
+                    ));
                 }
             }
         }
-        for (id, (name, share)) in
-            self.tables.iter().filter_map(|(id, table)| Some((id, table.canary.as_ref()?)))
+        for (id, (name, share)) in self
+            .tables
+            .iter()
+            .filter_map(|(id, table)| Some((id, table.canary.as_ref()?)))
         {
             let Some(alias) = aliases.get_mut(name).filter(|alias| alias.model != *id) else {
                 let why = format!(
@@ -166,7 +246,10 @@ impl Layers {
 }
 
 fn stem(path: &Path) -> String {
-    path.file_stem().unwrap_or_default().to_string_lossy().into()
+    path.file_stem()
+        .unwrap_or_default()
+        .to_string_lossy()
+        .into()
 }
 
 /// So that one file has one spelling, whoever names it.
@@ -194,8 +277,13 @@ impl Configuration for Layers {
         flags: &BTreeMap<String, String>,
     ) -> Result<(String, Entry), String> {
         let (usual_id, path) = self.locate(file.as_ref())?;
-        let id = id.filter(|id| !id.is_empty()).map_or(usual_id, str::to_owned);
-        let flags = flags.iter().map(|(name, value)| (name.replace('_', "-"), vec![value.into()])).collect();
+        let id = id
+            .filter(|id| !id.is_empty())
+            .map_or(usual_id, str::to_owned);
+        let flags = flags
+            .iter()
+            .map(|(name, value)| (name.replace('_', "-"), vec![value.into()]))
+            .collect();
         let settings = self.settings(Some(&id), flags)?;
         Ok((id, Entry { path, settings }))
     }

@@ -11,8 +11,12 @@ use crate::args::Usage;
 use crate::local::convert;
 
 fn xdg_folder(variable: &str, under_home: &str) -> PathBuf {
-    let named = std::env::var_os(variable).map(PathBuf::from).filter(|folder| folder.is_absolute());
-    named.unwrap_or_else(|| std::env::home_dir().unwrap_or_default().join(under_home)).join("jitllm")
+    let named = std::env::var_os(variable)
+        .map(PathBuf::from)
+        .filter(|folder| folder.is_absolute());
+    named
+        .unwrap_or_else(|| std::env::home_dir().unwrap_or_default().join(under_home))
+        .join("jitllm")
 }
 
 pub fn default_models_folder() -> PathBuf {
@@ -25,11 +29,17 @@ pub fn default_state_folder() -> PathBuf {
 
 /// A bare name is looked for in the models folder first, since that is what the name means in requests.
 pub fn resolve(name: &Path, folder: &Path) -> Result<PathBuf, String> {
-    let (stored, suffixed) = (folder.join(name), folder.join(name).with_added_extension("jlm"));
+    let stored = folder.join(name);
+    let suffixed = folder.join(name).with_added_extension("jlm");
     let is_bare = name.components().count() == 1;
-    let places = if is_bare { [&stored, &suffixed, name] } else { [name, &stored, &suffixed] };
+    let places = if is_bare {
+        [&stored, &suffixed, name]
+    } else {
+        [name, &stored, &suffixed]
+    };
     let Some(path) = places.into_iter().find(|path| path.is_file()) else {
-        let (name, folder) = (name.display(), folder.display());
+        let name = name.display();
+        let folder = folder.display();
         return Err(format!(
             "{name}: no such file, here or in {folder}; make a .jlm with `jitllm convert SRC DST.jlm`"
         ));
@@ -41,7 +51,9 @@ pub fn resolve(name: &Path, folder: &Path) -> Result<PathBuf, String> {
 /// The file that a hub source is kept in.
 pub fn pulled_path(source: &str, folder: &Path) -> Result<PathBuf, Usage> {
     let name = jitllm_convert::repository_name(source).ok_or_else(|| {
-        Usage(format!("-pull {source}: write OWNER/REPO or OWNER/REPO/FILE.gguf; for a file, use -load"))
+        Usage(format!(
+            "-pull {source}: write OWNER/REPO or OWNER/REPO/FILE.gguf; for a file, use -load"
+        ))
     })?;
     Ok(folder.join(format!("{name}.jlm")))
 }
@@ -51,7 +63,10 @@ pub fn pull(source: &str, quant: Option<Quant>, path: &Path) -> anyhow::Result<(
     let quant = quant.or((!source.ends_with(".gguf")).then_some(Quant::Q8_0));
     // Two owners can have repositories of one name, and neither may be served as the other.
     let record = path.with_added_extension("source");
-    let wanted = format!("{source} {}", quant.map_or("unchanged".into(), |quant| quant.to_string()));
+    let wanted = format!(
+        "{source} {}",
+        quant.map_or("unchanged".into(), |quant| quant.to_string())
+    );
     if path.exists() {
         return match fs::read_to_string(&record) {
             Ok(found) if !found.trim().eq_ignore_ascii_case(&wanted) => {
@@ -65,8 +80,12 @@ pub fn pull(source: &str, quant: Option<Quant>, path: &Path) -> anyhow::Result<(
         };
     }
     let folder = path.parent().unwrap_or(Path::new("."));
-    fs::create_dir_all(folder)
-        .map_err(|error| anyhow!("cannot create {}: {error}; use another -models", folder.display()))?;
+    fs::create_dir_all(folder).map_err(|error| {
+        anyhow!(
+            "cannot create {}: {error}; use another -models",
+            folder.display()
+        )
+    })?;
     convert::with_progress(source, path, quant)?;
     Ok(fs::write(record, wanted + "\n")?)
 }

@@ -14,8 +14,9 @@ const BATCH_TIME: Duration = Duration::from_millis(200);
 
 pub fn endpoint(text: &str) -> Result<Url, String> {
     let base = text.trim_end_matches('/').trim_end_matches("/v1/traces");
-    let url =
-        Url::parse(&format!("{base}/v1/traces")).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
+    let url = Url::parse(&format!("{base}/v1/traces"))
+        .ok()
+        .filter(|url| ["http", "https"].contains(&url.scheme()));
     url.ok_or_else(|| "write a URL such as http://127.0.0.1:4318".into())
 }
 
@@ -27,7 +28,9 @@ fn parent(header: &str) -> Option<(&str, &str, bool)> {
             && id.bytes().any(|digit| digit != b'0')
     };
     match header.trim().split('-').collect::<Vec<_>>()[..] {
-        [version, trace, span, flags, ..] if version != "ff" && is_id(trace, 32) && is_id(span, 16) => {
+        [version, trace, span, flags, ..]
+            if version != "ff" && is_id(trace, 32) && is_id(span, 16) =>
+        {
             Some((trace, span, u8::from_str_radix(flags, 16).ok()? & 1 == 1))
         }
         _ => None,
@@ -35,8 +38,13 @@ fn parent(header: &str) -> Option<(&str, &str, bool)> {
 }
 
 fn spans((record, header): (Record, Option<String>)) -> Vec<Value> {
-    let (own_trace, timings) = (format!("{:032x}", fastrand::u128(1..)), &record.timings);
-    let (trace, parent, true) = header.as_deref().and_then(parent).unwrap_or((&own_trace, "", true)) else {
+    let own_trace = format!("{:032x}", fastrand::u128(1..));
+    let timings = &record.timings;
+    let (trace, parent, true) = header
+        .as_deref()
+        .and_then(parent)
+        .unwrap_or((&own_trace, "", true))
+    else {
         return Vec::new();
     };
     let time = |ms: f64| (timings.received_at.as_nanosecond() + (ms * 1e6) as i128).to_string();
@@ -57,9 +65,16 @@ fn spans((record, header): (Record, Option<String>)) -> Vec<Value> {
         ("jitllm.restored_tokens", timings.restored_tokens),
     ];
     let texts = texts.map(|(key, text)| json!({"key": key, "value": {"stringValue": text}}));
-    let counts = counts.map(|(key, count)| json!({"key": key, "value": {"intValue": count.to_string()}}));
-    let mut whole = span(&format!("POST {}", record.route), parent, 0.0, record.end_ms());
-    (whole["kind"], whole["attributes"]) = (2.into(), [texts, counts].concat().into());
+    let counts =
+        counts.map(|(key, count)| json!({"key": key, "value": {"intValue": count.to_string()}}));
+    let mut whole = span(
+        &format!("POST {}", record.route),
+        parent,
+        0.0,
+        record.end_ms(),
+    );
+    whole["kind"] = 2.into();
+    whole["attributes"] = [texts, counts].concat().into();
     whole["status"] = if record.outcome == Outcome::Failed {
         json!({"code": 2, "message": record.code})
     } else {
@@ -72,19 +87,27 @@ fn spans((record, header): (Record, Option<String>)) -> Vec<Value> {
         ("prefill", timings.prefill_ms),
         ("decode", timings.decode_ms),
     ];
-    let (id, mut end) = (whole["spanId"].as_str().unwrap_or_default().to_owned(), 0.0);
+    let id = whole["spanId"].as_str().unwrap_or_default().to_owned();
+    let mut end = 0.0;
     let stage = |(name, ms): (&str, f64)| {
         end += ms;
         span(name, &id, end - ms, end)
     };
-    [whole].into_iter().chain(stages.into_iter().filter(|(_, ms)| *ms > 0.0).map(stage)).collect()
+    [whole]
+        .into_iter()
+        .chain(stages.into_iter().filter(|(_, ms)| *ms > 0.0).map(stage))
+        .collect()
 }
 
 pub fn exporter(url: Url) -> anyhow::Result<Sink> {
     jitllm_convert::install_tls_provider();
     let builder = reqwest::blocking::Client::builder().timeout(Duration::from_secs(5));
-    let client =
-        if url.scheme() == "http" { builder.tls_certs_only([]).no_proxy() } else { builder }.build()?;
+    let client = if url.scheme() == "http" {
+        builder.tls_certs_only([]).no_proxy()
+    } else {
+        builder
+    }
+    .build()?;
     let (sender, queue) = mpsc::sync_channel(BACKLOG);
     std::thread::Builder::new().name("otlp".into()).spawn(move || {
         let mut is_failing = false;
@@ -102,5 +125,7 @@ pub fn exporter(url: Url) -> anyhow::Result<Sink> {
             }
         }
     })?;
-    Ok(Box::new(move |record, parent| _ = sender.try_send((record.clone(), parent.map(str::to_owned)))))
+    Ok(Box::new(move |record, parent| {
+        _ = sender.try_send((record.clone(), parent.map(str::to_owned)))
+    }))
 }

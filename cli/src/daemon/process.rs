@@ -16,7 +16,8 @@ use crate::args::{Usage, budget_or_default};
 
 /// Returns a function that waits for the next SIGTERM or SIGINT.
 pub fn stop_signals() -> io::Result<impl AsyncFnMut()> {
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
     Ok(async move || {
         tokio::select! {
             _ = terminate.recv() => {}
@@ -28,7 +29,9 @@ pub fn stop_signals() -> io::Result<impl AsyncFnMut()> {
 /// Runs a process's main future.
 fn run_to_exit(main: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
     jitllm_sys::panics::make_fatal();
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
     let result = runtime.block_on(main);
     runtime.shutdown_background();
     result
@@ -48,18 +51,24 @@ impl Pager {
     pub fn run(self) -> anyhow::Result<()> {
         set_name(c"jitllm-pager");
         jitllm_sys::process::keep_files_private();
-        let (socket, budget) = (self.socket, budget_or_default(self.host_mem));
+        let socket = self.socket;
+        let budget = budget_or_default(self.host_mem);
         run_to_exit(async {
             let mut stop = stop_signals()?;
             let pager = jitllm_pager::Pager::bind(&socket, budget).map_err(|error| {
                 anyhow!("cannot listen on {socket}: {error}; give -socket an unused, short path in a writable folder")
             })?;
             if !socket.starts_with('@') {
-                tracing::info!("the pager listens on {socket}, with a budget of {}", size(budget));
+                tracing::info!(
+                    "the pager listens on {socket}, with a budget of {}",
+                    size(budget)
+                );
             }
             systemd::ready(&format!("a budget of {}", size(budget)));
             tokio::spawn(systemd::feed_watchdog(move || {
-                let itself = PagerSource::Shared { address: socket.clone() };
+                let itself = PagerSource::Shared {
+                    address: socket.clone(),
+                };
                 async { PagerLink::open(itself).await.is_ok() }
             }));
             tokio::select! {
@@ -80,7 +89,9 @@ impl Worker {
         jitllm_sys::process::volunteer_for_oom_kill();
         let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
         if io::stdin().is_terminal() || socket.peer_addr().is_err() {
-            return Err(Usage("a worker is started by the server; run `jitllmd serve`".into()).into());
+            return Err(
+                Usage("a worker is started by the server; run `jitllmd serve`".into()).into(),
+            );
         }
         run_to_exit(async { Ok(jitllm_worker::serve(socket).await?) })
     }

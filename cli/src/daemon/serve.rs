@@ -77,55 +77,107 @@ pub struct Serve {
 }
 
 fn listen_address(text: &str) -> Result<SocketAddr, String> {
-    let text = if text.starts_with(':') { format!("0.0.0.0{text}") } else { text.to_owned() };
+    let text = if text.starts_with(':') {
+        format!("0.0.0.0{text}")
+    } else {
+        text.to_owned()
+    };
     let addresses = text
         .to_socket_addrs()
         .map_err(|error| format!("{error}; write HOST:PORT, such as {DEFAULT_ADDRESS}"))?;
-    addresses.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| "that host has no address".into())
+    addresses
+        .min_by_key(SocketAddr::is_ipv6)
+        .ok_or_else(|| "that host has no address".into())
 }
 
 pub fn run(given: &Flags) -> anyhow::Result<()> {
     let layers = Arc::new(Layers::read(given).map_err(|why| anyhow!(why))?);
-    let (serve, folder) = (&layers.serve, layers.folder());
+    let serve = &layers.serve;
+    let folder = layers.folder();
     serve.check_usage()?;
     // The setup reads the keys again, but only after a download that may take hours.
     serve.access.read(serve.addr).map_err(|why| anyhow!(why))?;
     jitllm_cpu::Cpu::select().map_err(|why| anyhow!(why))?;
-    let pulled =
-        serve.pull.iter().map(|source| files::pulled_path(source, &folder)).collect::<Result<Vec<_>, _>>()?;
-    let load: Vec<_> = layers.loads().map_err(|why| anyhow!(why))?.into_iter().map(|(id, _)| id).collect();
+    let pulled = serve
+        .pull
+        .iter()
+        .map(|source| files::pulled_path(source, &folder))
+        .collect::<Result<Vec<_>, _>>()?;
+    let load: Vec<_> = layers
+        .loads()
+        .map_err(|why| anyhow!(why))?
+        .into_iter()
+        .map(|(id, _)| id)
+        .collect();
 
     // Bound before the slow work, so that a taken port fails at once. It listens only afterwards.
-    let taken =
-        |error| anyhow!("cannot listen on {}: {error}; stop what holds it, or use another -addr", serve.addr);
-    let socket =
-        if serve.addr.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }.map_err(taken)?;
-    socket.set_reuseaddr(true).and_then(|()| socket.bind(serve.addr)).map_err(taken)?;
+    let taken = |error| {
+        anyhow!(
+            "cannot listen on {}: {error}; stop what holds it, or use another -addr",
+            serve.addr
+        )
+    };
+    let socket = if serve.addr.is_ipv4() {
+        TcpSocket::new_v4()
+    } else {
+        TcpSocket::new_v6()
+    }
+    .map_err(taken)?;
+    socket
+        .set_reuseaddr(true)
+        .and_then(|()| socket.bind(serve.addr))
+        .map_err(taken)?;
     for (source, path) in serve.pull.iter().zip(&pulled) {
         files::pull(source, serve.quant, path)?;
     }
     let setup = layers.setup().map_err(|why| anyhow!(why))?;
     AccessFlags::warn_of_empty_keys();
     if setup.models.is_empty() && model_files(&folder).is_empty() {
-        tracing::warn!("{} has no model yet; add one with `jitllm convert`, or use -pull", folder.display());
+        tracing::warn!(
+            "{} has no model yet; add one with `jitllm convert`, or use -pull",
+            folder.display()
+        );
     }
     let descriptors = jitllm_sys::process::raise_open_file_limit();
-    let most_connections =
-        serve.max_connections.min(descriptors.saturating_sub(SPARE_DESCRIPTORS).max(descriptors / 2))
-            as usize;
-    let http = HttpSettings { most_connections, keep_alive: serve.keep_alive, drain: serve.drain };
+    let most_connections = serve.max_connections.min(
+        descriptors
+            .saturating_sub(SPARE_DESCRIPTORS)
+            .max(descriptors / 2),
+    ) as usize;
+    let http = HttpSettings {
+        most_connections,
+        keep_alive: serve.keep_alive,
+        drain: serve.drain,
+    };
     jitllm_sys::process::keep_files_private();
     let pager = match serve.pager.clone() {
         Some(address) => PagerSource::Shared { address },
-        None => PagerSource::Private { budget_bytes: args::budget_or_default(serve.host_mem) },
+        None => PagerSource::Private {
+            budget_bytes: args::budget_or_default(serve.host_mem),
+        },
     };
-    let marks = MarksFile { folder: serve.state.clone().unwrap_or_else(files::default_state_folder) };
-    let observer =
-        Observer::new(Some(marks.folder.clone()), serve.otlp.clone().map(super::otlp::exporter).transpose()?);
+    let marks = MarksFile {
+        folder: serve
+            .state
+            .clone()
+            .unwrap_or_else(files::default_state_folder),
+    };
+    let observer = Observer::new(
+        Some(marks.folder.clone()),
+        serve.otlp.clone().map(super::otlp::exporter).transpose()?,
+    );
     // The default cap follows the memory that happens to be free, which is no change by anybody.
-    observer.settings("", [("budget", "-host-mem", serve.host_mem.map_or("default".into(), size))]);
+    observer.settings(
+        "",
+        [(
+            "budget",
+            "-host-mem",
+            serve.host_mem.map_or("default".into(), size),
+        )],
+    );
     crate::runtime()?.block_on(async {
-        let (mut hangups, mut stop) = (signal(SignalKind::hangup())?, stop_signals()?);
+        let mut hangups = signal(SignalKind::hangup())?;
+        let mut stop = stop_signals()?;
         let registry = Arc::new(Registry::new(setup, PagerLink::open(pager).await?, observer));
         let prepared = tokio::select! {
             result = Server::prepare(registry.clone(), layers.clone(), marks, load, http) => result.map(Some),
@@ -143,7 +195,8 @@ pub fn run(given: &Flags) -> anyhow::Result<()> {
             }
         });
         let listener = socket.listen(4096).map_err(taken)?;
-        let (status, watched) = (format!("listening on http://{}", listener.local_addr()?), server.clone());
+        let status = format!("listening on http://{}", listener.local_addr()?);
+        let watched = server.clone();
         tracing::info!("{status}");
         systemd::ready(&status);
         tokio::spawn(async move { systemd::feed_watchdog(|| watched.responds()).await });
@@ -160,10 +213,14 @@ impl Serve {
     pub fn check_usage(&self) -> Result<(), Usage> {
         self.model.devices.settings().map_err(Usage)?;
         if self.id.is_some() && self.load.len() + self.pull.len() != 1 {
-            return Err(Usage("-id names one model; give exactly one -load or -pull with it".into()));
+            return Err(Usage(
+                "-id names one model; give exactly one -load or -pull with it".into(),
+            ));
         }
         if self.quant.is_some() && self.pull.is_empty() {
-            return Err(Usage("-quant is for -pull; give one, or leave -quant out".into()));
+            return Err(Usage(
+                "-quant is for -pull; give one, or leave -quant out".into(),
+            ));
         }
         self.access.check_usage(self.addr).map_err(Usage)
     }
@@ -174,7 +231,10 @@ impl Serve {
             ("addr", self.addr != other.addr),
             ("no-auth", self.access.no_auth != other.access.no_auth),
             ("keep-alive", self.keep_alive != other.keep_alive),
-            ("max-connections", self.max_connections != other.max_connections),
+            (
+                "max-connections",
+                self.max_connections != other.max_connections,
+            ),
             ("pull", self.pull != other.pull),
             ("quant", self.quant != other.quant),
             ("state", self.state != other.state),
@@ -183,6 +243,9 @@ impl Serve {
             ("otlp", self.otlp != other.otlp),
             ("drain", self.drain != other.drain),
         ];
-        differences.into_iter().find(|(_, differs)| *differs).map(|(name, _)| name)
+        differences
+            .into_iter()
+            .find(|(_, differs)| *differs)
+            .map(|(name, _)| name)
     }
 }

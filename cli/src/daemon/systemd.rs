@@ -20,13 +20,22 @@ pub fn ready(status: &str) {
 /// Also keeps the unit's stop timeout from cutting the drain short.
 pub fn draining(drain: Duration) {
     // The crate's own variant ends at 71 minutes.
-    let extension = format!("EXTEND_TIMEOUT_USEC={}", drain.saturating_add(CLOSING_TIME).as_micros());
-    notify(&[NotifyState::Stopping, NotifyState::Status("draining"), NotifyState::Custom(&extension)]);
+    let extension = format!(
+        "EXTEND_TIMEOUT_USEC={}",
+        drain.saturating_add(CLOSING_TIME).as_micros()
+    );
+    notify(&[
+        NotifyState::Stopping,
+        NotifyState::Status("draining"),
+        NotifyState::Custom(&extension),
+    ]);
 }
 
 /// Feeds the watchdog for as long as `responds` keeps finding so.
 pub async fn feed_watchdog<F: Future<Output = bool>>(responds: impl Fn() -> F) {
-    let Some(patience) = sd_notify::watchdog_enabled() else { return };
+    let Some(patience) = sd_notify::watchdog_enabled() else {
+        return;
+    };
     loop {
         if responds().await {
             notify(&[NotifyState::Watchdog]);

@@ -72,14 +72,25 @@ struct Rate {
 }
 
 fn milliseconds(times: &[(&str, Duration)]) -> Map<String, Value> {
-    times.iter().map(|(name, time)| (name.to_string(), (time.as_secs_f64() * 1e3).into())).collect()
+    times
+        .iter()
+        .map(|(name, time)| (name.to_string(), (time.as_secs_f64() * 1e3).into()))
+        .collect()
 }
 
 fn print_times(indent: &str, times: &Map<String, Value>) {
-    let times = || times.iter().map(|(name, ms)| (name, ms.as_f64().unwrap_or(0.0)));
+    let times = || {
+        times
+            .iter()
+            .map(|(name, ms)| (name, ms.as_f64().unwrap_or(0.0)))
+    };
     let total: f64 = times().map(|(_, ms)| ms).sum();
     let row = |(name, ms): (&String, f64)| {
-        [name.clone(), format!("{ms:9.2} ms"), format!("{:5.1}%", 100.0 * ms / total)]
+        [
+            name.clone(),
+            format!("{ms:9.2} ms"),
+            format!("{:5.1}%", 100.0 * ms / total),
+        ]
     };
     output::table(indent, times().map(row));
 }
@@ -91,11 +102,14 @@ impl Rate {
         repeats: usize,
         test: impl Fn(&mut Bench) -> Result<Timing, Error>,
     ) -> Result<Self, Error> {
-        let mut runs = (0..repeats).map(|_| test(bench)).collect::<Result<Vec<_>, _>>()?;
+        let mut runs = (0..repeats)
+            .map(|_| test(bench))
+            .collect::<Result<Vec<_>, _>>()?;
         let rate = |run: &Timing| tokens as f64 / run.elapsed.as_secs_f64();
         let rates = runs.iter().map(rate).collect();
         runs.sort_by_key(|run| run.elapsed);
-        let (median, kernel_ms) = (&runs[runs.len() / 2], milliseconds(&bench.profile_kernels(test)?));
+        let median = &runs[runs.len() / 2];
+        let kernel_ms = milliseconds(&bench.profile_kernels(test)?);
         Ok(Self {
             tokens,
             tokens_per_second: rate(median),
@@ -115,7 +129,10 @@ impl Rate {
         if self.kernel_ms.is_empty() {
             return print_times("  ", &self.profile_ms);
         }
-        for (place, times) in [("host", &self.profile_ms), ("device kernels", &self.kernel_ms)] {
+        for (place, times) in [
+            ("host", &self.profile_ms),
+            ("device kernels", &self.kernel_ms),
+        ] {
             output::line(format_args!("  {place}"));
             print_times("    ", times);
         }
@@ -126,9 +143,10 @@ impl Benchmark {
     pub fn run(self) -> anyhow::Result<()> {
         let context = self.depth + self.p.max(self.n);
         if context == self.depth {
-            return Err(
-                Usage("-p and -n are both 0; raise one, or there is nothing to measure".into()).into()
-            );
+            return Err(Usage(
+                "-p and -n are both 0; raise one, or there is nothing to measure".into(),
+            )
+            .into());
         }
         let check = |most: usize| match context > most {
             true => Err(Usage(format!(
@@ -143,39 +161,57 @@ impl Benchmark {
                     && let selection = wanted.devices.select(&Survey::take(false))
                     && selection.candidates.is_empty()
                 {
-                    return Err(
-                        Error::NoDevice(selection.note.unwrap_or(jitllm_devices::NO_GPU.into())).into()
-                    );
+                    return Err(Error::NoDevice(
+                        selection.note.unwrap_or(jitllm_devices::NO_GPU.into()),
+                    )
+                    .into());
                 }
                 shape.write().map(|(file, folder)| (file, Some(folder)))?
             }
-            None => (ModelFile::open(self.model.as_deref().unwrap_or("".as_ref()))?, None),
+            None => (
+                ModelFile::open(self.model.as_deref().unwrap_or("".as_ref()))?,
+                None,
+            ),
         };
         check(file.spec().context)?;
-        let mut results = self.resources.with_bench(&file, self.streams, context, |bench| {
-            // The pager has the file open, so that even a killed run leaves nothing behind.
-            drop(folder);
-            self.measure(bench, &file)
-        })?;
+        let mut results = self
+            .resources
+            .with_bench(&file, self.streams, context, |bench| {
+                // The pager has the file open, so that even a killed run leaves nothing behind.
+                drop(folder);
+                self.measure(bench, &file)
+            })?;
         self.compare_with_bandwidth(&mut results, &file);
         output::report(self.json, &results, |results| self.print(results))
     }
 
     fn measure(&self, bench: &mut Bench, file: &ModelFile) -> Result<Results, Error> {
-        let Self { p, n, depth, streams, r, .. } = *self;
+        let Self {
+            p,
+            n,
+            depth,
+            streams,
+            r,
+            ..
+        } = *self;
         let _spinner = output::spinner("measuring");
         for stream in 0..streams {
             bench.prefill(stream, 0, depth)?;
         }
-        let (mut prefill, mut decode) = (None, None);
+        let mut prefill = None;
+        let mut decode = None;
         // Each test first runs once unmeasured, which takes the page faults of its buffers.
         if p > 0 {
             bench.prefill(0, depth, p)?;
-            prefill = Some(Rate::measure(bench, p, r, |bench| bench.prefill(0, depth, p))?);
+            prefill = Some(Rate::measure(bench, p, r, |bench| {
+                bench.prefill(0, depth, p)
+            })?);
         }
         if n > 0 {
             bench.decode(depth, 1)?;
-            decode = Some(Rate::measure(bench, n * streams, r, |bench| bench.decode(depth, n))?);
+            decode = Some(Rate::measure(bench, n * streams, r, |bench| {
+                bench.decode(depth, n)
+            })?);
         }
         Ok(Results {
             cpu_tier: bench.cpu_tier(),
@@ -192,22 +228,37 @@ impl Benchmark {
     }
 
     fn compare_with_bandwidth(&self, results: &mut Results, file: &ModelFile) {
-        let Results { blocks, adapters, decode, .. } = results;
+        let Results {
+            blocks,
+            adapters,
+            decode,
+            ..
+        } = results;
         if blocks.devices.is_empty() {
             return;
         }
         let all = Survey::take(true).adapters;
         adapters.extend(
-            blocks.devices.iter().filter_map(|device| all.iter().find(|one| one.id() == device.id).cloned()),
+            blocks
+                .devices
+                .iter()
+                .filter_map(|device| all.iter().find(|one| one.id() == device.id).cloned()),
         );
         let kv_bytes = jitllm_worker::kv_bytes_per_token(file.spec()) as usize
             * self.streams
             * (self.depth + self.n / 2);
-        let block_bytes = (file.bytes_per_token() as f64 + kv_bytes as f64) / file.spec().layers as f64;
-        let seconds = blocks.devices.iter().zip(adapters).map(|(device, adapter)| {
-            Some(device.blocks as f64 * block_bytes / adapter.read_bytes_per_second?)
-        });
-        let least_step = seconds.sum::<Option<f64>>().filter(|least| *least > 0.0 && blocks.host_blocks == 0);
+        let block_bytes =
+            (file.bytes_per_token() as f64 + kv_bytes as f64) / file.spec().layers as f64;
+        let seconds = blocks
+            .devices
+            .iter()
+            .zip(adapters)
+            .map(|(device, adapter)| {
+                Some(device.blocks as f64 * block_bytes / adapter.read_bytes_per_second?)
+            });
+        let least_step = seconds
+            .sum::<Option<f64>>()
+            .filter(|least| *least > 0.0 && blocks.host_blocks == 0);
         results.bandwidth_share = decode
             .as_ref()
             .zip(least_step)
@@ -215,8 +266,13 @@ impl Benchmark {
     }
 
     fn print(&self, results: &Results) {
-        let blocks = results.blocks.describe(results.cpu_tier, results.threads as u32);
-        output::line(format_args!("{blocks}, depth {}, median of {}", self.depth, self.r));
+        let blocks = results
+            .blocks
+            .describe(results.cpu_tier, results.threads as u32);
+        output::line(format_args!(
+            "{blocks}, depth {}, median of {}",
+            self.depth, self.r
+        ));
         for adapter in &results.adapters {
             let warning = if adapter.kind == Kind::Software {
                 "; a software driver, so these are not a GPU's figures"
@@ -229,8 +285,14 @@ impl Benchmark {
                 super::hardware::describe_adapter(adapter)
             ));
         }
-        results.prefill.iter().for_each(|rate| rate.print(&format!("prefill {}", self.p), None));
+        results
+            .prefill
+            .iter()
+            .for_each(|rate| rate.print(&format!("prefill {}", self.p), None));
         let title = format!("decode {} x {} stream(s)", self.n, self.streams);
-        results.decode.iter().for_each(|rate| rate.print(&title, results.bandwidth_share));
+        results
+            .decode
+            .iter()
+            .for_each(|rate| rate.print(&title, results.bandwidth_share));
     }
 }

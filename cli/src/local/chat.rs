@@ -21,7 +21,11 @@ Ctrl-C stops a reply. End a line with \\ to go on in the next.";
 /// On stderr, so that a pipe gets only the answer.
 fn write_faintly(text: &str) {
     let is_styled = std::io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none();
-    let (faint, plain) = if is_styled { ("\x1b[2m", "\x1b[0m") } else { ("", "") };
+    let (faint, plain) = if is_styled {
+        ("\x1b[2m", "\x1b[0m")
+    } else {
+        ("", "")
+    };
     let _ = write!(std::io::stderr(), "{faint}{text}{plain}");
 }
 
@@ -34,7 +38,11 @@ pub struct Printer {
 
 impl Printer {
     pub fn new(shows: bool) -> Self {
-        Self { shows, content: String::new(), reasoning: String::new() }
+        Self {
+            shows,
+            content: String::new(),
+            reasoning: String::new(),
+        }
     }
 
     pub fn take(&mut self, fragment: Fragment) {
@@ -57,8 +65,11 @@ impl Printer {
 pub fn sum_up(tokens: usize, timings: &Timings) {
     output::line("");
     timings.warnings.iter().for_each(output::note);
-    let (first, rate) = (timings.ttft_ms, timings.decode_tokens_per_second);
-    write_faintly(&format!("{tokens} tokens: the first after {first:.1} ms, then {rate:.1} a second\n"));
+    let first = timings.ttft_ms;
+    let rate = timings.decode_tokens_per_second;
+    write_faintly(&format!(
+        "{tokens} tokens: the first after {first:.1} ms, then {rate:.1} a second\n"
+    ));
 }
 
 /// `None` at the end of the input.
@@ -86,16 +97,23 @@ pub async fn converse(
     mut opening: Vec<Value>,
     request: impl Fn(Prompt) -> Request,
 ) -> anyhow::Result<()> {
-    let (mut editor, mut turns) = (DefaultEditor::new()?, Vec::new());
+    let mut editor = DefaultEditor::new()?;
+    let mut turns = Vec::new();
     write_faintly("/help lists the commands, and Ctrl-D leaves.\n");
     while let Some(message) = read_message(&mut editor)? {
-        match message.trim().split_once(' ').unwrap_or((message.trim(), "")) {
+        match message
+            .trim()
+            .split_once(' ')
+            .unwrap_or((message.trim(), ""))
+        {
             ("/exit" | "/quit" | "/bye", _) => break,
             ("/clear", _) => turns.clear(),
             ("/undo", _) => turns.truncate(turns.len().saturating_sub(2)),
             ("/system", text) => {
                 (opening, turns) = (
-                    Vec::from_iter((!text.is_empty()).then(|| json!({"role": "system", "content": text}))),
+                    Vec::from_iter(
+                        (!text.is_empty()).then(|| json!({"role": "system", "content": text})),
+                    ),
                     Vec::new(),
                 )
             }
@@ -126,7 +144,8 @@ async fn reply(
     request: &impl Fn(Prompt) -> Request,
     printer: &mut Printer,
 ) -> Result<(), ApiError> {
-    let (mut forgotten, mut tokens) = (0, 0);
+    let mut forgotten = 0;
+    let mut tokens = 0;
     let mut generation = loop {
         let prompt = Prompt::Chat(Conversation::of([opening, &turns[forgotten..]].concat()));
         match Generation::start(registry, Arrival::now(None), request(prompt)).await {
@@ -143,7 +162,10 @@ async fn reply(
         ));
     }
     while let Some(delta) = generation.next().await? {
-        delta.fragments.into_iter().for_each(|fragment| printer.take(fragment));
+        delta
+            .fragments
+            .into_iter()
+            .for_each(|fragment| printer.take(fragment));
         tokens += 1;
     }
     sum_up(tokens, &generation.timings());

@@ -23,7 +23,11 @@ pub struct Convert {
 
 impl Convert {
     pub fn run(self) -> anyhow::Result<()> {
-        let Report { spec, bytes, warnings } = with_progress(&self.source, &self.destination, self.quant)?;
+        let Report {
+            spec,
+            bytes,
+            warnings,
+        } = with_progress(&self.source, &self.destination, self.quant)?;
         let file = self.destination.display().to_string();
         let summary = json!({
             "file": file, "file_bytes": bytes, "architecture": spec.architecture, "blocks": spec.layers, "warnings": warnings,
@@ -39,10 +43,17 @@ impl Convert {
     }
 }
 
-pub fn with_progress(source: &str, destination: &Path, quant: Option<Quant>) -> anyhow::Result<Report> {
+pub fn with_progress(
+    source: &str,
+    destination: &Path,
+    quant: Option<Quant>,
+) -> anyhow::Result<Report> {
     // Its message is complete, so its chain of causes would only repeat it.
     let report = jitllm_convert::convert(source, destination, quant, &Stages::default())
         .map_err(|e| anyhow::anyhow!("{e}"))?;
-    report.warnings.iter().for_each(|warning| output::note(format_args!("warning: {warning}")));
+    report
+        .warnings
+        .iter()
+        .for_each(|warning| output::note(format_args!("warning: {warning}")));
     Ok(report)
 }

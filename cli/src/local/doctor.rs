@@ -47,9 +47,15 @@ impl Problem {
     /// Every message of ours has the form "cause; fix".
     fn new(severity: &'static str, code: &'static str, text: impl ToString) -> Self {
         let text = text.to_string();
-        let (message, next) =
-            text.rsplit_once("; ").unwrap_or((&text, "correct that, and run `jitllm doctor` again"));
-        Self { code, severity, message: message.to_owned(), next: next.to_owned() }
+        let (message, next) = text
+            .rsplit_once("; ")
+            .unwrap_or((&text, "correct that, and run `jitllm doctor` again"));
+        Self {
+            code,
+            severity,
+            message: message.to_owned(),
+            next: next.to_owned(),
+        }
     }
 }
 
@@ -69,12 +75,17 @@ struct Fit {
 
 impl Doctor {
     pub fn run(self) -> anyhow::Result<()> {
-        let (cpu, memory) = (Cpu::select(), Memory::now());
+        let cpu = Cpu::select();
+        let memory = Memory::now();
         let mut problems = check_host(&cpu);
         let budget = args::budget_or_default(self.host_mem);
-        let defaults =
-            flags::parse(&flags::Flags::new()).and_then(ModelFlags::settings).map_err(|why| anyhow!(why))?;
-        let settings = ModelSettings { devices: self.devices.settings().map_err(args::Usage)?, ..defaults };
+        let defaults = flags::parse(&flags::Flags::new())
+            .and_then(ModelFlags::settings)
+            .map_err(|why| anyhow!(why))?;
+        let settings = ModelSettings {
+            devices: self.devices.settings().map_err(args::Usage)?,
+            ..defaults
+        };
         let survey = Survey::take(false);
         problems.extend(check_devices(&settings, &survey));
         let check = |path: &PathBuf| match check_file(path, &mut problems) {
@@ -90,14 +101,15 @@ impl Doctor {
             (Some(problem), _) => problem.next.clone(),
             (None, Some(path)) => format!("jitllmd serve -load {}", path.display()),
             (None, None)
-                if jitllm_gateway::model_files(&crate::daemon::default_models_folder()).is_empty() =>
+                if jitllm_gateway::model_files(&crate::daemon::default_models_folder())
+                    .is_empty() =>
             {
                 "jitllmd serve -pull HuggingFaceTB/SmolLM2-360M-Instruct".into()
             }
             (None, None) => "jitllmd serve".into(),
         };
-        let (status, runtime) =
-            (problems.first().map_or("ok", |problem| problem.severity), host::container());
+        let status = problems.first().map_or("ok", |problem| problem.severity);
+        let runtime = host::container();
         let mut report = json!({
             "status": status, "host": describe_host(cpu.ok()), "memory": memory,
             "devices": Devices::new(budget, survey, &[]).devices,
@@ -137,28 +149,39 @@ fn check_file(path: &Path, problems: &mut Vec<Problem>) -> Result<ModelFile, Pro
     let unusable = |error: jitllm_container::Error| Problem::new("error", "model_file", error);
     let file = ModelFile::open(path).map_err(unusable)?;
     let text = file.read_text().map_err(unusable)?;
-    let tokenizer = Tokenizer::new(&text).map_err(|error| Problem::new("error", "tokenizer", error))?;
+    let tokenizer =
+        Tokenizer::new(&text).map_err(|error| Problem::new("error", "tokenizer", error))?;
     let bar = output::bar("checking", file.pages().len() as u64, "{pos}/{len} pages");
     bar.wrap_iter(0..file.pages().len())
         .try_for_each(|page| file.read_page(page).map(drop))
         .map_err(unusable)?;
-    let broken =
-        text.chat_template.as_ref().and_then(|source| ChatTemplate::new(source, &text, &tokenizer).err());
+    let broken = text
+        .chat_template
+        .as_ref()
+        .and_then(|source| ChatTemplate::new(source, &text, &tokenizer).err());
     problems.extend(broken.map(|error| Problem::new("warning", "chat_template", error)));
     Ok(file)
 }
 
 fn gpu_severity(settings: &ModelSettings) -> &'static str {
-    if settings.devices.require_gpu { "error" } else { "warning" }
+    if settings.devices.require_gpu {
+        "error"
+    } else {
+        "warning"
+    }
 }
 
 /// A machine that simply has no GPU is no problem, unless one was asked for.
 fn check_devices(settings: &ModelSettings, survey: &Survey) -> Option<Problem> {
-    let (wanted, selection) = (&settings.devices, settings.devices.devices.select(survey));
-    let is_missed =
-        survey.obstacle.is_some() || wanted.require_gpu || wanted.devices != jitllm_devices::Choice::Auto;
-    let none =
-        || (wanted.require_gpu && selection.candidates.is_empty()).then(|| jitllm_devices::NO_GPU.into());
+    let wanted = &settings.devices;
+    let selection = settings.devices.devices.select(survey);
+    let is_missed = survey.obstacle.is_some()
+        || wanted.require_gpu
+        || wanted.devices != jitllm_devices::Choice::Auto;
+    let none = || {
+        (wanted.require_gpu && selection.candidates.is_empty())
+            .then(|| jitllm_devices::NO_GPU.into())
+    };
     let why = selection.note.clone().or_else(none).filter(|_| is_missed)?;
     Some(Problem::new(gpu_severity(settings), "gpu_unusable", why))
 }
@@ -172,10 +195,25 @@ fn check_placement(
 ) -> anyhow::Result<Whereabouts> {
     let wish = Wish::new(settings.devices.place(), || survey.clone())?;
     let rooms = wish.views().into_iter().map(|view| view.within(budget));
-    let rooms: Vec<_> = rooms.map(|bytes| Room { free_bytes: bytes, attainable_bytes: bytes }).collect();
-    let blocks = jitllm_worker::foresee(file, &settings.load_command(file.spec()), budget, wish, &rooms);
+    let rooms: Vec<_> = rooms
+        .map(|bytes| Room {
+            free_bytes: bytes,
+            attainable_bytes: bytes,
+        })
+        .collect();
+    let blocks = jitllm_worker::foresee(
+        file,
+        &settings.load_command(file.spec()),
+        budget,
+        wish,
+        &rooms,
+    );
     if blocks.is_short && !rooms.is_empty() {
-        let text = format!("{} block(s) would run on the host, as {}", blocks.on_host, blocks.note());
+        let text = format!(
+            "{} block(s) would run on the host, as {}",
+            blocks.on_host,
+            blocks.note()
+        );
         problems.push(Problem::new(gpu_severity(settings), "blocks_on_host", text));
     }
     Ok((&blocks).into())
@@ -191,26 +229,34 @@ fn check_fit(
     let blocks = check_placement(file, settings, survey, budget, problems)?;
     let geometry = Geometry::of(file).with_host_blocks(blocks.host_blocks as u32);
     let scratch_bytes = settings.scratch_bytes(file.spec(), budget);
-    let (weight_bytes, least_bytes) = (geometry.host_bytes, geometry.least_bytes());
+    let weight_bytes = geometry.host_bytes;
+    let least_bytes = geometry.least_bytes();
     let budget_bytes = budget.saturating_sub(scratch_bytes);
-    let read_bytes_per_token =
-        (least_bytes <= budget_bytes).then(|| geometry.read_per_token(&geometry.plan(budget_bytes)));
+    let read_bytes_per_token = (least_bytes <= budget_bytes)
+        .then(|| geometry.read_per_token(&geometry.plan(budget_bytes)));
     // Scratch grows with the budget, up to a point.
     let enough_for = |bytes: u64| {
         let needs = |budget: &u64| {
             Some(bytes + settings.scratch_bytes(file.spec(), *budget)).filter(|more| more > budget)
         };
-        size_at_least(std::iter::successors(Some(bytes), needs).last().unwrap_or(bytes))
+        size_at_least(
+            std::iter::successors(Some(bytes), needs)
+                .last()
+                .unwrap_or(bytes),
+        )
     };
-    let (kv_bytes, context) = (jitllm_worker::kv_bytes_per_token(file.spec()), file.spec().context as u64);
+    let kv_bytes = jitllm_worker::kv_bytes_per_token(file.spec());
+    let context = file.spec().context as u64;
     let kv_bytes = (kv_bytes / file.spec().layers as u64 * blocks.host_blocks as u64).max(1);
-    let (weights, left) = (size(weight_bytes), size(budget_bytes));
+    let weights = size(weight_bytes);
+    let left = size(budget_bytes);
     let problem = match (
         read_bytes_per_token,
         budget_bytes.checked_sub(weight_bytes).map(|spare| spare / kv_bytes),
     ) {
         (None, _) => {
-            let (least, enough) = (size(least_bytes), enough_for(least_bytes));
+            let least = size(least_bytes);
+            let enough = enough_for(least_bytes);
             let text = format!(
                 "the weights need {least} even when paged, and the budget leaves {left}; free memory for a -host-mem \
                  of at least {enough}"
@@ -218,7 +264,8 @@ fn check_fit(
             Some(Problem::new("error", "model_too_large", text))
         }
         (Some(read), None) => {
-            let (read, enough) = (size(read), enough_for(weight_bytes + kv_bytes * context.min(1024)));
+            let read = size(read);
+            let enough = enough_for(weight_bytes + kv_bytes * context.min(1024));
             let text = format!(
                 "the weights take {weights}, and the budget leaves {left}, so each token reads {read} from the disk; \
                  serve it as it is, use a smaller quantisation, or free memory for -host-mem {enough}"

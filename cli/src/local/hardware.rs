@@ -30,10 +30,24 @@ pub fn describe_host(cpu: Option<Cpu>) -> Value {
 }
 
 pub fn describe_adapter(adapter: &Adapter) -> String {
-    let Adapter { name, kind, features, .. } = adapter;
-    let rate = adapter.read_bytes_per_second.map(|rate| format!(", reads {:.1} GB/s", rate / 1e9));
-    let features: String = features.iter().map(|feature| format!(", {feature}")).collect();
-    format!("{name}: {kind}, {}{features}{}", size(adapter.total_bytes), rate.unwrap_or_default())
+    let Adapter {
+        name,
+        kind,
+        features,
+        ..
+    } = adapter;
+    let rate = adapter
+        .read_bytes_per_second
+        .map(|rate| format!(", reads {:.1} GB/s", rate / 1e9));
+    let features: String = features
+        .iter()
+        .map(|feature| format!(", {feature}"))
+        .collect();
+    format!(
+        "{name}: {kind}, {}{features}{}",
+        size(adapter.total_bytes),
+        rate.unwrap_or_default()
+    )
 }
 
 fn tier_names() -> Vec<&'static str> {
@@ -42,7 +56,8 @@ fn tier_names() -> Vec<&'static str> {
 
 impl Hardware {
     pub fn run(self) -> anyhow::Result<()> {
-        let (cpu, memory) = (Cpu::select().map_err(|why| anyhow!(why))?, Memory::now());
+        let cpu = Cpu::select().map_err(|why| anyhow!(why))?;
+        let memory = Memory::now();
         let threads = args::threads_or_default(self.threads);
         let bandwidth = cpu.read_bandwidth(
             &mut Pool::new(threads)?,
@@ -59,8 +74,14 @@ impl Hardware {
                 .map(|limit| format!(", cgroup limit {}", size(limit)))
                 .unwrap_or_default();
             let rows = [
-                ("cpu", format!("{}, {} threads", host::cpu_name(), host::threads())),
-                ("kernels", format!("{} (this CPU runs {})", cpu.name(), tier_names().join(", "))),
+                (
+                    "cpu",
+                    format!("{}, {} threads", host::cpu_name(), host::threads()),
+                ),
+                (
+                    "kernels",
+                    format!("{} (this CPU runs {})", cpu.name(), tier_names().join(", ")),
+                ),
                 (
                     "memory",
                     format!(
@@ -69,13 +90,21 @@ impl Hardware {
                         size(memory.total_bytes)
                     ),
                 ),
-                ("bandwidth", format!("{:.1} GB/s read by {threads} threads", bandwidth / 1e9)),
+                (
+                    "bandwidth",
+                    format!("{:.1} GB/s read by {threads} threads", bandwidth / 1e9),
+                ),
             ];
-            let gpus = adapters.iter().map(|adapter| [adapter.id(), describe_adapter(adapter)]);
+            let gpus = adapters
+                .iter()
+                .map(|adapter| [adapter.id(), describe_adapter(adapter)]);
             let problem = obstacle.map(|why| ["gpu".into(), why]);
             output::table(
                 "",
-                rows.map(|(name, value)| [name.to_owned(), value]).into_iter().chain(gpus).chain(problem),
+                rows.map(|(name, value)| [name.to_owned(), value])
+                    .into_iter()
+                    .chain(gpus)
+                    .chain(problem),
             );
         })
     }

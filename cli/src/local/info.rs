@@ -19,8 +19,13 @@ pub struct Info {
 impl Info {
     pub fn run(self) -> anyhow::Result<()> {
         let file = ModelFile::open(&self.model)?;
-        let (spec, text) = (file.spec(), file.read_text()?);
-        let parameters: usize = file.tensors().iter().map(|tensor| tensor.plan.rows * tensor.plan.cols).sum();
+        let spec = file.spec();
+        let text = file.read_text()?;
+        let parameters: usize = file
+            .tensors()
+            .iter()
+            .map(|tensor| tensor.plan.rows * tensor.plan.cols)
+            .sum();
         let mut types = BTreeMap::new();
         for tensor in file.tensors() {
             *types.entry(tensor.plan.ty).or_insert(0) += tensor.bytes();
@@ -38,24 +43,45 @@ impl Info {
             "least_bytes": least_bytes, "traits": spec.traits,
         });
         output::report(self.json, &info, |_| {
-            let types: Vec<_> = types.iter().map(|(ty, bytes)| format!("{ty} {}", size(*bytes))).collect();
-            let experts = spec.experts.map(|e| format!(" in each of {} experts, {} used", e.count, e.used));
+            let types: Vec<_> = types
+                .iter()
+                .map(|(ty, bytes)| format!("{ty} {}", size(*bytes)))
+                .collect();
+            let experts = spec
+                .experts
+                .map(|e| format!(" in each of {} experts, {} used", e.count, e.used));
             let rows = [
                 ("name", spec.name.clone()),
                 (
                     "architecture",
-                    format!("{}, {:.2} million parameters", spec.architecture, parameters as f64 / 1e6),
+                    format!(
+                        "{}, {:.2} million parameters",
+                        spec.architecture,
+                        parameters as f64 / 1e6
+                    ),
                 ),
                 ("blocks", format!("{}, width {}", spec.layers, spec.width)),
-                ("feed-forward", format!("{}{}", spec.ffn_width, experts.unwrap_or_default())),
+                (
+                    "feed-forward",
+                    format!("{}{}", spec.ffn_width, experts.unwrap_or_default()),
+                ),
                 (
                     "attention",
-                    format!("{} heads of size {}, {} KV heads", spec.heads, spec.head_size, spec.kv_heads),
+                    format!(
+                        "{} heads of size {}, {} KV heads",
+                        spec.heads, spec.head_size, spec.kv_heads
+                    ),
                 ),
-                ("context", format!("{} tokens, at {} of KV each", spec.context, size(kv_bytes))),
+                (
+                    "context",
+                    format!("{} tokens, at {} of KV each", spec.context, size(kv_bytes)),
+                ),
                 (
                     "vocabulary",
-                    format!("{} tokens; generation ends on {:?}", spec.vocab_size, text.end_tokens),
+                    format!(
+                        "{} tokens; generation ends on {:?}",
+                        spec.vocab_size, text.end_tokens
+                    ),
                 ),
                 (
                     "makes",
@@ -63,7 +89,15 @@ impl Info {
                         format!("embeddings, pooled by {pooling:?}").to_lowercase()
                     }),
                 ),
-                ("chat template", if text.chat_template.is_some() { "yes" } else { "none" }.into()),
+                (
+                    "chat template",
+                    if text.chat_template.is_some() {
+                        "yes"
+                    } else {
+                        "none"
+                    }
+                    .into(),
+                ),
                 (
                     "weights",
                     format!(

@@ -19,7 +19,10 @@ pub struct Manual {
 impl Manual {
     pub fn run(self) -> anyhow::Result<()> {
         self.write().map_err(|error| {
-            anyhow!("cannot write in {}: {error}; name a writable folder", self.folder.display())
+            anyhow!(
+                "cannot write in {}: {error}; name a writable folder",
+                self.folder.display()
+            )
         })
     }
 

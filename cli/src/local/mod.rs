@@ -133,12 +133,19 @@ impl Resources {
         let place = self.devices.settings().map_err(Usage)?.place();
         let runtime = crate::runtime()?;
         let pager = runtime.block_on(self.start_pager())?;
-        let setup = Setup { threads: self.threads(), maxmem_bytes: self.maxmem.0, place, streams, context };
-        let result =
-            Bench::open(runtime.handle().clone(), pager.address(), file, setup).and_then(|mut bench| {
+        let setup = Setup {
+            threads: self.threads(),
+            maxmem_bytes: self.maxmem.0,
+            place,
+            streams,
+            context,
+        };
+        let result = Bench::open(runtime.handle().clone(), pager.address(), file, setup).and_then(
+            |mut bench| {
                 bench.blocks.note.iter().for_each(crate::output::note);
                 work(&mut bench)
-            });
+            },
+        );
         runtime.block_on(pager.close());
         Ok(result?)
     }

@@ -31,20 +31,28 @@ pub struct Perplexity {
 impl Perplexity {
     /// Cuts and scores the text as `llama-perplexity` does, so that the two figures can be compared.
     pub fn run(self) -> anyhow::Result<()> {
-        let (model, context) = (ModelFile::open(&self.model)?, self.context);
+        let model = ModelFile::open(&self.model)?;
+        let context = self.context;
         if context > model.spec().context {
-            return Err(
-                Usage(format!("-context is beyond the model's {}; lower it", model.spec().context)).into()
-            );
+            return Err(Usage(format!(
+                "-context is beyond the model's {}; lower it",
+                model.spec().context
+            ))
+            .into());
         }
         let read = |path: &PathBuf| {
             std::fs::read_to_string(path)
                 .map_err(|error| anyhow!("{}: {error}; name a UTF-8 text file", path.display()))
         };
-        let (spec, text) =
-            (model.read_text()?, super::text_or_stdin(self.file.as_ref().map(read).transpose()?)?);
-        let mut tokens =
-            Tokenizer::new(&spec)?.encode(&text, Encode { add_bos: true, parse_control: false })?;
+        let spec = model.read_text()?;
+        let text = super::text_or_stdin(self.file.as_ref().map(read).transpose()?)?;
+        let mut tokens = Tokenizer::new(&spec)?.encode(
+            &text,
+            Encode {
+                add_bos: true,
+                parse_control: false,
+            },
+        )?;
         let chunks = (tokens.len() / context).min(self.chunks.unwrap_or(usize::MAX));
         if chunks == 0 {
             bail!(
@@ -52,10 +60,14 @@ impl Perplexity {
                 tokens.len()
             );
         }
-        if let Some(token) =
-            tokens.iter().chain(&spec.bos).find(|token| **token as usize >= model.spec().vocab_size)
+        if let Some(token) = tokens
+            .iter()
+            .chain(&spec.bos)
+            .find(|token| **token as usize >= model.spec().vocab_size)
         {
-            bail!("the text has token {token}, for which the model has no weights; use another text");
+            bail!(
+                "the text has token {token}, for which the model has no weights; use another text"
+            );
         }
         let scores = self.resources.with_bench(&model, 1, context, |bench| {
             let bar = output::bar("scoring", chunks as u64, "{pos}/{len}");
@@ -71,8 +83,13 @@ impl Perplexity {
         let count = scores.len() as f64;
         let mean = scores.iter().sum::<f64>() / count;
         let perplexity = (-mean).exp();
-        let error =
-            perplexity * scores.iter().map(|score| (score - mean).powi(2)).sum::<f64>().sqrt() / count;
+        let error = perplexity
+            * scores
+                .iter()
+                .map(|score| (score - mean).powi(2))
+                .sum::<f64>()
+                .sqrt()
+            / count;
         let result = json!({"perplexity": perplexity, "standard_error": error, "chunks": chunks, "tokens": scores.len()});
         output::report(self.json, &result, |_| {
             output::line(format_args!(

@@ -45,7 +45,11 @@ pub struct Run {
 impl Run {
     pub fn run(mut self) -> anyhow::Result<()> {
         if !(0.0..=100.0).contains(&self.temp) {
-            return Err(Usage(format!("-temp is {}; use a number from 0 to 100", self.temp)).into());
+            return Err(Usage(format!(
+                "-temp is {}; use a number from 0 to 100",
+                self.temp
+            ))
+            .into());
         }
         let devices = self.resources.devices.settings().map_err(Usage)?;
         let file = jitllm_container::ModelFile::open(&self.model)?;
@@ -55,8 +59,11 @@ impl Run {
                 self.model.display()
             );
         }
-        let converses = self.chat && self.prompt.is_none() && !self.json && std::io::stdin().is_terminal();
-        let text = (!converses).then(|| super::text_or_stdin(self.prompt.take())).transpose()?;
+        let converses =
+            self.chat && self.prompt.is_none() && !self.json && std::io::stdin().is_terminal();
+        let text = (!converses)
+            .then(|| super::text_or_stdin(self.prompt.take()))
+            .transpose()?;
         let worker = WorkerSettings {
             threads: self.resources.threads() as u32,
             max_seq: None,
@@ -78,8 +85,20 @@ impl Run {
             max_queue: 1,
             queue_timeout: Duration::MAX,
         };
-        let id = self.model.file_stem().unwrap_or_default().to_string_lossy().into_owned();
-        let models = [(id.clone(), Entry { path: self.model.clone(), settings: settings.clone() })].into();
+        let id = self
+            .model
+            .file_stem()
+            .unwrap_or_default()
+            .to_string_lossy()
+            .into_owned();
+        let models = [(
+            id.clone(),
+            Entry {
+                path: self.model.clone(),
+                settings: settings.clone(),
+            },
+        )]
+        .into();
         let setup = Setup {
             folder: None,
             defaults: settings,
@@ -97,7 +116,10 @@ impl Run {
                 (Err(error), _) => Err(error.into()),
                 (_, Some(text)) => self.generate(&registry, &id, text).await,
                 (_, None) => {
-                    super::chat::converse(&registry, self.opening(), |prompt| self.request(&id, prompt)).await
+                    super::chat::converse(&registry, self.opening(), |prompt| {
+                        self.request(&id, prompt)
+                    })
+                    .await
                 }
             };
             registry.stop().await;
@@ -106,7 +128,10 @@ impl Run {
     }
 
     fn opening(&self) -> Vec<Value> {
-        self.system.iter().map(|text| json!({"role": "system", "content": text})).collect()
+        self.system
+            .iter()
+            .map(|text| json!({"role": "system", "content": text}))
+            .collect()
     }
 
     fn request(&self, model: &str, prompt: Prompt) -> Request {
@@ -124,15 +149,24 @@ impl Run {
     async fn generate(&self, registry: &Registry, model: &str, text: String) -> anyhow::Result<()> {
         let prompt = match self.chat {
             true => Prompt::Chat(Conversation::of(
-                [self.opening(), vec![json!({"role": "user", "content": text})]].concat(),
+                [
+                    self.opening(),
+                    vec![json!({"role": "user", "content": text})],
+                ]
+                .concat(),
             )),
             false => Prompt::Text(text),
         };
         let mut generation =
             Generation::start(registry, Arrival::now(None), self.request(model, prompt)).await?;
-        let (mut printer, mut tokens, mut finish) = (super::chat::Printer::new(!self.json), Vec::new(), None);
+        let mut printer = super::chat::Printer::new(!self.json);
+        let mut tokens = Vec::new();
+        let mut finish = None;
         while let Some(delta) = generation.next().await? {
-            delta.fragments.into_iter().for_each(|fragment| printer.take(fragment));
+            delta
+                .fragments
+                .into_iter()
+                .for_each(|fragment| printer.take(fragment));
             tokens.push(delta.token.id);
             finish = delta.finish.as_ref().map(Finish::name);
         }
@@ -140,6 +174,8 @@ impl Run {
         let reply = json!({
             "text": printer.content, "reasoning": printer.reasoning, "tokens": tokens, "finish_reason": finish, "jitllm": timings,
         });
-        output::report(self.json, &reply, |_| super::chat::sum_up(tokens.len(), &timings))
+        output::report(self.json, &reply, |_| {
+            super::chat::sum_up(tokens.len(), &timings)
+        })
     }
 }

@@ -21,9 +21,16 @@ impl FromStr for Shape {
         let text = text.to_ascii_lowercase();
         let (size, name) = text.split_once(['-', ':']).unwrap_or((&text, "q4_k"));
         let names = WeightType::ALL.map(|ty| ty.to_string().to_ascii_lowercase());
-        let ty = names.iter().position(|known| known == name).map(|index| WeightType::ALL[index]);
-        let (spec, ty) = (seeded::llama(size).zip(ty))
-            .ok_or_else(|| format!("write 1b or 8b, with one of {} as in 8b-q4_k", names.join(", ")))?;
+        let ty = names
+            .iter()
+            .position(|known| known == name)
+            .map(|index| WeightType::ALL[index]);
+        let (spec, ty) = (seeded::llama(size).zip(ty)).ok_or_else(|| {
+            format!(
+                "write 1b or 8b, with one of {} as in 8b-q4_k",
+                names.join(", ")
+            )
+        })?;
         Ok(Self { spec, ty })
     }
 }
@@ -33,15 +40,17 @@ impl Shape {
     pub fn write(&self) -> anyhow::Result<(ModelFile, TempDir)> {
         // /tmp is often memory.
         let parent = std::env::var_os("TMPDIR").unwrap_or("/var/tmp".into());
-        let folder =
-            tempfile::Builder::new().prefix("jitllm-synthetic-").tempdir_in(&parent).map_err(|error| {
+        let folder = tempfile::Builder::new()
+            .prefix("jitllm-synthetic-")
+            .tempdir_in(&parent)
+            .map_err(|error| {
                 anyhow!(
                     "cannot write the model under {}: {error}; set TMPDIR to a folder with room",
                     parent.display()
                 )
             })?;
-        let (path, bar) =
-            (folder.path().join("model.jlm"), output::bar("drawing weights", 0, "{binary_bytes}"));
+        let path = folder.path().join("model.jlm");
+        let bar = output::bar("drawing weights", 0, "{binary_bytes}");
         seeded::write(&path, &self.spec, self.ty, |bytes, total| {
             bar.set_length(total);
             bar.inc(bytes);

@@ -74,10 +74,22 @@ fn read_text(path: &Path) -> anyhow::Result<String> {
 impl Source {
     fn open(&self, has_tools: bool) -> anyhow::Result<(ChatTemplate, Tokenizer)> {
         let text = ModelFile::open(&self.model)?.read_text()?;
-        let own = text.named_templates.get("tool_use").filter(|_| has_tools).or(text.chat_template.as_ref());
-        let source = self.chat_template.as_deref().map(read_text).transpose()?.or(own.cloned());
+        let own = text
+            .named_templates
+            .get("tool_use")
+            .filter(|_| has_tools)
+            .or(text.chat_template.as_ref());
+        let source = self
+            .chat_template
+            .as_deref()
+            .map(read_text)
+            .transpose()?
+            .or(own.cloned());
         let source = source.ok_or_else(|| {
-            anyhow!("{} has no chat template; give one with -chat-template", self.model.display())
+            anyhow!(
+                "{} has no chat template; give one with -chat-template",
+                self.model.display()
+            )
         })?;
         let tokenizer = Tokenizer::new(&text)?;
         Ok((ChatTemplate::new(&source, &text, &tokenizer)?, tokenizer))
@@ -87,12 +99,20 @@ impl Source {
 impl Template {
     pub fn run(self) -> anyhow::Result<()> {
         match self {
-            Self::Check { source, lock, update } => check(&source, &lock, update),
+            Self::Check {
+                source,
+                lock,
+                update,
+            } => check(&source, &lock, update),
             Self::Render { source, request } => {
-                let body: Value = serde_json::from_str(&read_text(&request)?)
-                    .map_err(|error| anyhow!("{}: {error}; give a request's JSON body", request.display()))?;
-                let (template, tokenizer) =
-                    source.open(body["tools"].as_array().is_some_and(|tools| !tools.is_empty()))?;
+                let body: Value = serde_json::from_str(&read_text(&request)?).map_err(|error| {
+                    anyhow!("{}: {error}; give a request's JSON body", request.display())
+                })?;
+                let (template, tokenizer) = source.open(
+                    body["tools"]
+                        .as_array()
+                        .is_some_and(|tools| !tools.is_empty()),
+                )?;
                 let rendered = jitllm_gateway::render_prompt(&template, body)?;
                 let tokens = tokenizer.encode_chat(&rendered)?.tokens;
                 output::report(
@@ -107,13 +127,24 @@ impl Template {
 
 fn read_lock(path: &Path) -> anyhow::Result<Lock> {
     if !path.exists() {
-        bail!("there is no lock file {}; write it with -update", path.display());
+        bail!(
+            "there is no lock file {}; write it with -update",
+            path.display()
+        );
     }
     match serde_json::from_str(&read_text(path)?) {
-        Ok(lock @ Lock { version: ..=LOCK_VERSION, .. }) => Ok(lock),
+        Ok(
+            lock @ Lock {
+                version: ..=LOCK_VERSION,
+                ..
+            },
+        ) => Ok(lock),
         Ok(_) => bail!("a newer jitllm wrote {}; upgrade", path.display()),
         Err(error) => {
-            bail!("{} is no lock file ({error}); name another, or remove it and use -update", path.display())
+            bail!(
+                "{} is no lock file ({error}); name another, or remove it and use -update",
+                path.display()
+            )
         }
     }
 }
@@ -129,12 +160,19 @@ fn differences(
         (Some(_), Err(why)) => return Some(format!("it is now refused: {why}")),
         (Some(locked), Ok(found)) => (locked, found),
     };
-    let ids: Vec<_> = locked.ids.split_whitespace().filter_map(|id| id.parse().ok()).collect();
+    let ids: Vec<_> = locked
+        .ids
+        .split_whitespace()
+        .filter_map(|id| id.parse().ok())
+        .collect();
     let counts = format!("{} tokens, and {} are locked", found.len(), locked.count);
     match Difference::between(&ids, &found[..found.len().min(LOCKED_TOKENS)], tokenizer) {
-        Some(Difference { token, texts: [old, new] }) => {
-            Some(format!("{counts}; they differ from token {token}\n    - {old:?}\n    + {new:?}"))
-        }
+        Some(Difference {
+            token,
+            texts: [old, new],
+        }) => Some(format!(
+            "{counts}; they differ from token {token}\n    - {old:?}\n    + {new:?}"
+        )),
         None => (found.len() != locked.count).then_some(counts),
     }
 }
@@ -142,20 +180,24 @@ fn differences(
 fn check(source: &Source, path: &Path, update: bool) -> anyhow::Result<()> {
     let (template, tokenizer) = source.open(false)?;
     template.try_out().map_err(|why| anyhow!(why))?;
-    let (found, drift) =
-        (gate::render_all(&template, &tokenizer, Default::default()), gate::drift(&template, &tokenizer));
+    let found = gate::render_all(&template, &tokenizer, Default::default());
+    let drift = gate::drift(&template, &tokenizer);
     let (fast, slow): (Vec<_>, Vec<_>) = drift.into_iter().partition(gate::Drift::breaks_the_cache);
     let [mut failures, warnings] =
         [&fast, &slow].map(|drifts| drifts.iter().map(ToString::to_string).collect::<Vec<_>>());
     // A file that is no lock is never overwritten.
-    let lock =
-        (!update || path.metadata().is_ok_and(|file| file.len() > 0)).then(|| read_lock(path)).transpose()?;
+    let lock = (!update || path.metadata().is_ok_and(|file| file.len() > 0))
+        .then(|| read_lock(path))
+        .transpose()?;
     if let Some(lock) = lock.filter(|_| !update) {
         let compare = |(name, tokens): &(&str, _)| {
             let Some(locked) = lock.conversations.get(*name) else {
                 return Some(format!("{name}: the lock lacks it"));
             };
-            Some(format!("{name}: {}", differences(locked, tokens, &tokenizer)?))
+            Some(format!(
+                "{name}: {}",
+                differences(locked, tokens, &tokenizer)?
+            ))
         };
         failures.extend(found.iter().filter_map(compare));
     } else if failures.is_empty() {
@@ -164,25 +206,46 @@ fn check(source: &Source, path: &Path, update: bool) -> anyhow::Result<()> {
             Locked {
                 count: tokens.len(),
                 text: tokenizer.spell(first, true, |_| {}),
-                ids: first.iter().map(u32::to_string).collect::<Vec<_>>().join(" "),
+                ids: first
+                    .iter()
+                    .map(u32::to_string)
+                    .collect::<Vec<_>>()
+                    .join(" "),
             }
         };
-        let conversations =
-            found.iter().map(|(name, tokens)| (name.to_string(), tokens.as_ref().ok().map(lock))).collect();
-        let text = serde_json::to_string_pretty(&Lock { version: LOCK_VERSION, conversations })? + "\n";
-        std::fs::write(path, text)
-            .map_err(|error| anyhow!("cannot write {}: {error}; name a writable -lock", path.display()))?;
+        let conversations = found
+            .iter()
+            .map(|(name, tokens)| (name.to_string(), tokens.as_ref().ok().map(lock)))
+            .collect();
+        let text = serde_json::to_string_pretty(&Lock {
+            version: LOCK_VERSION,
+            conversations,
+        })? + "\n";
+        std::fs::write(path, text).map_err(|error| {
+            anyhow!(
+                "cannot write {}: {error}; name a writable -lock",
+                path.display()
+            )
+        })?;
     }
     output::report(
         source.json,
         &json!({"ok": failures.is_empty(), "failures": failures, "warnings": warnings}),
         |_| {
-            warnings.iter().for_each(|warning| output::line(format_args!("warning: {warning}")));
-            failures.iter().for_each(|failure| output::line(format_args!("FAIL {failure}")));
+            warnings
+                .iter()
+                .for_each(|warning| output::line(format_args!("warning: {warning}")));
+            failures
+                .iter()
+                .for_each(|failure| output::line(format_args!("FAIL {failure}")));
             if failures.is_empty() {
                 output::line(format_args!(
                     "{} {}",
-                    if update { "wrote" } else { "the template matches" },
+                    if update {
+                        "wrote"
+                    } else {
+                        "the template matches"
+                    },
                     path.display()
                 ));
             }

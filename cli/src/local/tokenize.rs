@@ -25,15 +25,23 @@ pub struct Tokenize {
 impl Tokenize {
     pub fn run(self) -> anyhow::Result<()> {
         let spec = match ModelFile::open(&self.model) {
-            Err(Error { problem: Problem::IsGguf, .. }) => {
+            Err(Error {
+                problem: Problem::IsGguf,
+                ..
+            }) => {
                 jitllm_convert::read_gguf_text(&self.model).map_err(|error| anyhow!("{error}"))?
             }
             file => file?.read_text()?,
         };
         let tokenizer =
             Tokenizer::new(&spec).map_err(|error| anyhow!("{}: {error}", self.model.display()))?;
-        let options = Encode { add_bos: !self.no_special, parse_control: !self.no_special };
-        output::line(serde_json::to_string(&tokenizer.encode(&super::text_or_stdin(self.text)?, options)?)?);
+        let options = Encode {
+            add_bos: !self.no_special,
+            parse_control: !self.no_special,
+        };
+        output::line(serde_json::to_string(
+            &tokenizer.encode(&super::text_or_stdin(self.text)?, options)?,
+        )?);
         Ok(())
     }
 }

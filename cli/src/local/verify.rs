@@ -19,25 +19,39 @@ pub struct Verify {
 
 impl Verify {
     pub fn run(self) -> anyhow::Result<()> {
-        let (file, name) = (ModelFile::open(&self.model)?, self.model.display());
+        let file = ModelFile::open(&self.model)?;
+        let name = self.model.display();
         let text = file.read_text()?;
-        let tokenizer = Tokenizer::new(&text).map_err(|error| anyhow::anyhow!("{name}: {error}"))?;
-        let template =
-            text.chat_template.iter().find_map(|source| ChatTemplate::new(source, &text, &tokenizer).err());
+        let tokenizer =
+            Tokenizer::new(&text).map_err(|error| anyhow::anyhow!("{name}: {error}"))?;
+        let template = text
+            .chat_template
+            .iter()
+            .find_map(|source| ChatTemplate::new(source, &text, &tokenizer).err());
         let warnings = Vec::from_iter(template.map(|why| format!("it cannot chat: {why}")));
-        warnings.iter().for_each(|warning| output::note(format_args!("warning: {warning}")));
+        warnings
+            .iter()
+            .for_each(|warning| output::note(format_args!("warning: {warning}")));
 
-        let (bar, mut damaged) = (
-            output::bar("verifying", file.weight_bytes(), "{binary_bytes}/{binary_total_bytes}"),
-            Vec::new(),
+        let bar = output::bar(
+            "verifying",
+            file.weight_bytes(),
+            "{binary_bytes}/{binary_total_bytes}",
         );
+        let mut damaged = Vec::new();
         for (index, page) in file.pages().iter().enumerate() {
             if let Err(error) = file.read_page(index) {
                 let within = file
                     .tensors()
                     .iter()
                     .filter(|tensor| tensor.segments.iter().any(|segment| segment.page == index));
-                damaged.push((index, within.map(|tensor| &tensor.plan.name[..]).collect::<Vec<_>>(), error));
+                damaged.push((
+                    index,
+                    within
+                        .map(|tensor| &tensor.plan.name[..])
+                        .collect::<Vec<_>>(),
+                    error,
+                ));
             }
             bar.inc(page.len as u64);
         }
@@ -51,7 +65,10 @@ impl Verify {
         });
         output::report(self.json, &report, |_| {
             damaged.iter().for_each(|(page, tensors, _)| {
-                output::line(format_args!("page {page} is damaged: {}", tensors.join(", ")))
+                output::line(format_args!(
+                    "page {page} is damaged: {}",
+                    tensors.join(", ")
+                ))
             });
             if damaged.is_empty() {
                 output::line(format_args!(
@@ -62,7 +79,11 @@ impl Verify {
             }
         })?;
         if let Some((.., error)) = damaged.first() {
-            bail!("{} of {} pages are damaged; {error}", damaged.len(), file.pages().len());
+            bail!(
+                "{} of {} pages are damaged; {error}",
+                damaged.len(),
+                file.pages().len()
+            );
         }
         Ok(())
     }

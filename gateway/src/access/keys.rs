@@ -10,7 +10,8 @@ use crate::{ApiError, Request};
 
 const LONGEST_LABEL: usize = 64;
 const SETTINGS: [&str; 3] = ["label", "max-requests", "min-priority"];
-const SYNTAX: &str = "write KEY [label=NAME] [max-requests=N] [min-priority=N], with no space in KEY";
+const SYNTAX: &str =
+    "write KEY [label=NAME] [max-requests=N] [min-priority=N], with no space in KEY";
 
 #[derive(PartialEq)]
 pub struct Key {
@@ -34,21 +35,35 @@ impl Key {
         let secret = Self::secret(line);
         if secret.is_empty() || !secret.bytes().all(|byte| byte.is_ascii_graphic()) {
             return Err(
-                "the key is empty, or has characters that no header can carry; use printable ASCII".into()
+                "the key is empty, or has characters that no header can carry; use printable ASCII"
+                    .into(),
             );
         }
         // An unset shell variable leaves such a line, and its first word is easy to guess.
-        if secret.split_once('=').is_some_and(|(name, _)| SETTINGS.contains(&name)) {
+        if secret
+            .split_once('=')
+            .is_some_and(|(name, _)| SETTINGS.contains(&name))
+        {
             return Err(format!("the key is missing before its settings; {SYNTAX}"));
         }
         let digest = digest(secret.as_bytes());
         let label = format!("key-{:02x}{:02x}{:02x}", digest[29], digest[30], digest[31]);
-        let mut key = Self { digest, label, most_requests: None, least_priority: i32::MIN };
-        for word in line.split_whitespace().skip(1).take_while(|word| !word.starts_with('#')) {
+        let mut key = Self {
+            digest,
+            label,
+            most_requests: None,
+            least_priority: i32::MIN,
+        };
+        for word in line
+            .split_whitespace()
+            .skip(1)
+            .take_while(|word| !word.starts_with('#'))
+        {
             match word.split_once('=') {
                 Some(("label", label)) => {
-                    let is_plain =
-                        label.chars().all(|letter| letter.is_alphanumeric() || "-_.@".contains(letter));
+                    let is_plain = label
+                        .chars()
+                        .all(|letter| letter.is_alphanumeric() || "-_.@".contains(letter));
                     if !is_plain || !(1..=LONGEST_LABEL).contains(&label.len()) || label == secret {
                         return Err(format!(
                             "`label` must be up to {LONGEST_LABEL} letters, digits or -_.@, and not the key; change it"
@@ -66,8 +81,9 @@ impl Key {
                     );
                 }
                 Some(("min-priority", number)) => {
-                    key.least_priority =
-                        number.parse().map_err(|_| "`min-priority` is no integer; write one")?;
+                    key.least_priority = number
+                        .parse()
+                        .map_err(|_| "`min-priority` is no integer; write one")?;
                 }
                 _ => return Err(format!("a word after the key is no setting; {SYNTAX}")),
             }
@@ -80,14 +96,14 @@ impl Key {
     }
 
     pub(crate) fn limit_priority(&self, request: &mut Request) {
-        let (asked, least) = (request.priority, self.least_priority);
+        let asked = request.priority;
+        let least = self.least_priority;
         if asked < least {
             request.priority = least;
             // Zero is what a request gets that asks for nothing.
-            request.warnings.extend(
-                (asked != 0)
-                    .then(|| format!("`priority` was {asked}, but this key allows none below {least}")),
-            );
+            request.warnings.extend((asked != 0).then(|| {
+                format!("`priority` was {asked}, but this key allows none below {least}")
+            }));
         }
     }
 }
@@ -105,7 +121,13 @@ fn find(keys: &[Arc<Key>], offered: &[&[u8]]) -> Option<Arc<Key>> {
         .map(|secret| digest(secret))
         .flat_map(|digest| keys.iter().map(move |key| (key, digest)));
     pairs
-        .fold(None, |found, (key, digest)| if key.digest.ct_eq(&digest).into() { Some(key) } else { found })
+        .fold(None, |found, (key, digest)| {
+            if key.digest.ct_eq(&digest).into() {
+                Some(key)
+            } else {
+                found
+            }
+        })
         .cloned()
 }
 
@@ -116,7 +138,10 @@ fn refusal(message: &str) -> ApiError {
 impl Keys {
     pub fn new(api: Vec<Key>, admin: Vec<Key>) -> Result<Self, String> {
         for (index, key) in api.iter().enumerate() {
-            if api[..index].iter().any(|other| other.digest == key.digest && other != key) {
+            if api[..index]
+                .iter()
+                .any(|other| other.digest == key.digest && other != key)
+            {
                 return Err(format!(
                     "the API key `{}` is given twice with different settings; remove one",
                     key.label
@@ -135,9 +160,9 @@ impl Keys {
     pub(crate) fn admit_user(&self, offered: &[&[u8]]) -> Result<Option<Arc<Key>>, ApiError> {
         match find(&self.api, offered).or(find(&self.admin, offered)) {
             None if self.api.is_empty() => Ok(None),
-            None if offered.is_empty() => {
-                Err(refusal("an API key is needed; send `Authorization: Bearer KEY` or `x-api-key: KEY`"))
-            }
+            None if offered.is_empty() => Err(refusal(
+                "an API key is needed; send `Authorization: Bearer KEY` or `x-api-key: KEY`",
+            )),
             None => Err(refusal(
                 "this API key is not known; send one that the server has from -api-key or -api-key-file",
             )),

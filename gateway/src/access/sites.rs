@@ -15,12 +15,17 @@ pub struct Sites {
 }
 
 fn without_port(host: &str) -> &str {
-    let name = host.rsplit_once(':').filter(|(_, port)| port.bytes().all(|byte| byte.is_ascii_digit()));
+    let name = host
+        .rsplit_once(':')
+        .filter(|(_, port)| port.bytes().all(|byte| byte.is_ascii_digit()));
     name.map_or(host, |(name, _)| name).trim_end_matches('.')
 }
 
 fn is_loopback(name: &str) -> bool {
-    let address = name.trim_start_matches('[').trim_end_matches(']').parse::<IpAddr>();
+    let address = name
+        .trim_start_matches('[')
+        .trim_end_matches(']')
+        .parse::<IpAddr>();
     name == "localhost" || address.is_ok_and(|address| address.to_canonical().is_loopback())
 }
 
@@ -28,7 +33,11 @@ impl Sites {
     /// `*` stands for every host, or every origin.
     pub fn new(is_loopback: bool, hosts: &[String], origins: &[String]) -> Result<Self, String> {
         let [hosts, origins] = [hosts, origins].map(|names| {
-            Vec::from_iter(names.iter().map(|name| name.trim().trim_end_matches('/').to_ascii_lowercase()))
+            Vec::from_iter(
+                names
+                    .iter()
+                    .map(|name| name.trim().trim_end_matches('/').to_ascii_lowercase()),
+            )
         });
         let is_name = |name: &str| !name.is_empty() && !name.contains(['/', '*', ' ']);
         if let Some(host) = hosts.iter().find(|host| *host != "*" && !is_name(host)) {
@@ -37,19 +46,28 @@ impl Sites {
             ));
         }
         let is_origin = |origin: &str| {
-            ["*", "null"].contains(&origin) || origin.split_once("://").is_some_and(|(_, host)| is_name(host))
+            ["*", "null"].contains(&origin)
+                || origin
+                    .split_once("://")
+                    .is_some_and(|(_, host)| is_name(host))
         };
         if let Some(origin) = origins.iter().find(|origin| !is_origin(origin)) {
             return Err(format!(
                 "-allow-origin `{origin}` is no origin; write one such as http://localhost:3000, or *"
             ));
         }
-        Ok(Self { is_loopback, hosts, origins })
+        Ok(Self {
+            is_loopback,
+            hosts,
+            origins,
+        })
     }
 
     /// Whether pages of this origin may read replies.
     pub(crate) fn lists(&self, origin: &str) -> bool {
-        self.origins.iter().any(|listed| listed == "*" || listed.eq_ignore_ascii_case(origin))
+        self.origins
+            .iter()
+            .any(|listed| listed == "*" || listed.eq_ignore_ascii_case(origin))
     }
 
     pub(crate) fn check(&self, host: Option<&str>, origin: Option<&str>) -> Result<(), ApiError> {
@@ -57,15 +75,20 @@ impl Sites {
             return Ok(());
         }
         let refusal = |header: &str, code, value: &str| {
-            let (value, flag) = (excerpt(value), header.to_lowercase());
-            let message =
-                format!("the {header} `{value}` is foreign to this server; permit it with -allow-{flag}");
+            let value = excerpt(value);
+            let flag = header.to_lowercase();
+            let message = format!(
+                "the {header} `{value}` is foreign to this server; permit it with -allow-{flag}"
+            );
             Err(ApiError::new(StatusCode::FORBIDDEN, code, message))
         };
         let host = host.map(str::to_ascii_lowercase);
         let is_known = |host: &str| {
             is_loopback(without_port(host))
-                || self.hosts.iter().any(|listed| ["*", host, without_port(host)].contains(&listed.as_str()))
+                || self
+                    .hosts
+                    .iter()
+                    .any(|listed| ["*", host, without_port(host)].contains(&listed.as_str()))
         };
         let is_own = |origin: &str| {
             origin

@@ -16,7 +16,10 @@ impl Slots {
     pub fn take(&self, key: &Key) -> Result<Slot, ApiError> {
         let mut owners = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let held = owners.entry(key.owner()).or_default();
-        if let Some(most) = key.most_requests.filter(|most| held.strong_count() >= *most) {
+        if let Some(most) = key
+            .most_requests
+            .filter(|most| held.strong_count() >= *most)
+        {
             let message = format!(
                 "the key `{}` already has {most} request(s) held; wait for one to end, or raise its max-requests",
                 key.label

@@ -2,7 +2,7 @@
 
 use jitllm_devices::{Adapter, Kind, Survey};
 use jitllm_proto::pager::DeviceStats;
-use jitllm_proto::worker::{Blocks, DeviceBlocks};
+use jitllm_proto::worker::{DeviceLayers, LayerPlacement};
 use jitllm_sys::host;
 use serde::{Deserialize, Serialize};
 
@@ -49,15 +49,30 @@ impl Devices {
             held_bytes: None,
             budget_bytes: None,
         };
-        let (mut devices, mut spendable_bytes) = (vec![cpu], on_host);
+        let mut devices = vec![cpu];
+        let mut spendable_bytes = on_host;
         for adapter in survey.adapters {
-            let (id, usable, shares) = (adapter.id(), adapter.usable_bytes(), adapter.shares_host_memory());
+            let id = adapter.id();
+            let usable = adapter.usable_bytes();
+            let shares = adapter.shares_host_memory();
             let book = books.iter().find(|book| book.key == adapter.key());
-            let (budget, held) = book.map_or((usable, 0), |book| (book.budget_bytes, book.held_bytes));
-            let spendable =
-                budget.saturating_sub(held).min(usable).min(if shares { on_host } else { u64::MAX });
+            let (budget, held) =
+                book.map_or((usable, 0), |book| (book.budget_bytes, book.held_bytes));
+            let spendable = budget.saturating_sub(held).min(usable).min(if shares {
+                on_host
+            } else {
+                u64::MAX
+            });
             spendable_bytes += if shares { 0 } else { spendable };
-            let Adapter { name, kind, driver, total_bytes, free_bytes, features, .. } = adapter;
+            let Adapter {
+                name,
+                kind,
+                driver,
+                total_bytes,
+                free_bytes,
+                features,
+                ..
+            } = adapter;
             devices.push(Device {
                 id,
                 name,
@@ -71,7 +86,11 @@ impl Devices {
                 budget_bytes: Some(budget),
             });
         }
-        Self { devices, spendable_bytes, problem: survey.obstacle }
+        Self {
+            devices,
+            spendable_bytes,
+            problem: survey.obstacle,
+        }
     }
 }
 
@@ -95,9 +114,14 @@ pub struct DeviceShare {
     pub bytes: u64,
 }
 
-impl From<&Blocks> for Whereabouts {
-    fn from(blocks: &Blocks) -> Self {
-        let share = |DeviceBlocks { id, name, blocks, bytes }| DeviceShare {
+impl From<&LayerPlacement> for Whereabouts {
+    fn from(blocks: &LayerPlacement) -> Self {
+        let share = |DeviceLayers {
+                         id,
+                         name,
+                         blocks,
+                         bytes,
+                     }| DeviceShare {
             id,
             name,
             blocks: blocks as usize,
@@ -120,9 +144,16 @@ impl Whereabouts {
 
     /// `host` is what to call the host.
     pub fn list(&self, host: &str) -> String {
-        let on_host = (self.host_blocks > 0).then(|| format!("{} block(s) on {host}", self.host_blocks));
-        let on_devices =
-            self.devices.iter().map(|device| format!("{} block(s) on {}", device.blocks, device.id));
-        on_host.into_iter().chain(on_devices).collect::<Vec<_>>().join(", ")
+        let on_host =
+            (self.host_blocks > 0).then(|| format!("{} block(s) on {host}", self.host_blocks));
+        let on_devices = self
+            .devices
+            .iter()
+            .map(|device| format!("{} block(s) on {}", device.blocks, device.id));
+        on_host
+            .into_iter()
+            .chain(on_devices)
+            .collect::<Vec<_>>()
+            .join(", ")
     }
 }

@@ -82,12 +82,19 @@ pub struct Reloaded {
 
 impl fmt::Display for Reloaded {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let changes: Vec<_> =
-            self.changes.iter().map(|Change { name, change }| format!("{name} {change}")).collect();
+        let changes: Vec<_> = self
+            .changes
+            .iter()
+            .map(|Change { name, change }| format!("{name} {change}"))
+            .collect();
         write!(
             f,
             "reloaded: {}",
-            if changes.is_empty() { "no model or alias changed".into() } else { changes.join(", ") }
+            if changes.is_empty() {
+                "no model or alias changed".into()
+            } else {
+                changes.join(", ")
+            }
         )
     }
 }
@@ -109,8 +116,21 @@ pub struct PagerStats {
 }
 
 impl From<&StatsReply> for PagerStats {
-    fn from(&StatsReply { pid, resident_bytes, reserved_bytes, budget_bytes, .. }: &StatsReply) -> Self {
-        Self { pid, resident_bytes, reserved_bytes, budget_bytes }
+    fn from(
+        &StatsReply {
+            pid,
+            resident_bytes,
+            reserved_bytes,
+            budget_bytes,
+            ..
+        }: &StatsReply,
+    ) -> Self {
+        Self {
+            pid,
+            resident_bytes,
+            reserved_bytes,
+            budget_bytes,
+        }
     }
 }
 

@@ -36,7 +36,10 @@ impl Choice {
     }
 
     pub fn has_broken_call(&self) -> bool {
-        self.reader.as_ref().map(ReplyReader::calls).is_some_and(|(begun, whole)| whole < begun)
+        self.reader
+            .as_ref()
+            .map(ReplyReader::calls)
+            .is_some_and(|(begun, whole)| whole < begun)
     }
 
     pub fn take(
@@ -45,25 +48,42 @@ impl Choice {
         tokenizer: &Tokenizer,
         stops: &[String],
     ) -> (Vec<Fragment>, Option<Finish>) {
-        let (mut text, mut finish) = (String::new(), Some(Finish::End));
+        let mut text = String::new();
+        let mut finish = Some(Finish::End);
         if token.finish != Some(worker::Finish::EndToken.into()) {
             let piece = self.text.push(tokenizer, token.id);
-            let stopped = piece.stopped_by.map(|index| Finish::StopString(stops[index].clone()));
-            (text, finish) = (piece.text, stopped.or(token.finish.map(|_| Finish::Length)));
+            let stopped = piece
+                .stopped_by
+                .map(|index| Finish::StopString(stops[index].clone()));
+            text = piece.text;
+            finish = stopped.or(token.finish.map(|_| Finish::Length));
         }
         if finish.is_some() {
             text += &self.text.finish();
         }
         let Some(reader) = &mut self.reader else {
-            return ((!text.is_empty()).then_some(Fragment::Content(text)).into_iter().collect(), finish);
+            return (
+                (!text.is_empty())
+                    .then_some(Fragment::Content(text))
+                    .into_iter()
+                    .collect(),
+                finish,
+            );
         };
         let mut fragments = reader.push(&text);
         if finish.is_some() {
             fragments.extend(reader.finish(finish != Some(Finish::End)));
         }
         let (begun, whole) = reader.calls();
-        let has_called =
-            reader.is_done() || begun > 0 && whole == begun && !matches!(finish, None | Some(Finish::Length));
-        (fragments, if has_called { Some(Finish::ToolCalls) } else { finish })
+        let has_called = reader.is_done()
+            || begun > 0 && whole == begun && !matches!(finish, None | Some(Finish::Length));
+        (
+            fragments,
+            if has_called {
+                Some(Finish::ToolCalls)
+            } else {
+                finish
+            },
+        )
     }
 }

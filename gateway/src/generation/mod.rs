@@ -73,8 +73,13 @@ impl Generation {
         arrival: Arrival,
         mut request: Request,
     ) -> Result<Self, ApiError> {
-        arrival.key.iter().for_each(|key| key.limit_priority(&mut request));
-        let mut ticket = registry.admit(&request.model, &arrival, request.priority).await?;
+        arrival
+            .key
+            .iter()
+            .for_each(|key| key.limit_priority(&mut request));
+        let mut ticket = registry
+            .admit(&request.model, &arrival, request.priority)
+            .await?;
         arrival.trace.note(|Record { timings, .. }, _| {
             (timings.queue_depth_on_entry, timings.waiting_on_entry) =
                 (ticket.held_on_entry, ticket.waiting_on_entry)
@@ -86,33 +91,58 @@ impl Generation {
                 _ => {}
             }
         };
-        let (loaded_at, model, id, owner) =
-            (Instant::now(), loaded.clone(), arrival.id.clone(), arrival.owner());
+        let loaded_at = Instant::now();
+        let model = loaded.clone();
+        let id = arrival.id.clone();
+        let owner = arrival.owner();
         let reuses_prefixes = loaded.reuses_prefixes && !request.score_prompt;
         arrival.trace.note(|record, now| {
             (record.timings.load_ms, record.timings.revision) = (now, loaded.model.revision.clone())
         });
         let preparing = tokio::task::spawn_blocking(move || {
-            Ok((prepare(&model, &id, owner, &mut request)?, request.stop, request.warnings))
+            Ok((
+                prepare(&model, &id, owner, &mut request)?,
+                request.stop,
+                request.warnings,
+            ))
         });
-        let (Prepared { job, choice, shortened_to, kinship, parts }, stops, warnings) = match preparing.await
-        {
+        let (
+            Prepared {
+                job,
+                choice,
+                shortened_to,
+                kinship,
+                parts,
+            },
+            stops,
+            warnings,
+        ) = match preparing.await {
             Ok(result) => result.inspect_err(|_: &ApiError| ticket.outcome = Outcome::Refused)?,
             Err(error) => {
                 ticket.outcome = Outcome::Failed;
                 return Err(ApiError::engine(format!("the tokenizer failed: {error}")));
             }
         };
-        let (tokenized, count) = (Instant::now(), job.prompts.len() * job.choices as usize);
-        let prompts: Vec<_> = job.prompts.iter().map(|(tokens, _)| tokens.clone()).collect();
+        let tokenized = Instant::now();
+        let count = job.prompts.len() * job.choices as usize;
+        let prompts: Vec<_> = job
+            .prompts
+            .iter()
+            .map(|(tokens, _)| tokens.clone())
+            .collect();
         arrival.trace.note(|record, now| {
-            (record.timings.tokenize_ms, record.prompt_tokens) =
-                (now - record.timings.load_ms, prompts.iter().map(Vec::len).sum());
+            record.timings.tokenize_ms = now - record.timings.load_ms;
+            record.prompt_tokens = prompts.iter().map(Vec::len).sum();
         });
         ticket.submit(job);
         let (started, prompt, restored_tokens, blocked) = loop {
             match ticket.next().await {
-                Event::Started { moment, prompt, restored_tokens, blocked } => {
+                Event::Started {
+                    moment,
+                    prompt,
+                    restored_tokens,
+                    blocked,
+                } => {
                     break (moment, prompt, restored_tokens, blocked);
                 }
                 Event::Failed(error) => return Err(error),
@@ -122,7 +152,13 @@ impl Generation {
         let mut generation = Self {
             choices: vec![Some(choice); count],
             scores: vec![Vec::new(); count],
-            marks: Marks { loaded: loaded_at, tokenized, started, first_token: None, last_token: started },
+            marks: Marks {
+                loaded: loaded_at,
+                tokenized,
+                started,
+                first_token: None,
+                last_token: started,
+            },
             pending: Vec::new().into_iter(),
             generated_tokens: 0,
             reasoning_tokens: 0,
@@ -176,7 +212,11 @@ impl Generation {
                 }
                 Event::Preempted => self.preemptions += 1,
                 Event::Failed(error) => return Err(error),
-                Event::Started { prompt, restored_tokens, .. } => self.count_start(prompt, restored_tokens),
+                Event::Started {
+                    prompt,
+                    restored_tokens,
+                    ..
+                } => self.count_start(prompt, restored_tokens),
                 Event::Scored { choice, tokens } => self.scores[choice as usize] = tokens,
                 Event::Loaded(_) | Event::Paused { .. } | Event::Interrupted => {}
             }
@@ -204,22 +244,32 @@ impl Generation {
     }
 
     fn end(&mut self, index: usize, finish: &Finish) {
-        let (Some(choice), prompt) = (self.choices[index].take(), self.prompt_of(index)) else { return };
+        let (Some(choice), prompt) = (self.choices[index].take(), self.prompt_of(index)) else {
+            return;
+        };
         self.ticket.end_choice(index as u32);
         if self.is_finished() {
             self.ticket.outcome = Outcome::Completed;
         }
         let is_cut = *finish == Finish::Length;
         let by_pool = self.loaded.longest_sequence() < self.loaded.model.context;
-        let limit = if by_pool { "the KV pool (-kv-mem)" } else { "the context" };
+        let limit = if by_pool {
+            "the KV pool (-kv-mem)"
+        } else {
+            "the context"
+        };
         let room = self.shortened_to[prompt].filter(|_| is_cut);
         let fix = if is_cut { "; allow it more tokens" } else { "" };
         let warnings = [
             room.map(|room| format!("{limit} had room for {room} tokens, fewer than `max_tokens`")),
             choice.is_thinking().then(|| {
-                format!("the reply ended while the model was still thinking, so it has no answer{fix}")
+                format!(
+                    "the reply ended while the model was still thinking, so it has no answer{fix}"
+                )
             }),
-            choice.has_broken_call().then(|| format!("the reply has a tool call that is not whole{fix}")),
+            choice
+                .has_broken_call()
+                .then(|| format!("the reply has a tool call that is not whole{fix}")),
         ];
         for warning in warnings.into_iter().flatten() {
             if !self.warnings.contains(&warning) {

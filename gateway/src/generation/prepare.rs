@@ -1,6 +1,6 @@
 //! From a request to a worker's job, which takes the model's tokenizer and template.
 
-use jitllm_proto::worker::{Steering, Submit};
+use jitllm_proto::worker::{LogitsSettings, Submit};
 use jitllm_text::{Demand, PartMap, ReplyReader, TextStream, Thinking, is_marker};
 
 use super::choice::Choice;
@@ -19,16 +19,31 @@ pub struct Prepared {
     pub parts: Option<PartMap>,
 }
 
-pub fn prepare(loaded: &Loaded, id: &str, owner: u64, request: &mut Request) -> Result<Prepared, ApiError> {
-    let (model, mut prompts, mut shortened_to, mut reply) = (&loaded.model, Vec::new(), Vec::new(), None);
+pub fn prepare(
+    loaded: &Loaded,
+    id: &str,
+    owner: u64,
+    request: &mut Request,
+) -> Result<Prepared, ApiError> {
+    let model = &loaded.model;
+    let mut prompts = Vec::new();
+    let mut shortened_to = Vec::new();
+    let mut reply = None;
     let mut parts = None;
     model.check_purpose(request.embedding_dimensions)?;
     model.check_ids("logit_bias", request.steering.bias.keys().copied())?;
     for prompt in &mut request.prompts {
         let tokens;
-        Tokenized { tokens, parts, reply } = model.tokenize(prompt, true)?;
+        Tokenized {
+            tokens,
+            parts,
+            reply,
+        } = model.tokenize(prompt, true)?;
         if tokens.is_empty() {
-            return Err(ApiError::invalid(model.field_of(prompt), "is empty; send at least one token"));
+            return Err(ApiError::invalid(
+                model.field_of(prompt),
+                "is empty; send at least one token",
+            ));
         }
         let room = loaded.room_after(tokens.len(), model.field_of(prompt))?;
         let asked = request.max_tokens.map_or(room, |asked| asked as usize);
@@ -57,11 +72,21 @@ pub fn prepare(loaded: &Loaded, id: &str, owner: u64, request: &mut Request) -> 
         must_call: toolbox.must_call,
         one_call: toolbox.one_call,
     };
-    let grammar_field =
-        request.schema.as_ref().filter(|_| !toolbox.must_call).map_or("tools", |(field, _)| field);
-    let grammar = demand
-        .grammar()
-        .map_err(|why| unenforceable(if why.contains("XML") { "tools" } else { grammar_field }, &why))?;
+    let grammar_field = request
+        .schema
+        .as_ref()
+        .filter(|_| !toolbox.must_call)
+        .map_or("tools", |(field, _)| field);
+    let grammar = demand.grammar().map_err(|why| {
+        unenforceable(
+            if why.contains("XML") {
+                "tools"
+            } else {
+                grammar_field
+            },
+            &why,
+        )
+    })?;
     if let Some(Prompt::Chat(conversation)) = request.prompts.first()
         && conversation.ending == Ending::Unfinished
         && (demand.schema.is_some() || demand.must_call)
@@ -74,31 +99,50 @@ pub fn prepare(loaded: &Loaded, id: &str, owner: u64, request: &mut Request) -> 
     if grammar.is_some() && request.ignore_eos {
         return Err(ApiError::invalid(
             "ignore_eos",
-            format!("cannot go with `{grammar_field}`, which says where a reply ends; leave one out"),
+            format!(
+                "cannot go with `{grammar_field}`, which says where a reply ends; leave one out"
+            ),
         ));
     }
 
-    let text = TextStream::new(&request.stop, reply.is_some() && model.tokenizer.adds_space_prefix());
+    let text = TextStream::new(
+        &request.stop,
+        reply.is_some() && model.tokenizer.adds_space_prefix(),
+    );
     let shows_markers = grammar.is_some() || format.is_some() || thinking != Thinking::Off;
     let reader = |_| {
         ReplyReader::new(thinking, format, toolbox.callable.clone(), toolbox.one_call)
             .with_json(demand.schema.is_some())
     };
     let choice = Choice {
-        text: if shows_markers { text.showing(is_marker) } else { text },
+        text: if shows_markers {
+            text.showing(is_marker)
+        } else {
+            text
+        },
         reader: reply.map(reader),
     };
-    let repetition_penalty = request.steering.repetition_penalty.or(model.default_repetition_penalty());
+    let repetition_penalty = request
+        .steering
+        .repetition_penalty
+        .or(model.default_repetition_penalty());
     let submit = Submit {
         priority: request.priority,
         ignore_eos: request.ignore_eos,
         sampling: Some(model.sampling(request.sampling, request.logprobs)),
-        steering: Some(Steering { grammar, repetition_penalty, ..std::mem::take(&mut request.steering) }),
+        steering: Some(LogitsSettings {
+            grammar,
+            repetition_penalty,
+            ..std::mem::take(&mut request.steering)
+        }),
         score_prompt: request.score_prompt,
         owner,
         ..Submit::default()
     };
-    let mut recent = loaded.recent.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
+    let mut recent = loaded
+        .recent
+        .lock()
+        .unwrap_or_else(std::sync::PoisonError::into_inner);
     let kinship = prompts
         .first()
         .map(|(tokens, _)| recent.entry(owner).or_default().meet(id, tokens))
@@ -106,7 +150,12 @@ pub fn prepare(loaded: &Loaded, id: &str, owner: u64, request: &mut Request) -> 
     Ok(Prepared {
         kinship,
         parts,
-        job: Job { prompts, choices: request.choices, submit, grammar_field },
+        job: Job {
+            prompts,
+            choices: request.choices,
+            submit,
+            grammar_field,
+        },
         choice,
         shortened_to,
     })

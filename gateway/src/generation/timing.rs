@@ -11,15 +11,23 @@ use crate::model::Moment;
 impl Generation {
     /// Takes note of a prompt that the worker has started on.
     pub(super) fn count_start(&mut self, prompt: usize, restored_tokens: usize) {
-        let (meters, len) = (&self.loaded.meters, self.prompts[prompt].len() as u64);
+        let meters = &self.loaded.meters;
+        let len = self.prompts[prompt].len() as u64;
         self.restored_tokens += restored_tokens;
         meters.prompt_tokens.increment(len);
-        meters.queries.increment(if self.reuses_prefixes { len } else { 0 });
+        meters
+            .queries
+            .increment(if self.reuses_prefixes { len } else { 0 });
         meters.hits.increment(restored_tokens as u64);
         if prompt == 0 {
-            let part =
-                self.parts.take().map_or("prompt".into(), |parts| parts.part_at(restored_tokens).to_string());
-            self.prefix_cache = Some(self.kinship.explain(restored_tokens, self.reuses_prefixes, part));
+            let part = self.parts.take().map_or("prompt".into(), |parts| {
+                parts.part_at(restored_tokens).to_string()
+            });
+            self.prefix_cache = Some(self.kinship.explain(
+                restored_tokens,
+                self.reuses_prefixes,
+                part,
+            ));
         }
     }
 
@@ -28,7 +36,10 @@ impl Generation {
             self.loaded.meters.ttft.record(moment.at - self.arrival.at);
             self.marks.first_token = Some(moment);
         } else if self.generated_tokens > 0 {
-            self.loaded.meters.gap.record(moment.at - self.marks.last_token.at);
+            self.loaded
+                .meters
+                .gap
+                .record(moment.at - self.marks.last_token.at);
             self.longest_gap = self.longest_gap.max(moment.at - self.marks.last_token.at);
         }
         self.has_moved |= moment.device_blocks != self.marks.last_token.device_blocks;
@@ -36,17 +47,29 @@ impl Generation {
     }
 
     pub fn timings(&self) -> Timings {
-        let Marks { loaded, tokenized, started, first_token, last_token } = self.marks;
+        let Marks {
+            loaded,
+            tokenized,
+            started,
+            first_token,
+            last_token,
+        } = self.marks;
         let ms = |time: Duration| time.as_micros() as f64 / 1e3;
         let paging = Duration::from_secs_f64(
             (last_token.counters.paging_seconds - started.counters.paging_seconds).max(0.0),
         );
         // Each mark is rounded before subtracting, so that the stages add up.
-        let [loaded, tokenized, started, first, last] =
-            [loaded, tokenized, started.at, first_token.unwrap_or(last_token).at, last_token.at]
-                .map(|mark| Duration::from_micros((mark - self.arrival.at).as_micros() as u64));
+        let [loaded, tokenized, started, first, last] = [
+            loaded,
+            tokenized,
+            started.at,
+            first_token.unwrap_or(last_token).at,
+            last_token.at,
+        ]
+        .map(|mark| Duration::from_micros((mark - self.arrival.at).as_micros() as u64));
         let later_tokens = self.generated_tokens.saturating_sub(self.choices.len()) as f64;
-        let (at_first, device_blocks) = (self.marks.started.device_blocks, last_token.device_blocks as usize);
+        let at_first = self.marks.started.device_blocks;
+        let device_blocks = last_token.device_blocks as usize;
         let moved = self.has_moved.then(|| {
             format!("blocks moved during this request: {at_first} were on a GPU at its start, and {device_blocks} at its end")
         });
@@ -85,17 +108,28 @@ impl Generation {
 
 impl Drop for Generation {
     fn drop(&mut self) {
-        let Marks { started, first_token, last_token, .. } = self.marks;
+        let Marks {
+            started,
+            first_token,
+            last_token,
+            ..
+        } = self.marks;
         let since = |then: Moment, total: fn(&Counters) -> f64| {
             (total(&last_token.counters) - total(&then.counters)).max(0.0)
         };
-        let (first, ms) = (first_token.unwrap_or(last_token), |seconds: f64| (seconds * 1e6).round() / 1e3);
+        let first = first_token.unwrap_or(last_token);
+        let ms = |seconds: f64| (seconds * 1e6).round() / 1e3;
         self.arrival.trace.note(|record, _| {
             let timings = self.timings();
-            let [kv_wait_ms, batch_wait_ms] =
-                self.blocked.map(|seconds| ms(seconds).clamp(0.0, timings.queued_ms));
+            let [kv_wait_ms, batch_wait_ms] = self
+                .blocked
+                .map(|seconds| ms(seconds).clamp(0.0, timings.queued_ms));
             *record = Record {
-                outcome: if self.is_finished() { Outcome::Completed } else { record.outcome },
+                outcome: if self.is_finished() {
+                    Outcome::Completed
+                } else {
+                    record.outcome
+                },
                 generated_tokens: self.generated_tokens,
                 choices: self.choices.len(),
                 shares_prefix: self.kinship.closest.clone(),

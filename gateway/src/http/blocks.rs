@@ -45,7 +45,8 @@ impl Blocks {
                 Fragment::Arguments(text) => (None, text),
             };
             let is_new = |kind: &Kind| {
-                matches!(kind, Kind::Call(_)) || self.all.last().is_none_or(|last| last.kind != *kind)
+                matches!(kind, Kind::Call(_))
+                    || self.all.last().is_none_or(|last| last.kind != *kind)
             };
             if let Some(kind) = kind.filter(is_new) {
                 self.open(kind, &mut changes);
@@ -68,6 +69,10 @@ impl Blocks {
     fn open(&mut self, kind: Kind, changes: &mut Vec<Change>) {
         changes.extend(self.all.len().checked_sub(1).map(Change::Closed));
         changes.push(Change::Opened(self.all.len()));
-        self.all.push(Block { kind, id: new_id(""), text: String::new() });
+        self.all.push(Block {
+            kind,
+            id: new_id(""),
+            text: String::new(),
+        });
     }
 }

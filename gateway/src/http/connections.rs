@@ -46,9 +46,16 @@ struct Watched<'a> {
 }
 
 impl AsyncRead for Watched<'_> {
-    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
-        let (before, result) = (buffer.filled().len(), Pin::new(&mut self.socket).poll_read(cx, buffer));
-        if buffer.filled().len() > before && matches!(*self.phase.borrow(), Phase::New | Phase::Idle) {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context,
+        buffer: &mut ReadBuf,
+    ) -> Poll<io::Result<()>> {
+        let before = buffer.filled().len();
+        let result = Pin::new(&mut self.socket).poll_read(cx, buffer);
+        if buffer.filled().len() > before
+            && matches!(*self.phase.borrow(), Phase::New | Phase::Idle)
+        {
             self.phase.send_replace(Phase::Head);
         }
         result
@@ -56,10 +63,15 @@ impl AsyncRead for Watched<'_> {
 }
 
 impl AsyncWrite for Watched<'_> {
-    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
         let result = Pin::new(&mut self.socket).poll_write(cx, bytes);
         // The end of a large reply is still being read, which is not idleness.
-        self.phase.send_if_modified(|phase| *phase == Phase::Idle && result.is_ready());
+        self.phase
+            .send_if_modified(|phase| *phase == Phase::Idle && result.is_ready());
         result
     }
 
@@ -117,18 +129,27 @@ async fn converse(
     let _ = socket.set_nodelay(true);
     jitllm_sys::socket::give_up_after(&*socket, UNREAD_DEADLINE);
     let (phase, phases) = watch::channel(Phase::New);
-    let socket = TokioIo::new(Watched { socket, phase: phase.clone() });
+    let socket = TokioIo::new(Watched {
+        socket,
+        phase: phase.clone(),
+    });
     let service = hyper::service::service_fn(move |request| {
         phase.send_replace(Phase::Busy);
-        let (replying, response) = (Replying(phase.clone()), router.clone().oneshot(request));
+        let replying = Replying(phase.clone());
+        let response = router.clone().oneshot(request);
         async move {
             let keep = move |error| (&replying, error).1;
             Ok::<_, Infallible>(response.await?.map(|body| body.map_err(keep)))
         }
     });
     let mut builder = hyper::server::conn::http1::Builder::new();
-    let mut connection = pin!(builder.max_buf_size(MOST_HEAD_BYTES).serve_connection(socket, service));
-    let (mut overdue, mut is_closing) = (pin!(overdue(phases)), false);
+    let mut connection = pin!(
+        builder
+            .max_buf_size(MOST_HEAD_BYTES)
+            .serve_connection(socket, service)
+    );
+    let mut overdue = pin!(overdue(phases));
+    let mut is_closing = false;
     loop {
         tokio::select! {
             _ = &mut connection => return None,
@@ -145,9 +166,14 @@ async fn converse(
 }
 
 /// Serves until the sender of `closing` is dropped, and then until the last reply has been sent.
-pub async fn serve(listener: TcpListener, router: Router, most: usize, closing: watch::Receiver<()>) {
-    let ([room, refusals], (talking, _)) =
-        ([most, MOST_REFUSALS].map(|count| Arc::new(Semaphore::new(count))), watch::channel(()));
+pub async fn serve(
+    listener: TcpListener,
+    router: Router,
+    most: usize,
+    closing: watch::Receiver<()>,
+) {
+    let [room, refusals] = [most, MOST_REFUSALS].map(|count| Arc::new(Semaphore::new(count)));
+    let (talking, _) = watch::channel(());
     let accept = async {
         loop {
             let Ok((mut socket, _)) = listener.accept().await else {
@@ -156,7 +182,9 @@ pub async fn serve(listener: TcpListener, router: Router, most: usize, closing: 
                 continue;
             };
             if let Ok(place) = room.clone().try_acquire_owned() {
-                let (router, closing, talks) = (router.clone(), closing.clone(), talking.subscribe());
+                let router = router.clone();
+                let closing = closing.clone();
+                let talks = talking.subscribe();
                 tokio::spawn(async move {
                     let last_words = converse(&mut socket, router, closing).await;
                     drop(talks);
@@ -168,7 +196,11 @@ pub async fn serve(listener: TcpListener, router: Router, most: usize, closing: 
                     "the server already has {most} connections; retry later, or raise -max-connections"
                 );
                 tokio::spawn(async move {
-                    close(socket, Some(ApiError::unavailable("too_many_connections", message, 1))).await;
+                    close(
+                        socket,
+                        Some(ApiError::unavailable("too_many_connections", message, 1)),
+                    )
+                    .await;
                     drop(place);
                 });
             }

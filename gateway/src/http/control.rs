@@ -16,14 +16,31 @@ use crate::{ApiError, Server};
 pub type Reply<T> = Result<Json<T>, ApiError>;
 
 pub fn frames_of(pager: &pager::StatsReply, loaded: &Loaded) -> pager::ModelStats {
-    pager.models.iter().find(|frames| frames.digest == loaded.model.digest).cloned().unwrap_or_default()
+    pager
+        .models
+        .iter()
+        .find(|frames| frames.digest == loaded.model.digest)
+        .cloned()
+        .unwrap_or_default()
 }
 
 pub async fn stats(State(server): State<Arc<Server>>) -> Reply<Stats> {
-    let (snapshots, pager) = (server.registry.snapshots().await, server.registry.pager.stats().await?);
-    let describe = |(_, Snapshot { loaded, counters, blocks, outcomes, requests, .. })| {
+    let snapshots = server.registry.snapshots().await;
+    let pager = server.registry.pager.stats().await?;
+    let describe = |(
+        _,
+        Snapshot {
+            loaded,
+            counters,
+            blocks,
+            outcomes,
+            requests,
+            ..
+        },
+    )| {
         let loaded = loaded?;
-        let (frames, model) = (frames_of(&pager, &loaded), &loaded.model);
+        let frames = frames_of(&pager, &loaded);
+        let model = &loaded.model;
         Some(ModelStats {
             id: model.id.clone(),
             worker_pid: loaded.worker_pid,
@@ -66,44 +83,78 @@ pub async fn stats(State(server): State<Arc<Server>>) -> Reply<Stats> {
         })
     };
     let models = snapshots.into_iter().filter_map(describe).collect();
-    Ok(Json(Stats { pager: (&pager).into(), models }))
+    Ok(Json(Stats {
+        pager: (&pager).into(),
+        models,
+    }))
 }
 
 pub async fn devices(State(server): State<Arc<Server>>) -> Reply<Devices> {
-    let (survey, pager) = (survey(false).await?, server.registry.pager.stats().await?);
-    Ok(Json(Devices::new(pager.spendable_bytes, survey, &pager.devices)))
+    let survey = survey(false).await?;
+    let pager = server.registry.pager.stats().await?;
+    Ok(Json(Devices::new(
+        pager.spendable_bytes,
+        survey,
+        &pager.devices,
+    )))
 }
 
-pub async fn requests(State(server): State<Arc<Server>>, Parameters(query): Parameters) -> Reply<Requests> {
-    let held = server.registry.snapshots().await.into_iter().flat_map(|(_, now)| now.requests);
+pub async fn requests(
+    State(server): State<Arc<Server>>,
+    Parameters(query): Parameters,
+) -> Reply<Requests> {
+    let held = server
+        .registry
+        .snapshots()
+        .await
+        .into_iter()
+        .flat_map(|(_, now)| now.requests);
     match query.get("id") {
-        None => Ok(Json(Requests { requests: held.collect(), ended: Vec::new() })),
+        None => Ok(Json(Requests {
+            requests: held.collect(),
+            ended: Vec::new(),
+        })),
         Some(id) => {
             let requests = held.filter(|request| request.id == *id).collect();
             found(
                 id,
-                Requests { requests, ended: super::observation::ended(&server, id).await? },
+                Requests {
+                    requests,
+                    ended: super::observation::ended(&server, id).await?,
+                },
                 "held or in the log",
             )
         }
     }
 }
 
-pub async fn cancel(State(server): State<Arc<Server>>, Parameters(query): Parameters) -> Reply<Requests> {
-    let id =
-        query.get("id").ok_or_else(|| ApiError::invalid("id", "is missing; name the request to cancel"))?;
+pub async fn cancel(
+    State(server): State<Arc<Server>>,
+    Parameters(query): Parameters,
+) -> Reply<Requests> {
+    let id = query
+        .get("id")
+        .ok_or_else(|| ApiError::invalid("id", "is missing; name the request to cancel"))?;
     let mut requests = Vec::new();
     for model in server.registry.known() {
         requests.extend(model.cancel(id).await);
     }
-    found(id, Requests { requests, ended: Vec::new() }, "held, so it may have ended")
+    found(
+        id,
+        Requests {
+            requests,
+            ended: Vec::new(),
+        },
+        "held, so it may have ended",
+    )
 }
 
 fn found(id: &str, requests: Requests, state: &str) -> Reply<Requests> {
     if requests.requests.is_empty() && requests.ended.is_empty() {
         let id = excerpt(id);
-        let message =
-            format!("no request `{id}` is {state}; `jitllm-cli requests` lists those that are held");
+        let message = format!(
+            "no request `{id}` is {state}; `jitllm-cli requests` lists those that are held"
+        );
         return Err(ApiError::new(StatusCode::NOT_FOUND, "request_not_found", message).about("id"));
     }
     Ok(Json(requests))

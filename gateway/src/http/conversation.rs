@@ -17,7 +17,10 @@ pub fn read(
         return Err(body.missing(field, "at least one message"));
     }
     let mut warnings = Vec::new();
-    let ending = match (body.flag("continue_final_message")?, body.flag("add_generation_prompt")?) {
+    let ending = match (
+        body.flag("continue_final_message")?,
+        body.flag("add_generation_prompt")?,
+    ) {
         (Some(true), Some(true)) => {
             return Err(ApiError::invalid(
                 "continue_final_message",
@@ -28,7 +31,8 @@ pub fn read(
         (_, Some(false)) => Ending::Nothing,
         _ => Ending::Reply,
     };
-    let (toolbox, variables) = (tools::toolbox(body, &mut warnings)?, body.object("chat_template_kwargs")?);
+    let toolbox = tools::toolbox(body, &mut warnings)?;
+    let variables = body.object("chat_template_kwargs")?;
     let mut conversation = Conversation {
         field,
         messages,
@@ -37,10 +41,19 @@ pub fn read(
         ending,
     };
     conversation.variables.retain(|_, value| !value.is_null());
-    let nested = body.object("reasoning")?.map(|mut reasoning| reasoning.string("effort")).transpose()?;
+    let nested = body
+        .object("reasoning")?
+        .map(|mut reasoning| reasoning.string("effort"))
+        .transpose()?;
     if let Some(effort) = body.string("reasoning_effort")?.or(nested.flatten()) {
-        conversation.variables.entry("enable_thinking").or_insert((effort != "none").into());
-        conversation.variables.entry("reasoning_effort").or_insert(effort.into());
+        conversation
+            .variables
+            .entry("enable_thinking")
+            .or_insert((effort != "none").into());
+        conversation
+            .variables
+            .entry("reasoning_effort")
+            .or_insert(effort.into());
     }
     Ok((conversation, warnings))
 }

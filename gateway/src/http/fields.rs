@@ -27,13 +27,22 @@ impl<S: Sync> FromRequest<S> for Fields {
 
     async fn from_request(request: Request, _: &S) -> Result<Self, ApiError> {
         // The intake has read it already, within the limits.
-        let body = axum::body::to_bytes(request.into_body(), usize::MAX).await.map_err(malformed)?;
+        let body = axum::body::to_bytes(request.into_body(), usize::MAX)
+            .await
+            .map_err(malformed)?;
         let is_large = body.len() > INLINE_BODY_BYTES;
         let parse = move || {
             serde_json::from_slice(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&body))
                 .map_err(malformed)
         };
-        Ok(Self { values: if is_large { blocking(parse).await? } else { parse()? }, prefix: String::new() })
+        Ok(Self {
+            values: if is_large {
+                blocking(parse).await?
+            } else {
+                parse()?
+            },
+            prefix: String::new(),
+        })
     }
 }
 
@@ -41,7 +50,10 @@ impl Fields {
     /// `name` is the full path to `value`.
     pub fn of(name: &str, value: Value) -> Result<Self, ApiError> {
         match value {
-            Value::Object(values) => Ok(Self { values, prefix: format!("{name}.") }),
+            Value::Object(values) => Ok(Self {
+                values,
+                prefix: format!("{name}."),
+            }),
             other => Err(expected(name, "an object", &other)),
         }
     }
@@ -51,7 +63,9 @@ impl Fields {
     }
 
     pub fn take(&mut self, name: &str) -> Option<Value> {
-        self.values.shift_remove(name).filter(|value| !value.is_null())
+        self.values
+            .shift_remove(name)
+            .filter(|value| !value.is_null())
     }
 
     pub fn get(&self, name: &str) -> Option<&Value> {
@@ -64,8 +78,14 @@ impl Fields {
 
     /// For control calls, where a misspelt `dry_run` must not be taken for a real one.
     pub fn refuse_rest(self) -> Result<(), ApiError> {
-        let unknown = self.values.keys().next().map(|name| self.path(&excerpt(name)));
-        unknown.map_or(Ok(()), |name| Err(ApiError::unsupported(&name, "check its spelling")))
+        let unknown = self
+            .values
+            .keys()
+            .next()
+            .map(|name| self.path(&excerpt(name)));
+        unknown.map_or(Ok(()), |name| {
+            Err(ApiError::unsupported(&name, "check its spelling"))
+        })
     }
 
     fn read<T>(
@@ -87,23 +107,38 @@ impl Fields {
         self.read(name, "true or false", Value::as_bool)
     }
 
-    pub fn number(&mut self, name: &str, range: RangeInclusive<f64>) -> Result<Option<f32>, ApiError> {
+    pub fn number(
+        &mut self,
+        name: &str,
+        range: RangeInclusive<f64>,
+    ) -> Result<Option<f32>, ApiError> {
         let what = format!("a number from {} to {}", range.start(), range.end());
         self.read(name, &what, |value| {
-            value.as_f64().filter(|number| range.contains(number)).map(|n| n as f32)
+            value
+                .as_f64()
+                .filter(|number| range.contains(number))
+                .map(|n| n as f32)
         })
     }
 
-    pub fn integer(&mut self, name: &str, range: RangeInclusive<i128>) -> Result<Option<i128>, ApiError> {
+    pub fn integer(
+        &mut self,
+        name: &str,
+        range: RangeInclusive<i128>,
+    ) -> Result<Option<i128>, ApiError> {
         let what = match *range.end() {
             end if end > i32::MAX.into() => format!("an integer of at least {}", range.start()),
             end => format!("an integer from {} to {end}", range.start()),
         };
-        self.read(name, &what, |value| integer(value).filter(|number| range.contains(number)))
+        self.read(name, &what, |value| {
+            integer(value).filter(|number| range.contains(number))
+        })
     }
 
     pub fn object(&mut self, name: &str) -> Result<Option<Self>, ApiError> {
-        self.take(name).map(|value| Self::of(&self.path(name), value)).transpose()
+        self.take(name)
+            .map(|value| Self::of(&self.path(name), value))
+            .transpose()
     }
 
     pub fn required_string(&mut self, name: &str, what: &str) -> Result<String, ApiError> {
@@ -112,16 +147,18 @@ impl Fields {
 
     /// An array of objects, which may be absent.
     pub fn objects(&mut self, name: &str) -> Result<Vec<Self>, ApiError> {
-        self.take(name)
-            .map_or(Ok(Vec::new()), |value| Self::each(&self.path(name), value, "an array of objects"))
+        self.take(name).map_or(Ok(Vec::new()), |value| {
+            Self::each(&self.path(name), value, "an array of objects")
+        })
     }
 
     /// `path` is that of `value`, and `what` says what it may be.
     pub fn each(path: &str, value: Value, what: &str) -> Result<Vec<Self>, ApiError> {
         match value {
-            Value::Array(items) => {
-                (0..).zip(items).map(|(index, item)| Self::of(&format!("{path}[{index}]"), item)).collect()
-            }
+            Value::Array(items) => (0..)
+                .zip(items)
+                .map(|(index, item)| Self::of(&format!("{path}[{index}]"), item))
+                .collect(),
             other => Err(expected(path, what, &other)),
         }
     }
@@ -138,12 +175,20 @@ impl Fields {
 
 /// Some clients write every number as a float.
 pub fn integer(value: &Value) -> Option<i128> {
-    let whole = || value.as_f64().filter(|number| number.fract() == 0.0).map(|number| number as i128);
+    let whole = || {
+        value
+            .as_f64()
+            .filter(|number| number.fract() == 0.0)
+            .map(|number| number as i128)
+    };
     value.as_number()?.as_i128().or_else(whole)
 }
 
 pub fn expected(name: &str, what: &str, found: &Value) -> ApiError {
-    ApiError::invalid(name, format!("must be {what}, not {}", excerpt(&found.to_string())))
+    ApiError::invalid(
+        name,
+        format!("must be {what}, not {}", excerpt(&found.to_string())),
+    )
 }
 
 /// The query string.
@@ -153,7 +198,10 @@ impl<S: Sync> FromRequestParts<S> for Parameters {
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, ApiError> {
-        let refused = |error| ApiError::new(StatusCode::BAD_REQUEST, "invalid_query", format!("{error}"));
-        Query::try_from_uri(&parts.uri).map(|Query(parameters)| Self(parameters)).map_err(refused)
+        let refused =
+            |error| ApiError::new(StatusCode::BAD_REQUEST, "invalid_query", format!("{error}"));
+        Query::try_from_uri(&parts.uri)
+            .map(|Query(parameters)| Self(parameters))
+            .map_err(refused)
     }
 }

@@ -14,8 +14,12 @@ use crate::{Access, ApiError, Arrival, Server};
 const OPEN_ROUTES: [&str; 4] = ["/healthz", "/health", "/metrics", "/ui"];
 
 fn offered_keys(headers: &HeaderMap) -> Vec<&[u8]> {
-    let bearer = headers.get(header::AUTHORIZATION).and_then(|value| value.as_bytes().split_at_checked(7));
-    let bearer = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"bearer ")).map(|(_, key)| key);
+    let bearer = headers
+        .get(header::AUTHORIZATION)
+        .and_then(|value| value.as_bytes().split_at_checked(7));
+    let bearer = bearer
+        .filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"bearer "))
+        .map(|(_, key)| key);
     bearer
         .into_iter()
         .chain(headers.get("x-api-key").map(HeaderValue::as_bytes))
@@ -24,7 +28,8 @@ fn offered_keys(headers: &HeaderMap) -> Vec<&[u8]> {
 }
 
 fn check_key(Access { keys, .. }: &Access, request: &mut Request) -> Result<(), ApiError> {
-    let (path, offered) = (request.uri().path(), offered_keys(request.headers()));
+    let path = request.uri().path();
+    let offered = offered_keys(request.headers());
     if OPEN_ROUTES.contains(&path) {
         return Ok(());
     } else if path.starts_with(CONTROL) {
@@ -34,13 +39,19 @@ fn check_key(Access { keys, .. }: &Access, request: &mut Request) -> Result<(), 
             && request.headers().contains_key(header::ORIGIN)
         {
             let message = "a web page may not control the server; use `jitllm-cli`, send no Origin header, or set -admin-key";
-            return Err(ApiError::new(StatusCode::FORBIDDEN, "foreign_origin", message));
+            return Err(ApiError::new(
+                StatusCode::FORBIDDEN,
+                "foreign_origin",
+                message,
+            ));
         }
         return keys.admit_operator(&offered);
     }
     let key = keys.admit_user(&offered)?;
     if let Some(arrival) = request.extensions_mut().get_mut::<Arrival>() {
-        arrival.trace.note(|record, _| record.key = key.as_ref().map(|key| key.label.clone()));
+        arrival
+            .trace
+            .note(|record, _| record.key = key.as_ref().map(|key| key.label.clone()));
         arrival.key = key;
     }
     Ok(())
@@ -63,19 +74,30 @@ pub async fn guard(
     next: Next,
 ) -> Result<Response, ApiError> {
     let directory = server.registry.directory();
-    let [host, origin] = [header::HOST, header::ORIGIN].map(|name| request.headers().get(name).cloned());
-    let [host_text, origin_text] = [&host, &origin]
-        .map(|value| value.as_ref().map(|value| String::from_utf8_lossy(value.as_bytes()).into_owned()));
+    let [host, origin] =
+        [header::HOST, header::ORIGIN].map(|name| request.headers().get(name).cloned());
+    let [host_text, origin_text] = [&host, &origin].map(|value| {
+        value
+            .as_ref()
+            .map(|value| String::from_utf8_lossy(value.as_bytes()).into_owned())
+    });
     let access = &directory.setup.access;
-    access.sites.check(host_text.as_deref(), origin_text.as_deref())?;
+    access
+        .sites
+        .check(host_text.as_deref(), origin_text.as_deref())?;
     let reader = origin.filter(|_| origin_text.is_some_and(|origin| access.sites.lists(&origin)));
     let mut response = match check_key(access, &mut request) {
-        _ if reader.is_some() && request.method() == Method::OPTIONS => preflight(request.headers()),
+        _ if reader.is_some() && request.method() == Method::OPTIONS => {
+            preflight(request.headers())
+        }
         Ok(()) => next.run(request).await,
         Err(error) => error.into_response(),
     };
     let headers = response.headers_mut();
-    headers.insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+    headers.insert(
+        header::X_CONTENT_TYPE_OPTIONS,
+        HeaderValue::from_static("nosniff"),
+    );
     if let Some(origin) = reader {
         headers.insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin);
         headers.insert(

@@ -30,8 +30,14 @@ static ROOM: Semaphore = Semaphore::const_new(512 << 20);
 /// Threads of low priority, which take one bulky request at a time through each of its stages.
 static ASIDE: LazyLock<std::io::Result<Runtime>> = LazyLock::new(|| {
     let mut builder = Builder::new_multi_thread();
-    builder.worker_threads(1).max_blocking_threads(1).thread_name("bulky").enable_time();
-    builder.on_thread_start(jitllm_sys::process::defer_to_other_threads).build()
+    builder
+        .worker_threads(1)
+        .max_blocking_threads(1)
+        .thread_name("bulky")
+        .enable_time();
+    builder
+        .on_thread_start(jitllm_sys::process::defer_to_other_threads)
+        .build()
 });
 
 #[derive(Default)]
@@ -57,19 +63,32 @@ impl Share {
 }
 
 fn too_large(what: String) -> ApiError {
-    ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "body_too_large", format!("the body {what}; send less"))
+    ApiError::new(
+        StatusCode::PAYLOAD_TOO_LARGE,
+        "body_too_large",
+        format!("the body {what}; send less"),
+    )
 }
 
 pub fn malformed(why: impl std::fmt::Display) -> ApiError {
-    ApiError::new(StatusCode::BAD_REQUEST, "invalid_json", format!("the body must be one JSON object: {why}"))
+    ApiError::new(
+        StatusCode::BAD_REQUEST,
+        "invalid_json",
+        format!("the body must be one JSON object: {why}"),
+    )
 }
 
 async fn read(body: Body, most: usize, share: &mut Share) -> Result<Vec<u8>, ApiError> {
     let check = |len: usize| {
-        if len > most { Err(too_large(format!("is larger than {} MiB", most >> 20))) } else { Ok(()) }
+        if len > most {
+            Err(too_large(format!("is larger than {} MiB", most >> 20)))
+        } else {
+            Ok(())
+        }
     };
     check(body.size_hint().lower() as usize)?;
-    let (mut chunks, mut bytes) = (body.into_data_stream(), Vec::new());
+    let mut chunks = body.into_data_stream();
+    let mut bytes = Vec::new();
     while let Some(chunk) = chunks.next().await {
         bytes.extend_from_slice(&chunk.map_err(malformed)?);
         check(bytes.len())?;
@@ -82,7 +101,10 @@ async fn read(body: Body, most: usize, share: &mut Share) -> Result<Vec<u8>, Api
 
 /// Returns about how many values the JSON holds. Parsed, each takes far more memory than its text.
 fn check_shape(json: &[u8]) -> Result<usize, ApiError> {
-    let (mut bytes, mut in_string, mut depth, mut values) = (json.iter(), false, 0usize, 0);
+    let mut bytes = json.iter();
+    let mut in_string = false;
+    let mut depth = 0usize;
+    let mut values = 0;
     while let Some(byte) = bytes.next() {
         match (in_string, byte) {
             (_, b'"') => in_string = !in_string,
@@ -93,7 +115,9 @@ fn check_shape(json: &[u8]) -> Result<usize, ApiError> {
             _ => {}
         }
         if depth > MOST_DEPTH {
-            return Err(malformed(format!("its nesting is deeper than {MOST_DEPTH} levels; flatten it")));
+            return Err(malformed(format!(
+                "its nesting is deeper than {MOST_DEPTH} levels; flatten it"
+            )));
         } else if values > MOST_VALUES {
             return Err(too_large(format!("holds more than {MOST_VALUES} values")));
         }
@@ -102,14 +126,26 @@ fn check_shape(json: &[u8]) -> Result<usize, ApiError> {
 }
 
 pub async fn intake(request: Request, next: Next) -> Result<Response, ApiError> {
-    let ((parts, body), mut share) = (request.into_parts(), Share::default());
+    let (parts, body) = request.into_parts();
+    let mut share = Share::default();
     let takes_prompts = parts.method == Method::POST && !parts.uri.path().starts_with(CONTROL);
     let late = |_| {
-        let message = format!("the body did not arrive within {BODY_DEADLINE:?}; check its Content-Length");
+        let message =
+            format!("the body did not arrive within {BODY_DEADLINE:?}; check its Content-Length");
         ApiError::new(StatusCode::REQUEST_TIMEOUT, "body_timeout", message)
     };
-    let reading = read(body, if takes_prompts { MOST_BYTES } else { BULKY_BYTES }, &mut share);
-    let bytes = tokio::time::timeout(BODY_DEADLINE, reading).await.map_err(late)??;
+    let reading = read(
+        body,
+        if takes_prompts {
+            MOST_BYTES
+        } else {
+            BULKY_BYTES
+        },
+        &mut share,
+    );
+    let bytes = tokio::time::timeout(BODY_DEADLINE, reading)
+        .await
+        .map_err(late)??;
     let is_bulky = bytes.len() > BULKY_BYTES;
     let answer = async move {
         let values = check_shape(&bytes)?;
@@ -118,12 +154,18 @@ pub async fn intake(request: Request, next: Next) -> Result<Response, ApiError> 
         }
         Ok(next.run(Request::from_parts(parts, bytes.into())).await)
     };
-    let Some(runtime) = is_bulky.then(|| ASIDE.as_ref().ok()).flatten() else { return answer.await };
+    let Some(runtime) = is_bulky.then(|| ASIDE.as_ref().ok()).flatten() else {
+        return answer.await;
+    };
     // The set ends its task when a client that leaves drops this future.
     let mut task = JoinSet::new();
     task.spawn_on(answer, runtime.handle());
     task.join_next()
         .await
         .and_then(Result::ok)
-        .unwrap_or_else(|| Err(ApiError::engine("the request's task failed; see the server's log")))
+        .unwrap_or_else(|| {
+            Err(ApiError::engine(
+                "the request's task failed; see the server's log",
+            ))
+        })
 }

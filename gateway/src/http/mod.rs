@@ -88,15 +88,21 @@ fn is_proxied(request: &Request) -> bool {
 
 /// Starts the request's clock, and gives it and its reply an id. Anthropic's clients get errors in their shape.
 async fn stamp(State(server): State<Arc<Server>>, mut request: Request, next: Next) -> Response {
-    let given = request.headers().get(REQUEST_ID).and_then(|id| id.to_str().ok());
+    let given = request
+        .headers()
+        .get(REQUEST_ID)
+        .and_then(|id| id.to_str().ok());
     let mut arrival = Arrival::now(given.filter(|id| (1..=LONGEST_REQUEST_ID).contains(&id.len())));
     arrival.is_proxied = is_proxied(&request);
     let id = HeaderValue::from_str(&arrival.id);
-    if let Some(route) =
-        ROUTES.into_iter().find(|route| request.method() == Method::POST && request.uri().path() == *route)
+    if let Some(route) = ROUTES
+        .into_iter()
+        .find(|route| request.method() == Method::POST && request.uri().path() == *route)
     {
-        let parent =
-            request.headers().get("traceparent").and_then(|parent| Some(parent.to_str().ok()?.to_owned()));
+        let parent = request
+            .headers()
+            .get("traceparent")
+            .and_then(|parent| Some(parent.to_str().ok()?.to_owned()));
         arrival.trace = Trace::begin(server.registry.observer.clone(), &arrival, route, parent);
     }
     let trace = arrival.trace.clone();
@@ -104,17 +110,26 @@ async fn stamp(State(server): State<Arc<Server>>, mut request: Request, next: Ne
     let is_anthropic = request.uri().path().starts_with("/v1/messages")
         || request.headers().contains_key("anthropic-version");
     let mut response = next.run(request).await;
-    response.extensions().get::<ApiError>().into_iter().for_each(|error| trace.fail(error));
+    response
+        .extensions()
+        .get::<ApiError>()
+        .into_iter()
+        .for_each(|error| trace.fail(error));
     if is_anthropic {
         if let Some(error) = response.extensions_mut().remove::<ApiError>() {
-            response.headers_mut().remove(axum::http::header::CONTENT_LENGTH);
+            response
+                .headers_mut()
+                .remove(axum::http::header::CONTENT_LENGTH);
             *response.body_mut() = error.anthropic_body().to_string().into();
         }
-        response
-            .headers_mut()
-            .extend(id.iter().map(|id| (HeaderName::from_static("request-id"), id.clone())));
+        response.headers_mut().extend(
+            id.iter()
+                .map(|id| (HeaderName::from_static("request-id"), id.clone())),
+        );
     }
-    response.headers_mut().extend(id.map(|id| (HeaderName::from_static(REQUEST_ID), id)));
+    response
+        .headers_mut()
+        .extend(id.map(|id| (HeaderName::from_static(REQUEST_ID), id)));
     response
 }
 
@@ -127,7 +142,9 @@ async fn unknown_route(method: Method, uri: Uri) -> ApiError {
 }
 
 async fn wrong_method(method: Method, OriginalUri(uri): OriginalUri) -> ApiError {
-    let message =
-        format!("{} does not take {method}; use a method from the Allow header", excerpt(uri.path()));
+    let message = format!(
+        "{} does not take {method}; use a method from the Allow header",
+        excerpt(uri.path())
+    );
     ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "wrong_method", message)
 }

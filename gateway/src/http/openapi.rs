@@ -13,8 +13,11 @@ pub async fn document(State(server): State<Arc<Server>>) -> Result<Json<Value>, 
     let mut document: Value = serde_json::from_str(include_str!("openapi.json"))
         .map_err(|error| ApiError::engine(error.to_string()))?;
     document["info"]["version"] = env!("CARGO_PKG_VERSION").into();
-    let names: Vec<_> =
-        super::catalogue::openai_models(&server).await?.iter().map(|model| model["id"].clone()).collect();
+    let names: Vec<_> = super::catalogue::openai_models(&server)
+        .await?
+        .iter()
+        .map(|model| model["id"].clone())
+        .collect();
     if !names.is_empty() {
         document["components"]["schemas"]["Model"]["enum"] = names.into();
     }

@@ -16,29 +16,45 @@ use crate::{ApiError, Server};
 pub async fn to_the_end<T: Send + 'static>(
     work: impl Future<Output = Result<T, ApiError>> + Send + 'static,
 ) -> Reply<T> {
-    tokio::spawn(work).await.map_err(|error| ApiError::engine(error.to_string()))?.map(Json)
+    tokio::spawn(work)
+        .await
+        .map_err(|error| ApiError::engine(error.to_string()))?
+        .map(Json)
 }
 
 fn done(name: String, change: &str) -> Change {
-    Change { name, change: change.into() }
+    Change {
+        name,
+        change: change.into(),
+    }
 }
 
 fn only_id(mut body: Fields) -> Result<String, ApiError> {
-    let id = body.string("id")?.ok_or_else(|| body.missing("id", "the model's id"))?;
+    let id = body
+        .string("id")?
+        .ok_or_else(|| body.missing("id", "the model's id"))?;
     body.refuse_rest().map(|()| id)
 }
 
 pub async fn load(State(server): State<Arc<Server>>, mut body: Fields) -> Reply<Change> {
-    let file = body.string("file")?.ok_or_else(|| body.missing("file", "a path, or a name under -models"))?;
-    let (id, given) = (body.string("id")?, body.object("flags")?.map(Fields::rest).unwrap_or_default());
+    let file = body
+        .string("file")?
+        .ok_or_else(|| body.missing("file", "a path, or a name under -models"))?;
+    let id = body.string("id")?;
+    let given = body.object("flags")?.map(Fields::rest).unwrap_or_default();
     body.refuse_rest()?;
-    let text = |value: Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+    let text = |value: Value| {
+        value
+            .as_str()
+            .map_or_else(|| value.to_string(), str::to_owned)
+    };
     let flags: BTreeMap<_, _> = given
         .into_iter()
         .filter(|(_, value)| !value.is_null())
         .map(|(name, value)| (name, text(value)))
         .collect();
-    to_the_end(async move { Ok(done(server.operator.load(file, id, flags).await?, "loaded")) }).await
+    to_the_end(async move { Ok(done(server.operator.load(file, id, flags).await?, "loaded")) })
+        .await
 }
 
 pub async fn unload(State(server): State<Arc<Server>>, body: Fields) -> Reply<Change> {
@@ -48,16 +64,22 @@ pub async fn unload(State(server): State<Arc<Server>>, body: Fields) -> Reply<Ch
 }
 
 pub async fn disable(State(server): State<Arc<Server>>, body: Fields) -> Reply<Change> {
-    to_the_end(
-        async move { Ok(done(server.operator.set_disabled(&only_id(body)?, true).await?, "disabled")) },
-    )
+    to_the_end(async move {
+        Ok(done(
+            server.operator.set_disabled(&only_id(body)?, true).await?,
+            "disabled",
+        ))
+    })
     .await
 }
 
 pub async fn enable(State(server): State<Arc<Server>>, body: Fields) -> Reply<Change> {
-    to_the_end(
-        async move { Ok(done(server.operator.set_disabled(&only_id(body)?, false).await?, "enabled")) },
-    )
+    to_the_end(async move {
+        Ok(done(
+            server.operator.set_disabled(&only_id(body)?, false).await?,
+            "enabled",
+        ))
+    })
     .await
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use jitllm_proto::worker::Steering;
+use jitllm_proto::worker::LogitsSettings;
 use serde_json::Value;
 
 use super::fields::{Fields, expected, integer};
@@ -48,15 +48,20 @@ pub fn saturate(number: i128) -> u32 {
 }
 
 pub fn model(body: &mut Fields) -> Result<String, ApiError> {
-    body.string("model")?.ok_or_else(|| body.missing("model", "an id from /v1/models"))
+    body.string("model")?
+        .ok_or_else(|| body.missing("model", "an id from /v1/models"))
 }
 
 /// Refuses each of these fields unless its value is one of the harmless ones.
 pub fn refuse(body: &mut Fields, fields: &[(&str, &[&str])], fix: &str) -> Result<(), ApiError> {
-    let written =
-        |value: Value| integer(&value).map_or_else(|| value.to_string(), |number| number.to_string());
+    let written = |value: Value| {
+        integer(&value).map_or_else(|| value.to_string(), |number| number.to_string())
+    };
     for (name, harmless) in fields {
-        if body.take(name).is_some_and(|value| !harmless.contains(&written(value).as_str())) {
+        if body
+            .take(name)
+            .is_some_and(|value| !harmless.contains(&written(value).as_str()))
+        {
             return Err(ApiError::unsupported(name, fix));
         }
     }
@@ -72,9 +77,11 @@ pub fn request(body: &mut Fields, prompts: Vec<Prompt>) -> Result<Request, ApiEr
             top_k: body.integer("top_k", -1..=i128::MAX)?.map(saturate),
             top_p: body.number("top_p", 0.0..=1.0)?,
             min_p: body.number("min_p", 0.0..=1.0)?,
-            seed: body.integer("seed", i64::MIN.into()..=u64::MAX.into())?.map(|seed| seed as u64),
+            seed: body
+                .integer("seed", i64::MIN.into()..=u64::MAX.into())?
+                .map(|seed| seed as u64),
         },
-        steering: Steering {
+        steering: LogitsSettings {
             bias: bias(body.take("logit_bias"))?,
             presence_penalty: body.number("presence_penalty", -2.0..=2.0)?.unwrap_or(0.0),
             frequency_penalty: body.number("frequency_penalty", -2.0..=2.0)?.unwrap_or(0.0),
@@ -88,20 +95,35 @@ pub fn request(body: &mut Fields, prompts: Vec<Prompt>) -> Result<Request, ApiEr
 }
 
 pub fn priority(body: &mut Fields) -> Result<i32, ApiError> {
-    Ok(body.integer("priority", i32::MIN.into()..=i32::MAX.into())?.unwrap_or(0) as i32)
+    Ok(body
+        .integer("priority", i32::MIN.into()..=i32::MAX.into())?
+        .unwrap_or(0) as i32)
 }
 
 fn bias(value: Option<Value>) -> Result<HashMap<u32, f32>, ApiError> {
-    let refused =
-        |found: &Value| expected("logit_bias", "an object from token ids to numbers from -100 to 100", found);
+    let refused = |found: &Value| {
+        expected(
+            "logit_bias",
+            "an object from token ids to numbers from -100 to 100",
+            found,
+        )
+    };
     let entry = |(key, value): (String, Value)| {
-        let number = value.as_f64().filter(|number| number.abs() <= 100.0).ok_or_else(|| refused(&value))?;
-        Ok((key.parse().map_err(|_| refused(&key.into()))?, number as f32))
+        let number = value
+            .as_f64()
+            .filter(|number| number.abs() <= 100.0)
+            .ok_or_else(|| refused(&value))?;
+        Ok((
+            key.parse().map_err(|_| refused(&key.into()))?,
+            number as f32,
+        ))
     };
     match value {
-        Some(Value::Object(entries)) => {
-            entries.into_iter().filter(|(_, value)| !value.is_null()).map(entry).collect()
-        }
+        Some(Value::Object(entries)) => entries
+            .into_iter()
+            .filter(|(_, value)| !value.is_null())
+            .map(entry)
+            .collect(),
         Some(Value::Array(items)) if items.is_empty() => Ok(HashMap::new()),
         other => other.map_or_else(|| Ok(HashMap::new()), |other| Err(refused(&other))),
     }
@@ -126,7 +148,11 @@ pub fn stops(body: &mut Fields, name: &str) -> Result<Vec<String>, ApiError> {
             &other,
         )),
     };
-    items.into_iter().filter(|item| item != "").map(stop).collect()
+    items
+        .into_iter()
+        .filter(|item| item != "")
+        .map(stop)
+        .collect()
 }
 
 /// The schema of a format, in any API's spelling. `field` is where the format was.
@@ -134,18 +160,23 @@ pub fn schema(
     field: &'static str,
     format: Option<Fields>,
 ) -> Result<Option<(&'static str, Value)>, ApiError> {
-    let Some(mut format) = format else { return Ok(None) };
+    let Some(mut format) = format else {
+        return Ok(None);
+    };
     let kind = format.string("type")?;
     let mut holder = format.object("json_schema")?.unwrap_or(format);
     match (kind.as_deref(), holder.take("schema")) {
         (None | Some("text"), None) => Ok(None),
         (Some("json_object"), None) => Ok(Some((field, serde_json::json!({"type": "object"})))),
-        (Some("json_object" | "json_schema"), Some(schema @ (Value::Object(_) | Value::Bool(true)))) => {
-            Ok(Some((field, schema)))
-        }
-        (Some("json_object" | "json_schema"), found) => {
-            Err(expected(&holder.path("schema"), "a JSON schema", &found.unwrap_or_default()))
-        }
+        (
+            Some("json_object" | "json_schema"),
+            Some(schema @ (Value::Object(_) | Value::Bool(true))),
+        ) => Ok(Some((field, schema))),
+        (Some("json_object" | "json_schema"), found) => Err(expected(
+            &holder.path("schema"),
+            "a JSON schema",
+            &found.unwrap_or_default(),
+        )),
         _ => Err(expected(
             &format!("{field}.type"),
             "json_schema, or without a schema text or json_object",

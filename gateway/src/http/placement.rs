@@ -17,13 +17,27 @@ use crate::model::predict;
 use crate::model::{Model, Source, survey};
 use crate::{ApiError, DeviceSettings, Server};
 
-pub async fn show(State(server): State<Arc<Server>>, Parameters(query): Parameters) -> Reply<Placements> {
-    let asked = query.get("model").map(|name| server.registry.get(name)).transpose()?;
-    Ok(Json(table(&server, asked.as_ref(), &server.registry.pager.stats().await?).await))
+pub async fn show(
+    State(server): State<Arc<Server>>,
+    Parameters(query): Parameters,
+) -> Reply<Placements> {
+    let asked = query
+        .get("model")
+        .map(|name| server.registry.get(name))
+        .transpose()?;
+    Ok(Json(
+        table(
+            &server,
+            asked.as_ref(),
+            &server.registry.pager.stats().await?,
+        )
+        .await,
+    ))
 }
 
 async fn table(server: &Server, asked: Option<&Model>, pager: &StatsReply) -> Placements {
-    let (mut entries, mut models) = (server.registry.entries(), Vec::new());
+    let mut entries = server.registry.entries();
+    let mut models = Vec::new();
     entries.retain(|id, _| asked.is_none_or(|asked| asked.source.id == *id));
     for (model, now) in server.registry.snapshots().await {
         if let Some(loaded) = now.loaded.filter(|_| !now.is_outgoing)
@@ -49,7 +63,12 @@ async fn table(server: &Server, asked: Option<&Model>, pager: &StatsReply) -> Pl
         devices: entry.settings.devices.devices.to_string(),
         gpu_layers: entry.settings.devices.gpu_layers,
     });
-    Placements { pager: pager.into(), models, unloaded: unloaded.collect(), predictions: Vec::new() }
+    Placements {
+        pager: pager.into(),
+        models,
+        unloaded: unloaded.collect(),
+        predictions: Vec::new(),
+    }
 }
 
 /// `None` for `auto`.
@@ -59,17 +78,24 @@ fn budget(value: Value) -> Result<Option<u64>, ApiError> {
         Value::String(text) => parse_size(text).ok(),
         other => other.as_u64(),
     };
-    bytes
-        .map(Some)
-        .ok_or_else(|| expected("maxmem", "a number of bytes, a size such as \"1.5G\", or \"auto\"", &value))
+    bytes.map(Some).ok_or_else(|| {
+        expected(
+            "maxmem",
+            "a number of bytes, a size such as \"1.5G\", or \"auto\"",
+            &value,
+        )
+    })
 }
 
 /// `None` for `all`.
 fn layers(value: Value) -> Result<Option<u32>, ApiError> {
     match &value {
         Value::String(text) if text.eq_ignore_ascii_case("all") => Ok(None),
-        other => (other.as_u64().and_then(|count| count.try_into().ok()).map(Some))
-            .ok_or_else(|| expected("gpu_layers", "a number of blocks, or \"all\"", &value)),
+        other => (other
+            .as_u64()
+            .and_then(|count| count.try_into().ok())
+            .map(Some))
+        .ok_or_else(|| expected("gpu_layers", "a number of blocks, or \"all\"", &value)),
     }
 }
 
@@ -92,13 +118,27 @@ impl Changes {
         if !self.moves_blocks() {
             return Ok(source);
         }
-        let (old, configured) =
-            (source.settings.devices, server.registry.directory().configured(&source.id).devices.gpu_layers);
+        let old = source.settings.devices;
+        let configured = server
+            .registry
+            .directory()
+            .configured(&source.id)
+            .devices
+            .gpu_layers;
         // A count that was set for other devices does not carry over.
-        let gpu_layers = self.gpu_layers.unwrap_or(configured.filter(|_| self.devices != Some(Choice::Cpu)));
-        source.settings.devices =
-            DeviceSettings { devices: self.devices.clone().unwrap_or(old.devices), gpu_layers, ..old };
-        source.settings.devices.check().map_err(|why| ApiError::engine(why).into_refusal())?;
+        let gpu_layers = self
+            .gpu_layers
+            .unwrap_or(configured.filter(|_| self.devices != Some(Choice::Cpu)));
+        source.settings.devices = DeviceSettings {
+            devices: self.devices.clone().unwrap_or(old.devices),
+            gpu_layers,
+            ..old
+        };
+        source
+            .settings
+            .devices
+            .check()
+            .map_err(|why| ApiError::engine(why).into_refusal())?;
         if let named @ Choice::Named(_) = &source.settings.devices.devices
             && let Some(why) = named.missing(&survey(false).await?)
         {
@@ -115,46 +155,80 @@ impl Changes {
 pub async fn change(State(server): State<Arc<Server>>, mut body: Fields) -> Reply<Placements> {
     let name = body.string("model")?;
     let choice = |text: String| {
-        text.parse().map_err(|why| ApiError::invalid("devices", format!("is not valid: {why}")))
+        text.parse()
+            .map_err(|why| ApiError::invalid("devices", format!("is not valid: {why}")))
     };
     let changes = Changes {
         maxmem: body.take("maxmem").map(budget).transpose()?,
         devices: body.string("devices")?.map(choice).transpose()?,
         gpu_layers: body.take("gpu_layers").map(layers).transpose()?,
     };
-    let (rebalance, dry_run) = (body.flag("rebalance")? == Some(true), body.flag("dry_run")? == Some(true));
+    let rebalance = body.flag("rebalance")? == Some(true);
+    let dry_run = body.flag("dry_run")? == Some(true);
     let is_change = changes.maxmem.is_some() || changes.moves_blocks();
     if is_change && name.is_none() {
         return Err(body.missing("model", "the id of the model to change"));
     }
     body.refuse_rest()?;
     to_the_end(async move {
-        let (registry, mut predictions) = (&server.registry, Vec::new());
-        let mut request = PlaceRequest { rebalance, dry_run, ..PlaceRequest::default() };
+        let registry = &server.registry;
+        let mut predictions = Vec::new();
+        let mut request = PlaceRequest {
+            rebalance,
+            dry_run,
+            ..PlaceRequest::default()
+        };
         if let Some(name) = name.as_ref().filter(|_| is_change && !dry_run) {
-            let devices = changes.applied_to(&registry.get(name)?, &server).await?.settings.devices;
-            server.operator.place(name, changes.maxmem, changes.moves_blocks().then_some(devices)).await?;
+            let devices = changes
+                .applied_to(&registry.get(name)?, &server)
+                .await?
+                .settings
+                .devices;
+            server
+                .operator
+                .place(
+                    name,
+                    changes.maxmem,
+                    changes.moves_blocks().then_some(devices),
+                )
+                .await?;
             if changes.moves_blocks() {
                 registry.get(name)?.place(true).await?;
             }
         }
         if rebalance && !dry_run {
             // These ask the drivers again, and try devices that have failed.
-            for (model, _) in registry.snapshots().await.into_iter().filter(|(_, now)| now.blocks.is_short) {
+            for (model, _) in registry
+                .snapshots()
+                .await
+                .into_iter()
+                .filter(|(_, now)| now.blocks.is_short)
+            {
                 model.place(false).await?;
             }
         }
         let asked = name.map(|name| registry.get(&name)).transpose()?;
-        let concerned = asked.clone().map_or_else(|| registry.known(), |model| vec![model]);
-        for model in concerned.iter().filter(|model| dry_run && (asked.is_some() || model.has_worker())) {
-            let (source, now) = (changes.applied_to(model, &server).await?, model.snapshot().await);
+        let concerned = asked
+            .clone()
+            .map_or_else(|| registry.known(), |model| vec![model]);
+        for model in concerned
+            .iter()
+            .filter(|model| dry_run && (asked.is_some() || model.has_worker()))
+        {
+            let source = changes.applied_to(model, &server).await?;
+            let now = model.snapshot().await;
             request.changes.extend(
-                now.loaded.as_ref().map(|loaded| (loaded.ready.pager_session, source.settings.terms())),
+                now.loaded
+                    .as_ref()
+                    .map(|loaded| (loaded.ready.pager_session, source.settings.terms())),
             );
             predictions.push(predict(source, now).await.map_err(ApiError::into_refusal)?);
         }
         let pager = registry.pager.place(request).await?;
-        Ok(Placements { predictions, ..table(&server, asked.as_ref(), &pager).await })
+        Ok(Placements {
+            predictions,
+            ..table(&server, asked.as_ref(), &pager).await
+        })
     })
     .await
 }

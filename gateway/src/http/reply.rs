@@ -40,7 +40,10 @@ pub fn new_id(prefix: &str) -> String {
 
 /// An event that is named after its `type`.
 pub fn typed_event(event: &Value) -> String {
-    format!("event: {}\ndata: {event}\n\n", event["type"].as_str().unwrap_or_default())
+    format!(
+        "event: {}\ndata: {event}\n\n",
+        event["type"].as_str().unwrap_or_default()
+    )
 }
 
 /// The events of a started generation. The body pulls the tokens, so a client that leaves drops the ticket, and
@@ -70,7 +73,9 @@ fn events(mut format: impl Format, generation: Generation) -> impl Stream<Item =
 /// Sends a comment after each `silence`, which keeps a proxy from cutting the stream.
 fn send_stream(events: impl Stream<Item = String> + Send + 'static, silence: Duration) -> Response {
     let body = stream::unfold(Box::pin(events), move |mut events| async move {
-        let next = timeout(silence, events.next()).await.unwrap_or_else(|_| Some(KEEP_ALIVE.into()))?;
+        let next = timeout(silence, events.next())
+            .await
+            .unwrap_or_else(|_| Some(KEEP_ALIVE.into()))?;
         Some((Ok::<_, Infallible>(next), events))
     });
     let headers = [
@@ -90,10 +95,17 @@ pub async fn answer(
     if server.is_draining() {
         return Err(ApiError::draining());
     }
-    let silence = Some(server.http.keep_alive).filter(|pause| !pause.is_zero()).unwrap_or(Duration::MAX);
+    let silence = Some(server.http.keep_alive)
+        .filter(|pause| !pause.is_zero())
+        .unwrap_or(Duration::MAX);
     let may_be_cut = format.is_stream() && arrival.is_proxied;
-    let patience = if may_be_cut { silence.saturating_mul(SILENCES_BEFORE_HEADERS) } else { Duration::MAX };
-    let (registry, trace) = (server.registry.clone(), arrival.trace.clone());
+    let patience = if may_be_cut {
+        silence.saturating_mul(SILENCES_BEFORE_HEADERS)
+    } else {
+        Duration::MAX
+    };
+    let registry = server.registry.clone();
+    let trace = arrival.trace.clone();
     let mut start = Box::pin(async move { Generation::start(&registry, arrival, request).await });
     let Ok(started) = timeout(patience, &mut start).await else {
         let late = start.map(move |started| match started {

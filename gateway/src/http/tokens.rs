@@ -24,17 +24,27 @@ pub struct LastRead(Mutex<Option<Described>>);
 /// Also returns the longest sequence.
 async fn describe(server: &Server, name: &str) -> Result<(Arc<Description>, usize), ApiError> {
     let model = server.registry.get(name)?;
-    server.registry.directory().check_enabled(&model.source.id)?;
+    server
+        .registry
+        .directory()
+        .check_enabled(&model.source.id)?;
     if let Some(loaded) = model.snapshot().await.loaded {
         return Ok((loaded.model.clone(), loaded.longest_sequence()));
     }
-    let (mut last, changed_at) =
-        (server.last_read.0.lock().await, model.source.path.metadata().and_then(|file| file.modified()).ok());
-    let description =
-        match last.take().filter(|(source, at, _)| Arc::ptr_eq(source, &model.source) && *at == changed_at) {
-            Some((.., known)) => known,
-            None => Description::read(&model.source).await?,
-        };
+    let mut last = server.last_read.0.lock().await;
+    let changed_at = model
+        .source
+        .path
+        .metadata()
+        .and_then(|file| file.modified())
+        .ok();
+    let description = match last
+        .take()
+        .filter(|(source, at, _)| Arc::ptr_eq(source, &model.source) && *at == changed_at)
+    {
+        Some((.., known)) => known,
+        None => Description::read(&model.source).await?,
+    };
     *last = Some((model.source, changed_at, description.clone()));
     Ok((description.clone(), description.context))
 }
@@ -50,15 +60,26 @@ pub async fn of(
     blocking(move || Ok((model.tokenize(&mut prompt, add_bos)?.tokens, longest))).await
 }
 
-pub async fn tokenize(State(server): State<Arc<Server>>, mut body: Fields) -> Result<Json<Value>, ApiError> {
+pub async fn tokenize(
+    State(server): State<Arc<Server>>,
+    mut body: Fields,
+) -> Result<Json<Value>, ApiError> {
     let prompt = match (body.string("prompt")?, body.get("messages").is_some()) {
         (Some(text), false) => Prompt::Text(text),
         (None, true) => Prompt::Chat(openai::conversation(&mut body)?.0),
-        _ => return Err(ApiError::invalid("prompt", "or `messages` is needed; send exactly one of them")),
+        _ => {
+            return Err(ApiError::invalid(
+                "prompt",
+                "or `messages` is needed; send exactly one of them",
+            ));
+        }
     };
-    let (model, add_bos) = (options::model(&mut body)?, body.flag("add_special_tokens")?.unwrap_or(true));
+    let model = options::model(&mut body)?;
+    let add_bos = body.flag("add_special_tokens")?.unwrap_or(true);
     let (tokens, longest) = of(&server, &model, prompt, add_bos).await?;
-    Ok(Json(json!({"count": tokens.len(), "max_model_len": longest, "tokens": tokens})))
+    Ok(Json(
+        json!({"count": tokens.len(), "max_model_len": longest, "tokens": tokens}),
+    ))
 }
 
 pub async fn detokenize(
@@ -66,13 +87,20 @@ pub async fn detokenize(
     mut body: Fields,
 ) -> Result<Json<Value>, ApiError> {
     let given = body.take("tokens").unwrap_or_default();
-    let ids = given
-        .as_array()
-        .and_then(|ids| ids.iter().map(|id| u32::try_from(integer(id)?).ok()).collect::<Option<Vec<_>>>());
+    let ids = given.as_array().and_then(|ids| {
+        ids.iter()
+            .map(|id| u32::try_from(integer(id)?).ok())
+            .collect::<Option<Vec<_>>>()
+    });
     let ids = ids.ok_or_else(|| expected("tokens", "an array of token ids", &given))?;
     let (model, _) = describe(&server, &options::model(&mut body)?).await?;
     model.check_ids("tokens", ids.iter().copied())?;
-    blocking(move || Ok(Json(json!({"prompt": model.tokenizer.spell(&ids, true, |_| {})})))).await
+    blocking(move || {
+        Ok(Json(
+            json!({"prompt": model.tokenizer.spell(&ids, true, |_| {})}),
+        ))
+    })
+    .await
 }
 
 /// The prompt that a body for any chat route gives.
@@ -80,13 +108,20 @@ pub fn render_prompt(
     template: &jitllm_text::ChatTemplate,
     body: Value,
 ) -> Result<jitllm_text::Rendered, ApiError> {
-    let is_block =
-        |part: &Value| ["tool_use", "tool_result", "thinking"].iter().any(|kind| part["type"] == *kind);
+    let is_block = |part: &Value| {
+        ["tool_use", "tool_result", "thinking"]
+            .iter()
+            .any(|kind| part["type"] == *kind)
+    };
     let has_blocks = body["messages"]
         .as_array()
         .into_iter()
         .flatten()
-        .any(|message| message["content"].as_array().is_some_and(|parts| parts.iter().any(is_block)));
+        .any(|message| {
+            message["content"]
+                .as_array()
+                .is_some_and(|parts| parts.iter().any(is_block))
+        });
     let read = match () {
         () if body.get("input").is_some() => super::responses::conversation,
         () if has_blocks || body.get("system").is_some() || body.get("thinking").is_some() => {
@@ -95,9 +130,11 @@ pub fn render_prompt(
         () => openai::conversation,
     };
     let (mut conversation, _) = read(&mut Fields::of("request", body)?)?;
-    let rendered =
-        template.prompt(conversation.take_chat(), conversation.ending == crate::Ending::Unfinished);
-    rendered
-        .map(|(rendered, _)| rendered)
-        .map_err(|error| ApiError::invalid(conversation.field, format!("cannot be rendered: {error}")))
+    let rendered = template.prompt(
+        conversation.take_chat(),
+        conversation.ending == crate::Ending::Unfinished,
+    );
+    rendered.map(|(rendered, _)| rendered).map_err(|error| {
+        ApiError::invalid(conversation.field, format!("cannot be rendered: {error}"))
+    })
 }

@@ -15,16 +15,35 @@ type Functions = Vec<(Value, Tool)>;
 
 /// What a call's arguments must follow. A grammar would otherwise allow any value, and keys that nobody declared.
 fn enforced(parameters: Option<&Value>) -> Value {
-    let mut schema = parameters.cloned().unwrap_or_else(|| json!({"properties": {}}));
-    schema.as_object_mut().into_iter().for_each(|keywords| keywords.retain(|_, value| !value.is_null()));
+    let mut schema = parameters
+        .cloned()
+        .unwrap_or_else(|| json!({"properties": {}}));
+    schema
+        .as_object_mut()
+        .into_iter()
+        .for_each(|keywords| keywords.retain(|_, value| !value.is_null()));
     schema["type"] = "object".into();
-    let is_declared = |key: &Value| key.as_str().is_some_and(|key| schema["properties"].get(key).is_some());
-    let is_plain = ["additionalProperties", "allOf", "anyOf", "oneOf", "$ref", "minProperties"]
-        .iter()
-        .all(|key| schema.get(key).is_none());
+    let is_declared = |key: &Value| {
+        key.as_str()
+            .is_some_and(|key| schema["properties"].get(key).is_some())
+    };
+    let is_plain = [
+        "additionalProperties",
+        "allOf",
+        "anyOf",
+        "oneOf",
+        "$ref",
+        "minProperties",
+    ]
+    .iter()
+    .all(|key| schema.get(key).is_none());
     if is_plain
         && schema["properties"].is_object()
-        && schema["required"].as_array().into_iter().flatten().all(is_declared)
+        && schema["required"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .all(is_declared)
     {
         schema["additionalProperties"] = false.into();
     }
@@ -35,7 +54,9 @@ fn function(mut tool: Fields) -> Result<(Value, Tool), ApiError> {
     // Chat's nested form goes to the template as it came, as it would in transformers.
     let nested = tool.take("function");
     let path = tool.path("function");
-    let mut fields = nested.clone().map_or(Ok(tool), |inner| Fields::of(&path, inner))?;
+    let mut fields = nested
+        .clone()
+        .map_or(Ok(tool), |inner| Fields::of(&path, inner))?;
     let name = fields.required_string("name", "the tool's name")?;
     if !(1..=LONGEST_NAME).contains(&name.len())
         || name.contains(|c: char| c.is_control() || c.is_whitespace() || "<>[]{}\"\\".contains(c))
@@ -47,18 +68,27 @@ fn function(mut tool: Fields) -> Result<(Value, Tool), ApiError> {
         .object("parameters")?
         .or(fields.object("input_schema")?)
         .map(|schema| Value::from(schema.rest()));
-    let (description, strict) = (fields.string("description")?, fields.flag("strict")?.unwrap_or(false));
-    let mut shown =
-        nested.unwrap_or_else(|| json!({"name": name, "description": description, "parameters": schema}));
-    shown.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, value| !value.is_null()));
+    let description = fields.string("description")?;
+    let strict = fields.flag("strict")?.unwrap_or(false);
+    let mut shown = nested
+        .unwrap_or_else(|| json!({"name": name, "description": description, "parameters": schema}));
+    shown
+        .as_object_mut()
+        .into_iter()
+        .for_each(|fields| fields.retain(|_, value| !value.is_null()));
     Ok((
         json!({"type": "function", "function": shown}),
-        Tool { name, parameters: enforced(schema.as_ref()), strict },
+        Tool {
+            name,
+            parameters: enforced(schema.as_ref()),
+            strict,
+        },
     ))
 }
 
 fn functions(body: &mut Fields, warnings: &mut Vec<String>) -> Result<Functions, ApiError> {
-    let (tools, mut functions) = (body.objects("tools")?, Functions::new());
+    let tools = body.objects("tools")?;
+    let mut functions = Functions::new();
     if tools.len() > MOST_TOOLS {
         return Err(ApiError::invalid(
             "tools",
@@ -66,11 +96,15 @@ fn functions(body: &mut Fields, warnings: &mut Vec<String>) -> Result<Functions,
         ));
     }
     for mut tool in tools {
-        let (kind, schema) = (tool.string("type")?, tool.get("input_schema").is_some());
+        let kind = tool.string("type")?;
+        let schema = tool.get("input_schema").is_some();
         // `custom` is a function to Anthropic, and free text to OpenAI.
-        if let Some(kind) = kind.filter(|kind| kind != "function" && !(kind == "custom" && schema)) {
-            let name =
-                tool.take("name").map(|name| format!(" {}", excerpt(&name.to_string()))).unwrap_or_default();
+        if let Some(kind) = kind.filter(|kind| kind != "function" && !(kind == "custom" && schema))
+        {
+            let name = tool
+                .take("name")
+                .map(|name| format!(" {}", excerpt(&name.to_string())))
+                .unwrap_or_default();
             warnings.push(format!(
                 "the `{}` tool{name} was left out, since only functions are supported",
                 excerpt(&kind)
@@ -90,27 +124,38 @@ fn functions(body: &mut Fields, warnings: &mut Vec<String>) -> Result<Functions,
 }
 
 fn chosen_name(mut choice: Fields) -> Result<String, ApiError> {
-    choice.object("function")?.unwrap_or(choice).required_string("name", "the name of one of `tools`")
+    choice
+        .object("function")?
+        .unwrap_or(choice)
+        .required_string("name", "the name of one of `tools`")
 }
 
 pub fn toolbox(body: &mut Fields, warnings: &mut Vec<String>) -> Result<Toolbox, ApiError> {
     let mut functions = functions(body, warnings)?;
-    let (mut one_call, mut names) = (body.flag("parallel_tool_calls")? == Some(false), None);
+    let mut one_call = body.flag("parallel_tool_calls")? == Some(false);
+    let mut names = None;
     let mode = match body.take("tool_choice") {
         None => "auto".into(),
         Some(Value::String(mode)) => mode,
         Some(other) => {
             let mut choice = Fields::of("tool_choice", other)?;
             one_call |= choice.flag("disable_parallel_tool_use")? == Some(true);
-            match choice.required_string("type", "the kind of choice")?.as_str() {
+            match choice
+                .required_string("type", "the kind of choice")?
+                .as_str()
+            {
                 "function" | "tool" => {
-                    (one_call, names) = (true, Some(vec![chosen_name(choice)?]));
+                    one_call = true;
+                    names = Some(vec![chosen_name(choice)?]);
                     "required".into()
                 }
                 "allowed_tools" => {
                     let mut allowed = choice.object("allowed_tools")?.unwrap_or(choice);
-                    let listed: Vec<_> =
-                        allowed.objects("tools")?.into_iter().map(chosen_name).collect::<Result<_, _>>()?;
+                    let listed: Vec<_> = allowed
+                        .objects("tools")?
+                        .into_iter()
+                        .map(chosen_name)
+                        .collect::<Result<_, _>>()?;
                     // A model that is free to write may call whatever it is shown.
                     functions.retain(|(_, tool)| listed.contains(&tool.name));
                     names = Some(listed);
@@ -124,14 +169,26 @@ pub fn toolbox(body: &mut Fields, warnings: &mut Vec<String>) -> Result<Toolbox,
         "none" => return Ok(Toolbox::default()),
         "auto" => false,
         "required" | "any" => true,
-        _ => return Err(expected("tool_choice", "auto, none, required, or a function", &mode.into())),
+        _ => {
+            return Err(expected(
+                "tool_choice",
+                "auto, none, required, or a function",
+                &mode.into(),
+            ));
+        }
     };
     let (shown, mut callable): (Vec<_>, Vec<_>) = functions.into_iter().unzip();
-    if let Some(unknown) = names.iter().flatten().find(|name| callable.iter().all(|tool| tool.name != **name))
+    if let Some(unknown) = names
+        .iter()
+        .flatten()
+        .find(|name| callable.iter().all(|tool| tool.name != **name))
     {
         return Err(ApiError::invalid(
             "tool_choice",
-            format!("names `{}`, which is no function in `tools`; add it there", excerpt(unknown)),
+            format!(
+                "names `{}`, which is no function in `tools`; add it there",
+                excerpt(unknown)
+            ),
         ));
     } else if must_call && callable.is_empty() {
         return Err(ApiError::invalid(
@@ -139,6 +196,15 @@ pub fn toolbox(body: &mut Fields, warnings: &mut Vec<String>) -> Result<Toolbox,
             "asks for a call, but `tools` holds no function; add one",
         ));
     }
-    callable.retain(|tool| names.as_ref().is_none_or(|names| names.contains(&tool.name)));
-    Ok(Toolbox { shown, callable: callable.into(), must_call, one_call })
+    callable.retain(|tool| {
+        names
+            .as_ref()
+            .is_none_or(|names| names.contains(&tool.name))
+    });
+    Ok(Toolbox {
+        shown,
+        callable: callable.into(),
+        must_call,
+        one_call,
+    })
 }

@@ -10,7 +10,8 @@ const BILLING_HEADER: &str = "x-anthropic-billing-header:";
 
 /// Templates know OpenAI's `developer` by its older name.
 pub fn role(message: &mut Fields, roles: &[&'static str]) -> Result<&'static str, ApiError> {
-    let (given, wanted) = (message.string("role")?, format!("one of {}", roles.join(", ")));
+    let given = message.string("role")?;
+    let wanted = format!("one of {}", roles.join(", "));
     match roles.iter().find(|role| Some(**role) == given.as_deref()) {
         Some(&"developer") => Ok("system"),
         Some(role) => Ok(role),
@@ -29,9 +30,11 @@ pub fn part_text(kind: Option<&str>, part: &mut Fields) -> Result<String, ApiErr
             part.required_string("text", "the part's text")
         }
         Some("refusal") => part.required_string("refusal", "the part's text"),
-        Some(kind) => {
-            Err(expected(part.own_path(), "a text part, since this model reads only text", &kind.into()))
-        }
+        Some(kind) => Err(expected(
+            part.own_path(),
+            "a text part, since this model reads only text",
+            &kind.into(),
+        )),
     }
 }
 
@@ -40,15 +43,25 @@ pub fn text(holder: &mut Fields, name: &str) -> Result<Option<String>, ApiError>
     let parts = match holder.take(name) {
         None => return Ok(None),
         Some(Value::String(text)) => return Ok(Some(text)),
-        Some(other) => Fields::each(&holder.path(name), other, "a string, or an array of text parts")?,
+        Some(other) => Fields::each(
+            &holder.path(name),
+            other,
+            "a string, or an array of text parts",
+        )?,
     };
-    let texts = parts.into_iter().map(|mut part| part_text(part.string("type")?.as_deref(), &mut part));
+    let texts = parts
+        .into_iter()
+        .map(|mut part| part_text(part.string("type")?.as_deref(), &mut part));
     Ok(Some(texts.collect::<Result<Vec<_>, _>>()?.join("\n")))
 }
 
 pub fn drop_billing_header(messages: &mut Vec<Value>) {
-    if let Some(first) = messages.first_mut().filter(|first| first["role"] == "system")
-        && let Some(text) = first["content"].as_str().filter(|text| text.starts_with(BILLING_HEADER))
+    if let Some(first) = messages
+        .first_mut()
+        .filter(|first| first["role"] == "system")
+        && let Some(text) = first["content"]
+            .as_str()
+            .filter(|text| text.starts_with(BILLING_HEADER))
     {
         match text.split_once('\n') {
             Some((_, rest)) => first["content"] = rest.into(),
@@ -61,7 +74,9 @@ pub fn drop_billing_header(messages: &mut Vec<Value>) {
 pub fn call(id: Option<String>, name: String, arguments: Option<Value>) -> Value {
     let parsed = match arguments {
         Some(Value::String(text)) if text.trim().is_empty() => None,
-        Some(Value::String(text)) => Some(serde_json::from_str(&text).unwrap_or(Value::String(text))),
+        Some(Value::String(text)) => {
+            Some(serde_json::from_str(&text).unwrap_or(Value::String(text)))
+        }
         other => other,
     };
     let arguments = match parsed {
@@ -72,7 +87,10 @@ pub fn call(id: Option<String>, name: String, arguments: Option<Value>) -> Value
     let mut call = Map::from_iter(id.map(|id| ("id".into(), id.into())));
     call.extend([
         ("type".into(), "function".into()),
-        ("function".into(), json!({"name": name, "arguments": arguments})),
+        (
+            "function".into(),
+            json!({"name": name, "arguments": arguments}),
+        ),
     ]);
     call.into()
 }
@@ -83,7 +101,10 @@ pub struct AssistantTurn<'a>(&'a mut Value);
 impl<'a> AssistantTurn<'a> {
     /// The last of the messages if it is the assistant's, and otherwise a new one.
     pub fn at_end(messages: &'a mut Vec<Value>) -> Self {
-        if messages.last().is_none_or(|last| last["role"] != "assistant") {
+        if messages
+            .last()
+            .is_none_or(|last| last["role"] != "assistant")
+        {
             messages.push(turn("assistant", String::new()));
         }
         let last = messages.len() - 1;

@@ -27,23 +27,29 @@ pub struct Crashes {
 
 impl Crashes {
     pub fn note_ready(&mut self, completed: u64) {
-        (self.ready, self.failed_starts) = (Some((Instant::now(), completed)), 0);
+        self.ready = Some((Instant::now(), completed));
+        self.failed_starts = 0;
     }
 
     fn is_proven(&self, completed: u64, silent_for: Duration) -> bool {
-        self.ready
-            .is_some_and(|(since, before)| completed > before || since.elapsed() > PROVEN_AFTER + silent_for)
+        self.ready.is_some_and(|(since, before)| {
+            completed > before || since.elapsed() > PROVEN_AFTER + silent_for
+        })
     }
 
     /// The worker that was ready has gone, however that came about.
     pub fn note_end(&mut self, completed: u64, silent_for: Duration) {
-        self.in_a_row = if self.is_proven(completed, silent_for) { 0 } else { self.in_a_row };
+        self.in_a_row = if self.is_proven(completed, silent_for) {
+            0
+        } else {
+            self.in_a_row
+        };
         self.ready = None;
     }
 
     pub fn note_death(&mut self, death: &Death, while_loading: bool) {
-        (self.in_a_row, self.failed_starts) =
-            (self.in_a_row + 1, self.failed_starts + u32::from(while_loading));
+        self.in_a_row = self.in_a_row + 1;
+        self.failed_starts = self.failed_starts + u32::from(while_loading);
         self.last.clone_from(&death.how);
     }
 
@@ -52,26 +58,34 @@ impl Crashes {
     }
 
     pub fn rest(&self) -> Duration {
-        self.in_a_row
-            .checked_sub(3)
-            .map_or(Duration::ZERO, |more| (FIRST_REST * (1 << more.min(8))).min(LONGEST_REST))
+        self.in_a_row.checked_sub(3).map_or(Duration::ZERO, |more| {
+            (FIRST_REST * (1 << more.min(8))).min(LONGEST_REST)
+        })
     }
 
     /// Whether requests should fail rather than wait for another worker.
     pub fn is_hopeless(&self) -> bool {
-        self.ready.is_none() && (self.failed_starts >= HOPELESS_STARTS || self.in_a_row >= HOPELESS_DEATHS)
+        self.ready.is_none()
+            && (self.failed_starts >= HOPELESS_STARTS || self.in_a_row >= HOPELESS_DEATHS)
     }
 
     pub fn is_looping(&self, completed: u64) -> bool {
-        self.is_hopeless() || self.in_a_row >= LOOP_DEATHS && !self.is_proven(completed, Duration::ZERO)
+        self.is_hopeless()
+            || self.in_a_row >= LOOP_DEATHS && !self.is_proven(completed, Duration::ZERO)
     }
 
     pub fn error(&self, id: &str) -> ApiError {
-        let (count, last, rest) = (self.in_a_row, &self.last, self.rest());
+        let count = self.in_a_row;
+        let last = &self.last;
+        let rest = self.rest();
         let message = format!(
             "{id} is in a crash loop: {count} worker(s) in a row failed, and the last {last}; \
              {}the server's log has each cause",
-            if rest.is_zero() { String::new() } else { format!("restarts now wait {rest:?}, and ") }
+            if rest.is_zero() {
+                String::new()
+            } else {
+                format!("restarts now wait {rest:?}, and ")
+            }
         );
         ApiError::unavailable("crash_loop", message, rest.as_secs().max(1))
     }

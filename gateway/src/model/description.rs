@@ -62,35 +62,54 @@ impl Description {
         .await
     }
 
-    fn read_now(Source { id, path, settings, .. }: &Source) -> Result<Self, ApiError> {
-        let (file, broken) = (ModelFile::open(path)?, |message: String| ApiError::engine(message));
+    fn read_now(
+        Source {
+            id, path, settings, ..
+        }: &Source,
+    ) -> Result<Self, ApiError> {
+        let file = ModelFile::open(path)?;
+        let broken = |message: String| ApiError::engine(message);
         jitllm_worker::check_settings(file.spec(), &settings.load_command(file.spec()))
             .map_err(|error| broken(error.to_string()))?;
-        let (text, given) = (file.read_text()?, &settings.text);
-        let tokenizer =
-            Tokenizer::new(&text).map_err(|error| broken(format!("{}: {error}", path.display())))?;
+        let text = file.read_text()?;
+        let given = &settings.text;
+        let tokenizer = Tokenizer::new(&text)
+            .map_err(|error| broken(format!("{}: {error}", path.display())))?;
         let source = given.chat_template.as_ref().or(text.chat_template.as_ref());
-        let template =
-            source.map(|source| ChatTemplate::new(source, &text, &tokenizer).map_err(|e| e.to_string()));
+        let template = source
+            .map(|source| ChatTemplate::new(source, &text, &tokenizer).map_err(|e| e.to_string()));
         match &template {
             Some(Err(why)) if given.chat_template.is_some() => {
                 return Err(broken(format!("-chat-template: {why}")));
             }
             Some(Ok(template)) if given.chat_template.is_some() => {
-                template.try_out().map_err(|why| broken(format!("-chat-template: {why}")))?;
+                template
+                    .try_out()
+                    .map_err(|why| broken(format!("-chat-template: {why}")))?;
             }
             Some(Err(why)) => tracing::warn!("{id} cannot chat: {why}"),
             _ => {}
         }
-        if let Some(drift) =
-            template.iter().flatten().find_map(|template| jitllm_text::gate::drift(template, &tokenizer))
+        if let Some(drift) = template
+            .iter()
+            .flatten()
+            .find_map(|template| jitllm_text::gate::drift(template, &tokenizer))
         {
             tracing::warn!("{id}: {drift}; see `jitllm template check`");
         }
-        let for_tools = text.named_templates.get("tool_use").filter(|_| given.chat_template.is_none());
-        let tool_template = for_tools.and_then(|source| ChatTemplate::new(source, &text, &tokenizer).ok());
-        let (spec, context) = (file.spec().clone(), settings.worker.context(file.spec().context));
-        if settings.worker.max_seq.is_some_and(|asked| asked as usize > context) {
+        let for_tools = text
+            .named_templates
+            .get("tool_use")
+            .filter(|_| given.chat_template.is_none());
+        let tool_template =
+            for_tools.and_then(|source| ChatTemplate::new(source, &text, &tokenizer).ok());
+        let spec = file.spec().clone();
+        let context = settings.worker.context(file.spec().context);
+        if settings
+            .worker
+            .max_seq
+            .is_some_and(|asked| asked as usize > context)
+        {
             tracing::warn!(
                 "{id} was trained for {context} positions, so that is its limit in spite of -max-seq"
             );
@@ -127,12 +146,17 @@ impl Description {
     }
 
     pub fn field_of(&self, prompt: &Prompt) -> &'static str {
-        if self.embeds() { "input" } else { prompt.field() }
+        if self.embeds() {
+            "input"
+        } else {
+            prompt.field()
+        }
     }
 
     /// A model makes either text or embeddings.
     pub fn check_purpose(&self, embedding_dimensions: Option<usize>) -> Result<(), ApiError> {
-        let (id, width) = (&self.id, self.spec.width);
+        let id = &self.id;
+        let width = self.spec.width;
         match (self.embeds(), embedding_dimensions) {
             (true, None) => Err(ApiError::invalid(
                 "model",
@@ -166,36 +190,67 @@ impl Description {
             Prompt::Tokens(tokens) => (std::mem::take(tokens), None),
             Prompt::Text(text) => {
                 self.refuse_hopeless(text, field)?;
-                (self.tokenizer.encode(text, Encode { add_bos, parse_control: true }).map_err(refused)?, None)
+                (
+                    self.tokenizer
+                        .encode(
+                            text,
+                            Encode {
+                                add_bos,
+                                parse_control: true,
+                            },
+                        )
+                        .map_err(refused)?,
+                    None,
+                )
             }
             Prompt::Chat(conversation) => {
                 let has_tools = !conversation.toolbox.shown.is_empty();
                 let chat = conversation.take_chat();
                 let template = self.template(has_tools)?;
-                let (rendered, thinking) =
-                    template.prompt(chat, conversation.ending == Ending::Unfinished).map_err(refused)?;
+                let (rendered, thinking) = template
+                    .prompt(chat, conversation.ending == Ending::Unfinished)
+                    .map_err(refused)?;
                 self.refuse_hopeless(&rendered.text, field)?;
                 let encoded = self.tokenizer.encode_chat(&rendered).map_err(refused)?;
                 parts = Some(encoded.parts);
-                (encoded.tokens, Some((thinking, template.call_format().filter(|_| has_tools))))
+                (
+                    encoded.tokens,
+                    Some((thinking, template.call_format().filter(|_| has_tools))),
+                )
             }
         };
         self.check_ids(field, tokens.iter().copied())?;
-        Ok(Tokenized { tokens, parts, reply })
+        Ok(Tokenized {
+            tokens,
+            parts,
+            reply,
+        })
     }
 
     /// Counting the tokens of megabytes of text takes seconds and much memory, so skip it where no count could fit.
     fn refuse_hopeless(&self, text: &str, field: &str) -> Result<(), ApiError> {
         let least = text.len() / self.longest_token_bytes;
         if text.len() > 1 << 20 && least >= self.context {
-            return Err(too_long(field, &format!("at least {least}"), &self.context_limit()));
+            return Err(too_long(
+                field,
+                &format!("at least {least}"),
+                &self.context_limit(),
+            ));
         }
         Ok(())
     }
 
     pub(super) fn context_limit(&self) -> String {
-        let fix = if self.context < self.spec.context { ", or raise -max-seq" } else { "" };
-        let reply = if self.embeds() { "" } else { ", reply included" };
+        let fix = if self.context < self.spec.context {
+            ", or raise -max-seq"
+        } else {
+            ""
+        };
+        let reply = if self.embeds() {
+            ""
+        } else {
+            ", reply included"
+        };
         format!(
             "the maximum context length of {} is {} tokens{reply}; shorten it{fix}",
             self.id, self.context
@@ -238,23 +293,35 @@ impl Description {
         }
     }
 
-    pub fn check_ids(&self, field: &str, mut ids: impl Iterator<Item = u32>) -> Result<(), ApiError> {
+    pub fn check_ids(
+        &self,
+        field: &str,
+        mut ids: impl Iterator<Item = u32>,
+    ) -> Result<(), ApiError> {
         let size = self.spec.vocab_size;
         let refuse = |id| {
-            Err(ApiError::invalid(field, format!("holds token {id}; this model's ids are below {size}")))
+            Err(ApiError::invalid(
+                field,
+                format!("holds token {id}; this model's ids are below {size}"),
+            ))
         };
         ids.find(|id| *id as usize >= size).map_or(Ok(()), refuse)
     }
 
     /// The gateway draws the seed, so that it holds all that is needed to run the request again.
     pub fn sampling(&self, options: SamplingOptions, logprobs: Option<u32>) -> Sampling {
-        let (set, default) =
-            (self.configured_sampling, |name: &str| self.sampling_defaults.get(name).copied());
-        let number =
-            |asked: Option<f32>, name, neutral| asked.or(default(name).map(|n| n as f32)).unwrap_or(neutral);
+        let set = self.configured_sampling;
+        let default = |name: &str| self.sampling_defaults.get(name).copied();
+        let number = |asked: Option<f32>, name, neutral| {
+            asked.or(default(name).map(|n| n as f32)).unwrap_or(neutral)
+        };
         Sampling {
             temperature: number(options.temperature.or(set.temperature), "temperature", 1.0),
-            top_k: options.top_k.or(set.top_k).or(default("top_k").map(|k| k as u32)).unwrap_or(0),
+            top_k: options
+                .top_k
+                .or(set.top_k)
+                .or(default("top_k").map(|k| k as u32))
+                .unwrap_or(0),
             top_p: number(options.top_p.or(set.top_p), "top_p", 1.0),
             min_p: number(options.min_p.or(set.min_p), "min_p", 0.0).min(1.0),
             seed: options.seed.unwrap_or_else(|| fastrand::u64(..)),

@@ -48,18 +48,24 @@ impl Held {
 
     /// Fails if the worker has less room than the one that the request was prepared for.
     fn submits(&self, loaded: &Loaded) -> Result<Vec<Kind>, ApiError> {
-        let Some(job) = &self.job else { return Ok(Vec::new()) };
+        let Some(job) = &self.job else {
+            return Ok(Vec::new());
+        };
         let submit = |(index, sequence): (usize, u64)| {
-            let ((prompt, asked), generated) =
-                (&job.prompts[index / job.choices as usize], &self.generated[index]);
-            let room = generated.len() + loaded.room_after(prompt.len() + generated.len(), "prompt")?;
+            let (prompt, asked) = &job.prompts[index / job.choices as usize];
+            let generated = &self.generated[index];
+            let room =
+                generated.len() + loaded.room_after(prompt.len() + generated.len(), "prompt")?;
             let choice = index as u32 % job.choices;
             Ok(Kind::Submit(Submit {
                 sequence,
                 prompt: prompt.clone(),
                 generated: generated.clone(),
                 max_tokens: (*asked).min(room as u32),
-                sampling: job.submit.sampling.map(|sampling| Sampling { choice, ..sampling }),
+                sampling: job
+                    .submit
+                    .sampling
+                    .map(|sampling| Sampling { choice, ..sampling }),
                 ..job.submit.clone()
             }))
         };
@@ -88,9 +94,15 @@ impl Queue {
         self.on_trial = suspects
             .min_by_key(|(key, held)| (Some(**key) != self.on_trial, !held.has_started()))
             .map(|(key, _)| *key);
-        let (running, mut too_long) = (Standing::Running { since: Instant::now() }, Vec::new());
+        let running = Standing::Running {
+            since: Instant::now(),
+        };
+        let mut too_long = Vec::new();
         for (key, held) in self.held.iter_mut().filter(|(_, held)| held.job.is_some()) {
-            match (held.standing, !held.paused && self.on_trial.is_none_or(|suspect| suspect == *key)) {
+            match (
+                held.standing,
+                !held.paused && self.on_trial.is_none_or(|suspect| suspect == *key),
+            ) {
                 (Standing::Unsent, true) => {
                     held.standing = running;
                     match held.submits(loaded) {
@@ -109,15 +121,25 @@ impl Queue {
                 _ => {}
             }
         }
-        too_long.into_iter().for_each(|(key, error)| self.fail(key, Outcome::Refused, error));
+        too_long
+            .into_iter()
+            .for_each(|(key, error)| self.fail(key, Outcome::Refused, error));
     }
 
     /// The worker has gone, and its requests wait for the next.
     pub fn interrupt(&mut self) {
         self.end_worker();
-        for held in self.held.values_mut().filter(|held| held.job.is_some() && !held.is_complete()) {
+        for held in self
+            .held
+            .values_mut()
+            .filter(|held| held.job.is_some() && !held.is_complete())
+        {
             forgive(held);
-            held.stage = if held.has_started() { Stage::Resuming } else { held.stage };
+            held.stage = if held.has_started() {
+                Stage::Resuming
+            } else {
+                held.stage
+            };
             held.tell(Event::Interrupted);
         }
     }
@@ -133,11 +155,17 @@ impl Queue {
             }
         }
         self.is_dispatched = false;
-        if let Some((key, held)) = self.on_trial.and_then(|key| Some((key, self.held.get(&key)?)))
+        if let Some((key, held)) = self
+            .on_trial
+            .and_then(|key| Some((key, self.held.get(&key)?)))
             && held.suspicion.reaches(1)
         {
-            let (id, how) = (&self.source.id, &death.how);
-            tracing::error!("request {:?} keeps ending the workers of {id}, so it fails", held.arrival.id);
+            let id = &self.source.id;
+            let how = &death.how;
+            tracing::error!(
+                "request {:?} keeps ending the workers of {id}, so it fails",
+                held.arrival.id
+            );
             let message = format!(
                 "this request keeps ending the workers of {id}, even when it runs alone: the last {how}; \
                  change it, and see the server's log"

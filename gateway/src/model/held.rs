@@ -63,7 +63,10 @@ impl Held {
             queued_at: arrival.at,
             delivered_at: arrival.at,
             // Its record must not wait for this copy to go.
-            arrival: Arrival { trace: Default::default(), ..arrival },
+            arrival: Arrival {
+                trace: Default::default(),
+                ..arrival
+            },
             priority,
             events,
             stage,

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
-use jitllm_proto::worker::{Blocks, Ready};
+use jitllm_proto::worker::{LayerPlacement, Ready};
 
 use super::description::too_long;
 use super::{Description, Recent, Source};
@@ -29,7 +29,8 @@ impl Loaded {
 
     /// How many tokens may follow a prompt.
     pub fn room_after(&self, prompt_tokens: usize, field: &str) -> Result<usize, ApiError> {
-        let (id, most) = (&self.model.id, self.longest_sequence());
+        let id = &self.model.id;
+        let most = self.longest_sequence();
         // An embedding counts as one token, but takes no position.
         let spare = usize::from(self.model.embeds());
         let limit = if prompt_tokens < most + spare {
@@ -44,7 +45,11 @@ impl Loaded {
         Err(too_long(field, &prompt_tokens.to_string(), &limit))
     }
 
-    pub fn summary(&self, Source { path, settings, .. }: &Source, blocks: &Blocks) -> LoadedModel {
+    pub fn summary(
+        &self,
+        Source { path, settings, .. }: &Source,
+        blocks: &LayerPlacement,
+    ) -> LoadedModel {
         let Self { model, ready, .. } = self;
         LoadedModel {
             id: model.id.clone(),

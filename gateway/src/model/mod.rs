@@ -18,7 +18,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 pub use description::{Description, Tokenized};
-use jitllm_proto::worker::{Blocks, Counters, Submit, Token};
+use jitllm_proto::worker::{Counters, LayerPlacement, Submit, Token};
 pub use loaded::Loaded;
 pub use prediction::predict;
 pub use process::Reason;
@@ -102,7 +102,7 @@ pub struct Snapshot {
     /// It has been replaced or removed, and is finishing its requests.
     pub is_outgoing: bool,
     pub counters: Counters,
-    pub blocks: Blocks,
+    pub blocks: LayerPlacement,
     pub outcomes: Outcomes,
     pub requests: Vec<HeldRequest>,
 }
@@ -110,15 +110,41 @@ pub struct Snapshot {
 enum Command {
     Load(oneshot::Sender<Result<(), ApiError>>),
     Unload(oneshot::Sender<()>),
-    Adjust { source: Arc<Source>, checked: Option<(Arc<Loaded>, Arc<Description>)> },
-    Place { insist: bool, done: oneshot::Sender<()> },
-    Close { keeps_frames: bool },
-    Admit { arrival: Arrival, priority: i32, reply: oneshot::Sender<Result<Ticket, ApiError>> },
-    Submit { key: u64, job: Box<Job> },
-    EndChoice { key: u64, choice: u32 },
-    Resume { key: u64 },
-    Release { key: u64, outcome: Outcome },
-    Cancel { id: String, reply: oneshot::Sender<Vec<HeldRequest>> },
+    Adjust {
+        source: Arc<Source>,
+        checked: Option<(Arc<Loaded>, Arc<Description>)>,
+    },
+    Place {
+        insist: bool,
+        done: oneshot::Sender<()>,
+    },
+    Close {
+        keeps_frames: bool,
+    },
+    Admit {
+        arrival: Arrival,
+        priority: i32,
+        reply: oneshot::Sender<Result<Ticket, ApiError>>,
+    },
+    Submit {
+        key: u64,
+        job: Box<Job>,
+    },
+    EndChoice {
+        key: u64,
+        choice: u32,
+    },
+    Resume {
+        key: u64,
+    },
+    Release {
+        key: u64,
+        outcome: Outcome,
+    },
+    Cancel {
+        id: String,
+        reply: oneshot::Sender<Vec<HeldRequest>>,
+    },
     Snapshot(oneshot::Sender<Snapshot>),
     Stop(oneshot::Sender<()>),
 }
@@ -133,10 +159,15 @@ pub struct Model {
 impl Model {
     /// The worker starts with the first request, or with [`Self::load`].
     pub fn new(source: Source) -> Self {
-        let (source, (commands, inbox)) = (Arc::new(source), mpsc::channel(1024));
+        let source = Arc::new(source);
+        let (commands, inbox) = mpsc::channel(1024);
         let (announce, has_worker) = watch::channel(false);
         tokio::spawn(actor::Actor::new(source.clone(), commands.clone()).run(inbox, announce));
-        Self { source, commands, has_worker }
+        Self {
+            source,
+            commands,
+            has_worker,
+        }
     }
 
     pub fn has_worker(&self) -> bool {
@@ -147,7 +178,10 @@ impl Model {
         self.commands.is_closed()
     }
 
-    async fn ask<T>(&self, command: impl FnOnce(oneshot::Sender<T>) -> Command) -> Result<T, ApiError> {
+    async fn ask<T>(
+        &self,
+        command: impl FnOnce(oneshot::Sender<T>) -> Command,
+    ) -> Result<T, ApiError> {
         let (reply, answer) = oneshot::channel();
         let _ = self.commands.send(command(reply)).await;
         answer.await.map_err(|_| ApiError::draining())
@@ -165,14 +199,23 @@ impl Model {
     /// Puts this handle's source in force. `checked` is the worker that the pager knows the new terms of,
     /// and its new description.
     pub async fn adjust(&self, checked: Option<(Arc<Loaded>, Arc<Description>)>) {
-        let _ = self.commands.send(Command::Adjust { source: self.source.clone(), checked }).await;
+        let _ = self
+            .commands
+            .send(Command::Adjust {
+                source: self.source.clone(),
+                checked,
+            })
+            .await;
     }
 
     /// Returns when the blocks of a loaded model are where its settings say, as far as there is room. With `insist`,
     /// idle models give way to it even while it is idle itself.
     pub async fn place(&self, insist: bool) -> Result<(), ApiError> {
-        let why = match tokio::time::timeout(MOVE_DEADLINE, self.ask(|done| Command::Place { insist, done }))
-            .await
+        let why = match tokio::time::timeout(
+            MOVE_DEADLINE,
+            self.ask(|done| Command::Place { insist, done }),
+        )
+        .await
         {
             Ok(Ok(())) => return Ok(()),
             Ok(Err(_)) => {
@@ -190,12 +233,23 @@ impl Model {
 
     /// Takes a place in the queue or refuses, at once, whatever the worker is doing. `None` if the actor has ended.
     pub async fn admit(&self, arrival: Arrival, priority: i32) -> Option<Result<Ticket, ApiError>> {
-        self.ask(|reply| Command::Admit { arrival, priority, reply }).await.ok()
+        self.ask(|reply| Command::Admit {
+            arrival,
+            priority,
+            reply,
+        })
+        .await
+        .ok()
     }
 
     /// Cancels the requests with this id, and returns them.
     pub async fn cancel(&self, id: &str) -> Vec<HeldRequest> {
-        self.ask(|reply| Command::Cancel { id: id.to_owned(), reply }).await.unwrap_or_default()
+        self.ask(|reply| Command::Cancel {
+            id: id.to_owned(),
+            reply,
+        })
+        .await
+        .unwrap_or_default()
     }
 
     pub async fn snapshot(&self) -> Snapshot {
@@ -224,7 +278,11 @@ pub struct Ticket {
 
 impl Ticket {
     pub async fn next(&mut self) -> Event {
-        let event = self.events.recv().await.unwrap_or_else(|| Event::Failed(ApiError::draining()));
+        let event = self
+            .events
+            .recv()
+            .await
+            .unwrap_or_else(|| Event::Failed(ApiError::draining()));
         if let Event::Paused { at } = event {
             self.stalled += at.elapsed();
             self.tell(Command::Resume { key: self.key });
@@ -234,11 +292,17 @@ impl Ticket {
     }
 
     pub fn submit(&self, job: Job) {
-        self.tell(Command::Submit { key: self.key, job: Box::new(job) });
+        self.tell(Command::Submit {
+            key: self.key,
+            job: Box::new(job),
+        });
     }
 
     pub fn end_choice(&self, choice: u32) {
-        self.tell(Command::EndChoice { key: self.key, choice });
+        self.tell(Command::EndChoice {
+            key: self.key,
+            choice,
+        });
     }
 
     /// Never waits, so that a drop can use it and a vanished caller cannot lose a command.
@@ -252,6 +316,9 @@ impl Ticket {
 
 impl Drop for Ticket {
     fn drop(&mut self) {
-        self.tell(Command::Release { key: self.key, outcome: self.outcome });
+        self.tell(Command::Release {
+            key: self.key,
+            outcome: self.outcome,
+        });
     }
 }

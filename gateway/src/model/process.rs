@@ -56,7 +56,11 @@ pub struct Death {
 
 impl Death {
     pub fn new(reason: Reason, how: impl Into<String>) -> Self {
-        Self { reason, how: how.into(), last_words: None }
+        Self {
+            reason,
+            how: how.into(),
+            last_words: None,
+        }
     }
 }
 
@@ -71,12 +75,25 @@ pub struct Process {
 impl Process {
     /// The worker's standard input is its socket, so there is no address to guard or to clean up.
     pub fn spawn(source: &Source, tenancy: Tenancy) -> std::io::Result<(Self, UnixStream)> {
-        let ((ours, theirs), mut command) =
-            (UnixStream::pair()?, tokio::process::Command::from(tied_child()));
-        let child = command.arg("worker").stdin(OwnedFd::from(theirs)).kill_on_drop(true).spawn()?;
+        let (ours, theirs) = UnixStream::pair()?;
+        let mut command = tokio::process::Command::from(tied_child());
+        let child = command
+            .arg("worker")
+            .stdin(OwnedFd::from(theirs))
+            .kill_on_drop(true)
+            .spawn()?;
         let mut checks = interval(source.settings.worker.stall_timeout / CHECKS_PER_STALL);
         checks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        Ok((Self { child, tenancy, checks, silent_checks: 0, oom_kills: oom_kills() }, ours))
+        Ok((
+            Self {
+                child,
+                tenancy,
+                checks,
+                silent_checks: 0,
+                oom_kills: oom_kills(),
+            },
+            ours,
+        ))
     }
 
     pub fn pid(&self) -> u32 {
@@ -84,7 +101,10 @@ impl Process {
     }
 
     /// Waits for the worker's next message. It is as safe to cancel as that is.
-    pub async fn hear<T>(&mut self, message: impl Future<Output = Result<T, Status>>) -> Result<T, Fault> {
+    pub async fn hear<T>(
+        &mut self,
+        message: impl Future<Output = Result<T, Status>>,
+    ) -> Result<T, Fault> {
         let mut message = std::pin::pin!(message);
         while self.silent_checks <= CHECKS_PER_STALL {
             tokio::select! {
@@ -120,17 +140,32 @@ impl Process {
     /// Returns when its memory is free.
     pub async fn bury(mut self, fault: Fault) -> Death {
         let is_cut = matches!(&fault, Fault::Stream(status) if status.source().is_some() || status.code() == Code::Unknown);
-        let exit = self.end(if is_cut { DEATH_DEADLINE } else { Duration::ZERO }, async {}).await;
+        let exit = self
+            .end(
+                if is_cut {
+                    DEATH_DEADLINE
+                } else {
+                    Duration::ZERO
+                },
+                async {},
+            )
+            .await;
         if !self.tenancy.release().await {
             return Death::new(Reason::Pager, "lost its pager");
         }
         match (fault, exit) {
             (Fault::Stream(status), _) if !is_cut => {
                 let how = format!("failed ({})", status.message());
-                Death { last_words: Some(status.into()), ..Death::new(Reason::Died, how) }
+                Death {
+                    last_words: Some(status.into()),
+                    ..Death::new(Reason::Died, how)
+                }
             }
             (_, Some(exit)) if exit.signal() == Some(SIGKILL) && oom_kills() > self.oom_kills => {
-                Death::new(Reason::OutOfMemory, "was killed for want of memory (lower -host-mem)")
+                Death::new(
+                    Reason::OutOfMemory,
+                    "was killed for want of memory (lower -host-mem)",
+                )
             }
             (_, Some(exit)) => Death::new(Reason::Died, format!("ended ({exit})")),
             (Fault::Stream(status), None) => {
@@ -138,7 +173,10 @@ impl Process {
             }
             _ => {
                 let limit = self.checks.period() * CHECKS_PER_STALL;
-                Death::new(Reason::Stalled, format!("made no progress for {limit:?} (-stall-timeout)"))
+                Death::new(
+                    Reason::Stalled,
+                    format!("made no progress for {limit:?} (-stall-timeout)"),
+                )
             }
         }
     }

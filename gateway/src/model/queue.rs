@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use axum::http::StatusCode;
-use jitllm_proto::worker::{Blocks, Counters, command};
+use jitllm_proto::worker::{Counters, LayerPlacement, command};
 
 use super::held::{Held, Stage};
 use super::{Event, Job, Loaded, Outcome, Source};
@@ -55,7 +55,7 @@ pub struct Queue {
     pub(super) is_dispatched: bool,
     /// The present worker has met a page that it could not read.
     pub has_met_damage: bool,
-    pub blocks: Blocks,
+    pub blocks: LayerPlacement,
     pub meters: Arc<ModelMeters>,
     /// For the worker.
     pub commands: Vec<command::Kind>,
@@ -88,20 +88,28 @@ impl Queue {
     }
 
     pub fn waiting(&self) -> usize {
-        self.held.values().filter(|held| !held.has_started()).count()
+        self.held
+            .values()
+            .filter(|held| !held.has_started())
+            .count()
     }
 
     pub fn describe(&self) -> Vec<HeldRequest> {
-        self.held.values().map(|held| held.describe(&self.source.id)).collect()
+        self.held
+            .values()
+            .map(|held| held.describe(&self.source.id))
+            .collect()
     }
 
     pub fn admit(&mut self, held: Held) -> Result<u64, ApiError> {
-        let (id, most) = (&self.source.id, self.source.settings.max_queue);
+        let id = &self.source.id;
+        let most = self.source.settings.max_queue;
         if self.len() >= most {
             self.outcomes.count(Outcome::Refused);
             let seconds = self.seconds_of_work_ahead();
-            let message =
-                format!("{id} already holds {most} requests; retry in {seconds} s, or raise -max-queue");
+            let message = format!(
+                "{id} already holds {most} requests; retry in {seconds} s, or raise -max-queue"
+            );
             return Err(ApiError::busy("queue_full", message, seconds));
         }
         self.serial += 1;
@@ -112,18 +120,28 @@ impl Queue {
     /// How long until a newcomer could start: the prompts still to be read, and the replies that must
     /// end first, which are one for each request that waits and one more.
     fn seconds_of_work_ahead(&self) -> u64 {
-        let prompts: usize = self.held.values().map(|held| held.prompt_tokens - held.prefilled_tokens).sum();
+        let prompts: usize = self
+            .held
+            .values()
+            .map(|held| held.prompt_tokens - held.prefilled_tokens)
+            .sum();
         let to_go = |held: &Held| {
-            let (done, most) = (held.generated_tokens as f64, held.max_tokens as f64);
+            let done = held.generated_tokens as f64;
+            let most = held.max_tokens as f64;
             let usual = self.usual_tokens.unwrap_or(256.0).max(1.5 * done);
             (usual.min(most) - done).max(0.0) / held.sequences.len().max(1) as f64
         };
-        let (running, waiting): (Vec<_>, Vec<_>) = self.held.values().partition(|held| held.has_started());
-        let soonest = running.iter().map(|held| to_go(held)).reduce(f64::min).unwrap_or(0.0);
-        let steps =
-            soonest + waiting.iter().map(|held| to_go(held)).sum::<f64>() / running.len().max(1) as f64;
-        let seconds =
-            prompts as f64 * self.counters.prefill_token_seconds + steps * self.counters.decode_step_seconds;
+        let (running, waiting): (Vec<_>, Vec<_>) =
+            self.held.values().partition(|held| held.has_started());
+        let soonest = running
+            .iter()
+            .map(|held| to_go(held))
+            .reduce(f64::min)
+            .unwrap_or(0.0);
+        let steps = soonest
+            + waiting.iter().map(|held| to_go(held)).sum::<f64>() / running.len().max(1) as f64;
+        let seconds = prompts as f64 * self.counters.prefill_token_seconds
+            + steps * self.counters.decode_step_seconds;
         (seconds.ceil() as u64).clamp(1, 3600)
     }
 
@@ -133,11 +151,18 @@ impl Queue {
 
     /// Those who wait for a worker are the latest arrivals.
     pub fn awaits_worker(&self) -> bool {
-        self.held.values().next_back().is_some_and(|held| held.stage == Stage::Load)
+        self.held
+            .values()
+            .next_back()
+            .is_some_and(|held| held.stage == Stage::Load)
     }
 
     pub fn announce(&mut self, loaded: &Arc<Loaded>) {
-        let awaiting = self.held.values_mut().rev().take_while(|held| held.stage == Stage::Load);
+        let awaiting = self
+            .held
+            .values_mut()
+            .rev()
+            .take_while(|held| held.stage == Stage::Load);
         for held in awaiting.collect::<Vec<_>>().into_iter().rev() {
             held.stage = Stage::Tokenize;
             held.tell(Event::Loaded(loaded.clone()));
@@ -146,25 +171,33 @@ impl Queue {
 
     pub fn submit(&mut self, key: u64, job: Job) {
         let totals = self.totals();
-        let Some(held) = self.held.get_mut(&key) else { return };
-        (held.stage, held.queued_at, held.counters) = (Stage::Queued, Instant::now(), totals);
+        let Some(held) = self.held.get_mut(&key) else {
+            return;
+        };
+        held.stage = Stage::Queued;
+        held.queued_at = Instant::now();
+        held.counters = totals;
         for (prompt, max_tokens) in &job.prompts {
             held.prompt_tokens += prompt.len();
             for _ in 0..job.choices {
                 self.serial += 1;
-                self.sequences.insert(self.serial, (key, held.sequences.len() as u32));
+                self.sequences
+                    .insert(self.serial, (key, held.sequences.len() as u32));
                 held.sequences.push(Some(self.serial));
                 held.max_tokens += *max_tokens as usize;
             }
         }
-        (held.prompts_started, held.generated) =
-            (vec![false; job.prompts.len()], vec![Vec::new(); held.sequences.len()]);
-        (held.job, self.is_dispatched) = (Some(job), false);
+        held.prompts_started = vec![false; job.prompts.len()];
+        held.generated = vec![Vec::new(); held.sequences.len()];
+        held.job = Some(job);
+        self.is_dispatched = false;
     }
 
     pub fn end_choice(&mut self, key: u64, choice: u32) {
-        if let Some(sequence) =
-            self.held.get_mut(&key).and_then(|held| held.sequences.get_mut(choice as usize)?.take())
+        if let Some(sequence) = self
+            .held
+            .get_mut(&key)
+            .and_then(|held| held.sequences.get_mut(choice as usize)?.take())
         {
             self.sequences.remove(&sequence);
             self.commands.push(command::Kind::Cancel(sequence));
@@ -173,7 +206,8 @@ impl Queue {
 
     pub fn resume(&mut self, key: u64) {
         if let Some(held) = self.held.get_mut(&key) {
-            (held.paused, self.is_dispatched) = (false, false);
+            held.paused = false;
+            self.is_dispatched = false;
         }
     }
 
@@ -187,7 +221,10 @@ impl Queue {
         }
         if matches!(outcome, Outcome::Completed) {
             let tokens = held.generated_tokens as f64;
-            self.usual_tokens = Some(self.usual_tokens.map_or(tokens, |usual| 0.9 * usual + 0.1 * tokens));
+            self.usual_tokens = Some(
+                self.usual_tokens
+                    .map_or(tokens, |usual| 0.9 * usual + 0.1 * tokens),
+            );
         }
         Some(held)
     }
@@ -199,7 +236,11 @@ impl Queue {
     }
 
     fn keys(&self, wanted: impl Fn(&Held) -> bool) -> Vec<u64> {
-        self.held.iter().filter(|(_, held)| wanted(held)).map(|(key, _)| *key).collect()
+        self.held
+            .iter()
+            .filter(|(_, held)| wanted(held))
+            .map(|(key, _)| *key)
+            .collect()
     }
 
     pub fn fail_where(&mut self, affected: impl Fn(&Held) -> bool, error: &ApiError) {
@@ -210,18 +251,23 @@ impl Queue {
 
     pub fn cancel(&mut self, id: &str) -> Vec<HeldRequest> {
         let keys = self.keys(|held| held.arrival.id == id);
-        let cancelled = keys.iter().map(|key| self.held[key].describe(&self.source.id)).collect();
+        let cancelled = keys
+            .iter()
+            .map(|key| self.held[key].describe(&self.source.id))
+            .collect();
         let message = "an operator cancelled this request with `jitllm-cli requests -cancel`";
         // Not a status that clients retry, or the request would come straight back.
         let error = ApiError::new(StatusCode::BAD_REQUEST, "cancelled", message);
-        keys.into_iter().for_each(|key| self.fail(key, Outcome::Cancelled, error.clone()));
+        keys.into_iter()
+            .for_each(|key| self.fail(key, Outcome::Cancelled, error.clone()));
         cancelled
     }
 
     /// A load has deadlines of its own, but waiting for the old worker to finish is time in the queue.
     pub fn enforce_deadlines(&mut self, has_worker: bool) {
         let limit = self.source.settings.queue_timeout;
-        let waits = |held: &Held| held.stage == Stage::Queued || held.stage == Stage::Load && has_worker;
+        let waits =
+            |held: &Held| held.stage == Stage::Queued || held.stage == Stage::Load && has_worker;
         let late = self.keys(|held| waits(held) && held.queued_at.elapsed() > limit);
         if !late.is_empty() {
             let id = &self.source.id;
@@ -230,15 +276,19 @@ impl Queue {
                  or lower -max-queue to be refused sooner"
             );
             let error = ApiError::busy("queue_timeout", message, self.seconds_of_work_ahead());
-            late.into_iter().for_each(|key| self.fail(key, Outcome::Refused, error.clone()));
+            late.into_iter()
+                .for_each(|key| self.fail(key, Outcome::Refused, error.clone()));
         }
-        for key in self.keys(|held| held.waits_for_reader() && held.delivered_at.elapsed() > STALL_LIMIT) {
+        for key in
+            self.keys(|held| held.waits_for_reader() && held.delivered_at.elapsed() > STALL_LIMIT)
+        {
             self.drop_reader(key);
         }
     }
 
     pub(super) fn drop_reader(&mut self, key: u64) {
-        let message = "the reply was not being read, so it was cancelled; read streams as they arrive";
+        let message =
+            "the reply was not being read, so it was cancelled; read streams as they arrive";
         self.fail(
             key,
             Outcome::Cancelled,

@@ -50,9 +50,11 @@ impl Recent {
             .map(rank)
             .max_by_key(|(shared, is_whole, _)| (*shared, *is_whole))
             .filter(|(shared, ..)| *shared > 0);
-        let (mut done, is_whole) =
-            closest.as_ref().map_or((0, false), |(shared, is_whole, _)| (*shared, *is_whole));
-        let (mut repeats, mut at) = (vec![(0, done)], done);
+        let (mut done, is_whole) = closest
+            .as_ref()
+            .map_or((0, false), |(shared, is_whole, _)| (*shared, *is_whole));
+        let mut repeats = vec![(0, done)];
+        let mut at = done;
         while let Some(run) = prompt[at..].first_chunk() {
             let Some(&(number, place)) = self.runs.get(run) else {
                 at += 1;
@@ -61,31 +63,50 @@ impl Recent {
             let (before, after) = self.prompts[number - self.forgotten].1.split_at(place);
             done = at + common(prompt[at..].iter(), after.iter());
             repeats.push((
-                at - common(prompt[repeats[repeats.len() - 1].1..at].iter().rev(), before.iter().rev()),
+                at - common(
+                    prompt[repeats[repeats.len() - 1].1..at].iter().rev(),
+                    before.iter().rev(),
+                ),
                 done,
             ));
             at = done;
         }
         self.remember(id, prompt);
-        Kinship { closest: closest.map(|(shared, _, id)| (id, shared)), is_whole, repeats, len: prompt.len() }
+        Kinship {
+            closest: closest.map(|(shared, _, id)| (id, shared)),
+            is_whole,
+            repeats,
+            len: prompt.len(),
+        }
     }
 
     fn remember(&mut self, id: &str, prompt: &[u32]) {
         let number = self.forgotten + self.prompts.len();
         self.runs.extend(
-            prompt.as_chunks().0.iter().enumerate().map(|(index, run)| (*run, (number, index * RUN))),
+            prompt
+                .as_chunks()
+                .0
+                .iter()
+                .enumerate()
+                .map(|(index, run)| (*run, (number, index * RUN))),
         );
         self.prompts.push_back((id.into(), prompt.to_vec()));
         self.tokens += prompt.len();
-        while (self.prompts.len() > MOST_PROMPTS || self.tokens > MOST_TOKENS && self.prompts.len() > 1)
+        while (self.prompts.len() > MOST_PROMPTS
+            || self.tokens > MOST_TOKENS && self.prompts.len() > 1)
             && let Some((_, old)) = self.prompts.pop_front()
         {
             for run in old.as_chunks().0 {
-                if self.runs.get(run).is_some_and(|(number, _)| *number == self.forgotten) {
+                if self
+                    .runs
+                    .get(run)
+                    .is_some_and(|(number, _)| *number == self.forgotten)
+                {
                     self.runs.remove(run);
                 }
             }
-            (self.forgotten, self.tokens) = (self.forgotten + 1, self.tokens - old.len());
+            self.forgotten = self.forgotten + 1;
+            self.tokens = self.tokens - old.len();
         }
     }
 }
@@ -93,17 +114,27 @@ impl Recent {
 impl Kinship {
     pub fn explain(&self, restored: usize, is_on: bool, part: String) -> PrefixCache {
         let shared = self.closest.as_ref().map_or(0, |(_, shared)| *shared);
-        let repeated_tokens =
-            self.repeats.iter().map(|(start, end)| end.saturating_sub(restored.max(*start))).sum();
+        let repeated_tokens = self
+            .repeats
+            .iter()
+            .map(|(start, end)| end.saturating_sub(restored.max(*start)))
+            .sum();
         let ended = match () {
             () if !is_on => "off",
             () if restored + 1 == self.len && restored > 0 => "extended",
-            () if shared > restored + SLACK || restored == 0 && self.is_whole && shared > 1 => "evicted",
+            () if shared > restored + SLACK || restored == 0 && self.is_whole && shared > 1 => {
+                "evicted"
+            }
             () if restored == 0 && repeated_tokens <= shared => "cold",
             () if self.is_whole || restored > shared => "extended",
             () => "diverged",
         };
-        PrefixCache { ended: ended.into(), at_token: restored, part, repeated_tokens }
+        PrefixCache {
+            ended: ended.into(),
+            at_token: restored,
+            part,
+            repeated_tokens,
+        }
     }
 }
 
@@ -113,13 +144,22 @@ mod tests {
 
     #[test]
     fn repeats_are_counted_to_the_token_wherever_they_have_moved() {
-        let (mut recent, base) = (Recent::default(), (0..100).collect::<Vec<u32>>());
+        let mut recent = Recent::default();
+        let base = (0..100).collect::<Vec<u32>>();
         let mut ask = |prompt: &[u32], restored| {
-            let cache = recent.meet("", prompt).explain(restored, true, String::new());
+            let cache = recent
+                .meet("", prompt)
+                .explain(restored, true, String::new());
             format!("{} {}", cache.ended, cache.repeated_tokens)
         };
         assert_eq!(ask(&base, 0), "cold 0");
-        assert_eq!(ask(&[&base[..5], &[900, 901, 902], &base[6..91], &[903]].concat(), 5), "diverged 85");
+        assert_eq!(
+            ask(
+                &[&base[..5], &[900, 901, 902], &base[6..91], &[903]].concat(),
+                5
+            ),
+            "diverged 85"
+        );
         assert_eq!(ask(&[&base[..], &[904, 905]].concat(), 100), "extended 0");
         assert_eq!(ask(&base, 32), "evicted 68");
         (0..MOST_PROMPTS as u32).for_each(|other| _ = ask(&[1000 + other; 20], 0));

@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use jitllm_container::{ModelFile, ModelSpec};
 use jitllm_devices::Survey;
-use jitllm_proto::pager::{LookRequest, PredictReply, PredictRequest};
-use jitllm_proto::worker::{Blocks, Load};
+use jitllm_proto::pager::{PredictReply, PredictRequest, QueryDevicesRequest};
+use jitllm_proto::worker::{LayerPlacement, Load};
 use jitllm_worker::Wish;
 use tokio::sync::Mutex;
 
@@ -33,13 +33,21 @@ pub struct Source {
 
 impl Source {
     pub fn entry(&self) -> Entry {
-        Entry { path: self.path.clone(), settings: self.settings.clone() }
+        Entry {
+            path: self.path.clone(),
+            settings: self.settings.clone(),
+        }
     }
 
     /// Without the digest and the end tokens.
     pub(super) fn load_command(&self, spec: &ModelSpec) -> Load {
-        let (pager, path) = (self.pager.address().to_owned(), self.path.as_os_str().as_bytes().to_vec());
-        Load { pager, path, ..self.settings.load_command(spec) }
+        let pager = self.pager.address().to_owned();
+        let path = self.path.as_os_str().as_bytes().to_vec();
+        Load {
+            pager,
+            path,
+            ..self.settings.load_command(spec)
+        }
     }
 
     /// Where the blocks would be while this model alone is busy.
@@ -48,14 +56,21 @@ impl Source {
         file: &ModelFile,
         loaded: Option<&Loaded>,
         survey: Survey,
-    ) -> Result<Blocks, ApiError> {
+    ) -> Result<LayerPlacement, ApiError> {
         let wish = Wish::new(self.settings.devices.place(), || survey)
             .map_err(|error| ApiError::engine(error.to_string()))?;
         let session = loaded.map_or(0, |loaded| loaded.ready.pager_session);
-        let rooms =
-            self.pager.look(LookRequest { session, devices: wish.views(), dry_run: true }).await?.rooms;
-        let (load, budget) =
-            (self.settings.load_command(file.spec()), self.pager.stats().await?.budget_bytes);
+        let rooms = self
+            .pager
+            .query_devices(QueryDevicesRequest {
+                session,
+                devices: wish.views(),
+                dry_run: true,
+            })
+            .await?
+            .rooms;
+        let load = self.settings.load_command(file.spec());
+        let budget = self.pager.stats().await?.budget_bytes;
         Ok(jitllm_worker::foresee(file, &load, budget, wish, &rooms))
     }
 
@@ -67,9 +82,10 @@ impl Source {
         let path = self.path.clone();
         let file = blocking(move || Ok(ModelFile::open(&path)?)).await?;
         match self.foresee(&file, loaded, survey(false).await?).await? {
-            blocks if blocks.is_short => {
-                Err(ApiError::no_device(format!("-require-gpu is set, but {}", blocks.note())))
-            }
+            blocks if blocks.is_short => Err(ApiError::no_device(format!(
+                "-require-gpu is set, but {}",
+                blocks.note()
+            ))),
             _ => Ok(()),
         }
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use jitllm_proto::worker::{
-    Command, Load, Move, Report, Steering, Submit, command::Kind, worker_client::WorkerClient,
+    Command, Load, LogitsSettings, Move, Report, Submit, command::Kind, worker_client::WorkerClient,
 };
 use jitllm_proto::{MAX_MESSAGE_BYTES, channel};
 use tokio::sync::{mpsc, oneshot};
@@ -45,28 +45,50 @@ pub struct Worker {
 
 impl Worker {
     /// With `known`, it must be a worker for just those weights.
-    pub async fn start(source: Arc<Source>, known: Option<Arc<Description>>) -> Result<Self, FailedStart> {
+    pub async fn start(
+        source: Arc<Source>,
+        known: Option<Arc<Description>>,
+    ) -> Result<Self, FailedStart> {
         let began = Instant::now();
         let model = match known {
             Some(model) => model,
-            None => Description::read(&source).await.map_err(FailedStart::Refused)?,
+            None => Description::read(&source)
+                .await
+                .map_err(FailedStart::Refused)?,
         };
         source.observer.model_settings(&source, &model);
-        let tenancy =
-            source.pager.tenancy(source.settings.worker.stall_timeout).await.map_err(FailedStart::NoPager)?;
-        let no_process =
-            |error| FailedStart::Interrupted(Death::new(Reason::Died, format!("did not start ({error})")));
+        let tenancy = source
+            .pager
+            .tenancy(source.settings.worker.stall_timeout)
+            .await
+            .map_err(FailedStart::NoPager)?;
+        let no_process = |error| {
+            FailedStart::Interrupted(Death::new(Reason::Died, format!("did not start ({error})")))
+        };
         let (mut process, socket) = Process::spawn(&source, tenancy).map_err(no_process)?;
 
         let (commands, outgoing) = mpsc::channel(256);
-        let (digest, end_tokens) = (model.digest.clone(), model.end_tokens.clone());
-        let load = Load { digest, end_tokens, ..source.load_command(&model.spec) };
-        let _ = commands.try_send(Command { kind: Some(Kind::Load(load)) });
+        let digest = model.digest.clone();
+        let end_tokens = model.end_tokens.clone();
+        let load = Load {
+            digest,
+            end_tokens,
+            ..source.load_command(&model.spec)
+        };
+        let _ = commands.try_send(Command {
+            kind: Some(Kind::Load(load)),
+        });
         let call = async {
-            let mut client =
-                WorkerClient::new(channel(socket).await.map_err(|error| Status::unknown(error.to_string()))?)
-                    .max_decoding_message_size(MAX_MESSAGE_BYTES);
-            Ok(client.run(ReceiverStream::new(outgoing)).await?.into_inner())
+            let mut client = WorkerClient::new(
+                channel(socket)
+                    .await
+                    .map_err(|error| Status::unknown(error.to_string()))?,
+            )
+            .max_decoding_message_size(MAX_MESSAGE_BYTES);
+            Ok(client
+                .run(ReceiverStream::new(outgoing))
+                .await?
+                .into_inner())
         };
         let greet = async {
             let mut reports = process.hear(call).await?;
@@ -95,9 +117,16 @@ impl Worker {
             began.elapsed(),
             model.spec.architecture,
             Whereabouts::from(&blocks).describe(&ready.cpu_tier, source.settings.worker.threads),
-            if context < model.context { ", as -kv-mem or -host-mem has room for no more" } else { "" },
+            if context < model.context {
+                ", as -kv-mem or -host-mem has room for no more"
+            } else {
+                ""
+            },
         );
-        blocks.note.iter().for_each(|note| tracing::warn!("{}: {note}", source.id));
+        blocks
+            .note
+            .iter()
+            .for_each(|note| tracing::warn!("{}: {note}", source.id));
         let loaded = Arc::new(Loaded {
             reuses_prefixes: source.settings.worker.prefix_cache && !model.spec.traits.encoder,
             model,
@@ -121,10 +150,19 @@ impl Worker {
 
     pub fn send(&mut self, command: Kind) {
         // Only a worker that meets a grammar pays for the vocabulary.
-        if matches!(&command, Kind::Submit(Submit { steering: Some(Steering { grammar: Some(_), .. }), .. }))
-            && !std::mem::replace(&mut self.has_vocabulary, true)
+        if matches!(
+            &command,
+            Kind::Submit(Submit {
+                steering: Some(LogitsSettings {
+                    grammar: Some(_),
+                    ..
+                }),
+                ..
+            })
+        ) && !std::mem::replace(&mut self.has_vocabulary, true)
         {
-            self.outbox.push_back(Kind::Vocabulary(self.loaded.model.vocabulary()));
+            self.outbox
+                .push_back(Kind::Vocabulary(self.loaded.model.vocabulary()));
         }
         self.outbox.push_back(command);
     }
@@ -145,7 +183,9 @@ impl Worker {
     pub fn end_move(&mut self) {
         self.moves = self.moves.saturating_sub(1);
         if self.moves == 0 {
-            self.move_waiters.drain(..).for_each(|waiter| _ = waiter.send(()));
+            self.move_waiters
+                .drain(..)
+                .for_each(|waiter| _ = waiter.send(()));
         }
     }
 
@@ -167,12 +207,24 @@ impl Worker {
     }
 
     pub async fn stop(self) {
-        let Self { mut process, commands, mut reports, .. } = self;
+        let Self {
+            mut process,
+            commands,
+            mut reports,
+            ..
+        } = self;
         drop(commands);
-        process.end(EXIT_DEADLINE, async { while read(&mut reports).await.is_ok() {} }).await;
+        process
+            .end(EXIT_DEADLINE, async {
+                while read(&mut reports).await.is_ok() {}
+            })
+            .await;
     }
 }
 
 async fn read(reports: &mut Streaming<Report>) -> Result<Report, Status> {
-    reports.message().await?.ok_or_else(|| Status::unknown("its stream ended"))
+    reports
+        .message()
+        .await?
+        .ok_or_else(|| Status::unknown("its stream ended"))
 }

@@ -50,7 +50,12 @@ pub fn read_history(
 impl Observer {
     /// Without a folder, nothing is stored.
     pub fn new(folder: Option<PathBuf>, sink: Option<Sink>) -> Arc<Self> {
-        let known = Mutex::new(folder.as_deref().map(writer::read_settings).unwrap_or_default());
+        let known = Mutex::new(
+            folder
+                .as_deref()
+                .map(writer::read_settings)
+                .unwrap_or_default(),
+        );
         Arc::new(Self {
             meters: Meters::new(),
             writer: folder.clone().and_then(Writer::start),
@@ -61,10 +66,20 @@ impl Observer {
     }
 
     fn write(&self, entry: Entry) {
-        self.writer.iter().zip([entry]).for_each(|(writer, entry)| writer.send(entry));
+        self.writer
+            .iter()
+            .zip([entry])
+            .for_each(|(writer, entry)| writer.send(entry));
     }
 
-    pub(crate) fn event(&self, kind: &str, model: &str, setting: &str, before: String, after: String) {
+    pub(crate) fn event(
+        &self,
+        kind: &str,
+        model: &str,
+        setting: &str,
+        before: String,
+        after: String,
+    ) {
         self.write(Entry::Change(Change {
             at: Timestamp::now(),
             kind: kind.into(),
@@ -76,8 +91,13 @@ impl Observer {
     }
 
     /// Takes each setting's kind, name and value, and records those that differ from their last.
-    pub fn settings<'a>(&self, model: &str, settings: impl IntoIterator<Item = (&'a str, &'a str, String)>) {
-        let (mut known, mut is_news) = (lock(&self.known), false);
+    pub fn settings<'a>(
+        &self,
+        model: &str,
+        settings: impl IntoIterator<Item = (&'a str, &'a str, String)>,
+    ) {
+        let mut known = lock(&self.known);
+        let mut is_news = false;
         for (kind, name, value) in settings {
             let before = known.insert(format!("{model} {name}"), value.clone());
             is_news |= before.as_ref() != Some(&value);

@@ -21,23 +21,44 @@ struct Open {
 pub struct Trace(Option<Arc<Open>>);
 
 impl Trace {
-    pub fn begin(observer: Arc<Observer>, arrival: &Arrival, route: &str, parent: Option<String>) -> Self {
-        let mut record = Record { route: route.into(), ..Record::default() };
-        (record.timings.request_id, record.timings.received_at) = (arrival.id.clone(), arrival.time);
-        Self(Some(Arc::new(Open { observer, record: Mutex::new(record), began: arrival.at, parent })))
+    pub fn begin(
+        observer: Arc<Observer>,
+        arrival: &Arrival,
+        route: &str,
+        parent: Option<String>,
+    ) -> Self {
+        let mut record = Record {
+            route: route.into(),
+            ..Record::default()
+        };
+        record.timings.request_id = arrival.id.clone();
+        record.timings.received_at = arrival.time;
+        Self(Some(Arc::new(Open {
+            observer,
+            record: Mutex::new(record),
+            began: arrival.at,
+            parent,
+        })))
     }
 
     /// `change` also gets the milliseconds since the arrival.
     pub fn note(&self, change: impl FnOnce(&mut Record, f64)) {
         if let Some(open) = &self.0 {
-            change(&mut lock(&open.record), open.began.elapsed().as_micros() as f64 / 1e3);
+            change(
+                &mut lock(&open.record),
+                open.began.elapsed().as_micros() as f64 / 1e3,
+            );
         }
     }
 
     pub fn flushed(&self) {
         self.note(|record, now| {
             record.last_flush_ms = now;
-            record.first_flush_ms = if record.first_flush_ms == 0.0 { now } else { record.first_flush_ms };
+            record.first_flush_ms = if record.first_flush_ms == 0.0 {
+                now
+            } else {
+                record.first_flush_ms
+            };
         });
     }
 
@@ -77,7 +98,10 @@ impl Drop for Open {
         // A warning may quote the request.
         timings.warnings.clear();
         self.observer.meters.count(&record);
-        self.observer.sink.iter().for_each(|sink| sink(&record, self.parent.as_deref()));
+        self.observer
+            .sink
+            .iter()
+            .for_each(|sink| sink(&record, self.parent.as_deref()));
         self.observer.write(Entry::Request(Box::new(record)));
     }
 }

@@ -54,7 +54,9 @@ impl Writer {
 }
 
 fn write(folder: &Path, entries: &[Entry]) -> io::Result<()> {
-    let (mut requests, mut changes, mut settings) = (String::new(), String::new(), None);
+    let mut requests = String::new();
+    let mut changes = String::new();
+    let mut settings = None;
     for entry in entries {
         match entry {
             Entry::Request(record) => requests.extend([&serde_json::to_string(record)?, "\n"]),
@@ -63,8 +65,9 @@ fn write(folder: &Path, entries: &[Entry]) -> io::Result<()> {
             Entry::Flush(done) => _ = done,
         }
     }
-    for (log, lines) in
-        [(CHANGES, changes), (REQUESTS, requests)].into_iter().filter(|(_, lines)| !lines.is_empty())
+    for (log, lines) in [(CHANGES, changes), (REQUESTS, requests)]
+        .into_iter()
+        .filter(|(_, lines)| !lines.is_empty())
     {
         log.append(folder, lines.as_bytes())?;
     }
@@ -80,13 +83,20 @@ fn run(folder: &Path, queue: &Receiver<Entry>) {
     let mut has_warned = false;
     // Earlier releases made these readable by all.
     let others = [SETTINGS, crate::registry::MARKS_FILE].map(|name| folder.join(name));
-    for path in REQUESTS.paths(folder).chain(CHANGES.paths(folder)).chain(others) {
+    for path in REQUESTS
+        .paths(folder)
+        .chain(CHANGES.paths(folder))
+        .chain(others)
+    {
         if fs::symlink_metadata(&path).is_ok_and(|file| file.is_file()) {
             let _ = fs::set_permissions(path, fs::Permissions::from_mode(0o600));
         }
     }
     for first in queue {
-        let entries: Vec<_> = [first].into_iter().chain(queue.try_iter().take(BACKLOG)).collect();
+        let entries: Vec<_> = [first]
+            .into_iter()
+            .chain(queue.try_iter().take(BACKLOG))
+            .collect();
         match write(folder, &entries) {
             Err(error) if !std::mem::replace(&mut has_warned, true) => {
                 tracing::warn!(

@@ -11,10 +11,17 @@ use crate::{ApiError, Entry, ModelSettings, Setup};
 
 /// Each `NAME.jlm` of a folder, by name.
 pub fn model_files(folder: &Path) -> BTreeMap<String, PathBuf> {
-    let paths = std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
-    let models =
-        paths.filter(|path| path.extension().is_some_and(|extension| extension == "jlm") && path.is_file());
-    models.filter_map(|path| Some((path.file_stem()?.to_str()?.to_owned(), path))).collect()
+    let paths = std::fs::read_dir(folder)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.path());
+    let models = paths.filter(|path| {
+        path.extension().is_some_and(|extension| extension == "jlm") && path.is_file()
+    });
+    models
+        .filter_map(|path| Some((path.file_stem()?.to_str()?.to_owned(), path)))
+        .collect()
 }
 
 #[derive(Clone)]
@@ -27,11 +34,19 @@ pub struct Directory {
 
 impl Directory {
     pub(super) fn new(setup: Setup) -> Self {
-        Self { setup, added: BTreeMap::new(), marks: BTreeMap::new() }
+        Self {
+            setup,
+            added: BTreeMap::new(),
+            marks: BTreeMap::new(),
+        }
     }
 
     fn stored(&self) -> BTreeMap<String, PathBuf> {
-        self.setup.folder.as_deref().map(model_files).unwrap_or_default()
+        self.setup
+            .folder
+            .as_deref()
+            .map(model_files)
+            .unwrap_or_default()
     }
 
     pub(super) fn named(&self, id: &str) -> Option<&Entry> {
@@ -40,33 +55,46 @@ impl Directory {
 
     /// What flags and the config file give a model.
     pub(crate) fn configured(&self, id: &str) -> &ModelSettings {
-        self.named(id).map_or(&self.setup.defaults, |entry| &entry.settings)
+        self.named(id)
+            .map_or(&self.setup.defaults, |entry| &entry.settings)
     }
 
     /// `path` is the model's file, unless it is named with one.
     pub(super) fn entry_at(&self, id: &str, path: PathBuf) -> Entry {
-        let mut entry =
-            self.named(id).cloned().unwrap_or_else(|| Entry { path, settings: self.setup.defaults.clone() });
+        let mut entry = self.named(id).cloned().unwrap_or_else(|| Entry {
+            path,
+            settings: self.setup.defaults.clone(),
+        });
         let marks = self.marks.get(id).cloned().unwrap_or_default();
-        entry.settings.maxmem = marks.budget.map_or(entry.settings.maxmem, |budget| budget.maxmem_bytes);
+        entry.settings.maxmem = marks
+            .budget
+            .map_or(entry.settings.maxmem, |budget| budget.maxmem_bytes);
         if let Some(place) = marks.place {
             entry.settings.devices = place.applied_to(&entry.settings.devices);
         }
         if marks.disabled {
-            (entry.settings.pin, entry.settings.idle_unload) = (false, Some(Duration::ZERO));
+            entry.settings.pin = false;
+            entry.settings.idle_unload = Some(Duration::ZERO);
         }
         entry
     }
 
     /// An id is only compared with a listing and never made into a path, so it cannot leave the folder.
     pub(super) fn entry(&self, id: &str) -> Option<Entry> {
-        let path = self.named(id).map(|entry| entry.path.clone()).or_else(|| self.stored().remove(id))?;
+        let path = self
+            .named(id)
+            .map(|entry| entry.path.clone())
+            .or_else(|| self.stored().remove(id))?;
         Some(self.entry_at(id, path))
     }
 
     pub(super) fn entries(&self) -> BTreeMap<String, Entry> {
-        let named =
-            self.setup.models.iter().chain(&self.added).map(|(id, entry)| (id.clone(), entry.path.clone()));
+        let named = self
+            .setup
+            .models
+            .iter()
+            .chain(&self.added)
+            .map(|(id, entry)| (id.clone(), entry.path.clone()));
         self.stored()
             .into_iter()
             .chain(named)
@@ -82,7 +110,8 @@ impl Directory {
         if !self.is_disabled(id) {
             return Ok(());
         }
-        let message = format!("model {id} is disabled; use another, or run `jitllm-cli models -enable {id}`");
+        let message =
+            format!("model {id} is disabled; use another, or run `jitllm-cli models -enable {id}`");
         Err(ApiError::new(StatusCode::BAD_REQUEST, "model_disabled", message).about("model"))
     }
 
@@ -90,11 +119,18 @@ impl Directory {
     /// evenly that even a short run of requests has the stated shares.
     pub(super) fn canary(&self, alias: &str, count: u32) -> Option<&str> {
         const GOLDEN_FRACTION: u32 = 0x9e37_79b9;
-        let mut point = f64::from(count.wrapping_add(1).wrapping_mul(GOLDEN_FRACTION)) / 2f64.powi(32);
-        let (id, _) = self.setup.aliases.get(alias)?.canaries.iter().find(|(_, share)| {
-            point -= share;
-            point < 0.0
-        })?;
+        let mut point =
+            f64::from(count.wrapping_add(1).wrapping_mul(GOLDEN_FRACTION)) / 2f64.powi(32);
+        let (id, _) = self
+            .setup
+            .aliases
+            .get(alias)?
+            .canaries
+            .iter()
+            .find(|(_, share)| {
+                point -= share;
+                point < 0.0
+            })?;
         (!self.is_disabled(id)).then_some(id)
     }
 }

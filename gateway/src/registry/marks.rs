@@ -30,7 +30,10 @@ pub struct Place {
 
 impl From<&DeviceSettings> for Place {
     fn from(settings: &DeviceSettings) -> Self {
-        Self { devices: settings.devices.clone(), gpu_layers: settings.gpu_layers }
+        Self {
+            devices: settings.devices.clone(),
+            gpu_layers: settings.gpu_layers,
+        }
     }
 }
 
@@ -43,7 +46,11 @@ pub struct SetPlace {
 
 impl SetPlace {
     pub fn applied_to(&self, settings: &DeviceSettings) -> DeviceSettings {
-        DeviceSettings { devices: self.set.devices.clone(), gpu_layers: self.set.gpu_layers, ..*settings }
+        DeviceSettings {
+            devices: self.set.devices.clone(),
+            gpu_layers: self.set.gpu_layers,
+            ..*settings
+        }
     }
 }
 
@@ -76,15 +83,29 @@ impl MarksFile {
         let refused = |why: String| format!("{}: {why}, or use another -state", path.display());
         let text = match fs::read_to_string(&path) {
             Ok(text) => text,
-            Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => {
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    io::ErrorKind::NotFound | io::ErrorKind::NotADirectory
+                ) =>
+            {
                 return Ok(BTreeMap::new());
             }
-            Err(error) => return Err(refused(format!("cannot read it: {error}; check its permissions"))),
+            Err(error) => {
+                return Err(refused(format!(
+                    "cannot read it: {error}; check its permissions"
+                )));
+            }
         };
         match serde_json::from_str(text.trim_start_matches('\u{feff}')) {
-            Ok(Stored { version: ..=VERSION, models }) => Ok(models),
+            Ok(Stored {
+                version: ..=VERSION,
+                models,
+            }) => Ok(models),
             Ok(_) => Err(refused("a newer jitllm wrote it; upgrade".into())),
-            Err(error) => Err(refused(format!("it is damaged ({error}); repair or remove it"))),
+            Err(error) => Err(refused(format!(
+                "it is damaged ({error}); repair or remove it"
+            ))),
         }
     }
 
@@ -96,8 +117,9 @@ impl MarksFile {
                 self.path().display()
             )
         };
-        let folder =
-            fs::create_dir_all(&self.folder).and_then(|()| File::open(&self.folder)).map_err(failed)?;
+        let folder = fs::create_dir_all(&self.folder)
+            .and_then(|()| File::open(&self.folder))
+            .map_err(failed)?;
         // Where the file system has no locks, write without one.
         let _ = folder.lock();
         let mut models = self.read()?;
@@ -106,7 +128,14 @@ impl MarksFile {
         let replace = || {
             let draft = self.path().with_added_extension("part");
             let mut file = File::create(&draft)?;
-            writeln!(file, "{}", serde_json::to_string_pretty(&Stored { version: VERSION, models })?)?;
+            writeln!(
+                file,
+                "{}",
+                serde_json::to_string_pretty(&Stored {
+                    version: VERSION,
+                    models
+                })?
+            )?;
             file.sync_all()?;
             fs::rename(draft, self.path())?;
             folder.sync_all()

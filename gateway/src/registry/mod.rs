@@ -43,13 +43,19 @@ pub struct Registry {
 
 impl Registry {
     pub fn new(setup: Setup, pager: PagerLink, observer: Arc<Observer>) -> Self {
-        let (directory, (models, outgoing, routed)) = (Arc::new(Directory::new(setup)), Default::default());
+        let directory = Arc::new(Directory::new(setup));
+        let (models, outgoing, routed) = Default::default();
         Self {
             pager: Arc::new(pager),
             observer,
             slots: Slots::default(),
             runtime: Handle::current(),
-            book: Mutex::new(Book { directory, models, outgoing, routed }),
+            book: Mutex::new(Book {
+                directory,
+                models,
+                outgoing,
+                routed,
+            }),
         }
     }
 
@@ -78,7 +84,12 @@ impl Registry {
     /// Every model, whether or not it is disabled.
     pub(crate) fn entries(&self) -> BTreeMap<String, Entry> {
         let mut entries = self.directory().entries();
-        let running = self.book().models.clone().into_iter().filter(|(_, model)| model.has_worker());
+        let running = self
+            .book()
+            .models
+            .clone()
+            .into_iter()
+            .filter(|(_, model)| model.has_worker());
         entries.extend(running.map(|(id, model)| (id, model.source.entry())));
         entries
     }
@@ -87,19 +98,29 @@ impl Registry {
     pub(crate) fn get(&self, name: &str) -> Result<Model, ApiError> {
         let mut book = self.book();
         let directory = book.directory.clone();
-        let id = directory.setup.aliases.get(name).map_or(name, |alias| &alias.model);
+        let id = directory
+            .setup
+            .aliases
+            .get(name)
+            .map_or(name, |alias| &alias.model);
         // A loaded model outlasts its file.
-        if let Some(model) =
-            book.models.get(id).filter(|model| model.has_worker() || model.source.path.exists())
+        if let Some(model) = book
+            .models
+            .get(id)
+            .filter(|model| model.has_worker() || model.source.path.exists())
         {
             return Ok(model.clone());
         } else if let Some(entry) = directory.entry(id) {
-            let (new, _runtime) = (|| Model::new(self.source(id, entry)), self.runtime.enter());
+            let new = || Model::new(self.source(id, entry));
+            let _runtime = self.runtime.enter();
             return Ok(book.models.entry(id.to_owned()).or_insert_with(new).clone());
         }
         drop(book);
-        let names: Vec<_> =
-            self.entries().into_keys().chain(directory.setup.aliases.keys().cloned()).collect();
+        let names: Vec<_> = self
+            .entries()
+            .into_keys()
+            .chain(directory.setup.aliases.keys().cloned())
+            .collect();
         let available = if names.is_empty() {
             "none is available, so add one to the -models folder with `jitllm convert`".to_owned()
         } else {
@@ -130,8 +151,14 @@ impl Registry {
         // A reload may end the actor between the look and the call, and the second look finds its successor.
         for _ in 0..2 {
             let model = self.route(name)?;
-            arrival.trace.note(|record, _| record.model.clone_from(&model.source.id));
-            let slot = arrival.key.as_ref().map(|key| self.slots.take(key)).transpose()?;
+            arrival
+                .trace
+                .note(|record, _| record.model.clone_from(&model.source.id));
+            let slot = arrival
+                .key
+                .as_ref()
+                .map(|key| self.slots.take(key))
+                .transpose()?;
             if let Some(result) = model.admit(arrival.clone(), priority).await {
                 let mut ticket = result?;
                 ticket.slot = slot;
@@ -145,7 +172,11 @@ impl Registry {
     pub(crate) fn known(&self) -> Vec<Model> {
         let mut book = self.book();
         book.outgoing.retain(|model| !model.has_ended());
-        book.models.values().chain(&book.outgoing).cloned().collect()
+        book.models
+            .values()
+            .chain(&book.outgoing)
+            .cloned()
+            .collect()
     }
 
     pub(crate) async fn snapshots(&self) -> Vec<(Model, Snapshot)> {

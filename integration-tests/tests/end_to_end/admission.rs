@@ -12,12 +12,21 @@ fn assert_busy(reply: Reply, flag: &str) {
 fn ten_times_the_queue_is_served_or_refused_without_the_worker() {
     let server = Server::tiny("-max-queue 8 -max-batch 3");
     let frozen = Frozen::new(server.worker_pid());
-    let calls: Vec<_> = (0..80).map(|seed| server.send("load", &greedy(ids(seed, 20), 8))).collect();
-    wait_for(|| server.stats(), |stats| stats["requests_refused"] == 72 && stats["requests_held"] == 8);
+    let calls: Vec<_> = (0..80)
+        .map(|seed| server.send("load", &greedy(ids(seed, 20), 8)))
+        .collect();
+    wait_for(
+        || server.stats(),
+        |stats| stats["requests_refused"] == 72 && stats["requests_held"] == 8,
+    );
     drop(frozen);
-    let (served, refused): (Vec<_>, Vec<_>) =
-        calls.into_iter().map(Call::reply).partition(|r| r.status == 200);
-    refused.into_iter().for_each(|reply| assert_busy(reply, "-max-queue"));
+    let (served, refused): (Vec<_>, Vec<_>) = calls
+        .into_iter()
+        .map(Call::reply)
+        .partition(|r| r.status == 200);
+    refused
+        .into_iter()
+        .for_each(|reply| assert_busy(reply, "-max-queue"));
     let mut depths: Vec<_> = served
         .into_iter()
         .map(|reply| number(&reply.ok()["jitllm"]["queue_depth_on_entry"]) as u32)
@@ -40,9 +49,16 @@ fn a_request_that_waits_too_long_gets_429() {
 fn a_lower_priority_number_starts_first() {
     let server = Server::tiny("-max-batch 1");
     let mut running = server.send_until("running", &endless(), "decode");
-    let queue =
-        |id, priority| server.send_until(id, &with(&endless(), json!({"priority": priority})), "queued");
-    let [late, plain, urgent] = [queue("late", 5), queue("plain", 0), queue("urgent", -5)];
+    let queue = |id, priority| {
+        server.send_until(
+            id,
+            &with(&endless(), json!({"priority": priority})),
+            "queued",
+        )
+    };
+    let late = queue("late", 5);
+    let plain = queue("plain", 0);
+    let urgent = queue("urgent", -5);
     for (id, call) in [("urgent", urgent), ("plain", plain), ("late", late)] {
         assert_eq!(server.held(id)["stage"], "queued");
         // The client before it leaves.

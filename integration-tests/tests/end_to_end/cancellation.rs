@@ -19,8 +19,8 @@ fn a_client_that_leaves_in_any_stage_is_counted_once_and_frees_its_kv() {
         leave(with(&endless(), json!({"n": 3})), "decode");
         left += 4;
         let stats = server.idle_stats();
-        let counts =
-            ["cancelled", "completed", "failed"].map(|how| number(&stats[format!("requests_{how}")]));
+        let counts = ["cancelled", "completed", "failed"]
+            .map(|how| number(&stats[format!("requests_{how}")]));
         assert_eq!(counts, [left as f64, 0.0, 0.0]);
     }
 }
@@ -33,18 +33,30 @@ fn a_client_that_leaves_during_the_load_costs_no_step() {
     wait_for(|| server.held("leaver"), Value::is_null);
     drop(frozen);
     let stats = server.idle_stats();
-    assert_eq!((&stats["requests_cancelled"], &stats["steps"]), (&json!(1), &json!(0)));
+    assert_eq!(
+        (&stats["requests_cancelled"], &stats["steps"]),
+        (&json!(1), &json!(0))
+    );
 }
 
 #[test]
 fn a_client_that_stops_reading_gives_way_and_later_gets_the_same_tokens() {
     let server = Server::tiny("-max-batch 1");
     // Large chunks fill the socket's buffers soon.
-    let body = with(&chat(user("hello")), json!({"max_tokens": null, "ignore_eos": true}));
-    let verbose = with(&body, json!({"logprobs": true, "top_logprobs": 20, "stream": true}));
+    let body = with(
+        &chat(user("hello")),
+        json!({"max_tokens": null, "ignore_eos": true}),
+    );
+    let verbose = with(
+        &body,
+        json!({"logprobs": true, "top_logprobs": 20, "stream": true}),
+    );
     let mut stream = server.send("slow", &verbose).reply();
     let around_another = || {
-        let before = wait_for(|| server.held("slow"), |request| request["stage"] == "paused");
+        let before = wait_for(
+            || server.held("slow"),
+            |request| request["stage"] == "paused",
+        );
         // The batch has one place, so this can only finish while the stream is paused.
         server.generate(&greedy("The", 50));
         [before, server.held("slow")].map(|request| number(&request["generated_tokens"]) as usize)
@@ -61,7 +73,8 @@ fn a_client_that_stops_reading_gives_way_and_later_gets_the_same_tokens() {
 
 #[test]
 fn a_gateway_that_falls_behind_does_not_blame_its_client() {
-    let (server, other) = (Server::tiny(""), Server::tiny(""));
+    let server = Server::tiny("");
+    let other = Server::tiny("");
     let body = with(&endless(), json!({"max_tokens": 2000}));
     let worker = Frozen::new(server.worker_pid());
     let call = server.send_until("prompt", &body, "queued");
@@ -71,5 +84,8 @@ fn a_gateway_that_falls_behind_does_not_blame_its_client() {
     let expected = other.generate(&body);
     drop(gateway);
     let reply = call.reply().ok();
-    assert_eq!((text(&reply), number(&reply["jitllm"]["client_stall_ms"])), (text(&expected), 0.0));
+    assert_eq!(
+        (text(&reply), number(&reply["jitllm"]["client_stall_ms"])),
+        (text(&expected), 0.0)
+    );
 }

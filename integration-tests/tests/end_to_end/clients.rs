@@ -7,8 +7,11 @@ use crate::tools::{HERMES, serve};
 
 fn pytest(file: &str) {
     let sandbox = Sandbox::with(&tiny());
-    let servers =
-        [("URL", "", "-max-seq 1024"), ("NARROW_URL", "", "-max-queue 1"), ("THINKING_URL", "<think>", "")];
+    let servers = [
+        ("URL", "", "-max-seq 1024"),
+        ("NARROW_URL", "", "-max-queue 1"),
+        ("THINKING_URL", "<think>", ""),
+    ];
     pytest_against(
         file,
         &servers.map(|(name, opening, flags)| (name, serve(&sandbox, HERMES, opening, flags))),
@@ -18,13 +21,23 @@ fn pytest(file: &str) {
 /// Each server's URL is in the variable of that name.
 fn pytest_against(file: &str, servers: &[(&str, Server)]) {
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));
-    let mut command = servers[0].1.sandbox.command("env PYTHONDONTWRITEBYTECODE=1");
+    let mut command = servers[0]
+        .1
+        .sandbox
+        .command("env PYTHONDONTWRITEBYTECODE=1");
     command
         .arg(python_program("python"))
         .args(["-m", "pytest", "-q", "-p", "no:cacheprovider"])
         .arg(root.join("clients").join(file));
-    command.envs(servers.iter().map(|(name, server)| (name, format!("http://{}", server.address))));
-    let output = command.env("SCREENSHOTS", env!("CARGO_TARGET_TMPDIR")).output().unwrap();
+    command.envs(
+        servers
+            .iter()
+            .map(|(name, server)| (name, format!("http://{}", server.address))),
+    );
+    let output = command
+        .env("SCREENSHOTS", env!("CARGO_TARGET_TMPDIR"))
+        .output()
+        .unwrap();
     assert!(
         output.status.success(),
         "{}{}",
@@ -35,11 +48,21 @@ fn pytest_against(file: &str, servers: &[(&str, Server)]) {
 
 #[test]
 fn the_page_shows_an_incident_in_chromium() {
-    if std::process::Command::new("chromium").arg("--version").output().is_err() {
+    if std::process::Command::new("chromium")
+        .arg("--version")
+        .output()
+        .is_err()
+    {
         return skip("Chromium is not installed");
     }
     let locked = Server::tiny("-api-key user -admin-key operator");
-    pytest_against("test_ui.py", &[("URL", crate::diagnosis::in_an_incident().0), ("LOCKED_URL", locked)]);
+    pytest_against(
+        "test_ui.py",
+        &[
+            ("URL", crate::diagnosis::in_an_incident().0),
+            ("LOCKED_URL", locked),
+        ],
+    );
 }
 
 #[test]

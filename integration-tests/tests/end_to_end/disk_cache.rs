@@ -6,7 +6,12 @@ use std::path::PathBuf;
 use crate::harness::*;
 
 fn entries(sandbox: &Sandbox) -> Vec<PathBuf> {
-    let inside = |folder| fs::read_dir(folder).into_iter().flatten().map(|entry| entry.unwrap().path());
+    let inside = |folder| {
+        fs::read_dir(folder)
+            .into_iter()
+            .flatten()
+            .map(|entry| entry.unwrap().path())
+    };
     inside(sandbox.path("cache")).flat_map(inside).collect()
 }
 
@@ -22,7 +27,11 @@ fn ask(sandbox: &Sandbox, flags: &str, prompt: Vec<usize>) -> Value {
 fn a_damaged_entry_is_a_miss_and_is_written_again() {
     let sandbox = Sandbox::with(&tiny());
     let expected = bits(&ask(&sandbox, "", ids(0, 100)));
-    let damages: [fn(&mut Vec<u8>); 3] = [|bytes| bytes[999] ^= 1, |bytes| bytes.truncate(999), Vec::clear];
+    let damages: [fn(&mut Vec<u8>); 3] = [
+        |bytes| bytes[999] ^= 1,
+        |bytes| bytes.truncate(999),
+        Vec::clear,
+    ];
     for damage in damages {
         for path in entries(&sandbox) {
             let mut bytes = fs::read(&path).unwrap();
@@ -41,7 +50,10 @@ fn a_damaged_entry_is_a_miss_and_is_written_again() {
 fn reuse_is_exact_to_the_token_and_only_for_the_same_weights() {
     let sandbox = Sandbox::with(&tiny());
     ask(&sandbox, "", ids(0, 100));
-    assert_eq!(restored(&ask(&sandbox, "", [ids(0, 45), vec![5, 6]].concat())), 45);
+    assert_eq!(
+        restored(&ask(&sandbox, "", [ids(0, 45), vec![5, 6]].concat())),
+        45
+    );
     sandbox.add("tiny", &TinyModel { seed: 1, ..tiny() });
     assert_eq!(restored(&ask(&sandbox, "", ids(0, 100))), 0);
 }
@@ -50,10 +62,19 @@ fn reuse_is_exact_to_the_token_and_only_for_the_same_weights() {
 fn the_folder_stays_under_its_cap_and_keeps_the_newest() {
     let sandbox = Sandbox::with(&tiny());
     let cap = sandbox.kv_bytes(500);
-    let reused = |seed| restored(&ask(&sandbox, &format!("-kv-cache-max {cap}"), ids(seed, 100)));
+    let reused = |seed| {
+        restored(&ask(
+            &sandbox,
+            &format!("-kv-cache-max {cap}"),
+            ids(seed, 100),
+        ))
+    };
     for seed in 0..6 {
         reused(seed);
-        let used: u64 = entries(&sandbox).iter().map(|path| path.metadata().unwrap().len()).sum();
+        let used: u64 = entries(&sandbox)
+            .iter()
+            .map(|path| path.metadata().unwrap().len())
+            .sum();
         assert!(used <= cap, "{used} of {cap}");
     }
     assert_eq!([5, 0].map(reused), [99, 0]);
@@ -66,7 +87,9 @@ fn pages_that_only_memory_still_has_are_written_again() {
     let request = greedy(ids(0, 100), 1);
     server.generate(&request);
     wait_for(|| entries(&sandbox).len(), |saved| *saved == 4);
-    entries(&sandbox).into_iter().for_each(|path| fs::remove_file(path).unwrap());
+    entries(&sandbox)
+        .into_iter()
+        .for_each(|path| fs::remove_file(path).unwrap());
     let ask_again = || {
         server.generate(&request);
         entries(&sandbox).len()

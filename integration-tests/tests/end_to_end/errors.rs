@@ -17,8 +17,12 @@ fn a_field_that_will_not_run_gets_400_before_any_stream() {
         assert_eq!(server.post(&body).error(400, &[name])["param"], name);
     }
     let image = user(json!([{"type": "image_url", "image_url": {"url": "data:,"}}]));
-    server.post(&chat(image)).error(400, &["messages[0].content[0]", "image_url"]);
-    server.post(&chat(json!([{"role": "narrator", "content": "hi"}]))).error(400, &["messages[0].role"]);
+    server
+        .post(&chat(image))
+        .error(400, &["messages[0].content[0]", "image_url"]);
+    server
+        .post(&chat(json!([{"role": "narrator", "content": "hi"}])))
+        .error(400, &["messages[0].role"]);
     server.post(&chat(json!([]))).error(400, &["messages"]);
     assert_eq!(server.idle_stats()["steps"], 0);
 }
@@ -30,14 +34,20 @@ fn every_other_error_has_the_same_shape() {
     server.get("/health").error(503, &["jitllm convert"]);
     server.sandbox.add("story", &tiny());
     server.get("/health").ok();
-    server.post(&greedy("The", 1)).error(404, &["tiny", "story"]);
+    server
+        .post(&greedy("The", 1))
+        .error(404, &["tiny", "story"]);
     server.get("/v1/models/tiny").error(404, &["tiny"]);
     server.get("/v2/nothing").error(404, &["/v2/nothing"]);
     server.get("/v1/completions").error(405, &["GET"]);
     for body in [&b""[..], b"{", b"[]", b"\xff"] {
-        server.call("POST /v1/completions", &[], body).error(400, &["JSON"]);
+        server
+            .call("POST /v1/completions", &[], body)
+            .error(400, &["JSON"]);
     }
-    server.call("POST /v1/completions", &[], &vec![b' '; (32 << 20) + 1]).error(413, &["32 MiB"]);
+    server
+        .call("POST /v1/completions", &[], &vec![b' '; (32 << 20) + 1])
+        .error(413, &["32 MiB"]);
 }
 
 #[test]
@@ -45,7 +55,9 @@ fn a_prompt_that_can_never_fit_gets_400_and_one_that_fits_runs_to_the_limit() {
     let sandbox = Sandbox::with(&tiny());
     for (flag, value) in [("-max-seq", 64), ("-kv-mem", sandbox.kv_bytes(64))] {
         let server = sandbox.serve(&format!("{flag} {value}"));
-        let error = server.post(&greedy(ids(0, 70), 1)).error(400, &["70", "64", flag]);
+        let error = server
+            .post(&greedy(ids(0, 70), 1))
+            .error(400, &["70", "64", flag]);
         assert_eq!(error["code"], "context_length_exceeded");
         let reply = server.generate(&greedy(ids(0, 40), 64000));
         assert_eq!(reply["usage"]["completion_tokens"], 24);

@@ -14,21 +14,31 @@ fn read(path: &std::path::Path) -> Value {
 
 fn largest_difference(found: &[Value], expected: &Value) -> f64 {
     assert_eq!(found.len(), list(expected).len());
-    found.iter().zip(list(expected)).map(|(a, b)| (number(a) - number(b)).abs()).fold(0.0, f64::max)
+    found
+        .iter()
+        .zip(list(expected))
+        .map(|(a, b)| (number(a) - number(b)).abs())
+        .fold(0.0, f64::max)
 }
 
 fn scores(server: &Server, model: &str, tokens: &[Value]) -> Vec<Value> {
-    let reply = server
-        .generate(&json!({"model": model, "prompt": tokens, "max_tokens": 0, "echo": true, "logprobs": 0}));
+    let reply = server.generate(
+        &json!({"model": model, "prompt": tokens, "max_tokens": 0, "echo": true, "logprobs": 0}),
+    );
     list(&reply["choices"][0]["logprobs"]["token_logprobs"])[1..].to_vec()
 }
 
 /// From the recorded log-probabilities, or from the recorded embeddings times ten.
 pub fn difference(server: &Server, model: &str, expected: &Value) -> f64 {
     if expected["texts"].is_null() {
-        return largest_difference(&scores(server, model, list(&expected["tokens"])), &expected["logprobs"]);
+        return largest_difference(
+            &scores(server, model, list(&expected["tokens"])),
+            &expected["logprobs"],
+        );
     }
-    let reply = server.embed(&json!({"model": model, "input": expected["texts"]})).ok();
+    let reply = server
+        .embed(&json!({"model": model, "input": expected["texts"]}))
+        .ok();
     assert_eq!(
         number(&reply["usage"]["prompt_tokens"]),
         list(&expected["counts"]).iter().map(number).sum::<f64>()
@@ -41,7 +51,8 @@ pub fn difference(server: &Server, model: &str, expected: &Value) -> f64 {
 
 /// Changes config.json, or fills with zeros the tensors whose names hold a string.
 fn spoil(folder: &std::path::Path, change: &Value) {
-    let (config, weights) = (folder.join("config.json"), folder.join("model.safetensors"));
+    let config = folder.join("config.json");
+    let weights = folder.join("model.safetensors");
     let Some(part) = change.as_str() else {
         return fs::write(&config, with(&read(&config), change.clone()).to_string()).unwrap();
     };
@@ -56,21 +67,29 @@ fn spoil(folder: &std::path::Path, change: &Value) {
 }
 
 fn check(family: &str) {
-    let (sandbox, expected) = (Sandbox::new(), read(&families_folder().join(family).join("expected.json")));
+    let sandbox = Sandbox::new();
+    let expected = read(&families_folder().join(family).join("expected.json"));
     copy_family(family, &sandbox.path("whole"));
     let sources = [("checkpoint", "whole"), ("gguf", "whole/model.gguf")]
         .into_iter()
         .filter(|(_, source)| sandbox.path(source).exists());
     let models: Vec<_> = sources
         .map(|(model, source)| {
-            (model, sandbox.run(&format!("jitllm convert {source} models/{model}.jlm")).ok()).0
+            (
+                model,
+                sandbox
+                    .run(&format!("jitllm convert {source} models/{model}.jlm"))
+                    .ok(),
+            )
+                .0
         })
         .collect();
-    let (server, on_gpu) =
-        (sandbox.serve("-max-batch-tokens 100"), sandbox.with_adapters(1).env("JITLLM_GPU_FEATURES", "-f16"));
+    let server = sandbox.serve("-max-batch-tokens 100");
+    let on_gpu = sandbox.with_adapters(1).env("JITLLM_GPU_FEATURES", "-f16");
     let gpu = on_gpu.serve("-devices vulkan:0 -require-gpu -max-batch-tokens 100");
-    for (place, server, model) in
-        models.iter().flat_map(|model| [("CPU", &server, model), ("GPU", &gpu, model)])
+    for (place, server, model) in models
+        .iter()
+        .flat_map(|model| [("CPU", &server, model), ("GPU", &gpu, model)])
     {
         let found = difference(server, model, &expected);
         println!("{family} from its {model} on the {place}: {found:.4}");
@@ -86,7 +105,9 @@ fn check(family: &str) {
     for (index, change) in list(&expected["breaks"]).iter().enumerate() {
         copy_family(family, &sandbox.path("broken"));
         spoil(&sandbox.path("broken"), change);
-        sandbox.run(&format!("jitllm convert broken models/broken-{index}.jlm")).ok();
+        sandbox
+            .run(&format!("jitllm convert broken models/broken-{index}.jlm"))
+            .ok();
         assert!(
             difference(&server, &format!("broken-{index}"), &expected) > 2.0 * TOLERANCE,
             "{change} goes unnoticed"
@@ -121,8 +142,9 @@ fn tokenizers_from_gguf_and_from_tokenizer_json_agree() {
         let sandbox = Sandbox::new();
         copy_family(family, &sandbox.path("whole"));
         sandbox.run("jitllm convert whole model.jlm").ok();
-        let [a, b] = ["model.jlm", "whole/model.gguf"]
-            .map(|file| Process::start(sandbox.command("jitllm tokenize").args([file, text])).json());
+        let [a, b] = ["model.jlm", "whole/model.gguf"].map(|file| {
+            Process::start(sandbox.command("jitllm tokenize").args([file, text])).json()
+        });
         assert!(a == b && list(&a).len() > 30, "{family}: {a} and {b}");
     }
 }

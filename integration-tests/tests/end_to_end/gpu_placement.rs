@@ -10,14 +10,24 @@ fn sandbox() -> Sandbox {
 fn token_ids(chunks: &[Value]) -> Vec<Value> {
     chunks
         .iter()
-        .flat_map(|chunk| chunk["choices"][0]["token_ids"].as_array().cloned().unwrap_or_default())
+        .flat_map(|chunk| {
+            chunk["choices"][0]["token_ids"]
+                .as_array()
+                .cloned()
+                .unwrap_or_default()
+        })
         .collect()
 }
 
 #[test]
 fn a_stream_goes_on_with_its_kv_through_moves_each_way() {
-    let sandbox = Sandbox::with(&TinyModel { layers: 4, ..tiny() }).with_adapters(2);
-    let (server, body) = (sandbox.serve("-load tiny -devices vulkan:0"), greedy(ids(1, 70), 200_000));
+    let sandbox = Sandbox::with(&TinyModel {
+        layers: 4,
+        ..tiny()
+    })
+    .with_adapters(2);
+    let server = sandbox.serve("-load tiny -devices vulkan:0");
+    let body = greedy(ids(1, 70), 200_000);
     let mut stream = server.send("moving", &streamed(&body)).reply();
     let mut chunks = Vec::new();
     for (flags, expected) in [
@@ -31,7 +41,11 @@ fn a_stream_goes_on_with_its_kv_through_moves_each_way() {
         let before = generated();
         wait_for(generated, |now| *now > before + 2.0);
         assert_eq!(
-            blocks(&server.cli(&format!("place -model tiny {flags} -json")).json()["models"][0]),
+            blocks(
+                &server
+                    .cli(&format!("place -model tiny {flags} -json"))
+                    .json()["models"][0]
+            ),
             expected
         );
     }
@@ -47,8 +61,9 @@ fn a_stream_goes_on_with_its_kv_through_moves_each_way() {
     drop(stream);
 
     // Wrong KV would give other log-probabilities from the move on.
-    let logprobs =
-        chunks.iter().flat_map(|chunk| list(&chunk["choices"][0]["logprobs"]["token_logprobs"]).to_vec());
+    let logprobs = chunks
+        .iter()
+        .flat_map(|chunk| list(&chunk["choices"][0]["logprobs"]["token_logprobs"]).to_vec());
     let choice = json!({
         "prompt_token_ids": ids(1, 70), "token_ids": token_ids(&chunks),
         "logprobs": {"token_logprobs": logprobs.collect::<Vec<_>>()},
@@ -57,14 +72,20 @@ fn a_stream_goes_on_with_its_kv_through_moves_each_way() {
     assert!(on_cpu.difference_from(&body, &json!({"choices": [choice]})) < 0.02);
     // Nothing that a device computed is reused on the CPU.
     let short = greedy(ids(1, 70), 10);
-    assert_eq!(bits(&server.generate(&short)), bits(&on_cpu.generate(&short)));
+    assert_eq!(
+        bits(&server.generate(&short)),
+        bits(&on_cpu.generate(&short))
+    );
 }
 
 #[test]
 fn a_reply_says_that_its_blocks_moved() {
-    let server = Sandbox::with(&TinyModel { layers: 4, ..tiny() })
-        .with_adapters(1)
-        .serve("-load tiny -devices vulkan:0 -gpu-layers 1");
+    let server = Sandbox::with(&TinyModel {
+        layers: 4,
+        ..tiny()
+    })
+    .with_adapters(1)
+    .serve("-load tiny -devices vulkan:0 -gpu-layers 1");
     let call = server.send_until("moving", &greedy("One", 600), "decode");
     let frozen = Frozen::new(server.worker_pid());
     let place = server.cli("place -model tiny -gpu-layers 2");
@@ -73,7 +94,10 @@ fn a_reply_says_that_its_blocks_moved() {
         |is_saved| *is_saved,
     );
     drop(frozen);
-    assert_contains(&place.ok(), &["2 block(s) on cpu", "2 block(s) on vulkan:0"]);
+    assert_contains(
+        &place.ok(),
+        &["2 block(s) on cpu", "2 block(s) on vulkan:0"],
+    );
     let timings = &call.reply().ok()["jitllm"];
     assert_eq!(blocks(timings), (2, 2));
     assert_contains(string(&timings["warnings"][0]), &["blocks moved"]);
@@ -85,17 +109,37 @@ fn what_place_sets_is_checked_and_outlasts_a_restart() {
     let server = sandbox.serve("-load tiny");
     assert_contains(
         &server.cli("models").ok(),
-        &["4 block(s) on cpu", "software driver", "name it in -devices"],
+        &[
+            "4 block(s) on cpu",
+            "software driver",
+            "name it in -devices",
+        ],
     );
-    server.cli("place -model tiny -devices vulkan:7").fails(1, &["no vulkan:7", "vulkan:1"]);
-    server.cli("place -model tiny -devices cpu -gpu-layers 2").fails(1, &["-gpu-layers is 2"]);
-    server.cli("place -model tiny -devices cuda:0").fails(2, &["vulkan:0"]);
-    let tried = server.cli("place -model tiny -devices vulkan:1 -gpu-layers 3 -dry-run -json").json();
-    assert_eq!((blocks(&tried["predictions"][0]), blocks(&server.stats())), ((3, 1), (0, 4)));
+    server
+        .cli("place -model tiny -devices vulkan:7")
+        .fails(1, &["no vulkan:7", "vulkan:1"]);
+    server
+        .cli("place -model tiny -devices cpu -gpu-layers 2")
+        .fails(1, &["-gpu-layers is 2"]);
+    server
+        .cli("place -model tiny -devices cuda:0")
+        .fails(2, &["vulkan:0"]);
+    let tried = server
+        .cli("place -model tiny -devices vulkan:1 -gpu-layers 3 -dry-run -json")
+        .json();
+    assert_eq!(
+        (blocks(&tried["predictions"][0]), blocks(&server.stats())),
+        ((3, 1), (0, 4))
+    );
 
-    server.cli("place -model tiny -devices vulkan:1 -gpu-layers 3").ok();
+    server
+        .cli("place -model tiny -devices vulkan:1 -gpu-layers 3")
+        .ok();
     let devices = server.cli("devices -json").json();
-    assert_eq!(devices["devices"][2]["held_bytes"], server.stats()["devices"][0]["bytes"]);
+    assert_eq!(
+        devices["devices"][2]["held_bytes"],
+        server.stats()["devices"][0]["bytes"]
+    );
     assert_eq!(devices["devices"][1]["held_bytes"], 0);
     server.stop();
     assert_eq!(blocks(&sandbox.serve("-load tiny").stats()), (3, 1));
@@ -110,7 +154,8 @@ fn what_place_sets_is_checked_and_outlasts_a_restart() {
 fn crowded(flags: &str) -> Server {
     let sandbox = sandbox();
     sandbox.add("other", &TinyModel { seed: 1, ..model() });
-    let bytes = sandbox.serve("-load tiny -devices vulkan:0").stats()["devices"][0]["bytes"].clone();
+    let bytes =
+        sandbox.serve("-load tiny -devices vulkan:0").stats()["devices"][0]["bytes"].clone();
     sandbox.serve(&format!("-devices vulkan:0={bytes} {flags}"))
 }
 
@@ -125,9 +170,15 @@ fn an_idle_model_gives_way_to_a_busy_one_and_returns_when_there_is_room() {
     for id in ["other", "tiny", "other"] {
         // Work lingers for a moment after it ends.
         wait_for(|| ask(id), |blocks| *blocks == 4);
-        wait_for(|| on_gpu(&server), |now| *now == if id == "tiny" { [4, 0] } else { [0, 4] });
+        wait_for(
+            || on_gpu(&server),
+            |now| *now == if id == "tiny" { [4, 0] } else { [0, 4] },
+        );
     }
-    assert_contains(&server.cli("models").ok(), &["tiny: 4 blocks", "unload other models"]);
+    assert_contains(
+        &server.cli("models").ok(),
+        &["tiny: 4 blocks", "unload other models"],
+    );
 
     let busy = server.send_until("busy", &to("other", &endless()), "decode");
     assert_eq!(ask("tiny"), 0, "a busy model keeps what it has");
@@ -140,14 +191,23 @@ fn an_idle_model_gives_way_to_a_busy_one_and_returns_when_there_is_room() {
 fn a_pinned_model_stays_and_require_gpu_refuses_the_host() {
     let server = crowded("-require-gpu");
     server.cli("models -load tiny -pin").ok();
-    server.post(&to("other", &greedy("One", 2))).error(503, &["-require-gpu", "vulkan:0 has 0"]);
-    server.cli("place -model tiny -devices cpu").fails(1, &["-require-gpu"]);
-    server.cli("models -load tiny -pin -devices vulkan:0=1M").fails(1, &["-require-gpu"]);
+    server
+        .post(&to("other", &greedy("One", 2)))
+        .error(503, &["-require-gpu", "vulkan:0 has 0"]);
+    server
+        .cli("place -model tiny -devices cpu")
+        .fails(1, &["-require-gpu"]);
+    server
+        .cli("models -load tiny -pin -devices vulkan:0=1M")
+        .fails(1, &["-require-gpu"]);
     assert_eq!(blocks(&server.stats_of("tiny")), (4, 0));
 
     server.cli("models -load tiny").ok();
     for id in ["other", "tiny", "other"] {
-        assert_eq!(blocks(&server.generate(&to(id, &greedy("One", 2)))["jitllm"]), (4, 0));
+        assert_eq!(
+            blocks(&server.generate(&to(id, &greedy("One", 2)))["jitllm"]),
+            (4, 0)
+        );
     }
 }
 
@@ -155,7 +215,10 @@ fn a_pinned_model_stays_and_require_gpu_refuses_the_host() {
 fn rebalancing_gives_the_device_to_the_model_in_demand() {
     let server = crowded("-load tiny");
     server.generate(&greedy("One", 300));
-    wait_for(|| blocks(&server.generate(&to("other", &greedy("One", 1)))["jitllm"]).0, |blocks| *blocks == 4);
+    wait_for(
+        || blocks(&server.generate(&to("other", &greedy("One", 1)))["jitllm"]).0,
+        |blocks| *blocks == 4,
+    );
     let busy = server.send_until("busy", &to("other", &endless()), "decode");
     let demand = || {
         let places = server.get("/jitllm/v1/place").ok();
@@ -172,19 +235,32 @@ fn rebalancing_gives_the_device_to_the_model_in_demand() {
 
 #[test]
 fn auto_takes_a_card_and_requests_go_on_when_it_is_lost() {
-    let (sandbox, body) = (Sandbox::with(&model()).with_card(), greedy(ids(1, 40), 400));
+    let sandbox = Sandbox::with(&model()).with_card();
+    let body = greedy(ids(1, 40), 400);
     let expected = sandbox.serve("-devices cpu").generate(&body);
-    let [server, strict] = ["", "-require-gpu"].map(|flags| sandbox.serve(&format!("-load tiny {flags}")));
+    let [server, strict] =
+        ["", "-require-gpu"].map(|flags| sandbox.serve(&format!("-load tiny {flags}")));
     let call = server.send_until("running", &body, "decode");
     std::fs::write(sandbox.path("lost"), "").unwrap();
     let reply = call.reply().ok();
-    assert_eq!((&text(&reply)[..50], blocks(&reply["jitllm"])), (&text(&expected)[..50], (0, 4)));
+    assert_eq!(
+        (&text(&reply)[..50], blocks(&reply["jitllm"])),
+        (&text(&expected)[..50], (0, 4))
+    );
     assert_eq!(reply["usage"]["completion_tokens"], 400);
-    assert_contains(string(&reply["jitllm"]["warnings"][0]), &["4 were on a GPU at its start"]);
+    assert_contains(
+        string(&reply["jitllm"]["warnings"][0]),
+        &["4 were on a GPU at its start"],
+    );
     assert_eq!(server.stats()["device_fallbacks"], 1);
-    assert_contains(&server.cli("models").ok(), &["vulkan:0 failed: it was lost", "place -rebalance"]);
+    assert_contains(
+        &server.cli("models").ok(),
+        &["vulkan:0 failed: it was lost", "place -rebalance"],
+    );
     server.process.wait_for_log("vulkan:0 failed");
-    strict.post(&body).error(503, &["-require-gpu", "vulkan:0 failed"]);
+    strict
+        .post(&body)
+        .error(503, &["-require-gpu", "vulkan:0 failed"]);
 
     std::fs::remove_file(sandbox.path("lost")).unwrap();
     server.cli("place -rebalance").ok();
@@ -193,20 +269,32 @@ fn auto_takes_a_card_and_requests_go_on_when_it_is_lost() {
 
 #[test]
 fn the_drill_loses_a_device_too() {
-    let server = sandbox().env("JITLLM_GPU_FAULT", "lose=12").serve("-load tiny -devices vulkan:0");
-    assert_eq!(blocks(&server.generate(&greedy("One", 30))["jitllm"]), (0, 4));
+    let server = sandbox()
+        .env("JITLLM_GPU_FAULT", "lose=12")
+        .serve("-load tiny -devices vulkan:0");
+    assert_eq!(
+        blocks(&server.generate(&greedy("One", 30))["jitllm"]),
+        (0, 4)
+    );
     assert_contains(string(&server.stats()["placement_note"]), &["it was lost"]);
 }
 
 #[test]
 fn a_device_that_runs_out_of_memory_keeps_the_blocks_that_fit() {
-    let sandbox = Sandbox::with(&TinyModel { width: 256, ffn_width: 2048, ..deep() }).with_card();
-    let (body, flags) = (greedy(ids(1, 20), 5), "-load tiny -max-batch 1 -max-batch-tokens 32");
-    let (expected, most) =
-        (sandbox.serve("-devices cpu").generate(&body), sandbox.info("tiny", "weight_bytes") / 4 * 3);
-    for (variable, value) in
-        [("CARD_BYTES", most.to_string()), ("JITLLM_GPU_FAULT", format!("memory={most}"))]
-    {
+    let sandbox = Sandbox::with(&TinyModel {
+        width: 256,
+        ffn_width: 2048,
+        ..deep()
+    })
+    .with_card();
+    let body = greedy(ids(1, 20), 5);
+    let flags = "-load tiny -max-batch 1 -max-batch-tokens 32";
+    let expected = sandbox.serve("-devices cpu").generate(&body);
+    let most = sandbox.info("tiny", "weight_bytes") / 4 * 3;
+    for (variable, value) in [
+        ("CARD_BYTES", most.to_string()),
+        ("JITLLM_GPU_FAULT", format!("memory={most}")),
+    ] {
         let server = sandbox.env(variable, &value).serve(flags);
         let stats = server.stats();
         assert!((1..12).contains(&blocks(&stats).0), "{stats}");
@@ -225,7 +313,10 @@ fn an_idle_pinned_model_gives_up_the_room_that_its_cache_took() {
     server.cli("models -load tiny -pin").ok();
     (0..40).for_each(|seed| _ = server.generate(&greedy(ids(seed, 100), 1)));
     assert!(held(&server) > least);
-    wait_for(|| blocks(&server.generate(&to("other", &greedy("One", 1)))["jitllm"]).0, |blocks| *blocks == 4);
+    wait_for(
+        || blocks(&server.generate(&to("other", &greedy("One", 1)))["jitllm"]).0,
+        |blocks| *blocks == 4,
+    );
     assert_eq!((on_gpu(&server), held(&server)), ([4, 4], least));
 }
 
@@ -233,13 +324,23 @@ fn an_idle_pinned_model_gives_up_the_room_that_its_cache_took() {
 fn a_missing_gpu_is_explained_and_with_require_gpu_is_an_error() {
     let sandbox = Sandbox::with(&model());
     let server = sandbox.serve("-load tiny -devices vulkan:0");
-    assert_eq!(blocks(&server.generate(&greedy("One", 1))["jitllm"]), (0, 4));
+    assert_eq!(
+        blocks(&server.generate(&greedy("One", 1))["jitllm"]),
+        (0, 4)
+    );
     server.process.wait_for_log("there is no vulkan:0");
-    sandbox.try_serve("-load tiny -require-gpu").fails(1, &["-require-gpu is set", "GPU"]);
-    sandbox.try_serve("-devices cpu -require-gpu").fails(2, &["-require-gpu", "cpu"]);
+    sandbox
+        .try_serve("-load tiny -require-gpu")
+        .fails(1, &["-require-gpu is set", "GPU"]);
+    sandbox
+        .try_serve("-devices cpu -require-gpu")
+        .fails(2, &["-require-gpu", "cpu"]);
     sandbox.run("jitllm doctor -require-gpu").fails(1, &["GPU"]);
 
-    let doctor = sandbox.with_adapters(1).run("jitllm doctor -devices vulkan:0=1M models/tiny.jlm").json();
+    let doctor = sandbox
+        .with_adapters(1)
+        .run("jitllm doctor -devices vulkan:0=1M models/tiny.jlm")
+        .json();
     assert_eq!(
         (&doctor["problems"][0]["code"], &doctor["devices"][1]["id"]),
         (&json!("blocks_on_host"), &json!("vulkan:0"))

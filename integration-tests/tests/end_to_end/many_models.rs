@@ -9,7 +9,9 @@ const NAMES: [&str; 3] = ["a", "b", "c"];
 /// Three models of one size, and that size.
 fn three() -> (Sandbox, u64) {
     let sandbox = Sandbox::new();
-    (0..).zip(NAMES).for_each(|(seed, name)| sandbox.add(name, &TinyModel { seed, ..deep() }));
+    (0..)
+        .zip(NAMES)
+        .for_each(|(seed, name)| sandbox.add(name, &TinyModel { seed, ..deep() }));
     let weights = sandbox.info("a", "weight_bytes");
     (sandbox, weights)
 }
@@ -34,7 +36,10 @@ fn three_models_take_turns_in_any_room_and_keep_to_it() {
             let calls = NAMES.map(|name| server.send(name, &ask(name)));
             for (call, expected) in calls.into_iter().zip(&expected) {
                 let pager = server.get("/jitllm/v1/stats").ok()["pager"].take();
-                assert!(number(&pager["resident_bytes"]) + number(&pager["reserved_bytes"]) <= cap as f64);
+                assert!(
+                    number(&pager["resident_bytes"]) + number(&pager["reserved_bytes"])
+                        <= cap as f64
+                );
                 assert_eq!(bits(&call.reply().ok()), *expected);
             }
             for (name, expected) in NAMES.iter().zip(&expected) {
@@ -64,8 +69,14 @@ fn an_idle_model_loses_its_frames_first_and_then_its_worker() {
 #[test]
 fn a_pin_and_a_set_budget_are_kept() {
     let (sandbox, weights) = three();
-    for (flags, kept) in [("-pin".to_owned(), weights), (format!("-maxmem {}", weights / 2), weights / 3)] {
-        let server = sandbox.serve(&format!("-max-batch-tokens 32 -host-mem {}", weights * 3 / 2));
+    for (flags, kept) in [
+        ("-pin".to_owned(), weights),
+        (format!("-maxmem {}", weights / 2), weights / 3),
+    ] {
+        let server = sandbox.serve(&format!(
+            "-max-batch-tokens 32 -host-mem {}",
+            weights * 3 / 2
+        ));
         server.cli(&format!("models -load a {flags}")).ok();
         let before = server.stats_of("a");
         for name in ["b", "c", "b"] {
@@ -91,8 +102,15 @@ fn a_pinned_model_gives_up_its_idle_prefix_cache() {
     let cap = weights * 2;
     let server = sandbox.serve(&format!("-max-batch-tokens 32 -host-mem {cap}"));
     server.cli("models -load a -pin").ok();
-    let cached = |seed| server.generate(&to("a", &greedy(ids(seed, 500), 1))).is_object();
-    assert!((0..16).all(cached) && number(&server.idle_stats()["kv_cached_bytes"]) > 0.8 * weights as f64);
+    let cached = |seed| {
+        server
+            .generate(&to("a", &greedy(ids(seed, 500), 1)))
+            .is_object()
+    };
+    assert!(
+        (0..16).all(cached)
+            && number(&server.idle_stats()["kv_cached_bytes"]) > 0.8 * weights as f64
+    );
     server.generate(&ask("b"));
     let a = server.stats_of("a");
     assert!(a["evictions"] == 0 && number(&a["kv_cached_bytes"]) < (cap / 7) as f64);
@@ -101,14 +119,20 @@ fn a_pinned_model_gives_up_its_idle_prefix_cache() {
 #[test]
 fn rebalancing_follows_recent_demand() {
     let (sandbox, weights) = three();
-    let server = sandbox
-        .serve(&format!("-load a -load b -max-batch-tokens 32 -kv-mem 2M -host-mem {}", weights * 9 / 5));
-    let demand =
-        |index: usize| number(&server.get("/jitllm/v1/place").ok()["models"][index]["recent_demand_seconds"]);
+    let server = sandbox.serve(&format!(
+        "-load a -load b -max-batch-tokens 32 -kv-mem 2M -host-mem {}",
+        weights * 9 / 5
+    ));
+    let demand = |index: usize| {
+        number(&server.get("/jitllm/v1/place").ok()["models"][index]["recent_demand_seconds"])
+    };
     let running = server.send_until("a", &to("a", &with(&endless(), json!({"n": 8}))), "decode");
     wait_for(|| demand(0), |seconds| *seconds > 5.0);
     drop(running);
-    wait_for(|| server.generate(&to("b", &greedy("The", 1))), |_| server.stats_of("b")["fits"] == true);
+    wait_for(
+        || server.generate(&to("b", &greedy("The", 1))),
+        |_| server.stats_of("b")["fits"] == true,
+    );
     assert!(demand(0) > demand(1) && resident(&server, "a") < weights);
     wait_for(|| server.stats_of("b"), |b| b["live"] == 0);
     let budgets = |flags: &str| {
@@ -118,20 +142,26 @@ fn rebalancing_follows_recent_demand() {
     let foreseen = budgets("-rebalance -dry-run");
     assert!(foreseen[0] >= weights && budgets("")[0] < weights);
     assert_eq!([budgets("-rebalance"), budgets("")], [foreseen; 2]);
-    assert_contains(&server.cli("place").ok(), &["host", "FITS", "PAGES", "not loaded"]);
+    assert_contains(
+        &server.cli("place").ok(),
+        &["host", "FITS", "PAGES", "not loaded"],
+    );
 }
 
 #[test]
 fn unloading_waits_for_running_requests_and_returns_the_memory() {
     let server = Server::tiny("");
-    let (worker, frozen) = (server.worker_pid(), Frozen::new(server.worker_pid()));
+    let worker = server.worker_pid();
+    let frozen = Frozen::new(server.worker_pid());
     let running = server.send_until("running", &greedy("The", 30), "queued");
     let unload = server.cli("models -unload tiny");
     // Once the unload has arrived, a new request waits for the next worker.
     let probe = || {
         let call = server.send("probe", &greedy("The", 1));
-        let stage =
-            wait_for(|| server.held("probe")["stage"].take(), |stage| *stage == "load" || *stage == "queued");
+        let stage = wait_for(
+            || server.held("probe")["stage"].take(),
+            |stage| *stage == "load" || *stage == "queued",
+        );
         drop(call);
         wait_for(|| server.held("probe"), Value::is_null);
         stage
@@ -148,13 +178,20 @@ fn unloading_waits_for_running_requests_and_returns_the_memory() {
 #[test]
 fn an_idle_model_is_unloaded_unless_it_is_pinned() {
     let server = Sandbox::with(&tiny()).serve("-idle-unload 50ms");
-    server.cli("models -load models/tiny.jlm -id kept -pin -max-seq 64").ok();
+    server
+        .cli("models -load models/tiny.jlm -id kept -pin -max-seq 64")
+        .ok();
     server.generate(&greedy("The", 1));
     wait_for(|| server.stats_of("tiny"), Value::is_null);
     assert_eq!(server.get("/v1/models/kept").ok()["max_model_len"], 64);
-    assert_eq!(server.stats_of("kept")["resident_bytes"], server.frame_bytes());
+    assert_eq!(
+        server.stats_of("kept")["resident_bytes"],
+        server.frame_bytes()
+    );
     server.cli("models -load absent").fails(1, &["absent"]);
-    server.cli("models -load tiny -id odd -kv-mem 1K").fails(1, &["-kv-mem"]);
+    server
+        .cli("models -load tiny -id odd -kv-mem 1K")
+        .fails(1, &["-kv-mem"]);
     server.get("/v1/models/odd").error(404, &["odd"]);
     server.cli("models -maxmem 1G").fails(2, &["-load"]);
 }
@@ -164,11 +201,15 @@ fn disabled_marks_and_set_budgets_survive_a_restart() {
     let (sandbox, weights) = three();
     let first = sandbox.serve("-load a -state state");
     first.cli("models -disable a").ok();
-    first.cli(&format!("place -model b -maxmem {}", weights / 2)).ok();
+    first
+        .cli(&format!("place -model b -maxmem {}", weights / 2))
+        .ok();
     first.stop();
 
     let server = sandbox.serve("-load a -load b -state state");
-    server.post(&ask("a")).error(400, &["disabled", "-enable a"]);
+    server
+        .post(&ask("a"))
+        .error(400, &["disabled", "-enable a"]);
     server.get("/health?model=a").error(503, &["disabled"]);
     assert_eq!(list(&server.get("/v1/models").ok()["data"]).len(), 2);
     assert_contains(&server.cli("models").ok(), &["loaded (1)", "disabled"]);
@@ -178,10 +219,15 @@ fn disabled_marks_and_set_budgets_survive_a_restart() {
     server.stop();
 
     // A budget in the configuration that differs from the one that `place` replaced is the later word.
-    assert_eq!(sandbox.serve("-load b -state state -maxmem 1G").stats()["budget_bytes"], 1 << 30);
+    assert_eq!(
+        sandbox.serve("-load b -state state -maxmem 1G").stats()["budget_bytes"],
+        1 << 30
+    );
     assert_eq!(sandbox.serve("-load b -state state").stats()["fits"], true);
     fs::write(sandbox.path("state/models.json"), "{").unwrap();
-    sandbox.try_serve("-state state").fails(1, &["models.json", "damaged"]);
+    sandbox
+        .try_serve("-state state")
+        .fails(1, &["models.json", "damaged"]);
     let server = sandbox.serve("-state a.gguf/state");
     server.cli("models -disable a").fails(1, &["-state"]);
     server.generate(&ask("a"));
@@ -193,20 +239,36 @@ fn state_of_the_first_version_is_still_read() {
     let server = {
         let sandbox = Sandbox::with(&tiny());
         sandbox.add("off", &tiny());
-        fs::write(sandbox.path("models.json"), include_str!("../../stored/models-1.json")).unwrap();
+        fs::write(
+            sandbox.path("models.json"),
+            include_str!("../../stored/models-1.json"),
+        )
+        .unwrap();
         sandbox.serve("-load tiny -state .")
     };
     assert_eq!(server.stats()["budget_bytes"], 5 << 20);
-    server.post(&to("off", &greedy("The", 1))).error(400, &["disabled"]);
+    server
+        .post(&to("off", &greedy("The", 1)))
+        .error(400, &["disabled"]);
 }
 
 #[test]
 fn a_web_page_cannot_steer_the_server() {
     let server = Server::tiny("");
-    let disable = |headers| server.call("POST /jitllm/v1/models/disable", headers, br#"{"id": "tiny"}"#);
+    let disable = |headers| {
+        server.call(
+            "POST /jitllm/v1/models/disable",
+            headers,
+            br#"{"id": "tiny"}"#,
+        )
+    };
     disable(&["Origin: http://page.example"]).error(403, &["Origin"]);
     server
-        .call("POST /jitllm/v1/place", &[], br#"{"rebalance": true, "dryrun": true}"#)
+        .call(
+            "POST /jitllm/v1/place",
+            &[],
+            br#"{"rebalance": true, "dryrun": true}"#,
+        )
         .error(400, &["dryrun"]);
     server.generate(&greedy("The", 1));
     disable(&[]).ok();

@@ -10,12 +10,22 @@ fn nothing_outlives_a_killed_gateway() {
     let server = Server::tiny("");
     let _running = server.send_until("running", &endless(), "decode");
     let children = [server.worker_pid(), server.pager_pid()];
-    let maps = children.map(|pid| fs::read_to_string(format!("/proc/{pid}/maps")).unwrap()).concat();
-    let shared: Vec<_> = maps.split_whitespace().filter(|word| word.starts_with("/dev/shm/")).collect();
+    let maps = children
+        .map(|pid| fs::read_to_string(format!("/proc/{pid}/maps")).unwrap())
+        .concat();
+    let shared: Vec<_> = maps
+        .split_whitespace()
+        .filter(|word| word.starts_with("/dev/shm/"))
+        .collect();
     assert!(!shared.is_empty());
     signal(server.process.pid(), Signal::SIGKILL);
-    wait_for(|| children.map(is_running), |running| *running == [false; 2]);
-    shared.iter().for_each(|path| assert!(!Path::new(path).exists(), "{path} is left"));
+    wait_for(
+        || children.map(is_running),
+        |running| *running == [false; 2],
+    );
+    shared
+        .iter()
+        .for_each(|path| assert!(!Path::new(path).exists(), "{path} is left"));
 }
 
 #[test]
@@ -26,7 +36,9 @@ fn sigterm_finishes_held_requests_and_refuses_new_ones() {
     let held = server.send_until("held", &greedy("The", 50), "queued");
     signal(server.process.pid(), Signal::SIGTERM);
     wait_for(|| server.get("/health").status, |status| *status == 503);
-    server.post(&greedy("The", 1)).error(503, &["shutting down"]);
+    server
+        .post(&greedy("The", 1))
+        .error(503, &["shutting down"]);
     drop(frozen);
     assert_eq!(held.reply().ok()["usage"]["completion_tokens"], 50);
     server.process.ok();
@@ -43,27 +55,40 @@ fn a_request_that_outlasts_the_drain_is_told_so() {
 
 #[test]
 fn a_start_after_sigkill_takes_over_what_was_left() {
-    let (sandbox, orphan) =
-        (Sandbox::with(&tiny()), format!("/dev/shm/jitllm-segment-test-{}", std::process::id()));
+    let sandbox = Sandbox::with(&tiny());
+    let orphan = format!("/dev/shm/jitllm-segment-test-{}", std::process::id());
     let start = || sandbox.pager("-host-mem 1G");
     drop(start());
     assert!(sandbox.path("pager.sock").exists());
-    fs::File::create(&orphan).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+    fs::File::create(&orphan)
+        .unwrap()
+        .set_modified(std::time::UNIX_EPOCH)
+        .unwrap();
     let _pager = start();
-    sandbox.serve("-pager pager.sock").generate(&greedy("The", 2));
+    sandbox
+        .serve("-pager pager.sock")
+        .generate(&greedy("The", 2));
     assert!(!Path::new(&orphan).exists());
 }
 
 #[test]
 fn servers_share_a_separate_pager_and_its_frames() {
     let sandbox = Sandbox::with(&tiny());
-    sandbox.try_serve("-pager pager.sock").fails(1, &["jitllmd pager -socket"]);
+    sandbox
+        .try_serve("-pager pager.sock")
+        .fails(1, &["jitllmd pager -socket"]);
     let pager = sandbox.pager("-host-mem 1G");
     let [first, second] = [(); 2].map(|()| sandbox.serve("-pager pager.sock -load tiny"));
-    assert_eq!(bits(&first.generate(&greedy("The", 8))), bits(&second.generate(&greedy("The", 8))));
+    assert_eq!(
+        bits(&first.generate(&greedy("The", 8))),
+        bits(&second.generate(&greedy("The", 8)))
+    );
     let stats = second.cli("stats -json").json();
     assert_eq!(stats["pager"]["pid"], pager.pid());
-    assert_eq!(stats["pager"]["resident_bytes"], stats["models"][0]["weight_bytes"]);
+    assert_eq!(
+        stats["pager"]["resident_bytes"],
+        stats["models"][0]["weight_bytes"]
+    );
     first.stop();
     second.generate(&greedy("One", 8));
     signal(pager.pid(), Signal::SIGTERM);

@@ -13,7 +13,10 @@ fn read(path: &Path) -> Value {
 
 fn references(wanted: fn(&Path) -> bool) -> Vec<PathBuf> {
     let entries = fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("reference")).unwrap();
-    let found: Vec<_> = entries.map(|entry| entry.unwrap().path()).filter(|path| wanted(path)).collect();
+    let found: Vec<_> = entries
+        .map(|entry| entry.unwrap().path())
+        .filter(|path| wanted(path))
+        .collect();
     assert!(!found.is_empty());
     found
 }
@@ -21,14 +24,20 @@ fn references(wanted: fn(&Path) -> bool) -> Vec<PathBuf> {
 #[test]
 fn every_tiny_checkpoint_gives_its_reference() {
     for folder in references(Path::is_dir) {
-        check(folder.to_str().unwrap(), &read(&folder.join("expected.json")));
+        check(
+            folder.to_str().unwrap(),
+            &read(&folder.join("expected.json")),
+        );
     }
 }
 
 #[test]
 #[ignore = "downloads 270 MB; run `scripts/test -- --ignored`"]
 fn every_published_checkpoint_gives_its_reference() {
-    for file in references(|path| path.extension().is_some_and(|extension| extension == "json")) {
+    for file in references(|path| {
+        path.extension()
+            .is_some_and(|extension| extension == "json")
+    }) {
         let expected = read(&file);
         check(string(&expected["source"]), &expected);
     }
@@ -39,8 +48,16 @@ fn every_published_checkpoint_gives_its_reference() {
 fn a_file_of_each_format_version_still_gives_its_reference() {
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));
     let sandbox = Sandbox::new();
-    fs::copy(root.join("stored/version-1.jlm"), sandbox.path("models/tiny.jlm")).unwrap();
-    check_served(&sandbox, "version 1", &read(&root.join("reference/llama-bpe/expected.json")));
+    fs::copy(
+        root.join("stored/version-1.jlm"),
+        sandbox.path("models/tiny.jlm"),
+    )
+    .unwrap();
+    check_served(
+        &sandbox,
+        "version 1",
+        &read(&root.join("reference/llama-bpe/expected.json")),
+    );
 }
 
 #[test]
@@ -64,13 +81,19 @@ pub fn converted(source: &str) -> Sandbox {
     let mut convert = sandbox.command("jitllm convert");
     convert.envs(env::vars_os().filter(|(name, _)| name != "PATH"));
     let converted = convert.args([source, "models/tiny.jlm"]).output().unwrap();
-    assert!(converted.status.success(), "{}", String::from_utf8_lossy(&converted.stderr));
+    assert!(
+        converted.status.success(),
+        "{}",
+        String::from_utf8_lossy(&converted.stderr)
+    );
     sandbox
 }
 
 fn check_served(sandbox: &Sandbox, source: &str, expected: &Value) {
     let server = sandbox.serve("");
-    let differences = list(&expected["cases"]).iter().flat_map(|case| check_case(&server, case));
+    let differences = list(&expected["cases"])
+        .iter()
+        .flat_map(|case| check_case(&server, case));
     let largest = differences.reduce(f64::max).expect("a reference has cases");
     println!("{source}: log-probabilities differ by at most {largest:.5}");
     assert!(largest <= TOLERANCE);
@@ -78,13 +101,20 @@ fn check_served(sandbox: &Sandbox, source: &str, expected: &Value) {
 
 /// Returns the differences in log-probability, of the chosen tokens and of the best five by rank.
 fn check_case(server: &Server, case: &Value) -> Vec<f64> {
-    let (is_chat, max_tokens) = (case["messages"].is_array(), list(&case["tokens"]).len());
+    let is_chat = case["messages"].is_array();
+    let max_tokens = list(&case["tokens"]).len();
     let body = if is_chat {
-        with(&chat(case["messages"].clone()), json!({"logprobs": true, "top_logprobs": 5}))
+        with(
+            &chat(case["messages"].clone()),
+            json!({"logprobs": true, "top_logprobs": 5}),
+        )
     } else {
         greedy(case["prompt"].clone(), max_tokens)
     };
-    let reply = server.generate(&with(&body, json!({"max_tokens": max_tokens, "ignore_eos": false})));
+    let reply = server.generate(&with(
+        &body,
+        json!({"max_tokens": max_tokens, "ignore_eos": false}),
+    ));
     let choice = &reply["choices"][0];
     assert_eq!(choice["prompt_token_ids"], case["prompt_tokens"]);
     assert_eq!(choice["token_ids"], case["tokens"]);
@@ -101,5 +131,8 @@ fn check_case(server: &Server, case: &Value) -> Vec<f64> {
             pairs.push((&choice["logprobs"]["token_logprobs"][step], expected));
         }
     }
-    pairs.into_iter().map(|(found, expected)| (number(found) - number(expected)).abs()).collect()
+    pairs
+        .into_iter()
+        .map(|(found, expected)| (number(found) - number(expected)).abs())
+        .collect()
 }

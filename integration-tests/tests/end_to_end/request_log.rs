@@ -14,18 +14,34 @@ fn logged(server: &Server, count: usize) -> Vec<Value> {
 #[test]
 fn every_ending_is_logged_without_any_text_and_outlasts_a_restart() {
     let server = Server::tiny("-state state -max-queue 1");
-    server.send("good", &streamed(&greedy("Secret garden", 5))).reply().chunks();
-    server.send("bad", &with(&greedy("The", 5), json!({"temperature": "Secret"}))).reply();
+    server
+        .send("good", &streamed(&greedy("Secret garden", 5)))
+        .reply()
+        .chunks();
+    server
+        .send(
+            "bad",
+            &with(&greedy("The", 5), json!({"temperature": "Secret"})),
+        )
+        .reply();
     let left = server.send_until("left", &endless(), "decode");
     server.send("busy", &greedy("The", 5)).reply();
     drop(left);
     server.idle_stats();
     let killed = server.send_until("killed", &endless(), "decode");
     // The next worker then has nothing to go on with.
-    fs::rename(server.sandbox.path("models/tiny.jlm"), server.sandbox.path("away")).unwrap();
+    fs::rename(
+        server.sandbox.path("models/tiny.jlm"),
+        server.sandbox.path("away"),
+    )
+    .unwrap();
     signal(server.worker_pid(), Signal::SIGKILL);
     killed.reply();
-    fs::rename(server.sandbox.path("away"), server.sandbox.path("models/tiny.jlm")).unwrap();
+    fs::rename(
+        server.sandbox.path("away"),
+        server.sandbox.path("models/tiny.jlm"),
+    )
+    .unwrap();
     logged(&server, 5);
     let sandbox = server.sandbox.clone();
     server.stop();
@@ -33,12 +49,25 @@ fn every_ending_is_logged_without_any_text_and_outlasts_a_restart() {
     let server = sandbox.serve("-state state -max-queue 2 -load tiny");
     let record = |id: &str| server.cli(&format!("requests {id} -json")).json()["ended"][0].take();
     let outcomes = ["good", "bad", "left", "busy", "killed"].map(|id| record(id)["outcome"].take());
-    assert_eq!(outcomes, ["completed", "refused", "cancelled", "refused", "failed"]);
+    assert_eq!(
+        outcomes,
+        ["completed", "refused", "cancelled", "refused", "failed"]
+    );
     let good = record("good");
-    assert!(good["generated_tokens"] == 5 && number(&good["ttft_ms"]) <= number(&good["first_flush_ms"]));
-    assert!(!fs::read_to_string(sandbox.path("state/requests.jsonl")).unwrap().contains("Secret"));
+    assert!(
+        good["generated_tokens"] == 5
+            && number(&good["ttft_ms"]) <= number(&good["first_flush_ms"])
+    );
+    assert!(
+        !fs::read_to_string(sandbox.path("state/requests.jsonl"))
+            .unwrap()
+            .contains("Secret")
+    );
     let history = server.get("/jitllm/v1/history").ok();
-    let kinds: Vec<_> = list(&history["changes"]).iter().map(|change| string(&change["kind"])).collect();
+    let kinds: Vec<_> = list(&history["changes"])
+        .iter()
+        .map(|change| string(&change["kind"]))
+        .collect();
     assert_eq!(kinds, ["start", "worker_restart", "start", "flags"]);
 }
 
@@ -92,29 +121,57 @@ fn a_replay_has_the_lengths_and_shared_starts_of_its_log() {
     };
     let expected: Vec<_> = logged(&first, 3).iter().map(shape).collect();
     let second = first.sandbox.serve("-state second");
-    second.cli("loadtest -replay state -concurrency 1 -seed 1").ok();
+    second
+        .cli("loadtest -replay state -concurrency 1 -seed 1")
+        .ok();
     // The first is the probe that loads the model.
-    assert_eq!(logged(&second, 4)[1..].iter().map(shape).collect::<Vec<_>>(), expected);
+    assert_eq!(
+        logged(&second, 4)[1..]
+            .iter()
+            .map(shape)
+            .collect::<Vec<_>>(),
+        expected
+    );
 }
 
 #[test]
 fn spans_join_the_callers_trace() {
     let collector = TcpListener::bind("127.0.0.1:0").unwrap();
     let server = Server::tiny(&format!("-otlp http://{}", collector.local_addr().unwrap()));
-    let (trace, parent) = ("4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7");
+    let trace = "4bf92f3577b34da6a3ce929d0e0e4736";
+    let parent = "00f067aa0ba902b7";
     for flags in ["00", "01"] {
         let header = format!("traceparent: 00-{trace}-{parent}-{flags}");
-        server.call("POST /v1/completions", &[&header], greedy("The", 3).to_string().as_bytes()).ok();
+        server
+            .call(
+                "POST /v1/completions",
+                &[&header],
+                greedy("The", 3).to_string().as_bytes(),
+            )
+            .ok();
     }
     collector.set_nonblocking(true).unwrap();
     let mut socket = BufReader::new(wait_for(|| collector.accept(), Result::is_ok).unwrap().0);
-    let head: Vec<_> =
-        (&mut socket).lines().map(Result::unwrap).take_while(|line| !line.is_empty()).collect();
-    let mut body =
-        vec![0; head.iter().find_map(|line| line.strip_prefix("content-length: ")).unwrap().parse().unwrap()];
+    let head: Vec<_> = (&mut socket)
+        .lines()
+        .map(Result::unwrap)
+        .take_while(|line| !line.is_empty())
+        .collect();
+    let mut body = vec![
+        0;
+        head.iter()
+            .find_map(|line| line.strip_prefix("content-length: "))
+            .unwrap()
+            .parse()
+            .unwrap()
+    ];
     socket
         .read_exact(&mut body)
-        .and_then(|()| socket.get_mut().write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 0\r\n\r\n"))
+        .and_then(|()| {
+            socket
+                .get_mut()
+                .write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 0\r\n\r\n")
+        })
         .unwrap();
     let export: Value = serde_json::from_slice(&body).unwrap();
     let [whole, stages @ ..] = list(&export["resourceSpans"][0]["scopeSpans"][0]["spans"]) else {
@@ -126,11 +183,16 @@ fn spans_join_the_callers_trace() {
             && whole["parentSpanId"] == parent
     );
     assert!(
-        stages.iter().all(|stage| stage["parentSpanId"] == whole["spanId"]),
+        stages
+            .iter()
+            .all(|stage| stage["parentSpanId"] == whole["spanId"]),
         "only the sampled request is sent"
     );
     assert_eq!(
-        stages.iter().map(|stage| string(&stage["name"])).collect::<Vec<_>>(),
+        stages
+            .iter()
+            .map(|stage| string(&stage["name"]))
+            .collect::<Vec<_>>(),
         ["load", "tokenize", "queued", "prefill", "decode"]
     );
 }

@@ -14,13 +14,25 @@ struct Subject {
 impl Subject {
     /// A dense model and a mixture of experts.
     fn all() -> [Self; 2] {
-        let dense = TinyModel { weights: WeightType::Q4_0, ffn_width: 192, ..tiny() };
-        let mixture = TinyModel { weights: WeightType::Q8_0, ffn_width: 64, experts: Some((8, 3)), ..tiny() };
+        let dense = TinyModel {
+            weights: WeightType::Q4_0,
+            ffn_width: 192,
+            ..tiny()
+        };
+        let mixture = TinyModel {
+            weights: WeightType::Q8_0,
+            ffn_width: 64,
+            experts: Some((8, 3)),
+            ..tiny()
+        };
         [dense, mixture].map(|model| {
             let sandbox = Sandbox::with(&model);
             let server = sandbox.serve("-no-prefix-cache");
-            let cases = [greedy(ids(1, PROMPT), OUTPUT), seeded(ids(2, PROMPT), OUTPUT)]
-                .map(|body| (body.clone(), bits(&server.generate(&body))));
+            let cases = [
+                greedy(ids(1, PROMPT), OUTPUT),
+                seeded(ids(2, PROMPT), OUTPUT),
+            ]
+            .map(|body| (body.clone(), bits(&server.generate(&body))));
             assert_eq!(server.stats()["joint_steps"], 0);
             Self { sandbox, cases }
         })
@@ -41,8 +53,11 @@ impl Subject {
 fn in_a_batch() {
     for subject in Subject::all() {
         let server = subject.sandbox.serve("-no-prefix-cache");
-        let _crowd =
-            server.send_until("crowd", &with(&endless(), json!({"n": 5, "temperature": 1})), "decode");
+        let _crowd = server.send_until(
+            "crowd",
+            &with(&endless(), json!({"n": 5, "temperature": 1})),
+            "decode",
+        );
         let replies = server.burst(&subject.cases.clone().map(|(body, _)| body));
         for (reply, (_, expected)) in replies.iter().zip(&subject.cases) {
             assert_eq!(bits(reply), *expected);
@@ -61,7 +76,10 @@ fn with_any_chunk_size() {
         for chunk in [1, 3, 16, 33] {
             let server = subject.sandbox.serve(&format!("-max-batch-tokens {chunk}"));
             subject.check(&server);
-            assert_eq!(server.stats()["steps"], 2 * (PROMPT.div_ceil(chunk) + OUTPUT - 1));
+            assert_eq!(
+                server.stats()["steps"],
+                2 * (PROMPT.div_ceil(chunk) + OUTPUT - 1)
+            );
         }
     }
 }
@@ -71,11 +89,16 @@ fn on_every_tier_and_on_one_or_two_threads() {
     for subject in Subject::all() {
         for tier in subject.sandbox.cpu_tiers() {
             for threads in [1, 2] {
-                let server =
-                    subject.sandbox.env("JITLLM_CPU_TIER", &tier).serve(&format!("-threads {threads}"));
+                let server = subject
+                    .sandbox
+                    .env("JITLLM_CPU_TIER", &tier)
+                    .serve(&format!("-threads {threads}"));
                 subject.check(&server);
                 let loaded = &server.get("/jitllm/v1/models").ok()["loaded"][0];
-                assert_eq!((&loaded["cpu_tier"], &loaded["threads"]), (&json!(tier), &json!(threads)));
+                assert_eq!(
+                    (&loaded["cpu_tier"], &loaded["threads"]),
+                    (&json!(tier), &json!(threads))
+                );
             }
         }
     }
@@ -106,7 +129,9 @@ fn after_preemption() {
     for subject in Subject::all() {
         for cache in ["", "-no-prefix-cache"] {
             let pool = subject.sandbox.kv_bytes(256);
-            let server = subject.sandbox.serve(&format!("-load tiny -kv-mem {pool} {cache}"));
+            let server = subject
+                .sandbox
+                .serve(&format!("-load tiny -kv-mem {pool} {cache}"));
             // Both prompts fit in the pool, and both replies do not.
             let rival = with(&greedy(ids(3, PROMPT), 170), json!({"priority": -1}));
             for (body, expected) in &subject.cases {

@@ -3,7 +3,10 @@
 use crate::harness::*;
 
 fn tokens(reply: &Value) -> Vec<usize> {
-    list(&reply["choices"][0]["token_ids"]).iter().map(|id| number(id) as usize).collect()
+    list(&reply["choices"][0]["token_ids"])
+        .iter()
+        .map(|id| number(id) as usize)
+        .collect()
 }
 
 fn pair() -> Value {
@@ -14,8 +17,14 @@ fn pair() -> Value {
 fn steered_bodies() -> Vec<Value> {
     let one = |seed: usize| match seed % 4 {
         0 => with_schema(&seeded(ids(seed, 30), 280), pair()),
-        1 => with(&seeded(ids(seed, 9), 120), json!({"repetition_penalty": 1.5, "frequency_penalty": 1})),
-        2 => with(&greedy(ids(seed, 9), 20), json!({"logit_bias": {"300": 3, "301": -100}})),
+        1 => with(
+            &seeded(ids(seed, 9), 120),
+            json!({"repetition_penalty": 1.5, "frequency_penalty": 1}),
+        ),
+        2 => with(
+            &greedy(ids(seed, 9), 20),
+            json!({"logit_bias": {"300": 3, "301": -100}}),
+        ),
         _ => greedy(ids(seed, 9), 20),
     };
     (0..28).map(one).collect()
@@ -23,36 +32,54 @@ fn steered_bodies() -> Vec<Value> {
 
 #[test]
 fn biases_and_penalties_steer_the_choice_but_not_the_log_probabilities() {
-    let (server, body) = (Server::tiny(""), greedy("One day", 60));
+    let server = Server::tiny("");
+    let body = greedy("One day", 60);
     let plain = server.generate(&body);
     let first = tokens(&plain)[0];
     assert!(
-        !tokens(&server.generate(&with(&body, json!({"logit_bias": {first.to_string(): -100}}))))
-            .contains(&first)
+        !tokens(&server.generate(&with(
+            &body,
+            json!({"logit_bias": {first.to_string(): -100}})
+        )))
+        .contains(&first)
     );
     let forced = server.generate(&with(&body, json!({"logit_bias": {"300": 100}})));
     assert_eq!(tokens(&forced), [300; 60]);
     let top = |reply: &Value| {
-        reply["choices"][0]["logprobs"]["top_logprobs"][0].as_object().unwrap().values().next().cloned()
+        reply["choices"][0]["logprobs"]["top_logprobs"][0]
+            .as_object()
+            .unwrap()
+            .values()
+            .next()
+            .cloned()
     };
     assert_eq!(top(&forced), top(&plain));
 
     let variety = |changes: Value| {
-        let reply = server.generate(&with(&with(&body, json!({"logit_bias": {"300": 9}})), changes));
-        tokens(&reply).into_iter().collect::<std::collections::BTreeSet<_>>().len()
+        let reply = server.generate(&with(
+            &with(&body, json!({"logit_bias": {"300": 9}})),
+            changes,
+        ));
+        tokens(&reply)
+            .into_iter()
+            .collect::<std::collections::BTreeSet<_>>()
+            .len()
     };
-    for changes in
-        [json!({"presence_penalty": 2}), json!({"frequency_penalty": 2}), json!({"repetition_penalty": 50})]
-    {
+    for changes in [
+        json!({"presence_penalty": 2}),
+        json!({"frequency_penalty": 2}),
+        json!({"repetition_penalty": 50}),
+    ] {
         assert!(variety(changes.clone()) > variety(json!({})), "{changes}");
     }
 }
 
 #[test]
 fn steered_requests_give_the_same_bits_alone_batched_and_preempted() {
-    let (sandbox, bodies) = (Sandbox::with(&tiny()), steered_bodies());
-    let (alone, crowded) =
-        (sandbox.serve(""), sandbox.serve(&format!("-load tiny -kv-mem {}", sandbox.kv_bytes(224))));
+    let sandbox = Sandbox::with(&tiny());
+    let bodies = steered_bodies();
+    let alone = sandbox.serve("");
+    let crowded = sandbox.serve(&format!("-load tiny -kv-mem {}", sandbox.kv_bytes(224)));
     for (reply, body) in crowded.burst(&bodies).iter().zip(&bodies) {
         assert_eq!(bits(reply), bits(&alone.generate(body)));
         if body.get("response_format").is_some() {
@@ -68,11 +95,15 @@ fn steered_requests_give_the_same_bits_alone_batched_and_preempted() {
 
 #[test]
 fn a_device_leaves_steered_rows_to_the_host() {
-    let (sandbox, bodies) = (Sandbox::with(&tiny()).with_adapters(1), steered_bodies());
-    let (on_cpu, server) = (sandbox.serve(""), sandbox.serve("-load tiny -devices vulkan:0"));
+    let sandbox = Sandbox::with(&tiny()).with_adapters(1);
+    let bodies = steered_bodies();
+    let on_cpu = sandbox.serve("");
+    let server = sandbox.serve("-load tiny -devices vulkan:0");
     let replies = server.burst(&bodies);
-    let agreeing =
-        replies.iter().zip(&bodies).filter(|(reply, body)| tokens(reply) == tokens(&on_cpu.generate(body)));
+    let agreeing = replies
+        .iter()
+        .zip(&bodies)
+        .filter(|(reply, body)| tokens(reply) == tokens(&on_cpu.generate(body)));
     // A draw may fall within the devices' difference.
     assert!(agreeing.count() >= bodies.len() - 3);
 }
@@ -83,13 +114,24 @@ fn a_schema_that_cannot_be_enforced_is_refused_by_its_keyword() {
     let body = streamed(&greedy("The", 4));
     for (schema, word) in [
         (json!({"type": "array", "uniqueItems": true}), "uniqueItems"),
-        (json!({"properties": {"a": {"not": {"type": "null"}}}, "x-guidance": {"lenient": true}}), "not"),
+        (
+            json!({"properties": {"a": {"not": {"type": "null"}}}, "x-guidance": {"lenient": true}}),
+            "not",
+        ),
         (json!({"$ref": "#/$defs/missing"}), "missing"),
         (json!({"type": "string", "format": "colour"}), "colour"),
     ] {
-        assert_eq!(server.post(&with_schema(&body, schema)).error(400, &[word])["param"], "response_format");
+        assert_eq!(
+            server.post(&with_schema(&body, schema)).error(400, &[word])["param"],
+            "response_format"
+        );
     }
-    server.post(&with(&with_schema(&body, pair()), json!({"ignore_eos": true}))).error(400, &["ignore_eos"]);
+    server
+        .post(&with(
+            &with_schema(&body, pair()),
+            json!({"ignore_eos": true}),
+        ))
+        .error(400, &["ignore_eos"]);
     assert_eq!(server.idle_stats()["steps"], 0);
 }
 
@@ -109,7 +151,9 @@ fn a_deep_schema_is_followed_and_a_huge_one_is_refused() {
         )
     };
     assert!(text(&server.generate(&chain(300))).starts_with('{'));
-    server.post(&chain(3000)).error(400, &["response_format", "more than"]);
+    server
+        .post(&chain(3000))
+        .error(400, &["response_format", "more than"]);
 }
 
 #[test]
@@ -127,17 +171,34 @@ fn echo_scores_the_prompt_as_generation_did_however_it_is_cut_or_cached() {
     let whole = [ids(1, 5), tokens(&first)].concat();
     let echoed = server.generate(&with(&greedy(whole, 0), json!({"echo": true})));
     let scores = |reply: &Value| list(&reply["choices"][0]["logprobs"]["token_logprobs"]).to_vec();
-    assert_eq!((&scores(&echoed)[0], &scores(&echoed)[5..]), (&Value::Null, &scores(&first)[..]));
+    assert_eq!(
+        (&scores(&echoed)[0], &scores(&echoed)[5..]),
+        (&Value::Null, &scores(&first)[..])
+    );
     assert!(echoed["usage"]["completion_tokens"] == 0 && text(&echoed).ends_with(text(&first)));
 
     let body = with(&greedy("Once upon a time", 3), json!({"echo": true}));
     let reply = server.generate(&body);
     assert_eq!(
         text(&reply),
-        format!("Once upon a time{}", text(&server.generate(&greedy("Once upon a time", 3))))
+        format!(
+            "Once upon a time{}",
+            text(&server.generate(&greedy("Once upon a time", 3)))
+        )
     );
-    assert_eq!(list(&reply["choices"][0]["logprobs"]["text_offset"])[..4], [0, 0, 4, 9]);
-    assert_eq!(server.post(&streamed(&body)).chunks().iter().map(text).collect::<String>(), text(&reply));
+    assert_eq!(
+        list(&reply["choices"][0]["logprobs"]["text_offset"])[..4],
+        [0, 0, 4, 9]
+    );
+    assert_eq!(
+        server
+            .post(&streamed(&body))
+            .chunks()
+            .iter()
+            .map(text)
+            .collect::<String>(),
+        text(&reply)
+    );
 }
 
 #[test]
@@ -145,6 +206,15 @@ fn a_list_of_prompts_gives_each_one_its_own_choices() {
     let server = Server::tiny("");
     let ask = |prompt: Value| server.generate(&with(&seeded(prompt, 6), json!({"n": 2})));
     let both = ask(json!(["One day", ids(1, 40)]));
-    assert_eq!(bits(&both), [bits(&ask(json!("One day"))), bits(&ask(json!(ids(1, 40))))].concat());
-    assert_eq!((&both["usage"]["prompt_tokens"], &both["choices"][3]["index"]), (&json!(43), &json!(3)));
+    assert_eq!(
+        bits(&both),
+        [bits(&ask(json!("One day"))), bits(&ask(json!(ids(1, 40))))].concat()
+    );
+    assert_eq!(
+        (
+            &both["usage"]["prompt_tokens"],
+            &both["choices"][3]["index"]
+        ),
+        (&json!(43), &json!(3))
+    );
 }

@@ -13,8 +13,9 @@ fn a_changed_prompt_fails_with_its_difference_and_a_date_only_warns() {
             format!("{opening}{{% for m in messages %}}{{{{ m.content }}}}\n{{% endfor %}}"),
         )
         .unwrap();
-        let process = sandbox
-            .run(&format!("jitllm template check models/tiny.jlm -chat-template t.jinja -lock lock {flags}"));
+        let process = sandbox.run(&format!(
+            "jitllm template check models/tiny.jlm -chat-template t.jinja -lock lock {flags}"
+        ));
         process.wait();
         process
     };
@@ -24,7 +25,10 @@ fn a_changed_prompt_fails_with_its_difference_and_a_date_only_warns() {
     assert_contains(&check(dated, "").ok(), &["warning", "every day", "matches"]);
     let changed = check(&dated.replace("good", "very good"), "");
     changed.fails(1, &["lock", "-update"]);
-    assert_contains(&changed.stdout(), &["FAIL one turn", "- \"", "Be very good"]);
+    assert_contains(
+        &changed.stdout(),
+        &["FAIL one turn", "- \"", "Be very good"],
+    );
     check("{{ strftime_now('%H:%M') }}", "-update").fails(1, &["prefix cache"]);
     check(dated, "").ok();
 }
@@ -34,7 +38,11 @@ fn a_changed_prompt_fails_with_its_difference_and_a_date_only_warns() {
 fn a_stored_lock_still_matches() {
     let sandbox = Sandbox::new();
     let stored = concat!(env!("CARGO_MANIFEST_DIR"), "/stored");
-    sandbox.run(&format!("jitllm template check {stored}/version-1.jlm -lock {stored}/template-1.lock")).ok();
+    sandbox
+        .run(&format!(
+            "jitllm template check {stored}/version-1.jlm -lock {stored}/template-1.lock"
+        ))
+        .ok();
 }
 
 #[test]
@@ -48,7 +56,13 @@ fn a_rendered_request_has_the_tokens_that_the_server_gives_it() {
         json!({"instructions": "Be good.", "input": "Hi"}),
     ] {
         fs::write(server.sandbox.path("request.json"), body.to_string()).unwrap();
-        let rendered = server.sandbox.run("jitllm template render -json models/tiny.jlm request.json").json();
-        assert_eq!(rendered["tokens"], expected["choices"][0]["prompt_token_ids"]);
+        let rendered = server
+            .sandbox
+            .run("jitllm template render -json models/tiny.jlm request.json")
+            .json();
+        assert_eq!(
+            rendered["tokens"],
+            expected["choices"][0]["prompt_token_ids"]
+        );
     }
 }

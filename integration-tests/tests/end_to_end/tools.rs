@@ -26,26 +26,43 @@ const EXAMPLES: [&str; 6] = [
 fn asking(changes: Value) -> Value {
     let properties = json!({"city": {"$ref": "#/$defs/city"}, "note": {"enum": ["1", null]}, "hours": {"$ref": "#/properties/days"}, "days": {"type": "integer", "minimum": 1, "maximum": 9}});
     let parameters = json!({"type": "object", "properties": properties, "required": ["city", "days", "note", "hours"], "$defs": {"city": {"enum": ["Oslo", "Lima"]}}});
-    let weather = json!({"name": "weather", "description": "a > 1 & b's café", "parameters": parameters});
+    let weather =
+        json!({"name": "weather", "description": "a > 1 & b's café", "parameters": parameters});
     let tools = json!([{"type": "function", "function": weather}, {"type": "function", "function": {"name": "time"}}]);
     with(
-        &with(&chat(user("Hello")), json!({"tools": tools, "max_tokens": 600, "temperature": 1, "seed": 1})),
+        &with(
+            &chat(user("Hello")),
+            json!({"tools": tools, "max_tokens": 600, "temperature": 1, "seed": 1}),
+        ),
         changes,
     )
 }
 
 fn calls(reply: &Value) -> Vec<(String, String)> {
     let call = |call: &Value| {
-        (string(&call["function"]["name"]).into(), string(&call["function"]["arguments"]).into())
+        (
+            string(&call["function"]["name"]).into(),
+            string(&call["function"]["arguments"]).into(),
+        )
     };
-    list(&reply["choices"][0]["message"]["tool_calls"]).iter().map(call).collect()
+    list(&reply["choices"][0]["message"]["tool_calls"])
+        .iter()
+        .map(call)
+        .collect()
 }
 
 fn streamed_calls(server: &Server, body: &Value) -> Vec<(String, String)> {
     let mut calls = Vec::<(String, String)>::new();
     for chunk in server.post(&streamed(body)).chunks() {
-        for call in chunk["choices"][0]["delta"]["tool_calls"].as_array().into_iter().flatten() {
-            calls.extend(call.get("id").map(|_| (string(&call["function"]["name"]).into(), String::new())));
+        for call in chunk["choices"][0]["delta"]["tool_calls"]
+            .as_array()
+            .into_iter()
+            .flatten()
+        {
+            calls.extend(
+                call.get("id")
+                    .map(|_| (string(&call["function"]["name"]).into(), String::new())),
+            );
             calls[number(&call["index"]) as usize].1 += string(&call["function"]["arguments"]);
         }
     }
@@ -57,9 +74,11 @@ fn a_forced_call_follows_its_schema_in_every_format_streamed_or_not() {
     let sandbox = Sandbox::with(&tiny());
     for example in EXAMPLES {
         let server = serve(&sandbox, example, "", "");
-        let named = asking(json!({"tool_choice": {"type": "function", "function": {"name": "weather"}}}));
+        let named =
+            asking(json!({"tool_choice": {"type": "function", "function": {"name": "weather"}}}));
         let reply = server.generate(&named);
-        let (choice, found) = (&reply["choices"][0], calls(&reply));
+        let choice = &reply["choices"][0];
+        let found = calls(&reply);
         assert!(
             choice["finish_reason"] == "tool_calls" && choice["message"]["content"].is_null(),
             "{choice}"
@@ -69,12 +88,18 @@ fn a_forced_call_follows_its_schema_in_every_format_streamed_or_not() {
             ["Oslo", "Lima"].contains(&string(&arguments["city"]))
                 && (1.0..=9.0).contains(&number(&arguments["days"]))
         );
-        assert!([json!("1"), Value::Null].contains(&arguments["note"]) && arguments["hours"].is_u64());
-        assert_eq!((found.len(), &found[0].0[..], &found), (1, "weather", &streamed_calls(&server, &named)));
+        assert!(
+            [json!("1"), Value::Null].contains(&arguments["note"]) && arguments["hours"].is_u64()
+        );
+        assert_eq!(
+            (found.len(), &found[0].0[..], &found),
+            (1, "weather", &streamed_calls(&server, &named))
+        );
 
         // With its end token held back, the model goes on calling until it is cut off.
-        let many =
-            asking(json!({"tool_choice": "required", "logit_bias": {"2": -100, "511": -100, "96": -50}}));
+        let many = asking(
+            json!({"tool_choice": "required", "logit_bias": {"2": -100, "511": -100, "96": -50}}),
+        );
         let reply = server.generate(&many);
         assert_eq!(calls(&reply), streamed_calls(&server, &many));
         if !example.contains("header") {
@@ -90,39 +115,59 @@ fn a_forced_call_follows_its_schema_in_every_format_streamed_or_not() {
 fn strict_tools_leave_a_reply_free_until_it_calls() {
     let sandbox = Sandbox::with(&tiny());
     for example in EXAMPLES {
-        let (server, mut body) = (serve(&sandbox, example, "", ""), asking(json!({"max_tokens": 9})));
+        let server = serve(&sandbox, example, "", "");
+        let mut body = asking(json!({"max_tokens": 9}));
         body["tools"][0]["function"]["strict"] = true.into();
         let reply = server.generate(&body);
-        assert!(reply["choices"][0]["finish_reason"] == "length" && text(&reply).len() > 9, "{reply}");
+        assert!(
+            reply["choices"][0]["finish_reason"] == "length" && text(&reply).len() > 9,
+            "{reply}"
+        );
         body["tools"][0]["function"]["parameters"]["propertyNames"] = json!({"maxLength": 9});
-        assert_eq!(server.post(&body).error(400, &["propertyNames"])["param"], "tools");
+        assert_eq!(
+            server.post(&body).error(400, &["propertyNames"])["param"],
+            "tools"
+        );
     }
 }
 
 #[test]
 fn tools_and_earlier_calls_are_rendered_or_refused() {
     let sandbox = Sandbox::with(&tiny());
-    sandbox.serve("").post(&asking(json!({}))).error(400, &["`tools`", "does not render tools"]);
-    serve(&sandbox, "<own>", "", "").post(&asking(json!({}))).error(400, &["`tools`", "format"]);
+    sandbox
+        .serve("")
+        .post(&asking(json!({})))
+        .error(400, &["`tools`", "does not render tools"]);
+    serve(&sandbox, "<own>", "", "")
+        .post(&asking(json!({})))
+        .error(400, &["`tools`", "format"]);
     let server = serve(&sandbox, HERMES, "", "");
     server
-        .post(&asking(json!({"tool_choice": {"type": "function", "function": {"name": "x"}}})))
+        .post(&asking(
+            json!({"tool_choice": {"type": "function", "function": {"name": "x"}}}),
+        ))
         .error(400, &["tool_choice"]);
     let prompt = |body: &Value| {
-        let tokens = server.call("POST /tokenize", &[], body.to_string().as_bytes()).ok()["tokens"].take();
+        let tokens = server
+            .call("POST /tokenize", &[], body.to_string().as_bytes())
+            .ok()["tokens"]
+            .take();
         let body = json!({"model": "tiny", "tokens": tokens}).to_string();
         string(&server.call("POST /detokenize", &[], body.as_bytes()).ok()["prompt"]).to_owned()
     };
     let history = |content: Value, arguments: &str| {
-        let call =
-            json!({"id": "c", "type": "function", "function": {"name": "time", "arguments": arguments}});
+        let call = json!({"id": "c", "type": "function", "function": {"name": "time", "arguments": arguments}});
         let turns = json!([{"role": "assistant", "content": content, "tool_calls": [call]}, {"role": "tool", "content": "noon"}]);
         prompt(&asking(json!({"messages": turns})))
     };
     let plain = history(Value::Null, r#"{"zone":"é"}"#);
     assert_contains(
         &plain,
-        &[r#""a > 1 & b's café""#, r#"{"name": "time", "arguments": {"zone": "é"}}<|im_end|>"#, "noon"],
+        &[
+            r#""a > 1 & b's café""#,
+            r#"{"name": "time", "arguments": {"zone": "é"}}<|im_end|>"#,
+            "noon",
+        ],
     );
     assert_eq!(plain, history("".into(), r#"{"zone":"é"}"#));
     assert_contains(&history(Value::Null, r#"{"zo"#), &["zo"]);
@@ -134,7 +179,9 @@ fn tools_and_earlier_calls_are_rendered_or_refused() {
     assert_contains(string(&reply["jitllm"]["warnings"][0]), &["web_search"]);
     assert_eq!(
         reply["usage"]["prompt_tokens"],
-        server.call("POST /tokenize", &[], hosted.to_string().as_bytes()).ok()["count"]
+        server
+            .call("POST /tokenize", &[], hosted.to_string().as_bytes())
+            .ok()["count"]
     );
 }
 
@@ -142,10 +189,19 @@ fn tools_and_earlier_calls_are_rendered_or_refused() {
 fn a_reply_cut_off_while_thinking_says_so() {
     let server = serve(&Sandbox::with(&tiny()), HERMES, "<think>", "");
     for format in [Value::Null, json!({"type": "json_object"})] {
-        let reply = server.generate(&with(&chat(user("Hello")), json!({"response_format": format})));
+        let reply = server.generate(&with(
+            &chat(user("Hello")),
+            json!({"response_format": format}),
+        ));
         let message = &reply["choices"][0]["message"];
-        assert!(message["content"] == "" && string(&message["reasoning_content"]).len() > 12, "{message}");
-        assert_eq!(reply["usage"]["completion_tokens_details"]["reasoning_tokens"], 12);
+        assert!(
+            message["content"] == "" && string(&message["reasoning_content"]).len() > 12,
+            "{message}"
+        );
+        assert_eq!(
+            reply["usage"]["completion_tokens_details"]["reasoning_tokens"],
+            12
+        );
         assert_contains(string(&reply["jitllm"]["warnings"][0]), &["still thinking"]);
     }
 }

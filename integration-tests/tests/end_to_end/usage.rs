@@ -8,17 +8,26 @@ use crate::harness::*;
 fn flags_take_one_dash_or_two_and_an_equals_sign() {
     let sandbox = Sandbox::with(&tiny());
     for flag in ["-n 3", "--n 3", "-n=3", "--n=3"] {
-        let run = sandbox.run(&format!("jitllm run {flag} -json models/tiny.jlm Once")).json();
+        let run = sandbox
+            .run(&format!("jitllm run {flag} -json models/tiny.jlm Once"))
+            .json();
         assert_eq!(list(&run["tokens"]).len(), 3, "{flag}");
     }
 }
 
 #[test]
 fn variables_set_server_flags_and_yield_to_them() {
-    let sandbox = Sandbox::with(&tiny()).env("JITLLM_MAX_BATCH", "7").env("JITLLM_LOAD", "tiny");
-    let sandbox = sandbox.env("JITLLM_HOST_MEM", "1.5gb").env("JITLLM_MAX_SEQ", "");
+    let sandbox = Sandbox::with(&tiny())
+        .env("JITLLM_MAX_BATCH", "7")
+        .env("JITLLM_LOAD", "tiny");
+    let sandbox = sandbox
+        .env("JITLLM_HOST_MEM", "1.5gb")
+        .env("JITLLM_MAX_SEQ", "");
     let server = sandbox.serve("");
-    let stats = sandbox.env("JITLLM_ADDR", &server.address).run("jitllmd stats -json").json();
+    let stats = sandbox
+        .env("JITLLM_ADDR", &server.address)
+        .run("jitllmd stats -json")
+        .json();
     assert_eq!(stats["models"][0]["width"], 7);
     assert_eq!(stats["pager"]["budget_bytes"], 3 << 29);
     assert_eq!(sandbox.serve("-max-batch 9").stats()["width"], 9);
@@ -29,9 +38,14 @@ fn bad_usage_exits_2_and_names_the_fault() {
     let sandbox = Sandbox::new();
     for program in ["jitllm", "jitllmd", "jitllm-cli"] {
         sandbox.run(program).fails(2, &["verb", "-help"]);
-        sandbox.run(&format!("{program} frobnicate")).fails(2, &["frobnicate"]);
+        sandbox
+            .run(&format!("{program} frobnicate"))
+            .fails(2, &["frobnicate"]);
         assert_contains(&sandbox.run(&format!("{program} -help")).ok(), &["Usage"]);
-        assert_contains(&sandbox.run(&format!("{program} -version")).ok(), &[program]);
+        assert_contains(
+            &sandbox.run(&format!("{program} -version")).ok(),
+            &[program],
+        );
     }
     sandbox.run("jitllm convert only-one").fails(2, &["DST"]);
     sandbox.run("jitllmd worker").fails(2, &["jitllmd serve"]);
@@ -44,7 +58,9 @@ fn bad_usage_exits_2_and_names_the_fault() {
         "-stall-timeout 0",
         "-id a",
     ] {
-        sandbox.try_serve(flags).fails(2, &[flags.split(' ').next().unwrap()]);
+        sandbox
+            .try_serve(flags)
+            .fails(2, &[flags.split(' ').next().unwrap()]);
     }
 }
 
@@ -52,13 +68,25 @@ fn bad_usage_exits_2_and_names_the_fault() {
 fn failures_exit_1_and_name_the_cause() {
     let sandbox = Sandbox::new();
     let taken = TcpListener::bind("127.0.0.1:0").unwrap();
-    sandbox.try_serve(&format!("-addr {}", taken.local_addr().unwrap())).fails(1, &["-addr"]);
-    sandbox.try_serve("-load absent").fails(1, &["absent", "jitllm convert"]);
+    sandbox
+        .try_serve(&format!("-addr {}", taken.local_addr().unwrap()))
+        .fails(1, &["-addr"]);
+    sandbox
+        .try_serve("-load absent")
+        .fails(1, &["absent", "jitllm convert"]);
     sandbox.try_serve("-models absent").fails(1, &["absent"]);
-    sandbox.env("JITLLM_CPU_TIER", "abacus").try_serve("").fails(1, &["JITLLM_CPU_TIER"]);
-    sandbox.run("jitllm info absent.jlm").fails(1, &["absent.jlm"]);
+    sandbox
+        .env("JITLLM_CPU_TIER", "abacus")
+        .try_serve("")
+        .fails(1, &["JITLLM_CPU_TIER"]);
+    sandbox
+        .run("jitllm info absent.jlm")
+        .fails(1, &["absent.jlm"]);
 
-    let client = sandbox.run(&format!("jitllm-cli stats -addr {}", taken.local_addr().unwrap()));
+    let client = sandbox.run(&format!(
+        "jitllm-cli stats -addr {}",
+        taken.local_addr().unwrap()
+    ));
     drop(taken.accept());
     client.fails(1, &["jitllmd serve", "-addr"]);
 }

@@ -33,29 +33,39 @@ pub enum Problem {
 
 impl Problem {
     pub(crate) fn at(self, path: &Path) -> Error {
-        Error { path: path.to_owned(), problem: self }
+        Error {
+            path: path.to_owned(),
+            problem: self,
+        }
     }
 
     fn explain(&self, path: &Path) -> String {
         match self {
             Self::Read(e) => format!("cannot read it: {e}; check the path and its permissions"),
             Self::Write(e) => {
-                format!("cannot write it: {e}; check the folder, its permissions and its free space")
+                format!(
+                    "cannot write it: {e}; check the folder, its permissions and its free space"
+                )
             }
             Self::Busy => "another conversion is writing it; wait for that one to finish".into(),
             Self::IsGguf => format!(
                 "this is a GGUF file, and jitllm runs .jlm files; convert it first: jitllm convert {} {}",
                 shell_word(path),
-                shell_word(&path.with_extension(if path.extension().is_some_and(|e| e == "jlm") {
-                    "converted.jlm"
-                } else {
-                    "jlm"
-                }))
+                shell_word(
+                    &path.with_extension(if path.extension().is_some_and(|e| e == "jlm") {
+                        "converted.jlm"
+                    } else {
+                        "jlm"
+                    })
+                )
             ),
             Self::Foreign => {
-                "another program wrote this .jlm; convert again from the GGUF with `jitllm convert`".into()
+                "another program wrote this .jlm; convert again from the GGUF with `jitllm convert`"
+                    .into()
             }
-            Self::NotJlm => "this is not a .jlm file; make one with `jitllm convert SRC DST.jlm`".into(),
+            Self::NotJlm => {
+                "this is not a .jlm file; make one with `jitllm convert SRC DST.jlm`".into()
+            }
             Self::NewerVersion(version) => {
                 format!(
                     "its format version is {version}, and this jitllm reads up to {FORMAT_VERSION}; upgrade jitllm"
@@ -75,7 +85,10 @@ impl Problem {
 /// Quotes a path, if it needs it, so that a printed command can be pasted.
 fn shell_word(path: &Path) -> String {
     let text = path.display().to_string();
-    if text.chars().all(|c| c.is_alphanumeric() || "/._-+:@".contains(c)) {
+    if text
+        .chars()
+        .all(|c| c.is_alphanumeric() || "/._-+:@".contains(c))
+    {
         text
     } else {
         format!("'{}'", text.replace('\'', r"'\''"))

@@ -24,7 +24,12 @@ pub(crate) struct Header {
 
 impl Header {
     pub fn encode(&self) -> Vec<u8> {
-        let mut bytes = [&MAGIC[..], &FORMAT_VERSION.to_le_bytes(), &self.page_count.to_le_bytes()].concat();
+        let mut bytes = [
+            &MAGIC[..],
+            &FORMAT_VERSION.to_le_bytes(),
+            &self.page_count.to_le_bytes(),
+        ]
+        .concat();
         for field in [self.index_len, self.text_len, self.index_sum, self.text_sum] {
             bytes.extend(field.to_le_bytes());
         }
@@ -40,10 +45,14 @@ impl Header {
         } else if !start.starts_with(MAGIC) {
             return Err(Problem::NotJlm);
         } else if start.len() < HEADER_BYTES {
-            return Err(Problem::Truncated { expected: HEADER_BYTES as u64, actual: start.len() as u64 });
+            return Err(Problem::Truncated {
+                expected: HEADER_BYTES as u64,
+                actual: start.len() as u64,
+            });
         }
         let field = |i: usize| u64::from_le_bytes(start.as_chunks().0[i]);
-        let (version, page_count) = (field(1) as u32, (field(1) >> 32) as u32);
+        let version = field(1) as u32;
+        let page_count = (field(1) >> 32) as u32;
         match version {
             0 => Err(Problem::Damaged("its format version is 0".into())),
             1..=FORMAT_VERSION => Ok(Self {
@@ -69,6 +78,7 @@ impl Header {
 
     pub fn data_start(&self) -> u64 {
         let end = self.text_start().saturating_add(self.text_len);
-        end.checked_next_multiple_of(PAGE_ALIGN as u64).unwrap_or(u64::MAX)
+        end.checked_next_multiple_of(PAGE_ALIGN as u64)
+            .unwrap_or(u64::MAX)
     }
 }

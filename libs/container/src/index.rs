@@ -64,9 +64,17 @@ impl TensorPlan {
     }
 
     fn check(&self) -> Result<(), String> {
-        let Self { name, ty, rows, cols, .. } = self;
+        let Self {
+            name,
+            ty,
+            rows,
+            cols,
+            ..
+        } = self;
         if !(1..=1 << 24).contains(rows) || !(1..=1 << 24).contains(cols) {
-            Err(format!("tensor {name} has the impossible shape {rows} x {cols}"))
+            Err(format!(
+                "tensor {name} has the impossible shape {rows} x {cols}"
+            ))
         } else if cols % ty.block_len() != 0 {
             Err(format!(
                 "tensor {name} is {cols} wide, which {ty} blocks of {} do not divide",
@@ -139,20 +147,36 @@ impl Index {
                     room / plan.stored_bytes(CUT_ROWS) * CUT_ROWS
                 };
                 if rows == 0 {
-                    pages.push(Page { group: plan.group, len: 0, offset: 0, checksum: 0 });
+                    pages.push(Page {
+                        group: plan.group,
+                        len: 0,
+                        offset: 0,
+                        checksum: 0,
+                    });
                     continue;
                 }
                 let page = pages.len() - 1;
-                segments.push(Segment { page, offset: pages[page].len, rows });
+                segments.push(Segment {
+                    page,
+                    offset: pages[page].len,
+                    rows,
+                });
                 pages[page].len += plan.stored_bytes(rows).next_multiple_of(SEGMENT_ALIGN);
                 rows_left -= rows;
             }
-            tensors.push(Tensor { plan: plan.clone(), segments });
+            tensors.push(Tensor {
+                plan: plan.clone(),
+                segments,
+            });
         }
         for page in &mut pages {
             page.len = page.len.next_multiple_of(PAGE_ALIGN);
         }
-        let index = Self { model: model.clone(), pages, tensors };
+        let index = Self {
+            model: model.clone(),
+            pages,
+            tensors,
+        };
         index.check()?;
         Ok(index)
     }
@@ -172,37 +196,54 @@ impl Index {
         for tensor in &self.tensors {
             tensor.plan.check()?;
             if !self.segments_fit(tensor) {
-                return Err(format!("tensor {} does not lie within its pages", tensor.plan.name));
+                return Err(format!(
+                    "tensor {} does not lie within its pages",
+                    tensor.plan.name
+                ));
             }
-            if by_name.insert(tensor.plan.name.as_str(), &tensor.plan).is_some() {
+            if by_name
+                .insert(tensor.plan.name.as_str(), &tensor.plan)
+                .is_some()
+            {
                 return Err(format!("tensor {} appears twice", tensor.plan.name));
             }
         }
         for wanted in self.model.tensors() {
-            let found =
-                by_name.remove(wanted.name.as_str()).ok_or(format!("tensor {} is missing", wanted.name))?;
-            if *found != (TensorPlan { ty: found.ty, ..wanted.clone() }) {
+            let found = by_name
+                .remove(wanted.name.as_str())
+                .ok_or(format!("tensor {} is missing", wanted.name))?;
+            if *found
+                != (TensorPlan {
+                    ty: found.ty,
+                    ..wanted.clone()
+                })
+            {
                 return Err(format!(
                     "tensor {} is {} x {} where the model needs {} x {}",
                     wanted.name, found.rows, found.cols, wanted.rows, wanted.cols
                 ));
             }
         }
-        by_name.keys().min().map_or(Ok(()), |name| Err(format!("tensor {name} has no place in the model")))
+        by_name.keys().min().map_or(Ok(()), |name| {
+            Err(format!("tensor {name} has no place in the model"))
+        })
     }
 
     fn segments_fit(&self, Tensor { plan, segments }: &Tensor) -> bool {
         let mut rows_left = plan.rows;
         let each_fits = segments.iter().all(|segment| {
-            let whole =
-                segment.rows == rows_left || (segment.rows < rows_left && segment.rows % CUT_ROWS == 0);
+            let whole = segment.rows == rows_left
+                || (segment.rows < rows_left && segment.rows % CUT_ROWS == 0);
             rows_left = rows_left.saturating_sub(segment.rows);
             whole
                 && segment.rows > 0
                 && segment.offset % SEGMENT_ALIGN == 0
                 && self.pages.get(segment.page).is_some_and(|page| {
                     page.group == plan.group
-                        && segment.offset.saturating_add(plan.stored_bytes(segment.rows)) <= page.len
+                        && segment
+                            .offset
+                            .saturating_add(plan.stored_bytes(segment.rows))
+                            <= page.len
                 })
         });
         each_fits && rows_left == 0

@@ -3,5 +3,8 @@
 /// Whether `json` has at most `free` values, and one more for each `bytes_each` of its bytes. It counts too many,
 /// since it does not look at what is inside a string.
 pub fn is_sparse(json: &[u8], free: usize, bytes_each: usize) -> bool {
-    json.iter().filter(|byte| matches!(byte, b',' | b'[' | b'{')).count() <= free + json.len() / bytes_each
+    json.iter()
+        .filter(|byte| matches!(byte, b',' | b'[' | b'{'))
+        .count()
+        <= free + json.len() / bytes_each
 }

@@ -43,12 +43,21 @@ impl ModelFile {
         }
         let file = File::open(path).map_err(Problem::Read)?;
         let actual = file.metadata().map_err(Problem::Read)?.len();
-        let needs =
-            |expected| if actual < expected { Err(Problem::Truncated { expected, actual }) } else { Ok(()) };
+        let needs = |expected| {
+            if actual < expected {
+                Err(Problem::Truncated { expected, actual })
+            } else {
+                Ok(())
+            }
+        };
         let header = Header::decode(&read_at(&file, 0, actual.min(HEADER_BYTES as u64))?)?;
         needs(header.data_start())?;
 
-        let tables = read_at(&file, HEADER_BYTES as u64, header.text_start() - HEADER_BYTES as u64)?;
+        let tables = read_at(
+            &file,
+            HEADER_BYTES as u64,
+            header.text_start() - HEADER_BYTES as u64,
+        )?;
         if xxh3_64(&tables) != header.index_sum {
             return Err(Problem::Damaged("its index fails its checksum".into()));
         }
@@ -60,11 +69,18 @@ impl ModelFile {
         }
         let mut offset = 0;
         for (page, checksum) in index.pages.iter_mut().zip(checksums.as_chunks().0) {
-            (page.offset, page.checksum) = (offset, u64::from_le_bytes(*checksum));
+            page.offset = offset;
+            page.checksum = u64::from_le_bytes(*checksum);
             offset += page.len as u64;
         }
         needs(header.data_start() + offset)?;
-        Ok(Self { path: path.to_owned(), file, header, index, digest: Digest(xxh3_128(&tables)) })
+        Ok(Self {
+            path: path.to_owned(),
+            file,
+            header,
+            index,
+            digest: Digest(xxh3_128(&tables)),
+        })
     }
 
     pub fn path(&self) -> &Path {
@@ -105,7 +121,9 @@ impl ModelFile {
     pub fn bytes_per_token(&self) -> u64 {
         let spec = self.spec();
         let read = |tensor: &Tensor| match (tensor.plan.group, spec.experts) {
-            (Group::Embedding, _) if !spec.tied_output => tensor.plan.ty.row_bytes(tensor.plan.cols) as u64,
+            (Group::Embedding, _) if !spec.tied_output => {
+                tensor.plan.ty.row_bytes(tensor.plan.cols) as u64
+            }
             (Group::Expert { expert, .. }, Some(experts)) if expert as usize >= experts.used => 0,
             _ => tensor.bytes(),
         };
@@ -125,7 +143,9 @@ impl ModelFile {
 
     /// Checks bytes that were read as page number `page`.
     pub fn check_page(&self, page: usize, bytes: &[u8]) -> Result<(), Error> {
-        let Page { checksum, group, .. } = self.index.pages[page];
+        let Page {
+            checksum, group, ..
+        } = self.index.pages[page];
         if page_checksum(bytes) == checksum {
             return Ok(());
         }
@@ -135,8 +155,8 @@ impl ModelFile {
     /// Reads and checks one page through the file cache.
     pub fn read_page(&self, page: usize) -> Result<Vec<u8>, Error> {
         let Page { offset, len, .. } = self.index.pages[page];
-        let bytes =
-            read_at(&self.file, self.data_start() + offset, len as u64).map_err(|p| p.at(&self.path))?;
+        let bytes = read_at(&self.file, self.data_start() + offset, len as u64)
+            .map_err(|p| p.at(&self.path))?;
         self.check_page(page, &bytes)?;
         Ok(bytes)
     }
@@ -144,16 +164,21 @@ impl ModelFile {
 
 fn read_at(file: &File, offset: u64, len: u64) -> Result<Vec<u8>, Problem> {
     let mut bytes = Vec::new();
-    bytes.try_reserve_exact(len as usize).map_err(|e| Problem::Read(io::Error::other(e)))?;
+    bytes
+        .try_reserve_exact(len as usize)
+        .map_err(|e| Problem::Read(io::Error::other(e)))?;
     bytes.resize(len as usize, 0);
-    file.read_exact_at(&mut bytes, offset).map_err(Problem::Read)?;
+    file.read_exact_at(&mut bytes, offset)
+        .map_err(Problem::Read)?;
     Ok(bytes)
 }
 
 /// The checksum held, so the JSON is as its writer meant it.
 fn parse<T: serde::de::DeserializeOwned>(json: &[u8]) -> Result<T, Problem> {
     if !crate::json::is_sparse(json, 1 << 20, 8) {
-        return Err(Problem::Damaged("its metadata has impossibly many values".into()));
+        return Err(Problem::Damaged(
+            "its metadata has impossibly many values".into(),
+        ));
     }
     serde_json::from_slice(json).map_err(|error| {
         Problem::Invalid(format!(

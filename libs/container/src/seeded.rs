@@ -6,7 +6,9 @@ use fastrand::Rng;
 use half::{bf16, f16};
 
 use crate::WeightType::{self, *};
-use crate::{Error, Layout, ModelSpec, Rope, RopePairing, Scales, TextSpec, Vocabulary, write_model};
+use crate::{
+    Error, Layout, ModelSpec, Rope, RopePairing, Scales, TextSpec, Vocabulary, write_model,
+};
 
 /// The shapes of Llama 3.2 1B and of Llama 3.1 8B, named `1b` and `8b`.
 pub fn llama(size: &str) -> Option<ModelSpec> {
@@ -44,9 +46,15 @@ pub fn write(
     mut advance: impl FnMut(u64, u64),
 ) -> Result<(), Error> {
     let mut plans: Vec<_> = spec.tensors().collect();
-    plans.iter_mut().filter(|plan| plan.layout != Layout::Vector).for_each(|plan| plan.ty = ty);
-    let (total, mut rng) =
-        (plans.iter().map(|plan| plan.rows * plan.ty.row_bytes(plan.cols)).sum::<usize>(), Rng::with_seed(0));
+    plans
+        .iter_mut()
+        .filter(|plan| plan.layout != Layout::Vector)
+        .for_each(|plan| plan.ty = ty);
+    let total = plans
+        .iter()
+        .map(|plan| plan.rows * plan.ty.row_bytes(plan.cols))
+        .sum::<usize>();
+    let mut rng = Rng::with_seed(0);
     let text = TextSpec {
         vocabulary: Vocabulary::TokenizerJson("{}".into()),
         bos: None,
@@ -73,13 +81,24 @@ pub fn write(
 
 /// Rows as GGUF stores them, with a mean near 0 and a deviation near `1 / sqrt(cols)`.
 pub fn random_blocks(ty: WeightType, rows: usize, cols: usize, seed: u64) -> Vec<u8> {
-    draw(ty, rows, cols, 1.0 / (cols as f32).sqrt(), &mut Rng::with_seed(seed))
+    draw(
+        ty,
+        rows,
+        cols,
+        1.0 / (cols as f32).sqrt(),
+        &mut Rng::with_seed(seed),
+    )
 }
 
 pub fn draw(ty: WeightType, rows: usize, cols: usize, deviation: f32, rng: &mut Rng) -> Vec<u8> {
-    assert!(cols.is_multiple_of(ty.block_len()), "{ty} blocks do not divide {cols} columns");
+    assert!(
+        cols.is_multiple_of(ty.block_len()),
+        "{ty} blocks do not divide {cols} columns"
+    );
     let mut bytes = vec![0; rows * ty.row_bytes(cols)];
-    bytes.chunks_exact_mut(ty.block_bytes()).for_each(|block| fill_block(ty, deviation, rng, block));
+    bytes
+        .chunks_exact_mut(ty.block_bytes())
+        .for_each(|block| fill_block(ty, deviation, rng, block));
     bytes
 }
 
@@ -102,8 +121,12 @@ fn fill_block(ty: WeightType, deviation: f32, rng: &mut Rng, block: &mut [u8]) {
         }
         Q4_0 => block[..2].copy_from_slice(&half(signed / 4.6)),
         Q5_0 => block[..2].copy_from_slice(&half(signed / 9.2)),
-        Q4_1 => block[..4].copy_from_slice([half(size / 4.6), half(-7.5 * size / 4.6)].as_flattened()),
-        Q5_1 => block[..4].copy_from_slice([half(size / 9.2), half(-15.5 * size / 9.2)].as_flattened()),
+        Q4_1 => {
+            block[..4].copy_from_slice([half(size / 4.6), half(-7.5 * size / 4.6)].as_flattened())
+        }
+        Q5_1 => {
+            block[..4].copy_from_slice([half(size / 9.2), half(-15.5 * size / 9.2)].as_flattened())
+        }
         IQ4_NL => block[..2].copy_from_slice(&half(signed / 67.4)),
         IQ4_XS => block[..2].copy_from_slice(&half(signed / 1247.0)),
         Q3_K => block[108..].copy_from_slice(&half(signed / 43.4)),
@@ -112,7 +135,11 @@ fn fill_block(ty: WeightType, deviation: f32, rng: &mut Rng, block: &mut [u8]) {
             block[80..].copy_from_slice([half(size / 10.0), half(0.15 * size)].as_flattened());
         }
         Q4_K | Q5_K => {
-            let (scale, middle) = if ty == Q4_K { (size / 185.0, 7.5) } else { (size / 370.0, 15.5) };
+            let (scale, middle) = if ty == Q4_K {
+                (size / 185.0, 7.5)
+            } else {
+                (size / 370.0, 15.5)
+            };
             block[..4].copy_from_slice([half(scale), half(middle * scale)].as_flattened());
             // Minimums that differ from their scales only in the low bits keep each run near zero.
             for j in 4..8 {
@@ -133,10 +160,15 @@ mod tests {
         for ty in WeightType::ALL {
             let mut weights = vec![0.0; 64 * 1024];
             ty.dequantise(&random_blocks(ty, 64, 1024, 1), &mut weights);
-            let average =
-                |f: fn(f32) -> f32| weights.iter().map(|w| f(w * 32.0)).sum::<f32>() / weights.len() as f32;
-            let (mean, deviation) = (average(|w| w), average(|w| w * w).sqrt());
-            assert!(mean.abs() < 0.03 && (deviation - 1.0).abs() < 0.15, "{ty}: {mean}, {deviation}");
+            let average = |f: fn(f32) -> f32| {
+                weights.iter().map(|w| f(w * 32.0)).sum::<f32>() / weights.len() as f32
+            };
+            let mean = average(|w| w);
+            let deviation = average(|w| w * w).sqrt();
+            assert!(
+                mean.abs() < 0.03 && (deviation - 1.0).abs() < 0.15,
+                "{ty}: {mean}, {deviation}"
+            );
         }
     }
 }

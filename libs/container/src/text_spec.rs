@@ -33,9 +33,19 @@ pub enum Vocabulary {
     /// The text of a `tokenizer.json`.
     TokenizerJson(String),
     /// GGUF's `gpt2` model. A merge is two tokens joined by a space; `pre` is `tokenizer.ggml.pre`.
-    ByteBpe { tokens: Vec<String>, kinds: Vec<TokenKind>, merges: Vec<String>, pre: String },
+    ByteBpe {
+        tokens: Vec<String>,
+        kinds: Vec<TokenKind>,
+        merges: Vec<String>,
+        pre: String,
+    },
     /// GGUF's `llama` model, or a `tokenizer.model`.
-    SentencePiece { tokens: Vec<String>, kinds: Vec<TokenKind>, scores: Vec<f32>, add_space_prefix: bool },
+    SentencePiece {
+        tokens: Vec<String>,
+        kinds: Vec<TokenKind>,
+        scores: Vec<f32>,
+        add_space_prefix: bool,
+    },
 }
 
 /// Stored as GGUF and SentencePiece number them.
@@ -60,9 +70,16 @@ impl TryFrom<i64> for TokenKind {
     type Error = String;
 
     fn try_from(number: i64) -> Result<Self, String> {
-        [Self::Normal, Self::Unknown, Self::Control, Self::UserDefined, Self::Unused, Self::Byte]
-            .into_iter()
-            .find(|kind| *kind as i64 == number)
-            .ok_or_else(|| format!("{number} is not a token type"))
+        [
+            Self::Normal,
+            Self::Unknown,
+            Self::Control,
+            Self::UserDefined,
+            Self::Unused,
+            Self::Byte,
+        ]
+        .into_iter()
+        .find(|kind| *kind as i64 == number)
+        .ok_or_else(|| format!("{number} is not a token type"))
     }
 }

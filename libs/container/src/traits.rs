@@ -72,7 +72,11 @@ impl Traits {
 
 impl ModelSpec {
     pub fn window(&self, layer: usize) -> Option<usize> {
-        self.traits.window.as_ref().filter(|window| window.layers.contains(&layer)).map(|window| window.size)
+        self.traits
+            .window
+            .as_ref()
+            .filter(|window| window.layers.contains(&layer))
+            .map(|window| window.size)
     }
 
     /// The theta of the second RoPE, which the layers with a window may have.
@@ -94,7 +98,11 @@ impl ModelSpec {
 
     /// The matrices that read a feed-forward block's input.
     pub fn ffn_inputs(&self) -> &'static [&'static str] {
-        if self.traits.encoder { &[names::FFN_UP] } else { &[names::FFN_GATE, names::FFN_UP] }
+        if self.traits.encoder {
+            &[names::FFN_UP]
+        } else {
+            &[names::FFN_GATE, names::FFN_UP]
+        }
     }
 
     /// The bias of a norm, if norms have one.
@@ -104,39 +112,83 @@ impl ModelSpec {
 
     /// `part` is a matrix of the layer.
     pub fn adjustment(&self, layer: usize, part: &str) -> Adjustment {
-        let (traits, [queries, keys]) =
-            (&self.traits, [self.heads, self.kv_heads].map(|heads| heads * self.head_size));
+        let traits = &self.traits;
+        let [queries, keys] = [self.heads, self.kv_heads].map(|heads| heads * self.head_size);
         let (outputs, len, norm) = match part {
-            names::ATTN_Q => (queries, self.head_size, traits.head_norms.then_some(names::ATTN_Q_NORM)),
-            names::ATTN_K => (keys, self.head_size, traits.head_norms.then_some(names::ATTN_K_NORM)),
+            names::ATTN_Q => (
+                queries,
+                self.head_size,
+                traits.head_norms.then_some(names::ATTN_Q_NORM),
+            ),
+            names::ATTN_K => (
+                keys,
+                self.head_size,
+                traits.head_norms.then_some(names::ATTN_K_NORM),
+            ),
             names::ATTN_V => (keys, keys, None),
-            names::ATTN_OUTPUT => {
-                (self.width, self.width, traits.post_norms.then_some(names::POST_ATTN_NORM))
-            }
-            names::FFN_DOWN => (self.width, self.width, traits.post_norms.then_some(names::POST_FFN_NORM)),
+            names::ATTN_OUTPUT => (
+                self.width,
+                self.width,
+                traits.post_norms.then_some(names::POST_ATTN_NORM),
+            ),
+            names::FFN_DOWN => (
+                self.width,
+                self.width,
+                traits.post_norms.then_some(names::POST_FFN_NORM),
+            ),
             _ => (self.ffn_width, self.ffn_width, None),
         };
-        let bias = traits.biases.contains(part).then(|| names::bias_of(&names::in_layer(layer, part)));
-        Adjustment { bias, norm: norm.map(|norm| names::in_layer(layer, norm)), len, outputs }
+        let bias = traits
+            .biases
+            .contains(part)
+            .then(|| names::bias_of(&names::in_layer(layer, part)));
+        Adjustment {
+            bias,
+            norm: norm.map(|norm| names::in_layer(layer, norm)),
+            len,
+            outputs,
+        }
     }
 
     pub(crate) fn check_traits(&self) -> Result<(), String> {
         let traits = &self.traits;
-        let adjusts_experts = traits.post_norms || traits.biases.iter().any(|part| part.starts_with("ffn"));
+        let adjusts_experts =
+            traits.post_norms || traits.biases.iter().any(|part| part.starts_with("ffn"));
         let faults = [
-            (traits.window.as_ref().is_some_and(|window| window.size == 0), "the sliding window is empty"),
-            (self.experts.is_some() && (adjusts_experts || traits.encoder), "experts have biases or norms"),
+            (
+                traits
+                    .window
+                    .as_ref()
+                    .is_some_and(|window| window.size == 0),
+                "the sliding window is empty",
+            ),
+            (
+                self.experts.is_some() && (adjusts_experts || traits.encoder),
+                "experts have biases or norms",
+            ),
             (
                 traits.encoder && (traits.pooling.is_none() || traits.window.is_some()),
                 "an encoder has a window, or no pooling",
             ),
-            (traits.encoder && self.context > 1 << 14, "an encoder's context is above 16384"),
             (
-                !traits.encoder && traits.pooling.is_some_and(|pooling| pooling != Pooling::Last),
+                traits.encoder && self.context > 1 << 14,
+                "an encoder's context is above 16384",
+            ),
+            (
+                !traits.encoder
+                    && traits
+                        .pooling
+                        .is_some_and(|pooling| pooling != Pooling::Last),
                 "a decoder pools other tokens than its last",
             ),
-            (traits.pooling.is_some() && self.tied_output, "an embedding model has an output head"),
+            (
+                traits.pooling.is_some() && self.tied_output,
+                "an embedding model has an output head",
+            ),
         ];
-        faults.into_iter().find(|(applies, _)| *applies).map_or(Ok(()), |(_, why)| Err(why.into()))
+        faults
+            .into_iter()
+            .find(|(applies, _)| *applies)
+            .map_or(Ok(()), |(_, why)| Err(why.into()))
     }
 }

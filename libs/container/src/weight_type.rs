@@ -30,11 +30,14 @@ pub enum WeightType {
 }
 
 /// What the sixteen codes of the IQ4 types stand for.
-pub const IQ4_LEVELS: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
+pub const IQ4_LEVELS: [i8; 16] = [
+    -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113,
+];
 
 impl WeightType {
-    pub const ALL: [Self; 15] =
-        [F32, F16, BF16, Q8_0, Q4_0, Q5_0, Q4_K, Q6_K, Q4_1, Q5_1, Q2_K, Q3_K, Q5_K, IQ4_NL, IQ4_XS];
+    pub const ALL: [Self; 15] = [
+        F32, F16, BF16, Q8_0, Q4_0, Q5_0, Q4_K, Q6_K, Q4_1, Q5_1, Q2_K, Q3_K, Q5_K, IQ4_NL, IQ4_XS,
+    ];
 
     /// Weights in one GGUF block.
     pub const fn block_len(self) -> usize {
@@ -79,7 +82,11 @@ impl WeightType {
 
     /// How many scales 32 weights have.
     pub const fn scales_per_run(self) -> usize {
-        if matches!(self, Q2_K | Q3_K | Q6_K) { 2 } else { 1 }
+        if matches!(self, Q2_K | Q3_K | Q6_K) {
+            2
+        } else {
+            1
+        }
     }
 
     /// Whether each scale comes with a value by which its weights are shifted.
@@ -103,11 +110,19 @@ impl WeightType {
 
     /// Decodes GGUF blocks into `out`.
     pub fn dequantise(self, blocks: &[u8], out: &mut [f32]) {
-        let pairs = blocks.chunks_exact(self.block_bytes()).zip(out.chunks_exact_mut(self.block_len()));
+        let pairs = blocks
+            .chunks_exact(self.block_bytes())
+            .zip(out.chunks_exact_mut(self.block_len()));
         match self {
-            Self::F32 => pairs.for_each(|(b, out)| out[0] = f32::from_le_bytes([b[0], b[1], b[2], b[3]])),
-            Self::F16 => pairs.for_each(|(b, out)| out[0] = f16::from_le_bytes([b[0], b[1]]).to_f32()),
-            Self::BF16 => pairs.for_each(|(b, out)| out[0] = bf16::from_le_bytes([b[0], b[1]]).to_f32()),
+            Self::F32 => {
+                pairs.for_each(|(b, out)| out[0] = f32::from_le_bytes([b[0], b[1], b[2], b[3]]))
+            }
+            Self::F16 => {
+                pairs.for_each(|(b, out)| out[0] = f16::from_le_bytes([b[0], b[1]]).to_f32())
+            }
+            Self::BF16 => {
+                pairs.for_each(|(b, out)| out[0] = bf16::from_le_bytes([b[0], b[1]]).to_f32())
+            }
             _ => {
                 let mut codes = Codes::default();
                 for (block, out) in pairs {

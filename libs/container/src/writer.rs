@@ -43,10 +43,14 @@ pub fn write_model<E: From<Error>>(
         })
     });
     let mut piece = pieces.next();
-    let (mut tables, mut source, mut offset) = (Vec::new(), Vec::new(), header.data_start());
+    let mut tables = Vec::new();
+    let mut source = Vec::new();
+    let mut offset = header.data_start();
     for (number, page) in index.pages.iter().enumerate() {
         let mut bytes = vec![0; page.len];
-        while let Some((plan, segment, rows)) = piece.take_if(|(_, segment, _)| segment.page == number) {
+        while let Some((plan, segment, rows)) =
+            piece.take_if(|(_, segment, _)| segment.page == number)
+        {
             source.resize(rows.len() * plan.ty.row_bytes(plan.cols), 0);
             read_rows(plan, rows, &mut source)?;
             let out = &mut bytes[segment.offset..][..plan.stored_bytes(segment.rows)];
@@ -62,7 +66,10 @@ pub fn write_model<E: From<Error>>(
     }
     tables.extend(index_json);
     header.index_sum = xxh3_64(&tables);
-    draft.file.write_all_at(&[header.encode(), tables, text_json].concat(), 0).map_err(failed)?;
+    draft
+        .file
+        .write_all_at(&[header.encode(), tables, text_json].concat(), 0)
+        .map_err(failed)?;
     Ok(draft.publish(path).map_err(failed)?)
 }
 
@@ -78,18 +85,27 @@ impl Draft {
             return Err(Problem::Write(io::ErrorKind::IsADirectory.into()));
         }
         let path = target.with_added_extension("part");
-        let file =
-            File::options().write(true).create(true).truncate(false).open(&path).map_err(Problem::Write)?;
+        let file = File::options()
+            .write(true)
+            .create(true)
+            .truncate(false)
+            .open(&path)
+            .map_err(Problem::Write)?;
         // Where the file system has no locks, write without one.
         if matches!(file.try_lock(), Err(TryLockError::WouldBlock)) {
             return Err(Problem::Busy);
         }
         // Another writer may have published this very file between our open and our lock.
-        if path.metadata().map(|m| m.ino()).ok() != Some(file.metadata().map_err(Problem::Write)?.ino()) {
+        if path.metadata().map(|m| m.ino()).ok()
+            != Some(file.metadata().map_err(Problem::Write)?.ino())
+        {
             return Err(Problem::Busy);
         }
         file.set_len(0).map_err(Problem::Write)?;
-        Ok(Self { file, path: Some(path) })
+        Ok(Self {
+            file,
+            path: Some(path),
+        })
     }
 
     fn publish(mut self, target: &Path) -> io::Result<()> {
@@ -98,7 +114,9 @@ impl Draft {
             fs::rename(path, target)?;
         }
         self.path = None;
-        let folder = target.parent().filter(|parent| !parent.as_os_str().is_empty());
+        let folder = target
+            .parent()
+            .filter(|parent| !parent.as_os_str().is_empty());
         File::open(folder.unwrap_or(Path::new(".")))?.sync_all()
     }
 }

@@ -20,43 +20,77 @@ pub enum Error {
     Damaged { path: PathBuf, cause: String },
     /// The file may be sound, but is not one that can be converted.
     #[error("{}: {cause}; {fix}", path.display())]
-    Refused { path: PathBuf, cause: String, fix: String },
+    Refused {
+        path: PathBuf,
+        cause: String,
+        fix: String,
+    },
     #[error("{}: writing it would overwrite the source; choose another destination", path.display())]
     SameFile { path: PathBuf },
-    #[error("cannot quantise to {0:?}; use f16, q8_0, q4_0 or q4_k, or convert a GGUF of that type")]
+    #[error(
+        "cannot quantise to {0:?}; use f16, q8_0, q4_0 or q4_k, or convert a GGUF of that type"
+    )]
     UnknownQuant(String),
     /// `name` is the repository, or a file in it.
     #[error("{name}: {cause}; {fix}")]
-    Hub { name: String, cause: String, fix: String },
+    Hub {
+        name: String,
+        cause: String,
+        fix: String,
+    },
     #[error("{}: {cause}", path.display())]
-    Tokenizer { path: PathBuf, cause: jitllm_text::Error },
+    Tokenizer {
+        path: PathBuf,
+        cause: jitllm_text::Error,
+    },
     #[error(transparent)]
     Container(#[from] jitllm_container::Error),
 }
 
 impl Error {
     pub(crate) fn read(path: &Path, cause: io::Error) -> Self {
-        Self::Read { path: path.to_owned(), cause }
+        Self::Read {
+            path: path.to_owned(),
+            cause,
+        }
     }
 
     pub(crate) fn write(path: &Path, cause: io::Error) -> Self {
-        Self::Write { path: path.to_owned(), cause }
+        Self::Write {
+            path: path.to_owned(),
+            cause,
+        }
     }
 
     pub(crate) fn damaged(path: &Path, cause: impl Into<String>) -> Self {
-        Self::Damaged { path: path.to_owned(), cause: cause.into() }
+        Self::Damaged {
+            path: path.to_owned(),
+            cause: cause.into(),
+        }
     }
 
     pub(crate) fn refused(path: &Path, cause: impl Into<String>, fix: impl Into<String>) -> Self {
-        Self::Refused { path: path.to_owned(), cause: cause.into(), fix: fix.into() }
+        Self::Refused {
+            path: path.to_owned(),
+            cause: cause.into(),
+            fix: fix.into(),
+        }
     }
 
     /// The model needs something that jitllm does not compute.
     pub(crate) fn unsupported(path: &Path, feature: impl AsRef<str>) -> Self {
-        Self::refused(path, format!("{} is not supported", feature.as_ref()), "choose a model without it")
+        Self::refused(
+            path,
+            format!("{} is not supported", feature.as_ref()),
+            "choose a model without it",
+        )
     }
 
     pub(crate) fn hub(name: &str, cause: impl Into<String>, fix: impl Into<String>) -> Self {
-        Self::Hub { name: name.to_owned(), cause: cause.into(), fix: fix.into() }
+        Self::Hub {
+            name: name.to_owned(),
+            cause: cause.into(),
+            fix: fix.into(),
+        }
     }
 }

@@ -20,7 +20,10 @@ impl Input {
     pub fn open(path: &Path) -> Result<Self, Error> {
         let input = Self::open_unchecked(path)?;
         let head = input.head()?.to_ascii_lowercase();
-        let text = head.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&head).trim_ascii_start();
+        let text = head
+            .strip_prefix("\u{feff}".as_bytes())
+            .unwrap_or(&head)
+            .trim_ascii_start();
         if input.len == 0 {
             Err(Error::damaged(path, "it is empty"))
         } else if text.starts_with(b"version https://git-lfs") {
@@ -30,7 +33,8 @@ impl Input {
                 "run `git lfs pull` in its repository",
             ))
         } else if text.starts_with(b"<!doctype html") || text.starts_with(b"<html") {
-            let fix = "download the file itself (on the hub, a link with /resolve/ in place of /blob/)";
+            let fix =
+                "download the file itself (on the hub, a link with /resolve/ in place of /blob/)";
             Err(Error::refused(path, "it is an HTML page", fix))
         } else {
             Ok(input)
@@ -41,11 +45,19 @@ impl Input {
         let unreadable = |e| Error::read(path, e);
         // Opening a pipe would block, so look first.
         if !path.metadata().map_err(unreadable)?.is_file() {
-            return Err(Error::refused(path, "it is not a regular file", "save the model to a file first"));
+            return Err(Error::refused(
+                path,
+                "it is not a regular file",
+                "save the model to a file first",
+            ));
         }
         let file = File::open(path).map_err(unreadable)?;
         let len = file.metadata().map_err(unreadable)?.len();
-        Ok(Self { path: path.to_owned(), file, len })
+        Ok(Self {
+            path: path.to_owned(),
+            file,
+            len,
+        })
     }
 
     /// The first bytes, enough to recognise a format.
@@ -56,19 +68,27 @@ impl Input {
     pub fn check_holds(&self, offset: u64, len: u64) -> Result<(), Error> {
         let cause = match offset.checked_add(len) {
             Some(end) if end <= self.len => return Ok(()),
-            Some(end) => format!("it is truncated: {} bytes where at least {end} are needed", self.len),
+            Some(end) => format!(
+                "it is truncated: {} bytes where at least {end} are needed",
+                self.len
+            ),
             None => "a size in it overflows".into(),
         };
         Err(Error::damaged(&self.path, cause))
     }
 
     pub fn read_into(&self, offset: u64, out: &mut [u8]) -> Result<(), Error> {
-        self.file.read_exact_at(out, offset).map_err(|e| Error::read(&self.path, e))
+        self.file
+            .read_exact_at(out, offset)
+            .map_err(|e| Error::read(&self.path, e))
     }
 
     pub fn read_metadata(&self, offset: u64, len: u64) -> Result<Vec<u8>, Error> {
         if len > MAX_METADATA_BYTES {
-            return Err(Error::damaged(&self.path, format!("{len} bytes of metadata is impossibly large")));
+            return Err(Error::damaged(
+                &self.path,
+                format!("{len} bytes of metadata is impossibly large"),
+            ));
         }
         self.check_holds(offset, len)?;
         let mut bytes = vec![0; len as usize];
@@ -84,12 +104,17 @@ pub(crate) fn read_bytes(path: &Path) -> Result<Vec<u8>, Error> {
 
 /// Reads UTF-8, without its byte-order mark.
 pub(crate) fn read_text(path: &Path) -> Result<String, Error> {
-    let text =
-        String::from_utf8(read_bytes(path)?).map_err(|_| Error::damaged(path, "it is not UTF-8 text"))?;
-    Ok(text.strip_prefix('\u{feff}').map(str::to_owned).unwrap_or(text))
+    let text = String::from_utf8(read_bytes(path)?)
+        .map_err(|_| Error::damaged(path, "it is not UTF-8 text"))?;
+    Ok(text
+        .strip_prefix('\u{feff}')
+        .map(str::to_owned)
+        .unwrap_or(text))
 }
 
 /// Undoes what a Windows editor does to a template.
 pub(crate) fn clean_template(template: &str) -> String {
-    template.trim_start_matches('\u{feff}').replace("\r\n", "\n")
+    template
+        .trim_start_matches('\u{feff}')
+        .replace("\r\n", "\n")
 }

@@ -46,7 +46,13 @@ pub fn convert(
     quant: Option<Quant>,
     progress: &dyn Progress,
 ) -> Result<Report, Error> {
-    convert_with(source, destination, quant, progress, &HubSettings::from_environment())
+    convert_with(
+        source,
+        destination,
+        quant,
+        progress,
+        &HubSettings::from_environment(),
+    )
 }
 
 /// [`convert`], with the hub chosen by the caller instead of the environment.
@@ -61,7 +67,9 @@ pub fn convert_with(
     destination::check_writable(destination)?;
     match source {
         Source::Gguf(path) => gguf::open(&path)?.write(destination, quant, progress),
-        Source::Checkpoint(folder) => checkpoint::open(&folder)?.write(destination, quant, progress),
+        Source::Checkpoint(folder) => {
+            checkpoint::open(&folder)?.write(destination, quant, progress)
+        }
         Source::Hub(name) => hub::convert(&name, hub, destination, quant, progress),
     }
 }

@@ -35,20 +35,28 @@ impl Yarn {
     fn kept(&self, pair: usize, rope: &Rope) -> f64 {
         let dims = rope.dims as f64;
         let pair_with = |turns: f64| {
-            dims * (self.original_context as f64 / (turns * TAU)).ln() / (2.0 * f64::from(rope.theta).ln())
+            dims * (self.original_context as f64 / (turns * TAU)).ln()
+                / (2.0 * f64::from(rope.theta).ln())
         };
-        let [first, last] =
-            [pair_with(self.turns[0].unwrap_or(32.0)), pair_with(self.turns[1].unwrap_or(1.0))];
-        let [first, last] = if self.whole_pairs { [first.floor(), last.ceil()] } else { [first, last] };
-        let (first, last) = (first.max(0.0), last.min(dims - 1.0));
-        1.0 - ((pair as f64 - first) / if last == first { 0.001 } else { last - first }).clamp(0.0, 1.0)
+        let first = pair_with(self.turns[0].unwrap_or(32.0));
+        let last = pair_with(self.turns[1].unwrap_or(1.0));
+        let [first, last] = if self.whole_pairs {
+            [first.floor(), last.ceil()]
+        } else {
+            [first, last]
+        };
+        let first = first.max(0.0);
+        let last = last.min(dims - 1.0);
+        1.0 - ((pair as f64 - first) / if last == first { 0.001 } else { last - first })
+            .clamp(0.0, 1.0)
     }
 }
 
 impl Scaling {
     /// Scales the model's RoPE further. Its `dims` must have been checked.
     pub fn apply(&self, ModelSpec { rope, context, .. }: &mut ModelSpec) {
-        let scaled = |pair| rope.divisors.get(pair).unwrap_or(&1.0) * self.divisor(pair, rope) as f32;
+        let scaled =
+            |pair| rope.divisors.get(pair).unwrap_or(&1.0) * self.divisor(pair, rope) as f32;
         rope.divisors = (0..rope.dims / 2).map(scaled).collect();
         // Qwen's instructions for YaRN leave the stated context as it was.
         if let Self::Yarn(yarn) = self {
@@ -59,11 +67,19 @@ impl Scaling {
     fn divisor(&self, pair: usize, rope: &Rope) -> f64 {
         let (factor, kept) = match *self {
             Self::Linear { factor } => return factor,
-            Self::Llama3 { factor, low_frequency, high_frequency, original_context } => {
+            Self::Llama3 {
+                factor,
+                low_frequency,
+                high_frequency,
+                original_context,
+            } => {
                 let turns = original_context
                     * f64::from(rope.theta).powf(-2.0 * pair as f64 / rope.dims as f64)
                     / TAU;
-                (factor, ((turns - low_frequency) / (high_frequency - low_frequency)).clamp(0.0, 1.0))
+                (
+                    factor,
+                    ((turns - low_frequency) / (high_frequency - low_frequency)).clamp(0.0, 1.0),
+                )
             }
             Self::Yarn(ref yarn) => (yarn.factor, yarn.kept(pair, rope)),
         };

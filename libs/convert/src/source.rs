@@ -29,5 +29,7 @@ impl Source {
 
 /// A typo in `models/llama` should not be sent to the hub.
 fn starts_in_a_local_folder(source: &str) -> bool {
-    source.split_once('/').is_some_and(|(first, _)| Path::new(first).is_dir())
+    source
+        .split_once('/')
+        .is_some_and(|(first, _)| Path::new(first).is_dir())
 }

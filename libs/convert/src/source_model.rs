@@ -33,19 +33,40 @@ impl SourceModel {
     ) -> Result<Report, Error> {
         destination::check_distinct(destination, &self.files)?;
         let plans = self.choose_types(quant)?;
-        let sources: HashMap<_, _> = self.tensors.iter().map(|(plan, source)| (&plan.name, source)).collect();
-        progress.start("converting", sources.values().map(|source| source.bytes).sum());
-        write_model(destination, &self.spec, &self.text, &plans, |plan, rows, out| {
-            let source = sources[&plan.name];
-            let source_bytes = rows.len() * source.ty.row_bytes(plan.cols);
-            read_rows(source, plan, rows, out).map(|()| progress.advance(source_bytes as u64))
-        })?;
-        let bytes = destination.metadata().map_err(|e| Error::read(destination, e))?.len();
-        Ok(Report { spec: self.spec, bytes, warnings: self.warnings })
+        let sources: HashMap<_, _> = self
+            .tensors
+            .iter()
+            .map(|(plan, source)| (&plan.name, source))
+            .collect();
+        progress.start(
+            "converting",
+            sources.values().map(|source| source.bytes).sum(),
+        );
+        write_model(
+            destination,
+            &self.spec,
+            &self.text,
+            &plans,
+            |plan, rows, out| {
+                let source = sources[&plan.name];
+                let source_bytes = rows.len() * source.ty.row_bytes(plan.cols);
+                read_rows(source, plan, rows, out).map(|()| progress.advance(source_bytes as u64))
+            },
+        )?;
+        let bytes = destination
+            .metadata()
+            .map_err(|e| Error::read(destination, e))?
+            .len();
+        Ok(Report {
+            spec: self.spec,
+            bytes,
+            warnings: self.warnings,
+        })
     }
 
     fn choose_types(&mut self, quant: Option<Quant>) -> Result<Vec<TensorPlan>, Error> {
-        let (mut plans, mut left_float) = (Vec::new(), Vec::new());
+        let mut plans = Vec::new();
+        let mut left_float = Vec::new();
         for (plan, source) in &self.tensors {
             let ty = match quant.map(|quant| (quant, quant.type_for(&self.spec, plan))) {
                 _ if must_be_exact(plan) => WeightType::F32,
@@ -83,7 +104,10 @@ impl SourceModel {
 pub(crate) fn check_text(path: &Path, text: &TextSpec) -> Result<(), Error> {
     jitllm_text::Tokenizer::new(text)
         .map(drop)
-        .map_err(|cause| Error::Tokenizer { path: path.to_owned(), cause })
+        .map_err(|cause| Error::Tokenizer {
+            path: path.to_owned(),
+            cause,
+        })
 }
 
 /// Norms, positions and routers are tiny, and a rounded router would choose other experts.
@@ -110,8 +134,15 @@ fn read_rows(
     let mut stored = vec![0; rows.len() * source.ty.row_bytes(plan.cols)];
     source.input.read_into(offset, &mut stored)?;
     recode((source.ty, &stored), source.change, (plan.ty, out)).map_err(|OutOfRange| {
-        let cause = format!("tensor {:?} has a value that is not finite as {}", source.name, plan.ty);
-        Error::refused(&source.input.path, cause, "leave out -quant, or check the source")
+        let cause = format!(
+            "tensor {:?} has a value that is not finite as {}",
+            source.name, plan.ty
+        );
+        Error::refused(
+            &source.input.path,
+            cause,
+            "leave out -quant, or check the source",
+        )
     })
 }
 
@@ -121,10 +152,13 @@ fn recode(
     change: Change,
     (to, out): (WeightType, &mut [u8]),
 ) -> Result<(), OutOfRange> {
-    let chunks =
-        stored.chunks(from.row_bytes(CHUNK_WEIGHTS)).zip(out.chunks_mut(to.row_bytes(CHUNK_WEIGHTS)));
+    let chunks = stored
+        .chunks(from.row_bytes(CHUNK_WEIGHTS))
+        .zip(out.chunks_mut(to.row_bytes(CHUNK_WEIGHTS)));
     let threads = if chunks.len() > 1 {
-        thread::available_parallelism().map_or(1, usize::from).min(chunks.len())
+        thread::available_parallelism()
+            .map_or(1, usize::from)
+            .min(chunks.len())
     } else {
         1
     };
@@ -146,9 +180,14 @@ fn recode(
     };
     thread::scope(|scope| {
         // The others do the share of a thread that cannot start.
-        let helpers: Vec<_> =
-            (1..threads).filter_map(|_| thread::Builder::new().spawn_scoped(scope, work).ok()).collect();
+        let helpers: Vec<_> = (1..threads)
+            .filter_map(|_| thread::Builder::new().spawn_scoped(scope, work).ok())
+            .collect();
         let own = work();
-        helpers.into_iter().map(|helper| helper.join().unwrap_or(Err(OutOfRange))).chain([own]).collect()
+        helpers
+            .into_iter()
+            .map(|helper| helper.join().unwrap_or(Err(OutOfRange)))
+            .chain([own])
+            .collect()
     })
 }

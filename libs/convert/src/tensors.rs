@@ -42,17 +42,27 @@ impl SourceTensor {
         shape: Vec<u64>,
     ) -> Result<Self, Error> {
         let block_len = ty.block_len() as u64;
-        let bytes = (shape.iter().try_fold(1u64, |count, size| count.checked_mul(*size)))
-            .filter(|_| shape.last().unwrap_or(&1).is_multiple_of(block_len))
-            .and_then(|count| (count / block_len).checked_mul(ty.block_bytes() as u64))
-            .ok_or_else(|| {
-                Error::damaged(
-                    &input.path,
-                    format!("{ty} tensor {name:?} has the impossible shape {shape:?}"),
-                )
-            })?;
+        let bytes = (shape
+            .iter()
+            .try_fold(1u64, |count, size| count.checked_mul(*size)))
+        .filter(|_| shape.last().unwrap_or(&1).is_multiple_of(block_len))
+        .and_then(|count| (count / block_len).checked_mul(ty.block_bytes() as u64))
+        .ok_or_else(|| {
+            Error::damaged(
+                &input.path,
+                format!("{ty} tensor {name:?} has the impossible shape {shape:?}"),
+            )
+        })?;
         input.check_holds(offset, bytes)?;
-        Ok(Self { name, input: input.clone(), offset, bytes, ty, shape, change: Change::Nothing })
+        Ok(Self {
+            name,
+            input: input.clone(),
+            offset,
+            bytes,
+            ty,
+            shape,
+            change: Change::Nothing,
+        })
     }
 
     pub fn add_to(self, tensors: &mut SourceTensors) -> Result<(), Error> {
@@ -67,11 +77,18 @@ impl SourceTensor {
     }
 
     pub fn check_shape(&self, wanted: &[usize]) -> Result<(), Error> {
-        if self.shape.iter().copied().eq(wanted.iter().map(|size| *size as u64)) {
+        if self
+            .shape
+            .iter()
+            .copied()
+            .eq(wanted.iter().map(|size| *size as u64))
+        {
             return Ok(());
         }
-        Err(self
-            .damaged(&format!("has the shape {:?} where the model's settings imply {wanted:?}", self.shape)))
+        Err(self.damaged(&format!(
+            "has the shape {:?} where the model's settings imply {wanted:?}",
+            self.shape
+        )))
     }
 
     pub fn has_same_contents(&self, other: &Self) -> Result<bool, Error> {
@@ -80,8 +97,11 @@ impl SourceTensor {
             return Ok(false);
         }
         for at in (0..self.bytes).step_by(CHUNK as usize) {
-            let read =
-                |tensor: &Self| tensor.input.read_metadata(tensor.offset + at, CHUNK.min(self.bytes - at));
+            let read = |tensor: &Self| {
+                tensor
+                    .input
+                    .read_metadata(tensor.offset + at, CHUNK.min(self.bytes - at))
+            };
             if read(self)? != read(other)? {
                 return Ok(false);
             }
@@ -91,21 +111,33 @@ impl SourceTensor {
 
     /// Part of its outermost dimension.
     pub fn rows(&self, first: usize, count: usize) -> Result<Self, Error> {
-        let ([first, count], all) =
-            ([first, count].map(|number| number as u64), self.shape.first().copied().unwrap_or(0));
-        if first.saturating_add(count) > all || all == 0 || self.shape.len() == 1 && self.ty.is_quantised() {
+        let [first, count] = [first, count].map(|number| number as u64);
+        let all = self.shape.first().copied().unwrap_or(0);
+        if first.saturating_add(count) > all
+            || all == 0
+            || self.shape.len() == 1 && self.ty.is_quantised()
+        {
             return Err(self.damaged(&format!(
                 "has the shape {:?}, which lacks rows that the model's settings imply",
                 self.shape
             )));
         }
-        let (each, shape) = (self.bytes / all, [&[count], &self.shape[1..]].concat());
-        Ok(Self { offset: self.offset + first * each, bytes: count * each, shape, ..self.clone() })
+        let each = self.bytes / all;
+        let shape = [&[count], &self.shape[1..]].concat();
+        Ok(Self {
+            offset: self.offset + first * each,
+            bytes: count * each,
+            shape,
+            ..self.clone()
+        })
     }
 
     /// One entry of its outermost dimension, without that dimension.
     pub fn entry(&self, index: usize) -> Result<Self, Error> {
-        self.rows(index, 1).map(|one| Self { shape: one.shape[1..].to_vec(), ..one })
+        self.rows(index, 1).map(|one| Self {
+            shape: one.shape[1..].to_vec(),
+            ..one
+        })
     }
 
     fn check_rows(&self, count: usize) -> Result<(), Error> {
@@ -118,7 +150,9 @@ impl SourceTensor {
         self.check_rows(counts.iter().sum())?;
         counts
             .iter()
-            .scan(0, |next, count| Some(self.rows(std::mem::replace(next, *next + count), *count)))
+            .scan(0, |next, count| {
+                Some(self.rows(std::mem::replace(next, *next + count), *count))
+            })
             .collect()
     }
 }
@@ -143,18 +177,40 @@ pub(crate) fn match_tensors(
     match tensors.values().next() {
         None => Ok(matched),
         Some(SourceTensor { name, input, .. }) => {
-            let kind = if name.ends_with(".bias") { "bias" } else { "unexpected" };
-            Err(Error::unsupported(&input.path, format!("the {kind} tensor {name:?}")))
+            let kind = if name.ends_with(".bias") {
+                "bias"
+            } else {
+                "unexpected"
+            };
+            Err(Error::unsupported(
+                &input.path,
+                format!("the {kind} tensor {name:?}"),
+            ))
         }
     }
 }
 
 /// Lets the weights decide which matrices have biases and whether the head is tied, and drops what is not needed.
-pub(crate) fn settle(path: &Path, spec: &mut ModelSpec, tensors: &mut SourceTensors) -> Result<(), Error> {
+pub(crate) fn settle(
+    path: &Path,
+    spec: &mut ModelSpec,
+    tensors: &mut SourceTensors,
+) -> Result<(), Error> {
     use names::*;
-    let matrices = [ATTN_Q, ATTN_K, ATTN_V, ATTN_OUTPUT, FFN_GATE, FFN_UP, FFN_DOWN].into_iter();
-    spec.traits.biases =
-        matrices.filter(|part| tensors.contains_key(&bias_of(&in_layer(0, part)))).map(Into::into).collect();
+    let matrices = [
+        ATTN_Q,
+        ATTN_K,
+        ATTN_V,
+        ATTN_OUTPUT,
+        FFN_GATE,
+        FFN_UP,
+        FFN_DOWN,
+    ]
+    .into_iter();
+    spec.traits.biases = matrices
+        .filter(|part| tensors.contains_key(&bias_of(&in_layer(0, part))))
+        .map(Into::into)
+        .collect();
     spec.tied_output = !tensors.contains_key(OUTPUT) && spec.traits.pooling.is_none();
     if spec.traits.pooling.is_some() {
         tensors.retain(|name, _| name != OUTPUT && !name.starts_with("lm_head."));
@@ -164,7 +220,10 @@ pub(crate) fn settle(path: &Path, spec: &mut ModelSpec, tensors: &mut SourceTens
         let first = match tensors.get(TOKEN_TYPE) {
             Some(types) if types.shape.len() == 1 => types.clone(),
             Some(types) => types.entry(0)?,
-            None => SourceTensor { change: Change::Zeros, ..positions.entry(0)? },
+            None => SourceTensor {
+                change: Change::Zeros,
+                ..positions.entry(0)?
+            },
         };
         tensors.insert(TOKEN_TYPE.into(), first);
     }
@@ -183,10 +242,19 @@ fn apply_rules(
         Some((stem, "bias" | "beta")) => (stem, true),
         _ => (name, false),
     };
-    let numbers: Vec<usize> = stem.split('.').filter_map(|part| part.parse().ok()).collect();
+    let numbers: Vec<usize> = stem
+        .split('.')
+        .filter_map(|part| part.parse().ok())
+        .collect();
     let pattern = stem
         .split('.')
-        .map(|part| if part.parse::<usize>().is_ok() { "#" } else { part })
+        .map(|part| {
+            if part.parse::<usize>().is_ok() {
+                "#"
+            } else {
+                part
+            }
+        })
         .collect::<Vec<_>>()
         .join(".");
     let rule = rules.iter().copied().flatten().find(|rule| {
@@ -199,27 +267,41 @@ fn apply_rules(
         *from == pattern
     });
     let layer = numbers.first().copied().unwrap_or(0);
-    let Some(rule) = rule.filter(|_| layer < spec.layers) else { return Ok(vec![(name.into(), tensor)]) };
+    let Some(rule) = rule.filter(|_| layer < spec.layers) else {
+        return Ok(vec![(name.into(), tensor)]);
+    };
     let cut = |tensor: &SourceTensor, parts: &[&str]| {
-        tensor.cut(&Vec::from_iter(parts.iter().map(|part| spec.adjustment(layer, part).outputs)))
+        tensor.cut(&Vec::from_iter(
+            parts
+                .iter()
+                .map(|part| spec.adjustment(layer, part).outputs),
+        ))
     };
     let renamed = match *rule {
         Model(_, to) => vec![(to.to_owned(), tensor)],
         Layer(_, part) => vec![(names::in_layer(layer, part), tensor)],
         Expert(_, part) => {
-            vec![(names::in_expert(layer, numbers.get(1).copied().unwrap_or(0), part), tensor)]
+            vec![(
+                names::in_expert(layer, numbers.get(1).copied().unwrap_or(0), part),
+                tensor,
+            )]
         }
         LastNorm(_) if layer + 1 == spec.layers => vec![(names::OUTPUT_NORM.to_owned(), tensor)],
         LastNorm(_) => vec![(names::in_layer(layer + 1, names::ATTN_NORM), tensor)],
-        Fused(_, parts) => {
-            parts.iter().map(|part| names::in_layer(layer, part)).zip(cut(&tensor, parts)?).collect()
-        }
+        Fused(_, parts) => parts
+            .iter()
+            .map(|part| names::in_layer(layer, part))
+            .zip(cut(&tensor, parts)?)
+            .collect(),
         Stacked(_, parts) => {
-            let (count, mut all) = (spec.experts.map_or(0, |experts| experts.count), Vec::new());
+            let count = spec.experts.map_or(0, |experts| experts.count);
+            let mut all = Vec::new();
             tensor.check_rows(count)?;
             for expert in 0..count {
-                let (names, entry) =
-                    (parts.iter().map(|part| names::in_expert(layer, expert, part)), tensor.entry(expert)?);
+                let names = parts
+                    .iter()
+                    .map(|part| names::in_expert(layer, expert, part));
+                let entry = tensor.entry(expert)?;
                 all.extend(names.zip(cut(&entry, parts)?));
             }
             all

@@ -10,7 +10,8 @@ pub(crate) fn tokenizer_json(
     lowercase: bool,
     strip_accents: Option<bool>,
 ) -> String {
-    let (mut vocab, mut added) = (Map::new(), Vec::new());
+    let mut vocab = Map::new();
+    let mut added = Vec::new();
     for (id, (token, is_control)) in tokens.enumerate() {
         added.extend(is_control.then(|| {
             json!({"id": id, "content": token, "special": true, "normalized": false, "single_word": false, "lstrip": false, "rstrip": false})

@@ -15,8 +15,22 @@ use serde_json::{Value, json};
 #[global_allocator]
 static HEAP: peak_alloc::PeakAlloc = peak_alloc::PeakAlloc;
 
-const NUMBERS: [u64; 14] =
-    [0, 1, 2, 3, 31, 255, 1023, 1024, 65535, 1 << 22, 1 << 31, (1 << 32) - 1, 1 << 62, u64::MAX];
+const NUMBERS: [u64; 14] = [
+    0,
+    1,
+    2,
+    3,
+    31,
+    255,
+    1023,
+    1024,
+    65535,
+    1 << 22,
+    1 << 31,
+    (1 << 32) - 1,
+    1 << 62,
+    u64::MAX,
+];
 
 fn damage_bytes(bytes: &mut Vec<u8>, within: usize, rng: &mut Rng) {
     for _ in 0..rng.usize(1..4) {
@@ -30,7 +44,11 @@ fn damage_bytes(bytes: &mut Vec<u8>, within: usize, rng: &mut Rng) {
                 .skip(at)
                 .zip(&number[..4 << rng.u8(..2)])
                 .for_each(|(byte, new)| *byte = *new),
-            _ => bytes.iter_mut().skip(at).take(1).for_each(|byte| *byte ^= 1 << rng.u8(..8)),
+            _ => bytes
+                .iter_mut()
+                .skip(at)
+                .take(1)
+                .for_each(|byte| *byte ^= 1 << rng.u8(..8)),
         }
     }
 }
@@ -70,28 +88,43 @@ fn field(bytes: &[u8], at: usize) -> usize {
 fn reseal(file: &[u8], mut change: impl FnMut(usize, &[u8]) -> Vec<u8>) -> Vec<u8> {
     let index_at = 48 + 8 * (field(file, 8) >> 32);
     let (index, rest) = file[index_at..].split_at(field(file, 16));
-    let (tables, text) =
-        ([&file[48..index_at], &change(0, index)].concat(), change(1, &rest[..field(file, 24)]));
+    let tables = [&file[48..index_at], &change(0, index)].concat();
+    let text = change(1, &rest[..field(file, 24)]);
     let fields = [
         (tables.len() + 48 - index_at) as u64,
         text.len() as u64,
         page_checksum(&tables),
         page_checksum(&text),
     ];
-    let mut head = [&file[..16], fields.map(u64::to_le_bytes).as_flattened(), &tables, &text].concat();
+    let mut head = [
+        &file[..16],
+        fields.map(u64::to_le_bytes).as_flattened(),
+        &tables,
+        &text,
+    ]
+    .concat();
     head.resize(head.len().next_multiple_of(4096), 0);
-    [&head, &file[(index_at + field(file, 16) + field(file, 24)).next_multiple_of(4096)..]].concat()
+    [
+        &head,
+        &file[(index_at + field(file, 16) + field(file, 24)).next_multiple_of(4096)..],
+    ]
+    .concat()
 }
 
 fn damaged(name: &str, whole: &[u8], rng: &mut Rng) -> Vec<u8> {
-    let (mut bytes, is_raw, part) = (whole.to_vec(), rng.u8(..4) == 0, usize::from(rng.u8(..4) == 0));
+    let mut bytes = whole.to_vec();
+    let is_raw = rng.u8(..4) == 0;
+    let part = usize::from(rng.u8(..4) == 0);
     match name.rsplit('.').next() {
         Some("json") if !is_raw => bytes = damage_json(whole, rng),
         Some("jlm") if !is_raw => {
-            bytes = reseal(
-                whole,
-                |index, json| if index == part { damage_json(json, rng) } else { json.to_vec() },
-            )
+            bytes = reseal(whole, |index, json| {
+                if index == part {
+                    damage_json(json, rng)
+                } else {
+                    json.to_vec()
+                }
+            })
         }
         Some("safetensors") if !is_raw => {
             let (header, data) = whole[8..].split_at(field(whole, 0));
@@ -107,17 +140,26 @@ fn damaged(name: &str, whole: &[u8], rng: &mut Rng) -> Vec<u8> {
 fn open_all(path: &Path) -> Option<()> {
     let file = ModelFile::open(path).ok()?;
     (0..file.pages().len()).for_each(|page| _ = file.read_page(page));
-    jitllm_text::Tokenizer::new(&file.read_text().ok()?).ok().map(drop)
+    jitllm_text::Tokenizer::new(&file.read_text().ok()?)
+        .ok()
+        .map(drop)
 }
 
 /// Whether the file is still accepted.
 fn check(folder: &Path, name: &str, bytes: &[u8], case: &str) -> bool {
-    let (path, out, (done, ended)) = (folder.join(name), folder.join("out.jlm"), mpsc::channel());
+    let path = folder.join(name);
+    let out = folder.join("out.jlm");
+    let (done, ended) = mpsc::channel();
     fs::write(&path, bytes).unwrap();
-    let (is_jlm, source) = (
-        name.ends_with(".jlm"),
-        if name.ends_with(".gguf") { &path } else { folder }.to_str().unwrap().to_owned(),
-    );
+    let is_jlm = name.ends_with(".jlm");
+    let source = if name.ends_with(".gguf") {
+        &path
+    } else {
+        folder
+    }
+    .to_str()
+    .unwrap()
+    .to_owned();
     HEAP.reset_peak_usage();
     let before = HEAP.current_usage();
     std::thread::spawn(move || {
@@ -132,15 +174,26 @@ fn check(folder: &Path, name: &str, bytes: &[u8], case: &str) -> bool {
         .recv_timeout(Duration::from_secs(60))
         .unwrap_or_else(|why| panic!("{case} panicked or hung: {why}"));
     let used = HEAP.peak_usage().saturating_sub(before);
-    assert!(used <= (64 << 20) + 16 * bytes.len(), "{case} took {used} bytes");
+    assert!(
+        used <= (64 << 20) + 16 * bytes.len(),
+        "{case} took {used} bytes"
+    );
     is_accepted
 }
 
 #[test]
 fn no_damage_makes_a_reader_panic_hang_or_take_much_memory() {
     let cases = std::env::var("FUZZ_CASES").map_or(60, |count| count.parse().unwrap());
-    let (scratch, mut accepted) = (tempfile::tempdir().unwrap(), [0, 0]);
-    for family in ["gemma3", "phi3", "qwen3-moe", "qwen2", "granite-moe", "bert"] {
+    let scratch = tempfile::tempdir().unwrap();
+    let mut accepted = [0, 0];
+    for family in [
+        "gemma3",
+        "phi3",
+        "qwen3-moe",
+        "qwen2",
+        "granite-moe",
+        "bert",
+    ] {
         let folder = scratch.path().join(family);
         copy_family(family, &folder);
         jitllm_convert::convert(
@@ -150,29 +203,50 @@ fn no_damage_makes_a_reader_panic_hang_or_take_much_memory() {
             &(),
         )
         .unwrap();
-        for name in ["model.gguf", "config.json", "model.safetensors", "model.jlm"] {
+        for name in [
+            "model.gguf",
+            "config.json",
+            "model.safetensors",
+            "model.jlm",
+        ] {
             let whole = fs::read(folder.join(name)).unwrap();
             for seed in 0..cases {
-                let bytes = damaged(name, &whole, &mut Rng::with_seed(seed ^ page_checksum(&whole)));
-                accepted
-                    [usize::from(check(&folder, name, &bytes, &format!("{family}/{name}, seed {seed}")))] +=
-                    1;
+                let bytes = damaged(
+                    name,
+                    &whole,
+                    &mut Rng::with_seed(seed ^ page_checksum(&whole)),
+                );
+                accepted[usize::from(check(
+                    &folder,
+                    name,
+                    &bytes,
+                    &format!("{family}/{name}, seed {seed}"),
+                ))] += 1;
             }
             assert!(check(&folder, name, &whole, name));
         }
     }
-    assert!(accepted[0] > accepted[1] / 2 && accepted[1] > 0, "{accepted:?}");
+    assert!(
+        accepted[0] > accepted[1] / 2 && accepted[1] > 0,
+        "{accepted:?}"
+    );
 
     // Small values, each of which would take many times its size.
-    let (folder, zeros) = (scratch.path().join("qwen2"), format!("{{\"a\": [{}0]}}", "0,".repeat(6 << 20)));
+    let folder = scratch.path().join("qwen2");
+    let zeros = format!("{{\"a\": [{}0]}}", "0,".repeat(6 << 20));
     let mut gguf = TinyModel::stories260k().gguf();
-    gguf.set("a", GgufValue::List((0..6 << 20).map(|_| GgufValue::Bool(false)).collect()));
+    gguf.set(
+        "a",
+        GgufValue::List((0..6 << 20).map(|_| GgufValue::Bool(false)).collect()),
+    );
     let jlm = reseal(&fs::read(folder.join("model.jlm")).unwrap(), |_, _| {
         format!("{{\"tensors\": [{zeros}]}}").into()
     });
-    for (name, bytes) in
-        [("model.gguf", gguf.to_bytes()), ("config.json", zeros.clone().into()), ("model.jlm", jlm)]
-    {
+    for (name, bytes) in [
+        ("model.gguf", gguf.to_bytes()),
+        ("config.json", zeros.clone().into()),
+        ("model.jlm", jlm),
+    ] {
         assert!(!check(&folder, name, &bytes, name));
     }
 }

@@ -17,26 +17,43 @@ fn machine() -> (Cpu, Pool) {
 }
 
 fn activations(token: usize, row: &mut [f32]) {
-    row.iter_mut().enumerate().for_each(|(i, value)| *value = ((i * 7 + token * 3) % 19) as f32 * 0.1 - 0.9);
+    row.iter_mut()
+        .enumerate()
+        .for_each(|(i, value)| *value = ((i * 7 + token * 3) % 19) as f32 * 0.1 - 0.9);
 }
 
 fn products(criterion: &mut Criterion) {
-    let ((cpu, mut pool), rows, cols) = (machine(), 4096, 2048);
+    let (cpu, mut pool) = machine();
+    let rows = 4096;
+    let cols = 2048;
     let mut memory = Mapping::anonymous(MEMORY_BYTES).unwrap();
     for ty in WeightType::ALL {
         let mut panels = vec![0; rows / layout::PANEL_ROWS * layout::panel_bytes(ty, cols)];
-        layout::pack(ty, cols, &jitllm_container::seeded::random_blocks(ty, rows, cols, 1), &mut panels);
-        memory.chunks_exact_mut(panels.len()).for_each(|copy| copy.copy_from_slice(&panels));
+        layout::pack(
+            ty,
+            cols,
+            &jitllm_container::seeded::random_blocks(ty, rows, cols, 1),
+            &mut panels,
+        );
+        memory
+            .chunks_exact_mut(panels.len())
+            .for_each(|copy| copy.copy_from_slice(&panels));
         let mut copies = memory.chunks_exact(panels.len()).cycle();
         let mut group = criterion.benchmark_group(format!("multiply/{}/{ty}", cpu.name()));
         for tokens in [1, 3, 8, 256] {
-            let (mut input, mut out) = (Input::new(tokens, cols), Rows::new(tokens, rows));
+            let mut input = Input::new(tokens, cols);
+            let mut out = Rows::new(tokens, rows);
             input.fill((cpu, &mut pool), cols, once(ty), 0..tokens, activations);
             group.throughput(Throughput::Elements((tokens * rows * cols) as u64));
             group.bench_function(format!("{tokens} tokens"), |bencher| {
                 bencher.iter(|| {
-                    let product =
-                        Product { ty, panels: copies.next().unwrap(), tokens: 0..tokens, row: 0, column: 0 };
+                    let product = Product {
+                        ty,
+                        panels: copies.next().unwrap(),
+                        tokens: 0..tokens,
+                        row: 0,
+                        column: 0,
+                    };
                     cpu.multiply(&mut pool, &input, &[product], &mut out);
                 });
             });
@@ -45,38 +62,74 @@ fn products(criterion: &mut Criterion) {
 }
 
 fn attention(criterion: &mut Criterion) {
-    let ((cpu, mut pool), heads) = (machine(), 15);
-    let shape = KvShape { layers: 128, kv_heads: 5, head_size: 64 };
+    let (cpu, mut pool) = machine();
+    let heads = 15;
+    let shape = KvShape {
+        layers: 128,
+        kv_heads: 5,
+        head_size: 64,
+    };
     let mut memory = Mapping::anonymous(MEMORY_BYTES).unwrap();
-    memory.as_chunks_mut().0.fill(half::f16::from_f32(0.1).to_le_bytes());
+    memory
+        .as_chunks_mut()
+        .0
+        .fill(half::f16::from_f32(0.1).to_le_bytes());
     let mut group = criterion.benchmark_group(format!("attention/{}", cpu.name()));
     for (position, len) in [(256, 256), (64, 1), (4096, 1)] {
         let pages: Vec<u32> = (0..usize::div_ceil(position + len, PAGE_TOKENS) as u32).collect();
-        let (chunks, mut queries) =
-            ([Chunk { position, len, pages: &pages }], Rows::new(len, heads * shape.head_size));
-        queries.first_mut(len).enumerate().for_each(|(token, row)| activations(token, row));
-        let (mut attention, mut layers) =
-            (Attention::new(cpu, shape, heads, 0.125, pool.threads()), (0..shape.layers).cycle());
+        let chunks = [Chunk {
+            position,
+            len,
+            pages: &pages,
+        }];
+        let mut queries = Rows::new(len, heads * shape.head_size);
+        queries
+            .first_mut(len)
+            .enumerate()
+            .for_each(|(token, row)| activations(token, row));
+        let mut attention = Attention::new(cpu, shape, heads, 0.125, pool.threads());
+        let mut layers = (0..shape.layers).cycle();
         attention.plan(&chunks);
         group.throughput(Throughput::Elements(
             (len * (position + len / 2) * heads * 2 * shape.head_size) as u64,
         ));
         group.bench_function(format!("{len} tokens after {position}"), |bencher| {
             bencher.iter(|| {
-                attention.run(&mut pool, &chunks, &memory, (layers.next().unwrap(), None), &queries)
+                attention.run(
+                    &mut pool,
+                    &chunks,
+                    &memory,
+                    (layers.next().unwrap(), None),
+                    &queries,
+                )
             });
         });
     }
 }
 
 fn quantising(criterion: &mut Criterion) {
-    let ((cpu, mut pool), tokens, cols) = (machine(), 256, 2048);
-    let (mut input, mut row, weights) = (Input::new(tokens, cols), vec![0.0; cols], vec![1.0; cols]);
+    let (cpu, mut pool) = machine();
+    let tokens = 256;
+    let cols = 2048;
+    let mut input = Input::new(tokens, cols);
+    let mut row = vec![0.0; cols];
+    let weights = vec![1.0; cols];
     activations(0, &mut row);
-    criterion.bench_function(&format!("norm and quantise/{}/{tokens} x {cols}", cpu.name()), |bencher| {
-        let normalise = |_, out: &mut [f32]| cpu.rms_norm(&row, &weights, 1e-5, out);
-        bencher.iter(|| input.fill((cpu, &mut pool), cols, once(WeightType::Q8_0), 0..tokens, normalise));
-    });
+    criterion.bench_function(
+        &format!("norm and quantise/{}/{tokens} x {cols}", cpu.name()),
+        |bencher| {
+            let normalise = |_, out: &mut [f32]| cpu.rms_norm(&row, &weights, 1e-5, out);
+            bencher.iter(|| {
+                input.fill(
+                    (cpu, &mut pool),
+                    cols,
+                    once(WeightType::Q8_0),
+                    0..tokens,
+                    normalise,
+                )
+            });
+        },
+    );
 }
 
 criterion_group!(benches, products, attention, quantising);

@@ -19,7 +19,9 @@ impl Cpu {
         pool.for_each(memory.chunks_mut(HUGE_PAGE), |chunk, _| chunk.fill(1));
         let mut pass = |read: fn(Self, &[u8]) -> f32| {
             let began = Instant::now();
-            pool.for_each(memory.chunks(HUGE_PAGE), |chunk, _| _ = black_box(read(self, chunk)));
+            pool.for_each(memory.chunks(HUGE_PAGE), |chunk, _| {
+                _ = black_box(read(self, chunk))
+            });
             memory.len() as f64 / began.elapsed().as_secs_f64()
         };
         let both = |_| {
@@ -38,7 +40,8 @@ impl<const STREAMS: usize, const DISTANCE: usize> Kernel for Read<'_, STREAMS, D
 
     #[inline(always)]
     fn run<S: Simd>(self, s: S) -> f32 {
-        let (lines, mut sum) = (self.0.as_chunks().0, s.splat_int(0));
+        let lines = self.0.as_chunks().0;
+        let mut sum = s.splat_int(0);
         let length = lines.len() / STREAMS;
         for index in 0..length {
             for line in (0..STREAMS).map(|stream| &lines[stream * length + index]) {

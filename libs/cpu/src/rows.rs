@@ -15,7 +15,11 @@ impl Rows {
     pub fn new(rows: usize, width: usize) -> Self {
         let values = vec![0.0; Self::bytes(rows, width) / 4];
         let start = values.as_ptr().addr().wrapping_neg() % (4 * LANES) / 4;
-        Self { values, start, stride: stride(width) }
+        Self {
+            values,
+            start,
+            stride: stride(width),
+        }
     }
 
     pub fn bytes(rows: usize, width: usize) -> usize {
@@ -38,7 +42,10 @@ impl Rows {
     }
 
     pub fn copy_row(&mut self, from: usize, to: usize) {
-        self.values[self.start..].copy_within(from * self.stride..(from + 1) * self.stride, to * self.stride);
+        self.values[self.start..].copy_within(
+            from * self.stride..(from + 1) * self.stride,
+            to * self.stride,
+        );
     }
 
     pub fn first_mut(&mut self, rows: usize) -> ChunksExactMut<'_, f32> {
@@ -47,7 +54,10 @@ impl Rows {
     }
 
     pub(crate) fn flat_mut(&mut self, rows: usize) -> (&mut [f32], usize) {
-        (&mut self.values[self.start..][..rows * self.stride], self.stride)
+        (
+            &mut self.values[self.start..][..rows * self.stride],
+            self.stride,
+        )
     }
 }
 

@@ -40,14 +40,20 @@ impl Cpu {
     /// The fastest tier, or the one that [`TIER_VARIABLE`] names.
     pub fn select() -> Result<Self, String> {
         let tiers = Self::available();
-        let wanted = std::env::var(TIER_VARIABLE).unwrap_or_default().to_ascii_lowercase();
-        tiers.iter().rfind(|cpu| wanted.is_empty() || cpu.name() == wanted).copied().ok_or_else(|| {
-            let names: Vec<_> = tiers.iter().map(|cpu| cpu.name()).collect();
-            format!(
-                "{TIER_VARIABLE} is {wanted}, which this CPU lacks; unset it or use one of {}",
-                names.join(", ")
-            )
-        })
+        let wanted = std::env::var(TIER_VARIABLE)
+            .unwrap_or_default()
+            .to_ascii_lowercase();
+        tiers
+            .iter()
+            .rfind(|cpu| wanted.is_empty() || cpu.name() == wanted)
+            .copied()
+            .ok_or_else(|| {
+                let names: Vec<_> = tiers.iter().map(|cpu| cpu.name()).collect();
+                format!(
+                    "{TIER_VARIABLE} is {wanted}, which this CPU lacks; unset it or use one of {}",
+                    names.join(", ")
+                )
+            })
     }
 
     pub fn name(self) -> &'static str {
@@ -77,6 +83,10 @@ impl Cpu {
 
     #[cfg(target_arch = "x86_64")]
     pub(crate) fn amx(self) -> Option<simd::Amx> {
-        if let Tier::Amx(amx) = self.0 { Some(amx) } else { None }
+        if let Tier::Amx(amx) = self.0 {
+            Some(amx)
+        } else {
+            None
+        }
     }
 }

@@ -100,22 +100,36 @@ kernel! {
 
 #[inline(always)]
 fn activated<S: Simd>(s: S, activation: Activation, x: S::F) -> S::F {
-    let (zero, one) = (s.splat(0.0), s.splat(1.0));
+    let zero = s.splat(0.0);
+    let one = s.splat(1.0);
     match activation {
         Activation::Silu => s.div(x, s.add(one, s.exp(s.sub(zero, x)))),
         // (1 + tanh u) / 2 is the logistic function of 2u.
         Activation::GeluTanh => {
-            let exponent = s.mul(x, s.fma(s.mul(x, x), s.splat(-0.071_354_816), s.splat(-1.595_769_2)));
+            let exponent = s.mul(
+                x,
+                s.fma(s.mul(x, x), s.splat(-0.071_354_816), s.splat(-1.595_769_2)),
+            );
             s.div(x, s.add(one, s.exp(exponent)))
         }
         // The normal distribution's tail, by formula 26.2.17 of Abramowitz and Stegun.
         Activation::Gelu => {
-            let (size, mut series) = (s.abs(x), zero);
+            let size = s.abs(x);
+            let mut series = zero;
             let t = s.div(one, s.fma(size, s.splat(0.231_641_9), one));
-            for coefficient in [1.330_274_5, -1.821_255_9, 1.781_477_9, -0.356_563_78, 0.319_381_54] {
+            for coefficient in [
+                1.330_274_5,
+                -1.821_255_9,
+                1.781_477_9,
+                -0.356_563_78,
+                0.319_381_54,
+            ] {
                 series = s.mul(s.add(series, s.splat(coefficient)), t);
             }
-            let density = s.mul(s.exp(s.mul(s.mul(x, x), s.splat(-0.5))), s.splat(0.398_942_3));
+            let density = s.mul(
+                s.exp(s.mul(s.mul(x, x), s.splat(-0.5))),
+                s.splat(0.398_942_3),
+            );
             s.sub(s.max(zero, x), s.mul(size, s.mul(density, series)))
         }
     }
@@ -159,7 +173,8 @@ kernel! {
 kernel! {
     /// The largest value, or NaN if any value is not finite.
     fn max_finite(s, values: &'a [f32]) -> f32 {
-        let (mut largest, mut poison) = (s.splat(f32::MIN), s.splat(0.0));
+        let mut largest = s.splat(f32::MIN);
+        let mut poison = s.splat(0.0);
         for values in values.chunks(LANES) {
             let values = load_padded(s, values, f32::MIN);
             largest = s.max(largest, values);

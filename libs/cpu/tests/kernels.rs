@@ -12,42 +12,73 @@ use jitllm_sys::pool::Pool;
 
 fn random_rows(rows: usize, cols: usize, seed: u64) -> Vec<Vec<f32>> {
     let mut rng = fastrand::Rng::with_seed(seed);
-    (0..rows).map(|_| (0..cols).map(|_| rng.f32() * 4.0 - 2.0).collect()).collect()
+    (0..rows)
+        .map(|_| (0..cols).map(|_| rng.f32() * 4.0 - 2.0).collect())
+        .collect()
 }
 
 fn dot(a: &[f32], b: &[f32]) -> f64 {
-    a.iter().zip(b).map(|(a, b)| f64::from(*a) * f64::from(*b)).sum()
+    a.iter()
+        .zip(b)
+        .map(|(a, b)| f64::from(*a) * f64::from(*b))
+        .sum()
 }
 
 fn bits(rows: &[Vec<f32>]) -> Vec<u32> {
     rows.iter().flatten().map(|value| value.to_bits()).collect()
 }
 
-fn multiply(cpu: Cpu, threads: usize, ty: WeightType, weights: &[u8], x: &[Vec<f32>]) -> Vec<Vec<f32>> {
+fn multiply(
+    cpu: Cpu,
+    threads: usize,
+    ty: WeightType,
+    weights: &[u8],
+    x: &[Vec<f32>],
+) -> Vec<Vec<f32>> {
     let cols = x[0].len();
     let rows = weights.len() / ty.row_bytes(cols);
     let mut panels = vec![0; rows.div_ceil(16) * layout::panel_bytes(ty, cols)];
     layout::pack(ty, cols, weights, &mut panels);
-    let (mut pool, mut input, mut out) =
-        (Pool::new(threads).unwrap(), Input::new(x.len(), cols), Rows::new(x.len(), rows));
-    input.fill((cpu, &mut pool), cols, once(ty), x.iter(), |x, row| row.copy_from_slice(x));
+    let mut pool = Pool::new(threads).unwrap();
+    let mut input = Input::new(x.len(), cols);
+    let mut out = Rows::new(x.len(), rows);
+    input.fill((cpu, &mut pool), cols, once(ty), x.iter(), |x, row| {
+        row.copy_from_slice(x)
+    });
     cpu.multiply(
         &mut pool,
         &input,
-        &[Product { ty, panels: &panels, tokens: 0..x.len(), row: 0, column: 0 }],
+        &[Product {
+            ty,
+            panels: &panels,
+            tokens: 0..x.len(),
+            row: 0,
+            column: 0,
+        }],
         &mut out,
     );
-    (0..x.len()).map(|token| out.row(token)[..rows].to_vec()).collect()
+    (0..x.len())
+        .map(|token| out.row(token)[..rows].to_vec())
+        .collect()
 }
 
-fn check_products(ty: WeightType, weights: &[u8], x: &[Vec<f32>], results: &[Vec<f32>], tolerance: f64) {
+fn check_products(
+    ty: WeightType,
+    weights: &[u8],
+    x: &[Vec<f32>],
+    results: &[Vec<f32>],
+    tolerance: f64,
+) {
     let mut row = vec![0.0; x[0].len()];
     for (index, blocks) in weights.chunks(ty.row_bytes(row.len())).enumerate() {
         ty.dequantise(blocks, &mut row);
         for (x, results) in x.iter().zip(results) {
             let spread = (dot(&row, &row) * dot(x, x) / row.len() as f64).sqrt();
             let error = (f64::from(results[index]) - dot(&row, x)).abs();
-            assert!(error <= tolerance * spread, "{ty} row {index}: off by {error} of {spread}");
+            assert!(
+                error <= tolerance * spread,
+                "{ty} row {index}: off by {error} of {spread}"
+            );
         }
     }
 }
@@ -55,12 +86,22 @@ fn check_products(ty: WeightType, weights: &[u8], x: &[Vec<f32>], results: &[Vec
 #[test]
 fn products_are_right_and_have_the_same_bits_for_every_tier_tile_and_thread_count() {
     for ty in WeightType::ALL {
-        let widths =
-            if ty.is_quantised() { [1, 3, 10].map(|blocks| blocks * ty.block_len()) } else { [1, 33, 172] };
+        let widths = if ty.is_quantised() {
+            [1, 3, 10].map(|blocks| blocks * ty.block_len())
+        } else {
+            [1, 33, 172]
+        };
         for (rows, cols) in [1, 83, 32].into_iter().zip(widths) {
-            let (weights, x) = (random_blocks(ty, rows, cols, 1), random_rows(130, cols, 2));
+            let weights = random_blocks(ty, rows, cols, 1);
+            let x = random_rows(130, cols, 2);
             let expected = multiply(Cpu::PORTABLE, 1, ty, &weights, &x);
-            check_products(ty, &weights, &x, &expected, if ty.is_quantised() { 0.04 } else { 1e-5 });
+            check_products(
+                ty,
+                &weights,
+                &x,
+                &expected,
+                if ty.is_quantised() { 0.04 } else { 1e-5 },
+            );
             for cpu in Cpu::available() {
                 for tokens in (1..=18).chain([31, 32, 33, 130]) {
                     let results = multiply(cpu, 1 + tokens % 3, ty, &weights, &x[130 - tokens..]);
@@ -84,9 +125,20 @@ fn the_largest_codes_and_activations_do_not_saturate() {
             _ => 0..2,
         };
         block[scales].as_chunks_mut().0.fill(f16::ONE.to_le_bytes());
-        let patterns = [[1.0, 1.0], [-1.0, -1.0], [1.0, 0.0], [0.0, -1.0], [1.0, -1.0], [0.0, 0.0]];
-        let x: Vec<_> =
-            patterns.iter().cycle().take(18).map(|pair| pair.repeat(ty.block_len() / 2)).collect();
+        let patterns = [
+            [1.0, 1.0],
+            [-1.0, -1.0],
+            [1.0, 0.0],
+            [0.0, -1.0],
+            [1.0, -1.0],
+            [0.0, 0.0],
+        ];
+        let x: Vec<_> = patterns
+            .iter()
+            .cycle()
+            .take(18)
+            .map(|pair| pair.repeat(ty.block_len() / 2))
+            .collect();
         for cpu in Cpu::available() {
             check_products(ty, &block, &x, &multiply(cpu, 1, ty, &block, &x), 0.15);
             check_products(ty, &block, &x, &multiply(cpu, 1, ty, &block, &x[..2]), 0.15);
@@ -103,18 +155,27 @@ fn attend(
     tokens: &[Vec<f32>],
     step: usize,
 ) -> Vec<Vec<f32>> {
-    let (queries, keys) = (heads * shape.head_size, shape.kv_heads * shape.head_size);
-    let pages: Vec<u32> = (0..tokens.len().div_ceil(PAGE_TOKENS) as u32).rev().collect();
+    let queries = heads * shape.head_size;
+    let keys = shape.kv_heads * shape.head_size;
+    let pages: Vec<u32> = (0..tokens.len().div_ceil(PAGE_TOKENS) as u32)
+        .rev()
+        .collect();
     // NaN everywhere, so that reading a slot too many shows.
     let mut cache = vec![0xff; pages.len() * shape.page_bytes()];
-    let (mut pool, mut rows) = (Pool::new(threads).unwrap(), Rows::new(step, queries));
+    let mut pool = Pool::new(threads).unwrap();
+    let mut rows = Rows::new(step, queries);
     let mut attention = Attention::new(cpu, shape, heads, 0.3, threads);
     let mut results = Vec::new();
     for tokens in tokens.chunks(step) {
-        let chunks = [Chunk { position: results.len(), len: tokens.len(), pages: &pages }];
+        let chunks = [Chunk {
+            position: results.len(),
+            len: tokens.len(),
+            pages: &pages,
+        }];
         for (index, token) in tokens.iter().enumerate() {
             let position = results.len() + index;
-            let at = pages[position / PAGE_TOKENS] as usize * shape.page_bytes() + shape.layer_bytes();
+            let at =
+                pages[position / PAGE_TOKENS] as usize * shape.page_bytes() + shape.layer_bytes();
             let layer = &mut cache[at..][..shape.layer_bytes()];
             cpu.store_kv(
                 shape,
@@ -144,12 +205,23 @@ fn attention_is_right_and_has_the_same_bits_for_every_tier_chunking_and_thread_c
         (1, 1, 8, Some(260)),
         (2, 1, 8, Some(1)),
     ] {
-        let shape = KvShape { layers: 2, kv_heads, head_size };
+        let shape = KvShape {
+            layers: 2,
+            kv_heads,
+            head_size,
+        };
         let mut tokens = random_rows(530, (heads + 2 * kv_heads) * head_size, 3);
-        tokens.iter_mut().flatten().for_each(|value| *value = f16::from_f32(*value).to_f32());
+        tokens
+            .iter_mut()
+            .flatten()
+            .for_each(|value| *value = f16::from_f32(*value).to_f32());
         let expected = attend(Cpu::PORTABLE, 1, shape, (heads, window), &tokens, 530);
-        for (position, head) in [0, 1, 31, 32, 255, 256, 529].into_iter().zip((0..heads).cycle()) {
-            let part = |token: usize, index: usize| &tokens[token][index * head_size..][..head_size];
+        for (position, head) in [0, 1, 31, 32, 255, 256, 529]
+            .into_iter()
+            .zip((0..heads).cycle())
+        {
+            let part =
+                |token: usize, index: usize| &tokens[token][index * head_size..][..head_size];
             let key = heads + head / (heads / kv_heads);
             let weights: Vec<_> = (0..=position)
                 .map(|t| {
@@ -158,11 +230,17 @@ fn attention_is_right_and_has_the_same_bits_for_every_tier_chunking_and_thread_c
                 })
                 .collect();
             for d in 0..head_size {
-                let sum: f64 =
-                    weights.iter().enumerate().map(|(t, w)| w * f64::from(part(t, key + kv_heads)[d])).sum();
-                let error =
-                    sum / weights.iter().sum::<f64>() - f64::from(expected[position][head * head_size + d]);
-                assert!(error.abs() < 2e-5, "position {position}, head {head}: off by {error}");
+                let sum: f64 = weights
+                    .iter()
+                    .enumerate()
+                    .map(|(t, w)| w * f64::from(part(t, key + kv_heads)[d]))
+                    .sum();
+                let error = sum / weights.iter().sum::<f64>()
+                    - f64::from(expected[position][head * head_size + d]);
+                assert!(
+                    error.abs() < 2e-5,
+                    "position {position}, head {head}: off by {error}"
+                );
             }
         }
         for cpu in Cpu::available() {
@@ -181,7 +259,9 @@ fn attention_is_right_and_has_the_same_bits_for_every_tier_chunking_and_thread_c
 #[test]
 fn row_kernels_are_right_and_have_the_same_bits_on_every_tier() {
     for len in [2, 16, 38, 172] {
-        let [a, b] = &random_rows(2, len, 4)[..] else { unreachable!() };
+        let [a, b] = &random_rows(2, len, 4)[..] else {
+            unreachable!()
+        };
         let compute = |cpu: Cpu| {
             let mut out = vec![a.clone(); 4];
             cpu.rms_norm(a, b, 1e-5, &mut out[0]);
@@ -193,8 +273,8 @@ fn row_kernels_are_right_and_have_the_same_bits_on_every_tier() {
             out
         };
         let out = compute(Cpu::PORTABLE);
-        let (rms, top) =
-            ((dot(a, a) as f32 / len as f32 + 1e-5).sqrt(), a.iter().copied().fold(f32::MIN, f32::max));
+        let rms = (dot(a, a) as f32 / len as f32 + 1e-5).sqrt();
+        let top = a.iter().copied().fold(f32::MIN, f32::max);
         for i in 0..len {
             let expected = [
                 a[i] / rms * b[i],
@@ -212,7 +292,10 @@ fn row_kernels_are_right_and_have_the_same_bits_on_every_tier() {
         assert!((out[4][1] / out[3].iter().sum::<f32>() - 1.0).abs() < 1e-5);
         for cpu in Cpu::available() {
             assert!(bits(&compute(cpu)) == bits(&out), "{}", cpu.name());
-            assert!(cpu.max_finite(&[a.clone(), vec![f32::NAN, 0.0]].concat()).is_nan());
+            assert!(
+                cpu.max_finite(&[a.clone(), vec![f32::NAN, 0.0]].concat())
+                    .is_nan()
+            );
         }
     }
 }
@@ -221,14 +304,39 @@ fn row_kernels_are_right_and_have_the_same_bits_on_every_tier() {
 fn both_gelus_give_their_known_values_on_every_tier() {
     let x = [-100.0, -3.0, -1.0, 0.0, 0.5, 2.0, 100.0];
     let known = [
-        (Activation::Gelu, [0.0, -0.004_049_7, -0.158_655_3, 0.0, 0.345_731_2, 1.954_499_7, 100.0]),
-        (Activation::GeluTanh, [0.0, -0.003_637_4, -0.158_808, 0.0, 0.345_714, 1.954_597_7, 100.0]),
+        (
+            Activation::Gelu,
+            [
+                0.0,
+                -0.004_049_7,
+                -0.158_655_3,
+                0.0,
+                0.345_731_2,
+                1.954_499_7,
+                100.0,
+            ],
+        ),
+        (
+            Activation::GeluTanh,
+            [
+                0.0,
+                -0.003_637_4,
+                -0.158_808,
+                0.0,
+                0.345_714,
+                1.954_597_7,
+                100.0,
+            ],
+        ),
     ];
     for (activation, expected) in known {
         for cpu in Cpu::available() {
             let mut out = [0.0; 7];
             cpu.activate(activation, &x, None, &mut out);
-            assert!(out.iter().zip(expected).all(|(a, b)| (a - b).abs() < 1e-6), "{activation:?}: {out:?}");
+            assert!(
+                out.iter().zip(expected).all(|(a, b)| (a - b).abs() < 1e-6),
+                "{activation:?}: {out:?}"
+            );
         }
     }
 }

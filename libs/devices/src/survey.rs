@@ -56,7 +56,11 @@ impl Adapter {
 
     /// Its name in the pager's books. Containers that share a pager may number the same GPUs differently.
     pub fn key(&self) -> String {
-        if self.bus_id.is_empty() { self.id() } else { self.bus_id.clone() }
+        if self.bus_id.is_empty() {
+            self.id()
+        } else {
+            self.bus_id.clone()
+        }
     }
 
     /// Whether its memory is the host's, and so under `-host-mem` too.
@@ -67,7 +71,9 @@ impl Adapter {
     /// What models may take of the memory that is free.
     pub fn usable_bytes(&self) -> u64 {
         let margin = (self.total_bytes / MARGIN_SHARE).max(LEAST_MARGIN);
-        self.free_bytes.unwrap_or(self.total_bytes).saturating_sub(margin)
+        self.free_bytes
+            .unwrap_or(self.total_bytes)
+            .saturating_sub(margin)
     }
 }
 
@@ -81,24 +87,38 @@ pub struct Survey {
 impl Survey {
     /// While a GPU is missing, a software driver has its number, and is not what the name means.
     pub(crate) fn named(&self, index: usize) -> Option<&Adapter> {
-        self.adapters.get(index).filter(|adapter| adapter.kind != Kind::Software || self.obstacle.is_none())
+        self.adapters
+            .get(index)
+            .filter(|adapter| adapter.kind != Kind::Software || self.obstacle.is_none())
     }
 
     /// Runs this program's `probe` verb, so that a driver can neither crash nor swell the caller. It blocks.
     pub fn take(measure: bool) -> Self {
         match probe(measure) {
             Ok(adapters) => {
-                let has_gpu = adapters.iter().any(|adapter: &Adapter| adapter.kind <= Kind::Virtual);
-                let has_any = has_gpu || adapters.iter().any(|adapter| adapter.kind == Kind::Integrated);
+                let has_gpu = adapters
+                    .iter()
+                    .any(|adapter: &Adapter| adapter.kind <= Kind::Virtual);
+                let has_any = has_gpu
+                    || adapters
+                        .iter()
+                        .any(|adapter| adapter.kind == Kind::Integrated);
                 let variable = |name: &str| std::env::var(name).ok();
-                let obstacle = (!has_gpu).then(|| crate::find_obstacle(Path::new("/"), has_any, &variable));
-                Self { adapters, obstacle: obstacle.flatten() }
+                let obstacle =
+                    (!has_gpu).then(|| crate::find_obstacle(Path::new("/"), has_any, &variable));
+                Self {
+                    adapters,
+                    obstacle: obstacle.flatten(),
+                }
             }
             Err(error) => {
                 let why = format!(
                     "the Vulkan driver failed ({error}); check it with `vulkaninfo`, or use -devices cpu"
                 );
-                Self { adapters: Vec::new(), obstacle: Some(why) }
+                Self {
+                    adapters: Vec::new(),
+                    obstacle: Some(why),
+                }
             }
         }
     }
@@ -107,19 +127,35 @@ impl Survey {
 fn probe(measure: bool) -> io::Result<Vec<Adapter>> {
     let mut command = jitllm_sys::process::tied_child();
     command.arg("probe").args(measure.then_some("--measure"));
-    let mut child = command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
-    let (mut stdout, (sender, output)) = (child.stdout.take(), mpsc::sync_channel(1));
+    let mut child = command
+        .stdin(Stdio::null())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::null())
+        .spawn()?;
+    let mut stdout = child.stdout.take();
+    let (sender, output) = mpsc::sync_channel(1);
     std::thread::Builder::new().spawn(move || {
         let mut text = String::new();
-        let _ = sender.send(stdout.as_mut().map(|stdout| stdout.read_to_string(&mut text)).map(|_| text));
+        let _ = sender.send(
+            stdout
+                .as_mut()
+                .map(|stdout| stdout.read_to_string(&mut text))
+                .map(|_| text),
+        );
     })?;
     let Ok(text) = output.recv_timeout(PROBE_DEADLINE) else {
         // A process that is stuck in a driver may not end even now, so it is not waited for.
         let _ = child.kill();
-        return Err(io::Error::other(format!("it did not answer in {PROBE_DEADLINE:?}")));
+        return Err(io::Error::other(format!(
+            "it did not answer in {PROBE_DEADLINE:?}"
+        )));
     };
     let status = child.wait()?;
     // Drivers may print too.
-    let found = text.unwrap_or_default().lines().rev().find_map(|line| serde_json::from_str(line).ok());
+    let found = text
+        .unwrap_or_default()
+        .lines()
+        .rev()
+        .find_map(|line| serde_json::from_str(line).ok());
     found.ok_or_else(|| io::Error::other(format!("its probe ended with {status}")))
 }

@@ -18,7 +18,8 @@ pub struct Features {
 
 impl Features {
     pub(crate) fn of(adapter: &wgpu::Adapter) -> Self {
-        let (offered, changes) = (adapter.features(), std::env::var(FEATURES_VARIABLE).unwrap_or_default());
+        let offered = adapter.features();
+        let changes = std::env::var(FEATURES_VARIABLE).unwrap_or_default();
         let says = |word: &str| changes.split(',').any(|change| change.trim() == word);
         Self {
             // A quad must lie within one subgroup.
@@ -53,8 +54,14 @@ pub(crate) fn enumerate() -> Vec<wgpu::Adapter> {
 }
 
 pub(crate) fn describe(index: usize, adapter: &wgpu::Adapter) -> Adapter {
-    let (info, limits, facts) = (adapter.get_info(), adapter.limits(), vulkan::facts(adapter));
-    let Features { subgroups, f16, int8 } = Features::of(adapter);
+    let info = adapter.get_info();
+    let limits = adapter.limits();
+    let facts = vulkan::facts(adapter);
+    let Features {
+        subgroups,
+        f16,
+        int8,
+    } = Features::of(adapter);
     let features = [("subgroups", subgroups), ("f16", f16), ("int8", int8)];
     Adapter {
         index,
@@ -69,12 +76,20 @@ pub(crate) fn describe(index: usize, adapter: &wgpu::Adapter) -> Adapter {
             .max_storage_buffer_binding_size
             .min(limits.max_buffer_size)
             .min(i32::MAX as u64),
-        features: features.into_iter().filter(|(_, has)| *has).map(|(name, _)| name.into()).collect(),
+        features: features
+            .into_iter()
+            .filter(|(_, has)| *has)
+            .map(|(name, _)| name.into())
+            .collect(),
         read_bytes_per_second: None,
     }
 }
 
 /// This loads every driver into the calling process.
 pub fn adapters() -> Vec<Adapter> {
-    enumerate().iter().enumerate().map(|(index, adapter)| describe(index, adapter)).collect()
+    enumerate()
+        .iter()
+        .enumerate()
+        .map(|(index, adapter)| describe(index, adapter))
+        .collect()
 }

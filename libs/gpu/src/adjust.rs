@@ -26,7 +26,12 @@ impl Adjust {
 
 impl Loader<'_> {
     /// Uploads vectors into one buffer, `stride` floats apart.
-    pub fn vectors(&self, source: &dyn Source, names: &[&str], stride: usize) -> Result<Buffer, Error> {
+    pub fn vectors(
+        &self,
+        source: &dyn Source,
+        names: &[&str],
+        stride: usize,
+    ) -> Result<Buffer, Error> {
         let buffer = self.device.storage(4 * stride * names.len())?;
         for (index, tensor) in names.iter().map(|name| source.tensor(name)).enumerate() {
             source.read(tensor.segments[0], 4 * tensor.plan.cols, &mut |bytes| {
@@ -44,9 +49,14 @@ impl Loader<'_> {
         parts: &[&str],
         wiring: &Wiring,
     ) -> Result<Vec<Adjust>, Error> {
-        let (mut adjusts, mut column) = (Vec::new(), 0);
-        for Adjustment { bias, norm, len, outputs } in
-            parts.iter().map(|part| self.spec.adjustment(layer, part))
+        let mut adjusts = Vec::new();
+        let mut column = 0;
+        for Adjustment {
+            bias,
+            norm,
+            len,
+            outputs,
+        } in parts.iter().map(|part| self.spec.adjustment(layer, part))
         {
             let mut own = Vec::new();
             for (role, name, len) in [("bias", &bias, outputs), ("weights", &norm, len)] {

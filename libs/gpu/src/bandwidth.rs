@@ -13,12 +13,16 @@ const TELLING_TIME: Duration = Duration::from_millis(100);
 /// Bytes a second that a kernel reads from the memory of the adapter with this index.
 pub fn read_bandwidth(index: usize) -> Result<f64, Error> {
     let device = Device::open(index)?;
-    let bytes = BUFFER_BYTES.min(device.adapter.binding_bytes).min(device.adapter.usable_bytes() / 2);
+    let bytes = BUFFER_BYTES
+        .min(device.adapter.binding_bytes)
+        .min(device.adapter.usable_bytes() / 2);
     let groups = (bytes as usize / GROUP_BYTES).max(1);
-    let (weights, out) = (device.storage(groups * GROUP_BYTES)?, device.storage(16)?);
+    let weights = device.storage(groups * GROUP_BYTES)?;
+    let out = device.storage(16)?;
     let kernel = device.bind("read", Vec::new(), &[("weights", &weights), ("out", &out)])?;
     let time = |passes: usize| {
-        let (mut encoder, began) = (device.encoder(), Instant::now());
+        let mut encoder = device.encoder();
+        let began = Instant::now();
         let mut recorder = Recorder::new(&mut encoder, None);
         (0..passes).for_each(|_| recorder.run("read", &kernel, &[], [groups, 1]));
         drop(recorder);

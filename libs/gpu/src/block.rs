@@ -75,7 +75,11 @@ impl Loader<'_> {
     /// The forms in which to write `cols` activations for weights of these types.
     fn emitting(&self, cols: usize, types: impl Iterator<Item = WeightType>) -> Variables {
         let forms: Vec<_> = types.map(|ty| is_packed(self.device, ty)).collect();
-        variables![cols = cols, packed = forms.contains(&true), floats = forms.contains(&false)]
+        variables![
+            cols = cols,
+            packed = forms.contains(&true),
+            floats = forms.contains(&false)
+        ]
     }
 
     fn bind_norm(
@@ -88,10 +92,17 @@ impl Loader<'_> {
             norm_epsilon = float(self.spec.norm_epsilon),
             encoder = self.spec.traits.encoder,
         ];
-        let buffers =
-            self.scratch.with(&weights.iter().map(|buffer| ("weights", buffer)).collect::<Vec<_>>());
-        let kernel =
-            self.device.bind("norm", [self.emitting(self.spec.width, types), own].concat(), &buffers)?;
+        let buffers = self.scratch.with(
+            &weights
+                .iter()
+                .map(|buffer| ("weights", buffer))
+                .collect::<Vec<_>>(),
+        );
+        let kernel = self.device.bind(
+            "norm",
+            [self.emitting(self.spec.width, types), own].concat(),
+            &buffers,
+        )?;
         Ok(Norm { kernel, weights })
     }
 
@@ -116,10 +127,16 @@ impl Loader<'_> {
     }
 
     pub fn block(&self, source: &dyn Source, layer: usize) -> Result<Block, Error> {
-        let (spec, name) = (self.spec, |part: &str| names::in_layer(layer, part));
+        let spec = self.spec;
+        let name = |part: &str| names::in_layer(layer, part);
         let product = |title, parts: &[&str], out, stride, routed: Option<usize>| {
             let experts: Vec<Vec<_>> = match spec.experts.filter(|_| routed.is_some()) {
-                None => vec![parts.iter().map(|part| source.tensor(&name(part))).collect()],
+                None => vec![
+                    parts
+                        .iter()
+                        .map(|part| source.tensor(&name(part)))
+                        .collect(),
+                ],
                 Some(experts) => (0..experts.count)
                     .map(|expert| {
                         parts
@@ -129,9 +146,14 @@ impl Loader<'_> {
                     })
                     .collect(),
             };
-            let wiring = Wiring { out, stride, routed };
+            let wiring = Wiring {
+                out,
+                stride,
+                routed,
+            };
             let adjusts = self.adjusts(source, layer, parts, &wiring)?;
-            let mut product = Product::load((self.device, self.scratch), source, title, &experts, wiring)?;
+            let mut product =
+                Product::load((self.device, self.scratch), source, title, &experts, wiring)?;
             product.adjusts = adjusts;
             Ok::<_, Error>(product)
         };
@@ -143,7 +165,13 @@ impl Loader<'_> {
                     over_all = spec.traits.softmax_over_all_experts
                 ]
             };
-            let scores = product("route", &[names::FFN_ROUTER], "wide", panels(experts.count), None)?;
+            let scores = product(
+                "route",
+                &[names::FFN_ROUTER],
+                "wide",
+                panels(experts.count),
+                None,
+            )?;
             Ok(Router {
                 scores,
                 route: self.bind("route", shape())?,
@@ -151,7 +179,8 @@ impl Loader<'_> {
                 experts,
             })
         };
-        let (width, used) = (stream_width(spec), spec.experts.map(|experts| experts.used));
+        let width = stream_width(spec);
+        let used = spec.experts.map(|experts| experts.used);
         let qkv = product(
             "qkv",
             &[names::ATTN_Q, names::ATTN_K, names::ATTN_V],
@@ -161,9 +190,17 @@ impl Loader<'_> {
         )?;
         let output = product("attention_out", &[names::ATTN_OUTPUT], "delta", width, None)?;
         let router = spec.experts.map(router).transpose()?;
-        let gate_up = product("gate_up", spec.ffn_inputs(), "wide", 2 * panels(spec.ffn_width), used)?;
+        let gate_up = product(
+            "gate_up",
+            spec.ffn_inputs(),
+            "wide",
+            2 * panels(spec.ffn_width),
+            used,
+        )?;
         let down = product("down", &[names::FFN_DOWN], "delta", width, used.map(|_| 1))?;
-        let ffn_types = gate_up.types().chain(router.iter().flat_map(|router| router.scores.types()));
+        let ffn_types = gate_up
+            .types()
+            .chain(router.iter().flat_map(|router| router.scores.types()));
         let merged = self.emitting(spec.heads * spec.head_size, output.types());
         let activation = variables![
             activation = format!("{:?}", spec.traits.activation),
@@ -173,7 +210,10 @@ impl Loader<'_> {
             attention_norm: self.norm(source, &name(names::ATTN_NORM), qkv.types())?,
             merge: self.bind("merge", [head_variables(spec), merged].concat())?,
             ffn_norm: self.norm(source, &name(names::FFN_NORM), ffn_types)?,
-            gate: self.bind("gate", [self.emitting(spec.ffn_width, down.types()), activation].concat())?,
+            gate: self.bind(
+                "gate",
+                [self.emitting(spec.ffn_width, down.types()), activation].concat(),
+            )?,
             qkv,
             output,
             router,
@@ -184,9 +224,23 @@ impl Loader<'_> {
 
     pub fn head(&self, source: &dyn Source) -> Result<Head, Error> {
         let spec = self.spec;
-        let matrix = source.tensor(if spec.tied_output { names::EMBEDDING } else { names::OUTPUT });
-        let wiring = Wiring { out: "logits", stride: panels(spec.vocab_size), routed: None };
-        let logits = Product::load((self.device, self.scratch), source, "logits", &[vec![matrix]], wiring)?;
+        let matrix = source.tensor(if spec.tied_output {
+            names::EMBEDDING
+        } else {
+            names::OUTPUT
+        });
+        let wiring = Wiring {
+            out: "logits",
+            stride: panels(spec.vocab_size),
+            routed: None,
+        };
+        let logits = Product::load(
+            (self.device, self.scratch),
+            source,
+            "logits",
+            &[vec![matrix]],
+            wiring,
+        )?;
         Ok(Head {
             norm: self.norm(source, names::OUTPUT_NORM, logits.types())?,
             sample: self.sample()?,
@@ -195,10 +249,15 @@ impl Loader<'_> {
     }
 
     pub fn sample(&self) -> Result<Bound, Error> {
-        let (vocabulary, scale) = (self.spec.vocab_size, float(self.spec.scales.logits));
+        let vocabulary = self.spec.vocab_size;
+        let scale = float(self.spec.scales.logits);
         self.bind(
             "sample",
-            variables![vocabulary = vocabulary, logit_scale = scale, result_pairs = 1 + MOST_ALTERNATIVES],
+            variables![
+                vocabulary = vocabulary,
+                logit_scale = scale,
+                result_pairs = 1 + MOST_ALTERNATIVES
+            ],
         )
     }
 }
@@ -211,7 +270,8 @@ impl Norm {
             (Pending::FeedForward, Some(experts)) => [list, experts.used, 1],
             _ => [list, 1, 0],
         };
-        pass.recorder.run("norm", &self.kernel, &arguments, [rows, 1]);
+        pass.recorder
+            .run("norm", &self.kernel, &arguments, [rows, 1]);
     }
 }
 
@@ -222,7 +282,8 @@ fn emitters(cols: usize, threads: usize) -> usize {
 
 impl Block {
     pub fn record(&self, pass: &mut Pass, cache: &Cache, pending: Pending) {
-        let (spec, tokens) = (pass.spec, pass.plan.tokens);
+        let spec = pass.spec;
+        let tokens = pass.plan.tokens;
         let mut work = Work::new(tokens, 1, pass.forced);
         self.attention_norm.record(pass, pending, 0, tokens);
         self.qkv.record(&mut pass.recorder, work);
@@ -237,33 +298,59 @@ impl Block {
 
         self.ffn_norm.record(pass, Pending::Attention, 0, tokens);
         let recorder = &mut pass.recorder;
-        if let Some(Router { scores, route, group, experts }) = &self.router {
+        if let Some(Router {
+            scores,
+            route,
+            group,
+            experts,
+        }) = &self.router
+        {
             scores.record(recorder, work);
             work = Work::new(tokens * experts.used, experts.count, pass.forced);
             recorder.run("route", route, &[], [tokens, 1]);
-            recorder.run("route", group, &[work.rows, WIDTHS[work.kernel], work.jobs], [1, 1]);
+            recorder.run(
+                "route",
+                group,
+                &[work.rows, WIDTHS[work.kernel], work.jobs],
+                [1, 1],
+            );
         }
         self.gate_up.record(recorder, work);
-        recorder.run("activate", &self.gate, &[], [emitters(spec.ffn_width, 128), work.rows]);
+        recorder.run(
+            "activate",
+            &self.gate,
+            &[],
+            [emitters(spec.ffn_width, 128), work.rows],
+        );
         self.down.record(recorder, work);
     }
 
     pub fn buffers(&self) -> impl Iterator<Item = &Buffer> {
         let products = [&self.qkv, &self.output, &self.gate_up, &self.down].into_iter();
         let products = products.chain(self.router.iter().map(|router| &router.scores));
-        products.flat_map(Product::buffers).chain(&self.attention_norm.weights).chain(&self.ffn_norm.weights)
+        products
+            .flat_map(Product::buffers)
+            .chain(&self.attention_norm.weights)
+            .chain(&self.ffn_norm.weights)
     }
 }
 
 impl Head {
     pub fn record_logits(&self, pass: &mut Pass, outputs: std::ops::Range<usize>) {
-        self.norm.record(pass, Pending::FeedForward, pass.plan.outputs + outputs.start, outputs.len());
-        self.logits.record(&mut pass.recorder, Work::new(outputs.len(), 1, pass.forced));
+        self.norm.record(
+            pass,
+            Pending::FeedForward,
+            pass.plan.outputs + outputs.start,
+            outputs.len(),
+        );
+        self.logits
+            .record(&mut pass.recorder, Work::new(outputs.len(), 1, pass.forced));
     }
 
     pub fn record(&self, pass: &mut Pass, outputs: usize) {
         for first in (0..outputs).step_by(LOGIT_ROWS) {
-            let (rows, plan) = (LOGIT_ROWS.min(outputs - first), pass.plan);
+            let rows = LOGIT_ROWS.min(outputs - first);
+            let plan = pass.plan;
             self.record_logits(pass, first..first + rows);
             pass.recorder.run(
                 "sample",

@@ -61,13 +61,20 @@ pub struct Device {
 
 fn fault(name: &str) -> Option<u64> {
     let faults = std::env::var(FAULT_VARIABLE).ok()?;
-    jitllm_sys::units::parse_size(faults.split(',').find_map(|fault| fault.strip_prefix(name))?).ok()
+    jitllm_sys::units::parse_size(
+        faults
+            .split(',')
+            .find_map(|fault| fault.strip_prefix(name))?,
+    )
+    .ok()
 }
 
 impl Device {
     pub fn open(index: usize) -> Result<Self, Error> {
         let adapters = adapter::enumerate();
-        let found = adapters.get(index).ok_or_else(|| Error::Failed("it has gone".into()))?;
+        let found = adapters
+            .get(index)
+            .ok_or_else(|| Error::Failed("it has gone".into()))?;
         let wanted = wgpu::Features::SUBGROUP
             | wgpu::Features::SHADER_F16
             | wgpu::Features::TIMESTAMP_QUERY
@@ -83,11 +90,18 @@ impl Device {
         let (raw, queue) = pollster::block_on(request)
             .map_err(|error| Error::Failed(format!("it does not open: {error}")))?;
         let failure = Arc::new(OnceLock::new());
-        let (on_error, on_loss) = (failure.clone(), failure.clone());
+        let on_error = failure.clone();
+        let on_loss = failure.clone();
         raw.on_uncaptured_error(Arc::new(move |error| {
             let _ = on_error.set(match error {
                 wgpu::Error::OutOfMemory { .. } => Error::OutOfMemory,
-                other => Error::Failed(other.to_string().split_whitespace().collect::<Vec<_>>().join(" ")),
+                other => Error::Failed(
+                    other
+                        .to_string()
+                        .split_whitespace()
+                        .collect::<Vec<_>>()
+                        .join(" "),
+                ),
             });
         }));
         raw.set_device_lost_callback(move |_, message| {
@@ -128,7 +142,10 @@ impl Device {
     }
 
     pub fn count_allocation(&self) {
-        self.counts.update(|counts| Counts { allocations: counts.allocations + 1, ..counts });
+        self.counts.update(|counts| Counts {
+            allocations: counts.allocations + 1,
+            ..counts
+        });
     }
 
     pub fn count_step(&self) {
@@ -140,7 +157,10 @@ impl Device {
 
     pub fn allocate(&self, bytes: usize, usage: Usage) -> Result<Buffer, Error> {
         let size = (bytes as u64).next_multiple_of(16).max(16);
-        if self.memory_fault.is_some_and(|most| self.allocated.get() + size > most) {
+        if self
+            .memory_fault
+            .is_some_and(|most| self.allocated.get() + size > most)
+        {
             return Err(self.fail(Error::OutOfMemory));
         }
         self.count_allocation();
@@ -175,7 +195,11 @@ impl Device {
         self.count_allocation();
         self.queue.write_buffer(buffer, offset as u64, bytes);
         self.staged.update(|staged| staged + bytes.len() as u64);
-        if self.staged.get() >= MOST_STAGED { self.submit(self.encoder(), &[]) } else { self.check() }
+        if self.staged.get() >= MOST_STAGED {
+            self.submit(self.encoder(), &[])
+        } else {
+            self.check()
+        }
     }
 
     pub fn encoder(&self) -> wgpu::CommandEncoder {
@@ -183,35 +207,64 @@ impl Device {
     }
 
     /// Waits until the commands have run, and so many bytes of each of `maps` are mapped.
-    pub fn submit(&self, encoder: wgpu::CommandEncoder, maps: &[(&Buffer, usize)]) -> Result<(), Error> {
+    pub fn submit(
+        &self,
+        encoder: wgpu::CommandEncoder,
+        maps: &[(&Buffer, usize)],
+    ) -> Result<(), Error> {
         self.check()?;
-        self.counts.update(|counts| Counts { submissions: counts.submissions + 1, ..counts });
+        self.counts.update(|counts| Counts {
+            submissions: counts.submissions + 1,
+            ..counts
+        });
         self.staged.set(0);
         self.queue.submit([encoder.finish()]);
         for (buffer, bytes) in maps {
-            let mode = if buffer.usage().contains(Usage::MAP_READ) { MapMode::Read } else { MapMode::Write };
+            let mode = if buffer.usage().contains(Usage::MAP_READ) {
+                MapMode::Read
+            } else {
+                MapMode::Write
+            };
             // A failure shows when the range is asked for.
             buffer.map_async(mode, ..*bytes as u64, |_| {});
         }
-        let deadline = if self.adapter.kind == Kind::Software { SOFTWARE_DEADLINE } else { DEADLINE };
+        let deadline = if self.adapter.kind == Kind::Software {
+            SOFTWARE_DEADLINE
+        } else {
+            DEADLINE
+        };
         // wgpu panics if the device is lost during the wait.
         match contain(|| {
-            self.raw.poll(wgpu::PollType::Wait { submission_index: None, timeout: Some(deadline) })
+            self.raw.poll(wgpu::PollType::Wait {
+                submission_index: None,
+                timeout: Some(deadline),
+            })
         }) {
             Ok(Ok(_)) => self.check(),
-            Ok(Err(error)) => Err(self.fail(Error::Failed(format!("it stopped answering ({error})")))),
+            Ok(Err(error)) => {
+                Err(self.fail(Error::Failed(format!("it stopped answering ({error})"))))
+            }
             Err(_) => Err(self.fail(Error::Failed("it was lost".into()))),
         }
     }
 
     /// Looks at a buffer that [`Self::submit`] has mapped, and unmaps it.
-    pub fn read<T>(&self, buffer: &Buffer, bytes: usize, look: impl FnOnce(&[u8]) -> T) -> Result<T, Error> {
+    pub fn read<T>(
+        &self,
+        buffer: &Buffer,
+        bytes: usize,
+        look: impl FnOnce(&[u8]) -> T,
+    ) -> Result<T, Error> {
         self.counts.update(|counts| Counts {
             read_backs: counts.read_backs + 1,
             read_back_bytes: counts.read_back_bytes + bytes as u64,
             ..counts
         });
-        let result = look(&buffer.get_mapped_range(..bytes as u64).map_err(|error| self.unmappable(error))?);
+        let result = look(
+            &buffer
+                .get_mapped_range(..bytes as u64)
+                .map_err(|error| self.unmappable(error))?,
+        );
         buffer.unmap();
         Ok(result)
     }
@@ -219,12 +272,15 @@ impl Device {
     /// Fills the start of a buffer that [`Self::submit`] has mapped, and unmaps it.
     pub fn fill(&self, buffer: &Buffer, bytes: &[u8]) -> Result<(), Error> {
         let view = buffer.get_mapped_range_mut(..bytes.len() as u64);
-        view.map_err(|error| self.unmappable(error))?.copy_from_slice(bytes);
+        view.map_err(|error| self.unmappable(error))?
+            .copy_from_slice(bytes);
         buffer.unmap();
         Ok(())
     }
 
     fn unmappable(&self, error: impl std::fmt::Display) -> Error {
-        self.fail(Error::Failed(format!("its memory cannot be mapped ({error})")))
+        self.fail(Error::Failed(format!(
+            "its memory cannot be mapped ({error})"
+        )))
     }
 }

@@ -33,12 +33,15 @@ pub struct Footprint {
 impl Footprint {
     pub fn of(file: &ModelFile, capacity: Capacity) -> Self {
         let spec = file.spec();
-        let (mut blocks, mut head) = (vec![0; spec.layers], 0);
+        let mut blocks = vec![0; spec.layers];
+        let mut head = 0;
         for tensor in file.tensors() {
             // Vectors are padded on the device.
             let bytes = tensor.bytes().next_multiple_of(128);
             match tensor.plan.group {
-                Group::Layer(layer) | Group::Expert { layer, .. } => blocks[layer as usize] += bytes,
+                Group::Layer(layer) | Group::Expert { layer, .. } => {
+                    blocks[layer as usize] += bytes
+                }
                 Group::Embedding if !spec.tied_output => {}
                 Group::Head if spec.traits.pooling.is_some() => {}
                 Group::Embedding | Group::Head => head += bytes,
@@ -73,7 +76,9 @@ impl Footprint {
             return 0;
         }
         let kv = (layers.len() as u64 + 1) * pages as u64 * self.layer_page_bytes;
-        self.weight_bytes(layers) + kv + (self.sizes.total() + 2 * self.capacity.table_bytes(pages)) as u64
+        self.weight_bytes(layers)
+            + kv
+            + (self.sizes.total() + 2 * self.capacity.table_bytes(pages)) as u64
     }
 
     /// The largest buffer that is not split.

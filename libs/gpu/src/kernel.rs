@@ -16,8 +16,8 @@ macro_rules! templates {
 }
 
 const TEMPLATES: [(&str, &str); 19] = templates!(
-    "adjust", "attend", "copy", "emit", "gate", "group", "heads", "matmul", "matvec", "merge", "norm",
-    "product", "read", "reduce", "rotate", "route", "sample", "store", "weights"
+    "adjust", "attend", "copy", "emit", "gate", "group", "heads", "matmul", "matvec", "merge",
+    "norm", "product", "read", "reduce", "rotate", "route", "sample", "store", "weights"
 );
 pub const ARGUMENT_WORDS: usize = 8;
 
@@ -49,12 +49,22 @@ pub struct Bound {
 
 fn render(name: &str, variables: Variables) -> Result<String, minijinja::Error> {
     let mut environment = Environment::new();
-    environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).keep_trailing_newline(true).build()?);
+    environment.set_syntax(
+        SyntaxConfig::builder()
+            .trim_blocks(true)
+            .keep_trailing_newline(true)
+            .build()?,
+    );
     environment.set_undefined_behavior(UndefinedBehavior::Strict);
     environment.set_loader(|name| {
-        Ok(TEMPLATES.iter().find(|(file, _)| *file == name).map(|(_, text)| (*text).to_owned()))
+        Ok(TEMPLATES
+            .iter()
+            .find(|(file, _)| *file == name)
+            .map(|(_, text)| (*text).to_owned()))
     });
-    environment.get_template(&format!("{name}.wgsl"))?.render(Value::from_pairs(variables))
+    environment
+        .get_template(&format!("{name}.wgsl"))?
+        .render(Value::from_pairs(variables))
 }
 
 impl Device {
@@ -70,64 +80,100 @@ impl Device {
         let kernel = known.map_or_else(|| self.compile(name, variables), Ok)?;
         let entry = |(binding, wanted): (u32, &String)| {
             let found = buffers.iter().find(|(name, _)| name == wanted);
-            let (_, buffer) =
-                found.ok_or_else(|| Error::Failed(format!("the kernel {name} has no buffer {wanted}")))?;
-            Ok(wgpu::BindGroupEntry { binding, resource: buffer.as_entire_binding() })
+            let (_, buffer) = found.ok_or_else(|| {
+                Error::Failed(format!("the kernel {name} has no buffer {wanted}"))
+            })?;
+            Ok(wgpu::BindGroupEntry {
+                binding,
+                resource: buffer.as_entire_binding(),
+            })
         };
-        let entries = &(0..).zip(&kernel.buffers).map(entry).collect::<Result<Vec<_>, Error>>()?;
+        let entries = &(0..)
+            .zip(&kernel.buffers)
+            .map(entry)
+            .collect::<Result<Vec<_>, Error>>()?;
         let group = self.raw.create_bind_group(&wgpu::BindGroupDescriptor {
             label: Some(name),
             layout: &kernel.layout,
             entries,
         });
         self.count_allocation();
-        let pipeline = self.kernels.borrow_mut().entry(key).or_insert(kernel).pipeline.clone();
+        let pipeline = self
+            .kernels
+            .borrow_mut()
+            .entry(key)
+            .or_insert(kernel)
+            .pipeline
+            .clone();
         self.check().map(|()| Bound { pipeline, group })
     }
 
     fn compile(&self, name: &str, mut variables: Variables) -> Result<Kernel, Error> {
-        variables
-            .extend(variables![subgroups = self.features.subgroups, least_subgroup = self.least_subgroup]);
-        let rendered =
-            render(name, variables).map_err(|error| Error::Failed(format!("the kernel {name}: {error}")))?;
-        let (mut source, mut buffers, mut entries) = (String::new(), Vec::new(), Vec::new());
+        variables.extend(variables![
+            subgroups = self.features.subgroups,
+            least_subgroup = self.least_subgroup
+        ]);
+        let rendered = render(name, variables)
+            .map_err(|error| Error::Failed(format!("the kernel {name}: {error}")))?;
+        let mut source = String::new();
+        let mut buffers = Vec::new();
+        let mut entries = Vec::new();
         for line in rendered.lines() {
-            if let Some((access, rest)) =
-                line.strip_prefix("var<storage, ").and_then(|rest| rest.split_once("> "))
+            if let Some((access, rest)) = line
+                .strip_prefix("var<storage, ")
+                .and_then(|rest| rest.split_once("> "))
             {
-                let (binding, ty) =
-                    (entries.len() as u32, wgpu::BufferBindingType::Storage { read_only: access == "read" });
+                let binding = entries.len() as u32;
+                let ty = wgpu::BufferBindingType::Storage {
+                    read_only: access == "read",
+                };
                 source += &format!("@group(0) @binding({binding}) ");
                 buffers.extend(rest.split(':').next().map(str::to_owned));
                 entries.push(wgpu::BindGroupLayoutEntry {
                     binding,
                     visibility: wgpu::ShaderStages::COMPUTE,
-                    ty: wgpu::BindingType::Buffer { ty, has_dynamic_offset: false, min_binding_size: None },
+                    ty: wgpu::BindingType::Buffer {
+                        ty,
+                        has_dynamic_offset: false,
+                        min_binding_size: None,
+                    },
                     count: None,
                 });
             }
             source.extend([line, "\n"]);
         }
         let label = Some(name);
-        let layout =
-            self.raw.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor { label, entries: &entries });
-        let pipeline_layout = self.raw.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
-            label,
-            bind_group_layouts: &[Some(&layout)],
-            immediate_size: 4 * ARGUMENT_WORDS as u32,
-        });
-        let pipeline = self.raw.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
-            label,
-            layout: Some(&pipeline_layout),
-            module: &vulkan::compile(&self.raw, name, &source),
-            entry_point: Some("main"),
-            compilation_options: wgpu::PipelineCompilationOptions {
-                constants: &[],
-                zero_initialize_workgroup_memory: false,
-            },
-            cache: None,
-        });
+        let layout = self
+            .raw
+            .create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor {
+                label,
+                entries: &entries,
+            });
+        let pipeline_layout = self
+            .raw
+            .create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
+                label,
+                bind_group_layouts: &[Some(&layout)],
+                immediate_size: 4 * ARGUMENT_WORDS as u32,
+            });
+        let pipeline = self
+            .raw
+            .create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
+                label,
+                layout: Some(&pipeline_layout),
+                module: &vulkan::compile(&self.raw, name, &source),
+                entry_point: Some("main"),
+                compilation_options: wgpu::PipelineCompilationOptions {
+                    constants: &[],
+                    zero_initialize_workgroup_memory: false,
+                },
+                cache: None,
+            });
         self.count_allocation();
-        self.check().map(|()| Kernel { pipeline, layout, buffers })
+        self.check().map(|()| Kernel {
+            pipeline,
+            layout,
+            buffers,
+        })
     }
 }

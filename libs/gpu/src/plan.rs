@@ -48,7 +48,12 @@ pub struct Step<'a> {
 pub fn task_rows(spec: &ModelSpec) -> [usize; 2] {
     // The queries must fit in the 16 KiB of workgroup memory that is left beside the scores.
     let most = (2048 / spec.head_size.next_power_of_two()).clamp(4, 16);
-    [(spec.heads / spec.kv_heads).next_power_of_two().clamp(4, most), most]
+    [
+        (spec.heads / spec.kv_heads)
+            .next_power_of_two()
+            .clamp(4, most),
+        most,
+    ]
 }
 
 pub fn most_parts(tokens: usize) -> usize {
@@ -76,13 +81,22 @@ pub struct Plan {
 impl Plan {
     /// Appends to `words`.
     pub fn write(spec: &ModelSpec, step: &Step, words: &mut Vec<u32>) -> Self {
-        let (start, tokens) = (words.len(), step.chunks.iter().map(|chunk| chunk.len).sum::<usize>());
-        let (group, sizes) = (spec.heads / spec.kv_heads, task_rows(spec));
-        let (mut tasks, mut token, mut part, mut table) = ([Vec::new(), Vec::new()], 0, 0, 0);
+        let start = words.len();
+        let tokens = step.chunks.iter().map(|chunk| chunk.len).sum::<usize>();
+        let group = spec.heads / spec.kv_heads;
+        let sizes = task_rows(spec);
+        let mut tasks = [Vec::new(), Vec::new()];
+        let mut token = 0;
+        let mut part = 0;
+        let mut table = 0;
         for chunk in step.chunks {
             let end = chunk.position + chunk.len;
-            let span = end.div_ceil((SPANS / tokens).max(1)).next_multiple_of(ROUND);
-            let (parts, size, rows) = (end.div_ceil(span), usize::from(chunk.len > 1), chunk.len * group);
+            let span = end
+                .div_ceil((SPANS / tokens).max(1))
+                .next_multiple_of(ROUND);
+            let parts = end.div_ceil(span);
+            let size = usize::from(chunk.len > 1);
+            let rows = chunk.len * group;
             for first_row in (0..rows).step_by(sizes[size]) {
                 let count = sizes[size].min(rows - first_row);
                 let seen = if spec.traits.encoder {
@@ -91,16 +105,31 @@ impl Plan {
                     chunk.position + (first_row + count - 1) / group + 1
                 };
                 for part in 0..parts {
-                    let (begin, end) = (part * span, seen.min((part + 1) * span));
-                    let task = [token, chunk.position, first_row, count, table, begin, end, part];
+                    let begin = part * span;
+                    let end = seen.min((part + 1) * span);
+                    let task = [
+                        token,
+                        chunk.position,
+                        first_row,
+                        count,
+                        table,
+                        begin,
+                        end,
+                        part,
+                    ];
                     tasks[size].push(task.map(|word| word as u32));
                 }
             }
             for position in chunk.position..end {
                 words.push(chunk.pages[position / PAGE_TOKENS]);
                 words.extend([position % PAGE_TOKENS, part, parts].map(|word| word as u32));
-                words.extend(step.rope.row(token)[..spec.rope_floats()].iter().map(|value| value.to_bits()));
-                (token, part) = (token + 1, part + parts);
+                words.extend(
+                    step.rope.row(token)[..spec.rope_floats()]
+                        .iter()
+                        .map(|value| value.to_bits()),
+                );
+                token = token + 1;
+                part = part + parts;
             }
             table += end.div_ceil(PAGE_TOKENS);
         }
@@ -115,11 +144,18 @@ impl Plan {
         words.extend(step.picks.iter().flat_map(|pick| pick.words(spec)));
         let end = words.len();
         words.extend(
-            step.chunks
-                .iter()
-                .flat_map(|chunk| &chunk.pages[..(chunk.position + chunk.len).div_ceil(PAGE_TOKENS)]),
+            step.chunks.iter().flat_map(|chunk| {
+                &chunk.pages[..(chunk.position + chunk.len).div_ceil(PAGE_TOKENS)]
+            }),
         );
-        Self { tokens, tasks, outputs, settings, words: start..end, tables: end..words.len() }
+        Self {
+            tokens,
+            tasks,
+            outputs,
+            settings,
+            words: start..end,
+            tables: end..words.len(),
+        }
     }
 }
 
@@ -135,19 +171,38 @@ impl Pick {
     };
 
     fn listed(&self, spec: &ModelSpec) -> Option<usize> {
-        self.alternatives.map(|count| (count as usize).min(MOST_ALTERNATIVES).min(spec.vocab_size))
+        self.alternatives
+            .map(|count| (count as usize).min(MOST_ALTERNATIVES).min(spec.vocab_size))
     }
 
     pub(crate) fn words(&self, spec: &ModelSpec) -> [u32; SETTINGS_WORDS] {
         let [temperature, top_p, min_p, uniform] =
             [self.temperature, self.top_p, self.min_p, self.uniform].map(f32::to_bits);
         let listed = self.listed(spec).map_or(NONE, |count| count as u32);
-        [temperature, self.top_k, top_p, min_p, uniform, listed, self.given.unwrap_or(NONE), 0]
+        [
+            temperature,
+            self.top_k,
+            top_p,
+            min_p,
+            uniform,
+            listed,
+            self.given.unwrap_or(NONE),
+            0,
+        ]
     }
 
     pub(crate) fn read(&self, spec: &ModelSpec, result: &[u8]) -> Picked {
-        let pairs = result.as_chunks::<4>().0.as_chunks().0.iter().take(1 + self.listed(spec).unwrap_or(0));
-        let pairs = pairs.map(|[id, logprob]| (u32::from_le_bytes(*id), f32::from_le_bytes(*logprob)));
-        pairs.take_while(|(id, _)| (*id as usize) < spec.vocab_size).collect()
+        let pairs = result
+            .as_chunks::<4>()
+            .0
+            .as_chunks()
+            .0
+            .iter()
+            .take(1 + self.listed(spec).unwrap_or(0));
+        let pairs =
+            pairs.map(|[id, logprob]| (u32::from_le_bytes(*id), f32::from_le_bytes(*logprob)));
+        pairs
+            .take_while(|(id, _)| (*id as usize) < spec.vocab_size)
+            .collect()
     }
 }

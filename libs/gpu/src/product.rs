@@ -49,8 +49,16 @@ impl Work {
     pub fn new(rows: usize, experts: usize, forced: Option<usize>) -> Self {
         let each = (rows + experts / 2) / experts;
         let fitting = WIDTHS[..TILED].iter().position(|width| each <= *width);
-        let kernel = forced.or(fitting).unwrap_or(if each <= MOST_UNTILED { TILED - 1 } else { TILED });
-        Self { rows, kernel, jobs: rows.min(rows.div_ceil(WIDTHS[kernel]) + experts - 1) }
+        let kernel = forced.or(fitting).unwrap_or(if each <= MOST_UNTILED {
+            TILED - 1
+        } else {
+            TILED
+        });
+        Self {
+            rows,
+            kernel,
+            jobs: rows.min(rows.div_ceil(WIDTHS[kernel]) + experts - 1),
+        }
     }
 }
 
@@ -88,10 +96,15 @@ pub struct Product {
 }
 
 fn bands(matrices: &[&Tensor], limit: usize) -> Vec<Band> {
-    let (mut bands, mut first) = (Vec::new(), 0);
+    let mut bands = Vec::new();
+    let mut first = 0;
     for alike in matrices.chunk_by(|a, b| a.plan.ty == b.plan.ty) {
-        let (ty, end) =
-            (alike[0].plan.ty, first + alike.iter().map(|m| m.plan.rows.div_ceil(PANEL_ROWS)).sum::<usize>());
+        let ty = alike[0].plan.ty;
+        let end = first
+            + alike
+                .iter()
+                .map(|m| m.plan.rows.div_ceil(PANEL_ROWS))
+                .sum::<usize>();
         let most = (limit / panel_bytes(ty, alike[0].plan.cols)).clamp(1, MOST_GROUPS);
         bands.extend((first..end).step_by(most).map(|first| Band {
             ty,
@@ -112,25 +125,53 @@ impl Product {
         experts: &[Vec<&Tensor>],
         wiring: Wiring,
     ) -> Result<Self, Error> {
-        let (limit, cols) = (device.adapter.binding_bytes as usize, experts[0][0].plan.cols);
-        let (layouts, mut pieces, mut first): (Vec<_>, Vec<Piece>, _) =
-            (experts.iter().map(|matrices| bands(matrices, limit)).collect(), Vec::new(), 0);
+        let limit = device.adapter.binding_bytes as usize;
+        let cols = experts[0][0].plan.cols;
+        let layouts: Vec<_> = experts
+            .iter()
+            .map(|matrices| bands(matrices, limit))
+            .collect();
+        let mut pieces: Vec<Piece> = Vec::new();
+        let mut first: _ = 0;
         for alike in layouts.chunk_by(|a, b| a == b) {
             for &band in &alike[0] {
-                let (bytes, end) = (band.panels * panel_bytes(band.ty, cols), first + alike.len());
+                let bytes = band.panels * panel_bytes(band.ty, cols);
+                let end = first + alike.len();
                 let most = (limit / bytes).max(1);
-                for experts in (first..end).step_by(most).map(|first| first..end.min(first + most)) {
+                for experts in (first..end)
+                    .step_by(most)
+                    .map(|first| first..end.min(first + most))
+                {
                     let buffer = device.storage(experts.len() * bytes)?;
-                    let buffers = scratch.with(&[("weights", &buffer), ("out", scratch.get(wiring.out))]);
-                    let bind =
-                        |kernel| bind(device, band.ty, cols, kernel, wiring.routed.is_some(), &buffers);
+                    let buffers =
+                        scratch.with(&[("weights", &buffer), ("out", scratch.get(wiring.out))]);
+                    let bind = |kernel| {
+                        bind(
+                            device,
+                            band.ty,
+                            cols,
+                            kernel,
+                            wiring.routed.is_some(),
+                            &buffers,
+                        )
+                    };
                     let kernels = (0..WIDTHS.len()).map(bind).collect::<Result<_, _>>()?;
-                    pieces.push(Piece { band, experts, buffer, kernels });
+                    pieces.push(Piece {
+                        band,
+                        experts,
+                        buffer,
+                        kernels,
+                    });
                 }
             }
             first += alike.len();
         }
-        let product = Self { name, wiring, pieces, adjusts: Vec::new() };
+        let product = Self {
+            name,
+            wiring,
+            pieces,
+            adjusts: Vec::new(),
+        };
         for (expert, matrices) in experts.iter().enumerate() {
             product.upload(device, source, expert, matrices)?;
         }
@@ -150,10 +191,18 @@ impl Product {
             for segment in segments {
                 let end = first + segment.rows.div_ceil(PANEL_ROWS);
                 source.read(*segment, (end - first) * size, &mut |bytes| {
-                    for Piece { band, experts, buffer, .. } in
-                        self.pieces.iter().filter(|piece| piece.experts.contains(&expert))
+                    for Piece {
+                        band,
+                        experts,
+                        buffer,
+                        ..
+                    } in self
+                        .pieces
+                        .iter()
+                        .filter(|piece| piece.experts.contains(&expert))
                     {
-                        let (from, to) = (first.max(band.first), end.min(band.first + band.panels));
+                        let from = first.max(band.first);
+                        let to = end.min(band.first + band.panels);
                         if from < to {
                             let panel = (expert - experts.start) * band.panels + from - band.first;
                             device.write(
@@ -184,7 +233,13 @@ impl Product {
 
     pub fn record(&self, recorder: &mut Recorder, Work { rows, kernel, jobs }: Work) {
         let Wiring { stride, routed, .. } = self.wiring;
-        for Piece { band, experts, kernels, .. } in &self.pieces {
+        for Piece {
+            band,
+            experts,
+            kernels,
+            ..
+        } in &self.pieces
+        {
             let arguments = [
                 rows,
                 band.panels,
@@ -194,10 +249,14 @@ impl Product {
                 experts.len(),
                 routed.unwrap_or(1),
             ];
-            let groups = band.panels.div_ceil(if kernel == TILED { TILE_PANELS } else { 1 });
+            let groups = band
+                .panels
+                .div_ceil(if kernel == TILED { TILE_PANELS } else { 1 });
             recorder.run(self.name, &kernels[kernel], &arguments, [groups, jobs]);
         }
-        self.adjusts.iter().for_each(|adjust| adjust.record(recorder, rows));
+        self.adjusts
+            .iter()
+            .for_each(|adjust| adjust.record(recorder, rows));
     }
 }
 
@@ -216,7 +275,8 @@ fn bind(
 ) -> Result<Bound, Error> {
     let packed = is_packed(device, ty);
     // f16 lacks the precision of F32 weights, and the range of BF16 ones.
-    let halves = device.features.f16 && !packed && !matches!(ty, WeightType::F32 | WeightType::BF16);
+    let halves =
+        device.features.f16 && !packed && !matches!(ty, WeightType::F32 | WeightType::BF16);
     let mut variables = variables![
         ty = ty.to_string(),
         quantised = ty.is_quantised(),
@@ -242,5 +302,9 @@ fn bind(
             run_bytes = shape.run_bytes
         ]);
     }
-    device.bind(if kernel == TILED { "matmul" } else { "matvec" }, variables, buffers)
+    device.bind(
+        if kernel == TILED { "matmul" } else { "matvec" },
+        variables,
+        buffers,
+    )
 }

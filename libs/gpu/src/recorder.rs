@@ -18,12 +18,21 @@ pub struct Recorder<'a> {
 
 impl<'a> Recorder<'a> {
     pub fn new(encoder: &'a mut wgpu::CommandEncoder, timer: Option<&'a mut Timer>) -> Self {
-        let mut recorder = Self { pass: encoder.begin_compute_pass(&Default::default()), timer };
+        let mut recorder = Self {
+            pass: encoder.begin_compute_pass(&Default::default()),
+            timer,
+        };
         recorder.stamp("");
         recorder
     }
 
-    pub fn run(&mut self, name: &'static str, kernel: &Bound, arguments: &[usize], [x, y]: [usize; 2]) {
+    pub fn run(
+        &mut self,
+        name: &'static str,
+        kernel: &Bound,
+        arguments: &[usize],
+        [x, y]: [usize; 2],
+    ) {
         let words: [u32; ARGUMENT_WORDS] =
             std::array::from_fn(|word| arguments.get(word).map_or(0, |value| *value as u32));
         self.pass.set_pipeline(&kernel.pipeline);
@@ -34,8 +43,13 @@ impl<'a> Recorder<'a> {
     }
 
     fn stamp(&mut self, name: &'static str) {
-        if let Some(timer) = self.timer.as_mut().filter(|timer| timer.names.len() < STAMPS as usize) {
-            self.pass.write_timestamp(&timer.queries, timer.names.len() as u32);
+        if let Some(timer) = self
+            .timer
+            .as_mut()
+            .filter(|timer| timer.names.len() < STAMPS as usize)
+        {
+            self.pass
+                .write_timestamp(&timer.queries, timer.names.len() as u32);
             timer.names.push(name);
         }
     }
@@ -53,14 +67,22 @@ pub struct Timer {
 impl Timer {
     /// `None` if the device has no clock that a pass can read.
     pub fn new(device: &Device) -> Result<Option<Self>, Error> {
-        if !device.raw.features().contains(wgpu::Features::TIMESTAMP_QUERY_INSIDE_PASSES) {
+        if !device
+            .raw
+            .features()
+            .contains(wgpu::Features::TIMESTAMP_QUERY_INSIDE_PASSES)
+        {
             return Ok(None);
         }
-        let descriptor =
-            wgpu::QuerySetDescriptor { label: None, ty: wgpu::QueryType::Timestamp, count: STAMPS };
+        let descriptor = wgpu::QuerySetDescriptor {
+            label: None,
+            ty: wgpu::QueryType::Timestamp,
+            count: STAMPS,
+        };
         Ok(Some(Self {
             queries: device.raw.create_query_set(&descriptor),
-            resolved: device.allocate(8 * STAMPS as usize, Usage::QUERY_RESOLVE | Usage::COPY_SRC)?,
+            resolved: device
+                .allocate(8 * STAMPS as usize, Usage::QUERY_RESOLVE | Usage::COPY_SRC)?,
             readable: device.allocate(8 * STAMPS as usize, Usage::MAP_READ | Usage::COPY_DST)?,
             names: Vec::new(),
             totals: Vec::new(),
@@ -69,17 +91,26 @@ impl Timer {
 
     /// Adds the step that has just run to the totals.
     pub fn collect(&mut self, device: &Device) -> Result<(), Error> {
-        let (mut encoder, names) = (device.encoder(), std::mem::take(&mut self.names));
+        let mut encoder = device.encoder();
+        let names = std::mem::take(&mut self.names);
         let bytes = 8 * names.len();
         encoder.resolve_query_set(&self.queries, 0..names.len() as u32, &self.resolved, 0);
         encoder.copy_buffer_to_buffer(&self.resolved, 0, &self.readable, 0, bytes as u64);
         device.submit(encoder, &[(&self.readable, bytes)])?;
         let ticks: Vec<u64> = device.read(&self.readable, bytes, |bytes| {
-            bytes.as_chunks().0.iter().copied().map(u64::from_le_bytes).collect()
+            bytes
+                .as_chunks()
+                .0
+                .iter()
+                .copied()
+                .map(u64::from_le_bytes)
+                .collect()
         })?;
         let nanoseconds = f64::from(device.queue.get_timestamp_period());
         for (name, ticks) in names[1..].iter().zip(ticks.windows(2)) {
-            let time = Duration::from_nanos((ticks[1].saturating_sub(ticks[0]) as f64 * nanoseconds) as u64);
+            let time = Duration::from_nanos(
+                (ticks[1].saturating_sub(ticks[0]) as f64 * nanoseconds) as u64,
+            );
             match self.totals.iter_mut().find(|(known, _)| known == name) {
                 Some((_, total)) => *total += time,
                 None => self.totals.push((name, time)),

@@ -39,15 +39,17 @@ pub struct Sizes {
 
 impl Sizes {
     pub fn of(spec: &ModelSpec, Capacity { tokens, .. }: Capacity) -> Self {
-        let (pairs, experts) =
-            spec.experts.map_or((tokens, 0), |experts| (tokens * experts.used, experts.count));
+        let (pairs, experts) = spec.experts.map_or((tokens, 0), |experts| {
+            (tokens * experts.used, experts.count)
+        });
         let runs = |cols: usize| cols.div_ceil(RUN_LEN);
-        let input_runs =
-            (tokens * runs(spec.width.max(spec.heads * spec.head_size))).max(pairs * runs(spec.ffn_width));
-        let wide =
-            (tokens * qkv_columns(spec)[2].max(panels(experts))).max(pairs * 2 * panels(spec.ffn_width));
-        let (x, plan, results) =
-            (4 * tokens * stream_width(spec), 4 * plan::most_words(spec, tokens), tokens * RESULT_BYTES);
+        let input_runs = (tokens * runs(spec.width.max(spec.heads * spec.head_size)))
+            .max(pairs * runs(spec.ffn_width));
+        let wide = (tokens * qkv_columns(spec)[2].max(panels(experts)))
+            .max(pairs * 2 * panels(spec.ffn_width));
+        let x = 4 * tokens * stream_width(spec);
+        let plan = 4 * plan::most_words(spec, tokens);
+        let results = tokens * RESULT_BYTES;
         let buffers = [
             ("x", x),
             ("input", input_runs * 4 * RUN_LEN),
@@ -57,29 +59,45 @@ impl Sizes {
             ("wide", 4 * wide),
             // A block's output, before it joins `x`.
             ("delta", 4 * pairs * stream_width(spec)),
-            ("partials", plan::most_parts(tokens) * spec.heads * 16 * (2 * spec.head_size.div_ceil(8) + 1)),
+            (
+                "partials",
+                plan::most_parts(tokens) * spec.heads * 16 * (2 * spec.head_size.div_ceil(8) + 1),
+            ),
             ("routes", 8 * pairs),
             ("order", 4 * pairs),
             ("jobs", 16 * pairs),
             ("plan", plan),
-            ("logits", 4 * tokens.min(LOGIT_ROWS) * panels(spec.vocab_size)),
+            (
+                "logits",
+                4 * tokens.min(LOGIT_ROWS) * panels(spec.vocab_size),
+            ),
             ("results", results),
         ];
         let page = spec.layers * crate::cache::layer_bytes(spec);
         Self {
             buffers,
             upload: x + plan,
-            read_back: x.max(results + 4 * tokens.min(RAW_ROWS) * panels(spec.vocab_size)).max(page),
+            read_back: x
+                .max(results + 4 * tokens.min(RAW_ROWS) * panels(spec.vocab_size))
+                .max(page),
         }
     }
 
     pub fn total(&self) -> usize {
-        let all = self.buffers.iter().map(|(_, bytes)| *bytes).chain([self.upload, self.read_back]);
+        let all = self
+            .buffers
+            .iter()
+            .map(|(_, bytes)| *bytes)
+            .chain([self.upload, self.read_back]);
         all.map(|bytes| bytes.next_multiple_of(16)).sum()
     }
 
     pub fn largest(&self) -> usize {
-        self.buffers.iter().map(|(_, bytes)| *bytes).max().unwrap_or(0)
+        self.buffers
+            .iter()
+            .map(|(_, bytes)| *bytes)
+            .max()
+            .unwrap_or(0)
     }
 }
 
@@ -87,16 +105,28 @@ pub struct Scratch(Vec<(&'static str, Buffer)>);
 
 impl Scratch {
     pub fn new(device: &Device, sizes: &Sizes) -> Result<Self, Error> {
-        let made = sizes.buffers.iter().map(|(name, bytes)| Ok((*name, device.storage(*bytes)?)));
+        let made = sizes
+            .buffers
+            .iter()
+            .map(|(name, bytes)| Ok((*name, device.storage(*bytes)?)));
         made.collect::<Result<_, _>>().map(Self)
     }
 
     pub fn get(&self, name: &str) -> &Buffer {
-        &self.0.iter().find(|(known, _)| *known == name).expect("one of the names above").1
+        &self
+            .0
+            .iter()
+            .find(|(known, _)| *known == name)
+            .expect("one of the names above")
+            .1
     }
 
     /// These buffers and a kernel's own.
     pub fn with<'a>(&'a self, own: &[(&'a str, &'a Buffer)]) -> Vec<(&'a str, &'a Buffer)> {
-        self.0.iter().map(|(name, buffer)| (*name, buffer)).chain(own.iter().copied()).collect()
+        self.0
+            .iter()
+            .map(|(name, buffer)| (*name, buffer))
+            .chain(own.iter().copied())
+            .collect()
     }
 }

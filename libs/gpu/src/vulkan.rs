@@ -13,10 +13,16 @@ pub struct Facts {
 
 pub fn facts(adapter: &wgpu::Adapter) -> Facts {
     // SAFETY: the handle is only queried, and not kept beyond this call.
-    let Some(hal) = (unsafe { adapter.as_hal::<wgpu::hal::api::Vulkan>() }) else { return Facts::default() };
-    let (instance, device) = (hal.shared_instance().raw_instance(), hal.raw_physical_device());
+    let Some(hal) = (unsafe { adapter.as_hal::<wgpu::hal::api::Vulkan>() }) else {
+        return Facts::default();
+    };
+    let instance = hal.shared_instance().raw_instance();
+    let device = hal.raw_physical_device();
     let capabilities = hal.physical_device_capabilities();
-    if capabilities.properties().api_version.min(hal.shared_instance().instance_api_version())
+    if capabilities
+        .properties()
+        .api_version
+        .min(hal.shared_instance().instance_api_version())
         < vk::API_VERSION_1_1
     {
         return Facts::default();
@@ -24,8 +30,8 @@ pub fn facts(adapter: &wgpu::Adapter) -> Facts {
     let has_budget = capabilities.supports_extension(ash::ext::memory_budget::NAME);
     let mut budget = vk::PhysicalDeviceMemoryBudgetPropertiesEXT::default();
     let mut dots = vk::PhysicalDeviceShaderIntegerDotProductProperties::default();
-    let (mut memory, mut properties) =
-        (vk::PhysicalDeviceMemoryProperties2::default(), vk::PhysicalDeviceProperties2::default());
+    let mut memory = vk::PhysicalDeviceMemoryProperties2::default();
+    let mut properties = vk::PhysicalDeviceProperties2::default();
     if has_budget {
         memory = memory.push_next(&mut budget);
     }
@@ -53,10 +59,14 @@ pub fn facts(adapter: &wgpu::Adapter) -> Facts {
 
 /// Compiles without the counter that wgpu adds to every loop, which stops drivers from unrolling any.
 pub fn compile(device: &wgpu::Device, name: &str, source: &str) -> wgpu::ShaderModule {
-    let descriptor =
-        wgpu::ShaderModuleDescriptor { label: Some(name), source: wgpu::ShaderSource::Wgsl(source.into()) };
-    let checks =
-        wgpu::ShaderRuntimeChecks { force_loop_bounding: false, ..wgpu::ShaderRuntimeChecks::checked() };
+    let descriptor = wgpu::ShaderModuleDescriptor {
+        label: Some(name),
+        source: wgpu::ShaderSource::Wgsl(source.into()),
+    };
+    let checks = wgpu::ShaderRuntimeChecks {
+        force_loop_bounding: false,
+        ..wgpu::ShaderRuntimeChecks::checked()
+    };
     // SAFETY: the sources are this crate's own, and each of their loops counts up to a bound.
     unsafe { device.create_shader_module_trusted(descriptor, checks) }
 }

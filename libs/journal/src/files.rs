@@ -10,8 +10,16 @@ use serde::de::DeserializeOwned;
 
 use crate::Record;
 
-pub const REQUESTS: Log = Log { name: "requests", file_bytes: 16 << 20, files: 8 };
-pub const CHANGES: Log = Log { name: "changes", file_bytes: 1 << 20, files: 2 };
+pub const REQUESTS: Log = Log {
+    name: "requests",
+    file_bytes: 16 << 20,
+    files: 8,
+};
+pub const CHANGES: Log = Log {
+    name: "changes",
+    file_bytes: 1 << 20,
+    files: 2,
+};
 
 #[derive(Clone, Copy)]
 pub struct Log {
@@ -38,18 +46,30 @@ impl Log {
     /// `lines` ends with a line break. The file is opened each time, so it may be moved or deleted at any time.
     pub fn append(self, folder: &Path, lines: &[u8]) -> io::Result<()> {
         fs::create_dir_all(folder)?;
-        let (guard, path) = (File::open(folder)?, self.path(folder, 0));
+        let guard = File::open(folder)?;
+        let path = self.path(folder, 0);
         // Where the file system has no locks, write without one.
         let _ = guard.lock();
-        if path.metadata().is_ok_and(|file| file.len() >= self.file_bytes) {
+        if path
+            .metadata()
+            .is_ok_and(|file| file.len() >= self.file_bytes)
+        {
             for age in (1..self.files).rev() {
                 let _ = fs::rename(self.path(folder, age - 1), self.path(folder, age));
             }
         }
-        let (mut file, mut last) =
-            (File::options().read(true).append(true).create(true).open(path)?, [b'\n']);
+        let mut file = File::options()
+            .read(true)
+            .append(true)
+            .create(true)
+            .open(path)?;
+        let mut last = [b'\n'];
         // A full disk or a crash may have left half a line, which must not spoil the next.
-        file.metadata()?.len().checked_sub(1).map(|end| file.read_exact_at(&mut last, end)).transpose()?;
+        file.metadata()?
+            .len()
+            .checked_sub(1)
+            .map(|end| file.read_exact_at(&mut last, end))
+            .transpose()?;
         file.write_all(&[if last == [b'\n'] { &[][..] } else { b"\n" }, lines].concat())
     }
 
@@ -58,12 +78,16 @@ impl Log {
         for path in self.paths(folder) {
             let bytes = match fs::read(&path) {
                 Err(error)
-                    if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) =>
+                    if matches!(
+                        error.kind(),
+                        io::ErrorKind::NotFound | io::ErrorKind::NotADirectory
+                    ) =>
                 {
                     continue;
                 }
-                other => other
-                    .map_err(|error| io::Error::new(error.kind(), format!("{}: {error}", path.display())))?,
+                other => other.map_err(|error| {
+                    io::Error::new(error.kind(), format!("{}: {error}", path.display()))
+                })?,
             };
             if !String::from_utf8_lossy(&bytes)
                 .lines()
@@ -87,7 +111,10 @@ impl Log {
         let mut found = Vec::new();
         self.scan(folder, |line| {
             found.extend(
-                line.contains(sieve).then(|| serde_json::from_str(line).ok()).flatten().filter(&wanted),
+                line.contains(sieve)
+                    .then(|| serde_json::from_str(line).ok())
+                    .flatten()
+                    .filter(&wanted),
             );
             found.len() < most
         })?;
@@ -106,15 +133,26 @@ pub fn read_requests(
     model: Option<&str>,
     most: usize,
 ) -> io::Result<Vec<Record>> {
-    let (mut found, mut number, mut halvings, mut early) = (Vec::new(), 0u64, 0, 0);
+    let mut found = Vec::new();
+    let mut number = 0u64;
+    let mut halvings = 0;
+    let mut early = 0;
     REQUESTS.scan(folder, |line| {
         number += 1;
         // Steps of the golden ratio are even, and fall in with no rhythm of the traffic.
         let lot = number.wrapping_mul(0x9e37_79b9_7f4a_7c15).leading_zeros();
-        if let Some(record) = (lot >= halvings).then(|| serde_json::from_str::<Record>(line).ok()).flatten() {
-            early = if record.timings.received_at < since { early + (1 << halvings) } else { 0 };
+        if let Some(record) = (lot >= halvings)
+            .then(|| serde_json::from_str::<Record>(line).ok())
+            .flatten()
+        {
+            early = if record.timings.received_at < since {
+                early + (1 << halvings)
+            } else {
+                0
+            };
             found.extend(
-                (early == 0 && model.is_none_or(|model| record.model == model)).then_some((lot, record)),
+                (early == 0 && model.is_none_or(|model| record.model == model))
+                    .then_some((lot, record)),
             );
         }
         if found.len() > most {
@@ -123,7 +161,14 @@ pub fn read_requests(
         }
         early < EARLY_RUN
     })?;
-    Ok(found.into_iter().rev().map(|(_, record)| Record { skipped: (1 << halvings) - 1, ..record }).collect())
+    Ok(found
+        .into_iter()
+        .rev()
+        .map(|(_, record)| Record {
+            skipped: (1 << halvings) - 1,
+            ..record
+        })
+        .collect())
 }
 
 #[cfg(test)]
@@ -133,11 +178,16 @@ mod tests {
     #[test]
     fn a_long_log_is_sampled_from_end_to_end() {
         let folder = tempfile::tempdir().unwrap();
-        let lines: String = (0..1000).map(|number| format!("{{\"prompt_tokens\": {number}}}\n")).collect();
+        let lines: String = (0..1000)
+            .map(|number| format!("{{\"prompt_tokens\": {number}}}\n"))
+            .collect();
         REQUESTS.append(folder.path(), lines.as_bytes()).unwrap();
         let sample = read_requests(folder.path(), Timestamp::UNIX_EPOCH, None, 100).unwrap();
-        let numbers: Vec<_> =
-            [0].into_iter().chain(sample.iter().map(|record| record.prompt_tokens)).chain([1000]).collect();
+        let numbers: Vec<_> = [0]
+            .into_iter()
+            .chain(sample.iter().map(|record| record.prompt_tokens))
+            .chain([1000])
+            .collect();
         assert!(
             sample.len() <= 100
                 && sample[0].skipped == 15
@@ -147,9 +197,21 @@ mod tests {
 
     #[test]
     fn old_files_go_and_half_a_line_spoils_no_other() {
-        let (folder, log) = (tempfile::tempdir().unwrap(), Log { name: "n", file_bytes: 8, files: 3 });
-        let read = |most| log.read(folder.path(), most, "", |_: &[u32; 1]| true).unwrap().into_flattened();
-        (1..=7).for_each(|number| log.append(folder.path(), format!("[{number}]\n").as_bytes()).unwrap());
+        let folder = tempfile::tempdir().unwrap();
+        let log = Log {
+            name: "n",
+            file_bytes: 8,
+            files: 3,
+        };
+        let read = |most| {
+            log.read(folder.path(), most, "", |_: &[u32; 1]| true)
+                .unwrap()
+                .into_flattened()
+        };
+        (1..=7).for_each(|number| {
+            log.append(folder.path(), format!("[{number}]\n").as_bytes())
+                .unwrap()
+        });
         assert_eq!((read(9), read(2)), (vec![3, 4, 5, 6, 7], vec![6, 7]));
         log.append(folder.path(), b"[8").unwrap();
         log.append(folder.path(), b"[9]\n").unwrap();

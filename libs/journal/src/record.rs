@@ -62,7 +62,12 @@ pub enum Outcome {
 }
 
 impl Outcome {
-    pub const ALL: [Self; 4] = [Self::Completed, Self::Cancelled, Self::Refused, Self::Failed];
+    pub const ALL: [Self; 4] = [
+        Self::Completed,
+        Self::Cancelled,
+        Self::Refused,
+        Self::Failed,
+    ];
 
     pub fn name(self) -> &'static str {
         ["completed", "cancelled", "refused", "failed"][self as usize]
@@ -116,7 +121,10 @@ pub struct Record {
 impl Record {
     /// The mean gap between a choice's tokens.
     pub fn itl_ms(&self) -> Option<f64> {
-        let gaps = self.generated_tokens.checked_sub(self.choices).filter(|gaps| *gaps > 0)?;
+        let gaps = self
+            .generated_tokens
+            .checked_sub(self.choices)
+            .filter(|gaps| *gaps > 0)?;
         Some(self.timings.decode_ms * self.choices as f64 / gaps as f64)
     }
 
@@ -142,8 +150,18 @@ pub struct Change {
 
 impl std::fmt::Display for Change {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        let Self { model, setting, before, after, .. } = self;
-        let of = if model.is_empty() { String::new() } else { format!(" of {model}") };
+        let Self {
+            model,
+            setting,
+            before,
+            after,
+            ..
+        } = self;
+        let of = if model.is_empty() {
+            String::new()
+        } else {
+            format!(" of {model}")
+        };
         if before.is_empty() {
             write!(f, "{setting}{of}: {after}")
         } else {

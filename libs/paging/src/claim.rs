@@ -22,7 +22,8 @@ pub struct Claim {
 
 /// Workers of one file share its frames.
 pub fn total(claims: impl IntoIterator<Item = Claim>) -> u64 {
-    let (mut floors, mut reserved) = (HashMap::new(), 0);
+    let mut floors = HashMap::new();
+    let mut reserved = 0;
     for claim in claims {
         floors
             .entry(claim.digest)
@@ -60,10 +61,17 @@ impl Geometry {
         if needed <= budget {
             return Ok(());
         }
-        let or_else = if own.floor > self.least_bytes() { ", or give it a lower -maxmem" } else { "" };
+        let or_else = if own.floor > self.least_bytes() {
+            ", or give it a lower -maxmem"
+        } else {
+            ""
+        };
         let rest = match total(others.iter().copied()) {
             // Scratch may take an eighth of whatever is added.
-            0 => format!("; raise -host-mem to {}{or_else}", size_at_least(needed.div_ceil(7) * 8)),
+            0 => format!(
+                "; raise -host-mem to {}{or_else}",
+                size_at_least(needed.div_ceil(7) * 8)
+            ),
             // There is no such figure here, since a pin that pages takes most of what is added.
             kept => format!(
                 ", beside {} that pins and -maxmem keep for other models; give those a lower -maxmem, or raise \

@@ -52,10 +52,15 @@ impl Geometry {
 
     pub fn new(pages: &[Page], tied_output: bool, experts: Option<Experts>) -> Self {
         let (mut units, mut classes): (Vec<Unit>, Vec<Vec<usize>>) = Default::default();
-        let (mut cycle, mut head) = (Vec::new(), Vec::new());
-        for run in pages.chunk_by(|a, b| matches!(a.group, Group::Expert { .. }) && a.group == b.group) {
-            let (first, group) = (units.last().map_or(0, |unit| unit.pages.end), run[0].group);
-            let (len, mut role) = (run.iter().map(|page| page.len as u64).sum(), Role::Lookup);
+        let mut cycle = Vec::new();
+        let mut head = Vec::new();
+        for run in
+            pages.chunk_by(|a, b| matches!(a.group, Group::Expert { .. }) && a.group == b.group)
+        {
+            let first = units.last().map_or(0, |unit| unit.pages.end);
+            let group = run[0].group;
+            let len = run.iter().map(|page| page.len as u64).sum();
+            let mut role = Role::Lookup;
             match group {
                 Group::Layer(_) => cycle.push(units.len()),
                 Group::Embedding if tied_output => head.push(units.len()),
@@ -70,21 +75,44 @@ impl Geometry {
                     role = Role::Expert { class };
                 }
             }
-            let (pages, offset) = (first..first + run.len(), run[0].offset);
-            units.push(Unit { pages, offset, len, layer: group.layer(), role, on_device: false });
+            let pages = first..first + run.len();
+            let offset = run[0].offset;
+            units.push(Unit {
+                pages,
+                offset,
+                len,
+                layer: group.layer(),
+                role,
+                on_device: false,
+            });
         }
         cycle.extend(head);
-        cycle.iter().enumerate().for_each(|(position, unit)| units[*unit].role = Role::Cycle(position));
+        cycle
+            .iter()
+            .enumerate()
+            .for_each(|(position, unit)| units[*unit].role = Role::Cycle(position));
 
-        let largest = units.iter().filter(|unit| !unit.is_expert()).map(|unit| unit.len).max().unwrap_or(0);
+        let largest = units
+            .iter()
+            .filter(|unit| !unit.is_expert())
+            .map(|unit| unit.len)
+            .max()
+            .unwrap_or(0);
         // Direct reads into huge pages cost far less CPU, which is worth a little padding.
         let padded = largest.next_multiple_of(HUGE_PAGE as u64);
         let weight_bytes = units.iter().map(|unit| unit.len).sum();
         Self {
             weight_bytes,
             host_bytes: weight_bytes,
-            embedding_units: pages.iter().take_while(|page| page.group == Group::Embedding).count(),
-            ring_frame_bytes: if padded - largest < largest / 8 { padded } else { largest },
+            embedding_units: pages
+                .iter()
+                .take_while(|page| page.group == Group::Embedding)
+                .count(),
+            ring_frame_bytes: if padded - largest < largest / 8 {
+                padded
+            } else {
+                largest
+            },
             experts: experts.unwrap_or(Experts { count: 1, used: 1 }),
             units,
             cycle,
@@ -94,7 +122,11 @@ impl Geometry {
 
     /// The same model with only its first blocks on the host, and the rest and the output head on GPUs.
     pub fn with_host_blocks(&self, blocks: u32) -> Self {
-        if self.units.iter().all(|unit| unit.layer.is_none_or(|layer| layer < blocks)) {
+        if self
+            .units
+            .iter()
+            .all(|unit| unit.layer.is_none_or(|layer| layer < blocks))
+        {
             return self.clone();
         }
         let mut split = self.clone();
@@ -106,10 +138,16 @@ impl Geometry {
             }
         }
         // The cycle starts with the first blocks, so their positions stay.
-        split.cycle.retain(|unit| split.units[*unit].role != Role::Lookup);
+        split
+            .cycle
+            .retain(|unit| split.units[*unit].role != Role::Lookup);
         split.host_bytes = split.plan(u64::MAX).bytes;
         // Uploads need a ring, which may cost a small model more than it saves.
-        if split.host_bytes < self.weight_bytes { split } else { self.clone() }
+        if split.host_bytes < self.weight_bytes {
+            split
+        } else {
+            self.clone()
+        }
     }
 
     /// The share of an expert's bytes that an average token needs.

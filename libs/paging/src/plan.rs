@@ -27,7 +27,8 @@ impl Plan {
         for unit in units {
             let len = geometry.units[unit].len;
             if !self.homes[unit] && self.bytes + len <= budget {
-                (self.homes[unit], self.bytes) = (true, self.bytes + len);
+                self.homes[unit] = true;
+                self.bytes = self.bytes + len;
             }
         }
     }
@@ -43,7 +44,9 @@ impl Geometry {
     }
 
     fn first_experts(&self, count: usize) -> impl Iterator<Item = usize> {
-        self.classes.iter().flat_map(move |class| class.iter().take(count).copied())
+        self.classes
+            .iter()
+            .flat_map(move |class| class.iter().take(count).copied())
     }
 
     /// The smallest budget under which the model runs.
@@ -54,12 +57,17 @@ impl Geometry {
 
     /// Below [`Self::least_bytes`], there are no frames at all.
     pub fn plan(&self, budget: u64) -> Plan {
-        let mut plan = Plan { homes: vec![false; self.units.len()], ring_frames: 0, bytes: 0 };
+        let mut plan = Plan {
+            homes: vec![false; self.units.len()],
+            ring_frames: 0,
+            bytes: 0,
+        };
         if budget < self.least_bytes() {
             return plan;
         }
         plan.take(self, budget, self.first_experts(1));
-        let (room, dense) = (budget - plan.bytes, self.bytes_of(self.dense()));
+        let room = budget - plan.bytes;
+        let dense = self.bytes_of(self.dense());
         let lookups = || self.dense().filter(|unit| self.units[*unit].is_looked_up());
         let uploads = self.units.iter().any(|unit| unit.on_device);
         let ring = LEAST_RING_FRAMES as u64 * self.ring_frame_bytes;
@@ -67,9 +75,15 @@ impl Geometry {
         if dense <= room && (lookups_fit && !uploads || dense <= ring) {
             plan.take(self, budget, self.dense());
         } else {
-            let streamed = self.bytes_of(self.cycle.iter().copied()).saturating_sub(room);
+            let streamed = self
+                .bytes_of(self.cycle.iter().copied())
+                .saturating_sub(room);
             let useful = (streamed / RING_SHARE / self.ring_frame_bytes) as usize;
-            let usual = if streamed > 0 { USUAL_RING_FRAMES } else { LEAST_RING_FRAMES };
+            let usual = if streamed > 0 {
+                USUAL_RING_FRAMES
+            } else {
+                LEAST_RING_FRAMES
+            };
             // Most of a small budget is better spent on pinning.
             let affordable = ((room / 2 / self.ring_frame_bytes) as usize).max(LEAST_RING_FRAMES);
             plan.ring_frames = useful.clamp(usual, MOST_RING_FRAMES).min(affordable);
@@ -89,7 +103,9 @@ impl Geometry {
         const GOLDEN_FRACTION: u32 = 0x9e37_79b9;
         let mut order: Vec<_> = (0u32..).zip(&self.cycle).collect();
         order.sort_by_key(|(position, unit)| {
-            self.units[**unit].layer.map(|_| position.wrapping_mul(GOLDEN_FRACTION))
+            self.units[**unit]
+                .layer
+                .map(|_| position.wrapping_mul(GOLDEN_FRACTION))
         });
         order.into_iter().map(|(_, unit)| *unit).collect()
     }
@@ -97,8 +113,15 @@ impl Geometry {
     /// Every start of this order has the same share of each class.
     fn experts_in_proportion(&self) -> Vec<usize> {
         let ranked = |class: &Vec<usize>| -> Vec<_> {
-            let class: Vec<_> = class.iter().filter(|unit| !self.units[**unit].on_device).collect();
-            class.iter().enumerate().map(|(rank, unit)| ((rank << 32) / class.len(), **unit)).collect()
+            let class: Vec<_> = class
+                .iter()
+                .filter(|unit| !self.units[**unit].on_device)
+                .collect();
+            class
+                .iter()
+                .enumerate()
+                .map(|(rank, unit)| ((rank << 32) / class.len(), **unit))
+                .collect()
         };
         let mut order: Vec<_> = self.classes.iter().flat_map(ranked).collect();
         order.sort_unstable();
@@ -108,7 +131,11 @@ impl Geometry {
     /// What one token reads from the disk, if routers and tokens have no favourites.
     pub fn read_per_token(&self, plan: &Plan) -> u64 {
         let lookups = self.units.iter().filter(|unit| unit.is_looked_up()).count();
-        let absent = self.units.iter().zip(&plan.homes).filter(|(unit, home)| !**home && !unit.on_device);
+        let absent = self
+            .units
+            .iter()
+            .zip(&plan.homes)
+            .filter(|(unit, home)| !**home && !unit.on_device);
         let read = absent.map(|(unit, _)| match unit.role {
             Role::Cycle(_) => unit.len as f64,
             Role::Lookup => unit.len as f64 / lookups as f64,
@@ -128,9 +155,15 @@ mod tests {
 
     /// 24 layers of five pages, the last of them short, after a tied embedding of ten.
     fn dense() -> Geometry {
-        let layers = (0..120).map(|page| (Group::Layer(page / 5), if page % 5 == 4 { 5 } else { 8 }));
+        let layers =
+            (0..120).map(|page| (Group::Layer(page / 5), if page % 5 == 4 { 5 } else { 8 }));
         let pages = std::iter::repeat_n((Group::Embedding, 8), 10).chain(layers);
-        let pages = pages.map(|(group, mib)| Page { group, len: mib << 20, offset: 0, checksum: 0 });
+        let pages = pages.map(|(group, mib)| Page {
+            group,
+            len: mib << 20,
+            offset: 0,
+            checksum: 0,
+        });
         Geometry::new(&pages.collect::<Vec<_>>(), true, None)
     }
 
@@ -140,25 +173,43 @@ mod tests {
         for budget in (geometry.least_bytes()..geometry.weight_bytes).step_by(7 * MIB as usize) {
             let read = geometry.read_per_token(&geometry.plan(budget));
             let left_out = geometry.weight_bytes - budget;
-            assert!((left_out..left_out + geometry.weight_bytes / 12).contains(&read), "{budget}");
+            assert!(
+                (left_out..left_out + geometry.weight_bytes / 12).contains(&read),
+                "{budget}"
+            );
         }
-        assert_eq!(geometry.read_per_token(&geometry.plan(geometry.weight_bytes)), 0);
+        assert_eq!(
+            geometry.read_per_token(&geometry.plan(geometry.weight_bytes)),
+            0
+        );
     }
 
     #[test]
     fn blocks_on_a_device_need_only_the_ring() {
         let geometry = dense().with_host_blocks(3);
         assert_eq!(geometry.host_bytes, (80 + 3 * 37 + 2 * 8) * MIB);
-        assert_eq!(geometry.read_per_token(&geometry.plan(geometry.host_bytes)), 0);
-        assert_eq!(geometry.plan(geometry.least_bytes()).ring_frames, LEAST_RING_FRAMES);
-        assert_eq!(dense().with_host_blocks(24).host_bytes, geometry.weight_bytes);
+        assert_eq!(
+            geometry.read_per_token(&geometry.plan(geometry.host_bytes)),
+            0
+        );
+        assert_eq!(
+            geometry.plan(geometry.least_bytes()).ring_frames,
+            LEAST_RING_FRAMES
+        );
+        assert_eq!(
+            dense().with_host_blocks(24).host_bytes,
+            geometry.weight_bytes
+        );
     }
 
     #[test]
     fn pinned_pages_are_spread_over_the_layers() {
         let geometry = dense();
         let plan = geometry.plan(geometry.weight_bytes * 3 / 5);
-        let longest_run = plan.homes[10..].chunk_by(|a, b| a == b).map(<[_]>::len).max();
+        let longest_run = plan.homes[10..]
+            .chunk_by(|a, b| a == b)
+            .map(<[_]>::len)
+            .max();
         assert!(longest_run <= Some(3), "{:?}", plan.homes);
     }
 }

@@ -24,7 +24,7 @@ const LAST_TICKET: usize = 1;
 const DESKS_USED: usize = 2;
 const HEADER: usize = 8;
 
-struct Desk<'a> {
+struct TurnSlot<'a> {
     /// Zero for none.
     ticket: &'a AtomicU64,
     heard_at: &'a AtomicU64,
@@ -40,10 +40,15 @@ impl Turns {
         Segment::create(HEADER + 8 * DESKS).map(|(segment, fd)| (Self(segment), fd))
     }
 
-    fn desk(&self, desk: usize) -> Desk<'_> {
+    fn turn_slot(&self, turn_slot: usize) -> TurnSlot<'_> {
         let [ticket, heard_at, threads, group] =
-            std::array::from_fn(|word| &self.0.words()[HEADER + 8 * desk + word]);
-        Desk { ticket, heard_at, threads, group }
+            std::array::from_fn(|word| &self.0.words()[HEADER + 8 * turn_slot + word]);
+        TurnSlot {
+            ticket,
+            heard_at,
+            threads,
+            group,
+        }
     }
 
     fn changes(&self) -> Bell<'_> {
@@ -51,8 +56,8 @@ impl Turns {
     }
 
     /// Takes a desk out of the line.
-    pub fn vacate(&self, desk: usize) {
-        if self.desk(desk).ticket.swap(0, SeqCst) != 0 {
+    pub fn vacate(&self, turn_slot: usize) {
+        if self.turn_slot(turn_slot).ticket.swap(0, SeqCst) != 0 {
             self.changes().ring_all();
         }
     }
@@ -61,7 +66,7 @@ impl Turns {
 /// One worker's place in the line.
 pub struct Turn {
     turns: Turns,
-    desk: usize,
+    turn_slot: usize,
     /// What others may use beside this worker.
     spare_cores: u64,
     /// Zero while the worker is idle.
@@ -71,29 +76,49 @@ pub struct Turn {
 }
 
 impl Turn {
-    pub fn open(fd: OwnedFd, desk: usize, threads: usize, cores: &[usize]) -> io::Result<Self> {
+    pub fn open(
+        fd: OwnedFd,
+        turn_slot: usize,
+        threads: usize,
+        cores: &[usize],
+    ) -> io::Result<Self> {
         let turns = Turns(Segment::open(fd)?);
         let listed: Vec<_> = cores.iter().flat_map(|core| core.to_le_bytes()).collect();
-        turns.desk(desk).group.store(xxhash_rust::xxh3::xxh3_64(&listed), SeqCst);
-        turns.desk(desk).threads.store(threads as u64, SeqCst);
-        turns.0.words()[DESKS_USED].fetch_max(desk as u64 + 1, SeqCst);
+        turns
+            .turn_slot(turn_slot)
+            .group
+            .store(xxhash_rust::xxh3::xxh3_64(&listed), SeqCst);
+        turns
+            .turn_slot(turn_slot)
+            .threads
+            .store(threads as u64, SeqCst);
+        turns.0.words()[DESKS_USED].fetch_max(turn_slot as u64 + 1, SeqCst);
         let spare_cores = cores.len().saturating_sub(threads) as u64;
-        Ok(Self { turns, desk, spare_cores, ticket: Cell::new(0), until: Cell::new(Instant::now()) })
+        Ok(Self {
+            turns,
+            turn_slot,
+            spare_cores,
+            ticket: Cell::new(0),
+            until: Cell::new(Instant::now()),
+        })
     }
 
     /// Returns when this worker may compute, with the time that it waited. Call it often.
     pub fn take(&self) -> Duration {
-        let (began, mine) = (Instant::now(), self.turns.desk(self.desk));
+        let began = Instant::now();
+        let mine = self.turns.turn_slot(self.turn_slot);
         let renewed = self.ticket.get() == 0 || began >= self.until.get();
         if renewed {
-            self.ticket.set(self.turns.0.words()[LAST_TICKET].fetch_add(1, SeqCst) + 1);
+            self.ticket
+                .set(self.turns.0.words()[LAST_TICKET].fetch_add(1, SeqCst) + 1);
             self.until.set(began + SLICE);
         }
         if mine.ticket.swap(self.ticket.get(), SeqCst) != 0 && renewed {
             self.turns.changes().ring_all();
         }
         loop {
-            let (seen, now) = (self.turns.changes().rings(), uptime());
+            let seen = self.turns.changes().rings();
+            let now = uptime();
             mine.heard_at.store(now.as_micros() as u64, SeqCst);
             if self.threads_ahead(now) <= self.spare_cores {
                 let waited = began.elapsed();
@@ -105,13 +130,15 @@ impl Turn {
     }
 
     fn threads_ahead(&self, now: Duration) -> u64 {
-        let group = self.turns.desk(self.desk).group.load(SeqCst);
+        let group = self.turns.turn_slot(self.turn_slot).group.load(SeqCst);
         let used = (self.turns.0.words()[DESKS_USED].load(SeqCst) as usize).min(DESKS);
-        let ahead = (0..used).map(|desk| self.turns.desk(desk)).filter(|other| {
-            (1..self.ticket.get()).contains(&other.ticket.load(SeqCst))
-                && other.group.load(SeqCst) == group
-                && now < Duration::from_micros(other.heard_at.load(SeqCst)) + DEADLINE
-        });
+        let ahead = (0..used)
+            .map(|turn_slot| self.turns.turn_slot(turn_slot))
+            .filter(|other| {
+                (1..self.ticket.get()).contains(&other.ticket.load(SeqCst))
+                    && other.group.load(SeqCst) == group
+                    && now < Duration::from_micros(other.heard_at.load(SeqCst)) + DEADLINE
+            });
         ahead.map(|other| other.threads.load(SeqCst)).sum()
     }
 
@@ -119,7 +146,7 @@ impl Turn {
     /// that pages would go to the back of the line for every page.
     pub fn lend<T>(&self, wait: impl FnOnce() -> T) -> T {
         let began = Instant::now();
-        self.turns.vacate(self.desk);
+        self.turns.vacate(self.turn_slot);
         let result = wait();
         self.until.set(self.until.get() + began.elapsed());
         result
@@ -127,7 +154,7 @@ impl Turn {
 
     pub fn give_up(&self) {
         self.ticket.set(0);
-        self.turns.vacate(self.desk);
+        self.turns.vacate(self.turn_slot);
     }
 }
 

@@ -31,20 +31,42 @@ unsafe impl Sync for Segment {}
 impl Segment {
     /// Creates zeroed words, and the descriptor through which another process opens them.
     pub fn create(words: usize) -> io::Result<(Self, OwnedFd)> {
-        let name = format!("/{NAME_PREFIX}{:016x}", RandomState::new().hash_one(std::process::id()));
-        let mut memory = ShmemConf::new().os_id(name).size(words * 8).create().map_err(io::Error::other)?;
-        let fd = shm_open(memory.get_os_id(), OFlag::O_RDWR | OFlag::O_CLOEXEC, Mode::empty())?;
+        let name = format!(
+            "/{NAME_PREFIX}{:016x}",
+            RandomState::new().hash_one(std::process::id())
+        );
+        let mut memory = ShmemConf::new()
+            .os_id(name)
+            .size(words * 8)
+            .create()
+            .map_err(io::Error::other)?;
+        let fd = shm_open(
+            memory.get_os_id(),
+            OFlag::O_RDWR | OFlag::O_CLOEXEC,
+            Mode::empty(),
+        )?;
         // Without a name, the segment cannot outlive its processes, however they die.
         shm_unlink(memory.get_os_id())?;
         memory.set_owner(false);
         // A full /dev/shm is then an error here, and not SIGBUS later.
         posix_fallocate(&fd, 0, words as i64 * 8)?;
-        Ok((Self { start: memory.as_ptr().cast(), words, created: Some(memory) }, fd))
+        Ok((
+            Self {
+                start: memory.as_ptr().cast(),
+                words,
+                created: Some(memory),
+            },
+            fd,
+        ))
     }
 
     /// A segment has its name for an instant, so one that has had it for a second lost its creator in that instant.
     pub fn remove_orphans() {
-        for entry in std::fs::read_dir("/dev/shm").into_iter().flatten().flatten() {
+        for entry in std::fs::read_dir("/dev/shm")
+            .into_iter()
+            .flatten()
+            .flatten()
+        {
             let age = || entry.metadata().ok()?.modified().ok()?.elapsed().ok();
             if entry.file_name().to_string_lossy().starts_with(NAME_PREFIX)
                 && age() > Some(Duration::from_secs(1))
@@ -59,12 +81,24 @@ impl Segment {
         let words = file.metadata()?.len() as usize / 8;
         let access = libc::PROT_READ | libc::PROT_WRITE;
         // SAFETY: the kernel picks an unused range.
-        let start =
-            unsafe { libc::mmap(ptr::null_mut(), words * 8, access, libc::MAP_SHARED, file.as_raw_fd(), 0) };
+        let start = unsafe {
+            libc::mmap(
+                ptr::null_mut(),
+                words * 8,
+                access,
+                libc::MAP_SHARED,
+                file.as_raw_fd(),
+                0,
+            )
+        };
         if start == libc::MAP_FAILED {
             return Err(io::Error::last_os_error());
         }
-        Ok(Self { start: start.cast(), words, created: None })
+        Ok(Self {
+            start: start.cast(),
+            words,
+            created: None,
+        })
     }
 
     pub fn words(&self) -> &[AtomicU64] {
@@ -110,14 +144,23 @@ impl Bell<'_> {
     }
 
     fn ring(&self, sleepers: u32) {
-        let next = |word: u64| Some(word & !(SLEEPER - 1) | u64::from((word as u32).wrapping_add(1)));
-        if self.0.fetch_update(SeqCst, SeqCst, next).is_ok_and(|word| word >= SLEEPER) {
+        let next =
+            |word: u64| Some(word & !(SLEEPER - 1) | u64::from((word as u32).wrapping_add(1)));
+        if self
+            .0
+            .fetch_update(SeqCst, SeqCst, next)
+            .is_ok_and(|word| word >= SLEEPER)
+        {
             self.futex(libc::FUTEX_WAKE, sleepers, Duration::ZERO);
         }
     }
 
     fn futex(&self, operation: i32, argument: u32, timeout: Duration) {
-        let low_half = self.0.as_ptr().cast::<u32>().wrapping_add(cfg!(target_endian = "big").into());
+        let low_half = self
+            .0
+            .as_ptr()
+            .cast::<u32>()
+            .wrapping_add(cfg!(target_endian = "big").into());
         let timeout = nix::sys::time::TimeSpec::from(timeout);
         let timeout: *const libc::timespec = timeout.as_ref();
         // SAFETY: both pointers are live and aligned, and neither operation writes through them.

@@ -15,24 +15,36 @@ pub fn threads() -> usize {
 
 /// The cores in the affinity mask.
 pub fn allowed_cores() -> Vec<usize> {
-    let Ok(mask) = sched_getaffinity(nix::unistd::Pid::from_raw(0)) else { return (0..threads()).collect() };
-    (0..CpuSet::count()).filter(|core| mask.is_set(*core) == Ok(true)).collect()
+    let Ok(mask) = sched_getaffinity(nix::unistd::Pid::from_raw(0)) else {
+        return (0..threads()).collect();
+    };
+    (0..CpuSet::count())
+        .filter(|core| mask.is_set(*core) == Ok(true))
+        .collect()
 }
 
 /// A clock that processes can compare, which an `Instant` is not.
 pub fn uptime() -> Duration {
-    clock_gettime(ClockId::CLOCK_MONOTONIC).map(Duration::from).unwrap_or_default()
+    clock_gettime(ClockId::CLOCK_MONOTONIC)
+        .map(Duration::from)
+        .unwrap_or_default()
 }
 
 /// How long the calling thread has been on a core.
 pub fn thread_time() -> Duration {
-    nix::time::ClockId::CLOCK_THREAD_CPUTIME_ID.now().map(Duration::from).unwrap_or_default()
+    nix::time::ClockId::CLOCK_THREAD_CPUTIME_ID
+        .now()
+        .map(Duration::from)
+        .unwrap_or_default()
 }
 
 pub fn cpu_name() -> String {
     let info = read("/proc/cpuinfo");
-    let name = info.lines().find_map(|line| line.strip_prefix("model name")?.split_once(':'));
-    name.map_or(std::env::consts::ARCH, |(_, name)| name.trim()).to_owned()
+    let name = info
+        .lines()
+        .find_map(|line| line.strip_prefix("model name")?.split_once(':'));
+    name.map_or(std::env::consts::ARCH, |(_, name)| name.trim())
+        .to_owned()
 }
 
 pub fn kernel() -> String {
@@ -45,7 +57,10 @@ pub fn container() -> Option<&'static str> {
         return Some("kubernetes");
     }
     let marks = [("/.dockerenv", "docker"), ("/run/.containerenv", "podman")];
-    marks.into_iter().find(|(mark, _)| Path::new(mark).exists()).map(|(_, runtime)| runtime)
+    marks
+        .into_iter()
+        .find(|(mark, _)| Path::new(mark).exists())
+        .map(|(_, runtime)| runtime)
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -77,10 +92,14 @@ impl Memory {
             available_bytes: kib("MemAvailable:"),
             cgroup_limit_bytes: None,
         };
-        for (limit, used) in cgroup_folders(root).iter().filter_map(|folder| limit_and_use(folder)) {
+        for (limit, used) in cgroup_folders(root)
+            .iter()
+            .filter_map(|folder| limit_and_use(folder))
+        {
             if limit < memory.total_bytes {
                 memory.available_bytes = memory.available_bytes.min(limit.saturating_sub(used));
-                memory.cgroup_limit_bytes = Some(limit.min(memory.cgroup_limit_bytes.unwrap_or(u64::MAX)));
+                memory.cgroup_limit_bytes =
+                    Some(limit.min(memory.cgroup_limit_bytes.unwrap_or(u64::MAX)));
             }
         }
         memory
@@ -100,7 +119,9 @@ fn cgroup_folders(root: &Path) -> Vec<PathBuf> {
             _ => continue,
         };
         folders.extend(
-            Path::new(path.trim_start_matches('/')).ancestors().map(|path| root.join(mount).join(path)),
+            Path::new(path.trim_start_matches('/'))
+                .ancestors()
+                .map(|path| root.join(mount).join(path)),
         );
     }
     folders
@@ -109,18 +130,30 @@ fn cgroup_folders(root: &Path) -> Vec<PathBuf> {
 fn limit_and_use(folder: &Path) -> Option<(u64, u64)> {
     let number = |name| read(folder.join(name)).trim().parse::<u64>().ok();
     let limit = number("memory.max").or_else(|| number("memory.limit_in_bytes"))?;
-    let used = number("memory.current").or_else(|| number("memory.usage_in_bytes")).unwrap_or(0);
+    let used = number("memory.current")
+        .or_else(|| number("memory.usage_in_bytes"))
+        .unwrap_or(0);
     // The file lists leave out shared memory, which cannot be dropped, while `file` and `cache` include it.
     let stat = read(folder.join("memory.stat"));
-    let list =
-        |name: &str| field(&stat, &format!("total_{name}")).or_else(|| field(&stat, name)).unwrap_or(0);
-    Some((limit, used.saturating_sub(list("active_file") + list("inactive_file"))))
+    let list = |name: &str| {
+        field(&stat, &format!("total_{name}"))
+            .or_else(|| field(&stat, name))
+            .unwrap_or(0)
+    };
+    Some((
+        limit,
+        used.saturating_sub(list("active_file") + list("inactive_file")),
+    ))
 }
 
 fn field(table: &str, name: &str) -> Option<u64> {
     table.lines().find_map(|line| {
         let mut words = line.split_whitespace();
-        if words.next()? == name { words.next()?.parse().ok() } else { None }
+        if words.next()? == name {
+            words.next()?.parse().ok()
+        } else {
+            None
+        }
     })
 }
 
@@ -134,7 +167,9 @@ mod tests {
 
     fn memory(files: &[(&str, &str)]) -> (u64, Option<u64>) {
         let root = tempfile::tempdir().unwrap();
-        for (name, text) in [("proc/meminfo", "MemTotal: 100 kB\nMemAvailable: 50 kB\n")].iter().chain(files)
+        for (name, text) in [("proc/meminfo", "MemTotal: 100 kB\nMemAvailable: 50 kB\n")]
+            .iter()
+            .chain(files)
         {
             let path = root.path().join(name);
             fs::create_dir_all(path.parent().unwrap()).unwrap();
@@ -151,7 +186,10 @@ mod tests {
             ("sys/fs/cgroup/a/b/memory.max", "max\n"),
             ("sys/fs/cgroup/a/memory.max", "10000\n"),
             ("sys/fs/cgroup/a/memory.current", "6000\n"),
-            ("sys/fs/cgroup/a/memory.stat", "file 5000\nshmem 2000\nactive_file 1000\ninactive_file 2000\n"),
+            (
+                "sys/fs/cgroup/a/memory.stat",
+                "file 5000\nshmem 2000\nactive_file 1000\ninactive_file 2000\n",
+            ),
         ];
         assert_eq!(memory(&v2), (7000, Some(10000)));
     }

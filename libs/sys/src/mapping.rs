@@ -30,7 +30,10 @@ unsafe impl Sync for Region {}
 impl Region {
     fn map(len: usize, protection: i32, file: Option<BorrowedFd>) -> io::Result<Self> {
         let too_large = || io::Error::from(io::ErrorKind::OutOfMemory);
-        let len = len.max(1).checked_next_multiple_of(4096).ok_or_else(too_large)?;
+        let len = len
+            .max(1)
+            .checked_next_multiple_of(4096)
+            .ok_or_else(too_large)?;
         let padded = len.checked_add(HUGE_PAGE).ok_or_else(too_large)?;
         let private = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
         let (flags, fd) = file.map_or((private, -1), |fd| (libc::MAP_SHARED, fd.as_raw_fd()));
@@ -43,9 +46,18 @@ impl Region {
             let lead = space.addr().next_multiple_of(HUGE_PAGE) - space.addr();
             libc::munmap(space, lead);
             libc::munmap(space.byte_add(lead + len), HUGE_PAGE - lead);
-            let region = Self { start: space.byte_add(lead).cast(), len };
-            if libc::mmap(region.start.cast(), len, protection, flags | libc::MAP_FIXED, fd, 0)
-                == libc::MAP_FAILED
+            let region = Self {
+                start: space.byte_add(lead).cast(),
+                len,
+            };
+            if libc::mmap(
+                region.start.cast(),
+                len,
+                protection,
+                flags | libc::MAP_FIXED,
+                fd,
+                0,
+            ) == libc::MAP_FAILED
             {
                 return Err(io::Error::last_os_error());
             }
@@ -114,12 +126,21 @@ pub struct Shared {
 
 impl Shared {
     pub fn create(name: &str, len: usize) -> io::Result<Self> {
-        let file = File::from(memfd_create(name, MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING)?);
+        let file = File::from(memfd_create(
+            name,
+            MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING,
+        )?);
         file.set_len(len as u64)?;
         // A reader of a file that shrinks would get SIGBUS.
-        fcntl(&file, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW))?;
+        fcntl(
+            &file,
+            FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW),
+        )?;
         let region = Region::map(len, libc::PROT_READ | libc::PROT_WRITE, Some(file.as_fd()))?;
-        Ok(Self { region, fd: file.into() })
+        Ok(Self {
+            region,
+            fd: file.into(),
+        })
     }
 
     pub fn descriptor(&self) -> &OwnedFd {
@@ -138,7 +159,8 @@ impl Shared {
     pub fn make_huge(&self, range: Range<usize>) {
         for start in range.step_by(HUGE_PAGE) {
             // The kernel collapses only a range that has some page.
-            self.region.advise(start..start + 4096, libc::MADV_POPULATE_WRITE);
+            self.region
+                .advise(start..start + 4096, libc::MADV_POPULATE_WRITE);
             self.region.advise(start..start + HUGE_PAGE, MADV_COLLAPSE);
         }
     }
@@ -146,7 +168,8 @@ impl Shared {
     /// Gives a range back to the system. It then reads as zeros.
     pub fn punch(&self, range: Range<usize>) -> io::Result<()> {
         let flags = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
-        let (start, end) = (range.start as i64, range.end as i64);
+        let start = range.start as i64;
+        let end = range.end as i64;
         // Part of a huge page is freed by splitting it. While anybody else refers to it, as a reader does
         // during a page fault, that fails, and the kernel only zeroes the part and reports success.
         for _ in 0..PUNCH_TRIES {
@@ -166,7 +189,12 @@ pub struct ReadOnly(Region);
 impl ReadOnly {
     pub fn map(fd: OwnedFd) -> io::Result<Self> {
         let file = File::from(fd);
-        Region::map(file.metadata()?.len() as usize, libc::PROT_READ, Some(file.as_fd())).map(Self)
+        Region::map(
+            file.metadata()?.len() as usize,
+            libc::PROT_READ,
+            Some(file.as_fd()),
+        )
+        .map(Self)
     }
 
     /// Maps the first `len` bytes now, and huge pages as such, so that tokens take no faults.

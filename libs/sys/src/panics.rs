@@ -23,6 +23,11 @@ pub fn contain<T>(work: impl FnOnce() -> T) -> Result<T, String> {
     IS_CONTAINED.set(before);
     result.map_err(|cause| {
         let literal = cause.downcast_ref::<&str>().copied();
-        cause.downcast_ref::<String>().map(String::as_str).or(literal).unwrap_or("a panic").to_owned()
+        cause
+            .downcast_ref::<String>()
+            .map(String::as_str)
+            .or(literal)
+            .unwrap_or("a panic")
+            .to_owned()
     })
 }

@@ -62,10 +62,17 @@ impl Signal {
     }
 
     fn futex(&self, operation: i32, argument: u32) {
-        let (word, forever) = (self.value.as_ptr(), ptr::null::<libc::timespec>());
+        let word = self.value.as_ptr();
+        let forever = ptr::null::<libc::timespec>();
         // SAFETY: `word` is a live, aligned u32, and neither operation writes to it.
         unsafe {
-            libc::syscall(libc::SYS_futex, word, operation | libc::FUTEX_PRIVATE_FLAG, argument, forever)
+            libc::syscall(
+                libc::SYS_futex,
+                word,
+                operation | libc::FUTEX_PRIVATE_FLAG,
+                argument,
+                forever,
+            )
         };
     }
 }
@@ -131,23 +138,35 @@ impl Pool {
     /// `threads` counts the caller.
     pub fn new(threads: usize) -> io::Result<Self> {
         let parts = (0..threads.max(1)).map(|_| Unclaimed::default()).collect();
-        let shared = Arc::new(Shared { parts, ..Shared::default() });
-        let mut pool = Self { shared, helpers: Vec::new() };
+        let shared = Arc::new(Shared {
+            parts,
+            ..Shared::default()
+        });
+        let mut pool = Self {
+            shared,
+            helpers: Vec::new(),
+        };
         for index in 1..threads {
             let shared = Arc::clone(&pool.shared);
-            pool.helpers.push(thread::Builder::new().name(format!("kernel-{index}")).spawn(move || {
-                let mut moved = Instant::now();
-                while let seen = shared.offered.value.load(SeqCst)
-                    && !shared.stopped.load(SeqCst)
-                {
-                    if current_core() == shared.caller_core.load(Relaxed) && moved.elapsed() > MOVE_INTERVAL {
-                        leave_core();
-                        moved = Instant::now();
-                    }
-                    shared.work(index);
-                    shared.offered.wait_until(|offered| offered != seen);
-                }
-            })?);
+            pool.helpers.push(
+                thread::Builder::new()
+                    .name(format!("kernel-{index}"))
+                    .spawn(move || {
+                        let mut moved = Instant::now();
+                        while let seen = shared.offered.value.load(SeqCst)
+                            && !shared.stopped.load(SeqCst)
+                        {
+                            if current_core() == shared.caller_core.load(Relaxed)
+                                && moved.elapsed() > MOVE_INTERVAL
+                            {
+                                leave_core();
+                                moved = Instant::now();
+                            }
+                            shared.work(index);
+                            shared.offered.wait_until(|offered| offered != seen);
+                        }
+                    })?,
+            );
         }
         Ok(pool)
     }
@@ -163,9 +182,15 @@ impl Pool {
             return work(0..units, 0);
         }
         assert!(u32::try_from(units).is_ok());
-        let (shared, job) = (&*self.shared, Job { units: units as u32, work: &work });
+        let shared = &*self.shared;
+        let job = Job {
+            units: units as u32,
+            work: &work,
+        };
         shared.caller_core.store(current_core(), Relaxed);
-        shared.job.store(ptr::from_ref(&job).cast_mut().cast(), Relaxed);
+        shared
+            .job
+            .store(ptr::from_ref(&job).cast_mut().cast(), Relaxed);
         shared.unfinished.value.store(job.units, Relaxed);
         let mut start = 0;
         for (part, unclaimed) in shared.parts.iter().enumerate() {
@@ -191,7 +216,9 @@ impl Pool {
         }
         let slots: Vec<_> = items.map(|item| Mutex::new(Some(item))).collect();
         self.split(slots.len(), |range, thread| {
-            let items = slots[range].iter().filter_map(|slot| slot.lock().ok()?.take());
+            let items = slots[range]
+                .iter()
+                .filter_map(|slot| slot.lock().ok()?.take());
             items.for_each(|item| work(item, thread));
         });
     }
@@ -219,7 +246,11 @@ mod tests {
                 thread::sleep(10 * SPIN);
             }
             let runs: Vec<_> = (0..units).map(|_| AtomicU32::new(0)).collect();
-            pool.split(units, |range, _| runs[range].iter().for_each(|run| _ = run.fetch_add(1, Relaxed)));
+            pool.split(units, |range, _| {
+                runs[range]
+                    .iter()
+                    .for_each(|run| _ = run.fetch_add(1, Relaxed))
+            });
             assert!(runs.iter().all(|run| run.load(Relaxed) == 1));
 
             let mut items = vec![0; units];
@@ -231,6 +262,8 @@ mod tests {
     #[test]
     #[should_panic(expected = "a kernel panicked")]
     fn a_panic_in_any_thread_reaches_the_caller() {
-        Pool::new(2).unwrap().split(8, |range, _| assert!(!range.contains(&7)));
+        Pool::new(2)
+            .unwrap()
+            .split(8, |range, _| assert!(!range.contains(&7)));
     }
 }

@@ -19,13 +19,21 @@ pub fn tied_child() -> Command {
     let mut command = Command::new("/proc/self/exe");
     let parent = getpid();
     // In its own group, the child is spared the terminal's Ctrl-C, and the parent decides when it stops.
-    command.arg0(std::env::args_os().next().unwrap_or_default()).process_group(0);
+    command
+        .arg0(std::env::args_os().next().unwrap_or_default())
+        .process_group(0);
     // Only the main process of a unit speaks to systemd.
-    command.env_remove("NOTIFY_SOCKET").env_remove("WATCHDOG_USEC");
+    command
+        .env_remove("NOTIFY_SOCKET")
+        .env_remove("WATCHDOG_USEC");
     let tie = move || {
         prctl::set_pdeathsig(Signal::SIGKILL)?;
         // The parent may have died before the tie was made.
-        if getppid() == parent { Ok(()) } else { Err(io::ErrorKind::NotFound.into()) }
+        if getppid() == parent {
+            Ok(())
+        } else {
+            Err(io::ErrorKind::NotFound.into())
+        }
     };
     // SAFETY: between fork and exec, `tie` makes two system calls and neither allocates nor locks.
     unsafe { command.pre_exec(tie) };
@@ -76,7 +84,10 @@ pub fn release_free_memory() {
 /// How many processes the kernel has killed for want of memory, in any cgroup.
 pub fn oom_kills() -> u64 {
     let counts = std::fs::read_to_string("/proc/vmstat").unwrap_or_default();
-    counts.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok()).unwrap_or(0)
+    counts
+        .lines()
+        .find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
+        .unwrap_or(0)
 }
 
 /// Leaves this thread about a tenth of a core that another wants too. Threads and processes that it starts inherit that.
@@ -100,8 +111,8 @@ pub fn wake_promptly() {
     const SLICE_NANOSECONDS: u64 = 100_000;
     // SAFETY: zeroed attributes are valid, and both calls are given their true size.
     unsafe {
-        let (mut attributes, size): (libc::sched_attr, _) =
-            (std::mem::zeroed(), size_of::<libc::sched_attr>());
+        let mut attributes: libc::sched_attr = std::mem::zeroed();
+        let size: _ = size_of::<libc::sched_attr>();
         if libc::syscall(libc::SYS_sched_getattr, 0, &raw mut attributes, size, 0) == 0 {
             attributes.sched_runtime = SLICE_NANOSECONDS;
             libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0);
@@ -119,8 +130,11 @@ pub(crate) fn leave_core() {
     let core = current_core();
     // SAFETY: a zeroed set is valid, `core` is within it, and each call is given its true size.
     unsafe {
-        let (mut allowed, size): (libc::cpu_set_t, _) = (std::mem::zeroed(), size_of::<libc::cpu_set_t>());
-        if (0..libc::CPU_SETSIZE).contains(&core) && libc::sched_getaffinity(0, size, &mut allowed) == 0 {
+        let mut allowed: libc::cpu_set_t = std::mem::zeroed();
+        let size: _ = size_of::<libc::cpu_set_t>();
+        if (0..libc::CPU_SETSIZE).contains(&core)
+            && libc::sched_getaffinity(0, size, &mut allowed) == 0
+        {
             let mut others = allowed;
             libc::CPU_CLR(core as usize, &mut others);
             libc::sched_setaffinity(0, size, &others);

@@ -27,12 +27,19 @@ pub fn peer_is_this_user(socket: impl AsFd) -> bool {
 pub fn send_descriptors(socket: impl AsFd, descriptors: &[&OwnedFd]) -> io::Result<()> {
     let raw: Vec<_> = descriptors.iter().map(|fd| fd.as_raw_fd()).collect();
     let rights = [ControlMessage::ScmRights(&raw)];
-    sendmsg::<()>(socket.as_fd().as_raw_fd(), &[IoSlice::new(&[0])], &rights, MsgFlags::MSG_NOSIGNAL, None)?;
+    sendmsg::<()>(
+        socket.as_fd().as_raw_fd(),
+        &[IoSlice::new(&[0])],
+        &rights,
+        MsgFlags::MSG_NOSIGNAL,
+        None,
+    )?;
     Ok(())
 }
 
 pub fn receive_descriptors<const N: usize>(socket: impl AsFd) -> io::Result<[OwnedFd; N]> {
-    let (mut byte, mut space) = ([0], nix::cmsg_space!([RawFd; N]));
+    let mut byte = [0];
+    let mut space = nix::cmsg_space!([RawFd; N]);
     let mut buffers = [IoSliceMut::new(&mut byte)];
     let message = recvmsg::<()>(
         socket.as_fd().as_raw_fd(),
@@ -44,10 +51,15 @@ pub fn receive_descriptors<const N: usize>(socket: impl AsFd) -> io::Result<[Own
     for control in message.cmsgs()? {
         if let ControlMessageOwned::ScmRights(raw) = control {
             // SAFETY: the kernel has just made these descriptors for us, so nothing else owns them.
-            received.extend(raw.into_iter().map(|fd| unsafe { OwnedFd::from_raw_fd(fd) }));
+            received.extend(
+                raw.into_iter()
+                    .map(|fd| unsafe { OwnedFd::from_raw_fd(fd) }),
+            );
         }
     }
-    received.try_into().map_err(|_| io::Error::other("the peer sent the wrong number of descriptors"))
+    received
+        .try_into()
+        .map_err(|_| io::Error::other("the peer sent the wrong number of descriptors"))
 }
 
 /// Ends a TCP connection whose peer has taken none of what was written for this long.

@@ -6,8 +6,10 @@ const SIZE_UNITS: [&str; 5] = ["B", "KiB", "MiB", "GiB", "TiB"];
 
 fn split_number(text: &str) -> Option<(f64, String)> {
     let text = text.trim();
-    let (number, unit) =
-        text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
+    let (number, unit) = text.split_at(
+        text.find(|c: char| !c.is_ascii_digit() && c != '.')
+            .unwrap_or(text.len()),
+    );
     Some((number.parse().ok()?, unit.trim().to_ascii_lowercase()))
 }
 
@@ -40,7 +42,9 @@ pub fn parse_duration(text: &str) -> Result<Duration, String> {
             _ => return None,
         };
         // The cap keeps sums of an instant and a duration from overflowing.
-        Duration::try_from_secs_f64(number * seconds).ok().filter(|duration| duration.as_secs() < 1 << 32)
+        Duration::try_from_secs_f64(number * seconds)
+            .ok()
+            .filter(|duration| duration.as_secs() < 1 << 32)
     };
     parse().ok_or_else(|| "write a duration such as 250ms, 30s or 5m".into())
 }
@@ -48,7 +52,11 @@ pub fn parse_duration(text: &str) -> Result<Duration, String> {
 pub fn size(bytes: u64) -> String {
     match (bytes.max(1).ilog2() as usize / 10).min(SIZE_UNITS.len() - 1) {
         0 => format!("{bytes} B"),
-        power => format!("{:.2} {}", bytes as f64 / 1024f64.powi(power as i32), SIZE_UNITS[power]),
+        power => format!(
+            "{:.2} {}",
+            bytes as f64 / 1024f64.powi(power as i32),
+            SIZE_UNITS[power]
+        ),
     }
 }
 
@@ -66,9 +74,13 @@ mod tests {
 
     #[test]
     fn sizes_are_powers_of_1024_in_any_spelling() {
-        for (text, bytes) in
-            [("400K", 400 << 10), ("1.5G", 3 << 29), ("3GiB", 3 << 30), ("2gb", 2 << 30), ("7", 7)]
-        {
+        for (text, bytes) in [
+            ("400K", 400 << 10),
+            ("1.5G", 3 << 29),
+            ("3GiB", 3 << 30),
+            ("2gb", 2 << 30),
+            ("7", 7),
+        ] {
             assert_eq!(parse_size(text), Ok(bytes), "{text}");
         }
         for text in ["", "G", "-1G", "1X", "1ib", "1.2.3M", "99999999999T"] {

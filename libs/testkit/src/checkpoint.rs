@@ -10,13 +10,25 @@ use crate::tiny_model::*;
 use crate::vocabulary::{self, BOS, CHAT_TEMPLATE, END_OF_TURN, EOS};
 
 pub(crate) fn write(model: &TinyModel, folder: &Path) {
-    assert!(!model.weights.is_quantised(), "a checkpoint holds only floats");
+    assert!(
+        !model.weights.is_quantised(),
+        "a checkpoint holds only floats"
+    );
     fs::create_dir_all(folder).expect("creating a checkpoint's folder");
-    let save = |name: &str, bytes: &[u8]| fs::write(folder.join(name), bytes).expect("writing a checkpoint");
+    let save = |name: &str, bytes: &[u8]| {
+        fs::write(folder.join(name), bytes).expect("writing a checkpoint")
+    };
     let save_json = |name: &str, value: Value| save(name, value.to_string().as_bytes());
-    let ends: &[u32] = if model.chat { &[EOS, END_OF_TURN] } else { &[EOS] };
+    let ends: &[u32] = if model.chat {
+        &[EOS, END_OF_TURN]
+    } else {
+        &[EOS]
+    };
     save_json("config.json", config(model));
-    save_json("generation_config.json", json!({"bos_token_id": BOS, "eos_token_id": ends}));
+    save_json(
+        "generation_config.json",
+        json!({"bos_token_id": BOS, "eos_token_id": ends}),
+    );
     save_json("tokenizer.json", tokenizer(model.chat));
     save_json(
         "tokenizer_config.json",
@@ -64,8 +76,11 @@ fn config(model: &TinyModel) -> Value {
 
 fn tokenizer(chat: bool) -> Value {
     let tokens = vocabulary::tokens(chat);
-    let vocab: Map<_, _> =
-        tokens.iter().zip(0..).map(|(token, id)| (token.text.clone(), json!(id))).collect();
+    let vocab: Map<_, _> = tokens
+        .iter()
+        .zip(0..)
+        .map(|(token, id)| (token.text.clone(), json!(id)))
+        .collect();
     let specials = tokens
         .iter()
         .zip(0..)
@@ -77,10 +92,8 @@ fn tokenizer(chat: bool) -> Value {
         })
     });
     let replace = |from, to| json!({"type": "Replace", "pattern": {"String": from}, "content": to});
-    let (bos, sequence) = (
-        json!({"SpecialToken": {"id": "<s>", "type_id": 0}}),
-        |id| json!({"Sequence": {"id": id, "type_id": 0}}),
-    );
+    let bos = json!({"SpecialToken": {"id": "<s>", "type_id": 0}});
+    let sequence = |id| json!({"Sequence": {"id": id, "type_id": 0}});
     json!({
         "version": "1.0",
         "added_tokens": added.collect::<Vec<_>>(),
@@ -110,7 +123,10 @@ fn tensors(model: &TinyModel) -> Vec<Tensor> {
         }
         match tensors.last_mut() {
             Some(gate) if tensor.name.contains("ffn_up_exps") => fuse(gate, &tensor),
-            _ => tensors.push(Tensor { name: transformers_name(&tensor.name), ..tensor }),
+            _ => tensors.push(Tensor {
+                name: transformers_name(&tensor.name),
+                ..tensor
+            }),
         }
     }
     tensors
@@ -118,16 +134,23 @@ fn tensors(model: &TinyModel) -> Vec<Tensor> {
 
 /// GGUF rotates a head's neighbouring rows together, and transformers its two halves.
 fn pairs_to_halves(tensor: &Tensor, head_size: usize) -> Vec<u8> {
-    let rows: Vec<_> = tensor.bytes.chunks(tensor.bytes.len() / tensor.shape[0]).collect();
-    let reordered =
-        rows.chunks(head_size).flat_map(|head| head.iter().step_by(2).chain(head[1..].iter().step_by(2)));
+    let rows: Vec<_> = tensor
+        .bytes
+        .chunks(tensor.bytes.len() / tensor.shape[0])
+        .collect();
+    let reordered = rows
+        .chunks(head_size)
+        .flat_map(|head| head.iter().step_by(2).chain(head[1..].iter().step_by(2)));
     reordered.copied().collect::<Vec<_>>().concat()
 }
 
 /// Puts each expert's up rows after its gate rows.
 fn fuse(gate: &mut Tensor, up: &Tensor) {
     let expert_bytes = up.bytes.len() / up.shape[0];
-    let experts = gate.bytes.chunks(expert_bytes).zip(up.bytes.chunks(expert_bytes));
+    let experts = gate
+        .bytes
+        .chunks(expert_bytes)
+        .zip(up.bytes.chunks(expert_bytes));
     gate.bytes = experts.flat_map(|(gate, up)| [gate, up].concat()).collect();
     gate.shape[1] *= 2;
 }
@@ -159,11 +182,17 @@ fn transformers_name(gguf_name: &str) -> String {
 }
 
 fn safetensors(tensors: &[Tensor]) -> Vec<u8> {
-    let (mut header, mut data) = (json!({"__metadata__": {"format": "pt"}}), Vec::new());
-    for Tensor { name, ty, shape, bytes } in tensors {
+    let mut header = json!({"__metadata__": {"format": "pt"}});
+    let mut data = Vec::new();
+    for Tensor {
+        name,
+        ty,
+        shape,
+        bytes,
+    } in tensors
+    {
         let offsets = [data.len(), data.len() + bytes.len()];
-        header[name] =
-            json!({"dtype": ty.to_string().to_uppercase(), "shape": shape, "data_offsets": offsets});
+        header[name] = json!({"dtype": ty.to_string().to_uppercase(), "shape": shape, "data_offsets": offsets});
         data.extend_from_slice(bytes);
     }
     let mut header = header.to_string().into_bytes();

@@ -12,14 +12,20 @@ fn copy(from: &Path, to: &Path) {
         return fs::copy(from, to).map(drop).unwrap();
     }
     fs::create_dir_all(to).unwrap();
-    from.read_dir().unwrap().flatten().for_each(|entry| copy(&entry.path(), &to.join(entry.file_name())));
+    from.read_dir()
+        .unwrap()
+        .flatten()
+        .for_each(|entry| copy(&entry.path(), &to.join(entry.file_name())));
 }
 
 /// With the tokenizer that most of them share, unless it has its own.
 pub fn copy_family(name: &str, to: &Path) {
     fs::create_dir_all(to).unwrap();
     for file in ["tokenizer.json", "tokenizer_config.json"] {
-        copy(&families_folder().join("../reference/llama-bpe").join(file), &to.join(file));
+        copy(
+            &families_folder().join("../reference/llama-bpe").join(file),
+            &to.join(file),
+        );
     }
     copy(&families_folder().join(name), to);
 }

@@ -29,7 +29,10 @@ pub struct Gguf {
 impl Gguf {
     /// Like old exports, it leaves out the keys that have defaults.
     pub(crate) fn of(model: &TinyModel) -> Self {
-        let mut gguf = Self { keys: BTreeMap::new(), tensors: model.tensors() };
+        let mut gguf = Self {
+            keys: BTreeMap::new(),
+            tensors: model.tensors(),
+        };
         gguf.set("general.architecture", Text(model.architecture().into()));
         gguf.set("general.name", Text("tiny".into()));
         gguf.add_shape(model);
@@ -42,7 +45,8 @@ impl Gguf {
     }
 
     fn add_shape(&mut self, model: &TinyModel) {
-        let mut set = |key: &str, value| self.set(&format!("{}.{key}", model.architecture()), value);
+        let mut set =
+            |key: &str, value| self.set(&format!("{}.{key}", model.architecture()), value);
         let size = |size: usize| U32(size as u32);
         set("block_count", size(model.layers));
         set("context_length", size(model.context));
@@ -67,11 +71,18 @@ impl Gguf {
 
     fn add_vocabulary(&mut self, chat: bool) {
         let tokens = vocabulary::tokens(chat);
-        let list = |field: fn(&vocabulary::Token) -> GgufValue| List(tokens.iter().map(field).collect());
+        let list =
+            |field: fn(&vocabulary::Token) -> GgufValue| List(tokens.iter().map(field).collect());
         self.set("tokenizer.ggml.model", Text("llama".into()));
-        self.set("tokenizer.ggml.tokens", list(|token| Text(token.text.clone())));
+        self.set(
+            "tokenizer.ggml.tokens",
+            list(|token| Text(token.text.clone())),
+        );
         self.set("tokenizer.ggml.scores", list(|token| F32(token.score)));
-        self.set("tokenizer.ggml.token_type", list(|token| I32(token.kind as i32)));
+        self.set(
+            "tokenizer.ggml.token_type",
+            list(|token| I32(token.kind as i32)),
+        );
         self.set("tokenizer.ggml.bos_token_id", U32(BOS));
         self.set("tokenizer.ggml.eos_token_id", U32(EOS));
         if chat {
@@ -85,10 +96,15 @@ impl Gguf {
     }
 
     pub fn to_bytes(&self) -> Vec<u8> {
-        let alignment =
-            if let Some(U32(bytes)) = self.keys.get("general.alignment") { *bytes as usize } else { 32 };
-        let pad = |bytes: &mut Vec<u8>| bytes.resize(bytes.len().next_multiple_of(alignment.max(1)), 0);
-        let (mut header, mut data) = (b"GGUF\x03\0\0\0".to_vec(), Vec::new());
+        let alignment = if let Some(U32(bytes)) = self.keys.get("general.alignment") {
+            *bytes as usize
+        } else {
+            32
+        };
+        let pad =
+            |bytes: &mut Vec<u8>| bytes.resize(bytes.len().next_multiple_of(alignment.max(1)), 0);
+        let mut header = b"GGUF\x03\0\0\0".to_vec();
+        let mut data = Vec::new();
         put_size(&mut header, self.tensors.len());
         put_size(&mut header, self.keys.len());
         for (key, value) in &self.keys {
@@ -99,7 +115,11 @@ impl Gguf {
         for tensor in &self.tensors {
             put_text(&mut header, &tensor.name);
             header.extend((tensor.shape.len() as u32).to_le_bytes());
-            tensor.shape.iter().rev().for_each(|size| put_size(&mut header, *size));
+            tensor
+                .shape
+                .iter()
+                .rev()
+                .for_each(|size| put_size(&mut header, *size));
             header.extend(ggml_type(tensor.ty).to_le_bytes());
             put_size(&mut header, data.len());
             data.extend(&tensor.bytes);

@@ -59,9 +59,16 @@ impl MockHub {
             folder: folder.into(),
             state: Mutex::default(),
         });
-        let hub = Self { address: listener.local_addr().expect("a bound address"), shared: shared.clone() };
+        let hub = Self {
+            address: listener.local_addr().expect("a bound address"),
+            shared: shared.clone(),
+        };
         thread::spawn(move || {
-            for stream in listener.incoming().flatten().take_while(|_| !shared.state().stopped) {
+            for stream in listener
+                .incoming()
+                .flatten()
+                .take_while(|_| !shared.state().stopped)
+            {
                 let shared = shared.clone();
                 thread::spawn(move || shared.answer(&stream));
             }
@@ -127,8 +134,15 @@ impl Request {
     }
 
     fn summary(&self) -> String {
-        let from = self.from.map(|from| format!(" from={from}")).unwrap_or_default();
-        let token = self.token.as_ref().map(|token| format!(" token={token}")).unwrap_or_default();
+        let from = self
+            .from
+            .map(|from| format!(" from={from}"))
+            .unwrap_or_default();
+        let token = self
+            .token
+            .as_ref()
+            .map(|token| format!(" token={token}"))
+            .unwrap_or_default();
         format!("{} {}{from}{token}", self.method, self.path)
     }
 }
@@ -140,16 +154,26 @@ impl Shared {
 
     fn answer(&self, stream: &TcpStream) -> io::Result<()> {
         stream.set_read_timeout(Some(Duration::from_secs(60)))?;
-        let Some(request) = Request::read(stream) else { return Ok(()) };
+        let Some(request) = Request::read(stream) else {
+            return Ok(());
+        };
         self.state().requests.push(request.summary());
         if request.path == format!("/api/models/{}/revision/main", self.repository) {
             let listing = self.listing()?;
             return send(stream, 200, "", listing.len(), listing.as_bytes());
         }
-        let Some(name) = request.path.strip_prefix(&format!("/{}/resolve/{COMMIT}/", self.repository)) else {
+        let Some(name) = request
+            .path
+            .strip_prefix(&format!("/{}/resolve/{COMMIT}/", self.repository))
+        else {
             return refuse(stream, 404, "Repository not found");
         };
-        if self.state().required_token.as_ref().is_some_and(|token| Some(token) != request.token.as_ref()) {
+        if self
+            .state()
+            .required_token
+            .as_ref()
+            .is_some_and(|token| Some(token) != request.token.as_ref())
+        {
             return refuse(
                 stream,
                 if request.token.is_some() { 403 } else { 401 },
@@ -158,11 +182,18 @@ impl Shared {
         }
         match fs::read(self.folder.join(name)) {
             Ok(bytes) if request.method == "HEAD" => {
-                let headers = format!("x-repo-commit: {COMMIT}\r\netag: \"{}\"\r\n", sha256(&bytes));
+                let headers = format!(
+                    "x-repo-commit: {COMMIT}\r\netag: \"{}\"\r\n",
+                    sha256(&bytes)
+                );
                 send(stream, 200, &headers, bytes.len(), &[])
             }
             Ok(bytes) => {
-                let fault = if is_weights(name) { self.state().faults.pop_front() } else { None };
+                let fault = if is_weights(name) {
+                    self.state().faults.pop_front()
+                } else {
+                    None
+                };
                 send_file(stream, &request, bytes, fault)
             }
             Err(_) => refuse(stream, 404, "Entry not found"),
@@ -171,8 +202,14 @@ impl Shared {
 
     fn listing(&self) -> io::Result<String> {
         let mut files = Vec::new();
-        for entry in self.folder.read_dir()?.flatten().filter(|entry| entry.path().is_file()) {
-            let (name, bytes) = (entry.file_name().to_string_lossy().into_owned(), fs::read(entry.path())?);
+        for entry in self
+            .folder
+            .read_dir()?
+            .flatten()
+            .filter(|entry| entry.path().is_file())
+        {
+            let name = entry.file_name().to_string_lossy().into_owned();
+            let bytes = fs::read(entry.path())?;
             let lfs = is_weights(&name).then(|| json!({"sha256": sha256(&bytes)}));
             files.push(match self.state().bare_listing {
                 true => json!({"rfilename": name}),
@@ -184,7 +221,10 @@ impl Shared {
 }
 
 fn sha256(bytes: &[u8]) -> String {
-    Sha256::digest(bytes).iter().map(|byte| format!("{byte:02x}")).collect()
+    Sha256::digest(bytes)
+        .iter()
+        .map(|byte| format!("{byte:02x}"))
+        .collect()
 }
 
 fn is_weights(name: &str) -> bool {
@@ -197,11 +237,19 @@ fn send_file(
     mut bytes: Vec<u8>,
     fault: Option<Fault>,
 ) -> io::Result<()> {
-    let (size, mut from, mut limit) = (bytes.len(), request.from, bytes.len());
+    let size = bytes.len();
+    let mut from = request.from;
+    let mut limit = bytes.len();
     match &fault {
         Some(Fault::Status(status)) => return refuse(stream, *status, "Injected fault"),
         Some(Fault::RedirectTo(endpoint)) => {
-            return send(stream, 302, &format!("location: {endpoint}{}\r\n", request.path), 0, &[]);
+            return send(
+                stream,
+                302,
+                &format!("location: {endpoint}{}\r\n", request.path),
+                0,
+                &[],
+            );
         }
         Some(Fault::CutAfter(len) | Fault::StallAfter(len)) => limit = *len,
         Some(Fault::Corrupt) => bytes[size - 1] ^= 1,
@@ -210,11 +258,20 @@ fn send_file(
     }
     let (status, headers) = match from {
         Some(from) if from >= size => return refuse(stream, 416, "Range not satisfiable"),
-        Some(from) => (206, format!("content-range: bytes {from}-{}/{size}\r\n", size - 1)),
+        Some(from) => (
+            206,
+            format!("content-range: bytes {from}-{}/{size}\r\n", size - 1),
+        ),
         None => (200, String::new()),
     };
     let body = &bytes[from.unwrap_or(0)..];
-    send(stream, status, &headers, body.len(), &body[..limit.min(body.len())])?;
+    send(
+        stream,
+        status,
+        &headers,
+        body.len(),
+        &body[..limit.min(body.len())],
+    )?;
     if let Some(Fault::StallAfter(_)) = fault {
         io::copy(&mut stream, &mut io::sink())?;
     }
@@ -222,7 +279,13 @@ fn send_file(
 }
 
 fn refuse(stream: &TcpStream, status: u16, message: &str) -> io::Result<()> {
-    send(stream, status, &format!("x-error-message: {message}\r\n"), 0, &[])
+    send(
+        stream,
+        status,
+        &format!("x-error-message: {message}\r\n"),
+        0,
+        &[],
+    )
 }
 
 fn send(

@@ -47,8 +47,16 @@ pub struct Tensor {
 
 impl Tensor {
     pub fn vector(name: &str, values: &[f32]) -> Self {
-        let bytes = values.iter().flat_map(|value| value.to_le_bytes()).collect();
-        Self { name: name.into(), ty: WeightType::F32, shape: vec![values.len()], bytes }
+        let bytes = values
+            .iter()
+            .flat_map(|value| value.to_le_bytes())
+            .collect();
+        Self {
+            name: name.into(),
+            ty: WeightType::F32,
+            shape: vec![values.len()],
+            bytes,
+        }
     }
 }
 
@@ -86,7 +94,11 @@ impl TinyModel {
     }
 
     pub(crate) fn architecture(&self) -> &'static str {
-        if self.experts.is_some() { "granitemoe" } else { "llama" }
+        if self.experts.is_some() {
+            "granitemoe"
+        } else {
+            "llama"
+        }
     }
 
     pub(crate) fn tensors(&self) -> Vec<Tensor> {
@@ -102,7 +114,9 @@ impl TinyModel {
         }
         // Random signs stop a tied head from favouring the token that it has just read.
         let size = 3.0 / (self.width as f32).sqrt();
-        let norm: Vec<f32> = (0..self.width).map(|_| if rng.bool() { size } else { -size }).collect();
+        let norm: Vec<f32> = (0..self.width)
+            .map(|_| if rng.bool() { size } else { -size })
+            .collect();
         tensors.push(Tensor::vector(OUTPUT_NORM, &norm));
         tensors.extend((!self.tied).then(|| self.token_table(OUTPUT, true, rng)));
         tensors
@@ -110,16 +124,34 @@ impl TinyModel {
 
     fn token_table(&self, name: &str, is_head: bool, rng: &mut Rng) -> Tensor {
         let row = |token: vocabulary::Token| {
-            let deviation = if is_head && token.kind != TokenKind::Normal { 0.25 } else { 1.0 };
+            let deviation = if is_head && token.kind != TokenKind::Normal {
+                0.25
+            } else {
+                1.0
+            };
             seeded::draw(self.weights, 1, self.width, deviation, rng)
         };
-        let bytes = vocabulary::tokens(self.chat).into_iter().flat_map(row).collect();
-        Tensor { name: name.into(), ty: self.weights, shape: vec![vocabulary::SIZE, self.width], bytes }
+        let bytes = vocabulary::tokens(self.chat)
+            .into_iter()
+            .flat_map(row)
+            .collect();
+        Tensor {
+            name: name.into(),
+            ty: self.weights,
+            shape: vec![vocabulary::SIZE, self.width],
+            bytes,
+        }
     }
 
     fn layer(&self, layer: usize, rng: &mut Rng) -> Vec<Tensor> {
-        let Self { width, ffn_width, weights, .. } = *self;
-        let (queries, keys) = (self.heads * self.head_size, self.kv_heads * self.head_size);
+        let Self {
+            width,
+            ffn_width,
+            weights,
+            ..
+        } = *self;
+        let queries = self.heads * self.head_size;
+        let keys = self.kv_heads * self.head_size;
         let mut norm = |part| {
             let values: Vec<f32> = (0..width).map(|_| 0.75 + 0.5 * rng.f32()).collect();
             Tensor::vector(&names::in_layer(layer, part), &values)
@@ -127,20 +159,40 @@ impl TinyModel {
         let mut tensors = vec![norm(ATTN_NORM), norm(FFN_NORM)];
         let mut matrix = |part: &str, ty: WeightType, shape: &[usize], gain: f32| {
             let (cols, outer) = shape.split_last().expect("a matrix has dimensions");
-            let ty = if cols.is_multiple_of(ty.block_len()) { ty } else { WeightType::F16 };
-            let bytes = seeded::draw(ty, outer.iter().product(), *cols, gain / (*cols as f32).sqrt(), rng);
-            tensors.push(Tensor { name: names::in_layer(layer, part), ty, shape: shape.to_vec(), bytes });
+            let ty = if cols.is_multiple_of(ty.block_len()) {
+                ty
+            } else {
+                WeightType::F16
+            };
+            let bytes = seeded::draw(
+                ty,
+                outer.iter().product(),
+                *cols,
+                gain / (*cols as f32).sqrt(),
+                rng,
+            );
+            tensors.push(Tensor {
+                name: names::in_layer(layer, part),
+                ty,
+                shape: shape.to_vec(),
+                bytes,
+            });
         };
         // Flat attention averages the context away, and loud attention traps greedy text in a loop.
         matrix(ATTN_Q, weights, &[queries, width], 1.5);
         matrix(ATTN_K, weights, &[keys, width], 1.0);
         matrix(ATTN_V, weights, &[keys, width], 1.0);
         matrix(ATTN_OUTPUT, weights, &[width, queries], 0.6);
-        let feed_forward =
-            [(FFN_GATE, ffn_width, width), (FFN_UP, ffn_width, width), (FFN_DOWN, width, ffn_width)];
+        let feed_forward = [
+            (FFN_GATE, ffn_width, width),
+            (FFN_UP, ffn_width, width),
+            (FFN_DOWN, width, ffn_width),
+        ];
         for (part, rows, cols) in feed_forward {
             match self.experts {
-                Some((count, _)) => matrix(&format!("{part}_exps"), weights, &[count, rows, cols], 1.0),
+                Some((count, _)) => {
+                    matrix(&format!("{part}_exps"), weights, &[count, rows, cols], 1.0)
+                }
                 None => matrix(part, weights, &[rows, cols], 1.0),
             }
         }

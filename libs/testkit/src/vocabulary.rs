@@ -37,11 +37,21 @@ pub(crate) fn tokens(chat: bool) -> Vec<Token> {
             ["<|im_start|>", "<|im_end|>"].map(|text| (text.to_owned(), TokenKind::Control)),
         );
     }
-    let score = |id: usize, kind| if kind == TokenKind::Normal { -(id as f32) } else { 0.0 };
+    let score = |id: usize, kind| {
+        if kind == TokenKind::Normal {
+            -(id as f32)
+        } else {
+            0.0
+        }
+    };
     entries
         .into_iter()
         .enumerate()
-        .map(|(id, (text, kind))| Token { text, kind, score: score(id, kind) })
+        .map(|(id, (text, kind))| Token {
+            text,
+            kind,
+            score: score(id, kind),
+        })
         .collect()
 }
 
@@ -51,8 +61,11 @@ fn pieces() -> Vec<String> {
     let words = WORDS.split(' ').map(|word| format!("▁{word}"));
     let (common, rare): (Vec<_>, Vec<_>) = words.enumerate().partition(|(rank, _)| *rank < 32);
     let endings = ENDINGS.split(' ').map(String::from);
-    for word in
-        common.into_iter().map(|(_, word)| word).chain(endings).chain(rare.into_iter().map(|(_, word)| word))
+    for word in common
+        .into_iter()
+        .map(|(_, word)| word)
+        .chain(endings)
+        .chain(rare.into_iter().map(|(_, word)| word))
     {
         for (at, last) in word.char_indices() {
             let prefix = &word[..at + last.len_utf8()];
@@ -66,8 +79,15 @@ fn pieces() -> Vec<String> {
 
 /// The BPE merges that tokenize as the scores do: every split of each piece, best piece first.
 pub(crate) fn merges(tokens: &[Token]) -> Vec<(&str, &str)> {
-    let pieces: Vec<&str> =
-        tokens.iter().filter(|token| token.kind == TokenKind::Normal).map(|token| &*token.text).collect();
-    let splits = pieces.iter().flat_map(|piece| piece.char_indices().map(|(at, _)| piece.split_at(at)));
-    splits.filter(|(left, right)| pieces.contains(left) && pieces.contains(right)).collect()
+    let pieces: Vec<&str> = tokens
+        .iter()
+        .filter(|token| token.kind == TokenKind::Normal)
+        .map(|token| &*token.text)
+        .collect();
+    let splits = pieces
+        .iter()
+        .flat_map(|piece| piece.char_indices().map(|(at, _)| piece.split_at(at)));
+    splits
+        .filter(|(left, right)| pieces.contains(left) && pieces.contains(right))
+        .collect()
 }

@@ -7,7 +7,9 @@ pub enum Error {
     UnknownPreTokenizer(String),
     #[error("the vocabulary cannot be used: {0}; convert the model again from another copy")]
     Vocabulary(String),
-    #[error("the text cannot be tokenized: {0}; remove the characters that the model's vocabulary lacks")]
+    #[error(
+        "the text cannot be tokenized: {0}; remove the characters that the model's vocabulary lacks"
+    )]
     Encode(String),
     #[error("the chat template does not compile: {0}; supply a corrected template")]
     TemplateSyntax(String),
@@ -20,9 +22,13 @@ pub enum Error {
         "the chat template changes the last message, so it cannot be continued; end with a user's message"
     )]
     CannotContinue,
-    #[error("the chat template ran for too long; send fewer messages, or check the template's loops")]
+    #[error(
+        "the chat template ran for too long; send fewer messages, or check the template's loops"
+    )]
     TemplateTooSlow,
-    #[error("the chat template failed: {0}; check that the messages and tools have the fields that it reads")]
+    #[error(
+        "the chat template failed: {0}; check that the messages and tools have the fields that it reads"
+    )]
     TemplateFailed(String),
 }
 

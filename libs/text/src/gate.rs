@@ -10,8 +10,8 @@ use crate::{Chat, ChatTemplate, Tokenizer};
 /// Lock files depend on these, so they never change. Others would need a new version of the lock.
 fn conversations() -> [(&'static str, Vec<Value>, Vec<Value>); 4] {
     let turn = |role: &str, content: &str| json!({"role": role, "content": content});
-    let (system, user) =
-        (turn("system", "You are a careful assistant."), turn("user", "What is the weather in Lima?"));
+    let system = turn("system", "You are a careful assistant.");
+    let user = turn("user", "What is the weather in Lima?");
     let parameters = json!({"type": "object", "properties": {"city": {"type": "string", "description": "Its name"}}, "required": ["city"]});
     let tools = vec![
         json!({"type": "function", "function": {"name": "weather", "description": "Looks it up", "parameters": parameters}}),
@@ -23,7 +23,12 @@ fn conversations() -> [(&'static str, Vec<Value>, Vec<Value>); 4] {
         ("one turn", vec![user.clone()], Vec::new()),
         (
             "system and history",
-            vec![system.clone(), user.clone(), turn("assistant", "Mild."), turn("user", "And in Oslo?")],
+            vec![
+                system.clone(),
+                user.clone(),
+                turn("assistant", "Mild."),
+                turn("user", "And in Oslo?"),
+            ],
             Vec::new(),
         ),
         ("tools", vec![user.clone()], tools.clone()),
@@ -38,7 +43,8 @@ pub fn render_all(
     later_by: SignedDuration,
 ) -> Vec<(&'static str, Result<Vec<u32>, String>)> {
     // Thursday 15 January 2026, 09:20:30.
-    let now = (Timestamp::constant(1_768_468_830, 0) + later_by).to_zoned_datetime(jiff::tz::TimeZone::UTC);
+    let now = (Timestamp::constant(1_768_468_830, 0) + later_by)
+        .to_zoned_datetime(jiff::tz::TimeZone::UTC);
     let render = |(name, messages, tools)| {
         let chat = Chat {
             messages,
@@ -47,8 +53,15 @@ pub fn render_all(
             variables: Default::default(),
             now: now.clone(),
         };
-        let tokens = template.prompt(chat, false).and_then(|(rendered, _)| tokenizer.encode_chat(&rendered));
-        (name, tokens.map(|prompt| prompt.tokens).map_err(|error| error.to_string()))
+        let tokens = template
+            .prompt(chat, false)
+            .and_then(|(rendered, _)| tokenizer.encode_chat(&rendered));
+        (
+            name,
+            tokens
+                .map(|prompt| prompt.tokens)
+                .map_err(|error| error.to_string()),
+        )
     };
     conversations().into_iter().map(render).collect()
 }
@@ -64,9 +77,16 @@ impl Difference {
     pub fn between(a: &[u32], b: &[u32], tokenizer: &Tokenizer) -> Option<Self> {
         let token = a.iter().zip(b).take_while(|(a, b)| a == b).count();
         let around = |ids: &[u32]| {
-            tokenizer.spell(&ids[token.saturating_sub(12)..ids.len().min(token + 16)], true, |_| {})
+            tokenizer.spell(
+                &ids[token.saturating_sub(12)..ids.len().min(token + 16)],
+                true,
+                |_| {},
+            )
         };
-        (a != b).then(|| Self { token, texts: [around(a), around(b)] })
+        (a != b).then(|| Self {
+            token,
+            texts: [around(a), around(b)],
+        })
     }
 }
 
@@ -86,7 +106,15 @@ impl Drift {
 
 impl fmt::Display for Drift {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let Self { period, difference: Difference { token, texts: [now, later] }, .. } = self;
+        let Self {
+            period,
+            difference:
+                Difference {
+                    token,
+                    texts: [now, later],
+                },
+            ..
+        } = self;
         write!(
             f,
             "the chat template's prompt changes every {period} at token {token} ({now:?}, then {later:?}), and no later token is reused across that"
@@ -107,14 +135,19 @@ pub fn drift(template: &ChatTemplate, tokenizer: &Tokenizer) -> Option<Drift> {
         ("year", 365 * 86_400),
     ];
     periods.into_iter().find_map(|(period, seconds)| {
-        first.iter().zip(render_all(template, tokenizer, SignedDuration::from_secs(seconds))).find_map(
-            |((conversation, now), (_, later))| {
+        first
+            .iter()
+            .zip(render_all(
+                template,
+                tokenizer,
+                SignedDuration::from_secs(seconds),
+            ))
+            .find_map(|((conversation, now), (_, later))| {
                 Some(Drift {
                     period,
                     conversation,
                     difference: Difference::between(now.as_ref().ok()?, &later.ok()?, tokenizer)?,
                 })
-            },
-        )
+            })
     })
 }

@@ -31,13 +31,22 @@ impl PartMap {
     /// Gives each part every token that overlaps its bytes. `token_ends` are ascending byte offsets.
     pub(crate) fn new(byte_spans: &[(Range<usize>, Part)], token_ends: &[usize]) -> Self {
         let token_holding = |byte: usize| token_ends.partition_point(|&end| end <= byte);
-        let to_tokens =
-            |bytes: &Range<usize>| token_holding(bytes.start)..token_holding(bytes.end.saturating_sub(1)) + 1;
-        Self { token_spans: byte_spans.iter().map(|(bytes, part)| (to_tokens(bytes), *part)).collect() }
+        let to_tokens = |bytes: &Range<usize>| {
+            token_holding(bytes.start)..token_holding(bytes.end.saturating_sub(1)) + 1
+        };
+        Self {
+            token_spans: byte_spans
+                .iter()
+                .map(|(bytes, part)| (to_tokens(bytes), *part))
+                .collect(),
+        }
     }
 
     pub fn part_at(&self, token_index: usize) -> Part {
-        let span = self.token_spans.iter().find(|(tokens, _)| tokens.contains(&token_index));
+        let span = self
+            .token_spans
+            .iter()
+            .find(|(tokens, _)| tokens.contains(&token_index));
         span.map_or(Part::Template, |(_, part)| *part)
     }
 }

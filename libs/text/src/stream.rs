@@ -44,7 +44,9 @@ impl TextStream {
     pub fn push(&mut self, tokenizer: &Tokenizer, token: u32) -> Piece {
         let mut bytes = tokenizer.token_bytes(token);
         if self.stopped_by.is_some() || tokenizer.is_control(token) && !(self.shows)(bytes) {
-            self.stopped_by = self.stopped_by.or(self.stops.iter().position(|stop| stop.bytes == bytes));
+            self.stopped_by = self
+                .stopped_by
+                .or(self.stops.iter().position(|stop| stop.bytes == bytes));
             return Piece {
                 text: self.stopped_by.map(|_| self.finish()).unwrap_or_default(),
                 stopped_by: self.stopped_by,
@@ -57,15 +59,27 @@ impl TextStream {
         let seen = self.held.len();
         self.append(bytes);
         let fresh = &self.held.as_bytes()[seen..];
-        let start =
-            |(index, stop): (usize, &mut Stop)| Some((seen + stop.feed(fresh)? - stop.bytes.len(), index));
+        let start = |(index, stop): (usize, &mut Stop)| {
+            Some((seen + stop.feed(fresh)? - stop.bytes.len(), index))
+        };
         if let Some((earliest, index)) = self.stops.iter_mut().enumerate().filter_map(start).min() {
             self.held.truncate(earliest);
             self.stopped_by = Some(index);
-            return Piece { text: self.finish(), stopped_by: self.stopped_by };
+            return Piece {
+                text: self.finish(),
+                stopped_by: self.stopped_by,
+            };
         }
-        let undecided = self.stops.iter().map(|stop| stop.matched).max().unwrap_or(0);
-        Piece { text: self.held.drain(..self.held.len() - undecided).collect(), stopped_by: None }
+        let undecided = self
+            .stops
+            .iter()
+            .map(|stop| stop.matched)
+            .max()
+            .unwrap_or(0);
+        Piece {
+            text: self.held.drain(..self.held.len() - undecided).collect(),
+            stopped_by: None,
+        }
     }
 
     /// Releases held text. A character cut off at the end is dropped.
@@ -103,7 +117,11 @@ struct Stop {
 
 impl Stop {
     fn new(text: &str) -> Self {
-        let mut stop = Self { bytes: text.into(), fallback: vec![0], matched: 0 };
+        let mut stop = Self {
+            bytes: text.into(),
+            fallback: vec![0],
+            matched: 0,
+        };
         for byte in text.bytes().skip(1) {
             stop.advance(byte);
             stop.fallback.push(stop.matched);

@@ -21,25 +21,44 @@ pub struct Tenant {
 pub fn allot(mut room: u64, tenants: &[Tenant]) -> Vec<u64> {
     let mut shares = vec![0; tenants.len()];
     let mut raise = |index: usize, target: &dyn Fn(u64, u64) -> u64| {
-        let more =
-            target(shares[index], room).min(tenants[index].want).saturating_sub(shares[index]).min(room);
-        (shares[index], room) = (shares[index] + more, room - more);
+        let more = target(shares[index], room)
+            .min(tenants[index].want)
+            .saturating_sub(shares[index])
+            .min(room);
+        shares[index] = shares[index] + more;
+        room = room - more;
     };
     let mut by_recency: Vec<_> = tenants.iter().enumerate().collect();
     by_recency.sort_by_key(|(_, tenant)| tenant.idle_for);
-    by_recency.iter().for_each(|(index, tenant)| raise(*index, &|_, _| tenant.least));
-    by_recency.iter().for_each(|(index, tenant)| raise(*index, &|_, _| tenant.floor));
+    by_recency
+        .iter()
+        .for_each(|(index, tenant)| raise(*index, &|_, _| tenant.least));
+    by_recency
+        .iter()
+        .for_each(|(index, tenant)| raise(*index, &|_, _| tenant.floor));
 
     // Those that are soonest satisfied go first, so that what they leave reaches the others.
-    let mut busy: Vec<_> = tenants.iter().enumerate().filter(|(_, tenant)| tenant.demand > 0.0).collect();
+    let mut busy: Vec<_> = tenants
+        .iter()
+        .enumerate()
+        .filter(|(_, tenant)| tenant.demand > 0.0)
+        .collect();
     let thirst = |tenant: &Tenant| (tenant.want - tenant.floor) as f64 / tenant.demand;
     busy.sort_by(|a, b| thirst(a.1).total_cmp(&thirst(b.1)));
     for (rank, (index, tenant)) in busy.iter().enumerate() {
-        let part = tenant.demand / busy[rank..].iter().map(|(_, tenant)| tenant.demand).sum::<f64>();
+        let part = tenant.demand
+            / busy[rank..]
+                .iter()
+                .map(|(_, tenant)| tenant.demand)
+                .sum::<f64>();
         raise(*index, &|share, room| share + (room as f64 * part) as u64);
     }
-    by_recency.iter().for_each(|(index, tenant)| raise(*index, &|_, _| tenant.has));
-    by_recency.iter().for_each(|(index, tenant)| raise(*index, &|_, _| tenant.want));
+    by_recency
+        .iter()
+        .for_each(|(index, tenant)| raise(*index, &|_, _| tenant.has));
+    by_recency
+        .iter()
+        .for_each(|(index, tenant)| raise(*index, &|_, _| tenant.want));
     shares
 }
 
@@ -51,17 +70,37 @@ mod tests {
     use super::*;
 
     fn tenant(want: u64, demand: f64, idle_seconds: u64) -> Tenant {
-        Tenant { least: 10, floor: 10, want, has: want, demand, idle_for: Duration::from_secs(idle_seconds) }
+        Tenant {
+            least: 10,
+            floor: 10,
+            want,
+            has: want,
+            demand,
+            idle_for: Duration::from_secs(idle_seconds),
+        }
     }
 
     #[test]
     fn the_longest_idle_lose_first_and_the_busy_share_by_demand() {
         assert_eq!(
-            allot(160, &[tenant(100, 0.0, 9), tenant(100, 1.0, 0), tenant(100, 0.0, 1)]),
+            allot(
+                160,
+                &[
+                    tenant(100, 0.0, 9),
+                    tenant(100, 1.0, 0),
+                    tenant(100, 0.0, 1)
+                ]
+            ),
             [10, 100, 50]
         );
-        assert_eq!(allot(100, &[tenant(100, 3.0, 0), tenant(100, 1.0, 0)]), [70, 30]);
-        assert_eq!(allot(100, &[tenant(100, 1.0, 0), tenant(20, 9.0, 0)]), [80, 20]);
+        assert_eq!(
+            allot(100, &[tenant(100, 3.0, 0), tenant(100, 1.0, 0)]),
+            [70, 30]
+        );
+        assert_eq!(
+            allot(100, &[tenant(100, 1.0, 0), tenant(20, 9.0, 0)]),
+            [80, 20]
+        );
     }
 
     fn any_tenant() -> impl Strategy<Value = Tenant> {

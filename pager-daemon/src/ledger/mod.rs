@@ -83,23 +83,32 @@ impl Ledger {
 
     pub fn begin_session(&mut self, socket: Arc<UnixStream>) -> u64 {
         self.serial += 1;
-        self.visitors.insert(self.serial, Visitor { socket, wish: None });
+        self.visitors
+            .insert(self.serial, Visitor { socket, wish: None });
         self.serial
     }
 
     /// The session's frames stay cached until their room is needed.
     pub fn end_session(&mut self, session: u64) {
         self.visitors.remove(&session);
-        let Some(resident) = self.residents.remove(&session) else { return };
-        resident.desk.into_iter().for_each(|desk| self.turns.vacate(desk));
+        let Some(resident) = self.residents.remove(&session) else {
+            return;
+        };
+        resident
+            .turn_slot
+            .into_iter()
+            .for_each(|turn_slot| self.turns.vacate(turn_slot));
         if let Some(model) = self.models.get_mut(&resident.model) {
-            model.store.detach(&resident.seat);
+            model.store.detach(&resident.lease_table);
             model.left_at = Instant::now();
         }
     }
 
     pub fn forget(&mut self, digest: &str) {
-        let named = self.models.values_mut().filter(|model| model.digest.to_string() == digest);
+        let named = self
+            .models
+            .values_mut()
+            .filter(|model| model.digest.to_string() == digest);
         named.for_each(|model| model.forget = true);
     }
 
@@ -108,15 +117,25 @@ impl Ledger {
     }
 
     fn residents_of(&self, model: u64) -> impl Iterator<Item = &Resident> + Clone {
-        self.residents.values().filter(move |resident| resident.model == model)
+        self.residents
+            .values()
+            .filter(move |resident| resident.model == model)
     }
 
     fn claims(&self) -> impl Iterator<Item = Claim> {
-        self.residents.values().map(|resident| resident.claim(self.budget))
+        self.residents
+            .values()
+            .map(|resident| resident.claim(self.budget))
     }
 
-    fn lasting_claims(&self, counts: impl Fn(u64, &Resident) -> bool) -> impl Iterator<Item = Claim> {
-        let counted = self.residents.iter().filter(move |(session, resident)| counts(**session, resident));
+    fn lasting_claims(
+        &self,
+        counts: impl Fn(u64, &Resident) -> bool,
+    ) -> impl Iterator<Item = Claim> {
+        let counted = self
+            .residents
+            .iter()
+            .filter(move |(session, resident)| counts(**session, resident));
         counted.map(|(_, resident)| resident.lasting_claim(self.budget))
     }
 
@@ -125,32 +144,58 @@ impl Ledger {
     }
 
     fn room_for_weights(&self) -> u64 {
-        self.budget.saturating_sub(self.probe_bytes + self.claims().map(|claim| claim.reserved).sum::<u64>())
+        self.budget.saturating_sub(
+            self.probe_bytes + self.claims().map(|claim| claim.reserved).sum::<u64>(),
+        )
     }
 
     fn committed_to_frames(&self) -> u64 {
-        self.models.values().map(|model| model.store.committed_bytes()).sum()
+        self.models
+            .values()
+            .map(|model| model.store.committed_bytes())
+            .sum()
     }
 
     /// The largest `-maxmem` among the ids of one file, but not so little that a pinned one would lose frames.
     fn stated_budget(&self, model: u64) -> Option<u64> {
         let wishes = self.residents_of(model).map(|resident| &resident.wish);
-        let stated = wishes.clone().filter_map(|wish| wish.terms.maxmem_bytes).max()?;
-        Some(wishes.map(|wish| wish.floor(self.budget)).fold(stated, u64::max))
+        let stated = wishes
+            .clone()
+            .filter_map(|wish| wish.terms.maxmem_bytes)
+            .max()?;
+        Some(
+            wishes
+                .map(|wish| wish.floor(self.budget))
+                .fold(stated, u64::max),
+        )
     }
 
     /// The models that have sessions and can still be read.
     fn tenants(&self, demand: impl Fn(&Resident) -> f64) -> (Vec<u64>, Vec<Tenant>) {
-        let readable = self.models.iter().filter(|(_, model)| model.store.board().failure().is_none());
+        let readable = self
+            .models
+            .iter()
+            .filter(|(_, model)| model.store.frame_map().failure().is_none());
         let tenant = |(&key, model): (&u64, &Model)| {
-            let (geometry, residents) = (model.store.geometry(), self.residents_of(key));
-            let want = self.stated_budget(key).unwrap_or(u64::MAX).min(geometry.host_bytes);
+            let geometry = model.store.geometry();
+            let residents = self.residents_of(key);
+            let want = self
+                .stated_budget(key)
+                .unwrap_or(u64::MAX)
+                .min(geometry.host_bytes);
             let tenant = Tenant {
                 least: geometry.least_bytes(),
-                floor: residents.clone().map(|resident| resident.wish.floor(self.budget)).max()?.min(want),
+                floor: residents
+                    .clone()
+                    .map(|resident| resident.wish.floor(self.budget))
+                    .max()?
+                    .min(want),
                 want,
                 has: model.allotted,
-                idle_for: residents.clone().map(|resident| resident.seat.activity().idle_for).min()?,
+                idle_for: residents
+                    .clone()
+                    .map(|resident| resident.lease_table.activity().idle_for)
+                    .min()?,
                 demand: residents.map(&demand).sum(),
             };
             Some((key, tenant))
@@ -160,13 +205,20 @@ impl Ledger {
 
     /// Each model's share. Those without a session keep what they have while that is spare.
     fn shares(&self, demand: impl Fn(&Resident) -> f64) -> BTreeMap<u64, u64> {
-        let ((keys, tenants), room) = (self.tenants(demand), self.room_for_weights());
+        let (keys, tenants) = self.tenants(demand);
+        let room = self.room_for_weights();
         let mut shares: BTreeMap<_, _> = keys.into_iter().zip(allot(room, &tenants)).collect();
         let mut spare = room - shares.values().sum::<u64>();
-        let mut cached: Vec<_> = self.models.iter().filter(|(key, _)| !shares.contains_key(key)).collect();
+        let mut cached: Vec<_> = self
+            .models
+            .iter()
+            .filter(|(key, _)| !shares.contains_key(key))
+            .collect();
         cached.sort_by_key(|(_, model)| model.left_at.elapsed());
         for (key, model) in cached {
-            let stays = !model.forget && model.granted <= spare && model.store.board().failure().is_none();
+            let stays = !model.forget
+                && model.granted <= spare
+                && model.store.frame_map().failure().is_none();
             shares.insert(*key, if stays { model.granted } else { 0 });
             spare -= shares[key];
         }
@@ -175,7 +227,9 @@ impl Ledger {
 
     /// Moves memory towards where it should be. Returns when to call again, if nothing happens before.
     pub fn settle(&mut self) -> Option<Duration> {
-        self.residents.values_mut().for_each(Resident::sample_demand);
+        self.residents
+            .values_mut()
+            .for_each(Resident::sample_demand);
         for (key, model) in &mut self.models {
             let wishes = self
                 .residents
@@ -188,7 +242,9 @@ impl Ledger {
         }
         self.set_allotted(&self.shares(present_demand));
         self.grant(|model| model.allotted.min(model.granted));
-        let mut free = self.room_for_weights().saturating_sub(self.committed_to_frames());
+        let mut free = self
+            .room_for_weights()
+            .saturating_sub(self.committed_to_frames());
         self.grant(|model| {
             if model.granted == model.allotted {
                 return model.granted;
@@ -198,13 +254,23 @@ impl Ledger {
             free -= granted.saturating_sub(committed).min(free);
             granted
         });
-        let in_use: Vec<_> = self.residents.values().map(|resident| resident.model).collect();
-        self.models.retain(|key, model| in_use.contains(key) || model.store.committed_bytes() > 0);
-        self.settle_devices().into_iter().chain(self.relieve_pressure()).min()
+        let in_use: Vec<_> = self
+            .residents
+            .values()
+            .map(|resident| resident.model)
+            .collect();
+        self.models
+            .retain(|key, model| in_use.contains(key) || model.store.committed_bytes() > 0);
+        self.settle_devices()
+            .into_iter()
+            .chain(self.relieve_pressure())
+            .min()
     }
 
     fn set_allotted(&mut self, shares: &BTreeMap<u64, u64>) {
-        self.models.iter_mut().for_each(|(key, model)| model.allotted = shares[key]);
+        self.models
+            .iter_mut()
+            .for_each(|(key, model)| model.allotted = shares[key]);
     }
 
     fn grant(&mut self, mut amount: impl FnMut(&Model) -> u64) {
@@ -219,5 +285,9 @@ impl Ledger {
 }
 
 fn present_demand(resident: &Resident) -> f64 {
-    if resident.is_busy() { resident.demand.0 as f64 } else { 0.0 }
+    if resident.is_busy() {
+        resident.demand.0 as f64
+    } else {
+        0.0
+    }
 }

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use jitllm_container::Digest;
-use jitllm_paging::{Claim, Geometry, IDLE_KV_SHARE, Seat};
-use jitllm_proto::pager::Terms;
+use jitllm_paging::{Claim, Geometry, IDLE_KV_SHARE, LeaseTable};
+use jitllm_proto::pager::WeightLimits;
 use tokio::net::UnixStream;
 
 use super::devices::Tenancy;
@@ -24,14 +24,18 @@ pub struct Wish {
     pub name: String,
     pub digest: Digest,
     pub geometry: Arc<Geometry>,
-    pub terms: Terms,
+    pub terms: WeightLimits,
     /// Scratch, and the first page of KV.
     pub fixed_bytes: u64,
 }
 
 impl Wish {
     pub fn floor(&self, budget: u64) -> u64 {
-        self.geometry.floor(self.terms.maxmem_bytes, self.terms.pin, budget.saturating_sub(self.fixed_bytes))
+        self.geometry.floor(
+            self.terms.maxmem_bytes,
+            self.terms.pin,
+            budget.saturating_sub(self.fixed_bytes),
+        )
     }
 
     /// Whether an operator has asked for its memory to be kept.
@@ -40,7 +44,11 @@ impl Wish {
     }
 
     pub fn claim(&self, budget: u64, reserved: u64) -> Claim {
-        Claim { digest: self.digest, floor: self.floor(budget), reserved }
+        Claim {
+            digest: self.digest,
+            floor: self.floor(budget),
+            reserved,
+        }
     }
 }
 
@@ -48,9 +56,9 @@ impl Wish {
 pub struct Resident {
     pub wish: Wish,
     pub model: u64,
-    pub seat: Arc<Seat>,
+    pub lease_table: Arc<LeaseTable>,
     pub socket: Arc<UnixStream>,
-    pub desk: Option<usize>,
+    pub turn_slot: Option<usize>,
     /// KV and scratch that it may allocate.
     pub reserved: u64,
     /// More of that, for which frames are making way.
@@ -75,16 +83,20 @@ impl Resident {
 
     /// Without the KV that it gives up when it is idle and memory is short.
     pub fn lasting_claim(&self, budget: u64) -> Claim {
-        let reserved = (self.reserved + self.promised).min(self.steady_bytes() + budget / IDLE_KV_SHARE);
+        let reserved =
+            (self.reserved + self.promised).min(self.steady_bytes() + budget / IDLE_KV_SHARE);
         self.wish.claim(budget, reserved)
     }
 
     pub fn is_busy(&self) -> bool {
-        self.seat.activity().idle_for <= self.rebalanced_at.map_or(LINGER, |at| at.elapsed().min(LINGER))
+        self.lease_table.activity().idle_for
+            <= self
+                .rebalanced_at
+                .map_or(LINGER, |at| at.elapsed().min(LINGER))
     }
 
     pub fn sample_demand(&mut self) {
-        let sequences = self.seat.activity().sequences;
+        let sequences = self.lease_table.activity().sequences;
         if sequences == 0 || self.asked_for_kv_at.elapsed() > LACK_HOLDS {
             self.lacks = 0;
         }

@@ -16,16 +16,27 @@ fn geometry(layers: u32, sizes: &[usize], tied: bool, experts: u32) -> Geometry 
     let mut groups = vec![(Group::Embedding, None); 3];
     for layer in 0..layers {
         groups.extend([(Group::Layer(layer), None); 2]);
-        groups.extend(
-            (0..experts).map(|expert| (Group::Expert { layer, expert }, Some(1 + layer as usize % 2))),
-        );
+        groups.extend((0..experts).map(|expert| {
+            (
+                Group::Expert { layer, expert },
+                Some(1 + layer as usize % 2),
+            )
+        }));
     }
     groups.push((Group::Head, None));
     let pages = groups.into_iter().scan(0, |offset, (group, cells)| {
         let len = CELL * cells.or_else(|| sizes.next())?;
-        Some(Page { group, len, offset: std::mem::replace(offset, *offset + len as u64), checksum: 0 })
+        Some(Page {
+            group,
+            len,
+            offset: std::mem::replace(offset, *offset + len as u64),
+            checksum: 0,
+        })
     });
-    let experts = (experts > 0).then_some(Experts { count: experts as usize, used: 2.min(experts as usize) });
+    let experts = (experts > 0).then_some(Experts {
+        count: experts as usize,
+        used: 2.min(experts as usize),
+    });
     Geometry::new(&pages.collect::<Vec<_>>(), tied, experts)
 }
 
@@ -47,9 +58,20 @@ fn cells(memory: &Range<usize>) -> Range<usize> {
 impl World {
     fn new(geometry: Geometry) -> Self {
         let units = geometry.units.len();
-        let mut table = Table::new(Arc::new(geometry), Arc::new(Board::create(units).unwrap().0));
-        table.seats = (0..2).map(|_| Arc::new(Seat::create(units).unwrap().0)).collect();
-        Self { table, cells: HashMap::new(), jobs: Vec::new(), leases: Vec::new(), committed: 0 }
+        let mut table = Table::new(
+            Arc::new(geometry),
+            Arc::new(FrameMap::create(units).unwrap().0),
+        );
+        table.seats = (0..2)
+            .map(|_| Arc::new(LeaseTable::create(units).unwrap().0))
+            .collect();
+        Self {
+            table,
+            cells: HashMap::new(),
+            jobs: Vec::new(),
+            leases: Vec::new(),
+            committed: 0,
+        }
     }
 
     fn set_budget(&mut self, bytes: u64) {
@@ -60,8 +82,11 @@ impl World {
 
     /// A job may spoil its frame from the moment it is handed out.
     fn begin_job(&mut self) -> bool {
-        let Some(job) = self.table.next_job() else { return false };
-        self.cells.extend(cells(&job.memory).map(|cell| (cell, None)));
+        let Some(job) = self.table.next_job() else {
+            return false;
+        };
+        self.cells
+            .extend(cells(&job.memory).map(|cell| (cell, None)));
         self.jobs.push(job);
         true
     }
@@ -73,35 +98,44 @@ impl World {
             Action::Read { unit, huge } => {
                 assert!(self.table.geometry.units[*unit].len <= job.memory.len() as u64);
                 cells(huge).for_each(|cell| _ = self.cells.entry(cell).or_default());
-                self.cells.extend(cells(&job.memory).map(|cell| (cell, Some(*unit))));
+                self.cells
+                    .extend(cells(&job.memory).map(|cell| (cell, Some(*unit))));
             }
         }
         self.table.finish(job, true);
     }
 
-    fn lease(&mut self, seat: usize, unit: usize) {
-        self.table.seats[seat].lease(unit);
-        self.table.board.uses(unit).fetch_add(1, Relaxed);
-        self.leases.push((seat, unit, None));
+    fn lease(&mut self, lease_table: usize, unit: usize) {
+        self.table.seats[lease_table].lease(unit);
+        self.table.frame_map.uses(unit).fetch_add(1, Relaxed);
+        self.leases.push((lease_table, unit, None));
     }
 
     fn release(&mut self, index: usize) {
-        let (seat, unit, _) = self.leases.remove(index);
-        self.table.seats[seat].release(unit);
+        let (lease_table, unit, _) = self.leases.remove(index);
+        self.table.seats[lease_table].release(unit);
     }
 
     fn check(&mut self) {
         for (_, unit, seen) in &mut self.leases {
-            *seen = seen.or(self.table.board.place(*unit));
-            let Some(Place { offset, .. }) = *seen else { continue };
+            *seen = seen.or(self.table.frame_map.place(*unit));
+            let Some(Place { offset, .. }) = *seen else {
+                continue;
+            };
             let memory = offset as usize..(offset + self.table.geometry.units[*unit].len) as usize;
             assert!(
                 cells(&memory).all(|cell| self.cells.get(&cell) == Some(&Some(*unit))),
                 "a leased frame is reused"
             );
         }
-        assert!((self.cells.len() * CELL) as u64 <= self.table.resident_bytes(), "memory is not counted");
-        assert!(self.table.committed_bytes() <= self.committed, "the budget is exceeded");
+        assert!(
+            (self.cells.len() * CELL) as u64 <= self.table.resident_bytes(),
+            "memory is not counted"
+        );
+        assert!(
+            self.table.committed_bytes() <= self.committed,
+            "the budget is exceeded"
+        );
         self.committed = self.table.committed_bytes();
     }
 
@@ -120,7 +154,10 @@ impl World {
     fn visit(&mut self, unit: usize) {
         self.lease(0, unit);
         self.come_to_rest();
-        assert!(self.table.board.place(unit).is_some(), "unit {unit} never comes");
+        assert!(
+            self.table.frame_map.place(unit).is_some(),
+            "unit {unit} never comes"
+        );
         self.release(0);
     }
 }
@@ -139,9 +176,9 @@ enum Event {
 fn event() -> impl Strategy<Value = Event> {
     prop_oneof![
         1 => (0..130u64).prop_map(Event::Budget),
-        3 => (0..2usize, 0..1000usize).prop_map(|(seat, unit)| Event::Lease(seat, unit)),
+        3 => (0..2usize, 0..1000usize).prop_map(|(lease_table, unit)| Event::Lease(lease_table, unit)),
         3 => (0..1000usize).prop_map(Event::Release),
-        2 => (0..2usize, 0..1000usize).prop_map(|(seat, position)| Event::Cursor(seat, position)),
+        2 => (0..2usize, 0..1000usize).prop_map(|(lease_table, position)| Event::Cursor(lease_table, position)),
         10 => Just(Event::Begin),
         10 => (0..1000usize).prop_map(Event::Finish),
     ]
@@ -159,8 +196,11 @@ proptest! {
         events in prop::collection::vec(event(), 1..400),
     ) {
         let geometry = geometry(layers, &sizes, tied, experts);
-        let (units, least, weights) = (geometry.units.len(), geometry.least_bytes(), geometry.weight_bytes);
-        let (mut world, mut budget) = (World::new(geometry), least);
+        let units = geometry.units.len();
+        let least = geometry.least_bytes();
+        let weights = geometry.weight_bytes;
+        let mut world = World::new(geometry);
+        let mut budget = least;
         world.set_budget(budget);
         for event in events {
             match event {
@@ -168,11 +208,11 @@ proptest! {
                     budget = least + (weights - least) * percent / 100;
                     world.set_budget(budget);
                 }
-                Event::Lease(seat, unit) => world.lease(seat, unit % units),
+                Event::Lease(lease_table, unit) => world.lease(lease_table, unit % units),
                 Event::Release(index) if !world.leases.is_empty() => world.release(index % world.leases.len()),
-                Event::Cursor(seat, position) => {
-                    world.table.seats[seat].set_sequences(1);
-                    world.table.seats[seat].set_cursor(position);
+                Event::Cursor(lease_table, position) => {
+                    world.table.seats[lease_table].set_sequences(1);
+                    world.table.seats[lease_table].set_cursor(position);
                 }
                 Event::Begin => _ = world.begin_job(),
                 Event::Finish(index) if !world.jobs.is_empty() => world.finish_job(index % world.jobs.len()),
@@ -202,13 +242,20 @@ fn the_ring_is_read_ahead_and_each_streamed_page_once_a_step() {
         for (position, unit) in geometry.cycle.iter().enumerate() {
             world.table.seats[0].set_cursor(position);
             world.come_to_rest();
-            assert!(world.table.board.place(*unit).is_some());
+            assert!(world.table.frame_map.place(*unit).is_some());
         }
         world.table.counts.read_bytes
     };
-    let (before, after) = (step(), step());
-    let streamed = geometry.cycle.iter().filter(|unit| !world.table.plan.homes[**unit]);
-    assert_eq!(after - before, streamed.map(|unit| geometry.units[*unit].len).sum::<u64>());
+    let before = step();
+    let after = step();
+    let streamed = geometry
+        .cycle
+        .iter()
+        .filter(|unit| !world.table.plan.homes[**unit]);
+    assert_eq!(
+        after - before,
+        streamed.map(|unit| geometry.units[*unit].len).sum::<u64>()
+    );
 }
 
 #[test]
@@ -219,5 +266,5 @@ fn a_favourite_expert_outlasts_a_sweep_of_the_others() {
     let (favourite, others) = geometry.classes[0].split_last().unwrap();
     (0..3).for_each(|_| world.visit(*favourite));
     others.iter().for_each(|unit| world.visit(*unit));
-    assert!(world.table.board.place(*favourite).is_some() && world.table.counts.evictions > 6);
+    assert!(world.table.frame_map.place(*favourite).is_some() && world.table.counts.evictions > 6);
 }

@@ -28,7 +28,10 @@ pub struct Entries {
 
 impl Entries {
     pub fn new(root: &Path, arithmetic_id: &str) -> Self {
-        Self { root: root.to_owned(), id: xxh3_128(arithmetic_id.as_bytes()) }
+        Self {
+            root: root.to_owned(),
+            id: xxh3_128(arithmetic_id.as_bytes()),
+        }
     }
 
     pub fn of(&self, owner: u64) -> Self {
@@ -47,20 +50,38 @@ impl Entries {
     }
 
     pub fn path(&self, tokens: &[u32]) -> PathBuf {
-        self.folder(tokens).join(name(&tokens[page_start(tokens)..]))
+        self.folder(tokens)
+            .join(name(&tokens[page_start(tokens)..]))
     }
 
     pub fn encode(&self, tokens: &[u32], page: &[u8]) -> Vec<u8> {
-        [&[0; 16][..], &self.id.to_le_bytes(), &token_bytes(tokens), page].concat()
+        [
+            &[0; 16][..],
+            &self.id.to_le_bytes(),
+            &token_bytes(tokens),
+            page,
+        ]
+        .concat()
     }
 
     /// The page, and how many of `tokens` it is good for. The stored tokens decide, never the name.
-    pub fn decode<'a>(&self, file: &'a [u8], tokens: &[u32], page_bytes: usize) -> Option<(&'a [u8], usize)> {
+    pub fn decode<'a>(
+        &self,
+        file: &'a [u8],
+        tokens: &[u32],
+        page_bytes: usize,
+    ) -> Option<(&'a [u8], usize)> {
         let (checksum, body) = file.split_first_chunk()?;
         let (id, rest) = body.split_first_chunk()?;
         let (stored, page) = rest.split_at(rest.len().checked_sub(page_bytes)?);
-        let stored: Vec<_> = stored.as_chunks().0.iter().map(|bytes| u32::from_le_bytes(*bytes)).collect();
-        let sound = u128::from_le_bytes(*checksum) == xxh3_128(body) && u128::from_le_bytes(*id) == self.id;
+        let stored: Vec<_> = stored
+            .as_chunks()
+            .0
+            .iter()
+            .map(|bytes| u32::from_le_bytes(*bytes))
+            .collect();
+        let sound =
+            u128::from_le_bytes(*checksum) == xxh3_128(body) && u128::from_le_bytes(*id) == self.id;
         (sound && !stored.is_empty() && page_start(&stored) == page_start(tokens))
             .then(|| (page, common_prefix(&stored, tokens)))
     }
@@ -73,7 +94,10 @@ pub fn seal(file: &mut [u8]) {
 }
 
 pub fn name(page_tokens: &[u32]) -> String {
-    let digits: String = page_tokens.iter().map(|token| format!("{token:0HEX_DIGITS$x}")).collect();
+    let digits: String = page_tokens
+        .iter()
+        .map(|token| format!("{token:0HEX_DIGITS$x}"))
+        .collect();
     format!("{digits}.{EXTENSION}")
 }
 
@@ -83,5 +107,8 @@ pub fn shared_tokens(a: &str, b: &str) -> usize {
 }
 
 fn token_bytes(tokens: &[u32]) -> Vec<u8> {
-    tokens.iter().flat_map(|token| token.to_le_bytes()).collect()
+    tokens
+        .iter()
+        .flat_map(|token| token.to_le_bytes())
+        .collect()
 }

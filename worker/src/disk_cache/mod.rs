@@ -24,8 +24,15 @@ const BACKLOG_BYTES: usize = 64 << 20;
 const MOST_LISTED: usize = 1024;
 
 enum Job {
-    Write { entries: Entries, tokens: Vec<u32>, file: Vec<u8> },
-    Refresh { entries: Entries, tokens: Vec<u32> },
+    Write {
+        entries: Entries,
+        tokens: Vec<u32>,
+        file: Vec<u8>,
+    },
+    Refresh {
+        entries: Entries,
+        tokens: Vec<u32>,
+    },
 }
 
 pub struct DiskCache {
@@ -51,34 +58,59 @@ impl DiskCache {
 
     /// `arithmetic_id` must change with anything that changes the bits of a page.
     pub fn open(root: &Path, cap: u64, arithmetic_id: &str, page_bytes: usize) -> io::Result<Self> {
-        let (space, entries) = (Space::open(root, cap)?, Entries::new(root, arithmetic_id));
+        let space = Space::open(root, cap)?;
+        let entries = Entries::new(root, arithmetic_id);
         let (jobs, queue) = mpsc::sync_channel(backlog_pages(page_bytes));
         let loss = Arc::new(AtomicBool::new(false));
         let found_loss = loss.clone();
         let thread = thread::Builder::new()
             .name("kv-writer".into())
             .spawn(move || write_behind(&space, page_bytes, &found_loss, queue))?;
-        Ok(Self { entries, buffer: Vec::new(), loss, writer: Some((jobs, thread)) })
+        Ok(Self {
+            entries,
+            buffer: Vec::new(),
+            loss,
+            writer: Some((jobs, thread)),
+        })
     }
 
     /// Fills the last page that `tokens` reach into, if that covers more than their first `have`.
     /// Returns how many it covers.
-    pub fn read(&mut self, Prefix { owner, tokens }: Prefix, have: usize, page: &mut [u8]) -> Option<usize> {
+    pub fn read(
+        &mut self,
+        Prefix { owner, tokens }: Prefix,
+        have: usize,
+        page: &mut [u8],
+    ) -> Option<usize> {
         let entries = self.entries.of(owner);
-        let (start, mut path) = (page_start(tokens), entries.path(tokens));
+        let start = page_start(tokens);
+        let mut path = entries.path(tokens);
         if !path.exists() {
             let wanted = entry::name(&tokens[start..]);
-            let files = fs::read_dir(path.parent()?).ok()?.flatten().take(MOST_LISTED);
+            let files = fs::read_dir(path.parent()?)
+                .ok()?
+                .flatten()
+                .take(MOST_LISTED);
             let shared = files.map(|file| {
-                (entry::shared_tokens(&file.file_name().to_string_lossy(), &wanted), file.path())
+                (
+                    entry::shared_tokens(&file.file_name().to_string_lossy(), &wanted),
+                    file.path(),
+                )
             });
             path = shared.max().filter(|(shared, _)| start + shared > have)?.1;
         }
         self.buffer.clear();
         let longest = page.len() + 4 * (start + PAGE_TOKENS) + 32;
-        File::open(&path).ok()?.take(longest as u64).read_to_end(&mut self.buffer).ok()?;
+        File::open(&path)
+            .ok()?
+            .take(longest as u64)
+            .read_to_end(&mut self.buffer)
+            .ok()?;
         let Some((contents, covered)) = entries.decode(&self.buffer, tokens, page.len()) else {
-            tracing::warn!("{} is damaged, so its tokens are computed again", path.display());
+            tracing::warn!(
+                "{} is damaged, so its tokens are computed again",
+                path.display()
+            );
             let _ = fs::remove_file(&path);
             return None;
         };
@@ -91,7 +123,11 @@ impl DiskCache {
     /// False if the backlog is full, and the page was dropped.
     pub fn write(&self, Prefix { owner, tokens }: Prefix, page: &[u8]) -> bool {
         let entries = self.entries.of(owner);
-        self.send(Job::Write { tokens: tokens.to_vec(), file: entries.encode(tokens, page), entries })
+        self.send(Job::Write {
+            tokens: tokens.to_vec(),
+            file: entries.encode(tokens, page),
+            entries,
+        })
     }
 
     pub fn has(&self, Prefix { owner, tokens }: Prefix) -> bool {
@@ -104,11 +140,17 @@ impl DiskCache {
     }
 
     pub fn refresh(&self, Prefix { owner, tokens }: Prefix) {
-        self.send(Job::Refresh { entries: self.entries.of(owner), tokens: tokens.to_vec() });
+        self.send(Job::Refresh {
+            entries: self.entries.of(owner),
+            tokens: tokens.to_vec(),
+        });
     }
 
     fn send(&self, job: Job) -> bool {
-        let sent = self.writer.as_ref().is_some_and(|(jobs, _)| jobs.try_send(job).is_ok());
+        let sent = self
+            .writer
+            .as_ref()
+            .is_some_and(|(jobs, _)| jobs.try_send(job).is_ok());
         self.loss.fetch_or(!sent, Relaxed);
         sent
     }
@@ -134,10 +176,16 @@ fn write_behind(space: &Space, page_bytes: usize, loss: &AtomicBool, jobs: Recei
     note(space.recount());
     for job in jobs {
         match job {
-            Job::Write { entries, tokens, mut file } => {
+            Job::Write {
+                entries,
+                tokens,
+                mut file,
+            } => {
                 let path = entries.path(&tokens);
                 // A restore stops at its first miss, so damage to later pages is only found here.
-                let is_sound = path.metadata().is_ok_and(|found| found.len() == file.len() as u64)
+                let is_sound = path
+                    .metadata()
+                    .is_ok_and(|found| found.len() == file.len() as u64)
                     && fs::read(&path)
                         .is_ok_and(|found| entries.decode(&found, &tokens, page_bytes).is_some());
                 if !is_sound {
@@ -168,7 +216,10 @@ mod tests {
 
     fn save(root: &Path, cap: u64, tokens: &[u32]) {
         let cache = DiskCache::open(root, cap, "id", PAGE).unwrap();
-        for end in (0..tokens.len()).step_by(PAGE_TOKENS).map(|start| tokens.len().min(start + PAGE_TOKENS)) {
+        for end in (0..tokens.len())
+            .step_by(PAGE_TOKENS)
+            .map(|start| tokens.len().min(start + PAGE_TOKENS))
+        {
             cache.write(Prefix { owner: 0, tokens }.first(end), &[end as u8; PAGE]);
         }
         cache.refresh(Prefix { owner: 0, tokens });
@@ -186,15 +237,20 @@ mod tests {
 
     #[test]
     fn a_page_is_found_to_the_token_under_its_own_id_and_history_only() {
-        let (root, tokens) = (tempfile::tempdir().unwrap(), (0..50).collect::<Vec<u32>>());
+        let root = tempfile::tempdir().unwrap();
+        let tokens = (0..50).collect::<Vec<u32>>();
         let root = root.path();
         save(root, u64::MAX, &tokens);
         assert_eq!(read(root, "id", &tokens[..32]), Some((32, 32)));
-        assert_eq!(read(root, "id", &[&tokens[..40], &[999]].concat()), Some((40, 50)));
+        assert_eq!(
+            read(root, "id", &[&tokens[..40], &[999]].concat()),
+            Some((40, 50))
+        );
         assert_eq!(read(root, "other id", &tokens), None);
 
         // Even under the right name, a page with another history is a miss.
-        let (other, entries) = ([&[999], &tokens[1..]].concat(), Entries::new(root, "id").of(0));
+        let other = [&[999], &tokens[1..]].concat();
+        let entries = Entries::new(root, "id").of(0);
         fs::rename(entries.folder(&tokens), entries.folder(&other)).unwrap();
         assert_eq!(read(root, "id", &other), None);
     }
@@ -202,7 +258,8 @@ mod tests {
     #[test]
     fn the_cap_drops_the_ends_of_old_sequences_first_and_spares_other_files() {
         let root = tempfile::tempdir().unwrap();
-        let (root, cap) = (root.path(), 7 * 12288);
+        let root = root.path();
+        let cap = 7 * 12288;
         fs::write(root.join("notes.kv"), "mine").unwrap();
         let [old, new] = [0, 1000].map(|first| (first..first + 128).collect::<Vec<u32>>());
         save(root, cap, &old);

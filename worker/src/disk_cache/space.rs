@@ -31,7 +31,11 @@ impl Space {
             .create(true)
             .truncate(false)
             .open(root.join("jitllm-kv.usage"))?;
-        Ok(Self { root: root.to_owned(), cap, usage })
+        Ok(Self {
+            root: root.to_owned(),
+            cap,
+            usage,
+        })
     }
 
     /// Counts afresh, since the cap may have changed or a writer may have been killed.
@@ -53,7 +57,10 @@ impl Space {
                 used = self.trim_to((self.cap - needed) / 10 * 9)?;
             }
             self.set_used(used + needed)?;
-            DirBuilder::new().recursive(true).mode(0o700).create(path.parent().unwrap_or(&self.root))?;
+            DirBuilder::new()
+                .recursive(true)
+                .mode(0o700)
+                .create(path.parent().unwrap_or(&self.root))?;
             // No sync: an entry that a crash tears fails its checksum.
             let draft = self.root.join("jitllm-kv.draft");
             fs::write(&draft, contents)
@@ -81,7 +88,10 @@ impl Space {
                 entries.extend(files.filter_map(|file| Some((file.path(), file.metadata().ok()?))));
             }
         }
-        entries.retain(|(path, _)| path.extension().is_some_and(|extension| extension == EXTENSION));
+        entries.retain(|(path, _)| {
+            path.extension()
+                .is_some_and(|extension| extension == EXTENSION)
+        });
         entries.sort_by_key(|(_, file)| std::cmp::Reverse(file.modified().ok()));
         let mut used: u64 = entries.iter().map(|(_, file)| charge(file.len())).sum();
         while let Some((path, file)) = entries.pop_if(|_| used > limit) {

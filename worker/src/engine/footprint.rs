@@ -22,12 +22,19 @@ pub struct Footprint {
 impl Footprint {
     /// `budget` is the pager's.
     pub fn of(spec: &ModelSpec, load: &Load, budget: u64) -> Self {
-        let (context, threads) = (load.context as usize, load.threads as usize);
-        let tokens = (load.max_batch as usize + chunk_tokens(spec))
-            .min(load.max_batch_tokens.map_or(usize::MAX, |most| most as usize));
+        let context = load.context as usize;
+        let threads = load.threads as usize;
+        let tokens = (load.max_batch as usize + chunk_tokens(spec)).min(
+            load.max_batch_tokens
+                .map_or(usize::MAX, |most| most as usize),
+        );
         // An encoder takes each text in one step.
         let least = if spec.traits.encoder { context } else { 1 };
-        let mut capacity = Capacity { tokens: tokens.max(least), context, threads };
+        let mut capacity = Capacity {
+            tokens: tokens.max(least),
+            context,
+            threads,
+        };
         while capacity.tokens > least.max(PAGE_TOKENS)
             && Scratch::bytes(spec, capacity) as u64 > budget / SCRATCH_SHARE
         {
@@ -35,9 +42,16 @@ impl Footprint {
         }
         let page_bytes = kv_shape(spec).page_bytes();
         let fixed_bytes = Scratch::bytes(spec, capacity)
-            + load.disk_cache.as_ref().map_or(0, |_| DiskCache::bytes(page_bytes, context))
+            + load
+                .disk_cache
+                .as_ref()
+                .map_or(0, |_| DiskCache::bytes(page_bytes, context))
             + page_bytes;
-        Self { capacity, fixed_bytes: fixed_bytes as u64, budget }
+        Self {
+            capacity,
+            fixed_bytes: fixed_bytes as u64,
+            budget,
+        }
     }
 
     /// The most pages that the KV pool may have, and a placer that leaves room for a start on them.
@@ -48,10 +62,13 @@ impl Footprint {
         floor_bytes: u64,
         wish: Wish,
     ) -> (usize, Placer) {
-        let (page_bytes, context) = (kv_shape(file.spec()).page_bytes(), self.capacity.context);
-        let weight_bytes = file.weight_bytes().min(load.maxmem_bytes.unwrap_or(u64::MAX));
-        let [spare, unclaimed] =
-            [weight_bytes, floor_bytes].map(|bytes| self.budget.saturating_sub(self.fixed_bytes + bytes));
+        let page_bytes = kv_shape(file.spec()).page_bytes();
+        let context = self.capacity.context;
+        let weight_bytes = file
+            .weight_bytes()
+            .min(load.maxmem_bytes.unwrap_or(u64::MAX));
+        let [spare, unclaimed] = [weight_bytes, floor_bytes]
+            .map(|bytes| self.budget.saturating_sub(self.fixed_bytes + bytes));
         let stated_pages = load.kv_bytes.map(|bytes| bytes as usize / page_bytes);
         let on_devices = wish.own_bytes().saturating_sub(file.weight_bytes()) as usize / page_bytes;
         let most_pages = match stated_pages {
@@ -60,7 +77,14 @@ impl Footprint {
                 .max(on_devices.min(useful_pages(context))),
         };
         let on_device = jitllm_gpu::Footprint::of(file, self.capacity.on_device());
-        (most_pages, Placer::new(on_device, wish, least_pages(context, stated_pages).min(most_pages)))
+        (
+            most_pages,
+            Placer::new(
+                on_device,
+                wish,
+                least_pages(context, stated_pages).min(most_pages),
+            ),
+        )
     }
 }
 

@@ -31,13 +31,20 @@ impl Engine {
         if total >= self.growth.most_pages {
             return Ok(());
         }
-        let Shortage { wanted, needed, vital } = self.scheduler.shortage();
+        let Shortage {
+            wanted,
+            needed,
+            vital,
+        } = self.scheduler.shortage();
         self.growth.starved_since = self.growth.starved_since.filter(|_| vital > 0);
-        let holds = |(at, of_need): (Instant, bool)| at.elapsed() < REFUSAL_HOLDS && (of_need || needed == 0);
+        let holds = |(at, of_need): (Instant, bool)| {
+            at.elapsed() < REFUSAL_HOLDS && (of_need || needed == 0)
+        };
         if wanted == 0 || self.growth.refusal.is_some_and(holds) {
             return Ok(());
         }
-        let (layout, page_bytes) = (self.store.site.layout(), self.store.site.host_page_bytes());
+        let layout = self.store.site.layout();
+        let page_bytes = self.store.site.host_page_bytes();
         let most = if layout.parts.is_empty() {
             self.growth.most_pages
         } else {
@@ -57,16 +64,27 @@ impl Engine {
         let step = GROWTH_BYTES.min(self.pager.budget / 64) as usize / page_bytes;
         let [units, needed_units, vital_units] =
             [wanted.max(step), needed, vital].map(|pages| pages.min(room) as u64);
-        let request =
-            ReserveRequest { session: 0, unit_bytes: page_bytes as u64, units, needed_units, vital_units };
+        let request = ReserveRequest {
+            session: 0,
+            unit_bytes: page_bytes as u64,
+            units,
+            needed_units,
+            vital_units,
+        };
         let reply = self.pager.reserve(request)?;
         self.scheduler.add_pages(reply.units as usize);
         self.growth.reserved += reply.units * page_bytes as u64;
-        self.growth.refusal = (reply.units < units).then(|| (Instant::now(), reply.units < needed_units));
+        self.growth.refusal =
+            (reply.units < units).then(|| (Instant::now(), reply.units < needed_units));
         if reply.units >= vital_units {
             self.growth.starved_since = None;
         } else if reply.hopeless
-            || self.growth.starved_since.get_or_insert_with(Instant::now).elapsed() > self.growth.patience
+            || self
+                .growth
+                .starved_since
+                .get_or_insert_with(Instant::now)
+                .elapsed()
+                > self.growth.patience
         {
             self.scheduler.fail_largest();
         }
@@ -77,11 +95,16 @@ impl Engine {
     pub(super) fn trim_pool(&mut self) -> Result<(), Error> {
         let page_bytes = self.store.site.host_page_bytes();
         if self.model.frames().is_crowded()
-            && let Some(further) = ((self.pager.budget / IDLE_KV_SHARE) as usize).checked_div(page_bytes)
+            && let Some(further) =
+                ((self.pager.budget / IDLE_KV_SHARE) as usize).checked_div(page_bytes)
             && self.scheduler.keep_pages(further + 1) > 0
         {
-            self.store.site.memory.release_after((further + 1) * page_bytes);
-            self.pager.resize(&mut self.growth.reserved, (further * page_bytes) as u64)?;
+            self.store
+                .site
+                .memory
+                .release_after((further + 1) * page_bytes);
+            self.pager
+                .resize(&mut self.growth.reserved, (further * page_bytes) as u64)?;
         }
         Ok(())
     }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use jitllm_container::{ModelFile, ModelSpec};
 use jitllm_cpu::attention::PAGE_TOKENS;
-use jitllm_proto::pager::Terms;
+use jitllm_proto::pager::WeightLimits;
 use jitllm_proto::worker::{Load, Ready};
 use jitllm_sys::units::size;
 use tokio::runtime::Handle;
@@ -30,7 +30,10 @@ fn path(bytes: &[u8]) -> &Path {
 }
 
 fn unusable_cache(root: &[u8], error: &io::Error) -> Error {
-    Error::Setting(format!("cannot use -kv-cache {}: {error}; name a writable folder", path(root).display()))
+    Error::Setting(format!(
+        "cannot use -kv-cache {}: {error}; name a writable folder",
+        path(root).display()
+    ))
 }
 
 /// Finds the settings with which no worker would start, without starting one.
@@ -42,9 +45,9 @@ pub fn check_settings(spec: &ModelSpec, load: &Load) -> Result<(), Error> {
             "-kv-mem is less than this model's KV page of {least}; raise it"
         )));
     }
-    load.disk_cache
-        .iter()
-        .try_for_each(|root| DiskCache::try_out(path(root)).map_err(|error| unusable_cache(root, &error)))
+    load.disk_cache.iter().try_for_each(|root| {
+        DiskCache::try_out(path(root)).map_err(|error| unusable_cache(root, &error))
+    })
 }
 
 pub(super) fn open_disk_cache(
@@ -68,23 +71,48 @@ impl Engine {
                 file.path().display()
             )));
         }
-        let (spec, page_bytes) = (file.spec(), kv_shape(file.spec()).page_bytes());
+        let spec = file.spec();
+        let page_bytes = kv_shape(file.spec()).page_bytes();
         check_settings(spec, &load)?;
         let mut pager = PagerSession::connect(runtime, &load.pager)?;
-        let footprint @ Footprint { capacity, fixed_bytes, .. } = Footprint::of(spec, &load, pager.budget);
-        let Capacity { tokens: step_tokens, threads, .. } = capacity;
+        let footprint @ Footprint {
+            capacity,
+            fixed_bytes,
+            ..
+        } = Footprint::of(spec, &load, pager.budget);
+        let Capacity {
+            tokens: step_tokens,
+            threads,
+            ..
+        } = capacity;
         let patience = Duration::try_from_secs_f64(load.patience_seconds).unwrap_or(Duration::MAX);
-        let terms = Terms { maxmem_bytes: load.maxmem_bytes, pin: load.pin };
-        let (frames, floor_bytes) =
-            pager.open(&file, Application { terms, reserve_bytes: fixed_bytes, threads, patience })?;
+        let terms = WeightLimits {
+            maxmem_bytes: load.maxmem_bytes,
+            pin: load.pin,
+        };
+        let (frames, floor_bytes) = pager.open(
+            &file,
+            Application {
+                terms,
+                reserve_bytes: fixed_bytes,
+                threads,
+                patience,
+            },
+        )?;
         let wish = Wish::surveyed(load.place.clone().unwrap_or_default())?;
 
         let (most_pages, placer) = footprint.pool(&file, &load, floor_bytes, wish);
-        if load.kv_bytes.is_some_and(|bytes| bytes as usize / page_bytes > most_pages) {
+        if load
+            .kv_bytes
+            .is_some_and(|bytes| bytes as usize / page_bytes > most_pages)
+        {
             let limit = size((most_pages * page_bytes) as u64);
-            tracing::warn!("-host-mem leaves {limit} for KV, so that is the limit in spite of -kv-mem");
+            tracing::warn!(
+                "-host-mem leaves {limit} for KV, so that is the limit in spite of -kv-mem"
+            );
         }
-        let (model, width) = (Model::new(&file, frames, capacity)?, step_tokens.min(load.max_batch as usize));
+        let model = Model::new(&file, frames, capacity)?;
+        let width = step_tokens.min(load.max_batch as usize);
         let ready = Ready {
             kv_tokens: (most_pages * PAGE_TOKENS) as u64,
             kv_bytes: (most_pages * page_bytes) as u64,
@@ -96,7 +124,11 @@ impl Engine {
             scheduler: Scheduler::new(Limits {
                 width,
                 step_tokens,
-                chunk_tokens: if spec.traits.encoder { step_tokens } else { chunk_tokens(spec) },
+                chunk_tokens: if spec.traits.encoder {
+                    step_tokens
+                } else {
+                    chunk_tokens(spec)
+                },
                 whole_prompts: spec.traits.encoder,
                 position_work: position_work(spec),
                 prefix_cache: load.prefix_cache && !spec.traits.encoder,
@@ -109,7 +141,13 @@ impl Engine {
                 whole_page: vec![0; load.disk_cache.as_ref().map_or(0, |_| page_bytes)],
             },
             placer,
-            growth: Growth { most_pages, reserved: 0, patience, refusal: None, starved_since: None },
+            growth: Growth {
+                most_pages,
+                reserved: 0,
+                patience,
+                refusal: None,
+                starved_since: None,
+            },
             pace: Pace::default(),
             blocks: Default::default(),
             short_since: None,

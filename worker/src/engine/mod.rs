@@ -10,7 +10,7 @@ mod moving;
 use std::time::{Duration, Instant};
 
 pub use footprint::Footprint;
-use jitllm_proto::worker::{Blocks, Busy, Counters, Load, Report, command::Kind, event};
+use jitllm_proto::worker::{Busy, Counters, LayerPlacement, Load, Report, command::Kind, event};
 pub use load::check_settings;
 use tokio::sync::mpsc::{Receiver, Sender, error::TryRecvError};
 use tonic::Status;
@@ -38,7 +38,10 @@ pub struct Order {
 
 impl From<Kind> for Order {
     fn from(command: Kind) -> Self {
-        Self { command, grammar: None }
+        Self {
+            command,
+            grammar: None,
+        }
     }
 }
 
@@ -50,7 +53,7 @@ pub struct Engine {
     pub pager: PagerSession,
     growth: kv_pool::Growth,
     placer: Placer,
-    pub blocks: Blocks,
+    pub blocks: LayerPlacement,
     /// Since when `-require-gpu` has kept work waiting.
     short_since: Option<Instant>,
     load: Load,
@@ -64,16 +67,19 @@ pub struct Engine {
 struct Reporter<'a> {
     reports: &'a Sender<Result<Report, Status>>,
     counters: Counters,
-    blocks: Blocks,
+    blocks: LayerPlacement,
 }
 
 impl Reporter<'_> {
     fn send(&mut self, engine: &mut Engine, placed: bool) {
-        let (events, counters) = (engine.scheduler.take_events(), engine.counters());
+        let events = engine.scheduler.take_events();
+        let counters = engine.counters();
         let blocks = (engine.blocks != self.blocks).then(|| engine.blocks.clone());
         if !events.is_empty() || counters != self.counters || blocks.is_some() || placed {
             self.counters = counters;
-            blocks.iter().for_each(|blocks| self.blocks.clone_from(blocks));
+            blocks
+                .iter()
+                .for_each(|blocks| self.blocks.clone_from(blocks));
             let report = Report {
                 events,
                 counters: Some(counters),
@@ -94,7 +100,11 @@ impl Engine {
         mut commands: Receiver<Order>,
         reports: &Sender<Result<Report, Status>>,
     ) -> Result<(), Error> {
-        let mut reporter = Reporter { reports, counters: Counters::default(), blocks: self.blocks.clone() };
+        let mut reporter = Reporter {
+            reports,
+            counters: Counters::default(),
+            blocks: self.blocks.clone(),
+        };
         let mut reclaim_at = Instant::now();
         loop {
             let command = match commands.try_recv() {
@@ -117,7 +127,9 @@ impl Engine {
                 }
                 Err(TryRecvError::Disconnected) => None,
             };
-            let Some(command) = command else { return Ok(()) };
+            let Some(command) = command else {
+                return Ok(());
+            };
             self.obey(command, &mut reporter)?;
         }
     }
@@ -127,8 +139,11 @@ impl Engine {
         if !self.may_compute()? {
             return Ok(());
         }
-        self.store.read_time_left = Duration::from_secs_f64(self.pace.decode_step_seconds().max(0.002));
-        let plan = self.scheduler.schedule(&mut self.store, |decode_work| self.pace.allowance(decode_work));
+        self.store.read_time_left =
+            Duration::from_secs_f64(self.pace.decode_step_seconds().max(0.002));
+        let plan = self.scheduler.schedule(&mut self.store, |decode_work| {
+            self.pace.allowance(decode_work)
+        });
         // Starts are reported before the step, since they end the time in the queue.
         reporter.send(self, false);
         if !plan.shares.is_empty() {
@@ -150,13 +165,19 @@ impl Engine {
         Ok(())
     }
 
-    fn obey(&mut self, Order { command, grammar }: Order, reporter: &mut Reporter) -> Result<(), Error> {
+    fn obey(
+        &mut self,
+        Order { command, grammar }: Order,
+        reporter: &mut Reporter,
+    ) -> Result<(), Error> {
         match command {
             Kind::Submit(submit) => {
                 self.growth.refusal = None;
                 match grammar.transpose() {
                     Ok(grammar) => self.scheduler.submit(submit, grammar),
-                    Err(why) => self.scheduler.tell(submit.sequence, event::Kind::Refused(why)),
+                    Err(why) => self
+                        .scheduler
+                        .tell(submit.sequence, event::Kind::Refused(why)),
                 }
             }
             Kind::Cancel(id) => self.scheduler.cancel(id, &mut self.store),
@@ -186,7 +207,9 @@ impl Engine {
             device_read_backs: counts.read_backs,
             device_allocations: counts.allocations,
             device_fallbacks: self.placer.fallbacks,
-            ..self.scheduler.counters(self.store.site.page_bytes(), self.clocks)
+            ..self
+                .scheduler
+                .counters(self.store.site.page_bytes(), self.clocks)
         }
     }
 }

@@ -26,17 +26,24 @@ struct Luggage {
 
 impl Engine {
     pub(super) fn place(&mut self, Move { place, insist }: Move) -> Result<(), Error> {
-        self.placer.set_wish(progress::excused(progress::DRIVER_PATIENCE, || {
-            Wish::surveyed(place.unwrap_or_default())
-        })?);
+        self.placer
+            .set_wish(progress::excused(progress::DRIVER_PATIENCE, || {
+                Wish::surveyed(place.unwrap_or_default())
+            })?);
         // Idle models give way only to one that is busy.
-        self.model.frames().set_demand(self.scheduler.demand().max(insist.into()));
+        self.model
+            .frames()
+            .set_demand(self.scheduler.demand().max(insist.into()));
         self.reconsider()
     }
 
     pub(super) fn reclaim_devices(&mut self) -> Result<(), Error> {
         self.placer.retry_failed_devices()?;
-        if self.placer.may_gain(self.store.site.layout()) { self.reconsider() } else { Ok(()) }
+        if self.placer.may_gain(self.store.site.layout()) {
+            self.reconsider()
+        } else {
+            Ok(())
+        }
     }
 
     fn needed_pages(&self) -> usize {
@@ -60,10 +67,14 @@ impl Engine {
     }
 
     fn rearrange(&mut self, mut must: bool) -> Result<(), Error> {
-        let (mut luggage, needed_pages) = (None, self.needed_pages());
+        let mut luggage = None;
+        let needed_pages = self.needed_pages();
         loop {
-            let layout =
-                self.placer.reserve_layout(&mut self.pager, self.store.site.layout(), needed_pages)?;
+            let layout = self.placer.reserve_layout(
+                &mut self.pager,
+                self.store.site.layout(),
+                needed_pages,
+            )?;
             if !must && layout == *self.store.site.layout() {
                 self.placer.settle(&mut self.pager, &layout)?;
                 break;
@@ -74,16 +85,24 @@ impl Engine {
             };
             let arranged = self.store.site.arrange(layout.clone(), self.model.source());
             let settled = arranged.and_then(|()| self.placer.settle(&mut self.pager, &layout));
-            match settled.and_then(|()| self.measure_pace()).and_then(|()| self.unpack(packed)) {
+            match settled
+                .and_then(|()| self.measure_pace())
+                .and_then(|()| self.unpack(packed))
+            {
                 Ok(()) => break,
                 Err(error) => self.placer.learn_from(error, &layout)?,
             }
             must = true;
         }
-        if let Some(Luggage { pages, mut reserved }) = luggage {
+        if let Some(Luggage {
+            pages,
+            mut reserved,
+        }) = luggage
+        {
             drop(pages);
             self.pager.resize(&mut reserved, 0)?;
-            self.scheduler.add_pages(usize::from(self.scheduler.total_pages() == 0));
+            self.scheduler
+                .add_pages(usize::from(self.scheduler.total_pages() == 0));
             self.open_disk_cache();
             self.growth.refusal = None;
         }
@@ -94,13 +113,17 @@ impl Engine {
     /// Cached pages are left behind, since they are from another arithmetic. Where the host has no room for the
     /// held ones, or a device has lost them, their sequences start again from their tokens.
     fn pack(&mut self) -> Result<Luggage, Error> {
-        let (held, page_bytes, mut luggage) =
-            (self.scheduler.keep_held_pages(), self.store.site.page_bytes(), Luggage::default());
-        if self.pager.resize(&mut luggage.reserved, (held.len() * page_bytes) as u64)?
+        let held = self.scheduler.keep_held_pages();
+        let page_bytes = self.store.site.page_bytes();
+        let mut luggage = Luggage::default();
+        if self
+            .pager
+            .resize(&mut luggage.reserved, (held.len() * page_bytes) as u64)?
             && let Ok(mut pages) = Mapping::anonymous(held.len() * page_bytes)
         {
             let mut places = held.iter().zip(pages.chunks_exact_mut(page_bytes));
-            let is_whole = places.all(|(page, place)| self.store.site.read_page(*page, place).is_ok());
+            let is_whole =
+                places.all(|(page, place)| self.store.site.read_page(*page, place).is_ok());
             luggage.pages = is_whole.then_some(pages);
         }
         if luggage.pages.is_none() {
@@ -112,7 +135,8 @@ impl Engine {
     }
 
     fn unpack(&mut self, luggage: &Luggage) -> Result<(), Error> {
-        let (site, count) = (&mut self.store.site, self.scheduler.total_pages());
+        let site = &mut self.store.site;
+        let count = self.scheduler.total_pages();
         // The first page is part of the fixed reservation.
         let bytes = count.saturating_sub(1) * site.host_page_bytes();
         if !self.pager.resize(&mut self.growth.reserved, bytes as u64)? {
@@ -120,16 +144,25 @@ impl Engine {
             return Ok(());
         }
         let page_bytes = site.page_bytes();
-        let pages = luggage.pages.iter().flat_map(|pages| pages.chunks_exact(page_bytes)).take(count);
-        (0..).zip(pages).try_for_each(|(page, contents)| site.write_page(page, contents))
+        let pages = luggage
+            .pages
+            .iter()
+            .flat_map(|pages| pages.chunks_exact(page_bytes))
+            .take(count);
+        (0..)
+            .zip(pages)
+            .try_for_each(|(page, contents)| site.write_page(page, contents))
     }
 
     /// This overwrites page 0.
     fn measure_pace(&mut self) -> Result<(), Error> {
         let mut time_step = |tokens: usize| {
-            let (mut batch, stopwatch) = (Batch::default(), self.model.frames().stopwatch());
+            let mut batch = Batch::default();
+            let stopwatch = self.model.frames().stopwatch();
             batch.push(&vec![0; tokens], 0, &[0], Some(Pick::GREEDY));
-            self.model.forward(&batch, &mut self.store.site).map(|_| self.model.frames().lap(stopwatch))
+            self.model
+                .forward(&batch, &mut self.store.site)
+                .map(|_| self.model.frames().lap(stopwatch))
         };
         let tokens = self.scheduler.step_tokens().min(PAGE_TOKENS / 2);
         let many = time_step(tokens)?;
@@ -138,11 +171,15 @@ impl Engine {
     }
 
     fn open_disk_cache(&mut self) {
-        let (cpu, site) = (self.model.cpu().name(), self.store.site.arithmetic());
-        let arithmetic_id =
-            format!("{KERNEL_VERSION} {cpu} {site} {} {}", self.load.digest, self.model.has_long_rope);
+        let cpu = self.model.cpu().name();
+        let site = self.store.site.arithmetic();
+        let arithmetic_id = format!(
+            "{KERNEL_VERSION} {cpu} {site} {} {}",
+            self.load.digest, self.model.has_long_rope
+        );
         self.store.disk = None;
-        match super::load::open_disk_cache(&self.load, &arithmetic_id, self.store.site.page_bytes()) {
+        match super::load::open_disk_cache(&self.load, &arithmetic_id, self.store.site.page_bytes())
+        {
             Ok(disk) => self.store.disk = disk,
             Err(error) => tracing::warn!("{error}"),
         }
@@ -150,9 +187,12 @@ impl Engine {
 
     /// Under `-require-gpu` with blocks on the host, pauses and looks again. False once waiting is of no use.
     pub(super) fn wait_for_devices(&mut self) -> Result<bool, Error> {
-        let (since, needed_pages) = (*self.short_since.get_or_insert_with(Instant::now), self.needed_pages());
+        let since = *self.short_since.get_or_insert_with(Instant::now);
+        let needed_pages = self.needed_pages();
         let is_hopeful = since.elapsed() < self.growth.patience
-            && self.placer.waits_for_others(&mut self.pager, needed_pages)?;
+            && self
+                .placer
+                .waits_for_others(&mut self.pager, needed_pages)?;
         if is_hopeful {
             std::thread::sleep(WAITING_PAUSE);
         }
@@ -173,12 +213,21 @@ impl Engine {
     }
 
     /// Enlarges the devices' pools towards `wanted` pages. For `vital` ones, blocks make room.
-    pub(super) fn grow_device_pools(&mut self, [wanted, needed, vital]: [usize; 3]) -> Result<(), Error> {
+    pub(super) fn grow_device_pools(
+        &mut self,
+        [wanted, needed, vital]: [usize; 3],
+    ) -> Result<(), Error> {
         let layout = self.store.site.layout().clone();
         // Growing copies the pool, so it doubles.
         let wanted = wanted.max(2 * layout.pages).min(self.growth.most_pages);
-        let needed = if needed > layout.pages { needed.max(layout.pages / 4 * 5).min(wanted) } else { 0 };
-        let pages = self.placer.reserve_pages(&mut self.pager, &layout, needed, wanted)?;
+        let needed = if needed > layout.pages {
+            needed.max(layout.pages / 4 * 5).min(wanted)
+        } else {
+            0
+        };
+        let pages = self
+            .placer
+            .reserve_pages(&mut self.pager, &layout, needed, wanted)?;
         if pages < vital || self.placer.must_shrink(&layout) {
             return self.reconsider();
         } else if pages > layout.pages {
@@ -187,6 +236,7 @@ impl Engine {
             }
             self.blocks = self.placer.blocks(self.store.site.layout(), pages);
         }
-        self.placer.settle(&mut self.pager, self.store.site.layout())
+        self.placer
+            .settle(&mut self.pager, self.store.site.layout())
     }
 }

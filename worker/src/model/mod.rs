@@ -41,10 +41,21 @@ pub struct Batch<'a> {
 }
 
 impl<'a> Batch<'a> {
-    pub fn push(&mut self, tokens: &[u32], position: usize, pages: &'a [u32], last: Option<Pick<'a>>) {
-        self.chunks.push(Chunk { position, len: tokens.len(), pages });
+    pub fn push(
+        &mut self,
+        tokens: &[u32],
+        position: usize,
+        pages: &'a [u32],
+        last: Option<Pick<'a>>,
+    ) {
+        self.chunks.push(Chunk {
+            position,
+            len: tokens.len(),
+            pages,
+        });
         self.tokens.extend(tokens);
-        last.into_iter().for_each(|pick| self.pick(self.tokens.len() - 1, pick));
+        last.into_iter()
+            .for_each(|pick| self.pick(self.tokens.len() - 1, pick));
     }
 
     pub fn pick(&mut self, token: usize, pick: Pick<'a>) {
@@ -105,7 +116,8 @@ impl Pending {
 
 impl Model {
     pub fn new(file: &ModelFile, frames: Frames, capacity: Capacity) -> Result<Self, Error> {
-        let (spec, cpu) = (file.spec().clone(), Cpu::select().map_err(Error::Setting)?);
+        let spec = file.spec().clone();
+        let cpu = Cpu::select().map_err(Error::Setting)?;
         let pass = Pass {
             cpu,
             pool: Pool::new(capacity.threads)
@@ -119,7 +131,11 @@ impl Model {
             spec,
         };
         let has_long_rope = pass.spec.rope.long_for(capacity.context).is_some();
-        Ok(Self { weights: Weights::new(file, frames)?, pass, has_long_rope })
+        Ok(Self {
+            weights: Weights::new(file, frames)?,
+            pass,
+            has_long_rope,
+        })
     }
 
     pub fn cpu(&self) -> Cpu {
@@ -156,8 +172,8 @@ impl Model {
         for (index, layer) in weights.layers[..pass.host_layers].iter().enumerate() {
             pass.project_and_store(&weights.frames, layer, index, batch, &mut site.memory)?;
             // Past the last layer's keys and values, only the tokens that sample matter.
-            let only =
-                (index + 1 == weights.layers.len() && weights.output.is_some()).then_some(&batch.outputs[..]);
+            let only = (index + 1 == weights.layers.len() && weights.output.is_some())
+                .then_some(&batch.outputs[..]);
             if only.is_some_and(<[_]>::is_empty) {
                 return Ok(Vec::new());
             }
@@ -178,15 +194,37 @@ impl Model {
 
 impl Pass {
     /// Adds the pending output to some rows of the residual stream, and makes their norms the input.
-    fn normalise(&mut self, rows: Range<usize>, norm: &Norm, types: impl Iterator<Item = WeightType>) {
-        let Self { cpu, pending, ref spec, .. } = *self;
-        let Scratch { x, input, delta, routing, .. } = &mut self.scratch;
+    fn normalise(
+        &mut self,
+        rows: Range<usize>,
+        norm: &Norm,
+        types: impl Iterator<Item = WeightType>,
+    ) {
+        let Self {
+            cpu,
+            pending,
+            ref spec,
+            ..
+        } = *self;
+        let Scratch {
+            x,
+            input,
+            delta,
+            routing,
+            ..
+        } = &mut self.scratch;
         let items = x.first_mut(rows.end).enumerate().skip(rows.start);
-        input.fill((cpu, &mut self.pool), spec.width, types, items, |(token, x), out| {
-            let x = &mut x[..spec.width];
-            pending.add_to(x, token, (cpu, spec), delta, routing);
-            norm.apply(cpu, spec.norm_epsilon, x, out);
-        });
+        input.fill(
+            (cpu, &mut self.pool),
+            spec.width,
+            types,
+            items,
+            |(token, x), out| {
+                let x = &mut x[..spec.width];
+                pending.add_to(x, token, (cpu, spec), delta, routing);
+                norm.apply(cpu, spec.norm_epsilon, x, out);
+            },
+        );
         self.profile.charge(Op::Norm);
     }
 }
@@ -223,7 +261,10 @@ fn multiply<'a>(
         {
             wave.extend(tasks.next().map(|task| (lease, task)));
         }
-        let products: Vec<_> = wave.iter().map(|(lease, task)| task.product(lease)).collect();
+        let products: Vec<_> = wave
+            .iter()
+            .map(|(lease, task)| task.product(lease))
+            .collect();
         cpu.multiply(pool, input, &products, out);
     }
     Ok(())

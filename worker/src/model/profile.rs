@@ -40,7 +40,10 @@ pub struct Profile {
 
 impl Profile {
     pub fn new() -> Self {
-        Self { totals: Default::default(), last: Instant::now() }
+        Self {
+            totals: Default::default(),
+            last: Instant::now(),
+        }
     }
 
     pub fn resume(&mut self) {
@@ -54,6 +57,10 @@ impl Profile {
     }
 
     pub fn take(&mut self) -> Vec<(&'static str, Duration)> {
-        NAMES.into_iter().zip(std::mem::take(&mut self.totals)).filter(|(_, time)| !time.is_zero()).collect()
+        NAMES
+            .into_iter()
+            .zip(std::mem::take(&mut self.totals))
+            .filter(|(_, time)| !time.is_zero())
+            .collect()
     }
 }

@@ -26,7 +26,13 @@ pub struct Routing {
 }
 
 impl Routing {
-    pub fn choose(&mut self, Experts { count, used }: Experts, over_all: bool, scores: &Rows, tokens: usize) {
+    pub fn choose(
+        &mut self,
+        Experts { count, used }: Experts,
+        over_all: bool,
+        scores: &Rows,
+        tokens: usize,
+    ) {
         self.used = used;
         self.routes.clear();
         self.ends.clear();
@@ -36,14 +42,27 @@ impl Routing {
             for (expert, &weight) in scores.row(token)[..count].iter().enumerate() {
                 let rank = self.routes[first..].partition_point(|route| route.weight >= weight);
                 if rank < used {
-                    self.routes.insert(first + rank, Route { expert, weight, row: 0 });
+                    self.routes.insert(
+                        first + rank,
+                        Route {
+                            expert,
+                            weight,
+                            row: 0,
+                        },
+                    );
                     self.routes.truncate(first + used);
                 }
             }
-            let (best, routes) = (self.routes[first].weight, &mut self.routes[first..]);
-            routes.iter_mut().for_each(|route| route.weight = (route.weight - best).exp());
+            let best = self.routes[first].weight;
+            let routes = &mut self.routes[first..];
+            routes
+                .iter_mut()
+                .for_each(|route| route.weight = (route.weight - best).exp());
             let total: f32 = match over_all {
-                true => scores.row(token)[..count].iter().map(|score| (score - best).exp()).sum(),
+                true => scores.row(token)[..count]
+                    .iter()
+                    .map(|score| (score - best).exp())
+                    .sum(),
                 false => routes.iter().map(|route| route.weight).sum(),
             };
             for route in routes {
@@ -52,7 +71,9 @@ impl Routing {
             }
         }
         // A counting sort: the counts become starts, which then advance to the ends.
-        self.ends.iter_mut().fold(0, |start, count| start + std::mem::replace(count, start));
+        self.ends
+            .iter_mut()
+            .fold(0, |start, count| start + std::mem::replace(count, start));
         self.tokens.resize(self.routes.len(), 0);
         for (index, route) in self.routes.iter_mut().enumerate() {
             route.row = self.ends[route.expert];
@@ -70,6 +91,8 @@ impl Routing {
     }
 
     pub fn rows_of(&self, expert: usize) -> Range<usize> {
-        expert.checked_sub(1).map_or(0, |previous| self.ends[previous])..self.ends[expert]
+        expert
+            .checked_sub(1)
+            .map_or(0, |previous| self.ends[previous])..self.ends[expert]
     }
 }

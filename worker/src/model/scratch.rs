@@ -23,7 +23,10 @@ pub struct Capacity {
 
 impl Capacity {
     pub fn on_device(self) -> jitllm_gpu::Capacity {
-        jitllm_gpu::Capacity { tokens: self.tokens, context: self.context }
+        jitllm_gpu::Capacity {
+            tokens: self.tokens,
+            context: self.context,
+        }
     }
 }
 
@@ -40,12 +43,21 @@ impl Columns {
     pub fn of(spec: &ModelSpec) -> Self {
         let keys = (spec.heads * spec.head_size).next_multiple_of(LANES);
         let kv = (spec.kv_heads * spec.head_size).next_multiple_of(LANES);
-        Self { keys, values: keys + kv, qkv_end: keys + 2 * kv, up: spec.ffn_width.next_multiple_of(LANES) }
+        Self {
+            keys,
+            values: keys + kv,
+            qkv_end: keys + 2 * kv,
+            up: spec.ffn_width.next_multiple_of(LANES),
+        }
     }
 }
 
 pub fn kv_shape(spec: &ModelSpec) -> KvShape {
-    KvShape { layers: spec.layers, kv_heads: spec.kv_heads, head_size: spec.head_size }
+    KvShape {
+        layers: spec.layers,
+        kv_heads: spec.kv_heads,
+        head_size: spec.head_size,
+    }
 }
 
 pub struct Scratch {
@@ -71,15 +83,27 @@ pub struct Scratch {
 /// Rows and width of each buffer above, in order.
 fn shapes(spec: &ModelSpec, tokens: usize) -> [(usize, usize); 7] {
     let columns = Columns::of(spec);
-    let (pairs, scores) = spec.experts.map_or((0, 0), |experts| (tokens * experts.used, experts.count));
+    let (pairs, scores) = spec
+        .experts
+        .map_or((0, 0), |experts| (tokens * experts.used, experts.count));
     [
         (tokens, spec.width),
         (tokens, spec.rope_floats()),
         (tokens, spec.width.max(columns.keys).max(spec.ffn_width)),
         (pairs, spec.width.max(spec.ffn_width)),
-        (tokens.max(pairs), columns.qkv_end.max(2 * columns.up).max(scores)),
+        (
+            tokens.max(pairs),
+            columns.qkv_end.max(2 * columns.up).max(scores),
+        ),
         (tokens.max(pairs), spec.width),
-        (if spec.traits.pooling.is_some() { 0 } else { tokens.min(LOGIT_ROWS) }, spec.vocab_size),
+        (
+            if spec.traits.pooling.is_some() {
+                0
+            } else {
+                tokens.min(LOGIT_ROWS)
+            },
+            spec.vocab_size,
+        ),
     ]
 }
 
@@ -89,17 +113,46 @@ impl Scratch {
         let [x, rope, wide, delta, logits] =
             [x, rope, wide, delta, logits].map(|(rows, width)| Rows::new(rows, width));
         let [input, routed] = [input, routed].map(|(rows, width)| Input::new(rows, width));
-        let mut attention =
-            Attention::new(cpu, kv_shape(spec), spec.heads, spec.scales.attention, capacity.threads);
+        let mut attention = Attention::new(
+            cpu,
+            kv_shape(spec),
+            spec.heads,
+            spec.scales.attention,
+            capacity.threads,
+        );
         attention.looks_ahead = spec.traits.encoder;
         let samplers = (0..capacity.threads).map(|_| Mutex::default()).collect();
-        Self { x, rope, input, routed, wide, delta, logits, attention, samplers, routing: Routing::default() }
+        Self {
+            x,
+            rope,
+            input,
+            routed,
+            wide,
+            delta,
+            logits,
+            attention,
+            samplers,
+            routing: Routing::default(),
+        }
     }
 
-    pub fn bytes(spec: &ModelSpec, Capacity { tokens, context, threads }: Capacity) -> usize {
+    pub fn bytes(
+        spec: &ModelSpec,
+        Capacity {
+            tokens,
+            context,
+            threads,
+        }: Capacity,
+    ) -> usize {
         let [x, rope, input, routed, wide, delta, logits] = shapes(spec, tokens);
-        [x, rope, wide, delta, logits].map(|(rows, width)| Rows::bytes(rows, width)).iter().sum::<usize>()
-            + [input, routed].map(|(rows, width)| Input::bytes(rows, width)).iter().sum::<usize>()
+        [x, rope, wide, delta, logits]
+            .map(|(rows, width)| Rows::bytes(rows, width))
+            .iter()
+            .sum::<usize>()
+            + [input, routed]
+                .map(|(rows, width)| Input::bytes(rows, width))
+                .iter()
+                .sum::<usize>()
             + threads * Sampler::bytes(spec.vocab_size)
             + Attention::bytes(kv_shape(spec), spec.heads, threads, tokens, context)
     }

@@ -27,7 +27,9 @@ pub struct Norm {
 impl Norm {
     /// An encoder's norm replaces `x` too.
     pub fn apply(&self, cpu: Cpu, epsilon: f32, x: &mut [f32], out: &mut [f32]) {
-        let Some(bias) = &self.bias else { return cpu.rms_norm(x, &self.weights, epsilon, out) };
+        let Some(bias) = &self.bias else {
+            return cpu.rms_norm(x, &self.weights, epsilon, out);
+        };
         cpu.centre(x);
         cpu.rms_norm_each(x, &self.weights, epsilon);
         cpu.add_scaled(x, bias, 1.0);
@@ -47,8 +49,12 @@ impl Matrix {
     /// Applies the bias and the norm to one token's results, which start `row`.
     pub fn adjust(&self, cpu: Cpu, epsilon: f32, row: &mut [f32]) {
         let row = &mut row[..self.tensor.plan.rows];
-        self.bias.iter().for_each(|bias| cpu.add_scaled(row, bias, 1.0));
-        self.norm.iter().for_each(|weights| cpu.rms_norm_each(row, weights, epsilon));
+        self.bias
+            .iter()
+            .for_each(|bias| cpu.add_scaled(row, bias, 1.0));
+        self.norm
+            .iter()
+            .for_each(|weights| cpu.rms_norm_each(row, weights, epsilon));
     }
 
     pub fn first_page(&self) -> usize {
@@ -67,7 +73,12 @@ impl Matrix {
     }
 
     /// The matrix times some rows of the input, with results from `row` and `column` on.
-    pub fn times(&self, tokens: Range<usize>, row: usize, column: usize) -> impl Iterator<Item = Task<'_>> {
+    pub fn times(
+        &self,
+        tokens: Range<usize>,
+        row: usize,
+        column: usize,
+    ) -> impl Iterator<Item = Task<'_>> {
         self.pieces().map(move |piece| Task {
             tokens: tokens.clone(),
             row,
@@ -95,14 +106,25 @@ impl Piece<'_> {
     }
 
     pub fn bytes<'a>(&self, lease: &'a Lease) -> &'a [u8] {
-        lease.bytes(self.segment.page, self.segment.offset, self.tensor.plan.stored_bytes(self.segment.rows))
+        lease.bytes(
+            self.segment.page,
+            self.segment.offset,
+            self.tensor.plan.stored_bytes(self.segment.rows),
+        )
     }
 
     /// Decodes a row of the matrix from this piece's bytes.
     pub fn read_row(&self, bytes: &[u8], row: usize, out: &mut [f32]) {
-        let (ty, cols, row) = (self.tensor.plan.ty, self.tensor.plan.cols, row - self.first_row);
+        let ty = self.tensor.plan.ty;
+        let cols = self.tensor.plan.cols;
+        let row = row - self.first_row;
         let mut blocks = vec![0; ty.row_bytes(cols)];
-        unpack_row(ty, &bytes[row / PANEL_ROWS * panel_bytes(ty, cols)..], row % PANEL_ROWS, &mut blocks);
+        unpack_row(
+            ty,
+            &bytes[row / PANEL_ROWS * panel_bytes(ty, cols)..],
+            row % PANEL_ROWS,
+            &mut blocks,
+        );
         ty.dequantise(&blocks, &mut out[..cols]);
     }
 }
@@ -117,7 +139,9 @@ pub struct Task<'a> {
 
 impl Task<'_> {
     pub fn product<'a>(&self, lease: &'a Lease) -> Product<'a> {
-        let Self { piece, row, column, .. } = *self;
+        let Self {
+            piece, row, column, ..
+        } = *self;
         Product {
             ty: piece.tensor.plan.ty,
             panels: piece.bytes(lease),
@@ -164,55 +188,96 @@ impl Weights {
     /// Opening `file` has established that all these tensors exist.
     pub fn new(file: &ModelFile, frames: Frames) -> Result<Self, Error> {
         let spec = file.spec();
-        let tensors: HashMap<_, _> =
-            file.tensors().iter().map(|tensor| (tensor.plan.name.as_str(), tensor)).collect();
-        let matrix = |name: &str| Matrix { tensor: tensors[name].clone(), bias: None, norm: None };
+        let tensors: HashMap<_, _> = file
+            .tensors()
+            .iter()
+            .map(|tensor| (tensor.plan.name.as_str(), tensor))
+            .collect();
+        let matrix = |name: &str| Matrix {
+            tensor: tensors[name].clone(),
+            bias: None,
+            norm: None,
+        };
         // Vectors are small, and copying them spares a lease on a page that may hold nothing else.
         let vector = |name: &str| {
             let Tensor { plan, segments } = tensors[name];
-            let (Segment { page, offset, .. }, mut values) = (segments[0], vec![0.0; plan.cols]);
-            plan.ty.dequantise(frames.lease(page)?.bytes(page, offset, 4 * plan.cols), &mut values);
+            let Segment { page, offset, .. } = segments[0];
+            let mut values = vec![0.0; plan.cols];
+            plan.ty.dequantise(
+                frames.lease(page)?.bytes(page, offset, 4 * plan.cols),
+                &mut values,
+            );
             Ok::<_, Error>(values)
         };
         let optional = |name: Option<String>| name.map(|name| vector(&name)).transpose();
         let norm = |name: &str| {
-            Ok::<_, Error>(Norm { weights: vector(name)?, bias: optional(spec.norm_bias(name))? })
+            Ok::<_, Error>(Norm {
+                weights: vector(name)?,
+                bias: optional(spec.norm_bias(name))?,
+            })
         };
         let feed_forward = |part: &dyn Fn(&str) -> Result<Matrix, Error>| {
-            let inputs = spec.ffn_inputs().iter().map(|name| part(name)).collect::<Result<_, _>>()?;
-            Ok::<_, Error>(FeedForward { inputs, down: part(names::FFN_DOWN)? })
+            let inputs = spec
+                .ffn_inputs()
+                .iter()
+                .map(|name| part(name))
+                .collect::<Result<_, _>>()?;
+            Ok::<_, Error>(FeedForward {
+                inputs,
+                down: part(names::FFN_DOWN)?,
+            })
         };
         let layer = |layer| {
             let name = |part: &str| names::in_layer(layer, part);
             let adjusted = |part: &str| {
                 let Adjustment { bias, norm, .. } = spec.adjustment(layer, part);
-                Ok(Matrix { bias: optional(bias)?, norm: optional(norm)?, ..matrix(&name(part)) })
+                Ok(Matrix {
+                    bias: optional(bias)?,
+                    norm: optional(norm)?,
+                    ..matrix(&name(part))
+                })
             };
-            let expert = |expert| feed_forward(&|part| Ok(matrix(&names::in_expert(layer, expert, part))));
+            let expert =
+                |expert| feed_forward(&|part| Ok(matrix(&names::in_expert(layer, expert, part))));
             let experts = match spec.experts {
                 Some(experts) => (0..experts.count).map(expert).collect::<Result<_, _>>()?,
                 None => vec![feed_forward(&adjusted)?],
             };
             Ok(Layer {
                 attention_norm: norm(&name(names::ATTN_NORM))?,
-                qkv: [adjusted(names::ATTN_Q)?, adjusted(names::ATTN_K)?, adjusted(names::ATTN_V)?],
+                qkv: [
+                    adjusted(names::ATTN_Q)?,
+                    adjusted(names::ATTN_K)?,
+                    adjusted(names::ATTN_V)?,
+                ],
                 output: adjusted(names::ATTN_OUTPUT)?,
                 ffn_norm: norm(&name(names::FFN_NORM))?,
                 router: spec.experts.map(|_| matrix(&name(names::FFN_ROUTER))),
-                gate_up_types: experts.iter().flat_map(|expert| &expert.inputs).map(Matrix::ty).collect(),
+                gate_up_types: experts
+                    .iter()
+                    .flat_map(|expert| &expert.inputs)
+                    .map(Matrix::ty)
+                    .collect(),
                 down_types: experts.iter().map(|expert| expert.down.ty()).collect(),
                 experts,
             })
         };
         let token_type = optional(spec.traits.encoder.then(|| names::TOKEN_TYPE.into()))?;
-        let output = if spec.tied_output { names::EMBEDDING } else { names::OUTPUT };
+        let output = if spec.tied_output {
+            names::EMBEDDING
+        } else {
+            names::OUTPUT
+        };
         Ok(Self {
             embedding: matrix(names::EMBEDDING),
             positions: token_type.map(|token_type| (matrix(names::POSITIONS), token_type)),
             layers: (0..spec.layers).map(layer).collect::<Result<_, Error>>()?,
             output_norm: norm(names::OUTPUT_NORM)?,
             output: spec.traits.pooling.is_none().then(|| matrix(output)),
-            tensors: tensors.iter().map(|(name, tensor)| ((*name).to_owned(), (*tensor).clone())).collect(),
+            tensors: tensors
+                .iter()
+                .map(|(name, tensor)| ((*name).to_owned(), (*tensor).clone()))
+                .collect(),
             frames,
         })
     }
@@ -229,8 +294,10 @@ impl jitllm_gpu::Source for Weights {
         len: usize,
         look: &mut dyn FnMut(&[u8]) -> Result<(), jitllm_gpu::Error>,
     ) -> Result<(), jitllm_gpu::Error> {
-        let lease =
-            self.frames.advance_to(page).map_err(|error| jitllm_gpu::Error::Source(error.to_string()))?;
+        let lease = self
+            .frames
+            .advance_to(page)
+            .map_err(|error| jitllm_gpu::Error::Source(error.to_string()))?;
         look(lease.bytes(page, offset, len))
     }
 }

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use jitllm_container::ModelFile;
 use jitllm_paging::turns::Turn;
-use jitllm_paging::{Board, Geometry, Place, Role, Seat};
+use jitllm_paging::{FrameMap, Geometry, LeaseTable, Place, Role};
 use jitllm_sys::host;
 use jitllm_sys::mapping::ReadOnly;
 
@@ -30,8 +30,8 @@ pub struct Stopwatch(Instant, Waits, Duration);
 
 pub struct Frames {
     memory: ReadOnly,
-    board: Board,
-    seat: Seat,
+    frame_map: FrameMap,
+    lease_table: LeaseTable,
     turn: Option<Turn>,
     socket: UnixStream,
     geometry: Geometry,
@@ -55,21 +55,26 @@ pub struct Lease<'a> {
 impl Frames {
     pub(super) fn map(
         file: &ModelFile,
-        [memory, board, seat, turns]: [OwnedFd; 4],
+        [memory, frame_map, lease_table, turns]: [OwnedFd; 4],
         socket: UnixStream,
-        desk: Option<u32>,
+        turn_slot: Option<u32>,
         threads: usize,
     ) -> io::Result<Self> {
-        let (geometry, mut pages) = (Geometry::of(file), Vec::new());
+        let geometry = Geometry::of(file);
+        let mut pages = Vec::new();
         for (index, unit) in geometry.units.iter().enumerate() {
-            let within = file.pages()[unit.pages.clone()].iter().map(|page| page.offset - unit.offset);
+            let within = file.pages()[unit.pages.clone()]
+                .iter()
+                .map(|page| page.offset - unit.offset);
             pages.extend(within.map(|offset| (index, offset as usize)));
         }
-        let turn = desk.map(|desk| Turn::open(turns, desk as usize, threads, &host::allowed_cores()));
+        let turn = turn_slot.map(|turn_slot| {
+            Turn::open(turns, turn_slot as usize, threads, &host::allowed_cores())
+        });
         let frames = Self {
             memory: ReadOnly::map(memory)?,
-            board: Board::open(board)?,
-            seat: Seat::open(seat)?,
+            frame_map: FrameMap::open(frame_map)?,
+            lease_table: LeaseTable::open(lease_table)?,
             turn: turn.transpose()?,
             ring_unit: Cell::new(None),
             mapped_at: Cell::new(None),
@@ -84,9 +89,14 @@ impl Frames {
 
     /// Maps all weights as huge pages, if they have all become resident since the last time.
     fn prefault(&self) {
-        let (units, arrivals) = (0..self.geometry.units.len(), Some(self.board.arrivals().rings()));
+        let units = 0..self.geometry.units.len();
+        let arrivals = Some(self.frame_map.arrivals().rings());
         let is_home = |place: Option<Place>| place.is_some_and(|place| !place.in_ring);
-        if self.mapped_at.get() != arrivals && units.clone().all(|unit| is_home(self.board.place(unit))) {
+        if self.mapped_at.get() != arrivals
+            && units
+                .clone()
+                .all(|unit| is_home(self.frame_map.place(unit)))
+        {
             let leases: Vec<_> = units.map(|unit| self.lease_unit(unit)).collect();
             if leases.iter().all(|lease| is_home(lease.place.get())) {
                 self.memory.prefault(self.geometry.weight_bytes as usize);
@@ -96,8 +106,12 @@ impl Frames {
     }
 
     fn lease_unit(&self, unit: usize) -> Lease<'_> {
-        self.seat.lease(unit);
-        Lease { frames: self, unit, place: Cell::new(self.board.place(unit)) }
+        self.lease_table.lease(unit);
+        Lease {
+            frames: self,
+            unit,
+            place: Cell::new(self.frame_map.place(unit)),
+        }
     }
 
     /// The page may not be there yet.
@@ -107,7 +121,9 @@ impl Frames {
 
     /// The same for a routed expert, whose use the pager counts.
     pub fn request_expert(&self, page: usize) -> Lease<'_> {
-        self.board.uses(self.pages[page].0).fetch_add(1, Relaxed);
+        self.frame_map
+            .uses(self.pages[page].0)
+            .fetch_add(1, Relaxed);
         self.request(page)
     }
 
@@ -121,10 +137,10 @@ impl Frames {
     pub fn advance_to(&self, page: usize) -> Result<Lease<'_>, Error> {
         let unit = self.pages[page].0;
         if let Role::Cycle(position) = self.geometry.units[unit].role {
-            self.seat.set_cursor(position);
+            self.lease_table.set_cursor(position);
             if self.ring_unit.get().is_some_and(|behind| behind != unit) {
                 self.ring_unit.set(None);
-                self.board.work().ring_one();
+                self.frame_map.work().ring_one();
             }
         }
         self.lease(page)
@@ -132,7 +148,7 @@ impl Frames {
 
     /// Tells the pager that units have been requested which are not there.
     pub fn hurry(&self) {
-        self.board.work().ring_one();
+        self.frame_map.work().ring_one();
     }
 
     /// Waits for requested units, and lends out the cores meanwhile.
@@ -142,34 +158,45 @@ impl Frames {
         if ready() {
             return Ok(());
         }
-        let (began, leased) =
-            (Instant::now(), || (0..self.geometry.units.len()).filter(|unit| self.seat.leases(*unit)));
-        if self.board.read_error().is_some() {
-            leased().for_each(|unit| self.board.retry(unit));
+        let began = Instant::now();
+        let leased =
+            || (0..self.geometry.units.len()).filter(|unit| self.lease_table.leases(*unit));
+        if self.frame_map.read_error().is_some() {
+            leased().for_each(|unit| self.frame_map.retry(unit));
         }
         self.hurry();
         let wait = || loop {
-            let seen = self.board.arrivals().rings();
+            let seen = self.frame_map.arrivals().rings();
             if ready() {
                 return Ok(());
-            } else if let Some(failure) = self.board.failure() {
+            } else if let Some(failure) = self.frame_map.failure() {
                 return Err(Error::Paging(failure));
-            } else if self.board.read_error().is_some() && leased().any(|unit| self.board.is_unreadable(unit))
+            } else if self.frame_map.read_error().is_some()
+                && leased().any(|unit| self.frame_map.is_unreadable(unit))
             {
-                return Err(Error::Unreadable(self.board.read_error().unwrap_or_default()));
+                return Err(Error::Unreadable(
+                    self.frame_map.read_error().unwrap_or_default(),
+                ));
             } else if began.elapsed() > PAGER_CHECKS
-                && self.nudge().is_err_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+                && self
+                    .nudge()
+                    .is_err_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
             {
-                return Err(Error::Paging("the pager has ended; see the server's log, and retry".into()));
+                return Err(Error::Paging(
+                    "the pager has ended; see the server's log, and retry".into(),
+                ));
             } else if began.elapsed() > PAGE_DEADLINE {
                 return Err(Error::Paging(format!(
                     "no page came from the pager in {PAGE_DEADLINE:?}; check the disk"
                 )));
             }
-            self.board.arrivals().wait(seen, PAGER_CHECKS);
+            self.frame_map.arrivals().wait(seen, PAGER_CHECKS);
         };
         self.lend_cores(wait)?;
-        self.waits.update(|waits| Waits { disk: waits.disk + began.elapsed(), ..waits });
+        self.waits.update(|waits| Waits {
+            disk: waits.disk + began.elapsed(),
+            ..waits
+        });
         self.take_turn();
         Ok(())
     }
@@ -184,7 +211,10 @@ impl Frames {
     /// Returns when no other worker has a better right to these cores.
     pub fn take_turn(&self) {
         let waited = self.turn.as_ref().map(Turn::take).unwrap_or_default();
-        self.waits.update(|waits| Waits { turns: waits.turns + waited, ..waits });
+        self.waits.update(|waits| Waits {
+            turns: waits.turns + waited,
+            ..waits
+        });
     }
 
     /// Since the worker started.
@@ -197,19 +227,26 @@ impl Frames {
     }
 
     pub fn lap(&self, Stopwatch(began, before, on_core): Stopwatch) -> StepTime {
-        let (whole, Waits { disk, turns }) = (began.elapsed(), self.waits.get());
-        let (turns, on_core) = (turns - before.turns, host::thread_time().saturating_sub(on_core));
-        StepTime { whole, computing: whole.saturating_sub(disk - before.disk + turns), turns, on_core }
+        let whole = began.elapsed();
+        let Waits { disk, turns } = self.waits.get();
+        let turns = turns - before.turns;
+        let on_core = host::thread_time().saturating_sub(on_core);
+        StepTime {
+            whole,
+            computing: whole.saturating_sub(disk - before.disk + turns),
+            turns,
+            on_core,
+        }
     }
 
     /// Tells the pager how many sequences want work.
     pub fn set_demand(&self, sequences: usize) {
-        let before = self.seat.set_sequences(sequences as u64);
+        let before = self.lease_table.set_sequences(sequences as u64);
         if sequences == 0 {
             self.turn.iter().for_each(Turn::give_up);
             return;
         }
-        if before == 0 && self.board.is_short() {
+        if before == 0 && self.frame_map.is_short() {
             let _ = self.nudge();
         }
         self.prefault();
@@ -221,31 +258,37 @@ impl Frames {
     }
 
     pub fn end_loading(&self) {
-        self.seat.end_loading();
+        self.lease_table.end_loading();
     }
 
     /// Whether some model, perhaps this one, is waiting for memory or paging for want of it.
     pub fn is_crowded(&self) -> bool {
-        self.board.is_crowded()
+        self.frame_map.is_crowded()
     }
 }
 
 impl Lease<'_> {
     pub fn is_ready(&self) -> bool {
         // Once seen, the place holds, though the board may blink while the pager looks for leases.
-        self.place.update(|place| place.or_else(|| self.frames.board.place(self.unit)));
+        self.place
+            .update(|place| place.or_else(|| self.frames.frame_map.place(self.unit)));
         self.place.get().is_some()
     }
 
     /// Whether the pager is waiting to read another page into this frame, and `page` is in a different one.
     pub fn should_end_before(&self, page: usize) -> bool {
-        self.place.get().is_some_and(|place| place.in_ring) && self.frames.pages[page].0 != self.unit
+        self.place.get().is_some_and(|place| place.in_ring)
+            && self.frames.pages[page].0 != self.unit
     }
 
     /// `page` must be the one that was leased, and ready.
     pub fn bytes(&self, page: usize, offset: usize, len: usize) -> &[u8] {
         let (unit, within) = self.frames.pages[page];
-        let place = self.place.get().filter(|_| unit == self.unit).expect("a lease on this page");
+        let place = self
+            .place
+            .get()
+            .filter(|_| unit == self.unit)
+            .expect("a lease on this page");
         if place.in_ring {
             self.frames.ring_unit.set(Some(unit));
         }
@@ -256,9 +299,9 @@ impl Lease<'_> {
 
 impl Drop for Lease<'_> {
     fn drop(&mut self) {
-        self.frames.seat.release(self.unit);
-        if self.frames.board.is_starved() {
-            self.frames.board.work().ring_one();
+        self.frames.lease_table.release(self.unit);
+        if self.frames.frame_map.is_starved() {
+            self.frames.frame_map.work().ring_one();
         }
     }
 }

@@ -12,8 +12,8 @@ pub use frames::{Frames, Lease};
 use jitllm_container::ModelFile;
 use jitllm_proto::pager::pager_client::PagerClient;
 use jitllm_proto::pager::{
-    DeviceView, Holdings, LookRequest, OpenRequest, ReleaseRequest, ReserveReply, ReserveRequest, Room,
-    SettleRequest, Terms, frames_address,
+    CommitDevicesRequest, DeviceReservation, DeviceView, OpenRequest, QueryDevicesRequest,
+    ReleaseRequest, ReserveReply, ReserveRequest, Room, WeightLimits, frames_address,
 };
 use jitllm_proto::{PROTOCOL, channel, connect};
 use jitllm_sys::socket;
@@ -29,7 +29,7 @@ const SLOWEST_DISK: u64 = 2 << 20;
 
 /// What a worker asks for, beside its model's frames.
 pub struct Application {
-    pub terms: Terms,
+    pub terms: WeightLimits,
     pub reserve_bytes: u64,
     pub threads: usize,
     /// How long it waits for other models to make room.
@@ -50,19 +50,35 @@ impl PagerSession {
     /// Another thread must be driving `runtime`.
     pub fn connect(runtime: Handle, address: &str) -> Result<Self, Error> {
         let begin = || {
-            let (mut socket, mut greeting) = (connect(&frames_address(address))?, [[0; 8]; 2]);
+            let mut socket = connect(&frames_address(address))?;
+            let mut greeting = [[0; 8]; 2];
             socket.set_read_timeout(Some(CALL_DEADLINE))?;
             socket.read_exact(greeting.as_flattened_mut())?;
             let [id, budget] = greeting.map(u64::from_le_bytes);
             let client = PagerClient::new(runtime.block_on(channel(connect(address)?))?);
-            Ok(Self { runtime, client, socket, id, budget })
+            Ok(Self {
+                runtime,
+                client,
+                socket,
+                id,
+                budget,
+            })
         };
         begin().map_err(|error| Error::System("cannot reach the pager", error))
     }
 
     /// Also returns the part of the weights' budget that nothing can take.
-    pub fn open(&mut self, file: &ModelFile, application: Application) -> Result<(Frames, u64), Error> {
-        let Application { terms, reserve_bytes, threads, patience } = application;
+    pub fn open(
+        &mut self,
+        file: &ModelFile,
+        application: Application,
+    ) -> Result<(Frames, u64), Error> {
+        let Application {
+            terms,
+            reserve_bytes,
+            threads,
+            patience,
+        } = application;
         let path = std::path::absolute(file.path())
             .map_err(|error| Error::System("cannot find the model", error))?;
         let request = OpenRequest {
@@ -75,19 +91,37 @@ impl PagerSession {
             patience_seconds: patience.as_secs_f64(),
         };
         let reading = CALL_DEADLINE + Duration::from_secs(file.weight_bytes() / SLOWEST_DISK);
-        let reply = call(&self.runtime, reading.saturating_add(patience), self.client.open(request))?;
+        let reply = call(
+            &self.runtime,
+            reading.saturating_add(patience),
+            self.client.open(request),
+        )?;
         let map = || {
             let descriptors = socket::receive_descriptors(&self.socket)?;
             self.socket.set_nonblocking(true)?;
-            Frames::map(file, descriptors, self.socket.try_clone()?, reply.desk, threads)
+            Frames::map(
+                file,
+                descriptors,
+                self.socket.try_clone()?,
+                reply.turn_slot,
+                threads,
+            )
         };
-        let frames = map().map_err(|error| Error::System("cannot map the pager's frames", error))?;
+        let frames =
+            map().map_err(|error| Error::System("cannot map the pager's frames", error))?;
         Ok((frames, reply.floor_bytes))
     }
 
     pub fn reserve(&mut self, request: ReserveRequest) -> Result<ReserveReply, Error> {
-        let request = ReserveRequest { session: self.id, ..request };
-        Ok(call(&self.runtime, CALL_DEADLINE, self.client.reserve(request))?)
+        let request = ReserveRequest {
+            session: self.id,
+            ..request
+        };
+        Ok(call(
+            &self.runtime,
+            CALL_DEADLINE,
+            self.client.reserve(request),
+        )?)
     }
 
     /// Changes the part of the reservation that `held` counts. False if it cannot grow that far, and is as before.
@@ -96,11 +130,18 @@ impl PagerSession {
             call(
                 &self.runtime,
                 CALL_DEADLINE,
-                self.client.release(ReleaseRequest { session: self.id, bytes: *held - bytes }),
+                self.client.release(ReleaseRequest {
+                    session: self.id,
+                    bytes: *held - bytes,
+                }),
             )?;
         } else if bytes > *held {
-            let request =
-                ReserveRequest { unit_bytes: bytes - *held, units: 1, needed_units: 1, ..Default::default() };
+            let request = ReserveRequest {
+                unit_bytes: bytes - *held,
+                units: 1,
+                needed_units: 1,
+                ..Default::default()
+            };
             if self.reserve(request)?.units == 0 {
                 return Ok(false);
             }
@@ -109,18 +150,46 @@ impl PagerSession {
         Ok(true)
     }
 
-    pub fn look(&mut self, devices: Vec<DeviceView>, dry_run: bool) -> Result<Vec<Room>, Error> {
-        let request = LookRequest { session: self.id, devices, dry_run };
-        Ok(call(&self.runtime, CALL_DEADLINE, self.client.look(request))?.rooms)
+    pub fn query_devices(
+        &mut self,
+        devices: Vec<DeviceView>,
+        dry_run: bool,
+    ) -> Result<Vec<Room>, Error> {
+        let request = QueryDevicesRequest {
+            session: self.id,
+            devices,
+            dry_run,
+        };
+        Ok(call(
+            &self.runtime,
+            CALL_DEADLINE,
+            self.client.query_devices(request),
+        )?
+        .rooms)
     }
 
-    pub fn occupy(&mut self, bytes: HashMap<String, u64>) -> Result<HashMap<String, u64>, Error> {
-        Ok(call(&self.runtime, CALL_DEADLINE, self.client.occupy(Holdings { session: self.id, bytes }))?
-            .bytes)
+    pub fn reserve_devices(
+        &mut self,
+        bytes: HashMap<String, u64>,
+    ) -> Result<HashMap<String, u64>, Error> {
+        Ok(call(
+            &self.runtime,
+            CALL_DEADLINE,
+            self.client.reserve_devices(DeviceReservation {
+                session: self.id,
+                bytes,
+            }),
+        )?
+        .bytes)
     }
 
-    pub fn settle(&mut self, request: SettleRequest) -> Result<(), Error> {
-        Ok(call(&self.runtime, CALL_DEADLINE, self.client.settle(request)).map(drop)?)
+    pub fn settle(&mut self, request: CommitDevicesRequest) -> Result<(), Error> {
+        Ok(call(
+            &self.runtime,
+            CALL_DEADLINE,
+            self.client.commit_devices(request),
+        )
+        .map(drop)?)
     }
 
     /// Where the pager asks this worker to leave. It ends when the pager does. Call it after [`Self::open`].
@@ -135,8 +204,11 @@ fn call<T>(
     deadline: Duration,
     call: impl Future<Output = Result<Response<T>, Status>>,
 ) -> Result<T, Status> {
-    let late =
-        |_| Status::deadline_exceeded(format!("the pager did not answer in {deadline:?}; check the disk"));
+    let late = |_| {
+        Status::deadline_exceeded(format!(
+            "the pager did not answer in {deadline:?}; check the disk"
+        ))
+    };
     let answer = async { tokio::time::timeout(deadline, call).await.map_err(late)? };
     progress::excused(deadline, || runtime.block_on(answer)).map(Response::into_inner)
 }

@@ -12,7 +12,7 @@ pub use explain::foresee;
 use jitllm_cpu::attention::PAGE_TOKENS;
 use jitllm_devices::{Adapter, Candidate};
 use jitllm_gpu::Footprint;
-use jitllm_proto::pager::{DeviceView, Holdings, Room, SettleRequest};
+use jitllm_proto::pager::{CommitDevicesRequest, DeviceReservation, DeviceView, Room};
 use plan::{ATTAINABLE, FREE, Offer, Planner};
 use setbacks::{FIRST_RETRY, Setback};
 pub use wish::Wish;
@@ -70,8 +70,16 @@ impl Placer {
     }
 
     fn wanted_blocks(&self) -> usize {
-        let asked = self.wish.place.gpu_layers.map_or(usize::MAX, |layers| layers as usize);
-        if self.wish.uses_gpus { asked.min(self.footprint.layers()) } else { 0 }
+        let asked = self
+            .wish
+            .place
+            .gpu_layers
+            .map_or(usize::MAX, |layers| layers as usize);
+        if self.wish.uses_gpus {
+            asked.min(self.footprint.layers())
+        } else {
+            0
+        }
     }
 
     pub fn is_short(&self, layout: &Layout) -> bool {
@@ -101,11 +109,16 @@ impl Placer {
     }
 
     fn holdings<'a>(&'a self, layout: &'a Layout) -> impl Iterator<Item = (&'a Adapter, u64)> {
-        layout.parts.iter().filter_map(|part| Some((self.adapter(part.adapter)?, self.bytes(part, layout))))
+        layout
+            .parts
+            .iter()
+            .filter_map(|part| Some((self.adapter(part.adapter)?, self.bytes(part, layout))))
     }
 
     fn by_key(&self, layout: &Layout) -> HashMap<String, u64> {
-        self.holdings(layout).map(|(adapter, bytes)| (adapter.key(), bytes)).collect()
+        self.holdings(layout)
+            .map(|(adapter, bytes)| (adapter.key(), bytes))
+            .collect()
     }
 
     fn bytes_on_host(&self, layout: &Layout) -> u64 {
@@ -116,8 +129,17 @@ impl Placer {
     }
 
     fn offers(&self, rooms: &[Room]) -> Vec<Offer> {
-        let offer = |(Candidate { adapter, stated_bytes }, room): (&Candidate, &Room)| {
-            let ceiling = self.setbacks.get(&adapter.index).map_or(u64::MAX, |setback| setback.ceiling);
+        let offer = |(
+            Candidate {
+                adapter,
+                stated_bytes,
+            },
+            room,
+        ): (&Candidate, &Room)| {
+            let ceiling = self
+                .setbacks
+                .get(&adapter.index)
+                .map_or(u64::MAX, |setback| setback.ceiling);
             let ceiling = ceiling.min(stated_bytes.unwrap_or(u64::MAX));
             Offer {
                 adapter: adapter.index,
@@ -126,25 +148,42 @@ impl Placer {
                 binding_bytes: adapter.binding_bytes,
             }
         };
-        self.wish.selection.candidates.iter().zip(rooms).map(offer).collect()
+        self.wish
+            .selection
+            .candidates
+            .iter()
+            .zip(rooms)
+            .map(offer)
+            .collect()
     }
 
     fn planner<'a>(&'a self, offers: &'a [Offer]) -> Planner<'a> {
-        Planner { footprint: &self.footprint, offers, spread: self.wish.selection.spread }
+        Planner {
+            footprint: &self.footprint,
+            offers,
+            spread: self.wish.selection.spread,
+        }
     }
 
     /// The pager then waits for [`Self::settle`].
-    fn look(&mut self, pager: &mut PagerSession) -> Result<(), Error> {
-        let (mut views, is_fresh) = (self.wish.views(), std::mem::take(&mut self.is_fresh));
-        views.iter_mut().for_each(|view| view.usable_bytes = view.usable_bytes.filter(|_| is_fresh));
-        self.offers = self.offers(&pager.look(views, false)?);
+    fn query_devices(&mut self, pager: &mut PagerSession) -> Result<(), Error> {
+        let mut views = self.wish.views();
+        let is_fresh = std::mem::take(&mut self.is_fresh);
+        views
+            .iter_mut()
+            .for_each(|view| view.usable_bytes = view.usable_bytes.filter(|_| is_fresh));
+        self.offers = self.offers(&pager.query_devices(views, false)?);
         Ok(())
     }
 
     /// Takes the room for a layout, or lowers the offers that turned out to be too high.
-    fn occupy(&mut self, pager: &mut PagerSession, layout: &Layout) -> Result<bool, Error> {
-        let (granted, shared) =
-            (pager.occupy(self.by_key(layout))?, self.bytes_on_host(layout).max(self.shared_bytes));
+    fn reserve_devices(
+        &mut self,
+        pager: &mut PagerSession,
+        layout: &Layout,
+    ) -> Result<bool, Error> {
+        let granted = pager.reserve_devices(self.by_key(layout))?;
+        let shared = self.bytes_on_host(layout).max(self.shared_bytes);
         let has_host_room = pager.resize(&mut self.shared_bytes, shared)?;
         let limit = |(adapter, bytes): (&Adapter, u64)| {
             let mut limit = granted.get(&adapter.key()).copied().unwrap_or(0);
@@ -155,8 +194,9 @@ impl Placer {
         };
         let limits: HashMap<_, _> = self.holdings(layout).filter_map(limit).collect();
         for offer in &mut self.offers {
-            offer.attainable_bytes =
-                offer.attainable_bytes.min(limits.get(&offer.adapter).copied().unwrap_or(u64::MAX));
+            offer.attainable_bytes = offer
+                .attainable_bytes
+                .min(limits.get(&offer.adapter).copied().unwrap_or(u64::MAX));
             offer.free_bytes = offer.free_bytes.min(offer.attainable_bytes);
         }
         Ok(limits.is_empty())
@@ -165,7 +205,9 @@ impl Placer {
     /// The pool to leave room for, while sequences need `needed_pages`.
     fn pool_pages(&self, needed_pages: usize) -> usize {
         let bindable = |pages: &usize| {
-            self.offers.iter().all(|offer| self.footprint.binding_bytes(*pages) <= offer.binding_bytes)
+            self.offers
+                .iter()
+                .all(|offer| self.footprint.binding_bytes(*pages) <= offer.binding_bytes)
         };
         let rounded = if needed_pages > self.least_pages {
             needed_pages.next_multiple_of(BASE_PAGES)
@@ -173,7 +215,11 @@ impl Placer {
             self.least_pages
         };
         let smaller = std::iter::successors(Some(rounded), |pages| Some(pages * 7 / 8));
-        smaller.take_while(|pages| *pages > needed_pages).find(bindable).unwrap_or(needed_pages).max(1)
+        smaller
+            .take_while(|pages| *pages > needed_pages)
+            .find(bindable)
+            .unwrap_or(needed_pages)
+            .max(1)
     }
 
     /// Reserves the best layout that can be had, which is `current` unless another has more blocks.
@@ -183,7 +229,7 @@ impl Placer {
         current: &Layout,
         needed_pages: usize,
     ) -> Result<Layout, Error> {
-        self.look(pager)?;
+        self.query_devices(pager)?;
         loop {
             let planner = self.planner(&self.offers);
             let mut best = planner.plan(self.wanted_blocks(), self.pool_pages(needed_pages));
@@ -193,7 +239,7 @@ impl Placer {
             if is_as_good && holds_kv && planner.fits(&current.parts, current.pages, ATTAINABLE) {
                 best = current.clone();
             }
-            if self.occupy(pager, &best)? {
+            if self.reserve_devices(pager, &best)? {
                 return Ok(best);
             }
         }
@@ -207,12 +253,14 @@ impl Placer {
         needed: usize,
         wanted: usize,
     ) -> Result<usize, Error> {
-        self.look(pager)?;
+        self.query_devices(pager)?;
         loop {
-            let (planner, parts) = (self.planner(&self.offers), current.parts.clone());
-            let pages =
-                planner.most_pages(&parts, wanted, FREE).max(planner.most_pages(&parts, needed, ATTAINABLE));
-            if pages <= current.pages || self.occupy(pager, &Layout { parts, pages })? {
+            let planner = self.planner(&self.offers);
+            let parts = current.parts.clone();
+            let pages = planner
+                .most_pages(&parts, wanted, FREE)
+                .max(planner.most_pages(&parts, needed, ATTAINABLE));
+            if pages <= current.pages || self.reserve_devices(pager, &Layout { parts, pages })? {
                 return Ok(pages.max(current.pages));
             }
         }
@@ -220,7 +268,9 @@ impl Placer {
 
     /// Whether the layout that was last looked at is more than this model may keep.
     pub fn must_shrink(&self, layout: &Layout) -> bool {
-        !self.planner(&self.offers).fits(&layout.parts, layout.pages, ATTAINABLE)
+        !self
+            .planner(&self.offers)
+            .fits(&layout.parts, layout.pages, ATTAINABLE)
     }
 
     /// Tells the pager what is held now.
@@ -228,11 +278,19 @@ impl Placer {
         let shared = self.bytes_on_host(layout);
         pager.resize(&mut self.shared_bytes, shared)?;
         self.is_changed = false;
-        let (bytes, mut grown_bytes) =
-            (self.by_key(layout), self.by_key(&Layout { pages: self.pool_pages(0), ..layout.clone() }));
-        grown_bytes.iter_mut().for_each(|(key, least)| *least = bytes[key].saturating_sub(*least));
-        pager.settle(SettleRequest {
-            holdings: Some(Holdings { session: pager.id, bytes }),
+        let bytes = self.by_key(layout);
+        let mut grown_bytes = self.by_key(&Layout {
+            pages: self.pool_pages(0),
+            ..layout.clone()
+        });
+        grown_bytes
+            .iter_mut()
+            .for_each(|(key, least)| *least = bytes[key].saturating_sub(*least));
+        pager.settle(CommitDevicesRequest {
+            reservation: Some(DeviceReservation {
+                session: pager.id,
+                bytes,
+            }),
             grown_bytes,
             host_blocks: (self.footprint.layers() - layout.device_blocks()) as u32,
             is_short: self.may_gain(layout),
@@ -241,10 +299,22 @@ impl Placer {
     }
 
     /// Whether only other models, which may yet fall idle, keep blocks on the host.
-    pub fn waits_for_others(&self, pager: &mut PagerSession, needed_pages: usize) -> Result<bool, Error> {
-        let views = self.wish.views().into_iter().map(|view| DeviceView { usable_bytes: None, ..view });
-        let offers = self.offers(&pager.look(views.collect(), true)?);
-        let best = self.planner(&offers).plan(self.wanted_blocks(), self.pool_pages(needed_pages));
-        Ok(!self.is_short(&best) && offers.iter().any(|offer| offer.free_bytes < offer.attainable_bytes))
+    pub fn waits_for_others(
+        &self,
+        pager: &mut PagerSession,
+        needed_pages: usize,
+    ) -> Result<bool, Error> {
+        let views = self.wish.views().into_iter().map(|view| DeviceView {
+            usable_bytes: None,
+            ..view
+        });
+        let offers = self.offers(&pager.query_devices(views.collect(), true)?);
+        let best = self
+            .planner(&offers)
+            .plan(self.wanted_blocks(), self.pool_pages(needed_pages));
+        Ok(!self.is_short(&best)
+            && offers
+                .iter()
+                .any(|offer| offer.free_bytes < offer.attainable_bytes))
     }
 }

@@ -27,10 +27,13 @@ pub const ATTAINABLE: Room = |offer| offer.attainable_bytes;
 
 impl Planner<'_> {
     fn part_fits(&self, part: &Part, pages: usize, room: Room) -> bool {
-        self.offers.iter().find(|offer| offer.adapter == part.adapter).is_some_and(|offer| {
-            self.footprint.bytes(part.layers.clone(), pages) <= room(offer)
-                && self.footprint.binding_bytes(pages) <= offer.binding_bytes
-        })
+        self.offers
+            .iter()
+            .find(|offer| offer.adapter == part.adapter)
+            .is_some_and(|offer| {
+                self.footprint.bytes(part.layers.clone(), pages) <= room(offer)
+                    && self.footprint.binding_bytes(pages) <= offer.binding_bytes
+            })
     }
 
     pub fn fits(&self, parts: &[Part], pages: usize, room: Room) -> bool {
@@ -39,20 +42,31 @@ impl Planner<'_> {
 
     /// The largest pool, up to `most`, beside these parts.
     pub fn most_pages(&self, parts: &[Part], most: usize, room: Room) -> usize {
-        let (mut fitting, mut too_many) = (0, most + 1);
+        let mut fitting = 0;
+        let mut too_many = most + 1;
         while fitting + 1 < too_many {
             let pages = fitting.midpoint(too_many);
-            *if self.fits(parts, pages, room) { &mut fitting } else { &mut too_many } = pages;
+            *if self.fits(parts, pages, room) {
+                &mut fitting
+            } else {
+                &mut too_many
+            } = pages;
         }
         fitting
     }
 
     /// As many of `blocks` as fit. No other model has to give way unless that gains one.
     pub fn plan(&self, blocks: usize, pages: usize) -> Layout {
-        let tries = [FREE, ATTAINABLE].into_iter().flat_map(|room| [(room, self.spread), (room, false)]);
+        let tries = [FREE, ATTAINABLE]
+            .into_iter()
+            .flat_map(|room| [(room, self.spread), (room, false)]);
         let layouts = tries.map(|(room, evenly)| self.fill(blocks, pages, room, evenly));
         let better = |best: Layout, next: Layout| {
-            if next.device_blocks() > best.device_blocks() { next } else { best }
+            if next.device_blocks() > best.device_blocks() {
+                next
+            } else {
+                best
+            }
         };
         layouts.fold(Layout::default(), better)
     }
@@ -63,16 +77,28 @@ impl Planner<'_> {
         if !self.spread {
             offers.sort_by_key(|offer| (room(offer), std::cmp::Reverse(offer.adapter)));
         }
-        let (mut parts, mut end, mut left) = (Vec::new(), self.footprint.layers(), blocks);
+        let mut parts = Vec::new();
+        let mut end = self.footprint.layers();
+        let mut left = blocks;
         while let Some(offer) = offers.pop() {
             let others: f64 = offers.iter().map(|other| room(other) as f64).sum();
-            let share = (left as f64 * room(offer) as f64 / (others + room(offer) as f64)).round() as usize;
-            let most =
-                if evenly { share.min(left.saturating_sub(offers.len())).max(1).min(left) } else { left };
-            let mut choices =
-                (1..=most).rev().map(|count| Part { adapter: offer.adapter, layers: end - count..end });
+            let share =
+                (left as f64 * room(offer) as f64 / (others + room(offer) as f64)).round() as usize;
+            let most = if evenly {
+                share
+                    .min(left.saturating_sub(offers.len()))
+                    .max(1)
+                    .min(left)
+            } else {
+                left
+            };
+            let mut choices = (1..=most).rev().map(|count| Part {
+                adapter: offer.adapter,
+                layers: end - count..end,
+            });
             if let Some(part) = choices.find(|part| self.part_fits(part, pages, room)) {
-                (end, left) = (part.layers.start, left - part.layers.len());
+                end = part.layers.start;
+                left = left - part.layers.len();
                 parts.insert(0, part);
             }
         }
@@ -90,7 +116,10 @@ mod tests {
 
     /// Twelve blocks and a head of 1 GiB each. Rooms are free and attainable GiB, with a little over for scratch.
     fn shares(rooms: &[(u64, u64)], spread: bool, blocks: usize) -> Vec<(usize, usize)> {
-        let capacity = Capacity { tokens: 8, context: 64 };
+        let capacity = Capacity {
+            tokens: 8,
+            context: 64,
+        };
         let footprint = Footprint::with_weights(
             &jitllm_container::seeded::llama("1b").unwrap(),
             capacity,
@@ -104,10 +133,22 @@ mod tests {
             binding_bytes: GIB,
         };
         let offers: Vec<_> = rooms.iter().enumerate().map(offer).collect();
-        let Layout { parts, .. } = Planner { footprint: &footprint, offers: &offers, spread }.plan(blocks, 2);
-        assert!(parts.windows(2).all(|pair| pair[0].layers.end == pair[1].layers.start));
+        let Layout { parts, .. } = Planner {
+            footprint: &footprint,
+            offers: &offers,
+            spread,
+        }
+        .plan(blocks, 2);
+        assert!(
+            parts
+                .windows(2)
+                .all(|pair| pair[0].layers.end == pair[1].layers.start)
+        );
         assert!(parts.last().is_none_or(|part| part.layers.end == 12));
-        parts.iter().map(|part| (part.adapter, part.layers.len())).collect()
+        parts
+            .iter()
+            .map(|part| (part.adapter, part.layers.len()))
+            .collect()
     }
 
     #[test]

@@ -19,7 +19,9 @@ pub struct Setback {
 impl Placer {
     /// Devices that have failed get another chance.
     pub fn set_wish(&mut self, wish: Wish) {
-        (self.is_changed, self.is_fresh, self.retry_at) = (wish.place != self.wish.place, true, None);
+        self.is_changed = wish.place != self.wish.place;
+        self.is_fresh = true;
+        self.retry_at = None;
         self.setbacks.clear();
         let names = wish.names();
         if self.is_changed {
@@ -27,12 +29,23 @@ impl Placer {
         }
         self.wish = wish;
         // Its number may have passed to another adapter, such as a software one.
-        for (index, name) in
-            self.names.clone().into_iter().filter(|(index, name)| names.get(index) != Some(name))
+        for (index, name) in self
+            .names
+            .clone()
+            .into_iter()
+            .filter(|(index, name)| names.get(index) != Some(name))
         {
-            self.set_back(index, Setback { what: format!("{name} has gone"), ceiling: 0 });
+            self.set_back(
+                index,
+                Setback {
+                    what: format!("{name} has gone"),
+                    ceiling: 0,
+                },
+            );
         }
-        names.into_iter().for_each(|(index, name)| _ = self.names.entry(index).or_insert(name));
+        names
+            .into_iter()
+            .for_each(|(index, name)| _ = self.names.entry(index).or_insert(name));
     }
 
     fn set_back(&mut self, adapter: usize, setback: Setback) {
@@ -52,16 +65,32 @@ impl Placer {
 
     /// Takes note of a device's error, so that the next layout asks less of it. Any other error is returned.
     pub fn learn_from(&mut self, error: Error, layout: &Layout) -> Result<(), Error> {
-        let Error::Device { adapter, allocated, error } = error else { return Err(error) };
+        let Error::Device {
+            adapter,
+            allocated,
+            error,
+        } = error
+        else {
+            return Err(error);
+        };
         let part = layout.parts.iter().find(|part| part.adapter == adapter);
         let ceiling = match error {
             // Uploads take some more for a while.
             jitllm_gpu::Error::OutOfMemory => {
-                part.map_or(0, |part| self.bytes(part, layout)).min(allocated) / 8 * 7
+                part.map_or(0, |part| self.bytes(part, layout))
+                    .min(allocated)
+                    / 8
+                    * 7
             }
             _ => 0,
         };
-        self.set_back(adapter, Setback { what: error.to_string(), ceiling });
+        self.set_back(
+            adapter,
+            Setback {
+                what: error.to_string(),
+                ceiling,
+            },
+        );
         self.fallbacks += 1;
         Ok(())
     }

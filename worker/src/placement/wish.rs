@@ -20,7 +20,11 @@ impl Wish {
         let choice: Choice = place.devices.parse().map_err(Error::Setting)?;
         let uses_gpus = choice != Choice::Cpu && place.gpu_layers != Some(0);
         Ok(Self {
-            selection: if uses_gpus { choice.select(&survey()) } else { Selection::default() },
+            selection: if uses_gpus {
+                choice.select(&survey())
+            } else {
+                Selection::default()
+            },
             place,
             uses_gpus,
         })
@@ -31,11 +35,18 @@ impl Wish {
     }
 
     pub(super) fn names(&self) -> BTreeMap<usize, String> {
-        self.selection.candidates.iter().map(|one| (one.adapter.index, one.adapter.name.clone())).collect()
+        self.selection
+            .candidates
+            .iter()
+            .map(|one| (one.adapter.index, one.adapter.name.clone()))
+            .collect()
     }
 
     pub fn views(&self) -> Vec<DeviceView> {
-        let view = |Candidate { adapter, stated_bytes }: &Candidate| DeviceView {
+        let view = |Candidate {
+                        adapter,
+                        stated_bytes,
+                    }: &Candidate| DeviceView {
             key: adapter.key(),
             usable_bytes: Some(adapter.usable_bytes()),
             knows_free: adapter.free_bytes.is_some(),
@@ -47,8 +58,17 @@ impl Wish {
 
     /// The most that the candidates could have beside the host's memory.
     pub fn own_bytes(&self) -> u64 {
-        let cards =
-            self.selection.candidates.iter().filter(|candidate| !candidate.adapter.shares_host_memory());
-        cards.map(|card| card.adapter.total_bytes.min(card.stated_bytes.unwrap_or(u64::MAX))).sum()
+        let cards = self
+            .selection
+            .candidates
+            .iter()
+            .filter(|candidate| !candidate.adapter.shares_host_memory());
+        cards
+            .map(|card| {
+                card.adapter
+                    .total_bytes
+                    .min(card.stated_bytes.unwrap_or(u64::MAX))
+            })
+            .sum()
     }
 }

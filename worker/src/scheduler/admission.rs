@@ -15,11 +15,16 @@ const WORTH_WAITING: usize = 16;
 impl Scheduler {
     /// Gives each running sequence the page for its next token, preempting others if need be.
     pub(super) fn extend_running(&mut self, store: &mut impl Store) {
-        let short = |sequence: &Sequence| !sequence.paused && sequence.pages.len() < sequence.pages_needed();
+        let short = |sequence: &Sequence| {
+            !sequence.paused && sequence.pages.len() < sequence.pages_needed()
+        };
         while let Some(index) = self.running.iter().position(short) {
             match self.pages.allocate() {
                 Some(page) => self.running[index].pages.push(page),
-                None => self.preempt(self.paused_holder().unwrap_or(self.running.len() - 1), store),
+                None => self.preempt(
+                    self.paused_holder().unwrap_or(self.running.len() - 1),
+                    store,
+                ),
             }
         }
     }
@@ -37,10 +42,16 @@ impl Scheduler {
             return;
         }
         let mut misfits = Vec::new();
-        let ranks: Vec<_> =
-            self.waiting.values().filter(|sequence| !sequence.paused).map(Sequence::rank).collect();
+        let ranks: Vec<_> = self
+            .waiting
+            .values()
+            .filter(|sequence| !sequence.paused)
+            .map(Sequence::rank)
+            .collect();
         for rank in ranks {
-            let blocked = misfits.iter().any(|rank| self.waiting[rank].overtaken >= MOST_OVERTAKES);
+            let blocked = misfits
+                .iter()
+                .any(|rank| self.waiting[rank].overtaken >= MOST_OVERTAKES);
             if room == 0 || blocked {
                 break;
             }
@@ -49,14 +60,18 @@ impl Scheduler {
             if misfits.len() >= MOST_MISFITS && !fits_uncached {
                 continue;
             }
-            let Some(mut sequence) = self.waiting.remove(&rank) else { continue };
+            let Some(mut sequence) = self.waiting.remove(&rank) else {
+                continue;
+            };
             if self.follows_leader(&mut sequence) {
                 self.waiting.insert(rank, sequence);
             } else if let Some(found) = self.make_room(&sequence, store) {
                 self.start(sequence, found, store);
                 room -= 1;
                 for rank in &misfits {
-                    self.waiting.entry(*rank).and_modify(|misfit| misfit.overtaken += 1);
+                    self.waiting
+                        .entry(*rank)
+                        .and_modify(|misfit| misfit.overtaken += 1);
                 }
             } else {
                 self.waiting.insert(rank, sequence);
@@ -75,19 +90,30 @@ impl Scheduler {
         };
         if self.limits.prefix_cache && sequence.leader.and_then(still_ahead).is_none() {
             let prefilling = self.running.iter().filter(|leader| {
-                leader.owner == sequence.owner && !leader.paused && leader.computed < leader.prompt_len
+                leader.owner == sequence.owner
+                    && !leader.paused
+                    && leader.computed < leader.prompt_len
             });
             let best = prefilling
-                .map(|leader| (leader.id, common_prefix(&leader.tokens, sequence.reusable().tokens)))
+                .map(|leader| {
+                    (
+                        leader.id,
+                        common_prefix(&leader.tokens, sequence.reusable().tokens),
+                    )
+                })
                 .max_by_key(|(_, shared)| *shared);
             sequence.leader = best.filter(|(_, shared)| {
                 let saved = shared.saturating_sub(self.pages.find(sequence.reusable()).tokens());
                 saved >= WORTH_WAITING || saved > 1 && *shared == sequence.reusable().tokens.len()
             });
         }
-        let Some(index) = sequence.leader.and_then(still_ahead) else { return false };
+        let Some(index) = sequence.leader.and_then(still_ahead) else {
+            return false;
+        };
         let leader = &mut self.running[index];
-        leader.urgency = leader.urgency.min((sequence.priority, sequence.tokens.len() - leader.computed));
+        leader.urgency = leader
+            .urgency
+            .min((sequence.priority, sequence.tokens.len() - leader.computed));
         true
     }
 
@@ -98,7 +124,11 @@ impl Scheduler {
         }
         loop {
             let found = self.pages.find(sequence.reusable());
-            let held = found.full.iter().filter(|page| self.pages.holders(**page) > 0).count();
+            let held = found
+                .full
+                .iter()
+                .filter(|page| self.pages.holders(**page) > 0)
+                .count();
             // A spare page for each running sequence, or the newcomer would soon be preempted.
             if sequence.pages_needed() - held + self.running.len() <= self.pages.available() {
                 return Some(found);
@@ -113,13 +143,19 @@ impl Scheduler {
         sequence.pages.clone_from(&found.full);
         let missing = sequence.pages_needed() - found.full.len();
         // These may evict the partly matching page, but nothing overwrites it before the copy.
-        sequence.pages.extend(std::iter::from_fn(|| self.pages.allocate()).take(missing));
+        sequence
+            .pages
+            .extend(std::iter::from_fn(|| self.pages.allocate()).take(missing));
         if let Some((page, _)) = found.partial {
             store.copy(page, sequence.pages[found.full.len()]);
         }
         sequence.urgency = (sequence.priority, sequence.tokens.len() - found.tokens());
-        (sequence.restoring, sequence.overtaken, sequence.leader) = (self.limits.prefix_cache, 0, None);
-        let index = self.running.partition_point(|other| other.rank() < sequence.rank());
+        sequence.restoring = self.limits.prefix_cache;
+        sequence.overtaken = 0;
+        sequence.leader = None;
+        let index = self
+            .running
+            .partition_point(|other| other.rank() < sequence.rank());
         self.running.insert(index, sequence);
         self.advance(index, found.partial.map_or(0, |(_, len)| len), store, false);
     }
@@ -130,8 +166,13 @@ impl Scheduler {
             while let sequence = &mut self.running[index]
                 && sequence.restoring
             {
-                let (have, page) = (sequence.computed, sequence.computed / PAGE_TOKENS);
-                let end = sequence.reusable().tokens.len().min((page + 1) * PAGE_TOKENS);
+                let have = sequence.computed;
+                let page = sequence.computed / PAGE_TOKENS;
+                let end = sequence
+                    .reusable()
+                    .tokens
+                    .len()
+                    .min((page + 1) * PAGE_TOKENS);
                 let restored = if have < end {
                     store.restore(sequence.pages[page], sequence.prefix(end), have)
                 } else {

@@ -10,7 +10,9 @@ mod tests;
 use std::collections::BTreeMap;
 
 use jitllm_cpu::attention::PAGE_TOKENS;
-use jitllm_proto::worker::{Counters, Event, Failure, Finish, Preempted, Submit, Token, event::Kind};
+use jitllm_proto::worker::{
+    Counters, Event, Failure, Finish, Preempted, Submit, Token, event::Kind,
+};
 use pages::Pages;
 pub use pages::common_prefix;
 use sequence::Rank;
@@ -95,7 +97,14 @@ pub struct Scheduler {
 impl Scheduler {
     pub fn new(limits: Limits) -> Self {
         let (running, waiting, events) = Default::default();
-        Self { limits, pages: Pages::default(), running, waiting, events, counters: Counters::default() }
+        Self {
+            limits,
+            pages: Pages::default(),
+            running,
+            waiting,
+            events,
+            counters: Counters::default(),
+        }
     }
 
     pub fn submit(&mut self, submit: Submit, grammar: Option<Grammar>) {
@@ -111,8 +120,11 @@ impl Scheduler {
     }
 
     pub fn set_paused(&mut self, id: u64, paused: bool) {
-        let waiting = self.waiting_rank(id).and_then(|rank| self.waiting.get_mut(&rank));
-        if let Some(sequence) = waiting.or_else(|| self.running.iter_mut().find(|sequence| sequence.id == id))
+        let waiting = self
+            .waiting_rank(id)
+            .and_then(|rank| self.waiting.get_mut(&rank));
+        if let Some(sequence) =
+            waiting.or_else(|| self.running.iter_mut().find(|sequence| sequence.id == id))
         {
             sequence.paused = paused;
         }
@@ -120,13 +132,20 @@ impl Scheduler {
 
     /// Tries each priority in use, which are few, so that cancelling a whole queue is not quadratic.
     fn waiting_rank(&self, id: u64) -> Option<Rank> {
-        let next_priority = |last: &i32| Some(self.waiting.range((last.checked_add(1)?, 0)..).next()?.0.0);
-        let priorities = std::iter::successors(self.waiting.keys().next().map(|rank| rank.0), next_priority);
-        priorities.map(|priority| (priority, id)).find(|rank| self.waiting.contains_key(rank))
+        let next_priority =
+            |last: &i32| Some(self.waiting.range((last.checked_add(1)?, 0)..).next()?.0.0);
+        let priorities =
+            std::iter::successors(self.waiting.keys().next().map(|rank| rank.0), next_priority);
+        priorities
+            .map(|priority| (priority, id))
+            .find(|rank| self.waiting.contains_key(rank))
     }
 
     pub fn has_work(&self) -> bool {
-        self.running.iter().chain(self.waiting.values()).any(|sequence| !sequence.paused)
+        self.running
+            .iter()
+            .chain(self.waiting.values())
+            .any(|sequence| !sequence.paused)
     }
 
     pub fn sequence(&self, share: Share) -> &Sequence {
@@ -135,11 +154,16 @@ impl Scheduler {
 
     /// The sequences whose logits are changed before sampling.
     pub fn steered(&mut self) -> impl Iterator<Item = &mut Sequence> {
-        self.running.iter_mut().filter(|sequence| sequence.steering.is_some())
+        self.running
+            .iter_mut()
+            .filter(|sequence| sequence.steering.is_some())
     }
 
     pub fn tell(&mut self, sequence: u64, kind: Kind) {
-        self.events.push(Event { sequence, kind: Some(kind) });
+        self.events.push(Event {
+            sequence,
+            kind: Some(kind),
+        });
     }
 
     pub fn step_tokens(&self) -> usize {
@@ -152,18 +176,32 @@ impl Scheduler {
 
     /// Sequences that want work.
     pub fn demand(&self) -> usize {
-        self.running.iter().chain(self.waiting.values()).filter(|sequence| !sequence.paused).count()
+        self.running
+            .iter()
+            .chain(self.waiting.values())
+            .filter(|sequence| !sequence.paused)
+            .count()
     }
 
     pub fn shortage(&self) -> Shortage {
         let waiting = || self.waiting.values().filter(|sequence| !sequence.paused);
         let next = waiting().take(self.room_in_batch());
-        let wanted = self.running.len() + next.map(|sequence| sequence.pages_needed() + 1).sum::<usize>();
-        let vital =
-            waiting().map(Sequence::pages_needed).max().unwrap_or(0).saturating_sub(self.pages.total());
-        let [wanted, needed] =
-            [self.pages.free(), self.pages.available()].map(|there| wanted.saturating_sub(there).max(vital));
-        Shortage { wanted, needed, vital }
+        let wanted = self.running.len()
+            + next
+                .map(|sequence| sequence.pages_needed() + 1)
+                .sum::<usize>();
+        let vital = waiting()
+            .map(Sequence::pages_needed)
+            .max()
+            .unwrap_or(0)
+            .saturating_sub(self.pages.total());
+        let [wanted, needed] = [self.pages.free(), self.pages.available()]
+            .map(|there| wanted.saturating_sub(there).max(vital));
+        Shortage {
+            wanted,
+            needed,
+            vital,
+        }
     }
 
     pub fn add_pages(&mut self, count: usize) {
@@ -172,7 +210,11 @@ impl Scheduler {
 
     /// Cuts the pool down to `count` pages, unless some sequence holds any. Returns how many went.
     pub fn keep_pages(&mut self, count: usize) -> usize {
-        let cut = if self.running.is_empty() { self.pages.total().saturating_sub(count) } else { 0 };
+        let cut = if self.running.is_empty() {
+            self.pages.total().saturating_sub(count)
+        } else {
+            0
+        };
         if cut > 0 {
             self.pages.truncate(count);
         }
@@ -182,11 +224,15 @@ impl Scheduler {
     /// Gives up on the sequence that [`Shortage::vital`] is for.
     pub fn fail_largest(&mut self) {
         let waiting = self.waiting.values().filter(|sequence| !sequence.paused);
-        if let Some(rank @ (_, sequence)) =
-            waiting.max_by_key(|sequence| sequence.pages_needed()).map(Sequence::rank)
+        if let Some(rank @ (_, sequence)) = waiting
+            .max_by_key(|sequence| sequence.pages_needed())
+            .map(Sequence::rank)
         {
             self.waiting.remove(&rank);
-            self.events.push(Event { sequence, kind: Some(Kind::Failed(Failure::NoMemory.into())) });
+            self.events.push(Event {
+                sequence,
+                kind: Some(Kind::Failed(Failure::NoMemory.into())),
+            });
         }
     }
 
@@ -228,8 +274,11 @@ impl Scheduler {
 
         let mut plan = Plan::default();
         let mut prompts = Vec::new();
-        let ready =
-            self.running.iter().enumerate().filter(|(_, sequence)| !sequence.paused && !sequence.restoring);
+        let ready = self
+            .running
+            .iter()
+            .enumerate()
+            .filter(|(_, sequence)| !sequence.paused && !sequence.restoring);
         // Resumed readers can make the batch wider than admission did.
         for (index, sequence) in ready.take(self.limits.width) {
             if sequence.is_decoding() {
@@ -239,11 +288,22 @@ impl Scheduler {
                 prompts.push(Share { index, len: 0 });
             }
         }
-        let waits = self.waiting.values().any(|sequence| !sequence.paused && sequence.leader.is_none());
+        let waits = self
+            .waiting
+            .values()
+            .any(|sequence| !sequence.paused && sequence.leader.is_none());
         plan.is_batch_full = waits && self.room_in_batch() == 0;
-        (plan.is_kv_full, plan.decode_rows) = (waits && !plan.is_batch_full, plan.shares.len());
-        let tokens = self.limits.chunk_tokens.min(self.limits.step_tokens - plan.shares.len());
-        let work = if plan.shares.is_empty() { f64::INFINITY } else { allowance(plan.decode_work) };
+        plan.is_kv_full = waits && !plan.is_batch_full;
+        plan.decode_rows = plan.shares.len();
+        let tokens = self
+            .limits
+            .chunk_tokens
+            .min(self.limits.step_tokens - plan.shares.len());
+        let work = if plan.shares.is_empty() {
+            f64::INFINITY
+        } else {
+            allowance(plan.decode_work)
+        };
         plan.prefill_work = self.share_out(&mut prompts, tokens, work);
         for share in prompts.into_iter().filter(|share| share.len > 0) {
             let sequence = &mut self.running[share.index];
@@ -264,7 +324,8 @@ impl Scheduler {
     /// before that, so that none starves. Returns the work handed out.
     fn share_out(&self, prompts: &mut [Share], tokens: usize, work: f64) -> f64 {
         prompts.sort_by_key(|share| self.running[share.index].urgency);
-        let (mut given, mut spent) = (0, 0.0);
+        let mut given = 0;
+        let mut spent = 0.0;
         let mut give = |share: &mut Share, tokens: usize, work: f64, least: usize| {
             let sequence = &self.running[share.index];
             if self.limits.whole_prompts && given + sequence.remaining() > tokens {
@@ -275,13 +336,29 @@ impl Scheduler {
                 if spent + next > work && given >= least {
                     break;
                 }
-                (share.len, given, spent) = (share.len + 1, given + 1, spent + next);
+                share.len = share.len + 1;
+                given = given + 1;
+                spent = spent + next;
             }
         };
-        if let Some(oldest) = prompts.iter_mut().min_by_key(|share| self.running[share.index].id) {
-            give(oldest, if self.limits.whole_prompts { tokens } else { tokens.div_ceil(4) }, work / 4.0, 1);
+        if let Some(oldest) = prompts
+            .iter_mut()
+            .min_by_key(|share| self.running[share.index].id)
+        {
+            give(
+                oldest,
+                if self.limits.whole_prompts {
+                    tokens
+                } else {
+                    tokens.div_ceil(4)
+                },
+                work / 4.0,
+                1,
+            );
         }
-        prompts.iter_mut().for_each(|share| give(share, tokens, work, LEAST_CHUNK));
+        prompts
+            .iter_mut()
+            .for_each(|share| give(share, tokens, work, LEAST_CHUNK));
         spent
     }
 
@@ -315,8 +392,18 @@ impl Scheduler {
             } else {
                 Kind::Failed(Failure::NotFinite.into())
             };
-            let ended = matches!(kind, Kind::Failed(_) | Kind::Token(Token { finish: Some(_), .. }));
-            self.events.push(Event { sequence: sequence.id, kind: Some(kind) });
+            let ended = matches!(
+                kind,
+                Kind::Failed(_)
+                    | Kind::Token(Token {
+                        finish: Some(_),
+                        ..
+                    })
+            );
+            self.events.push(Event {
+                sequence: sequence.id,
+                kind: Some(kind),
+            });
             if ended {
                 self.retire(index, store);
             }
@@ -325,7 +412,14 @@ impl Scheduler {
 
     /// Counts `len` more tokens as computed, and offers them for reuse.
     fn advance(&mut self, index: usize, len: usize, store: &mut impl Store, save: bool) {
-        let Sequence { owner, tokens, pages, computed, has_moved, .. } = &mut self.running[index];
+        let Sequence {
+            owner,
+            tokens,
+            pages,
+            computed,
+            has_moved,
+            ..
+        } = &mut self.running[index];
         let first_page = *computed / PAGE_TOKENS;
         *computed += len;
         if !self.limits.prefix_cache || *has_moved {
@@ -333,9 +427,19 @@ impl Scheduler {
         }
         for page in first_page..computed.div_ceil(PAGE_TOKENS) {
             let end = (*computed).min((page + 1) * PAGE_TOKENS);
-            self.pages.publish(*owner, &mut pages[..=page], &tokens[page * PAGE_TOKENS..end]);
+            self.pages.publish(
+                *owner,
+                &mut pages[..=page],
+                &tokens[page * PAGE_TOKENS..end],
+            );
             if save && end % PAGE_TOKENS == 0 {
-                store.save(pages[page], Prefix { owner: *owner, tokens: &tokens[..end] });
+                store.save(
+                    pages[page],
+                    Prefix {
+                        owner: *owner,
+                        tokens: &tokens[..end],
+                    },
+                );
             }
         }
     }
@@ -346,7 +450,10 @@ impl Scheduler {
         let computed = std::mem::take(&mut sequence.computed);
         if !std::mem::take(&mut sequence.has_moved) && self.limits.prefix_cache {
             if !computed.is_multiple_of(PAGE_TOKENS) {
-                store.save(sequence.pages[computed / PAGE_TOKENS], sequence.prefix(computed));
+                store.save(
+                    sequence.pages[computed / PAGE_TOKENS],
+                    sequence.prefix(computed),
+                );
             }
             store.refresh(&sequence.pages, sequence.prefix(computed));
         }
@@ -358,12 +465,20 @@ impl Scheduler {
         let sequence = self.retire(index, store);
         if sequence.started {
             self.counters.preemptions += 1;
-            self.events.push(Event { sequence: sequence.id, kind: Some(Kind::Preempted(Preempted {})) });
+            self.events.push(Event {
+                sequence: sequence.id,
+                kind: Some(Kind::Preempted(Preempted {})),
+            });
         }
         self.waiting.insert(sequence.rank(), sequence);
     }
 
     fn room_in_batch(&self) -> usize {
-        self.limits.width.saturating_sub(self.running.iter().filter(|sequence| !sequence.paused).count())
+        self.limits.width.saturating_sub(
+            self.running
+                .iter()
+                .filter(|sequence| !sequence.paused)
+                .count(),
+        )
     }
 }

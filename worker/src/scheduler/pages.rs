@@ -19,7 +19,9 @@ enum Parent {
 
 impl Parent {
     fn after(owner: u64, ancestors: &[u32]) -> Self {
-        ancestors.last().map_or(Self::Root { owner }, |page| Self::Page(*page))
+        ancestors
+            .last()
+            .map_or(Self::Root { owner }, |page| Self::Page(*page))
     }
 }
 
@@ -33,7 +35,11 @@ struct Label {
 
 impl Label {
     fn new(parent: Parent, tokens: &[u32], page: u32) -> Self {
-        Self { parent, tokens: std::array::from_fn(|i| tokens.get(i).copied().unwrap_or(NO_TOKEN)), page }
+        Self {
+            parent,
+            tokens: std::array::from_fn(|i| tokens.get(i).copied().unwrap_or(NO_TOKEN)),
+            page,
+        }
     }
 
     fn tokens(&self) -> &[u32] {
@@ -82,7 +88,8 @@ impl Pages {
         let old = self.pages.len();
         self.pages.resize(old + count, Page::default());
         // Last in line, so that memory that was touched before is used first.
-        self.free.splice(..0, (old as u32..(old + count) as u32).rev());
+        self.free
+            .splice(..0, (old as u32..(old + count) as u32).rev());
     }
 
     /// Keeps the first `count` pages, and what they cache without the others. No page may be held.
@@ -105,7 +112,9 @@ impl Pages {
 
     /// A pool of just the pages that these chains hold, numbered afresh. Also returns their old numbers.
     pub fn of_chains<'a>(chains: impl Iterator<Item = &'a mut Vec<u32>>) -> (Self, Vec<u32>) {
-        let (mut pool, mut old, mut new) = (Self::default(), Vec::new(), BTreeMap::new());
+        let mut pool = Self::default();
+        let mut old = Vec::new();
+        let mut new = BTreeMap::new();
         for page in chains.flatten() {
             *page = *new.entry(*page).or_insert_with(|| {
                 old.push(*page);
@@ -150,12 +159,18 @@ impl Pages {
 
     fn closest(&self, parent: Parent, tokens: &[u32]) -> Option<(u32, usize)> {
         let probe = Label::new(parent, tokens, 0);
-        let neighbours =
-            self.labels.range(..probe).next_back().into_iter().chain(self.labels.range(probe..).next());
+        let neighbours = self
+            .labels
+            .range(..probe)
+            .next_back()
+            .into_iter()
+            .chain(self.labels.range(probe..).next());
         let shared = neighbours
             .filter(|label| label.parent == parent)
             .map(|l| (l.page, common_prefix(&l.tokens, tokens)));
-        shared.filter(|(_, len)| *len > 0).max_by_key(|(_, len)| *len)
+        shared
+            .filter(|(_, len)| *len > 0)
+            .max_by_key(|(_, len)| *len)
     }
 
     /// Its ancestors must be held already.
@@ -169,7 +184,10 @@ impl Pages {
 
     /// A page to write to, evicting the least recently used if none is free.
     pub fn allocate(&mut self) -> Option<u32> {
-        let page = self.free.pop().or_else(|| Some(self.unheld.pop_first()?.1))?;
+        let page = self
+            .free
+            .pop()
+            .or_else(|| Some(self.unheld.pop_first()?.1))?;
         self.unlabel(page);
         self.pages[page as usize].holders = 1;
         Some(page)
@@ -178,7 +196,9 @@ impl Pages {
     /// Records that the last page of `chain` now stands for `tokens`. If that makes it the twin of
     /// another full page, the chain takes that one, whose bits are the same, so that the tree has one branch.
     pub fn publish(&mut self, owner: u64, chain: &mut [u32], tokens: &[u32]) {
-        let Some((page, ancestors)) = chain.split_last_mut() else { return };
+        let Some((page, ancestors)) = chain.split_last_mut() else {
+            return;
+        };
         let parent = Parent::after(owner, ancestors);
         self.unlabel(*page);
         if tokens.len() == PAGE_TOKENS
@@ -223,12 +243,16 @@ impl Pages {
         let entry = &mut self.pages[page as usize];
         if entry.holders == 0 {
             self.clock += 1;
-            self.unheld.remove(&std::mem::replace(&mut entry.released_at, self.clock));
+            self.unheld
+                .remove(&std::mem::replace(&mut entry.released_at, self.clock));
             self.unheld.insert(self.clock, page);
         }
     }
 
     fn unlabel(&mut self, page: u32) -> Option<Label> {
-        self.pages[page as usize].label.take().inspect(|label| _ = self.labels.remove(label))
+        self.pages[page as usize]
+            .label
+            .take()
+            .inspect(|label| _ = self.labels.remove(label))
     }
 }

@@ -16,7 +16,10 @@ pub struct Prefix<'a> {
 
 impl Prefix<'_> {
     pub fn first(self, len: usize) -> Self {
-        Self { tokens: &self.tokens[..len], ..self }
+        Self {
+            tokens: &self.tokens[..len],
+            ..self
+        }
     }
 }
 
@@ -58,7 +61,10 @@ impl Sequence {
             owner: submit.owner,
             prompt_len: submit.prompt.len(),
             scores_prompt: submit.score_prompt,
-            steering: submit.steering.and_then(|settings| Steering::new(settings, grammar)).map(Box::new),
+            steering: submit
+                .steering
+                .and_then(|settings| Steering::new(settings, grammar))
+                .map(Box::new),
             max_len: submit.prompt.len() + submit.max_tokens as usize,
             tokens: [submit.prompt, submit.generated].concat(),
             pages: Vec::new(),
@@ -98,10 +104,17 @@ impl Sequence {
 
     /// The last token is always computed, for its logits.
     pub(super) fn reusable(&self) -> Prefix<'_> {
-        self.prefix(if self.is_scoring() { 0 } else { self.tokens.len() - 1 })
+        self.prefix(if self.is_scoring() {
+            0
+        } else {
+            self.tokens.len() - 1
+        })
     }
 
     pub(super) fn prefix(&self, len: usize) -> Prefix<'_> {
-        Prefix { owner: self.owner, tokens: &self.tokens[..len] }
+        Prefix {
+            owner: self.owner,
+            tokens: &self.tokens[..len],
+        }
     }
 }

@@ -35,15 +35,20 @@ impl Store for FakeStore {
     }
 
     fn restore(&mut self, page: u32, Prefix { owner, tokens }: Prefix, have: usize) -> Restored {
-        let Some(disk) = &self.disk else { return Restored::Miss };
-        let Some(reads_left) = self.reads_left.checked_sub(1) else { return Restored::Later };
+        let Some(disk) = &self.disk else {
+            return Restored::Miss;
+        };
+        let Some(reads_left) = self.reads_left.checked_sub(1) else {
+            return Restored::Later;
+        };
         self.reads_left = reads_left;
-        let Some(len) =
-            (have + 1..=tokens.len()).rfind(|len| disk.contains_key(&(owner, tokens[..*len].to_vec())))
+        let Some(len) = (have + 1..=tokens.len())
+            .rfind(|len| disk.contains_key(&(owner, tokens[..*len].to_vec())))
         else {
             return Restored::Miss;
         };
-        self.memory.insert(page, disk[&(owner, tokens[..len].to_vec())]);
+        self.memory
+            .insert(page, disk[&(owner, tokens[..len].to_vec())]);
         Restored::UpTo(len)
     }
 
@@ -84,12 +89,23 @@ impl World {
         let mut scheduler = Scheduler::new(limits);
         scheduler.add_pages(pages);
         let (store, open, answered) = Default::default();
-        Self { scheduler, store, allowance: 16.0, open, answered, submitted: 0, owner: 0 }
+        Self {
+            scheduler,
+            store,
+            allowance: 16.0,
+            open,
+            answered,
+            submitted: 0,
+            owner: 0,
+        }
     }
 
     fn submit(&mut self, prompt: Vec<u32>, max_tokens: u32, priority: i32) -> u64 {
         self.submitted += 1;
-        self.open.insert(self.submitted, (prompt.clone(), prompt.len() + max_tokens as usize));
+        self.open.insert(
+            self.submitted,
+            (prompt.clone(), prompt.len() + max_tokens as usize),
+        );
         self.scheduler.submit(
             Submit {
                 sequence: self.submitted,
@@ -109,33 +125,52 @@ impl World {
         let plan = self.scheduler.schedule(&mut self.store, |_| self.allowance);
         assert!(plan.shares.len() <= self.scheduler.limits.width);
         assert!(
-            plan.shares.iter().map(|share| share.len).sum::<usize>() <= self.scheduler.limits.step_tokens
+            plan.shares.iter().map(|share| share.len).sum::<usize>()
+                <= self.scheduler.limits.step_tokens
         );
         let mut sampled = Vec::new();
         for &share in &plan.shares {
             let sequence = self.scheduler.sequence(share);
-            for (position, hash) in
-                hashes(&sequence.tokens[..sequence.computed + share.len]).into_iter().enumerate()
+            for (position, hash) in hashes(&sequence.tokens[..sequence.computed + share.len])
+                .into_iter()
+                .enumerate()
             {
-                let (page, hash) = (sequence.pages[position / PAGE_TOKENS], hash ^ sequence.owner);
+                let page = sequence.pages[position / PAGE_TOKENS];
+                let hash = hash ^ sequence.owner;
                 let slot = &mut self.store.memory.entry(page).or_default()[position % PAGE_TOKENS];
                 if position < sequence.computed {
-                    assert_eq!(*slot, hash, "sequence {} reads another's position {position}", sequence.id);
+                    assert_eq!(
+                        *slot, hash,
+                        "sequence {} reads another's position {position}",
+                        sequence.id
+                    );
                 } else {
-                    assert_eq!(self.scheduler.pages.holders(page), 1, "a shared page is written");
+                    assert_eq!(
+                        self.scheduler.pages.holders(page),
+                        1,
+                        "a shared page is written"
+                    );
                     *slot = hash;
                 }
             }
             if share.len == sequence.remaining() {
-                sampled.push(Some(Token { id: next_token(&sequence.tokens), ..Token::default() }));
+                sampled.push(Some(Token {
+                    id: next_token(&sequence.tokens),
+                    ..Token::default()
+                }));
             }
         }
         self.scheduler.commit(&plan, sampled, &mut self.store);
         for Event { sequence, kind } in self.scheduler.take_events() {
-            assert!(!matches!(kind, Some(Kind::Failed(_))), "sequence {sequence} failed");
+            assert!(
+                !matches!(kind, Some(Kind::Failed(_))),
+                "sequence {sequence} failed"
+            );
             if let Some(Kind::Token(token)) = kind {
-                let (tokens, end) =
-                    self.open.get_mut(&sequence).expect("a token for a sequence that has ended");
+                let (tokens, end) = self
+                    .open
+                    .get_mut(&sequence)
+                    .expect("a token for a sequence that has ended");
                 assert_eq!(token.id, next_token(tokens));
                 tokens.push(token.id);
                 assert_eq!(token.finish.is_some(), tokens.len() == *end);
@@ -152,16 +187,30 @@ impl World {
 
     fn check_accounts(&self) {
         let mut holders = vec![0; self.scheduler.total_pages()];
-        self.scheduler.running.iter().flat_map(|s| &s.pages).for_each(|page| holders[*page as usize] += 1);
-        assert!((0..).zip(&holders).all(|(page, count)| self.scheduler.pages.holders(page) == *count));
-        assert_eq!(holders.iter().filter(|count| **count == 0).count(), self.scheduler.pages.available());
+        self.scheduler
+            .running
+            .iter()
+            .flat_map(|s| &s.pages)
+            .for_each(|page| holders[*page as usize] += 1);
+        assert!(
+            (0..)
+                .zip(&holders)
+                .all(|(page, count)| self.scheduler.pages.holders(page) == *count)
+        );
+        assert_eq!(
+            holders.iter().filter(|count| **count == 0).count(),
+            self.scheduler.pages.available()
+        );
     }
 
     fn finish(&mut self) {
         for _ in 0..50_000 {
             if !self.scheduler.has_work() {
                 assert!(self.open.is_empty());
-                return assert_eq!(self.scheduler.pages.available(), self.scheduler.total_pages());
+                return assert_eq!(
+                    self.scheduler.pages.available(),
+                    self.scheduler.total_pages()
+                );
             }
             self.step();
         }
@@ -195,7 +244,8 @@ enum Action {
 }
 
 fn action() -> impl Strategy<Value = Action> {
-    let prompts = (0..2u32, 0..80usize, 0..2u32, 1..40usize).prop_map(|(f, s, v, o)| prompt(f, s, v, o));
+    let prompts =
+        (0..2u32, 0..80usize, 0..2u32, 1..40usize).prop_map(|(f, s, v, o)| prompt(f, s, v, o));
     prop_oneof![
         4 => (prompts, 1..70u32, -1..2).prop_map(|(prompt, max_tokens, priority)| Action::Arrive { prompt, max_tokens, priority }),
         1 => (1..20u64).prop_map(Action::Cancel),
@@ -231,7 +281,8 @@ proptest! {
                 Action::Pause(id, paused) => world.scheduler.set_paused(id, paused),
                 Action::Steps(count) => (0..count).for_each(|_| world.step()),
                 Action::Move(keeps_pages) => {
-                    let (held, old) = (world.scheduler.keep_held_pages(), std::mem::take(&mut world.store.memory));
+                    let held = world.scheduler.keep_held_pages();
+                    let old = std::mem::take(&mut world.store.memory);
                     if keeps_pages {
                         world.store.memory.extend((0..).zip(held).filter_map(|(new, page)| Some((new, *old.get(&page)?))));
                     } else {
@@ -268,8 +319,16 @@ fn the_least_recently_used_prefix_is_evicted_first() {
         world.submit(prompt(family, 90, 0, 0), 1, 0);
         world.finish();
     }
-    let cached =
-        |family| world.scheduler.pages.find(Prefix { owner: 0, tokens: &prompt(family, 90, 0, 0) }).tokens();
+    let cached = |family| {
+        world
+            .scheduler
+            .pages
+            .find(Prefix {
+                owner: 0,
+                tokens: &prompt(family, 90, 0, 0),
+            })
+            .tokens()
+    };
     assert_eq!([cached(1), cached(2), cached(3)], [90, 32, 90]);
 }
 
@@ -296,7 +355,13 @@ fn a_large_request_is_not_kept_from_the_pool_by_small_ones() {
         world.submit(prompt(family, 8, 0, 0), 4, 0);
         world.step();
     }
-    assert!(world.answered.iter().position(|id| *id == large).is_some_and(|place| place > 1));
+    assert!(
+        world
+            .answered
+            .iter()
+            .position(|id| *id == large)
+            .is_some_and(|place| place > 1)
+    );
 }
 
 #[test]

@@ -30,7 +30,9 @@ pub struct Exchange {
 
 impl Exchange {
     pub async fn run(connection: &Connection, request: RequestBuilder) -> Result<Self, Failure> {
-        let (began, mut exchange, mut buffer) = (Instant::now(), Self::default(), Vec::new());
+        let began = Instant::now();
+        let mut exchange = Self::default();
+        let mut buffer = Vec::new();
         let broken = |error| Failure::Error(connection.unreachable(&error).to_string());
         let mut response = request.send().await.map_err(broken)?;
         match response.status() {
@@ -46,9 +48,13 @@ impl Exchange {
         while let Some(bytes) = response.chunk().await.map_err(broken)? {
             let at = began.elapsed();
             buffer.extend_from_slice(&bytes);
-            let whole = buffer.iter().rposition(|byte| *byte == b'\n').map_or(0, |end| end + 1);
-            for data in
-                buffer[..whole].split(|byte| *byte == b'\n').filter_map(|line| line.strip_prefix(b"data:"))
+            let whole = buffer
+                .iter()
+                .rposition(|byte| *byte == b'\n')
+                .map_or(0, |end| end + 1);
+            for data in buffer[..whole]
+                .split(|byte| *byte == b'\n')
+                .filter_map(|line| line.strip_prefix(b"data:"))
             {
                 if let Ok(event) = serde_json::from_slice(data) {
                     exchange.note(&event, at)?;
@@ -58,7 +64,9 @@ impl Exchange {
         }
         exchange.total = began.elapsed();
         if !exchange.finished {
-            return Err(Failure::Error("a stream ended with no finish reason; see the server's log".into()));
+            return Err(Failure::Error(
+                "a stream ended with no finish reason; see the server's log".into(),
+            ));
         }
         Ok(exchange)
     }
@@ -66,21 +74,32 @@ impl Exchange {
     fn note(&mut self, event: &Value, at: Duration) -> Result<(), Failure> {
         if let error @ (Value::Object(_) | Value::String(_)) = &event["error"] {
             return Err(Failure::Error(
-                error["message"].as_str().map_or_else(|| error.to_string(), str::to_owned),
+                error["message"]
+                    .as_str()
+                    .map_or_else(|| error.to_string(), str::to_owned),
             ));
         }
-        let (choice, usage) = (&event["choices"][0], &event["usage"]);
+        let choice = &event["choices"][0];
+        let usage = &event["usage"];
         self.finished |= choice["finish_reason"].is_string();
-        let texts = [&choice["text"], &choice["delta"]["content"], &choice["delta"]["reasoning_content"]];
-        if texts.iter().any(|text| text.as_str().is_some_and(|text| !text.is_empty()))
+        let texts = [
+            &choice["text"],
+            &choice["delta"]["content"],
+            &choice["delta"]["reasoning_content"],
+        ];
+        if texts
+            .iter()
+            .any(|text| text.as_str().is_some_and(|text| !text.is_empty()))
             || self.finished && self.arrivals.is_empty()
         {
             self.arrivals.push(at);
         }
         if usage.is_object() {
-            (self.prompt_tokens, self.output_tokens) =
-                (usage["prompt_tokens"].as_u64(), usage["completion_tokens"].as_u64());
-            self.cached_tokens = usage["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap_or(0);
+            self.prompt_tokens = usage["prompt_tokens"].as_u64();
+            self.output_tokens = usage["completion_tokens"].as_u64();
+            self.cached_tokens = usage["prompt_tokens_details"]["cached_tokens"]
+                .as_u64()
+                .unwrap_or(0);
         }
         if event["jitllm"].is_object() {
             self.timings = Timings::deserialize(&event["jitllm"]).ok();

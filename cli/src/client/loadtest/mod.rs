@@ -71,13 +71,15 @@ impl Loadtest {
     pub async fn run(self) -> anyhow::Result<()> {
         if self.shared_prefix > self.prompt_tokens {
             return Err(Usage(
-                "-shared-prefix is part of the prompt; make -prompt-tokens at least as large".into(),
+                "-shared-prefix is part of the prompt; make -prompt-tokens at least as large"
+                    .into(),
             )
             .into());
         } else if self.rate.is_some_and(|rate| !(0.001..=1e6).contains(&rate)) {
-            return Err(
-                Usage("-rate is in requests a second; use a number from 0.001 to 1000000".into()).into()
-            );
+            return Err(Usage(
+                "-rate is in requests a second; use a number from 0.001 to 1000000".into(),
+            )
+            .into());
         }
         jitllm_sys::process::raise_open_file_limit();
         let logged = self
@@ -90,69 +92,94 @@ impl Loadtest {
             client: self.connection.client()?,
             model: self.choose_model(logged.as_deref()).await?,
         };
-        let (mut rng, spelling) = (
-            fastrand::Rng::with_seed(self.seed.unwrap_or_else(|| fastrand::u64(..))),
-            target.find_spelling().await?,
-        );
-        let (count, plan): (_, Box<dyn Iterator<Item = (Duration, Value, usize)>>) =
-            if let Some(mut records) = logged {
-                if matches!(spelling, Spelling::Words { .. }) {
-                    bail!("-replay sends token ids, and this server takes none; replay against another");
-                } else if records.iter().any(|record| record.model == target.model) {
-                    records.retain(|record| record.model == target.model);
-                }
-                (
-                    records.len(),
-                    Box::new(
-                        replay::plan(&records, &mut rng)
-                            .into_iter()
-                            .map(|(at, prompt, tokens)| (at, prompt[..].into(), tokens)),
-                    ),
-                )
-            } else {
-                let count = self.requests.unwrap_or((4 * self.concurrency.unwrap_or(1)).max(16));
-                let (mut prompts, mut due) =
-                    (Prompts::new(spelling, self.shared_prefix, rng.fork()), Duration::ZERO);
-                let (rate, prompt_tokens, output_tokens) =
-                    (self.rate, self.prompt_tokens, self.output_tokens);
-                let next = move |_| {
-                    let at = due;
-                    due += Duration::from_secs_f64(rate.map_or(0.0, |rate| -(1.0 - rng.f64()).ln() / rate));
-                    (at, prompts.next(prompt_tokens), output_tokens)
-                };
-                (count, Box::new((0..count).map(next)))
+        let mut rng = fastrand::Rng::with_seed(self.seed.unwrap_or_else(|| fastrand::u64(..)));
+        let spelling = target.find_spelling().await?;
+        let (count, plan): (_, Box<dyn Iterator<Item = (Duration, Value, usize)>>) = if let Some(
+            mut records,
+        ) = logged
+        {
+            if matches!(spelling, Spelling::Words { .. }) {
+                bail!(
+                    "-replay sends token ids, and this server takes none; replay against another"
+                );
+            } else if records.iter().any(|record| record.model == target.model) {
+                records.retain(|record| record.model == target.model);
+            }
+            (
+                records.len(),
+                Box::new(
+                    replay::plan(&records, &mut rng)
+                        .into_iter()
+                        .map(|(at, prompt, tokens)| (at, prompt[..].into(), tokens)),
+                ),
+            )
+        } else {
+            let count = self
+                .requests
+                .unwrap_or((4 * self.concurrency.unwrap_or(1)).max(16));
+            let mut prompts = Prompts::new(spelling, self.shared_prefix, rng.fork());
+            let mut due = Duration::ZERO;
+            let rate = self.rate;
+            let prompt_tokens = self.prompt_tokens;
+            let output_tokens = self.output_tokens;
+            let next = move |_| {
+                let at = due;
+                due += Duration::from_secs_f64(
+                    rate.map_or(0.0, |rate| -(1.0 - rng.f64()).ln() / rate),
+                );
+                (at, prompts.next(prompt_tokens), output_tokens)
             };
+            (count, Box::new((0..count).map(next)))
+        };
         let in_flight =
-            self.concurrency.unwrap_or(if self.rate.is_some() || self.replay.is_some() { count } else { 1 });
-        let (bar, began) = (output::bar("requests", count as u64, "{pos}/{len}"), Instant::now());
+            self.concurrency
+                .unwrap_or(if self.rate.is_some() || self.replay.is_some() {
+                    count
+                } else {
+                    1
+                });
+        let bar = output::bar("requests", count as u64, "{pos}/{len}");
+        let began = Instant::now();
         let arrivals = stream::iter(plan).then(|(at, prompt, tokens)| async move {
             if began + at > Instant::now() {
                 tokio::time::sleep_until((began + at).into()).await;
             }
             (prompt, tokens)
         });
-        let exchanges =
-            arrivals.map(|(prompt, tokens)| target.send(prompt, tokens)).buffer_unordered(in_flight);
+        let exchanges = arrivals
+            .map(|(prompt, tokens)| target.send(prompt, tokens))
+            .buffer_unordered(in_flight);
         let results: Vec<_> = exchanges.inspect(|_| bar.inc(1)).collect().await;
         drop(bar);
 
         let summary = Summary::of(&target.model, &results, began.elapsed());
         output::report(self.connection.json, &summary, Summary::print)?;
         if let Some(error) = &summary.first_error {
-            bail!("{} of {count} requests failed, the first with: {error}", summary.failed);
+            bail!(
+                "{} of {count} requests failed, the first with: {error}",
+                summary.failed
+            );
         }
         Ok(())
     }
 
     /// A log's last model comes first, if the server has it.
-    async fn choose_model(&self, logged: Option<&[jitllm_journal::Record]>) -> anyhow::Result<String> {
+    async fn choose_model(
+        &self,
+        logged: Option<&[jitllm_journal::Record]>,
+    ) -> anyhow::Result<String> {
         if let Some(model) = &self.model {
             return Ok(model.clone());
         }
         let models: Value = self.connection.call(Method::GET, "v1/models", None).await?;
-        let last = logged.and_then(<[_]>::last).map(|record| record.model.as_str());
-        let listed =
-            models["data"].as_array().into_iter().flatten().find(|model| model["id"].as_str() == last);
+        let last = logged
+            .and_then(<[_]>::last)
+            .map(|record| record.model.as_str());
+        let listed = models["data"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .find(|model| model["id"].as_str() == last);
         listed.unwrap_or(&models["data"][0])["id"]
             .as_str()
             .map(str::to_owned)
@@ -162,7 +189,12 @@ impl Loadtest {
 
 impl Target<'_> {
     async fn send(&self, prompt: Value, max_tokens: usize) -> Result<Exchange, Failure> {
-        let Loadtest { connection, chat, timeout, .. } = self.test;
+        let Loadtest {
+            connection,
+            chat,
+            timeout,
+            ..
+        } = self.test;
         let mut body = json!({
             "model": self.model, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": true,
             "stream": true, "stream_options": {"include_usage": true},
@@ -172,7 +204,11 @@ impl Target<'_> {
         } else {
             body["prompt"] = prompt;
         }
-        let path = if *chat { "v1/chat/completions" } else { "v1/completions" };
+        let path = if *chat {
+            "v1/chat/completions"
+        } else {
+            "v1/completions"
+        };
         let request = connection
             .request(&self.client, Method::POST, path)
             .map_err(|e| Failure::Error(e.to_string()))?;
@@ -182,8 +218,12 @@ impl Target<'_> {
     /// Token ids give exact lengths. For a server that wants text, two probes tell how many tokens a
     /// word takes. The probes also load the model, so that the run does not.
     async fn find_spelling(&self) -> anyhow::Result<Spelling> {
-        let probe =
-            |spelling, len| self.send(Prompts::new(spelling, 0, fastrand::Rng::with_seed(0)).next(len), 1);
+        let probe = |spelling, len| {
+            self.send(
+                Prompts::new(spelling, 0, fastrand::Rng::with_seed(0)).next(len),
+                1,
+            )
+        };
         if !self.test.chat && !matches!(probe(Spelling::Ids, 2).await, Err(Failure::Error(_))) {
             return Ok(Spelling::Ids);
         }
@@ -192,7 +232,12 @@ impl Target<'_> {
             Err(Failure::Refused(_)) => Ok(None),
             Err(Failure::Error(message)) => Err(anyhow!(message)),
         };
-        let extra = count(1).await?.zip(count(49).await?).and_then(|(few, many)| many.checked_sub(few));
-        Ok(Spelling::Words { tokens_each: extra.map_or(1.0, |tokens| (tokens as f64 / 48.0).max(0.1)) })
+        let extra = count(1)
+            .await?
+            .zip(count(49).await?)
+            .and_then(|(few, many)| many.checked_sub(few));
+        Ok(Spelling::Words {
+            tokens_each: extra.map_or(1.0, |tokens| (tokens as f64 / 48.0).max(0.1)),
+        })
     }
 }

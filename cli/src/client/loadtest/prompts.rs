@@ -6,9 +6,9 @@ use serde_json::Value;
 pub const IDS: std::ops::Range<u32> = 260..384;
 /// Each is one token in most vocabularies.
 const WORDS: [&str; 32] = [
-    "the", "and", "was", "for", "with", "they", "have", "from", "one", "day", "time", "very", "said",
-    "could", "there", "big", "home", "play", "saw", "went", "good", "new", "tree", "water", "light", "house",
-    "small", "found", "made", "long", "way", "old",
+    "the", "and", "was", "for", "with", "they", "have", "from", "one", "day", "time", "very",
+    "said", "could", "there", "big", "home", "play", "saw", "went", "good", "new", "tree", "water",
+    "light", "house", "small", "found", "made", "long", "way", "old",
 ];
 
 #[derive(Clone, Copy)]
@@ -25,7 +25,11 @@ pub struct Prompts {
 
 impl Prompts {
     pub fn new(spelling: Spelling, shared_tokens: usize, rng: fastrand::Rng) -> Self {
-        let mut prompts = Self { spelling, shared: Vec::new(), rng };
+        let mut prompts = Self {
+            spelling,
+            shared: Vec::new(),
+            rng,
+        };
         prompts.shared = prompts.extended(shared_tokens);
         prompts
     }
@@ -35,16 +39,24 @@ impl Prompts {
             Spelling::Ids => tokens,
             Spelling::Words { tokens_each } => (tokens as f64 / tokens_each).ceil() as usize,
         };
-        self.shared.iter().copied().chain(std::iter::repeat_with(|| self.rng.u32(IDS))).take(len).collect()
+        self.shared
+            .iter()
+            .copied()
+            .chain(std::iter::repeat_with(|| self.rng.u32(IDS)))
+            .take(len)
+            .collect()
     }
 
     pub fn next(&mut self, tokens: usize) -> Value {
         let ids = self.extended(tokens);
         match self.spelling {
             Spelling::Ids => ids.into(),
-            Spelling::Words { .. } => {
-                ids.iter().map(|id| WORDS[*id as usize % WORDS.len()]).collect::<Vec<_>>().join(" ").into()
-            }
+            Spelling::Words { .. } => ids
+                .iter()
+                .map(|id| WORDS[*id as usize % WORDS.len()])
+                .collect::<Vec<_>>()
+                .join(" ")
+                .into(),
         }
     }
 }

@@ -18,8 +18,9 @@ pub type Planned = (Duration, Rc<[u32]>, usize);
 
 /// The last `most` requests that had been tokenized: the model's, if there are any. `path` is a state folder or one file of its log.
 pub fn read(path: &Path, model: Option<&str>, most: usize) -> anyhow::Result<Vec<Record>> {
-    let is_wanted =
-        |record: &Record| record.prompt_tokens > 0 && model.is_none_or(|model| record.model == model);
+    let is_wanted = |record: &Record| {
+        record.prompt_tokens > 0 && model.is_none_or(|model| record.model == model)
+    };
     let parse = |text: String| {
         text.lines()
             .filter_map(|line| serde_json::from_str(line.trim_start_matches('\u{feff}')).ok())
@@ -32,7 +33,10 @@ pub fn read(path: &Path, model: Option<&str>, most: usize) -> anyhow::Result<Vec
         std::fs::read_to_string(path).map(parse)
     };
     let mut records = read.map_err(|error| {
-        anyhow!("-replay {}: {error}; name a -state folder or its requests.jsonl", path.display())
+        anyhow!(
+            "-replay {}: {error}; name a -state folder or its requests.jsonl",
+            path.display()
+        )
     })?;
     if records.is_empty() && model.is_some() {
         return self::read(path, None, most);
@@ -47,19 +51,32 @@ pub fn read(path: &Path, model: Option<&str>, most: usize) -> anyhow::Result<Vec
 }
 
 pub fn plan(records: &[Record], rng: &mut fastrand::Rng) -> Vec<Planned> {
-    let (mut prompts, mut due, mut last) = (HashMap::<&str, Rc<[u32]>>::new(), Duration::ZERO, None);
+    let mut prompts = HashMap::<&str, Rc<[u32]>>::new();
+    let mut due = Duration::ZERO;
+    let mut last = None;
     let mut plan = Vec::new();
-    for Record { timings, prompt_tokens, generated_tokens, choices, shares_prefix, .. } in records {
+    for Record {
+        timings,
+        prompt_tokens,
+        generated_tokens,
+        choices,
+        shares_prefix,
+        ..
+    } in records
+    {
         due += last
             .replace(timings.received_at)
-            .map_or(Duration::ZERO, |last| timings.received_at.duration_since(last).unsigned_abs())
+            .map_or(Duration::ZERO, |last| {
+                timings.received_at.duration_since(last).unsigned_abs()
+            })
             .min(LONGEST_PAUSE);
         let (earlier, shared) = shares_prefix
             .as_ref()
             .and_then(|(id, shared)| Some((&prompts.get(id.as_str())?[..], *shared)))
             .unwrap_or_default();
         let start = earlier.iter().copied().take(shared);
-        let own = std::iter::repeat_with(|| rng.u32(IDS)).skip_while(|id| earlier.get(shared) == Some(id));
+        let own = std::iter::repeat_with(|| rng.u32(IDS))
+            .skip_while(|id| earlier.get(shared) == Some(id));
         let prompt: Rc<[u32]> = start.chain(own).take(*prompt_tokens).collect();
         prompts.insert(&timings.request_id, prompt.clone());
         plan.push((due, prompt, (generated_tokens / choices.max(&1)).max(1)));

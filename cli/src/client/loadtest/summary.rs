@@ -21,7 +21,12 @@ impl Spread {
     fn of(values: impl Iterator<Item = f64>) -> Option<Self> {
         let sample = jitllm_journal::Sample::of(values);
         let at = |percent| sample.percentile(percent);
-        (!sample.is_empty()).then(|| Self { p50: at(50), p95: at(95), p99: at(99), max: at(100) })
+        (!sample.is_empty()).then(|| Self {
+            p50: at(50),
+            p95: at(95),
+            p99: at(99),
+            max: at(100),
+        })
     }
 
     fn cell(spread: &Option<Self>) -> String {
@@ -67,7 +72,9 @@ fn ms(time: Duration) -> f64 {
 
 impl Summary {
     pub fn of(model: &str, results: &[Result<Exchange, Failure>], took: Duration) -> Self {
-        let (mut done, mut refusals, mut errors) = (Vec::new(), Vec::new(), Vec::new());
+        let mut done = Vec::new();
+        let mut refusals = Vec::new();
+        let mut errors = Vec::new();
         for result in results {
             match result {
                 Ok(exchange) => done.push(exchange),
@@ -77,12 +84,18 @@ impl Summary {
         }
         let told = |field: fn(&Timings) -> f64| {
             Spread::of(
-                done.iter().filter_map(|e| e.timings.as_ref()).map(field).filter(|value| value.is_finite()),
+                done.iter()
+                    .filter_map(|e| e.timings.as_ref())
+                    .map(field)
+                    .filter(|value| value.is_finite()),
             )
         };
         let seconds = took.as_secs_f64();
         let prompt_tokens = done.iter().filter_map(|e| e.prompt_tokens).sum();
-        let output_tokens = done.iter().map(|e| e.output_tokens.unwrap_or(e.arrivals.len() as u64)).sum();
+        let output_tokens = done
+            .iter()
+            .map(|e| e.output_tokens.unwrap_or(e.arrivals.len() as u64))
+            .sum();
         Self {
             model: model.to_owned(),
             seconds,
@@ -97,9 +110,13 @@ impl Summary {
             prompt_tokens_per_second: prompt_tokens as f64 / seconds,
             output_tokens_per_second: output_tokens as f64 / seconds,
             client: Latencies {
-                ttft_ms: Spread::of(done.iter().filter_map(|e| e.arrivals.first().copied().map(ms))),
+                ttft_ms: Spread::of(
+                    done.iter()
+                        .filter_map(|e| e.arrivals.first().copied().map(ms)),
+                ),
                 itl_ms: Spread::of(
-                    done.iter().flat_map(|e| e.arrivals.array_windows().map(|[a, b]| ms(*b - *a))),
+                    done.iter()
+                        .flat_map(|e| e.arrivals.array_windows().map(|[a, b]| ms(*b - *a))),
                 ),
                 total_ms: Spread::of(done.iter().map(|e| ms(e.total))),
                 queued_ms: None,
@@ -116,7 +133,16 @@ impl Summary {
     }
 
     pub fn print(&self) {
-        let Self { model, seconds, completed, refused, failed, client, server, .. } = self;
+        let Self {
+            model,
+            seconds,
+            completed,
+            refused,
+            failed,
+            client,
+            server,
+            ..
+        } = self;
         output::line(format_args!(
             "{model}: {completed} completed, {refused} refused, {failed} failed in {seconds:.2} s"
         ));
@@ -136,9 +162,17 @@ impl Summary {
             ("queued", &client.queued_ms, &server.queued_ms),
             ("refusal", &client.refusal_ms, &server.refusal_ms),
         ];
-        let rows = rows.into_iter().filter(|(_, client, server)| client.is_some() || server.is_some());
-        let rows =
-            rows.map(|(name, client, server)| [name.to_owned(), Spread::cell(client), Spread::cell(server)]);
-        output::table("", [["ms".into(), title("client"), title("server")]].into_iter().chain(rows));
+        let rows = rows
+            .into_iter()
+            .filter(|(_, client, server)| client.is_some() || server.is_some());
+        let rows = rows.map(|(name, client, server)| {
+            [name.to_owned(), Spread::cell(client), Spread::cell(server)]
+        });
+        output::table(
+            "",
+            [["ms".into(), title("client"), title("server")]]
+                .into_iter()
+                .chain(rows),
+        );
     }
 }

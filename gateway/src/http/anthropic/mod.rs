@@ -52,7 +52,13 @@ pub async fn messages(
         warnings,
         ..options::request(&mut body, vec![Prompt::Chat(conversation)])?
     };
-    answer(&server, arrival, request, reply::Reply::new(body.flag("stream")?.unwrap_or(false))).await
+    answer(
+        &server,
+        arrival,
+        request,
+        reply::Reply::new(body.flag("stream")?.unwrap_or(false)),
+    )
+    .await
 }
 
 pub async fn count_tokens(

@@ -19,7 +19,10 @@ fn describe(Block { kind, id, .. }: &Block, text: &str) -> Value {
         // Clients send a block back only if it has a signature.
         Kind::Reasoning => json!({"type": "thinking", "thinking": text, "signature": id}),
         Kind::Call(name) => {
-            let input = serde_json::from_str(text).ok().filter(Value::is_object).unwrap_or_else(|| json!({}));
+            let input = serde_json::from_str(text)
+                .ok()
+                .filter(Value::is_object)
+                .unwrap_or_else(|| json!({}));
             json!({"type": "tool_use", "id": format!("toolu_{id}"), "name": name, "input": input})
         }
     }
@@ -36,7 +39,11 @@ fn usage(generation: &Generation) -> Value {
 
 impl Reply {
     pub fn new(stream: bool) -> Self {
-        Self { stream, id: new_id("msg_"), blocks: Blocks::default() }
+        Self {
+            stream,
+            id: new_id("msg_"),
+            blocks: Blocks::default(),
+        }
     }
 
     /// The reason, and the stop sequence.
@@ -51,8 +58,13 @@ impl Reply {
     }
 
     fn message(&self, generation: &Generation) -> Value {
-        let (content, (reason, stop)): (Vec<_>, _) =
-            (self.blocks.all.iter().map(|block| describe(block, &block.text)).collect(), self.ending());
+        let content: Vec<_> = self
+            .blocks
+            .all
+            .iter()
+            .map(|block| describe(block, &block.text))
+            .collect();
+        let (reason, stop): _ = self.ending();
         json!({
             "id": self.id, "type": "message", "role": "assistant", "model": generation.loaded.model.id,
             "content": content, "stop_reason": reason, "stop_sequence": stop, "usage": usage(generation),
@@ -87,7 +99,12 @@ impl Format for Reply {
     }
 
     fn take(&mut self, _: &Generation, delta: Delta) -> String {
-        self.blocks.take(delta).into_iter().filter(|_| self.stream).map(|change| self.event(change)).collect()
+        self.blocks
+            .take(delta)
+            .into_iter()
+            .filter(|_| self.stream)
+            .map(|change| self.event(change))
+            .collect()
     }
 
     fn close(&mut self, generation: &Generation) -> String {

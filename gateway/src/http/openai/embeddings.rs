@@ -42,15 +42,25 @@ struct Reply {
 impl Reply {
     fn item(&self, (index, whole): (usize, &Vec<f32>)) -> Item {
         let kept = &whole[..self.dimensions.min(whole.len())];
-        let length = kept.iter().map(|value| f64::from(*value).powi(2)).sum::<f64>().sqrt().max(1e-30);
+        let length = kept
+            .iter()
+            .map(|value| f64::from(*value).powi(2))
+            .sum::<f64>()
+            .sqrt()
+            .max(1e-30);
         let unit = kept.iter().map(|value| (f64::from(*value) / length) as f32);
         let embedding = match self.in_base64 {
             true => Vector::Base64(
-                base64::prelude::BASE64_STANDARD.encode(unit.flat_map(f32::to_le_bytes).collect::<Vec<_>>()),
+                base64::prelude::BASE64_STANDARD
+                    .encode(unit.flat_map(f32::to_le_bytes).collect::<Vec<_>>()),
             ),
             false => Vector::Floats(unit.collect()),
         };
-        Item { object: "embedding", index, embedding }
+        Item {
+            object: "embedding",
+            index,
+            embedding,
+        }
     }
 }
 
@@ -66,10 +76,19 @@ impl Format for Reply {
 
     fn whole(&self, generation: &Generation) -> String {
         // Not through a `Value`, which would spell each f32 with the digits of an f64.
-        let items: Vec<_> = self.vectors.iter().enumerate().map(|one| self.item(one)).collect();
-        let (data, tokens) = (serde_json::to_string(&items).unwrap_or_default(), generation.prompt_tokens());
+        let items: Vec<_> = self
+            .vectors
+            .iter()
+            .enumerate()
+            .map(|one| self.item(one))
+            .collect();
+        let data = serde_json::to_string(&items).unwrap_or_default();
+        let tokens = generation.prompt_tokens();
         let rest = json!({"model": self.model, "usage": {"prompt_tokens": tokens, "total_tokens": tokens}, "jitllm": generation.timings()});
-        format!(r#"{{"object":"list","data":{data},{}"#, &rest.to_string()[1..])
+        format!(
+            r#"{{"object":"list","data":{data},{}"#,
+            &rest.to_string()[1..]
+        )
     }
 }
 
@@ -78,11 +97,15 @@ pub async fn embeddings(
     Extension(arrival): Extension<Arrival>,
     mut body: Fields,
 ) -> Result<Response, ApiError> {
-    let (model, prompts) = (options::model(&mut body)?, raw_prompts(&mut body, "input")?);
+    let model = options::model(&mut body)?;
+    let prompts = raw_prompts(&mut body, "input")?;
     if prompts.len() > MOST_INPUTS {
         return Err(ApiError::invalid(
             "input",
-            format!("holds {} texts; send at most {MOST_INPUTS} at once", prompts.len()),
+            format!(
+                "holds {} texts; send at most {MOST_INPUTS} at once",
+                prompts.len()
+            ),
         ));
     }
     let others: [(_, &[_]); 4] = [
@@ -95,9 +118,17 @@ pub async fn embeddings(
     let in_base64 = match body.string("encoding_format")?.as_deref() {
         None | Some("float") => false,
         Some("base64") => true,
-        Some(other) => return Err(expected("encoding_format", "float or base64", &other.into())),
+        Some(other) => {
+            return Err(expected(
+                "encoding_format",
+                "float or base64",
+                &other.into(),
+            ));
+        }
     };
-    let dimensions = body.integer("dimensions", 1..=i128::MAX)?.map(|count| saturate(count) as usize);
+    let dimensions = body
+        .integer("dimensions", 1..=i128::MAX)?
+        .map(|count| saturate(count) as usize);
     let reply = Reply {
         model: model.clone(),
         dimensions: dimensions.unwrap_or(usize::MAX),

@@ -25,12 +25,16 @@ impl<I: Iterator<Item: Serialize> + Clone> Serialize for Lazy<I> {
 
 impl Serialize for Logprobs<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let (mut map, tokens) = (serializer.serialize_map(None)?, self.tokens.iter().map(|(token, _)| token));
+        let mut map = serializer.serialize_map(None)?;
+        let tokens = self.tokens.iter().map(|(token, _)| token);
         if self.chat {
             map.serialize_entry("content", &Lazy(tokens.map(|token| self.chat_entry(token))))?;
             map.serialize_entry("refusal", &())?;
         } else {
-            map.serialize_entry("tokens", &Lazy(tokens.clone().map(|token| self.name(token.id))))?;
+            map.serialize_entry(
+                "tokens",
+                &Lazy(tokens.clone().map(|token| self.name(token.id))),
+            )?;
             map.serialize_entry(
                 "token_logprobs",
                 &Lazy(tokens.clone().map(|token| f64::from(token.logprob))),
@@ -39,7 +43,10 @@ impl Serialize for Logprobs<'_> {
                 "top_logprobs",
                 &Lazy(tokens.map(|token| (!token.logprob.is_nan()).then(|| self.by_name(token)))),
             )?;
-            map.serialize_entry("text_offset", &Lazy(self.tokens.iter().map(|(_, offset)| offset)))?;
+            map.serialize_entry(
+                "text_offset",
+                &Lazy(self.tokens.iter().map(|(_, offset)| offset)),
+            )?;
         }
         map.end()
     }
@@ -49,23 +56,33 @@ impl Logprobs<'_> {
     /// Part of a character is spelt out, as OpenAI does, so that different tokens keep different names.
     fn name(&self, id: u32) -> String {
         let bytes = self.tokenizer.token_bytes(id);
-        let escaped = |_| bytes.iter().fold("bytes:".to_owned(), |name, byte| format!("{name}\\x{byte:02x}"));
+        let escaped = |_| {
+            bytes.iter().fold("bytes:".to_owned(), |name, byte| {
+                format!("{name}\\x{byte:02x}")
+            })
+        };
         str::from_utf8(bytes).map_or_else(escaped, str::to_owned)
     }
 
     fn chat_entry(&self, token: &Token) -> Value {
         let entry = |id, logprob: f32| json!({"token": self.name(id), "logprob": logprob, "bytes": self.tokenizer.token_bytes(id)});
         let mut chosen = entry(token.id, token.logprob);
-        chosen["top_logprobs"] =
-            token.alternatives.iter().map(|other| entry(other.id, other.logprob)).collect();
+        chosen["top_logprobs"] = token
+            .alternatives
+            .iter()
+            .map(|other| entry(other.id, other.logprob))
+            .collect();
         chosen
     }
 
     fn by_name(&self, token: &Token) -> Map<String, Value> {
         let mut top = Map::new();
         // Where a byte token and a word piece read alike, the likelier one stands for both.
-        for (id, logprob) in
-            token.alternatives.iter().map(|a| (a.id, a.logprob)).chain([(token.id, token.logprob)])
+        for (id, logprob) in token
+            .alternatives
+            .iter()
+            .map(|a| (a.id, a.logprob))
+            .chain([(token.id, token.logprob)])
         {
             top.entry(self.name(id)).or_insert(logprob.into());
         }

@@ -20,10 +20,17 @@ const PROMPT_FORMS: &str = "text, an array of token ids, or an array of either";
 pub fn completion(mut body: Fields) -> Result<(Request, Reply), ApiError> {
     options::refuse(
         &mut body,
-        &[("tools", &["[]"]), ("tool_choice", &[r#""none""#, r#""auto""#])],
+        &[
+            ("tools", &["[]"]),
+            ("tool_choice", &[r#""none""#, r#""auto""#]),
+        ],
         "use /v1/chat/completions",
     )?;
-    options::refuse(&mut body, &[("add_special_tokens", &["true"])], "send token ids as `prompt`")?;
+    options::refuse(
+        &mut body,
+        &[("add_special_tokens", &["true"])],
+        "send token ids as `prompt`",
+    )?;
     let prompts = raw_prompts(&mut body, "prompt")?;
     let logprobs = match body.take("logprobs") {
         None | Some(Value::Bool(false)) => None,
@@ -31,11 +38,21 @@ pub fn completion(mut body: Fields) -> Result<(Request, Reply), ApiError> {
         Some(value) => {
             let count = integer(&value).filter(|count| (0..=MOST_ALTERNATIVES).contains(count));
             Some(count.ok_or_else(|| {
-                expected("logprobs", &format!("an integer from 0 to {MOST_ALTERNATIVES}"), &value)
+                expected(
+                    "logprobs",
+                    &format!("an integer from 0 to {MOST_ALTERNATIVES}"),
+                    &value,
+                )
             })?)
         }
     };
-    let text = |prompt: &Prompt| if let Prompt::Text(text) = prompt { Some(text.clone()) } else { None };
+    let text = |prompt: &Prompt| {
+        if let Prompt::Text(text) = prompt {
+            Some(text.clone())
+        } else {
+            None
+        }
+    };
     let echoes = (body.flag("echo")? == Some(true)).then(|| prompts.iter().map(text).collect());
     let (mut request, mut shape) = shared(body, prompts, logprobs, echoes.is_some())?;
     // The worker always picks a token, which is then not shown.
@@ -47,11 +64,17 @@ pub fn completion(mut body: Fields) -> Result<(Request, Reply), ApiError> {
 }
 
 pub fn raw_prompts(body: &mut Fields, field: &str) -> Result<Vec<Prompt>, ApiError> {
-    let prompts = match body.take(field).ok_or_else(|| body.missing(field, PROMPT_FORMS))? {
+    let prompts = match body
+        .take(field)
+        .ok_or_else(|| body.missing(field, PROMPT_FORMS))?
+    {
         Value::Array(items) if items.first().is_some_and(|item| !item.is_number()) => items,
         one => vec![one],
     };
-    prompts.into_iter().map(|prompt| raw_prompt(field, prompt)).collect()
+    prompts
+        .into_iter()
+        .map(|prompt| raw_prompt(field, prompt))
+        .collect()
 }
 
 fn raw_prompt(field: &str, prompt: Value) -> Result<Prompt, ApiError> {
@@ -61,7 +84,11 @@ fn raw_prompt(field: &str, prompt: Value) -> Result<Prompt, ApiError> {
     };
     match prompt {
         Value::String(text) => Ok(Prompt::Text(text)),
-        Value::Array(items) => items.iter().map(token).collect::<Result<_, _>>().map(Prompt::Tokens),
+        Value::Array(items) => items
+            .iter()
+            .map(token)
+            .collect::<Result<_, _>>()
+            .map(Prompt::Tokens),
         other => Err(expected(field, PROMPT_FORMS, &other)),
     }
 }
@@ -69,55 +96,87 @@ fn raw_prompt(field: &str, prompt: Value) -> Result<Prompt, ApiError> {
 fn message(mut fields: Fields) -> Result<Value, ApiError> {
     let role = turns::role(&mut fields, &ROLES)?;
     if fields.take("function_call").is_some() {
-        return Err(ApiError::unsupported(&fields.path("function_call"), "use `tool_calls`"));
+        return Err(ApiError::unsupported(
+            &fields.path("function_call"),
+            "use `tool_calls`",
+        ));
     }
     let mut message = match turns::text(&mut fields, "content")? {
         Some(content) => turns::turn(role, content),
-        None if role == "assistant" => turns::turn(role, fields.string("refusal")?.unwrap_or_default()),
+        None if role == "assistant" => {
+            turns::turn(role, fields.string("refusal")?.unwrap_or_default())
+        }
         None if role == "tool" => turns::turn(role, String::new()),
         None => return Err(fields.missing("content", "the message's text")),
     };
     let call = |mut call: Fields| {
-        let mut function =
-            call.object("function")?.ok_or_else(|| call.missing("function", "its name and arguments"))?;
+        let mut function = call
+            .object("function")?
+            .ok_or_else(|| call.missing("function", "its name and arguments"))?;
         Ok(turns::call(
             call.string("id")?,
             function.required_string("name", "the tool's name")?,
             function.take("arguments"),
         ))
     };
-    let calls = fields.objects("tool_calls")?.into_iter().map(call).collect::<Result<Vec<_>, ApiError>>()?;
+    let calls = fields
+        .objects("tool_calls")?
+        .into_iter()
+        .map(call)
+        .collect::<Result<Vec<_>, ApiError>>()?;
     if !calls.is_empty() {
         message["tool_calls"] = calls.into();
     }
-    if let Some(reasoning) = fields
-        .string("reasoning_content")?
-        .or(fields.take("reasoning").and_then(|text| Some(text.as_str()?.into())))
+    if let Some(reasoning) = fields.string("reasoning_content")?.or(fields
+        .take("reasoning")
+        .and_then(|text| Some(text.as_str()?.into())))
     {
         message["reasoning_content"] = reasoning.into();
     }
-    for (name, value) in fields.rest().into_iter().filter(|(_, value)| !value.is_null()) {
+    for (name, value) in fields
+        .rest()
+        .into_iter()
+        .filter(|(_, value)| !value.is_null())
+    {
         message[name] = value;
     }
     Ok(message)
 }
 
 pub fn conversation(body: &mut Fields) -> Result<(Conversation, Vec<String>), ApiError> {
-    let messages = body.objects("messages")?.into_iter().map(message).collect::<Result<_, _>>()?;
+    let messages = body
+        .objects("messages")?
+        .into_iter()
+        .map(message)
+        .collect::<Result<_, _>>()?;
     crate::http::conversation::read(body, "messages", messages)
 }
 
 pub fn chat(mut body: Fields) -> Result<(Request, Reply), ApiError> {
     options::refuse(&mut body, &[("echo", &["false"])], "use /v1/completions")?;
     let (conversation, warnings) = conversation(&mut body)?;
-    let alternatives = body.integer("top_logprobs", 0..=MOST_ALTERNATIVES)?.unwrap_or(0);
-    let logprobs = body.flag("logprobs")?.unwrap_or(false).then_some(alternatives);
+    let alternatives = body
+        .integer("top_logprobs", 0..=MOST_ALTERNATIVES)?
+        .unwrap_or(0);
+    let logprobs = body
+        .flag("logprobs")?
+        .unwrap_or(false)
+        .then_some(alternatives);
     if alternatives > 0 && logprobs.is_none() {
-        return Err(ApiError::invalid("top_logprobs", "needs `logprobs`; set that to true"));
+        return Err(ApiError::invalid(
+            "top_logprobs",
+            "needs `logprobs`; set that to true",
+        ));
     }
     let (request, shape) = shared(body, vec![Prompt::Chat(conversation)], logprobs, false)?;
     let reply = Reply::new(&request, shape, None);
-    Ok((Request { warnings, ..request }, reply))
+    Ok((
+        Request {
+            warnings,
+            ..request
+        },
+        reply,
+    ))
 }
 
 fn shared(
@@ -132,15 +191,20 @@ fn shared(
             "prompt",
             format!("and `n` ask for more than {MOST_SEQUENCES} choices; send fewer at once"),
         ));
-    } else if body.integer("best_of", 1..=i128::MAX)?.is_some_and(|count| count > choices.into()) {
+    } else if body
+        .integer("best_of", 1..=i128::MAX)?
+        .is_some_and(|count| count > choices.into())
+    {
         return Err(ApiError::unsupported(
             "best_of",
             "ask for that many with `n` and `logprobs`, and pick one",
         ));
     }
     let max_tokens = body.integer("max_tokens", i128::from(!echoes)..=i128::MAX)?;
-    let include_usage =
-        body.object("stream_options")?.map(|mut options| options.flag("include_usage")).transpose()?;
+    let include_usage = body
+        .object("stream_options")?
+        .map(|mut options| options.flag("include_usage"))
+        .transpose()?;
     let shape = Shape {
         chat: matches!(prompts[0], Prompt::Chat(_)),
         stream: body.flag("stream")?.unwrap_or(false),
@@ -150,7 +214,10 @@ fn shared(
         only_echo: false,
     };
     let request = Request {
-        max_tokens: body.integer("max_completion_tokens", 1..=i128::MAX)?.or(max_tokens).map(saturate),
+        max_tokens: body
+            .integer("max_completion_tokens", 1..=i128::MAX)?
+            .or(max_tokens)
+            .map(saturate),
         stop: options::stops(&mut body, "stop")?,
         schema: options::schema("response_format", body.object("response_format")?)?,
         logprobs: logprobs.map(saturate),

@@ -85,12 +85,15 @@ impl Choice {
                 self.text += &text;
             }
             Fragment::Reasoning(text) => self.reasoning += &text,
-            Fragment::Call(name) => {
-                self.calls.push(Call { head: Some((new_id("call_"), name)), arguments: String::new() })
-            }
-            Fragment::Arguments(text) => {
-                self.calls.last_mut().into_iter().for_each(|call| call.arguments += &text)
-            }
+            Fragment::Call(name) => self.calls.push(Call {
+                head: Some((new_id("call_"), name)),
+                arguments: String::new(),
+            }),
+            Fragment::Arguments(text) => self
+                .calls
+                .last_mut()
+                .into_iter()
+                .for_each(|call| call.arguments += &text),
         }
     }
 
@@ -112,7 +115,8 @@ impl Choice {
     }
 
     fn message(&self, is_delta: bool) -> Value {
-        let (mut message, calls) = (json!({}), self.unsent_calls(is_delta));
+        let mut message = json!({});
+        let calls = self.unsent_calls(is_delta);
         if !self.has_sent {
             message["role"] = "assistant".into();
         }
@@ -138,12 +142,24 @@ impl Format for Reply {
 
     /// OpenAI's SDK needs a chat's choices to appear in order, and would count the first token of a later one twice.
     fn open(&mut self, generation: &Generation) -> String {
-        let count = if self.shape.chat && self.choices.len() > 1 { self.choices.len() } else { 0 };
-        (0..count).map(|index| event(self.take_chunk(generation, index))).collect()
+        let count = if self.shape.chat && self.choices.len() > 1 {
+            self.choices.len()
+        } else {
+            0
+        };
+        (0..count)
+            .map(|index| event(self.take_chunk(generation, index)))
+            .collect()
     }
 
     fn take(&mut self, generation: &Generation, delta: Delta) -> String {
-        let Delta { choice: index, fragments, token, finish, scores } = delta;
+        let Delta {
+            choice: index,
+            fragments,
+            token,
+            finish,
+            scores,
+        } = delta;
         if !std::mem::replace(&mut self.choices[index].has_begun, true) {
             self.echo(generation, index, scores);
         }
@@ -151,17 +167,24 @@ impl Format for Reply {
         if self.shape.only_echo {
             choice.finish = Some(Finish::Length);
         } else {
-            choice
-                .tokens
-                .extend((self.shape.logprobs || self.shape.token_ids).then_some((token, choice.characters)));
+            choice.tokens.extend(
+                (self.shape.logprobs || self.shape.token_ids).then_some((token, choice.characters)),
+            );
             choice.finish = finish;
-            let is_silent = fragments.is_empty() && choice.text.is_empty() && choice.tokens.is_empty();
-            fragments.into_iter().for_each(|fragment| choice.add(fragment));
+            let is_silent =
+                fragments.is_empty() && choice.text.is_empty() && choice.tokens.is_empty();
+            fragments
+                .into_iter()
+                .for_each(|fragment| choice.add(fragment));
             if is_silent && choice.finish.is_none() {
                 return String::new();
             }
         }
-        if self.shape.stream { event(self.take_chunk(generation, index)) } else { String::new() }
+        if self.shape.stream {
+            event(self.take_chunk(generation, index))
+        } else {
+            String::new()
+        }
     }
 
     fn close(&mut self, generation: &Generation) -> String {
@@ -169,7 +192,11 @@ impl Format for Reply {
             .shape
             .include_usage
             .then(|| self.write(generation, 0..0, json!({"usage": self.usage(generation)})));
-        usage.into_iter().chain(["[DONE]".into()]).map(event).collect()
+        usage
+            .into_iter()
+            .chain(["[DONE]".into()])
+            .map(event)
+            .collect()
     }
 
     fn fail(&mut self, _: Option<&Generation>, error: &ApiError) -> String {
@@ -184,28 +211,42 @@ impl Format for Reply {
 
 impl Reply {
     pub fn new(request: &Request, shape: Shape, echoes: Option<Vec<Option<String>>>) -> Self {
-        let choices =
-            (0..request.prompts.len() * request.choices as usize).map(|_| Choice::default()).collect();
-        Self { id: new_id(if shape.chat { "chatcmpl-" } else { "cmpl-" }), shape, choices, echoes }
+        let choices = (0..request.prompts.len() * request.choices as usize)
+            .map(|_| Choice::default())
+            .collect();
+        Self {
+            id: new_id(if shape.chat { "chatcmpl-" } else { "cmpl-" }),
+            shape,
+            choices,
+            echoes,
+        }
     }
 
     fn echo(&mut self, generation: &Generation, index: usize, scores: Vec<Token>) {
-        let (Some(echoes), prompt) = (&self.echoes, generation.prompt_of(index)) else { return };
-        let (choice, ids, mut starts) = (&mut self.choices[index], &generation.prompts[prompt], Vec::new());
+        let (Some(echoes), prompt) = (&self.echoes, generation.prompt_of(index)) else {
+            return;
+        };
+        let choice = &mut self.choices[index];
+        let ids = &generation.prompts[prompt];
+        let mut starts = Vec::new();
         let tokenizer = &generation.loaded.model.tokenizer;
         // Text comes back as it was sent, so without the BOS that it was given.
         let spelt = |ids| tokenizer.spell(ids, true, |_| {});
-        let skipped = usize::from(
-            echoes[prompt]
-                .as_ref()
-                .is_some_and(|text| tokenizer.is_control(ids[0]) && !text.starts_with(&spelt(&ids[..1]))),
-        );
+        let skipped = usize::from(echoes[prompt].as_ref().is_some_and(|text| {
+            tokenizer.is_control(ids[0]) && !text.starts_with(&spelt(&ids[..1]))
+        }));
         starts.resize(skipped, 0);
         let text = tokenizer.spell(&ids[skipped..], true, |start| starts.push(start));
         choice.add(Fragment::Content(echoes[prompt].clone().unwrap_or(text)));
         if self.shape.logprobs {
-            let first = Token { id: ids[0], logprob: f32::NAN, ..Token::default() };
-            choice.tokens.extend([first].into_iter().chain(scores).zip(starts));
+            let first = Token {
+                id: ids[0],
+                logprob: f32::NAN,
+                ..Token::default()
+            };
+            choice
+                .tokens
+                .extend([first].into_iter().chain(scores).zip(starts));
             choice.echoed = choice.tokens.len();
         }
     }
@@ -219,10 +260,23 @@ impl Reply {
             summary["jitllm"] = json!(generation.timings());
         }
         let chunk = self.write(generation, index..index + 1, summary);
-        let Choice { calls, characters, .. } = std::mem::take(&mut self.choices[index]);
-        let calls = calls.iter().map(|_| Call { head: None, arguments: String::new() }).collect();
-        self.choices[index] =
-            Choice { calls, characters, has_begun: true, has_sent: true, ..Choice::default() };
+        let Choice {
+            calls, characters, ..
+        } = std::mem::take(&mut self.choices[index]);
+        let calls = calls
+            .iter()
+            .map(|_| Call {
+                head: None,
+                arguments: String::new(),
+            })
+            .collect();
+        self.choices[index] = Choice {
+            calls,
+            characters,
+            has_begun: true,
+            has_sent: true,
+            ..Choice::default()
+        };
         chunk
     }
 
@@ -233,15 +287,29 @@ impl Reply {
             Shape { stream: false, .. } => "chat.completion",
             Shape { stream: true, .. } => "chat.completion.chunk",
         };
-        let (created, model) = (generation.arrival.time.as_second(), &generation.loaded.model.id);
-        let choices = choices.map(|index| self.describe(generation, index)).collect();
-        let envelope = Envelope { id: &self.id, object, created, model, choices, summary };
+        let created = generation.arrival.time.as_second();
+        let model = &generation.loaded.model.id;
+        let choices = choices
+            .map(|index| self.describe(generation, index))
+            .collect();
+        let envelope = Envelope {
+            id: &self.id,
+            object,
+            created,
+            model,
+            choices,
+            summary,
+        };
         serde_json::to_string(&envelope).expect("all keys are strings")
     }
 
     fn usage(&self, generation: &Generation) -> Value {
-        let (prompt, generated) =
-            (generation.prompt_tokens(), if self.shape.only_echo { 0 } else { generation.generated_tokens });
+        let prompt = generation.prompt_tokens();
+        let generated = if self.shape.only_echo {
+            0
+        } else {
+            generation.generated_tokens
+        };
         json!({
             "prompt_tokens": prompt,
             "completion_tokens": generated,
@@ -259,13 +327,25 @@ impl Reply {
             Shape { stream: true, .. } => json!({"delta": choice.message(true)}),
         };
         if self.shape.token_ids {
-            output["token_ids"] = tokens[choice.echoed..].iter().map(|(token, _)| token.id).collect();
+            output["token_ids"] = tokens[choice.echoed..]
+                .iter()
+                .map(|(token, _)| token.id)
+                .collect();
             if !choice.has_sent {
                 output["prompt_token_ids"] = json!(generation.prompts[generation.prompt_of(index)]);
             }
         }
         let tokenizer = &generation.loaded.model.tokenizer;
-        let logprobs = self.shape.logprobs.then_some(Logprobs { tokenizer, tokens, chat: self.shape.chat });
-        WrittenChoice { index, output, logprobs, finish_reason: choice.finish.as_ref().map(Finish::name) }
+        let logprobs = self.shape.logprobs.then_some(Logprobs {
+            tokenizer,
+            tokens,
+            chat: self.shape.chat,
+        });
+        WrittenChoice {
+            index,
+            output,
+            logprobs,
+            finish_reason: choice.finish.as_ref().map(Finish::name),
+        }
     }
 }

@@ -32,7 +32,13 @@ fn part(kind: &Kind, text: &str) -> Value {
 
 impl Reply {
     pub fn new(stream: bool, settings: Map<String, Value>) -> Self {
-        Self { stream, id: new_id("resp_"), settings, blocks: Blocks::default(), events_sent: 0 }
+        Self {
+            stream,
+            id: new_id("resp_"),
+            settings,
+            blocks: Blocks::default(),
+            events_sent: 0,
+        }
     }
 
     fn is_cut(&self) -> bool {
@@ -46,8 +52,8 @@ impl Reply {
             true if self.is_cut() && index + 1 == self.blocks.all.len() => "incomplete",
             true => "completed",
         };
-        let (id, content) =
-            (item_id(block), Vec::from_iter(is_whole.then(|| part(&block.kind, &block.text))));
+        let id = item_id(block);
+        let content = Vec::from_iter(is_whole.then(|| part(&block.kind, &block.text)));
         match &block.kind {
             Kind::Reasoning => {
                 json!({"type": "reasoning", "id": id, "status": status, "summary": [], "content": content})
@@ -78,9 +84,12 @@ impl Reply {
             "output": (0..self.blocks.all.len()).map(|index| self.item(index, true)).collect::<Vec<_>>(),
             "store": false, "previous_response_id": null, "truncation": "disabled",
         });
-        self.settings.iter().for_each(|(name, value)| response[name] = value.clone());
+        self.settings
+            .iter()
+            .for_each(|(name, value)| response[name] = value.clone());
         if self.blocks.finish.is_some() {
-            let (input, output) = (generation.prompt_tokens(), generation.generated_tokens);
+            let input = generation.prompt_tokens();
+            let output = generation.generated_tokens;
             response["usage"] = json!({
                 "input_tokens": input, "output_tokens": output, "total_tokens": input + output,
                 "input_tokens_details": {"cached_tokens": generation.restored_tokens, "cache_write_tokens": 0},
@@ -92,8 +101,8 @@ impl Reply {
     }
 
     fn event(&mut self, name: &str, mut fields: Value) -> String {
-        (fields["type"], fields["sequence_number"]) =
-            (format!("response.{name}").into(), self.events_sent.into());
+        fields["type"] = format!("response.{name}").into();
+        fields["sequence_number"] = self.events_sent.into();
         self.events_sent += 1;
         typed_event(&fields)
     }
@@ -103,13 +112,18 @@ impl Reply {
         let block @ Block { kind, text, .. } = &self.blocks.all[index];
         let (stream, has_part, own) = match kind {
             Kind::Reasoning => ("reasoning_text", true, json!({"content_index": 0})),
-            Kind::Content => ("output_text", true, json!({"content_index": 0, "logprobs": []})),
+            Kind::Content => (
+                "output_text",
+                true,
+                json!({"content_index": 0, "logprobs": []}),
+            ),
             Kind::Call(name) => ("function_call_arguments", false, json!({"name": name})),
         };
         let within = |name: &str, value: Value| {
             let mut fields = own.clone();
-            (fields["item_id"], fields["output_index"], fields[name]) =
-                (item_id(block).into(), index.into(), value);
+            fields["item_id"] = item_id(block).into();
+            fields["output_index"] = index.into();
+            fields[name] = value;
             fields
         };
         let item = |is_whole| json!({"output_index": index, "item": self.item(index, is_whole)});
@@ -118,17 +132,27 @@ impl Reply {
                 Some(("output_item.added".into(), item(false))),
                 has_part.then(|| ("content_part.added".into(), within("part", part(kind, "")))),
             ],
-            Change::Grew(_, text) => vec![Some((format!("{stream}.delta"), within("delta", text.into())))],
+            Change::Grew(_, text) => vec![Some((
+                format!("{stream}.delta"),
+                within("delta", text.into()),
+            ))],
             Change::Closed(_) => vec![
                 Some((
                     format!("{stream}.done"),
-                    within(if has_part { "text" } else { "arguments" }, text.as_str().into()),
+                    within(
+                        if has_part { "text" } else { "arguments" },
+                        text.as_str().into(),
+                    ),
                 )),
                 has_part.then(|| ("content_part.done".into(), within("part", part(kind, text)))),
                 Some(("output_item.done".into(), item(true))),
             ],
         };
-        events.into_iter().flatten().map(|(name, fields): (String, _)| self.event(&name, fields)).collect()
+        events
+            .into_iter()
+            .flatten()
+            .map(|(name, fields): (String, _)| self.event(&name, fields))
+            .collect()
     }
 }
 
@@ -146,21 +170,29 @@ impl Format for Reply {
     fn take(&mut self, _: &Generation, delta: Delta) -> String {
         let changes = self.blocks.take(delta);
         if self.stream {
-            changes.into_iter().map(|change| self.events(change)).collect()
+            changes
+                .into_iter()
+                .map(|change| self.events(change))
+                .collect()
         } else {
             String::new()
         }
     }
 
     fn close(&mut self, generation: &Generation) -> String {
-        self.event(self.status(), json!({"response": self.response(generation)}))
+        self.event(
+            self.status(),
+            json!({"response": self.response(generation)}),
+        )
     }
 
     fn fail(&mut self, generation: Option<&Generation>, error: &ApiError) -> String {
         let unstarted = || json!({"id": self.id, "object": "response", "output": []});
-        let mut response = generation.map_or_else(unstarted, |generation| self.response(generation));
+        let mut response =
+            generation.map_or_else(unstarted, |generation| self.response(generation));
         let error = error.body()["error"].take();
-        (response["status"], response["error"]) = ("failed".into(), error.clone());
+        response["status"] = "failed".into();
+        response["error"] = error.clone();
         // Agents read the error from the response, and the SDKs raise the one beside it.
         self.event("failed", json!({"response": response, "error": error}))
     }

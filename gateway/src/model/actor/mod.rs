@@ -6,7 +6,7 @@ mod state;
 use std::sync::Arc;
 use std::time::Duration;
 
-use jitllm_proto::worker::{Blocks, Leave, Move};
+use jitllm_proto::worker::{LayerPlacement, Leave, Move};
 use state::{Departure, News, State};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{Instant, MissedTickBehavior, interval, sleep_until};
@@ -42,8 +42,10 @@ pub struct Actor {
 
 impl Actor {
     pub fn new(source: Arc<Source>, commands: mpsc::Sender<Command>) -> Self {
-        let (queue, (load_waiters, departure, closing)) = (Queue::new(source.clone()), Default::default());
-        let (state, last_used) = (State::Unloaded(None), Instant::now());
+        let queue = Queue::new(source.clone());
+        let (load_waiters, departure, closing) = Default::default();
+        let state = State::Unloaded(None);
+        let last_used = Instant::now();
         Self {
             source,
             commands,
@@ -58,11 +60,19 @@ impl Actor {
         }
     }
 
-    pub async fn run(mut self, mut inbox: mpsc::Receiver<Command>, has_worker: watch::Sender<bool>) {
+    pub async fn run(
+        mut self,
+        mut inbox: mpsc::Receiver<Command>,
+        has_worker: watch::Sender<bool>,
+    ) {
         let mut checks = interval(DEADLINE_CHECKS);
         checks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        while !(self.closing.is_some() && self.queue.len() == 0 && matches!(self.state, State::Unloaded(_))) {
-            let (idle_deadline, was_in_use) = (self.idle_deadline(), self.queue.len() > 0);
+        while !(self.closing.is_some()
+            && self.queue.len() == 0
+            && matches!(self.state, State::Unloaded(_)))
+        {
+            let idle_deadline = self.idle_deadline();
+            let was_in_use = self.queue.len() > 0;
             tokio::select! {
                 Some(command) = inbox.recv() => match command {
                     Command::Stop(done) => {
@@ -83,7 +93,10 @@ impl Actor {
             }
             if let State::Ready(worker) = &mut self.state {
                 self.queue.dispatch(&worker.loaded);
-                self.queue.commands.drain(..).for_each(|command| worker.send(command));
+                self.queue
+                    .commands
+                    .drain(..)
+                    .for_each(|command| worker.send(command));
             }
             self.queue.commands.clear();
             self.start_or_stop_worker();
@@ -93,16 +106,21 @@ impl Actor {
 
     fn idle_limit(&self) -> Option<Duration> {
         let settings = &self.source.settings;
-        self.closing.map(|_| Duration::ZERO).or(settings.idle_unload.filter(|_| !settings.pin))
+        self.closing
+            .map(|_| Duration::ZERO)
+            .or(settings.idle_unload.filter(|_| !settings.pin))
     }
 
     fn idle_deadline(&self) -> Option<Instant> {
         let limit = self.idle_limit()?;
-        (self.queue.len() == 0 && matches!(self.state, State::Ready(_))).then(|| self.last_used + limit)
+        (self.queue.len() == 0 && matches!(self.state, State::Ready(_)))
+            .then(|| self.last_used + limit)
     }
 
     fn start_or_stop_worker(&mut self) {
-        let is_idle = self.idle_deadline().is_some_and(|deadline| deadline <= Instant::now());
+        let is_idle = self
+            .idle_deadline()
+            .is_some_and(|deadline| deadline <= Instant::now());
         match (&self.state, self.departure.reason()) {
             (State::Unloaded(_), _) => {
                 std::mem::take(&mut self.departure)
@@ -119,7 +137,9 @@ impl Actor {
             }
             (State::Ready(worker), None) => {
                 self.queue.announce(&worker.loaded);
-                self.load_waiters.drain(..).for_each(|waiter| _ = waiter.send(Ok(())));
+                self.load_waiters
+                    .drain(..)
+                    .for_each(|waiter| _ = waiter.send(Ok(())));
                 match self.closing {
                     Some(keeps_frames) if is_idle => {
                         self.stop_worker("as it was replaced or removed", keeps_frames)
@@ -133,9 +153,12 @@ impl Actor {
     }
 
     fn stop_worker(&mut self, reason: &str, keeps_frames: bool) {
-        let State::Ready(worker) = std::mem::replace(&mut self.state, State::Unloaded(None)) else { return };
+        let State::Ready(worker) = std::mem::replace(&mut self.state, State::Unloaded(None)) else {
+            return;
+        };
         tracing::info!("unloading {} {reason}", self.source.id);
-        let (pager, digest) = (self.source.pager.clone(), worker.loaded.model.digest.clone());
+        let pager = self.source.pager.clone();
+        let digest = worker.loaded.model.digest.clone();
         self.queue.end_worker();
         self.crashes = Crashes::default();
         self.state = State::Stopping(tokio::spawn(async move {
@@ -152,12 +175,21 @@ impl Actor {
             Command::Unload(reply) => self.departure.unload_waiters.push(reply),
             Command::Adjust { source, checked } => self.adjust(source, checked),
             Command::Place { insist, done } => match &mut self.state {
-                State::Ready(worker) => worker
-                    .await_move(Move { place: Some(self.source.settings.devices.place()), insist }, done),
+                State::Ready(worker) => worker.await_move(
+                    Move {
+                        place: Some(self.source.settings.devices.place()),
+                        insist,
+                    },
+                    done,
+                ),
                 _ => _ = done.send(()),
             },
             Command::Close { keeps_frames } => self.closing = Some(keeps_frames),
-            Command::Admit { arrival, priority, reply } => _ = reply.send(self.admit(arrival, priority)),
+            Command::Admit {
+                arrival,
+                priority,
+                reply,
+            } => _ = reply.send(self.admit(arrival, priority)),
             Command::Submit { key, job } => self.queue.submit(key, *job),
             Command::EndChoice { key, choice } => self.queue.end_choice(key, choice),
             Command::Resume { key } => self.queue.resume(key),
@@ -173,11 +205,17 @@ impl Actor {
         self.departure.outdated |=
             self.predecessor.is_some() && source.settings.text != self.source.settings.text;
         let has_moved = source.settings.devices != self.source.settings.devices;
-        (self.queue.source, self.source) = (source.clone(), source);
+        self.queue.source = source.clone();
+        self.source = source;
         match (&mut self.state, checked) {
-            (State::Ready(worker), Some((loaded, model))) if Arc::ptr_eq(&loaded, &worker.loaded) => {
+            (State::Ready(worker), Some((loaded, model)))
+                if Arc::ptr_eq(&loaded, &worker.loaded) =>
+            {
                 self.source.observer.model_settings(&self.source, &model);
-                worker.loaded = Arc::new(Loaded { model, ..Loaded::clone(&loaded) });
+                worker.loaded = Arc::new(Loaded {
+                    model,
+                    ..Loaded::clone(&loaded)
+                });
                 if has_moved {
                     worker.move_blocks(Move {
                         place: Some(self.source.settings.devices.place()),
@@ -208,9 +246,11 @@ impl Actor {
             held.stage = Stage::Tokenize;
             held.tell(Event::Loaded(worker.loaded.clone()));
         }
-        let (held_on_entry, waiting_on_entry) = (self.queue.len(), self.queue.waiting());
+        let held_on_entry = self.queue.len();
+        let waiting_on_entry = self.queue.waiting();
         let key = self.queue.admit(held)?;
-        let (commands, outcome) = (self.commands.clone(), Outcome::Cancelled);
+        let commands = self.commands.clone();
+        let outcome = Outcome::Cancelled;
         Ok(Ticket {
             key,
             commands,
@@ -227,10 +267,15 @@ impl Actor {
     async fn learn(&mut self, news: News) {
         match news {
             News::Report(Ok(report)) => {
-                if report.leave.is_some() && (report.leave() == Leave::WhenDone || self.queue.len() == 0) {
+                if report.leave.is_some()
+                    && (report.leave() == Leave::WhenDone || self.queue.len() == 0)
+                {
                     self.departure.displaced_until = Some(Instant::now() + REQUEST_HOLDS);
                 }
-                report.blocks.iter().for_each(|blocks| self.log_move(blocks));
+                report
+                    .blocks
+                    .iter()
+                    .for_each(|blocks| self.log_move(blocks));
                 if let (State::Ready(worker), true) = (&mut self.state, report.placed) {
                     worker.end_move();
                 }
@@ -244,36 +289,56 @@ impl Actor {
             News::Loaded(Ok(mut worker)) => {
                 self.queue.route(std::mem::take(&mut worker.first_report));
                 self.queue.announce(&worker.loaded);
-                self.load_waiters.drain(..).for_each(|waiter| _ = waiter.send(Ok(())));
+                self.load_waiters
+                    .drain(..)
+                    .for_each(|waiter| _ = waiter.send(Ok(())));
                 self.crashes.note_ready(self.queue.outcomes.completed);
-                (self.state, self.last_used, self.predecessor) = (State::Ready(worker), Instant::now(), None);
+                self.state = State::Ready(worker);
+                self.last_used = Instant::now();
+                self.predecessor = None;
             }
             News::Loaded(Err(FailedStart::Refused(error))) => self.give_up_loading(error),
-            News::Loaded(Err(FailedStart::Interrupted(death))) | News::Buried(death) => self.mourn(&death),
+            News::Loaded(Err(FailedStart::Interrupted(death))) | News::Buried(death) => {
+                self.mourn(&death)
+            }
             News::Loaded(Err(FailedStart::NoPager(error))) => {
                 self.crashes.lose_hope();
-                self.mourn(&Death::new(Reason::Pager, format!("has no pager ({error})")));
+                self.mourn(&Death::new(
+                    Reason::Pager,
+                    format!("has no pager ({error})"),
+                ));
             }
             News::Rested => {}
             News::Stopped => self.state = State::Unloaded(None),
         }
     }
 
-    fn log_move(&self, now: &Blocks) {
-        let (State::Ready(worker), id) = (&self.state, &self.source.id) else { return };
+    fn log_move(&self, now: &LayerPlacement) {
+        let (State::Ready(worker), id) = (&self.state, &self.source.id) else {
+            return;
+        };
         let describe = |blocks| {
-            Whereabouts::from(blocks)
-                .describe(&worker.loaded.ready.cpu_tier, self.source.settings.worker.threads)
+            Whereabouts::from(blocks).describe(
+                &worker.loaded.ready.cpu_tier,
+                self.source.settings.worker.threads,
+            )
         };
         let has_moved = describe(now) != describe(&self.queue.blocks);
         if has_moved {
             tracing::info!("{id} now has {}", describe(now));
         }
         // The figures in a note change with every model that comes or goes.
-        let words = |blocks: &Blocks| {
-            blocks.note().split(' ').filter(|word| word.chars().all(char::is_lowercase)).collect::<String>()
+        let words = |blocks: &LayerPlacement| {
+            blocks
+                .note()
+                .split(' ')
+                .filter(|word| word.chars().all(char::is_lowercase))
+                .collect::<String>()
         };
-        if let Some(note) = now.note.as_ref().filter(|_| has_moved || words(now) != words(&self.queue.blocks))
+        if let Some(note) = now
+            .note
+            .as_ref()
+            .filter(|_| has_moved || words(now) != words(&self.queue.blocks))
         {
             tracing::warn!("{id}: {note}");
         }
@@ -281,7 +346,11 @@ impl Actor {
 
     fn snapshot(&self) -> Snapshot {
         Snapshot {
-            loaded: if let State::Ready(worker) = &self.state { Some(worker.loaded.clone()) } else { None },
+            loaded: if let State::Ready(worker) = &self.state {
+                Some(worker.loaded.clone())
+            } else {
+                None
+            },
             problem: match &self.state {
                 State::Unloaded(problem) => problem.clone(),
                 _ => self
@@ -298,7 +367,8 @@ impl Actor {
     }
 
     async fn stop(mut self) {
-        self.queue.fail_where(|held| !held.is_complete(), &ApiError::draining());
+        self.queue
+            .fail_where(|held| !held.is_complete(), &ApiError::draining());
         match self.state {
             State::Ready(worker) => worker.stop().await,
             State::Loading(task) => {

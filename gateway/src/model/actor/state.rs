@@ -24,7 +24,10 @@ pub enum State {
     },
 }
 
-#[allow(clippy::large_enum_variant, reason = "reports are the usual news, and none is stored")]
+#[allow(
+    clippy::large_enum_variant,
+    reason = "reports are the usual news, and none is stored"
+)]
 pub enum News {
     Loaded(Result<Box<Worker>, FailedStart>),
     Report(Result<Report, Fault>),
@@ -39,7 +42,9 @@ impl State {
             Self::Unloaded(_) => pending().await,
             Self::Loading(task) => News::Loaded(
                 task.await
-                    .unwrap_or_else(|error| Err(FailedStart::Refused(ApiError::engine(error.to_string()))))
+                    .unwrap_or_else(|error| {
+                        Err(FailedStart::Refused(ApiError::engine(error.to_string())))
+                    })
                     .map(Box::new),
             ),
             Self::Ready(worker) => News::Report(worker.next_report().await),
@@ -47,9 +52,10 @@ impl State {
                 let _ = task.await;
                 News::Stopped
             }
-            Self::Burying(task) => {
-                News::Buried(task.await.unwrap_or_else(|error| Death::new(Reason::Died, error.to_string())))
-            }
+            Self::Burying(task) => News::Buried(
+                task.await
+                    .unwrap_or_else(|error| Death::new(Reason::Died, error.to_string())),
+            ),
             Self::Resting { until } => {
                 sleep_until(*until).await;
                 News::Rested
@@ -74,10 +80,14 @@ impl Departure {
             (!self.unload_waiters.is_empty(), "as asked"),
             (self.outdated, "to apply its new settings or file"),
             (
-                self.displaced_until.is_some_and(|until| Instant::now() < until),
+                self.displaced_until
+                    .is_some_and(|until| Instant::now() < until),
                 "to make room for another model",
             ),
         ];
-        reasons.into_iter().find(|(applies, _)| *applies).map(|(_, reason)| reason)
+        reasons
+            .into_iter()
+            .find(|(applies, _)| *applies)
+            .map(|(_, reason)| reason)
     }
 }

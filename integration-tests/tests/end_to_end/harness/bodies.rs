@@ -22,7 +22,10 @@ pub fn greedy(prompt: impl Into<Value>, max_tokens: usize) -> Value {
 }
 
 pub fn seeded(prompt: impl Into<Value>, max_tokens: usize) -> Value {
-    with(&greedy(prompt, max_tokens), json!({"temperature": 1.1, "top_p": 0.95, "top_k": 100, "seed": 7}))
+    with(
+        &greedy(prompt, max_tokens),
+        json!({"temperature": 1.1, "top_p": 0.95, "top_k": 100, "seed": 7}),
+    )
 }
 
 pub fn chat(messages: Value) -> Value {
@@ -48,7 +51,9 @@ pub fn streamed(body: &Value) -> Value {
 
 /// Word pieces. Prompts of different seeds below 240 differ from their first token on.
 pub fn ids(seed: usize, len: usize) -> Vec<usize> {
-    (0..len).map(|i| 260 + (seed + i * i * 7 + i * (seed + 13)) % 241).collect()
+    (0..len)
+        .map(|i| 260 + (seed + i * i * 7 + i * (seed + 13)) % 241)
+        .collect()
 }
 
 /// Each choice's tokens and log-probabilities. JSON spells floats exactly, so equal means the same bits.
@@ -63,13 +68,25 @@ pub fn bits(reply: &Value) -> Vec<(Value, Value)> {
 /// Of the first choice of a reply or a chunk, from either route.
 pub fn text(reply: &Value) -> &str {
     let choice = &reply["choices"][0];
-    let places = [&choice["text"], &choice["message"]["content"], &choice["delta"]["content"]];
-    string(places.into_iter().find(|text| !text.is_null()).expect("a choice with text"))
+    let places = [
+        &choice["text"],
+        &choice["message"]["content"],
+        &choice["delta"]["content"],
+    ];
+    string(
+        places
+            .into_iter()
+            .find(|text| !text.is_null())
+            .expect("a choice with text"),
+    )
 }
 
 pub fn restored(reply: &Value) -> usize {
     let restored = &reply["jitllm"]["restored_tokens"];
-    assert_eq!(*restored, reply["usage"]["prompt_tokens_details"]["cached_tokens"]);
+    assert_eq!(
+        *restored,
+        reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+    );
     number(restored) as usize
 }
 

@@ -11,7 +11,10 @@ use super::{Sandbox, Server, list, number, with};
 pub const DRIVERS: &str = "VK_ICD_FILENAMES";
 
 fn software_driver() -> PathBuf {
-    let names = [format!("lvp_icd.{}.json", std::env::consts::ARCH), "lvp_icd.json".into()];
+    let names = [
+        format!("lvp_icd.{}.json", std::env::consts::ARCH),
+        "lvp_icd.json".into(),
+    ];
     let found = names
         .into_iter()
         .map(|name| Path::new("/usr/share/vulkan/icd.d").join(name))
@@ -24,9 +27,15 @@ impl Sandbox {
     pub fn with_card(&self) -> Self {
         fs::write(self.path("card.c"), include_str!("card.c")).unwrap();
         self.run("cc -shared -fPIC -o card.so card.c -ldl").ok();
-        let mut manifest: Value = serde_json::from_slice(&fs::read(software_driver()).unwrap()).unwrap();
-        let real = std::mem::replace(&mut manifest["ICD"]["library_path"], json!(self.path("card.so")));
-        let sandbox = self.with_adapters(1).env("REAL_DRIVER", real.as_str().unwrap());
+        let mut manifest: Value =
+            serde_json::from_slice(&fs::read(software_driver()).unwrap()).unwrap();
+        let real = std::mem::replace(
+            &mut manifest["ICD"]["library_path"],
+            json!(self.path("card.so")),
+        );
+        let sandbox = self
+            .with_adapters(1)
+            .env("REAL_DRIVER", real.as_str().unwrap());
         fs::write(self.path("driver-0.json"), manifest.to_string()).unwrap();
         sandbox
     }
@@ -36,17 +45,23 @@ impl Sandbox {
         let driver = software_driver();
         let copy = |index| {
             let path = self.path(&format!("driver-{index}.json"));
-            fs::copy(&driver, &path).map(|_| path.to_str().unwrap().to_owned()).unwrap()
+            fs::copy(&driver, &path)
+                .map(|_| path.to_str().unwrap().to_owned())
+                .unwrap()
         };
         let drivers = (0..count).map(copy).collect::<Vec<_>>().join(":");
         let cache = Path::new(env!("CARGO_TARGET_TMPDIR")).join("shaders");
-        self.env(DRIVERS, &drivers).env("MESA_SHADER_CACHE_DIR", cache.to_str().unwrap())
+        self.env(DRIVERS, &drivers)
+            .env("MESA_SHADER_CACHE_DIR", cache.to_str().unwrap())
     }
 }
 
 /// Those on a GPU, and those on the host.
 pub fn blocks(place: &Value) -> (u64, u64) {
-    (number(&place["device_blocks"]) as u64, number(&place["host_blocks"]) as u64)
+    (
+        number(&place["device_blocks"]) as u64,
+        number(&place["host_blocks"]) as u64,
+    )
 }
 
 impl Server {
@@ -54,15 +69,20 @@ impl Server {
     /// tokens. Where this server picks another token, it is put back on the track.
     pub fn difference_from(&self, body: &Value, expected: &Value) -> f64 {
         let choice = &expected["choices"][0];
-        let (tokens, logprobs) = (list(&choice["token_ids"]), list(&choice["logprobs"]["token_logprobs"]));
-        let (mut done, mut largest) = (0, 0f64);
+        let tokens = list(&choice["token_ids"]);
+        let logprobs = list(&choice["logprobs"]["token_logprobs"]);
+        let mut done = 0;
+        let mut largest = 0f64;
         while done < tokens.len() {
             let prompt = [list(&choice["prompt_token_ids"]), &tokens[..done]].concat();
-            let reply =
-                self.generate(&with(body, json!({"prompt": prompt, "max_tokens": tokens.len() - done})));
+            let reply = self.generate(&with(
+                body,
+                json!({"prompt": prompt, "max_tokens": tokens.len() - done}),
+            ));
             let found = &reply["choices"][0];
-            for (token, logprob) in
-                list(&found["token_ids"]).iter().zip(list(&found["logprobs"]["token_logprobs"]))
+            for (token, logprob) in list(&found["token_ids"])
+                .iter()
+                .zip(list(&found["logprobs"]["token_logprobs"]))
             {
                 largest = largest.max((number(logprob) - number(&logprobs[done])).abs());
                 done += 1;

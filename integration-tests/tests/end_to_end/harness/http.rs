@@ -15,7 +15,10 @@ impl Call {
     pub fn send(address: &str, route: &str, headers: &[&str], body: &[u8]) -> Self {
         let mut head = format!("{route} HTTP/1.1\r\nContent-Length: {}\r\n", body.len());
         head.extend(
-            headers.iter().all(|header| !header.starts_with("Host:")).then(|| format!("Host: {address}\r\n")),
+            headers
+                .iter()
+                .all(|header| !header.starts_with("Host:"))
+                .then(|| format!("Host: {address}\r\n")),
         );
         head.extend(headers.iter().flat_map(|header| [header, "\r\n"]));
         Self::raw(address, &[head.as_bytes(), b"\r\n", body].concat())
@@ -31,9 +34,26 @@ impl Call {
     /// Waits for the reply's headers.
     pub fn reply(self) -> Reply {
         let mut socket = BufReader::new(self.0);
-        let head: Vec<_> = (&mut socket).lines().map(Result::unwrap).take_while(|l| !l.is_empty()).collect();
-        let status = head.first().expect("a reply").split(' ').nth(1).unwrap().parse().unwrap();
-        Reply { status, head, socket, comments: 0, unread: Vec::new() }
+        let head: Vec<_> = (&mut socket)
+            .lines()
+            .map(Result::unwrap)
+            .take_while(|l| !l.is_empty())
+            .collect();
+        let status = head
+            .first()
+            .expect("a reply")
+            .split(' ')
+            .nth(1)
+            .unwrap()
+            .parse()
+            .unwrap();
+        Reply {
+            status,
+            head,
+            socket,
+            comments: 0,
+            unread: Vec::new(),
+        }
     }
 }
 
@@ -49,7 +69,9 @@ pub struct Reply {
 impl Reply {
     pub fn header(&self, name: &str) -> Option<&str> {
         let mut headers = self.head.iter().filter_map(|line| line.split_once(": "));
-        headers.find(|(found, _)| found.eq_ignore_ascii_case(name)).map(|(_, value)| value)
+        headers
+            .find(|(found, _)| found.eq_ignore_ascii_case(name))
+            .map(|(_, value)| value)
     }
 
     fn read(&mut self, len: usize) -> Vec<u8> {
@@ -59,14 +81,24 @@ impl Reply {
     }
 
     pub fn text(mut self) -> String {
-        let len = self.header("content-length").expect("a reply that is not streamed").parse().unwrap();
+        let len = self
+            .header("content-length")
+            .expect("a reply that is not streamed")
+            .parse()
+            .unwrap();
         String::from_utf8(self.read(len)).unwrap()
     }
 
     #[track_caller]
     fn json(self, status: u16) -> Value {
-        assert_eq!(self.header("content-type"), Some("application/json"), "{:?}", self.head);
-        let (found, text) = (self.status, self.text());
+        assert_eq!(
+            self.header("content-type"),
+            Some("application/json"),
+            "{:?}",
+            self.head
+        );
+        let found = self.status;
+        let text = self.text();
         assert_eq!(found, status, "{text}");
         serde_json::from_str(&text).unwrap()
     }
@@ -80,14 +112,21 @@ impl Reply {
     #[track_caller]
     pub fn error(self, status: u16, parts: &[&str]) -> Value {
         let error = self.json(status)["error"].take();
-        assert!(error["type"].is_string() && error["code"].is_string() && error.get("param").is_some());
+        assert!(
+            error["type"].is_string() && error["code"].is_string() && error.get("param").is_some()
+        );
         assert_contains(string(&error["message"]), parts);
         error
     }
 
     /// The next server-sent event, or `None` at the end of the body. `[DONE]` is given as a string.
     pub fn event(&mut self) -> Option<Value> {
-        assert_eq!(self.header("content-type"), Some("text/event-stream"), "{:?}", self.head);
+        assert_eq!(
+            self.header("content-type"),
+            Some("text/event-stream"),
+            "{:?}",
+            self.head
+        );
         loop {
             if let Some(end) = self.unread.windows(2).position(|pair| pair == b"\n\n") {
                 let event = String::from_utf8(self.unread.drain(..end + 2).collect()).unwrap();
@@ -104,7 +143,8 @@ impl Reply {
             }
             let mut size = String::new();
             self.socket.read_line(&mut size).unwrap();
-            let size = usize::from_str_radix(size.trim_end(), 16).expect("a stream that ends properly");
+            let size =
+                usize::from_str_radix(size.trim_end(), 16).expect("a stream that ends properly");
             let chunk = self.read(size + 2);
             if size == 0 {
                 return None;

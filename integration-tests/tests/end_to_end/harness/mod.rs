@@ -35,7 +35,10 @@ pub fn wait_for<T: Debug>(mut look: impl FnMut() -> T, wanted: impl Fn(&T) -> bo
         if wanted(&seen) {
             return seen;
         }
-        assert!(began.elapsed() < DEADLINE, "gave up waiting; last saw {seen:?}");
+        assert!(
+            began.elapsed() < DEADLINE,
+            "gave up waiting; last saw {seen:?}"
+        );
         std::thread::sleep(Duration::from_millis(5));
     }
 }
@@ -45,8 +48,11 @@ pub fn wait_for<T: Debug>(mut look: impl FnMut() -> T, wanted: impl Fn(&T) -> bo
 pub fn skip(why: &str) {
     assert!(std::env::var_os("CI").is_none(), "{why}");
     // Past the harness's capture, which hides the output of tests that pass.
-    let _ =
-        writeln!(std::io::stderr(), "SKIPPED {}: {why}", std::thread::current().name().unwrap_or_default());
+    let _ = writeln!(
+        std::io::stderr(),
+        "SKIPPED {}: {why}",
+        std::thread::current().name().unwrap_or_default()
+    );
 }
 
 #[track_caller]

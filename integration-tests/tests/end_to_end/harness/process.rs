@@ -21,8 +21,17 @@ impl Process {
     pub fn start(command: &mut Command) -> Self {
         let [stdout, stderr] = [(); 2].map(|()| NamedTempFile::new().unwrap());
         let share = |file: &NamedTempFile| Stdio::from(file.as_file().try_clone().unwrap());
-        let child = command.stdout(share(&stdout)).stderr(share(&stderr)).process_group(0).spawn().unwrap();
-        Self { child, stdout, stderr }
+        let child = command
+            .stdout(share(&stdout))
+            .stderr(share(&stderr))
+            .process_group(0)
+            .spawn()
+            .unwrap();
+        Self {
+            child,
+            stdout,
+            stderr,
+        }
     }
 
     pub fn pid(&self) -> i32 {
@@ -50,9 +59,16 @@ impl Process {
     #[track_caller]
     pub fn wait(&self) -> Option<i32> {
         use nix::sys::wait::{Id, WaitPidFlag as Flag, WaitStatus, waitid};
-        let look =
-            || waitid(Id::Pid(Pid::from_raw(self.pid())), Flag::WEXITED | Flag::WNOHANG | Flag::WNOWAIT);
-        match wait_for(|| look().unwrap(), |status| *status != WaitStatus::StillAlive) {
+        let look = || {
+            waitid(
+                Id::Pid(Pid::from_raw(self.pid())),
+                Flag::WEXITED | Flag::WNOHANG | Flag::WNOWAIT,
+            )
+        };
+        match wait_for(
+            || look().unwrap(),
+            |status| *status != WaitStatus::StillAlive,
+        ) {
             WaitStatus::Exited(_, code) => Some(code),
             _ => None,
         }
@@ -94,7 +110,12 @@ pub fn signal(pid: i32, signal: Signal) {
 }
 
 fn state(pid: i32) -> Option<char> {
-    fs::read_to_string(format!("/proc/{pid}/stat")).ok()?.rsplit_once(") ")?.1.chars().next()
+    fs::read_to_string(format!("/proc/{pid}/stat"))
+        .ok()?
+        .rsplit_once(") ")?
+        .1
+        .chars()
+        .next()
 }
 
 /// A zombie does not count, since a container may have nobody to reap it.

@@ -11,12 +11,23 @@ use super::{Process, Server, TinyModel, list, number, programs, string};
 
 /// A chat model whose context is long enough for a request to outlast any test.
 pub fn tiny() -> TinyModel {
-    TinyModel { layers: 2, context: 1 << 18, chat: true, ..TinyModel::stories260k() }
+    TinyModel {
+        layers: 2,
+        context: 1 << 18,
+        chat: true,
+        ..TinyModel::stories260k()
+    }
 }
 
 /// With enough layers to page, and weights that outweigh its scratch.
 pub fn deep() -> TinyModel {
-    TinyModel { layers: 12, width: 128, ffn_width: 512, context: 4096, ..tiny() }
+    TinyModel {
+        layers: 12,
+        width: 128,
+        ffn_width: 512,
+        context: 4096,
+        ..tiny()
+    }
 }
 
 #[derive(Clone)]
@@ -27,7 +38,10 @@ pub struct Sandbox {
 
 impl Sandbox {
     pub fn new() -> Self {
-        let sandbox = Self { folder: Rc::new(TempDir::new().unwrap()), variables: Vec::new() };
+        let sandbox = Self {
+            folder: Rc::new(TempDir::new().unwrap()),
+            variables: Vec::new(),
+        };
         fs::create_dir(sandbox.path("models")).unwrap();
         sandbox
     }
@@ -41,7 +55,8 @@ impl Sandbox {
 
     pub fn add(&self, name: &str, model: &TinyModel) {
         model.write_gguf(&self.path(&format!("{name}.gguf")));
-        self.run(&format!("jitllm convert {name}.gguf models/{name}.jlm")).ok();
+        self.run(&format!("jitllm convert {name}.gguf models/{name}.jlm"))
+            .ok();
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -61,9 +76,15 @@ impl Sandbox {
         let path = iter::once(programs::folder()).chain(env::split_paths(&inherited));
         let mut words = line.split_whitespace();
         let mut command = Command::new(words.next().unwrap());
-        command.args(words).current_dir(self.path("")).stdin(Stdio::null()).env_clear();
+        command
+            .args(words)
+            .current_dir(self.path(""))
+            .stdin(Stdio::null())
+            .env_clear();
         command.env("PATH", env::join_paths(path).unwrap());
-        command.env("HOME", self.path("")).env("XDG_DATA_HOME", self.path("data"));
+        command
+            .env("HOME", self.path(""))
+            .env("XDG_DATA_HOME", self.path("data"));
         // What a test finds must not depend on this machine's GPUs.
         command.env(super::gpu::DRIVERS, "no-driver.json");
         command.envs(self.variables.iter().cloned());
@@ -76,7 +97,9 @@ impl Sandbox {
 
     /// Starts a server, on one thread unless `flags` say otherwise, and does not wait for it.
     pub fn try_serve(&self, flags: &str) -> Process {
-        self.run(&format!("jitllmd serve -addr 127.0.0.1:0 -models models -threads 1 {flags}"))
+        self.run(&format!(
+            "jitllmd serve -addr 127.0.0.1:0 -models models -threads 1 {flags}"
+        ))
     }
 
     pub fn serve(&self, flags: &str) -> Server {
@@ -93,12 +116,19 @@ impl Sandbox {
     /// The kernels that this CPU runs.
     pub fn cpu_tiers(&self) -> Vec<String> {
         let report = self.run("jitllm doctor").json();
-        list(&report["host"]["cpu_tiers"]).iter().map(|tier| string(tier).to_owned()).collect()
+        list(&report["host"]["cpu_tiers"])
+            .iter()
+            .map(|tier| string(tier).to_owned())
+            .collect()
     }
 
     /// A figure that `jitllm info` gives for a model.
     pub fn info(&self, name: &str, figure: &str) -> u64 {
-        number(&self.run(&format!("jitllm info models/{name}.jlm -json")).json()[figure]) as u64
+        number(
+            &self
+                .run(&format!("jitllm info models/{name}.jlm -json"))
+                .json()[figure],
+        ) as u64
     }
 
     /// The size of so many tokens' KV in `tiny`.

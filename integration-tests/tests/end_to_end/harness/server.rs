@@ -20,7 +20,11 @@ impl Server {
     }
 
     pub fn of(sandbox: &Sandbox, process: Process) -> Self {
-        Self { address: process.wait_for_log("listening on http://"), process, sandbox: sandbox.clone() }
+        Self {
+            address: process.wait_for_log("listening on http://"),
+            process,
+            sandbox: sandbox.clone(),
+        }
     }
 
     pub fn call(&self, route: &str, headers: &[&str], body: &[u8]) -> Reply {
@@ -33,9 +37,15 @@ impl Server {
 
     /// Sends `body` to the route that it is for, under this request id, and does not wait.
     pub fn send(&self, id: &str, body: &Value) -> Call {
-        let route =
-            if body.get("messages").is_some() { "POST /v1/chat/completions" } else { "POST /v1/completions" };
-        let headers = ["Content-Type: application/json", &format!("X-Request-Id: {id}")];
+        let route = if body.get("messages").is_some() {
+            "POST /v1/chat/completions"
+        } else {
+            "POST /v1/completions"
+        };
+        let headers = [
+            "Content-Type: application/json",
+            &format!("X-Request-Id: {id}"),
+        ];
         Call::send(&self.address, route, &headers, body.to_string().as_bytes())
     }
 
@@ -71,7 +81,8 @@ impl Server {
 
     /// Runs a verb of `jitllm-cli`.
     pub fn cli(&self, line: &str) -> Process {
-        self.sandbox.run(&format!("jitllm-cli {line} -addr {}", self.address))
+        self.sandbox
+            .run(&format!("jitllm-cli {line} -addr {}", self.address))
     }
 
     /// Of the first loaded model.
@@ -82,29 +93,51 @@ impl Server {
     /// Null unless this model is loaded.
     pub fn stats_of(&self, id: &str) -> Value {
         let stats = self.get("/jitllm/v1/stats").ok();
-        list(&stats["models"]).iter().find(|model| model["id"] == id).cloned().unwrap_or_default()
+        list(&stats["models"])
+            .iter()
+            .find(|model| model["id"] == id)
+            .cloned()
+            .unwrap_or_default()
     }
 
     /// The memory of all frames, as the kernel counts it.
     pub fn frame_bytes(&self) -> u64 {
-        let descriptors =
-            fs::read_dir(format!("/proc/{}/fd", self.pager_pid())).unwrap().map(|fd| fd.unwrap().path());
-        let frames = descriptors
-            .filter(|fd| fs::read_link(fd).is_ok_and(|to| to.to_string_lossy().contains("jitllm-frames")));
-        frames.filter_map(|fd| fd.metadata().ok()).map(|file| file.blocks() * 512).sum()
+        let descriptors = fs::read_dir(format!("/proc/{}/fd", self.pager_pid()))
+            .unwrap()
+            .map(|fd| fd.unwrap().path());
+        let frames = descriptors.filter(|fd| {
+            fs::read_link(fd).is_ok_and(|to| to.to_string_lossy().contains("jitllm-frames"))
+        });
+        frames
+            .filter_map(|fd| fd.metadata().ok())
+            .map(|file| file.blocks() * 512)
+            .sum()
     }
 
     /// The stats, once no request or KV page is held.
     #[track_caller]
     pub fn idle_stats(&self) -> Value {
-        let gauges = ["requests_held", "sessions", "live", "waiting", "kv_used_bytes"];
-        wait_for(|| self.stats(), |stats| gauges.iter().all(|gauge| stats[gauge] == 0))
+        let gauges = [
+            "requests_held",
+            "sessions",
+            "live",
+            "waiting",
+            "kv_used_bytes",
+        ];
+        wait_for(
+            || self.stats(),
+            |stats| gauges.iter().all(|gauge| stats[gauge] == 0),
+        )
     }
 
     /// Null unless the server holds this request.
     pub fn held(&self, id: &str) -> Value {
         let held = self.get("/jitllm/v1/requests").ok();
-        list(&held["requests"]).iter().find(|request| request["id"] == id).cloned().unwrap_or_default()
+        list(&held["requests"])
+            .iter()
+            .find(|request| request["id"] == id)
+            .cloned()
+            .unwrap_or_default()
     }
 
     pub fn worker_pid(&self) -> i32 {

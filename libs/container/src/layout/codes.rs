@@ -19,7 +19,12 @@ pub struct Codes {
 
 impl Default for Codes {
     fn default() -> Self {
-        Self { d: [0; 2], dmin: [0; 2], sub: [0; 16], q: [0; 256] }
+        Self {
+            d: [0; 2],
+            dmin: [0; 2],
+            sub: [0; 16],
+            q: [0; 256],
+        }
     }
 }
 
@@ -97,7 +102,8 @@ impl Codes {
             block[2..8].copy_from_slice(&self.sub[..6]);
         } else if matches!(ty, Q4_K | Q5_K) {
             for j in 0..4 {
-                let (scale, min) = (self.sub[2 * j + 8], self.sub[2 * j + 9]);
+                let scale = self.sub[2 * j + 8];
+                let min = self.sub[2 * j + 9];
                 block[4 + j] = self.sub[2 * j] | scale >> 4 << 6;
                 block[8 + j] = self.sub[2 * j + 1] | min >> 4 << 6;
                 block[12 + j] = scale & 15 | min << 4;
@@ -106,18 +112,30 @@ impl Codes {
     }
 
     pub fn dequantise(&self, ty: WeightType, out: &mut [f32]) {
-        let (d, dmin) = (f16::from_le_bytes(self.d).to_f32(), f16::from_le_bytes(self.dmin).to_f32());
-        for (half, (out, codes)) in out.chunks_exact_mut(16).zip(self.q.chunks_exact(16)).enumerate() {
-            let (run, sub) = (half / 2, &self.sub);
+        let d = f16::from_le_bytes(self.d).to_f32();
+        let dmin = f16::from_le_bytes(self.dmin).to_f32();
+        for (half, (out, codes)) in out
+            .chunks_exact_mut(16)
+            .zip(self.q.chunks_exact(16))
+            .enumerate()
+        {
+            let run = half / 2;
+            let sub = &self.sub;
             let (scale, minimum) = match ty {
                 Q4_1 | Q5_1 => (d, -dmin),
-                Q2_K => (d * f32::from(sub[half] & 15), dmin * f32::from(sub[half] >> 4)),
+                Q2_K => (
+                    d * f32::from(sub[half] & 15),
+                    dmin * f32::from(sub[half] >> 4),
+                ),
                 Q3_K => (d * (f32::from(sub[half]) - 32.0), 0.0),
-                Q4_K | Q5_K => (d * f32::from(sub[2 * run]), dmin * f32::from(sub[2 * run + 1])),
+                Q4_K | Q5_K => (
+                    d * f32::from(sub[2 * run]),
+                    dmin * f32::from(sub[2 * run + 1]),
+                ),
                 Q6_K => (d * f32::from(sub[half] as i8), 0.0),
                 IQ4_XS => {
-                    let (low, high) =
-                        (sub[2 + run / 2] >> (run % 2 * 4) & 15, sub[run / 4] >> (run % 4 * 2) & 3);
+                    let low = sub[2 + run / 2] >> (run % 2 * 4) & 15;
+                    let high = sub[run / 4] >> (run % 4 * 2) & 3;
                     (d * (f32::from(low | high << 4) - 32.0), 0.0)
                 }
                 _ => (d, 0.0),

@@ -35,7 +35,11 @@ impl GroupShape {
             Q2_K | Q6_K => (8, 5),
             F32 | F16 | BF16 => panic!("floats have no groups"),
         };
-        Self { runs, head_bytes: head_lines * LINE_BYTES, run_bytes: ty.bits() * LINE_BYTES }
+        Self {
+            runs,
+            head_bytes: head_lines * LINE_BYTES,
+            run_bytes: ty.bits() * LINE_BYTES,
+        }
     }
 
     pub const fn bytes(self) -> usize {
@@ -57,7 +61,9 @@ pub const fn panel_bytes(ty: WeightType, cols: usize) -> usize {
 /// Packs consecutive GGUF rows into the zeroed panels `out`.
 pub fn pack(ty: WeightType, cols: usize, rows: &[u8], out: &mut [u8]) {
     let row_bytes = ty.row_bytes(cols);
-    for (rows, panel) in rows.chunks(PANEL_ROWS * row_bytes).zip(out.chunks_exact_mut(panel_bytes(ty, cols)))
+    for (rows, panel) in rows
+        .chunks(PANEL_ROWS * row_bytes)
+        .zip(out.chunks_exact_mut(panel_bytes(ty, cols)))
     {
         for (lane, row) in rows.chunks_exact(row_bytes).enumerate() {
             match ty {
@@ -82,8 +88,12 @@ pub fn unpack_row(ty: WeightType, panel: &[u8], lane: usize, row: &mut [u8]) {
 fn locate(ty: WeightType, block: usize) -> (usize, usize) {
     let shape = GroupShape::of(ty);
     let per_group = shape.runs * RUN_LEN / ty.block_len();
-    let (group, within) = (block / per_group * shape.bytes(), block % per_group);
-    (group + within * shape.head_bytes / per_group, group + shape.head_bytes + within * shape.run_bytes)
+    let group = block / per_group * shape.bytes();
+    let within = block % per_group;
+    (
+        group + within * shape.head_bytes / per_group,
+        group + shape.head_bytes + within * shape.run_bytes,
+    )
 }
 
 fn pack_quantised(ty: WeightType, row: &[u8], lane: usize, panel: &mut [u8]) {
@@ -93,14 +103,17 @@ fn pack_quantised(ty: WeightType, row: &[u8], lane: usize, panel: &mut [u8]) {
         codes.read_gguf(ty, block);
         let (head, runs) = locate(ty, index);
         scatter::<2>(&codes.d, lane, &mut panel[head..]);
-        let (second, scales) = (head + 2 * PANEL_ROWS, head + LINE_BYTES);
+        let second = head + 2 * PANEL_ROWS;
+        let scales = head + LINE_BYTES;
         if ty.has_minimum() {
             scatter::<2>(&codes.dmin, lane, &mut panel[second..]);
         }
         match ty {
-            Q3_K | Q4_K | Q5_K => {
-                scatter::<4>(pack_six_bit(&codes.sub).as_flattened(), lane, &mut panel[scales..])
-            }
+            Q3_K | Q4_K | Q5_K => scatter::<4>(
+                pack_six_bit(&codes.sub).as_flattened(),
+                lane,
+                &mut panel[scales..],
+            ),
             Q2_K => scatter::<4>(&codes.sub, lane, &mut panel[scales..]),
             Q6_K => scatter::<1>(&codes.sub, lane, &mut panel[scales..]),
             IQ4_XS => {
@@ -125,7 +138,8 @@ fn unpack_quantised(ty: WeightType, panel: &[u8], lane: usize, row: &mut [u8]) {
     for (index, block) in row.chunks_exact_mut(ty.block_bytes()).enumerate() {
         let (head, runs) = locate(ty, index);
         gather::<2>(&panel[head..], lane, &mut codes.d);
-        let (second, scales) = (&panel[head + 2 * PANEL_ROWS..], &panel[head + LINE_BYTES..]);
+        let second = &panel[head + 2 * PANEL_ROWS..];
+        let scales = &panel[head + LINE_BYTES..];
         if ty.has_minimum() {
             gather::<2>(second, lane, &mut codes.dmin);
         }
@@ -143,9 +157,18 @@ fn unpack_quantised(ty: WeightType, panel: &[u8], lane: usize, row: &mut [u8]) {
             }
             _ => {}
         }
-        for (run, q) in codes.q[..ty.block_len()].as_chunks_mut().0.iter_mut().enumerate() {
+        for (run, q) in codes.q[..ty.block_len()]
+            .as_chunks_mut()
+            .0
+            .iter_mut()
+            .enumerate()
+        {
             let mut bytes = [0; RUN_LEN];
-            gather::<4>(&panel[runs + run * run_bytes..], lane, &mut bytes[..run_bytes / PANEL_ROWS]);
+            gather::<4>(
+                &panel[runs + run * run_bytes..],
+                lane,
+                &mut bytes[..run_bytes / PANEL_ROWS],
+            );
             *q = unpack_run(ty, &bytes);
         }
         codes.write_gguf(ty, block);
@@ -187,7 +210,11 @@ fn unpack_run(ty: WeightType, bytes: &[u8; RUN_LEN]) -> [u8; RUN_LEN] {
 fn pack_six_bit(values: &[u8; 16]) -> [[u8; 4]; 3] {
     std::array::from_fn(|word| {
         let spare = u32::from(values[15] >> (2 * word) & 3) << 30;
-        (0..5).fold(spare, |bits, i| bits | u32::from(values[5 * word + i]) << (6 * i)).to_le_bytes()
+        (0..5)
+            .fold(spare, |bits, i| {
+                bits | u32::from(values[5 * word + i]) << (6 * i)
+            })
+            .to_le_bytes()
     })
 }
 
@@ -201,13 +228,27 @@ fn unpack_six_bit(words: [[u8; 4]; 3]) -> [u8; 16] {
 
 /// Writes `bytes` in pieces of `N`, each into `lane` of the next sixteen pieces of `out`.
 fn scatter<const N: usize>(bytes: &[u8], lane: usize, out: &mut [u8]) {
-    let slots = out.as_chunks_mut::<N>().0[lane..].iter_mut().step_by(PANEL_ROWS);
-    bytes.as_chunks().0.iter().zip(slots).for_each(|(piece, slot)| *slot = *piece);
+    let slots = out.as_chunks_mut::<N>().0[lane..]
+        .iter_mut()
+        .step_by(PANEL_ROWS);
+    bytes
+        .as_chunks()
+        .0
+        .iter()
+        .zip(slots)
+        .for_each(|(piece, slot)| *slot = *piece);
 }
 
 fn gather<const N: usize>(interleaved: &[u8], lane: usize, bytes: &mut [u8]) {
-    let slots = interleaved.as_chunks::<N>().0[lane..].iter().step_by(PANEL_ROWS);
-    bytes.as_chunks_mut().0.iter_mut().zip(slots).for_each(|(piece, slot)| *piece = *slot);
+    let slots = interleaved.as_chunks::<N>().0[lane..]
+        .iter()
+        .step_by(PANEL_ROWS);
+    bytes
+        .as_chunks_mut()
+        .0
+        .iter_mut()
+        .zip(slots)
+        .for_each(|(piece, slot)| *piece = *slot);
 }
 
 #[cfg(test)]
@@ -219,9 +260,12 @@ mod tests {
     fn the_layout_is_as_released() {
         let mut panels = Vec::new();
         for ty in WeightType::ALL {
-            let (rows, cols, start) = (19, 3 * ty.block_len(), panels.len());
-            let source: Vec<_> =
-                (0..rows * ty.row_bytes(cols)).map(|i| (i * i % 251 + i / 7) as u8).collect();
+            let rows = 19;
+            let cols = 3 * ty.block_len();
+            let start = panels.len();
+            let source: Vec<_> = (0..rows * ty.row_bytes(cols))
+                .map(|i| (i * i % 251 + i / 7) as u8)
+                .collect();
             panels.resize(start + 2 * panel_bytes(ty, cols), 0);
             pack(ty, cols, &source, &mut panels[start..]);
             if ty == Q6_K {

@@ -15,7 +15,11 @@ impl Plane {
     /// The first byte and the first bit of a stripe of values, and the mask of a value's bits.
     #[inline(always)]
     fn locate(self, stripe: usize) -> (usize, usize, u8) {
-        (self.at + stripe * self.bits / 8 * self.stripe, stripe * self.bits % 8, u8::MAX >> (8 - self.bits))
+        (
+            self.at + stripe * self.bits / 8 * self.stripe,
+            stripe * self.bits % 8,
+            u8::MAX >> (8 - self.bits),
+        )
     }
 
     /// Sets these bits in `values`.
@@ -53,7 +57,12 @@ impl Transfer<'_> {
     /// Inlined, so that the compiler knows each plane's numbers.
     #[inline(always)]
     pub fn plane(&mut self, at: usize, stripe: usize, bits: usize, shift: usize) -> &mut Self {
-        let plane = Plane { at, stripe, bits, shift };
+        let plane = Plane {
+            at,
+            stripe,
+            bits,
+            shift,
+        };
         match self {
             Self::Read(bytes, values) => plane.read(bytes, values),
             Self::Write(values, bytes) => plane.write(values, bytes),

@@ -14,12 +14,22 @@ pub(super) struct Json {
 
 impl Json {
     pub fn read(path: &Path) -> Result<Self, Error> {
-        Ok(Self { path: path.to_owned(), fields: parse_small(path, input::read_text(path)?.as_bytes())? })
+        Ok(Self {
+            path: path.to_owned(),
+            fields: parse_small(path, input::read_text(path)?.as_bytes())?,
+        })
     }
 
     /// A missing file reads as an empty object.
     pub fn read_optional(path: &Path) -> Result<Self, Error> {
-        if path.exists() { Self::read(path) } else { Ok(Self { path: path.to_owned(), fields: Map::new() }) }
+        if path.exists() {
+            Self::read(path)
+        } else {
+            Ok(Self {
+                path: path.to_owned(),
+                fields: Map::new(),
+            })
+        }
     }
 
     /// `null` reads as absent.
@@ -30,11 +40,15 @@ impl Json {
     }
 
     pub fn require<T: DeserializeOwned>(&self, key: &str) -> Result<T, Error> {
-        self.get(key)?.ok_or_else(|| Error::damaged(&self.path, format!("{key} is missing")))
+        self.get(key)?
+            .ok_or_else(|| Error::damaged(&self.path, format!("{key} is missing")))
     }
 
     pub fn object(&self, key: &str) -> Result<Option<Self>, Error> {
-        Ok(self.get(key)?.map(|fields| Self { path: self.path.clone(), fields }))
+        Ok(self.get(key)?.map(|fields| Self {
+            path: self.path.clone(),
+            fields,
+        }))
     }
 }
 
@@ -47,5 +61,6 @@ pub(super) fn parse_small<T: DeserializeOwned>(path: &Path, json: &[u8]) -> Resu
 }
 
 pub(super) fn parse<T: DeserializeOwned>(path: &Path, json: &[u8]) -> Result<T, Error> {
-    serde_json::from_slice(json).map_err(|e| Error::damaged(path, format!("its JSON is not valid: {e}")))
+    serde_json::from_slice(json)
+        .map_err(|e| Error::damaged(path, format!("its JSON is not valid: {e}")))
 }

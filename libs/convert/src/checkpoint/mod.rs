@@ -68,58 +68,112 @@ impl Settings {
         let file = Json::read(&folder.join(CONFIG))?;
         let (family, config) = config::find_family(&file)?;
         let absolute = std::path::absolute(folder).map_err(|e| Error::read(folder, e))?;
-        let name = absolute.file_name().unwrap_or_default().to_string_lossy().into_owned();
+        let name = absolute
+            .file_name()
+            .unwrap_or_default()
+            .to_string_lossy()
+            .into_owned();
         let spec = config::read(&config, family, name)?;
-        Ok(Self { folder: folder.to_owned(), file, config, family, spec })
+        Ok(Self {
+            folder: folder.to_owned(),
+            file,
+            config,
+            family,
+            spec,
+        })
     }
 
     pub fn read_text(mut self) -> Result<Description, Error> {
         let mut warnings = Vec::new();
-        self.spec.traits.pooling = pooling::read(&self.folder, &self.file, &self.spec, &mut warnings)?;
-        let text = text::read(&self.folder, [&self.file, &self.config], &self.spec, &mut warnings)?;
-        Ok(Description { settings: self, text, warnings })
+        self.spec.traits.pooling =
+            pooling::read(&self.folder, &self.file, &self.spec, &mut warnings)?;
+        let text = text::read(
+            &self.folder,
+            [&self.file, &self.config],
+            &self.spec,
+            &mut warnings,
+        )?;
+        Ok(Description {
+            settings: self,
+            text,
+            warnings,
+        })
     }
 }
 
 impl Description {
     pub fn open_weights(self) -> Result<SourceModel, Error> {
-        let Self { settings: Settings { folder, config, family, mut spec, .. }, text, mut warnings } = self;
-        let mut files: Vec<_> =
-            safetensors::shard_names(&folder)?.iter().map(|name| folder.join(name)).collect();
+        let Self {
+            settings:
+                Settings {
+                    folder,
+                    config,
+                    family,
+                    mut spec,
+                    ..
+                },
+            text,
+            mut warnings,
+        } = self;
+        let mut files: Vec<_> = safetensors::shard_names(&folder)?
+            .iter()
+            .map(|name| folder.join(name))
+            .collect();
         let mut tensors = SourceTensors::new();
-        files.iter().try_for_each(|path| safetensors::add_tensors(path, &mut tensors))?;
-        let used =
-            tensors.into_iter().filter_map(|(name, tensor)| Some((plain_name(&name)?.to_owned(), tensor)));
+        files
+            .iter()
+            .try_for_each(|path| safetensors::add_tensors(path, &mut tensors))?;
+        let used = tensors
+            .into_iter()
+            .filter_map(|(name, tensor)| Some((plain_name(&name)?.to_owned(), tensor)));
         let mut tensors = rename(&spec, family.checkpoint_tensors, used)?;
         if let Some(table) = tensors.get_mut(names::POSITIONS) {
             *table = table.rows(config::position_offset(&config, family)?, spec.context)?;
         }
 
-        let said_tied = config.get("tie_word_embeddings")?.filter(|_| spec.traits.pooling.is_none());
+        let said_tied = config
+            .get("tie_word_embeddings")?
+            .filter(|_| spec.traits.pooling.is_none());
         if said_tied == Some(true) {
             merge_tied(&mut tensors)?;
         }
         settle(&folder, &mut spec, &mut tensors)?;
         if said_tied.is_some_and(|said| said != spec.tied_output) {
             warnings.push(
-                "tie_word_embeddings in config.json contradicts the weights, which were followed".into(),
+                "tie_word_embeddings in config.json contradicts the weights, which were followed"
+                    .into(),
             );
         }
         let mut tensors = match_tensors(&folder, &spec, tensors)?;
-        let norms = tensors
-            .iter_mut()
-            .filter(|(plan, _)| plan.layout == Layout::Vector && plan.name.ends_with("norm.weight"));
-        norms.filter(|_| family.kind == Kind::Gemma).for_each(|(_, norm)| norm.change = Change::PlusOne);
-        let small_files =
-            OPTIONAL_FILES.iter().chain(&[CONFIG, INDEX, TOKENIZER_JSON, TOKENIZER_MODEL, WORD_LIST]);
+        let norms = tensors.iter_mut().filter(|(plan, _)| {
+            plan.layout == Layout::Vector && plan.name.ends_with("norm.weight")
+        });
+        norms
+            .filter(|_| family.kind == Kind::Gemma)
+            .for_each(|(_, norm)| norm.change = Change::PlusOne);
+        let small_files = OPTIONAL_FILES.iter().chain(&[
+            CONFIG,
+            INDEX,
+            TOKENIZER_JSON,
+            TOKENIZER_MODEL,
+            WORD_LIST,
+        ]);
         files.extend(small_files.map(|name| folder.join(name)));
-        Ok(SourceModel { spec, text, tensors, files, warnings })
+        Ok(SourceModel {
+            spec,
+            text,
+            tensors,
+            files,
+            warnings,
+        })
     }
 }
 
 /// A tied matrix may have been saved under either of its names, or under both.
 fn merge_tied(tensors: &mut SourceTensors) -> Result<(), Error> {
-    let Some(output) = tensors.remove(names::OUTPUT) else { return Ok(()) };
+    let Some(output) = tensors.remove(names::OUTPUT) else {
+        return Ok(());
+    };
     match tensors.get(names::EMBEDDING) {
         Some(embedding) if embedding.has_same_contents(&output)? => None,
         Some(_) => tensors.insert(names::OUTPUT.into(), output),

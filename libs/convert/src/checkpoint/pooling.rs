@@ -21,7 +21,8 @@ struct Module {
 
 /// The pooling module's file within the folder, if there is such a module.
 pub(crate) fn settings_file(folder: &Path) -> Result<Option<String>, Error> {
-    let (path, mut file) = (folder.join(MODULES), None);
+    let path = folder.join(MODULES);
+    let mut file = None;
     if !path.exists() {
         return Ok(None);
     }
@@ -30,7 +31,9 @@ pub(crate) fn settings_file(folder: &Path) -> Result<Option<String>, Error> {
     {
         match kind.rsplit('.').next() {
             Some("Transformer" | "Normalize") => {}
-            Some("Pooling") if !own.contains(['/', '.']) => file = Some(format!("{own}/config.json")),
+            Some("Pooling") if !own.contains(['/', '.']) => {
+                file = Some(format!("{own}/config.json"))
+            }
             _ => return Err(Error::unsupported(&path, format!("the module {kind:?}"))),
         }
     }
@@ -54,7 +57,9 @@ pub(super) fn read(
             (Pooling::Last, "the last token")
         };
         let embeds = spec.traits.encoder || is_bare;
-        warnings.extend(embeds.then(|| format!("no {MODULES} says how to pool, so an embedding is {what}")));
+        warnings.extend(
+            embeds.then(|| format!("no {MODULES} says how to pool, so an embedding is {what}")),
+        );
         return Ok(embeds.then_some(pooling));
     };
     if folder.join(LIMITS).exists()
@@ -74,12 +79,21 @@ pub(super) fn read(
         .iter()
         .filter(|(_, value)| **value == true)
         .filter_map(|(key, _)| key.strip_prefix("pooling_mode_"));
-    let modes: Vec<_> =
-        flagged.chain(settings.fields.get("pooling_mode").and_then(|mode| mode.as_str())).collect();
+    let modes: Vec<_> = flagged
+        .chain(
+            settings
+                .fields
+                .get("pooling_mode")
+                .and_then(|mode| mode.as_str()),
+        )
+        .collect();
     match (&modes[..], spec.traits.encoder) {
         (["mean" | "mean_tokens"], true) => Ok(Some(Pooling::Mean)),
         (["cls" | "cls_token"], true) => Ok(Some(Pooling::First)),
         (["lasttoken"], _) => Ok(Some(Pooling::Last)),
-        _ => Err(Error::unsupported(&settings.path, format!("pooling by {modes:?} in this architecture"))),
+        _ => Err(Error::unsupported(
+            &settings.path,
+            format!("pooling by {modes:?} in this architecture"),
+        )),
     }
 }

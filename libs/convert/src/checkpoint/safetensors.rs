@@ -29,17 +29,24 @@ pub(crate) fn shard_names(folder: &Path) -> Result<BTreeSet<String>, Error> {
     }
     if !folder.join(INDEX).exists() {
         let cause = format!("it has neither {SINGLE_FILE} nor {INDEX}");
-        return Err(Error::refused(folder, cause, "download the weights, or save them as safetensors"));
+        return Err(Error::refused(
+            folder,
+            cause,
+            "download the weights, or save them as safetensors",
+        ));
     }
     let index = Json::read(&folder.join(INDEX))?;
-    let names: BTreeSet<_> = index.require::<BTreeMap<String, String>>("weight_map")?.into_values().collect();
-    match names
-        .iter()
-        .find(|name| name.contains(|c: char| c == '/' || c.is_control()) || !name.ends_with(".safetensors"))
-    {
-        Some(name) => {
-            Err(Error::damaged(&index.path, format!("{name:?} is not a safetensors file in the same folder")))
-        }
+    let names: BTreeSet<_> = index
+        .require::<BTreeMap<String, String>>("weight_map")?
+        .into_values()
+        .collect();
+    match names.iter().find(|name| {
+        name.contains(|c: char| c == '/' || c.is_control()) || !name.ends_with(".safetensors")
+    }) {
+        Some(name) => Err(Error::damaged(
+            &index.path,
+            format!("{name:?} is not a safetensors file in the same folder"),
+        )),
         None => Ok(names),
     }
 }
@@ -67,7 +74,11 @@ pub(super) fn add_tensors(path: &Path, tensors: &mut SourceTensors) -> Result<()
         .iter()
         .filter(|(name, _)| *name != "__metadata__" && crate::family::plain_name(name).is_some())
     {
-        let Entry { dtype, shape, data_offsets: [start, end] } = Entry::deserialize(entry)
+        let Entry {
+            dtype,
+            shape,
+            data_offsets: [start, end],
+        } = Entry::deserialize(entry)
             .map_err(|e| Error::damaged(path, format!("tensor {name:?} is not understood: {e}")))?;
         let ty = match dtype.as_str() {
             "F32" => WeightType::F32,
@@ -75,11 +86,20 @@ pub(super) fn add_tensors(path: &Path, tensors: &mut SourceTensors) -> Result<()
             "BF16" => WeightType::BF16,
             _ => {
                 let cause = format!("weight type {dtype:?}, of tensor {name:?}, is not supported");
-                return Err(Error::refused(path, cause, "use a checkpoint in F32, F16 or BF16"));
+                return Err(Error::refused(
+                    path,
+                    cause,
+                    "use a checkpoint in F32, F16 or BF16",
+                ));
             }
         };
-        let tensor =
-            SourceTensor::new(name.clone(), &input, start.saturating_add(8 + header_len), ty, shape)?;
+        let tensor = SourceTensor::new(
+            name.clone(),
+            &input,
+            start.saturating_add(8 + header_len),
+            ty,
+            shape,
+        )?;
         if end.checked_sub(start) != Some(tensor.bytes) {
             return Err(tensor.damaged("has a size that does not match its shape"));
         }

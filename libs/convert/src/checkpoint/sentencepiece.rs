@@ -21,8 +21,8 @@ impl SentencePieceModel {
     pub fn read(path: &Path) -> Result<Self, Error> {
         let fix = "use a checkpoint that has a tokenizer.json";
         let model = Self::parse(&input::read_bytes(path)?).filter(|model| !model.tokens.is_empty());
-        let model =
-            model.ok_or_else(|| Error::refused(path, "it is not a whole SentencePiece model", fix))?;
+        let model = model
+            .ok_or_else(|| Error::refused(path, "it is not a whole SentencePiece model", fix))?;
         let variants = [
             (!model.is_bpe, "a type other than BPE"),
             (model.normalises, "Unicode normalisation"),
@@ -30,9 +30,11 @@ impl SentencePieceModel {
             (model.space_is_suffix, "treat_whitespace_as_suffix"),
         ];
         match variants.iter().find(|(present, _)| *present) {
-            Some((_, what)) => {
-                Err(Error::refused(path, format!("SentencePiece with {what} is not supported"), fix))
-            }
+            Some((_, what)) => Err(Error::refused(
+                path,
+                format!("SentencePiece with {what} is not supported"),
+                fix,
+            )),
             None => Ok(model),
         }
     }
@@ -53,24 +55,28 @@ impl SentencePieceModel {
         };
         for_each_field(bytes, |section, field| match (section, field) {
             (PIECE, Field::Bytes(piece)) => model.add_piece(piece),
-            (TRAINER | NORMALISER, Field::Bytes(settings)) => for_each_field(settings, |number, field| {
-                match (section, number, field) {
-                    (TRAINER, 3, Field::Number(kind)) => model.is_bpe = kind == 2,
-                    (TRAINER, 24, Field::Number(flag)) => model.space_is_suffix = flag != 0,
-                    (NORMALISER, 2, Field::Bytes(map)) => model.normalises = !map.is_empty(),
-                    (NORMALISER, 3, Field::Number(flag)) => model.add_space_prefix = flag != 0,
-                    (NORMALISER, 4, Field::Number(flag)) => model.collapses_spaces = flag != 0,
-                    _ => {}
-                }
-                Some(())
-            }),
+            (TRAINER | NORMALISER, Field::Bytes(settings)) => {
+                for_each_field(settings, |number, field| {
+                    match (section, number, field) {
+                        (TRAINER, 3, Field::Number(kind)) => model.is_bpe = kind == 2,
+                        (TRAINER, 24, Field::Number(flag)) => model.space_is_suffix = flag != 0,
+                        (NORMALISER, 2, Field::Bytes(map)) => model.normalises = !map.is_empty(),
+                        (NORMALISER, 3, Field::Number(flag)) => model.add_space_prefix = flag != 0,
+                        (NORMALISER, 4, Field::Number(flag)) => model.collapses_spaces = flag != 0,
+                        _ => {}
+                    }
+                    Some(())
+                })
+            }
             _ => Some(()),
         })?;
         Some(model)
     }
 
     fn add_piece(&mut self, piece: &[u8]) -> Option<()> {
-        let (mut token, mut score, mut kind) = (None, 0.0, TokenKind::Normal);
+        let mut token = None;
+        let mut score = 0.0;
+        let mut kind = TokenKind::Normal;
         for_each_field(piece, |number, field| {
             match (number, field) {
                 (1, Field::Bytes(text)) => token = str::from_utf8(text).ok(),
@@ -81,7 +87,8 @@ impl SentencePieceModel {
             Some(())
         })?;
         self.tokens.push(token?.to_owned());
-        self.scores.push(if score.is_finite() { score } else { f32::MIN });
+        self.scores
+            .push(if score.is_finite() { score } else { f32::MIN });
         self.kinds.push(kind);
         Some(())
     }

@@ -18,7 +18,13 @@ pub(super) const GENERATION_CONFIG: &str = "generation_config.json";
 pub(super) const TEMPLATE: &str = "chat_template.jinja";
 pub(crate) const TEMPLATE_FOLDER: &str = "additional_chat_templates";
 
-const SAMPLING_KEYS: [&str; 5] = ["temperature", "top_k", "top_p", "min_p", "repetition_penalty"];
+const SAMPLING_KEYS: [&str; 5] = [
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "repetition_penalty",
+];
 
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "expected a string, or an object with content")]
@@ -53,21 +59,29 @@ pub(super) fn read(
     spec: &ModelSpec,
     warnings: &mut Vec<String>,
 ) -> Result<TextSpec, Error> {
-    let (vocab_size, embeds) = (spec.vocab_size, spec.traits.pooling.is_some());
+    let vocab_size = spec.vocab_size;
+    let embeds = spec.traits.pooling.is_some();
     let optional = |name| Json::read_optional(&folder.join(name));
-    let (tokenizer_config, special_tokens, generation) =
-        (optional(TOKENIZER_CONFIG)?, optional(SPECIAL_TOKENS)?, optional(GENERATION_CONFIG)?);
+    let tokenizer_config = optional(TOKENIZER_CONFIG)?;
+    let special_tokens = optional(SPECIAL_TOKENS)?;
+    let generation = optional(GENERATION_CONFIG)?;
     // transformers lets the older file win, unless the newer one lists the added tokens.
     let mut naming_files = [&special_tokens, &tokenizer_config];
     if tokenizer_config.fields.contains_key("added_tokens_decoder") {
         naming_files.reverse();
     }
     let bos_names = token_names(naming_files, "bos_token")?;
-    let tokenizer = TokenizerFile::read(folder, &tokenizer_config, bos_names.first().map(String::as_str))?;
+    let tokenizer = TokenizerFile::read(
+        folder,
+        &tokenizer_config,
+        bos_names.first().map(String::as_str),
+    )?;
     check_size(&tokenizer, vocab_size, warnings)?;
 
     let candidates = |names: &[String], key: &str| -> Result<Vec<u32>, Error> {
-        let named = names.iter().filter_map(|name| tokenizer.ids.get(name).copied());
+        let named = names
+            .iter()
+            .filter_map(|name| tokenizer.ids.get(name).copied());
         let all = named
             .chain(token_ids(&generation, key)?)
             .chain(token_ids(configs[0], key)?)
@@ -76,20 +90,30 @@ pub(super) fn read(
     };
     let ends = candidates(&token_names(naming_files, "eos_token")?, "eos_token_id")?;
     let leading = &tokenizer.framing.leading;
-    let bos =
-        candidates(&[if embeds { leading } else { &bos_names }, &leading[..]].concat(), "bos_token_id")?
+    let bos = candidates(
+        &[if embeds { leading } else { &bos_names }, &leading[..]].concat(),
+        "bos_token_id",
+    )?
+    .first()
+    .copied();
+    if leading.len() > 1
+        || leading
             .first()
-            .copied();
-    if leading.len() > 1 || leading.first().is_some_and(|name| tokenizer.ids.get(name).copied() != bos) {
+            .is_some_and(|name| tokenizer.ids.get(name).copied() != bos)
+    {
         return Err(Error::unsupported(
             &tokenizer.path,
             format!("starting prompts with {leading:?} in place of BOS"),
         ));
     }
-    let closing =
-        tokenizer.framing.trailing.as_ref().map(|name| tokenizer.ids.get(name).or(ends.first()).copied());
+    let closing = tokenizer
+        .framing
+        .trailing
+        .as_ref()
+        .map(|name| tokenizer.ids.get(name).or(ends.first()).copied());
     if closing.is_some() && !embeds {
-        warnings.push("the tokenizer appends an end token to its input, but prompts get none".into());
+        warnings
+            .push("the tokenizer appends an end token to its input, but prompts get none".into());
     }
 
     let mut named_templates = templates(folder, &tokenizer_config)?;
@@ -110,16 +134,26 @@ pub(super) fn read(
     Ok(text)
 }
 
-fn check_size(tokenizer: &TokenizerFile, vocab_size: usize, warnings: &mut Vec<String>) -> Result<(), Error> {
+fn check_size(
+    tokenizer: &TokenizerFile,
+    vocab_size: usize,
+    warnings: &mut Vec<String>,
+) -> Result<(), Error> {
     if tokenizer.base_len > vocab_size {
         return Err(Error::damaged(
             &tokenizer.path,
-            format!("it has {} tokens but the model embeds only {vocab_size}", tokenizer.base_len),
+            format!(
+                "it has {} tokens but the model embeds only {vocab_size}",
+                tokenizer.base_len
+            ),
         ));
     }
     // Fine-tunes often add a padding token that the model never sees.
-    if let Some((token, _)) =
-        tokenizer.ids.iter().filter(|(_, id)| **id as usize >= vocab_size).min_by_key(|(_, id)| **id)
+    if let Some((token, _)) = tokenizer
+        .ids
+        .iter()
+        .filter(|(_, id)| **id as usize >= vocab_size)
+        .min_by_key(|(_, id)| **id)
     {
         warnings.push(format!(
             "the added tokens from {token:?} on have no embedding, and cannot be used in prompts"
@@ -129,8 +163,12 @@ fn check_size(tokenizer: &TokenizerFile, vocab_size: usize, warnings: &mut Vec<S
 }
 
 fn token_names(files: [&Json; 2], key: &str) -> Result<Vec<String>, Error> {
-    let tokens = [files[0].get(key)?, files[1].get(key)?].into_iter().flatten();
-    Ok(tokens.map(|(NamedToken::Text(content) | NamedToken::Object { content })| content).collect())
+    let tokens = [files[0].get(key)?, files[1].get(key)?]
+        .into_iter()
+        .flatten();
+    Ok(tokens
+        .map(|(NamedToken::Text(content) | NamedToken::Object { content })| content)
+        .collect())
 }
 
 /// Negative ids stand for "none".
@@ -140,21 +178,37 @@ fn token_ids(file: &Json, key: &str) -> Result<Vec<u32>, Error> {
         Some(Ids::Many(ids)) => ids,
         None => Vec::new(),
     };
-    Ok(ids.into_iter().filter_map(|id| id.try_into().ok()).collect())
+    Ok(ids
+        .into_iter()
+        .filter_map(|id| id.try_into().ok())
+        .collect())
 }
 
 /// Template files take precedence over tokenizer_config.json.
 fn templates(folder: &Path, config: &Json) -> Result<BTreeMap<String, String>, Error> {
     let mut templates = match config.get("chat_template")? {
         Some(Templates::One(template)) => [("default".into(), template)].into(),
-        Some(Templates::Many(list)) => list.into_iter().map(|named| (named.name, named.template)).collect(),
+        Some(Templates::Many(list)) => list
+            .into_iter()
+            .map(|named| (named.name, named.template))
+            .collect(),
         None => BTreeMap::new(),
     };
     if folder.join(TEMPLATE).exists() {
         templates.insert("default".into(), input::read_text(&folder.join(TEMPLATE))?);
     }
-    for entry in folder.join(TEMPLATE_FOLDER).read_dir().into_iter().flatten().flatten() {
-        if let Some(name) = entry.file_name().to_str().and_then(|name| name.strip_suffix(".jinja")) {
+    for entry in folder
+        .join(TEMPLATE_FOLDER)
+        .read_dir()
+        .into_iter()
+        .flatten()
+        .flatten()
+    {
+        if let Some(name) = entry
+            .file_name()
+            .to_str()
+            .and_then(|name| name.strip_suffix(".jinja"))
+        {
             templates.insert(name.into(), input::read_text(&entry.path())?);
         }
     }

@@ -49,7 +49,10 @@ struct ModelOutline {
 }
 
 #[derive(Deserialize)]
-#[serde(untagged, expecting = "expected a vocabulary of tokens with ids or with scores")]
+#[serde(
+    untagged,
+    expecting = "expected a vocabulary of tokens with ids or with scores"
+)]
 enum Tokens {
     Numbered(HashMap<String, u32>),
     Scored(Vec<(String, f64)>),
@@ -71,12 +74,20 @@ impl TokenizerFile {
     pub fn read(folder: &Path, config: &Json, bos: Option<&str>) -> Result<Self, Error> {
         let by_flags = || -> Result<Framing, Error> {
             let add_bos = config.get("add_bos_token")?.unwrap_or(true);
-            let leading = add_bos.then(|| bos.unwrap_or("<s>").to_owned()).into_iter().collect();
-            Ok(Framing { leading, trailing: (config.get("add_eos_token")? == Some(true)).then(String::new) })
+            let leading = add_bos
+                .then(|| bos.unwrap_or("<s>").to_owned())
+                .into_iter()
+                .collect();
+            Ok(Framing {
+                leading,
+                trailing: (config.get("add_eos_token")? == Some(true)).then(String::new),
+            })
         };
         if folder.join(TOKENIZER_JSON).exists() {
-            let mut file =
-                Self::of_json(folder.join(TOKENIZER_JSON), input::read_text(&folder.join(TOKENIZER_JSON))?)?;
+            let mut file = Self::of_json(
+                folder.join(TOKENIZER_JSON),
+                input::read_text(&folder.join(TOKENIZER_JSON))?,
+            )?;
             // Llama's class rebuilds the post-processor from the flags. The generic ones ignore the flags.
             if config
                 .get::<String>("tokenizer_class")?
@@ -89,20 +100,29 @@ impl TokenizerFile {
             Self::read_sentencepiece(folder, config, by_flags()?)
         } else if folder.join(WORD_LIST).exists() {
             let words = input::read_text(&folder.join(WORD_LIST))?;
-            let words = words.lines().map(|word| (word.to_owned(), word_piece::MARKERS.contains(&word)));
-            let (lowercase, strip_accents) =
-                (config.get("do_lower_case")?.unwrap_or(true), config.get("strip_accents")?);
+            let words = words
+                .lines()
+                .map(|word| (word.to_owned(), word_piece::MARKERS.contains(&word)));
+            let lowercase = config.get("do_lower_case")?.unwrap_or(true);
+            let strip_accents = config.get("strip_accents")?;
             let file = Self::of_json(
                 folder.join(WORD_LIST),
                 word_piece::tokenizer_json(words, lowercase, strip_accents),
             )?;
             Ok(Self {
-                framing: Framing { leading: vec!["[CLS]".into()], trailing: Some("[SEP]".into()) },
+                framing: Framing {
+                    leading: vec!["[CLS]".into()],
+                    trailing: Some("[SEP]".into()),
+                },
                 ..file
             })
         } else {
             let cause = format!("it has neither {TOKENIZER_JSON} nor {TOKENIZER_MODEL}");
-            Err(Error::refused(folder, cause, "add the tokenizer of the model that it was trained from"))
+            Err(Error::refused(
+                folder,
+                cause,
+                "add the tokenizer of the model that it was trained from",
+            ))
         }
     }
 
@@ -110,10 +130,19 @@ impl TokenizerFile {
         let outline: Outline = json::parse(&path, text.as_bytes())?;
         let mut ids = match outline.model.vocab {
             Tokens::Numbered(ids) => ids,
-            Tokens::Scored(tokens) => tokens.into_iter().map(|(token, _)| token).zip(0..).collect(),
+            Tokens::Scored(tokens) => tokens
+                .into_iter()
+                .map(|(token, _)| token)
+                .zip(0..)
+                .collect(),
         };
         let base_len = ids.values().max().map_or(0, |id| *id as usize + 1);
-        ids.extend(outline.added_tokens.into_iter().map(|token| (token.content, token.id)));
+        ids.extend(
+            outline
+                .added_tokens
+                .into_iter()
+                .map(|token| (token.content, token.id)),
+        );
         let mut framing = Framing::default();
         framing.add(&outline.post_processor);
         Ok(Self {
@@ -128,13 +157,31 @@ impl TokenizerFile {
 
     fn read_sentencepiece(folder: &Path, config: &Json, framing: Framing) -> Result<Self, Error> {
         let path = folder.join(TOKENIZER_MODEL);
-        let SentencePieceModel { mut tokens, mut kinds, mut scores, add_space_prefix, .. } =
-            SentencePieceModel::read(&path)?;
+        let SentencePieceModel {
+            mut tokens,
+            mut kinds,
+            mut scores,
+            add_space_prefix,
+            ..
+        } = SentencePieceModel::read(&path)?;
         let base_len = tokens.len();
         let mut eat_spaces = Vec::new();
-        for (id, AddedToken { content, special, rstrip, .. }) in added_tokens(folder, config)? {
+        for (
+            id,
+            AddedToken {
+                content,
+                special,
+                rstrip,
+                ..
+            },
+        ) in added_tokens(folder, config)?
+        {
             eat_spaces.extend(rstrip.then_some(id as u32));
-            let kind = if special { TokenKind::Control } else { TokenKind::UserDefined };
+            let kind = if special {
+                TokenKind::Control
+            } else {
+                TokenKind::UserDefined
+            };
             if id == tokens.len() {
                 tokens.push(content);
                 kinds.push(kind);
@@ -144,14 +191,29 @@ impl TokenizerFile {
                     &config.path,
                     format!("the added token {content:?} leaves a gap in the ids"),
                 ));
-            } else if !matches!(kinds[id], TokenKind::Unknown | TokenKind::Control) || tokens[id] != content {
-                (tokens[id], kinds[id]) = (content, kind);
+            } else if !matches!(kinds[id], TokenKind::Unknown | TokenKind::Control)
+                || tokens[id] != content
+            {
+                tokens[id] = content;
+                kinds[id] = kind;
             }
         }
         let ids = tokens.iter().cloned().zip(0..).collect();
         let add_space_prefix = config.get("add_prefix_space")?.unwrap_or(add_space_prefix);
-        let vocabulary = Vocabulary::SentencePiece { tokens, kinds, scores, add_space_prefix };
-        Ok(Self { path, vocabulary, ids, base_len, framing, eat_spaces })
+        let vocabulary = Vocabulary::SentencePiece {
+            tokens,
+            kinds,
+            scores,
+            add_space_prefix,
+        };
+        Ok(Self {
+            path,
+            vocabulary,
+            ids,
+            base_len,
+            framing,
+            eat_spaces,
+        })
     }
 }
 
@@ -163,7 +225,15 @@ fn added_tokens(folder: &Path, config: &Json) -> Result<BTreeMap<usize, AddedTok
     let file = Json::read_optional(&folder.join(ADDED_TOKENS))?;
     let entry = |content: &String| {
         let id: u32 = file.require(content)?;
-        Ok((id as usize, AddedToken { id, content: content.clone(), special: true, rstrip: false }))
+        Ok((
+            id as usize,
+            AddedToken {
+                id,
+                content: content.clone(),
+                special: true,
+                rstrip: false,
+            },
+        ))
     };
     file.fields.keys().map(entry).collect()
 }
@@ -175,8 +245,13 @@ impl Framing {
         let special = |piece: &Value| piece["SpecialToken"]["id"].as_str().map(str::to_owned);
         self.leading.splice(..0, list("single").map_while(special));
         // BERT's and RoBERTa's own processors name the two tokens.
-        let [opening, closing] = ["cls", "sep"].map(|key| processor[key][0].as_str().map(str::to_owned));
+        let [opening, closing] =
+            ["cls", "sep"].map(|key| processor[key][0].as_str().map(str::to_owned));
         self.leading.extend(opening);
-        self.trailing = list("single").last().and_then(special).or(closing).or(self.trailing.take());
+        self.trailing = list("single")
+            .last()
+            .and_then(special)
+            .or(closing)
+            .or(self.trailing.take());
     }
 }

@@ -126,7 +126,10 @@ const QWEN3_MOE: Family = Family {
     architecture: "qwen3moe",
     model_type: "qwen3_moe",
     defaults: r#"{"use_sliding_window": false, "sliding_window": 4096, "max_position_embeddings": 32768, "norm_topk_prob": false}"#,
-    aliases: &[("intermediate_size", "moe_intermediate_size"), ("num_local_experts", "num_experts")],
+    aliases: &[
+        ("intermediate_size", "moe_intermediate_size"),
+        ("num_local_experts", "num_experts"),
+    ],
     has_experts: true,
     windows: Windows::All,
     checkpoint_tensors: &[DECODER, EXPERTS],
@@ -156,8 +159,12 @@ const PHI3: Family = Family {
     ..QWEN2
 };
 
-const GRANITE: Family =
-    Family { architecture: "granite", model_type: "granite", has_multipliers: true, ..LLAMA };
+const GRANITE: Family = Family {
+    architecture: "granite",
+    model_type: "granite",
+    has_multipliers: true,
+    ..LLAMA
+};
 
 const GRANITE_MOE: Family = Family {
     architecture: "granitemoe",
@@ -200,21 +207,37 @@ const DISTILBERT: Family = Family {
     ..BERT
 };
 
-const ROBERTA: Family = Family { model_type: "roberta", kind: Kind::Roberta, ..BERT };
-const XLM_ROBERTA: Family = Family { model_type: "xlm-roberta", ..ROBERTA };
+const ROBERTA: Family = Family {
+    model_type: "roberta",
+    kind: Kind::Roberta,
+    ..BERT
+};
+const XLM_ROBERTA: Family = Family {
+    model_type: "xlm-roberta",
+    ..ROBERTA
+};
 
 impl Family {
     /// Finds the family whose `key` is `name`.
-    pub fn find(path: &Path, name: &str, key: fn(&Self) -> &'static str) -> Result<&'static Self, Error> {
-        FAMILIES.iter().find(|family| key(family) == name).ok_or_else(|| {
-            let known =
-                Vec::from_iter(std::collections::BTreeSet::from_iter(FAMILIES.iter().map(key))).join(", ");
-            Error::refused(
-                path,
-                format!("architecture not supported: {name:?}"),
-                format!("choose a model of one of these: {known}"),
-            )
-        })
+    pub fn find(
+        path: &Path,
+        name: &str,
+        key: fn(&Self) -> &'static str,
+    ) -> Result<&'static Self, Error> {
+        FAMILIES
+            .iter()
+            .find(|family| key(family) == name)
+            .ok_or_else(|| {
+                let known = Vec::from_iter(std::collections::BTreeSet::from_iter(
+                    FAMILIES.iter().map(key),
+                ))
+                .join(", ");
+                Error::refused(
+                    path,
+                    format!("architecture not supported: {name:?}"),
+                    format!("choose a model of one of these: {known}"),
+                )
+            })
     }
 
     /// Those that all its models have.
@@ -234,6 +257,10 @@ impl Family {
     }
 
     pub fn embedding_scale(&self, width: usize) -> f32 {
-        if self.kind == Kind::Gemma { (width as f32).sqrt() } else { 1.0 }
+        if self.kind == Kind::Gemma {
+            (width as f32).sqrt()
+        } else {
+            1.0
+        }
     }
 }

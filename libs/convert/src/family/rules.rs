@@ -19,7 +19,13 @@ pub(crate) enum Rule {
 }
 
 /// Wrappers that a checkpoint may have around its model.
-const WRAPPERS: [&str; 5] = ["language_model.", "model.", "bert.", "roberta.", "distilbert."];
+const WRAPPERS: [&str; 5] = [
+    "language_model.",
+    "model.",
+    "bert.",
+    "roberta.",
+    "distilbert.",
+];
 /// Parts for other tasks, and buffers that transformers computes afresh.
 const UNUSED: [&str; 8] = [
     "vision_tower.",
@@ -34,7 +40,10 @@ const UNUSED: [&str; 8] = [
 
 /// A checkpoint's name for a tensor without its wrappers. `None` if it is of no use.
 pub(crate) fn plain_name(mut name: &str) -> Option<&str> {
-    while let Some(rest) = WRAPPERS.iter().find_map(|wrapper| name.strip_prefix(wrapper)) {
+    while let Some(rest) = WRAPPERS
+        .iter()
+        .find_map(|wrapper| name.strip_prefix(wrapper))
+    {
         name = rest;
     }
     (!UNUSED.iter().any(|start| name.starts_with(start)) && !name.ends_with(".rotary_emb.inv_freq"))

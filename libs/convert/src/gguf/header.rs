@@ -48,7 +48,12 @@ impl Header {
         let input = Rc::new(input);
         let path = &input.path;
         check_magic(&input)?;
-        let mut parser = Parser { input: &input, reader: BufReader::new(&input.file), position: 0, items: 0 };
+        let mut parser = Parser {
+            input: &input,
+            reader: BufReader::new(&input.file),
+            position: 0,
+            items: 0,
+        };
         parser.bytes::<4>()?;
         match parser.u32()? {
             2 | 3 => {}
@@ -65,40 +70,80 @@ impl Header {
                 ));
             }
         }
-        let (tensor_count, key_count) = (parser.count()?, parser.count()?);
+        let tensor_count = parser.count()?;
+        let key_count = parser.count()?;
         let mut values = BTreeMap::new();
         for _ in 0..key_count {
-            let (key, kind) = (parser.text()?, parser.u32()?);
+            let key = parser.text()?;
+            let kind = parser.u32()?;
             if values.contains_key(&key) {
                 return Err(Error::damaged(path, format!("key {key:?} appears twice")));
             }
             values.insert(key, parser.value(kind)?);
         }
-        let entries = (0..tensor_count).map(|_| parser.tensor_entry()).collect::<Result<_, _>>()?;
+        let entries = (0..tensor_count)
+            .map(|_| parser.tensor_entry())
+            .collect::<Result<_, _>>()?;
         let len = parser.position;
-        Ok(Self { metadata: Metadata { path: path.to_owned(), values }, input, entries, len })
+        Ok(Self {
+            metadata: Metadata {
+                path: path.to_owned(),
+                values,
+            },
+            input,
+            entries,
+            len,
+        })
     }
 
     pub fn add_tensors(&self, tensors: &mut SourceTensors) -> Result<(), Error> {
-        let alignment = self.metadata.get::<usize>("general.alignment")?.unwrap_or(32);
-        let data_start = (self.len.checked_next_multiple_of(alignment as u64))
-            .ok_or_else(|| Error::damaged(&self.input.path, format!("its alignment is {alignment}")))?;
+        let alignment = self
+            .metadata
+            .get::<usize>("general.alignment")?
+            .unwrap_or(32);
+        let data_start =
+            (self.len.checked_next_multiple_of(alignment as u64)).ok_or_else(|| {
+                Error::damaged(&self.input.path, format!("its alignment is {alignment}"))
+            })?;
         for entry in &self.entries {
-            let (offset, ty) = (data_start.saturating_add(entry.offset), self.weight_type(entry)?);
-            SourceTensor::new(entry.name.clone(), &self.input, offset, ty, entry.shape.clone())?
-                .add_to(tensors)?;
+            let offset = data_start.saturating_add(entry.offset);
+            let ty = self.weight_type(entry)?;
+            SourceTensor::new(
+                entry.name.clone(),
+                &self.input,
+                offset,
+                ty,
+                entry.shape.clone(),
+            )?
+            .add_to(tensors)?;
         }
         Ok(())
     }
 
-    fn weight_type(&self, TensorEntry { name, type_number, .. }: &TensorEntry) -> Result<WeightType, Error> {
-        let known = TYPE_NAMES.get(*type_number as usize).filter(|name| !name.is_empty());
-        let type_name = known.map_or_else(|| format!("number {type_number}"), |name| name.to_string());
-        WeightType::ALL.into_iter().find(|ty| ty.to_string() == type_name).ok_or_else(|| {
-            let supported = WeightType::ALL.map(|ty| ty.to_string()).join(", ");
-            let cause = format!("weight type {type_name}, of tensor {name:?}, is not supported");
-            Error::refused(&self.input.path, cause, format!("choose a GGUF made only of {supported}"))
-        })
+    fn weight_type(
+        &self,
+        TensorEntry {
+            name, type_number, ..
+        }: &TensorEntry,
+    ) -> Result<WeightType, Error> {
+        let known = TYPE_NAMES
+            .get(*type_number as usize)
+            .filter(|name| !name.is_empty());
+        let type_name =
+            known.map_or_else(|| format!("number {type_number}"), |name| name.to_string());
+        WeightType::ALL
+            .into_iter()
+            .find(|ty| ty.to_string() == type_name)
+            .ok_or_else(|| {
+                let supported = WeightType::ALL.map(|ty| ty.to_string()).join(", ");
+                let cause =
+                    format!("weight type {type_name}, of tensor {name:?}, is not supported");
+                Error::refused(
+                    &self.input.path,
+                    cause,
+                    format!("choose a GGUF made only of {supported}"),
+                )
+            })
     }
 }
 
@@ -140,7 +185,9 @@ impl Parser<'_> {
     fn bytes<const N: usize>(&mut self) -> Result<[u8; N], Error> {
         self.claim(N as u64)?;
         let mut bytes = [0; N];
-        self.reader.read_exact(&mut bytes).map_err(|e| Error::read(&self.input.path, e))?;
+        self.reader
+            .read_exact(&mut bytes)
+            .map_err(|e| Error::read(&self.input.path, e))?;
         Ok(bytes)
     }
 
@@ -167,7 +214,9 @@ impl Parser<'_> {
         let len = self.u64()?;
         self.claim(len)?;
         let mut bytes = vec![0; len as usize];
-        self.reader.read_exact(&mut bytes).map_err(|e| Error::read(&self.input.path, e))?;
+        self.reader
+            .read_exact(&mut bytes)
+            .map_err(|e| Error::read(&self.input.path, e))?;
         // Some writers cut descriptions and tokens in the middle of a character.
         Ok(String::from_utf8_lossy(&bytes).into_owned())
     }
@@ -177,7 +226,8 @@ impl Parser<'_> {
         if kind != LIST {
             return self.scalar(kind);
         }
-        let (kind, count) = (self.u32()?, self.count()?);
+        let kind = self.u32()?;
+        let count = self.count()?;
         let mut items = Vec::with_capacity(count as usize);
         (0..count).try_for_each(|_| self.scalar(kind).map(|item| items.push(item)))?;
         Ok(Value::List(items))
@@ -197,17 +247,29 @@ impl Parser<'_> {
             10 => Value::Integer(self.u64()?.try_into().unwrap_or(i64::MAX)),
             11 => Value::Integer(i64::from_le_bytes(self.bytes()?)),
             12 => Value::Float(f64::from_le_bytes(self.bytes()?)),
-            _ => return Err(self.damaged(format!("its header has a value of the unknown type {kind}"))),
+            _ => {
+                return Err(
+                    self.damaged(format!("its header has a value of the unknown type {kind}"))
+                );
+            }
         })
     }
 
     fn tensor_entry(&mut self) -> Result<TensorEntry, Error> {
-        let (name, dimensions) = (self.text()?, self.u32()?);
+        let name = self.text()?;
+        let dimensions = self.u32()?;
         if !(1..=4).contains(&dimensions) {
             return Err(self.damaged(format!("tensor {name:?} has {dimensions} dimensions")));
         }
-        let mut shape = (0..dimensions).map(|_| self.u64()).collect::<Result<Vec<_>, _>>()?;
+        let mut shape = (0..dimensions)
+            .map(|_| self.u64())
+            .collect::<Result<Vec<_>, _>>()?;
         shape.reverse();
-        Ok(TensorEntry { name, shape, type_number: self.u32()?, offset: self.u64()? })
+        Ok(TensorEntry {
+            name,
+            shape,
+            type_number: self.u32()?,
+            offset: self.u64()?,
+        })
     }
 }

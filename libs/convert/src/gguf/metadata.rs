@@ -21,12 +21,21 @@ pub(super) struct Metadata {
 
 impl Metadata {
     pub fn get<'a, T: FromValue<'a>>(&'a self, key: &str) -> Result<Option<T>, Error> {
-        let mistyped = || Error::damaged(&self.path, format!("key {key:?} has a value of the wrong kind"));
-        self.values.get(key).map(|value| T::from_value(value).ok_or_else(mistyped)).transpose()
+        let mistyped = || {
+            Error::damaged(
+                &self.path,
+                format!("key {key:?} has a value of the wrong kind"),
+            )
+        };
+        self.values
+            .get(key)
+            .map(|value| T::from_value(value).ok_or_else(mistyped))
+            .transpose()
     }
 
     pub fn require<'a, T: FromValue<'a>>(&'a self, key: &str) -> Result<T, Error> {
-        self.get(key)?.ok_or_else(|| Error::damaged(&self.path, format!("key {key:?} is missing")))
+        self.get(key)?
+            .ok_or_else(|| Error::damaged(&self.path, format!("key {key:?} is missing")))
     }
 }
 
@@ -36,7 +45,11 @@ pub(super) trait FromValue<'a>: Sized {
 
 impl FromValue<'_> for i64 {
     fn from_value(value: &Value) -> Option<Self> {
-        if let Value::Integer(number) = value { Some(*number) } else { None }
+        if let Value::Integer(number) = value {
+            Some(*number)
+        } else {
+            None
+        }
     }
 }
 
@@ -58,13 +71,21 @@ impl FromValue<'_> for f32 {
 
 impl FromValue<'_> for bool {
     fn from_value(value: &Value) -> Option<Self> {
-        if let Value::Bool(flag) = value { Some(*flag) } else { None }
+        if let Value::Bool(flag) = value {
+            Some(*flag)
+        } else {
+            None
+        }
     }
 }
 
 impl<'a> FromValue<'a> for &'a str {
     fn from_value(value: &'a Value) -> Option<Self> {
-        if let Value::Text(text) = value { Some(text) } else { None }
+        if let Value::Text(text) = value {
+            Some(text)
+        } else {
+            None
+        }
     }
 }
 
@@ -76,6 +97,10 @@ impl FromValue<'_> for String {
 
 impl<'a, T: FromValue<'a>> FromValue<'a> for Vec<T> {
     fn from_value(value: &'a Value) -> Option<Self> {
-        if let Value::List(items) = value { items.iter().map(T::from_value).collect() } else { None }
+        if let Value::List(items) = value {
+            items.iter().map(T::from_value).collect()
+        } else {
+            None
+        }
     }
 }

@@ -22,11 +22,19 @@ pub(crate) use split::shard_names;
 pub(crate) fn open(path: &Path) -> Result<SourceModel, Error> {
     let shards = split::read_shards(path)?;
     let metadata = &shards[0].metadata;
-    let family = Family::find(path, metadata.require("general.architecture")?, |family| family.architecture)?;
+    let family = Family::find(path, metadata.require("general.architecture")?, |family| {
+        family.architecture
+    })?;
     let mut tensors = SourceTensors::new();
-    shards.iter().try_for_each(|shard| shard.add_tensors(&mut tensors))?;
+    shards
+        .iter()
+        .try_for_each(|shard| shard.add_tensors(&mut tensors))?;
     if tensors.is_empty() {
-        return Err(Error::refused(path, "it holds no weights", "choose a GGUF of a whole model"));
+        return Err(Error::refused(
+            path,
+            "it holds no weights",
+            "choose a GGUF of a whole model",
+        ));
     }
     let mut spec = spec::read(metadata, family, &mut tensors)?;
     let mut text = text::read(metadata)?;
@@ -46,14 +54,28 @@ pub(crate) fn open(path: &Path) -> Result<SourceModel, Error> {
     let mut tensors = rename(&spec, &[family.gguf_tensors, GGUF], tensors)?;
     settle(path, &mut spec, &mut tensors)?;
     let tensors = match_tensors(path, &spec, tensors)?;
-    let files = shards.iter().map(|shard| shard.input.path.clone()).collect();
-    Ok(SourceModel { spec, text, tensors, files, warnings })
+    let files = shards
+        .iter()
+        .map(|shard| shard.input.path.clone())
+        .collect();
+    Ok(SourceModel {
+        spec,
+        text,
+        tensors,
+        files,
+        warnings,
+    })
 }
 
 /// Looks for a refusal in the start of a file whose whole length is `len`. False if that start is too short to tell.
 pub(crate) fn preview(path: &Path, len: u64) -> Result<bool, Error> {
-    let header = match Header::of(Input { len, ..Input::open(path)? }) {
-        Err(Error::Read { cause, .. }) if cause.kind() == ErrorKind::UnexpectedEof => return Ok(false),
+    let header = match Header::of(Input {
+        len,
+        ..Input::open(path)?
+    }) {
+        Err(Error::Read { cause, .. }) if cause.kind() == ErrorKind::UnexpectedEof => {
+            return Ok(false);
+        }
         header => header?,
     };
     // Of a split model's files, only the first has settings.
@@ -61,9 +83,13 @@ pub(crate) fn preview(path: &Path, len: u64) -> Result<bool, Error> {
         .metadata
         .get("general.architecture")?
         .filter(|_| header.metadata.values.contains_key("tokenizer.ggml.model"));
-    architecture.map(|name| Family::find(path, name, |family| family.architecture)).transpose()?;
+    architecture
+        .map(|name| Family::find(path, name, |family| family.architecture))
+        .transpose()?;
     header.add_tensors(&mut SourceTensors::new())?;
-    architecture.map(|_| check_text(path, &text::read(&header.metadata)?)).transpose()?;
+    architecture
+        .map(|_| check_text(path, &text::read(&header.metadata)?))
+        .transpose()?;
     Ok(true)
 }
 

@@ -7,11 +7,20 @@ use crate::Error;
 
 /// The names of all shards, if `name` is that of one.
 pub(crate) fn shard_names(name: &str) -> Option<Vec<String>> {
-    let number = |digits: &str| digits.parse::<u16>().ok().filter(|number| *number > 0 && digits.len() == 5);
+    let number = |digits: &str| {
+        digits
+            .parse::<u16>()
+            .ok()
+            .filter(|number| *number > 0 && digits.len() == 5)
+    };
     let (rest, count) = name.strip_suffix(".gguf")?.rsplit_once("-of-")?;
     let (stem, index) = rest.rsplit_once('-')?;
     number(index)?;
-    Some((1..=number(count)?).map(|index| format!("{stem}-{index:05}-of-{count}.gguf")).collect())
+    Some(
+        (1..=number(count)?)
+            .map(|index| format!("{stem}-{index:05}-of-{count}.gguf"))
+            .collect(),
+    )
 }
 
 /// Reads, in order, every shard of the model that `path` belongs to. There is at least one.
@@ -21,11 +30,17 @@ pub(super) fn read_shards(path: &Path) -> Result<Vec<Header>, Error> {
     if count <= 1 {
         return Ok(vec![named]);
     }
-    let names =
-        path.file_name().and_then(|name| shard_names(name.to_str()?)).filter(|names| names.len() == count);
+    let names = path
+        .file_name()
+        .and_then(|name| shard_names(name.to_str()?))
+        .filter(|names| names.len() == count);
     let names = names.ok_or_else(|| {
         let fix = format!("give them back their names, which end like -00001-of-{count:05}.gguf");
-        Error::refused(path, format!("it is one of the {count} files of a split GGUF"), fix)
+        Error::refused(
+            path,
+            format!("it is one of the {count} files of a split GGUF"),
+            fix,
+        )
     })?;
     let read = |(index, name): (usize, &String)| {
         let path = path.with_file_name(name);
@@ -38,7 +53,10 @@ pub(super) fn read_shards(path: &Path) -> Result<Vec<Header>, Error> {
         }
         let shard = Header::read(&path)?;
         if shard.metadata.get("split.no")? != Some(index) {
-            return Err(Error::damaged(&path, format!("it is not part {} of {count}", index + 1)));
+            return Err(Error::damaged(
+                &path,
+                format!("it is not part {} of {count}", index + 1),
+            ));
         }
         Ok(shard)
     };

@@ -24,8 +24,15 @@ const END_OF_TURN: &[&str] = &[
 const START_OF_TURN: &[&str] = &["<start_of_turn>", "<|im_start|>"];
 
 /// Pre-tokenizers that start with BOS unless the file says otherwise.
-const BOS_BY_DEFAULT: &[&str] =
-    &["llama3", "llama-v3", "llama-bpe", "falcon3", "pixtral", "tekken", "roberta-bpe"];
+const BOS_BY_DEFAULT: &[&str] = &[
+    "llama3",
+    "llama-v3",
+    "llama-bpe",
+    "falcon3",
+    "pixtral",
+    "tekken",
+    "roberta-bpe",
+];
 
 /// `general.sampling.*`, and generation_config.json's name for each.
 const SAMPLING_KEYS: [(&str, &str); 5] = [
@@ -37,27 +44,46 @@ const SAMPLING_KEYS: [(&str, &str); 5] = [
 ];
 
 pub(super) fn token_count(metadata: &Metadata) -> Result<usize, Error> {
-    Ok(metadata.require::<Vec<&str>>("tokenizer.ggml.tokens")?.len())
+    Ok(metadata
+        .require::<Vec<&str>>("tokenizer.ggml.tokens")?
+        .len())
 }
 
 pub(super) fn read(metadata: &Metadata) -> Result<TextSpec, Error> {
     let model: &str = metadata.require("tokenizer.ggml.model")?;
     if !["llama", "gpt2", "bert"].contains(&model) {
-        return Err(Error::unsupported(&metadata.path, format!("the tokenizer model {model:?}")));
+        return Err(Error::unsupported(
+            &metadata.path,
+            format!("the tokenizer model {model:?}"),
+        ));
     }
     let tokens: Vec<String> = metadata.require("tokenizer.ggml.tokens")?;
     let count = tokens.len();
-    let kinds = per_token(metadata, "tokenizer.ggml.token_type", count, TokenKind::Normal.into())?;
+    let kinds = per_token(
+        metadata,
+        "tokenizer.ggml.token_type",
+        count,
+        TokenKind::Normal.into(),
+    )?;
     // Zero is llama.cpp's "undefined", which it never produces.
-    let kind = |number: i64| if number == 0 { Ok(TokenKind::Unused) } else { number.try_into() };
+    let kind = |number: i64| {
+        if number == 0 {
+            Ok(TokenKind::Unused)
+        } else {
+            number.try_into()
+        }
+    };
     let mut kinds: Vec<_> = kinds
         .into_iter()
         .map(kind)
         .collect::<Result<_, _>>()
         .map_err(|why| Error::damaged(&metadata.path, why))?;
     // Some published files have these as plain tokens, which no text would then give.
-    let markers =
-        if model == "bert" { word_piece::MARKERS.to_vec() } else { [END_OF_TURN, START_OF_TURN].concat() };
+    let markers = if model == "bert" {
+        word_piece::MARKERS.to_vec()
+    } else {
+        [END_OF_TURN, START_OF_TURN].concat()
+    };
     for (token, kind) in tokens.iter().zip(&mut kinds) {
         if *kind == TokenKind::Normal && markers.contains(&token.as_str()) {
             *kind = TokenKind::Control;
@@ -68,21 +94,41 @@ pub(super) fn read(metadata: &Metadata) -> Result<TextSpec, Error> {
     let id = |name: &str, default: Option<i64>| -> Result<Option<u32>, Error> {
         let valid = |id: &i64| (0..count as i64).contains(id);
         let stated = metadata.get(&format!("tokenizer.ggml.{name}_token_id"))?;
-        Ok(stated.filter(valid).or(default.filter(valid)).map(|id| id as u32))
+        Ok(stated
+            .filter(valid)
+            .or(default.filter(valid))
+            .map(|id| id as u32))
     };
     let is_sentencepiece = model == "llama";
-    let (is_bert, named) =
-        (model == "bert", |name: &str| tokens.iter().position(|token| token == name).map(|id| id as i64));
-    let (bos, eos) = (
-        id("bos", if is_bert { named("[CLS]") } else { is_sentencepiece.then_some(1) })?,
-        id("eos", is_sentencepiece.then_some(2))?,
+    let is_bert = model == "bert";
+    let named = |name: &str| {
+        tokens
+            .iter()
+            .position(|token| token == name)
+            .map(|id| id as i64)
+    };
+    let bos = id(
+        "bos",
+        if is_bert {
+            named("[CLS]")
+        } else {
+            is_sentencepiece.then_some(1)
+        },
+    )?;
+    let eos = id("eos", is_sentencepiece.then_some(2))?;
+    let mut end_tokens: BTreeSet<u32> = [eos, id("eot", None)?, id("eom", None)?]
+        .into_iter()
+        .flatten()
+        .collect();
+    end_tokens.extend(
+        (0..)
+            .zip(tokens.iter().zip(&kinds))
+            .filter_map(|(id, (token, kind))| {
+                (matches!(kind, TokenKind::Control | TokenKind::UserDefined)
+                    && END_OF_TURN.contains(&token.as_str()))
+                .then_some(id)
+            }),
     );
-    let mut end_tokens: BTreeSet<u32> =
-        [eos, id("eot", None)?, id("eom", None)?].into_iter().flatten().collect();
-    end_tokens.extend((0..).zip(tokens.iter().zip(&kinds)).filter_map(|(id, (token, kind))| {
-        (matches!(kind, TokenKind::Control | TokenKind::UserDefined) && END_OF_TURN.contains(&token.as_str()))
-            .then_some(id)
-    }));
 
     let pre = metadata.get("tokenizer.ggml.pre")?.unwrap_or("default");
     // SmolLM3 has Llama 3's tokenizer, which llama.cpp's converter takes for a relative that splits known words.
@@ -99,19 +145,27 @@ pub(super) fn read(metadata: &Metadata) -> Result<TextSpec, Error> {
         eos.filter(|_| matches!(metadata.get("tokenizer.ggml.add_eos_token"), Ok(Some(true))))
     };
     // Phi-3's tokenizer.json says this of its markers, and its GGUF only by the model's name.
-    let name =
-        metadata.get::<&str>("general.name")?.unwrap_or_default().to_lowercase().replace(['-', ' '], "");
-    let is_marker = |token: &str| token == "</s>" || token.starts_with("<|") && token != "<|endoftext|>";
-    let eaters =
-        (0..).zip(&tokens).filter(|(_, token)| is_sentencepiece && name.contains("phi3") && is_marker(token));
+    let name = metadata
+        .get::<&str>("general.name")?
+        .unwrap_or_default()
+        .to_lowercase()
+        .replace(['-', ' '], "");
+    let is_marker =
+        |token: &str| token == "</s>" || token.starts_with("<|") && token != "<|endoftext|>";
+    let eaters = (0..)
+        .zip(&tokens)
+        .filter(|(_, token)| is_sentencepiece && name.contains("phi3") && is_marker(token));
     let eat_spaces = eaters.map(|(id, _)| id).collect();
     let vocabulary = if is_bert {
-        let word = |(token, kind): (String, TokenKind)| match (token.strip_prefix('\u{2581}'), kind) {
+        let word = |(token, kind): (String, TokenKind)| match (token.strip_prefix('\u{2581}'), kind)
+        {
             (_, TokenKind::Control | TokenKind::Unknown) => (token, true),
             (Some(start), _) => (start.to_owned(), false),
             (None, _) => (format!("##{token}"), false),
         };
-        let lowercase = metadata.get("tokenizer.ggml.normalizer.lowercase")?.unwrap_or(true);
+        let lowercase = metadata
+            .get("tokenizer.ggml.normalizer.lowercase")?
+            .unwrap_or(true);
         let strip_accents = metadata.get("tokenizer.ggml.normalizer.strip_accents")?;
         Vocabulary::TokenizerJson(word_piece::tokenizer_json(
             tokens.into_iter().zip(kinds).map(word),
@@ -121,10 +175,19 @@ pub(super) fn read(metadata: &Metadata) -> Result<TextSpec, Error> {
     } else if is_sentencepiece {
         let scores = per_token(metadata, "tokenizer.ggml.scores", count, 0.0f32)?;
         // The container's JSON has no infinities.
-        let scores =
-            scores.into_iter().map(|score| if score.is_finite() { score } else { f32::MIN }).collect();
-        let add_space_prefix = metadata.get("tokenizer.ggml.add_space_prefix")?.unwrap_or(true);
-        Vocabulary::SentencePiece { tokens, kinds, scores, add_space_prefix }
+        let scores = scores
+            .into_iter()
+            .map(|score| if score.is_finite() { score } else { f32::MIN })
+            .collect();
+        let add_space_prefix = metadata
+            .get("tokenizer.ggml.add_space_prefix")?
+            .unwrap_or(true);
+        Vocabulary::SentencePiece {
+            tokens,
+            kinds,
+            scores,
+            add_space_prefix,
+        }
     } else {
         Vocabulary::ByteBpe {
             tokens,
@@ -150,7 +213,12 @@ pub(super) fn read(metadata: &Metadata) -> Result<TextSpec, Error> {
     })
 }
 
-fn per_token<'a, T>(metadata: &'a Metadata, key: &str, count: usize, default: T) -> Result<Vec<T>, Error>
+fn per_token<'a, T>(
+    metadata: &'a Metadata,
+    key: &str,
+    count: usize,
+    default: T,
+) -> Result<Vec<T>, Error>
 where
     T: super::metadata::FromValue<'a> + Clone,
 {
@@ -165,19 +233,26 @@ where
 }
 
 fn named_templates(metadata: &Metadata) -> Result<BTreeMap<String, String>, Error> {
-    let named =
-        metadata.values.keys().filter_map(|key| Some((key, key.strip_prefix("tokenizer.chat_template.")?)));
-    named.map(|(key, name)| Ok((name.to_owned(), clean_template(metadata.require(key)?)))).collect()
+    let named = metadata
+        .values
+        .keys()
+        .filter_map(|key| Some((key, key.strip_prefix("tokenizer.chat_template.")?)));
+    named
+        .map(|(key, name)| Ok((name.to_owned(), clean_template(metadata.require(key)?))))
+        .collect()
 }
 
 fn sampling_defaults(metadata: &Metadata) -> Result<BTreeMap<String, f64>, Error> {
     let mut defaults = BTreeMap::new();
     for (key, name) in SAMPLING_KEYS {
-        let value =
-            metadata.get::<f32>(&format!("general.sampling.{key}"))?.filter(|value| value.is_finite());
+        let value = metadata
+            .get::<f32>(&format!("general.sampling.{key}"))?
+            .filter(|value| value.is_finite());
         // Widened through its decimal form, so that 0.6 stays 0.6.
         defaults.extend(
-            value.and_then(|value| value.to_string().parse().ok()).map(|value| (name.to_owned(), value)),
+            value
+                .and_then(|value| value.to_string().parse().ok())
+                .map(|value| (name.to_owned(), value)),
         );
     }
     Ok(defaults)

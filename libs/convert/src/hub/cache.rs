@@ -21,11 +21,19 @@ impl Cache {
     /// The folder of the commit that was last seen as `main`.
     pub fn latest(&self) -> Option<PathBuf> {
         let commit = fs::read_to_string(self.0.as_ref()?.join("refs/main")).ok()?;
-        Some(self.0.as_ref()?.join("snapshots").join(commit.trim())).filter(|folder| folder.is_dir())
+        Some(self.0.as_ref()?.join("snapshots").join(commit.trim()))
+            .filter(|folder| folder.is_dir())
     }
 
     pub fn find(&self, commit: &str, file: &RemoteFile) -> Option<PathBuf> {
-        let path = self.0.as_ref()?.join("snapshots").join(commit).join(&file.name).canonicalize().ok()?;
+        let path = self
+            .0
+            .as_ref()?
+            .join("snapshots")
+            .join(commit)
+            .join(&file.name)
+            .canonicalize()
+            .ok()?;
         let len = path.metadata().ok()?.len();
         file.size.is_none_or(|size| size == len).then_some(path)
     }

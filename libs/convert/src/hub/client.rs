@@ -38,7 +38,10 @@ pub(super) enum Failure {
 
 impl Failure {
     pub fn transient(cause: impl Into<String>) -> Self {
-        Self::Transient { cause: cause.into(), advanced: false }
+        Self::Transient {
+            cause: cause.into(),
+            advanced: false,
+        }
     }
 }
 
@@ -50,16 +53,26 @@ impl From<Error> for Failure {
 
 impl<'a> Client<'a> {
     pub fn new(name: &str, settings: &'a HubSettings) -> Result<Self, Error> {
-        let endpoint =
-            Url::parse(&settings.endpoint).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
+        let endpoint = Url::parse(&settings.endpoint)
+            .ok()
+            .filter(|url| ["http", "https"].contains(&url.scheme()));
         let endpoint = endpoint.ok_or_else(|| {
-            Error::hub(name, "the hub's address is not an http or https URL", "correct HF_ENDPOINT")
+            Error::hub(
+                name,
+                "the hub's address is not an http or https URL",
+                "correct HF_ENDPOINT",
+            )
         })?;
-        let bearer = settings.token.as_ref().map(|token| HeaderValue::from_str(&format!("Bearer {token}")));
+        let bearer = settings
+            .token
+            .as_ref()
+            .map(|token| HeaderValue::from_str(&format!("Bearer {token}")));
         let mut authorization = bearer
             .transpose()
             .map_err(|_| Error::hub(name, "the hub token is malformed", "correct HF_TOKEN"))?;
-        authorization.iter_mut().for_each(|value| value.set_sensitive(true));
+        authorization
+            .iter_mut()
+            .for_each(|value| value.set_sensitive(true));
 
         install_tls_provider();
         let mut builder = reqwest::blocking::Client::builder()
@@ -67,7 +80,10 @@ impl<'a> Client<'a> {
             .redirect(redirect::Policy::none())
             // The blocking client applies this to the headers and to each read, not to the whole body.
             .timeout(settings.stall_timeout);
-        if matches!(endpoint.host_str(), Some("127.0.0.1" | "[::1]" | "localhost")) {
+        if matches!(
+            endpoint.host_str(),
+            Some("127.0.0.1" | "[::1]" | "localhost")
+        ) {
             builder = builder.no_proxy();
         }
         let http = builder.build().map_err(|e| {
@@ -77,7 +93,12 @@ impl<'a> Client<'a> {
                 "install the system's CA certificates, or set SSL_CERT_FILE",
             )
         })?;
-        Ok(Self { http, endpoint, authorization, settings })
+        Ok(Self {
+            http,
+            endpoint,
+            authorization,
+            settings,
+        })
     }
 
     /// The endpoint followed by `path`, escaped.
@@ -139,35 +160,63 @@ impl<'a> Client<'a> {
             if start > 0 {
                 request = request.header(RANGE, format!("bytes={start}-"));
             }
-            let response = request.send().map_err(|e| Failure::transient(root_cause(&e.without_url())))?;
+            let response = request
+                .send()
+                .map_err(|e| Failure::transient(root_cause(&e.without_url())))?;
             if at_hub {
                 hub_headers = response.headers().clone();
             }
-            let next =
-                header(response.headers(), LOCATION.as_str()).and_then(|location| url.join(location).ok());
+            let next = header(response.headers(), LOCATION.as_str())
+                .and_then(|location| url.join(location).ok());
             match (response.status().as_u16(), next) {
-                (200..300, _) => return Ok(Reply { response, hub_headers }),
-                // The hub's redirect carries the facts, and storage URLs may be signed for GET only.
-                (300..400, Some(next)) if method == Method::HEAD && next.origin() != url.origin() => {
-                    return Ok(Reply { response, hub_headers });
+                (200..300, _) => {
+                    return Ok(Reply {
+                        response,
+                        hub_headers,
+                    });
                 }
-                (416, _) if start > 0 => return Ok(Reply { response, hub_headers }),
-                (300..400, Some(next)) if next.scheme() == "https" || next.scheme() == url.scheme() => {
+                // The hub's redirect carries the facts, and storage URLs may be signed for GET only.
+                (300..400, Some(next))
+                    if method == Method::HEAD && next.origin() != url.origin() =>
+                {
+                    return Ok(Reply {
+                        response,
+                        hub_headers,
+                    });
+                }
+                (416, _) if start > 0 => {
+                    return Ok(Reply {
+                        response,
+                        hub_headers,
+                    });
+                }
+                (300..400, Some(next))
+                    if next.scheme() == "https" || next.scheme() == url.scheme() =>
+                {
                     url = next
                 }
                 _ => return Err(self.explain(name, response)),
             }
         }
-        Err(Error::hub(name, "the hub redirects in a loop", "check HF_ENDPOINT and the proxy").into())
+        Err(Error::hub(
+            name,
+            "the hub redirects in a loop",
+            "check HF_ENDPOINT and the proxy",
+        )
+        .into())
     }
 
     fn explain(&self, name: &str, response: Response) -> Failure {
         let status = response.status();
-        let said = hub_message(response).map(|message| format!(" ({message:?})")).unwrap_or_default();
+        let said = hub_message(response)
+            .map(|message| format!(" ({message:?})"))
+            .unwrap_or_default();
         let cause = format!("the hub answered {status}{said}");
         let fix = match (status.as_u16(), self.authorization.is_some()) {
             (408 | 429 | 500.., _) => return Failure::transient(cause),
-            (401, false) => "check the spelling; if the repository is private or gated, set HF_TOKEN",
+            (401, false) => {
+                "check the spelling; if the repository is private or gated, set HF_TOKEN"
+            }
             (401, true) => "check the spelling, and that HF_TOKEN is valid",
             (403, _) => {
                 "if the repository is gated, accept its terms on its page and set HF_TOKEN to a token that may read it"
@@ -181,13 +230,14 @@ impl<'a> Client<'a> {
 
 fn hub_message(response: Response) -> Option<String> {
     let stated = header(response.headers(), "x-error-message").map(str::to_owned);
-    let is_plain =
-        header(response.headers(), "content-type").is_some_and(|kind| kind.starts_with("text/plain"));
+    let is_plain = header(response.headers(), "content-type")
+        .is_some_and(|kind| kind.starts_with("text/plain"));
     let message = stated.or_else(|| {
         let mut body = String::new();
         response.take(1 << 16).read_to_string(&mut body).ok()?;
         let json = serde_json::from_str::<serde_json::Value>(&body).ok();
-        json.and_then(|json| json["error"].as_str().map(str::to_owned)).or(is_plain.then_some(body))
+        json.and_then(|json| json["error"].as_str().map(str::to_owned))
+            .or(is_plain.then_some(body))
     })?;
     Some(message.trim().chars().take(300).collect::<String>()).filter(|message| !message.is_empty())
 }
@@ -204,6 +254,9 @@ pub fn root_cause(error: &dyn std::error::Error) -> String {
 /// `reqwest` is built without a provider, so this must come before any client is made.
 pub fn install_tls_provider() {
     // This fails only if a provider is already installed, which serves as well.
-    #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but is far quicker to build")]
+    #[allow(
+        deprecated,
+        reason = "ring lacks post-quantum key exchange, but is far quicker to build"
+    )]
     let _ = rustls::crypto::ring::default_provider().install_default();
 }

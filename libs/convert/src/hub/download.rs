@@ -58,21 +58,29 @@ pub(super) fn download(
     if download.size.is_none() {
         client.with_retries(&name, || download.describe(client))?;
     }
-    let early = limit.zip(download.size).filter(|(limit, size)| limit < size);
+    let early = limit
+        .zip(download.size)
+        .filter(|(limit, size)| limit < size);
     download.limit = early.map_or(u64::MAX, |(limit, _)| limit);
     client.with_retries(&name, || download.resume(client))?;
     if let Some((_, size)) = early {
         return Ok(Some((download.partial, size)));
     }
     download.verify()?;
-    fs::rename(&download.partial, &path).map(|()| None).map_err(|e| Error::write(&path, e))
+    fs::rename(&download.partial, &path)
+        .map(|()| None)
+        .map_err(|e| Error::write(&path, e))
 }
 
 impl Download<'_> {
     fn resume(&mut self, client: &Client) -> Result<(), Failure> {
         let partial = self.partial.clone();
         let unwritable = |e| Error::write(&partial, e);
-        let mut file = File::options().create(true).append(true).open(&partial).map_err(unwritable)?;
+        let mut file = File::options()
+            .create(true)
+            .append(true)
+            .open(&partial)
+            .map_err(unwritable)?;
         let mut have = file.metadata().map_err(unwritable)?.len();
         if self.size == Some(have) || have >= self.limit {
             return Ok(());
@@ -86,7 +94,10 @@ impl Download<'_> {
         if start != Some(have) {
             return Err(Failure::transient("the hub cannot resume it"));
         }
-        self.progress.start(&format!("downloading {}", self.file_name), self.size.unwrap_or(0));
+        self.progress.start(
+            &format!("downloading {}", self.file_name),
+            self.size.unwrap_or(0),
+        );
         self.progress.advance(have);
 
         self.furthest = self.furthest.max(have);
@@ -102,7 +113,9 @@ impl Download<'_> {
                     have += len as u64;
                     self.progress.advance(len as u64);
                     if self.size.is_some_and(|size| have > size) {
-                        return Err(self.discard("the hub sent more bytes than it had announced").into());
+                        return Err(self
+                            .discard("the hub sent more bytes than it had announced")
+                            .into());
                     } else if have >= self.limit {
                         return Ok(());
                     }
@@ -117,16 +130,21 @@ impl Download<'_> {
 
     /// Fills in what the listing left out. Some mirrors state it only in answer to HEAD.
     fn describe(&mut self, client: &Client) -> Result<(), Failure> {
-        let Reply { response, hub_headers } = &client.head(&self.name, self.url.clone())?;
+        let Reply {
+            response,
+            hub_headers,
+        } = &client.head(&self.name, self.url.clone())?;
         // Storage hosts and proxies have ETags of the same length that are not the file's SHA-256.
         let own_tag = header(hub_headers, "x-repo-commit").and(header(hub_headers, "etag"));
         let tag = header(hub_headers, "x-linked-etag")
             .or(own_tag)
             .map(|tag| tag.trim_start_matches("W/").trim_matches('"'));
-        let sha256 = tag.filter(|tag| tag.len() == 64 && tag.bytes().all(|b| b.is_ascii_hexdigit()));
+        let sha256 =
+            tag.filter(|tag| tag.len() == 64 && tag.bytes().all(|b| b.is_ascii_hexdigit()));
         self.sha256 = self.sha256.take().or(sha256.map(str::to_owned));
 
-        let own_size = header(hub_headers, "content-length").filter(|_| response.status().is_success());
+        let own_size =
+            header(hub_headers, "content-length").filter(|_| response.status().is_success());
         self.size = header(hub_headers, "x-linked-size")
             .or(own_size)
             .and_then(|size| size.parse().ok())
@@ -139,8 +157,9 @@ impl Download<'_> {
         let (start, size) = match response.status() {
             StatusCode::OK => (0, response.content_length()),
             StatusCode::PARTIAL_CONTENT => {
-                let (range, size) =
-                    header(response.headers(), "content-range")?.strip_prefix("bytes ")?.split_once('/')?;
+                let (range, size) = header(response.headers(), "content-range")?
+                    .strip_prefix("bytes ")?
+                    .split_once('/')?;
                 (range.split_once('-')?.0.parse().ok()?, size.parse().ok())
             }
             _ => return None,
@@ -151,16 +170,26 @@ impl Download<'_> {
 
     /// Hashes what is on disk, which may have come from several runs.
     fn verify(&self) -> Result<(), Error> {
-        let Some(expected) = &self.sha256 else { return Ok(()) };
-        self.progress.start(&format!("checking {}", self.file_name), self.size.unwrap_or(0));
+        let Some(expected) = &self.sha256 else {
+            return Ok(());
+        };
+        self.progress.start(
+            &format!("checking {}", self.file_name),
+            self.size.unwrap_or(0),
+        );
         let unreadable = |e| Error::read(&self.partial, e);
         let mut file = File::open(&self.partial).map_err(unreadable)?;
-        let (mut hasher, mut buffer) = (Sha256::new(), vec![0; BUFFER_BYTES]);
+        let mut hasher = Sha256::new();
+        let mut buffer = vec![0; BUFFER_BYTES];
         while let len @ 1.. = file.read(&mut buffer).map_err(unreadable)? {
             hasher.update(&buffer[..len]);
             self.progress.advance(len as u64);
         }
-        let actual: String = hasher.finalize().iter().map(|byte| format!("{byte:02x}")).collect();
+        let actual: String = hasher
+            .finalize()
+            .iter()
+            .map(|byte| format!("{byte:02x}"))
+            .collect();
         if actual.eq_ignore_ascii_case(expected) {
             Ok(())
         } else {

@@ -37,7 +37,8 @@ impl Listing {
         let mut url = client.url(&format!("api/models/{repository}/revision/main"));
         url.set_query(Some("blobs=true"));
         let body = client.with_retries(repository, || {
-            let (response, mut body) = (client.get(repository, url.clone(), 0)?.response, Vec::new());
+            let response = client.get(repository, url.clone(), 0)?.response;
+            let mut body = Vec::new();
             response
                 .take(MAX_LISTING_BYTES)
                 .read_to_end(&mut body)
@@ -75,9 +76,20 @@ mod tests {
         let files = ["../a.gguf", "/b.gguf", "c/../../d.gguf", "e/f.gguf"]
             .map(|name| serde_json::json!({"rfilename": name}));
         let parse = |commit| {
-            Listing::parse(serde_json::json!({"sha": commit, "siblings": files}).to_string().as_bytes())
+            Listing::parse(
+                serde_json::json!({"sha": commit, "siblings": files})
+                    .to_string()
+                    .as_bytes(),
+            )
         };
-        assert!(parse("0a").unwrap().files.iter().map(|file| &file.name).eq(["e/f.gguf"]));
+        assert!(
+            parse("0a")
+                .unwrap()
+                .files
+                .iter()
+                .map(|file| &file.name)
+                .eq(["e/f.gguf"])
+        );
         assert!(parse("../0a").is_none());
     }
 }

@@ -11,8 +11,8 @@ mod staging;
 use std::path::{Path, PathBuf};
 
 use crate::checkpoint::{
-    self, CONFIG, INDEX, OPTIONAL_FILES, SINGLE_FILE, TEMPLATE_FOLDER, TOKENIZER_JSON, TOKENIZER_MODEL,
-    WORD_LIST,
+    self, CONFIG, INDEX, OPTIONAL_FILES, SINGLE_FILE, TEMPLATE_FOLDER, TOKENIZER_JSON,
+    TOKENIZER_MODEL, WORD_LIST,
 };
 use crate::source_model::SourceModel;
 use crate::{Error, Progress, Quant, Report, gguf};
@@ -34,7 +34,8 @@ pub(crate) fn convert(
     quant: Option<Quant>,
     progress: &dyn Progress,
 ) -> Result<Report, Error> {
-    let (client, cache) = (Client::new(&name.repository, settings)?, Cache::of(&name.repository, settings));
+    let client = Client::new(&name.repository, settings)?;
+    let cache = Cache::of(&name.repository, settings);
     let listing = match settings.offline {
         true => Err(Error::hub(
             &name.repository,
@@ -46,17 +47,27 @@ pub(crate) fn convert(
     let listing = match listing {
         Ok(listing) => listing,
         Err(error) => {
-            let Some(mut model) = cache.latest().and_then(|folder| open_cached(name, &folder)).transpose()?
+            let Some(mut model) = cache
+                .latest()
+                .and_then(|folder| open_cached(name, &folder))
+                .transpose()?
             else {
                 return Err(error);
             };
             model.warnings.extend(
-                (!settings.offline).then(|| format!("used the copy in the hub's cache, since {error}")),
+                (!settings.offline)
+                    .then(|| format!("used the copy in the hub's cache, since {error}")),
             );
             return model.write(destination, quant, progress);
         }
     };
-    let repository = Repository { name: &name.repository, client, cache, listing, progress };
+    let repository = Repository {
+        name: &name.repository,
+        client,
+        cache,
+        listing,
+        progress,
+    };
     // Before the staging folder exists, so that a wrong name leaves nothing behind.
     let first_files = match &name.gguf {
         Some(file) => repository.gguf_files(file)?,
@@ -67,15 +78,18 @@ pub(crate) fn convert(
         Some(file) => repository
             .fetch_gguf(&first_files, &staging)
             .and_then(|()| gguf::open(&staging.folder.join(file))),
-        None => {
-            repository.download(first_files, &staging).and_then(|()| repository.fetch_checkpoint(&staging))
-        }
+        None => repository
+            .download(first_files, &staging)
+            .and_then(|()| repository.fetch_checkpoint(&staging)),
     };
     let mut model = match model {
         // No retry can succeed, so there is nothing to resume.
         Err(mut error @ (Error::Refused { .. } | Error::Tokenizer { .. })) => {
             if let Error::Refused { path, .. } | Error::Tokenizer { path, .. } = &mut error {
-                let file = path.strip_prefix(&staging.folder).unwrap_or(path).to_string_lossy();
+                let file = path
+                    .strip_prefix(&staging.folder)
+                    .unwrap_or(path)
+                    .to_string_lossy();
                 *path = Path::new(&name.repository).join(file.trim_end_matches(".part"));
             }
             staging.remove();
@@ -94,7 +108,10 @@ pub(crate) fn convert(
 /// `None` if the cache lacks the weights.
 fn open_cached(name: &HubName, folder: &Path) -> Option<Result<SourceModel, Error>> {
     match &name.gguf {
-        Some(file) => folder.join(file).exists().then(|| gguf::open(&folder.join(file))),
+        Some(file) => folder
+            .join(file)
+            .exists()
+            .then(|| gguf::open(&folder.join(file))),
         None => checkpoint::shard_names(folder).is_ok().then(|| {
             let mut model = checkpoint::open(folder)?;
             model.spec.name = name.model_id().into();
@@ -117,7 +134,9 @@ impl Repository<'_> {
         files: impl IntoIterator<Item = &'f RemoteFile>,
         staging: &Staging,
     ) -> Result<(), Error> {
-        files.into_iter().try_for_each(|file| self.fetch(file, staging, None).map(drop))
+        files
+            .into_iter()
+            .try_for_each(|file| self.fetch(file, staging, None).map(drop))
     }
 
     fn fetch(
@@ -126,13 +145,21 @@ impl Repository<'_> {
         staging: &Staging,
         limit: Option<u64>,
     ) -> Result<Option<(PathBuf, u64)>, Error> {
-        let (commit, path) = (&self.listing.commit, staging.folder.join(&file.name));
+        let commit = &self.listing.commit;
+        let path = staging.folder.join(&file.name);
         if let Some(cached) = self.cache.find(commit, file) {
             // Where links cannot be made, the file is downloaded after all.
             let _ = std::fs::create_dir_all(path.parent().unwrap_or(&path))
                 .and_then(|()| std::os::unix::fs::symlink(cached, &path));
         }
-        download::download(&self.client, (self.name, commit), file, &staging.folder, limit, self.progress)
+        download::download(
+            &self.client,
+            (self.name, commit),
+            file,
+            &staging.folder,
+            limit,
+            self.progress,
+        )
     }
 
     /// Every file's header is checked before any file's weights are fetched.
@@ -146,7 +173,9 @@ impl Repository<'_> {
                         .map(|found| (path.clone(), found.len()))
                         .map_err(|e| Error::read(&path, e))
                 };
-                let (start, len) = self.fetch(file, staging, Some(limit))?.map_or_else(whole, Ok)?;
+                let (start, len) = self
+                    .fetch(file, staging, Some(limit))?
+                    .map_or_else(whole, Ok)?;
                 if gguf::preview(&start, len)? || start == path {
                     break;
                 }
@@ -158,8 +187,12 @@ impl Repository<'_> {
 
     fn require(&self, file: &str) -> Result<&RemoteFile, Error> {
         self.listing.find(file).ok_or_else(|| {
-            let ggufs =
-                self.listing.files.iter().map(|file| &*file.name).filter(|name| name.ends_with(".gguf"));
+            let ggufs = self
+                .listing
+                .files
+                .iter()
+                .map(|file| &*file.name)
+                .filter(|name| name.ends_with(".gguf"));
             let fix = match ggufs.take(30).collect::<Vec<_>>().join(", ") {
                 ggufs if ggufs.is_empty() => {
                     "choose a repository with a safetensors checkpoint or GGUF files".into()
@@ -195,7 +228,12 @@ impl Repository<'_> {
             |file: &&RemoteFile| Path::new(&file.name).parent() == Some(Path::new(TEMPLATE_FOLDER));
         self.download(OPTIONAL_FILES.into_iter().filter_map(find), staging)?;
         self.download(self.listing.files.iter().filter(is_template), staging)?;
-        self.download(find(TOKENIZER_JSON).or(find(TOKENIZER_MODEL)).or(find(WORD_LIST)), staging)?;
+        self.download(
+            find(TOKENIZER_JSON)
+                .or(find(TOKENIZER_MODEL))
+                .or(find(WORD_LIST)),
+            staging,
+        )?;
         self.download(
             checkpoint::pooling_file(&staging.folder)?.and_then(|name| self.listing.find(&name)),
             staging,
@@ -204,7 +242,13 @@ impl Repository<'_> {
 
         self.download(find(SINGLE_FILE).or(find(INDEX)), staging)?;
         let shards = checkpoint::shard_names(&staging.folder)?;
-        self.download(shards.iter().map(|name| self.require(name)).collect::<Result<Vec<_>, _>>()?, staging)?;
+        self.download(
+            shards
+                .iter()
+                .map(|name| self.require(name))
+                .collect::<Result<Vec<_>, _>>()?,
+            staging,
+        )?;
         description.open_weights()
     }
 }

@@ -12,19 +12,25 @@ pub(crate) struct HubName {
 impl HubName {
     pub fn parse(source: &str) -> Option<Self> {
         let mut parts = source.splitn(3, '/');
-        let (owner, repo, gguf) = (parts.next()?, parts.next()?, parts.next());
+        let owner = parts.next()?;
+        let repo = parts.next()?;
+        let gguf = parts.next();
         let valid = is_identifier(owner)
             && is_identifier(repo)
             && match gguf {
                 Some(file) => file.ends_with(".gguf") && stays_inside(file),
                 None => !FILE_ENDINGS.iter().any(|ending| repo.ends_with(ending)),
             };
-        valid.then(|| Self { repository: format!("{owner}/{repo}"), gguf: gguf.map(str::to_owned) })
+        valid.then(|| Self {
+            repository: format!("{owner}/{repo}"),
+            gguf: gguf.map(str::to_owned),
+        })
     }
 
     pub fn model_id(&self) -> &str {
-        let path =
-            self.gguf.as_ref().map_or(&*self.repository, |file| file.strip_suffix(".gguf").unwrap_or(file));
+        let path = self.gguf.as_ref().map_or(&*self.repository, |file| {
+            file.strip_suffix(".gguf").unwrap_or(file)
+        });
         path.rsplit('/').next().unwrap_or(path)
     }
 }
@@ -32,11 +38,14 @@ impl HubName {
 fn is_identifier(part: &str) -> bool {
     (1..=96).contains(&part.len())
         && !part.starts_with(['.', '-'])
-        && part.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
+        && part
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
 }
 
 /// Whether joining `file` to a folder gives a visible file within that folder.
 pub(super) fn stays_inside(file: &str) -> bool {
-    file.split('/').all(|part| !part.is_empty() && !part.starts_with('.'))
+    file.split('/')
+        .all(|part| !part.is_empty() && !part.starts_with('.'))
         && !file.contains(|c: char| c == '\\' || c.is_control())
 }

@@ -34,14 +34,17 @@ impl HubSettings {
     pub fn from_environment() -> Self {
         let token = variable("HF_TOKEN").or_else(|| fs::read_to_string(token_file()?).ok());
         Self {
-            token: token.map(|token| token.trim().to_owned()).filter(|token| !token.is_empty()),
+            token: token
+                .map(|token| token.trim().to_owned())
+                .filter(|token| !token.is_empty()),
             cache: ["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"]
                 .into_iter()
                 .find_map(variable)
                 .map(PathBuf::from)
                 .or_else(|| Some(home()?.join("hub"))),
-            offline: variable("HF_HUB_OFFLINE")
-                .is_some_and(|value| ["1", "true", "yes", "on"].contains(&value.to_lowercase().as_str())),
+            offline: variable("HF_HUB_OFFLINE").is_some_and(|value| {
+                ["1", "true", "yes", "on"].contains(&value.to_lowercase().as_str())
+            }),
             ..Self::new(variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into()))
         }
     }
@@ -59,5 +62,7 @@ fn home() -> Option<PathBuf> {
 }
 
 fn token_file() -> Option<PathBuf> {
-    variable("HF_TOKEN_PATH").map(PathBuf::from).or_else(|| Some(home()?.join("token")))
+    variable("HF_TOKEN_PATH")
+        .map(PathBuf::from)
+        .or_else(|| Some(home()?.join("token")))
 }

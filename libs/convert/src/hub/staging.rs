@@ -15,7 +15,11 @@ pub(super) struct Staging {
 
 impl Staging {
     pub fn open(destination: &Path, commit: &str) -> Result<Self, Error> {
-        let name = [".".as_ref(), destination.file_name().unwrap_or_default(), ".download".as_ref()];
+        let name = [
+            ".".as_ref(),
+            destination.file_name().unwrap_or_default(),
+            ".download".as_ref(),
+        ];
         let root = destination.with_file_name(OsString::from_iter(name));
         let unwritable = |e| Error::write(&root, e);
         fs::create_dir_all(&root).map_err(unwritable)?;
@@ -28,21 +32,31 @@ impl Staging {
                 "wait for that one to finish",
             ));
         }
-        for entry in
-            root.read_dir().map_err(unwritable)?.flatten().filter(|entry| entry.file_name() != commit)
+        for entry in root
+            .read_dir()
+            .map_err(unwritable)?
+            .flatten()
+            .filter(|entry| entry.file_name() != commit)
         {
             // What another commit left can never be resumed. Failing to remove it only wastes space.
             let _ = fs::remove_dir_all(entry.path());
         }
         let folder = root.join(commit);
         fs::create_dir_all(&folder).map_err(unwritable)?;
-        Ok(Self { root, folder, _lock: lock })
+        Ok(Self {
+            root,
+            folder,
+            _lock: lock,
+        })
     }
 
     /// Returns a warning if the folder could not be removed.
     pub fn remove(self) -> Option<String> {
-        fs::remove_dir_all(&self.root)
-            .err()
-            .map(|e| format!("cannot remove the downloads in {}: {e}", self.root.display()))
+        fs::remove_dir_all(&self.root).err().map(|e| {
+            format!(
+                "cannot remove the downloads in {}: {e}",
+                self.root.display()
+            )
+        })
     }
 }

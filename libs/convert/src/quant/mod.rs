@@ -24,10 +24,13 @@ impl Quant {
     /// The type for a matrix, if one fits its width. The four-bit mixes have the sizes of llama.cpp's Q4_0 and Q4_K_M.
     pub(crate) fn type_for(self, spec: &ModelSpec, plan: &TensorPlan) -> Option<WeightType> {
         use WeightType::*;
-        let is_head = plan.name == names::OUTPUT || plan.name == names::EMBEDDING && spec.tied_output;
+        let is_head =
+            plan.name == names::OUTPUT || plan.name == names::EMBEDDING && spec.tied_output;
         let is_sensitive = |layer: usize| {
             let is_outer = layer < spec.layers / 8 || layer >= 7 * spec.layers / 8;
-            [names::ATTN_V, names::FFN_DOWN].iter().any(|part| plan.name.contains(part))
+            [names::ATTN_V, names::FFN_DOWN]
+                .iter()
+                .any(|part| plan.name.contains(part))
                 && (is_outer || (layer - spec.layers / 8) % 3 == 2)
         };
         let choices: &[_] = match self {
@@ -35,12 +38,20 @@ impl Quant {
             Self::Q8_0 => &[Q8_0],
             _ if is_head => &[Q6_K, Q8_0],
             Self::Q4_0 => &[Q4_0],
-            Self::Q4_K if plan.group.layer().is_some_and(|layer| is_sensitive(layer as usize)) => {
+            Self::Q4_K
+                if plan
+                    .group
+                    .layer()
+                    .is_some_and(|layer| is_sensitive(layer as usize)) =>
+            {
                 &[Q6_K, Q8_0]
             }
             Self::Q4_K => &[Q4_K, Q5_0],
         };
-        choices.iter().copied().find(|ty| plan.cols.is_multiple_of(ty.block_len()))
+        choices
+            .iter()
+            .copied()
+            .find(|ty| plan.cols.is_multiple_of(ty.block_len()))
     }
 }
 
@@ -72,23 +83,34 @@ pub(crate) struct OutOfRange;
 pub(crate) fn encode(ty: WeightType, values: &[f32], out: &mut [u8]) -> Result<(), OutOfRange> {
     let limit = match ty {
         WeightType::F32 => {
-            out.as_chunks_mut().0.iter_mut().zip(values).for_each(|(out, value)| *out = value.to_le_bytes());
+            out.as_chunks_mut()
+                .0
+                .iter_mut()
+                .zip(values)
+                .for_each(|(out, value)| *out = value.to_le_bytes());
             f32::MAX
         }
         WeightType::F16 => {
             let halves = values.iter().map(|value| f16::from_f32(*value));
-            out.as_chunks_mut().0.iter_mut().zip(halves).for_each(|(out, half)| *out = half.to_le_bytes());
+            out.as_chunks_mut()
+                .0
+                .iter_mut()
+                .zip(halves)
+                .for_each(|(out, half)| *out = half.to_le_bytes());
             f16::MAX.to_f32()
         }
         WeightType::Q8_0 => {
             let blocks = out.as_chunks_mut().0.iter_mut();
-            blocks.zip(values.as_chunks().0).for_each(|(block, values)| quantise_q8_0(values, block));
+            blocks
+                .zip(values.as_chunks().0)
+                .for_each(|(block, values)| quantise_q8_0(values, block));
             127.0 * f16::MAX.to_f32()
         }
         _ => {
             let mut codes = Codes::default();
-            for (block, values) in
-                out.chunks_exact_mut(ty.block_bytes()).zip(values.chunks_exact(ty.block_len()))
+            for (block, values) in out
+                .chunks_exact_mut(ty.block_bytes())
+                .zip(values.chunks_exact(ty.block_len()))
             {
                 match ty {
                     WeightType::Q4_K => fit::q4_k(values, &mut codes),
@@ -101,7 +123,9 @@ pub(crate) fn encode(ty: WeightType, values: &[f32], out: &mut [u8]) -> Result<(
         }
     };
     // No early exit, so that the loop vectorises.
-    let fits = values.iter().fold(true, |fits, value| fits & (value.abs() <= limit));
+    let fits = values
+        .iter()
+        .fold(true, |fits, value| fits & (value.abs() <= limit));
     if fits { Ok(()) } else { Err(OutOfRange) }
 }
 
@@ -128,7 +152,10 @@ mod tests {
     fn names_parse_in_any_case_and_others_are_refused_by_name() {
         assert_eq!("Q8_0".parse::<Quant>().unwrap().to_string(), "q8_0");
         assert_eq!("f16".parse::<Quant>().unwrap(), Quant::F16);
-        assert!(matches!("int3".parse::<Quant>(), Err(Error::UnknownQuant(_))));
+        assert!(matches!(
+            "int3".parse::<Quant>(),
+            Err(Error::UnknownQuant(_))
+        ));
     }
 
     #[test]
@@ -153,7 +180,9 @@ mod tests {
     #[test]
     fn each_type_loses_no_more_than_its_bits_account_for() {
         let mut rng = fastrand::Rng::with_seed(1);
-        let mut values: Vec<f32> = (0..16384).map(|_| (0..12).map(|_| rng.f32() - 0.5).sum()).collect();
+        let mut values: Vec<f32> = (0..16384)
+            .map(|_| (0..12).map(|_| rng.f32() - 0.5).sum())
+            .collect();
         values[..256].fill(0.0);
         for (ty, most) in [
             (WeightType::Q4_0, 0.088),
@@ -161,10 +190,15 @@ mod tests {
             (WeightType::Q4_K, 0.073),
             (WeightType::Q6_K, 0.018),
         ] {
-            let (mut blocks, mut back) = (vec![0; ty.row_bytes(values.len())], values.clone());
+            let mut blocks = vec![0; ty.row_bytes(values.len())];
+            let mut back = values.clone();
             encode(ty, &values, &mut blocks).unwrap();
             ty.dequantise(&blocks, &mut back);
-            let error = (values.iter().zip(back).map(|(a, b)| (a - b).powi(2)).sum::<f32>()
+            let error = (values
+                .iter()
+                .zip(back)
+                .map(|(a, b)| (a - b).powi(2))
+                .sum::<f32>()
                 / values.len() as f32)
                 .sqrt();
             assert!(error < most, "{ty}: {error}");
@@ -173,7 +207,13 @@ mod tests {
 
     #[test]
     fn values_that_would_become_infinite_are_refused() {
-        assert_eq!(encode(WeightType::F16, &[1e5], &mut [0; 2]), Err(OutOfRange));
-        assert_eq!(encode(WeightType::Q8_0, &[f32::NAN; 32], &mut [0; 34]), Err(OutOfRange));
+        assert_eq!(
+            encode(WeightType::F16, &[1e5], &mut [0; 2]),
+            Err(OutOfRange)
+        );
+        assert_eq!(
+            encode(WeightType::Q8_0, &[f32::NAN; 32], &mut [0; 34]),
+            Err(OutOfRange)
+        );
     }
 }

@@ -8,13 +8,17 @@ use crate::support::{Scratch, edit_header, small};
 #[test]
 fn failed_downloads_are_recognised() {
     let scratch = Scratch::new();
-    let (gguf, folder) = (scratch.gguf(&small().gguf()), scratch.checkpoint(&small()));
+    let gguf = scratch.gguf(&small().gguf());
+    let folder = scratch.checkpoint(&small());
     for (source, file) in [(&gguf, &gguf), (&folder, &folder.join("model.safetensors"))] {
         let whole = fs::read(file).unwrap();
         for (bytes, cause) in [
             (&b""[..], "is empty"),
             (b"\n<!DOCTYPE html><html>", "HTML page"),
-            (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n", "Git LFS pointer"),
+            (
+                b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n",
+                "Git LFS pointer",
+            ),
             (&whole[..6], "truncated"),
             (&whole[..500], "truncated"),
             (&whole[..whole.len() - 1], "truncated"),
@@ -27,9 +31,15 @@ fn failed_downloads_are_recognised() {
 
 #[test]
 fn impossible_numbers_in_a_gguf_are_refused() {
-    let (scratch, whole) = (Scratch::new(), small().gguf().to_bytes());
+    let scratch = Scratch::new();
+    let whole = small().gguf().to_bytes();
     let name = b"token_embd.weight";
-    let shape = whole.windows(name.len()).position(|bytes| bytes == name).unwrap() + name.len() + 4;
+    let shape = whole
+        .windows(name.len())
+        .position(|bytes| bytes == name)
+        .unwrap()
+        + name.len()
+        + 4;
     for (at, bytes, cause) in [
         (0, &b"lmgg"[..], "not a GGUF"),
         (4, &[1], "version 1"),
@@ -57,7 +67,9 @@ fn impossible_entries_in_safetensors_are_refused() {
     ] {
         let folder = scratch.checkpoint(&small());
         let weights = folder.join("model.safetensors");
-        edit_header(&weights, &weights, |header| header["lm_head.weight"][key] = value);
+        edit_header(&weights, &weights, |header| {
+            header["lm_head.weight"][key] = value
+        });
         scratch.assert_refused(&folder, cause);
     }
 }
@@ -77,10 +89,27 @@ fn the_source_is_never_overwritten() {
 fn a_missing_path_is_not_looked_for_on_the_hub() {
     let scratch = Scratch::new();
     // Tests run in the crate's folder, where `src` exists.
-    for source in
-        ["models/x.gguf", "./x", "../x/y.gguf", "/no/such.gguf", "~/x", "x", "", "src/llama", "src/a/b.gguf"]
-    {
-        let result = convert_with(source, &scratch.destination(), None, &(), &HubSettings::new("no hub"));
-        assert!(matches!(result, Err(Error::NoSuchFile { .. })), "{source}: {result:?}");
+    for source in [
+        "models/x.gguf",
+        "./x",
+        "../x/y.gguf",
+        "/no/such.gguf",
+        "~/x",
+        "x",
+        "",
+        "src/llama",
+        "src/a/b.gguf",
+    ] {
+        let result = convert_with(
+            source,
+            &scratch.destination(),
+            None,
+            &(),
+            &HubSettings::new("no hub"),
+        );
+        assert!(
+            matches!(result, Err(Error::NoSuchFile { .. })),
+            "{source}: {result:?}"
+        );
     }
 }

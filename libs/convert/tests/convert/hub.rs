@@ -20,12 +20,25 @@ impl Served {
         let folder = scratch.checkpoint(&small());
         small().write_gguf(&folder.join("tiny-f32.gguf"));
         let hub = MockHub::serve("acme/tiny", &folder);
-        let settings = HubSettings { retry_pause: Duration::ZERO, ..HubSettings::new(hub.endpoint()) };
-        Self { scratch, hub, settings }
+        let settings = HubSettings {
+            retry_pause: Duration::ZERO,
+            ..HubSettings::new(hub.endpoint())
+        };
+        Self {
+            scratch,
+            hub,
+            settings,
+        }
     }
 
     fn pull(&self, source: &str) -> Result<Report, Error> {
-        convert_with(source, &self.scratch.destination(), None, &(), &self.settings)
+        convert_with(
+            source,
+            &self.scratch.destination(),
+            None,
+            &(),
+            &self.settings,
+        )
     }
 
     fn failure(&self, source: &str) -> String {
@@ -50,7 +63,8 @@ fn a_repository_converts_as_its_folder_does() {
     assert_eq!(served.scratch.outputs(), ["model.jlm"]);
     assert!(served.requests_for(".gguf").is_empty());
     assert!(
-        unpack(&served.scratch.output()) == unpack(&served.scratch.convert(&served.scratch.path("tiny")))
+        unpack(&served.scratch.output())
+            == unpack(&served.scratch.convert(&served.scratch.path("tiny")))
     );
 }
 
@@ -64,35 +78,68 @@ fn one_gguf_is_fetched_alone() {
 #[test]
 fn an_unsupported_model_is_refused_before_its_weights_are_fetched() {
     let served = Served::new();
-    patch(&served.scratch.path("tiny/config.json"), json!({"model_type": "gpt2"}));
-    assert!(served.failure("acme/tiny").starts_with("acme/tiny/config.json: architecture not supported"));
-    assert_eq!((served.hub.requests().len(), served.scratch.outputs().len()), (2, 0));
+    patch(
+        &served.scratch.path("tiny/config.json"),
+        json!({"model_type": "gpt2"}),
+    );
+    assert!(
+        served
+            .failure("acme/tiny")
+            .starts_with("acme/tiny/config.json: architecture not supported")
+    );
+    assert_eq!(
+        (served.hub.requests().len(), served.scratch.outputs().len()),
+        (2, 0)
+    );
 }
 
 #[test]
 fn a_large_gguf_is_judged_by_its_header_and_then_resumed() {
     let scratch = Scratch::new();
-    let (folder, mut gguf) =
-        (scratch.checkpoint(&small()), TinyModel { width: 512, ffn_width: 1024, ..small() }.gguf());
+    let folder = scratch.checkpoint(&small());
+    let mut gguf = TinyModel {
+        width: 512,
+        ffn_width: 1024,
+        ..small()
+    }
+    .gguf();
     gguf.write(&folder.join("good.gguf"));
     gguf.set("general.architecture", GgufValue::Text("mamba".into()));
     gguf.write(&folder.join("bad.gguf"));
     let hub = MockHub::serve("acme/tiny", &folder);
-    let served = Served { settings: HubSettings::new(hub.endpoint()), scratch, hub };
+    let served = Served {
+        settings: HubSettings::new(hub.endpoint()),
+        scratch,
+        hub,
+    };
     assert!(
-        served.failure("acme/tiny/bad.gguf").starts_with("acme/tiny/bad.gguf: architecture not supported")
+        served
+            .failure("acme/tiny/bad.gguf")
+            .starts_with("acme/tiny/bad.gguf: architecture not supported")
     );
     served.pull("acme/tiny/good.gguf").unwrap();
-    assert_eq!(["bad.gguf", "good.gguf"].map(|file| served.requests_for(file).len()), [1, 2]);
+    assert_eq!(
+        ["bad.gguf", "good.gguf"].map(|file| served.requests_for(file).len()),
+        [1, 2]
+    );
     assert_eq!(served.scratch.outputs(), ["model.jlm"]);
 }
 
 #[test]
 fn the_hubs_own_cache_spares_downloads_and_serves_offline() {
     let mut served = Served::new();
-    let digest = served.pull("acme/tiny").map(|_| served.scratch.output().digest()).unwrap();
+    let digest = served
+        .pull("acme/tiny")
+        .map(|_| served.scratch.output().digest())
+        .unwrap();
     let seen = served.hub.requests();
-    let commit = seen[1].split("resolve/").nth(1).unwrap().split('/').next().unwrap();
+    let commit = seen[1]
+        .split("resolve/")
+        .nth(1)
+        .unwrap()
+        .split('/')
+        .next()
+        .unwrap();
     let cached = served.scratch.path("cache/models--acme--tiny");
     small().write_checkpoint(&cached.join("snapshots").join(commit));
     served.settings.cache = Some(served.scratch.path("cache"));
@@ -101,9 +148,17 @@ fn the_hubs_own_cache_spares_downloads_and_serves_offline() {
 
     served.settings.offline = true;
     assert!(served.failure("acme/tiny").contains("HF_HUB_OFFLINE"));
-    fs::create_dir(cached.join("refs")).and_then(|()| fs::write(cached.join("refs/main"), commit)).unwrap();
+    fs::create_dir(cached.join("refs"))
+        .and_then(|()| fs::write(cached.join("refs/main"), commit))
+        .unwrap();
     served.pull("acme/tiny").unwrap();
-    assert_eq!((served.scratch.output().digest(), served.hub.requests().len()), (digest, seen.len() + 1));
+    assert_eq!(
+        (
+            served.scratch.output().digest(),
+            served.hub.requests().len()
+        ),
+        (digest, seen.len() + 1)
+    );
 }
 
 #[test]
@@ -117,17 +172,27 @@ fn cuts_stalls_and_server_errors_are_resumed() {
         Fault::IgnoreRange,
     ]);
     served.pull("acme/tiny").unwrap();
-    assert_eq!(served.requests_for("model.safetensors"), ["", " from=1000", " from=1000", " from=1500"]);
+    assert_eq!(
+        served.requests_for("model.safetensors"),
+        ["", " from=1000", " from=1000", " from=1500"]
+    );
 }
 
 #[test]
 fn a_second_run_resumes_what_the_first_left() {
     let served = Served::new();
-    served.hub.inject([Fault::CutAfter(1000)].into_iter().chain(vec![Fault::Status(502); 4]));
+    served.hub.inject(
+        [Fault::CutAfter(1000)]
+            .into_iter()
+            .chain(vec![Fault::Status(502); 4]),
+    );
     assert!(served.failure("acme/tiny").contains("502"));
     assert_eq!(served.scratch.outputs(), [".model.jlm.download"]);
     served.pull("acme/tiny").unwrap();
-    assert_eq!(served.requests_for("model.safetensors").last().unwrap(), " from=1000");
+    assert_eq!(
+        served.requests_for("model.safetensors").last().unwrap(),
+        " from=1000"
+    );
     assert_eq!(served.requests_for("tokenizer.json").len(), 1);
     assert_eq!(served.scratch.outputs(), ["model.jlm"]);
 }
@@ -136,7 +201,11 @@ fn a_second_run_resumes_what_the_first_left() {
 fn a_corrupt_download_is_discarded() {
     let served = Served::new();
     served.hub.inject([Fault::Corrupt]);
-    assert!(served.failure("acme/tiny").contains("model.safetensors: the download fails its SHA-256"));
+    assert!(
+        served
+            .failure("acme/tiny")
+            .contains("model.safetensors: the download fails its SHA-256")
+    );
     served.pull("acme/tiny").unwrap();
     assert_eq!(served.requests_for("model.safetensors"), ["", ""]);
 }
@@ -155,7 +224,12 @@ fn a_gated_repository_needs_the_right_token() {
     let mut served = Served::new();
     served.hub.gate("right");
     let message = served.failure("acme/tiny");
-    assert!(["401", "is restricted", "HF_TOKEN"].iter().all(|part| message.contains(part)), "{message}");
+    assert!(
+        ["401", "is restricted", "HF_TOKEN"]
+            .iter()
+            .all(|part| message.contains(part)),
+        "{message}"
+    );
     served.settings.token = Some("wrong".into());
     assert!(served.failure("acme/tiny").contains("accept its terms"));
     served.settings.token = Some("right".into());
@@ -172,7 +246,11 @@ fn the_token_does_not_follow_a_redirect_to_storage() {
     served.pull("acme/tiny").unwrap();
     assert_eq!(served.requests_for("model.safetensors"), [" token=secret"]);
     assert_eq!(
-        storage.requests().iter().map(|request| request.contains("token")).collect::<Vec<_>>(),
+        storage
+            .requests()
+            .iter()
+            .map(|request| request.contains("token"))
+            .collect::<Vec<_>>(),
         [false; 2]
     );
 }
@@ -181,21 +259,43 @@ fn the_token_does_not_follow_a_redirect_to_storage() {
 fn wrong_names_are_explained() {
     let served = Served::new();
     assert!(
-        served.failure("acme/tyni").contains(r#"404 Not Found ("Repository not found"); check the spelling"#)
+        served
+            .failure("acme/tyni")
+            .contains(r#"404 Not Found ("Repository not found"); check the spelling"#)
     );
-    assert!(served.failure("acme/tiny/other.gguf").ends_with("tiny-f32.gguf"));
+    assert!(
+        served
+            .failure("acme/tiny/other.gguf")
+            .ends_with("tiny-f32.gguf")
+    );
     fs::remove_file(served.scratch.path("tiny/model.safetensors")).unwrap();
-    assert!(served.failure("acme/tiny").ends_with("acme/tiny/FILE: tiny-f32.gguf"));
+    assert!(
+        served
+            .failure("acme/tiny")
+            .ends_with("acme/tiny/FILE: tiny-f32.gguf")
+    );
     assert!(served.scratch.outputs().is_empty());
 }
 
 #[test]
 fn hub_names_give_model_ids() {
-    assert_eq!(repository_name("acme/Tiny-1.5B").as_deref(), Some("Tiny-1.5B"));
-    assert_eq!(repository_name("acme/tiny/q8/tiny.Q8_0.gguf").as_deref(), Some("tiny.Q8_0"));
-    for source in
-        ["tiny", "acme/", "../tiny", "models/x.gguf", "acme/tiny/x.bin", "acme/tiny/../x.gguf", "a b/c"]
-    {
+    assert_eq!(
+        repository_name("acme/Tiny-1.5B").as_deref(),
+        Some("Tiny-1.5B")
+    );
+    assert_eq!(
+        repository_name("acme/tiny/q8/tiny.Q8_0.gguf").as_deref(),
+        Some("tiny.Q8_0")
+    );
+    for source in [
+        "tiny",
+        "acme/",
+        "../tiny",
+        "models/x.gguf",
+        "acme/tiny/x.bin",
+        "acme/tiny/../x.gguf",
+        "a b/c",
+    ] {
         assert_eq!(repository_name(source), None, "{source}");
     }
 }

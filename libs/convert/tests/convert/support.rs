@@ -10,7 +10,10 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 pub fn small() -> TinyModel {
-    TinyModel { layers: 2, ..TinyModel::stories260k() }
+    TinyModel {
+        layers: 2,
+        ..TinyModel::stories260k()
+    }
 }
 
 /// A folder for sources, with an empty one inside it for the output.
@@ -72,18 +75,27 @@ impl Scratch {
     pub fn assert_refused(&self, source: &Path, cause: &str) {
         let before = self.outputs();
         let message = self.try_convert(source, None).unwrap_err().to_string();
-        assert!(message.contains(cause) && !message.contains('\n'), "{message}");
-        assert!(message.starts_with(self.0.path().to_str().unwrap()), "{message}");
+        assert!(
+            message.contains(cause) && !message.contains('\n'),
+            "{message}"
+        );
+        assert!(
+            message.starts_with(self.0.path().to_str().unwrap()),
+            "{message}"
+        );
         assert_eq!(self.outputs(), before);
     }
 }
 
 /// Every tensor's type and bytes, as GGUF would store them.
 pub fn unpack(file: &ModelFile) -> BTreeMap<String, (WeightType, Vec<u8>)> {
-    let pages: Vec<_> = (0..file.pages().len()).map(|page| file.read_page(page).unwrap()).collect();
+    let pages: Vec<_> = (0..file.pages().len())
+        .map(|page| file.read_page(page).unwrap())
+        .collect();
     let mut tensors = BTreeMap::new();
     for tensor in file.tensors() {
-        let (plan, mut bytes) = (&tensor.plan, Vec::new());
+        let plan = &tensor.plan;
+        let mut bytes = Vec::new();
         let mut row = vec![0; plan.ty.row_bytes(plan.cols)];
         for segment in &tensor.segments {
             let stored = &pages[segment.page][segment.offset..];
@@ -106,7 +118,9 @@ pub fn unpack(file: &ModelFile) -> BTreeMap<String, (WeightType, Vec<u8>)> {
 /// Sets the top-level keys of a JSON file.
 pub fn patch(path: &Path, changes: Value) {
     let mut json: Value = serde_json::from_slice(&fs::read(path).unwrap_or(b"{}".into())).unwrap();
-    json.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+    json.as_object_mut()
+        .unwrap()
+        .extend(changes.as_object().unwrap().clone());
     fs::write(path, json.to_string()).unwrap();
 }
 
@@ -118,12 +132,17 @@ pub fn edit_header(from: &Path, to: &Path, edit: impl FnOnce(&mut serde_json::Ma
     let mut header = serde_json::from_slice(header).unwrap();
     edit(&mut header);
     let header = serde_json::to_vec(&header).unwrap();
-    fs::write(to, [&(header.len() as u64).to_le_bytes()[..], &header, data].concat()).unwrap();
+    fs::write(
+        to,
+        [&(header.len() as u64).to_le_bytes()[..], &header, data].concat(),
+    )
+    .unwrap();
 }
 
 /// Moves the second layer to a shard of its own.
 pub fn shard(folder: &Path) {
-    let (whole, mut weight_map) = (folder.join("model.safetensors"), serde_json::Map::new());
+    let whole = folder.join("model.safetensors");
+    let mut weight_map = serde_json::Map::new();
     for (file, second) in [("first.safetensors", false), ("second.safetensors", true)] {
         edit_header(&whole, &folder.join(file), |header| {
             header.retain(|name, _| name.contains("layers.1.") == second);
@@ -131,5 +150,8 @@ pub fn shard(folder: &Path) {
         });
     }
     fs::remove_file(whole).unwrap();
-    patch(&folder.join("model.safetensors.index.json"), serde_json::json!({"weight_map": weight_map}));
+    patch(
+        &folder.join("model.safetensors.index.json"),
+        serde_json::json!({"weight_map": weight_map}),
+    );
 }

@@ -89,7 +89,13 @@ impl Attention {
     }
 
     /// The most memory that steps of `tokens` tokens within `context` positions use.
-    pub fn bytes(shape: KvShape, heads: usize, threads: usize, tokens: usize, context: usize) -> usize {
+    pub fn bytes(
+        shape: KvShape,
+        heads: usize,
+        threads: usize,
+        tokens: usize,
+        context: usize,
+    ) -> usize {
         let shared_rows = threads * TILES_PER_THREAD * MAX_TILE_ROWS * context.div_ceil(SPAN);
         (tokens * heads).max(shared_rows) * partial_len(shape) * 4 + threads * size_of::<Scratch>()
     }
@@ -101,17 +107,26 @@ impl Attention {
 
     /// Plans a step, once for all its layers.
     pub fn plan(&mut self, chunks: &[Chunk]) {
-        let (group, looks_ahead, most) = (self.group, self.looks_ahead, self.cpu.run(TileRows));
-        let tiles: usize =
-            chunks.iter().map(|chunk| (chunk.len * group).div_ceil(most) * self.shape.kv_heads).sum();
+        let group = self.group;
+        let looks_ahead = self.looks_ahead;
+        let most = self.cpu.run(TileRows);
+        let tiles: usize = chunks
+            .iter()
+            .map(|chunk| (chunk.len * group).div_ceil(most) * self.shape.kv_heads)
+            .sum();
         let share_spans = self.scratch.len() > 1 && tiles < self.scratch.len() * TILES_PER_THREAD;
         self.tasks.clear();
         self.places.clear();
         let mut used = 0;
         for (index, chunk) in chunks.iter().enumerate() {
-            let (rows, first_token) = (chunk.len * group, self.places.len());
+            let rows = chunk.len * group;
+            let first_token = self.places.len();
             let spans_of = |token: usize| chunk.end_for(token, looks_ahead).div_ceil(SPAN);
-            let parts = if share_spans { spans_of(chunk.len - 1) } else { 1 };
+            let parts = if share_spans {
+                spans_of(chunk.len - 1)
+            } else {
+                1
+            };
             let width = rows.div_ceil(rows.div_ceil(most));
             for (kv_head, part) in
                 (0..self.shape.kv_heads).flat_map(|head| (0..parts).map(move |part| (head, part)))
@@ -119,8 +134,18 @@ impl Attention {
                 for start in (0..rows).step_by(width) {
                     let rows = start..rows.min(start + width);
                     let end = spans_of((rows.end - 1) / group);
-                    let spans = if share_spans { part..end.min(part + 1) } else { 0..end };
-                    self.tasks.push(Task { chunk: index, first_token, kv_head, rows, spans });
+                    let spans = if share_spans {
+                        part..end.min(part + 1)
+                    } else {
+                        0..end
+                    };
+                    self.tasks.push(Task {
+                        chunk: index,
+                        first_token,
+                        kv_head,
+                        rows,
+                        spans,
+                    });
                 }
             }
             self.places.extend((0..chunk.len).map(|token| Place {
@@ -148,10 +173,21 @@ impl Attention {
         (layer, window): (usize, Option<usize>),
         queries: &Rows,
     ) {
-        let Self { cpu, shape, group, scale, looks_ahead, .. } = *self;
+        let Self {
+            cpu,
+            shape,
+            group,
+            scale,
+            looks_ahead,
+            ..
+        } = *self;
         let mut rest = &mut self.partials[..];
         let tasks = self.tasks.iter().map(|task| {
-            (task, rest.split_off_mut(..task.rows.len() * partial_len(shape)).unwrap_or_default())
+            (
+                task,
+                rest.split_off_mut(..task.rows.len() * partial_len(shape))
+                    .unwrap_or_default(),
+            )
         });
         pool.for_each(tasks, |(task, out), thread| {
             let scratch = &mut *self.scratch[thread].lock().unwrap_or_else(PoisonError::into_inner);
@@ -164,7 +200,8 @@ impl Attention {
                 &queries.row(task.first_token + row / group)[head * shape.head_size..][..shape.head_size]
             };
             let visible = |r: usize| chunk.end_for((task.rows.start + r) / group, looks_ahead);
-            let (spans, window) = (task.spans.clone(), window.unwrap_or(usize::MAX));
+            let spans = task.spans.clone();
+            let window = window.unwrap_or(usize::MAX);
             with_const!(R = task.rows.len(), [1 2 3 4 5 6 7 8 9 10 11 12], {
                 cpu.run(Attend::<R> { cache, queries: from_fn(query), visible: from_fn(visible), window, scale, spans, out, scratch });
             });
@@ -173,7 +210,11 @@ impl Attention {
 
     /// Writes the result for a token of the step, all heads side by side.
     pub fn read(&self, token: usize, out: &mut [f32]) {
-        self.cpu.run(Read { attention: self, place: &self.places[token], out });
+        self.cpu.run(Read {
+            attention: self,
+            place: &self.places[token],
+            out,
+        });
     }
 }
 
@@ -199,7 +240,13 @@ impl Kernel for Read<'_> {
 
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
-        let (&Attention { shape, group, ref partials, .. }, place) = (self.attention, self.place);
+        let &Attention {
+            shape,
+            group,
+            ref partials,
+            ..
+        } = self.attention;
+        let place = self.place;
         let len = partial_len(shape);
         let mut merged = [0.0; MAX_HEAD_SIZE + 2];
         for (head, out) in self.out.chunks_exact_mut(shape.head_size).enumerate() {

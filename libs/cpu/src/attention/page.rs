@@ -50,13 +50,28 @@ impl Cpu {
     pub fn prefetch_keys(self, shape: KvShape, layer: &[u8]) {
         let strips: &[Strip] = layer.as_chunks().0;
         for head in strips.chunks_exact(shape.head_strips()) {
-            head[..shape.head_size].iter().for_each(|strip| prefetch(strip.as_ptr()));
+            head[..shape.head_size]
+                .iter()
+                .for_each(|strip| prefetch(strip.as_ptr()));
         }
     }
 
     /// Writes one token's keys and values into `slot` of one layer of a page.
-    pub fn store_kv(self, shape: KvShape, layer: &mut [u8], slot: usize, keys: &[f32], values: &[f32]) {
-        self.run(Store { shape, layer, slot, keys, values });
+    pub fn store_kv(
+        self,
+        shape: KvShape,
+        layer: &mut [u8],
+        slot: usize,
+        keys: &[f32],
+        values: &[f32],
+    ) {
+        self.run(Store {
+            shape,
+            layer,
+            slot,
+            keys,
+            values,
+        });
     }
 }
 
@@ -73,10 +88,18 @@ impl Kernel for Store<'_> {
 
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
-        let Self { shape, layer, slot, keys, values } = self;
+        let Self {
+            shape,
+            layer,
+            slot,
+            keys,
+            values,
+        } = self;
         assert!(slot < PAGE_TOKENS);
         let strips: &mut [Strip] = layer.as_chunks_mut().0;
-        let heads = keys.chunks_exact(shape.head_size).zip(values.chunks_exact(shape.head_size));
+        let heads = keys
+            .chunks_exact(shape.head_size)
+            .zip(values.chunks_exact(shape.head_size));
         for (strips, (keys, values)) in strips.chunks_exact_mut(shape.head_strips()).zip(heads) {
             let (key_strips, value_strips) = strips.split_at_mut(shape.head_size);
             for (strips, keys) in key_strips.chunks_mut(LANES).zip(keys.chunks(LANES)) {
@@ -86,7 +109,8 @@ impl Kernel for Store<'_> {
             }
             for (index, values) in values.chunks(LANES).enumerate() {
                 let strip = &mut value_strips[index / 2 * PAGE_TOKENS + slot];
-                strip[index % 2 * 2 * LANES..][..2 * LANES].copy_from_slice(narrow(s, values).as_flattened());
+                strip[index % 2 * 2 * LANES..][..2 * LANES]
+                    .copy_from_slice(narrow(s, values).as_flattened());
             }
         }
     }
@@ -96,5 +120,8 @@ impl Kernel for Store<'_> {
 #[inline(always)]
 fn narrow<S: Simd>(s: S, values: &[f32]) -> [[u8; 2]; LANES] {
     let limit = half::f16::MAX.to_f32();
-    s.to_f16(s.min(s.splat(limit), s.max(s.splat(-limit), load_padded(s, values, 0.0))))
+    s.to_f16(s.min(
+        s.splat(limit),
+        s.max(s.splat(-limit), load_padded(s, values, 0.0)),
+    ))
 }

@@ -21,14 +21,18 @@ pub(super) fn partial_len(shape: KvShape) -> usize {
 /// Folds a later partial into an earlier one.
 #[inline(always)]
 pub(super) fn merge<S: Simd>(s: S, sum: &mut [f32], next: &[f32]) {
-    let ([values @ .., top, weight], [next_values @ .., next_top, next_weight]) = (sum, next) else { return };
+    let ([values @ .., top, weight], [next_values @ .., next_top, next_weight]) = (sum, next)
+    else {
+        return;
+    };
     let new_top = top.max(*next_top);
     let keep = s.to_array(s.exp(s.splat(*top - new_top)))[0];
     let take = s.to_array(s.exp(s.splat(next_top - new_top)))[0];
     for (value, next) in values.iter_mut().zip(next_values) {
         *value = *value * keep + next * take;
     }
-    (*top, *weight) = (new_top, *weight * keep + next_weight * take);
+    *top = new_top;
+    *weight = *weight * keep + next_weight * take;
 }
 
 /// One KV head of one layer of one sequence.
@@ -86,7 +90,11 @@ pub(super) struct Scratch {
 impl Default for Scratch {
     fn default() -> Self {
         let rows = [[0.0; MAX_HEAD_SIZE + LANES]; MAX_TILE_ROWS];
-        Self { queries: rows, scores: rows, partials: rows }
+        Self {
+            queries: rows,
+            scores: rows,
+            partials: rows,
+        }
     }
 }
 
@@ -109,12 +117,28 @@ impl<const R: usize> Kernel for Attend<'_, R> {
 impl<const R: usize> Attend<'_, R> {
     #[inline(always)]
     fn attend<S: Simd, const V: usize>(self, s: S) {
-        let Self { cache, queries, visible, window, scale, spans, out, scratch } = self;
-        let (len, slabs) = (partial_len(cache.shape), cache.shape.slabs());
+        let Self {
+            cache,
+            queries,
+            visible,
+            window,
+            scale,
+            spans,
+            out,
+            scratch,
+        } = self;
+        let len = partial_len(cache.shape);
+        let slabs = cache.shape.slabs();
         for (row, query) in scratch.queries.iter_mut().zip(queries) {
-            row.iter_mut().zip(query).for_each(|(scaled, value)| *scaled = value * scale);
+            row.iter_mut()
+                .zip(query)
+                .for_each(|(scaled, value)| *scaled = value * scale);
         }
-        let Scratch { queries, scores, partials } = scratch;
+        let Scratch {
+            queries,
+            scores,
+            partials,
+        } = scratch;
         let last_page = (visible[R - 1] - 1) / PAGE_TOKENS;
         // What a row does not see adds exact zeros, so skipping it where no row does changes no bit.
         let start = visible[0].saturating_sub(window);
@@ -128,13 +152,21 @@ impl<const R: usize> Attend<'_, R> {
         for span in spans.clone() {
             let skipped = start.saturating_sub(span * SPAN) / PAGE_TOKENS;
             let count = (visible[R - 1] - span * SPAN).min(SPAN);
-            let (first_page, pages) = (span * SPAN / PAGE_TOKENS, count.div_ceil(PAGE_TOKENS));
+            let first_page = span * SPAN / PAGE_TOKENS;
+            let pages = count.div_ceil(PAGE_TOKENS);
             for page in skipped..pages {
                 let keys = cache.keys(first_page + page);
                 // Values are fetched during the keys, and the next span's keys during the values.
                 // Nothing has fetched the first span's keys, so they stay one page ahead of themselves.
                 let values = cache.values(first_page + page, 0);
-                let next = [values, if span == 0 { cache.keys((page + 1).min(last_page)) } else { values }];
+                let next = [
+                    values,
+                    if span == 0 {
+                        cache.keys((page + 1).min(last_page))
+                    } else {
+                        values
+                    },
+                ];
                 for half in (0..2).step_by(V) {
                     let sums = add_strips(s, [[s.splat(0.0); V]; R], queries, 0, keys, half, next);
                     for (scores, sums) in scores.iter_mut().zip(sums) {
@@ -156,8 +188,12 @@ impl<const R: usize> Attend<'_, R> {
                 for half in (0..2).step_by(V) {
                     let mut sums = [[s.splat(0.0); V]; R];
                     for page in skipped..pages {
-                        let filled = late.start.saturating_sub(page * PAGE_TOKENS).min(PAGE_TOKENS);
-                        let keys = cache.keys((first_page + SPAN / PAGE_TOKENS + page).min(last_page));
+                        let filled = late
+                            .start
+                            .saturating_sub(page * PAGE_TOKENS)
+                            .min(PAGE_TOKENS);
+                        let keys =
+                            cache.keys((first_page + SPAN / PAGE_TOKENS + page).min(last_page));
                         let next = [&keys[slab * PAGE_TOKENS..]];
                         sums = add_strips(
                             s,
@@ -171,7 +207,8 @@ impl<const R: usize> Attend<'_, R> {
                     }
                     // A weight of zero would not keep a later token's NaN out of a prefix that others may reuse.
                     for at in late.clone() {
-                        let strip = &cache.values(first_page + at / PAGE_TOKENS, slab)[at % PAGE_TOKENS];
+                        let strip =
+                            &cache.values(first_page + at / PAGE_TOKENS, slab)[at % PAGE_TOKENS];
                         for r in 0..R {
                             if span * SPAN + at < visible[r] {
                                 for (v, sum) in sums[r].iter_mut().enumerate() {
@@ -233,7 +270,11 @@ fn add_strips<S: Simd, const R: usize, const V: usize, const N: usize>(
 /// Returns the largest score and the sum of the weights.
 #[inline(always)]
 fn softmax<S: Simd>(s: S, scores: &mut Row, seen: Range<usize>, count: usize) -> [f32; 2] {
-    let padded = if seen.is_empty() { 0 } else { seen.end.next_multiple_of(LANES) };
+    let padded = if seen.is_empty() {
+        0
+    } else {
+        seen.end.next_multiple_of(LANES)
+    };
     scores[..seen.start].fill(f32::MIN);
     scores[seen.end.min(padded)..padded].fill(f32::MIN);
     let vectors = scores[..padded].as_chunks_mut::<LANES>().0;

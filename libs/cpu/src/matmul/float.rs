@@ -19,7 +19,15 @@ impl<const TYPE: u8, const T: usize> Kernel for FloatTile<'_, '_, TYPE, T> {
         if T > S::ACCUMULATORS {
             unreachable!();
         }
-        let Tile { panel, input, first_token, mut ahead, out, out_row, out_vector } = self.0;
+        let Tile {
+            panel,
+            input,
+            first_token,
+            mut ahead,
+            out,
+            out_row,
+            out_vector,
+        } = self.0;
         let ty = WeightType::ALL[TYPE as usize];
         let count = panel.len() / (LANES * ty.block_bytes());
         let mut rows: [&[f32]; T] = [&[]; T];
@@ -27,7 +35,11 @@ impl<const TYPE: u8, const T: usize> Kernel for FloatTile<'_, '_, TYPE, T> {
             *row = &input.floats(first_token + t)[..count];
         }
         let mut sums = [s.splat(0.0); T];
-        for (k, column) in panel.chunks_exact(LANES * ty.block_bytes()).take(count).enumerate() {
+        for (k, column) in panel
+            .chunks_exact(LANES * ty.block_bytes())
+            .take(count)
+            .enumerate()
+        {
             if k % STRETCH == 0 {
                 ahead.advance(STRETCH * column.len());
             }

@@ -71,7 +71,13 @@ impl Input {
     pub fn new(tokens: usize, cols: usize) -> Self {
         let mut runs = Vec::new();
         runs.reserve_exact((tokens + SPARE_ROWS) * run_stride(cols));
-        Self { floats: Rows::new(tokens, cols), runs, staging: Vec::new(), cols, quantised: false }
+        Self {
+            floats: Rows::new(tokens, cols),
+            runs,
+            staging: Vec::new(),
+            cols,
+            quantised: false,
+        }
     }
 
     pub fn bytes(tokens: usize, cols: usize) -> usize {
@@ -93,7 +99,10 @@ impl Input {
         let rows = self.reshape(items.len(), cols, needs.bytes);
         pool.for_each(items.zip(rows), |(item, (floats, runs)), thread| {
             // Floats that no weights need stay in a row that is already in this core's cache.
-            let mut staging = staging[thread].0.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut staging = staging[thread]
+                .0
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner);
             let floats = if needs.floats {
                 &mut floats[..cols]
             } else {
@@ -103,7 +112,11 @@ impl Input {
             };
             make_row(item, floats);
             if needs.bytes {
-                cpu.run(Quantise { floats, runs, paired: needs.paired });
+                cpu.run(Quantise {
+                    floats,
+                    runs,
+                    paired: needs.paired,
+                });
             }
         });
         self.staging = staging;
@@ -135,12 +148,16 @@ impl Input {
         cols: usize,
         quantised: bool,
     ) -> impl ExactSizeIterator<Item = (&mut [f32], &mut [Run])> {
-        (self.cols, self.quantised) = (cols, quantised);
+        self.cols = cols;
+        self.quantised = quantised;
         self.floats.set_width(cols);
         if self.runs.len() < (tokens + SPARE_ROWS) * run_stride(cols) {
-            self.runs.resize((tokens + SPARE_ROWS) * run_stride(cols), Run::default());
+            self.runs
+                .resize((tokens + SPARE_ROWS) * run_stride(cols), Run::default());
         }
-        self.floats.first_mut(tokens).zip(self.runs.chunks_exact_mut(run_stride(cols)))
+        self.floats
+            .first_mut(tokens)
+            .zip(self.runs.chunks_exact_mut(run_stride(cols)))
     }
 
     pub(super) fn cols(&self) -> usize {
@@ -191,16 +208,22 @@ impl Kernel for Quantise<'_> {
         let (runs, padding) = self.runs.split_at_mut(halves.len());
         // The scales come first, for the whole row, so that their long chains of latency overlap.
         for (run, [low, high]) in runs.iter_mut().zip(halves) {
-            let (low, high) = (s.load(low), s.load(high));
+            let low = s.load(low);
+            let high = s.load(high);
             let mut reach = s.max(s.abs(low), s.abs(high));
             if self.paired {
-                let (low, high) = (s.add(low, s.swap::<1>(low)), s.add(high, s.swap::<1>(high)));
+                let low = s.add(low, s.swap::<1>(low));
+                let high = s.add(high, s.swap::<1>(high));
                 reach = s.max(reach, s.max(s.abs(low), s.abs(high)));
             }
             run.scale = s.largest(reach) / 127.0;
         }
         for (run, halves) in runs.iter_mut().zip(halves) {
-            let inverse = s.splat(if run.scale > 1e-30 { 1.0 / run.scale } else { 0.0 });
+            let inverse = s.splat(if run.scale > 1e-30 {
+                1.0 / run.scale
+            } else {
+                0.0
+            });
             let mut sums = [0; 2];
             for half in 0..2 {
                 let rounded = s.fma(s.load(&halves[half]), inverse, s.splat(MAGIC));
@@ -209,13 +232,15 @@ impl Kernel for Quantise<'_> {
                     *quad = i32::from_le_bytes(*bytes);
                 }
                 // Summed as unsigned bytes, which is one instruction.
-                sums[half] =
-                    bytes.iter().map(|byte| i32::from(byte ^ 0x80)).sum::<i32>() - 128 * LANES as i32;
+                sums[half] = bytes.iter().map(|byte| i32::from(byte ^ 0x80)).sum::<i32>()
+                    - 128 * LANES as i32;
             }
             let sum = sums[0] + sums[1];
-            (run.negated_sum, run.negated_late_sum) = (-sum as f32 * run.scale, -sums[1] as f32 * run.scale);
-            (run.start_8, run.start_16, run.start_128) =
-                (magic - 8 * sum, magic - 16 * sum, magic - 128 * sum);
+            run.negated_sum = -sum as f32 * run.scale;
+            run.negated_late_sum = -sums[1] as f32 * run.scale;
+            run.start_8 = magic - 8 * sum;
+            run.start_16 = magic - 16 * sum;
+            run.start_128 = magic - 128 * sum;
             run.half_start_32 = [magic - 32 * sums[0], magic - 32 * sums[1]];
         }
         padding.fill(Run::default());

@@ -49,9 +49,20 @@ impl Product<'_> {
 
     /// Tokens are cut into sweeps of this many, each of which reads the weights once.
     fn sweep_tokens(&self, cols: usize) -> usize {
-        let token_bytes = if self.ty.is_quantised() { 2 * cols } else { 4 * cols };
-        let sweeps = self.tokens.len().div_ceil((SWEEP_BYTES / token_bytes).max(48));
-        self.tokens.len().div_ceil(sweeps.max(1)).next_multiple_of(16).max(16)
+        let token_bytes = if self.ty.is_quantised() {
+            2 * cols
+        } else {
+            4 * cols
+        };
+        let sweeps = self
+            .tokens
+            .len()
+            .div_ceil((SWEEP_BYTES / token_bytes).max(48));
+        self.tokens
+            .len()
+            .div_ceil(sweeps.max(1))
+            .next_multiple_of(16)
+            .max(16)
     }
 
     fn units(&self, cols: usize) -> usize {
@@ -69,33 +80,45 @@ impl Cpu {
             a.rows().end <= b.row
                 || a.rows() == b.rows() && a.column + LANES * a.panel_count(cols) <= b.column
         }));
-        let (values, stride) = out.flat_mut(products.last().map_or(0, |product| product.rows().end));
+        let (values, stride) =
+            out.flat_mut(products.last().map_or(0, |product| product.rows().end));
         let out = SharedOutput::new(values, stride);
         // A unit is one panel of one sweep. Threads never share a sum.
-        pool.split(products.iter().map(|product| product.units(cols)).sum(), |units, _| {
-            let mut first_unit = 0;
-            for product in products {
-                let (count, sweep) = (product.panel_count(cols), product.sweep_tokens(cols));
-                for start in product.tokens.clone().step_by(sweep) {
-                    let panels = units.start.saturating_sub(first_unit)..(units.end - first_unit).min(count);
-                    if !panels.is_empty() {
-                        let tokens = start..product.tokens.end.min(start + sweep);
-                        let columns =
-                            product.column + LANES * panels.start..product.column + LANES * panels.end;
-                        let row = product.row + start - product.tokens.start;
-                        // SAFETY: products do not overlap, as asserted, and the pool gives a unit to one thread.
-                        let out = unsafe { out.block(row..row + tokens.len(), columns) };
-                        let bytes = panel_bytes(product.ty, cols);
-                        let panels = &product.panels[panels.start * bytes..panels.end * bytes];
-                        self.sweep(Sweep { ty: product.ty, panels, input, tokens, out });
-                    }
-                    first_unit += count;
-                    if first_unit >= units.end {
-                        return;
+        pool.split(
+            products.iter().map(|product| product.units(cols)).sum(),
+            |units, _| {
+                let mut first_unit = 0;
+                for product in products {
+                    let count = product.panel_count(cols);
+                    let sweep = product.sweep_tokens(cols);
+                    for start in product.tokens.clone().step_by(sweep) {
+                        let panels = units.start.saturating_sub(first_unit)
+                            ..(units.end - first_unit).min(count);
+                        if !panels.is_empty() {
+                            let tokens = start..product.tokens.end.min(start + sweep);
+                            let columns = product.column + LANES * panels.start
+                                ..product.column + LANES * panels.end;
+                            let row = product.row + start - product.tokens.start;
+                            // SAFETY: products do not overlap, as asserted, and the pool gives a unit to one thread.
+                            let out = unsafe { out.block(row..row + tokens.len(), columns) };
+                            let bytes = panel_bytes(product.ty, cols);
+                            let panels = &product.panels[panels.start * bytes..panels.end * bytes];
+                            self.sweep(Sweep {
+                                ty: product.ty,
+                                panels,
+                                input,
+                                tokens,
+                                out,
+                            });
+                        }
+                        first_unit += count;
+                        if first_unit >= units.end {
+                            return;
+                        }
                     }
                 }
-            }
-        });
+            },
+        );
     }
 
     fn sweep(self, sweep: Sweep) {
@@ -153,7 +176,11 @@ impl Kernel for Sweep<'_> {
         };
         let passes = self.tokens.len().div_ceil(most);
         let width = self.tokens.len().div_ceil(passes);
-        for (out_vector, panel) in self.panels.chunks_exact(panel_bytes(self.ty, cols)).enumerate() {
+        for (out_vector, panel) in self
+            .panels
+            .chunks_exact(panel_bytes(self.ty, cols))
+            .enumerate()
+        {
             for (pass, first_token) in self.tokens.clone().step_by(width).enumerate() {
                 let tile = Tile {
                     panel,

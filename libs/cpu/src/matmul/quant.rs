@@ -16,9 +16,11 @@ pub(super) type Factor = Aligned<[f32; LANES]>;
 
 /// Plus 128, as Q8_0's codes are.
 const UNSIGNED_LEVELS: [u8; 16] = {
-    let (mut levels, mut index) = ([0; 16], 0);
+    let mut levels = [0; 16];
+    let mut index = 0;
     while index < 16 {
-        (levels[index], index) = (IQ4_LEVELS[index] as u8 ^ 0x80, index + 1);
+        levels[index] = IQ4_LEVELS[index] as u8 ^ 0x80;
+        index = index + 1;
     }
     levels
 };
@@ -104,7 +106,8 @@ fn bits<S: Simd>(s: S, words: S::I, from: usize, to: usize, mask: i32) -> S::I {
 /// The unsigned codes of weights `4 * quad..4 * quad + 4` of a run, for each of the sixteen rows.
 #[inline(always)]
 pub(super) fn codes<S: Simd, Q: Quant>(s: S, run: &[u8], quad: usize) -> S::I {
-    let (half, within) = (quad / 4, quad % 4);
+    let half = quad / 4;
+    let within = quad % 4;
     match Q::TYPE {
         Q8_0 => return line(s, run, quad),
         Q2_K => return bits(s, line(s, run, half), 2 * within, 0, 0x0303_0303),
@@ -120,7 +123,10 @@ pub(super) fn codes<S: Simd, Q: Quant>(s: S, run: &[u8], quad: usize) -> S::I {
     let nibbles = bits(s, line(s, run, within), 4 * half, 0, 0x0f0f_0f0f);
     match Q::TYPE {
         Q5_0 | Q5_1 | Q5_K => s.or(nibbles, bits(s, line(s, run, 4), quad, 4, 0x1010_1010)),
-        Q6_K => s.or(nibbles, bits(s, line(s, run, 4 + half), 2 * within, 4, 0x3030_3030)),
+        Q6_K => s.or(
+            nibbles,
+            bits(s, line(s, run, 4 + half), 2 * within, 4, 0x3030_3030),
+        ),
         IQ4_NL | IQ4_XS => s.look_up(&UNSIGNED_LEVELS, nibbles),
         _ => nibbles,
     }
@@ -137,19 +143,33 @@ pub(super) fn group_factors<S: Simd, Q: Quant>(s: S, head: &[u8]) -> [Q::Factors
 
 #[inline(always)]
 pub(super) fn factors<S: Simd, Q: Quant>(s: S, head: &[u8], run: usize) -> Q::Factors {
-    let at = if Q::SHAPE.runs > 2 { 0 } else { run * Q::SHAPE.head_bytes / 2 };
-    let (d, dmin) = (s.load_f16(bytes(head, at)), s.load_f16(bytes(head, at + 32)));
+    let at = if Q::SHAPE.runs > 2 {
+        0
+    } else {
+        run * Q::SHAPE.head_bytes / 2
+    };
+    let d = s.load_f16(bytes(head, at));
+    let dmin = s.load_f16(bytes(head, at + 32));
     let all = match Q::TYPE {
         Q4_1 | Q5_1 => [d, s.sub(s.splat(0.0), dmin), d, d],
-        Q4_K | Q5_K => {
-            [s.mul(d, six_bit(s, head, 2 * run)), s.mul(dmin, six_bit(s, head, 2 * run + 1)), d, d]
-        }
+        Q4_K | Q5_K => [
+            s.mul(d, six_bit(s, head, 2 * run)),
+            s.mul(dmin, six_bit(s, head, 2 * run + 1)),
+            d,
+            d,
+        ],
         Q6_K => {
             let at = LINE_BYTES + 32 * run;
-            [s.mul(d, s.load_i8(bytes(head, at))), s.mul(d, s.load_i8(bytes(head, at + 16))), d, d]
+            [
+                s.mul(d, s.load_i8(bytes(head, at))),
+                s.mul(d, s.load_i8(bytes(head, at + 16))),
+                d,
+                d,
+            ]
         }
         Q3_K => {
-            let (eighth, offset) = (s.mul(d, s.splat(0.125)), s.mul(d, s.splat(-4.0)));
+            let eighth = s.mul(d, s.splat(0.125));
+            let offset = s.mul(d, s.splat(-4.0));
             [
                 s.fma(eighth, six_bit(s, head, 2 * run), offset),
                 s.fma(eighth, six_bit(s, head, 2 * run + 1), offset),
@@ -158,9 +178,10 @@ pub(super) fn factors<S: Simd, Q: Quant>(s: S, head: &[u8], run: usize) -> Q::Fa
             ]
         }
         Q2_K => {
-            let (words, at) = (line(s, head, 1 + run / 2), run % 2 * 16);
-            let (early, late) =
-                (s.to_float(bits(s, words, at + 4, 0, 15)), s.to_float(bits(s, words, at + 12, 0, 15)));
+            let words = line(s, head, 1 + run / 2);
+            let at = run % 2 * 16;
+            let early = s.to_float(bits(s, words, at + 4, 0, 15));
+            let late = s.to_float(bits(s, words, at + 12, 0, 15));
             [
                 s.mul(d, s.to_float(bits(s, words, at, 0, 15))),
                 s.mul(d, s.to_float(bits(s, words, at + 8, 0, 15))),
@@ -170,7 +191,13 @@ pub(super) fn factors<S: Simd, Q: Quant>(s: S, head: &[u8], run: usize) -> Q::Fa
         }
         IQ4_XS => {
             // Loaded as bf16, sixteen bits land in the top half of a word.
-            let high = bits(s, s.to_bits(s.load_bf16(bytes(head, 32))), 16 + 2 * run, 4, 0x30);
+            let high = bits(
+                s,
+                s.to_bits(s.load_bf16(bytes(head, 32))),
+                16 + 2 * run,
+                4,
+                0x30,
+            );
             let scale = s.to_float(s.or(bits(s, line(s, head, 1), 4 * run, 0, 15), high));
             [s.mul(d, s.sub(scale, s.splat(32.0))), d, d, d]
         }
@@ -186,7 +213,10 @@ pub(super) fn factors<S: Simd, Q: Quant>(s: S, head: &[u8], run: usize) -> Q::Fa
 #[inline(always)]
 fn six_bit<S: Simd>(s: S, head: &[u8], index: usize) -> S::F {
     s.to_float(match index {
-        ..15 => s.and(s.shift_right(line(s, head, 1 + index / 5), index as i32 % 5 * 6), s.splat_int(63)),
+        ..15 => s.and(
+            s.shift_right(line(s, head, 1 + index / 5), index as i32 % 5 * 6),
+            s.splat_int(63),
+        ),
         _ => {
             let middle = s.shift_left(s.shift_right(line(s, head, 2), 30), 2);
             let top = s.shift_left(s.shift_right(line(s, head, 3), 30), 4);
@@ -205,7 +235,15 @@ impl<Q: Quant, const T: usize> Kernel for QuantTile<'_, '_, Q, T> {
         if T > S::QUANT_TOKENS {
             unreachable!();
         }
-        let Tile { panel, input, first_token, mut ahead, out, out_row, out_vector } = self.0;
+        let Tile {
+            panel,
+            input,
+            first_token,
+            mut ahead,
+            out,
+            out_row,
+            out_vector,
+        } = self.0;
         let (rows, stride) = input.runs_from(first_token, T);
         let mut sums = [s.splat(0.0); T];
         for (index, group) in panel.chunks_exact(Q::SHAPE.bytes()).enumerate() {
@@ -216,7 +254,13 @@ impl<Q: Quant, const T: usize> Kernel for QuantTile<'_, '_, Q, T> {
                 if Q::SHAPE.runs > 2 {
                     add_run::<S, Q, Q, T>(s, &mut sums, run, &x, scales[within].as_ref());
                 } else {
-                    add_run::<S, Q, Q, T>(s, &mut sums, run, &x, factors::<S, Q>(s, group, within).as_ref());
+                    add_run::<S, Q, Q, T>(
+                        s,
+                        &mut sums,
+                        run,
+                        &x,
+                        factors::<S, Q>(s, group, within).as_ref(),
+                    );
                 }
             }
         }
@@ -298,16 +342,29 @@ fn add_scaled<S: Simd, Q: Quant, const T: usize>(
     factors: &[Factor],
     half: usize,
 ) {
-    let (scale, minimum) =
-        (s.load(&factors[half].0), s.load(&factors[half + if Q::HAS_MINIMUM { Q::SCALES } else { 0 }].0));
+    let scale = s.load(&factors[half].0);
+    let minimum = s.load(&factors[half + if Q::HAS_MINIMUM { Q::SCALES } else { 0 }].0);
     // A scale has at most 19 significant bits, so this product is exact and cancels MAGIC exactly.
     let cancel = s.mul(scale, s.splat(-MAGIC));
     for (t, sum) in sums.iter_mut().enumerate() {
-        let (x, dot) = (x.get(t), dots[t]);
-        let scaled = s.fma(s.of_bits(s.dot_end(dot, start::<Q>(x, half))), scale, cancel);
+        let x = x.get(t);
+        let dot = dots[t];
+        let scaled = s.fma(
+            s.of_bits(s.dot_end(dot, start::<Q>(x, half))),
+            scale,
+            cancel,
+        );
         *sum = s.fma(scaled, s.splat(x.scale), *sum);
         if Q::HAS_MINIMUM {
-            *sum = s.fma(minimum, s.splat(if half == 0 { x.negated_sum } else { x.negated_late_sum }), *sum);
+            *sum = s.fma(
+                minimum,
+                s.splat(if half == 0 {
+                    x.negated_sum
+                } else {
+                    x.negated_late_sum
+                }),
+                *sum,
+            );
         }
     }
 }

@@ -17,13 +17,23 @@ impl ReadAhead {
     /// Several passes share the fetching of the next panel, so that the first does not wait alone.
     pub fn new(panel: &[u8], steps: usize, pass: usize, passes: usize) -> Self {
         let step_bytes = panel.len().div_ceil(steps * passes);
-        let start = if passes == 1 { DISTANCE } else { panel.len() + pass * steps * step_bytes };
-        Self { next: panel.as_ptr().wrapping_add(start), step_bytes }
+        let start = if passes == 1 {
+            DISTANCE
+        } else {
+            panel.len() + pass * steps * step_bytes
+        };
+        Self {
+            next: panel.as_ptr().wrapping_add(start),
+            step_bytes,
+        }
     }
 
     /// For work that moves through a panel only once, in `steps` steps, however many passes they make.
     pub fn evenly(panel: &[u8], steps: usize, lead: usize) -> Self {
-        Self { next: panel.as_ptr().wrapping_add(lead + DISTANCE), step_bytes: panel.len().div_ceil(steps) }
+        Self {
+            next: panel.as_ptr().wrapping_add(lead + DISTANCE),
+            step_bytes: panel.len().div_ceil(steps),
+        }
     }
 
     /// `most_bytes` is a constant: the step of a single pass, whose prefetches need no loop.

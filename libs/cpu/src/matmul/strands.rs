@@ -23,9 +23,15 @@ impl<Q: Quant, const T: usize> Kernel for Strands<'_, Q, T> {
         if T > S::STRAND_TOKENS {
             unreachable!();
         }
-        let Sweep { panels, input, tokens, mut out, .. } = self.0;
-        let ((rows, stride), panel_bytes) =
-            (input.runs_from(tokens.start, T), panel_bytes(Q::TYPE, input.cols()));
+        let Sweep {
+            panels,
+            input,
+            tokens,
+            mut out,
+            ..
+        } = self.0;
+        let (rows, stride) = input.runs_from(tokens.start, T);
+        let panel_bytes = panel_bytes(Q::TYPE, input.cols());
         let count = panels.len() / panel_bytes;
         let length = count.div_ceil(STRANDS);
         let mut scales = [[Q::NO_FACTORS; 8]; STRANDS];
@@ -34,8 +40,9 @@ impl<Q: Quant, const T: usize> Kernel for Strands<'_, Q, T> {
             let sums = &mut sums[..(count - first).div_ceil(length)];
             for index in 0..panel_bytes / Q::SHAPE.bytes() {
                 let start = first * panel_bytes + index * Q::SHAPE.bytes();
-                let group =
-                    |strand: usize| &panels[start + strand * length * panel_bytes..][..Q::SHAPE.bytes()];
+                let group = |strand: usize| {
+                    &panels[start + strand * length * panel_bytes..][..Q::SHAPE.bytes()]
+                };
                 if Q::SHAPE.runs > 2 {
                     for (strand, scales) in scales.iter_mut().enumerate().take(sums.len()) {
                         *scales = group_factors::<S, Q>(s, group(strand));
@@ -46,10 +53,14 @@ impl<Q: Quant, const T: usize> Kernel for Strands<'_, Q, T> {
                     for (strand, (sums, scales)) in sums.iter_mut().zip(&scales).enumerate() {
                         let group = group(strand);
                         for line in (0..Q::RUN_SHARE).step_by(LINE_BYTES) {
-                            prefetch(group.as_ptr().wrapping_add(within * Q::RUN_SHARE + DISTANCE + line));
+                            prefetch(
+                                group
+                                    .as_ptr()
+                                    .wrapping_add(within * Q::RUN_SHARE + DISTANCE + line),
+                            );
                         }
-                        let run =
-                            &group[Q::SHAPE.head_bytes + within * Q::SHAPE.run_bytes..][..Q::SHAPE.run_bytes];
+                        let run = &group[Q::SHAPE.head_bytes + within * Q::SHAPE.run_bytes..]
+                            [..Q::SHAPE.run_bytes];
                         if Q::SHAPE.runs > 2 {
                             add_run::<S, Q, Q, T>(s, sums, run, &x, scales[within].as_ref());
                         } else {

@@ -40,7 +40,10 @@ impl<Q: Quant, const T: usize, const QUADS: usize> Kernel for Tiled<'_, Q, T, QU
 
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
-        let pass = OnTiles::<T, QUADS> { tiles: Tiles::configure(self.0), dots: Aligned([[[0; 64]; T]; 2]) };
+        let pass = OnTiles::<T, QUADS> {
+            tiles: Tiles::configure(self.0),
+            dots: Aligned([[[0; 64]; T]; 2]),
+        };
         drive::<S, Q, T, _>(s, self.1, pass);
     }
 }
@@ -56,7 +59,12 @@ impl<const T: usize, const QUADS: usize> Pass<T> for OnTiles<T, QUADS> {
 
     /// While one step's sums are scaled, the next one's are stored, and those after it are multiplied.
     #[inline(always)]
-    fn add<S: Simd, Q: Quant>(&mut self, s: S, mut sums: [S::F; T], operands: Operands<Q>) -> [S::F; T] {
+    fn add<S: Simd, Q: Quant>(
+        &mut self,
+        s: S,
+        mut sums: [S::F; T],
+        operands: Operands<Q>,
+    ) -> [S::F; T] {
         let steps = operands.weights.len() * 8 / QUADS;
         self.multiply::<0>(&operands, 0);
         self.multiply::<1>(&operands, 1);
@@ -92,7 +100,9 @@ impl<const T: usize, const QUADS: usize> OnTiles<T, QUADS> {
     #[inline(always)]
     fn multiply<const SLOT: usize>(
         &mut self,
-        Operands { x, stride, weights, .. }: &Operands<impl Quant>,
+        Operands {
+            x, stride, weights, ..
+        }: &Operands<impl Quant>,
         step: usize,
     ) {
         let (run, part) = Self::locate::<SLOT>(step);
@@ -114,7 +124,8 @@ impl<const T: usize, const QUADS: usize> OnTiles<T, QUADS> {
     ) {
         let (run, part) = Self::locate::<SLOT>(step);
         let factors = operands.weights[run].factors.as_ref();
-        let (scale, minimum) = (s.load(&factors[part].0), s.load(&factors[factors.len() - 1].0));
+        let scale = s.load(&factors[part].0);
+        let minimum = s.load(&factors[factors.len() - 1].0);
         let x = Column::<Run, T>::new(&operands.x[run..], operands.stride);
         for (t, sum) in sums.iter_mut().enumerate() {
             let scaled = s.mul(s.to_float(s.load_line(&self.dots.0[SLOT][t])), scale);

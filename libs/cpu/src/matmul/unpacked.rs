@@ -36,26 +36,51 @@ pub(super) trait Pass<const T: usize> {
     /// Whether it wants the codes without their offset.
     const SIGNED: bool;
 
-    fn add<S: Simd, Q: Quant>(&mut self, s: S, sums: [S::F; T], operands: Operands<Q>) -> [S::F; T];
+    fn add<S: Simd, Q: Quant>(&mut self, s: S, sums: [S::F; T], operands: Operands<Q>)
+    -> [S::F; T];
 }
 
 #[inline(always)]
-pub(super) fn drive<S: Simd, Q: Quant, const T: usize, P: Pass<T>>(s: S, sweep: Sweep, mut pass: P) {
-    let Sweep { ty, panels, input, tokens, mut out } = sweep;
-    let mut unpacked = [const { Unpacked::<Q> { quads: [[0; 64]; 8], factors: Q::NO_FACTORS } }; STRETCH];
-    let (runs, passes) = (run_count(input.cols()), tokens.len().div_ceil(T));
-    for (vector, panel) in panels.chunks_exact(panel_bytes(ty, input.cols())).enumerate() {
+pub(super) fn drive<S: Simd, Q: Quant, const T: usize, P: Pass<T>>(
+    s: S,
+    sweep: Sweep,
+    mut pass: P,
+) {
+    let Sweep {
+        ty,
+        panels,
+        input,
+        tokens,
+        mut out,
+    } = sweep;
+    let mut unpacked = [const {
+        Unpacked::<Q> {
+            quads: [[0; 64]; 8],
+            factors: Q::NO_FACTORS,
+        }
+    }; STRETCH];
+    let runs = run_count(input.cols());
+    let passes = tokens.len().div_ceil(T);
+    for (vector, panel) in panels
+        .chunks_exact(panel_bytes(ty, input.cols()))
+        .enumerate()
+    {
         let mut ahead = ReadAhead::evenly(panel, runs * (passes + 1), STRETCH * Q::RUN_SHARE);
-        for (first_run, groups) in (0..).step_by(STRETCH).zip(panel.chunks(STRETCH * Q::RUN_SHARE)) {
+        for (first_run, groups) in (0..)
+            .step_by(STRETCH)
+            .zip(panel.chunks(STRETCH * Q::RUN_SHARE))
+        {
             let weights = &mut unpacked[..groups.len() / Q::RUN_SHARE];
-            for (group, out) in
-                groups.chunks_exact(Q::SHAPE.bytes()).zip(weights.chunks_exact_mut(Q::SHAPE.runs))
+            for (group, out) in groups
+                .chunks_exact(Q::SHAPE.bytes())
+                .zip(weights.chunks_exact_mut(Q::SHAPE.runs))
             {
                 unpack::<S, Q>(s, group, P::SIGNED, out, &mut ahead);
             }
             for row in (0..tokens.len()).step_by(T) {
                 // A last pass reads rows past its tokens, and drops their results.
-                let (rows, (x, stride)) = (T.min(tokens.len() - row), input.runs_from(tokens.start + row, T));
+                let rows = T.min(tokens.len() - row);
+                let (x, stride) = input.runs_from(tokens.start + row, T);
                 // Between stretches, the sums wait in the output.
                 let mut sums = [s.splat(0.0); T];
                 if first_run > 0 {
@@ -66,7 +91,12 @@ pub(super) fn drive<S: Simd, Q: Quant, const T: usize, P: Pass<T>>(s: S, sweep: 
                 let sums = pass.add::<S, Q>(
                     s,
                     sums,
-                    Operands { x: &x[first_run..], stride, weights, ahead: &mut ahead },
+                    Operands {
+                        x: &x[first_run..],
+                        stride,
+                        weights,
+                        ahead: &mut ahead,
+                    },
                 );
                 for (t, sum) in sums.into_iter().enumerate() {
                     if t < rows {
@@ -117,11 +147,22 @@ impl<const T: usize> Pass<T> for InRegisters {
     const SIGNED: bool = false;
 
     #[inline(always)]
-    fn add<S: Simd, Q: Quant>(&mut self, s: S, mut sums: [S::F; T], operands: Operands<Q>) -> [S::F; T] {
-        let Operands { x, stride, weights, ahead } = operands;
+    fn add<S: Simd, Q: Quant>(
+        &mut self,
+        s: S,
+        mut sums: [S::F; T],
+        operands: Operands<Q>,
+    ) -> [S::F; T] {
+        let Operands {
+            x,
+            stride,
+            weights,
+            ahead,
+        } = operands;
         for (index, Unpacked { quads, factors }) in weights.iter().enumerate() {
             ahead.advance(Q::RUN_SHARE);
-            let (run, x) = (quads.as_flattened(), Column::new(&x[index..], stride));
+            let run = quads.as_flattened();
+            let x = Column::new(&x[index..], stride);
             add_run::<S, Q, Bytes, T>(s, &mut sums, run, &x, factors.as_ref());
         }
         sums

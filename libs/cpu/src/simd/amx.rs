@@ -15,8 +15,9 @@ impl Amx {
     pub fn detect() -> Option<Self> {
         const TILE_AND_INT8: u32 = 0b11 << 24;
         let avx512 = Avx512::detect()?;
-        (__cpuid_count(7, 0).edx & TILE_AND_INT8 == TILE_AND_INT8 && jitllm_sys::process::allow_tiles())
-            .then_some(Self(avx512, ()))
+        (__cpuid_count(7, 0).edx & TILE_AND_INT8 == TILE_AND_INT8
+            && jitllm_sys::process::allow_tiles())
+        .then_some(Self(avx512, ()))
     }
 }
 
@@ -31,11 +32,13 @@ impl<const T: usize, const QUADS: usize> Tiles<T, QUADS> {
     pub fn configure(_: Amx) -> Self {
         let config = const {
             assert!(T <= 16 && QUADS <= 16);
-            let (mut config, mut tile) = ([0u8; 64], 0);
+            let mut config = [0u8; 64];
+            let mut tile = 0;
             config[0] = 1;
             while tile < 6 {
                 let (rows, bytes) = [(T, 64), (T, 4 * QUADS), (QUADS, 64)][tile / 2];
-                (config[48 + tile], config[16 + 2 * tile]) = (rows as u8, bytes as u8);
+                config[48 + tile] = rows as u8;
+                config[16 + 2 * tile] = bytes as u8;
                 tile += 1;
             }
             config

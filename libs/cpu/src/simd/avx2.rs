@@ -135,7 +135,10 @@ impl Simd for Avx2 {
 #[inline]
 #[target_feature(enable = "avx2")]
 fn widen(sum: Dot) -> I {
-    halves!(|h| _mm256_add_epi32(sum.wide[h], _mm256_madd_epi16(sum.narrow[h], _mm256_set1_epi16(1))))
+    halves!(|h| _mm256_add_epi32(
+        sum.wide[h],
+        _mm256_madd_epi16(sum.narrow[h], _mm256_set1_epi16(1))
+    ))
 }
 
 /// Makes the compiler compute a value here. Left alone, it reorders the sums and spills half of them.

@@ -131,12 +131,19 @@ pub trait Simd: Copy {
         let x = self.min(self.splat(60.0), self.max(self.splat(-60.0), x));
         let rounded = self.fma(x, self.splat(std::f32::consts::LOG2_E), self.splat(MAGIC));
         let n = self.sub(rounded, self.splat(MAGIC));
-        let r = self.fma(n, self.splat(-LN_2_LOW), self.fma(n, self.splat(-LN_2_HIGH), x));
+        let r = self.fma(
+            n,
+            self.splat(-LN_2_LOW),
+            self.fma(n, self.splat(-LN_2_HIGH), x),
+        );
         let mut series = self.splat(1.0 / 720.0);
         for coefficient in [1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0] {
             series = self.fma(series, r, self.splat(coefficient));
         }
-        let two_to_n = self.add_int(self.shift_left(self.to_bits(rounded), 23), self.splat_int(127 << 23));
+        let two_to_n = self.add_int(
+            self.shift_left(self.to_bits(rounded), 23),
+            self.splat_int(127 << 23),
+        );
         self.mul(series, self.of_bits(two_to_n))
     }
 }

@@ -16,15 +16,26 @@ unsafe impl Sync for SharedOutput<'_> {}
 
 impl<'a> SharedOutput<'a> {
     pub fn new(values: &'a mut [f32], stride: usize) -> Self {
-        Self { start: values.as_mut_ptr(), len: values.len(), stride, borrow: PhantomData }
+        Self {
+            start: values.as_mut_ptr(),
+            len: values.len(),
+            stride,
+            borrow: PhantomData,
+        }
     }
 
     /// # Safety
     /// No other live [`Block`] may overlap these rows and columns.
-    pub unsafe fn block(&self, rows: std::ops::Range<usize>, columns: std::ops::Range<usize>) -> Block<'_> {
+    pub unsafe fn block(
+        &self,
+        rows: std::ops::Range<usize>,
+        columns: std::ops::Range<usize>,
+    ) -> Block<'_> {
         assert!(columns.end <= self.stride && rows.end * self.stride <= self.len);
         Block {
-            start: self.start.wrapping_add(rows.start * self.stride + columns.start),
+            start: self
+                .start
+                .wrapping_add(rows.start * self.stride + columns.start),
             rows: rows.len(),
             vectors: columns.len() / LANES,
             stride: self.stride,

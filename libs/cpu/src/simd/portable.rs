@@ -82,7 +82,8 @@ impl Simd for Portable {
 
 #[inline(always)]
 fn byte_products(unsigned: i32, signed: i32) -> i32 {
-    let product = |byte: i32| (unsigned >> (8 * byte) & 255) * i32::from((signed >> (8 * byte)) as i8);
+    let product =
+        |byte: i32| (unsigned >> (8 * byte) & 255) * i32::from((signed >> (8 * byte)) as i8);
     product(0) + product(1) + product(2) + product(3)
 }
 

@@ -7,7 +7,9 @@ mod sampling;
 use std::collections::HashMap;
 
 use jitllm_container::seeded::random_blocks;
-use jitllm_container::{Layout, ModelSpec, Rope, RopePairing, Scales, Segment, Tensor, WeightType, layout};
+use jitllm_container::{
+    Layout, ModelSpec, Rope, RopePairing, Scales, Segment, Tensor, WeightType, layout,
+};
 use wgpu::{Buffer, BufferUsages};
 
 use crate::device::Device;
@@ -15,10 +17,26 @@ use crate::{Error, Features, Source};
 
 /// Each kernel that asks about a feature is built with it and without.
 const FEATURES: [Features; 4] = [
-    Features { subgroups: false, f16: false, int8: false },
-    Features { subgroups: true, f16: true, int8: false },
-    Features { subgroups: true, f16: false, int8: true },
-    Features { subgroups: false, f16: true, int8: true },
+    Features {
+        subgroups: false,
+        f16: false,
+        int8: false,
+    },
+    Features {
+        subgroups: true,
+        f16: true,
+        int8: false,
+    },
+    Features {
+        subgroups: true,
+        f16: false,
+        int8: true,
+    },
+    Features {
+        subgroups: false,
+        f16: true,
+        int8: true,
+    },
 ];
 
 fn open(features: Features) -> Device {
@@ -34,11 +52,17 @@ fn open(features: Features) -> Device {
 
 fn download(device: &Device, buffer: &Buffer) -> Vec<f32> {
     let bytes = buffer.size() as usize;
-    let readable = device.allocate(bytes, BufferUsages::MAP_READ | BufferUsages::COPY_DST).unwrap();
+    let readable = device
+        .allocate(bytes, BufferUsages::MAP_READ | BufferUsages::COPY_DST)
+        .unwrap();
     let mut encoder = device.encoder();
     encoder.copy_buffer_to_buffer(buffer, 0, &readable, 0, None);
     device.submit(encoder, &[(&readable, bytes)]).unwrap();
-    device.read(&readable, bytes, |bytes| bytemuck::cast_slice(bytes).to_vec()).unwrap()
+    device
+        .read(&readable, bytes, |bytes| {
+            bytemuck::cast_slice(bytes).to_vec()
+        })
+        .unwrap()
 }
 
 fn random(len: usize, seed: u64) -> Vec<f32> {
@@ -48,9 +72,19 @@ fn random(len: usize, seed: u64) -> Vec<f32> {
 
 /// The largest difference, over the root mean square of what was expected.
 fn error(found: &[f32], expected: &[f32]) -> f32 {
-    assert!(found.len() >= expected.len() && found[..expected.len()].iter().all(|value| value.is_finite()));
-    let largest = found.iter().zip(expected).map(|(a, b)| (a - b).abs()).fold(0.0, f32::max);
-    largest / (expected.iter().map(|value| value * value).sum::<f32>() / expected.len() as f32).sqrt()
+    assert!(
+        found.len() >= expected.len()
+            && found[..expected.len()]
+                .iter()
+                .all(|value| value.is_finite())
+    );
+    let largest = found
+        .iter()
+        .zip(expected)
+        .map(|(a, b)| (a - b).abs())
+        .fold(0.0, f32::max);
+    largest
+        / (expected.iter().map(|value| value * value).sum::<f32>() / expected.len() as f32).sqrt()
 }
 
 fn spec(width: usize, ffn_width: usize, [heads, kv_heads, head_size]: [usize; 3]) -> ModelSpec {
@@ -67,7 +101,11 @@ fn spec(width: usize, ffn_width: usize, [heads, kv_heads, head_size]: [usize; 3]
         context: 4096,
         norm_epsilon: 1e-5,
         rope: Rope::plain(1e4, head_size, RopePairing::Adjacent),
-        scales: Scales { residual: 0.75, logits: 2.0, ..Scales::llama(head_size) },
+        scales: Scales {
+            residual: 0.75,
+            logits: 2.0,
+            ..Scales::llama(head_size)
+        },
         tied_output: false,
         traits: Default::default(),
         experts: None,
@@ -86,16 +124,25 @@ impl Weights {
     fn new(spec: &ModelSpec, types: &[WeightType]) -> Self {
         let mut weights = Self::default();
         for (seed, mut plan) in spec.tensors().enumerate() {
-            let (mut values, mut segments) = (random(plan.rows * plan.cols, seed as u64), Vec::new());
+            let mut values = random(plan.rows * plan.cols, seed as u64);
+            let mut segments = Vec::new();
             let mut add = |rows, page| {
-                segments.push(Segment { page: weights.pages.len(), offset: 0, rows });
+                segments.push(Segment {
+                    page: weights.pages.len(),
+                    offset: 0,
+                    rows,
+                });
                 weights.pages.push(page);
             };
             if plan.layout == Layout::Vector {
                 add(1, bytemuck::cast_slice(&values).to_vec());
             } else {
                 let ty = types[seed / 2 % types.len()];
-                plan.ty = if plan.cols.is_multiple_of(ty.block_len()) { ty } else { WeightType::F16 };
+                plan.ty = if plan.cols.is_multiple_of(ty.block_len()) {
+                    ty
+                } else {
+                    WeightType::F16
+                };
                 let blocks = random_blocks(plan.ty, plan.rows, plan.cols, seed as u64);
                 plan.ty.dequantise(&blocks, &mut values);
                 for blocks in blocks.chunks(32 * plan.ty.row_bytes(plan.cols)) {
@@ -105,7 +152,9 @@ impl Weights {
                     add(rows, page);
                 }
             }
-            weights.tensors.insert(plan.name.clone(), (Tensor { plan, segments }, values));
+            weights
+                .tensors
+                .insert(plan.name.clone(), (Tensor { plan, segments }, values));
         }
         weights
     }
@@ -115,8 +164,12 @@ impl Weights {
     }
 
     fn times(&self, name: &str, x: &[f32]) -> Vec<f32> {
-        let dot =
-            |row: &[f32]| row.iter().zip(x).map(|(a, b)| f64::from(*a) * f64::from(*b)).sum::<f64>() as f32;
+        let dot = |row: &[f32]| {
+            row.iter()
+                .zip(x)
+                .map(|(a, b)| f64::from(*a) * f64::from(*b))
+                .sum::<f64>() as f32
+        };
         self.values(name).chunks(x.len()).map(dot).collect()
     }
 

@@ -24,14 +24,22 @@ type Key = fn(&Record) -> (usize, String);
 const KEYS: [(&str, Key); 5] = [
     ("model", |record| (0, record.model.clone())),
     ("route", |record| (0, record.route.clone())),
-    ("revision", |record| (0, record.timings.revision.clone().unwrap_or("none".into()))),
-    ("key", |record| (0, record.key.clone().unwrap_or("none".into()))),
+    ("revision", |record| {
+        (0, record.timings.revision.clone().unwrap_or("none".into()))
+    }),
+    ("key", |record| {
+        (0, record.key.clone().unwrap_or("none".into()))
+    }),
     ("prompt tokens", |record| {
         let most = (3..20)
             .map(|power| 4usize.pow(power))
             .find(|most| record.prompt_tokens <= *most)
             .unwrap_or(usize::MAX);
-        if record.prompt_tokens == 0 { (0, "not counted".into()) } else { (most, format!("up to {most}")) }
+        if record.prompt_tokens == 0 {
+            (0, "not counted".into())
+        } else {
+            (most, format!("up to {most}"))
+        }
     }),
 ];
 
@@ -40,10 +48,9 @@ pub(super) fn of(before: Window, after: Window) -> Vec<Group> {
     for (by, key) in KEYS {
         let mut members = BTreeMap::<_, [Vec<Record>; 2]>::new();
         for (side, window) in [before, after].into_iter().enumerate() {
-            window
-                .0
-                .iter()
-                .for_each(|record| members.entry(key(record)).or_default()[side].push(record.clone()));
+            window.0.iter().for_each(|record| {
+                members.entry(key(record)).or_default()[side].push(record.clone())
+            });
         }
         groups.extend(members.into_iter().map(|((_, value), sides)| {
             let sides = sides.each_ref().map(|side| Window(side));
@@ -52,7 +59,9 @@ pub(super) fn of(before: Window, after: Window) -> Vec<Group> {
                 value,
                 requests: sides.map(|side| side.0.len()),
                 errors: sides.map(|side| {
-                    side.count(|record| matches!(record.outcome, Outcome::Failed | Outcome::Refused))
+                    side.count(|record| {
+                        matches!(record.outcome, Outcome::Failed | Outcome::Refused)
+                    })
                 }),
                 ttft_p95_ms: sides.map(|side| side.ttft().percentile(95)),
                 itl_p95_ms: sides.map(|side| side.itl().percentile(95)),

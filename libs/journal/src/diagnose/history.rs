@@ -18,14 +18,21 @@ pub struct History<'a> {
 
 impl History<'_> {
     fn index(&self, at: Timestamp) -> usize {
-        self.records.partition_point(|record| record.timings.received_at < at)
+        self.records
+            .partition_point(|record| record.timings.received_at < at)
     }
 
     /// Where operators changed something. Changes with few requests between them count as the last.
     fn splits(&self) -> Vec<usize> {
-        let by_operators = self.changes.iter().filter(|change| change.kind != "worker_restart");
+        let by_operators = self
+            .changes
+            .iter()
+            .filter(|change| change.kind != "worker_restart");
         let mut splits: Vec<usize> = Vec::new();
-        for index in by_operators.map(|change| self.index(change.at)).filter(|index| *index > 0) {
+        for index in by_operators
+            .map(|change| self.index(change.at))
+            .filter(|index| *index > 0)
+        {
             splits.pop_if(|last| index < *last + LEAST_REQUESTS);
             splits.push(index);
         }
@@ -34,28 +41,47 @@ impl History<'_> {
 
     /// The baseline reaches back to the change before, if that leaves it enough requests.
     fn start_for(&self, split: usize) -> usize {
-        self.splits().into_iter().rfind(|start| start + LEAST_REQUESTS <= split).unwrap_or(0)
+        self.splits()
+            .into_iter()
+            .rfind(|start| start + LEAST_REQUESTS <= split)
+            .unwrap_or(0)
     }
 
     /// The baseline that ends at `end` with the window from `split` to `last`, and what changed from about `end` on.
     fn compare(&self, end: usize, [split, last]: [usize; 2]) -> Diagnosis {
         let near = end.saturating_sub(LEAST_REQUESTS - 1).max(1)..last.max(split + 1);
-        let changes = self.changes.iter().filter(|change| near.contains(&self.index(change.at)));
+        let changes = self
+            .changes
+            .iter()
+            .filter(|change| near.contains(&self.index(change.at)));
         let changes = changes.take(50).map(|change| (*change).clone()).collect();
-        compare(Window(&self.records[self.start_for(end)..end]), Window(&self.records[split..last]), changes)
+        compare(
+            Window(&self.records[self.start_for(end)..end]),
+            Window(&self.records[split..last]),
+            changes,
+        )
     }
 
     /// If there was an incident from `began` to `until`, how things have stood since `split`.
     fn since_incident(&self, [began, until]: [usize; 2], split: usize) -> Option<Diagnosis> {
-        let incident =
-            Some(self.compare(began, [began, until])).filter(|incident| incident.symptom != "none")?;
+        let incident = Some(self.compare(began, [began, until]))
+            .filter(|incident| incident.symptom != "none")?;
         let now = self.compare(began, [split, self.records.len()]);
-        let was_bad =
-            incident.evidence.into_iter().zip(&now.evidence).filter(|(then, _)| then.role != Role::RuledOut);
+        let was_bad = incident
+            .evidence
+            .into_iter()
+            .zip(&now.evidence)
+            .filter(|(then, _)| then.role != Role::RuledOut);
         let signals = was_bad.map(|(then, now)| {
-            let distance = |other: &Value| now.after.as_f64().zip(other.as_f64()).map(|(a, b)| (a - b).abs());
+            let distance = |other: &Value| {
+                now.after
+                    .as_f64()
+                    .zip(other.as_f64())
+                    .map(|(a, b)| (a - b).abs())
+            };
             Recovered {
-                recovered: now.role == Role::RuledOut && distance(&then.before) <= distance(&then.after),
+                recovered: now.role == Role::RuledOut
+                    && distance(&then.before) <= distance(&then.after),
                 signal: then.signal,
                 baseline: then.before,
                 incident: then.after,
@@ -63,15 +89,25 @@ impl History<'_> {
             }
         });
         let next = match now.cause.as_str() {
-            "none" => format!("It has recovered from {}: latency is back at its baseline.", incident.cause),
-            _ => format!("The last change has not brought latency back to its baseline. {}", now.next),
+            "none" => format!(
+                "It has recovered from {}: latency is back at its baseline.",
+                incident.cause
+            ),
+            _ => format!(
+                "The last change has not brought latency back to its baseline. {}",
+                now.next
+            ),
         };
         let recovery = Recovery {
             cause: incident.cause,
             began_at: incident.split.unwrap_or_default(),
             signals: signals.collect(),
         };
-        Some(Diagnosis { recovery: Some(recovery), next, ..now })
+        Some(Diagnosis {
+            recovery: Some(recovery),
+            next,
+            ..now
+        })
     }
 
     fn at(&self, split: usize) -> Diagnosis {
@@ -80,12 +116,26 @@ impl History<'_> {
             return latest;
         }
         // The baseline may itself have been an incident, which began with a change or without one.
-        let borders: Vec<_> =
-            [0].into_iter().chain(self.splits()).filter(|border| *border < split).chain([split]).collect();
-        let earlier = borders.array_windows().rev().take(MOST_CHANGES_BACK).find_map(|&[start, end]| {
-            let beginnings = [Some(start), self.change_point(start, end, 1.0).map(|(_, point)| point)];
-            beginnings.into_iter().flatten().find_map(|began| self.since_incident([began, end], split))
-        });
+        let borders: Vec<_> = [0]
+            .into_iter()
+            .chain(self.splits())
+            .filter(|border| *border < split)
+            .chain([split])
+            .collect();
+        let earlier = borders
+            .array_windows()
+            .rev()
+            .take(MOST_CHANGES_BACK)
+            .find_map(|&[start, end]| {
+                let beginnings = [
+                    Some(start),
+                    self.change_point(start, end, 1.0).map(|(_, point)| point),
+                ];
+                beginnings
+                    .into_iter()
+                    .flatten()
+                    .find_map(|began| self.since_incident([began, end], split))
+            });
         earlier.unwrap_or(latest)
     }
 
@@ -95,7 +145,9 @@ impl History<'_> {
             .change_point(split, self.records.len(), -1.0)
             .filter(|(clarity, _)| *clarity >= sample::SURE);
         let ended = fall.and_then(|(_, end)| self.since_incident([split, end], end));
-        ended.filter(|now| now.cause == "none").unwrap_or_else(|| self.at(split))
+        ended
+            .filter(|now| now.cause == "none")
+            .unwrap_or_else(|| self.at(split))
     }
 
     /// Between `start` and `end`: how clear the clearest rise is, and its place. A `sign` of -1 finds a fall.
@@ -107,7 +159,10 @@ impl History<'_> {
             |record| f64::from(record.outcome != Outcome::Completed),
         ];
         let points = series.map(|value| {
-            let values: Vec<_> = self.records[start..end].iter().map(|record| sign * value(record)).collect();
+            let values: Vec<_> = self.records[start..end]
+                .iter()
+                .map(|record| sign * value(record))
+                .collect();
             sample::change_point(&values, LEAST_REQUESTS)
         });
         points
@@ -119,21 +174,31 @@ impl History<'_> {
 
     pub fn diagnose(&self, split: Option<Timestamp>) -> Diagnosis {
         if let Some(split) = split {
-            return Diagnosis { split: Some(split), ..self.at(self.index(split)) };
+            return Diagnosis {
+                split: Some(split),
+                ..self.at(self.index(split))
+            };
         }
-        let last = self.splits().last().copied().filter(|last| *last >= LEAST_REQUESTS);
-        let at_point =
-            self.change_point(last.unwrap_or(0), self.records.len(), 1.0).map(|(_, point)| self.from(point));
+        let last = self
+            .splits()
+            .last()
+            .copied()
+            .filter(|last| *last >= LEAST_REQUESTS);
+        let at_point = self
+            .change_point(last.unwrap_or(0), self.records.len(), 1.0)
+            .map(|(_, point)| self.from(point));
         let is_news = |later: &Diagnosis, earlier: &Diagnosis| {
             later.symptom != "none" || later.recovery.is_some() && earlier.recovery.is_none()
         };
         match (last.map(|last| self.from(last)), at_point) {
-            (Some(at_change), Some(later)) if at_change.cause == "none" && is_news(&later, &at_change) => {
+            (Some(at_change), Some(later))
+                if at_change.cause == "none" && is_news(&later, &at_change) =>
+            {
                 later
             }
-            (at_change, at_point) => {
-                at_change.or(at_point).unwrap_or_else(|| self.at(self.records.len() / 2))
-            }
+            (at_change, at_point) => at_change
+                .or(at_point)
+                .unwrap_or_else(|| self.at(self.records.len() / 2)),
         }
     }
 }
@@ -144,30 +209,37 @@ mod tests {
 
     /// Takes words like `slow:60` for requests, and `change`.
     fn verdict(story: &str) -> String {
-        let (mut records, mut changes) = (Vec::new(), Vec::new());
+        let mut records = Vec::new();
+        let mut changes = Vec::new();
         for word in story.split(' ') {
-            let time = |records: &Vec<Record>| jiff::Timestamp::from_second(records.len() as i64).unwrap();
+            let time =
+                |records: &Vec<Record>| jiff::Timestamp::from_second(records.len() as i64).unwrap();
             let Some((kind, count)) = word.split_once(':') else {
-                changes.push(Change { at: time(&records), kind: "template".into(), ..Change::default() });
+                changes.push(Change {
+                    at: time(&records),
+                    kind: "template".into(),
+                    ..Change::default()
+                });
                 continue;
             };
             for _ in 0..count.parse().unwrap() {
-                let (restored, ms, repeated_tokens) =
-                    if kind == "ok" { (470, 20.0, 0) } else { (9, 400.0, 460) };
+                let (restored, ms, repeated_tokens) = if kind == "ok" {
+                    (470, 20.0, 0)
+                } else {
+                    (9, 400.0, 460)
+                };
                 let (outcome, code, generated_tokens) = match kind {
                     "left" => (Outcome::Cancelled, None, 0),
                     "long" => (Outcome::Refused, Some("context_length_exceeded".into()), 0),
                     _ => (Outcome::Completed, None, 1),
                 };
-                let (ms, cache) = (
-                    ms + (records.len() * 7 % 5) as f64,
-                    PrefixCache {
-                        ended: "diverged".into(),
-                        at_token: restored,
-                        repeated_tokens,
-                        part: String::new(),
-                    },
-                );
+                let ms = ms + (records.len() * 7 % 5) as f64;
+                let cache = PrefixCache {
+                    ended: "diverged".into(),
+                    at_token: restored,
+                    repeated_tokens,
+                    part: String::new(),
+                };
                 let timings = Timings {
                     received_at: time(&records),
                     restored_tokens: restored,
@@ -195,7 +267,9 @@ mod tests {
             "{} {}{}",
             found.symptom,
             found.cause,
-            found.recovery.map_or(String::new(), |was| format!(", was {}", was.cause))
+            found
+                .recovery
+                .map_or(String::new(), |was| format!(", was {}", was.cause))
         )
     }
 
@@ -206,9 +280,18 @@ mod tests {
                 "ok:60 change slow:60 change slow:60 change slow:60",
                 "ttft prefix_cache_broken, was prefix_cache_broken",
             ),
-            ("ok:60 change slow:60 change slow:60 change ok:60", "none none, was prefix_cache_broken"),
-            ("ok:200 slow:60 ok:200", "none none, was prefix_cache_broken"),
-            ("ok:60 change slow:15 change ok:60", "none none, was prefix_cache_broken"),
+            (
+                "ok:60 change slow:60 change slow:60 change ok:60",
+                "none none, was prefix_cache_broken",
+            ),
+            (
+                "ok:200 slow:60 ok:200",
+                "none none, was prefix_cache_broken",
+            ),
+            (
+                "ok:60 change slow:15 change ok:60",
+                "none none, was prefix_cache_broken",
+            ),
             ("ok:60 change left:60", "ttft prefix_cache_broken"),
             ("ok:60 change long:60", "errors longer_prompts"),
             ("ok:60 change ok:300", "none none"),

@@ -87,10 +87,8 @@ fn rounded(value: f64) -> Value {
 }
 
 fn compare(before: Window, after: Window, changes: Vec<Change>) -> Diagnosis {
-    let (requests, split) = (
-        [before, after].map(|window| window.0.len()),
-        after.0.first().map(|first| first.timings.received_at),
-    );
+    let requests = [before, after].map(|window| window.0.len());
+    let split = after.0.first().map(|first| first.timings.received_at);
     let answer = |symptom: &str, cause: &str, next: String| Diagnosis {
         symptom: symptom.into(),
         cause: cause.into(),
@@ -104,7 +102,10 @@ fn compare(before: Window, after: Window, changes: Vec<Change>) -> Diagnosis {
         let next = format!(
             "There are {early} requests before the split and {late} after it, and each side needs {LEAST_REQUESTS}. Wait, or use a longer -since or another -split."
         );
-        return Diagnosis { changes, ..answer("none", "too_few_requests", next) };
+        return Diagnosis {
+            changes,
+            ..answer("none", "too_few_requests", next)
+        };
     }
     let symptoms = cause::symptoms(before, after);
     let verdict = (!symptoms.is_empty()).then(|| cause::judge(before, after, &symptoms, &changes));
@@ -126,17 +127,23 @@ fn compare(before: Window, after: Window, changes: Vec<Change>) -> Diagnosis {
             role: role(false, symptoms.iter().any(|(symptom, _)| *symptom == name)),
         }));
     }
-    evidence.extend(SIGNALS.map(|(signal, name, _)| Evidence {
-        signal: name.into(),
-        before: rounded(before.measure(signal)),
-        after: rounded(after.measure(signal)),
-        role: role(
-            verdict.as_ref().is_some_and(|verdict| verdict.signals.contains(&signal)),
-            after.is_worse_than(before, signal),
-        ),
+    evidence.extend(SIGNALS.map(|(signal, name, _)| {
+        Evidence {
+            signal: name.into(),
+            before: rounded(before.measure(signal)),
+            after: rounded(after.measure(signal)),
+            role: role(
+                verdict
+                    .as_ref()
+                    .is_some_and(|verdict| verdict.signals.contains(&signal)),
+                after.is_worse_than(before, signal),
+            ),
+        }
     }));
-    let batching: Vec<_> =
-        changes.iter().filter(|change| BATCH_FLAGS.contains(&change.setting.as_str())).collect();
+    let batching: Vec<_> = changes
+        .iter()
+        .filter(|change| BATCH_FLAGS.contains(&change.setting.as_str()))
+        .collect();
     let spell = |value: fn(&Change) -> &str| match batching.is_empty() {
         true => "unchanged".into(),
         false => batching
@@ -147,7 +154,13 @@ fn compare(before: Window, after: Window, changes: Vec<Change>) -> Diagnosis {
             .into(),
     };
     let blames_batching = verdict.as_ref().is_some_and(|verdict| {
-        ["queueing", "decode_contention", "prefill_interference", "unknown"].contains(&verdict.cause)
+        [
+            "queueing",
+            "decode_contention",
+            "prefill_interference",
+            "unknown",
+        ]
+        .contains(&verdict.cause)
     });
     let role = role(blames_batching && !batching.is_empty(), false);
     evidence.push(Evidence {
@@ -156,29 +169,54 @@ fn compare(before: Window, after: Window, changes: Vec<Change>) -> Diagnosis {
         after: spell(|change| &change.after),
         role,
     });
-    let (moved, groups) =
-        (symptoms.iter().map(|(name, _)| name.to_string()).collect(), groups::of(before, after));
+    let moved = symptoms.iter().map(|(name, _)| name.to_string()).collect();
+    let groups = groups::of(before, after);
     let answer = match verdict {
-        Some(verdict) => {
-            Diagnosis { severity: symptoms[0].1, ..answer(symptoms[0].0, verdict.cause, verdict.next) }
-        }
-        None => answer("none", "none", "Neither latency nor errors have risen.".into()),
+        Some(verdict) => Diagnosis {
+            severity: symptoms[0].1,
+            ..answer(symptoms[0].0, verdict.cause, verdict.next)
+        },
+        None => answer(
+            "none",
+            "none",
+            "Neither latency nor errors have risen.".into(),
+        ),
     };
-    Diagnosis { evidence, changes, moved, groups, ..answer }
+    Diagnosis {
+        evidence,
+        changes,
+        moved,
+        groups,
+        ..answer
+    }
 }
 
 /// Without a model in the question, it answers for the one that has fared worst, or else for the busiest.
 pub fn diagnose(mut records: Vec<Record>, changes: &[Change], question: &Question) -> Diagnosis {
     records.retain(|record| {
-        !record.model.is_empty() && question.model.as_ref().is_none_or(|model| *model == record.model)
+        !record.model.is_empty()
+            && question
+                .model
+                .as_ref()
+                .is_none_or(|model| *model == record.model)
     });
     records.sort_by_key(|record| record.timings.received_at);
     let mut by_model = BTreeMap::<String, Vec<Record>>::new();
-    records.into_iter().for_each(|record| by_model.entry(record.model.clone()).or_default().push(record));
+    records.into_iter().for_each(|record| {
+        by_model
+            .entry(record.model.clone())
+            .or_default()
+            .push(record)
+    });
     let of_model = |(model, records): (&String, &Vec<Record>)| {
-        let changes =
-            changes.iter().filter(|change| change.model.is_empty() || change.model == *model).collect();
-        Diagnosis { model: model.clone(), ..History { records, changes }.diagnose(question.split) }
+        let changes = changes
+            .iter()
+            .filter(|change| change.model.is_empty() || change.model == *model)
+            .collect();
+        Diagnosis {
+            model: model.clone(),
+            ..History { records, changes }.diagnose(question.split)
+        }
     };
     let mut all: Vec<_> = by_model.iter().map(of_model).collect();
     all.sort_by_key(|one| {
@@ -190,10 +228,15 @@ pub fn diagnose(mut records: Vec<Record>, changes: &[Change], question: &Questio
         )
     });
     let mut worst = all.pop().unwrap_or_else(|| Diagnosis {
-        next: "The log has no such request. Check the name after -model, or use a longer -since.".into(),
+        next: "The log has no such request. Check the name after -model, or use a longer -since."
+            .into(),
         ..compare(Window(&[]), Window(&[]), Vec::new())
     });
-    worst.groups.extend(all.into_iter().flat_map(|other| other.groups).filter(|group| group.by == "model"));
+    worst.groups.extend(
+        all.into_iter()
+            .flat_map(|other| other.groups)
+            .filter(|group| group.by == "model"),
+    );
     worst.groups.sort_by(|a, b| a.by.cmp(&b.by));
     worst
 }

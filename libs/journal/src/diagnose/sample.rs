@@ -21,7 +21,10 @@ impl Sample {
 
     /// By nearest rank, and 0 if there is no value.
     pub fn percentile(&self, percent: usize) -> f64 {
-        self.0.get((self.0.len() * percent).div_ceil(100).saturating_sub(1)).copied().unwrap_or(0.0)
+        self.0
+            .get((self.0.len() * percent).div_ceil(100).saturating_sub(1))
+            .copied()
+            .unwrap_or(0.0)
     }
 
     /// The Mann-Whitney statistic, in standard deviations.
@@ -29,10 +32,8 @@ impl Sample {
         let below = |value: &f64| {
             other.0.partition_point(|one| one < value) + other.0.partition_point(|one| one <= value)
         };
-        let (wins, [m, n]) = (
-            self.0.iter().map(below).sum::<usize>() as f64 / 2.0,
-            [self, other].map(|one| one.0.len() as f64),
-        );
+        let wins = self.0.iter().map(below).sum::<usize>() as f64 / 2.0;
+        let [m, n] = [self, other].map(|one| one.0.len() as f64);
         (wins - m * n / 2.0) / (m * n * (m + n + 1.0) / 12.0).sqrt().max(1e-9)
     }
 
@@ -47,24 +48,31 @@ impl Sample {
         }
         let far = (2.0 * before.percentile(95)).max(before.percentile(95) + 5.0 * least);
         let share = |sample: &Self| {
-            sample.0.iter().filter(|value| **value > far).count() as f64 / sample.0.len().max(1) as f64
+            sample.0.iter().filter(|value| **value > far).count() as f64
+                / sample.0.len().max(1) as f64
         };
         // Slow requests come in clusters, so a few are no evidence.
-        let is_heavy = share(self) * self.0.len() as f64 >= 5.0 && share(self) >= 0.05 + 2.0 * share(before);
+        let is_heavy =
+            share(self) * self.0.len() as f64 >= 5.0 && share(self) >= 0.05 + 2.0 * share(before);
         (is_heavy && !before.0.is_empty()).then(|| ratio(95))
     }
 }
 
 /// Where the ranks of a series rise most clearly, with at least `margin` values on each side, and how clearly.
 pub fn change_point(series: &[f64], margin: usize) -> Option<(f64, usize)> {
-    let (sorted, n) = (Sample::of(series.iter().copied()).0, series.len() as f64);
+    let sorted = Sample::of(series.iter().copied()).0;
+    let n = series.len() as f64;
     let rank = |value: f64| {
-        (sorted.partition_point(|one| *one < value) + sorted.partition_point(|one| *one <= value)) as f64
+        (sorted.partition_point(|one| *one < value) + sorted.partition_point(|one| *one <= value))
+            as f64
             / 2.0
     };
     let leads = (1..).zip(series).scan(0.0, |sum, (count, value)| {
         *sum += n / 2.0 - rank(*value);
-        Some((*sum / (count as f64 * (n - count as f64) * (n + 1.0) / 12.0).sqrt(), count))
+        Some((
+            *sum / (count as f64 * (n - count as f64) * (n + 1.0) / 12.0).sqrt(),
+            count,
+        ))
     });
     leads
         .filter(|(_, count)| *count >= margin && count + margin <= series.len())

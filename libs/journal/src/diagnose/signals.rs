@@ -36,16 +36,32 @@ type Threshold = (f64, f64);
 
 pub const SIGNALS: [(Signal, &str, Threshold); 24] = [
     (Signal::Failures, "failed share", (0.03, 2.0)),
-    (Signal::Restarts, "share resumed on a new worker", (0.1, 2.0)),
+    (
+        Signal::Restarts,
+        "share resumed on a new worker",
+        (0.1, 2.0),
+    ),
     (Signal::Refusals, "share refused as busy", (0.03, 2.0)),
     (Signal::Rejections, "share refused as invalid", (0.15, 2.0)),
-    (Signal::Abandoned, "share left before a first token", (0.15, 2.0)),
+    (
+        Signal::Abandoned,
+        "share left before a first token",
+        (0.15, 2.0),
+    ),
     (Signal::Arrivals, "arrivals per second", (0.0, 1.4)),
     (Signal::PromptTokens, "prompt tokens, median", (8.0, 1.4)),
     (Signal::OutputTokens, "output tokens, mean", (2.0, 1.4)),
     (Signal::HitRate, "prefix hit rate", (0.15, 1.0)),
-    (Signal::Recomputed, "share of prompts repeated but not reusable", (0.2, 1.0)),
-    (Signal::Evicted, "share of prompts evicted from the KV cache", (0.15, 1.0)),
+    (
+        Signal::Recomputed,
+        "share of prompts repeated but not reusable",
+        (0.2, 1.0),
+    ),
+    (
+        Signal::Evicted,
+        "share of prompts evicted from the KV cache",
+        (0.15, 1.0),
+    ),
     (Signal::Load, "load ms, mean", (5.0, 2.0)),
     (Signal::Queued, "queue ms, mean", (1.0, 1.5)),
     (Signal::Prefill, "prefill ms, mean", (1.0, 1.4)),
@@ -53,11 +69,27 @@ pub const SIGNALS: [(Signal, &str, Threshold); 24] = [
     (Signal::KvWait, "share of time waiting for KV", (0.1, 1.0)),
     (Signal::Preemptions, "preemptions per request", (0.1, 1.5)),
     (Signal::BatchSize, "sequences per step", (0.5, 1.4)),
-    (Signal::Interference, "share of decode spent on other prompts", (0.15, 1.0)),
+    (
+        Signal::Interference,
+        "share of decode spent on other prompts",
+        (0.15, 1.0),
+    ),
     (Signal::Paging, "share of time paging", (0.15, 1.0)),
-    (Signal::HostBlocks, "share of blocks on the host", (0.02, 1.0)),
-    (Signal::OtherModel, "share of time waiting for another model", (0.15, 1.0)),
-    (Signal::CpuWait, "share of time waiting for a CPU", (0.2, 1.0)),
+    (
+        Signal::HostBlocks,
+        "share of blocks on the host",
+        (0.02, 1.0),
+    ),
+    (
+        Signal::OtherModel,
+        "share of time waiting for another model",
+        (0.15, 1.0),
+    ),
+    (
+        Signal::CpuWait,
+        "share of time waiting for a CPU",
+        (0.2, 1.0),
+    ),
     (Signal::Client, "slow client ms, mean", (5.0, 2.0)),
 ];
 
@@ -67,12 +99,16 @@ pub struct Window<'a>(pub &'a [Record]);
 
 impl<'a> Window<'a> {
     pub fn completed(self) -> impl Iterator<Item = &'a Record> {
-        self.0.iter().filter(|record| record.outcome == Outcome::Completed)
+        self.0
+            .iter()
+            .filter(|record| record.outcome == Outcome::Completed)
     }
 
     /// Also those whose client left, since that is what becomes of the slowest.
     pub fn served(self) -> impl Iterator<Item = &'a Record> + Clone {
-        self.0.iter().filter(|record| matches!(record.outcome, Outcome::Completed | Outcome::Cancelled))
+        self.0
+            .iter()
+            .filter(|record| matches!(record.outcome, Outcome::Completed | Outcome::Cancelled))
     }
 
     pub fn ttft(self) -> Sample {
@@ -100,8 +136,9 @@ impl<'a> Window<'a> {
     }
 
     pub fn measure(self, signal: Signal) -> f64 {
-        let of_work =
-            |part: fn(&Record) -> f64| self.ratio(part, |r| r.timings.prefill_ms + r.timings.decode_ms);
+        let of_work = |part: fn(&Record) -> f64| {
+            self.ratio(part, |r| r.timings.prefill_ms + r.timings.decode_ms)
+        };
         let repeated_if = |endings: &[&str]| {
             let cache = |r: &Record| {
                 r.timings
@@ -121,9 +158,14 @@ impl<'a> Window<'a> {
             Signal::Rejections => self.count(is_invalid) as f64 / self.0.len().max(1) as f64,
             Signal::Abandoned => self.mean(|r| f64::from(is_abandoned(r))),
             Signal::Arrivals => self.arrival_rate(),
-            Signal::PromptTokens => Sample::of(self.served().map(|r| r.prompt_tokens as f64)).percentile(50),
+            Signal::PromptTokens => {
+                Sample::of(self.served().map(|r| r.prompt_tokens as f64)).percentile(50)
+            }
             Signal::OutputTokens => self.mean(|r| r.generated_tokens as f64),
-            Signal::HitRate => self.ratio(|r| r.timings.restored_tokens as f64, |r| r.prompt_tokens as f64),
+            Signal::HitRate => self.ratio(
+                |r| r.timings.restored_tokens as f64,
+                |r| r.prompt_tokens as f64,
+            ),
             Signal::Recomputed => repeated_if(&["diverged", "off"]),
             Signal::Evicted => repeated_if(&["evicted"]),
             Signal::Load => self.mean(|r| r.timings.load_ms),
@@ -141,24 +183,36 @@ impl<'a> Window<'a> {
             ),
             Signal::OtherModel => of_work(|r| r.other_model_ms),
             Signal::CpuWait => of_work(|r| r.cpu_wait_ms),
-            Signal::Client => self.mean(|r| r.timings.client_stall_ms + r.end_ms() - r.timings.total_ms),
+            Signal::Client => {
+                self.mean(|r| r.timings.client_stall_ms + r.end_ms() - r.timings.total_ms)
+            }
         }
     }
 
     /// The longest pause is left out, since that may be a deploy or the night.
     fn arrival_rate(self) -> f64 {
         let gaps = self.0.windows(2).map(|pair| {
-            pair[1].timings.received_at.duration_since(pair[0].timings.received_at).as_secs_f64()
+            pair[1]
+                .timings
+                .received_at
+                .duration_since(pair[0].timings.received_at)
+                .as_secs_f64()
         });
-        self.0.iter().skip(2).map(|record| 1 + record.skipped).sum::<usize>() as f64
+        self.0
+            .iter()
+            .skip(2)
+            .map(|record| 1 + record.skipped)
+            .sum::<usize>() as f64
             / (gaps.clone().sum::<f64>() - gaps.fold(0.0, f64::max)).max(1e-3)
     }
 
     pub fn is_worse_than(self, before: Self, signal: Signal) -> bool {
-        let ((.., (least, factor)), [old, new]) =
-            (SIGNALS[signal as usize], [before, self].map(|window| window.measure(signal)));
-        let is_rare = matches!(signal, Signal::Failures | Signal::Restarts | Signal::Refusals)
-            && new * (self.0.len() as f64) < 2.5;
+        let (.., (least, factor)) = SIGNALS[signal as usize];
+        let [old, new] = [before, self].map(|window| window.measure(signal));
+        let is_rare = matches!(
+            signal,
+            Signal::Failures | Signal::Restarts | Signal::Refusals
+        ) && new * (self.0.len() as f64) < 2.5;
         if signal == Signal::HitRate {
             old - new >= least
         } else {
@@ -173,13 +227,22 @@ fn is_abandoned(record: &Record) -> bool {
 
 /// For the first token, or until the client gave up.
 pub fn waited_ms(record: &Record) -> f64 {
-    if is_abandoned(record) { record.timings.total_ms } else { record.timings.ttft_ms }
+    if is_abandoned(record) {
+        record.timings.total_ms
+    } else {
+        record.timings.ttft_ms
+    }
 }
 
 pub fn is_invalid(record: &Record) -> bool {
-    record.outcome == Outcome::Refused && !is_busy(record) && record.code.as_deref() != Some("draining")
+    record.outcome == Outcome::Refused
+        && !is_busy(record)
+        && record.code.as_deref() != Some("draining")
 }
 
 fn is_busy(record: &Record) -> bool {
-    record.code.as_ref().is_some_and(|code| code.starts_with("queue_"))
+    record
+        .code
+        .as_ref()
+        .is_some_and(|code| code.starts_with("queue_"))
 }

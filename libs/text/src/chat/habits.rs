@@ -33,7 +33,12 @@ fn calls(message: &Value) -> &[Value] {
 }
 
 fn join(first: &str, second: &str) -> Value {
-    [first, second].into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("\n\n").into()
+    [first, second]
+        .into_iter()
+        .filter(|part| !part.is_empty())
+        .collect::<Vec<_>>()
+        .join("\n\n")
+        .into()
 }
 
 impl Habits {
@@ -41,7 +46,9 @@ impl Habits {
     pub fn of(source: &str, render: impl Fn(&Chat) -> Option<String>) -> Self {
         const WORD: &str = "zq7431";
         let turn = |role: &str, content: &str| json!({"role": role, "content": content});
-        let (user, assistant, system) = (turn("user", "a"), turn("assistant", "b"), turn("system", WORD));
+        let user = turn("user", "a");
+        let assistant = turn("assistant", "b");
+        let system = turn("system", WORD);
         let shows = |messages: Vec<Value>, tools: Vec<Value>| {
             render(&probes::chat(messages, tools)).is_some_and(|text| text.contains(WORD))
         };
@@ -50,12 +57,18 @@ impl Habits {
             messages.extend(vec![probes::result(result); count]);
             shows(messages, Vec::new())
                 || shows(
-                    vec![user.clone(), probes::calling(argument, count), probes::result(result)],
+                    vec![
+                        user.clone(),
+                        probes::calling(argument, count),
+                        probes::result(result),
+                    ],
                     vec![probes::tool("f")],
                 )
         };
         let mut with_xml_tools = probes::chat(vec![user.clone()], Vec::new());
-        with_xml_tools.variables.insert("xml_tools".into(), json!([probes::tool(WORD)]));
+        with_xml_tools
+            .variables
+            .insert("xml_tools".into(), json!([probes::tool(WORD)]));
         Self {
             first_system: shows(vec![system.clone(), user.clone()], Vec::new()),
             later_system: render(&probes::chat(
@@ -69,16 +82,32 @@ impl Habits {
                 ],
                 Vec::new(),
             ))
-            .is_some_and(|text| text.split_once("zq0").is_some_and(|(_, later)| later.contains(WORD))),
+            .is_some_and(|text| {
+                text.split_once("zq0")
+                    .is_some_and(|(_, later)| later.contains(WORD))
+            }),
             system_with_results: !round("c", 1, WORD)
                 || shows(
-                    vec![turn("system", WORD), user.clone(), probes::calling("c", 1), probes::result("c")],
+                    vec![
+                        turn("system", WORD),
+                        user.clone(),
+                        probes::calling("c", 1),
+                        probes::result("c"),
+                    ],
                     vec![probes::tool("f")],
                 ),
             user_twice: shows(vec![user.clone(), turn("user", WORD)], Vec::new())
-                || shows(vec![user.clone(), turn("user", WORD)], vec![probes::tool("f")]),
+                || shows(
+                    vec![user.clone(), turn("user", WORD)],
+                    vec![probes::tool("f")],
+                ),
             user_after_result: shows(
-                vec![user.clone(), probes::calling("c", 1), probes::result("c"), turn("user", WORD)],
+                vec![
+                    user.clone(),
+                    probes::calling("c", 1),
+                    probes::result("c"),
+                    turn("user", WORD),
+                ],
                 vec![probes::tool("f")],
             ),
             tools: shows(vec![user.clone()], vec![probes::tool(WORD)]),
@@ -93,18 +122,31 @@ impl Habits {
     /// A chat that the template renders whole is left as it is.
     pub fn adapt(&self, chat: &mut Chat) -> Result<(), Error> {
         if !chat.tools.is_empty() && !self.tools && self.xml_tools {
-            chat.variables.insert("xml_tools".into(), chat.tools.clone().into());
+            chat.variables
+                .insert("xml_tools".into(), chat.tools.clone().into());
         } else if !chat.tools.is_empty() && !self.tools {
             return Err(Error::NoTools("the chat template does not render tools"));
         }
-        if !self.results && chat.messages.iter().any(|message| message["role"] == "tool") {
-            return Err(Error::NoTools("the chat template does not render the results of tools"));
+        if !self.results
+            && chat
+                .messages
+                .iter()
+                .any(|message| message["role"] == "tool")
+        {
+            return Err(Error::NoTools(
+                "the chat template does not render the results of tools",
+            ));
         }
-        if matches!(self.format, Some(CallFormat::Mistral | CallFormat::MistralList)) {
+        if matches!(
+            self.format,
+            Some(CallFormat::Mistral | CallFormat::MistralList)
+        ) {
             chat.messages.iter_mut().for_each(shorten_ids);
         }
         if !self.calls {
-            chat.messages.iter_mut().for_each(|message| self.spell_calls(message));
+            chat.messages
+                .iter_mut()
+                .for_each(|message| self.spell_calls(message));
         } else if !self.parallel_calls {
             chat.messages = one_call_a_turn(std::mem::take(&mut chat.messages));
         }
@@ -122,7 +164,10 @@ impl Habits {
     }
 
     fn spell_calls(&self, message: &mut Value) {
-        let list: Vec<_> = calls(message).iter().map(|call| call["function"].to_string()).collect();
+        let list: Vec<_> = calls(message)
+            .iter()
+            .map(|call| call["function"].to_string())
+            .collect();
         if !list.is_empty() {
             let spelt = match self.format {
                 Some(CallFormat::Hermes) => list
@@ -133,17 +178,25 @@ impl Habits {
                 _ => format!("<tool_call>[{}]", list.join(", ")),
             };
             message["content"] = join(text(message), &spelt);
-            message.as_object_mut().map(|fields| fields.shift_remove("tool_calls"));
+            message
+                .as_object_mut()
+                .map(|fields| fields.shift_remove("tool_calls"));
         }
     }
 
     /// A system turn that the template would drop, move or refuse joins its neighbour, or becomes the user's.
     fn place_system_turns(&self, messages: Vec<Value>) -> Vec<Value> {
-        let (mut placed, mut was_system) = (Vec::<Value>::new(), false);
+        let mut placed = Vec::<Value>::new();
+        let mut was_system = false;
         let first_system = self.first_system
-            && (self.system_with_results || messages.last().is_none_or(|last| last["role"] == "user"));
+            && (self.system_with_results
+                || messages.last().is_none_or(|last| last["role"] == "user"));
         for mut message in messages {
-            let is_kept = if placed.is_empty() { first_system } else { self.later_system };
+            let is_kept = if placed.is_empty() {
+                first_system
+            } else {
+                self.later_system
+            };
             let is_moved = message["role"] == "system" && !is_kept;
             let joins = |last: &&mut Value| match is_moved {
                 true => last["role"] == "system" || last["role"] == "user",
@@ -169,8 +222,9 @@ fn shorten_ids(message: &mut Value) {
     let shorten = |id: &mut Value| {
         let given = id.as_str().unwrap_or_default();
         if given.len() != MISTRAL_ID_LEN || !given.is_ascii() {
-            let hash =
-                given.bytes().fold(0u64, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3));
+            let hash = given.bytes().fold(0u64, |hash, byte| {
+                (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
+            });
             *id = format!("{:09x}", (hash ^ hash >> 36) & 0xf_ffff_ffff).into();
         }
     };
@@ -178,25 +232,31 @@ fn shorten_ids(message: &mut Value) {
         shorten(&mut message["tool_call_id"]);
     }
     let calls = message.get_mut("tool_calls").and_then(Value::as_array_mut);
-    calls.into_iter().flatten().for_each(|call| shorten(&mut call["id"]));
+    calls
+        .into_iter()
+        .flatten()
+        .for_each(|call| shorten(&mut call["id"]));
 }
 
 /// Puts each of a turn's calls in a turn of its own, followed by its result.
 fn one_call_a_turn(messages: Vec<Value>) -> Vec<Value> {
-    let (mut spread, mut messages) = (Vec::new(), messages.into_iter().peekable());
+    let mut spread = Vec::new();
+    let mut messages = messages.into_iter().peekable();
     while let Some(message) = messages.next() {
         if calls(&message).len() < 2 {
             spread.push(message);
             continue;
         }
         let mut results: Vec<_> =
-            std::iter::from_fn(|| messages.next_if(|next| next["role"] == "tool")).map(Some).collect();
+            std::iter::from_fn(|| messages.next_if(|next| next["role"] == "tool"))
+                .map(Some)
+                .collect();
         for (index, call) in calls(&message).iter().enumerate() {
             spread.push(json!({"role": "assistant", "content": if index == 0 { text(&message) } else { "" }, "tool_calls": [call]}));
             spread.extend(
-                results
-                    .iter_mut()
-                    .find_map(|result| result.take_if(|result| result["tool_call_id"] == call["id"])),
+                results.iter_mut().find_map(|result| {
+                    result.take_if(|result| result["tool_call_id"] == call["id"])
+                }),
             );
         }
         spread.extend(results.into_iter().flatten());

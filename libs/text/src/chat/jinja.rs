@@ -31,11 +31,15 @@ impl Program {
     pub fn compile(source: &str, globals: &[(&'static str, String)]) -> Result<Self, Error> {
         let syntax_error = |error: minijinja::Error| Error::TemplateSyntax(without_marks(&error));
         let mut environment = Environment::new();
-        let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build();
+        let syntax = SyntaxConfig::builder()
+            .trim_blocks(true)
+            .lstrip_blocks(true)
+            .build();
         environment.set_syntax(syntax.map_err(syntax_error)?);
         environment.set_debug(false);
         environment.set_auto_escape_callback(|_| AutoEscape::None);
-        environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        environment
+            .set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         environment.add_filter("tojson", tojson::filter);
         environment.add_filter("indent", indent);
         environment.add_function("raise_exception", raise_exception);
@@ -43,7 +47,9 @@ impl Program {
         for (name, text) in globals {
             environment.add_global(*name, text.as_str());
         }
-        environment.add_template_owned(NAME, replace_generation_tags(source)).map_err(syntax_error)?;
+        environment
+            .add_template_owned(NAME, replace_generation_tags(source))
+            .map_err(syntax_error)?;
         Ok(Self { environment })
     }
 
@@ -51,21 +57,40 @@ impl Program {
     pub fn run(&self, chat: &Chat) -> Result<String, Error> {
         let mut values = 0;
         let mut context = vec![("documents", Value::from(()))];
-        context.extend(chat.variables.iter().map(|(name, json)| (name.as_str(), convert(json, &mut values))));
-        let mut list =
-            |items: &[Json]| items.iter().map(|item| convert(item, &mut values)).collect::<Value>();
+        context.extend(
+            chat.variables
+                .iter()
+                .map(|(name, json)| (name.as_str(), convert(json, &mut values))),
+        );
+        let mut list = |items: &[Json]| {
+            items
+                .iter()
+                .map(|item| convert(item, &mut values))
+                .collect::<Value>()
+        };
         let now = chat.now.clone();
         // Last, so that no variable replaces them.
         context.extend([
             ("messages", list(&chat.messages)),
-            ("tools", if chat.tools.is_empty() { Value::from(()) } else { list(&chat.tools) }),
+            (
+                "tools",
+                if chat.tools.is_empty() {
+                    Value::from(())
+                } else {
+                    list(&chat.tools)
+                },
+            ),
             ("add_generation_prompt", chat.add_generation_prompt.into()),
-            ("strftime_now", Value::from_function(move |format: &str| strftime(&now, format))),
+            (
+                "strftime_now",
+                Value::from_function(move |format: &str| strftime(&now, format)),
+            ),
         ]);
         let mut environment = self.environment.clone();
         environment.set_fuel(Some(MAX_FUEL.min(BASE_FUEL + FUEL_PER_VALUE * values)));
-        let output =
-            environment.get_template(NAME).and_then(|template| template.render(Value::from_pairs(context)));
+        let output = environment
+            .get_template(NAME)
+            .and_then(|template| template.render(Value::from_pairs(context)));
         output.map_err(|error| classify(&error))
     }
 }
@@ -73,12 +98,19 @@ impl Program {
 /// Where minijinja's answers about types differ from Jinja's in ways that chat templates rely on.
 fn follow_python_types(environment: &mut Environment) {
     use ValueKind::{Bool, Iterable, Map, Number, Seq, String, Undefined};
-    let is_collection = |value: &Value| matches!(value.kind(), Undefined | String | Seq | Map | Iterable);
+    let is_collection =
+        |value: &Value| matches!(value.kind(), Undefined | String | Seq | Map | Iterable);
     environment.add_test("iterable", is_collection);
     environment.add_test("sequence", is_collection);
-    environment.add_test("number", |value: &Value| matches!(value.kind(), Number | Bool));
+    environment.add_test("number", |value: &Value| {
+        matches!(value.kind(), Number | Bool)
+    });
     environment.add_filter("length", |value: &Value| {
-        if value.is_undefined() { Ok(0) } else { minijinja::filters::length(value) }
+        if value.is_undefined() {
+            Ok(0)
+        } else {
+            minijinja::filters::length(value)
+        }
     });
 }
 
@@ -87,7 +119,9 @@ fn replace_generation_tags(source: &str) -> String {
     let mut pieces = source.split("{%");
     let mut replaced = pieces.next().unwrap_or_default().to_owned();
     for piece in pieces {
-        let tag = piece.split_once("%}").map(|(tag, _)| tag.trim_matches(['-', '+']).trim());
+        let tag = piece
+            .split_once("%}")
+            .map(|(tag, _)| tag.trim_matches(['-', '+']).trim());
         replaced.push_str("{%");
         replaced.push_str(&match tag {
             Some(tag @ "generation") => piece.replacen(tag, "if true", 1),
@@ -104,12 +138,16 @@ fn convert(json: &Json, values: &mut u64) -> Value {
     match json {
         Json::Null => Value::from(()),
         Json::Bool(flag) => Value::from(*flag),
-        Json::Number(number) => number.as_i128().map_or_else(|| number.as_f64().into(), Value::from),
+        Json::Number(number) => number
+            .as_i128()
+            .map_or_else(|| number.as_f64().into(), Value::from),
         Json::String(text) => marks::escape(text).into(),
         Json::Array(items) => items.iter().map(|item| convert(item, values)).collect(),
-        Json::Object(fields) => {
-            Value::from_pairs(fields.iter().map(|(key, field)| (marks::escape(key), convert(field, values))))
-        }
+        Json::Object(fields) => Value::from_pairs(
+            fields
+                .iter()
+                .map(|(key, field)| (marks::escape(key), convert(field, values))),
+        ),
     }
 }
 
@@ -121,21 +159,32 @@ fn indent(
     blank: Option<bool>,
     options: Kwargs,
 ) -> Result<String, minijinja::Error> {
-    let ending = if text.as_str().ends_with('\n') { "\n" } else { "" };
+    let ending = if text.as_str().ends_with('\n') {
+        "\n"
+    } else {
+        ""
+    };
     Ok(minijinja::filters::indent(text, width, first, blank, options)?.to_string() + ending)
 }
 
 fn raise_exception(message: &Value) -> Result<Value, minijinja::Error> {
-    Err(minijinja::Error::from(ErrorKind::InvalidOperation).with_source(Raised(message.to_string())))
+    Err(minijinja::Error::from(ErrorKind::InvalidOperation)
+        .with_source(Raised(message.to_string())))
 }
 
 fn strftime(now: &jiff::ZonedDateTime, format: &str) -> Result<String, minijinja::Error> {
-    jiff::fmt::strtime::format(format, now)
-        .map_err(|error| minijinja::Error::new(ErrorKind::InvalidOperation, format!("strftime_now: {error}")))
+    jiff::fmt::strtime::format(format, now).map_err(|error| {
+        minijinja::Error::new(
+            ErrorKind::InvalidOperation,
+            format!("strftime_now: {error}"),
+        )
+    })
 }
 
 fn classify(error: &minijinja::Error) -> Error {
-    let cause = std::iter::successors(error.source(), |&cause| cause.source()).last().unwrap_or(error);
+    let cause = std::iter::successors(error.source(), |&cause| cause.source())
+        .last()
+        .unwrap_or(error);
     if cause.is::<Raised>() {
         Error::TemplateRefused(without_marks(cause))
     } else if cause

@@ -14,9 +14,15 @@ const MAX_MISSES: usize = 64;
 
 /// Messages come first, since some templates put one among the tools.
 pub fn parts(rendered: &Rendered, chat: &Chat) -> Vec<(Range<usize>, Part)> {
-    let mut search = Search { rendered, skip: 0..0, misses: 0 };
+    let mut search = Search {
+        rendered,
+        skip: 0..0,
+        misses: 0,
+    };
     let mut tool_strings = Vec::new();
-    chat.tools.iter().for_each(|tool| push_strings(tool.get("function").unwrap_or(tool), &mut tool_strings));
+    chat.tools
+        .iter()
+        .for_each(|tool| push_strings(tool.get("function").unwrap_or(tool), &mut tool_strings));
     let tools = search.span(&tool_strings, 0);
     search.skip = tools.clone().unwrap_or_default();
 
@@ -26,7 +32,12 @@ pub fn parts(rendered: &Rendered, chat: &Chat) -> Vec<(Range<usize>, Part)> {
         let mut strings = Vec::new();
         push_strings(&message["reasoning_content"], &mut strings);
         // Templates drop the reasoning of earlier turns, so the two halves are sought separately.
-        strings.extend(message["content"].as_str().unwrap_or_default().splitn(2, "</think>"));
+        strings.extend(
+            message["content"]
+                .as_str()
+                .unwrap_or_default()
+                .splitn(2, "</think>"),
+        );
         for call in message["tool_calls"].as_array().into_iter().flatten() {
             push_strings(call.get("function").unwrap_or(call), &mut strings);
         }
@@ -43,7 +54,9 @@ fn push_strings<'a>(value: &'a Value, strings: &mut Vec<&'a str>) {
     match value {
         Value::String(text) => strings.push(text),
         Value::Array(items) => items.iter().for_each(|item| push_strings(item, strings)),
-        Value::Object(fields) => fields.values().for_each(|field| push_strings(field, strings)),
+        Value::Object(fields) => fields
+            .values()
+            .for_each(|field| push_strings(field, strings)),
         _ => {}
     }
 }
@@ -58,12 +71,22 @@ impl Search<'_> {
     /// From the first of `strings` that is found to the last that follows it closely.
     fn span(&mut self, strings: &[&str], from: usize) -> Option<Range<usize>> {
         let mut span: Option<Range<usize>> = None;
-        for string in strings.iter().map(|string| string.trim()).filter(|string| !string.is_empty()) {
+        for string in strings
+            .iter()
+            .map(|string| string.trim())
+            .filter(|string| !string.is_empty())
+        {
             if let Some(span) = &mut span {
                 let limit = span.end + 2 * string.len() + MAX_GAP;
-                span.end = self.find(string, span.end..limit).map_or(span.end, |found| found.end);
+                span.end = self
+                    .find(string, span.end..limit)
+                    .map_or(span.end, |found| found.end);
             } else {
-                let reach = if self.misses < MAX_MISSES { usize::MAX } else { from + string.len() + MAX_GAP };
+                let reach = if self.misses < MAX_MISSES {
+                    usize::MAX
+                } else {
+                    from + string.len() + MAX_GAP
+                };
                 span = self.find(string, from..reach);
                 self.misses += usize::from(span.is_none());
             }
@@ -76,7 +99,11 @@ impl Search<'_> {
         self.find_exact(string, within.clone()).or_else(|| {
             let quoted = Value::from(string).to_string();
             let escaped = &quoted[1..quoted.len() - 1];
-            if escaped == string { None } else { self.find_exact(escaped, within) }
+            if escaped == string {
+                None
+            } else {
+                self.find_exact(escaped, within)
+            }
         })
     }
 
@@ -87,12 +114,16 @@ impl Search<'_> {
             text[..at].ends_with(is_letter) && text[at..].starts_with(is_letter)
         };
         let haystack = &text[within.start..text.floor_char_boundary(within.end)];
-        let starts = haystack.match_indices(string).map(|(offset, _)| within.start + offset);
-        starts.map(|start| start..start + string.len()).find(|found| {
-            !(cuts_word(found.start)
-                || cuts_word(found.end)
-                || self.skip.contains(&found.start)
-                || self.rendered.template_wrote(found.clone()))
-        })
+        let starts = haystack
+            .match_indices(string)
+            .map(|(offset, _)| within.start + offset);
+        starts
+            .map(|start| start..start + string.len())
+            .find(|found| {
+                !(cuts_word(found.start)
+                    || cuts_word(found.end)
+                    || self.skip.contains(&found.start)
+                    || self.rendered.template_wrote(found.clone()))
+            })
     }
 }

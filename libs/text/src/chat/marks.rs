@@ -24,7 +24,11 @@ pub fn escape(text: &str) -> Cow<'_, str> {
     }
     let mut escaped = String::with_capacity(text.len());
     for character in text.chars() {
-        match MARKS.iter().zip('0'..).find(|(mark, _)| **mark == character) {
+        match MARKS
+            .iter()
+            .zip('0'..)
+            .find(|(mark, _)| **mark == character)
+        {
             Some((_, digit)) => escaped.extend([ESCAPE, digit]),
             None => escaped.push(character),
         }
@@ -52,8 +56,11 @@ fn mark_beginnings(source: &str, assembled: &BTreeSet<String>, marked: &mut Stri
         let rest = &source[offset..];
         // A first piece breaks off at a closing quote, a tag, a format field or an escape.
         let begins = |token: &String| {
-            let shared: usize =
-                rest.chars().zip(token.chars()).map_while(|(a, b)| (a == b).then_some(a.len_utf8())).sum();
+            let shared: usize = rest
+                .chars()
+                .zip(token.chars())
+                .map_while(|(a, b)| (a == b).then_some(a.len_utf8()))
+                .sum();
             shared > 0 && rest[shared..].starts_with(['\'', '"', '{', '%', '\\'])
         };
         marked.extend(assembled.iter().any(begins).then_some(BEGUN));
@@ -72,8 +79,15 @@ pub fn unmark(marked: &str, assembled: &BTreeSet<String>) -> (String, Vec<Range<
             OPEN => opened = Some(text.len()),
             CLOSE => controls.extend(opened.take().map(|start| start..text.len())),
             BEGUN => {
-                let tokens = assembled.iter().filter(|token| characters.as_str().starts_with(*token));
-                controls.extend(tokens.map(String::len).max().map(|length| text.len()..text.len() + length));
+                let tokens = assembled
+                    .iter()
+                    .filter(|token| characters.as_str().starts_with(*token));
+                controls.extend(
+                    tokens
+                        .map(String::len)
+                        .max()
+                        .map(|length| text.len()..text.len() + length),
+                );
             }
             ESCAPE => {
                 let digit = characters.next().and_then(|digit| digit.to_digit(10));

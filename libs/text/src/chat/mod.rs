@@ -40,7 +40,9 @@ pub struct Rendered {
 
 impl Rendered {
     pub(crate) fn template_wrote(&self, bytes: Range<usize>) -> bool {
-        let index = self.controls.partition_point(|control| control.end <= bytes.start);
+        let index = self
+            .controls
+            .partition_point(|control| control.end <= bytes.start);
         self.controls
             .get(index)
             .is_some_and(|control| control.start <= bytes.start && bytes.end <= control.end)
@@ -57,7 +59,10 @@ pub struct ChatTemplate {
 
 impl ChatTemplate {
     pub fn new(source: &str, spec: &TextSpec, tokenizer: &Tokenizer) -> Result<Self, Error> {
-        let source = source.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
+        let source = source
+            .trim_start_matches('\u{feff}')
+            .replace("\r\n", "\n")
+            .replace('\r', "\n");
         let source = marks::escape(&source);
         let named_tokens: Vec<_> = [("bos_token", spec.bos), ("eos_token", spec.eos)]
             .into_iter()
@@ -67,13 +72,25 @@ impl ChatTemplate {
             })
             .collect();
         let compile = |assembled: BTreeSet<String>| {
-            let program = Program::compile(&marks::mark(&source, tokenizer, &assembled), &named_tokens)?;
-            Ok::<_, Error>(Self { program, assembled, source: source.to_string(), habits: Habits::default() })
+            let program =
+                Program::compile(&marks::mark(&source, tokenizer, &assembled), &named_tokens)?;
+            Ok::<_, Error>(Self {
+                program,
+                assembled,
+                source: source.to_string(),
+                habits: Habits::default(),
+            })
         };
         let template = compile(BTreeSet::new())?;
         let assembled = template.find_assembled_tokens(tokenizer);
-        let template = if assembled.is_empty() { template } else { compile(assembled)? };
-        let habits = Habits::of(&source, |chat| template.render(chat).ok().map(|rendered| rendered.text));
+        let template = if assembled.is_empty() {
+            template
+        } else {
+            compile(assembled)?
+        };
+        let habits = Habits::of(&source, |chat| {
+            template.render(chat).ok().map(|rendered| rendered.text)
+        });
         Ok(Self { habits, ..template })
     }
 
@@ -86,14 +103,19 @@ impl ChatTemplate {
     pub fn prompt(&self, mut chat: Chat, continues: bool) -> Result<(Rendered, Thinking), Error> {
         const END: &str = "\u{fdd4}";
         self.habits.adapt(&mut chat)?;
-        if let Some(Value::String(last)) =
-            chat.messages.last_mut().and_then(|last| last.get_mut("content")).filter(|_| continues)
+        if let Some(Value::String(last)) = chat
+            .messages
+            .last_mut()
+            .and_then(|last| last.get_mut("content"))
+            .filter(|_| continues)
         {
             last.push_str(END);
         }
         let mut rendered = self.render(&chat)?;
         if continues {
-            rendered.text.truncate(rendered.text.rfind(END).ok_or(Error::CannotContinue)?);
+            rendered
+                .text
+                .truncate(rendered.text.rfind(END).ok_or(Error::CannotContinue)?);
         }
         let thinking = Thinking::after(&rendered.text, &self.source);
         Ok((rendered, thinking))
@@ -101,7 +123,11 @@ impl ChatTemplate {
 
     pub fn render(&self, chat: &Chat) -> Result<Rendered, Error> {
         let (text, controls) = marks::unmark(&self.program.run(chat)?, &self.assembled);
-        let mut rendered = Rendered { text, controls, parts: Vec::new() };
+        let mut rendered = Rendered {
+            text,
+            controls,
+            parts: Vec::new(),
+        };
         rendered.parts = locate::parts(&rendered, chat);
         Ok(rendered)
     }
@@ -110,18 +136,26 @@ impl ChatTemplate {
     pub fn try_out(&self) -> Result<(), String> {
         let render = |chat: Chat| match self.render(&chat) {
             Ok(rendered) if rendered.text.contains(probes::CONTENT) => Ok(()),
-            Ok(_) => {
-                Err("the template leaves out what messages say; make it write each one's `content`".into())
-            }
+            Ok(_) => Err(
+                "the template leaves out what messages say; make it write each one's `content`"
+                    .into(),
+            ),
             Err(error) => Err(error.to_string()),
         };
-        probes::chats().into_iter().map(render).reduce(|earlier, later| later.or(earlier)).unwrap_or(Ok(()))
+        probes::chats()
+            .into_iter()
+            .map(render)
+            .reduce(|earlier, later| later.or(earlier))
+            .unwrap_or(Ok(()))
     }
 
     /// In a harmless chat, a control token without marks can only have been assembled by the template.
     fn find_assembled_tokens(&self, tokenizer: &Tokenizer) -> BTreeSet<String> {
         let mut assembled = BTreeSet::new();
-        for rendered in probes::chats().iter().filter_map(|chat| self.render(chat).ok()) {
+        for rendered in probes::chats()
+            .iter()
+            .filter_map(|chat| self.render(chat).ok())
+        {
             let controls = tokenizer.find_controls(&rendered.text).into_iter();
             let unmarked = controls.filter(|bytes| !rendered.template_wrote(bytes.clone()));
             assembled.extend(unmarked.map(|bytes| rendered.text[bytes].to_owned()));

@@ -25,24 +25,44 @@ pub fn result(content: &str) -> Value {
 
 pub fn chat(messages: Vec<Value>, tools: Vec<Value>) -> Chat {
     let now = jiff::Timestamp::UNIX_EPOCH.to_zoned_datetime(jiff::tz::TimeZone::UTC);
-    Chat { messages, tools, add_generation_prompt: true, variables: Map::new(), now }
+    Chat {
+        messages,
+        tools,
+        add_generation_prompt: true,
+        variables: Map::new(),
+        now,
+    }
 }
 
 /// Templates refuse roles and orders that they don't know, so each role gets a chat of its own.
 pub fn chats() -> Vec<Chat> {
     let turn = |role: &str| json!({"role": role, "content": CONTENT});
-    let (user, assistant) = (turn("user"), turn("assistant"));
+    let user = turn("user");
+    let assistant = turn("assistant");
     let conversations = [
         (vec![user.clone(), assistant.clone(), user.clone()], vec![]),
         (vec![turn("system"), user.clone()], vec![]),
         (vec![turn("developer"), user.clone()], vec![]),
-        (vec![user.clone(), calling("y", 1), result("text"), assistant, user], vec![tool("f")]),
+        (
+            vec![
+                user.clone(),
+                calling("y", 1),
+                result("text"),
+                assistant,
+                user,
+            ],
+            vec![tool("f")],
+        ),
     ];
     let mut chats = Vec::new();
     for (messages, tools) in conversations {
         for (add_generation_prompt, thinking) in [(false, true), (true, true), (true, false)] {
             let variables = Map::from_iter([("enable_thinking".to_owned(), thinking.into())]);
-            chats.push(Chat { add_generation_prompt, variables, ..chat(messages.clone(), tools.clone()) });
+            chats.push(Chat {
+                add_generation_prompt,
+                variables,
+                ..chat(messages.clone(), tools.clone())
+            });
         }
     }
     chats

@@ -14,19 +14,32 @@ pub fn filter(
     indent: Option<Value>,
     options: Kwargs,
 ) -> Result<String, Error> {
-    let option =
-        |name| options.get::<Option<Value>>(name).map(|value| value.filter(|value| !value.is_none()));
-    let indent = option("indent")?.or(indent).map(|indent| match indent.as_i64() {
-        Some(width) => " ".repeat(width.clamp(0, MAX_INDENT) as usize),
-        None => indent.to_string(),
-    });
+    let option = |name| {
+        options
+            .get::<Option<Value>>(name)
+            .map(|value| value.filter(|value| !value.is_none()))
+    };
+    let indent = option("indent")?
+        .or(indent)
+        .map(|indent| match indent.as_i64() {
+            Some(width) => " ".repeat(width.clamp(0, MAX_INDENT) as usize),
+            None => indent.to_string(),
+        });
     let (item_separator, key_separator) = match option("separators")? {
-        Some(pair) => (pair.get_item_by_index(0)?.to_string(), pair.get_item_by_index(1)?.to_string()),
-        None => (if indent.is_some() { "," } else { ", " }.to_owned(), ": ".to_owned()),
+        Some(pair) => (
+            pair.get_item_by_index(0)?.to_string(),
+            pair.get_item_by_index(1)?.to_string(),
+        ),
+        None => (
+            if indent.is_some() { "," } else { ", " }.to_owned(),
+            ": ".to_owned(),
+        ),
     };
     let mut writer = Writer {
         json: String::new(),
-        ensure_ascii: option("ensure_ascii")?.or(ensure_ascii).is_some_and(|flag| flag.is_true()),
+        ensure_ascii: option("ensure_ascii")?
+            .or(ensure_ascii)
+            .is_some_and(|flag| flag.is_true()),
         sort_keys: option("sort_keys")?.is_some_and(|flag| flag.is_true()),
         indent,
         item_separator,
@@ -49,7 +62,9 @@ struct Writer {
 impl Writer {
     fn value(&mut self, value: &Value, depth: usize) -> Result<(), Error> {
         match value.kind() {
-            ValueKind::Seq | ValueKind::Iterable | ValueKind::Map => self.collection(value, depth)?,
+            ValueKind::Seq | ValueKind::Iterable | ValueKind::Map => {
+                self.collection(value, depth)?
+            }
             ValueKind::String => self.string(value.as_str().unwrap_or_default()),
             _ => self.json.push_str(&scalar(value)?),
         }
@@ -58,7 +73,10 @@ impl Writer {
 
     fn collection(&mut self, collection: &Value, depth: usize) -> Result<(), Error> {
         if depth == MAX_DEPTH {
-            return Err(Error::new(ErrorKind::InvalidOperation, "tojson: the value is nested too deeply"));
+            return Err(Error::new(
+                ErrorKind::InvalidOperation,
+                "tojson: the value is nested too deeply",
+            ));
         }
         let is_map = collection.kind() == ValueKind::Map;
         let mut items: Vec<Value> = collection.try_iter()?.collect();
@@ -100,8 +118,12 @@ impl Writer {
         // serde_json escapes the same characters as Python, in the same way.
         for character in serde_json::Value::from(text).to_string().chars() {
             if self.ensure_ascii && character > '~' {
-                self.json
-                    .extend(character.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")));
+                self.json.extend(
+                    character
+                        .encode_utf16(&mut [0; 2])
+                        .iter()
+                        .map(|unit| format!("\\u{unit:04x}")),
+                );
             } else {
                 self.json.push(character);
             }
@@ -116,14 +138,20 @@ fn scalar(value: &Value) -> Result<String, Error> {
         ValueKind::Bool => Ok(value.is_true().to_string()),
         ValueKind::Number if value.is_integer() => Ok(value.to_string()),
         ValueKind::Number => Ok(float(f64::try_from(value.clone())?)),
-        kind => Err(Error::new(ErrorKind::InvalidOperation, format!("tojson: JSON has no {kind}"))),
+        kind => Err(Error::new(
+            ErrorKind::InvalidOperation,
+            format!("tojson: JSON has no {kind}"),
+        )),
     }
 }
 
 /// Rust's `Debug` switches to exponents where Python's `repr` does, but neither signs nor pads them.
 fn float(number: f64) -> String {
     let text = format!("{number:?}");
-    match text.split_once('e').and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?))) {
+    match text
+        .split_once('e')
+        .and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?)))
+    {
         Some((digits, exponent)) => format!("{digits}e{exponent:+03}"),
         None => text.replace("inf", "Infinity"),
     }

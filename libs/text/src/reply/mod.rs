@@ -25,7 +25,11 @@ const CALL_MARKS: [&str; 8] = [
 /// Whether a control token with this text is part of a reply's structure. Readers and grammars take those as text,
 /// so that it does not matter whether a model writes the token or spells it out.
 pub fn is_marker(token: &[u8]) -> bool {
-    THOUGHT_MARKS.as_flattened().iter().chain(&CALL_MARKS).any(|mark| mark.as_bytes() == token)
+    THOUGHT_MARKS
+        .as_flattened()
+        .iter()
+        .chain(&CALL_MARKS)
+        .any(|mark| mark.as_bytes() == token)
 }
 
 #[derive(Clone, Debug)]
@@ -59,12 +63,21 @@ impl CallFormat {
         let has = |text: &str| source.contains(text);
         let writes_key = |key: &str| has(&format!("\"{key}\"")) || has(&format!("\"{key}\\\""));
         [
-            (has("<function=") && has("<parameter=") && has("<tool_call>"), Self::Xml),
+            (
+                has("<function=") && has("<parameter=") && has("<tool_call>"),
+                Self::Xml,
+            ),
             (has("[TOOL_CALLS]") && has("[ARGS]"), Self::Mistral),
             (has("[TOOL_CALLS]"), Self::MistralList),
             (has("<|tool_call|>"), Self::Granite),
-            (has("<tool_call>") && writes_key("arguments") && !has("<arg_key>"), Self::Hermes),
-            (has("<|start_header_id|>") && writes_key("parameters") && !has("<function="), Self::Llama),
+            (
+                has("<tool_call>") && writes_key("arguments") && !has("<arg_key>"),
+                Self::Hermes,
+            ),
+            (
+                has("<|start_header_id|>") && writes_key("parameters") && !has("<function="),
+                Self::Llama,
+            ),
         ]
         .into_iter()
         .find_map(|(matches, format)| matches.then_some(format))

@@ -68,10 +68,21 @@ pub struct ReplyReader {
 
 /// Where the first of `marks` is, or else where one of them may be about to be.
 fn find(text: &str, marks: &[&'static str]) -> (usize, Option<&'static str>) {
-    let whole = marks.iter().filter_map(|mark| Some((text.find(mark)?, Some(*mark)))).min();
-    let begun =
-        |mark: &&str| (1..mark.len()).rfind(|len| text.ends_with(&mark[..*len])).map(|len| text.len() - len);
-    whole.unwrap_or_else(|| (marks.iter().filter_map(begun).min().unwrap_or(text.len()), None))
+    let whole = marks
+        .iter()
+        .filter_map(|mark| Some((text.find(mark)?, Some(*mark))))
+        .min();
+    let begun = |mark: &&str| {
+        (1..mark.len())
+            .rfind(|len| text.ends_with(&mark[..*len]))
+            .map(|len| text.len() - len)
+    };
+    whole.unwrap_or_else(|| {
+        (
+            marks.iter().filter_map(begun).min().unwrap_or(text.len()),
+            None,
+        )
+    })
 }
 
 fn quoted(text: &str) -> String {
@@ -80,7 +91,12 @@ fn quoted(text: &str) -> String {
 
 impl ReplyReader {
     /// Without a `format`, calls are not looked for.
-    pub fn new(thinking: Thinking, format: Option<CallFormat>, tools: Arc<[Tool]>, one_call: bool) -> Self {
+    pub fn new(
+        thinking: Thinking,
+        format: Option<CallFormat>,
+        tools: Arc<[Tool]>,
+        one_call: bool,
+    ) -> Self {
         let (state, is_at_edge) = match thinking {
             Thinking::Open([_, close]) => (State::Thought(close), true),
             _ => (State::Start, false),
@@ -117,8 +133,11 @@ impl ReplyReader {
 
     /// Releases what was held back. The start of a call is no content if the reply `is_cut` off in it.
     pub fn finish(&mut self, is_cut: bool) -> Vec<Fragment> {
-        let is_marked =
-            self.format.into_iter().flat_map(CallFormat::openers).any(|opener| self.lead.contains(opener));
+        let is_marked = self
+            .format
+            .into_iter()
+            .flat_map(CallFormat::openers)
+            .any(|opener| self.lead.contains(opener));
         let rest = std::mem::take(&mut self.lead) + &std::mem::take(&mut self.unread);
         match self.state {
             State::Thought(_) => self.emit(Fragment::Reasoning, rest.trim_end()),
@@ -147,7 +166,11 @@ impl ReplyReader {
     }
 
     fn emit(&mut self, kind: fn(String) -> Fragment, text: &str) {
-        let text = if self.is_at_edge { text.trim_start() } else { text };
+        let text = if self.is_at_edge {
+            text.trim_start()
+        } else {
+            text
+        };
         if !text.is_empty() {
             self.is_at_edge = false;
             self.out.push(kind(text.into()));
@@ -159,7 +182,9 @@ impl ReplyReader {
     }
 
     fn begin_call(&mut self, name: &str) {
-        (self.calls_begun, self.follows_call, self.is_at_edge) = (self.calls_begun + 1, true, false);
+        self.calls_begun = self.calls_begun + 1;
+        self.follows_call = true;
+        self.is_at_edge = false;
         self.lead.clear();
         self.out.push(Fragment::Call(name.trim().into()));
     }
@@ -171,17 +196,29 @@ impl ReplyReader {
 
     /// What looked like a call is none.
     fn back_to_text(&mut self, len: usize) -> State {
-        let (lead, text) = (std::mem::take(&mut self.lead), self.take(len));
+        let lead = std::mem::take(&mut self.lead);
+        let text = self.take(len);
         let follows_call = std::mem::take(&mut self.follows_call);
         self.is_at_edge |= follows_call;
-        self.emit(Fragment::Content, &if follows_call { text } else { lead + &text });
+        self.emit(
+            Fragment::Content,
+            &if follows_call { text } else { lead + &text },
+        );
         State::Text
     }
 
     /// Passes on text up to the first of `marks`, which it returns. The space before a mark is left unread.
-    fn read_until(&mut self, marks: &[&'static str], kind: fn(String) -> Fragment) -> Option<&'static str> {
+    fn read_until(
+        &mut self,
+        marks: &[&'static str],
+        kind: fn(String) -> Fragment,
+    ) -> Option<&'static str> {
         let (end, mark) = find(&self.unread, marks);
-        let text = self.take(if marks.is_empty() { end } else { self.unread[..end].trim_end().len() });
+        let text = self.take(if marks.is_empty() {
+            end
+        } else {
+            self.unread[..end].trim_end().len()
+        });
         self.emit(kind, &text);
         mark
     }
@@ -221,7 +258,10 @@ impl ReplyReader {
                 Some(State::Text)
             }
             State::Text => self
-                .read_until(self.format.map_or(&[], CallFormat::openers), Fragment::Content)
+                .read_until(
+                    self.format.map_or(&[], CallFormat::openers),
+                    Fragment::Content,
+                )
                 .map(|_| State::Between),
             State::Between => self.between(space),
             State::Head(scan) => self.head(scan),
@@ -233,7 +273,11 @@ impl ReplyReader {
                 self.state = State::Arguments(scan, depth);
                 Some(match end? {
                     Turn::Broken => State::Between,
-                    _ => self.end_call(if depth == 0 { State::Between } else { State::Tail(scan) }),
+                    _ => self.end_call(if depth == 0 {
+                        State::Between
+                    } else {
+                        State::Tail(scan)
+                    }),
                 })
             }
             State::Tail(mut scan) => {
@@ -244,24 +288,37 @@ impl ReplyReader {
                 end.map(|_| State::Between)
             }
             State::Parameters(tool, count) => self.parameters(tool, count),
-            State::Value { tool, count, key, has_begun } => self.value(tool, count, key, has_begun),
+            State::Value {
+                tool,
+                count,
+                key,
+                has_begun,
+            } => self.value(tool, count, key, has_begun),
             State::Done => None,
         }
     }
 
     fn between(&mut self, space: usize) -> Option<State> {
-        let (next, format) = (&self.unread[space..], self.format?);
+        let next = &self.unread[space..];
+        let format = self.format?;
         let marks = || CALL_MARKS[..6].iter().chain(format.openers());
         let is_named = matches!(format, CallFormat::Mistral | CallFormat::MistralList)
             && self.lead.trim_end().ends_with(CALL_MARKS[4]);
         let skipped = if let Some(rest) = next.strip_prefix("<function=") {
-            let Some((name, _)) = rest.split_once('>').map(|(name, rest)| (name.to_owned(), rest)) else {
+            let Some((name, _)) = rest
+                .split_once('>')
+                .map(|(name, rest)| (name.to_owned(), rest))
+            else {
                 return (rest.len() > LONGEST_NAME).then(|| self.back_to_text(self.unread.len()));
             };
-            self.unread.drain(..space + "<function=>".len() + name.len());
+            self.unread
+                .drain(..space + "<function=>".len() + name.len());
             self.begin_call(&name);
             self.emit(Fragment::Arguments, "{");
-            return Some(State::Parameters(self.tools.iter().position(|tool| tool.name == name.trim()), 0));
+            return Some(State::Parameters(
+                self.tools.iter().position(|tool| tool.name == name.trim()),
+                0,
+            ));
         } else if let Some(mark) = marks().find(|mark| next.starts_with(**mark)) {
             mark.len()
         } else if marks().any(|mark| mark.starts_with(next)) {
@@ -271,8 +328,14 @@ impl ReplyReader {
         } else if next.starts_with('{') {
             self.lead.extend(self.unread.drain(..space));
             return Some(State::Head(Scan::default()));
-        } else if is_named && let Some(brace) = next.find('{').filter(|brace| *brace <= LONGEST_NAME) {
-            let name = next[..brace].split('[').next().unwrap_or_default().to_owned();
+        } else if is_named
+            && let Some(brace) = next.find('{').filter(|brace| *brace <= LONGEST_NAME)
+        {
+            let name = next[..brace]
+                .split('[')
+                .next()
+                .unwrap_or_default()
+                .to_owned();
             self.unread.drain(..space + brace);
             self.begin_call(&name);
             return Some(State::Arguments(Scan::default(), 0));
@@ -290,7 +353,9 @@ impl ReplyReader {
     /// Without a marker, only a known tool's name tells a call from other JSON.
     fn name_in<'a>(&self, call: &'a Value) -> Option<&'a str> {
         let is_marked = self.format != Some(CallFormat::Llama) || self.lead.contains('<');
-        call["name"].as_str().filter(|name| is_marked || self.tools.iter().any(|tool| tool.name == *name))
+        call["name"]
+            .as_str()
+            .filter(|name| is_marked || self.tools.iter().any(|tool| tool.name == *name))
     }
 
     fn head(&mut self, mut scan: Scan) -> Option<State> {
@@ -301,7 +366,9 @@ impl ReplyReader {
             // As a rule the name comes first, and then the arguments can be passed on as they come.
             Turn::Opened(2) if seen.ends_with('{') && seen.len() < 2 * LONGEST_NAME => {
                 let call: Value = serde_json::from_str(&format!("{seen}}}}}")).unwrap_or_default();
-                let last_key = call.as_object().and_then(|fields| fields.keys().next_back());
+                let last_key = call
+                    .as_object()
+                    .and_then(|fields| fields.keys().next_back());
                 let Some(name) = self
                     .name_in(&call)
                     .filter(|_| last_key.is_some_and(|key| ARGUMENT_KEYS.contains(&key.as_str())))
@@ -315,8 +382,13 @@ impl ReplyReader {
             }
             Turn::Closed(0) => {
                 let whole: Value = serde_json::from_str(seen).unwrap_or_default();
-                let call = whole.get("function").filter(|inner| inner.is_object()).unwrap_or(&whole);
-                let Some(name) = self.name_in(call) else { return Some(self.back_to_text(scan.seen)) };
+                let call = whole
+                    .get("function")
+                    .filter(|inner| inner.is_object())
+                    .unwrap_or(&whole);
+                let Some(name) = self.name_in(call) else {
+                    return Some(self.back_to_text(scan.seen));
+                };
                 self.take(scan.seen);
                 self.begin_call(name);
                 let arguments = match ARGUMENT_KEYS.iter().find_map(|key| call.get(key)) {
@@ -333,21 +405,41 @@ impl ReplyReader {
     }
 
     fn parameters(&mut self, tool: Option<usize>, count: usize) -> Option<State> {
-        let (at, mark) = find(&self.unread, &["<parameter=", "</function>", "</tool_call>"]);
+        let (at, mark) = find(
+            &self.unread,
+            &["<parameter=", "</function>", "</tool_call>"],
+        );
         let start = at + mark?.len();
         if mark != Some("<parameter=") {
             self.take(start);
             self.emit(Fragment::Arguments, "}");
             return Some(self.end_call(State::Between));
         }
-        let (key, rest) = self.unread[start..].split_once('>').filter(|(_, rest)| !rest.is_empty())?;
-        let (key, left) = (key.trim().to_owned(), rest.strip_prefix('\n').unwrap_or(rest).len());
+        let (key, rest) = self.unread[start..]
+            .split_once('>')
+            .filter(|(_, rest)| !rest.is_empty())?;
+        let key = key.trim().to_owned();
+        let left = rest.strip_prefix('\n').unwrap_or(rest).len();
         self.take(self.unread.len() - left);
-        self.emit(Fragment::Arguments, &format!("{}{}: ", if count > 0 { ", " } else { "" }, quoted(&key)));
-        Some(State::Value { tool, count, key, has_begun: false })
+        self.emit(
+            Fragment::Arguments,
+            &format!("{}{}: ", if count > 0 { ", " } else { "" }, quoted(&key)),
+        );
+        Some(State::Value {
+            tool,
+            count,
+            key,
+            has_begun: false,
+        })
     }
 
-    fn value(&mut self, tool: Option<usize>, count: usize, key: String, has_begun: bool) -> Option<State> {
+    fn value(
+        &mut self,
+        tool: Option<usize>,
+        count: usize,
+        key: String,
+        has_begun: bool,
+    ) -> Option<State> {
         let tools = self.tools.clone();
         let root = tool.map_or(&Value::Null, |tool| &tools[tool].parameters);
         let types = xml::types(&root["properties"][&key], root);
@@ -358,12 +450,21 @@ impl ReplyReader {
             escaped[usize::from(has_begun)..escaped.len() - usize::from(mark.is_none())].to_owned()
         } else {
             mark.map(|_| {
-                xml::to_json(&self.take(end), &types, &xml::members(&root["properties"][&key], root))
-                    .to_string()
+                xml::to_json(
+                    &self.take(end),
+                    &types,
+                    &xml::members(&root["properties"][&key], root),
+                )
+                .to_string()
             })?
         };
         self.emit(Fragment::Arguments, &json);
-        self.state = State::Value { tool, count, key, has_begun: true };
+        self.state = State::Value {
+            tool,
+            count,
+            key,
+            has_begun: true,
+        };
         self.take(mark?.len());
         Some(State::Parameters(tool, count + 1))
     }

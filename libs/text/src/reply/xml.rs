@@ -4,11 +4,17 @@ use serde_json::Value;
 
 /// A schema, and all that it refers to or offers as an alternative.
 fn branches<'a>(schema: &'a Value, root: &'a Value) -> Vec<&'a Value> {
-    let (mut found, mut done) = (vec![schema], 0);
+    let mut found = vec![schema];
+    let mut done = 0;
     while let Some(schema) = found.get(done).filter(|_| done < 64) {
-        let target = schema["$ref"].as_str().and_then(|path| root.pointer(path.strip_prefix('#')?));
-        let others: Vec<_> =
-            ["anyOf", "oneOf", "allOf"].into_iter().flat_map(|key| list(schema, key)).chain(target).collect();
+        let target = schema["$ref"]
+            .as_str()
+            .and_then(|path| root.pointer(path.strip_prefix('#')?));
+        let others: Vec<_> = ["anyOf", "oneOf", "allOf"]
+            .into_iter()
+            .flat_map(|key| list(schema, key))
+            .chain(target)
+            .collect();
         found.extend(others);
         done += 1;
     }
@@ -32,13 +38,20 @@ pub fn types<'a>(schema: &'a Value, root: &'a Value) -> Vec<&'a str> {
     let stated = branches(schema, root)
         .into_iter()
         .flat_map(|schema| list(schema, "type").iter().chain([&schema["type"]]));
-    let of_members =
-        members(schema, root).into_iter().map(|member| if member.is_string() { "string" } else { "other" });
+    let of_members = members(schema, root).into_iter().map(|member| {
+        if member.is_string() {
+            "string"
+        } else {
+            "other"
+        }
+    });
     stated.filter_map(Value::as_str).chain(of_members).collect()
 }
 
 pub fn text(value: &Value) -> String {
-    value.as_str().map_or_else(|| value.to_string(), str::to_owned)
+    value
+        .as_str()
+        .map_or_else(|| value.to_string(), str::to_owned)
 }
 
 /// Templates print such values as Python does, so models write `True` and `None` too.

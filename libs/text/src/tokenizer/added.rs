@@ -49,13 +49,16 @@ impl AddedTokens {
     }
 
     pub fn contains(&self, id: u32) -> bool {
-        self.tokens.binary_search_by_key(&id, |token| token.id).is_ok()
+        self.tokens
+            .binary_search_by_key(&id, |token| token.id)
+            .is_ok()
     }
 
     /// Covers `text` with non-empty segments. A control token that `permit` refuses stays in its text.
     pub fn split(&self, text: &str, permit: Permit) -> Vec<(Range<usize>, Segment)> {
         let mut segments = Vec::new();
-        let (mut covered, mut searched) = (0, 0);
+        let mut covered = 0;
+        let mut searched = 0;
         while let Some(found) = self.matcher.find(Input::new(text).range(searched..)) {
             let Some((mut bytes, token)) = self.longest_usable(text, found, permit) else {
                 searched = found.start() + 1;
@@ -70,7 +73,8 @@ impl AddedTokens {
             if covered < bytes.start {
                 segments.push((covered..bytes.start, Segment::Text));
             }
-            (covered, searched) = (bytes.end, bytes.end);
+            covered = bytes.end;
+            searched = bytes.end;
             segments.push((bytes, Segment::Token(token.id)));
         }
         if covered < text.len() {
@@ -88,13 +92,17 @@ impl AddedTokens {
     ) -> Option<(Range<usize>, &AddedToken)> {
         let is_word = |c: char| c.is_alphanumeric() || c == '_';
         loop {
-            let (token, Range { start, end }) = (&self.tokens[found.pattern().as_usize()], found.range());
-            let inside_word = || text[..start].ends_with(is_word) || text[end..].starts_with(is_word);
+            let token = &self.tokens[found.pattern().as_usize()];
+            let Range { start, end } = found.range();
+            let inside_word =
+                || text[..start].ends_with(is_word) || text[end..].starts_with(is_word);
             if (!token.control || permit(start..end)) && !(token.single_word && inside_word()) {
                 return Some((start..end, token));
             }
-            found =
-                self.matcher.find(Input::new(text).range(start..end - 1)).filter(|m| m.start() == start)?;
+            found = self
+                .matcher
+                .find(Input::new(text).range(start..end - 1))
+                .filter(|m| m.start() == start)?;
         }
     }
 }

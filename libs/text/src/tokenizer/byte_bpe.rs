@@ -18,8 +18,14 @@ pub(super) fn load(
 ) -> Result<Loaded, Error> {
     let unknown = || Error::UnknownPreTokenizer(pre.to_owned());
     let pre_tokenizer = pre_tokenizers::find(pre).ok_or_else(unknown)?;
-    let splits = pre_tokenizer.patterns.iter().map(|pattern| Splitter::new(pattern).map(Step::Split));
-    let steps = splits.chain([Some(Step::BytesToChars)]).collect::<Option<_>>().ok_or_else(unknown)?;
+    let splits = pre_tokenizer
+        .patterns
+        .iter()
+        .map(|pattern| Splitter::new(pattern).map(Step::Split));
+    let steps = splits
+        .chain([Some(Step::BytesToChars)])
+        .collect::<Option<_>>()
+        .ok_or_else(unknown)?;
 
     let table = Table::new(tokens, kinds, |text, kind| match kind {
         TokenKind::UserDefined => text.into(),
@@ -32,20 +38,40 @@ pub(super) fn load(
             ids.insert(text.clone(), id);
         }
     }
-    let merges = merges.iter().map(|merge| parse_merge(merge, &ids)).collect::<Result<_, _>>()?;
-    let model = BPE::builder().vocab_and_merges(ids, merges).ignore_merges(pre_tokenizer.ignore_merges);
+    let merges = merges
+        .iter()
+        .map(|merge| parse_merge(merge, &ids))
+        .collect::<Result<_, _>>()?;
+    let model = BPE::builder()
+        .vocab_and_merges(ids, merges)
+        .ignore_merges(pre_tokenizer.ignore_merges);
     let mut library = tokenizers::Tokenizer::new(model.build().map_err(Error::vocabulary)?);
-    _ = library
-        .with_normalizer(pre_tokenizers::COMPOSING.contains(&pre).then_some(tokenizers::normalizers::NFC));
-    let pipeline = Pipeline { library, normalized_added: AddedTokens::new(Vec::new())?, steps };
+    _ = library.with_normalizer(
+        pre_tokenizers::COMPOSING
+            .contains(&pre)
+            .then_some(tokenizers::normalizers::NFC),
+    );
+    let pipeline = Pipeline {
+        library,
+        normalized_added: AddedTokens::new(Vec::new())?,
+        steps,
+    };
     let added = AddedTokens::new(table.added_tokens().collect())?;
-    Ok(Loaded { table, added, model: Model::Pipeline(Box::new(pipeline)) })
+    Ok(Loaded {
+        table,
+        added,
+        model: Model::Pipeline(Box::new(pipeline)),
+    })
 }
 
 /// Checks the result here, since `tokenizers` panics on one that is longer than every token.
 fn parse_merge(merge: &str, ids: &Vocab) -> Result<(String, String), Error> {
     match merge.split_once(' ') {
-        Some((left, right)) if ids.contains_key(&[left, right].concat()) => Ok((left.into(), right.into())),
-        _ => Err(Error::Vocabulary(format!("the merge {merge:?} does not join two tokens into a third"))),
+        Some((left, right)) if ids.contains_key(&[left, right].concat()) => {
+            Ok((left.into(), right.into()))
+        }
+        _ => Err(Error::Vocabulary(format!(
+            "the merge {merge:?} does not join two tokens into a third"
+        ))),
     }
 }

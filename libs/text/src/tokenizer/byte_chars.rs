@@ -2,7 +2,8 @@
 
 const CHARS: [char; 256] = {
     let mut chars = ['\0'; 256];
-    let (mut byte, mut next_stand_in) = (0, 256);
+    let mut byte = 0;
+    let mut next_stand_in = 256;
     while byte < 256 {
         chars[byte] = if matches!(byte, 0x21..=0x7e | 0xa1..=0xac | 0xae..=0xff) {
             byte as u8 as char

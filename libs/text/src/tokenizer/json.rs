@@ -5,7 +5,9 @@ use std::panic::catch_unwind;
 use jitllm_container::TokenKind;
 use tokenizers::pre_tokenizers::metaspace::PrependScheme;
 use tokenizers::pre_tokenizers::split::SplitPattern;
-use tokenizers::{ModelWrapper, NormalizedString, Normalizer, PreTokenizerWrapper, SplitDelimiterBehavior};
+use tokenizers::{
+    ModelWrapper, NormalizedString, Normalizer, PreTokenizerWrapper, SplitDelimiterBehavior,
+};
 
 use super::added::{AddedToken, AddedTokens};
 use super::pipeline::{Pipeline, Step};
@@ -23,15 +25,23 @@ pub(super) fn load(text: &str) -> Result<Loaded, Error> {
     if let Some(pre_tokenizer) = library.get_pre_tokenizer() {
         push_steps(pre_tokenizer, &mut steps);
     }
-    let table = build_table(&library, steps.iter().any(|step| matches!(step, Step::BytesToChars)))?;
+    let table = build_table(
+        &library,
+        steps.iter().any(|step| matches!(step, Step::BytesToChars)),
+    )?;
 
-    let (mut verbatim, mut normalized) = (Vec::new(), Vec::new());
+    let mut verbatim = Vec::new();
+    let mut normalized = Vec::new();
     for (id, token) in library.get_added_tokens_decoder() {
         let mut text = NormalizedString::from(token.content);
         if let Some(normalizer) = library.get_normalizer().filter(|_| token.normalized) {
             normalizer.normalize(&mut text).map_err(Error::vocabulary)?;
         }
-        let group = if token.normalized { &mut normalized } else { &mut verbatim };
+        let group = if token.normalized {
+            &mut normalized
+        } else {
+            &mut verbatim
+        };
         group.push(AddedToken {
             id,
             text: text.get().to_owned(),
@@ -41,15 +51,26 @@ pub(super) fn load(text: &str) -> Result<Loaded, Error> {
             takes_space_after: token.rstrip,
         });
     }
-    let pipeline = Pipeline { library, normalized_added: AddedTokens::new(normalized)?, steps };
-    Ok(Loaded { table, added: AddedTokens::new(verbatim)?, model: Model::Pipeline(Box::new(pipeline)) })
+    let pipeline = Pipeline {
+        library,
+        normalized_added: AddedTokens::new(normalized)?,
+        steps,
+    };
+    Ok(Loaded {
+        table,
+        added: AddedTokens::new(verbatim)?,
+        model: Model::Pipeline(Box::new(pipeline)),
+    })
 }
 
 fn parse(text: &str) -> Result<tokenizers::Tokenizer, Error> {
     // The parser panics on some inconsistent files, such as a merge longer than every token.
-    let mut library = catch_unwind(|| text.trim_start_matches('\u{feff}').parse::<tokenizers::Tokenizer>())
-        .map_err(|_| Error::vocabulary("tokenizer.json contradicts itself"))?
-        .map_err(|error| Error::Vocabulary(format!("tokenizer.json does not parse: {error}")))?;
+    let mut library = catch_unwind(|| {
+        text.trim_start_matches('\u{feff}')
+            .parse::<tokenizers::Tokenizer>()
+    })
+    .map_err(|_| Error::vocabulary("tokenizer.json contradicts itself"))?
+    .map_err(|error| Error::Vocabulary(format!("tokenizer.json does not parse: {error}")))?;
     match library.get_model() {
         ModelWrapper::WordLevel(_) => {
             return Err(Error::vocabulary(
@@ -71,18 +92,27 @@ fn push_steps(pre_tokenizer: &PreTokenizerWrapper, steps: &mut Vec<Step>) {
     let unchanged = || Step::Library(pre_tokenizer.clone());
     match pre_tokenizer {
         PreTokenizerWrapper::Sequence(sequence) => {
-            sequence.as_ref().iter().for_each(|inner| push_steps(inner, steps));
+            sequence
+                .as_ref()
+                .iter()
+                .for_each(|inner| push_steps(inner, steps));
         }
         PreTokenizerWrapper::ByteLevel(options) => {
             steps.extend(options.add_prefix_space.then_some(Step::PrefixSpace));
             steps.extend(
-                options.use_regex.then(|| Splitter::new(pre_tokenizers::GPT2)).flatten().map(Step::Split),
+                options
+                    .use_regex
+                    .then(|| Splitter::new(pre_tokenizers::GPT2))
+                    .flatten()
+                    .map(Step::Split),
             );
             steps.push(Step::BytesToChars);
         }
         PreTokenizerWrapper::Split(split) if split.behavior == SplitDelimiterBehavior::Isolated => {
             steps.push(match &split.pattern {
-                SplitPattern::Regex(pattern) => Splitter::new(pattern).map_or_else(unchanged, Step::Split),
+                SplitPattern::Regex(pattern) => {
+                    Splitter::new(pattern).map_or_else(unchanged, Step::Split)
+                }
                 SplitPattern::String(_) => unchanged(),
             });
         }
@@ -91,7 +121,10 @@ fn push_steps(pre_tokenizer: &PreTokenizerWrapper, steps: &mut Vec<Step>) {
         {
             let mut later = metaspace.clone();
             later.set_prepend_scheme(PrependScheme::Never);
-            steps.push(Step::ByPosition { at_start: pre_tokenizer.clone(), later: later.into() });
+            steps.push(Step::ByPosition {
+                at_start: pre_tokenizer.clone(),
+                later: later.into(),
+            });
         }
         _ => steps.push(unchanged()),
     }
@@ -100,27 +133,52 @@ fn push_steps(pre_tokenizer: &PreTokenizerWrapper, steps: &mut Vec<Step>) {
 fn build_table(library: &tokenizers::Tokenizer, byte_level: bool) -> Result<Table, Error> {
     let normal = library.get_vocab(false).into_iter().map(|(text, id)| {
         let is_byte = !byte_level && sentence_piece::fallback_byte(&text).is_some();
-        (id, text, if is_byte { TokenKind::Byte } else { TokenKind::Normal })
+        (
+            id,
+            text,
+            if is_byte {
+                TokenKind::Byte
+            } else {
+                TokenKind::Normal
+            },
+        )
     });
-    let added = library.get_added_tokens_decoder().into_iter().map(|(id, token)| {
-        (id, token.content, if token.special { TokenKind::Control } else { TokenKind::UserDefined })
-    });
-    let (mut tokens, mut kinds) = (Vec::new(), Vec::new());
+    let added = library
+        .get_added_tokens_decoder()
+        .into_iter()
+        .map(|(id, token)| {
+            (
+                id,
+                token.content,
+                if token.special {
+                    TokenKind::Control
+                } else {
+                    TokenKind::UserDefined
+                },
+            )
+        });
+    let mut tokens = Vec::new();
+    let mut kinds = Vec::new();
     for (id, text, kind) in normal.chain(added) {
         let id = id as usize;
         if id >= MAX_TOKENS {
-            return Err(Error::Vocabulary(format!("token id {id} is above the limit of {MAX_TOKENS}")));
+            return Err(Error::Vocabulary(format!(
+                "token id {id} is above the limit of {MAX_TOKENS}"
+            )));
         }
         if id >= tokens.len() {
             tokens.resize(id + 1, String::new());
             kinds.resize(id + 1, TokenKind::Unused);
         }
-        (tokens[id], kinds[id]) = (text, kind);
+        tokens[id] = text;
+        kinds[id] = kind;
     }
     if let ModelWrapper::WordPiece(model) = library.get_model() {
         let prefix = &model.continuing_subword_prefix;
         return Table::new(&tokens, &kinds, |text, _| {
-            text.strip_prefix(prefix).map_or_else(|| format!(" {text}"), str::to_owned).into()
+            text.strip_prefix(prefix)
+                .map_or_else(|| format!(" {text}"), str::to_owned)
+                .into()
         });
     }
     Table::new(&tokens, &kinds, |text, kind| match (byte_level, kind) {

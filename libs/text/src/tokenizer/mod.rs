@@ -63,24 +63,45 @@ pub struct Tokenizer {
 
 impl Tokenizer {
     pub fn new(spec: &TextSpec) -> Result<Self, Error> {
-        let Loaded { table, mut added, model } = match &spec.vocabulary {
+        let Loaded {
+            table,
+            mut added,
+            model,
+        } = match &spec.vocabulary {
             Vocabulary::TokenizerJson(text) => json::load(text)?,
-            Vocabulary::ByteBpe { tokens, kinds, merges, pre } => byte_bpe::load(tokens, kinds, merges, pre)?,
-            Vocabulary::SentencePiece { tokens, kinds, scores, add_space_prefix } => {
-                sentence_piece::load(tokens, kinds, scores, *add_space_prefix)?
-            }
+            Vocabulary::ByteBpe {
+                tokens,
+                kinds,
+                merges,
+                pre,
+            } => byte_bpe::load(tokens, kinds, merges, pre)?,
+            Vocabulary::SentencePiece {
+                tokens,
+                kinds,
+                scores,
+                add_space_prefix,
+            } => sentence_piece::load(tokens, kinds, scores, *add_space_prefix)?,
         };
         let size = table.len();
         if size == 0 {
             return Err(Error::vocabulary("it has no tokens"));
         }
-        let mut named_ids = spec.bos.iter().chain(&spec.eos).chain(&spec.end_tokens).chain(&spec.closing);
+        let mut named_ids = spec
+            .bos
+            .iter()
+            .chain(&spec.eos)
+            .chain(&spec.end_tokens)
+            .chain(&spec.closing);
         if let Some(id) = named_ids.find(|&&id| id as usize >= size) {
-            return Err(Error::Vocabulary(format!("start or end token {id} is outside its {size} tokens")));
+            return Err(Error::Vocabulary(format!(
+                "start or end token {id} is outside its {size} tokens"
+            )));
         }
         added.eat_spaces_after(&spec.eat_spaces);
         let mut tokenizer = Self {
-            controls: AddedTokens::new(table.added_tokens().filter(|token| token.control).collect())?,
+            controls: AddedTokens::new(
+                table.added_tokens().filter(|token| token.control).collect(),
+            )?,
             table,
             added,
             model,
@@ -134,7 +155,8 @@ impl Tokenizer {
     /// Encodes a rendered chat. Its only control tokens, BOS included, are those that the template wrote.
     pub fn encode_chat(&self, rendered: &Rendered) -> Result<ChatPrompt, Error> {
         let permit = |bytes| rendered.template_wrote(bytes);
-        let (mut tokens, mut token_ends) = (Vec::new(), Vec::new());
+        let mut tokens = Vec::new();
+        let mut token_ends = Vec::new();
         for (bytes, segment) in self.added.split(&rendered.text, &permit) {
             let first = tokens.len();
             self.encode_segment(&rendered.text, bytes.clone(), segment, &permit, &mut tokens)?;
@@ -143,10 +165,15 @@ impl Tokenizer {
             let mut end = bytes.end;
             for index in (first..tokens.len()).rev() {
                 token_ends[index] = end;
-                end = end.saturating_sub(self.token_bytes(tokens[index]).len()).max(bytes.start);
+                end = end
+                    .saturating_sub(self.token_bytes(tokens[index]).len())
+                    .max(bytes.start);
             }
         }
-        Ok(ChatPrompt { tokens, parts: PartMap::new(&rendered.parts, &token_ends) })
+        Ok(ChatPrompt {
+            tokens,
+            parts: PartMap::new(&rendered.parts, &token_ends),
+        })
     }
 
     /// The inverse of `encode` for a whole prompt, less its control tokens.
@@ -156,10 +183,15 @@ impl Tokenizer {
 
     /// The same, perhaps with the control tokens. `starts` hears how many characters precede each token.
     pub fn spell(&self, ids: &[u32], with_controls: bool, mut starts: impl FnMut(usize)) -> String {
-        let (mut text, mut counted, mut characters) = (Vec::<u8>::new(), 0, 0);
+        let mut text = Vec::<u8>::new();
+        let mut counted = 0;
+        let mut characters = 0;
         let mut space_was_added = self.space_at_start;
         for &id in ids {
-            characters += text[counted..].iter().filter(|byte| **byte & 0xc0 != 0x80).count();
+            characters += text[counted..]
+                .iter()
+                .filter(|byte| **byte & 0xc0 != 0x80)
+                .count();
             counted = text.len();
             starts(characters);
             let bytes = self.token_bytes(id);
@@ -170,7 +202,12 @@ impl Tokenizer {
                 text.extend_from_slice(bytes);
                 space_was_added = self.space_after_added;
             } else if !bytes.is_empty() {
-                text.extend_from_slice(bytes.strip_prefix(b" ").filter(|_| space_was_added).unwrap_or(bytes));
+                text.extend_from_slice(
+                    bytes
+                        .strip_prefix(b" ")
+                        .filter(|_| space_was_added)
+                        .unwrap_or(bytes),
+                );
                 space_was_added = false;
             }
         }
@@ -180,7 +217,10 @@ impl Tokenizer {
     /// Where `text` spells a control token.
     pub(crate) fn find_controls(&self, text: &str) -> Vec<Range<usize>> {
         let segments = self.controls.split(text, &|_| true).into_iter();
-        segments.filter(|(_, segment)| *segment != Segment::Text).map(|(bytes, _)| bytes).collect()
+        segments
+            .filter(|(_, segment)| *segment != Segment::Text)
+            .map(|(bytes, _)| bytes)
+            .collect()
     }
 
     fn encode_segment(
@@ -203,8 +243,12 @@ impl Tokenizer {
 
     /// A tokenizer.json has several ways to ask for a leading space, so try it instead of reading them.
     fn gains_space(&self, at_start: bool) -> bool {
-        let (mut tokens, start) = (Vec::new(), usize::from(!at_start));
-        self.encode_segment("aa", start..2, Segment::Text, &|_| false, &mut tokens).is_ok()
-            && tokens.first().is_some_and(|&id| self.token_bytes(id).starts_with(b" "))
+        let mut tokens = Vec::new();
+        let start = usize::from(!at_start);
+        self.encode_segment("aa", start..2, Segment::Text, &|_| false, &mut tokens)
+            .is_ok()
+            && tokens
+                .first()
+                .is_some_and(|&id| self.token_bytes(id).starts_with(b" "))
     }
 }

@@ -56,8 +56,9 @@ impl Pipeline {
                 None => Some(found),
             };
             // A normaliser that prepends a space makes the space before a token part of its match.
-            let found =
-                found.and_then(|found| Some((original.get(found.clone())?.trim_start().len(), found.end)));
+            let found = found.and_then(|found| {
+                Some((original.get(found.clone())?.trim_start().len(), found.end))
+            });
             found.is_some_and(|(length, end)| permit(bytes.start + end - length..bytes.start + end))
         };
         for (range, segment) in self.normalized_added.split(text, &permit_normalized) {
@@ -74,19 +75,31 @@ impl Pipeline {
     }
 
     fn normalize(&self, text: &str) -> Result<Option<NormalizedString>, Error> {
-        let changes = |normalizer: &&_| !matches!(normalizer, NormalizerWrapper::NFC(_)) || !text.is_ascii();
-        let Some(normalizer) = self.library.get_normalizer().filter(changes) else { return Ok(None) };
+        let changes =
+            |normalizer: &&_| !matches!(normalizer, NormalizerWrapper::NFC(_)) || !text.is_ascii();
+        let Some(normalizer) = self.library.get_normalizer().filter(changes) else {
+            return Ok(None);
+        };
         let mut normalized = NormalizedString::from(text);
-        normalizer.normalize(&mut normalized).map_err(Error::encode)?;
+        normalizer
+            .normalize(&mut normalized)
+            .map_err(Error::encode)?;
         Ok(Some(normalized))
     }
 
     fn encode_word(&self, word: &str, table: &Table, tokens: &mut Vec<u32>) -> Result<(), Error> {
-        let tokenize = |text: &str| self.library.get_model().tokenize(text).map_err(Error::encode);
+        let tokenize = |text: &str| {
+            self.library
+                .get_model()
+                .tokenize(text)
+                .map_err(Error::encode)
+        };
         for token in tokenize(word)? {
             // Control tokens are often in the model's vocabulary too, where plain text could merge into
             // one. The unknown token is a control token as well, but it stands for some other text.
-            let source = word.get(token.offsets.0..token.offsets.1).unwrap_or_default();
+            let source = word
+                .get(token.offsets.0..token.offsets.1)
+                .unwrap_or_default();
             if table.is_control(token.id) && source.as_bytes() == table.bytes(token.id) {
                 for character in source.split_inclusive(|_| true) {
                     tokens.extend(tokenize(character)?.iter().map(|token| token.id));
@@ -105,7 +118,9 @@ fn for_each_word(
     mut at_start: bool,
     visit: &mut dyn FnMut(&str) -> Result<(), Error>,
 ) -> Result<(), Error> {
-    let Some((step, rest)) = steps.split_first() else { return visit(text) };
+    let Some((step, rest)) = steps.split_first() else {
+        return visit(text);
+    };
     let starts_prompt = at_start;
     let mut next = |word: &str| for_each_word(rest, word, std::mem::take(&mut at_start), visit);
     let pre_tokenizer = match step {
@@ -118,6 +133,11 @@ fn for_each_word(
         Step::ByPosition { later, .. } => later,
     };
     let mut words = PreTokenizedString::from(text);
-    pre_tokenizer.pre_tokenize(&mut words).map_err(Error::encode)?;
-    words.get_splits(OffsetReferential::Original, OffsetType::None).iter().try_for_each(|word| next(word.0))
+    pre_tokenizer
+        .pre_tokenize(&mut words)
+        .map_err(Error::encode)?;
+    words
+        .get_splits(OffsetReferential::Original, OffsetType::None)
+        .iter()
+        .try_for_each(|word| next(word.0))
 }

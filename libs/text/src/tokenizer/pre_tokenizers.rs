@@ -15,43 +15,119 @@ pub fn find(name: &str) -> Option<&'static PreTokenizer> {
     PRE_TOKENIZERS.iter().find(|pre| pre.names.contains(&name))
 }
 
-const fn merging(names: &'static [&'static str], patterns: &'static [&'static str]) -> PreTokenizer {
-    PreTokenizer { names, patterns, ignore_merges: false }
+const fn merging(
+    names: &'static [&'static str],
+    patterns: &'static [&'static str],
+) -> PreTokenizer {
+    PreTokenizer {
+        names,
+        patterns,
+        ignore_merges: false,
+    }
 }
 
-const fn whole_words(names: &'static [&'static str], patterns: &'static [&'static str]) -> PreTokenizer {
-    PreTokenizer { names, patterns, ignore_merges: true }
+const fn whole_words(
+    names: &'static [&'static str],
+    patterns: &'static [&'static str],
+) -> PreTokenizer {
+    PreTokenizer {
+        names,
+        patterns,
+        ignore_merges: true,
+    }
 }
 
 const PRE_TOKENIZERS: &[PreTokenizer] = &[
-    merging(&["default"], &[r"[\p{P}$+<=>^~|]+", GPT2, r"\p{N}+", "[0-9]{3}"]),
     merging(
-        &["gpt-2", "phi-2", "mpt", "olmo", "jais", "exaone4", "trillion", "granite-docling", "roberta-bpe"],
+        &["default"],
+        &[r"[\p{P}$+<=>^~|]+", GPT2, r"\p{N}+", "[0-9]{3}"],
+    ),
+    merging(
+        &[
+            "gpt-2",
+            "phi-2",
+            "mpt",
+            "olmo",
+            "jais",
+            "exaone4",
+            "trillion",
+            "granite-docling",
+            "roberta-bpe",
+        ],
         &[GPT2],
     ),
     merging(
-        &["smollm", "starcoder", "refact", "command-r", "codeshell", "exaone", "minerva-7b"],
+        &[
+            "smollm",
+            "starcoder",
+            "refact",
+            "command-r",
+            "codeshell",
+            "exaone",
+            "minerva-7b",
+        ],
         &[r"\p{N}", GPT2],
     ),
     merging(&["falcon"], &[r"[\p{P}$+<=>^~|`]+", GPT2, "[0-9]{3}"]),
-    whole_words(&["llama-bpe", "llama3", "llama-v3", "falcon3", "falcon-h1", "lfm2", "glm4"], &[LLAMA3]),
+    whole_words(
+        &[
+            "llama-bpe",
+            "llama3",
+            "llama-v3",
+            "falcon3",
+            "falcon-h1",
+            "lfm2",
+            "glm4",
+        ],
+        &[LLAMA3],
+    ),
     merging(&["dbrx", "smaug-bpe", "chatglm-bpe"], &[LLAMA3]),
-    merging(&["qwen2", "deepseek-r1-qwen", "stablelm2", "megrez", "hunyuan"], &[QWEN2]),
+    merging(
+        &[
+            "qwen2",
+            "deepseek-r1-qwen",
+            "stablelm2",
+            "megrez",
+            "hunyuan",
+        ],
+        &[QWEN2],
+    ),
     merging(&["qwen35"], &[QWEN35]),
     whole_words(&["tekken", "pixtral"], &[TEKKEN]),
     merging(&["gpt-4o", "llama4"], &[GPT4O]),
-    merging(&["deepseek-coder"], &[r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", DEEPSEEK_CJK, r"\p{N}"]),
+    merging(
+        &["deepseek-coder"],
+        &[
+            r"[\r\n]",
+            r"\s?\p{L}+",
+            r"\s?\p{P}+",
+            DEEPSEEK_CJK,
+            r"\p{N}",
+        ],
+    ),
     merging(
         &["deepseek-llm"],
-        &[r"[\r\n]", DEEPSEEK_LETTERS, DEEPSEEK_PUNCTUATION, r"\s+$", DEEPSEEK_CJK, r"\p{N}+"],
+        &[
+            r"[\r\n]",
+            DEEPSEEK_LETTERS,
+            DEEPSEEK_PUNCTUATION,
+            r"\s+$",
+            DEEPSEEK_CJK,
+            r"\p{N}+",
+        ],
     ),
     merging(
         &["deepseek-v3", "hunyuan-dense"],
-        &[r"\p{N}{1,3}", r"[\x{4E00}-\x{9FA5}\x{3040}-\x{30FF}]+", DEEPSEEK3],
+        &[
+            r"\p{N}{1,3}",
+            r"[\x{4E00}-\x{9FA5}\x{3040}-\x{30FF}]+",
+            DEEPSEEK3,
+        ],
     ),
 ];
 
-pub const GPT2: &str = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+";
+pub const GPT2: &str =
+    r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+";
 
 const LLAMA3: &str = concat!(
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}",
@@ -124,8 +200,8 @@ mod tests {
     #[test]
     fn every_pattern_splits_as_a_backtracking_engine_does() {
         let atoms = [
-            " ", " ", "\t", "\n", "\r", "\u{3000}", "a", "B", "'s", "'LL", "é", "\u{301}", "中", "7", "!",
-            "/",
+            " ", " ", "\t", "\n", "\r", "\u{3000}", "a", "B", "'s", "'LL", "é", "\u{301}", "中",
+            "7", "!", "/",
         ];
         let mut rng = fastrand::Rng::with_seed(1);
         for pattern in PRE_TOKENIZERS.iter().flat_map(|pre| pre.patterns) {
@@ -133,7 +209,9 @@ mod tests {
             let lines = SplitPattern::Regex(format!("(?m){pattern}"));
             let reference = Split::new(lines, SplitDelimiterBehavior::Isolated, false).unwrap();
             for _ in 0..100 {
-                let text: String = (0..rng.usize(1..24)).map(|_| atoms[rng.usize(..atoms.len())]).collect();
+                let text: String = (0..rng.usize(1..24))
+                    .map(|_| atoms[rng.usize(..atoms.len())])
+                    .collect();
                 let mut expected = PreTokenizedString::from(text.as_str());
                 reference.pre_tokenize(&mut expected).unwrap();
                 let expected = expected.get_splits(OffsetReferential::Original, OffsetType::Byte);
@@ -143,7 +221,11 @@ mod tests {
                     Ok::<(), ()>(())
                 };
                 splitter.split(&text, collect).unwrap();
-                assert_eq!(words, expected.iter().map(|split| split.0).collect::<Vec<_>>(), "{pattern}");
+                assert_eq!(
+                    words,
+                    expected.iter().map(|split| split.0).collect::<Vec<_>>(),
+                    "{pattern}"
+                );
             }
         }
     }

@@ -34,7 +34,11 @@ pub(super) fn load(
     add_space_prefix: bool,
 ) -> Result<Loaded, Error> {
     if tokens.len() != scores.len() {
-        return Err(Error::Vocabulary(format!("{} tokens have {} scores", tokens.len(), scores.len())));
+        return Err(Error::Vocabulary(format!(
+            "{} tokens have {} scores",
+            tokens.len(),
+            scores.len()
+        )));
     }
     let table = Table::new(tokens, kinds, spell)?;
     let mut sorted_scores = scores.to_vec();
@@ -51,20 +55,31 @@ pub(super) fn load(
             TokenKind::Normal | TokenKind::UserDefined => {
                 let priority = sorted_scores.partition_point(|other| other < score);
                 model.pieces.insert(text.clone(), Piece { id, priority });
-                model.joinable.extend(text.chars().zip(text.chars().skip(1)));
+                model
+                    .joinable
+                    .extend(text.chars().zip(text.chars().skip(1)));
             }
-            TokenKind::Byte => model.byte_ids.extend(fallback_byte(text).map(|byte| (byte, id))),
+            TokenKind::Byte => model
+                .byte_ids
+                .extend(fallback_byte(text).map(|byte| (byte, id))),
             TokenKind::Unknown => model.unknown = model.unknown.or(Some(id)),
             TokenKind::Control | TokenKind::Unused => {}
         }
     }
     let added = AddedTokens::new(table.added_tokens().collect())?;
-    Ok(Loaded { table, added, model: Model::SentencePiece(model) })
+    Ok(Loaded {
+        table,
+        added,
+        model: Model::SentencePiece(model),
+    })
 }
 
 /// Reads a token such as `<0x0A>`.
 pub fn fallback_byte(token: &str) -> Option<u8> {
-    let digits = token.strip_prefix("<0x")?.strip_suffix('>').filter(|digits| digits.len() == 2)?;
+    let digits = token
+        .strip_prefix("<0x")?
+        .strip_suffix('>')
+        .filter(|digits| digits.len() == 2)?;
     u8::from_str_radix(digits, 16).ok()
 }
 
@@ -77,7 +92,11 @@ pub fn spell(token: &str, kind: TokenKind) -> Vec<u8> {
 
 impl SentencePiece {
     pub fn encode(&self, text: &str, tokens: &mut Vec<u32>) -> Result<(), Error> {
-        let text = [if self.add_space_prefix { SPACE } else { "" }, &text.replace(' ', SPACE)].concat();
+        let text = [
+            if self.add_space_prefix { SPACE } else { "" },
+            &text.replace(' ', SPACE),
+        ]
+        .concat();
         // Cutting where no token can span keeps each merge queue about the size of a word.
         let mut start = 0;
         for (before, (offset, after)) in text.chars().zip(text.char_indices().skip(1)) {
@@ -99,18 +118,24 @@ impl SentencePiece {
         }
         let pair_at = |start: usize, ends: &[usize]| {
             let end = ends[ends[start]];
-            let piece = self.pieces.get(text.get(start..end).filter(|_| end != 0)?)?;
+            let piece = self
+                .pieces
+                .get(text.get(start..end).filter(|_| end != 0)?)?;
             Some((piece.priority, Reverse(start), end))
         };
-        let mut queue: BinaryHeap<_> =
-            text.char_indices().filter_map(|(start, _)| pair_at(start, &ends)).collect();
+        let mut queue: BinaryHeap<_> = text
+            .char_indices()
+            .filter_map(|(start, _)| pair_at(start, &ends))
+            .collect();
         while let Some((_, Reverse(start), end)) = queue.pop() {
             let middle = ends[start];
             let is_stale = middle == 0 || ends[middle] != end;
             if is_stale {
                 continue;
             }
-            (ends[start], ends[middle], previous[end]) = (end, 0, Some(start));
+            ends[start] = end;
+            ends[middle] = 0;
+            previous[end] = Some(start);
             queue.extend(previous[start].and_then(|before| pair_at(before, &ends)));
             queue.extend(pair_at(start, &ends));
         }
@@ -128,7 +153,10 @@ impl SentencePiece {
         } else if symbol.bytes().all(|byte| self.byte_ids.contains_key(&byte)) {
             tokens.extend(symbol.bytes().filter_map(|byte| self.byte_ids.get(&byte)));
         } else {
-            tokens.push(self.unknown.ok_or_else(|| Error::Encode(format!("no token spells {symbol:?}")))?);
+            tokens.push(
+                self.unknown
+                    .ok_or_else(|| Error::Encode(format!("no token spells {symbol:?}")))?,
+            );
         }
         Ok(())
     }

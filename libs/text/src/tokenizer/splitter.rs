@@ -16,24 +16,40 @@ impl Splitter {
     /// `None` if the pattern needs a backtracking engine.
     pub fn new(pattern: &str) -> Option<Self> {
         // These would compile, as nested repetitions that match something else.
-        if ["?+", "++", "]*+", "}*+"].iter().any(|possessive| pattern.contains(possessive)) {
+        if ["?+", "++", "]*+", "}*+"]
+            .iter()
+            .any(|possessive| pattern.contains(possessive))
+        {
             return None;
         }
-        let patterns =
-            pattern.strip_suffix(SPACE_BRANCHES).map_or(vec![pattern], |words| vec![words, r"\s+"]);
+        let patterns = pattern
+            .strip_suffix(SPACE_BRANCHES)
+            .map_or(vec![pattern], |words| vec![words, r"\s+"]);
         // Patterns are written for Oniguruma, where `$` ends a line.
-        Regex::builder().syntax(syntax::Config::new().multi_line(true)).build_many(&patterns).ok().map(Self)
+        Regex::builder()
+            .syntax(syntax::Config::new().multi_line(true))
+            .build_many(&patterns)
+            .ok()
+            .map(Self)
     }
 
     /// Visits each match and each gap between matches, in order.
-    pub fn split<E>(&self, text: &str, mut visit: impl FnMut(&str) -> Result<(), E>) -> Result<(), E> {
-        let (mut covered, mut searched) = (0, 0);
+    pub fn split<E>(
+        &self,
+        text: &str,
+        mut visit: impl FnMut(&str) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let mut covered = 0;
+        let mut searched = 0;
         while searched < text.len() {
             let input = Input::new(text).range(searched..);
             // Most matches start where the last one ended, and an anchored search needs no backward pass.
             let anchored = self.0.search(&input.clone().anchored(Anchored::Yes));
-            let Some(found) = anchored.or_else(|| self.0.search(&input)) else { break };
-            let (start, mut end) = (found.start(), found.end());
+            let Some(found) = anchored.or_else(|| self.0.search(&input)) else {
+                break;
+            };
+            let start = found.start();
+            let mut end = found.end();
             if found.pattern().as_usize() == 1 && end < text.len() {
                 let last = text.floor_char_boundary(end - 1);
                 end = if last > start { last } else { end };
@@ -44,8 +60,16 @@ impl Splitter {
                 }
             }
             covered = end;
-            searched = if found.is_empty() { text.ceil_char_boundary(end + 1) } else { end };
+            searched = if found.is_empty() {
+                text.ceil_char_boundary(end + 1)
+            } else {
+                end
+            };
         }
-        if covered < text.len() { visit(&text[covered..]) } else { Ok(()) }
+        if covered < text.len() {
+            visit(&text[covered..])
+        } else {
+            Ok(())
+        }
     }
 }

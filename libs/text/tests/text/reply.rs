@@ -4,7 +4,11 @@ use serde_json::json;
 
 fn reader(thinking: Thinking, format: Option<CallFormat>) -> ReplyReader {
     let properties = json!({"s": {"type": "string"}, "n": {"type": "integer"}, "o": {"anyOf": [{"type": "string"}, {"type": "null"}]}});
-    let tool = Tool { name: "f".into(), parameters: json!({"properties": properties}), strict: false };
+    let tool = Tool {
+        name: "f".into(),
+        parameters: json!({"properties": properties}),
+        strict: false,
+    };
     ReplyReader::new(thinking, format, [tool].into(), false)
 }
 
@@ -12,9 +16,13 @@ fn reader(thinking: Thinking, format: Option<CallFormat>) -> ReplyReader {
 fn read(reader: &ReplyReader, text: &str) -> String {
     let characters: Vec<_> = text.chars().collect();
     let in_pieces = |size: usize| {
-        let (mut reader, mut written, mut last) = (reader.clone(), String::new(), "");
-        let mut fragments: Vec<_> =
-            characters.chunks(size).flat_map(|piece| reader.push(&String::from_iter(piece))).collect();
+        let mut reader = reader.clone();
+        let mut written = String::new();
+        let mut last = "";
+        let mut fragments: Vec<_> = characters
+            .chunks(size)
+            .flat_map(|piece| reader.push(&String::from_iter(piece)))
+            .collect();
         fragments.extend(reader.finish(false));
         for fragment in fragments {
             let (lead, text) = match fragment {
@@ -23,8 +31,14 @@ fn read(reader: &ReplyReader, text: &str) -> String {
                 Fragment::Call(name) => ("", format!("|{name}(")),
                 Fragment::Arguments(text) => ("", text),
             };
-            written +=
-                &format!("{}{text}", if std::mem::replace(&mut last, lead) == lead { "" } else { lead });
+            written += &format!(
+                "{}{text}",
+                if std::mem::replace(&mut last, lead) == lead {
+                    ""
+                } else {
+                    lead
+                }
+            );
         }
         written.trim_start_matches('|').to_owned()
     };
@@ -41,9 +55,21 @@ fn calls_are_read_in_each_format() {
             "Wait é.\n<tool_call>\n{\"name\": \"f\", \"arguments\": {\"s\": \"}</tool_call>\\\"\"}}\n</tool_call>\n<tool_call>\n{\"name\": \"g\", \"arguments\": {}}\n</tool_call>\nDone.",
             "Wait é.|f({\"s\": \"}</tool_call>\\\"\"}|g({}|Done.",
         ),
-        (Hermes, r#"<tool_call>{"arguments": {"n": 1}, "name": "f"}</tool_call>"#, r#"f({"n":1}"#),
-        (Hermes, r#"<tool_call>{"name": "f", "arguments": "{\"n\": 1}"}"#, r#"f({"n": 1}"#),
-        (Hermes, r#"<tool_call>{"name": "f", "arguments": {"n": [1]}</tool_call>"#, r#"f({"n": [1]}"#),
+        (
+            Hermes,
+            r#"<tool_call>{"arguments": {"n": 1}, "name": "f"}</tool_call>"#,
+            r#"f({"n":1}"#,
+        ),
+        (
+            Hermes,
+            r#"<tool_call>{"name": "f", "arguments": "{\"n\": 1}"}"#,
+            r#"f({"n": 1}"#,
+        ),
+        (
+            Hermes,
+            r#"<tool_call>{"name": "f", "arguments": {"n": [1]}</tool_call>"#,
+            r#"f({"n": [1]}"#,
+        ),
         (
             Granite,
             r#"<tool_call>[{"name": "f", "arguments": {"n": 1}}, {"name": "f"}]"#,
@@ -69,7 +95,11 @@ fn calls_are_read_in_each_format() {
             r#" {"name": "f", "parameters": {"n": 1}}; {"name": "f", "parameters": {}}"#,
             r#"f({"n": 1}|f({}"#,
         ),
-        (Llama, r#"<|python_tag|>{"type": "function", "name": "g", "parameters": {}}"#, "g({}"),
+        (
+            Llama,
+            r#"<|python_tag|>{"type": "function", "name": "g", "parameters": {}}"#,
+            "g({}",
+        ),
         (
             Xml,
             "So.\n\n<tool_call>\n<function=f>\n<parameter=s>\n 12\n\"a\"\n</parameter>\n<parameter=n>\n12\n</parameter>\n<parameter=o>\nNone\n</parameter>\n</function>\n</tool_call>",
@@ -82,7 +112,11 @@ fn calls_are_read_in_each_format() {
         ),
     ];
     for (format, text, expected) in cases {
-        assert_eq!(read(&reader(Thinking::Off, Some(format)), text), expected, "{format:?}");
+        assert_eq!(
+            read(&reader(Thinking::Off, Some(format)), text),
+            expected,
+            "{format:?}"
+        );
     }
 }
 
@@ -99,7 +133,10 @@ fn what_only_looks_like_a_call_stays_content_to_the_byte() {
         assert_eq!(read(&reader(Thinking::Off, Some(format)), text), text);
     }
     let quoted = r#"["<tool_call>{\"name\": \"f\"}", "<function=f>"]"#;
-    assert_eq!(read(&reader(Thinking::Off, Some(Xml)).with_json(true), quoted), quoted);
+    assert_eq!(
+        read(&reader(Thinking::Off, Some(Xml)).with_json(true), quoted),
+        quoted
+    );
 }
 
 #[test]
@@ -116,7 +153,11 @@ fn arguments_are_passed_on_before_their_call_ends() {
 fn a_call_that_is_cut_off_before_its_arguments_is_no_content() {
     let mut reader = reader(Thinking::Off, Some(Hermes));
     assert_eq!(
-        (reader.push("<tool_call>\n{\"na"), reader.finish(true), reader.calls()),
+        (
+            reader.push("<tool_call>\n{\"na"),
+            reader.finish(true),
+            reader.calls()
+        ),
         (vec![], vec![], (1, 0))
     );
 }
@@ -124,13 +165,16 @@ fn a_call_that_is_cut_off_before_its_arguments_is_no_content() {
 #[test]
 fn reasoning_is_split_off_whoever_opened_it() {
     let marks = ["<think>", "</think>"];
-    let [may, open] =
-        [Thinking::May(marks), Thinking::Open(marks)].map(|thinking| reader(thinking, Some(Hermes)));
+    let [may, open] = [Thinking::May(marks), Thinking::Open(marks)]
+        .map(|thinking| reader(thinking, Some(Hermes)));
     assert_eq!(
         read(&may, "\n<think>\nhm <tool_call>\n</think>\n\nYes <think>"),
         "~hm <tool_call>|Yes <think>"
     );
-    assert_eq!(read(&may, "<think>\n\n</think>\n\n<tool_call>{\"name\": \"f\"}"), "f({}");
+    assert_eq!(
+        read(&may, "<think>\n\n</think>\n\n<tool_call>{\"name\": \"f\"}"),
+        "f({}"
+    );
     assert_eq!(read(&may, "<thin ice"), "<thin ice");
     assert_eq!(read(&open, "so\n\nthen </thi"), "~so\n\nthen </thi");
 }

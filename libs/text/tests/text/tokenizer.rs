@@ -4,8 +4,14 @@ use serde_json::json;
 
 use crate::vocabularies::*;
 
-const PLAIN: Encode = Encode { add_bos: false, parse_control: false };
-const CONTROL: Encode = Encode { add_bos: false, parse_control: true };
+const PLAIN: Encode = Encode {
+    add_bos: false,
+    parse_control: false,
+};
+const CONTROL: Encode = Encode {
+    add_bos: false,
+    parse_control: true,
+};
 
 fn pieces(spec: &TextSpec, text: &str, options: Encode) -> String {
     let tokenizer = Tokenizer::new(spec).unwrap();
@@ -14,9 +20,18 @@ fn pieces(spec: &TextSpec, text: &str, options: Encode) -> String {
 
 #[test]
 fn the_pre_tokenizer_decides_what_merges() {
-    assert_eq!(pieces(&byte_bpe("gpt-2"), "hi   hi12", PLAIN), "hi·  · hi·12");
-    assert_eq!(pieces(&byte_bpe("smollm"), "12\nwhole", PLAIN), "1·2·\n·w·h·o·l·e");
-    assert_eq!(pieces(&byte_bpe("llama-bpe"), "12\nwhole", PLAIN), "12·\n·whole");
+    assert_eq!(
+        pieces(&byte_bpe("gpt-2"), "hi   hi12", PLAIN),
+        "hi·  · hi·12"
+    );
+    assert_eq!(
+        pieces(&byte_bpe("smollm"), "12\nwhole", PLAIN),
+        "1·2·\n·w·h·o·l·e"
+    );
+    assert_eq!(
+        pieces(&byte_bpe("llama-bpe"), "12\nwhole", PLAIN),
+        "12·\n·whole"
+    );
 }
 
 #[test]
@@ -28,32 +43,69 @@ fn control_text_is_parsed_on_request_and_user_defined_text_always() {
 
 #[test]
 fn bos_is_added_once_and_only_if_the_model_wants_it() {
-    let (spec, both) = (byte_bpe("gpt-2"), Encode { add_bos: true, parse_control: true });
+    let spec = byte_bpe("gpt-2");
+    let both = Encode {
+        add_bos: true,
+        parse_control: true,
+    };
     assert_eq!(pieces(&spec, "hi", both), "<s>·hi");
     assert_eq!(pieces(&spec, "<s>hi", both), "<s>·hi");
-    assert_eq!(pieces(&TextSpec { add_bos: false, ..spec }, "hi", both), "hi");
+    assert_eq!(
+        pieces(
+            &TextSpec {
+                add_bos: false,
+                ..spec
+            },
+            "hi",
+            both
+        ),
+        "hi"
+    );
 }
 
 #[test]
 fn sentence_piece_merges_by_score_then_from_the_left() {
-    assert_eq!(pieces(&sentence_piece(false), "abc aaaa", PLAIN), "a·bc· a·aa·a");
-    assert_eq!(pieces(&sentence_piece(true), "a</s>a\n", CONTROL), " a·</s>· a·\n");
+    assert_eq!(
+        pieces(&sentence_piece(false), "abc aaaa", PLAIN),
+        "a·bc· a·aa·a"
+    );
+    assert_eq!(
+        pieces(&sentence_piece(true), "a</s>a\n", CONTROL),
+        " a·</s>· a·\n"
+    );
     assert_eq!(pieces(&sentence_piece(true), "", PLAIN), "");
 }
 
 #[test]
 fn merges_never_make_a_control_token() {
     assert_eq!(pieces(&sentence_piece(false), "<s>", PLAIN), "<s·>");
-    assert_eq!(pieces(&json_spec(&tokenizer_json(json!({}))), "<s>", PLAIN), "<·s·>");
+    assert_eq!(
+        pieces(&json_spec(&tokenizer_json(json!({}))), "<s>", PLAIN),
+        "<·s·>"
+    );
 }
 
 #[test]
 fn decode_inverts_encode_even_on_long_runs() {
-    let long_runs = [" ", "a", "\n", "1", "中"].map(|unit| unit.repeat(30_000)).concat();
-    for spec in [byte_bpe("qwen2"), sentence_piece(true), sentence_piece(false)] {
+    let long_runs = [" ", "a", "\n", "1", "中"]
+        .map(|unit| unit.repeat(30_000))
+        .concat();
+    for spec in [
+        byte_bpe("qwen2"),
+        sentence_piece(true),
+        sentence_piece(false),
+    ] {
         let tokenizer = Tokenizer::new(&spec).unwrap();
         for text in ["", " ", "  a b\r\n", "é😀<think> <s>\0", &long_runs] {
-            let ids = tokenizer.encode(text, Encode { add_bos: true, ..PLAIN }).unwrap();
+            let ids = tokenizer
+                .encode(
+                    text,
+                    Encode {
+                        add_bos: true,
+                        ..PLAIN
+                    },
+                )
+                .unwrap();
             assert_eq!(tokenizer.decode(&ids), text);
         }
         assert_eq!(tokenizer.token_bytes(u32::MAX), b"");
@@ -75,12 +127,23 @@ fn tokenizer_json_gives_the_ids_of_the_tokenizers_crate() {
     ]);
     let files = [
         (json!({"normalizer": prepend}), true),
-        (json!({"normalizer": prepend, "added_tokens": flagged}), true),
-        (json!({"pre_tokenizer": metaspace("first", false), "added_tokens": flagged}), true),
+        (
+            json!({"normalizer": prepend, "added_tokens": flagged}),
+            true,
+        ),
+        (
+            json!({"pre_tokenizer": metaspace("first", false), "added_tokens": flagged}),
+            true,
+        ),
         (json!({"pre_tokenizer": metaspace("always", true)}), true),
-        (json!({"pre_tokenizer": metaspace("never", false), "normalizer": {"type": "NFC"}}), false),
+        (
+            json!({"pre_tokenizer": metaspace("never", false), "normalizer": {"type": "NFC"}}),
+            false,
+        ),
     ];
-    let atoms = ["a", "b", "c", " ", " ", "\n", "e\u{301}", " <s>", "</s>", "<m>"];
+    let atoms = [
+        "a", "b", "c", " ", " ", "\n", "e\u{301}", " <s>", "</s>", "<m>",
+    ];
     let mut rng = fastrand::Rng::with_seed(2);
     for (fields, adds_space) in files {
         let file = tokenizer_json(fields.clone());
@@ -88,29 +151,50 @@ fn tokenizer_json_gives_the_ids_of_the_tokenizers_crate() {
         let tokenizer = Tokenizer::new(&json_spec(&file)).unwrap();
         assert_eq!(tokenizer.adds_space_prefix(), adds_space);
         for _ in 0..300 {
-            let text: String = (0..rng.usize(..10)).map(|_| atoms[rng.usize(..atoms.len())]).collect();
+            let text: String = (0..rng.usize(..10))
+                .map(|_| atoms[rng.usize(..atoms.len())])
+                .collect();
             let expected = reference.encode(text.as_str(), false).unwrap();
-            assert_eq!(tokenizer.encode(&text, CONTROL).unwrap(), expected.get_ids(), "{text:?} {fields}");
+            assert_eq!(
+                tokenizer.encode(&text, CONTROL).unwrap(),
+                expected.get_ids(),
+                "{text:?} {fields}"
+            );
         }
     }
 }
 
 #[test]
 fn truncation_in_the_file_is_ignored() {
-    let truncation = json!({"direction": "Right", "max_length": 1, "strategy": "LongestFirst", "stride": 0});
-    assert_eq!(pieces(&json_spec(&tokenizer_json(json!({"truncation": truncation}))), "cba", PLAIN), "c·b·a");
+    let truncation =
+        json!({"direction": "Right", "max_length": 1, "strategy": "LongestFirst", "stride": 0});
+    assert_eq!(
+        pieces(
+            &json_spec(&tokenizer_json(json!({"truncation": truncation}))),
+            "cba",
+            PLAIN
+        ),
+        "c·b·a"
+    );
 }
 
 #[test]
 fn broken_vocabularies_are_refused_with_their_cause() {
     let refusal = |spec: &TextSpec| Tokenizer::new(spec).err().unwrap().to_string();
     assert!(refusal(&byte_bpe("novel")).contains("\"novel\""));
-    assert!(refusal(&TextSpec { eos: Some(999), ..byte_bpe("gpt-2") }).contains("999"));
+    assert!(
+        refusal(&TextSpec {
+            eos: Some(999),
+            ..byte_bpe("gpt-2")
+        })
+        .contains("999")
+    );
     assert!(refusal(&json_spec(&json!("<html>"))).contains("tokenizer.json"));
     let overlong = json!({"model": {"type": "BPE", "vocab": {"a": 0}, "merges": ["a a"]}});
     assert!(refusal(&json_spec(&tokenizer_json(overlong))).contains("tokenizer.json"));
 
-    let (mut bpe, mut spm) = (byte_bpe("gpt-2"), sentence_piece(true));
+    let mut bpe = byte_bpe("gpt-2");
+    let mut spm = sentence_piece(true);
     if let Vocabulary::ByteBpe { merges, .. } = &mut bpe.vocabulary {
         merges.push("<|assistant|> whole".into());
     }

@@ -27,41 +27,73 @@ pub const EOS: u32 = 257;
 pub fn byte_bpe(pre: &str) -> TextSpec {
     let mut stand_ins = '\u{100}'..;
     let printable = |byte: u8| byte.is_ascii_graphic() || (byte > 0xa0 && byte != 0xad);
-    let bytes = (0..=255).map(|byte| if printable(byte) { byte.into() } else { stand_ins.next().unwrap() });
+    let bytes = (0..=255).map(|byte| {
+        if printable(byte) {
+            byte.into()
+        } else {
+            stand_ins.next().unwrap()
+        }
+    });
     let merges = ["h i", "Ġ hi", "Ġ Ġ", "Ċ Ċ", "1 2"];
     let (tokens, kinds) = bytes
         .map(|character| (character.to_string(), Normal))
-        .chain(["<s>", "</s>", "<|user|>", "<|assistant|>", "<|end|>"].map(|text| (text.into(), Control)))
+        .chain(
+            ["<s>", "</s>", "<|user|>", "<|assistant|>", "<|end|>"]
+                .map(|text| (text.into(), Control)),
+        )
         .chain([("<think>".into(), UserDefined), ("whole".into(), Normal)])
         .chain(merges.map(|merge| (merge.replace(' ', ""), Normal)))
         .unzip();
-    spec(Vocabulary::ByteBpe { tokens, kinds, merges: merges.map(Into::into).into(), pre: pre.into() }, BOS)
+    spec(
+        Vocabulary::ByteBpe {
+            tokens,
+            kinds,
+            merges: merges.map(Into::into).into(),
+            pre: pre.into(),
+        },
+        BOS,
+    )
 }
 
 /// Earlier pieces score higher. Merges could reach "<s>".
-const PIECES: [&str; 13] = ["bc", "ab", "▁a", "aa", "<s", "▁▁", "▁", "a", "b", "c", "<", "s", ">"];
+const PIECES: [&str; 13] = [
+    "bc", "ab", "▁a", "aa", "<s", "▁▁", "▁", "a", "b", "c", "<", "s", ">",
+];
 
 pub fn sentence_piece(add_space_prefix: bool) -> TextSpec {
-    let (tokens, kinds): (Vec<String>, _) = [("<unk>", Unknown), ("<s>", Control), ("</s>", Control)]
-        .into_iter()
-        .chain(PIECES.map(|piece| (piece, Normal)))
-        .map(|(text, kind)| (text.to_owned(), kind))
-        .chain((0..=255).map(|byte| (format!("<0x{byte:02X}>"), Byte)))
-        .unzip();
+    let (tokens, kinds): (Vec<String>, _) =
+        [("<unk>", Unknown), ("<s>", Control), ("</s>", Control)]
+            .into_iter()
+            .chain(PIECES.map(|piece| (piece, Normal)))
+            .map(|(text, kind)| (text.to_owned(), kind))
+            .chain((0..=255).map(|byte| (format!("<0x{byte:02X}>"), Byte)))
+            .unzip();
     let scores = (0..tokens.len()).map(|id| -(id as f32)).collect();
-    spec(Vocabulary::SentencePiece { tokens, kinds, scores, add_space_prefix }, 1)
+    spec(
+        Vocabulary::SentencePiece {
+            tokens,
+            kinds,
+            scores,
+            add_space_prefix,
+        },
+        1,
+    )
 }
 
 /// `PIECES` as a tokenizer.json, with `fields` replacing its own.
 pub fn tokenizer_json(fields: Value) -> Value {
-    let Vocabulary::SentencePiece { tokens, .. } = sentence_piece(true).vocabulary else { unreachable!() };
+    let Vocabulary::SentencePiece { tokens, .. } = sentence_piece(true).vocabulary else {
+        unreachable!()
+    };
     let vocab: Map<_, _> = tokens.into_iter().zip((0..).map(Value::from)).collect();
     let merges = ["b c", "a b", "▁ a", "a a", "< s", "<s >", "▁ ▁"];
     let mut file = json!({
         "added_tokens": [added(1, "<s>", &["special"]), added(2, "</s>", &["special"])],
         "model": {"type": "BPE", "vocab": vocab, "merges": merges, "byte_fallback": true, "unk_token": "<unk>"},
     });
-    file.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
+    file.as_object_mut()
+        .unwrap()
+        .extend(fields.as_object().unwrap().clone());
     file
 }
 
@@ -79,5 +111,8 @@ pub fn json_spec(file: &Value) -> TextSpec {
 
 /// The tokens' texts, with `·` between them.
 pub fn spell(tokenizer: &Tokenizer, ids: &[u32]) -> String {
-    ids.iter().map(|&id| String::from_utf8_lossy(tokenizer.token_bytes(id))).collect::<Vec<_>>().join("·")
+    ids.iter()
+        .map(|&id| String::from_utf8_lossy(tokenizer.token_bytes(id)))
+        .collect::<Vec<_>>()
+        .join("·")
 }

@@ -26,9 +26,9 @@ pub struct Activity {
     pub recent_demand: f64,
 }
 
-pub struct Seat(Segment);
+pub struct LeaseTable(Segment);
 
-impl Seat {
+impl LeaseTable {
     pub fn create(units: usize) -> io::Result<(Self, OwnedFd)> {
         Segment::create(LEASES + units).map(|(segment, fd)| (Self(segment), fd))
     }
@@ -65,7 +65,8 @@ impl Seat {
 
     pub fn activity(&self) -> Activity {
         let sequences = self.word(SEQUENCES).load(SeqCst);
-        let since = uptime().saturating_sub(Duration::from_micros(self.word(NOTED_AT).load(Relaxed)));
+        let since =
+            uptime().saturating_sub(Duration::from_micros(self.word(NOTED_AT).load(Relaxed)));
         let fade = 0.5f64.powf(since.div_duration_f64(DEMAND_HALF_LIFE));
         Activity {
             sequences,
@@ -85,8 +86,10 @@ impl Seat {
     pub fn set_sequences(&self, sequences: u64) -> u64 {
         let before = self.activity();
         if sequences > 0 || before.sequences > 0 {
-            self.word(RECENT).store(before.recent_demand.to_bits(), Relaxed);
-            self.word(NOTED_AT).store(uptime().as_micros() as u64, Relaxed);
+            self.word(RECENT)
+                .store(before.recent_demand.to_bits(), Relaxed);
+            self.word(NOTED_AT)
+                .store(uptime().as_micros() as u64, Relaxed);
             self.word(SEQUENCES).store(sequences, SeqCst);
         }
         before.sequences

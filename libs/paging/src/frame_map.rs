@@ -32,9 +32,9 @@ pub struct Place {
     pub in_ring: bool,
 }
 
-pub struct Board(Segment);
+pub struct FrameMap(Segment);
 
-impl Board {
+impl FrameMap {
     pub fn create(units: usize) -> io::Result<(Self, OwnedFd)> {
         Segment::create(MESSAGE.end + UNIT_WORDS * units).map(|(segment, fd)| (Self(segment), fd))
     }
@@ -63,11 +63,16 @@ impl Board {
 
     pub fn place(&self, unit: usize) -> Option<Place> {
         let word = self.unit_word(unit, PLACE).load(SeqCst);
-        (word != 0).then_some(Place { offset: word & !(PRESENT | IN_RING), in_ring: word & IN_RING != 0 })
+        (word != 0).then_some(Place {
+            offset: word & !(PRESENT | IN_RING),
+            in_ring: word & IN_RING != 0,
+        })
     }
 
     pub fn set_place(&self, unit: usize, place: Option<Place>) {
-        let word = place.map_or(0, |place| place.offset | PRESENT | (u64::from(place.in_ring) * IN_RING));
+        let word = place.map_or(0, |place| {
+            place.offset | PRESENT | (u64::from(place.in_ring) * IN_RING)
+        });
         self.unit_word(unit, PLACE).store(word, SeqCst);
     }
 
@@ -138,7 +143,10 @@ impl Board {
 
     fn set_message(&self, len_word: usize, message: &str) {
         for (word, bytes) in MESSAGE.zip(message.as_bytes().chunks(8)) {
-            let packed = bytes.iter().rev().fold(0, |word, byte| word << 8 | u64::from(*byte));
+            let packed = bytes
+                .iter()
+                .rev()
+                .fold(0, |word, byte| word << 8 | u64::from(*byte));
             self.word(word).store(packed, Relaxed);
         }
         self.word(len_word).store(message.len() as u64, SeqCst);
