@@ -1,5 +1,7 @@
 //! The private protocols between gateway, worker and pager.
 
+mod planner_types;
+
 use std::io;
 use std::os::unix::net::UnixStream;
 
@@ -39,7 +41,7 @@ pub mod pager {
 }
 
 /// Raise this with any change that an older peer would misread.
-pub const PROTOCOL: u32 = 4;
+pub const PROTOCOL: u32 = 5;
 /// Above the longest prompt, since gRPC's default of 4 MiB is not.
 pub const MAX_MESSAGE_BYTES: usize = 256 << 20;
 

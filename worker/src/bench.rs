@@ -1,25 +1,29 @@
-//! The forward pass alone, without the scheduler: for measuring its speed and its quality.
+//! The model runner alone, without the scheduler: for measuring its speed and its quality.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use jitllm_container::ModelFile;
-use jitllm_cpu::attention::PAGE_TOKENS;
-use jitllm_proto::pager::WeightLimits;
-use jitllm_proto::worker::{LayerPlacement, Place, Sampling};
+use jitllm_cpu::{Cpu, CpuSettings};
+use jitllm_gpu::GpuBackend;
+use jitllm_model::{
+    BLOCK_TOKENS, Batch, BatchLimits, BlockTable, Output, Program, SampleRequest, SamplingParams,
+};
+use jitllm_planner::gpu::GpuFootprint;
+use jitllm_planner::{DeviceSettings, PlacementReport, Placer, chunk_tokens, cpu_scratch_bytes};
 use jitllm_sys::units::size;
 use tokio::runtime::Handle;
+use xxhash_rust::xxh3::xxh3_64;
 
 use crate::Error;
-use crate::model::{Batch, Capacity, Model, Scratch, chunk_tokens, kv_shape};
-use crate::pager::{Application, PagerSession};
-use crate::placement::{Placer, Wish};
-use crate::sampler::Pick;
-use crate::site::{Site, blame};
+use crate::devices::{self, DeviceManager};
+use crate::pager::{Frames, OpenOptions, PagerSession};
+use crate::runner::{ModelRunner, gpu_error};
 
 pub struct Setup {
     pub threads: usize,
     pub maxmem_bytes: Option<u64>,
-    pub place: Place,
+    pub devices: DeviceSettings,
     pub streams: usize,
     pub context: usize,
 }
@@ -30,19 +34,17 @@ pub struct Timing {
     pub operations: Vec<(&'static str, Duration)>,
 }
 
-/// A model with KV room for some streams, each with pages of its own.
+/// A model with KV blocks for some streams. No window frees any, so a test can be repeated.
 pub struct Bench {
-    model: Model,
-    site: Site,
-    pub blocks: LayerPlacement,
-    streams: Vec<Vec<u32>>,
-    chunk: usize,
-    vocab_size: usize,
-    _lease: PagerSession,
+    runner: ModelRunner<Frames>,
+    pub placement: PlacementReport,
+    streams: Vec<Vec<BlockTable>>,
+    chunk_tokens: usize,
+    _pager: PagerSession,
 }
 
 impl Bench {
-    /// Blocks, while another thread drives `runtime`.
+    /// This blocks, while another thread drives `runtime`.
     pub fn open(
         runtime: Handle,
         pager: &str,
@@ -52,83 +54,77 @@ impl Bench {
         let Setup {
             threads,
             maxmem_bytes,
-            place,
             streams,
             context,
+            ..
         } = setup;
-        if file.spec().traits.pooling.is_some() {
+        if file.spec().pooling().is_some() {
+            let path = file.path().display();
             return Err(Error::Setting(format!(
-                "{} makes embeddings and no text; name another model",
-                file.path().display()
+                "{path} makes embeddings and no text; name another model"
             )));
         }
-        let spec = file.spec();
-        let each = context.div_ceil(PAGE_TOKENS);
-        let wish = Wish::surveyed(place)?;
-        let chunk = chunk_tokens(spec);
-        let pages = streams * each;
-        let capacity = Capacity {
-            tokens: chunk.max(streams),
-            context,
-            threads,
+        let program = Arc::new(Program::new(file.spec(), context));
+        let chunk_tokens = chunk_tokens(file.spec());
+        let limits = BatchLimits {
+            tokens: chunk_tokens.max(streams),
+            chunk_tokens,
         };
-        let mut pager = PagerSession::connect(runtime, pager)?;
-        let mut kv_bytes = if wish.views().is_empty() {
-            (pages * kv_shape(spec).page_bytes()) as u64
+        let mut blocks = 0..;
+        let mut table = |_| {
+            blocks
+                .by_ref()
+                .take(context.div_ceil(BLOCK_TOKENS))
+                .collect()
+        };
+        let streams = (0..streams)
+            .map(|_| program.kv.groups().iter().map(&mut table).collect())
+            .collect();
+        let kv_blocks = blocks.start as usize;
+
+        let selection = devices::select(setup.devices);
+        let host_blocks = if selection.candidates().is_empty() {
+            kv_blocks
         } else {
             0
         };
-        let terms = WeightLimits {
+        let mut kv_bytes = (host_blocks * program.kv.whole_block().block_bytes()) as u64;
+        let mut pager = PagerSession::connect(runtime, pager)?;
+        let options = OpenOptions {
             maxmem_bytes,
             pin: false,
+            reserve_bytes: cpu_scratch_bytes(&program, limits.tokens, threads) as u64 + kv_bytes,
+            threads,
+            patience: Duration::ZERO,
         };
-        let reserve_bytes = Scratch::bytes(spec, capacity) as u64 + kv_bytes;
-        let (frames, _) = pager.open(
-            file,
-            Application {
-                terms,
-                reserve_bytes,
-                threads,
-                patience: Duration::ZERO,
-            },
-        )?;
-
-        let model = Model::new(file, frames, capacity)?;
-        let mut site = Site::new(spec, capacity.on_device(), pages)?;
-        let mut placer = Placer::new(
-            jitllm_gpu::Footprint::of(file, capacity.on_device()),
-            wish,
-            pages,
+        let (frames, _) = pager.open(file, options)?;
+        let cpu = Cpu::select().map_err(Error::Setting)?;
+        let settings = CpuSettings {
+            cpu,
+            threads,
+            tokens: limits.tokens,
+            kv_blocks,
+        };
+        let placer = Placer::new(
+            GpuFootprint::of(file, &program, limits),
+            selection,
+            kv_blocks,
         );
-        while let Err(error) = site.arrange(
-            placer.reserve_layout(&mut pager, site.layout(), pages)?,
-            model.source(),
-        ) {
-            placer.learn_from(error, site.layout())?;
-        }
-        placer.settle(&mut pager, site.layout())?;
-        let blocks = placer.blocks(site.layout(), pages);
-        let on_host = (pages * site.host_page_bytes()) as u64;
-        if placer.forbids(site.layout()) {
-            return Err(Error::NoDevice(blocks.note.unwrap_or_default()));
-        } else if !pager.resize(&mut kv_bytes, on_host)? {
+        let mut runner = ModelRunner::new(program, file.tensors(), frames, limits, settings)?;
+        let placement = place(&mut runner, &mut pager, placer, kv_blocks)?;
+        let on_host = (kv_blocks * runner.cpu.block_bytes()) as u64;
+        if !pager.resize(&mut kv_bytes, on_host)? {
+            let needed = size(on_host);
             return Err(Error::Setting(format!(
-                "there is no room for {} of KV; raise -host-mem",
-                size(on_host)
+                "there is no room for {needed} of KV; raise -host-mem"
             )));
         }
-        let streams = (0..pages)
-            .step_by(each)
-            .map(|first| (first as u32..).take(each).collect())
-            .collect();
         Ok(Self {
-            model,
-            site,
-            blocks,
+            runner,
+            placement,
             streams,
-            chunk,
-            vocab_size: spec.vocab_size,
-            _lease: pager,
+            chunk_tokens,
+            _pager: pager,
         })
     }
 
@@ -138,19 +134,18 @@ impl Bench {
         work: impl FnOnce(&mut Self) -> Result<Timing, Error>,
     ) -> Result<Vec<(&'static str, Duration)>, Error> {
         let mut totals: Vec<(&str, Duration)> = Vec::new();
-        if self.site.stages.is_empty() {
+        if self.runner.gpus.is_empty() {
             return Ok(totals);
         }
-        self.site
-            .stages
-            .iter_mut()
-            .try_for_each(|stage| stage.start_profile().map_err(|error| blame(stage, error)))?;
+        for gpu in &mut self.runner.gpus {
+            gpu.start_profile().map_err(|error| gpu_error(gpu, error))?;
+        }
         work(self)?;
         for (name, time) in self
-            .site
-            .stages
+            .runner
+            .gpus
             .iter_mut()
-            .flat_map(jitllm_gpu::Stage::end_profile)
+            .flat_map(GpuBackend::end_profile)
         {
             match totals.iter_mut().find(|(known, _)| *known == name) {
                 Some((_, total)) => *total += time,
@@ -161,7 +156,7 @@ impl Bench {
     }
 
     pub fn cpu_tier(&self) -> &'static str {
-        self.model.cpu().name()
+        self.runner.cpu.cpu().name()
     }
 
     /// Feeds a stream `count` tokens from `position` on, with logits for the last.
@@ -175,15 +170,15 @@ impl Bench {
             .map(|position| self.token(stream, position))
             .collect();
         self.timed(|bench| {
-            for (start, tokens) in (0..).step_by(bench.chunk).zip(tokens.chunks(bench.chunk)) {
+            let mut done = 0;
+            for chunk in tokens.chunks(bench.chunk_tokens) {
                 let mut batch = Batch::default();
-                batch.push(
-                    tokens,
-                    position + start,
-                    &bench.streams[stream],
-                    (start + tokens.len() == count).then_some(Pick::GREEDY),
-                );
-                bench.model.forward(&batch, &mut bench.site)?;
+                batch.push(chunk, position + done, &bench.streams[stream]);
+                done += chunk.len();
+                if done == count {
+                    batch.request(chunk.len() - 1, SampleRequest::GREEDY);
+                }
+                bench.runner.forward(&batch)?;
             }
             Ok(())
         })
@@ -194,15 +189,11 @@ impl Bench {
         self.timed(|bench| {
             for position in position..position + steps {
                 let mut batch = Batch::default();
-                for (stream, pages) in bench.streams.iter().enumerate() {
-                    batch.push(
-                        &[bench.token(stream, position)],
-                        position,
-                        pages,
-                        Some(Pick::GREEDY),
-                    );
+                for (stream, tables) in bench.streams.iter().enumerate() {
+                    batch.push(&[bench.token(stream, position)], position, tables);
+                    batch.request(stream, SampleRequest::GREEDY);
                 }
-                bench.model.forward(&batch, &mut bench.site)?;
+                bench.runner.forward(&batch)?;
             }
             Ok(())
         })
@@ -210,53 +201,77 @@ impl Bench {
 
     /// The log-probability of each token after the one at `first`, given all before it.
     pub fn score(&mut self, tokens: &[u32], first: usize) -> Result<Vec<f32>, Error> {
-        let settings = Sampling {
+        let params = SamplingParams {
             logprobs: Some(0),
-            ..Sampling::default()
+            ..SamplingParams::GREEDY
         };
         let mut scores = Vec::new();
-        for (start, chunk) in (0..)
-            .step_by(self.chunk)
-            .zip(tokens[..tokens.len() - 1].chunks(self.chunk))
+        for (index, chunk) in tokens[..tokens.len() - 1]
+            .chunks(self.chunk_tokens)
+            .enumerate()
         {
+            let start = index * self.chunk_tokens;
             let mut batch = Batch::default();
-            batch.push(chunk, start, &self.streams[0], None);
-            for token in first.saturating_sub(start)..chunk.len() {
-                batch.pick(
-                    token,
-                    Pick {
-                        settings,
-                        given: Some(tokens[start + token + 1]),
-                        ..Pick::GREEDY
+            batch.push(chunk, start, &self.streams[0]);
+            for row in first.saturating_sub(start)..chunk.len() {
+                let given = Some(tokens[start + row + 1]);
+                batch.request(
+                    row,
+                    SampleRequest {
+                        params,
+                        given,
+                        ..SampleRequest::GREEDY
                     },
                 );
             }
-            let picked = self.model.forward(&batch, &mut self.site)?;
-            scores.extend(
-                picked
-                    .into_iter()
-                    .map(|token| token.map_or(f32::NAN, |token| token.logprob)),
-            );
+            for output in self.runner.forward(&batch)? {
+                scores.push(match output {
+                    Output::Token(token) => token.logprob,
+                    Output::Embedding(_) | Output::NotFinite => f32::NAN,
+                });
+            }
         }
         Ok(scores)
     }
 
     /// Scattered over the vocabulary, so that experts are routed as variously as for text.
     fn token(&self, stream: usize, position: usize) -> u32 {
-        (xxhash_rust::xxh3::xxh3_64([stream, position].map(usize::to_le_bytes).as_flattened())
-            % self.vocab_size as u64) as u32
+        let hash = xxh3_64([stream, position].map(usize::to_le_bytes).as_flattened());
+        (hash % self.runner.program.vocab_size as u64) as u32
     }
 
     fn timed(
         &mut self,
         work: impl FnOnce(&mut Self) -> Result<(), Error>,
     ) -> Result<Timing, Error> {
-        self.model.take_profile();
+        self.runner.cpu.take_profile();
         let began = Instant::now();
         work(self)?;
         Ok(Timing {
             elapsed: began.elapsed(),
-            operations: self.model.take_profile(),
+            operations: self.runner.cpu.take_profile(),
         })
     }
+}
+
+fn place(
+    runner: &mut ModelRunner<Frames>,
+    pager: &mut PagerSession,
+    placer: Placer,
+    kv_blocks: usize,
+) -> Result<PlacementReport, Error> {
+    let mut devices = DeviceManager::new(placer);
+    loop {
+        let placement = devices.reserve_placement(pager, runner.placement(), kv_blocks)?;
+        match runner.set_placement(placement) {
+            Ok(()) => break,
+            Err(error) => devices.note_failure(error, runner.placement())?,
+        }
+    }
+    devices.commit(pager, runner.placement())?;
+    let report = devices.placer.report(runner.placement(), kv_blocks);
+    if devices.placer.forbids(runner.placement()) {
+        return Err(Error::NoDevice(report.note.unwrap_or_default()));
+    }
+    Ok(report)
 }

@@ -1,6 +1,9 @@
+//! Why a worker cannot start or go on.
+
+use jitllm_cpu::StartError;
+use jitllm_model::BackendError;
 use tonic::{Code, Status};
 
-/// Why a worker cannot start or go on.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(transparent)]
@@ -9,25 +12,32 @@ pub enum Error {
     Pager(#[from] Status),
     #[error("{0}: {1}")]
     System(&'static str, std::io::Error),
-    /// Why weights did not arrive.
-    #[error("{0}")]
-    Paging(String),
-    /// Why some of them cannot be read, though others can.
-    #[error("{0}")]
-    Unreadable(String),
-    /// A GPU failed while it held so many bytes.
+    /// Weights did not arrive, or cannot be read.
+    #[error(transparent)]
+    Weights(#[from] BackendError),
+    /// A GPU failed while it held `allocated` bytes.
     #[error("vulkan:{adapter} failed: {error}; use -devices cpu, or fewer -gpu-layers")]
     Device {
         adapter: usize,
         allocated: u64,
-        error: jitllm_gpu::Error,
+        error: BackendError,
     },
-    /// Why blocks would be on the host.
+    /// Why layers would be on the host.
     #[error("-require-gpu is set, but {0}")]
     NoDevice(String),
     /// A setting that cannot work, and its fix.
     #[error("{0}")]
     Setting(String),
+}
+
+impl From<StartError> for Error {
+    fn from(error: StartError) -> Self {
+        match error {
+            StartError::Threads(error) => Self::System("cannot start -threads threads", error),
+            StartError::KvPool(error) => Self::System("cannot map the KV pool", error),
+            StartError::Weights(error) => Self::Weights(error),
+        }
+    }
 }
 
 impl From<Error> for Status {

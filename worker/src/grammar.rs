@@ -4,24 +4,21 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use jitllm_sys::panics::contain;
-use llguidance::api::TopLevelGrammar;
+use llguidance::api::{StopReason, TopLevelGrammar};
 use llguidance::toktrie::{ApproximateTokEnv, SimpleVob, TokEnv, TokRxInfo, TokTrie};
-use llguidance::{Matcher, ParserFactory};
+use llguidance::{ParserFactory, TokenParser};
 
 /// Compiled grammars that are kept, since a client sends the same schema again and again.
 const KEPT: usize = 4;
 /// Rules that the parser follows at once. Each optional property takes four, and an object may have 500.
 const MOST_ITEMS: usize = 4096;
 
-/// How far one sequence has come in a grammar.
-pub struct Grammar(Matcher);
+/// How far one sequence has come in a grammar. An error says why it cannot be enforced.
+pub struct Grammar(TokenParser);
 
-/// The first line is the cause, and the rest llguidance's state.
+/// The first line is the cause, and the rest is llguidance's state.
 fn cause(error: impl std::fmt::Display) -> String {
     let text = format!("{error:#}");
-    if text.contains("NoExtensionBias") {
-        return "no value can satisfy it".into();
-    }
     text.lines()
         .next()
         .unwrap_or_default()
@@ -31,20 +28,37 @@ fn cause(error: impl std::fmt::Display) -> String {
 }
 
 impl Grammar {
-    /// Takes in the token that was last chosen, and returns those that may follow it.
-    pub fn advance(&mut self, last: Option<u32>) -> Result<SimpleVob, String> {
-        let work = || {
+    pub fn consume(&mut self, token: u32) -> Result<(), String> {
+        contain(|| {
             self.0
-                .consume_tokens(last.as_slice())
-                .and_then(|()| self.0.compute_mask_or_eos())
-        };
-        contain(work)?.map_err(cause)
+                .consume_token(token)
+                .and_then(|_| self.0.check_stop())
+        })?
+        .map_err(cause)?;
+        Ok(())
+    }
+
+    /// Takes back the last `count` tokens.
+    pub fn rewind(&mut self, count: usize) -> Result<(), String> {
+        contain(|| self.0.rollback(count))?.map_err(cause)
+    }
+
+    /// The tokens that may come next.
+    pub fn allowed(&mut self) -> Result<SimpleVob, String> {
+        if self.0.stop_reason() != StopReason::NotStopped {
+            return Ok(self.0.token_env.tok_trie().eos_token_set());
+        }
+        contain(|| self.0.compute_mask())?.map_err(|error| match self.0.stop_reason() {
+            StopReason::NoExtensionBias => "no value can satisfy it".into(),
+            _ => cause(error),
+        })
     }
 }
 
 pub struct Compiler {
     factory: Result<ParserFactory, String>,
-    recent: VecDeque<(String, Matcher)>,
+    /// By their source, the most recently used first.
+    recent: VecDeque<(String, Grammar)>,
 }
 
 fn factory(mut tokens: Vec<Vec<u8>>, end_tokens: &[u32]) -> Result<ParserFactory, String> {
@@ -81,26 +95,30 @@ impl Compiler {
 
     /// This can take as long as many steps, so it is not for the engine's thread.
     pub fn compile(&mut self, lark: &str) -> Result<Grammar, String> {
-        let known = self
-            .recent
-            .iter()
-            .position(|(source, _)| source == lark)
-            .and_then(|at| self.recent.remove(at));
-        let (source, matcher) = match known {
+        let known = self.recent.iter().position(|(source, _)| source == lark);
+        let (source, original) = match known.and_then(|index| self.recent.remove(index)) {
             Some(known) => known,
-            None => {
-                let factory = self.factory.as_ref().map_err(String::clone)?;
-                let parser =
-                    contain(|| factory.create_parser(TopLevelGrammar::from_lark(lark.into())))?
-                        .map_err(cause)?;
-                let mut grammar = Grammar(Matcher::new(Ok(parser)));
-                grammar.advance(None)?;
-                (lark.to_owned(), grammar.0)
-            }
+            None => (lark.to_owned(), self.compile_anew(lark)?),
         };
-        let grammar = Grammar(matcher.deep_clone());
+        let grammar = Grammar(original.0.deep_clone());
         self.recent.truncate(KEPT - 1);
-        self.recent.push_front((source, matcher));
+        self.recent.push_front((source, original));
+        Ok(grammar)
+    }
+
+    fn compile_anew(&self, lark: &str) -> Result<Grammar, String> {
+        let factory = self.factory.as_ref().map_err(String::clone)?;
+        let mut parser =
+            contain(|| factory.create_parser(TopLevelGrammar::from_lark(lark.into())))?
+                .map_err(cause)?;
+        contain(|| {
+            parser.start_without_prompt();
+            parser.check_stop()
+        })?
+        .map_err(cause)?;
+        let mut grammar = Grammar(parser);
+        // This refuses a grammar that nothing satisfies before any step is spent on it.
+        grammar.allowed()?;
         Ok(grammar)
     }
 }

@@ -1,27 +1,23 @@
-//! The worker: one model's scheduler, KV pages, graph and sampling. It sees token ids, never a tokenizer or HTTP.
+//! The worker process, which serves one model. It sees token ids, never a tokenizer or HTTP.
+//!
+//! The `engine` loops over steps. In each, the `scheduler` decides what to compute, with the help
+//! of the `cache` manager, and the `runner` computes it on the CPU and GPU backends. Protobuf types
+//! appear only at the edges: in `service`, in `pager`, and where the engine loads and reports.
 
 pub mod bench;
+mod cache;
+mod devices;
 mod disk_cache;
 mod engine;
 mod error;
 mod grammar;
-mod kv_store;
-mod model;
-mod pace;
+mod logits;
 mod pager;
-mod placement;
 mod progress;
-mod sampler;
+mod runner;
 mod scheduler;
 mod service;
-mod site;
-mod steering;
+mod step_cost;
 
-pub use engine::{Footprint, check_settings};
 pub use error::Error;
-pub use placement::{Wish, foresee};
 pub use service::serve;
-
-pub fn kv_bytes_per_token(spec: &jitllm_container::ModelSpec) -> u64 {
-    (model::kv_shape(spec).page_bytes() / jitllm_cpu::attention::PAGE_TOKENS) as u64
-}

@@ -4,7 +4,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use crate::{PAGE_ALIGN, Problem};
 
-pub const FORMAT_VERSION: u32 = 1;
+pub const FORMAT_VERSION: u32 = 2;
 pub(crate) const HEADER_BYTES: usize = 48;
 const MAGIC: &[u8; 8] = b"\x89JLM\r\n\x1a\n";
 const FOREIGN_MAGIC: &[u8; 8] = b"JITLLM\0\0";
@@ -14,6 +14,7 @@ pub fn page_checksum(bytes: &[u8]) -> u64 {
 }
 
 pub(crate) struct Header {
+    pub version: u32,
     pub page_count: u32,
     pub index_len: u64,
     pub text_len: u64,
@@ -26,7 +27,7 @@ impl Header {
     pub fn encode(&self) -> Vec<u8> {
         let mut bytes = [
             &MAGIC[..],
-            &FORMAT_VERSION.to_le_bytes(),
+            &self.version.to_le_bytes(),
             &self.page_count.to_le_bytes(),
         ]
         .concat();
@@ -56,6 +57,7 @@ impl Header {
         match version {
             0 => Err(Problem::Damaged("its format version is 0".into())),
             1..=FORMAT_VERSION => Ok(Self {
+                version,
                 page_count,
                 index_len: field(2),
                 text_len: field(3),

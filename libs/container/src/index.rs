@@ -2,36 +2,18 @@
 
 use std::collections::HashMap;
 
+use jitllm_model::{Group, ModelSpec, Program, TensorShape, TensorSpec};
 use serde::{Deserialize, Serialize};
 
+use crate::WeightType;
 use crate::layout::{PANEL_ROWS, panel_bytes};
-use crate::{ModelSpec, WeightType};
 
 pub const MAX_PAGE_BYTES: usize = 8 << 20;
 /// Pages start and end on this boundary, as direct reads require.
 pub const PAGE_ALIGN: usize = 4096;
-const SEGMENT_ALIGN: usize = 64;
+const EXTENT_ALIGN: usize = 64;
 /// A tensor is cut only between whole pairs of panels.
 const CUT_ROWS: usize = 2 * PANEL_ROWS;
-
-/// The part of the model that a page belongs to. A page never mixes groups.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Group {
-    Embedding,
-    Layer(u32),
-    Expert { layer: u32, expert: u32 },
-    Head,
-}
-
-impl Group {
-    pub fn layer(self) -> Option<u32> {
-        match self {
-            Self::Layer(layer) | Self::Expert { layer, .. } => Some(layer),
-            Self::Embedding | Self::Head => None,
-        }
-    }
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -55,6 +37,27 @@ pub struct TensorPlan {
 }
 
 impl TensorPlan {
+    /// Every tensor of a checked spec, in the order in which a token meets them, typed as F32.
+    pub fn all(spec: &ModelSpec) -> impl Iterator<Item = Self> + use<> {
+        let tensors = Program::new(spec, spec.context).tensors;
+        tensors
+            .into_iter()
+            .map(|TensorSpec { name, shape, group }| {
+                let (layout, rows, cols) = match shape {
+                    TensorShape::Vector(len) => (Layout::Vector, 1, len),
+                    TensorShape::Matrix { rows, cols } => (Layout::Panel16, rows, cols),
+                };
+                Self {
+                    name,
+                    ty: WeightType::F32,
+                    layout,
+                    rows,
+                    cols,
+                    group,
+                }
+            })
+    }
+
     /// Bytes that `rows` consecutive rows take in a page.
     pub fn stored_bytes(&self, rows: usize) -> usize {
         match self.layout {
@@ -92,7 +95,7 @@ impl TensorPlan {
 
 /// Consecutive rows of a tensor within one page.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Segment {
+pub struct Extent {
     pub page: usize,
     pub offset: usize,
     pub rows: usize,
@@ -102,10 +105,20 @@ pub struct Segment {
 pub struct Tensor {
     #[serde(flatten)]
     pub plan: TensorPlan,
-    pub segments: Vec<Segment>,
+    #[serde(rename = "segments")]
+    pub extents: Vec<Extent>,
 }
 
 impl Tensor {
+    /// Each extent, with the first of the tensor's rows that it holds.
+    pub fn extents_with_rows(&self) -> impl Iterator<Item = (Extent, usize)> {
+        self.extents.iter().scan(0, |next_row, extent| {
+            let first_row = *next_row;
+            *next_row += extent.rows;
+            Some((*extent, first_row))
+        })
+    }
+
     pub fn bytes(&self) -> u64 {
         self.plan.stored_bytes(self.plan.rows) as u64
     }
@@ -123,8 +136,8 @@ pub struct Page {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Index {
-    pub model: ModelSpec,
+pub(crate) struct Index<Model = ModelSpec> {
+    pub model: Model,
     pub pages: Vec<Page>,
     pub tensors: Vec<Tensor>,
 }
@@ -136,7 +149,7 @@ impl Index {
         let mut tensors = Vec::new();
         for plan in plans {
             plan.check()?;
-            let mut segments = Vec::new();
+            let mut extents = Vec::new();
             let mut rows_left = plan.rows;
             while rows_left > 0 {
                 let open = pages.last().filter(|page| page.group == plan.group);
@@ -156,17 +169,17 @@ impl Index {
                     continue;
                 }
                 let page = pages.len() - 1;
-                segments.push(Segment {
+                extents.push(Extent {
                     page,
                     offset: pages[page].len,
                     rows,
                 });
-                pages[page].len += plan.stored_bytes(rows).next_multiple_of(SEGMENT_ALIGN);
+                pages[page].len += plan.stored_bytes(rows).next_multiple_of(EXTENT_ALIGN);
                 rows_left -= rows;
             }
             tensors.push(Tensor {
                 plan: plan.clone(),
-                segments,
+                extents,
             });
         }
         for page in &mut pages {
@@ -181,10 +194,10 @@ impl Index {
         Ok(index)
     }
 
-    /// Establishes what readers rely on: every segment lies within its page, and the model's
+    /// Establishes what readers rely on: every extent lies within its page, and the model's
     /// tensors are all present with the shapes that its spec implies.
     pub fn check(&self) -> Result<(), String> {
-        self.model.check()?;
+        self.model.check().map_err(|why| why.to_string())?;
         if self
             .pages
             .iter()
@@ -195,7 +208,7 @@ impl Index {
         let mut by_name = HashMap::new();
         for tensor in &self.tensors {
             tensor.plan.check()?;
-            if !self.segments_fit(tensor) {
+            if !self.extents_fit(tensor) {
                 return Err(format!(
                     "tensor {} does not lie within its pages",
                     tensor.plan.name
@@ -208,7 +221,7 @@ impl Index {
                 return Err(format!("tensor {} appears twice", tensor.plan.name));
             }
         }
-        for wanted in self.model.tensors() {
+        for wanted in TensorPlan::all(&self.model) {
             let found = by_name
                 .remove(wanted.name.as_str())
                 .ok_or(format!("tensor {} is missing", wanted.name))?;
@@ -229,21 +242,18 @@ impl Index {
         })
     }
 
-    fn segments_fit(&self, Tensor { plan, segments }: &Tensor) -> bool {
+    fn extents_fit(&self, Tensor { plan, extents }: &Tensor) -> bool {
         let mut rows_left = plan.rows;
-        let each_fits = segments.iter().all(|segment| {
-            let whole = segment.rows == rows_left
-                || (segment.rows < rows_left && segment.rows % CUT_ROWS == 0);
-            rows_left = rows_left.saturating_sub(segment.rows);
+        let each_fits = extents.iter().all(|extent| {
+            let whole = extent.rows == rows_left
+                || (extent.rows < rows_left && extent.rows % CUT_ROWS == 0);
+            rows_left = rows_left.saturating_sub(extent.rows);
             whole
-                && segment.rows > 0
-                && segment.offset % SEGMENT_ALIGN == 0
-                && self.pages.get(segment.page).is_some_and(|page| {
+                && extent.rows > 0
+                && extent.offset % EXTENT_ALIGN == 0
+                && self.pages.get(extent.page).is_some_and(|page| {
                     page.group == plan.group
-                        && segment
-                            .offset
-                            .saturating_add(plan.stored_bytes(segment.rows))
-                            <= page.len
+                        && extent.offset.saturating_add(plan.stored_bytes(extent.rows)) <= page.len
                 })
         });
         each_fits && rows_left == 0

@@ -6,11 +6,12 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
+use jitllm_model::ModelSpec;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 
 use crate::header::{HEADER_BYTES, Header};
 use crate::index::Index;
-use crate::{Error, Group, ModelSpec, Page, Problem, Tensor, TextSpec, page_checksum};
+use crate::{Error, Group, Page, Problem, Tensor, TextSpec, page_checksum, version1};
 
 /// Identifies a model's weights and graph, whatever the file is called.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -62,7 +63,7 @@ impl ModelFile {
             return Err(Problem::Damaged("its index fails its checksum".into()));
         }
         let (checksums, json) = tables.split_at(8 * header.page_count as usize);
-        let mut index: Index = parse(json)?;
+        let mut index = parse_index(json, header.version)?;
         index.check().map_err(Problem::Invalid)?;
         if index.pages.len() != header.page_count as usize {
             return Err(Problem::Damaged("its page counts disagree".into()));
@@ -119,11 +120,10 @@ impl ModelFile {
 
     /// Weight bytes that one token reads: routed experts only, and one row of an untied embedding.
     pub fn bytes_per_token(&self) -> u64 {
-        let spec = self.spec();
-        let read = |tensor: &Tensor| match (tensor.plan.group, spec.experts) {
-            (Group::Embedding, _) if !spec.tied_output => {
-                tensor.plan.ty.row_bytes(tensor.plan.cols) as u64
-            }
+        let experts = self.spec().experts();
+        let is_tied = self.spec().has_tied_output();
+        let read = |tensor: &Tensor| match (tensor.plan.group, experts) {
+            (Group::Embedding, _) if !is_tied => tensor.plan.ty.row_bytes(tensor.plan.cols) as u64,
             (Group::Expert { expert, .. }, Some(experts)) if expert as usize >= experts.used => 0,
             _ => tensor.bytes(),
         };
@@ -174,6 +174,25 @@ fn read_at(file: &File, offset: u64, len: u64) -> Result<Vec<u8>, Problem> {
 }
 
 /// The checksum held, so the JSON is as its writer meant it.
+fn parse_index(json: &[u8], version: u32) -> Result<Index, Problem> {
+    if version > 1 {
+        return parse(json);
+    }
+    let Index {
+        model,
+        pages,
+        tensors,
+    } = parse::<Index<version1::Model>>(json)?;
+    let model = model
+        .translate()
+        .map_err(|why| Problem::Invalid(why.to_string()))?;
+    Ok(Index {
+        model,
+        pages,
+        tensors,
+    })
+}
+
 fn parse<T: serde::de::DeserializeOwned>(json: &[u8]) -> Result<T, Problem> {
     if !crate::json::is_sparse(json, 1 << 20, 8) {
         return Err(Problem::Damaged(

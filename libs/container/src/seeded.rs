@@ -4,23 +4,20 @@ use std::path::Path;
 
 use fastrand::Rng;
 use half::{bf16, f16};
+use jitllm_model::{HeadOutput, LlamaShape, ModelSpec, Rope, RopePairing};
 
 use crate::WeightType::{self, *};
-use crate::{
-    Error, Layout, ModelSpec, Rope, RopePairing, Scales, TextSpec, Vocabulary, write_model,
-};
+use crate::{Error, Layout, TensorPlan, TextSpec, Vocabulary, write_model};
 
 /// The shapes of Llama 3.2 1B and of Llama 3.1 8B, named `1b` and `8b`.
 pub fn llama(size: &str) -> Option<ModelSpec> {
-    let (layers, width, ffn_width, tied_output) = match size {
+    let (layers, width, ffn_width, tied) = match size {
         "1b" => (16, 2048, 8192, true),
         "8b" => (32, 4096, 14336, false),
         _ => return None,
     };
     let head_size = width / 32;
-    Some(ModelSpec {
-        name: format!("synthetic-{size}"),
-        architecture: "llama".into(),
+    let shape = LlamaShape {
         layers,
         width,
         ffn_width,
@@ -31,11 +28,10 @@ pub fn llama(size: &str) -> Option<ModelSpec> {
         context: 131_072,
         norm_epsilon: 1e-5,
         rope: Rope::plain(500_000.0, head_size, RopePairing::Adjacent),
-        scales: Scales::llama(head_size),
-        tied_output,
-        experts: None,
-        traits: Default::default(),
-    })
+    };
+    let mut spec = ModelSpec::llama(format!("synthetic-{size}"), shape);
+    spec.head.output = HeadOutput::Logits { tied, scale: 1.0 };
+    Some(spec)
 }
 
 /// Writes a model without a vocabulary, whose matrices are all of one type.
@@ -45,11 +41,12 @@ pub fn write(
     ty: WeightType,
     mut advance: impl FnMut(u64, u64),
 ) -> Result<(), Error> {
-    let mut plans: Vec<_> = spec.tensors().collect();
-    plans
-        .iter_mut()
-        .filter(|plan| plan.layout != Layout::Vector)
-        .for_each(|plan| plan.ty = ty);
+    let mut plans: Vec<_> = TensorPlan::all(spec).collect();
+    for plan in &mut plans {
+        if plan.layout != Layout::Vector {
+            plan.ty = ty;
+        }
+    }
     let total = plans
         .iter()
         .map(|plan| plan.rows * plan.ty.row_bytes(plan.cols))

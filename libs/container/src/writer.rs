@@ -6,15 +6,16 @@ use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
+use jitllm_model::ModelSpec;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::header::Header;
 use crate::index::Index;
-use crate::{Error, Layout, ModelSpec, Problem, TensorPlan, TextSpec, layout, page_checksum};
+use crate::{Error, FORMAT_VERSION, Layout, Problem, TensorPlan, TextSpec, layout, page_checksum};
 
 /// Writes a model, and replaces `path` only once all of it is on disk.
 ///
-/// `plans` is [`ModelSpec::tensors`] with each matrix's type set. `read_rows` is asked for at most a page
+/// `plans` is [`TensorPlan::all`] with each matrix's type set. `read_rows` is asked for at most a page
 /// of one tensor's rows at a time, in order, and fills the buffer with them as GGUF stores that type.
 pub fn write_model<E: From<Error>>(
     path: &Path,
@@ -28,6 +29,7 @@ pub fn write_model<E: From<Error>>(
     let index_json = serde_json::to_vec(&index).map_err(|e| failed(e.into()))?;
     let text_json = serde_json::to_vec(text).map_err(|e| failed(e.into()))?;
     let mut header = Header {
+        version: FORMAT_VERSION,
         page_count: index.pages.len() as u32,
         index_len: index_json.len() as u64,
         text_len: text_json.len() as u64,
@@ -37,10 +39,8 @@ pub fn write_model<E: From<Error>>(
 
     let draft = Draft::create(path).map_err(|problem| problem.at(path))?;
     let mut pieces = index.tensors.iter().flat_map(|tensor| {
-        tensor.segments.iter().scan(0, move |row, segment| {
-            *row += segment.rows;
-            Some((&tensor.plan, segment, *row - segment.rows..*row))
-        })
+        let extents = tensor.extents_with_rows();
+        extents.map(|(extent, row)| (&tensor.plan, extent, row..row + extent.rows))
     });
     let mut piece = pieces.next();
     let mut tables = Vec::new();
@@ -48,12 +48,11 @@ pub fn write_model<E: From<Error>>(
     let mut offset = header.data_start();
     for (number, page) in index.pages.iter().enumerate() {
         let mut bytes = vec![0; page.len];
-        while let Some((plan, segment, rows)) =
-            piece.take_if(|(_, segment, _)| segment.page == number)
+        while let Some((plan, extent, rows)) = piece.take_if(|(_, extent, _)| extent.page == number)
         {
             source.resize(rows.len() * plan.ty.row_bytes(plan.cols), 0);
             read_rows(plan, rows, &mut source)?;
-            let out = &mut bytes[segment.offset..][..plan.stored_bytes(segment.rows)];
+            let out = &mut bytes[extent.offset..][..plan.stored_bytes(extent.rows)];
             match plan.layout {
                 Layout::Vector => out.copy_from_slice(&source),
                 Layout::Panel16 => layout::pack(plan.ty, plan.cols, &source, out),

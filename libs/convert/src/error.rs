@@ -69,6 +69,10 @@ impl Error {
         }
     }
 
+    pub(crate) fn invalid(path: &Path, why: &jitllm_model::InvalidSpec) -> Self {
+        Self::damaged(path, why.to_string())
+    }
+
     pub(crate) fn refused(path: &Path, cause: impl Into<String>, fix: impl Into<String>) -> Self {
         Self::Refused {
             path: path.to_owned(),

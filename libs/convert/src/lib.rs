@@ -4,29 +4,34 @@
 //! Only when all of that is accepted are they streamed to the destination.
 
 mod checkpoint;
+mod config;
 mod destination;
 mod error;
 mod family;
 mod gguf;
+mod gguf_keys;
 mod hub;
 mod input;
+mod location;
 mod progress;
 mod quant;
+mod rename;
 mod rope;
-mod source;
+mod sliding_window;
 mod source_model;
 mod tensors;
 mod word_piece;
 
 use std::path::Path;
 
-use jitllm_container::{ModelSpec, TextSpec};
+use jitllm_container::TextSpec;
+use jitllm_model::ModelSpec;
 
 pub use error::Error;
 pub use hub::{HubSettings, install_tls_provider, root_cause};
+use location::Location;
 pub use progress::Progress;
 pub use quant::Quant;
-use source::Source;
 
 /// What a conversion wrote.
 #[derive(Debug)]
@@ -63,14 +68,14 @@ pub fn convert_with(
     progress: &dyn Progress,
     hub: &HubSettings,
 ) -> Result<Report, Error> {
-    let source = Source::resolve(source)?;
+    let source = Location::resolve(source)?;
     destination::check_writable(destination)?;
     match source {
-        Source::Gguf(path) => gguf::open(&path)?.write(destination, quant, progress),
-        Source::Checkpoint(folder) => {
+        Location::Gguf(path) => gguf::open(&path)?.write(destination, quant, progress),
+        Location::Checkpoint(folder) => {
             checkpoint::open(&folder)?.write(destination, quant, progress)
         }
-        Source::Hub(name) => hub::convert(&name, hub, destination, quant, progress),
+        Location::Hub(name) => hub::convert(&name, hub, destination, quant, progress),
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::f64::consts::TAU;
 
-use jitllm_container::{ModelSpec, Rope};
+use jitllm_model::Rope;
 
 pub(crate) enum Scaling {
     Linear {
@@ -53,8 +53,8 @@ impl Yarn {
 }
 
 impl Scaling {
-    /// Scales the model's RoPE further. Its `dims` must have been checked.
-    pub fn apply(&self, ModelSpec { rope, context, .. }: &mut ModelSpec) {
+    /// Scales a RoPE further, which may lengthen the model's context. Its `dims` must have been checked.
+    pub fn apply(&self, rope: &mut Rope, context: &mut usize) {
         let scaled =
             |pair| rope.divisors.get(pair).unwrap_or(&1.0) * self.divisor(pair, rope) as f32;
         rope.divisors = (0..rope.dims / 2).map(scaled).collect();

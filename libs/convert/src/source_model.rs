@@ -6,10 +6,11 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 use std::thread;
 
-use jitllm_container::{Layout, ModelSpec, TensorPlan, TextSpec, WeightType, names, write_model};
+use jitllm_container::{Layout, TensorPlan, TextSpec, WeightType, write_model};
+use jitllm_model::{ModelSpec, names};
 
 use crate::quant::OutOfRange;
-use crate::tensors::{Change, SourceTensor};
+use crate::tensors::{SourceTensor, Transform};
 use crate::{Error, Progress, Quant, Report, destination, quant};
 
 /// Weights decoded at once when a type changes: few enough to stay in the CPU's cache.
@@ -128,12 +129,12 @@ fn read_rows(
     out: &mut [u8],
 ) -> Result<(), Error> {
     let offset = source.offset + (rows.start * source.ty.row_bytes(plan.cols)) as u64;
-    if source.ty == plan.ty && source.change == Change::Nothing {
+    if source.ty == plan.ty && source.transform == Transform::None {
         return source.input.read_into(offset, out);
     }
     let mut stored = vec![0; rows.len() * source.ty.row_bytes(plan.cols)];
     source.input.read_into(offset, &mut stored)?;
-    recode((source.ty, &stored), source.change, (plan.ty, out)).map_err(|OutOfRange| {
+    recode((source.ty, &stored), source.transform, (plan.ty, out)).map_err(|OutOfRange| {
         let cause = format!(
             "tensor {:?} has a value that is not finite as {}",
             source.name, plan.ty
@@ -149,7 +150,7 @@ fn read_rows(
 /// On all cores.
 fn recode(
     (from, stored): (WeightType, &[u8]),
-    change: Change,
+    transform: Transform,
     (to, out): (WeightType, &mut [u8]),
 ) -> Result<(), OutOfRange> {
     let chunks = stored
@@ -169,10 +170,10 @@ fn recode(
         while let Some((stored, out)) = next() {
             values.resize(out.len() / to.block_bytes() * to.block_len(), 0.0);
             from.dequantise(stored, &mut values);
-            match change {
-                Change::Nothing => {}
-                Change::PlusOne => values.iter_mut().for_each(|value| *value += 1.0),
-                Change::Zeros => values.fill(0.0),
+            match transform {
+                Transform::None => {}
+                Transform::PlusOne => values.iter_mut().for_each(|value| *value += 1.0),
+                Transform::Zeros => values.fill(0.0),
             }
             quant::encode(to, &values, out)?;
         }

@@ -4,16 +4,17 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::rc::Rc;
 
-use jitllm_container::{Layout, ModelSpec, TensorPlan, WeightType, names};
+use jitllm_container::{Layout, TensorPlan, WeightType};
+use jitllm_model::{HeadOutput, ModelSpec, names};
 
 use crate::Error;
-use crate::family::Rule::{self, *};
+
 use crate::input::Input;
 
 /// What is done to a source's values.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Change {
-    Nothing,
+pub(crate) enum Transform {
+    None,
     PlusOne,
     Zeros,
 }
@@ -28,7 +29,7 @@ pub(crate) struct SourceTensor {
     pub ty: WeightType,
     /// Outermost first.
     pub shape: Vec<u64>,
-    pub change: Change,
+    pub transform: Transform,
 }
 
 pub(crate) type SourceTensors = BTreeMap<String, SourceTensor>;
@@ -61,7 +62,7 @@ impl SourceTensor {
             bytes,
             ty,
             shape,
-            change: Change::Nothing,
+            transform: Transform::None,
         })
     }
 
@@ -140,31 +141,29 @@ impl SourceTensor {
         })
     }
 
-    fn check_rows(&self, count: usize) -> Result<(), Error> {
+    pub fn check_rows(&self, count: usize) -> Result<(), Error> {
         let inner = self.shape.iter().skip(1).map(|size| *size as usize);
         self.check_shape(&Vec::from_iter([count].into_iter().chain(inner)))
     }
 
-    /// Cuts it into matrices with so many rows each.
-    fn cut(&self, counts: &[usize]) -> Result<Vec<Self>, Error> {
-        self.check_rows(counts.iter().sum())?;
-        counts
-            .iter()
-            .scan(0, |next, count| {
-                Some(self.rows(std::mem::replace(next, *next + count), *count))
-            })
-            .collect()
+    /// The values of a vector that is a setting, such as RoPE's divisors.
+    pub fn read_vector(&self, len: usize) -> Result<Vec<f32>, Error> {
+        self.check_shape(&[len])?;
+        let bytes = self.input.read_metadata(self.offset, self.bytes)?;
+        let mut values = vec![0.0; len];
+        self.ty.dequantise(&bytes, &mut values);
+        Ok(values)
     }
 }
 
-/// Pairs each of a checked spec's tensors with its source, which has the container's name for it.
+/// Pairs each of a checked spec's tensors with its source, which has the `.jlm` name for it.
 pub(crate) fn match_tensors(
     path: &Path,
     spec: &ModelSpec,
     mut tensors: SourceTensors,
 ) -> Result<Vec<(TensorPlan, SourceTensor)>, Error> {
     let mut matched = Vec::new();
-    for plan in spec.tensors() {
+    for plan in TensorPlan::all(spec) {
         let tensor = tensors
             .remove(&plan.name)
             .ok_or_else(|| Error::damaged(path, format!("tensor {} is missing", plan.name)))?;
@@ -190,142 +189,38 @@ pub(crate) fn match_tensors(
     }
 }
 
-/// Lets the weights decide which matrices have biases and whether the head is tied, and drops what is not needed.
-pub(crate) fn settle(
+/// Lets the weights decide which matrices have biases and whether the head is tied. Drops the
+/// tensors that are not needed.
+pub(crate) fn complete_spec(
     path: &Path,
     spec: &mut ModelSpec,
     tensors: &mut SourceTensors,
 ) -> Result<(), Error> {
-    use names::*;
-    let matrices = [
-        ATTN_Q,
-        ATTN_K,
-        ATTN_V,
-        ATTN_OUTPUT,
-        FFN_GATE,
-        FFN_UP,
-        FFN_DOWN,
-    ]
-    .into_iter();
-    spec.traits.biases = matrices
-        .filter(|part| tensors.contains_key(&bias_of(&in_layer(0, part))))
-        .map(Into::into)
-        .collect();
-    spec.tied_output = !tensors.contains_key(OUTPUT) && spec.traits.pooling.is_none();
-    if spec.traits.pooling.is_some() {
-        tensors.retain(|name, _| name != OUTPUT && !name.starts_with("lm_head."));
+    for layer in &mut spec.layers {
+        // The first layer decides for all, so that a bias that a later one lacks is reported.
+        for (part, has_bias) in layer.biases_mut() {
+            *has_bias = tensors.contains_key(&names::bias_of(&names::in_layer(0, part)));
+        }
     }
-    if let Some(positions) = tensors.get(POSITIONS).filter(|_| spec.traits.encoder) {
-        // A text is always of the first type. DistilBERT has no types.
-        let first = match tensors.get(TOKEN_TYPE) {
+    match &mut spec.head.output {
+        HeadOutput::Logits { tied, .. } => *tied = !tensors.contains_key(names::OUTPUT),
+        HeadOutput::Embedding(_) => {
+            tensors.retain(|name, _| name != names::OUTPUT && !name.starts_with("lm_head."));
+        }
+    }
+    if spec.embedding.learned_positions
+        && let Some(positions) = tensors.get(names::POSITIONS)
+    {
+        // A text is always of the first token type. DistilBERT has no types.
+        let first = match tensors.get(names::TOKEN_TYPE) {
             Some(types) if types.shape.len() == 1 => types.clone(),
             Some(types) => types.entry(0)?,
             None => SourceTensor {
-                change: Change::Zeros,
+                transform: Transform::Zeros,
                 ..positions.entry(0)?
             },
         };
-        tensors.insert(TOKEN_TYPE.into(), first);
+        tensors.insert(names::TOKEN_TYPE.into(), first);
     }
-    spec.check().map_err(|why| Error::damaged(path, why))
-}
-
-/// What one tensor becomes. One that no rule names keeps its name.
-fn apply_rules(
-    spec: &ModelSpec,
-    rules: &[&[Rule]],
-    name: &str,
-    tensor: SourceTensor,
-) -> Result<Vec<(String, SourceTensor)>, Error> {
-    let (stem, is_bias) = match name.rsplit_once('.') {
-        Some((stem, "weight" | "gamma")) => (stem, false),
-        Some((stem, "bias" | "beta")) => (stem, true),
-        _ => (name, false),
-    };
-    let numbers: Vec<usize> = stem
-        .split('.')
-        .filter_map(|part| part.parse().ok())
-        .collect();
-    let pattern = stem
-        .split('.')
-        .map(|part| {
-            if part.parse::<usize>().is_ok() {
-                "#"
-            } else {
-                part
-            }
-        })
-        .collect::<Vec<_>>()
-        .join(".");
-    let rule = rules.iter().copied().flatten().find(|rule| {
-        let (Model(from, _)
-        | Layer(from, _)
-        | Fused(from, _)
-        | Expert(from, _)
-        | Stacked(from, _)
-        | LastNorm(from)) = rule;
-        *from == pattern
-    });
-    let layer = numbers.first().copied().unwrap_or(0);
-    let Some(rule) = rule.filter(|_| layer < spec.layers) else {
-        return Ok(vec![(name.into(), tensor)]);
-    };
-    let cut = |tensor: &SourceTensor, parts: &[&str]| {
-        tensor.cut(&Vec::from_iter(
-            parts
-                .iter()
-                .map(|part| spec.adjustment(layer, part).outputs),
-        ))
-    };
-    let renamed = match *rule {
-        Model(_, to) => vec![(to.to_owned(), tensor)],
-        Layer(_, part) => vec![(names::in_layer(layer, part), tensor)],
-        Expert(_, part) => {
-            vec![(
-                names::in_expert(layer, numbers.get(1).copied().unwrap_or(0), part),
-                tensor,
-            )]
-        }
-        LastNorm(_) if layer + 1 == spec.layers => vec![(names::OUTPUT_NORM.to_owned(), tensor)],
-        LastNorm(_) => vec![(names::in_layer(layer + 1, names::ATTN_NORM), tensor)],
-        Fused(_, parts) => parts
-            .iter()
-            .map(|part| names::in_layer(layer, part))
-            .zip(cut(&tensor, parts)?)
-            .collect(),
-        Stacked(_, parts) => {
-            let count = spec.experts.map_or(0, |experts| experts.count);
-            let mut all = Vec::new();
-            tensor.check_rows(count)?;
-            for expert in 0..count {
-                let names = parts
-                    .iter()
-                    .map(|part| names::in_expert(layer, expert, part));
-                let entry = tensor.entry(expert)?;
-                all.extend(names.zip(cut(&entry, parts)?));
-            }
-            all
-        }
-    };
-    Ok(renamed
-        .into_iter()
-        .map(|(name, tensor)| (if is_bias { names::bias_of(&name) } else { name }, tensor))
-        .collect())
-}
-
-/// Gives tensors the container's names.
-pub(crate) fn rename(
-    spec: &ModelSpec,
-    rules: &[&[Rule]],
-    tensors: impl IntoIterator<Item = (String, SourceTensor)>,
-) -> Result<SourceTensors, Error> {
-    let mut renamed = SourceTensors::new();
-    for (name, tensor) in tensors {
-        for (name, tensor) in apply_rules(spec, rules, &name, tensor)? {
-            if let Some(first) = renamed.insert(name, tensor) {
-                return Err(first.damaged("appears again under another name"));
-            }
-        }
-    }
-    Ok(renamed)
+    spec.check().map_err(|why| Error::invalid(path, &why))
 }

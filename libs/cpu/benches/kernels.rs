@@ -4,9 +4,10 @@ use std::iter::once;
 
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
 use jitllm_container::{WeightType, layout};
-use jitllm_cpu::attention::{Attention, Chunk, KvShape, PAGE_TOKENS};
+use jitllm_cpu::Cpu;
+use jitllm_cpu::attention::{Attention, LayerCache};
 use jitllm_cpu::matmul::{Input, Product};
-use jitllm_cpu::{Cpu, Rows};
+use jitllm_model::{AttentionSpec, BLOCK_TOKENS, Chunk, Mask, Rows};
 use jitllm_sys::{host, mapping::Mapping, pool::Pool};
 
 /// Kernels cycle through this much memory, so that they read it as a model does, and not from a cache.
@@ -63,12 +64,18 @@ fn products(criterion: &mut Criterion) {
 
 fn attention(criterion: &mut Criterion) {
     let (cpu, mut pool) = machine();
-    let heads = 15;
-    let shape = KvShape {
-        layers: 128,
+    let spec = AttentionSpec {
+        heads: 15,
         kv_heads: 5,
         head_size: 64,
+        scale: 0.125,
+        mask: Mask::Causal,
+        rope: None,
+        qk_norm: None,
+        biases: Default::default(),
     };
+    let layer_bytes = spec.kv_shape().host_bytes();
+    let block_bytes = 128 * layer_bytes;
     let mut memory = Mapping::anonymous(MEMORY_BYTES).unwrap();
     memory
         .as_chunks_mut()
@@ -76,32 +83,33 @@ fn attention(criterion: &mut Criterion) {
         .fill(half::f16::from_f32(0.1).to_le_bytes());
     let mut group = criterion.benchmark_group(format!("attention/{}", cpu.name()));
     for (position, len) in [(256, 256), (64, 1), (4096, 1)] {
-        let pages: Vec<u32> = (0..usize::div_ceil(position + len, PAGE_TOKENS) as u32).collect();
+        let tables = [Vec::from_iter(
+            0..usize::div_ceil(position + len, BLOCK_TOKENS) as u32,
+        )];
         let chunks = [Chunk {
             position,
             len,
-            pages: &pages,
+            tables: &tables,
         }];
-        let mut queries = Rows::new(len, heads * shape.head_size);
+        let mut queries = Rows::new(len, spec.query_width());
         queries
             .first_mut(len)
             .enumerate()
             .for_each(|(token, row)| activations(token, row));
-        let mut attention = Attention::new(cpu, shape, heads, 0.125, pool.threads());
-        let mut layers = (0..shape.layers).cycle();
-        attention.plan(&chunks);
+        let mut attention = Attention::new(cpu, pool.threads());
+        let mut offsets = (0..block_bytes).step_by(layer_bytes).cycle();
         group.throughput(Throughput::Elements(
-            (len * (position + len / 2) * heads * 2 * shape.head_size) as u64,
+            (len * (position + len / 2) * 2 * spec.query_width()) as u64,
         ));
         group.bench_function(format!("{len} tokens after {position}"), |bencher| {
             bencher.iter(|| {
-                attention.run(
-                    &mut pool,
-                    &chunks,
-                    &memory,
-                    (layers.next().unwrap(), None),
-                    &queries,
-                )
+                let cache = LayerCache {
+                    memory: &memory,
+                    block_bytes,
+                    offset: offsets.next().unwrap(),
+                    group: 0,
+                };
+                attention.run(&mut pool, &chunks, &spec, cache, &queries);
             });
         });
     }

@@ -1,6 +1,6 @@
 //! Kernels on one row of activations.
 
-use jitllm_container::Activation;
+use jitllm_model::Activation;
 
 use crate::simd::{Kernel, Simd};
 use crate::{Cpu, LANES};
@@ -85,7 +85,9 @@ kernel! {
             sum = s.add(sum, load_padded(s, values, 0.0));
         }
         let mean = s.sum(sum) / x.len() as f32;
-        x.iter_mut().for_each(|x| *x -= mean);
+        for x in x {
+            *x -= mean;
+        }
     }
 }
 
@@ -163,7 +165,9 @@ kernel! {
             } else {
                 let (first, second) = head.split_at_mut(cos.len() / 2);
                 for (((a, b), cos), sin) in first.iter_mut().zip(second).zip(cos).zip(sin) {
-                    (*a, *b) = (*a * cos + *b * sin, *b * cos - *a * sin);
+                    let rotated = *a * cos + *b * sin;
+                    *b = *b * cos - *a * sin;
+                    *a = rotated;
                 }
             }
         }

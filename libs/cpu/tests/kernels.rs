@@ -4,10 +4,11 @@ use std::iter::once;
 
 use half::f16;
 use jitllm_container::seeded::random_blocks;
-use jitllm_container::{Activation, WeightType, layout};
-use jitllm_cpu::attention::{Attention, Chunk, KvShape, PAGE_TOKENS};
+use jitllm_container::{WeightType, layout};
+use jitllm_cpu::Cpu;
+use jitllm_cpu::attention::{Attention, LayerCache};
 use jitllm_cpu::matmul::{Input, Product};
-use jitllm_cpu::{Cpu, Rows};
+use jitllm_model::{Activation, AttentionSpec, BLOCK_TOKENS, Chunk, Mask, NO_BLOCK, Rows};
 use jitllm_sys::pool::Pool;
 
 fn random_rows(rows: usize, cols: usize, seed: u64) -> Vec<Vec<f32>> {
@@ -150,44 +151,52 @@ fn the_largest_codes_and_activations_do_not_saturate() {
 fn attend(
     cpu: Cpu,
     threads: usize,
-    shape: KvShape,
-    (heads, window): (usize, Option<usize>),
+    spec: &AttentionSpec,
     tokens: &[Vec<f32>],
     step: usize,
 ) -> Vec<Vec<f32>> {
-    let queries = heads * shape.head_size;
-    let keys = shape.kv_heads * shape.head_size;
-    let pages: Vec<u32> = (0..tokens.len().div_ceil(PAGE_TOKENS) as u32)
-        .rev()
-        .collect();
-    // NaN everywhere, so that reading a slot too many shows.
-    let mut cache = vec![0xff; pages.len() * shape.page_bytes()];
+    let shape = spec.kv_shape();
+    let queries = spec.query_width();
+    let keys = spec.key_width();
+    let blocks = tokens.len().div_ceil(BLOCK_TOKENS);
+    let mut tables = [Vec::from_iter((0..blocks as u32).rev())];
+    // The layer is the second of two. NaN is everywhere, so that reading a position too many shows.
+    let layer_bytes = shape.host_bytes();
+    let mut memory = vec![0xff; blocks * 2 * layer_bytes];
     let mut pool = Pool::new(threads).unwrap();
     let mut rows = Rows::new(step, queries);
-    let mut attention = Attention::new(cpu, shape, heads, 0.3, threads);
+    let mut attention = Attention::new(cpu, threads);
     let mut results = Vec::new();
     for tokens in tokens.chunks(step) {
+        // Blocks that the window has left must not be touched.
+        let first_seen = (results.len() + 1).saturating_sub(spec.window().unwrap_or(usize::MAX));
+        tables[0][..first_seen / BLOCK_TOKENS].fill(NO_BLOCK);
         let chunks = [Chunk {
             position: results.len(),
             len: tokens.len(),
-            pages: &pages,
+            tables: &tables,
         }];
         for (index, token) in tokens.iter().enumerate() {
             let position = results.len() + index;
-            let at =
-                pages[position / PAGE_TOKENS] as usize * shape.page_bytes() + shape.layer_bytes();
-            let layer = &mut cache[at..][..shape.layer_bytes()];
+            let block = tables[0][position / BLOCK_TOKENS] as usize;
+            let layer = &mut memory[(2 * block + 1) * layer_bytes..][..layer_bytes];
             cpu.store_kv(
                 shape,
                 layer,
-                position % PAGE_TOKENS,
+                position % BLOCK_TOKENS,
                 &token[queries..][..keys],
                 &token[queries + keys..],
             );
             rows.row_mut(index)[..queries].copy_from_slice(&token[..queries]);
         }
-        attention.plan(&chunks);
-        attention.run(&mut pool, &chunks, &cache, (1, window), &rows);
+        let cache = LayerCache {
+            memory: &memory,
+            block_bytes: 2 * layer_bytes,
+            offset: layer_bytes,
+            group: 0,
+        };
+        attention.begin_step();
+        attention.run(&mut pool, &chunks, spec, cache, &rows);
         for index in 0..tokens.len() {
             attention.read(index, results.push_mut(vec![0.0; queries]));
         }
@@ -205,17 +214,22 @@ fn attention_is_right_and_has_the_same_bits_for_every_tier_chunking_and_thread_c
         (1, 1, 8, Some(260)),
         (2, 1, 8, Some(1)),
     ] {
-        let shape = KvShape {
-            layers: 2,
+        let spec = AttentionSpec {
+            heads,
             kv_heads,
             head_size,
+            scale: 0.3,
+            mask: window.map_or(Mask::Causal, Mask::Window),
+            rope: None,
+            qk_norm: None,
+            biases: Default::default(),
         };
         let mut tokens = random_rows(530, (heads + 2 * kv_heads) * head_size, 3);
         tokens
             .iter_mut()
             .flatten()
             .for_each(|value| *value = f16::from_f32(*value).to_f32());
-        let expected = attend(Cpu::PORTABLE, 1, shape, (heads, window), &tokens, 530);
+        let expected = attend(Cpu::PORTABLE, 1, &spec, &tokens, 530);
         for (position, head) in [0, 1, 31, 32, 255, 256, 529]
             .into_iter()
             .zip((0..heads).cycle())
@@ -245,7 +259,7 @@ fn attention_is_right_and_has_the_same_bits_for_every_tier_chunking_and_thread_c
         }
         for cpu in Cpu::available() {
             for (threads, step) in [(1, 1), (2, 1), (2, 3), (3, 7), (2, 100)] {
-                let results = attend(cpu, threads, shape, (heads, window), &tokens, step);
+                let results = attend(cpu, threads, &spec, &tokens, step);
                 assert!(
                     bits(&results) == bits(&expected),
                     "{}, {threads} threads, {step} at a time",

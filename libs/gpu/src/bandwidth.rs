@@ -1,3 +1,5 @@
+//! Measures how fast a device reads its own memory, which is the limit of decoding.
+
 use std::time::{Duration, Instant};
 
 use crate::Error;
@@ -24,7 +26,9 @@ pub fn read_bandwidth(index: usize) -> Result<f64, Error> {
         let mut encoder = device.encoder();
         let began = Instant::now();
         let mut recorder = Recorder::new(&mut encoder, None);
-        (0..passes).for_each(|_| recorder.run("read", &kernel, &[], [groups, 1]));
+        for _ in 0..passes {
+            recorder.run("read", &kernel, &[], [groups, 1]);
+        }
         drop(recorder);
         device.submit(encoder, &[]).map(|()| began.elapsed())
     };

@@ -9,8 +9,8 @@ use jitllm_devices::{Adapter, Kind};
 use jitllm_sys::panics::contain;
 use wgpu::{Buffer, BufferUsages as Usage, MapMode};
 
-use crate::kernel::Kernel;
-use crate::{Error, Features, adapter};
+use crate::Error;
+use crate::adapter::{self, Features};
 
 /// For drills: `lose=N` destroys a device at its Nth step, and `memory=SIZE` fails allocations beyond that.
 pub const FAULT_VARIABLE: &str = "JITLLM_GPU_FAULT";
@@ -19,7 +19,7 @@ const SOFTWARE_DEADLINE: Duration = Duration::from_secs(3600);
 /// Writes wait in host memory until they are submitted, so no more than this may pile up.
 const MOST_STAGED: u64 = 16 << 20;
 /// Anything larger gets an allocation of its own, so that freeing it returns the memory.
-const BLOCK_BYTES: u64 = 4 << 20;
+const SHARED_ALLOCATION_BYTES: u64 = 4 << 20;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Counts {
@@ -39,6 +39,14 @@ impl Counts {
             allocations: self.allocations + other.allocations,
         }
     }
+}
+
+/// A compiled kernel, with the names of its buffers in the order of their bindings.
+#[derive(Clone)]
+pub struct Kernel {
+    pub pipeline: wgpu::ComputePipeline,
+    pub layout: wgpu::BindGroupLayout,
+    pub buffers: Vec<String>,
 }
 
 pub struct Device {
@@ -74,7 +82,7 @@ impl Device {
         let adapters = adapter::enumerate();
         let found = adapters
             .get(index)
-            .ok_or_else(|| Error::Failed("it has gone".into()))?;
+            .ok_or_else(|| Error::DeviceFailed("it has gone".into()))?;
         let wanted = wgpu::Features::SUBGROUP
             | wgpu::Features::SHADER_F16
             | wgpu::Features::TIMESTAMP_QUERY
@@ -83,19 +91,20 @@ impl Device {
             required_features: found.features() & wanted | wgpu::Features::IMMEDIATES,
             required_limits: found.limits(),
             memory_hints: wgpu::MemoryHints::Manual {
-                suballocated_device_memory_block_size: BLOCK_BYTES..BLOCK_BYTES,
+                suballocated_device_memory_block_size: SHARED_ALLOCATION_BYTES
+                    ..SHARED_ALLOCATION_BYTES,
             },
             ..Default::default()
         });
         let (raw, queue) = pollster::block_on(request)
-            .map_err(|error| Error::Failed(format!("it does not open: {error}")))?;
+            .map_err(|error| Error::DeviceFailed(format!("it does not open: {error}")))?;
         let failure = Arc::new(OnceLock::new());
         let on_error = failure.clone();
         let on_loss = failure.clone();
         raw.on_uncaptured_error(Arc::new(move |error| {
             let _ = on_error.set(match error {
                 wgpu::Error::OutOfMemory { .. } => Error::OutOfMemory,
-                other => Error::Failed(
+                other => Error::DeviceFailed(
                     other
                         .to_string()
                         .split_whitespace()
@@ -105,13 +114,14 @@ impl Device {
             });
         }));
         raw.set_device_lost_callback(move |_, message| {
-            // wgpu gives a device up when one of its own allocations fails.
+            // wgpu gives a device up when one of its own allocations fails, and its only word of
+            // the cause is this message.
             let _ = on_loss.set(match message.to_lowercase().contains("out of memory") {
                 true => Error::OutOfMemory,
-                false => Error::Failed("it was lost".into()),
+                false => Error::DeviceFailed("it was lost".into()),
             });
         });
-        let (kernels, counts, staged, allocated, steps) = Default::default();
+
         Ok(Self {
             adapter: adapter::describe(index, found),
             features: Features::of(found),
@@ -120,12 +130,12 @@ impl Device {
             loss_fault: fault("lose="),
             raw,
             queue,
-            kernels,
+            kernels: RefCell::default(),
             failure,
-            counts,
-            staged,
-            allocated,
-            steps,
+            counts: Cell::default(),
+            staged: Cell::new(0),
+            allocated: Cell::new(0),
+            steps: Cell::new(0),
         })
     }
 
@@ -149,7 +159,8 @@ impl Device {
     }
 
     pub fn count_step(&self) {
-        if Some(self.steps.replace(self.steps.get() + 1) + 1) == self.loss_fault {
+        self.steps.update(|steps| steps + 1);
+        if Some(self.steps.get()) == self.loss_fault {
             self.raw.destroy();
             let _ = contain(|| self.raw.poll(wgpu::PollType::Poll));
         }
@@ -241,26 +252,26 @@ impl Device {
             })
         }) {
             Ok(Ok(_)) => self.check(),
-            Ok(Err(error)) => {
-                Err(self.fail(Error::Failed(format!("it stopped answering ({error})"))))
-            }
-            Err(_) => Err(self.fail(Error::Failed("it was lost".into()))),
+            Ok(Err(error)) => Err(self.fail(Error::DeviceFailed(format!(
+                "it stopped answering ({error})"
+            )))),
+            Err(_) => Err(self.fail(Error::DeviceFailed("it was lost".into()))),
         }
     }
 
-    /// Looks at a buffer that [`Self::submit`] has mapped, and unmaps it.
+    /// Reads a buffer that [`Self::submit`] has mapped, and unmaps it.
     pub fn read<T>(
         &self,
         buffer: &Buffer,
         bytes: usize,
-        look: impl FnOnce(&[u8]) -> T,
+        take: impl FnOnce(&[u8]) -> T,
     ) -> Result<T, Error> {
         self.counts.update(|counts| Counts {
             read_backs: counts.read_backs + 1,
             read_back_bytes: counts.read_back_bytes + bytes as u64,
             ..counts
         });
-        let result = look(
+        let result = take(
             &buffer
                 .get_mapped_range(..bytes as u64)
                 .map_err(|error| self.unmappable(error))?,
@@ -279,7 +290,7 @@ impl Device {
     }
 
     fn unmappable(&self, error: impl std::fmt::Display) -> Error {
-        self.fail(Error::Failed(format!(
+        self.fail(Error::DeviceFailed(format!(
             "its memory cannot be mapped ({error})"
         )))
     }

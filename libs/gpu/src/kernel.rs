@@ -6,7 +6,7 @@ use minijinja::syntax::SyntaxConfig;
 use minijinja::{Environment, UndefinedBehavior, Value};
 use wgpu::Buffer;
 
-use crate::device::Device;
+use crate::device::{Device, Kernel};
 use crate::{Error, vulkan};
 
 macro_rules! templates {
@@ -15,9 +15,10 @@ macro_rules! templates {
     };
 }
 
-const TEMPLATES: [(&str, &str); 19] = templates!(
-    "adjust", "attend", "copy", "emit", "gate", "group", "heads", "matmul", "matvec", "merge",
-    "norm", "product", "read", "reduce", "rotate", "route", "sample", "store", "weights"
+const TEMPLATES: [(&str, &str); 20] = templates!(
+    "activate", "attend", "cache", "copy", "emit", "epilogue", "group", "heads", "matmul",
+    "matvec", "merge", "norm", "product", "read", "reduce", "rotate", "route", "sample", "store",
+    "weights"
 );
 pub const ARGUMENT_WORDS: usize = 8;
 
@@ -32,13 +33,6 @@ pub(crate) use variables;
 /// A WGSL literal with the same bits.
 pub fn float(value: f32) -> String {
     format!("{value:e}f")
-}
-
-#[derive(Clone)]
-pub struct Kernel {
-    pipeline: wgpu::ComputePipeline,
-    layout: wgpu::BindGroupLayout,
-    buffers: Vec<String>,
 }
 
 /// A kernel that is ready to be dispatched.
@@ -81,7 +75,7 @@ impl Device {
         let entry = |(binding, wanted): (u32, &String)| {
             let found = buffers.iter().find(|(name, _)| name == wanted);
             let (_, buffer) = found.ok_or_else(|| {
-                Error::Failed(format!("the kernel {name} has no buffer {wanted}"))
+                Error::DeviceFailed(format!("the kernel {name} has no buffer {wanted}"))
             })?;
             Ok(wgpu::BindGroupEntry {
                 binding,
@@ -114,7 +108,7 @@ impl Device {
             least_subgroup = self.least_subgroup
         ]);
         let rendered = render(name, variables)
-            .map_err(|error| Error::Failed(format!("the kernel {name}: {error}")))?;
+            .map_err(|error| Error::DeviceFailed(format!("the kernel {name}: {error}")))?;
         let mut source = String::new();
         let mut buffers = Vec::new();
         let mut entries = Vec::new();

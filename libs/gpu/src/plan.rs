@@ -1,208 +1,185 @@
-//! A step as the kernels read it: a record for each token, attention's tasks, and the outputs' settings.
+//! A step as the kernels read it: a record for each token, attention's tasks, and block tables.
 
 use std::ops::Range;
 
-use jitllm_container::ModelSpec;
-use jitllm_cpu::Rows;
-use jitllm_cpu::attention::{Chunk, PAGE_TOKENS};
+use jitllm_model::{AttentionSpec, BLOCK_TOKENS, Chunk, KvLayout, Program, Rows};
+use jitllm_planner::gpu::{REQUEST_WORDS, SPANS, TaskShape};
 
-pub const MOST_ALTERNATIVES: usize = 20;
-pub(crate) const RESULT_BYTES: usize = 8 * (1 + MOST_ALTERNATIVES);
-const TASK_WORDS: usize = 8;
-pub(crate) const SETTINGS_WORDS: usize = 8;
-const NONE: u32 = u32::MAX;
-/// Small steps split their positions into spans, so that they too fill the device: into this many in all.
-const SPANS: usize = 256;
 /// Positions that a workgroup takes at once.
 const ROUND: usize = 128;
 
-/// How to choose a token from a row of logits.
-#[derive(Clone, Copy, Debug)]
-pub struct Pick {
-    /// Zero is greedy.
-    pub temperature: f32,
-    pub top_k: u32,
-    pub top_p: f32,
-    pub min_p: f32,
-    /// From 0 up to 1.
-    pub uniform: f32,
-    /// With this, log-probabilities are computed.
-    pub alternatives: Option<u32>,
-    /// A token that is not chosen but given.
-    pub given: Option<u32>,
+/// What the plans of all steps of a program have in common.
+pub struct PlanShape {
+    pub rope_width: usize,
+    task_shapes: Vec<TaskShape>,
 }
 
-/// The token and then its alternatives, each with its log-probability. Empty if the logits were not finite.
-pub type Picked = Vec<(u32, f32)>;
+impl PlanShape {
+    pub fn of(program: &Program) -> Self {
+        Self {
+            rope_width: program.buffer_widths().rope,
+            task_shapes: TaskShape::distinct(program),
+        }
+    }
+}
 
-pub struct Step<'a> {
+pub struct StepInput<'a> {
     pub chunks: &'a [Chunk<'a>],
-    /// Each token's tables: a cosine for each rotated value, then a signed sine for each.
     pub rope: &'a Rows,
-    /// The tokens whose logits are wanted, and what to do with those. Logits beyond the picks go to the host.
-    pub outputs: &'a [usize],
-    pub picks: &'a [Pick],
+    /// The rows whose logits are wanted. The first are sampled on the device, by `requests`.
+    pub output_rows: &'a [usize],
+    pub requests: &'a [[u32; REQUEST_WORDS]],
 }
 
-/// Query rows in a task: for decoding, and for prompts.
-pub fn task_rows(spec: &ModelSpec) -> [usize; 2] {
-    // The queries must fit in the 16 KiB of workgroup memory that is left beside the scores.
-    let most = (2048 / spec.head_size.next_power_of_two()).clamp(4, 16);
-    [
-        (spec.heads / spec.kv_heads)
-            .next_power_of_two()
-            .clamp(4, most),
-        most,
-    ]
-}
-
-pub fn most_parts(tokens: usize) -> usize {
-    tokens.max(SPANS)
-}
-
-pub fn most_words(spec: &ModelSpec, tokens: usize) -> usize {
-    let tasks = most_parts(tokens) * (spec.heads / spec.kv_heads).div_ceil(4);
-    tokens * (4 + spec.rope_floats() + 1 + SETTINGS_WORDS) + tasks * TASK_WORDS
+#[derive(Clone, Copy, Default)]
+pub struct Tasks {
+    pub first_word: usize,
+    pub count: usize,
 }
 
 /// Offsets are in words, from the start of the plan.
 #[derive(Default)]
 pub struct Plan {
     pub tokens: usize,
-    /// The first word and the count of the tasks of each size.
-    pub tasks: [(usize, usize); 2],
-    pub outputs: usize,
-    pub settings: usize,
-    /// Where the plan and the page tables are among the words that were written.
+    /// For each shape, the tasks of decode rows and those of prompts.
+    tasks: Vec<(TaskShape, [Tasks; 2])>,
+    pub output_rows: usize,
+    pub requests: usize,
+    /// Where the plan and the block tables are among the words that were written.
     pub words: Range<usize>,
     pub tables: Range<usize>,
 }
 
 impl Plan {
     /// Appends to `words`.
-    pub fn write(spec: &ModelSpec, step: &Step, words: &mut Vec<u32>) -> Self {
+    pub fn write(
+        shape: &PlanShape,
+        layout: &KvLayout,
+        step: &StepInput,
+        words: &mut Vec<u32>,
+    ) -> Self {
         let start = words.len();
-        let tokens = step.chunks.iter().map(|chunk| chunk.len).sum::<usize>();
-        let group = spec.heads / spec.kv_heads;
-        let sizes = task_rows(spec);
-        let mut tasks = [Vec::new(), Vec::new()];
-        let mut token = 0;
-        let mut part = 0;
-        let mut table = 0;
-        for chunk in step.chunks {
-            let end = chunk.position + chunk.len;
-            let span = end
-                .div_ceil((SPANS / tokens).max(1))
-                .next_multiple_of(ROUND);
-            let parts = end.div_ceil(span);
-            let size = usize::from(chunk.len > 1);
-            let rows = chunk.len * group;
-            for first_row in (0..rows).step_by(sizes[size]) {
-                let count = sizes[size].min(rows - first_row);
-                let seen = if spec.traits.encoder {
-                    end
-                } else {
-                    chunk.position + (first_row + count - 1) / group + 1
-                };
+        let mut plan = Self {
+            tokens: step.chunks.iter().map(|chunk| chunk.len).sum(),
+            ..Self::default()
+        };
+        plan.write_tokens(step, shape.rope_width, words);
+        for &task_shape in &shape.task_shapes {
+            let tasks = [false, true].map(|of_prompts| {
+                let first_word = words.len() - start;
+                Tasks {
+                    first_word,
+                    count: plan.write_tasks(step.chunks, task_shape, of_prompts, words),
+                }
+            });
+            plan.tasks.push((task_shape, tasks));
+        }
+        plan.output_rows = words.len() - start;
+        words.extend(step.output_rows.iter().map(|row| *row as u32));
+        plan.requests = words.len() - start;
+        words.extend(step.requests.as_flattened());
+        plan.words = start..words.len();
+        write_tables(layout, step.chunks, words);
+        plan.tables = plan.words.end..words.len();
+        plan
+    }
+
+    pub fn tasks_for(&self, attention: &AttentionSpec) -> [Tasks; 2] {
+        let shape = TaskShape::of(attention);
+        let found = self.tasks.iter().find(|(known, _)| *known == shape);
+        found.map(|(_, tasks)| *tasks).unwrap_or_default()
+    }
+
+    /// The length of the spans into which a chunk's positions are split, and their number.
+    fn spans(&self, chunk: &Chunk) -> (usize, usize) {
+        let end = chunk.positions().end;
+        let span = end
+            .div_ceil((SPANS / self.tokens).max(1))
+            .next_multiple_of(ROUND);
+        (span, end.div_ceil(span))
+    }
+
+    /// `Token` in `shaders/heads.wgsl` reads these.
+    fn write_tokens(&self, step: &StepInput, rope_width: usize, words: &mut Vec<u32>) {
+        let mut row = 0;
+        let mut first_part = 0;
+        for (index, chunk) in step.chunks.iter().enumerate() {
+            let (_, parts) = self.spans(chunk);
+            for position in chunk.positions() {
+                words.extend([index, position, first_part, parts].map(|word| word as u32));
+                words.extend(
+                    step.rope.row(row)[..rope_width]
+                        .iter()
+                        .map(|value| value.to_bits()),
+                );
+                row += 1;
+                first_part += parts;
+            }
+        }
+    }
+
+    /// `Task` in `shaders/attend.wgsl` reads these. Returns how many there are.
+    fn write_tasks(
+        &self,
+        chunks: &[Chunk],
+        shape: TaskShape,
+        of_prompts: bool,
+        words: &mut Vec<u32>,
+    ) -> usize {
+        let task_rows = shape.rows[usize::from(of_prompts)];
+        let mut count = 0;
+        let mut next_token = 0;
+        for (index, chunk) in chunks.iter().enumerate() {
+            let token = next_token;
+            next_token += chunk.len;
+            if (chunk.len > 1) != of_prompts {
+                continue;
+            }
+            let (span, parts) = self.spans(chunk);
+            let all_rows = chunk.len * shape.heads_per_kv_head;
+            for first_row in (0..all_rows).step_by(task_rows) {
+                let rows = task_rows.min(all_rows - first_row);
+                let last_token = (first_row + rows - 1) / shape.heads_per_kv_head;
+                let visible = chunk.position
+                    + if shape.is_bidirectional {
+                        chunk.len
+                    } else {
+                        last_token + 1
+                    };
                 for part in 0..parts {
                     let begin = part * span;
-                    let end = seen.min((part + 1) * span);
+                    let end = visible.min(begin + span);
                     let task = [
                         token,
                         chunk.position,
                         first_row,
-                        count,
-                        table,
+                        rows,
+                        index,
                         begin,
                         end,
                         part,
                     ];
-                    tasks[size].push(task.map(|word| word as u32));
+                    words.extend(task.map(|word| word as u32));
+                    count += 1;
                 }
             }
-            for position in chunk.position..end {
-                words.push(chunk.pages[position / PAGE_TOKENS]);
-                words.extend([position % PAGE_TOKENS, part, parts].map(|word| word as u32));
-                words.extend(
-                    step.rope.row(token)[..spec.rope_floats()]
-                        .iter()
-                        .map(|value| value.to_bits()),
-                );
-                token = token + 1;
-                part = part + parts;
-            }
-            table += end.div_ceil(PAGE_TOKENS);
         }
-        let tasks = tasks.map(|tasks| {
-            let first = words.len() - start;
-            words.extend(tasks.as_flattened());
-            (first, tasks.len())
-        });
-        let outputs = words.len() - start;
-        words.extend(step.outputs.iter().map(|token| *token as u32));
-        let settings = words.len() - start;
-        words.extend(step.picks.iter().flat_map(|pick| pick.words(spec)));
-        let end = words.len();
-        words.extend(
-            step.chunks.iter().flat_map(|chunk| {
-                &chunk.pages[..(chunk.position + chunk.len).div_ceil(PAGE_TOKENS)]
-            }),
-        );
-        Self {
-            tokens,
-            tasks,
-            outputs,
-            settings,
-            words: start..end,
-            tables: end..words.len(),
-        }
+        count
     }
 }
 
-impl Pick {
-    pub const GREEDY: Self = Self {
-        temperature: 0.0,
-        top_k: 0,
-        top_p: 1.0,
-        min_p: 0.0,
-        uniform: 0.0,
-        alternatives: None,
-        given: None,
-    };
-
-    fn listed(&self, spec: &ModelSpec) -> Option<usize> {
-        self.alternatives
-            .map(|count| (count as usize).min(MOST_ALTERNATIVES).min(spec.vocab_size))
-    }
-
-    pub(crate) fn words(&self, spec: &ModelSpec) -> [u32; SETTINGS_WORDS] {
-        let [temperature, top_p, min_p, uniform] =
-            [self.temperature, self.top_p, self.min_p, self.uniform].map(f32::to_bits);
-        let listed = self.listed(spec).map_or(NONE, |count| count as u32);
-        [
-            temperature,
-            self.top_k,
-            top_p,
-            min_p,
-            uniform,
-            listed,
-            self.given.unwrap_or(NONE),
-            0,
-        ]
-    }
-
-    pub(crate) fn read(&self, spec: &ModelSpec, result: &[u8]) -> Picked {
-        let pairs = result
-            .as_chunks::<4>()
-            .0
-            .as_chunks()
-            .0
-            .iter()
-            .take(1 + self.listed(spec).unwrap_or(0));
-        let pairs =
-            pairs.map(|[id, logprob]| (u32::from_le_bytes(*id), f32::from_le_bytes(*logprob)));
-        pairs
-            .take_while(|(id, _)| (*id as usize) < spec.vocab_size)
-            .collect()
+/// First comes, for each chunk and KV group, where its table would start. A table then lacks the
+/// blocks that its window has left, so that start may wrap around.
+fn write_tables(layout: &KvLayout, chunks: &[Chunk], words: &mut Vec<u32>) {
+    let start = words.len();
+    let mut header = start;
+    words.resize(start + chunks.len() * layout.groups().len(), 0);
+    for chunk in chunks {
+        for (group, table) in layout.groups().iter().zip(chunk.tables) {
+            let first = group.state.first_block(chunk.position);
+            words[header] = (words.len() - start).wrapping_sub(first) as u32;
+            header += 1;
+            words.extend(&table[first..chunk.positions().end.div_ceil(BLOCK_TOKENS)]);
+        }
     }
 }

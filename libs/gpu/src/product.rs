@@ -3,15 +3,16 @@
 use std::ops::Range;
 
 use jitllm_container::layout::{GroupShape, PANEL_ROWS, panel_bytes};
-use jitllm_container::{IQ4_LEVELS, Segment, Tensor, WeightType};
+use jitllm_container::{IQ4_LEVELS, Tensor, WeightType};
+use jitllm_model::ops::{Projection, Target};
+use jitllm_planner::gpu::stream_width;
 use wgpu::Buffer;
 
 use crate::Error;
-use crate::adjust::Adjust;
-use crate::device::Device;
+use crate::epilogue::EpilogueKernel;
 use crate::kernel::{Bound, variables};
+use crate::loader::{Loader, is_packed};
 use crate::recorder::Recorder;
-use crate::scratch::Scratch;
 
 /// The tokens that a workgroup of each kernel takes. The last is the tiled one.
 pub const WIDTHS: [usize; 4] = [1, 4, 8, 64];
@@ -19,20 +20,7 @@ const TILED: usize = WIDTHS.len() - 1;
 const TILE_PANELS: usize = 4;
 /// Up to here, reading the weights again from the cache costs less than a tile that is mostly empty.
 const MOST_UNTILED: usize = 24;
-const MOST_GROUPS: usize = 65535;
-
-/// Where a model's bytes come from.
-pub trait Source {
-    fn tensor(&self, name: &str) -> &Tensor;
-
-    /// Shows `look` the `len` bytes of a segment.
-    fn read(
-        &self,
-        segment: Segment,
-        len: usize,
-        look: &mut dyn FnMut(&[u8]) -> Result<(), Error>,
-    ) -> Result<(), Error>;
-}
+const MOST_WORKGROUPS: usize = 65535;
 
 /// The rows that a product is for.
 #[derive(Clone, Copy)]
@@ -46,14 +34,15 @@ pub struct Work {
 
 impl Work {
     /// `rows` are spread over `experts`, which is one for an ordinary matrix.
-    pub fn new(rows: usize, experts: usize, forced: Option<usize>) -> Self {
+    pub fn new(rows: usize, experts: usize, forced_kernel: Option<usize>) -> Self {
         let each = (rows + experts / 2) / experts;
         let fitting = WIDTHS[..TILED].iter().position(|width| each <= *width);
-        let kernel = forced.or(fitting).unwrap_or(if each <= MOST_UNTILED {
+        let otherwise = if each <= MOST_UNTILED {
             TILED - 1
         } else {
             TILED
-        });
+        };
+        let kernel = forced_kernel.or(fitting).unwrap_or(otherwise);
         Self {
             rows,
             kernel,
@@ -62,249 +51,267 @@ impl Work {
     }
 }
 
-/// Consecutive panels of one type. `first` counts over all of an expert's matrices.
+/// Consecutive panels of one type. `first` counts over all matrices of a projection.
 #[derive(Clone, Copy, PartialEq)]
-struct Band {
+struct PanelRange {
     ty: WeightType,
     first: usize,
     panels: usize,
 }
 
-/// One buffer: the same band of some experts.
-struct Piece {
-    band: Band,
+/// One buffer, which is no larger than the device can bind: the same panels of some experts.
+struct Shard {
+    range: PanelRange,
     experts: Range<usize>,
     buffer: Buffer,
+    /// One for each of [`WIDTHS`].
     kernels: Vec<Bound>,
 }
 
-/// Where a product writes, and what it reads.
-pub struct Wiring {
-    pub out: &'static str,
-    /// The floats in a row of `out`.
-    pub stride: usize,
-    /// For experts: how many rows of the output share a row of the input.
-    pub routed: Option<usize>,
-}
-
-/// Matrices that share an input, side by side in the output.
+/// A projection, or the same projection of all experts of a layer.
 pub struct Product {
-    name: &'static str,
-    wiring: Wiring,
-    pieces: Vec<Piece>,
-    pub adjusts: Vec<Adjust>,
-}
-
-fn bands(matrices: &[&Tensor], limit: usize) -> Vec<Band> {
-    let mut bands = Vec::new();
-    let mut first = 0;
-    for alike in matrices.chunk_by(|a, b| a.plan.ty == b.plan.ty) {
-        let ty = alike[0].plan.ty;
-        let end = first
-            + alike
-                .iter()
-                .map(|m| m.plan.rows.div_ceil(PANEL_ROWS))
-                .sum::<usize>();
-        let most = (limit / panel_bytes(ty, alike[0].plan.cols)).clamp(1, MOST_GROUPS);
-        bands.extend((first..end).step_by(most).map(|first| Band {
-            ty,
-            first,
-            panels: most.min(end - first),
-        }));
-        first = end;
-    }
-    bands
+    label: &'static str,
+    /// The floats in a row of the target.
+    stride: usize,
+    /// How many rows of the target come from one row of the input.
+    rows_per_input: usize,
+    shards: Vec<Shard>,
+    epilogues: Vec<EpilogueKernel>,
 }
 
 impl Product {
-    /// Uploads each expert's matrices, in buffers no larger than the device can bind.
-    pub fn load(
-        (device, scratch): (&Device, &Scratch),
-        source: &dyn Source,
-        name: &'static str,
-        experts: &[Vec<&Tensor>],
-        wiring: Wiring,
+    pub fn load(loader: &Loader, projection: &Projection) -> Result<Self, Error> {
+        Self::load_all(loader, std::slice::from_ref(projection), None)
+    }
+
+    pub fn load_experts(
+        loader: &Loader,
+        projections: &[Projection],
+        rows_per_input: usize,
     ) -> Result<Self, Error> {
-        let limit = device.adapter.binding_bytes as usize;
-        let cols = experts[0][0].plan.cols;
-        let layouts: Vec<_> = experts
-            .iter()
-            .map(|matrices| bands(matrices, limit))
-            .collect();
-        let mut pieces: Vec<Piece> = Vec::new();
-        let mut first: _ = 0;
-        for alike in layouts.chunk_by(|a, b| a == b) {
-            for &band in &alike[0] {
-                let bytes = band.panels * panel_bytes(band.ty, cols);
-                let end = first + alike.len();
-                let most = (limit / bytes).max(1);
-                for experts in (first..end)
-                    .step_by(most)
-                    .map(|first| first..end.min(first + most))
-                {
-                    let buffer = device.storage(experts.len() * bytes)?;
-                    let buffers =
-                        scratch.with(&[("weights", &buffer), ("out", scratch.get(wiring.out))]);
-                    let bind = |kernel| {
-                        bind(
-                            device,
-                            band.ty,
-                            cols,
-                            kernel,
-                            wiring.routed.is_some(),
-                            &buffers,
-                        )
-                    };
-                    let kernels = (0..WIDTHS.len()).map(bind).collect::<Result<_, _>>()?;
-                    pieces.push(Piece {
-                        band,
-                        experts,
-                        buffer,
-                        kernels,
-                    });
-                }
-            }
-            first += alike.len();
-        }
-        let product = Self {
-            name,
-            wiring,
-            pieces,
-            adjusts: Vec::new(),
+        Self::load_all(loader, projections, Some(rows_per_input))
+    }
+
+    fn load_all(
+        loader: &Loader,
+        projections: &[Projection],
+        routed: Option<usize>,
+    ) -> Result<Self, Error> {
+        let first = &projections[0];
+        let (target, stride) = match first.role.target() {
+            Target::Hidden => ("hidden", first.width()),
+            Target::Output => ("output", stream_width(loader.program)),
+            Target::Logits => ("logits", first.width()),
         };
-        for (expert, matrices) in experts.iter().enumerate() {
-            product.upload(device, source, expert, matrices)?;
+        let target = loader.buffers.get(target);
+        let mut product = Self {
+            label: first.role.label(),
+            stride,
+            rows_per_input: routed.unwrap_or(1),
+            shards: allocate(loader, projections, target, routed.is_some())?,
+            epilogues: Vec::new(),
+        };
+        for (expert, projection) in projections.iter().enumerate() {
+            product.upload(loader, expert, projection)?;
+        }
+        for matrix in first
+            .matrices
+            .iter()
+            .filter(|matrix| !matrix.epilogue.is_empty())
+        {
+            product
+                .epilogues
+                .push(EpilogueKernel::load(loader, matrix, target, stride)?);
         }
         Ok(product)
     }
 
-    fn upload(
-        &self,
-        device: &Device,
-        source: &dyn Source,
-        expert: usize,
-        matrices: &[&Tensor],
-    ) -> Result<(), Error> {
-        let mut first = 0;
-        for Tensor { plan, segments } in matrices {
-            let size = panel_bytes(plan.ty, plan.cols);
-            for segment in segments {
-                let end = first + segment.rows.div_ceil(PANEL_ROWS);
-                source.read(*segment, (end - first) * size, &mut |bytes| {
-                    for Piece {
-                        band,
-                        experts,
-                        buffer,
-                        ..
-                    } in self
-                        .pieces
-                        .iter()
-                        .filter(|piece| piece.experts.contains(&expert))
-                    {
-                        let from = first.max(band.first);
-                        let to = end.min(band.first + band.panels);
-                        if from < to {
-                            let panel = (expert - experts.start) * band.panels + from - band.first;
-                            device.write(
-                                buffer,
-                                panel * size,
-                                &bytes[(from - first) * size..(to - first) * size],
-                            )?;
-                        }
-                    }
-                    Ok(())
-                })?;
-                first = end;
+    fn upload(&self, loader: &Loader, expert: usize, projection: &Projection) -> Result<(), Error> {
+        for matrix in &projection.matrices {
+            let tensor = loader.weights.tensor(matrix.weights);
+            let size = panel_bytes(tensor.plan.ty, tensor.plan.cols);
+            for (extent, first_row) in tensor.extents_with_rows() {
+                let first = (matrix.column + first_row) / PANEL_ROWS;
+                let panels = first..first + extent.rows.div_ceil(PANEL_ROWS);
+                loader
+                    .weights
+                    .read(extent, panels.len() * size, &mut |bytes| {
+                        self.write_panels(loader, expert, panels.clone(), bytes)
+                    })?;
             }
         }
         Ok(())
     }
 
-    pub fn types(&self) -> impl Iterator<Item = WeightType> {
-        self.pieces.iter().map(|piece| piece.band.ty)
+    /// Writes an expert's panels to the shards that they fall in.
+    fn write_panels(
+        &self,
+        loader: &Loader,
+        expert: usize,
+        panels: Range<usize>,
+        bytes: &[u8],
+    ) -> Result<(), Error> {
+        let size = bytes.len() / panels.len();
+        for Shard {
+            range,
+            experts,
+            buffer,
+            ..
+        } in &self.shards
+        {
+            let from = panels.start.max(range.first);
+            let to = panels.end.min(range.first + range.panels);
+            if experts.contains(&expert) && from < to {
+                let panel = (expert - experts.start) * range.panels + from - range.first;
+                let bytes = &bytes[(from - panels.start) * size..(to - panels.start) * size];
+                loader.device.write(buffer, panel * size, bytes)?;
+            }
+        }
+        Ok(())
     }
 
-    pub fn buffers(&self) -> impl Iterator<Item = &Buffer> {
-        self.pieces
-            .iter()
-            .map(|piece| &piece.buffer)
-            .chain(self.adjusts.iter().flat_map(|adjust| &adjust.buffers))
+    pub fn weights(&self) -> impl Iterator<Item = &Buffer> {
+        let matrices = self.shards.iter().map(|shard| &shard.buffer);
+        matrices.chain(self.epilogues.iter().flat_map(|epilogue| &epilogue.weights))
     }
 
     pub fn record(&self, recorder: &mut Recorder, Work { rows, kernel, jobs }: Work) {
-        let Wiring { stride, routed, .. } = self.wiring;
-        for Piece {
-            band,
+        for Shard {
+            range,
             experts,
             kernels,
             ..
-        } in &self.pieces
+        } in &self.shards
         {
             let arguments = [
                 rows,
-                band.panels,
-                4 * band.first,
-                stride / 4,
+                range.panels,
+                4 * range.first,
+                self.stride / 4,
                 experts.start,
                 experts.len(),
-                routed.unwrap_or(1),
+                self.rows_per_input,
             ];
-            let groups = band
+            let workgroups = range
                 .panels
                 .div_ceil(if kernel == TILED { TILE_PANELS } else { 1 });
-            recorder.run(self.name, &kernels[kernel], &arguments, [groups, jobs]);
+            recorder.run(self.label, &kernels[kernel], &arguments, [workgroups, jobs]);
         }
-        self.adjusts
-            .iter()
-            .for_each(|adjust| adjust.record(recorder, rows));
+        for epilogue in &self.epilogues {
+            epilogue.record(recorder, rows);
+        }
     }
 }
 
-/// Whether weights of this type are multiplied with activations that are rounded to bytes.
-pub fn is_packed(device: &Device, ty: WeightType) -> bool {
-    device.features.int8 && ty.is_quantised()
+/// Cuts a projection where its type changes, and where it would exceed `limit` bytes.
+fn panel_ranges(loader: &Loader, projection: &Projection, limit: usize) -> Vec<PanelRange> {
+    let matrices = projection.matrices.iter();
+    let tensors: Vec<&Tensor> = matrices
+        .map(|matrix| loader.weights.tensor(matrix.weights))
+        .collect();
+    let mut ranges = Vec::new();
+    let mut start = 0;
+    for alike in tensors.chunk_by(|a, b| a.plan.ty == b.plan.ty) {
+        let ty = alike[0].plan.ty;
+        let panels: usize = alike
+            .iter()
+            .map(|tensor| tensor.plan.rows.div_ceil(PANEL_ROWS))
+            .sum();
+        let end = start + panels;
+        let most = (limit / panel_bytes(ty, projection.cols)).clamp(1, MOST_WORKGROUPS);
+        for first in (start..end).step_by(most) {
+            ranges.push(PanelRange {
+                ty,
+                first,
+                panels: most.min(end - first),
+            });
+        }
+        start = end;
+    }
+    ranges
+}
+
+/// Neighbouring experts of the same types share their buffers, and so their dispatches.
+fn allocate(
+    loader: &Loader,
+    projections: &[Projection],
+    target: &Buffer,
+    is_routed: bool,
+) -> Result<Vec<Shard>, Error> {
+    let limit = loader.device.adapter.binding_bytes as usize;
+    let cols = projections[0].cols;
+    let cuts: Vec<_> = projections
+        .iter()
+        .map(|projection| panel_ranges(loader, projection, limit))
+        .collect();
+    let mut shards = Vec::new();
+    let mut start = 0;
+    for alike in cuts.chunk_by(|a, b| a == b) {
+        let end = start + alike.len();
+        for &range in &alike[0] {
+            let bytes = range.panels * panel_bytes(range.ty, cols);
+            let most = (limit / bytes).max(1);
+            for first in (start..end).step_by(most) {
+                let experts = first..end.min(first + most);
+                let buffer = loader.device.storage(experts.len() * bytes)?;
+                let own = [("weights", &buffer), ("out", target)];
+                let bind = |kernel| bind(loader, range.ty, cols, kernel, is_routed, &own);
+                let kernels = (0..WIDTHS.len()).map(bind).collect::<Result<_, _>>()?;
+                shards.push(Shard {
+                    range,
+                    experts,
+                    buffer,
+                    kernels,
+                });
+            }
+        }
+        start = end;
+    }
+    Ok(shards)
 }
 
 fn bind(
-    device: &Device,
+    loader: &Loader,
     ty: WeightType,
     cols: usize,
     kernel: usize,
-    routed: bool,
-    buffers: &[(&str, &Buffer)],
+    is_routed: bool,
+    own: &[(&str, &Buffer)],
 ) -> Result<Bound, Error> {
-    let packed = is_packed(device, ty);
+    let packed = is_packed(loader.device, ty);
     // f16 lacks the precision of F32 weights, and the range of BF16 ones.
-    let halves =
-        device.features.f16 && !packed && !matches!(ty, WeightType::F32 | WeightType::BF16);
+    let fits_f16 = !matches!(ty, WeightType::F32 | WeightType::BF16);
+    let level_bytes = IQ4_LEVELS.map(|level| level as u8);
+    let levels: Vec<_> = level_bytes
+        .as_chunks()
+        .0
+        .iter()
+        .copied()
+        .map(u32::from_le_bytes)
+        .collect();
     let mut variables = variables![
         ty = ty.to_string(),
         quantised = ty.is_quantised(),
         cols = cols,
         tokens = WIDTHS[kernel],
-        routed = routed,
+        routed = is_routed,
         packed = packed,
-        halves = halves,
+        halves = loader.device.features.f16 && !packed && fits_f16,
         bits = ty.bits(),
         two_scales = ty.scales_per_run() == 2,
-        levels = IQ4_LEVELS
-            .as_chunks()
-            .0
-            .iter()
-            .map(|four| u32::from_le_bytes(four.map(|level: i8| level as u8)))
-            .collect::<Vec<_>>(),
+        levels = levels,
     ];
     if ty.is_quantised() {
         let shape = GroupShape::of(ty);
         variables.extend(variables![
             group_runs = shape.runs,
             head_bytes = shape.head_bytes,
-            run_bytes = shape.run_bytes
+            run_bytes = shape.run_bytes,
         ]);
     }
-    device.bind(
+    loader.bind(
         if kernel == TILED { "matmul" } else { "matvec" },
         variables,
-        buffers,
+        own,
     )
 }

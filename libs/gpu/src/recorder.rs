@@ -14,6 +14,7 @@ const STAMPS: u32 = 4096;
 pub struct Recorder<'a> {
     pass: wgpu::ComputePass<'a>,
     timer: Option<&'a mut Timer>,
+    pub dispatches: usize,
 }
 
 impl<'a> Recorder<'a> {
@@ -21,6 +22,7 @@ impl<'a> Recorder<'a> {
         let mut recorder = Self {
             pass: encoder.begin_compute_pass(&Default::default()),
             timer,
+            dispatches: 0,
         };
         recorder.stamp("");
         recorder
@@ -39,6 +41,7 @@ impl<'a> Recorder<'a> {
         self.pass.set_bind_group(0, &kernel.group, &[]);
         self.pass.set_immediates(0, bytemuck::cast_slice(&words));
         self.pass.dispatch_workgroups(x as u32, y as u32, 1);
+        self.dispatches += 1;
         self.stamp(name);
     }
 

@@ -47,7 +47,11 @@ pub struct Geometry {
 
 impl Geometry {
     pub fn of(file: &ModelFile) -> Self {
-        Self::new(file.pages(), file.spec().tied_output, file.spec().experts)
+        Self::new(
+            file.pages(),
+            file.spec().has_tied_output(),
+            file.spec().experts(),
+        )
     }
 
     pub fn new(pages: &[Page], tied_output: bool, experts: Option<Experts>) -> Self {

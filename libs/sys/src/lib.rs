@@ -1,5 +1,6 @@
 //! Safe wrappers around the Linux calls that the other crates need.
 
+pub mod cache_folder;
 pub mod control;
 pub mod host;
 pub mod mapping;

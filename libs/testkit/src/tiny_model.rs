@@ -3,8 +3,8 @@
 use std::path::Path;
 
 use fastrand::Rng;
-use jitllm_container::names::{self, *};
 use jitllm_container::{TokenKind, WeightType, seeded};
+use jitllm_model::names::{self, *};
 
 use crate::{Gguf, checkpoint, vocabulary};
 

@@ -1,22 +1,22 @@
-//! One page on disk: where it is kept, and what its file holds.
+//! One block on disk: where it is kept, and what its file holds.
 //!
 //! The folder is named by a hash of the id, which stands for the arithmetic and the owner, and of all tokens
-//! up to the page's first.
-//! The file is named by the page's own tokens, so a listing finds the closest match.
-//! It holds a checksum, the id, every token from the start of the sequence, and the page.
+//! up to the block's first.
+//! The file is named by the block's own tokens, so a listing finds the closest match.
+//! It holds a checksum, the id, every token from the start of the sequence, and the block.
 
 use std::path::{Path, PathBuf};
 
-use jitllm_cpu::attention::PAGE_TOKENS;
+use jitllm_model::BLOCK_TOKENS;
 use xxhash_rust::xxh3::{Xxh3, xxh3_128};
 
-use crate::scheduler::common_prefix;
+use crate::cache::common_prefix;
 
 pub const EXTENSION: &str = "kv";
 const HEX_DIGITS: usize = 6;
 
-pub fn page_start(tokens: &[u32]) -> usize {
-    (tokens.len() - 1) / PAGE_TOKENS * PAGE_TOKENS
+pub fn block_start(tokens: &[u32]) -> usize {
+    (tokens.len() - 1) / BLOCK_TOKENS * BLOCK_TOKENS
 }
 
 /// The files of one id.
@@ -41,39 +41,39 @@ impl Entries {
         }
     }
 
-    /// The folder of the last page that `tokens` reach into.
+    /// The folder of the last block that `tokens` reach into.
     pub fn folder(&self, tokens: &[u32]) -> PathBuf {
         let mut hash = Xxh3::new();
         hash.update(&self.id.to_le_bytes());
-        hash.update(&token_bytes(&tokens[..=page_start(tokens)]));
+        hash.update(&token_bytes(&tokens[..=block_start(tokens)]));
         self.root.join(format!("{:032x}", hash.digest128()))
     }
 
     pub fn path(&self, tokens: &[u32]) -> PathBuf {
         self.folder(tokens)
-            .join(name(&tokens[page_start(tokens)..]))
+            .join(name(&tokens[block_start(tokens)..]))
     }
 
-    pub fn encode(&self, tokens: &[u32], page: &[u8]) -> Vec<u8> {
+    pub fn encode(&self, tokens: &[u32], block: &[u8]) -> Vec<u8> {
         [
             &[0; 16][..],
             &self.id.to_le_bytes(),
             &token_bytes(tokens),
-            page,
+            block,
         ]
         .concat()
     }
 
-    /// The page, and how many of `tokens` it is good for. The stored tokens decide, never the name.
+    /// The block, and how many of `tokens` it is good for. The stored tokens decide, never the name.
     pub fn decode<'a>(
         &self,
         file: &'a [u8],
         tokens: &[u32],
-        page_bytes: usize,
+        block_bytes: usize,
     ) -> Option<(&'a [u8], usize)> {
         let (checksum, body) = file.split_first_chunk()?;
         let (id, rest) = body.split_first_chunk()?;
-        let (stored, page) = rest.split_at(rest.len().checked_sub(page_bytes)?);
+        let (stored, block) = rest.split_at(rest.len().checked_sub(block_bytes)?);
         let stored: Vec<_> = stored
             .as_chunks()
             .0
@@ -82,8 +82,8 @@ impl Entries {
             .collect();
         let sound =
             u128::from_le_bytes(*checksum) == xxh3_128(body) && u128::from_le_bytes(*id) == self.id;
-        (sound && !stored.is_empty() && page_start(&stored) == page_start(tokens))
-            .then(|| (page, common_prefix(&stored, tokens)))
+        (sound && !stored.is_empty() && block_start(&stored) == block_start(tokens))
+            .then(|| (block, common_prefix(&stored, tokens)))
     }
 }
 
@@ -93,8 +93,8 @@ pub fn seal(file: &mut [u8]) {
     checksum.copy_from_slice(&xxh3_128(body).to_le_bytes());
 }
 
-pub fn name(page_tokens: &[u32]) -> String {
-    let digits: String = page_tokens
+pub fn name(block_tokens: &[u32]) -> String {
+    let digits: String = block_tokens
         .iter()
         .map(|token| format!("{token:0HEX_DIGITS$x}"))
         .collect();

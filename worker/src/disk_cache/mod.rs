@@ -1,4 +1,6 @@
-//! KV pages on disk, where they outlast eviction and restarts. Whatever goes wrong here is a miss.
+//! KV blocks on disk, where they outlast eviction and restarts. Whatever goes wrong here is a miss.
+//!
+//! A block here is 32 positions of all layers, so the disk keeps what sliding windows free.
 
 mod entry;
 mod space;
@@ -12,15 +14,14 @@ use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, SystemTime};
 
-use entry::{Entries, page_start};
-use jitllm_cpu::attention::PAGE_TOKENS;
+use entry::{Entries, block_start};
+use jitllm_model::BLOCK_TOKENS;
+use jitllm_planner::disk_cache_backlog;
 use space::Space;
 
-use crate::scheduler::Prefix;
+use crate::cache::Prefix;
 
-/// Writes that may wait for the disk. Beyond this, pages are dropped, since no stream should wait for them.
-const BACKLOG_BYTES: usize = 64 << 20;
-/// Bounds the search for a page that matches only in part.
+/// Bounds the search for a block that matches only in part.
 const MOST_LISTED: usize = 1024;
 
 enum Job {
@@ -42,30 +43,22 @@ pub struct DiskCache {
     writer: Option<(SyncSender<Job>, JoinHandle<()>)>,
 }
 
-fn backlog_pages(page_bytes: usize) -> usize {
-    (BACKLOG_BYTES / page_bytes).clamp(16, 1024)
-}
-
 impl DiskCache {
-    pub fn bytes(page_bytes: usize, context: usize) -> usize {
-        (backlog_pages(page_bytes) + 4) * (page_bytes + 8 * context)
-    }
-
-    /// Fails as [`Self::open`] would for a folder that cannot be written, and evicts nothing.
-    pub fn try_out(root: &Path) -> io::Result<()> {
-        Space::open(root, u64::MAX).map(drop)
-    }
-
-    /// `arithmetic_id` must change with anything that changes the bits of a page.
-    pub fn open(root: &Path, cap: u64, arithmetic_id: &str, page_bytes: usize) -> io::Result<Self> {
+    /// `arithmetic_id` must change with anything that changes the bits of a block.
+    pub fn open(
+        root: &Path,
+        cap: u64,
+        arithmetic_id: &str,
+        block_bytes: usize,
+    ) -> io::Result<Self> {
         let space = Space::open(root, cap)?;
         let entries = Entries::new(root, arithmetic_id);
-        let (jobs, queue) = mpsc::sync_channel(backlog_pages(page_bytes));
+        let (jobs, queue) = mpsc::sync_channel(disk_cache_backlog(block_bytes));
         let loss = Arc::new(AtomicBool::new(false));
         let found_loss = loss.clone();
         let thread = thread::Builder::new()
             .name("kv-writer".into())
-            .spawn(move || write_behind(&space, page_bytes, &found_loss, queue))?;
+            .spawn(move || write_behind(&space, block_bytes, &found_loss, queue))?;
         Ok(Self {
             entries,
             buffer: Vec::new(),
@@ -74,16 +67,16 @@ impl DiskCache {
         })
     }
 
-    /// Fills the last page that `tokens` reach into, if that covers more than their first `have`.
+    /// Fills the last block that `tokens` reach into, if that covers more than their first `have`.
     /// Returns how many it covers.
     pub fn read(
         &mut self,
         Prefix { owner, tokens }: Prefix,
         have: usize,
-        page: &mut [u8],
+        block: &mut [u8],
     ) -> Option<usize> {
         let entries = self.entries.of(owner);
-        let start = page_start(tokens);
+        let start = block_start(tokens);
         let mut path = entries.path(tokens);
         if !path.exists() {
             let wanted = entry::name(&tokens[start..]);
@@ -100,13 +93,13 @@ impl DiskCache {
             path = shared.max().filter(|(shared, _)| start + shared > have)?.1;
         }
         self.buffer.clear();
-        let longest = page.len() + 4 * (start + PAGE_TOKENS) + 32;
+        let longest = block.len() + 4 * (start + BLOCK_TOKENS) + 32;
         File::open(&path)
             .ok()?
             .take(longest as u64)
             .read_to_end(&mut self.buffer)
             .ok()?;
-        let Some((contents, covered)) = entries.decode(&self.buffer, tokens, page.len()) else {
+        let Some((contents, covered)) = entries.decode(&self.buffer, tokens, block.len()) else {
             tracing::warn!(
                 "{} is damaged, so its tokens are computed again",
                 path.display()
@@ -115,17 +108,17 @@ impl DiskCache {
             return None;
         };
         (covered > have).then(|| {
-            page.copy_from_slice(contents);
+            block.copy_from_slice(contents);
             covered
         })
     }
 
-    /// False if the backlog is full, and the page was dropped.
-    pub fn write(&self, Prefix { owner, tokens }: Prefix, page: &[u8]) -> bool {
+    /// False if the backlog is full, and the block was dropped.
+    pub fn write(&self, Prefix { owner, tokens }: Prefix, block: &[u8]) -> bool {
         let entries = self.entries.of(owner);
         self.send(Job::Write {
             tokens: tokens.to_vec(),
-            file: entries.encode(tokens, page),
+            file: entries.encode(tokens, block),
             entries,
         })
     }
@@ -134,7 +127,7 @@ impl DiskCache {
         self.entries.of(owner).path(tokens).exists()
     }
 
-    /// Whether a page in use was dropped, or found missing, since this was last asked.
+    /// Whether a block in use was dropped, or found missing, since this was last asked.
     pub fn take_loss(&self) -> bool {
         self.loss.swap(false, Relaxed)
     }
@@ -165,10 +158,12 @@ impl Drop for DiskCache {
     }
 }
 
-fn write_behind(space: &Space, page_bytes: usize, loss: &AtomicBool, jobs: Receiver<Job>) {
+fn write_behind(space: &Space, block_bytes: usize, loss: &AtomicBool, jobs: Receiver<Job>) {
     let mut failing = false;
     let mut note = |result: io::Result<()>| {
-        if let (Err(error), false) = (&result, failing) {
+        if let Err(error) = &result
+            && !failing
+        {
             tracing::warn!("cannot write to -kv-cache: {error}; serving goes on without saving");
         }
         failing = result.is_err();
@@ -182,24 +177,27 @@ fn write_behind(space: &Space, page_bytes: usize, loss: &AtomicBool, jobs: Recei
                 mut file,
             } => {
                 let path = entries.path(&tokens);
-                // A restore stops at its first miss, so damage to later pages is only found here.
+                // A restore stops at its first miss, so damage to later blocks is only found here.
                 let is_sound = path
                     .metadata()
                     .is_ok_and(|found| found.len() == file.len() as u64)
                     && fs::read(&path)
-                        .is_ok_and(|found| entries.decode(&found, &tokens, page_bytes).is_some());
+                        .is_ok_and(|found| entries.decode(&found, &tokens, block_bytes).is_some());
                 if !is_sound {
                     entry::seal(&mut file);
                     note(space.add(&path, &file));
                 }
             }
-            // Later pages are made older, because a page is of no use without those before it.
+            // Later blocks are made older, because a block is of no use without those before it.
             Job::Refresh { entries, tokens } => {
                 let now = SystemTime::now();
-                for page in 0..tokens.len().div_ceil(PAGE_TOKENS) {
-                    let path = entries.path(&tokens[..tokens.len().min((page + 1) * PAGE_TOKENS)]);
+                for block in 0..tokens.len().div_ceil(BLOCK_TOKENS) {
+                    let path =
+                        entries.path(&tokens[..tokens.len().min((block + 1) * BLOCK_TOKENS)]);
                     match File::open(path) {
-                        Ok(file) => _ = file.set_modified(now - Duration::from_micros(page as u64)),
+                        Ok(file) => {
+                            _ = file.set_modified(now - Duration::from_micros(block as u64))
+                        }
                         Err(_) => loss.store(true, Relaxed),
                     }
                 }
@@ -212,31 +210,31 @@ fn write_behind(space: &Space, page_bytes: usize, loss: &AtomicBool, jobs: Recei
 mod tests {
     use super::*;
 
-    const PAGE: usize = 4000;
+    const BLOCK: usize = 4000;
 
     fn save(root: &Path, cap: u64, tokens: &[u32]) {
-        let cache = DiskCache::open(root, cap, "id", PAGE).unwrap();
+        let cache = DiskCache::open(root, cap, "id", BLOCK).unwrap();
         for end in (0..tokens.len())
-            .step_by(PAGE_TOKENS)
-            .map(|start| tokens.len().min(start + PAGE_TOKENS))
+            .step_by(BLOCK_TOKENS)
+            .map(|start| tokens.len().min(start + BLOCK_TOKENS))
         {
-            cache.write(Prefix { owner: 0, tokens }.first(end), &[end as u8; PAGE]);
+            cache.write(Prefix { owner: 0, tokens }.first(end), &[end as u8; BLOCK]);
         }
         cache.refresh(Prefix { owner: 0, tokens });
     }
 
     fn read(root: &Path, id: &str, tokens: &[u32]) -> Option<(usize, u8)> {
-        let mut page = [0; PAGE];
-        let covered = DiskCache::open(root, u64::MAX, id, PAGE).unwrap().read(
+        let mut block = [0; BLOCK];
+        let covered = DiskCache::open(root, u64::MAX, id, BLOCK).unwrap().read(
             Prefix { owner: 0, tokens },
-            page_start(tokens),
-            &mut page,
+            block_start(tokens),
+            &mut block,
         )?;
-        Some((covered, page[0]))
+        Some((covered, block[0]))
     }
 
     #[test]
-    fn a_page_is_found_to_the_token_under_its_own_id_and_history_only() {
+    fn a_block_is_found_to_the_token_under_its_own_id_and_history_only() {
         let root = tempfile::tempdir().unwrap();
         let tokens = (0..50).collect::<Vec<u32>>();
         let root = root.path();
@@ -248,7 +246,7 @@ mod tests {
         );
         assert_eq!(read(root, "other id", &tokens), None);
 
-        // Even under the right name, a page with another history is a miss.
+        // Even under the right name, a block with another history is a miss.
         let other = [&[999], &tokens[1..]].concat();
         let entries = Entries::new(root, "id").of(0);
         fs::rename(entries.folder(&tokens), entries.folder(&other)).unwrap();

@@ -7,11 +7,11 @@ use std::path::{Path, PathBuf};
 
 use super::entry::EXTENSION;
 
-/// An entry is charged for whole blocks, and for one more that its folder takes.
-const BLOCK: u64 = 4096;
+/// An entry is charged for whole disk blocks, and for one more that its folder takes.
+const DISK_BLOCK: u64 = 4096;
 
 fn charge(len: u64) -> u64 {
-    len.next_multiple_of(BLOCK) + BLOCK
+    len.next_multiple_of(DISK_BLOCK) + DISK_BLOCK
 }
 
 pub struct Space {
@@ -23,14 +23,7 @@ pub struct Space {
 
 impl Space {
     pub fn open(root: &Path, cap: u64) -> io::Result<Self> {
-        // Entries reveal their prompts.
-        DirBuilder::new().recursive(true).mode(0o700).create(root)?;
-        let usage = File::options()
-            .read(true)
-            .write(true)
-            .create(true)
-            .truncate(false)
-            .open(root.join("jitllm-kv.usage"))?;
+        let usage = jitllm_sys::cache_folder::open_usage_file(root)?;
         Ok(Self {
             root: root.to_owned(),
             cap,
@@ -53,7 +46,7 @@ impl Space {
             let _ = self.usage.read_exact_at(&mut used, 0);
             let mut used = u64::from_le_bytes(used);
             if used.saturating_add(needed) > self.cap {
-                // A tenth more, so that the folder is not listed for every page.
+                // A tenth more, so that the folder is not listed for every entry.
                 used = self.trim_to((self.cap - needed) / 10 * 9)?;
             }
             self.set_used(used + needed)?;

@@ -3,109 +3,173 @@
 use std::time::{Duration, Instant};
 
 use jitllm_paging::IDLE_KV_SHARE;
-use jitllm_proto::pager::ReserveRequest;
 
 use super::Engine;
 use crate::Error;
-use crate::scheduler::Shortage;
+use crate::cache::Shortage;
 
 /// KV is reserved in steps of at least this, so that calls to the pager are rare.
 const GROWTH_BYTES: u64 = 16 << 20;
 /// How long a refusal by the pager is taken to hold.
 const REFUSAL_HOLDS: Duration = Duration::from_millis(100);
 
-pub struct Growth {
-    pub most_pages: usize,
-    /// For the host's part of every page but the first.
-    pub reserved: u64,
-    /// How long a sequence waits for other models to make room.
-    pub patience: Duration,
-    /// When the pager last gave less than was asked, and whether that was less than was needed too.
-    pub refusal: Option<(Instant, bool)>,
+pub struct PoolGrowth {
+    pub most_blocks: usize,
+    /// These were paid for when the worker started.
+    pub first_blocks: usize,
+    /// For the host's part of the other blocks.
+    pub reserved_bytes: u64,
+    pub refusal: Option<Refusal>,
+    /// Since when some sequence could not run even alone.
     pub starved_since: Option<Instant>,
+}
+
+/// The pool got less than was asked for.
+#[derive(Clone, Copy)]
+pub struct Refusal {
+    at: Instant,
+    /// Whether that was less than was needed too.
+    left_need: bool,
+}
+
+impl PoolGrowth {
+    pub fn new(most_blocks: usize, first_blocks: usize) -> Self {
+        Self {
+            most_blocks,
+            first_blocks,
+            reserved_bytes: 0,
+            refusal: None,
+            starved_since: None,
+        }
+    }
+
+    fn is_worth_asking(&self, shortage: Shortage) -> bool {
+        let holds = |refusal: Refusal| {
+            refusal.at.elapsed() < REFUSAL_HOLDS && (refusal.left_need || shortage.needed == 0)
+        };
+        shortage.wanted > 0 && !self.refusal.is_some_and(holds)
+    }
 }
 
 impl Engine {
     pub(super) fn grow_pool(&mut self) -> Result<(), Error> {
-        let total = self.scheduler.total_pages();
-        if total >= self.growth.most_pages {
+        if self.scheduler.cache.total_blocks() >= self.growth.most_blocks {
             return Ok(());
         }
-        let Shortage {
-            wanted,
-            needed,
-            vital,
-        } = self.scheduler.shortage();
-        self.growth.starved_since = self.growth.starved_since.filter(|_| vital > 0);
-        let holds = |(at, of_need): (Instant, bool)| {
-            at.elapsed() < REFUSAL_HOLDS && (of_need || needed == 0)
-        };
-        if wanted == 0 || self.growth.refusal.is_some_and(holds) {
-            return Ok(());
-        }
-        let layout = self.store.site.layout();
-        let page_bytes = self.store.site.host_page_bytes();
-        let most = if layout.parts.is_empty() {
-            self.growth.most_pages
-        } else {
-            layout.pages.min(self.growth.most_pages)
-        };
-        let room = most - total;
-        if room == 0 {
-            self.grow_device_pools([wanted, needed, vital].map(|pages| total + pages))?;
-            let layout = self.store.site.layout();
-            let is_full = !layout.parts.is_empty() && layout.pages <= self.scheduler.total_pages();
-            self.growth.refusal = is_full.then(|| (Instant::now(), needed > 0));
-            return self.grow_pool();
-        } else if page_bytes == 0 {
-            self.scheduler.add_pages(room);
-            return Ok(());
-        }
-        let step = GROWTH_BYTES.min(self.pager.budget / 64) as usize / page_bytes;
-        let [units, needed_units, vital_units] =
-            [wanted.max(step), needed, vital].map(|pages| pages.min(room) as u64);
-        let request = ReserveRequest {
-            session: 0,
-            unit_bytes: page_bytes as u64,
-            units,
-            needed_units,
-            vital_units,
-        };
-        let reply = self.pager.reserve(request)?;
-        self.scheduler.add_pages(reply.units as usize);
-        self.growth.reserved += reply.units * page_bytes as u64;
-        self.growth.refusal =
-            (reply.units < units).then(|| (Instant::now(), reply.units < needed_units));
-        if reply.units >= vital_units {
+        let shortage = self.scheduler.shortage();
+        if shortage.vital == 0 {
             self.growth.starved_since = None;
-        } else if reply.hopeless
+        }
+        if !self.growth.is_worth_asking(shortage) {
+            return Ok(());
+        }
+        if self.unused_gpu_blocks() > 0 {
+            return self.grow_host_pool(shortage);
+        }
+        self.grow_gpu_pools(shortage)?;
+        let refusal = Refusal {
+            at: Instant::now(),
+            left_need: shortage.needed > 0,
+        };
+        self.growth.refusal = (self.unused_gpu_blocks() == 0).then_some(refusal);
+        self.grow_pool()
+    }
+
+    /// Call it when there is no work. If memory is short, it gives most of the cache back.
+    pub(super) fn trim_pool(&mut self) -> Result<(), Error> {
+        let block_bytes = self.runner.cpu.block_bytes();
+        if block_bytes == 0 || !self.runner.pages().is_crowded() {
+            return Ok(());
+        }
+        let further = (self.pager.budget / IDLE_KV_SHARE) as usize / block_bytes;
+        let kept = self.growth.first_blocks + further;
+        if self.scheduler.cache.shrink_to(kept) {
+            self.runner.cpu.free_blocks_after(kept);
+            self.pager.resize(
+                &mut self.growth.reserved_bytes,
+                (further * block_bytes) as u64,
+            )?;
+        }
+        Ok(())
+    }
+
+    /// By how much the pool can grow before the GPUs' pools must.
+    fn unused_gpu_blocks(&self) -> usize {
+        let placement = self.runner.placement();
+        if placement.stages.is_empty() {
+            return usize::MAX;
+        }
+        placement
+            .kv_blocks
+            .saturating_sub(self.scheduler.cache.total_blocks())
+    }
+
+    fn grow_host_pool(&mut self, shortage: Shortage) -> Result<(), Error> {
+        let room = self
+            .unused_gpu_blocks()
+            .min(self.growth.most_blocks - self.scheduler.cache.total_blocks());
+        let block_bytes = self.runner.cpu.block_bytes();
+        if block_bytes == 0 {
+            self.scheduler.cache.grow(room);
+            return Ok(());
+        }
+        let least_step = GROWTH_BYTES.min(self.pager.budget / 64) as usize / block_bytes;
+        let asked = Shortage {
+            wanted: shortage.wanted.max(least_step).min(room),
+            needed: shortage.needed.min(room),
+            vital: shortage.vital.min(room),
+        };
+        let grant = self.pager.reserve_blocks(block_bytes as u64, asked)?;
+        self.scheduler.cache.grow(grant.blocks);
+        self.growth.reserved_bytes += (grant.blocks * block_bytes) as u64;
+        let refusal = Refusal {
+            at: Instant::now(),
+            left_need: grant.blocks < asked.needed,
+        };
+        self.growth.refusal = (grant.blocks < asked.wanted).then_some(refusal);
+        if grant.blocks >= asked.vital {
+            self.growth.starved_since = None;
+        } else if grant.is_hopeless
             || self
                 .growth
                 .starved_since
                 .get_or_insert_with(Instant::now)
                 .elapsed()
-                > self.growth.patience
+                > self.settings.patience
         {
-            self.scheduler.fail_largest();
+            self.scheduler.fail_longest(&mut self.runner);
         }
         Ok(())
     }
 
-    /// Call it when there is no work.
-    pub(super) fn trim_pool(&mut self) -> Result<(), Error> {
-        let page_bytes = self.store.site.host_page_bytes();
-        if self.model.frames().is_crowded()
-            && let Some(further) =
-                ((self.pager.budget / IDLE_KV_SHARE) as usize).checked_div(page_bytes)
-            && self.scheduler.keep_pages(further + 1) > 0
-        {
-            self.store
-                .site
-                .memory
-                .release_after((further + 1) * page_bytes);
-            self.pager
-                .resize(&mut self.growth.reserved, (further * page_bytes) as u64)?;
+    /// For the vital blocks, layers make room by moving to the host.
+    fn grow_gpu_pools(&mut self, shortage: Shortage) -> Result<(), Error> {
+        let total = self.scheduler.cache.total_blocks();
+        let placement = self.runner.placement().clone();
+        let now = placement.kv_blocks;
+        // Growing copies the pool, so it doubles.
+        let wanted = (total + shortage.wanted)
+            .max(2 * now)
+            .min(self.growth.most_blocks);
+        let needed = total + shortage.needed;
+        let needed = if needed > now {
+            needed.max(now / 4 * 5).min(wanted)
+        } else {
+            0
+        };
+        let blocks = self
+            .devices
+            .reserve_blocks(&mut self.pager, &placement, needed, wanted)?;
+        if blocks < total + shortage.vital || !self.devices.placer.fits(&placement) {
+            return self.reconsider();
         }
-        Ok(())
+        if blocks > now {
+            if let Err(error) = self.runner.grow_gpu_pools(blocks) {
+                return self.fall_back(error);
+            }
+            self.placement = self.devices.placer.report(self.runner.placement(), blocks);
+        }
+        self.devices
+            .commit(&mut self.pager, self.runner.placement())
     }
 }

@@ -7,14 +7,16 @@ use std::os::unix::net::UnixStream;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use jitllm_container::ModelFile;
+use jitllm_container::{Extent, ModelFile};
+use jitllm_cpu::{PageLease, PagedWeights};
+use jitllm_model::BackendError;
 use jitllm_paging::turns::Turn;
 use jitllm_paging::{FrameMap, Geometry, LeaseTable, Place, Role};
 use jitllm_sys::host;
 use jitllm_sys::mapping::ReadOnly;
 
-use crate::pace::StepTime;
-use crate::{Error, progress};
+use crate::progress;
+use crate::step_cost::StepTime;
 
 const PAGE_DEADLINE: Duration = Duration::from_secs(60);
 const PAGER_CHECKS: Duration = Duration::from_secs(1);
@@ -26,7 +28,12 @@ struct Waits {
     turns: Duration,
 }
 
-pub struct Stopwatch(Instant, Waits, Duration);
+/// The start of a step.
+pub struct Stopwatch {
+    began: Instant,
+    waits: Waits,
+    on_core: Duration,
+}
 
 pub struct Frames {
     memory: ReadOnly,
@@ -44,8 +51,7 @@ pub struct Frames {
     waits: Cell<Waits>,
 }
 
-/// Keeps a unit in its frame, or asks for it. Never wait for one unit while keeping another: with few
-/// frames, that one might be in the way.
+/// Keeps a unit, which is a page or an expert, in its frame, or asks for it.
 pub struct Lease<'a> {
     frames: &'a Frames,
     unit: usize,
@@ -114,107 +120,43 @@ impl Frames {
         }
     }
 
-    /// The page may not be there yet.
-    pub fn request(&self, page: usize) -> Lease<'_> {
-        self.lease_unit(self.pages[page].0)
-    }
-
-    /// The same for a routed expert, whose use the pager counts.
-    pub fn request_expert(&self, page: usize) -> Lease<'_> {
-        self.frame_map
-            .uses(self.pages[page].0)
-            .fetch_add(1, Relaxed);
-        self.request(page)
-    }
-
-    pub fn lease(&self, page: usize) -> Result<Lease<'_>, Error> {
-        let lease = self.request(page);
-        self.wait_until(|| lease.is_ready())?;
-        Ok(lease)
-    }
-
-    /// Leases a page that the pass has reached, which lets the pager reuse the ring behind it.
-    pub fn advance_to(&self, page: usize) -> Result<Lease<'_>, Error> {
-        let unit = self.pages[page].0;
-        if let Role::Cycle(position) = self.geometry.units[unit].role {
-            self.lease_table.set_cursor(position);
-            if self.ring_unit.get().is_some_and(|behind| behind != unit) {
-                self.ring_unit.set(None);
-                self.frame_map.work().ring_one();
-            }
-        }
-        self.lease(page)
-    }
-
-    /// Tells the pager that units have been requested which are not there.
-    pub fn hurry(&self) {
-        self.frame_map.work().ring_one();
-    }
-
-    /// Waits for requested units, and lends out the cores meanwhile.
-    pub fn wait_until(&self, ready: impl Fn() -> bool) -> Result<(), Error> {
-        // Each matrix product comes through here.
-        progress::mark();
-        if ready() {
-            return Ok(());
-        }
+    /// Sleeps until `ready` holds, or it is clear that it never will.
+    fn wait_for_arrivals(&self, ready: impl Fn() -> bool) -> Result<(), BackendError> {
         let began = Instant::now();
-        let leased =
-            || (0..self.geometry.units.len()).filter(|unit| self.lease_table.leases(*unit));
-        if self.frame_map.read_error().is_some() {
-            leased().for_each(|unit| self.frame_map.retry(unit));
-        }
-        self.hurry();
-        let wait = || loop {
+        loop {
             let seen = self.frame_map.arrivals().rings();
             if ready() {
                 return Ok(());
-            } else if let Some(failure) = self.frame_map.failure() {
-                return Err(Error::Paging(failure));
-            } else if self.frame_map.read_error().is_some()
-                && leased().any(|unit| self.frame_map.is_unreadable(unit))
+            }
+            if let Some(failure) = self.frame_map.failure() {
+                return Err(BackendError::WeightsUnavailable(failure));
+            }
+            if let Some(error) = self.frame_map.read_error()
+                && self
+                    .leased_units()
+                    .any(|unit| self.frame_map.is_unreadable(unit))
             {
-                return Err(Error::Unreadable(
-                    self.frame_map.read_error().unwrap_or_default(),
-                ));
-            } else if began.elapsed() > PAGER_CHECKS
+                return Err(BackendError::WeightsUnreadable(error));
+            }
+            if began.elapsed() > PAGER_CHECKS
                 && self
                     .nudge()
                     .is_err_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
             {
-                return Err(Error::Paging(
-                    "the pager has ended; see the server's log, and retry".into(),
-                ));
-            } else if began.elapsed() > PAGE_DEADLINE {
-                return Err(Error::Paging(format!(
-                    "no page came from the pager in {PAGE_DEADLINE:?}; check the disk"
-                )));
+                let why = "the pager has ended; see the server's log, and retry";
+                return Err(BackendError::WeightsUnavailable(why.into()));
+            }
+            if began.elapsed() > PAGE_DEADLINE {
+                let why =
+                    format!("no page came from the pager in {PAGE_DEADLINE:?}; check the disk");
+                return Err(BackendError::WeightsUnavailable(why));
             }
             self.frame_map.arrivals().wait(seen, PAGER_CHECKS);
-        };
-        self.lend_cores(wait)?;
-        self.waits.update(|waits| Waits {
-            disk: waits.disk + began.elapsed(),
-            ..waits
-        });
-        self.take_turn();
-        Ok(())
-    }
-
-    pub fn lend_cores<T>(&self, wait: impl FnOnce() -> T) -> T {
-        match &self.turn {
-            Some(turn) => turn.lend(wait),
-            None => wait(),
         }
     }
 
-    /// Returns when no other worker has a better right to these cores.
-    pub fn take_turn(&self) {
-        let waited = self.turn.as_ref().map(Turn::take).unwrap_or_default();
-        self.waits.update(|waits| Waits {
-            turns: waits.turns + waited,
-            ..waits
-        });
+    fn leased_units(&self) -> impl Iterator<Item = usize> {
+        (0..self.geometry.units.len()).filter(|unit| self.lease_table.leases(*unit))
     }
 
     /// Since the worker started.
@@ -223,17 +165,21 @@ impl Frames {
     }
 
     pub fn stopwatch(&self) -> Stopwatch {
-        Stopwatch(Instant::now(), self.waits.get(), host::thread_time())
+        Stopwatch {
+            began: Instant::now(),
+            waits: self.waits.get(),
+            on_core: host::thread_time(),
+        }
     }
 
-    pub fn lap(&self, Stopwatch(began, before, on_core): Stopwatch) -> StepTime {
-        let whole = began.elapsed();
-        let Waits { disk, turns } = self.waits.get();
-        let turns = turns - before.turns;
-        let on_core = host::thread_time().saturating_sub(on_core);
+    pub fn lap(&self, start: Stopwatch) -> StepTime {
+        let whole = start.began.elapsed();
+        let disk = self.waits.get().disk - start.waits.disk;
+        let turns = self.waits.get().turns - start.waits.turns;
+        let on_core = host::thread_time().saturating_sub(start.on_core);
         StepTime {
             whole,
-            computing: whole.saturating_sub(disk - before.disk + turns),
+            computing: whole.saturating_sub(disk + turns),
             turns,
             on_core,
         }
@@ -243,7 +189,9 @@ impl Frames {
     pub fn set_demand(&self, sequences: usize) {
         let before = self.lease_table.set_sequences(sequences as u64);
         if sequences == 0 {
-            self.turn.iter().for_each(Turn::give_up);
+            if let Some(turn) = &self.turn {
+                turn.give_up();
+            }
             return;
         }
         if before == 0 && self.frame_map.is_short() {
@@ -267,22 +215,90 @@ impl Frames {
     }
 }
 
-impl Lease<'_> {
-    pub fn is_ready(&self) -> bool {
-        // Once seen, the place holds, though the board may blink while the pager looks for leases.
+impl PagedWeights for Frames {
+    type Lease<'a> = Lease<'a>;
+
+    fn request(&self, page: usize) -> Lease<'_> {
+        self.lease_unit(self.pages[page].0)
+    }
+
+    /// The pager counts these, to evict the least used experts.
+    fn request_expert(&self, page: usize) -> Lease<'_> {
+        self.frame_map
+            .uses(self.pages[page].0)
+            .fetch_add(1, Relaxed);
+        self.request(page)
+    }
+
+    fn advance_to(&self, page: usize) {
+        let unit = self.pages[page].0;
+        if let Role::Cycle(position) = self.geometry.units[unit].role {
+            self.lease_table.set_cursor(position);
+            if self.ring_unit.get().is_some_and(|behind| behind != unit) {
+                self.ring_unit.set(None);
+                self.hurry();
+            }
+        }
+    }
+
+    fn hurry(&self) {
+        self.frame_map.work().ring_one();
+    }
+
+    /// Other models may have the cores meanwhile.
+    fn wait_until(&self, ready: impl Fn() -> bool) -> Result<(), BackendError> {
+        // Each matrix product comes through here.
+        progress::mark();
+        if ready() {
+            return Ok(());
+        }
+        let began = Instant::now();
+        if self.frame_map.read_error().is_some() {
+            for unit in self.leased_units() {
+                self.frame_map.retry(unit);
+            }
+        }
+        self.hurry();
+        self.lend_cores(|| self.wait_for_arrivals(ready))?;
+        self.waits.update(|waits| Waits {
+            disk: waits.disk + began.elapsed(),
+            ..waits
+        });
+        self.take_turn();
+        Ok(())
+    }
+
+    fn take_turn(&self) {
+        let waited = self.turn.as_ref().map(Turn::take).unwrap_or_default();
+        self.waits.update(|waits| Waits {
+            turns: waits.turns + waited,
+            ..waits
+        });
+    }
+
+    fn lend_cores<T>(&self, wait: impl FnOnce() -> T) -> T {
+        match &self.turn {
+            Some(turn) => turn.lend(wait),
+            None => wait(),
+        }
+    }
+}
+
+impl PageLease for Lease<'_> {
+    fn is_ready(&self) -> bool {
+        // Once seen, the place holds, though the pager clears it briefly to check for leases.
         self.place
             .update(|place| place.or_else(|| self.frames.frame_map.place(self.unit)));
         self.place.get().is_some()
     }
 
     /// Whether the pager is waiting to read another page into this frame, and `page` is in a different one.
-    pub fn should_end_before(&self, page: usize) -> bool {
+    fn should_end_before(&self, page: usize) -> bool {
         self.place.get().is_some_and(|place| place.in_ring)
             && self.frames.pages[page].0 != self.unit
     }
 
-    /// `page` must be the one that was leased, and ready.
-    pub fn bytes(&self, page: usize, offset: usize, len: usize) -> &[u8] {
+    fn bytes(&self, Extent { page, offset, .. }: Extent, len: usize) -> &[u8] {
         let (unit, within) = self.frames.pages[page];
         let place = self
             .place

@@ -8,12 +8,14 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-pub use frames::{Frames, Lease};
+pub use frames::Frames;
 use jitllm_container::ModelFile;
+use jitllm_devices::Candidate;
+use jitllm_planner::DeviceMemory;
 use jitllm_proto::pager::pager_client::PagerClient;
 use jitllm_proto::pager::{
     CommitDevicesRequest, DeviceReservation, DeviceView, OpenRequest, QueryDevicesRequest,
-    ReleaseRequest, ReserveReply, ReserveRequest, Room, WeightLimits, frames_address,
+    ReleaseRequest, ReserveRequest, WeightLimits, frames_address,
 };
 use jitllm_proto::{PROTOCOL, channel, connect};
 use jitllm_sys::socket;
@@ -21,6 +23,7 @@ use tokio::runtime::Handle;
 use tonic::transport::Channel;
 use tonic::{Response, Status};
 
+use crate::cache::Shortage;
 use crate::{Error, progress};
 
 const CALL_DEADLINE: Duration = Duration::from_secs(30);
@@ -28,12 +31,39 @@ const CALL_DEADLINE: Duration = Duration::from_secs(30);
 const SLOWEST_DISK: u64 = 2 << 20;
 
 /// What a worker asks for, beside its model's frames.
-pub struct Application {
-    pub terms: WeightLimits,
+pub struct OpenOptions {
+    pub maxmem_bytes: Option<u64>,
+    pub pin: bool,
     pub reserve_bytes: u64,
     pub threads: usize,
     /// How long it waits for other models to make room.
     pub patience: Duration,
+}
+
+pub struct BlockGrant {
+    pub blocks: usize,
+    /// The vital blocks would not fit even if every model left that can be asked to.
+    pub is_hopeless: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum DeviceQuery {
+    /// The candidates' figures of free memory are fresh from their drivers.
+    WithSurvey,
+    /// The pager goes by the figures that it has.
+    Again,
+    /// The same, as if this model were the only busy one. No commit has to follow.
+    DryRun,
+}
+
+/// What a worker holds of GPUs. Both maps are by the device's key.
+pub struct DeviceCommit {
+    pub bytes: HashMap<String, u64>,
+    /// The part by which its KV pool has grown.
+    pub grown_bytes: HashMap<String, u64>,
+    pub host_layers: usize,
+    pub would_use_more: bool,
+    pub is_required: bool,
 }
 
 pub struct PagerSession {
@@ -68,17 +98,14 @@ impl PagerSession {
     }
 
     /// Also returns the part of the weights' budget that nothing can take.
-    pub fn open(
-        &mut self,
-        file: &ModelFile,
-        application: Application,
-    ) -> Result<(Frames, u64), Error> {
-        let Application {
-            terms,
+    pub fn open(&mut self, file: &ModelFile, options: OpenOptions) -> Result<(Frames, u64), Error> {
+        let OpenOptions {
+            maxmem_bytes,
+            pin,
             reserve_bytes,
             threads,
             patience,
-        } = application;
+        } = options;
         let path = std::path::absolute(file.path())
             .map_err(|error| Error::System("cannot find the model", error))?;
         let request = OpenRequest {
@@ -87,7 +114,7 @@ impl PagerSession {
             path: path.as_os_str().as_bytes().to_vec(),
             digest: file.digest().to_string(),
             reserve_bytes,
-            terms: Some(terms),
+            terms: Some(WeightLimits { maxmem_bytes, pin }),
             patience_seconds: patience.as_secs_f64(),
         };
         let reading = CALL_DEADLINE + Duration::from_secs(file.weight_bytes() / SLOWEST_DISK);
@@ -112,16 +139,24 @@ impl PagerSession {
         Ok((frames, reply.floor_bytes))
     }
 
-    pub fn reserve(&mut self, request: ReserveRequest) -> Result<ReserveReply, Error> {
+    /// Reserves as many of the wanted KV blocks as there is room for.
+    pub fn reserve_blocks(
+        &mut self,
+        block_bytes: u64,
+        asked: Shortage,
+    ) -> Result<BlockGrant, Error> {
         let request = ReserveRequest {
             session: self.id,
-            ..request
+            unit_bytes: block_bytes,
+            units: asked.wanted as u64,
+            needed_units: asked.needed as u64,
+            vital_units: asked.vital as u64,
         };
-        Ok(call(
-            &self.runtime,
-            CALL_DEADLINE,
-            self.client.reserve(request),
-        )?)
+        let reply = call(&self.runtime, CALL_DEADLINE, self.client.reserve(request))?;
+        Ok(BlockGrant {
+            blocks: reply.units as usize,
+            is_hopeless: reply.hopeless,
+        })
     }
 
     /// Changes the part of the reservation that `held` counts. False if it cannot grow that far, and is as before.
@@ -136,13 +171,12 @@ impl PagerSession {
                 }),
             )?;
         } else if bytes > *held {
-            let request = ReserveRequest {
-                unit_bytes: bytes - *held,
-                units: 1,
-                needed_units: 1,
-                ..Default::default()
+            let one = Shortage {
+                wanted: 1,
+                needed: 1,
+                vital: 0,
             };
-            if self.reserve(request)?.units == 0 {
+            if self.reserve_blocks(bytes - *held, one)?.blocks == 0 {
                 return Ok(false);
             }
         }
@@ -150,22 +184,29 @@ impl PagerSession {
         Ok(true)
     }
 
+    /// What each candidate could have for this model. The pager then waits for a commit.
     pub fn query_devices(
         &mut self,
-        devices: Vec<DeviceView>,
-        dry_run: bool,
-    ) -> Result<Vec<Room>, Error> {
+        candidates: &[Candidate],
+        query: DeviceQuery,
+    ) -> Result<Vec<DeviceMemory>, Error> {
+        let mut devices: Vec<_> = candidates.iter().map(DeviceView::from).collect();
+        if query != DeviceQuery::WithSurvey {
+            for device in &mut devices {
+                device.usable_bytes = None;
+            }
+        }
         let request = QueryDevicesRequest {
             session: self.id,
             devices,
-            dry_run,
+            dry_run: query == DeviceQuery::DryRun,
         };
-        Ok(call(
+        let reply = call(
             &self.runtime,
             CALL_DEADLINE,
             self.client.query_devices(request),
-        )?
-        .rooms)
+        )?;
+        Ok(reply.rooms.into_iter().map(DeviceMemory::from).collect())
     }
 
     pub fn reserve_devices(
@@ -183,13 +224,23 @@ impl PagerSession {
         .bytes)
     }
 
-    pub fn settle(&mut self, request: CommitDevicesRequest) -> Result<(), Error> {
-        Ok(call(
+    pub fn commit_devices(&mut self, commit: DeviceCommit) -> Result<(), Error> {
+        let request = CommitDevicesRequest {
+            reservation: Some(DeviceReservation {
+                session: self.id,
+                bytes: commit.bytes,
+            }),
+            grown_bytes: commit.grown_bytes,
+            host_blocks: commit.host_layers as u32,
+            is_short: commit.would_use_more,
+            is_required: commit.is_required,
+        };
+        call(
             &self.runtime,
             CALL_DEADLINE,
             self.client.commit_devices(request),
-        )
-        .map(drop)?)
+        )?;
+        Ok(())
     }
 
     /// Where the pager asks this worker to leave. It ends when the pager does. Call it after [`Self::open`].

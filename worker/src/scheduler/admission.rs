@@ -1,77 +1,67 @@
-//! Who gets KV pages: growth, preemption, admission and restoring.
+//! Which sequences get room in the cache: growth, preemption, admission and restoring.
 
-use jitllm_cpu::attention::PAGE_TOKENS;
-
-use super::pages::{Match, common_prefix};
-use super::{Restored, Scheduler, Sequence, Store};
+use super::Scheduler;
+use super::sequence::{Leader, Sequence};
+use crate::cache::{BlockStore, PrefixMatch, Restored, common_prefix};
 
 /// Smaller requests may pass one that does not fit this often. Then room is kept for it.
 const MOST_OVERTAKES: usize = 16;
-/// Bounds the cache lookups of a step while the pool is full. Past it, only those that need no cache get in.
+/// Bounds the cache lookups of a step while the pool is full. After this many sequences that did
+/// not fit, only those get in that fit without any help from the cache.
 const MOST_MISFITS: usize = 8;
 /// Waiting a step for another sequence's work pays when it saves this many tokens.
 const WORTH_WAITING: usize = 16;
 
 impl Scheduler {
-    /// Gives each running sequence the page for its next token, preempting others if need be.
-    pub(super) fn extend_running(&mut self, store: &mut impl Store) {
-        let short = |sequence: &Sequence| {
-            !sequence.paused && sequence.pages.len() < sequence.pages_needed()
-        };
-        while let Some(index) = self.running.iter().position(short) {
-            match self.pages.allocate() {
-                Some(page) => self.running[index].pages.push(page),
-                None => self.preempt(
-                    self.paused_holder().unwrap_or(self.running.len() - 1),
-                    store,
-                ),
+    /// Reserves room for the next step of each running sequence, preempting others if need be.
+    pub(super) fn reserve_for_running(&mut self, store: &mut impl BlockStore) {
+        let mut index = 0;
+        while let Some(sequence) = self.running.get(index) {
+            if sequence.is_paused || self.cache.reserve(sequence.id(), sequence.len()) {
+                index += 1;
+                continue;
+            }
+            let victim = self.last_paused().unwrap_or(self.running.len() - 1);
+            self.preempt(victim, store);
+            if victim < index {
+                index -= 1;
             }
         }
     }
 
-    fn paused_holder(&self) -> Option<usize> {
-        self.running.iter().rposition(|sequence| sequence.paused)
-    }
-
-    pub(super) fn admit(&mut self, store: &mut impl Store) {
+    pub(super) fn admit_waiting(&mut self, store: &mut impl BlockStore) {
         for sequence in &mut self.running {
-            sequence.urgency = (sequence.priority, sequence.remaining());
+            sequence.urgency = (sequence.request.priority, sequence.remaining());
         }
         let mut room = self.room_in_batch();
         if room == 0 {
             return;
         }
         let mut misfits = Vec::new();
-        let ranks: Vec<_> = self
-            .waiting
-            .values()
-            .filter(|sequence| !sequence.paused)
-            .map(Sequence::rank)
-            .collect();
+        let ranks: Vec<_> = self.ready_to_start().map(Sequence::rank).collect();
         for rank in ranks {
-            let blocked = misfits
+            let is_blocked = misfits
                 .iter()
-                .any(|rank| self.waiting[rank].overtaken >= MOST_OVERTAKES);
-            if room == 0 || blocked {
+                .any(|rank| self.waiting[rank].times_overtaken >= MOST_OVERTAKES);
+            if room == 0 || is_blocked {
                 break;
             }
-            let fits_uncached =
-                self.waiting[&rank].pages_needed() + self.running.len() <= self.pages.available();
-            if misfits.len() >= MOST_MISFITS && !fits_uncached {
+            let len = self.waiting[&rank].len();
+            if misfits.len() >= MOST_MISFITS && !self.cache.has_room(&PrefixMatch::default(), len) {
                 continue;
             }
             let Some(mut sequence) = self.waiting.remove(&rank) else {
                 continue;
             };
-            if self.follows_leader(&mut sequence) {
+            if self.waits_for_leader(&mut sequence) {
                 self.waiting.insert(rank, sequence);
             } else if let Some(found) = self.make_room(&sequence, store) {
-                self.start(sequence, found, store);
+                self.start(sequence, &found, store);
                 room -= 1;
                 for rank in &misfits {
                     self.waiting
                         .entry(*rank)
-                        .and_modify(|misfit| misfit.overtaken += 1);
+                        .and_modify(|misfit| misfit.times_overtaken += 1);
                 }
             } else {
                 self.waiting.insert(rank, sequence);
@@ -80,113 +70,110 @@ impl Scheduler {
         }
     }
 
-    /// Whether a running sequence is about to compute the start of this one, so that a burst with one
-    /// prefix computes it once. The leader takes on its follower's urgency.
-    fn follows_leader(&mut self, sequence: &mut Sequence) -> bool {
-        let still_ahead = |(id, shared): (u64, usize)| {
-            self.running
-                .iter()
-                .position(|leader| leader.id == id && !leader.paused && leader.computed < shared)
-        };
-        if self.limits.prefix_cache && sequence.leader.and_then(still_ahead).is_none() {
-            let prefilling = self.running.iter().filter(|leader| {
-                leader.owner == sequence.owner
-                    && !leader.paused
-                    && leader.computed < leader.prompt_len
-            });
-            let best = prefilling
-                .map(|leader| {
-                    (
-                        leader.id,
-                        common_prefix(&leader.tokens, sequence.reusable().tokens),
-                    )
-                })
-                .max_by_key(|(_, shared)| *shared);
-            sequence.leader = best.filter(|(_, shared)| {
-                let saved = shared.saturating_sub(self.pages.find(sequence.reusable()).tokens());
-                saved >= WORTH_WAITING || saved > 1 && *shared == sequence.reusable().tokens.len()
-            });
+    /// Continues newcomers from the disk cache, until it misses or this step's time is spent.
+    pub(super) fn restore_from_disk(&mut self, store: &mut impl BlockStore) {
+        for sequence in &mut self.running {
+            while sequence.is_restoring {
+                match self
+                    .cache
+                    .restore(sequence.id(), sequence.reusable(), store)
+                {
+                    Restored::UpTo(covered) => sequence.computed = covered,
+                    Restored::Miss => sequence.is_restoring = false,
+                    Restored::Later => break,
+                }
+            }
         }
-        let Some(index) = sequence.leader.and_then(still_ahead) else {
+    }
+
+    fn last_paused(&self) -> Option<usize> {
+        self.running.iter().rposition(|sequence| sequence.is_paused)
+    }
+
+    /// Whether a running sequence is about to compute the start of this one, so that a burst with
+    /// one prefix computes it once. The leader takes on its follower's urgency.
+    fn waits_for_leader(&mut self, sequence: &mut Sequence) -> bool {
+        if sequence
+            .leader
+            .and_then(|leader| self.unfinished(leader))
+            .is_none()
+        {
+            sequence.leader = self.find_leader(sequence);
+        }
+        let Some(leader) = sequence.leader else {
             return false;
         };
-        let leader = &mut self.running[index];
-        leader.urgency = leader
-            .urgency
-            .min((sequence.priority, sequence.tokens.len() - leader.computed));
+        let Some(index) = self.unfinished(leader) else {
+            return false;
+        };
+        self.cache.add_checkpoint(leader.id, leader.shared_tokens);
+        let running = &mut self.running[index];
+        let urgency = (sequence.request.priority, sequence.len() - running.computed);
+        running.urgency = running.urgency.min(urgency);
         true
     }
 
-    /// What the cache has of a sequence, if there is room for the rest. Stalled readers give way.
-    fn make_room(&mut self, sequence: &Sequence, store: &mut impl Store) -> Option<Match> {
-        if sequence.pages_needed() > self.pages.total() {
+    /// The leader's index, if it is still on its way through the shared tokens.
+    fn unfinished(&self, leader: Leader) -> Option<usize> {
+        self.running.iter().position(|running| {
+            running.id() == leader.id
+                && !running.is_paused
+                && running.computed < leader.shared_tokens
+        })
+    }
+
+    fn find_leader(&self, sequence: &Sequence) -> Option<Leader> {
+        if !self.cache.reuses_prefixes() {
+            return None;
+        }
+        let wanted = sequence.reusable();
+        let prefilling = self.running.iter().filter(|running| {
+            running.request.owner == wanted.owner
+                && !running.is_paused
+                && running.computed < running.request.prompt_len
+        });
+        let candidates = prefilling.map(|running| Leader {
+            id: running.id(),
+            shared_tokens: common_prefix(&running.request.tokens, wanted.tokens),
+        });
+        let best = candidates.max_by_key(|leader| leader.shared_tokens)?;
+        let saved = best
+            .shared_tokens
+            .saturating_sub(self.cache.match_prefix(wanted).reusable);
+        let is_whole = best.shared_tokens == wanted.tokens.len();
+        (saved >= WORTH_WAITING || saved > 1 && is_whole).then_some(best)
+    }
+
+    /// What the cache has of a sequence, if there is room for the rest. Paused sequences give way.
+    fn make_room(
+        &mut self,
+        sequence: &Sequence,
+        store: &mut impl BlockStore,
+    ) -> Option<PrefixMatch> {
+        if !self.cache.could_hold(sequence.len()) {
             return None;
         }
         loop {
-            let found = self.pages.find(sequence.reusable());
-            let held = found
-                .full
-                .iter()
-                .filter(|page| self.pages.holders(**page) > 0)
-                .count();
-            // A spare page for each running sequence, or the newcomer would soon be preempted.
-            if sequence.pages_needed() - held + self.running.len() <= self.pages.available() {
+            let found = self.cache.match_prefix(sequence.reusable());
+            if self.cache.has_room(&found, sequence.len()) {
                 return Some(found);
             }
-            self.preempt(self.paused_holder()?, store);
+            self.preempt(self.last_paused()?, store);
         }
     }
 
-    fn start(&mut self, mut sequence: Sequence, found: Match, store: &mut impl Store) {
-        found.full.iter().for_each(|page| self.pages.hold(*page));
-        sequence.computed = found.full.len() * PAGE_TOKENS;
-        sequence.pages.clone_from(&found.full);
-        let missing = sequence.pages_needed() - found.full.len();
-        // These may evict the partly matching page, but nothing overwrites it before the copy.
-        sequence
-            .pages
-            .extend(std::iter::from_fn(|| self.pages.allocate()).take(missing));
-        if let Some((page, _)) = found.partial {
-            store.copy(page, sequence.pages[found.full.len()]);
-        }
-        sequence.urgency = (sequence.priority, sequence.tokens.len() - found.tokens());
-        sequence.restoring = self.limits.prefix_cache;
-        sequence.overtaken = 0;
+    fn start(&mut self, mut sequence: Sequence, found: &PrefixMatch, store: &mut impl BlockStore) {
+        self.cache
+            .admit(sequence.id(), sequence.prefix(sequence.len()), found, store);
+        sequence.computed = found.reusable;
+        sequence.matched = found.matched;
+        sequence.urgency = (sequence.request.priority, sequence.remaining());
+        sequence.is_restoring = self.cache.reuses_prefixes();
+        sequence.times_overtaken = 0;
         sequence.leader = None;
         let index = self
             .running
             .partition_point(|other| other.rank() < sequence.rank());
         self.running.insert(index, sequence);
-        self.advance(index, found.partial.map_or(0, |(_, len)| len), store, false);
-    }
-
-    /// Continues newcomers from the slower cache, a page at a time, until it misses.
-    pub(super) fn restore(&mut self, store: &mut impl Store) {
-        for index in 0..self.running.len() {
-            while let sequence = &mut self.running[index]
-                && sequence.restoring
-            {
-                let have = sequence.computed;
-                let page = sequence.computed / PAGE_TOKENS;
-                let end = sequence
-                    .reusable()
-                    .tokens
-                    .len()
-                    .min((page + 1) * PAGE_TOKENS);
-                let restored = if have < end {
-                    store.restore(sequence.pages[page], sequence.prefix(end), have)
-                } else {
-                    Restored::Miss
-                };
-                match restored {
-                    Restored::UpTo(covered) => {
-                        sequence.restoring = covered == end;
-                        self.advance(index, covered - have, store, false);
-                    }
-                    Restored::Miss => sequence.restoring = false,
-                    Restored::Later => break,
-                }
-            }
-        }
     }
 }

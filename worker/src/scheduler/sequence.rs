@@ -1,120 +1,114 @@
-use jitllm_cpu::attention::PAGE_TOKENS;
-use jitllm_proto::worker::{Sampling, Submit};
+//! A sequence: one choice of one request, from its submission to its last token.
 
-use crate::grammar::Grammar;
-use crate::steering::Steering;
+use jitllm_model::SamplingParams;
+
+use crate::cache::Prefix;
+use crate::logits::LogitsTracker;
 
 /// Priority, then arrival. Lower is served first and preempted last.
 pub type Rank = (i32, u64);
 
-/// The first tokens of a sequence, and whose they are. Every cache is keyed on both.
-#[derive(Clone, Copy)]
-pub struct Prefix<'a> {
+/// What the gateway asks for.
+pub struct Request {
+    /// Rises with arrival.
+    pub id: u64,
+    /// Sequences share KV only if this is the same.
     pub owner: u64,
-    pub tokens: &'a [u32],
-}
-
-impl Prefix<'_> {
-    pub fn first(self, len: usize) -> Self {
-        Self {
-            tokens: &self.tokens[..len],
-            ..self
-        }
-    }
+    pub priority: i32,
+    /// The prompt, and then what an earlier worker generated for it.
+    pub tokens: Vec<u32>,
+    pub prompt_len: usize,
+    pub max_tokens: usize,
+    pub ignore_eos: bool,
+    /// Whether to report the log-probability of each prompt token but the first.
+    pub scores_prompt: bool,
+    pub params: SamplingParams,
+    pub logits: Option<Box<LogitsTracker>>,
 }
 
 pub struct Sequence {
-    pub id: u64,
-    pub priority: i32,
-    pub sampling: Sampling,
-    pub(super) owner: u64,
-    /// The prompt, then what has been generated.
-    pub tokens: Vec<u32>,
-    pub pages: Vec<u32>,
-    /// Tokens whose keys and values are in `pages`.
+    /// Its tokens grow as they are generated.
+    pub request: Request,
+    /// The tokens whose keys and values are committed.
     pub computed: usize,
-    pub prompt_len: usize,
-    scores_prompt: bool,
-    pub steering: Option<Box<Steering>>,
-    pub(super) max_len: usize,
-    pub(super) ignore_eos: bool,
-    pub(super) paused: bool,
-    pub(super) started: bool,
-    /// The disk may hold the tokens that come next.
-    pub(super) restoring: bool,
-    /// Its KV is from before a move of blocks, so no other sequence may reuse it.
-    pub(super) has_moved: bool,
+    /// Its client is not reading.
+    pub(super) is_paused: bool,
+    pub(super) has_started: bool,
+    /// The disk cache may hold the tokens that come next.
+    pub(super) is_restoring: bool,
+    /// The tokens that the prefix cache knew at admission, whether or not it could reuse them.
+    pub(super) matched: usize,
     /// How many later arrivals were admitted while this one did not fit.
-    pub(super) overtaken: usize,
-    /// A sequence that is computing this one's first tokens, and how many they share.
-    pub(super) leader: Option<(u64, usize)>,
+    pub(super) times_overtaken: usize,
+    pub(super) leader: Option<Leader>,
     /// Its place among prompts in this step: priority and tokens to go, its own or a follower's.
     pub(super) urgency: (i32, usize),
 }
 
+/// A running sequence that is computing a waiting one's first tokens.
+#[derive(Clone, Copy)]
+pub(super) struct Leader {
+    pub id: u64,
+    pub shared_tokens: usize,
+}
+
 impl Sequence {
-    pub fn new(submit: Submit, grammar: Option<Grammar>) -> Self {
+    pub(super) fn new(request: Request) -> Self {
         Self {
-            id: submit.sequence,
-            priority: submit.priority,
-            sampling: submit.sampling.unwrap_or_default(),
-            owner: submit.owner,
-            prompt_len: submit.prompt.len(),
-            scores_prompt: submit.score_prompt,
-            steering: submit
-                .steering
-                .and_then(|settings| Steering::new(settings, grammar))
-                .map(Box::new),
-            max_len: submit.prompt.len() + submit.max_tokens as usize,
-            tokens: [submit.prompt, submit.generated].concat(),
-            pages: Vec::new(),
+            request,
             computed: 0,
-            ignore_eos: submit.ignore_eos,
-            paused: false,
-            started: false,
-            restoring: false,
-            has_moved: false,
-            overtaken: 0,
+            is_paused: false,
+            has_started: false,
+            is_restoring: false,
+            matched: 0,
+            times_overtaken: 0,
             leader: None,
             urgency: (0, 0),
         }
     }
 
-    pub(super) fn rank(&self) -> Rank {
-        (self.priority, self.id)
+    pub fn id(&self) -> u64 {
+        self.request.id
     }
 
-    pub fn remaining(&self) -> usize {
-        self.tokens.len() - self.computed
+    pub(super) fn rank(&self) -> Rank {
+        (self.request.priority, self.request.id)
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.request.tokens.len()
+    }
+
+    pub(super) fn remaining(&self) -> usize {
+        self.len() - self.computed
     }
 
     pub(super) fn is_decoding(&self) -> bool {
-        self.remaining() == 1 && self.tokens.len() > self.prompt_len
+        self.remaining() == 1 && self.len() > self.request.prompt_len
     }
 
-    /// For the tokens that exist. Nothing is set aside for those still to be generated.
-    pub(super) fn pages_needed(&self) -> usize {
-        self.tokens.len().div_ceil(PAGE_TOKENS)
-    }
-
-    /// Whether every position that it computes now needs logits.
-    pub fn is_scoring(&self) -> bool {
-        self.scores_prompt && self.tokens.len() == self.prompt_len
-    }
-
-    /// The last token is always computed, for its logits.
-    pub(super) fn reusable(&self) -> Prefix<'_> {
-        self.prefix(if self.is_scoring() {
-            0
+    /// How many of the next `len` tokens have a prompt token after them that is to be scored.
+    pub(super) fn scored_tokens(&self, len: usize) -> usize {
+        if self.is_scoring() {
+            len.min(self.remaining() - 1)
         } else {
-            self.tokens.len() - 1
-        })
+            0
+        }
+    }
+
+    /// What a cache may supply. A token whose logits are needed, such as the last, is computed.
+    pub(super) fn reusable(&self) -> Prefix<'_> {
+        self.prefix(if self.is_scoring() { 0 } else { self.len() - 1 })
     }
 
     pub(super) fn prefix(&self, len: usize) -> Prefix<'_> {
         Prefix {
-            owner: self.owner,
-            tokens: &self.tokens[..len],
+            owner: self.request.owner,
+            tokens: &self.request.tokens[..len],
         }
+    }
+
+    fn is_scoring(&self) -> bool {
+        self.request.scores_prompt && self.len() == self.request.prompt_len
     }
 }

@@ -1,70 +1,25 @@
-//! The scheduler against a make-believe model, whose "keys" are hashes of the owner and of all tokens so far.
-//! A page that is shared, copied or evicted wrongly then holds the wrong hash.
+//! The scheduler and the cache manager together, against the make-believe model of `cache::testing`.
 
 use std::collections::HashMap;
 
+use jitllm_model::Mask::{self, Causal, Window};
+use jitllm_model::{Output, SampledToken, SamplingParams};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::*;
+use crate::cache::Prefix;
+use crate::cache::testing::{FakeStore, hashes, layout};
 
-type Contents = [u64; PAGE_TOKENS];
-
-fn hashes(tokens: &[u32]) -> Vec<u64> {
-    let step = |hash: &mut u64, token: &u32| {
-        *hash = (hash.rotate_left(23) ^ u64::from(*token)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        Some(*hash)
-    };
-    tokens.iter().scan(1, step).collect()
-}
+const CHUNK_TOKENS: usize = 64;
 
 fn next_token(tokens: &[u32]) -> u32 {
     (hashes(tokens)[tokens.len() - 1] >> 61) as u32
 }
 
-#[derive(Default)]
-struct FakeStore {
-    memory: HashMap<u32, Contents>,
-    disk: Option<HashMap<(u64, Vec<u32>), Contents>>,
-    reads_left: usize,
-}
-
-impl Store for FakeStore {
-    fn copy(&mut self, from: u32, to: u32) {
-        self.memory.insert(to, self.memory[&from]);
-    }
-
-    fn restore(&mut self, page: u32, Prefix { owner, tokens }: Prefix, have: usize) -> Restored {
-        let Some(disk) = &self.disk else {
-            return Restored::Miss;
-        };
-        let Some(reads_left) = self.reads_left.checked_sub(1) else {
-            return Restored::Later;
-        };
-        self.reads_left = reads_left;
-        let Some(len) = (have + 1..=tokens.len())
-            .rfind(|len| disk.contains_key(&(owner, tokens[..*len].to_vec())))
-        else {
-            return Restored::Miss;
-        };
-        self.memory
-            .insert(page, disk[&(owner, tokens[..len].to_vec())]);
-        Restored::UpTo(len)
-    }
-
-    fn save(&mut self, page: u32, Prefix { owner, tokens }: Prefix) {
-        if let Some(disk) = &mut self.disk {
-            disk.insert((owner, tokens.to_vec()), self.memory[&page]);
-        }
-    }
-
-    fn refresh(&mut self, _: &[u32], _: Prefix) {}
-}
-
 struct World {
     scheduler: Scheduler,
     store: FakeStore,
-    allowance: f64,
     /// The tokens so far of each sequence that has not ended, and the length at which it must.
     open: BTreeMap<u64, (Vec<u32>, usize)>,
     /// Sequences in the order in which they produced a first token.
@@ -75,266 +30,296 @@ struct World {
 }
 
 impl World {
-    fn new(pages: usize, width: usize, step_tokens: usize, prefix_cache: bool) -> Self {
-        let width = width.min(step_tokens);
+    fn new(blocks: usize, max_batch: usize, prefix_cache: bool) -> Self {
+        Self::of_layers(&[Causal], blocks, max_batch, 512, prefix_cache)
+    }
+
+    fn of_layers(
+        masks: &[Mask],
+        blocks: usize,
+        max_batch: usize,
+        step_tokens: usize,
+        prefix_cache: bool,
+    ) -> Self {
         let limits = Limits {
-            width,
+            max_batch: max_batch.min(step_tokens),
             step_tokens,
-            chunk_tokens: 64,
+            chunk_tokens: CHUNK_TOKENS.min(step_tokens),
             whole_prompts: false,
             position_work: 0.001,
-            prefix_cache,
             end_tokens: vec![],
         };
-        let mut scheduler = Scheduler::new(limits);
-        scheduler.add_pages(pages);
-        let (store, open, answered) = Default::default();
+        let mut cache = CacheManager::new(layout(masks), limits.chunk_tokens, prefix_cache);
+        cache.grow(blocks);
         Self {
-            scheduler,
-            store,
-            allowance: 16.0,
-            open,
-            answered,
+            scheduler: Scheduler::new(limits, cache),
+            store: FakeStore::default(),
+            open: BTreeMap::new(),
+            answered: Vec::new(),
             submitted: 0,
             owner: 0,
         }
     }
 
-    fn submit(&mut self, prompt: Vec<u32>, max_tokens: u32, priority: i32) -> u64 {
+    fn submit(&mut self, prompt: Vec<u32>, max_tokens: usize, priority: i32) -> u64 {
         self.submitted += 1;
-        self.open.insert(
-            self.submitted,
-            (prompt.clone(), prompt.len() + max_tokens as usize),
-        );
-        self.scheduler.submit(
-            Submit {
-                sequence: self.submitted,
-                prompt,
-                max_tokens,
-                priority,
-                owner: self.owner,
-                ..Submit::default()
-            },
-            None,
-        );
+        self.open
+            .insert(self.submitted, (prompt.clone(), prompt.len() + max_tokens));
+        self.scheduler.submit(Request {
+            id: self.submitted,
+            owner: self.owner,
+            priority,
+            prompt_len: prompt.len(),
+            tokens: prompt,
+            max_tokens,
+            ignore_eos: false,
+            scores_prompt: false,
+            params: SamplingParams::GREEDY,
+            logits: None,
+        });
         self.submitted
     }
 
-    fn step(&mut self) {
+    /// Schedules a step and runs it, but does not commit it.
+    fn run(&mut self) -> (StepPlan, Vec<Output>) {
         self.store.reads_left = 2;
-        let plan = self.scheduler.schedule(&mut self.store, |_| self.allowance);
-        assert!(plan.shares.len() <= self.scheduler.limits.width);
-        assert!(
-            plan.shares.iter().map(|share| share.len).sum::<usize>()
-                <= self.scheduler.limits.step_tokens
-        );
-        let mut sampled = Vec::new();
-        for &share in &plan.shares {
-            let sequence = self.scheduler.sequence(share);
-            for (position, hash) in hashes(&sequence.tokens[..sequence.computed + share.len])
-                .into_iter()
-                .enumerate()
-            {
-                let page = sequence.pages[position / PAGE_TOKENS];
-                let hash = hash ^ sequence.owner;
-                let slot = &mut self.store.memory.entry(page).or_default()[position % PAGE_TOKENS];
-                if position < sequence.computed {
-                    assert_eq!(
-                        *slot, hash,
-                        "sequence {} reads another's position {position}",
-                        sequence.id
-                    );
-                } else {
-                    assert_eq!(
-                        self.scheduler.pages.holders(page),
-                        1,
-                        "a shared page is written"
-                    );
-                    *slot = hash;
-                }
-            }
-            if share.len == sequence.remaining() {
-                sampled.push(Some(Token {
-                    id: next_token(&sequence.tokens),
-                    ..Token::default()
+        let plan = self.scheduler.schedule(&mut self.store, |_| 16.0);
+        assert!(plan.sequences.len() <= self.scheduler.limits.max_batch);
+        assert!(self.scheduler.batch(&plan).tokens.len() <= self.scheduler.limits.step_tokens);
+        let mut outputs = Vec::new();
+        for scheduled in &plan.sequences {
+            let sequence = &self.scheduler.running[scheduled.index];
+            let prefix = sequence.prefix(sequence.computed + scheduled.len);
+            self.store.compute(
+                &self.scheduler.cache,
+                scheduled.id,
+                prefix,
+                sequence.computed,
+            );
+            if scheduled.len == sequence.remaining() {
+                let id = next_token(prefix.tokens);
+                outputs.push(Output::Token(SampledToken {
+                    id,
+                    ..SampledToken::default()
                 }));
             }
         }
-        self.scheduler.commit(&plan, sampled, &mut self.store);
-        for Event { sequence, kind } in self.scheduler.take_events() {
-            assert!(
-                !matches!(kind, Some(Kind::Failed(_))),
-                "sequence {sequence} failed"
-            );
-            if let Some(Kind::Token(token)) = kind {
-                let (tokens, end) = self
-                    .open
-                    .get_mut(&sequence)
-                    .expect("a token for a sequence that has ended");
-                assert_eq!(token.id, next_token(tokens));
-                tokens.push(token.id);
-                assert_eq!(token.finish.is_some(), tokens.len() == *end);
-                if !self.answered.contains(&sequence) {
-                    self.answered.push(sequence);
-                }
-                if token.finish.is_some() {
-                    self.open.remove(&sequence);
-                }
-            }
-        }
-        self.check_accounts();
+        (plan, outputs)
     }
 
-    fn check_accounts(&self) {
-        let mut holders = vec![0; self.scheduler.total_pages()];
-        self.scheduler
-            .running
-            .iter()
-            .flat_map(|s| &s.pages)
-            .for_each(|page| holders[*page as usize] += 1);
-        assert!(
-            (0..)
-                .zip(&holders)
-                .all(|(page, count)| self.scheduler.pages.holders(page) == *count)
-        );
-        assert_eq!(
-            holders.iter().filter(|count| **count == 0).count(),
-            self.scheduler.pages.available()
-        );
+    fn step(&mut self) {
+        let (plan, outputs) = self.run();
+        self.scheduler.commit(&plan, outputs, &mut self.store);
+        for Event { sequence, kind } in self.scheduler.take_events() {
+            assert!(
+                !matches!(kind, EventKind::Failed(_)),
+                "sequence {sequence} failed"
+            );
+            let EventKind::Token { token, finish } = kind else {
+                continue;
+            };
+            let (tokens, end) = self
+                .open
+                .get_mut(&sequence)
+                .expect("a sequence that has not ended");
+            assert_eq!(token.id, next_token(tokens));
+            tokens.push(token.id);
+            assert_eq!(finish.is_some(), tokens.len() == *end);
+            if !self.answered.contains(&sequence) {
+                self.answered.push(sequence);
+            }
+            if finish.is_some() {
+                self.open.remove(&sequence);
+            }
+        }
+        self.scheduler.cache.check_accounts();
+    }
+
+    fn steps(&mut self, count: usize) {
+        for _ in 0..count {
+            self.step();
+        }
     }
 
     fn finish(&mut self) {
+        for id in 1..=self.submitted {
+            self.scheduler.set_paused(id, false);
+        }
         for _ in 0..50_000 {
             if !self.scheduler.has_work() {
                 assert!(self.open.is_empty());
-                return assert_eq!(
-                    self.scheduler.pages.available(),
-                    self.scheduler.total_pages()
-                );
+                return assert_eq!(self.scheduler.cache.used_bytes(), 0);
             }
             self.step();
         }
         panic!("sequences {:?} never end", self.open.keys());
     }
+
+    fn act(&mut self, action: Action) {
+        let blocks = self.scheduler.cache.total_blocks();
+        match action {
+            Action::Arrive {
+                prompt,
+                max_tokens,
+                priority,
+            } => _ = self.submit(prompt, max_tokens, priority),
+            Action::Cancel(id) => {
+                self.scheduler.cancel(id, &mut self.store);
+                self.open.remove(&id);
+            }
+            Action::Owner(owner) => self.owner = owner,
+            Action::Pause(id, is_paused) => self.scheduler.set_paused(id, is_paused),
+            Action::Steps(count) => self.steps(count),
+            Action::FailStep => _ = self.run(),
+            Action::Move { keeps_blocks } => {
+                let old = std::mem::take(&mut self.store.memory);
+                for (new, held) in (0..).zip(self.scheduler.cache.keep_only_held()) {
+                    if keeps_blocks && let Some(contents) = old.get(&held.block) {
+                        self.store.memory.insert(new, *contents);
+                    }
+                }
+                if !keeps_blocks {
+                    self.scheduler.lose_state(&mut self.store);
+                }
+            }
+            Action::Shrink(kept) => {
+                self.finish();
+                self.scheduler.cache.shrink_to(kept);
+                self.store
+                    .memory
+                    .retain(|block, _| (*block as usize) < kept);
+            }
+        }
+        let cache = &mut self.scheduler.cache;
+        cache.grow(blocks - cache.total_blocks());
+        cache.check_accounts();
+    }
 }
 
 /// Prompts of one family share their first `shared` tokens.
-fn prompt(family: u32, shared: usize, variant: u32, own: usize) -> Vec<u32> {
-    (0..shared as u32)
-        .map(|i| family * 1000 + i)
-        .chain((0..own as u32).map(|i| variant * 7 + i % 5))
-        .collect()
+fn prompt(family: u32, shared: u32, variant: u32, own: u32) -> Vec<u32> {
+    let start = (0..shared).map(|i| family * 1000 + i);
+    start.chain((0..own).map(|i| variant * 7 + i % 5)).collect()
 }
 
 #[derive(Clone, Debug)]
 enum Action {
     Arrive {
         prompt: Vec<u32>,
-        max_tokens: u32,
+        max_tokens: usize,
         priority: i32,
     },
     Cancel(u64),
     Owner(u64),
     Pause(u64, bool),
     Steps(usize),
-    /// Finishes all work, and cuts the pool to this many pages before it grows back.
-    Cut(usize),
-    /// Blocks move, with the held pages or without.
-    Move(bool),
+    /// A step runs, and is never committed.
+    FailStep,
+    /// Finishes all work, and cuts the pool to this many blocks before it grows back.
+    Shrink(usize),
+    /// Layers move to another device.
+    Move {
+        keeps_blocks: bool,
+    },
 }
 
+/// No sequence of these actions is longer.
+const LONGEST: usize = 160 + 40 + 70;
+
 fn action() -> impl Strategy<Value = Action> {
-    let prompts =
-        (0..2u32, 0..80usize, 0..2u32, 1..40usize).prop_map(|(f, s, v, o)| prompt(f, s, v, o));
+    let prompts = (0..2u32, 0..160u32, 0..2u32, 1..40u32)
+        .prop_map(|(family, shared, variant, own)| prompt(family, shared, variant, own));
+    let arrivals =
+        (prompts, 1..70usize, -1..2).prop_map(|(prompt, max_tokens, priority)| Action::Arrive {
+            prompt,
+            max_tokens,
+            priority,
+        });
     prop_oneof![
-        4 => (prompts, 1..70u32, -1..2).prop_map(|(prompt, max_tokens, priority)| Action::Arrive { prompt, max_tokens, priority }),
+        4 => arrivals,
         1 => (1..20u64).prop_map(Action::Cancel),
         2 => (1..20u64, any::<bool>()).prop_map(|(id, paused)| Action::Pause(id, paused)),
         1 => (0..2u64).prop_map(Action::Owner),
-        1 => (0..6usize).prop_map(Action::Cut),
-        1 => any::<bool>().prop_map(Action::Move),
+        1 => (0..6usize).prop_map(Action::Shrink),
+        1 => any::<bool>().prop_map(|keeps_blocks| Action::Move { keeps_blocks }),
+        1 => Just(Action::FailStep),
         4 => (1..25usize).prop_map(Action::Steps),
     ]
 }
 
+const MODELS: [&[Mask]; 5] = [
+    &[Causal],
+    &[Window(37)],
+    &[Window(64), Window(64), Causal],
+    &[Causal, Window(1)],
+    &[Window(5), Window(90)],
+];
+
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 400, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+    #![proptest_config(ProptestConfig {
+        cases: 1000,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
 
     #[test]
-    fn no_page_leaks_or_is_shared_wrongly_and_every_sequence_ends(
-        pages in 6..20usize,
-        width in 1..9usize,
+    fn no_block_leaks_or_is_shared_wrongly_and_every_sequence_ends(
+        masks in prop::sample::select(&MODELS[..]),
+        spare_blocks in prop_oneof![0..3usize, 0..40usize],
+        max_batch in 1..9usize,
         step_tokens in 1..80usize,
         caches in 0..3,
         actions in prop::collection::vec(action(), 1..60),
     ) {
-        let mut world = World::new(pages, width, step_tokens, caches > 0);
+        let least = layout(masks).blocks_for(LONGEST, CHUNK_TOKENS.min(step_tokens));
+        let blocks = least + spare_blocks;
+        let mut world = World::of_layers(masks, blocks, max_batch, step_tokens, caches > 0);
         world.store.disk = (caches > 1).then(HashMap::new);
         for action in actions {
-            match action {
-                Action::Arrive { prompt, max_tokens, priority } => _ = world.submit(prompt, max_tokens, priority),
-                Action::Cancel(id) => {
-                    world.scheduler.cancel(id, &mut world.store);
-                    world.open.remove(&id);
-                }
-                Action::Owner(owner) => world.owner = owner,
-                Action::Pause(id, paused) => world.scheduler.set_paused(id, paused),
-                Action::Steps(count) => (0..count).for_each(|_| world.step()),
-                Action::Move(keeps_pages) => {
-                    let held = world.scheduler.keep_held_pages();
-                    let old = std::mem::take(&mut world.store.memory);
-                    if keeps_pages {
-                        world.store.memory.extend((0..).zip(held).filter_map(|(new, page)| Some((new, *old.get(&page)?))));
-                    } else {
-                        world.scheduler.drop_pages(&mut world.store);
-                    }
-                    world.scheduler.add_pages(pages - world.scheduler.total_pages());
-                }
-                Action::Cut(kept) => {
-                    (1..20).for_each(|id| world.scheduler.set_paused(id, false));
-                    world.finish();
-                    let cut = world.scheduler.keep_pages(kept);
-                    world.store.memory.retain(|page, _| (*page as usize) < kept);
-                    world.scheduler.add_pages(cut);
-                }
-            }
+            world.act(action);
         }
-        (1..20).for_each(|id| world.scheduler.set_paused(id, false));
         world.finish();
+        world.act(Action::Shrink(0));
     }
 }
 
 #[test]
 fn a_burst_computes_its_shared_prefix_once_to_the_token() {
-    let mut world = World::new(100, 8, 512, true);
-    (0..6).for_each(|variant| _ = world.submit(prompt(1, 150, variant, 10), 2, 0));
-    world.finish();
-    assert_eq!(world.scheduler.counters.tokens_prefilled, 150 + 6 * 10);
+    for masks in MODELS {
+        let mut world = World::of_layers(masks, 300, 8, 512, true);
+        for variant in 0..6 {
+            world.submit(prompt(1, 150, variant, 200), 2, 0);
+        }
+        world.finish();
+        assert_eq!(
+            world.scheduler.totals.tokens_prefilled,
+            150 + 6 * 200,
+            "{masks:?}"
+        );
+    }
 }
 
 #[test]
 fn the_least_recently_used_prefix_is_evicted_first() {
-    let mut world = World::new(7, 8, 512, true);
+    let mut world = World::new(7, 8, true);
     for family in [1, 2, 1, 3] {
         world.submit(prompt(family, 90, 0, 0), 1, 0);
         world.finish();
     }
-    let cached = |family| {
-        world
-            .scheduler
-            .pages
-            .find(Prefix {
-                owner: 0,
-                tokens: &prompt(family, 90, 0, 0),
-            })
-            .tokens()
-    };
-    assert_eq!([cached(1), cached(2), cached(3)], [90, 32, 90]);
+    let cached = [1, 2, 3].map(|family| {
+        let prefix = Prefix {
+            owner: 0,
+            tokens: &prompt(family, 90, 0, 0),
+        };
+        world.scheduler.cache.match_prefix(prefix).reusable
+    });
+    assert_eq!(cached, [90, 32, 90]);
 }
 
 #[test]
 fn a_short_prompt_passes_a_long_one_which_a_stream_of_short_ones_cannot_starve() {
-    let mut world = World::new(2000, 512, 512, true);
+    let mut world = World::new(2000, 512, true);
     let long = world.submit(prompt(1, 600, 0, 0), 1, 0);
     world.step();
     for family in 2..170 {
@@ -347,7 +332,7 @@ fn a_short_prompt_passes_a_long_one_which_a_stream_of_short_ones_cannot_starve()
 
 #[test]
 fn a_large_request_is_not_kept_from_the_pool_by_small_ones() {
-    let mut world = World::new(10, 8, 512, false);
+    let mut world = World::new(10, 8, false);
     world.submit(prompt(1, 20, 0, 0), 8, 0);
     world.step();
     let large = world.submit(prompt(2, 300, 0, 0), 1, 0);
@@ -366,21 +351,35 @@ fn a_large_request_is_not_kept_from_the_pool_by_small_ones() {
 
 #[test]
 fn many_requests_that_do_not_fit_hold_up_no_small_one() {
-    let mut world = World::new(10, 64, 512, false);
+    let mut world = World::new(10, 64, false);
     world.submit(prompt(1, 100, 0, 0), 100, 0);
     world.step();
-    (2..20).for_each(|family| _ = world.submit(prompt(family, 280, 0, 0), 1, 0));
+    for family in 2..20 {
+        world.submit(prompt(family, 280, 0, 0), 1, 0);
+    }
     let small = world.submit(prompt(20, 5, 0, 0), 1, 0);
-    (0..3).for_each(|_| world.step());
+    world.steps(3);
     assert!(world.answered.contains(&small));
 }
 
 #[test]
 fn lower_priority_numbers_start_first() {
-    let mut world = World::new(10, 1, 512, true);
+    let mut world = World::new(10, 1, true);
     for (family, priority) in [(1, 5), (2, 0), (3, -5), (4, 0)] {
         world.submit(prompt(family, 8, 0, 0), 2, priority);
     }
     world.finish();
     assert_eq!(world.answered, [3, 2, 4, 1]);
+}
+
+#[test]
+fn prompts_that_are_admitted_together_leave_room_for_their_windows() {
+    let masks = [Window(256)];
+    let blocks = 2 * layout(&masks).blocks_for(900, CHUNK_TOKENS) + 2;
+    let mut world = World::of_layers(&masks, blocks, 8, 512, false);
+    for family in 1..6 {
+        world.submit(prompt(family, 900, 0, 0), 1, 0);
+    }
+    world.finish();
+    assert_eq!(world.scheduler.totals.preemptions, 0);
 }

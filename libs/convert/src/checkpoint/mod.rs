@@ -1,23 +1,25 @@
 //! Folders as transformers saves them.
 
-mod config;
-mod json;
 mod pooling;
-mod rope;
 mod safetensors;
 mod sentencepiece;
+mod spec;
 mod text;
 mod tokenizer;
 
 use std::path::{Path, PathBuf};
 
-use jitllm_container::{Layout, ModelSpec, TextSpec, names};
+use jitllm_container::TextSpec;
+use jitllm_model::{HeadOutput, ModelSpec, names};
 
 use crate::Error;
-use crate::family::{Family, Kind, plain_name};
+use crate::config::Json;
+use crate::family::Family;
+use crate::family::rules::plain_name;
+use crate::rename::rename;
 use crate::source_model::SourceModel;
-use crate::tensors::{Change, SourceTensors, match_tensors, rename, settle};
-use json::Json;
+use crate::tensors::{SourceTensors, complete_spec, match_tensors};
+
 pub(crate) use pooling::settings_file as pooling_file;
 pub(crate) use safetensors::{INDEX, SINGLE_FILE, shard_names};
 pub(crate) use text::TEMPLATE_FOLDER;
@@ -66,14 +68,14 @@ impl Settings {
             ));
         }
         let file = Json::read(&folder.join(CONFIG))?;
-        let (family, config) = config::find_family(&file)?;
+        let (family, config) = spec::find_family(&file)?;
         let absolute = std::path::absolute(folder).map_err(|e| Error::read(folder, e))?;
         let name = absolute
             .file_name()
             .unwrap_or_default()
             .to_string_lossy()
             .into_owned();
-        let spec = config::read(&config, family, name)?;
+        let spec = spec::read(&config, family, name)?;
         Ok(Self {
             folder: folder.to_owned(),
             file,
@@ -85,8 +87,9 @@ impl Settings {
 
     pub fn read_text(mut self) -> Result<Description, Error> {
         let mut warnings = Vec::new();
-        self.spec.traits.pooling =
-            pooling::read(&self.folder, &self.file, &self.spec, &mut warnings)?;
+        if let Some(pooling) = pooling::read(&self.folder, &self.file, &self.spec, &mut warnings)? {
+            self.spec.head.output = HeadOutput::Embedding(pooling);
+        }
         let text = text::read(
             &self.folder,
             [&self.file, &self.config],
@@ -127,30 +130,22 @@ impl Description {
             .into_iter()
             .filter_map(|(name, tensor)| Some((plain_name(&name)?.to_owned(), tensor)));
         let mut tensors = rename(&spec, family.checkpoint_tensors, used)?;
-        if let Some(table) = tensors.get_mut(names::POSITIONS) {
-            *table = table.rows(config::position_offset(&config, family)?, spec.context)?;
-        }
+        (family.prepare_tensors)(&config, &spec, &mut tensors)?;
 
         let said_tied = config
             .get("tie_word_embeddings")?
-            .filter(|_| spec.traits.pooling.is_none());
+            .filter(|_| spec.pooling().is_none());
         if said_tied == Some(true) {
             merge_tied(&mut tensors)?;
         }
-        settle(&folder, &mut spec, &mut tensors)?;
-        if said_tied.is_some_and(|said| said != spec.tied_output) {
+        complete_spec(&folder, &mut spec, &mut tensors)?;
+        if said_tied.is_some_and(|said| said != spec.has_tied_output()) {
             warnings.push(
                 "tie_word_embeddings in config.json contradicts the weights, which were followed"
                     .into(),
             );
         }
-        let mut tensors = match_tensors(&folder, &spec, tensors)?;
-        let norms = tensors.iter_mut().filter(|(plan, _)| {
-            plan.layout == Layout::Vector && plan.name.ends_with("norm.weight")
-        });
-        norms
-            .filter(|_| family.kind == Kind::Gemma)
-            .for_each(|(_, norm)| norm.change = Change::PlusOne);
+        let tensors = match_tensors(&folder, &spec, tensors)?;
         let small_files = OPTIONAL_FILES.iter().chain(&[
             CONFIG,
             INDEX,

@@ -2,10 +2,10 @@
 
 use std::path::Path;
 
-use jitllm_container::{ModelSpec, Pooling};
+use jitllm_model::{ModelSpec, Pooling};
 use serde::Deserialize;
 
-use super::json::{self, Json};
+use crate::config::json::{self, Json};
 use crate::{Error, input};
 
 pub(crate) const MODULES: &str = "modules.json";
@@ -51,12 +51,12 @@ pub(super) fn read(
         let is_bare = config
             .get::<Vec<String>>("architectures")?
             .is_some_and(|names| names.iter().any(|name| name == "Qwen3Model"));
-        let (pooling, what) = if spec.traits.encoder {
+        let (pooling, what) = if !spec.is_causal() {
             (Pooling::Mean, "the mean of all tokens")
         } else {
             (Pooling::Last, "the last token")
         };
-        let embeds = spec.traits.encoder || is_bare;
+        let embeds = !spec.is_causal() || is_bare;
         warnings.extend(
             embeds.then(|| format!("no {MODULES} says how to pool, so an embedding is {what}")),
         );
@@ -87,7 +87,7 @@ pub(super) fn read(
                 .and_then(|mode| mode.as_str()),
         )
         .collect();
-    match (&modes[..], spec.traits.encoder) {
+    match (&modes[..], !spec.is_causal()) {
         (["mean" | "mean_tokens"], true) => Ok(Some(Pooling::Mean)),
         (["cls" | "cls_token"], true) => Ok(Some(Pooling::First)),
         (["lasttoken"], _) => Ok(Some(Pooling::Last)),

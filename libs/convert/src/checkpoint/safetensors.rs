@@ -7,8 +7,8 @@ use std::rc::Rc;
 use jitllm_container::WeightType;
 use serde::Deserialize;
 
-use super::json::{self, Json};
 use crate::Error;
+use crate::config::json::{self, Json};
 use crate::input::Input;
 use crate::tensors::{SourceTensor, SourceTensors};
 

@@ -3,12 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use jitllm_container::{ModelSpec, TextSpec};
+use jitllm_container::TextSpec;
+use jitllm_model::ModelSpec;
 use serde::Deserialize;
 
-use super::json::Json;
 use super::tokenizer::TokenizerFile;
 use crate::Error;
+use crate::config::json::Json;
 use crate::input::{self, clean_template};
 use crate::source_model::check_text;
 
@@ -60,7 +61,7 @@ pub(super) fn read(
     warnings: &mut Vec<String>,
 ) -> Result<TextSpec, Error> {
     let vocab_size = spec.vocab_size;
-    let embeds = spec.traits.pooling.is_some();
+    let embeds = spec.pooling().is_some();
     let optional = |name| Json::read_optional(&folder.join(name));
     let tokenizer_config = optional(TOKENIZER_CONFIG)?;
     let special_tokens = optional(SPECIAL_TOKENS)?;

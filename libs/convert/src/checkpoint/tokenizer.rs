@@ -7,8 +7,8 @@ use jitllm_container::{TokenKind, Vocabulary};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::json::{self, Json};
 use super::sentencepiece::SentencePieceModel;
+use crate::config::json::{self, Json};
 use crate::{Error, input, word_piece};
 
 pub(crate) const TOKENIZER_JSON: &str = "tokenizer.json";

@@ -8,8 +8,8 @@ use std::rc::Rc;
 
 use jitllm_container::WeightType;
 
-use super::metadata::{Metadata, Value};
 use crate::Error;
+use crate::gguf_keys::metadata::{Metadata, Value};
 use crate::input::{Input, MAX_METADATA_BYTES};
 use crate::tensors::{SourceTensor, SourceTensors};
 

@@ -1,7 +1,7 @@
 //! GGUF versions 2 and 3, whole or split.
 
 mod header;
-mod metadata;
+
 mod spec;
 mod split;
 mod text;
@@ -12,19 +12,19 @@ use std::path::Path;
 use jitllm_container::TextSpec;
 
 use crate::Error;
-use crate::family::{Family, GGUF};
+use crate::family::Family;
+use crate::family::rules::GGUF;
 use crate::input::Input;
+use crate::rename::rename;
 use crate::source_model::{SourceModel, check_text};
-use crate::tensors::{SourceTensors, match_tensors, rename, settle};
+use crate::tensors::{SourceTensors, complete_spec, match_tensors};
 use header::Header;
 pub(crate) use split::shard_names;
 
 pub(crate) fn open(path: &Path) -> Result<SourceModel, Error> {
     let shards = split::read_shards(path)?;
     let metadata = &shards[0].metadata;
-    let family = Family::find(path, metadata.require("general.architecture")?, |family| {
-        family.architecture
-    })?;
+    let family = Family::of_architecture(path, metadata.require("general.architecture")?)?;
     let mut tensors = SourceTensors::new();
     shards
         .iter()
@@ -38,7 +38,7 @@ pub(crate) fn open(path: &Path) -> Result<SourceModel, Error> {
     }
     let mut spec = spec::read(metadata, family, &mut tensors)?;
     let mut text = text::read(metadata)?;
-    text.closing = text.closing.filter(|_| spec.traits.pooling.is_some());
+    text.closing = text.closing.filter(|_| spec.pooling().is_some());
     let tokens = text::token_count(metadata)?;
     if tokens > spec.vocab_size {
         return Err(Error::damaged(
@@ -52,7 +52,7 @@ pub(crate) fn open(path: &Path) -> Result<SourceModel, Error> {
         warnings.push("tokenizer.ggml.add_eos_token is set, but prompts get no end token".into());
     }
     let mut tensors = rename(&spec, &[family.gguf_tensors, GGUF], tensors)?;
-    settle(path, &mut spec, &mut tensors)?;
+    complete_spec(path, &mut spec, &mut tensors)?;
     let tensors = match_tensors(path, &spec, tensors)?;
     let files = shards
         .iter()
@@ -84,7 +84,7 @@ pub(crate) fn preview(path: &Path, len: u64) -> Result<bool, Error> {
         .get("general.architecture")?
         .filter(|_| header.metadata.values.contains_key("tokenizer.ggml.model"));
     architecture
-        .map(|name| Family::find(path, name, |family| family.architecture))
+        .map(|name| Family::of_architecture(path, name))
         .transpose()?;
     header.add_tensors(&mut SourceTensors::new())?;
     architecture

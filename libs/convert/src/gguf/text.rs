@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use jitllm_container::{TextSpec, TokenKind, Vocabulary};
 
-use super::metadata::Metadata;
+use crate::gguf_keys::metadata::Metadata;
 use crate::input::clean_template;
 use crate::{Error, word_piece};
 

@@ -6,8 +6,9 @@ use std::fmt;
 use std::str::FromStr;
 
 use half::f16;
-use jitllm_container::layout::Codes;
 use jitllm_container::{ModelSpec, TensorPlan, WeightType, names};
+use jitllm_container::{TensorPlan, WeightType};
+use jitllm_model::{ModelSpec, names};
 
 use crate::Error;
 
@@ -25,13 +26,14 @@ impl Quant {
     pub(crate) fn type_for(self, spec: &ModelSpec, plan: &TensorPlan) -> Option<WeightType> {
         use WeightType::*;
         let is_head =
-            plan.name == names::OUTPUT || plan.name == names::EMBEDDING && spec.tied_output;
+            plan.name == names::OUTPUT || plan.name == names::EMBEDDING && spec.has_tied_output();
+        let layers = spec.layers.len();
         let is_sensitive = |layer: usize| {
-            let is_outer = layer < spec.layers / 8 || layer >= 7 * spec.layers / 8;
+            let is_outer = layer < layers / 8 || layer >= 7 * layers / 8;
             [names::ATTN_V, names::FFN_DOWN]
                 .iter()
                 .any(|part| plan.name.contains(part))
-                && (is_outer || (layer - spec.layers / 8) % 3 == 2)
+                && (is_outer || (layer - layers / 8) % 3 == 2)
         };
         let choices: &[_] = match self {
             Self::F16 => &[F16],

@@ -1,6 +1,7 @@
 use std::fs;
 
-use jitllm_container::{ModelSpec, RopePairing, Scales, TokenKind, Vocabulary, WeightType};
+use jitllm_container::{TokenKind, Vocabulary, WeightType};
+use jitllm_model::{HeadOutput, ModelSpec, RopePairing};
 use jitllm_testkit::TinyModel;
 use jitllm_text::{Encode, Tokenizer};
 use serde_json::json;
@@ -26,8 +27,8 @@ fn a_checkpoint_and_its_gguf_agree() {
         let gguf = scratch.convert(&scratch.gguf(&model.gguf()));
         let folder = scratch.convert(&scratch.checkpoint(&model));
         let mut spec: ModelSpec = gguf.spec().clone();
-        spec.rope.pairing = RopePairing::Halves;
-        assert_eq!((folder.spec(), spec.tied_output), (&spec, model.tied));
+        spec.ropes[0].pairing = RopePairing::Halves;
+        assert_eq!((folder.spec(), spec.has_tied_output()), (&spec, model.tied));
 
         let halves = unpack(&folder);
         for (name, (ty, bytes)) in unpack(&gguf) {
@@ -79,15 +80,13 @@ fn granite_divides_its_logits() {
         experts: Some((4, 2)),
         ..small()
     }));
-    assert_eq!(
-        file.spec().scales,
-        Scales {
-            embedding: 1.5,
-            attention: 0.1875,
-            residual: 0.75,
-            logits: 0.5
-        }
-    );
+    let spec = file.spec();
+    assert_eq!([spec.embedding.scale, spec.residual_scale], [1.5, 0.75]);
+    assert!(spec.attentions().all(|attention| attention.scale == 0.1875));
+    assert!(matches!(
+        spec.head.output,
+        HeadOutput::Logits { scale: 0.5, .. }
+    ));
 }
 
 #[test]
@@ -118,12 +117,12 @@ fn a_tied_head_that_was_saved_twice_is_stored_once() {
         json!({"tie_word_embeddings": true}),
     );
     let differing = scratch.try_convert(&folder, None).unwrap();
-    assert!(!differing.spec.tied_output && differing.warnings.len() == 1);
+    assert!(!differing.spec.has_tied_output() && differing.warnings.len() == 1);
     let weights = folder.join("model.safetensors");
     edit_header(&weights, &weights, |header| {
         header["lm_head.weight"] = header["model.embed_tokens.weight"].clone()
     });
-    assert!(scratch.convert(&folder).spec().tied_output);
+    assert!(scratch.convert(&folder).spec().has_tied_output());
 }
 
 #[test]
@@ -132,7 +131,7 @@ fn rope_scaling_is_read_under_every_spelling() {
     let rope = |changes| {
         let folder = scratch.checkpoint(&small());
         patch(&folder.join("config.json"), changes);
-        scratch.convert(&folder).spec().rope.clone()
+        scratch.convert(&folder).spec().ropes[0].clone()
     };
     assert_eq!(
         rope(json!({"rope_scaling": {"type": "linear", "factor": 4}})).divisors,

@@ -1,7 +1,8 @@
 use std::fs;
 
-use jitllm_container::{RopePairing, WeightType};
+use jitllm_container::WeightType;
 use jitllm_convert::{Quant, read_gguf_text};
+use jitllm_model::RopePairing;
 use jitllm_testkit::GgufValue::{F32, Text, U32};
 use jitllm_testkit::{Gguf, GgufValue, Tensor, TinyModel};
 
@@ -72,15 +73,19 @@ fn an_old_export_takes_the_defaults() {
     let text = file.read_text().unwrap();
     assert_eq!(
         (
-            spec.head_size,
-            spec.ffn_width,
+            spec.attentions().next().unwrap().head_size,
+            spec.layers[0].ffn.mlp().width,
             spec.vocab_size,
-            spec.tied_output
+            spec.has_tied_output()
         ),
         (8, 172, 512, false)
     );
     assert_eq!(
-        (spec.rope.theta, spec.rope.dims, spec.rope.pairing),
+        (
+            spec.ropes[0].theta,
+            spec.ropes[0].dims,
+            spec.ropes[0].pairing
+        ),
         (10_000.0, 8, RopePairing::Adjacent)
     );
     assert_eq!(
@@ -172,7 +177,7 @@ fn rope_frequencies_and_linear_scaling_combine() {
         .push(Tensor::vector("rope_freqs.weight", &[1.0, 1.0, 3.0, 8.0]));
     gguf.set("llama.rope.scaling.factor", F32(2.0));
     assert_eq!(
-        scratch.convert(&scratch.gguf(&gguf)).spec().rope.divisors,
+        scratch.convert(&scratch.gguf(&gguf)).spec().ropes[0].divisors,
         [2.0, 2.0, 6.0, 16.0]
     );
 }

@@ -1,42 +1,57 @@
-//! Attention over paged keys and values, one algorithm for prompts and for decoding.
+//! Attention over paged keys and values, with one algorithm for prompts and for decoding.
 
-mod page;
 mod span;
+mod store;
 
 use std::array::from_fn;
 use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 
+use jitllm_model::{AttentionSpec, Chunk, KvShape, Mask};
 use jitllm_sys::pool::Pool;
-pub use page::{KvShape, PAGE_TOKENS};
-use span::{Attend, HeadCache, MAX_HEAD_SIZE, SPAN, Scratch, merge, partial_len};
+use span::{Attend, HeadCache, MAX_HEAD_SIZE, MAX_TILE_ROWS, SPAN, Scratch, merge, partial_len};
+use store::Strip;
 
 use crate::simd::{Kernel, Simd, with_const};
 use crate::{Cpu, Rows};
 
 /// With fewer tiles than this for each thread, the tiles' spans become tasks of their own.
 const TILES_PER_THREAD: usize = 8;
-/// The most query rows in one tile, on any tier.
-const MAX_TILE_ROWS: usize = 12;
 
-/// Consecutive tokens of one sequence within a step.
+/// Where one layer's keys and values are.
 #[derive(Clone, Copy)]
-pub struct Chunk<'a> {
-    /// The position of the first token.
-    pub position: usize,
-    pub len: usize,
-    /// The sequence's pages, up to the one that holds the last token.
-    pub pages: &'a [u32],
+pub struct LayerCache<'a> {
+    /// All KV blocks, end to end.
+    pub memory: &'a [u8],
+    pub block_bytes: usize,
+    /// Of the layer within a block.
+    pub offset: usize,
+    /// Which of a chunk's block tables is the layer's.
+    pub group: usize,
 }
 
-impl Chunk<'_> {
-    /// The position after the last that one of its tokens sees.
-    fn end_for(&self, token: usize, looks_ahead: bool) -> usize {
-        self.position + if looks_ahead { self.len } else { token + 1 }
+/// All that the division of the work depends on, so layers that agree in it share one plan.
+#[derive(Clone, Copy, PartialEq)]
+struct Geometry {
+    shape: KvShape,
+    heads_per_kv_head: usize,
+    is_bidirectional: bool,
+}
+
+impl Geometry {
+    /// The position after the last that a token of the chunk sees.
+    fn visible(self, chunk: &Chunk, token: usize) -> usize {
+        chunk.position
+            + if self.is_bidirectional {
+                chunk.len
+            } else {
+                token + 1
+            }
     }
 }
 
-/// A tile of one KV head's query rows, over some spans. Row `r` is head `r % group` of token `r / group`.
+/// A tile of one KV head's query rows, over some spans. A chunk has a query row for each token
+/// and each head that shares the KV head, with a token's heads next to each other.
 struct Task {
     chunk: usize,
     first_token: usize,
@@ -45,8 +60,8 @@ struct Task {
     spans: Range<usize>,
 }
 
-/// Where a token's partials are, counted in partials.
-struct Place {
+/// Where a token's partial results are, counted in partials.
+struct TokenPartials {
     first: usize,
     /// The distances to the same row of the next part, and of the next KV head.
     part_stride: usize,
@@ -57,162 +72,173 @@ struct Place {
 /// The plan and the results of one step's attention.
 pub struct Attention {
     cpu: Cpu,
-    shape: KvShape,
-    /// Query heads for each KV head.
-    group: usize,
-    scale: f32,
-    /// Whether tokens see the later ones of their chunk too.
-    pub looks_ahead: bool,
+    /// What the tasks were planned for, in this step.
+    planned: Option<Geometry>,
     /// One for each thread.
     scratch: Vec<Mutex<Scratch>>,
     tasks: Vec<Task>,
-    places: Vec<Place>,
+    tokens: Vec<TokenPartials>,
     partials: Vec<f32>,
 }
 
 impl Attention {
-    pub fn new(cpu: Cpu, shape: KvShape, heads: usize, scale: f32, threads: usize) -> Self {
-        assert!(shape.head_size <= MAX_HEAD_SIZE);
-        let group = heads / shape.kv_heads;
-        let scratch = (0..threads).map(|_| Mutex::default()).collect();
+    pub fn new(cpu: Cpu, threads: usize) -> Self {
         Self {
             cpu,
-            shape,
-            group,
-            scale,
-            looks_ahead: false,
-            scratch,
+            planned: None,
+            scratch: (0..threads).map(|_| Mutex::default()).collect(),
             tasks: Vec::new(),
-            places: Vec::new(),
+            tokens: Vec::new(),
             partials: Vec::new(),
         }
     }
 
     /// The most memory that steps of `tokens` tokens within `context` positions use.
-    pub fn bytes(
-        shape: KvShape,
-        heads: usize,
+    #[cfg(test)]
+    pub(crate) fn most_bytes(
+        spec: &AttentionSpec,
         threads: usize,
         tokens: usize,
         context: usize,
     ) -> usize {
         let shared_rows = threads * TILES_PER_THREAD * MAX_TILE_ROWS * context.div_ceil(SPAN);
-        (tokens * heads).max(shared_rows) * partial_len(shape) * 4 + threads * size_of::<Scratch>()
+        let rows = (tokens * spec.heads).max(shared_rows);
+        4 * rows * partial_len(spec.kv_shape()) + threads * size_of::<Scratch>()
     }
 
-    /// For pages that hold only so many layers.
-    pub fn set_layers(&mut self, layers: usize) {
-        self.shape.layers = layers;
+    /// Call this whenever the chunks have changed.
+    pub fn begin_step(&mut self) {
+        self.planned = None;
     }
 
-    /// Plans a step, once for all its layers.
-    pub fn plan(&mut self, chunks: &[Chunk]) {
-        let group = self.group;
-        let looks_ahead = self.looks_ahead;
-        let most = self.cpu.run(TileRows);
-        let tiles: usize = chunks
-            .iter()
-            .map(|chunk| (chunk.len * group).div_ceil(most) * self.shape.kv_heads)
-            .sum();
-        let share_spans = self.scratch.len() > 1 && tiles < self.scratch.len() * TILES_PER_THREAD;
+    fn plan(&mut self, chunks: &[Chunk], geometry: Geometry) {
+        let Geometry {
+            shape,
+            heads_per_kv_head,
+            ..
+        } = geometry;
+        let most_rows = self.cpu.run(TileRows);
+        let tiles_of = |chunk: &Chunk| (chunk.len * heads_per_kv_head).div_ceil(most_rows);
+        let tiles = shape.kv_heads * chunks.iter().map(tiles_of).sum::<usize>();
+        let threads = self.scratch.len();
+        let splits_spans = threads > 1 && tiles < threads * TILES_PER_THREAD;
         self.tasks.clear();
-        self.places.clear();
+        self.tokens.clear();
         let mut used = 0;
         for (index, chunk) in chunks.iter().enumerate() {
-            let rows = chunk.len * group;
-            let first_token = self.places.len();
-            let spans_of = |token: usize| chunk.end_for(token, looks_ahead).div_ceil(SPAN);
-            let parts = if share_spans {
+            let rows = chunk.len * heads_per_kv_head;
+            let first_token = self.tokens.len();
+            let spans_of = |token: usize| geometry.visible(chunk, token).div_ceil(SPAN);
+            let parts = if splits_spans {
                 spans_of(chunk.len - 1)
             } else {
                 1
             };
-            let width = rows.div_ceil(rows.div_ceil(most));
-            for (kv_head, part) in
-                (0..self.shape.kv_heads).flat_map(|head| (0..parts).map(move |part| (head, part)))
-            {
-                for start in (0..rows).step_by(width) {
-                    let rows = start..rows.min(start + width);
-                    let end = spans_of((rows.end - 1) / group);
-                    let spans = if share_spans {
-                        part..end.min(part + 1)
-                    } else {
-                        0..end
-                    };
-                    self.tasks.push(Task {
-                        chunk: index,
-                        first_token,
-                        kv_head,
-                        rows,
-                        spans,
-                    });
+            let tile_rows = rows.div_ceil(tiles_of(chunk));
+            for kv_head in 0..shape.kv_heads {
+                for part in 0..parts {
+                    for start in (0..rows).step_by(tile_rows) {
+                        let rows = start..rows.min(start + tile_rows);
+                        let end = spans_of((rows.end - 1) / heads_per_kv_head);
+                        let spans = if splits_spans {
+                            part..end.min(part + 1)
+                        } else {
+                            0..end
+                        };
+                        self.tasks.push(Task {
+                            chunk: index,
+                            first_token,
+                            kv_head,
+                            rows,
+                            spans,
+                        });
+                    }
                 }
             }
-            self.places.extend((0..chunk.len).map(|token| Place {
-                first: used + token * group,
-                part_stride: rows,
-                head_stride: parts * rows,
-                parts: parts.min(spans_of(token)),
-            }));
-            used += self.shape.kv_heads * parts * rows;
+            self.tokens
+                .extend((0..chunk.len).map(|token| TokenPartials {
+                    first: used + token * heads_per_kv_head,
+                    part_stride: rows,
+                    head_stride: parts * rows,
+                    parts: parts.min(spans_of(token)),
+                }));
+            used += shape.kv_heads * parts * rows;
         }
-        let needed = used * partial_len(self.shape);
+        let needed = used * partial_len(shape);
         if self.partials.len() < needed {
             self.partials.reserve_exact(needed - self.partials.len());
             self.partials.resize(needed, 0.0);
         }
+        self.planned = Some(geometry);
     }
 
-    /// Attends for one layer. The planned chunks' own keys and values must already be in `cache`.
-    /// Each token's queries are at the start of its row. A `window` hides all but so many of the last positions.
+    /// Attends for one layer. The chunks' own keys and values must already be in the cache, and
+    /// each token's queries at the start of its row.
     pub fn run(
         &mut self,
         pool: &mut Pool,
         chunks: &[Chunk],
-        cache: &[u8],
-        (layer, window): (usize, Option<usize>),
+        spec: &AttentionSpec,
+        cache: LayerCache,
         queries: &Rows,
     ) {
-        let Self {
-            cpu,
+        assert!(spec.head_size <= MAX_HEAD_SIZE);
+        let shape = spec.kv_shape();
+        let heads_per_kv_head = spec.heads_per_kv_head();
+        let geometry = Geometry {
             shape,
-            group,
-            scale,
-            looks_ahead,
-            ..
-        } = *self;
+            heads_per_kv_head,
+            is_bidirectional: spec.mask == Mask::Bidirectional,
+        };
+        if self.planned != Some(geometry) {
+            self.plan(chunks, geometry);
+        }
         let mut rest = &mut self.partials[..];
         let tasks = self.tasks.iter().map(|task| {
-            (
-                task,
-                rest.split_off_mut(..task.rows.len() * partial_len(shape))
-                    .unwrap_or_default(),
-            )
+            let out = rest.split_off_mut(..task.rows.len() * partial_len(shape));
+            (task, out.unwrap_or_default())
         });
         pool.for_each(tasks, |(task, out), thread| {
-            let scratch = &mut *self.scratch[thread].lock().unwrap_or_else(PoisonError::into_inner);
-            let chunk = chunks[task.chunk];
-            let offset = (layer * shape.kv_heads + task.kv_head) * shape.head_strips();
-            let cache = HeadCache { shape, memory: cache.as_chunks().0, pages: chunk.pages, offset };
-            let query = |r: usize| {
-                let row = task.rows.start + r;
-                let head = task.kv_head * group + row % group;
-                &queries.row(task.first_token + row / group)[head * shape.head_size..][..shape.head_size]
+            let mut scratch = self.scratch[thread]
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner);
+            let chunk = &chunks[task.chunk];
+            let head_cache = HeadCache {
+                shape,
+                memory: cache.memory.as_chunks().0,
+                table: &chunk.tables[cache.group],
+                block_strips: cache.block_bytes / size_of::<Strip>(),
+                offset: cache.offset / size_of::<Strip>() + task.kv_head * shape.head_strips(),
             };
-            let visible = |r: usize| chunk.end_for((task.rows.start + r) / group, looks_ahead);
-            let spans = task.spans.clone();
-            let window = window.unwrap_or(usize::MAX);
+            let token_of = |r: usize| (task.rows.start + r) / heads_per_kv_head;
+            let query = |r: usize| {
+                let head =
+                    task.kv_head * heads_per_kv_head + (task.rows.start + r) % heads_per_kv_head;
+                let row = queries.row(task.first_token + token_of(r));
+                &row[head * shape.head_size..][..shape.head_size]
+            };
             with_const!(R = task.rows.len(), [1 2 3 4 5 6 7 8 9 10 11 12], {
-                cpu.run(Attend::<R> { cache, queries: from_fn(query), visible: from_fn(visible), window, scale, spans, out, scratch });
+                self.cpu.run(Attend::<R> {
+                    cache: head_cache,
+                    queries: from_fn(query),
+                    visible: from_fn(|r| geometry.visible(chunk, token_of(r))),
+                    window: spec.window().unwrap_or(usize::MAX),
+                    scale: spec.scale,
+                    spans: task.spans.clone(),
+                    out,
+                    scratch: &mut scratch,
+                });
             });
         });
     }
 
-    /// Writes the result for a token of the step, all heads side by side.
+    /// Writes the last run's result for a token of the step, with all heads side by side.
     pub fn read(&self, token: usize, out: &mut [f32]) {
+        let Some(geometry) = self.planned else { return };
         self.cpu.run(Read {
-            attention: self,
-            place: &self.places[token],
+            geometry,
+            partials: &self.partials,
+            token: &self.tokens[token],
             out,
         });
     }
@@ -230,8 +256,9 @@ impl Kernel for TileRows {
 }
 
 struct Read<'a> {
-    attention: &'a Attention,
-    place: &'a Place,
+    geometry: Geometry,
+    partials: &'a [f32],
+    token: &'a TokenPartials,
     out: &'a mut [f32],
 }
 
@@ -240,26 +267,28 @@ impl Kernel for Read<'_> {
 
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
-        let &Attention {
+        let Self {
+            geometry,
+            partials,
+            token,
+            out,
+        } = self;
+        let Geometry {
             shape,
-            group,
-            ref partials,
+            heads_per_kv_head,
             ..
-        } = self.attention;
-        let place = self.place;
+        } = geometry;
         let len = partial_len(shape);
         let mut merged = [0.0; MAX_HEAD_SIZE + 2];
-        for (head, out) in self.out.chunks_exact_mut(shape.head_size).enumerate() {
-            let first = place.first + head / group * place.head_stride + head % group;
+        for (head, out) in out.chunks_exact_mut(shape.head_size).enumerate() {
+            let kv_head = head / heads_per_kv_head;
+            let first = token.first + kv_head * token.head_stride + head % heads_per_kv_head;
             let mut sum = &partials[first * len..][..len];
-            if place.parts > 1 {
+            if token.parts > 1 {
                 merged[..len].copy_from_slice(sum);
-                for part in 1..place.parts {
-                    merge(
-                        s,
-                        &mut merged[..len],
-                        &partials[(first + part * place.part_stride) * len..][..len],
-                    );
+                for part in 1..token.parts {
+                    let next = &partials[(first + part * token.part_stride) * len..][..len];
+                    merge(s, &mut merged[..len], next);
                 }
                 sum = &merged[..len];
             }

@@ -5,11 +5,14 @@
 
 use std::ops::Range;
 
-use super::MAX_TILE_ROWS;
-use super::page::{KvShape, PAGE_TOKENS, STRIP, Strip};
+use jitllm_model::{BLOCK_TOKENS, KvShape, STRIP};
+
+use super::store::Strip;
 use crate::LANES;
 use crate::simd::{Kernel, Simd, prefetch};
 
+/// The most query rows in one tile, on any tier.
+pub(super) const MAX_TILE_ROWS: usize = 12;
 pub(super) const SPAN: usize = 256;
 pub(super) const MAX_HEAD_SIZE: usize = 512;
 
@@ -21,8 +24,10 @@ pub(super) fn partial_len(shape: KvShape) -> usize {
 /// Folds a later partial into an earlier one.
 #[inline(always)]
 pub(super) fn merge<S: Simd>(s: S, sum: &mut [f32], next: &[f32]) {
-    let ([values @ .., top, weight], [next_values @ .., next_top, next_weight]) = (sum, next)
-    else {
+    let [values @ .., top, weight] = sum else {
+        return;
+    };
+    let [next_values @ .., next_top, next_weight] = next else {
         return;
     };
     let new_top = top.max(*next_top);
@@ -40,26 +45,30 @@ pub(super) fn merge<S: Simd>(s: S, sum: &mut [f32], next: &[f32]) {
 pub(super) struct HeadCache<'a> {
     pub shape: KvShape,
     pub memory: &'a [Strip],
-    pub pages: &'a [u32],
-    /// Strips from the start of a page to this head.
+    pub table: &'a [u32],
+    pub block_strips: usize,
+    /// Strips from the start of a block to this head.
     pub offset: usize,
 }
 
 impl<'a> HeadCache<'a> {
     #[inline(always)]
-    fn strips(self, page: usize, skip: usize, count: usize) -> &'a [Strip] {
-        let page_strips = self.shape.page_bytes() / size_of::<Strip>();
-        &self.memory[self.pages[page] as usize * page_strips + self.offset + skip..][..count]
+    fn strips(self, block: usize, skip: usize, count: usize) -> &'a [Strip] {
+        &self.memory[self.table[block] as usize * self.block_strips + self.offset + skip..][..count]
     }
 
     #[inline(always)]
-    fn keys(self, page: usize) -> &'a [Strip] {
-        self.strips(page, 0, self.shape.head_size)
+    fn keys(self, block: usize) -> &'a [Strip] {
+        self.strips(block, 0, self.shape.head_size)
     }
 
     #[inline(always)]
-    fn values(self, page: usize, slab: usize) -> &'a [Strip] {
-        self.strips(page, self.shape.head_size + slab * PAGE_TOKENS, PAGE_TOKENS)
+    fn values(self, block: usize, slab: usize) -> &'a [Strip] {
+        self.strips(
+            block,
+            self.shape.head_size + slab * BLOCK_TOKENS,
+            BLOCK_TOKENS,
+        )
     }
 }
 
@@ -130,16 +139,16 @@ impl<const R: usize> Attend<'_, R> {
         let len = partial_len(cache.shape);
         let slabs = cache.shape.slabs();
         for (row, query) in scratch.queries.iter_mut().zip(queries) {
-            row.iter_mut()
-                .zip(query)
-                .for_each(|(scaled, value)| *scaled = value * scale);
+            for (scaled, value) in row.iter_mut().zip(query) {
+                *scaled = value * scale;
+            }
         }
         let Scratch {
             queries,
             scores,
             partials,
         } = scratch;
-        let last_page = (visible[R - 1] - 1) / PAGE_TOKENS;
+        let last_block = (visible[R - 1] - 1) / BLOCK_TOKENS;
         // What a row does not see adds exact zeros, so skipping it where no row does changes no bit.
         let start = visible[0].saturating_sub(window);
         let spans = spans.start.max(start / SPAN)..spans.end;
@@ -150,19 +159,19 @@ impl<const R: usize> Attend<'_, R> {
             }
         }
         for span in spans.clone() {
-            let skipped = start.saturating_sub(span * SPAN) / PAGE_TOKENS;
+            let skipped = start.saturating_sub(span * SPAN) / BLOCK_TOKENS;
             let count = (visible[R - 1] - span * SPAN).min(SPAN);
-            let first_page = span * SPAN / PAGE_TOKENS;
-            let pages = count.div_ceil(PAGE_TOKENS);
-            for page in skipped..pages {
-                let keys = cache.keys(first_page + page);
+            let first_block = span * SPAN / BLOCK_TOKENS;
+            let blocks = count.div_ceil(BLOCK_TOKENS);
+            for block in skipped..blocks {
+                let keys = cache.keys(first_block + block);
                 // Values are fetched during the keys, and the next span's keys during the values.
-                // Nothing has fetched the first span's keys, so they stay one page ahead of themselves.
-                let values = cache.values(first_page + page, 0);
+                // Nothing has fetched the first span's keys, so they stay one block ahead of themselves.
+                let values = cache.values(first_block + block, 0);
                 let next = [
                     values,
                     if span == 0 {
-                        cache.keys((page + 1).min(last_page))
+                        cache.keys((block + 1).min(last_block))
                     } else {
                         values
                     },
@@ -171,7 +180,7 @@ impl<const R: usize> Attend<'_, R> {
                     let sums = add_strips(s, [[s.splat(0.0); V]; R], queries, 0, keys, half, next);
                     for (scores, sums) in scores.iter_mut().zip(sums) {
                         for (v, sum) in sums.into_iter().enumerate() {
-                            scores.as_chunks_mut().0[2 * page + half + v] = s.to_array(sum);
+                            scores.as_chunks_mut().0[2 * block + half + v] = s.to_array(sum);
                         }
                     }
                 }
@@ -187,20 +196,20 @@ impl<const R: usize> Attend<'_, R> {
             for slab in 0..slabs {
                 for half in (0..2).step_by(V) {
                     let mut sums = [[s.splat(0.0); V]; R];
-                    for page in skipped..pages {
+                    for block in skipped..blocks {
                         let filled = late
                             .start
-                            .saturating_sub(page * PAGE_TOKENS)
-                            .min(PAGE_TOKENS);
+                            .saturating_sub(block * BLOCK_TOKENS)
+                            .min(BLOCK_TOKENS);
                         let keys =
-                            cache.keys((first_page + SPAN / PAGE_TOKENS + page).min(last_page));
-                        let next = [&keys[slab * PAGE_TOKENS..]];
+                            cache.keys((first_block + SPAN / BLOCK_TOKENS + block).min(last_block));
+                        let next = [&keys[slab * BLOCK_TOKENS..]];
                         sums = add_strips(
                             s,
                             sums,
                             scores,
-                            page * PAGE_TOKENS,
-                            &cache.values(first_page + page, slab)[..filled],
+                            block * BLOCK_TOKENS,
+                            &cache.values(first_block + block, slab)[..filled],
                             half,
                             next,
                         );
@@ -208,7 +217,7 @@ impl<const R: usize> Attend<'_, R> {
                     // A weight of zero would not keep a later token's NaN out of a prefix that others may reuse.
                     for at in late.clone() {
                         let strip =
-                            &cache.values(first_page + at / PAGE_TOKENS, slab)[at % PAGE_TOKENS];
+                            &cache.values(first_block + at / BLOCK_TOKENS, slab)[at % BLOCK_TOKENS];
                         for r in 0..R {
                             if span * SPAN + at < visible[r] {
                                 for (v, sum) in sums[r].iter_mut().enumerate() {

@@ -80,8 +80,9 @@ impl Input {
         }
     }
 
-    pub fn bytes(tokens: usize, cols: usize) -> usize {
-        Rows::bytes(tokens, cols) + (tokens + SPARE_ROWS) * run_stride(cols) * size_of::<Run>()
+    #[cfg(test)]
+    pub(crate) fn allocated_bytes(&self) -> usize {
+        self.floats.allocated_bytes() + self.runs.capacity() * size_of::<Run>()
     }
 
     /// Makes one row of `cols` values from each item, for weights of the given types.

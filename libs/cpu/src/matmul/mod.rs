@@ -2,9 +2,9 @@
 
 mod float;
 mod input;
+mod interleaved;
 mod quant;
 mod read_ahead;
-mod strands;
 #[cfg(target_arch = "x86_64")]
 mod tiled;
 mod unpacked;
@@ -14,15 +14,15 @@ use std::ops::Range;
 
 use float::FloatTile;
 pub use input::Input;
+use interleaved::Interleaved;
 use jitllm_container::WeightType::{self, BF16, F16, F32, Q8_0};
 use jitllm_container::layout::panel_bytes;
 use jitllm_sys::pool::Pool;
 use quant::{QuantTile, with_quant};
 use read_ahead::ReadAhead;
-use strands::Strands;
 use unpacked::Unpacking;
 
-use crate::simd::{Block, Kernel, SharedOutput, Simd, with_const};
+use crate::simd::{Kernel, OutputTile, SharedOutput, Simd, with_const};
 use crate::{Cpu, LANES, Rows};
 
 /// Activations that one sweep of the weights keeps in the second-level cache.
@@ -100,7 +100,7 @@ impl Cpu {
                                 ..product.column + LANES * panels.end;
                             let row = product.row + start - product.tokens.start;
                             // SAFETY: products do not overlap, as asserted, and the pool gives a unit to one thread.
-                            let out = unsafe { out.block(row..row + tokens.len(), columns) };
+                            let out = unsafe { out.tile(row..row + tokens.len(), columns) };
                             let bytes = panel_bytes(product.ty, cols);
                             let panels = &product.panels[panels.start * bytes..panels.end * bytes];
                             self.sweep(Sweep {
@@ -139,7 +139,7 @@ struct Sweep<'a> {
     panels: &'a [u8],
     input: &'a Input,
     tokens: Range<usize>,
-    out: Block<'a>,
+    out: OutputTile<'a>,
 }
 
 /// One panel times as many tokens as fit in registers.
@@ -148,7 +148,7 @@ struct Tile<'a, 'b> {
     input: &'a Input,
     first_token: usize,
     ahead: ReadAhead,
-    out: &'a mut Block<'b>,
+    out: &'a mut OutputTile<'b>,
     out_row: usize,
     out_vector: usize,
 }
@@ -158,11 +158,11 @@ impl Kernel for Sweep<'_> {
 
     #[inline(always)]
     fn run<S: Simd>(mut self, s: S) {
-        if self.ty.is_quantised() && self.tokens.len() <= S::STRAND_TOKENS {
+        if self.ty.is_quantised() && self.tokens.len() <= S::INTERLEAVED_TOKENS {
             return with_const!(
                 T = self.tokens.len(),
                 [1 2],
-                with_quant!(Q = self.ty, s.enter(Strands::<Q, T>(self, PhantomData)))
+                with_quant!(Q = self.ty, s.enter(Interleaved::<Q, T>(self, PhantomData)))
             );
         }
         if self.ty.is_quantised() && self.ty != Q8_0 && unpacked::pays::<S>(self.tokens.len()) {

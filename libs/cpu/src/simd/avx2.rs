@@ -51,7 +51,7 @@ impl Simd for Avx2 {
 
     const ACCUMULATORS: usize = 6;
     const QUANT_TOKENS: usize = 4;
-    const STRAND_TOKENS: usize = 2;
+    const INTERLEAVED_TOKENS: usize = 2;
 
     #[inline(always)]
     fn enter<K: Kernel>(self, kernel: K) -> K::Output {
@@ -125,9 +125,9 @@ impl Simd for Avx2 {
         fn dot(sum: Dot, unsigned: I, signed: i32) -> Dot = {
             let signed = _mm256_set1_epi32(signed);
             let narrow = halves!(|h| _mm256_add_epi16(sum.narrow[h], _mm256_maddubs_epi16(unsigned[h], signed)));
-            Dot { narrow: settle(narrow), wide: sum.wide }
+            Dot { narrow: pin_in_registers(narrow), wide: sum.wide }
         };
-        fn dot_carry(sum: Dot) -> Dot = Dot { narrow: [_mm256_setzero_si256(); 2], wide: settle(widen(sum)) };
+        fn dot_carry(sum: Dot) -> Dot = Dot { narrow: [_mm256_setzero_si256(); 2], wide: pin_in_registers(widen(sum)) };
         fn dot_end(sum: Dot, start: i32) -> I = halves!(|h| _mm256_add_epi32(widen(sum)[h], _mm256_set1_epi32(start)));
     }
 }
@@ -144,7 +144,7 @@ fn widen(sum: Dot) -> I {
 /// Makes the compiler compute a value here. Left alone, it reorders the sums and spills half of them.
 #[inline]
 #[target_feature(enable = "avx2")]
-fn settle([mut low, mut high]: I) -> I {
+fn pin_in_registers([mut low, mut high]: I) -> I {
     // SAFETY: the assembly is empty.
     unsafe {
         asm!("/* {} {} */", inout(ymm_reg) low, inout(ymm_reg) high, options(nostack, preserves_flags))

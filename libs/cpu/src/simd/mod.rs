@@ -12,12 +12,12 @@ mod output;
 mod portable;
 
 pub use column::Column;
-pub use output::{Block, SharedOutput};
+pub use output::{OutputTile, SharedOutput};
 pub use portable::Portable;
 #[cfg(target_arch = "x86_64")]
 pub use {amx::Amx, amx::Tiles, avx2::Avx2, avx512::Avx512};
 
-pub const LANES: usize = 16;
+use crate::LANES;
 
 /// 1.5 × 2²³. Floats near it are one apart, so adding a small integer to its bits adds that integer
 /// to its value: a conversion between the two that costs no instruction.
@@ -49,7 +49,7 @@ pub trait Simd: Copy {
     /// The most tokens in one tile of a quantised product.
     const QUANT_TOKENS: usize;
     /// Up to this many tokens, a quantised product reads several panels at once.
-    const STRAND_TOKENS: usize = 0;
+    const INTERLEAVED_TOKENS: usize = 0;
 
     /// Runs a kernel in a function of its own, compiled for this instruction set.
     fn enter<K: Kernel>(self, kernel: K) -> K::Output;

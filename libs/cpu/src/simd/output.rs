@@ -11,7 +11,7 @@ pub struct SharedOutput<'a> {
     borrow: PhantomData<&'a mut [f32]>,
 }
 
-// SAFETY: the only access is `block`, whose callers keep their shares apart.
+// SAFETY: the only access is `tile`, whose callers keep their shares apart.
 unsafe impl Sync for SharedOutput<'_> {}
 
 impl<'a> SharedOutput<'a> {
@@ -25,14 +25,14 @@ impl<'a> SharedOutput<'a> {
     }
 
     /// # Safety
-    /// No other live [`Block`] may overlap these rows and columns.
-    pub unsafe fn block(
+    /// No other live [`OutputTile`] may overlap these rows and columns.
+    pub unsafe fn tile(
         &self,
         rows: std::ops::Range<usize>,
         columns: std::ops::Range<usize>,
-    ) -> Block<'_> {
+    ) -> OutputTile<'_> {
         assert!(columns.end <= self.stride && rows.end * self.stride <= self.len);
-        Block {
+        OutputTile {
             start: self
                 .start
                 .wrapping_add(rows.start * self.stride + columns.start),
@@ -45,7 +45,7 @@ impl<'a> SharedOutput<'a> {
 }
 
 /// One thread's rectangle of a [`SharedOutput`].
-pub struct Block<'a> {
+pub struct OutputTile<'a> {
     start: *mut f32,
     rows: usize,
     vectors: usize,
@@ -53,7 +53,7 @@ pub struct Block<'a> {
     borrow: PhantomData<&'a mut [f32]>,
 }
 
-impl Block<'_> {
+impl OutputTile<'_> {
     #[inline(always)]
     pub fn at(&mut self, row: usize, vector: usize) -> &mut [f32; LANES] {
         assert!(row < self.rows && vector < self.vectors);

@@ -87,13 +87,78 @@ fn byte_products(unsigned: i32, signed: i32) -> i32 {
     product(0) + product(1) + product(2) + product(3)
 }
 
-/// An x86 that runs this tier has no FMA, and the library's is far too slow. In f64 the product is
-/// exact, and rounding the sum twice changes about one result in 2²⁹.
+/// `a * b + c`, rounded once. An x86 that runs this tier has no FMA, and the library's is too slow.
+///
+/// The product is exact in f64, but rounding the sum to f64 and then to f32 could cross a tie. So an
+/// inexact sum is replaced by its neighbour whose last bit is odd, which is never a tie for an f32.
 #[inline(always)]
 fn fused(a: f32, b: f32, c: f32) -> f32 {
-    if cfg!(target_arch = "x86_64") {
-        (f64::from(a) * f64::from(b) + f64::from(c)) as f32
-    } else {
-        a.mul_add(b, c)
+    if !cfg!(target_arch = "x86_64") {
+        return a.mul_add(b, c);
+    }
+    let product = f64::from(a) * f64::from(b);
+    let addend = f64::from(c);
+    let sum = product + addend;
+    // What the sum lost, exactly. It is NaN if the sum is not finite, and then neither test holds.
+    let added = sum - product;
+    let error = (product - (sum - added)) + (addend - added);
+    let is_inexact = error.abs() > 0.0;
+    let was_rounded_outwards = error * sum < 0.0;
+    let truncated = sum.to_bits() - u64::from(was_rounded_outwards);
+    f64::from_bits(truncated | u64::from(is_inexact)) as f32
+}
+
+#[cfg(test)]
+mod tests {
+    use super::fused;
+
+    fn check(a: f32, b: f32, c: f32) {
+        let found = fused(a, b, c);
+        let expected = a.mul_add(b, c);
+        assert!(
+            found.to_bits() == expected.to_bits() || found.is_nan() && expected.is_nan(),
+            "{a:e} * {b:e} + {c:e} gives {found:e}, not {expected:e}"
+        );
+    }
+
+    #[test]
+    fn a_sum_just_beside_a_tie_is_rounded_once() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let mut rounded_twice = 0;
+        for _ in 0..10_000 {
+            // The product falls short of half a step of `c` by far less than an f64 resolves.
+            let c = (1.0 + rng.f32()) * if rng.bool() { 1.0 } else { -1.0 };
+            let a = (1.0 + f32::EPSILON) * if rng.bool() { 1.0 } else { -1.0 };
+            let b = (1.0 - f32::EPSILON) * f32::EPSILON / 2.0;
+            check(a, b, c);
+            let naive = (f64::from(a) * f64::from(b) + f64::from(c)) as f32;
+            rounded_twice += usize::from(naive != a.mul_add(b, c));
+        }
+        assert!(
+            rounded_twice > 1000,
+            "these cases do not tell the two apart"
+        );
+    }
+
+    #[test]
+    fn any_bits_give_what_the_instruction_gives() {
+        let mut rng = fastrand::Rng::with_seed(2);
+        let special = [
+            0.0,
+            -0.0,
+            1.0,
+            f32::MIN_POSITIVE,
+            1e-45,
+            f32::MAX,
+            f32::INFINITY,
+            f32::NAN,
+        ];
+        for _ in 0..1_000_000 {
+            let [a, b, c] = [(); 3].map(|()| match special.get(rng.usize(..40)) {
+                Some(value) => *value,
+                None => f32::from_bits(rng.u32(..)),
+            });
+            check(a, b, c);
+        }
     }
 }

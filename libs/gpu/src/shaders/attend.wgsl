@@ -1,6 +1,7 @@
 // Some query rows of one KV head over a span of positions, with an online softmax. Row `r` of a chunk of the batch
 // is head `r % GROUP` of its token `r / GROUP`. Each round takes one position for each thread.
 {% include "rotate.wgsl" %}
+{% include "cache.wgsl" %}
 
 const THREADS = 128u;
 const GROUP = HEADS / KV_HEADS;
@@ -15,11 +16,10 @@ const MASKED = -1e30;
 // Odd, so that a column does not fall into one bank.
 const SCORES = THREADS + 1u;
 
-struct Args { tasks: u32 }
+struct Args { kv_group: u32, kv_groups: u32, tasks: u32 }
 var<immediate> args: Args;
 
 var<storage, read> cache: array<vec4u>;
-var<storage, read> tables: array<u32>;
 var<storage, read_write> partials: array<vec4f>;
 
 var<workgroup> queries: array<vec4f, ROWS * 2u * CHUNKS>;
@@ -28,7 +28,7 @@ var<workgroup> exchange: array<f32, THREADS>;
 var<workgroup> fading: array<f32, ROWS>;
 var<workgroup> value_rows: array<u32, THREADS>;
 
-struct Task { token: u32, position: u32, first_row: u32, rows: u32, table: u32, begin: u32, end: u32, part: u32 }
+struct Task { token: u32, position: u32, first_row: u32, rows: u32, sequence: u32, begin: u32, end: u32, part: u32 }
 
 fn widen(a: u32, b: u32) -> vec4f {
     return vec4f(unpack2x16float(a), unpack2x16float(b));
@@ -36,7 +36,7 @@ fn widen(a: u32, b: u32) -> vec4f {
 
 // The position after the last that a row sees, and the first.
 fn end_of(task: Task, row: u32) -> u32 {
-    return {{ "task.end" if looks_ahead else "task.position + (task.first_row + row) / GROUP + 1u" }};
+    return {{ "task.end" if bidirectional else "task.position + (task.first_row + row) / GROUP + 1u" }};
 }
 
 fn start_of(task: Task, row: u32) -> u32 {
@@ -57,6 +57,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     let words = args.tasks + 8u * group.x;
     let task = Task({% for word in range(8) %}plan[words + {{ word }}u], {% endfor %});
     let kv_head = group.y;
+    let table = table_of(task.sequence);
     for (var index = thread; index < ROWS * 2u * CHUNKS; index += THREADS) {
         let row = task.first_row + min(index / (2u * CHUNKS), task.rows - 1u);
         let column = (kv_head * GROUP + row % GROUP) * HEAD;
@@ -79,9 +80,9 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     var high{{ r }} = vec4f();
 {% endfor %}
     for (var first = max(task.begin, start_of(task, 0u)); first < task.end; first += THREADS) {
-        // Slots past the end may hold anything, so they are never read.
+        // Positions past the end may hold anything, so they are never read.
         let position = min(first + thread, task.end - 1u);
-        let at = head_at(tables[task.table + position / 32u], kv_head);
+        let at = head_at(table, position, kv_head);
         value_rows[thread] = at + (32u + position % 32u) * CHUNKS;
 {% for r in range(rows) %}
         var score{{ r }} = 0.0;

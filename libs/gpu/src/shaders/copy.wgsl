@@ -1,4 +1,4 @@
-// Copies one layer of a KV page. A copy command may not have one buffer at both ends.
+// Copies one slot of a KV block. A copy command may not have one buffer at both ends.
 
 struct Args { source: u32, destination: u32, vectors: u32 }
 var<immediate> args: Args;

@@ -3,7 +3,6 @@
 const HEADS = {{ heads }}u;
 const KV_HEADS = {{ kv_heads }}u;
 const HEAD = {{ head_size }}u;
-const ROTATED = {{ rope_dims }}u;
 // A chunk is eight values of a head: one vector of f16.
 const CHUNKS = (HEAD + 7u) / 8u;
 // A head's sums over some positions, then their largest score and their total weight.
@@ -11,18 +10,13 @@ const PARTIAL = 2u * CHUNKS + 1u;
 
 var<storage, read> plan: array<u32>;
 
-struct Token { page: u32, slot: u32, first_part: u32, parts: u32 }
+struct Token { sequence: u32, position: u32, first_part: u32, parts: u32 }
 
 fn record_of(token: u32) -> u32 {
-    return token * (4u + {{ rope_floats }}u);
+    return token * (4u + {{ rope_width }}u);
 }
 
 fn token_of(token: u32) -> Token {
     let at = record_of(token);
     return Token(plan[at], plan[at + 1u], plan[at + 2u], plan[at + 3u]);
-}
-
-// A page has, for each KV head, the keys by chunk and then position, and the values by position and then chunk.
-fn head_at(page: u32, head: u32) -> u32 {
-    return (page * KV_HEADS + head) * 64u * CHUNKS;
 }

@@ -4,7 +4,7 @@ const THREADS = 64u;
 const EXPERTS = {{ experts }}u;
 const USES = {{ uses }}u;
 
-var<storage, read> wide: array<f32>;
+var<storage, read> hidden: array<f32>;
 // An expert, and the bits of its weight.
 var<storage, read_write> routes: array<vec2u>;
 
@@ -14,7 +14,7 @@ var<workgroup> chosen: array<u32, USES>;
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
     for (var expert = thread; expert < EXPERTS; expert += THREADS) {
-        scores[expert] = wide[group.x * ((EXPERTS + 15u) / 16u * 16u) + expert];
+        scores[expert] = hidden[group.x * ((EXPERTS + 15u) / 16u * 16u) + expert];
         // NaN scores leave ranks unfilled.
         chosen[expert % USES] = 0u;
     }

@@ -1,5 +1,9 @@
-// Rotates each token's keys, and writes them and its values to its page.
+// Rotates each token's keys, and writes them and its values to its KV block.
 {% include "rotate.wgsl" %}
+{% include "cache.wgsl" %}
+
+struct Args { kv_group: u32, kv_groups: u32 }
+var<immediate> args: Args;
 
 var<storage, read_write> cache: array<vec4u>;
 
@@ -23,7 +27,8 @@ fn main(@builtin(global_invocation_id) id: vec3u) {
         values[pair] = narrow(plain(id.y, VALUES + head * HEAD, dim), plain(id.y, VALUES + head * HEAD, dim + 1u));
     }
     let token = token_of(id.y);
-    let at = head_at(token.page, head);
-    cache[at + 32u * chunk + token.slot] = keys;
-    cache[at + (32u + token.slot) * CHUNKS + chunk] = values;
+    let at = head_at(table_of(token.sequence), token.position, head);
+    let within = token.position % 32u;
+    cache[at + 32u * chunk + within] = keys;
+    cache[at + (32u + within) * CHUNKS + chunk] = values;
 }

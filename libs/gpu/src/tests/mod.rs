@@ -1,19 +1,23 @@
-//! The kernels against the CPU's, on the first adapter. `scripts/test` installs a software one.
+//! The kernels against plain arithmetic, on the first adapter. `scripts/test` installs a software one.
 
-mod blocks;
+mod layers;
 mod products;
+mod reference;
 mod sampling;
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use jitllm_container::seeded::random_blocks;
-use jitllm_container::{
-    Layout, ModelSpec, Rope, RopePairing, Scales, Segment, Tensor, WeightType, layout,
-};
+use jitllm_container::{Extent, Layout, Tensor, TensorPlan, WeightType, layout};
+use jitllm_model::{BatchLimits, LlamaShape, ModelSpec, Program, Rope, RopePairing, TensorId};
+use jitllm_planner::gpu::BufferSizes;
 use wgpu::{Buffer, BufferUsages};
 
+use crate::buffers::Buffers;
 use crate::device::Device;
-use crate::{Error, Features, Source};
+use crate::loader::Loader;
+use crate::{Error, Features, WeightReader};
 
 /// Each kernel that asks about a feature is built with it and without.
 const FEATURES: [Features; 4] = [
@@ -87,10 +91,16 @@ fn error(found: &[f32], expected: &[f32]) -> f32 {
         / (expected.iter().map(|value| value * value).sum::<f32>() / expected.len() as f32).sqrt()
 }
 
+fn buffers_for(device: &Device, program: &Program, tokens: usize) -> Buffers {
+    let limits = BatchLimits {
+        tokens,
+        chunk_tokens: tokens,
+    };
+    Buffers::new(device, &BufferSizes::new(program, limits)).unwrap()
+}
+
 fn spec(width: usize, ffn_width: usize, [heads, kv_heads, head_size]: [usize; 3]) -> ModelSpec {
-    ModelSpec {
-        name: String::new(),
-        architecture: String::new(),
+    let shape = LlamaShape {
         layers: 2,
         width,
         ffn_width,
@@ -101,33 +111,35 @@ fn spec(width: usize, ffn_width: usize, [heads, kv_heads, head_size]: [usize; 3]
         context: 4096,
         norm_epsilon: 1e-5,
         rope: Rope::plain(1e4, head_size, RopePairing::Adjacent),
-        scales: Scales {
-            residual: 0.75,
-            logits: 2.0,
-            ..Scales::llama(head_size)
-        },
-        tied_output: false,
-        traits: Default::default(),
-        experts: None,
+    };
+    ModelSpec {
+        residual_scale: 0.75,
+        ..ModelSpec::llama(String::new(), shape)
     }
 }
 
-/// Seeded weights, cut into segments of 32 rows with a page each.
-#[derive(Default)]
+/// Seeded weights, cut into extents of 32 rows with a page each.
 struct Weights {
-    tensors: HashMap<String, (Tensor, Vec<f32>)>,
+    program: Arc<Program>,
+    tensors: Vec<Tensor>,
+    values: HashMap<String, Vec<f32>>,
     pages: Vec<Vec<u8>>,
 }
 
 impl Weights {
     /// The matrices take turns among `types`, and fall back on F16.
     fn new(spec: &ModelSpec, types: &[WeightType]) -> Self {
-        let mut weights = Self::default();
-        for (seed, mut plan) in spec.tensors().enumerate() {
+        let mut weights = Self {
+            program: Arc::new(Program::new(spec, spec.context)),
+            tensors: Vec::new(),
+            values: HashMap::new(),
+            pages: Vec::new(),
+        };
+        for (seed, mut plan) in TensorPlan::all(spec).enumerate() {
             let mut values = random(plan.rows * plan.cols, seed as u64);
-            let mut segments = Vec::new();
+            let mut extents = Vec::new();
             let mut add = |rows, page| {
-                segments.push(Segment {
+                extents.push(Extent {
                     page: weights.pages.len(),
                     offset: 0,
                     rows,
@@ -152,45 +164,44 @@ impl Weights {
                     add(rows, page);
                 }
             }
-            weights
-                .tensors
-                .insert(plan.name.clone(), (Tensor { plan, segments }, values));
+            weights.values.insert(plan.name.clone(), values);
+            weights.tensors.push(Tensor { plan, extents });
         }
         weights
     }
 
-    fn values(&self, name: &str) -> &[f32] {
-        &self.tensors[name].1
-    }
-
     fn times(&self, name: &str, x: &[f32]) -> Vec<f32> {
-        let dot = |row: &[f32]| {
-            row.iter()
-                .zip(x)
-                .map(|(a, b)| f64::from(*a) * f64::from(*b))
-                .sum::<f64>() as f32
-        };
-        self.values(name).chunks(x.len()).map(dot).collect()
+        self.values[name]
+            .chunks(x.len())
+            .map(|row| dot(row, x))
+            .collect()
     }
 
     fn norm(&self, name: &str, x: &[f32]) -> Vec<f32> {
-        let mut out = vec![0.0; x.len()];
-        jitllm_cpu::Cpu::PORTABLE.rms_norm(x, self.values(name), 1e-5, &mut out);
-        out
+        let scale = (dot(x, x) / x.len() as f32 + 1e-5).sqrt().recip();
+        x.iter()
+            .zip(&self.values[name])
+            .map(|(x, weight)| x * scale * weight)
+            .collect()
     }
 }
 
-impl Source for Weights {
-    fn tensor(&self, name: &str) -> &Tensor {
-        &self.tensors[name].0
+fn dot(a: &[f32], b: &[f32]) -> f32 {
+    let products = a.iter().zip(b).map(|(a, b)| f64::from(*a) * f64::from(*b));
+    products.sum::<f64>() as f32
+}
+
+impl WeightReader for Weights {
+    fn tensor(&self, id: TensorId) -> &Tensor {
+        &self.tensors[id.0]
     }
 
     fn read(
         &self,
-        segment: Segment,
+        extent: Extent,
         len: usize,
-        look: &mut dyn FnMut(&[u8]) -> Result<(), Error>,
+        take: &mut dyn FnMut(&[u8]) -> Result<(), Error>,
     ) -> Result<(), Error> {
-        look(&self.pages[segment.page][..len])
+        take(&self.pages[extent.page][..len])
     }
 }

@@ -1,29 +1,43 @@
-use jitllm_container::names::{OUTPUT, OUTPUT_NORM};
+//! The matrix products of every weight type, in each of their kernels.
+
+use jitllm_model::Op;
+use jitllm_model::names::{OUTPUT, OUTPUT_NORM};
+use jitllm_model::ops::{Projection, Role, weights_of};
+use jitllm_planner::gpu::stream_width;
 
 use super::*;
-use crate::Capacity;
-use crate::block::{Loader, Pass, Pending};
+use crate::loader::is_packed;
+use crate::norm::NormKernel;
+use crate::pass::Pass;
 use crate::plan::Plan;
-use crate::product::{Product, WIDTHS, Wiring, Work, is_packed};
+use crate::product::{Product, WIDTHS, Work};
 use crate::recorder::Recorder;
-use crate::scratch::{Scratch, Sizes, panels, stream_width};
+
+const TOKENS: usize = 67;
 
 fn check(ty: WeightType) {
-    // More runs than a workgroup has threads for, an odd count of them, and a last panel that is not full.
+    // More runs than a workgroup has threads for, an odd count of them, and a last panel that is
+    // not full.
     let cols = if ty.is_quantised() {
         (1100 / ty.block_len()) | 1
     } else {
         1061
     } * ty.block_len();
-    let spec = ModelSpec {
-        vocab_size: 147,
-        layers: 0,
-        ..spec(cols, 160, [1, 1, 8])
-    };
+    let mut spec = spec(cols, 96, [1, 1, 8]);
+    spec.vocab_size = 147;
+    spec.layers.truncate(1);
     let weights = Weights::new(&spec, &[ty]);
-    let tokens = 67;
-    let stride = panels(spec.vocab_size);
-    let x: Vec<_> = (0..tokens)
+    let program = &weights.program;
+    let [Op::Sample { norm, logits, .. }] = &program.segments[program.head()].ops[..] else {
+        unreachable!()
+    };
+    // The buffer of logits has fewer rows than are tried here.
+    let projection = Projection {
+        role: Role::GateUp,
+        ..logits.clone()
+    };
+    let stride = projection.width();
+    let x: Vec<_> = (0..TOKENS)
         .map(|token| random(cols, 100 + token as u64))
         .collect();
     let expected: Vec<_> = x
@@ -36,57 +50,43 @@ fn check(ty: WeightType) {
     {
         let mut device = open(features);
         device.adapter.binding_bytes = 7 * layout::panel_bytes(ty, cols) as u64;
-        let scratch =
-            Scratch::new(&device, &Sizes::of(&spec, Capacity { tokens, context: 1 })).unwrap();
-        let wiring = Wiring {
-            out: "wide",
-            stride,
-            routed: None,
-        };
-        let product = Product::load(
-            (&device, &scratch),
-            &weights,
-            "",
-            &[vec![weights.tensor(OUTPUT)]],
-            wiring,
-        )
-        .unwrap();
-        assert_eq!(product.buffers().count(), 2, "the matrix is split");
+        let buffers = buffers_for(&device, program, TOKENS);
         let loader = Loader {
             device: &device,
-            scratch: &scratch,
-            spec: &spec,
+            buffers: &buffers,
+            program,
+            weights: &weights,
         };
-        let norm = loader.norm(&weights, OUTPUT_NORM, product.types()).unwrap();
+        let product = Product::load(&loader, &projection).unwrap();
+        assert_eq!(product.weights().count(), 2, "the matrix is split");
+        let readers = weights_of(std::slice::from_ref(&projection));
+        let norm = NormKernel::load(&loader, Some(norm), readers).unwrap();
         for (token, x) in x.iter().enumerate() {
+            let offset = 4 * token * stream_width(program);
             device
-                .write(
-                    scratch.get("x"),
-                    4 * token * stream_width(&spec),
-                    bytemuck::cast_slice(x),
-                )
+                .write(buffers.get("stream"), offset, bytemuck::cast_slice(x))
                 .unwrap();
         }
-        for (kernel, rows) in [2, 7, 13, tokens].into_iter().enumerate() {
+        for (kernel, rows) in [2, 7, 13, TOKENS].into_iter().enumerate() {
             let mut encoder = device.encoder();
             let plan = Plan::default();
-            encoder.clear_buffer(scratch.get("wide"), 0, None);
+            encoder.clear_buffer(buffers.get("hidden"), 0, None);
             let mut pass = Pass {
                 recorder: Recorder::new(&mut encoder, None),
-                spec: &spec,
                 plan: &plan,
-                forced: None,
+                pending: None,
+                forced_kernel: None,
             };
-            norm.record(&mut pass, Pending::Nothing, 0, rows);
+            norm.record(&mut pass, 0, rows);
             product.record(&mut pass.recorder, Work::new(rows, 1, Some(kernel)));
             drop(pass);
             device.submit(encoder, &[]).unwrap();
 
-            let found = download(&device, scratch.get("wide"));
-            let in_f16 = features.f16 && WIDTHS[kernel] > 8;
+            let found = download(&device, buffers.get("hidden"));
+            let width = WIDTHS[kernel];
             let tolerance = if is_packed(&device, ty) {
                 0.04
-            } else if in_f16 {
+            } else if features.f16 && width > 8 {
                 0.006
             } else {
                 1e-4
@@ -95,8 +95,7 @@ fn check(ty: WeightType) {
                 let error = error(&found[token * stride..], expected);
                 assert!(
                     error < tolerance,
-                    "{ty} {features:?}, {} wide, token {token}: {error}",
-                    WIDTHS[kernel]
+                    "{ty} {features:?}, {width} wide, token {token}: {error}"
                 );
             }
             assert!(
@@ -109,16 +108,14 @@ fn check(ty: WeightType) {
 
 #[test]
 fn float_products_match() {
-    WeightType::ALL
-        .into_iter()
-        .filter(|ty| !ty.is_quantised())
-        .for_each(check);
+    for ty in WeightType::ALL.into_iter().filter(|ty| !ty.is_quantised()) {
+        check(ty);
+    }
 }
 
 #[test]
 fn quantised_products_match() {
-    WeightType::ALL
-        .into_iter()
-        .filter(|ty| ty.is_quantised())
-        .for_each(check);
+    for ty in WeightType::ALL.into_iter().filter(|ty| ty.is_quantised()) {
+        check(ty);
+    }
 }

@@ -1,0 +1,100 @@
+//! Makes a model's spec from config.json: a Llama first, and then what its family changes.
+
+use jitllm_model::ModelSpec;
+use serde_json::{Map, Value};
+
+use crate::Error;
+use crate::config::{self, Json};
+use crate::family::Family;
+
+/// Settings that would change the arithmetic in ways that a spec cannot express, each with the
+/// value at which it changes nothing.
+const UNSUPPORTED_SETTINGS: [(&str, &str); 9] = [
+    ("rope_interleaved", "false"),
+    ("use_bidirectional_attention", "false"),
+    ("add_cross_attention", "false"),
+    ("is_causal", "true"),
+    ("attn_logit_softcapping", "null"),
+    ("final_logit_softcapping", "null"),
+    ("mlp_only_layers", "[]"),
+    ("decoder_sparse_step", "1"),
+    ("position_embedding_type", r#""absolute""#),
+];
+
+/// The family, and the language model's settings under Llama's keys.
+pub(super) fn find_family(file: &Json) -> Result<(&'static Family, Json), Error> {
+    let model_type: String = file.require("model_type")?;
+    let (family, is_multimodal) = Family::of_model_type(&file.path, &model_type)?;
+    let mut fields: Map<String, Value> = serde_json::from_str(family.defaults).unwrap_or_default();
+    if is_multimodal {
+        fields.extend(file.require::<Map<String, Value>>("text_config")?);
+    } else {
+        fields.extend(file.fields.clone());
+    }
+    if let Some(value) = file.fields.get("quantization_config") {
+        fields.insert("quantization_config".into(), value.clone());
+    }
+    for (key, alias) in family.aliases {
+        if let Some(value) = fields.get(*alias).filter(|value| !value.is_null()) {
+            fields.insert((*key).into(), value.clone());
+        }
+    }
+    Ok((
+        family,
+        Json {
+            path: file.path.clone(),
+            fields,
+        },
+    ))
+}
+
+/// Biases, and whether the head is tied, are left for the weights to decide.
+pub(super) fn read(config: &Json, family: &Family, name: String) -> Result<ModelSpec, Error> {
+    let mut spec = config::read_llama(config, name)?;
+    spec.architecture = family.architecture.into();
+    refuse_unsupported(config)?;
+    (family.describe)(&mut spec);
+    config::read_activation(config, &mut spec)?;
+    config::rope::read(config, &mut spec)?;
+    (family.read_config)(config, &mut spec)?;
+
+    let lacks = |feature: &str| {
+        let model_type = family.model_type;
+        Error::unsupported(&config.path, format!("{model_type} with {feature}"))
+    };
+    let stated_experts: Option<usize> = config.get("num_local_experts")?;
+    if spec.experts().is_none() && stated_experts.is_some_and(|count| count > 0) {
+        return Err(lacks("experts"));
+    }
+    if config::window_size(config)?.is_some_and(|size| size < spec.context) {
+        let rule = family
+            .sliding_layers
+            .ok_or_else(|| lacks("a sliding_window"))?;
+        if let Some(window) = config::read_window(config, &spec, rule)? {
+            window.apply(&mut spec);
+        }
+    }
+    spec.check()
+        .map_err(|why| Error::invalid(&config.path, &why))?;
+    Ok(spec)
+}
+
+fn refuse_unsupported(config: &Json) -> Result<(), Error> {
+    if config.get::<Value>("quantization_config")?.is_some() {
+        return Err(Error::refused(
+            &config.path,
+            "a checkpoint with quantization_config is not supported",
+            "convert the unquantised checkpoint, or a GGUF",
+        ));
+    }
+    for (key, harmless) in UNSUPPORTED_SETTINGS {
+        let value: Option<Value> = config.get(key)?;
+        if value.is_some() && value != harmless.parse().ok() {
+            return Err(Error::unsupported(
+                &config.path,
+                format!("the setting {key}"),
+            ));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,23 @@
+//! Llama, which every other family is described against.
+
+use jitllm_model::RopePairing;
+
+use super::definition::Family;
+use super::rules::{DECODER, FEED_FORWARD};
+
+pub(super) const LLAMA: Family = Family {
+    architecture: "llama",
+    model_type: "llama",
+    multimodal_type: None,
+    describe: |_| {},
+    defaults: "{}",
+    aliases: &[],
+    read_config: |_, _| Ok(()),
+    sliding_layers: None,
+    checkpoint_tensors: &[DECODER, FEED_FORWARD],
+    prepare_tensors: |_, _, _| Ok(()),
+    gguf_pairing: RopePairing::Adjacent,
+    gguf_epsilon_key: "attention.layer_norm_rms_epsilon",
+    read_gguf: |_, _| Ok(()),
+    gguf_tensors: &[],
+};

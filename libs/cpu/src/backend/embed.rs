@@ -1,0 +1,101 @@
+//! The ops that start a step: they look up tokens and positions.
+
+use jitllm_container::Tensor;
+use jitllm_container::layout::{PANEL_ROWS, panel_bytes, unpack_row};
+use jitllm_model::{BackendError, RopeTables, Rows, TensorId};
+use jitllm_sys::pool::Pool;
+
+use super::step::Step;
+use super::weights::{PageLease, PagedWeights};
+
+impl<W: PagedWeights> Step<'_, W> {
+    pub fn embed(&mut self, table: TensorId, scale: f32) -> Result<(), BackendError> {
+        let ids: Vec<_> = self
+            .batch
+            .tokens
+            .iter()
+            .map(|token| *token as usize)
+            .collect();
+        let stream = &mut self.activations.stream;
+        look_up(
+            self.pool,
+            self.pages,
+            self.tensors.matrix(table),
+            &ids,
+            scale,
+            stream,
+        )?;
+        self.profile.charge("embed");
+        Ok(())
+    }
+
+    pub fn add_positions(
+        &mut self,
+        table: TensorId,
+        token_type: TensorId,
+    ) -> Result<(), BackendError> {
+        let positions: Vec<_> = self.batch.positions().collect();
+        let vectors = &mut self.buffers.output;
+        look_up(
+            self.pool,
+            self.pages,
+            self.tensors.matrix(table),
+            &positions,
+            1.0,
+            vectors,
+        )?;
+        let rows = self.activations.stream.first_mut(self.rows).enumerate();
+        self.pool.for_each(rows, |(row, x), _| {
+            let x = &mut x[..self.program.width];
+            self.cpu.add_scaled(x, self.tensors.vector(token_type), 1.0);
+            self.cpu.add_scaled(x, vectors.row(row), 1.0);
+        });
+        self.profile.charge("embed");
+        Ok(())
+    }
+
+    pub fn rope_angles(&mut self, tables: &RopeTables) {
+        let positions: Vec<_> = self.batch.positions().collect();
+        let rows = positions
+            .into_iter()
+            .zip(self.activations.rope.first_mut(self.rows));
+        self.pool
+            .for_each(rows, |(position, row), _| tables.fill(position, row));
+        self.profile.charge("embed");
+    }
+}
+
+/// Decodes these rows of a table, times `scale`, into the first rows of `out`.
+fn look_up(
+    pool: &mut Pool,
+    pages: &impl PagedWeights,
+    table: &Tensor,
+    rows: &[usize],
+    scale: f32,
+    out: &mut Rows,
+) -> Result<(), BackendError> {
+    let ty = table.plan.ty;
+    let cols = table.plan.cols;
+    for (extent, first_row) in table.extents_with_rows() {
+        let all = rows.iter().zip(out.first_mut(rows.len()));
+        let wanted: Vec<_> = all
+            .filter(|(row, _)| (first_row..first_row + extent.rows).contains(row))
+            .collect();
+        if wanted.is_empty() {
+            continue;
+        }
+        let lease = pages.lease(extent.page)?;
+        let panels = lease.bytes(extent, table.plan.stored_bytes(extent.rows));
+        pool.for_each(wanted.into_iter(), |(row, out), _| {
+            let row = row - first_row;
+            let panel = &panels[row / PANEL_ROWS * panel_bytes(ty, cols)..];
+            let mut encoded = vec![0; ty.row_bytes(cols)];
+            unpack_row(ty, panel, row % PANEL_ROWS, &mut encoded);
+            ty.dequantise(&encoded, &mut out[..cols]);
+            for value in &mut out[..cols] {
+                *value *= scale;
+            }
+        });
+    }
+    Ok(())
+}

@@ -1,0 +1,100 @@
+//! The ops of a mixture of experts, whose weights may still be on the disk when they are chosen.
+
+use jitllm_model::ops::{ExpertBank, weights_of};
+use jitllm_model::{BackendError, Experts, Routing};
+
+use super::buffers::Buffers;
+use super::project::{activate_rows, multiply, tasks};
+use super::step::Step;
+use super::weights::{PageLease, PagedWeights};
+
+impl<W: PagedWeights> Step<'_, W> {
+    pub fn route(&mut self, experts: Experts, routing: Routing) {
+        let Buffers { hidden, routes, .. } = self.buffers;
+        routes.choose(experts, routing, hidden, self.rows);
+    }
+
+    /// Asks for all chosen experts at once, and computes each as soon as it is there.
+    pub fn experts(&mut self, bank: &ExpertBank) -> Result<(), BackendError> {
+        let pages = self.pages;
+        let mut awaited = Vec::new();
+        for (expert, gate_up) in bank.gate_up.iter().enumerate() {
+            if !self.buffers.routes.rows_of(expert).is_empty() {
+                let page = self.tensors.matrix(gate_up.matrices[0].weights).extents[0].page;
+                awaited.push((expert, pages.request_expert(page)));
+            }
+        }
+        while !awaited.is_empty() {
+            pages.wait_until(|| awaited.iter().any(|(_, lease)| lease.is_ready()))?;
+            let ready = awaited.extract_if(.., |(_, lease)| lease.is_ready());
+            let (experts, _leases): (Vec<_>, Vec<_>) = ready.unzip();
+            if !awaited.is_empty() {
+                pages.hurry();
+            }
+            self.run_experts(bank, &experts)?;
+        }
+        Ok(())
+    }
+
+    fn run_experts(&mut self, bank: &ExpertBank, experts: &[usize]) -> Result<(), BackendError> {
+        let Self {
+            cpu,
+            pages,
+            tensors,
+            ..
+        } = *self;
+        let Buffers {
+            input,
+            routed_input,
+            hidden,
+            output,
+            routes,
+            ..
+        } = self.buffers;
+        let mut tokens = Vec::new();
+        let mut rows_by_expert = Vec::new();
+        for &expert in experts {
+            let first = tokens.len();
+            tokens.extend(routes.tokens_of(expert));
+            rows_by_expert.push((expert, first..tokens.len()));
+        }
+        routed_input.select(
+            self.pool,
+            input,
+            tensors.types(weights_of(&bank.gate_up)),
+            &tokens,
+        );
+        self.profile.charge("route");
+
+        hidden.set_width(bank.activate.hidden_width());
+        let gate_up = rows_by_expert.iter().flat_map(|(expert, rows)| {
+            tasks(tensors, &bank.gate_up[*expert], rows.clone(), rows.start)
+        });
+        multiply(cpu, self.pool, pages, routed_input, gate_up, hidden)?;
+        self.profile.charge("gate_up");
+
+        let types = tensors.types(weights_of(&bank.down));
+        activate_rows(
+            cpu,
+            self.pool,
+            &bank.activate,
+            hidden,
+            tokens.len(),
+            types,
+            routed_input,
+        );
+        self.profile.charge("activate");
+
+        let down = rows_by_expert.iter().flat_map(|(expert, rows)| {
+            tasks(
+                tensors,
+                &bank.down[*expert],
+                rows.clone(),
+                routes.rows_of(*expert).start,
+            )
+        });
+        multiply(cpu, self.pool, pages, routed_input, down, output)?;
+        self.profile.charge("down");
+        Ok(())
+    }
+}

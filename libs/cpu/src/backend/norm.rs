@@ -1,0 +1,112 @@
+//! The ops on the residual stream: adding to it, and normalising it.
+
+use std::ops::Range;
+
+use jitllm_container::WeightType;
+use jitllm_model::Rows;
+use jitllm_model::ops::{Norm, Residual};
+
+use super::buffers::Buffers;
+use super::routing::Routes;
+use super::step::Step;
+use super::weights::Tensors;
+use crate::Cpu;
+
+impl<W> Step<'_, W> {
+    /// Adds the pending output to some rows of the stream, and makes their norms the input.
+    pub fn norm(
+        &mut self,
+        norm: Option<&Norm>,
+        rows: Range<usize>,
+        types: impl Iterator<Item = WeightType>,
+    ) {
+        let Self {
+            cpu,
+            pending,
+            tensors,
+            ..
+        } = *self;
+        let width = self.program.width;
+        let Buffers {
+            input,
+            output,
+            routes,
+            ..
+        } = self.buffers;
+        let items = self
+            .activations
+            .stream
+            .first_mut(rows.end)
+            .enumerate()
+            .skip(rows.start);
+        input.fill((cpu, self.pool), width, types, items, |(row, x), out| {
+            let x = &mut x[..width];
+            if let Some(residual) = pending {
+                add_residual(cpu, residual, output, routes, row, x);
+            }
+            match norm {
+                Some(norm) => apply_norm(cpu, tensors, norm, x, out),
+                None => out.copy_from_slice(x),
+            }
+        });
+        // The head takes its rows a few at a time.
+        if rows.end == self.rows {
+            self.pending = None;
+        }
+        self.profile.charge("norm");
+    }
+
+    /// Adds the pending output where no norm follows.
+    pub fn add_pending(&mut self) {
+        let Some(residual) = self.pending.take() else {
+            return;
+        };
+        let Buffers { output, routes, .. } = &*self.buffers;
+        let rows = self.activations.stream.first_mut(self.rows).enumerate();
+        self.pool.for_each(rows, |(row, x), _| {
+            add_residual(
+                self.cpu,
+                residual,
+                output,
+                routes,
+                row,
+                &mut x[..self.program.width],
+            );
+        });
+        self.profile.charge("norm");
+    }
+}
+
+fn add_residual(
+    cpu: Cpu,
+    residual: Residual,
+    output: &Rows,
+    routes: &Routes,
+    row: usize,
+    x: &mut [f32],
+) {
+    if residual.experts_used.is_none() {
+        return cpu.add_scaled(x, output.row(row), residual.scale);
+    }
+    // In the token's own order of experts, so that the sum does not depend on the batch.
+    for route in routes.of_token(row) {
+        cpu.add_scaled(x, output.row(route.row), route.weight * residual.scale);
+    }
+}
+
+/// `x` and `out` have the same length.
+pub fn apply_norm(cpu: Cpu, tensors: &Tensors, norm: &Norm, x: &mut [f32], out: &mut [f32]) {
+    let weights = tensors.vector(norm.weights);
+    match norm.bias {
+        None => cpu.rms_norm(x, weights, norm.epsilon, out),
+        Some(bias) => {
+            out.copy_from_slice(x);
+            cpu.centre(out);
+            cpu.rms_norm_each(out, weights, norm.epsilon);
+            cpu.add_scaled(out, tensors.vector(bias), 1.0);
+        }
+    }
+    if norm.replaces_stream {
+        x.copy_from_slice(out);
+    }
+}

@@ -1,0 +1,63 @@
+//! One batch on its way through the ops.
+
+use jitllm_model::ops::{Residual, input_readers};
+use jitllm_model::{Activations, BackendError, Batch, Op, Program};
+use jitllm_sys::pool::Pool;
+
+use super::buffers::Buffers;
+use super::kv_pool::KvPool;
+use super::profile::Profile;
+use super::weights::{PagedWeights, Tensors};
+use crate::Cpu;
+
+pub struct Step<'a, W> {
+    pub program: &'a Program,
+    pub cpu: Cpu,
+    pub pool: &'a mut Pool,
+    pub pages: &'a W,
+    pub tensors: &'a Tensors,
+    pub kv: &'a mut KvPool,
+    pub buffers: &'a mut Buffers,
+    pub profile: &'a mut Profile,
+    pub batch: &'a Batch<'a>,
+    pub activations: &'a mut Activations,
+    /// The rows of the residual stream that are in use.
+    pub rows: usize,
+    /// Whether those are just the batch's output rows, moved to the front.
+    pub has_only_outputs: bool,
+    /// An [`Op::AddResidual`] that the next norm will carry out, while it has the row in cache.
+    pub pending: Option<Residual>,
+}
+
+impl<W: PagedWeights> Step<'_, W> {
+    /// `later` are the ops that follow this one in its segment.
+    pub fn run(&mut self, op: &Op, later: &[Op]) -> Result<(), BackendError> {
+        // An op that writes `input` quantises it for the matrices that will read it.
+        let types = self.tensors.types(input_readers(later));
+        match op {
+            Op::Embed { table, scale } => self.embed(*table, *scale)?,
+            Op::AddPositions { table, token_type } => self.add_positions(*table, *token_type)?,
+            Op::RopeAngles(tables) => self.rope_angles(tables),
+            Op::Norm(norm) => self.norm(norm.as_ref(), 0..self.rows, types),
+            Op::Project(projection) => self.project(projection, self.rows)?,
+            Op::Rope {
+                attention,
+                rotation,
+            } => self.rope(attention, rotation),
+            Op::StoreKv { layer, attention } => self.store_kv(*layer, attention),
+            Op::KeepOutputs => self.keep_outputs(),
+            Op::Attend { layer, attention } => self.attend(*layer, attention, types),
+            Op::Activate(activate) => self.activate(activate, types),
+            Op::Route { experts, routing } => self.route(*experts, *routing),
+            Op::Experts(bank) => self.experts(bank)?,
+            Op::AddResidual(residual) => self.pending = Some(*residual),
+            Op::Sample {
+                norm,
+                logits,
+                scale,
+            } => self.sample(norm, logits, *scale)?,
+            Op::Pool { norm, pooling } => self.pool(norm, *pooling),
+        }
+        Ok(())
+    }
+}

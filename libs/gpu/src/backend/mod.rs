@@ -1,0 +1,270 @@
+//! Some consecutive layers on one device: loading them, and keeping their KV blocks.
+
+mod step;
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use jitllm_devices::Adapter;
+use jitllm_model::{
+    Activations, Backend, Batch, BatchLimits, GroupBlock, Op, Program, SampleRequest,
+};
+use jitllm_planner::gpu::BufferSizes;
+use step::HostLogits;
+use wgpu::{Buffer, BufferUsages as Usage};
+
+use crate::Error;
+use crate::buffers::Buffers;
+use crate::device::{Counts, Device};
+use crate::head::Head;
+use crate::kv_pool::KvPool;
+use crate::loader::{Loader, WeightReader};
+use crate::norm::NormKernel;
+use crate::ops::{LoadedOp, load_segment};
+use crate::plan::PlanShape;
+use crate::product::WIDTHS;
+use crate::recorder::Timer;
+
+const CLOSE_DEADLINE: Duration = Duration::from_secs(5);
+
+/// After a failure of the device, it only returns that error, and is to be closed.
+pub struct GpuBackend {
+    program: Arc<Program>,
+    limits: BatchLimits,
+    sizes: BufferSizes,
+    plan_shape: PlanShape,
+    buffers: Buffers,
+    read_back: Buffer,
+    layers: Range<usize>,
+    /// By their index in the program.
+    segments: BTreeMap<usize, Vec<LoadedOp>>,
+    head: Option<Head>,
+    /// Adds the last pending output, for a residual stream that goes on elsewhere.
+    last_addition: Option<NormKernel>,
+    pool: Option<KvPool>,
+    /// What goes to the device in a step.
+    words: Vec<u32>,
+    host_logits: HostLogits,
+    timer: Option<Timer>,
+    /// In the last step.
+    pub dispatches: usize,
+    device: Device,
+}
+
+fn not_loaded() -> Error {
+    Error::DeviceFailed("it has no layers or no KV pool".into())
+}
+
+impl GpuBackend {
+    /// Opens the adapter with this index, with no layers yet.
+    pub fn open(index: usize, program: Arc<Program>, limits: BatchLimits) -> Result<Self, Error> {
+        Self::on(Device::open(index)?, program, limits)
+    }
+
+    pub(crate) fn on(
+        device: Device,
+        program: Arc<Program>,
+        limits: BatchLimits,
+    ) -> Result<Self, Error> {
+        let sizes = BufferSizes::new(&program, limits);
+        Ok(Self {
+            plan_shape: PlanShape::of(&program),
+            buffers: Buffers::new(&device, &sizes)?,
+            read_back: device.allocate(sizes.read_back, Usage::MAP_READ | Usage::COPY_DST)?,
+            layers: 0..0,
+            segments: BTreeMap::new(),
+            head: None,
+            last_addition: None,
+            pool: None,
+            words: Vec::new(),
+            host_logits: HostLogits::default(),
+            timer: None,
+            dispatches: 0,
+            program,
+            limits,
+            sizes,
+            device,
+        })
+    }
+
+    pub fn adapter(&self) -> &Adapter {
+        &self.device.adapter
+    }
+
+    pub fn layers(&self) -> Range<usize> {
+        self.layers.clone()
+    }
+
+    /// The program's segments that it has: its layers', and the head if that samples.
+    pub fn segments(&self) -> Range<usize> {
+        let Range { start, end } = self.program.segments_of(self.layers());
+        start..end + usize::from(self.head.is_some())
+    }
+
+    pub fn counts(&self) -> Counts {
+        self.device.counts()
+    }
+
+    pub fn allocated_bytes(&self) -> u64 {
+        self.device.allocated_bytes()
+    }
+
+    /// Drops it on another thread, because that waits for a device which may never answer.
+    pub fn close(self) {
+        let (done, closed) = std::sync::mpsc::sync_channel(1);
+        let close = move || done.send(jitllm_sys::panics::contain(|| drop(self)));
+        let _ = std::thread::Builder::new().spawn(close);
+        let _ = closed.recv_timeout(CLOSE_DEADLINE);
+    }
+
+    /// Frees the KV pool, and the weights of all layers but these.
+    pub fn keep(&mut self, layers: Range<usize>) -> Result<(), Error> {
+        let device = &self.device;
+        device.check()?;
+        let kept = self.program.segments_of(layers.clone());
+        for (_, ops) in self
+            .segments
+            .extract_if(.., |index, _| !kept.contains(index))
+        {
+            for buffer in ops.iter().flat_map(LoadedOp::weights) {
+                device.free(buffer);
+            }
+        }
+        if let Some(head) = self.head.take_if(|_| layers.end < self.program.layers()) {
+            for buffer in head.weights() {
+                device.free(buffer);
+            }
+        }
+        if let Some(pool) = self.pool.take() {
+            pool.free(device);
+        }
+        device.submit(device.encoder(), &[])
+    }
+
+    /// Uploads those of these layers that it lacks. The model's last layer brings the head.
+    pub fn load(&mut self, weights: &dyn WeightReader, layers: Range<usize>) -> Result<(), Error> {
+        let program = &self.program;
+        let loader = Loader {
+            device: &self.device,
+            buffers: &self.buffers,
+            program,
+            weights,
+        };
+        for index in program.segments_of(layers.clone()) {
+            if !self.segments.contains_key(&index) {
+                let ops = load_segment(
+                    &loader,
+                    &program.segments[index],
+                    self.plan_shape.rope_width,
+                )?;
+                self.segments.insert(index, ops);
+            }
+        }
+        if layers.end == program.layers()
+            && self.head.is_none()
+            && let [
+                Op::Sample {
+                    norm,
+                    logits,
+                    scale,
+                },
+            ] = &program.segments[program.head()].ops[..]
+        {
+            self.head = Some(Head::load(&loader, norm, logits, *scale)?);
+        }
+        self.last_addition = Some(NormKernel::load(&loader, None, std::iter::empty())?);
+        self.layers = layers;
+        Ok(())
+    }
+
+    /// Makes or enlarges the KV pool. Blocks keep their contents.
+    pub fn grow_pool(&mut self, blocks: usize) -> Result<(), Error> {
+        let old = self.pool.take();
+        let mut pool = KvPool::new(
+            &self.device,
+            &self.program,
+            &self.sizes,
+            self.layers(),
+            blocks,
+            old,
+        )?;
+        for op in self.segments.values().flatten() {
+            if let LoadedOp::Attention(attention) = op {
+                pool.bind(&self.device, &self.buffers, &self.program, attention)?;
+            }
+        }
+        self.pool = Some(pool);
+        Ok(())
+    }
+
+    /// Runs every kernel once, since some drivers compile on first use. This overwrites block 0.
+    pub fn warm_up(&mut self) -> Result<(), Error> {
+        let mut activations =
+            Activations::new(2, self.program.width, self.plan_shape.rope_width, 0);
+        let tables = vec![vec![0]; self.program.kv.groups().len()];
+        self.copy_block(0, 0);
+        for kernel in 0..WIDTHS.len() {
+            // Two tokens take attention's kernel for prompts.
+            let len = if kernel == 1 {
+                self.limits.tokens.min(2)
+            } else {
+                1
+            };
+            let mut batch = Batch::default();
+            batch.push(&[0, 0][..len], 0, &tables);
+            batch.request(0, SampleRequest::GREEDY);
+            activations.begin(&batch);
+            self.step(self.segments(), &batch, &mut activations, Some(kernel))?;
+        }
+        Ok(())
+    }
+
+    /// Times each kernel from now on, if the device can. That slows steps down.
+    pub fn start_profile(&mut self) -> Result<(), Error> {
+        self.timer = Timer::new(&self.device)?;
+        Ok(())
+    }
+
+    pub fn end_profile(&mut self) -> Vec<(&'static str, Duration)> {
+        self.timer
+            .take()
+            .map(|timer| timer.totals)
+            .unwrap_or_default()
+    }
+}
+
+impl Backend for GpuBackend {
+    /// A request with a logits processor is left to the host, in `activations.unsampled`.
+    fn run(
+        &mut self,
+        segments: Range<usize>,
+        batch: &Batch,
+        activations: &mut Activations,
+    ) -> Result<(), Error> {
+        self.device.count_step();
+        self.step(segments, batch, activations, None)
+    }
+
+    fn copy_block(&mut self, from: u32, to: u32) {
+        if let Some(pool) = &mut self.pool {
+            pool.queue_copy(from, to);
+        }
+    }
+
+    fn read_blocks(&mut self, blocks: &[GroupBlock], out: &mut [u8]) -> Result<(), Error> {
+        let parts = self.program.kv.parts(blocks, self.layers());
+        if parts.is_empty() {
+            return Ok(());
+        }
+        let pool = self.pool.as_mut().ok_or_else(not_loaded)?;
+        pool.read(&self.device, &self.read_back, &parts, out)
+    }
+
+    fn write_blocks(&mut self, blocks: &[GroupBlock], contents: &[u8]) -> Result<(), Error> {
+        let parts = self.program.kv.parts(blocks, self.layers());
+        let pool = self.pool.as_mut().ok_or_else(not_loaded)?;
+        pool.write(&self.device, &parts, contents)
+    }
+}

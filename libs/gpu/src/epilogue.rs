@@ -1,0 +1,62 @@
+//! The kernel for the bias and the norm that follow some matrices.
+
+use jitllm_model::ops::Matrix;
+use wgpu::Buffer;
+
+use crate::Error;
+use crate::kernel::{Bound, float, variables};
+use crate::loader::Loader;
+use crate::recorder::Recorder;
+
+pub struct EpilogueKernel {
+    kernel: Bound,
+    /// The column and the stride of the results.
+    arguments: [usize; 2],
+    workgroups: usize,
+    pub weights: Vec<Buffer>,
+}
+
+impl EpilogueKernel {
+    /// The matrix's results are in `target`, whose rows are `stride` floats apart.
+    pub fn load(
+        loader: &Loader,
+        matrix: &Matrix,
+        target: &Buffer,
+        stride: usize,
+    ) -> Result<Self, Error> {
+        let norm = matrix.epilogue.norm;
+        let bias = matrix
+            .epilogue
+            .bias
+            .map(|bias| loader.vectors(&[bias], matrix.rows))
+            .transpose()?;
+        let weights = norm
+            .map(|norm| loader.vectors(&[norm.weights], norm.len))
+            .transpose()?;
+        let len = norm.map_or(matrix.rows, |norm| norm.len);
+        let variables = variables![
+            len = len,
+            biased = bias.is_some(),
+            normalised = norm.is_some(),
+            norm_epsilon = float(norm.map_or(0.0, |norm| norm.epsilon)),
+        ];
+        let mut own = vec![("values", target)];
+        own.extend(bias.iter().map(|buffer| ("bias", buffer)));
+        own.extend(weights.iter().map(|buffer| ("weights", buffer)));
+        Ok(Self {
+            kernel: loader.bind("epilogue", variables, &own)?,
+            arguments: [matrix.column, stride],
+            workgroups: matrix.rows / len,
+            weights: bias.into_iter().chain(weights).collect(),
+        })
+    }
+
+    pub fn record(&self, recorder: &mut Recorder, rows: usize) {
+        recorder.run(
+            "adjust",
+            &self.kernel,
+            &self.arguments,
+            [self.workgroups, rows],
+        );
+    }
+}

@@ -1,0 +1,227 @@
+//! The device's memory for KV blocks: a buffer for each slot, which holds that slot of all blocks.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use jitllm_model::{BLOCK_TOKENS, BlockPart, KvShape, KvSlots, Program};
+use jitllm_planner::gpu::{BufferSizes, VECTOR_VALUES, kv_layer_bytes};
+use wgpu::{Buffer, BufferUsages as Usage};
+
+use crate::Error;
+use crate::attention::{AttentionLayer, CacheKernels, Slot};
+use crate::buffers::Buffers;
+use crate::device::Device;
+use crate::kernel::Bound;
+use crate::recorder::Recorder;
+
+pub struct KvPool {
+    slots: KvSlots,
+    /// For each slot, its buffer and the kernel that copies a block within it.
+    buffers: Vec<(Buffer, Bound)>,
+    /// By layer.
+    kernels: BTreeMap<usize, CacheKernels>,
+    /// Blocks to copy at the start of the next submission.
+    copies: Vec<[u32; 2]>,
+    /// For each shape of layer: where each f16 of a block is on the host, and where on the device.
+    index_pairs: Vec<(KvShape, Vec<[u32; 2]>)>,
+    pub tables: Buffer,
+    /// Mapped between steps. The queue's own writes would allocate a buffer each time.
+    pub upload: Buffer,
+}
+
+impl KvPool {
+    /// Makes a pool of `blocks`. It takes over the contents of `old`, which is for the same layers.
+    pub fn new(
+        device: &Device,
+        program: &Program,
+        sizes: &BufferSizes,
+        layers: Range<usize>,
+        blocks: usize,
+        old: Option<Self>,
+    ) -> Result<Self, Error> {
+        let mut old_buffers = Vec::new().into_iter();
+        let mut copies = Vec::new();
+        if let Some(old) = old {
+            device.free(&old.tables);
+            device.free(&old.upload);
+            old_buffers = old.buffers.into_iter();
+            copies = old.copies;
+        }
+        let slots = program.kv.slots(layers, kv_layer_bytes);
+        let mut buffers = Vec::new();
+        for bytes in &slots.bytes {
+            let buffer = device.storage(blocks * bytes)?;
+            if let Some((old, _)) = old_buffers.next() {
+                let mut encoder = device.encoder();
+                encoder.copy_buffer_to_buffer(&old, 0, &buffer, 0, old.size());
+                device.submit(encoder, &[])?;
+                device.free(&old);
+            }
+            let copy = device.bind("copy", Vec::new(), &[("cache", &buffer)])?;
+            buffers.push((buffer, copy));
+        }
+        let table_bytes = sizes.table_bytes(blocks);
+        let tables = device.storage(table_bytes)?;
+        let upload = device.allocate(
+            sizes.upload + table_bytes,
+            Usage::MAP_WRITE | Usage::COPY_SRC,
+        )?;
+        device.submit(device.encoder(), &[(&upload, upload.size() as usize)])?;
+        Ok(Self {
+            slots,
+            buffers,
+            kernels: BTreeMap::new(),
+            copies,
+            index_pairs: Vec::new(),
+            tables,
+            upload,
+        })
+    }
+
+    pub fn bind(
+        &mut self,
+        device: &Device,
+        buffers: &Buffers,
+        program: &Program,
+        attention: &AttentionLayer,
+    ) -> Result<(), Error> {
+        let index = self.slots.slot_of(attention.layer);
+        let slot = Slot {
+            buffer: &self.buffers[index].0,
+            block_bytes: self.slots.bytes[index],
+            tables: &self.tables,
+        };
+        let kernels = attention.bind_cache(device, buffers, program, slot)?;
+        self.kernels.insert(attention.layer, kernels);
+        Ok(())
+    }
+
+    pub fn kernels(&self, layer: usize) -> &CacheKernels {
+        &self.kernels[&layer]
+    }
+
+    pub fn free(self, device: &Device) {
+        for (buffer, _) in &self.buffers {
+            device.free(buffer);
+        }
+        device.free(&self.tables);
+        device.free(&self.upload);
+    }
+
+    pub fn queue_copy(&mut self, from: u32, to: u32) {
+        self.copies.push([from, to]);
+    }
+
+    pub fn record_copies(&mut self, recorder: &mut Recorder) {
+        for [from, to] in self.copies.drain(..) {
+            for ((_, kernel), bytes) in self.buffers.iter().zip(&self.slots.bytes) {
+                let vectors = bytes / 16;
+                recorder.run(
+                    "kv_copy",
+                    kernel,
+                    &[from as usize, to as usize, vectors],
+                    [vectors / 64, 1],
+                );
+            }
+        }
+    }
+
+    /// Brings these parts to their places in `out`, in one submission.
+    pub fn read(
+        &mut self,
+        device: &Device,
+        read_back: &Buffer,
+        parts: &[BlockPart],
+        out: &mut [u8],
+    ) -> Result<(), Error> {
+        let mut encoder = device.encoder();
+        self.record_copies(&mut Recorder::new(&mut encoder, None));
+        let mut total = 0;
+        for part in parts {
+            let (buffer, offset) = self.locate(part);
+            let bytes = kv_layer_bytes(part.shape);
+            encoder.copy_buffer_to_buffer(
+                buffer,
+                offset as u64,
+                read_back,
+                total as u64,
+                bytes as u64,
+            );
+            total += bytes;
+        }
+        device.submit(encoder, &[(read_back, total)])?;
+        device.read(read_back, total, |mut bytes| {
+            for part in parts {
+                let on_device = bytes.as_chunks::<2>().0;
+                let on_host = out[part.bytes.clone()].as_chunks_mut().0;
+                for [host, device] in self.index_pairs(part.shape) {
+                    on_host[*host as usize] = on_device[*device as usize];
+                }
+                bytes = &bytes[kv_layer_bytes(part.shape)..];
+            }
+        })
+    }
+
+    pub fn write(
+        &mut self,
+        device: &Device,
+        parts: &[BlockPart],
+        contents: &[u8],
+    ) -> Result<(), Error> {
+        // A write takes effect before the next submission, and so would overtake these copies.
+        if !self.copies.is_empty() {
+            let mut encoder = device.encoder();
+            self.record_copies(&mut Recorder::new(&mut encoder, None));
+            device.submit(encoder, &[])?;
+        }
+        for part in parts {
+            let on_host = contents[part.bytes.clone()].as_chunks().0;
+            let mut on_device = vec![[0; 2]; kv_layer_bytes(part.shape) / 2];
+            for [host, device] in self.index_pairs(part.shape) {
+                on_device[*device as usize] = on_host[*host as usize];
+            }
+            let (buffer, offset) = self.locate(part);
+            device.write(buffer, offset, on_device.as_flattened())?;
+        }
+        Ok(())
+    }
+
+    fn locate(&self, part: &BlockPart) -> (&Buffer, usize) {
+        let slot = self.slots.slot_of(part.layer);
+        (
+            &self.buffers[slot].0,
+            part.block as usize * self.slots.bytes[slot],
+        )
+    }
+
+    fn index_pairs(&mut self, shape: KvShape) -> &[[u32; 2]] {
+        let known = self
+            .index_pairs
+            .iter()
+            .position(|(known, _)| *known == shape);
+        let index = known.unwrap_or_else(|| {
+            self.index_pairs.push((shape, pair_indexes(shape)));
+            self.index_pairs.len() - 1
+        });
+        &self.index_pairs[index].1
+    }
+}
+
+/// `shaders/cache.wgsl` describes the device's form.
+fn pair_indexes(shape: KvShape) -> Vec<[u32; 2]> {
+    let padded = shape.head_size.next_multiple_of(VECTOR_VALUES);
+    let mut pairs = Vec::new();
+    for head in 0..shape.kv_heads {
+        let start = head * 2 * BLOCK_TOKENS * padded;
+        for token in 0..BLOCK_TOKENS {
+            for dim in 0..shape.head_size {
+                let key_vector = dim / VECTOR_VALUES * BLOCK_TOKENS + token;
+                let key = start + key_vector * VECTOR_VALUES + dim % VECTOR_VALUES;
+                let value = start + (BLOCK_TOKENS + token) * padded + dim;
+                pairs.push([shape.key_index(head, token, dim) as u32, key as u32]);
+                pairs.push([shape.value_index(head, token, dim) as u32, value as u32]);
+            }
+        }
+    }
+    pairs
+}

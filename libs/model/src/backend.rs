@@ -1,0 +1,86 @@
+//! What the CPU and a GPU both offer: to run segments of a program, and to keep their KV blocks.
+
+use std::ops::Range;
+
+use crate::batch::Batch;
+use crate::kv_layout::GroupBlock;
+use crate::rows::Rows;
+use crate::sampling::Output;
+
+pub trait Backend {
+    /// Runs these segments of the program. It writes the keys and values of the batch's own
+    /// positions and no other state, so a step that fails can simply be run again.
+    fn run(
+        &mut self,
+        segments: Range<usize>,
+        batch: &Batch,
+        activations: &mut Activations,
+    ) -> Result<(), BackendError>;
+
+    fn copy_block(&mut self, from: u32, to: u32);
+
+    /// Fills in this backend's layers of `out`, which has a whole block for each of `blocks`.
+    /// No group may appear twice.
+    fn read_blocks(&mut self, blocks: &[GroupBlock], out: &mut [u8]) -> Result<(), BackendError>;
+
+    /// The reverse of [`Self::read_blocks`].
+    fn write_blocks(&mut self, blocks: &[GroupBlock], contents: &[u8]) -> Result<(), BackendError>;
+}
+
+/// What one backend hands to the next during a step, in host memory.
+pub struct Activations {
+    /// The residual stream.
+    pub stream: Rows,
+    /// Each token's RoPE tables.
+    pub rope: Rows,
+    /// A few rows of logits at a time, before their scale.
+    pub logits: Rows,
+    /// For each row of `logits` that a GPU has left to the host, the index of its request.
+    pub unsampled: Vec<usize>,
+    /// One for each request of the batch.
+    pub outputs: Vec<Output>,
+}
+
+impl Activations {
+    /// The rows of `logits`. A row is as wide as the vocabulary, so a whole batch would be large.
+    pub const LOGIT_ROWS: usize = 32;
+
+    /// With room for `tokens` rows of the given widths.
+    pub fn new(tokens: usize, width: usize, rope_width: usize, logits_width: usize) -> Self {
+        Self {
+            stream: Rows::new(tokens, width),
+            rope: Rows::new(tokens, rope_width),
+            logits: Rows::new(tokens.min(Self::LOGIT_ROWS), logits_width),
+            unsampled: Vec::new(),
+            outputs: Vec::new(),
+        }
+    }
+
+    pub fn bytes(tokens: usize, width: usize, rope_width: usize, logits_width: usize) -> usize {
+        Rows::bytes(tokens, width)
+            + Rows::bytes(tokens, rope_width)
+            + Rows::bytes(tokens.min(Self::LOGIT_ROWS), logits_width)
+    }
+
+    /// Call this before the first backend of a step.
+    pub fn begin(&mut self, batch: &Batch) {
+        self.unsampled.clear();
+        self.outputs.clear();
+        self.outputs.resize(batch.requests.len(), Output::NotFinite);
+    }
+}
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum BackendError {
+    /// Weights did not arrive, which is no fault of the backend.
+    #[error("{0}")]
+    WeightsUnavailable(String),
+    /// Some weights cannot be read from the file, though others can.
+    #[error("{0}")]
+    WeightsUnreadable(String),
+    #[error("it ran out of memory")]
+    OutOfMemory,
+    /// The device is of no more use.
+    #[error("{0}")]
+    DeviceFailed(String),
+}

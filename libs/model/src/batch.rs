@@ -1,0 +1,76 @@
+//! The work of one step: prompt chunks and single decode tokens of any sequences, side by side.
+
+use std::ops::Range;
+
+use crate::sampling::SampleRequest;
+
+/// For one KV group of a sequence: the block that holds each 32 positions.
+pub type BlockTable = Vec<u32>;
+
+/// Stands in a [`BlockTable`] for a block that the group's window has left behind.
+pub const NO_BLOCK: u32 = u32::MAX;
+
+/// The most that a batch holds, which sets the size of a backend's buffers.
+#[derive(Clone, Copy, Debug)]
+pub struct BatchLimits {
+    pub tokens: usize,
+    /// The most tokens of any one sequence.
+    pub chunk_tokens: usize,
+}
+
+/// Consecutive tokens of one sequence.
+#[derive(Clone, Copy)]
+pub struct Chunk<'a> {
+    /// The position of the first token.
+    pub position: usize,
+    pub len: usize,
+    /// A table for each KV group, up to the block of the last token.
+    pub tables: &'a [BlockTable],
+}
+
+impl Chunk<'_> {
+    pub fn positions(&self) -> Range<usize> {
+        self.position..self.position + self.len
+    }
+}
+
+#[derive(Default)]
+pub struct Batch<'a> {
+    pub chunks: Vec<Chunk<'a>>,
+    /// The chunks' tokens, end to end. A token's index here is its row in every buffer.
+    pub tokens: Vec<u32>,
+    /// The rows whose outputs are wanted, in rising order.
+    pub output_rows: Vec<usize>,
+    /// One for each of those rows.
+    pub requests: Vec<SampleRequest<'a>>,
+}
+
+impl<'a> Batch<'a> {
+    /// Adds a chunk, and returns its rows.
+    pub fn push(
+        &mut self,
+        tokens: &[u32],
+        position: usize,
+        tables: &'a [BlockTable],
+    ) -> Range<usize> {
+        let first_row = self.tokens.len();
+        self.chunks.push(Chunk {
+            position,
+            len: tokens.len(),
+            tables,
+        });
+        self.tokens.extend(tokens);
+        first_row..self.tokens.len()
+    }
+
+    /// Asks for the output of a row, which must come after those asked for so far.
+    pub fn request(&mut self, row: usize, request: SampleRequest<'a>) {
+        self.output_rows.push(row);
+        self.requests.push(request);
+    }
+
+    /// The position of each row.
+    pub fn positions(&self) -> impl Iterator<Item = usize> {
+        self.chunks.iter().flat_map(Chunk::positions)
+    }
+}

@@ -1,0 +1,40 @@
+//! Describes a model once, for every backend. It knows no instruction set, device or file.
+//!
+//! A [`ModelSpec`] lists the layers. [`Program::new`] lowers them to [`Op`]s, which a [`Backend`]
+//! runs on a [`Batch`]. Each layer's [`StateSpec`] says what it remembers between steps.
+
+mod backend;
+mod batch;
+mod check;
+mod kv_layout;
+mod layer;
+mod lower;
+pub mod names;
+pub mod ops;
+mod program;
+mod rope;
+mod rows;
+mod sampling;
+mod spec;
+mod state;
+mod tensor;
+
+pub use backend::{Activations, Backend, BackendError};
+pub use batch::{Batch, BatchLimits, BlockTable, Chunk, NO_BLOCK};
+pub use check::InvalidSpec;
+pub use kv_layout::{BlockPart, GroupBlock, KvGroup, KvLayout, KvSlots};
+pub use layer::{
+    Activation, AttentionBiases, AttentionSpec, Experts, FeedForward, LayerSpec, Mask, Mixer,
+    MlpBiases, MlpSpec, MoeSpec, NormKind, NormPlacement, Norms, QkNorm, QkvColumns, Routing,
+};
+pub use ops::Op;
+pub use program::{BufferWidths, Program, Segment};
+pub use rope::{LongRope, Rope, RopePairing, RopeTables};
+pub use rows::{LANES, Rows};
+pub use sampling::{
+    Alternative, FORBIDDEN_LOGIT, LogitsProcessor, Output, SampleRequest, SampledToken,
+    SamplingParams,
+};
+pub use spec::{EmbeddingSpec, HeadOutput, HeadSpec, LlamaShape, ModelSpec, Pooling};
+pub use state::{BLOCK_TOKENS, KvShape, STRIP, StateSpec};
+pub use tensor::{Group, TensorId, TensorShape, TensorSpec};

@@ -1,0 +1,198 @@
+//! The description of a whole model: its embedding, its layers and its head.
+
+use serde::{Deserialize, Serialize};
+
+use crate::layer::*;
+use crate::rope::Rope;
+
+/// A `.jlm` file stores this as it is.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+// A field from a later release would change the arithmetic, so it must not be skipped.
+#[serde(deny_unknown_fields)]
+pub struct ModelSpec {
+    pub name: String,
+    /// The family, in GGUF's spelling. It is only shown: the other fields decide what is computed.
+    pub architecture: String,
+    /// The size of a token's hidden state.
+    pub width: usize,
+    pub vocab_size: usize,
+    /// The longest sequence that the model was trained for.
+    pub context: usize,
+    pub embedding: EmbeddingSpec,
+    /// The rotary embeddings, which attention layers refer to by index.
+    pub ropes: Vec<Rope>,
+    pub layers: Vec<LayerSpec>,
+    /// Multiplies the output of each mixer and feed-forward network before it is added.
+    pub residual_scale: f32,
+    pub head: HeadSpec,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct EmbeddingSpec {
+    pub scale: f32,
+    /// Adds a learned vector for each position and one for the token type, as BERT does.
+    pub learned_positions: bool,
+}
+
+/// What follows the last layer: a norm, and then logits or an embedding.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct HeadSpec {
+    pub norm: NormKind,
+    pub norm_epsilon: f32,
+    pub output: HeadOutput,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "snake_case")]
+pub enum HeadOutput {
+    Logits {
+        /// The output matrix is the embedding table, which is stored once.
+        tied: bool,
+        scale: f32,
+    },
+    Embedding(Pooling),
+}
+
+/// Which tokens' final states make an embedding.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Pooling {
+    Mean,
+    First,
+    Last,
+}
+
+/// The numbers that define a Llama. Other families start from one and change what differs.
+pub struct LlamaShape {
+    pub layers: usize,
+    pub width: usize,
+    pub ffn_width: usize,
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub head_size: usize,
+    pub vocab_size: usize,
+    pub context: usize,
+    pub norm_epsilon: f32,
+    pub rope: Rope,
+}
+
+impl ModelSpec {
+    /// A Llama with an untied head. `shape.layers` must be small enough to allocate.
+    pub fn llama(name: String, shape: LlamaShape) -> Self {
+        let attention = AttentionSpec {
+            heads: shape.heads,
+            kv_heads: shape.kv_heads,
+            head_size: shape.head_size,
+            scale: 1.0 / (shape.head_size as f32).sqrt(),
+            mask: Mask::Causal,
+            rope: Some(0),
+            qk_norm: None,
+            biases: AttentionBiases::default(),
+        };
+        let mlp = MlpSpec {
+            width: shape.ffn_width,
+            activation: Activation::Silu,
+            gated: true,
+            biases: MlpBiases::default(),
+        };
+        let layer = LayerSpec {
+            mixer: Mixer::Attention(attention),
+            ffn: FeedForward::Dense(mlp),
+            norms: Norms {
+                kind: NormKind::Rms,
+                placement: NormPlacement::Input,
+                epsilon: shape.norm_epsilon,
+            },
+        };
+        Self {
+            name,
+            architecture: "llama".into(),
+            width: shape.width,
+            vocab_size: shape.vocab_size,
+            context: shape.context,
+            embedding: EmbeddingSpec {
+                scale: 1.0,
+                learned_positions: false,
+            },
+            ropes: vec![shape.rope],
+            layers: vec![layer; shape.layers],
+            residual_scale: 1.0,
+            head: HeadSpec {
+                norm: NormKind::Rms,
+                norm_epsilon: shape.norm_epsilon,
+                output: HeadOutput::Logits {
+                    tied: false,
+                    scale: 1.0,
+                },
+            },
+        }
+    }
+
+    /// The attention of each layer that has one.
+    pub fn attentions(&self) -> impl Iterator<Item = &AttentionSpec> {
+        self.layers.iter().map(|layer| {
+            let Mixer::Attention(attention) = &layer.mixer;
+            attention
+        })
+    }
+
+    pub fn attentions_mut(&mut self) -> impl Iterator<Item = &mut AttentionSpec> {
+        self.layers.iter_mut().map(|layer| {
+            let Mixer::Attention(attention) = &mut layer.mixer;
+            attention
+        })
+    }
+
+    /// Turns each layer's feed-forward network into a mixture of such networks.
+    pub fn use_experts(&mut self, experts: Experts, routing: Routing) {
+        for layer in &mut self.layers {
+            let expert = *layer.ffn.mlp();
+            layer.ffn = FeedForward::Moe(MoeSpec {
+                experts,
+                routing,
+                expert,
+            });
+        }
+    }
+
+    /// Turns Llama's layers into those of a BERT encoder.
+    pub fn use_bert_layers(&mut self) {
+        self.embedding.learned_positions = true;
+        self.ropes.clear();
+        for attention in self.attentions_mut() {
+            attention.mask = Mask::Bidirectional;
+            attention.rope = None;
+        }
+        for layer in &mut self.layers {
+            layer.ffn.mlp_mut().gated = false;
+            layer.norms.kind = NormKind::Layer;
+            layer.norms.placement = NormPlacement::Stream;
+        }
+        self.head.norm = NormKind::Layer;
+    }
+
+    /// The counts of experts, which are the same in all layers that have any.
+    pub fn experts(&self) -> Option<Experts> {
+        self.layers.iter().find_map(|layer| layer.ffn.experts())
+    }
+
+    /// `None` for a model that generates text.
+    pub fn pooling(&self) -> Option<Pooling> {
+        match self.head.output {
+            HeadOutput::Logits { .. } => None,
+            HeadOutput::Embedding(pooling) => Some(pooling),
+        }
+    }
+
+    pub fn has_tied_output(&self) -> bool {
+        matches!(self.head.output, HeadOutput::Logits { tied: true, .. })
+    }
+
+    /// Whether no token depends on a later one. Only then can a prompt be split or reused.
+    pub fn is_causal(&self) -> bool {
+        self.attentions()
+            .all(|attention| attention.mask != Mask::Bidirectional)
+    }
+}

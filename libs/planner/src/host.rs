@@ -1,0 +1,190 @@
+//! How a worker sizes its steps and its KV pool within the host's budget.
+
+use std::sync::Arc;
+
+use jitllm_container::ModelFile;
+use jitllm_model::{BLOCK_TOKENS, BatchLimits, KvLayout, ModelSpec, Program};
+use jitllm_paging::Geometry;
+use jitllm_sys::units::size;
+
+use crate::cpu::cpu_scratch_bytes;
+use crate::gpu::GpuFootprint;
+use crate::placer::{DeviceMemory, Placer, RESERVED_KV_TOKENS};
+use crate::report::PlacementReport;
+use crate::selection::DeviceSelection;
+
+/// Steps are made smaller until their buffers take at most one part in this many of the budget.
+const SCRATCH_SHARE: u64 = 8;
+/// KV that may wait to be written to `-kv-cache`.
+const DISK_BACKLOG_BYTES: usize = 64 << 20;
+
+/// The settings that decide how much memory a worker takes.
+#[derive(Clone, Copy)]
+pub struct WorkerLimits {
+    pub threads: usize,
+    pub context: usize,
+    pub max_batch: usize,
+    pub max_batch_tokens: Option<usize>,
+    /// `-kv-mem`.
+    pub kv_bytes: Option<u64>,
+    pub has_disk_cache: bool,
+    pub maxmem_bytes: Option<u64>,
+    pub pin: bool,
+}
+
+impl WorkerLimits {
+    /// Refuses a KV pool in which not even one token would fit.
+    pub fn check(&self, spec: &ModelSpec) -> Result<(), String> {
+        let least = KvLayout::new(spec, self.context).all_groups_bytes() as u64;
+        if self.kv_bytes.is_some_and(|bytes| bytes < least) {
+            let least = size(least.next_multiple_of(1 << 10));
+            return Err(format!(
+                "-kv-mem is less than this model's KV page of {least}; raise it"
+            ));
+        }
+        Ok(())
+    }
+}
+
+/// What a worker takes beside its weights.
+pub struct HostPlan {
+    pub program: Arc<Program>,
+    pub batch: BatchLimits,
+    /// Reserved at load: the buffers, and a first KV block for each group.
+    pub fixed_bytes: u64,
+    limits: WorkerLimits,
+    budget: u64,
+}
+
+/// Prompt tokens in a step: enough to outweigh reading the weights. An expert sees only a share.
+pub fn chunk_tokens(spec: &ModelSpec) -> usize {
+    if spec.experts().is_some() { 512 } else { 256 }
+}
+
+/// What one position takes in the KV cache, until a sliding window leaves it behind.
+pub fn kv_bytes_per_token(spec: &ModelSpec) -> u64 {
+    KvLayout::new(spec, spec.context).bytes_per_token() as u64
+}
+
+/// How many entries of this size may wait for the disk. More are dropped, so no stream waits.
+pub fn disk_cache_backlog(entry_bytes: usize) -> usize {
+    (DISK_BACKLOG_BYTES / entry_bytes).clamp(16, 1024)
+}
+
+/// Where a worker would put the layers. `memory` is what each of the selection's devices has.
+pub fn predict_placement(
+    file: &ModelFile,
+    limits: WorkerLimits,
+    budget: u64,
+    selection: DeviceSelection,
+    memory: &[DeviceMemory],
+) -> PlacementReport {
+    let plan = HostPlan::new(file.spec(), limits, budget);
+    let for_weights = budget.saturating_sub(plan.fixed_bytes);
+    let floor_bytes = Geometry::of(file).floor(limits.maxmem_bytes, limits.pin, for_weights);
+    let most_blocks = plan.most_blocks(file, floor_bytes, &selection);
+    let mut placer = plan.placer(file, selection, most_blocks);
+    placer.set_memory(memory);
+    placer.report(&placer.best(0), 0)
+}
+
+impl HostPlan {
+    /// `budget` is `-host-mem`.
+    pub fn new(spec: &ModelSpec, limits: WorkerLimits, budget: u64) -> Self {
+        let program = Program::new(spec, limits.context);
+        let scratch_bytes = |tokens| cpu_scratch_bytes(&program, tokens, limits.threads);
+        // An encoder takes each text in one step.
+        let least = if spec.is_causal() { 1 } else { limits.context };
+        let usual = limits.max_batch + chunk_tokens(spec);
+        let mut tokens = usual
+            .min(limits.max_batch_tokens.unwrap_or(usize::MAX))
+            .max(least);
+        while tokens > least.max(BLOCK_TOKENS)
+            && scratch_bytes(tokens) as u64 > budget / SCRATCH_SHARE
+        {
+            tokens = least.max((tokens - 1) / BLOCK_TOKENS * BLOCK_TOKENS);
+        }
+        let chunk_tokens = if spec.is_causal() {
+            chunk_tokens(spec).min(tokens)
+        } else {
+            tokens
+        };
+        let kv_bytes = program.kv.all_groups_bytes();
+        let mut fixed_bytes = scratch_bytes(tokens) + kv_bytes;
+        if limits.has_disk_cache {
+            // An entry also lists its tokens. A few more are being read or written.
+            fixed_bytes += (disk_cache_backlog(kv_bytes) + 4) * (kv_bytes + 8 * limits.context);
+        }
+        Self {
+            program: Arc::new(program),
+            batch: BatchLimits {
+                tokens,
+                chunk_tokens,
+            },
+            fixed_bytes: fixed_bytes as u64,
+            limits,
+            budget,
+        }
+    }
+
+    /// The KV blocks that `-kv-mem` pays for.
+    pub fn stated_blocks(&self) -> Option<usize> {
+        self.limits.kv_bytes.map(|bytes| self.blocks_in(bytes))
+    }
+
+    /// The most that the KV pool may grow to. `floor_bytes` is what the weights cannot give up.
+    pub fn most_blocks(
+        &self,
+        file: &ModelFile,
+        floor_bytes: u64,
+        devices: &DeviceSelection,
+    ) -> usize {
+        let beside = |weight_bytes: u64| {
+            let bytes = self.budget.saturating_sub(self.fixed_bytes + weight_bytes);
+            self.blocks_in(bytes) + self.program.kv.groups().len()
+        };
+        let unclaimed = beside(floor_bytes);
+        let on_devices = self.blocks_in(devices.own_bytes().saturating_sub(file.weight_bytes()));
+        if let Some(stated) = self.stated_blocks() {
+            return stated.min(on_devices.max(unclaimed));
+        }
+        let spare = beside(
+            file.weight_bytes()
+                .min(self.limits.maxmem_bytes.unwrap_or(u64::MAX)),
+        );
+        let one_context = self.blocks_for(self.limits.context);
+        // More than 32 contexts would only hoard old prompts.
+        let useful = 32 * self.blocks_for(self.limits.context.max(2048));
+        // A third of what the weights leave. Less than one context would refuse prompts for which
+        // there is memory, so for that much, weights may give up half of what they can.
+        let on_host = (spare / 3)
+            .clamp(one_context, useful)
+            .min(spare.max(unclaimed / 2))
+            .min(unclaimed);
+        on_host.max(on_devices.min(useful))
+    }
+
+    /// A placer that leaves the devices room for a start on a pool of `most_blocks`.
+    pub fn placer(
+        &self,
+        file: &ModelFile,
+        selection: DeviceSelection,
+        most_blocks: usize,
+    ) -> Placer {
+        let usual = self.blocks_for(RESERVED_KV_TOKENS.min(self.limits.context));
+        let least_blocks = self.stated_blocks().unwrap_or(usual).min(most_blocks);
+        Placer::new(
+            GpuFootprint::of(file, &self.program, self.batch),
+            selection,
+            least_blocks,
+        )
+    }
+
+    fn blocks_in(&self, bytes: u64) -> usize {
+        bytes as usize / self.program.kv.whole_block().block_bytes()
+    }
+
+    fn blocks_for(&self, tokens: usize) -> usize {
+        self.program.kv.blocks_for(tokens, self.batch.chunk_tokens)
+    }
+}

@@ -1,0 +1,21 @@
+//! How much memory a model needs, and on which devices its layers fit.
+//!
+//! These are pure functions, so the gateway and `jitllm doctor` can predict exactly what a worker
+//! will do without starting one. Nothing here opens a device or a socket.
+
+mod cpu;
+pub mod gpu;
+mod host;
+mod placer;
+mod report;
+mod selection;
+mod split;
+
+pub use cpu::cpu_scratch_bytes;
+pub use host::{
+    HostPlan, WorkerLimits, chunk_tokens, disk_cache_backlog, kv_bytes_per_token, predict_placement,
+};
+pub use placer::{DeviceFailure, DeviceMemory, Placer};
+pub use report::{DeviceLayers, PlacementReport};
+pub use selection::{DeviceSelection, DeviceSettings};
+pub use split::{Placement, Stage};

@@ -1,0 +1,122 @@
+//! A make-believe model for tests of the cache manager and the scheduler.
+//!
+//! Its "key" for a position is a hash of the owner, the group and all tokens so far. A block that
+//! is shared, copied, freed or evicted wrongly then holds the wrong hash.
+
+use std::collections::HashMap;
+
+use jitllm_model::{BLOCK_TOKENS, BlockTable, GroupBlock, KvLayout, Mask, NO_BLOCK};
+
+use super::{BlockStore, CacheManager, Prefix, Restored};
+
+type Contents = [u64; BLOCK_TOKENS];
+
+/// A layer for each of these masks.
+pub fn layout(masks: &[Mask]) -> KvLayout {
+    let mut spec = jitllm_container::seeded::llama("1b").unwrap();
+    spec.layers.truncate(masks.len());
+    for (attention, mask) in spec.attentions_mut().zip(masks) {
+        attention.mask = *mask;
+    }
+    KvLayout::new(&spec, spec.context)
+}
+
+pub fn hashes(tokens: &[u32]) -> Vec<u64> {
+    let step = |hash: &mut u64, token: &u32| {
+        *hash = (hash.rotate_left(23) ^ u64::from(*token)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        Some(*hash)
+    };
+    tokens.iter().scan(1, step).collect()
+}
+
+#[derive(Default)]
+pub struct FakeStore {
+    pub memory: HashMap<u32, Contents>,
+    pub disk: Option<HashMap<(u64, Vec<u32>), Vec<Contents>>>,
+    pub reads_left: usize,
+}
+
+impl FakeStore {
+    /// Computes the tokens from `computed` on, after checking all the earlier ones that they see.
+    pub fn compute(&mut self, cache: &CacheManager, id: u64, prefix: Prefix, computed: usize) {
+        let hashes = hashes(prefix.tokens);
+        for (group, table) in cache.tables(id).iter().enumerate() {
+            let first = cache.layout.groups()[group].state.first_block(computed) * BLOCK_TOKENS;
+            for (position, hash) in hashes.iter().enumerate().skip(first) {
+                let block = table[position / BLOCK_TOKENS];
+                let hash = hash ^ prefix.owner ^ (group as u64) << 32;
+                let key = &mut self.memory.entry(block).or_default()[position % BLOCK_TOKENS];
+                if position < computed {
+                    assert_eq!(
+                        *key, hash,
+                        "sequence {id} reads another's position {position}"
+                    );
+                } else {
+                    assert_eq!(cache.pool.holders(block), 1, "a shared block is written");
+                    *key = hash;
+                }
+            }
+        }
+    }
+}
+
+impl BlockStore for FakeStore {
+    fn copy(&mut self, from: u32, to: u32) {
+        self.memory.insert(to, self.memory[&from]);
+    }
+
+    fn restore(&mut self, blocks: &[GroupBlock], prefix: Prefix, have: usize) -> Restored {
+        let Some(disk) = &self.disk else {
+            return Restored::Miss;
+        };
+        if self.reads_left == 0 {
+            return Restored::Later;
+        }
+        self.reads_left -= 1;
+        for len in (have + 1..=prefix.tokens.len()).rev() {
+            if let Some(saved) = disk.get(&(prefix.owner, prefix.tokens[..len].to_vec())) {
+                self.memory
+                    .extend(blocks.iter().map(|entry| (entry.block, saved[entry.group])));
+                return Restored::UpTo(len);
+            }
+        }
+        Restored::Miss
+    }
+
+    fn save(&mut self, blocks: &[GroupBlock], prefix: Prefix) {
+        if let Some(disk) = &mut self.disk {
+            let contents = blocks
+                .iter()
+                .map(|entry| self.memory[&entry.block])
+                .collect();
+            disk.insert((prefix.owner, prefix.tokens.to_vec()), contents);
+        }
+    }
+
+    fn refresh(&mut self, _: &[BlockTable], _: Prefix) {}
+}
+
+impl CacheManager {
+    /// Checks that every block has exactly the holders that the tables show.
+    pub fn check_accounts(&self) {
+        let mut holders = vec![0; self.pool.total()];
+        let blocks = self
+            .sequences
+            .values()
+            .flat_map(|state| &state.tables)
+            .flatten();
+        for block in blocks.filter(|block| **block != NO_BLOCK) {
+            holders[*block as usize] += 1;
+        }
+        for (block, count) in (0..).zip(&holders) {
+            assert_eq!(self.pool.holders(block), *count);
+        }
+        assert_eq!(
+            holders.iter().filter(|count| **count == 0).count(),
+            self.pool.available()
+        );
+        if self.sequences.is_empty() && self.pool.cached() == 0 {
+            assert!(self.pool.tree.is_empty(), "the tree leaks nodes");
+        }
+    }
+}

@@ -1,0 +1,150 @@
+//! The prefix tree, which finds the KV blocks that were computed for some tokens.
+//!
+//! A node stands for up to 32 tokens, and its parent for the 32 before them. It has a KV block for
+//! each group, unless that has been freed. Each owner has a root of its own.
+
+use std::collections::BTreeSet;
+use std::ops::Bound;
+
+use jitllm_model::BLOCK_TOKENS;
+
+use super::store::common_prefix;
+
+const NO_TOKEN: u32 = u32::MAX;
+
+pub type NodeId = u32;
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Parent {
+    Root { owner: u64 },
+    Node(NodeId),
+}
+
+/// In this order, the node that shares the most with some tokens is a neighbour of their own key.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Key {
+    parent: Parent,
+    tokens: [u32; BLOCK_TOKENS],
+    node: NodeId,
+}
+
+impl Key {
+    fn new(parent: Parent, tokens: &[u32], node: NodeId) -> Self {
+        let mut padded = [NO_TOKEN; BLOCK_TOKENS];
+        padded[..tokens.len()].copy_from_slice(tokens);
+        Self {
+            parent,
+            tokens: padded,
+            node,
+        }
+    }
+}
+
+struct Node {
+    key: Key,
+    /// By group.
+    blocks: Vec<Option<u32>>,
+    /// Its blocks, its children, and the sequences that end in it. It goes when none is left.
+    references: u32,
+}
+
+#[derive(Default)]
+pub struct PrefixTree {
+    nodes: Vec<Node>,
+    unused: Vec<NodeId>,
+    keys: BTreeSet<Key>,
+}
+
+impl PrefixTree {
+    /// The child that shares the most with up to 32 tokens, and how many it shares.
+    pub fn closest(&self, parent: Parent, tokens: &[u32]) -> Option<(NodeId, usize)> {
+        let probe = Key::new(parent, tokens, 0);
+        let before = self.keys.range(..probe).next_back();
+        let after = self.keys.range(probe..).next();
+        let siblings = before
+            .into_iter()
+            .chain(after)
+            .filter(|key| key.parent == parent);
+        let shared = siblings.map(|key| (key.node, common_prefix(&key.tokens, tokens)));
+        shared
+            .filter(|(_, len)| *len > 0)
+            .max_by_key(|(_, len)| *len)
+    }
+
+    /// Another node that has all the tokens of this one, and a block for every group.
+    pub fn superseding(&self, node: NodeId) -> Option<NodeId> {
+        let own = self.nodes[node as usize].key;
+        let len = own.tokens.partition_point(|token| *token != NO_TOKEN);
+        let before = self.keys.range(..own).next_back();
+        let after = self
+            .keys
+            .range((Bound::Excluded(own), Bound::Unbounded))
+            .next();
+        let supersedes = |key: &&Key| {
+            key.parent == own.parent
+                && key.tokens[..len] == own.tokens[..len]
+                && self.blocks(key.node).iter().all(Option::is_some)
+        };
+        before
+            .into_iter()
+            .chain(after)
+            .find(supersedes)
+            .map(|key| key.node)
+    }
+
+    /// Adds a node without blocks. The caller holds it.
+    pub fn insert(&mut self, parent: Parent, tokens: &[u32], groups: usize) -> NodeId {
+        let id = self.unused.pop().unwrap_or(self.nodes.len() as NodeId);
+        let key = Key::new(parent, tokens, id);
+        let node = Node {
+            key,
+            blocks: vec![None; groups],
+            references: 1,
+        };
+        match self.nodes.get_mut(id as usize) {
+            Some(place) => *place = node,
+            None => self.nodes.push(node),
+        }
+        self.keys.insert(key);
+        self.hold(parent);
+        id
+    }
+
+    pub fn hold(&mut self, held: Parent) {
+        if let Parent::Node(node) = held {
+            self.nodes[node as usize].references += 1;
+        }
+    }
+
+    pub fn release(&mut self, mut held: Parent) {
+        while let Parent::Node(id) = held {
+            let node = &mut self.nodes[id as usize];
+            node.references -= 1;
+            if node.references > 0 {
+                break;
+            }
+            self.keys.remove(&node.key);
+            self.unused.push(id);
+            held = node.key.parent;
+        }
+    }
+
+    pub fn blocks(&self, node: NodeId) -> &[Option<u32>] {
+        &self.nodes[node as usize].blocks
+    }
+
+    pub fn attach(&mut self, node: NodeId, group: usize, block: u32) {
+        self.nodes[node as usize].blocks[group] = Some(block);
+        self.hold(Parent::Node(node));
+    }
+
+    pub fn detach(&mut self, node: NodeId, group: usize) {
+        self.nodes[node as usize].blocks[group] = None;
+        self.release(Parent::Node(node));
+    }
+
+    #[cfg(test)]
+    pub fn is_empty(&self) -> bool {
+        self.keys.is_empty()
+    }
+}

@@ -1,0 +1,105 @@
+//! Gives the cache manager the contents of KV blocks, with the disk cache behind them.
+//!
+//! A device that fails here only causes a miss. The next step reports it.
+
+use std::time::{Duration, Instant};
+
+use jitllm_cpu::PagedWeights;
+use jitllm_model::{BLOCK_TOKENS, BlockTable, GroupBlock};
+
+use super::ModelRunner;
+use crate::cache::{BlockStore, Prefix, Restored, blocks_at};
+use crate::disk_cache::DiskCache;
+use crate::progress;
+
+pub struct DiskTier {
+    cache: DiskCache,
+    /// How much longer this step may read the disk, so that running streams go on.
+    pub read_time_left: Duration,
+    /// An entry on its way to or from the disk.
+    entry: Vec<u8>,
+}
+
+impl DiskTier {
+    pub fn new(cache: DiskCache, entry_bytes: usize) -> Self {
+        Self {
+            cache,
+            read_time_left: Duration::ZERO,
+            entry: vec![0; entry_bytes],
+        }
+    }
+}
+
+impl<W: PagedWeights> ModelRunner<W> {
+    /// Lends `work` the disk tier together with the rest of the runner.
+    fn with_disk<T>(&mut self, work: impl FnOnce(&mut Self, &mut DiskTier) -> T) -> Option<T> {
+        let mut disk = self.disk.take()?;
+        let result = work(self, &mut disk);
+        self.disk = Some(disk);
+        Some(result)
+    }
+
+    /// False if the entry was dropped.
+    fn write_entry(&mut self, disk: &mut DiskTier, blocks: &[GroupBlock], prefix: Prefix) -> bool {
+        self.read_blocks(blocks, &mut disk.entry).is_ok() && disk.cache.write(prefix, &disk.entry)
+    }
+
+    fn read_entry(
+        &mut self,
+        disk: &mut DiskTier,
+        blocks: &[GroupBlock],
+        prefix: Prefix,
+        have: usize,
+    ) -> Restored {
+        if disk.read_time_left.is_zero() {
+            return Restored::Later;
+        }
+        let began = Instant::now();
+        let covered = disk.cache.read(prefix, have, &mut disk.entry);
+        let covered = covered.filter(|_| self.write_blocks(blocks, &disk.entry).is_ok());
+        progress::mark();
+        disk.read_time_left = disk.read_time_left.saturating_sub(began.elapsed());
+        covered.map_or(Restored::Miss, Restored::UpTo)
+    }
+
+    /// Blocks that are reused from memory are never computed again, so nothing else would bring
+    /// back the entries that the disk has lost.
+    fn rewrite_lost_entries(&mut self, disk: &mut DiskTier, tables: &[BlockTable], prefix: Prefix) {
+        for index in 0..prefix.tokens.len() / BLOCK_TOKENS {
+            let prefix = prefix.first((index + 1) * BLOCK_TOKENS);
+            let is_there = disk.cache.has(prefix)
+                || blocks_at(tables, index)
+                    .is_some_and(|blocks| self.write_entry(disk, &blocks, prefix));
+            if !is_there {
+                return;
+            }
+        }
+    }
+}
+
+impl<W: PagedWeights> BlockStore for ModelRunner<W> {
+    fn copy(&mut self, from: u32, to: u32) {
+        let _ = self.on_each_backend(|backend| {
+            backend.copy_block(from, to);
+            Ok(())
+        });
+    }
+
+    fn restore(&mut self, blocks: &[GroupBlock], prefix: Prefix, have: usize) -> Restored {
+        let restored = self.with_disk(|runner, disk| runner.read_entry(disk, blocks, prefix, have));
+        restored.unwrap_or(Restored::Miss)
+    }
+
+    fn save(&mut self, blocks: &[GroupBlock], prefix: Prefix) {
+        self.with_disk(|runner, disk| runner.write_entry(disk, blocks, prefix));
+    }
+
+    fn refresh(&mut self, tables: &[BlockTable], prefix: Prefix) {
+        self.with_disk(|runner, disk| {
+            if disk.cache.take_loss() {
+                runner.rewrite_lost_entries(disk, tables, prefix);
+            }
+            disk.cache.refresh(prefix);
+        });
+    }
+}

@@ -1,0 +1,52 @@
+//! What the scheduler tells the gateway about a sequence.
+
+use jitllm_model::SampledToken;
+
+pub struct Event {
+    pub sequence: u64,
+    pub kind: EventKind,
+}
+
+pub enum EventKind {
+    /// Its first step is about to run.
+    Started {
+        /// The prompt tokens that a cache supplied.
+        restored: usize,
+        /// Those that the prefix cache knew, with or without a state to go on from.
+        matched: usize,
+    },
+    /// This many tokens are computed so far.
+    Prefilled(usize),
+    /// The log-probabilities of the prompt's tokens from `position` on.
+    Scored {
+        position: usize,
+        tokens: Vec<SampledToken>,
+    },
+    Token {
+        token: SampledToken,
+        finish: Option<Finish>,
+    },
+    /// It ends the sequence.
+    Embedding(Vec<f32>),
+    Preempted,
+    /// It ends the sequence.
+    Failed(Failure),
+}
+
+#[derive(Clone, Copy)]
+pub enum Finish {
+    EndToken,
+    Length,
+}
+
+#[derive(Clone)]
+pub enum Failure {
+    NotFinite,
+    NoMemory,
+    /// `-require-gpu` is set, and layers are on the host.
+    NoDevice,
+    /// Why its grammar cannot be enforced.
+    Grammar(String),
+    /// Why weights that it needs cannot be read.
+    Unreadable(String),
+}

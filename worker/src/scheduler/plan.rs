@@ -1,0 +1,220 @@
+//! Plans a step: one token for each sequence that decodes, and chunks of prompts beside them.
+
+use jitllm_model::{Batch, SampleRequest};
+
+use super::Scheduler;
+use super::event::EventKind;
+use crate::cache::BlockStore;
+
+/// However tight the target, prompts advance by this many tokens a step. Beside a decode they are
+/// nearly free.
+const LEAST_CHUNK: usize = 4;
+
+/// The next `len` tokens of one running sequence.
+#[derive(Clone, Copy)]
+pub struct ScheduledSeq {
+    pub id: u64,
+    pub(super) index: usize,
+    pub(super) len: usize,
+}
+
+/// It is valid until a sequence is added to the running ones or taken from before its own.
+#[derive(Default)]
+pub struct StepPlan {
+    /// In order of rank.
+    pub sequences: Vec<ScheduledSeq>,
+    /// In passes of one token through the weights.
+    pub decode_work: f64,
+    pub prefill_work: f64,
+    pub decode_rows: usize,
+    /// Why some sequence is left waiting.
+    pub is_kv_full: bool,
+    pub is_batch_full: bool,
+}
+
+impl StepPlan {
+    pub fn of_one(sequence: ScheduledSeq) -> Self {
+        Self {
+            sequences: vec![sequence],
+            ..Self::default()
+        }
+    }
+}
+
+/// An amount of prompt processing.
+#[derive(Clone, Copy, Default)]
+struct Prefill {
+    tokens: usize,
+    work: f64,
+}
+
+impl Scheduler {
+    /// `allowance` gives the prompt work that may run beside so much decoding.
+    pub fn schedule(
+        &mut self,
+        store: &mut impl BlockStore,
+        allowance: impl FnOnce(f64) -> f64,
+    ) -> StepPlan {
+        self.reserve_for_running(store);
+        self.admit_waiting(store);
+        self.restore_from_disk(store);
+
+        let mut plan = StepPlan::default();
+        let mut prompts = self.schedule_decodes(&mut plan);
+        let budget = Prefill {
+            tokens: self
+                .limits
+                .chunk_tokens
+                .min(self.limits.step_tokens - plan.decode_rows),
+            work: if plan.decode_rows == 0 {
+                f64::INFINITY
+            } else {
+                allowance(plan.decode_work)
+            },
+        };
+        plan.prefill_work = self.schedule_prompts(&mut prompts, budget).work;
+        plan.sequences
+            .extend(prompts.into_iter().filter(|prompt| prompt.len > 0));
+        plan.sequences
+            .sort_unstable_by_key(|scheduled| scheduled.index);
+        self.announce_starts(&plan);
+
+        let some_wait = self
+            .ready_to_start()
+            .any(|sequence| sequence.leader.is_none());
+        plan.is_batch_full = some_wait && self.room_in_batch() == 0;
+        plan.is_kv_full = some_wait && !plan.is_batch_full;
+        plan
+    }
+
+    /// The plan's tokens, for the model to run.
+    pub fn batch(&self, plan: &StepPlan) -> Batch<'_> {
+        let mut batch = Batch::default();
+        for &ScheduledSeq { id, index, len } in &plan.sequences {
+            let sequence = &self.running[index];
+            let tokens = &sequence.request.tokens[sequence.computed..];
+            let rows = batch.push(&tokens[..len], sequence.computed, self.cache.tables(id));
+            let plain = SampleRequest {
+                params: sequence.request.params,
+                ..SampleRequest::GREEDY
+            };
+            for (row, next) in rows
+                .clone()
+                .zip(&tokens[1..][..sequence.scored_tokens(len)])
+            {
+                batch.request(
+                    row,
+                    SampleRequest {
+                        given: Some(*next),
+                        ..plain
+                    },
+                );
+            }
+            if len == sequence.remaining() {
+                let processor = sequence
+                    .request
+                    .logits
+                    .as_ref()
+                    .map(|logits| logits.processor());
+                batch.request(
+                    rows.end - 1,
+                    SampleRequest {
+                        position: sequence.len(),
+                        processor,
+                        ..plain
+                    },
+                );
+            }
+        }
+        batch
+    }
+
+    /// Returns the sequences that are still in their prompts, with no tokens yet.
+    fn schedule_decodes(&self, plan: &mut StepPlan) -> Vec<ScheduledSeq> {
+        let mut prompts = Vec::new();
+        let running = self.running.iter().enumerate();
+        let ready = running.filter(|(_, sequence)| !sequence.is_paused && !sequence.is_restoring);
+        // Sequences that were resumed can make the batch wider than admission did.
+        for (index, sequence) in ready.take(self.limits.max_batch) {
+            let id = sequence.id();
+            if !sequence.is_decoding() {
+                prompts.push(ScheduledSeq { id, index, len: 0 });
+            } else if self.cache.reserved_tokens(id) > sequence.computed {
+                plan.sequences.push(ScheduledSeq { id, index, len: 1 });
+                plan.decode_work += self.token_work(sequence.computed);
+                plan.decode_rows += 1;
+            }
+        }
+        prompts
+    }
+
+    /// The shortest goes first, so that no prompt waits out a longer one. But the oldest has a
+    /// quarter before that, so that none starves. Returns what was handed out.
+    fn schedule_prompts(&self, prompts: &mut [ScheduledSeq], budget: Prefill) -> Prefill {
+        prompts.sort_by_key(|prompt| self.running[prompt.index].urgency);
+        let mut spent = Prefill::default();
+        if let Some(oldest) = prompts.iter_mut().min_by_key(|prompt| prompt.id) {
+            let tokens = if self.limits.whole_prompts {
+                budget.tokens
+            } else {
+                budget.tokens.div_ceil(4)
+            };
+            self.extend_chunk(
+                oldest,
+                Prefill {
+                    tokens,
+                    work: budget.work / 4.0,
+                },
+                1,
+                &mut spent,
+            );
+        }
+        for prompt in prompts {
+            self.extend_chunk(prompt, budget, LEAST_CHUNK, &mut spent);
+        }
+        spent
+    }
+
+    /// Adds tokens while `spent` is within the budget. The step's first `least` may exceed its work.
+    fn extend_chunk(
+        &self,
+        prompt: &mut ScheduledSeq,
+        budget: Prefill,
+        least: usize,
+        spent: &mut Prefill,
+    ) {
+        let sequence = &self.running[prompt.index];
+        if self.limits.whole_prompts && spent.tokens + sequence.remaining() > budget.tokens {
+            return;
+        }
+        let end = sequence.len().min(self.cache.reserved_tokens(prompt.id));
+        while sequence.computed + prompt.len < end && spent.tokens < budget.tokens {
+            let work = self.token_work(sequence.computed + prompt.len);
+            if spent.work + work > budget.work && spent.tokens >= least {
+                break;
+            }
+            prompt.len += 1;
+            spent.tokens += 1;
+            spent.work += work;
+        }
+    }
+
+    fn token_work(&self, position: usize) -> f64 {
+        1.0 + position as f64 * self.limits.position_work
+    }
+
+    fn announce_starts(&mut self, plan: &StepPlan) {
+        for scheduled in &plan.sequences {
+            let sequence = &mut self.running[scheduled.index];
+            if !sequence.has_started && !sequence.is_decoding() {
+                sequence.has_started = true;
+                self.totals.tokens_restored += sequence.computed as u64;
+                let kind = EventKind::Started {
+                    restored: sequence.computed,
+                    matched: sequence.matched,
+                };
+                self.emit(scheduled.id, kind);
+            }
+        }
+    }
+}

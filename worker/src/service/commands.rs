@@ -1,0 +1,140 @@
+//! Turns the gateway's messages into the engine's commands, and compiles grammars on the way.
+
+use jitllm_model::SamplingParams;
+use jitllm_proto::worker::{self as proto, Submit, command::Kind};
+use tokio::sync::mpsc;
+use tonic::Streaming;
+
+use crate::engine::Command;
+use crate::grammar::{Compiler, Grammar};
+use crate::logits::{LogitsTracker, Penalties};
+use crate::scheduler::Request;
+
+pub const BACKLOG: usize = 4096;
+/// The compiler recurses once for each object of a schema, whose number the gateway bounds.
+const COMPILER_STACK_BYTES: usize = 512 << 20;
+
+enum CompilerJob {
+    Submit {
+        submit: Submit,
+        lark: String,
+    },
+    /// It is passed on once the submissions before it have been.
+    Cancel(u64),
+}
+
+/// A submission with a grammar goes by way of another thread, so that neither steps nor other
+/// commands wait for the compiler. It returns when the gateway or the engine has gone.
+pub async fn forward(
+    mut incoming: Streaming<proto::Command>,
+    commands: mpsc::Sender<Command>,
+    end_tokens: Vec<u32>,
+) -> Option<()> {
+    let mut compiler = None;
+    let mut last_compiled = 0;
+    loop {
+        let command = match incoming.message().await.ok()??.kind? {
+            Kind::Vocabulary(vocabulary) => {
+                compiler = Some(start_compiler(
+                    vocabulary.tokens,
+                    end_tokens.clone(),
+                    commands.clone(),
+                )?);
+                continue;
+            }
+            Kind::Submit(mut submit) => {
+                let lark = submit
+                    .steering
+                    .as_mut()
+                    .and_then(|settings| settings.grammar.take());
+                if let Some(lark) = lark {
+                    last_compiled = last_compiled.max(submit.sequence);
+                    compiler
+                        .as_ref()?
+                        .send(CompilerJob::Submit { submit, lark })
+                        .await
+                        .ok()?;
+                    continue;
+                }
+                decode_submit(submit, None)
+            }
+            Kind::Cancel(id) => {
+                // Its submission may still be with the compiler. A second cancel does no harm.
+                if id <= last_compiled {
+                    compiler
+                        .as_ref()?
+                        .send(CompilerJob::Cancel(id))
+                        .await
+                        .ok()?;
+                }
+                Command::Cancel(id)
+            }
+            Kind::Pause(id) => Command::Pause(id),
+            Kind::Resume(id) => Command::Resume(id),
+            Kind::Move(order) => Command::Move {
+                settings: order.place?.try_into().ok()?,
+                insist: order.insist,
+            },
+            Kind::Load(_) => continue,
+        };
+        commands.send(command).await.ok()?;
+    }
+}
+
+fn start_compiler(
+    tokens: Vec<Vec<u8>>,
+    end_tokens: Vec<u32>,
+    commands: mpsc::Sender<Command>,
+) -> Option<mpsc::Sender<CompilerJob>> {
+    let (sender, mut jobs) = mpsc::channel(BACKLOG);
+    let work = move || {
+        let mut compiler = Compiler::new(tokens, &end_tokens);
+        while let Some(job) = jobs.blocking_recv() {
+            let command = match job {
+                CompilerJob::Cancel(id) => Command::Cancel(id),
+                CompilerJob::Submit { submit, lark } => match compiler.compile(&lark) {
+                    Ok(grammar) => decode_submit(submit, Some(grammar)),
+                    Err(why) => Command::Refuse(submit.sequence, why),
+                },
+            };
+            if commands.blocking_send(command).is_err() {
+                return;
+            }
+        }
+    };
+    let thread = std::thread::Builder::new()
+        .name("grammar".into())
+        .stack_size(COMPILER_STACK_BYTES);
+    thread.spawn(work).ok()?;
+    Some(sender)
+}
+
+fn decode_submit(submit: Submit, grammar: Option<Grammar>) -> Command {
+    let sampling = submit.sampling.unwrap_or_default();
+    let settings = submit.steering.unwrap_or_default();
+    let penalties = Penalties {
+        presence: settings.presence_penalty,
+        frequency: settings.frequency_penalty,
+        repetition: settings.repetition_penalty.unwrap_or(1.0),
+    };
+    Command::Submit(Box::new(Request {
+        id: submit.sequence,
+        owner: submit.owner,
+        priority: submit.priority,
+        logits: LogitsTracker::new(&submit.prompt, settings.bias, penalties, grammar).map(Box::new),
+        prompt_len: submit.prompt.len(),
+        tokens: [submit.prompt, submit.generated].concat(),
+        max_tokens: submit.max_tokens as usize,
+        ignore_eos: submit.ignore_eos,
+        scores_prompt: submit.score_prompt,
+        params: SamplingParams {
+            temperature: sampling.temperature,
+            top_k: sampling.top_k,
+            top_p: sampling.top_p,
+            min_p: sampling.min_p,
+            seed: sampling.seed,
+            choice: sampling.choice,
+            logprobs: sampling.logprobs,
+        },
+    }))
+}
