@@ -10,7 +10,6 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use jitllm_container::ModelFile;
-use jitllm_cpu::Cpu;
 use jitllm_paging::Geometry;
 use jitllm_paging::turns::Turns;
 use jitllm_proto::check_protocol;
@@ -20,6 +19,7 @@ use jitllm_proto::pager::{
     ReleaseRequest, ReserveReply, ReserveRequest, StatsReply, StatsRequest, WeightLimits,
     pager_server,
 };
+use jitllm_sys::bandwidth::read_bandwidth;
 use jitllm_sys::pool::Pool;
 use tokio::net::UnixStream;
 use tokio::sync::{Notify, watch};
@@ -133,8 +133,8 @@ impl Service {
             ledger.probe_bytes.max(*PROBE_BYTES.start())
         });
         blocking(move || {
-            let cpu = Cpu::select().unwrap_or(Cpu::PORTABLE);
-            Ok(cpu.read_bandwidth(&mut Pool::new(jitllm_sys::host::threads())?, bytes as usize)?)
+            let mut pool = Pool::new(jitllm_sys::host::threads())?;
+            Ok(read_bandwidth(&mut pool, bytes as usize)?)
         })
         .await
     }

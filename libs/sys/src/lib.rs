@@ -1,5 +1,6 @@
 //! Safe wrappers around the Linux calls that the other crates need.
 
+pub mod bandwidth;
 pub mod control;
 pub mod host;
 pub mod mapping;

@@ -17,6 +17,19 @@ pub const HUGE_PAGE: usize = 2 << 20;
 const MADV_COLLAPSE: i32 = 25;
 const PUNCH_TRIES: usize = 100;
 
+/// Asks for a cache line ahead of its use. The address need not be valid.
+#[inline(always)]
+pub(crate) fn prefetch(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: SSE is part of x86-64, and a prefetch never faults.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T1>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
+
 struct Region {
     start: *mut u8,
     len: usize,
