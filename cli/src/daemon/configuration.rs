@@ -167,7 +167,9 @@ impl Layers {
                     (loaded, _) => match self.locate(id.as_ref())?.1 {
                         path if loaded.as_ref().is_none_or(|loaded| *loaded == path) => path,
                         _ => {
-                            return Err("-load gives this id to another file; rename one".to_owned());
+                            return Err(
+                                "-load gives this id to another file; rename one".to_owned()
+                            );
                         }
                     },
                 };

@@ -17,6 +17,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::access_flags::AccessFlags;
 use super::configuration::Layers;
+use super::otlp::TraceExporter;
 use super::process::stop_signals;
 use super::{files, systemd};
 use crate::args::{self, DEFAULT_ADDRESS, Usage};
@@ -162,9 +163,10 @@ pub fn run(given: &Flags) -> anyhow::Result<()> {
             .clone()
             .unwrap_or_else(files::default_state_folder),
     };
+    let exporter = serve.otlp.clone().map(TraceExporter::start).transpose()?;
     let observer = Observer::new(
         Some(marks.folder.clone()),
-        serve.otlp.clone().map(super::otlp::exporter).transpose()?,
+        exporter.as_ref().map(TraceExporter::sink),
     );
     // The default cap follows the memory that happens to be free, which is no change by anybody.
     observer.settings(
@@ -175,7 +177,7 @@ pub fn run(given: &Flags) -> anyhow::Result<()> {
             serve.host_mem.map_or("default".into(), size),
         )],
     );
-    crate::runtime()?.block_on(async {
+    let result = crate::runtime()?.block_on(async {
         let mut hangups = signal(SignalKind::hangup())?;
         let mut stop = stop_signals()?;
         let registry = Arc::new(Registry::new(setup, PagerLink::open(pager).await?, observer));
@@ -206,7 +208,12 @@ pub fn run(given: &Flags) -> anyhow::Result<()> {
         };
         server.run(listener, stop).await;
         Ok(())
-    })
+    });
+    // The runtime has been dropped, and with it every request, so no more spans can come.
+    if let Some(exporter) = exporter {
+        exporter.shut_down();
+    }
+    result
 }
 
 impl Serve {

@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::io::{BufRead, BufReader, Read, Write};
-use std::net::TcpListener;
+use std::net::{TcpListener, TcpStream};
 
 use crate::harness::*;
 
@@ -134,65 +134,162 @@ fn a_replay_has_the_lengths_and_shared_starts_of_its_log() {
     );
 }
 
+/// One OTLP export, which the collector has read and not yet answered.
+struct Export {
+    socket: TcpStream,
+    head: Vec<String>,
+    body: Value,
+}
+
+impl Export {
+    fn receive(collector: &TcpListener) -> Self {
+        collector.set_nonblocking(true).unwrap();
+        let (socket, _) = wait_for(|| collector.accept(), Result::is_ok).unwrap();
+        let mut reader = BufReader::new(&socket);
+        let head: Vec<_> = (&mut reader)
+            .lines()
+            .map(Result::unwrap)
+            .take_while(|line| !line.is_empty())
+            .collect();
+        let length = head
+            .iter()
+            .find_map(|line| line.strip_prefix("content-length: "));
+        let mut body = vec![0; length.unwrap().parse().unwrap()];
+        reader.read_exact(&mut body).unwrap();
+        let body = serde_json::from_slice(&body).unwrap();
+        Self { socket, head, body }
+    }
+
+    fn spans(&self) -> &[Value] {
+        list(&self.body["resourceSpans"][0]["scopeSpans"][0]["spans"])
+    }
+
+    fn answer(mut self, status: &str) {
+        let reply = format!("HTTP/1.1 {status}\r\nconnection: close\r\ncontent-length: 0\r\n\r\n");
+        self.socket.write_all(reply.as_bytes()).unwrap();
+    }
+}
+
+/// Answers exports until one request's last span has come, since a batch may end anywhere.
+fn receive_trace(collector: &TcpListener, status: &str) -> Vec<Value> {
+    let mut spans = Vec::<Value>::new();
+    while spans.last().is_none_or(|span| span["name"] != "decode") {
+        let export = Export::receive(collector);
+        assert!(export.head[0].starts_with("POST /v1/traces"));
+        assert_contains(
+            &export.head.join("\n"),
+            &["content-type: application/json", "x-team: a b"],
+        );
+        let sent = &export.body["resourceSpans"][0];
+        assert_eq!(
+            sent["resource"]["attributes"],
+            json!([{"key": "service.name", "value": {"stringValue": "jitllm"}}])
+        );
+        assert_eq!(sent["scopeSpans"][0]["scope"]["name"], "jitllm");
+        spans.extend_from_slice(export.spans());
+        export.answer(status);
+    }
+    spans
+}
+
+fn traced_server() -> (Server, TcpListener) {
+    let collector = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = collector.local_addr().unwrap();
+    let server = Sandbox::with(&tiny())
+        .env("OTEL_EXPORTER_OTLP_HEADERS", "x-team=a%20b")
+        .serve(&format!("-load tiny -otlp http://{address}"));
+    (server, collector)
+}
+
 #[test]
 fn spans_join_the_callers_trace() {
-    let collector = TcpListener::bind("127.0.0.1:0").unwrap();
-    let server = Server::tiny(&format!("-otlp http://{}", collector.local_addr().unwrap()));
+    let (server, collector) = traced_server();
     let trace = "4bf92f3577b34da6a3ce929d0e0e4736";
     let parent = "00f067aa0ba902b7";
+    let mut reply = Value::Null;
     for flags in ["00", "01"] {
         let header = format!("traceparent: 00-{trace}-{parent}-{flags}");
-        server
-            .call(
-                "POST /v1/completions",
-                &[&header],
-                greedy("The", 3).to_string().as_bytes(),
-            )
+        let body = greedy("The", 3).to_string();
+        reply = server
+            .call("POST /v1/completions", &[&header], body.as_bytes())
             .ok();
     }
-    collector.set_nonblocking(true).unwrap();
-    let mut socket = BufReader::new(wait_for(|| collector.accept(), Result::is_ok).unwrap().0);
-    let head: Vec<_> = (&mut socket)
-        .lines()
-        .map(Result::unwrap)
-        .take_while(|line| !line.is_empty())
-        .collect();
-    let mut body = vec![
-        0;
-        head.iter()
-            .find_map(|line| line.strip_prefix("content-length: "))
-            .unwrap()
-            .parse()
-            .unwrap()
+    let spans = receive_trace(&collector, "200 OK");
+    let (whole, stages) = spans.split_first().unwrap();
+    assert_eq!(whole["traceId"], trace);
+    assert_eq!(whole["parentSpanId"], parent);
+    assert_eq!(whole["name"], "POST /v1/completions");
+    assert_eq!(whole["kind"], 2);
+    let text = |key: &str, text: &str| json!({"key": key, "value": {"stringValue": text}});
+    let count =
+        |key: &str, count: &Value| json!({"key": key, "value": {"intValue": count.to_string()}});
+    let timings = &reply["jitllm"];
+    let attributes = [
+        text("gen_ai.request.model", "tiny"),
+        text("jitllm.request_id", string(&timings["request_id"])),
+        text("jitllm.outcome", "completed"),
+        count(
+            "gen_ai.usage.input_tokens",
+            &reply["usage"]["prompt_tokens"],
+        ),
+        count("gen_ai.usage.output_tokens", &json!(3)),
+        count("jitllm.restored_tokens", &timings["restored_tokens"]),
     ];
-    socket
-        .read_exact(&mut body)
-        .and_then(|()| {
-            socket
-                .get_mut()
-                .write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 0\r\n\r\n")
-        })
-        .unwrap();
-    let export: Value = serde_json::from_slice(&body).unwrap();
-    let [whole, stages @ ..] = list(&export["resourceSpans"][0]["scopeSpans"][0]["spans"]) else {
-        panic!("{export}")
-    };
-    assert!(
-        head[0].starts_with("POST /v1/traces")
-            && whole["traceId"] == trace
-            && whole["parentSpanId"] == parent
-    );
-    assert!(
-        stages
-            .iter()
-            .all(|stage| stage["parentSpanId"] == whole["spanId"]),
+    assert_eq!(
+        list(&whole["attributes"]),
+        attributes,
         "only the sampled request is sent"
     );
+
+    let names: Vec<_> = stages.iter().map(|stage| string(&stage["name"])).collect();
+    assert_eq!(names, ["load", "tokenize", "queued", "prefill", "decode"]);
+    let nanoseconds = |time: &Value| string(time).parse::<u64>().unwrap();
+    let mut start = nanoseconds(&whole["startTimeUnixNano"]);
+    for (stage, name) in stages.iter().zip(names) {
+        assert_eq!(stage["traceId"], trace);
+        assert_eq!(stage["parentSpanId"], whole["spanId"]);
+        assert_eq!(stage["kind"], 1);
+        assert_eq!(nanoseconds(&stage["startTimeUnixNano"]), start);
+        let end = nanoseconds(&stage["endTimeUnixNano"]);
+        let ms = (end - start) as f64 / 1e6;
+        assert!(
+            (ms - number(&timings[format!("{name}_ms")])).abs() < 0.01,
+            "{name}"
+        );
+        start = end;
+    }
+}
+
+#[test]
+fn a_silent_collector_holds_up_no_request_and_gets_the_queued_spans_at_exit() {
+    let (server, collector) = traced_server();
+    server.generate(&greedy("The", 3));
+    // Until this export is answered, all later spans stay in the server's queue.
+    let unanswered = Export::receive(&collector);
+    server.send("last", &greedy("The", 3)).reply().ok();
+
+    let worker = server.worker_pid();
+    signal(server.process.pid(), Signal::SIGTERM);
+    wait_for(|| is_running(worker), |running| !running);
+    wait_for(|| TcpStream::connect(&server.address), Result::is_err).unwrap_err();
+    unanswered.answer("200 OK");
+    let is_last = |span: &Value| span["attributes"][1]["value"]["stringValue"] == "last";
+    while !receive_trace(&collector, "200 OK").iter().any(is_last) {}
+    server.process.ok();
+}
+
+#[test]
+fn a_failing_collector_is_warned_of_once() {
+    let (server, collector) = traced_server();
+    for _ in 0..3 {
+        server.generate(&greedy("The", 3));
+        let spans = receive_trace(&collector, "503 Service Unavailable");
+        assert_eq!(spans.len(), 6, "a batch that failed is not sent again");
+        assert_eq!(spans[0]["parentSpanId"], "");
+    }
+    assert_contains(&server.process.wait_for_log("cannot send spans"), &["503"]);
     assert_eq!(
-        stages
-            .iter()
-            .map(|stage| string(&stage["name"]))
-            .collect::<Vec<_>>(),
-        ["load", "tokenize", "queued", "prefill", "decode"]
+        server.process.stderr().matches("cannot send spans").count(),
+        1
     );
 }
