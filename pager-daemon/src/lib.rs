@@ -1,11 +1,15 @@
-//! The pager daemon: the only reader of weights, and the only accountant of memory.
+//! The pager daemon, which is the only process that reads weights and that accounts for memory.
+//!
+//! A model's weights are stored in *pages*, and are read in *units* of one page or one expert. A
+//! *frame* is the shared memory that holds one unit. Each connected worker is a *session*.
 
+mod frame_store;
+mod frame_table;
 mod ledger;
 mod listener;
+mod rpc;
 mod service;
-mod source;
-mod store;
-mod table;
+mod weight_file;
 
 use std::io;
 use std::sync::Arc;
@@ -23,10 +27,10 @@ pub struct Pager {
 }
 
 impl Pager {
-    /// `address` is a path or `@NAME`.
+    /// Listens on `address`, which is a path or `@NAME`.
     pub fn bind(address: &str, budget_bytes: u64) -> io::Result<Self> {
-        jitllm_sys::control::Segment::remove_orphans();
-        // Clients wait for the gRPC socket, so it comes last.
+        jitllm_sys::shared_atomics::SharedAtomics::remove_orphans();
+        // Clients take the gRPC socket as the sign that the pager is ready, so it is bound last.
         let sessions = Listener::bind(&frames_address(address))?;
         Ok(Self {
             sessions,
@@ -46,14 +50,14 @@ impl Pager {
             .serve_with_incoming(PagerServer::from_arc(service.clone()), calls);
         let accept = async {
             while let Some(socket) = sessions.next().await {
-                tokio::spawn(service.clone().hold_session(socket?));
+                tokio::spawn(service.clone().run_session(socket?));
             }
             Ok(())
         };
         tokio::select! {
             result = grpc => result.map_err(io::Error::other),
             result = accept => result,
-            never = service.keep_settling() => never,
+            never = service.keep_reconciling() => never,
         }
     }
 }

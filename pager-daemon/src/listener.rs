@@ -12,7 +12,7 @@ use tokio_stream::Stream;
 
 pub struct Listener {
     listener: UnixListener,
-    /// Abstract sockets have none.
+    /// The socket's file, which an abstract socket does not have.
     path: Option<PathBuf>,
 }
 
@@ -25,7 +25,7 @@ impl Listener {
             && jitllm_proto::connect(address)
                 .is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
         {
-            // A killed pager left it.
+            // Nobody listens on this socket, so a pager that was killed left it behind.
             fs::remove_file(path)?;
         }
         let listener = std::os::unix::net::UnixListener::bind_addr(&parsed)?;

@@ -138,7 +138,7 @@ fn check_host(cpu: &Result<Cpu, String>) -> Vec<Problem> {
         }
         Ok(_) => {}
     }
-    if let Err(error) = jitllm_sys::control::Segment::create(1) {
+    if let Err(error) = jitllm_sys::shared_atomics::SharedAtomics::create(1) {
         let text = format!("shared memory cannot be created: {error}; mount a writable /dev/shm");
         problems.push(Problem::new("error", "shared_memory", text));
     }

@@ -55,7 +55,7 @@ pub async fn stats(State(server): State<Arc<Server>>) -> Reply<Stats> {
             read_bytes_per_token: frames.read_bytes_per_token,
             paging_ms: counters.paging_seconds * 1e3,
             blocks: model.spec.layers,
-            resident_blocks: frames.resident_blocks,
+            resident_blocks: frames.resident_layers,
             frames: frames.frames,
             page_ins: frames.page_ins,
             evictions: frames.evictions,

@@ -1,12 +1,15 @@
-//! Where one model's units are. The pager and all of that model's workers share it.
+//! Says which frame holds each of a model's units. The pager writes it, and all workers of that
+//! model read it.
 
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-use jitllm_sys::control::{Bell, Segment};
+use jitllm_sys::doorbell::Doorbell;
+use jitllm_sys::shared_atomics::SharedAtomics;
 
+// The indexes of the shared words. Each doorbell has a cache line to itself.
 const WORK: usize = 0;
 const ARRIVALS: usize = 8;
 const STARVED: usize = 16;
@@ -16,31 +19,34 @@ const FAILURE_LEN: usize = 19;
 const READ_ERROR_LEN: usize = 20;
 const MESSAGE: std::ops::Range<usize> = 24..24 + 256;
 
-// The words of each unit, which follow those.
+// After the message come these words for each unit.
 const PLACE: usize = 0;
 const USES: usize = 1;
 const UNREADABLE: usize = 2;
 const UNIT_WORDS: usize = 3;
 
+// Flags in the low bits of a place. Frames are aligned, so their offsets do not use those bits.
 const PRESENT: u64 = 1;
 const IN_RING: u64 = 2;
 
+/// Where a unit is in memory.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Place {
-    /// Of the frame, in the model's memory. Frames are aligned, which leaves the low bits for flags.
+    /// The offset of its frame in the model's shared memory.
     pub offset: u64,
+    /// Whether the frame is one of the ring's, which the pager wants back soon.
     pub in_ring: bool,
 }
 
-pub struct FrameMap(Segment);
+pub struct FrameMap(SharedAtomics);
 
 impl FrameMap {
     pub fn create(units: usize) -> io::Result<(Self, OwnedFd)> {
-        Segment::create(MESSAGE.end + UNIT_WORDS * units).map(|(segment, fd)| (Self(segment), fd))
+        SharedAtomics::create(MESSAGE.end + UNIT_WORDS * units).map(|(words, fd)| (Self(words), fd))
     }
 
     pub fn open(fd: OwnedFd) -> io::Result<Self> {
-        Segment::open(fd).map(Self)
+        SharedAtomics::open(fd).map(Self)
     }
 
     fn word(&self, index: usize) -> &AtomicU64 {
@@ -48,13 +54,13 @@ impl FrameMap {
     }
 
     /// Rung when the pager may have something to do.
-    pub fn work(&self) -> Bell<'_> {
-        Bell(self.word(WORK))
+    pub fn work(&self) -> Doorbell<'_> {
+        Doorbell(self.word(WORK))
     }
 
     /// Rung when a unit has got a place, or the pager has failed.
-    pub fn arrivals(&self) -> Bell<'_> {
-        Bell(self.word(ARRIVALS))
+    pub fn arrivals(&self) -> Doorbell<'_> {
+        Doorbell(self.word(ARRIVALS))
     }
 
     fn unit_word(&self, unit: usize, word: usize) -> &AtomicU64 {
@@ -76,12 +82,13 @@ impl FrameMap {
         self.unit_word(unit, PLACE).store(word, SeqCst);
     }
 
-    /// How often an expert has been routed to of late.
+    /// How often the router has chosen an expert recently.
     pub fn uses(&self, unit: usize) -> &AtomicU64 {
         self.unit_word(unit, USES)
     }
 
-    /// Whether the pager is waiting for some lease to end.
+    /// Whether the pager is waiting for some lease to end, so that a worker must ring
+    /// [`Self::work`] when it ends one.
     pub fn is_starved(&self) -> bool {
         self.word(STARVED).load(SeqCst) != 0
     }
@@ -90,12 +97,13 @@ impl FrameMap {
         self.word(STARVED).store(starved.into(), SeqCst);
     }
 
-    /// Whether this model has less than it could use, so that the pager wants to hear when it becomes busy.
+    /// Whether this model has less memory than it could use. If so, a worker must tell the pager
+    /// when it becomes busy.
     pub fn is_short(&self) -> bool {
         self.word(SHORT).load(SeqCst) != 0
     }
 
-    /// Whether some model that wants to run has, so that KV should not be hoarded.
+    /// Whether any busy model is short of memory. If so, workers should keep their KV caches small.
     pub fn is_crowded(&self) -> bool {
         self.word(CROWDED).load(Relaxed) != 0
     }
@@ -105,7 +113,7 @@ impl FrameMap {
         self.word(CROWDED).store(crowded.into(), Relaxed);
     }
 
-    /// Why no more units will come.
+    /// Why the whole model has failed, if it has. No more units arrive after that.
     pub fn failure(&self) -> Option<String> {
         self.message(FAILURE_LEN)
     }
@@ -115,7 +123,7 @@ impl FrameMap {
         self.arrivals().ring_all();
     }
 
-    /// The pager leaves such a unit alone until [`Self::retry`].
+    /// Whether reading the unit has failed. The pager does not try again until [`Self::retry`].
     pub fn is_unreadable(&self, unit: usize) -> bool {
         self.unit_word(unit, UNREADABLE).load(SeqCst) != 0
     }
@@ -124,7 +132,7 @@ impl FrameMap {
         self.unit_word(unit, UNREADABLE).store(0, SeqCst);
     }
 
-    /// Why the last unit that became unreadable did.
+    /// Why the most recent failed read of a unit failed.
     pub fn read_error(&self) -> Option<String> {
         self.message(READ_ERROR_LEN)
     }

@@ -1,17 +1,19 @@
-//! A model's pages, by the way in which a token meets them.
+//! Groups a model's pages into units, and says when a forward pass reads each of them.
 
 use std::ops::Range;
 
 use jitllm_container::{Experts, Group, ModelFile, Page};
 use jitllm_sys::mapping::HUGE_PAGE;
 
+/// When a unit is read.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Role {
-    /// Every step reads it, at this position of the cycle.
+    /// Every step reads it, at this position in [`Geometry::cycle`].
     Cycle(usize),
-    /// Read when a token's row lies in it.
+    /// It holds rows of the embedding, and is read only when a token needs one of them.
     Lookup,
-    /// Read when a router picks it. Experts of one class have one size, so they can take each other's frames.
+    /// Read when a router picks it. Experts of one class have one size, so they can take each
+    /// other's frames.
     Expert { class: usize },
 }
 
@@ -19,29 +21,30 @@ pub enum Role {
 #[derive(Clone, Debug)]
 pub struct Unit {
     pub pages: Range<usize>,
-    /// From the first page.
+    /// Its offset from the model's first page.
     pub offset: u64,
     pub len: u64,
     pub layer: Option<u32>,
     pub role: Role,
-    /// It is read only to be uploaded, so no frame is kept for it.
+    /// It runs on a GPU. It is read only to be uploaded, so no frame is kept for it.
     pub on_device: bool,
 }
 
+/// A model's units, and the sizes that follow from them.
 #[derive(Clone, Debug)]
 pub struct Geometry {
     pub units: Vec<Unit>,
     /// The units that every step reads, in the order in which it does.
     pub cycle: Vec<usize>,
-    /// The experts of each size.
-    pub classes: Vec<Vec<usize>>,
+    /// The units that are experts, grouped by size.
+    pub expert_classes: Vec<Vec<usize>>,
     pub weight_bytes: u64,
     /// The budget with which nothing is paged.
     pub host_bytes: u64,
     /// The size of a ring frame, which holds any unit but an expert.
     pub ring_frame_bytes: u64,
     pub(crate) experts: Experts,
-    /// The first units, which the host always reads.
+    /// How many of the first units hold the embedding, which always stays on the host.
     embedding_units: usize,
 }
 
@@ -51,12 +54,13 @@ impl Geometry {
     }
 
     pub fn new(pages: &[Page], tied_output: bool, experts: Option<Experts>) -> Self {
-        let (mut units, mut classes): (Vec<Unit>, Vec<Vec<usize>>) = Default::default();
+        let mut units: Vec<Unit> = Vec::new();
+        let mut expert_classes: Vec<Vec<usize>> = Vec::new();
         let mut cycle = Vec::new();
         let mut head = Vec::new();
-        for run in
-            pages.chunk_by(|a, b| matches!(a.group, Group::Expert { .. }) && a.group == b.group)
-        {
+        let same_expert =
+            |a: &Page, b: &Page| matches!(a.group, Group::Expert { .. }) && a.group == b.group;
+        for run in pages.chunk_by(same_expert) {
             let first = units.last().map_or(0, |unit| unit.pages.end);
             let group = run[0].group;
             let len = run.iter().map(|page| page.len as u64).sum();
@@ -68,10 +72,12 @@ impl Geometry {
                 // A tied model's head page holds only a norm, which workers copy.
                 Group::Embedding | Group::Head => {}
                 Group::Expert { .. } => {
-                    let class = classes.iter().position(|class| units[class[0]].len == len);
-                    let class = class.unwrap_or(classes.len());
-                    classes.resize_with(classes.len().max(class + 1), Vec::new);
-                    classes[class].push(units.len());
+                    let class = expert_classes
+                        .iter()
+                        .position(|class| units[class[0]].len == len);
+                    let class = class.unwrap_or(expert_classes.len());
+                    expert_classes.resize_with(expert_classes.len().max(class + 1), Vec::new);
+                    expert_classes[class].push(units.len());
                     role = Role::Expert { class };
                 }
             }
@@ -87,10 +93,9 @@ impl Geometry {
             });
         }
         cycle.extend(head);
-        cycle
-            .iter()
-            .enumerate()
-            .for_each(|(position, unit)| units[*unit].role = Role::Cycle(position));
+        for (position, unit) in cycle.iter().enumerate() {
+            units[*unit].role = Role::Cycle(position);
+        }
 
         let largest = units
             .iter()
@@ -116,28 +121,29 @@ impl Geometry {
             experts: experts.unwrap_or(Experts { count: 1, used: 1 }),
             units,
             cycle,
-            classes,
+            expert_classes,
         }
     }
 
-    /// The same model with only its first blocks on the host, and the rest and the output head on GPUs.
-    pub fn with_host_blocks(&self, blocks: u32) -> Self {
+    /// The same model with only its first layers on the host, and the rest and the output head on
+    /// GPUs.
+    pub fn with_host_blocks(&self, host_layers: u32) -> Self {
         if self
             .units
             .iter()
-            .all(|unit| unit.layer.is_none_or(|layer| layer < blocks))
+            .all(|unit| unit.layer.is_none_or(|layer| layer < host_layers))
         {
             return self.clone();
         }
         let mut split = self.clone();
         for (index, unit) in split.units.iter_mut().enumerate() {
-            let stays = unit.layer.is_some_and(|layer| layer < blocks);
+            let stays = unit.layer.is_some_and(|layer| layer < host_layers);
             unit.on_device = !stays && index >= self.embedding_units;
             if !stays && !unit.is_expert() {
                 unit.role = Role::Lookup;
             }
         }
-        // The cycle starts with the first blocks, so their positions stay.
+        // The cycle starts with the first layers, so their positions do not change.
         split
             .cycle
             .retain(|unit| split.units[*unit].role != Role::Lookup);

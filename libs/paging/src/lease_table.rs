@@ -1,4 +1,7 @@
-//! What one worker tells the pager. Each has its own, since a shared count could not be undone after SIGKILL.
+//! Tells the pager which units one worker is using, and how busy that worker is.
+//!
+//! Each worker has a table of its own. If they shared one count for each unit, the leases of a
+//! killed worker could not be taken out of it.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -6,13 +9,14 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
-use jitllm_sys::control::Segment;
 use jitllm_sys::host::uptime;
+use jitllm_sys::shared_atomics::SharedAtomics;
 
+// The indexes of the shared words. From `LEASES` on, there is one count for each unit.
 const CURSOR: usize = 0;
 const SEQUENCES: usize = 1;
-const NOTED_AT: usize = 2;
-const RECENT: usize = 3;
+const UPDATED_AT: usize = 2;
+const RECENT_DEMAND: usize = 3;
 const LEASES: usize = 8;
 
 const DEMAND_HALF_LIFE: Duration = Duration::from_secs(300);
@@ -22,26 +26,27 @@ pub struct Activity {
     pub sequences: u64,
     /// Zero while there are sequences.
     pub idle_for: Duration,
-    /// Seconds spent on each sequence, summed, with the past fading.
+    /// The seconds that its sequences have run, summed. Older work counts for less and less.
     pub recent_demand: f64,
 }
 
-pub struct LeaseTable(Segment);
+pub struct LeaseTable(SharedAtomics);
 
 impl LeaseTable {
     pub fn create(units: usize) -> io::Result<(Self, OwnedFd)> {
-        Segment::create(LEASES + units).map(|(segment, fd)| (Self(segment), fd))
+        SharedAtomics::create(LEASES + units).map(|(words, fd)| (Self(words), fd))
     }
 
     pub fn open(fd: OwnedFd) -> io::Result<Self> {
-        Segment::open(fd).map(Self)
+        SharedAtomics::open(fd).map(Self)
     }
 
     fn word(&self, index: usize) -> &AtomicU64 {
         &self.0.words()[index]
     }
 
-    /// A lease on a unit that has no place is a request for it. Leases on one unit nest.
+    /// Keeps a unit in its frame, or asks for it to be read if it has none. Leases on one unit
+    /// nest.
     pub fn lease(&self, unit: usize) {
         self.word(LEASES + unit).fetch_add(1, SeqCst);
     }
@@ -66,29 +71,30 @@ impl LeaseTable {
     pub fn activity(&self) -> Activity {
         let sequences = self.word(SEQUENCES).load(SeqCst);
         let since =
-            uptime().saturating_sub(Duration::from_micros(self.word(NOTED_AT).load(Relaxed)));
+            uptime().saturating_sub(Duration::from_micros(self.word(UPDATED_AT).load(Relaxed)));
         let fade = 0.5f64.powf(since.div_duration_f64(DEMAND_HALF_LIFE));
         Activity {
             sequences,
             idle_for: if sequences > 0 { Duration::ZERO } else { since },
-            recent_demand: f64::from_bits(self.word(RECENT).load(Relaxed)) * fade
+            recent_demand: f64::from_bits(self.word(RECENT_DEMAND).load(Relaxed)) * fade
                 + sequences as f64 * since.as_secs_f64(),
         }
     }
 
-    /// Loading counts as being busy, but says nothing about demand.
+    /// Marks the worker idle after its load, and keeps the time of loading out of its recent
+    /// demand.
     pub fn end_loading(&self) {
         self.set_sequences(0);
-        self.word(RECENT).store(0, Relaxed);
+        self.word(RECENT_DEMAND).store(0, Relaxed);
     }
 
     /// Notes how many sequences want work from now on, and returns how many did until now.
     pub fn set_sequences(&self, sequences: u64) -> u64 {
         let before = self.activity();
         if sequences > 0 || before.sequences > 0 {
-            self.word(RECENT)
+            self.word(RECENT_DEMAND)
                 .store(before.recent_demand.to_bits(), Relaxed);
-            self.word(NOTED_AT)
+            self.word(UPDATED_AT)
                 .store(uptime().as_micros() as u64, Relaxed);
             self.word(SEQUENCES).store(sequences, SeqCst);
         }

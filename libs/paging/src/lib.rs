@@ -1,7 +1,12 @@
-//! What the pager and its workers agree on.
+//! What the pager and its workers share: the plan of a model's frames, and the tables in shared
+//! memory through which they cooperate.
 //!
-//! A worker leases a unit on its [`LeaseTable`] and then reads the unit's place on the [`FrameMap`]. The pager clears
-//! the place and then reads the leases. Both are sequentially consistent, so at least one sees the other.
+//! Weights are read in *units*, each of one page or one expert. A *frame* is the memory that holds
+//! one unit, and a *lease* keeps a unit in its frame while a worker computes with it.
+//!
+//! A worker leases a unit in its [`LeaseTable`] and then reads the unit's place in the
+//! [`FrameMap`]. To evict a unit, the pager clears the place and then reads the leases. Both use
+//! sequentially consistent atomics, so at least one of them sees what the other did.
 
 mod claim;
 mod frame_map;
@@ -10,8 +15,8 @@ mod lease_table;
 mod plan;
 pub mod turns;
 
-pub use claim::{Claim, IDLE_KV_SHARE, total};
+pub use claim::{Claim, IDLE_KV_SHARE, claimed_bytes};
 pub use frame_map::{FrameMap, Place};
 pub use geometry::{Geometry, Role, Unit};
 pub use lease_table::{Activity, LeaseTable};
-pub use plan::{MOST_RING_FRAMES, Plan};
+pub use plan::{FramePlan, MAX_RING_FRAMES};

@@ -1,40 +1,48 @@
-//! Which frames a model has under a budget.
+//! Decides which frames a model gets under a memory budget.
 //!
-//! Each unit has a home frame of its own size, and there is a ring for those whose home is not paid for.
-//! Steps read in a cycle, in which evicting the least recently used would miss every time.
+//! Every step reads the layers in the same cycle, so evicting the least recently used unit would
+//! miss every time. Instead, as many units as the budget allows get a *home* frame and stay in it.
+//! The rest are streamed from the disk through a small *ring* of frames.
 
 use crate::{Geometry, Role};
 
 /// One frame to compute on, and one to read into.
-const LEAST_RING_FRAMES: usize = 2;
-/// Enough to keep a disk busy. Each costs a pinned page, which is then read for every token.
+const MIN_RING_FRAMES: usize = 2;
+/// This many keep a disk busy. Each takes the memory of one home frame, whose page must then be
+/// read for every token.
 const USUAL_RING_FRAMES: usize = 4;
-pub const MOST_RING_FRAMES: usize = 16;
-/// A ring grows past the usual size until it is this part of what it streams.
-const RING_SHARE: u64 = 16;
+pub const MAX_RING_FRAMES: usize = 16;
+/// A ring grows past the usual size until it holds the streamed bytes divided by this.
+const RING_DIVISOR: u64 = 16;
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Plan {
+pub struct FramePlan {
     /// Whether each unit's home frame exists. An expert's may hold any expert of its class.
-    pub homes: Vec<bool>,
+    pub has_home: Vec<bool>,
     pub ring_frames: usize,
     pub bytes: u64,
 }
 
-impl Plan {
+impl FramePlan {
     /// Adds each home frame for which there is room.
-    fn take(&mut self, geometry: &Geometry, budget: u64, units: impl IntoIterator<Item = usize>) {
+    fn add_homes(
+        &mut self,
+        geometry: &Geometry,
+        budget: u64,
+        units: impl IntoIterator<Item = usize>,
+    ) {
         for unit in units {
             let len = geometry.units[unit].len;
-            if !self.homes[unit] && self.bytes + len <= budget {
-                self.homes[unit] = true;
-                self.bytes = self.bytes + len;
+            if !self.has_home[unit] && self.bytes + len <= budget {
+                self.has_home[unit] = true;
+                self.bytes += len;
             }
         }
     }
 }
 
 impl Geometry {
+    /// The units that are not experts.
     fn dense(&self) -> impl Iterator<Item = usize> {
         (0..self.units.len()).filter(|unit| !self.units[*unit].is_expert())
     }
@@ -43,63 +51,67 @@ impl Geometry {
         units.map(|unit| self.units[unit].len).sum()
     }
 
+    /// The first `count` experts of each size.
     fn first_experts(&self, count: usize) -> impl Iterator<Item = usize> {
-        self.classes
+        self.expert_classes
             .iter()
             .flat_map(move |class| class.iter().take(count).copied())
     }
 
     /// The smallest budget under which the model runs.
     pub fn least_bytes(&self) -> u64 {
-        let ring = LEAST_RING_FRAMES as u64 * self.ring_frame_bytes;
+        let ring = MIN_RING_FRAMES as u64 * self.ring_frame_bytes;
         self.bytes_of(self.dense()).min(ring) + self.bytes_of(self.first_experts(1))
     }
 
     /// Below [`Self::least_bytes`], there are no frames at all.
-    pub fn plan(&self, budget: u64) -> Plan {
-        let mut plan = Plan {
-            homes: vec![false; self.units.len()],
+    pub fn plan(&self, budget: u64) -> FramePlan {
+        let mut plan = FramePlan {
+            has_home: vec![false; self.units.len()],
             ring_frames: 0,
             bytes: 0,
         };
         if budget < self.least_bytes() {
             return plan;
         }
-        plan.take(self, budget, self.first_experts(1));
+        plan.add_homes(self, budget, self.first_experts(1));
         let room = budget - plan.bytes;
         let dense = self.bytes_of(self.dense());
         let lookups = || self.dense().filter(|unit| self.units[*unit].is_looked_up());
         let uploads = self.units.iter().any(|unit| unit.on_device);
-        let ring = LEAST_RING_FRAMES as u64 * self.ring_frame_bytes;
+        let ring = MIN_RING_FRAMES as u64 * self.ring_frame_bytes;
         let lookups_fit = self.bytes_of(lookups()) <= ring || budget >= self.weight_bytes;
         if dense <= room && (lookups_fit && !uploads || dense <= ring) {
-            plan.take(self, budget, self.dense());
+            plan.add_homes(self, budget, self.dense());
         } else {
             let streamed = self
                 .bytes_of(self.cycle.iter().copied())
                 .saturating_sub(room);
-            let useful = (streamed / RING_SHARE / self.ring_frame_bytes) as usize;
+            let useful = (streamed / RING_DIVISOR / self.ring_frame_bytes) as usize;
             let usual = if streamed > 0 {
                 USUAL_RING_FRAMES
             } else {
-                LEAST_RING_FRAMES
+                MIN_RING_FRAMES
             };
-            // Most of a small budget is better spent on pinning.
-            let affordable = ((room / 2 / self.ring_frame_bytes) as usize).max(LEAST_RING_FRAMES);
-            plan.ring_frames = useful.clamp(usual, MOST_RING_FRAMES).min(affordable);
+            // Most of a small budget is better spent on home frames.
+            let affordable = ((room / 2 / self.ring_frame_bytes) as usize).max(MIN_RING_FRAMES);
+            plan.ring_frames = useful.clamp(usual, MAX_RING_FRAMES).min(affordable);
             plan.bytes += plan.ring_frames as u64 * self.ring_frame_bytes;
-            // So that a layer's experts can be fetched together.
-            plan.take(self, budget, self.first_experts(self.experts.used));
-            plan.take(self, budget, self.pinning_order());
+            // There must be enough frames to read all of a token's experts in one layer together.
+            plan.add_homes(self, budget, self.first_experts(self.experts.used));
+            plan.add_homes(self, budget, self.home_order());
         }
-        plan.take(self, budget, self.experts_in_proportion());
-        plan.take(self, budget, lookups());
+        plan.add_homes(self, budget, self.experts_in_proportion());
+        plan.add_homes(self, budget, lookups());
         plan
     }
 
-    /// Every start of this order is spread evenly over the layers, so that reading overlaps computing, and
-    /// a change of budget moves few pages. The head leads, since its rows may be the embedding too.
-    fn pinning_order(&self) -> Vec<usize> {
+    /// The order in which units of the cycle get home frames.
+    ///
+    /// Every prefix of it is spread evenly over the layers, so that reading overlaps computing, and
+    /// a change of budget moves few pages. The output head comes first, because it may be the
+    /// embedding too.
+    fn home_order(&self) -> Vec<usize> {
         const GOLDEN_FRACTION: u32 = 0x9e37_79b9;
         let mut order: Vec<_> = (0u32..).zip(&self.cycle).collect();
         order.sort_by_key(|(position, unit)| {
@@ -110,7 +122,8 @@ impl Geometry {
         order.into_iter().map(|(_, unit)| *unit).collect()
     }
 
-    /// Every start of this order has the same share of each class.
+    /// The order in which experts get home frames. Every prefix of it has the same share of each
+    /// size.
     fn experts_in_proportion(&self) -> Vec<usize> {
         let ranked = |class: &Vec<usize>| -> Vec<_> {
             let class: Vec<_> = class
@@ -123,18 +136,19 @@ impl Geometry {
                 .map(|(rank, unit)| ((rank << 32) / class.len(), **unit))
                 .collect()
         };
-        let mut order: Vec<_> = self.classes.iter().flat_map(ranked).collect();
+        let mut order: Vec<_> = self.expert_classes.iter().flat_map(ranked).collect();
         order.sort_unstable();
         order.into_iter().map(|(_, unit)| unit).collect()
     }
 
-    /// What one token reads from the disk, if routers and tokens have no favourites.
-    pub fn read_per_token(&self, plan: &Plan) -> u64 {
+    /// The bytes that one token reads from the disk, if all experts and all tokens are equally
+    /// likely.
+    pub fn read_per_token(&self, plan: &FramePlan) -> u64 {
         let lookups = self.units.iter().filter(|unit| unit.is_looked_up()).count();
         let absent = self
             .units
             .iter()
-            .zip(&plan.homes)
+            .zip(&plan.has_home)
             .filter(|(unit, home)| !**home && !unit.on_device);
         let read = absent.map(|(unit, _)| match unit.role {
             Role::Cycle(_) => unit.len as f64,
@@ -185,7 +199,7 @@ mod tests {
     }
 
     #[test]
-    fn blocks_on_a_device_need_only_the_ring() {
+    fn layers_on_a_device_need_only_the_ring() {
         let geometry = dense().with_host_blocks(3);
         assert_eq!(geometry.host_bytes, (80 + 3 * 37 + 2 * 8) * MIB);
         assert_eq!(
@@ -194,7 +208,7 @@ mod tests {
         );
         assert_eq!(
             geometry.plan(geometry.least_bytes()).ring_frames,
-            LEAST_RING_FRAMES
+            MIN_RING_FRAMES
         );
         assert_eq!(
             dense().with_host_blocks(24).host_bytes,
@@ -203,13 +217,13 @@ mod tests {
     }
 
     #[test]
-    fn pinned_pages_are_spread_over_the_layers() {
+    fn resident_pages_are_spread_over_the_layers() {
         let geometry = dense();
         let plan = geometry.plan(geometry.weight_bytes * 3 / 5);
-        let longest_run = plan.homes[10..]
+        let longest_run = plan.has_home[10..]
             .chunk_by(|a, b| a == b)
             .map(<[_]>::len)
             .max();
-        assert!(longest_run <= Some(3), "{:?}", plan.homes);
+        assert!(longest_run <= Some(3), "{:?}", plan.has_home);
     }
 }

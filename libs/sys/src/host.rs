@@ -1,4 +1,4 @@
-//! What this machine, and the container around this process, allow.
+//! Finds out which cores and how much memory this machine and its container allow.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -8,7 +8,7 @@ use nix::sched::{CpuSet, sched_getaffinity};
 use nix::time::{ClockId, clock_gettime};
 use serde::Serialize;
 
-/// The least of the affinity mask and the cgroup's CPU quota.
+/// How many threads can run at once, given the affinity mask and the cgroup's CPU quota.
 pub fn threads() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
 }
@@ -56,10 +56,10 @@ pub fn container() -> Option<&'static str> {
     if std::env::var_os("KUBERNETES_SERVICE_HOST").is_some() {
         return Some("kubernetes");
     }
-    let marks = [("/.dockerenv", "docker"), ("/run/.containerenv", "podman")];
-    marks
+    let marker_files = [("/.dockerenv", "docker"), ("/run/.containerenv", "podman")];
+    marker_files
         .into_iter()
-        .find(|(mark, _)| Path::new(mark).exists())
+        .find(|(file, _)| Path::new(file).exists())
         .map(|(_, runtime)| runtime)
 }
 
@@ -127,23 +127,23 @@ fn cgroup_folders(root: &Path) -> Vec<PathBuf> {
     folders
 }
 
+/// A cgroup's limit, and what it uses apart from the file cache.
 fn limit_and_use(folder: &Path) -> Option<(u64, u64)> {
     let number = |name| read(folder.join(name)).trim().parse::<u64>().ok();
     let limit = number("memory.max").or_else(|| number("memory.limit_in_bytes"))?;
     let used = number("memory.current")
         .or_else(|| number("memory.usage_in_bytes"))
         .unwrap_or(0);
-    // The file lists leave out shared memory, which cannot be dropped, while `file` and `cache` include it.
+    // The kernel can drop `active_file` and `inactive_file`. The `file` and `cache` figures would
+    // also count shared memory, which it cannot drop.
     let stat = read(folder.join("memory.stat"));
     let list = |name: &str| {
         field(&stat, &format!("total_{name}"))
             .or_else(|| field(&stat, name))
             .unwrap_or(0)
     };
-    Some((
-        limit,
-        used.saturating_sub(list("active_file") + list("inactive_file")),
-    ))
+    let file_cache = list("active_file") + list("inactive_file");
+    Some((limit, used.saturating_sub(file_cache)))
 }
 
 fn field(table: &str, name: &str) -> Option<u64> {

@@ -1,11 +1,12 @@
 //! Safe wrappers around the Linux calls that the other crates need.
 
 pub mod bandwidth;
-pub mod control;
+pub mod doorbell;
 pub mod host;
 pub mod mapping;
 pub mod panics;
 pub mod pool;
 pub mod process;
+pub mod shared_atomics;
 pub mod socket;
 pub mod units;

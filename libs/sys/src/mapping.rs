@@ -35,7 +35,8 @@ struct Region {
     len: usize,
 }
 
-// SAFETY: a region is plain memory with one owner, and is reached only through borrows of that owner.
+// SAFETY: a region is plain memory with one owner, and is reached only through borrows of that
+// owner.
 unsafe impl Send for Region {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Region {}
@@ -78,7 +79,8 @@ impl Region {
         }
     }
 
-    /// For advice that leaves the contents alone. It is only ever an optimisation, so failure is ignored.
+    /// For advice that leaves the contents alone. It is only ever an optimisation, so failure is
+    /// ignored.
     fn advise(&self, range: Range<usize>, advice: i32) {
         // SAFETY: the range is within this mapping.
         unsafe { libc::madvise(self.at(&range).cast(), range.len(), advice) };
@@ -107,7 +109,7 @@ impl Mapping {
         Ok(Self(region))
     }
 
-    /// Gives the system back all that follows the first `len` bytes, which then reads as zeros.
+    /// Frees everything after the first `len` bytes. That part then reads as zeros.
     pub fn release_after(&mut self, len: usize) {
         let tail = len.next_multiple_of(4096).min(self.0.len)..self.0.len;
         // SAFETY: the range is within this mapping, which is borrowed exclusively.
@@ -132,12 +134,12 @@ impl DerefMut for Mapping {
 }
 
 /// Sparse memory that other processes map with [`ReadOnly::map`].
-pub struct Shared {
+pub struct SharedMemory {
     region: Region,
     fd: OwnedFd,
 }
 
-impl Shared {
+impl SharedMemory {
     pub fn create(name: &str, len: usize) -> io::Result<Self> {
         let file = File::from(memfd_create(
             name,
@@ -160,9 +162,11 @@ impl Shared {
         &self.fd
     }
 
-    /// Fills a range from a file, and returns it. The caller must have that range to itself meanwhile.
+    /// Fills a range from a file, and returns it. The caller must have that range to itself
+    /// meanwhile.
     pub fn read_into(&self, range: Range<usize>, file: &File, offset: u64) -> io::Result<&[u8]> {
-        // SAFETY: the range is within the mapping, and the frame table gives it to one reader at a time.
+        // SAFETY: the range is within the mapping, and the frame table gives it to one reader at a
+        // time.
         let bytes = unsafe { slice::from_raw_parts_mut(self.region.at(&range), range.len()) };
         file.read_exact_at(bytes, offset).map(|()| &*bytes)
     }
@@ -171,7 +175,7 @@ impl Shared {
     /// Shared memory gets none by default, and weights stream markedly faster from them.
     pub fn make_huge(&self, range: Range<usize>) {
         for start in range.step_by(HUGE_PAGE) {
-            // The kernel collapses only a range that has some page.
+            // The kernel makes a huge page only of a range in which some memory is allocated.
             self.region
                 .advise(start..start + 4096, libc::MADV_POPULATE_WRITE);
             self.region.advise(start..start + HUGE_PAGE, MADV_COLLAPSE);
@@ -179,12 +183,13 @@ impl Shared {
     }
 
     /// Gives a range back to the system. It then reads as zeros.
-    pub fn punch(&self, range: Range<usize>) -> io::Result<()> {
+    pub fn punch_hole(&self, range: Range<usize>) -> io::Result<()> {
         let flags = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
         let start = range.start as i64;
         let end = range.end as i64;
-        // Part of a huge page is freed by splitting it. While anybody else refers to it, as a reader does
-        // during a page fault, that fails, and the kernel only zeroes the part and reports success.
+        // The kernel frees part of a huge page by splitting it. That fails while anybody else
+        // refers to it, as a worker does during a page fault. The kernel then only zeroes the part
+        // and reports success, so check that the hole exists, and try again if not.
         for _ in 0..PUNCH_TRIES {
             fallocate(&self.fd, flags, start, end - start)?;
             if !lseek(&self.fd, start, Whence::SeekData).is_ok_and(|data| data < end) {
@@ -196,7 +201,7 @@ impl Shared {
     }
 }
 
-/// A view of another process's [`Shared`] memory.
+/// A view of another process's [`SharedMemory`].
 pub struct ReadOnly(Region);
 
 impl ReadOnly {
@@ -210,14 +215,16 @@ impl ReadOnly {
         .map(Self)
     }
 
-    /// Maps the first `len` bytes now, and huge pages as such, so that tokens take no faults.
-    /// All of them must be leased, since this would fill any hole.
+    /// Maps the first `len` bytes now, with huge pages where possible, so that decoding takes no
+    /// page faults. All of those bytes must be leased, because this would allocate memory for any
+    /// hole.
     pub fn prefault(&self, len: usize) {
         self.0.advise(0..len, libc::MADV_POPULATE_READ);
         self.0.advise(0..len / HUGE_PAGE * HUGE_PAGE, MADV_COLLAPSE);
     }
 
-    /// The caller must hold a lease on these bytes, which is what keeps their owner from changing them.
+    /// The caller must hold a lease on these bytes, which is what keeps their owner from changing
+    /// them.
     pub fn get(&self, range: Range<usize>) -> &[u8] {
         // SAFETY: the range lies within the mapping, whose file is sealed against shrinking.
         unsafe { slice::from_raw_parts(self.0.at(&range), range.len()) }

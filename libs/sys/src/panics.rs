@@ -1,4 +1,4 @@
-//! A panic ends the process, except in foreign code that reports failures that way.
+//! Makes a panic end the process, except in libraries that report their failures by panicking.
 
 use std::cell::Cell;
 use std::panic::{self, AssertUnwindSafe};

@@ -12,27 +12,29 @@ use std::{hint, io, ptr};
 
 use crate::process::{current_core, leave_core};
 
-/// Long enough to bridge the serial parts of a step, short enough not to rob other processes.
+/// How long an idle thread spins before it sleeps. That bridges the serial parts of a step, and
+/// takes little from other processes.
 const SPIN: Duration = Duration::from_micros(200);
 
-/// In a virtual machine, the kernel may wake a helper on its caller's core and leave it there for seconds,
-/// beside an idle one. The helper then moves itself, but only this often, in case no core is idle.
+/// In a virtual machine, the kernel may wake a helper on its caller's core and leave it there for
+/// seconds, beside an idle one. The helper then moves itself, but only this often, in case no core
+/// is idle.
 const MOVE_INTERVAL: Duration = Duration::from_millis(50);
 
 struct Job<'a> {
-    units: u32,
+    items: u32,
     work: &'a (dyn Fn(Range<usize>, usize) + Sync),
 }
 
 /// A counter on a cache line of its own, on which threads can sleep.
 #[derive(Default)]
 #[repr(align(128))]
-struct Signal {
+struct WaitableCounter {
     value: AtomicU32,
     sleepers: AtomicU32,
 }
 
-impl Signal {
+impl WaitableCounter {
     fn wait_until(&self, ready: impl Fn(u32) -> bool) {
         let mut since = None;
         for round in 1u64.. {
@@ -43,7 +45,8 @@ impl Signal {
             if round % 64 != 0 {
                 hint::spin_loop();
             } else if since.get_or_insert_with(Instant::now).elapsed() < SPIN {
-                // If another thread wants this core, this is the time when losing it delays nobody.
+                // This thread has nothing to do, so now is the cheapest time to let another use its
+                // core.
                 if round > 256 {
                     thread::yield_now();
                 }
@@ -77,16 +80,17 @@ impl Signal {
     }
 }
 
-/// How many units of one thread's part of a job nobody has taken yet.
+/// How many items of one thread's part of a job nobody has taken yet.
 #[derive(Default)]
 #[repr(align(128))]
 struct Unclaimed(AtomicU32);
 
 #[derive(Default)]
-struct Shared {
-    /// Counts the jobs offered.
-    offered: Signal,
-    unfinished: Signal,
+struct PoolState {
+    /// Counts the jobs so far. Helpers wait for it to change.
+    jobs_offered: WaitableCounter,
+    /// Counts the items of the current job that are not done. The caller waits for zero.
+    unfinished: WaitableCounter,
     parts: Vec<Unclaimed>,
     job: AtomicPtr<()>,
     caller_core: AtomicI32,
@@ -94,25 +98,26 @@ struct Shared {
     stopped: AtomicBool,
 }
 
-impl Shared {
-    fn part_end(&self, units: u32, part: usize) -> usize {
-        (units as usize * (part + 1)).div_ceil(self.parts.len())
+impl PoolState {
+    fn part_end(&self, items: u32, part: usize) -> usize {
+        (items as usize * (part + 1)).div_ceil(self.parts.len())
     }
 
-    /// A thread works through its own part, which keeps its reads of memory in one run, and then helps
-    /// with the others'. Each claim takes half of what is left, so that all finish together.
+    /// A thread works through its own part, which keeps its reads of memory in one run, and then
+    /// helps with the others'. Each claim takes half of what is left, so that all finish together.
     fn work(&self, thread: usize) {
         let share = |left: u32| left.div_ceil(2);
         let mut finished = 0;
         for part in (thread..self.parts.len()).chain(0..thread) {
             let claim = |left| (left > 0).then(|| left - share(left));
             while let Ok(left) = self.parts[part].0.fetch_update(SeqCst, Relaxed, claim) {
-                // SAFETY: `split` stores the job before it offers units, and keeps it alive until every
-                // claimed unit is counted as finished. We hold a claim, and use `job` only until then.
+                // SAFETY: `split` stores the job before it offers items, and keeps it alive until
+                // every claimed item is counted as finished. We hold a claim, and use `job` only
+                // until then.
                 let job = unsafe { &*self.job.load(Acquire).cast::<Job>() };
-                let first = self.part_end(job.units, part) - left as usize;
-                let units = first..first + share(left) as usize;
-                if catch_unwind(AssertUnwindSafe(|| (job.work)(units, thread))).is_err() {
+                let first = self.part_end(job.items, part) - left as usize;
+                let items = first..first + share(left) as usize;
+                if catch_unwind(AssertUnwindSafe(|| (job.work)(items, thread))).is_err() {
                     self.panicked.store(true, SeqCst);
                 }
                 finished += share(left);
@@ -123,14 +128,31 @@ impl Shared {
         }
     }
 
+    fn run_helper(&self, thread: usize) {
+        let mut moved_at = Instant::now();
+        loop {
+            let seen = self.jobs_offered.value.load(SeqCst);
+            if self.stopped.load(SeqCst) {
+                return;
+            }
+            let shares_core = current_core() == self.caller_core.load(Relaxed);
+            if shares_core && moved_at.elapsed() > MOVE_INTERVAL {
+                leave_core();
+                moved_at = Instant::now();
+            }
+            self.work(thread);
+            self.jobs_offered.wait_until(|offered| offered != seen);
+        }
+    }
+
     fn offer(&self) {
-        self.offered.value.fetch_add(1, SeqCst);
-        self.offered.wake();
+        self.jobs_offered.value.fetch_add(1, SeqCst);
+        self.jobs_offered.wake();
     }
 }
 
 pub struct Pool {
-    shared: Arc<Shared>,
+    state: Arc<PoolState>,
     helpers: Vec<JoinHandle<()>>,
 }
 
@@ -138,96 +160,87 @@ impl Pool {
     /// `threads` counts the caller.
     pub fn new(threads: usize) -> io::Result<Self> {
         let parts = (0..threads.max(1)).map(|_| Unclaimed::default()).collect();
-        let shared = Arc::new(Shared {
+        let state = Arc::new(PoolState {
             parts,
-            ..Shared::default()
+            ..PoolState::default()
         });
         let mut pool = Self {
-            shared,
+            state,
             helpers: Vec::new(),
         };
         for index in 1..threads {
-            let shared = Arc::clone(&pool.shared);
-            pool.helpers.push(
-                thread::Builder::new()
-                    .name(format!("kernel-{index}"))
-                    .spawn(move || {
-                        let mut moved = Instant::now();
-                        while let seen = shared.offered.value.load(SeqCst)
-                            && !shared.stopped.load(SeqCst)
-                        {
-                            if current_core() == shared.caller_core.load(Relaxed)
-                                && moved.elapsed() > MOVE_INTERVAL
-                            {
-                                leave_core();
-                                moved = Instant::now();
-                            }
-                            shared.work(index);
-                            shared.offered.wait_until(|offered| offered != seen);
-                        }
-                    })?,
-            );
+            let state = Arc::clone(&pool.state);
+            let helper = thread::Builder::new()
+                .name(format!("kernel-{index}"))
+                .spawn(move || state.run_helper(index))?;
+            pool.helpers.push(helper);
         }
         Ok(pool)
     }
 
     pub fn threads(&self) -> usize {
-        self.shared.parts.len()
+        self.state.parts.len()
     }
 
-    /// Calls `work(range, thread)` on disjoint ranges that cover `0..units`. It waits for the ranges,
-    /// not for the threads, so a helper that is asleep or descheduled delays nothing it has not taken.
-    pub fn split(&mut self, units: usize, work: impl Fn(Range<usize>, usize) + Sync) {
-        if units <= 1 || self.helpers.is_empty() {
-            return work(0..units, 0);
+    /// Calls `work(range, thread)` on disjoint ranges that cover `0..items`. It waits for the
+    /// ranges, not for the threads, so a helper that is asleep or descheduled delays nothing it has
+    /// not taken.
+    pub fn split(&mut self, items: usize, work: impl Fn(Range<usize>, usize) + Sync) {
+        if items <= 1 || self.helpers.is_empty() {
+            return work(0..items, 0);
         }
-        assert!(u32::try_from(units).is_ok());
-        let shared = &*self.shared;
+        assert!(u32::try_from(items).is_ok());
+        let state = &*self.state;
         let job = Job {
-            units: units as u32,
+            items: items as u32,
             work: &work,
         };
-        shared.caller_core.store(current_core(), Relaxed);
-        shared
+        state.caller_core.store(current_core(), Relaxed);
+        state
             .job
             .store(ptr::from_ref(&job).cast_mut().cast(), Relaxed);
-        shared.unfinished.value.store(job.units, Relaxed);
+        state.unfinished.value.store(job.items, Relaxed);
         let mut start = 0;
-        for (part, unclaimed) in shared.parts.iter().enumerate() {
-            let end = shared.part_end(job.units, part);
+        for (part, unclaimed) in state.parts.iter().enumerate() {
+            let end = state.part_end(job.items, part);
             unclaimed.0.store((end - start) as u32, Release);
             start = end;
         }
-        shared.offer();
-        shared.work(0);
-        shared.unfinished.wait_until(|left| left == 0);
-        assert!(!shared.panicked.swap(false, SeqCst), "a kernel panicked");
+        state.offer();
+        state.work(0);
+        state.unfinished.wait_until(|left| left == 0);
+        assert!(!state.panicked.swap(false, SeqCst), "a kernel panicked");
     }
 
-    /// Calls `work(item, thread)` on every item. Items may hold exclusive borrows. The same place in the
-    /// order tends to go to the same thread, whose cache then still has that item's data.
+    /// Calls `work(item, thread)` on every item. Items may hold exclusive borrows. The same place
+    /// in the order tends to go to the same thread, whose cache then still has that item's data.
     pub fn for_each<T: Send>(
         &mut self,
         items: impl ExactSizeIterator<Item = T>,
         work: impl Fn(T, usize) + Sync,
     ) {
         if items.len() <= 1 || self.helpers.is_empty() {
-            return items.for_each(|item| work(item, 0));
+            for item in items {
+                work(item, 0);
+            }
+            return;
         }
         let slots: Vec<_> = items.map(|item| Mutex::new(Some(item))).collect();
         self.split(slots.len(), |range, thread| {
-            let items = slots[range]
+            for item in slots[range]
                 .iter()
-                .filter_map(|slot| slot.lock().ok()?.take());
-            items.for_each(|item| work(item, thread));
+                .filter_map(|slot| slot.lock().ok()?.take())
+            {
+                work(item, thread);
+            }
         });
     }
 }
 
 impl Drop for Pool {
     fn drop(&mut self) {
-        self.shared.stopped.store(true, SeqCst);
-        self.shared.offer();
+        self.state.stopped.store(true, SeqCst);
+        self.state.offer();
         for helper in self.helpers.drain(..) {
             let _ = helper.join();
         }
@@ -239,23 +252,23 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_unit_runs_once_whether_helpers_spin_or_sleep() {
+    fn every_item_runs_once_whether_helpers_spin_or_sleep() {
         let mut pool = Pool::new(3).unwrap();
-        for units in 0..200 {
-            if units % 50 == 0 {
+        for items in 0..200 {
+            if items % 50 == 0 {
                 thread::sleep(10 * SPIN);
             }
-            let runs: Vec<_> = (0..units).map(|_| AtomicU32::new(0)).collect();
-            pool.split(units, |range, _| {
-                runs[range]
-                    .iter()
-                    .for_each(|run| _ = run.fetch_add(1, Relaxed))
+            let runs: Vec<_> = (0..items).map(|_| AtomicU32::new(0)).collect();
+            pool.split(items, |range, _| {
+                for run in &runs[range] {
+                    run.fetch_add(1, Relaxed);
+                }
             });
             assert!(runs.iter().all(|run| run.load(Relaxed) == 1));
 
-            let mut items = vec![0; units];
-            pool.for_each(items.iter_mut(), |item, _| *item += 1);
-            assert_eq!(items, vec![1; units]);
+            let mut counts = vec![0; items];
+            pool.for_each(counts.iter_mut(), |count, _| *count += 1);
+            assert_eq!(counts, vec![1; items]);
         }
     }
 

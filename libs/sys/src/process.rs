@@ -1,4 +1,4 @@
-//! Settings of this process and of its children.
+//! Changes how the kernel treats this process, its threads and its children.
 #![allow(unsafe_code)]
 
 use std::io;
@@ -18,7 +18,8 @@ use nix::unistd::{getpid, getppid};
 pub fn tied_child() -> Command {
     let mut command = Command::new("/proc/self/exe");
     let parent = getpid();
-    // In its own group, the child is spared the terminal's Ctrl-C, and the parent decides when it stops.
+    // In its own group, the child is spared the terminal's Ctrl-C, and the parent decides when it
+    // stops.
     command
         .arg0(std::env::args_os().next().unwrap_or_default())
         .process_group(0);
@@ -40,7 +41,8 @@ pub fn tied_child() -> Command {
     command
 }
 
-/// Gives an environment variable a value if it has none. It does nothing once a second thread has started.
+/// Gives an environment variable a value if it has none. It does nothing once a second thread has
+/// started.
 pub fn default_variable(name: &str, value: &str) {
     if std::env::var_os(name).is_none()
         && std::fs::read_dir("/proc/self/task").is_ok_and(|tasks| tasks.count() == 1)
@@ -55,14 +57,15 @@ pub fn set_name(name: &std::ffi::CStr) {
     let _ = prctl::set_name(name);
 }
 
-/// Each connection takes a descriptor, and the usual soft limit is below a full queue and its refusals.
-/// Returns the limit.
+/// Raises the limit on open files as far as allowed, and returns it. Each connection takes a
+/// descriptor, and the usual soft limit is too low for a full queue.
 pub fn raise_open_file_limit() -> u64 {
     let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE).unwrap_or((1024, 1024));
     setrlimit(Resource::RLIMIT_NOFILE, hard, hard).map_or(soft, |()| hard)
 }
 
-/// Files, folders and sockets that this process and its children make from now on are for this user alone.
+/// Files, folders and sockets that this process and its children make from now on are for this user
+/// alone.
 pub fn keep_files_private() {
     umask(Mode::S_IRWXG | Mode::S_IRWXO);
 }
@@ -72,7 +75,8 @@ pub fn volunteer_for_oom_kill() {
     let _ = std::fs::write("/proc/self/oom_score_adj", "1000");
 }
 
-/// Gives the heap's free pages back to the kernel. glibc would keep each thread's for that thread.
+/// Returns the heap's free memory to the kernel. Otherwise glibc keeps what each thread has freed
+/// for that thread.
 pub fn release_free_memory() {
     #[cfg(target_env = "gnu")]
     // SAFETY: the call takes no pointer, and touches only memory that is free.
@@ -90,13 +94,15 @@ pub fn oom_kills() -> u64 {
         .unwrap_or(0)
 }
 
-/// Leaves this thread about a tenth of a core that another wants too. Threads and processes that it starts inherit that.
+/// Lowers this thread's priority, so that it gets about a tenth of a core that another thread wants
+/// too. Threads and processes that it starts inherit that.
 pub fn defer_to_other_threads() {
     // SAFETY: the call takes no pointer. On Linux, it concerns the calling thread alone.
     unsafe { libc::setpriority(libc::PRIO_PROCESS, 0, 10) };
 }
 
-/// Asks the kernel to save this process's AMX tiles across context switches, without which they fault.
+/// Asks the kernel to save this process's AMX tiles across context switches, without which they
+/// fault.
 #[cfg(target_arch = "x86_64")]
 pub fn allow_tiles() -> bool {
     const REQUEST_PERMISSION: libc::c_ulong = 0x1023;
@@ -105,14 +111,14 @@ pub fn allow_tiles() -> bool {
     unsafe { libc::syscall(libc::SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) == 0 }
 }
 
-/// Asks for short time slices, with which this thread runs as soon as it wakes, though every core is computing.
-/// It gets no more of the CPU for that. Kernels before 6.12 ignore it.
+/// Asks for short time slices, so that this thread runs as soon as it wakes even if every core is
+/// busy. It does not get more CPU time overall. Kernels before 6.12 ignore this.
 pub fn wake_promptly() {
     const SLICE_NANOSECONDS: u64 = 100_000;
     // SAFETY: zeroed attributes are valid, and both calls are given their true size.
     unsafe {
         let mut attributes: libc::sched_attr = std::mem::zeroed();
-        let size: _ = size_of::<libc::sched_attr>();
+        let size = size_of::<libc::sched_attr>();
         if libc::syscall(libc::SYS_sched_getattr, 0, &raw mut attributes, size, 0) == 0 {
             attributes.sched_runtime = SLICE_NANOSECONDS;
             libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0);
@@ -131,7 +137,7 @@ pub(crate) fn leave_core() {
     // SAFETY: a zeroed set is valid, `core` is within it, and each call is given its true size.
     unsafe {
         let mut allowed: libc::cpu_set_t = std::mem::zeroed();
-        let size: _ = size_of::<libc::cpu_set_t>();
+        let size = size_of::<libc::cpu_set_t>();
         if (0..libc::CPU_SETSIZE).contains(&core)
             && libc::sched_getaffinity(0, size, &mut allowed) == 0
         {

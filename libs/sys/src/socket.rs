@@ -1,4 +1,4 @@
-//! Unix sockets: addresses, and descriptors sent over them.
+//! Parses the addresses of Unix sockets, passes descriptors over them, and sets socket options.
 #![allow(unsafe_code)]
 
 use std::io::{self, IoSlice, IoSliceMut};
@@ -18,7 +18,7 @@ pub fn address(text: &str) -> io::Result<SocketAddr> {
     }
 }
 
-/// Abstract sockets have no file permissions, so their listeners ask this.
+/// An abstract socket has no file permissions, so its listener must check this itself.
 pub fn peer_is_this_user(socket: impl AsFd) -> bool {
     getsockopt(&socket, sockopt::PeerCredentials)
         .is_ok_and(|peer| peer.uid() == nix::unistd::geteuid().as_raw())

@@ -1,4 +1,4 @@
-//! Sizes and durations as people write and read them.
+//! Parses and prints sizes and durations as people write them.
 
 use std::time::Duration;
 

@@ -1,245 +1,166 @@
-//! Letting sessions in, and reserving their KV and scratch.
+//! Admits workers in their order of arrival, once the budget has room for their models.
 
+use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Instant;
 
-use jitllm_paging::turns::DESKS;
-use jitllm_paging::{Claim, LeaseTable, total};
-use jitllm_proto::pager::{OpenReply, ReserveReply, ReserveRequest};
+use jitllm_paging::turns::MAX_TURN_SLOTS;
+use jitllm_paging::{Claim, LeaseTable, claimed_bytes};
+use jitllm_proto::pager::OpenReply;
 use jitllm_sys::socket::send_descriptors;
 use tonic::Status;
 
-use super::session::Resident;
-use super::{Ledger, Model, Visitor, Wish, present_demand};
-use crate::source::Source;
-use crate::store::Store;
+use super::session::{ModelNeeds, Session};
+use super::{Ledger, Model, ModelId, PREFIX_CACHE_DIVISOR, SessionId, session_ended};
+use crate::frame_store::FrameStore;
+use crate::weight_file::WeightFile;
 
-/// Even where weights do not all fit, a session may have this part of the budget as a prefix cache.
-const CACHE_SHARE: u64 = 16;
-
-pub(super) fn session_ended() -> Status {
-    Status::failed_precondition("the pager session has ended")
-}
-
-fn no_segment(error: std::io::Error) -> Status {
+fn cannot_share_memory(error: io::Error) -> Status {
     Status::internal(format!(
         "cannot create shared memory: {error}; check that /dev/shm is writable"
     ))
 }
 
 impl Ledger {
-    /// Refuses a wish that would not fit even if all other sessions left but those that `stay`.
+    /// Refuses a model that would not fit even if every session left but those that `stays`
+    /// accepts.
     pub(super) fn check_room(
         &self,
-        wish: &Wish,
+        needs: &ModelNeeds,
         reserved: u64,
-        stay: impl Fn(u64, &Resident) -> bool,
+        stays: impl Fn(SessionId, &Session) -> bool,
     ) -> Result<(), Status> {
-        let own: _ = wish.claim(self.budget, reserved);
-        let others: Vec<_> = self.lasting_claims(stay).collect();
-        let checked = wish.geometry.check_room(
-            &wish.name,
-            wish.terms.maxmem_bytes,
-            own,
-            &others,
-            self.budget,
-        );
-        checked.map_err(Status::resource_exhausted)
+        let own = needs.claim(self.budget, reserved);
+        let others: Vec<_> = self.idle_claims(stays).collect();
+        let maxmem = needs.limits.maxmem_bytes;
+        needs
+            .geometry
+            .check_room(&needs.name, maxmem, own, &others, self.budget)
+            .map_err(Status::resource_exhausted)
     }
 
-    /// Two workers that barely fit together would each wait for the other's KV.
-    pub(super) fn claim_with_headroom(&self, wish: &Wish) -> Claim {
-        wish.claim(self.budget, wish.fixed_bytes + self.budget / CACHE_SHARE)
+    /// Includes room for the KV cache to grow. Two workers that only just fit together would each
+    /// wait for the other's KV memory.
+    pub(super) fn claim_with_headroom(&self, needs: &ModelNeeds) -> Claim {
+        let headroom = self.budget / PREFIX_CACHE_DIVISOR;
+        needs.claim(self.budget, needs.fixed_bytes + headroom)
     }
 
-    /// Puts the session in line, and lets it in if it is first and there is room. Returns its seat then.
+    /// Puts the session in line, and admits it if it is first and there is room. Returns the
+    /// descriptor of its lease table once it is admitted.
     pub fn try_admit(
         &mut self,
-        session: u64,
-        wish: &Wish,
-        source: &Arc<Source>,
+        id: SessionId,
+        needs: &ModelNeeds,
+        file: &Arc<WeightFile>,
     ) -> Result<Option<OwnedFd>, Status> {
-        self.check_room(wish, wish.fixed_bytes, |_, other| other.wish.terms.pin)?;
-        self.visitors
-            .get_mut(&session)
-            .ok_or_else(session_ended)?
-            .wish = Some(wish.clone());
+        self.check_room(needs, needs.fixed_bytes, |_, other| other.is_pinned())?;
+        let pending = self.pending.get_mut(&id).ok_or_else(session_ended)?;
+        pending.needs = Some(needs.clone());
+
         let is_first = self
-            .visitors
-            .range(..session)
-            .all(|(_, earlier)| earlier.wish.is_none());
-        let is_alone = self.residents.values().all(|other| other.wish.terms.pin);
-        let own = if is_alone {
-            wish.claim(self.budget, wish.fixed_bytes)
+            .pending
+            .range(..id)
+            .all(|(_, earlier)| earlier.needs.is_none());
+        // If nobody can be asked to leave, waiting for headroom would be waiting for ever.
+        let own = if self.sessions.values().all(Session::is_pinned) {
+            needs.claim(self.budget, needs.fixed_bytes)
         } else {
-            self.claim_with_headroom(wish)
+            self.claim_with_headroom(needs)
         };
-        if !is_first || total(self.claims().chain([own])) + self.lacking_kv() > self.budget {
+        let needed = claimed_bytes(self.claims().chain([own])) + self.missing_kv_bytes();
+        if !is_first || needed > self.budget {
             return Ok(None);
         }
-        let (lease_table, seat_fd) =
-            LeaseTable::create(wish.geometry.units.len()).map_err(no_segment)?;
-        let model = self.model_for(wish, source)?;
+
+        let (lease_table, lease_table_fd) =
+            LeaseTable::create(needs.geometry.units.len()).map_err(cannot_share_memory)?;
+        let model = self.find_or_add_model(needs, file)?;
         let lease_table = Arc::new(lease_table);
-        // Loading is work, or else the newcomer would be the first to lose its frames.
+        // Loading counts as work, or else the new worker would be the first to lose its frames.
         lease_table.set_sequences(1);
         self.models[&model]
             .store
-            .attach(lease_table.clone(), source.clone());
-        let Visitor { socket, .. } = self.visitors.remove(&session).ok_or_else(session_ended)?;
-        let resident = Resident {
-            turn_slot: (0..DESKS).find(|turn_slot| {
-                self.residents
-                    .values()
-                    .all(|other| other.turn_slot != Some(*turn_slot))
-            }),
-            wish: wish.clone(),
-            reserved: 0,
-            promised: wish.fixed_bytes,
-            lacks: 0,
-            asked_for_kv_at: Instant::now(),
-            demand: (1, Instant::now()),
-            rebalanced_at: None,
-            may_be_asked_at: None,
-            gpus: Default::default(),
-            whole: wish.geometry.clone(),
+            .attach(lease_table.clone(), file.clone());
+        let pending = self.pending.remove(&id).ok_or_else(session_ended)?;
+        let session = Session {
+            needs: needs.clone(),
             model,
             lease_table,
-            socket,
+            socket: pending.socket,
+            turn_slot: self.free_turn_slot(),
+            reserved_bytes: 0,
+            promised_bytes: needs.fixed_bytes,
+            missing_kv_bytes: 0,
+            asked_for_kv_at: Instant::now(),
+            sampled_demand: 1,
+            demand_sampled_at: Instant::now(),
+            rebalanced_at: None,
+            may_be_asked_at: None,
+            devices: Default::default(),
+            full_geometry: needs.geometry.clone(),
         };
-        self.residents.insert(session, resident);
-        Ok(Some(seat_fd))
+        self.sessions.insert(id, session);
+        Ok(Some(lease_table_fd))
     }
 
-    fn model_for(&mut self, wish: &Wish, source: &Arc<Source>) -> Result<u64, Status> {
-        let usable = |model: &Model| {
-            model.digest == wish.digest && model.store.frame_map().failure().is_none()
-        };
-        if let Some((key, model)) = self.models.iter_mut().find(|(_, model)| usable(model)) {
-            model.forget = false;
-            return Ok(*key);
-        }
-        let store = Store::start(source.clone(), wish.geometry.clone(), self.progress.clone())
-            .map_err(no_segment)?;
-        let model = Model {
-            digest: wish.digest,
-            store,
-            allotted: 0,
-            granted: 0,
-            forget: false,
-            left_at: Instant::now(),
-        };
-        self.serial += 1;
-        self.models.insert(self.serial, model);
-        Ok(self.serial)
+    fn free_turn_slot(&self) -> Option<usize> {
+        (0..MAX_TURN_SLOTS).find(|slot| {
+            self.sessions
+                .values()
+                .all(|other| other.turn_slot != Some(*slot))
+        })
     }
 
-    /// Once its frames are filled, hands the session its descriptors.
-    pub fn try_complete(
+    fn find_or_add_model(
         &mut self,
-        session: u64,
+        needs: &ModelNeeds,
+        file: &Arc<WeightFile>,
+    ) -> Result<ModelId, Status> {
+        for (id, model) in &mut self.models {
+            if model.digest == needs.digest && !model.has_failed() {
+                model.forget = false;
+                return Ok(*id);
+            }
+        }
+        let store = FrameStore::start(file.clone(), needs.geometry.clone(), self.changed.clone())
+            .map_err(cannot_share_memory)?;
+        let model = Model {
+            digest: needs.digest,
+            store,
+            target_bytes: 0,
+            granted_bytes: 0,
+            forget: false,
+            last_session_ended_at: Instant::now(),
+        };
+        let id = self.next_id();
+        self.models.insert(id, model);
+        Ok(id)
+    }
+
+    /// Sends the worker the descriptors of its shared memory, once the model's frames are filled.
+    pub fn try_finish_open(
+        &mut self,
+        id: SessionId,
         lease_table: &OwnedFd,
         turns: &OwnedFd,
     ) -> Result<Option<OpenReply>, Status> {
-        let resident = self.residents.get_mut(&session).ok_or_else(session_ended)?;
-        let Model {
-            store,
-            allotted,
-            granted,
-            ..
-        } = &self.models[&resident.model];
-        if let Some(failure) = store.frame_map().failure() {
+        let session = self.sessions.get_mut(&id).ok_or_else(session_ended)?;
+        let model = &self.models[&session.model];
+        if let Some(failure) = model.store.frame_map().failure() {
             return Err(Status::data_loss(failure));
-        } else if granted < allotted || !store.is_filled() {
+        }
+        if model.granted_bytes < model.target_bytes || !model.store.is_filled() {
             return Ok(None);
         }
-        let [frames, frame_map] = store.descriptors();
-        send_descriptors(&*resident.socket, &[frames, frame_map, lease_table, turns])?;
-        store.begin_serving();
-        resident.may_be_asked_at = Some(Instant::now());
-        let turn_slot = resident.turn_slot.map(|turn_slot| turn_slot as u32);
+        let [frames, frame_map] = model.store.descriptors();
+        send_descriptors(&*session.socket, &[frames, frame_map, lease_table, turns])?;
+        model.store.begin_serving();
+        session.may_be_asked_at = Some(Instant::now());
         Ok(Some(OpenReply {
-            floor_bytes: resident.wish.floor(self.budget),
-            turn_slot,
+            floor_bytes: session.needs.floor(self.budget),
+            turn_slot: session.turn_slot.map(|slot| slot as u32),
         }))
-    }
-
-    /// Decides how many units the session gets. They are its own once [`Self::try_keep_promise`] says so.
-    pub fn promise(&mut self, request: &ReserveRequest) -> Result<ReserveReply, Status> {
-        let resident = self
-            .residents
-            .get(&request.session)
-            .ok_or_else(session_ended)?;
-        let (keys, tenants) = self.tenants(present_demand);
-        let room = self.room_for_weights();
-        let beside = |bytes: u64| room.saturating_sub(bytes);
-        let mut for_cache = (self.budget / CACHE_SHARE)
-            .saturating_sub(resident.reserved.saturating_sub(resident.steady_bytes()));
-        // A cache may cost idle models frames, but must not make a busy one start to page.
-        if keys
-            .iter()
-            .zip(&tenants)
-            .any(|(key, own)| *key == resident.model && own.has >= own.want)
-        {
-            let in_use = tenants.iter().map(|tenant| {
-                if tenant.demand > 0.0 {
-                    tenant.want
-                } else {
-                    tenant.floor
-                }
-            });
-            for_cache = for_cache.min(beside(in_use.sum()));
-        }
-        let for_cache = for_cache.max(beside(tenants.iter().map(|tenant| tenant.want).sum()));
-        let unit = request.unit_bytes.max(1);
-        let unclaimed = self.budget.saturating_sub(total(self.claims()));
-        let units = request
-            .units
-            .min(request.needed_units.max(for_cache / unit))
-            .min(unclaimed / unit);
-
-        // An earlier session that lacks KV too cannot finish and leave before this one has.
-        let staying = self.lasting_claims(|session, other| {
-            session != request.session
-                && (other.wish.terms.pin || session < request.session && other.lacks > 0)
-        });
-        let staying = total(staying.chain([resident.claim(self.budget)]));
-        let hopeless =
-            staying.saturating_add(request.vital_units.saturating_mul(unit)) > self.budget;
-        let resident = self
-            .residents
-            .get_mut(&request.session)
-            .ok_or_else(session_ended)?;
-        resident.promised = units * unit;
-        resident.asked_for_kv_at = Instant::now();
-        resident.lacks = if hopeless {
-            0
-        } else {
-            request.vital_units.saturating_sub(units) * unit
-        };
-        Ok(ReserveReply { units, hopeless })
-    }
-
-    /// Succeeds once the frames have made way.
-    pub fn try_keep_promise(&mut self, session: u64) -> Result<Option<()>, Status> {
-        let held = self.committed_to_frames()
-            + self
-                .residents
-                .values()
-                .map(|other| other.reserved)
-                .sum::<u64>();
-        let resident = self.residents.get_mut(&session).ok_or_else(session_ended)?;
-        Ok((held + self.probe_bytes + resident.promised <= self.budget)
-            .then(|| resident.reserved += std::mem::take(&mut resident.promised)))
-    }
-
-    /// Takes back any promise, and `bytes` of KV.
-    pub fn release(&mut self, session: u64, bytes: u64) {
-        if let Some(resident) = self.residents.get_mut(&session) {
-            resident.promised = 0;
-            resident.reserved -=
-                bytes.min(resident.reserved.saturating_sub(resident.wish.fixed_bytes));
-        }
     }
 }

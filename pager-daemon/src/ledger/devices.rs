@@ -1,411 +1,210 @@
-//! Who holds how much of each GPU.
+//! Accounts for GPU memory while a worker moves its layers.
 //!
-//! A move costs an upload, so a busy model keeps what it has, and only idle ones give way. The pager moves
-//! nothing itself: it asks a worker to look again, and that finds more room or less than it holds.
+//! The pager moves nothing itself. A worker *queries* how much room each device has, *reserves*
+//! what it plans to use, moves its layers, and *commits* what it holds in the end.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::Duration;
 
-use jitllm_proto::pager::RECONSIDER_DEVICES;
 use jitllm_proto::pager::{
-    CommitDevicesRequest, DeviceReservation, DeviceStats, DeviceView, QueryDevicesReply,
-    QueryDevicesRequest, Room,
+    CommitDevicesRequest, DeviceReservation, DeviceView, QueryDevicesReply, QueryDevicesRequest,
+    Room,
 };
 use tonic::Status;
 
-use super::Ledger;
-use super::admission::session_ended;
-use super::pressure::TICK;
-use super::session::Resident;
-
-/// One session's part of one device.
-#[derive(Default)]
-struct Share {
-    held: u64,
-    /// The part of that which is only a prefix cache while the session is idle.
-    grown: u64,
-    /// What it is to hold once others have given way.
-    promised: u64,
-    stated: Option<u64>,
-    /// What it could attain when it last looked, or less if that has fallen since.
-    seen: u64,
-    shares_host_memory: bool,
-}
-
-#[derive(Default)]
-pub struct Tenancy {
-    /// The devices that it may use.
-    shares: BTreeMap<String, Share>,
-    /// It has been asked to look, or has looked, and has not settled yet.
-    is_moving: bool,
-    is_short: bool,
-    is_required: bool,
-}
-
-impl Resident {
-    /// What it reserves of the host's memory that is not KV there, and so is never trimmed.
-    pub(super) fn steady_bytes(&self) -> u64 {
-        let shared = self
-            .gpus
-            .shares
-            .values()
-            .filter(|share| share.shares_host_memory);
-        self.wish.fixed_bytes + shared.map(|share| share.held).sum::<u64>()
-    }
-
-    fn holds(&self, device: &str) -> u64 {
-        self.gpus.shares.get(device).map_or(0, |share| share.held)
-    }
-
-    fn claims(&self, device: &str) -> u64 {
-        self.gpus
-            .shares
-            .get(device)
-            .map_or(0, |share| share.held.max(share.promised))
-    }
-
-    /// What even a pinned model gives up.
-    fn idle_cache(&self, device: &str) -> u64 {
-        self.gpus
-            .shares
-            .get(device)
-            .filter(|_| !self.is_busy())
-            .map_or(0, |share| share.grown.min(share.held))
-    }
-
-    fn ask_to_look(&mut self) {
-        if !std::mem::replace(&mut self.gpus.is_moving, true) {
-            self.tell(RECONSIDER_DEVICES);
-        }
-    }
-}
+use super::session::Session;
+use super::{Ledger, SessionId};
 
 impl Ledger {
-    fn on_device(&self, device: &str, bytes: impl Fn(&Resident, &str) -> u64, but: u64) -> u64 {
-        self.residents
+    fn sessions_except(&self, except: Option<SessionId>) -> impl Iterator<Item = &Session> {
+        self.sessions
             .iter()
-            .filter(|(session, _)| **session != but)
-            .map(|(_, other)| bytes(other, device))
+            .filter(move |(id, _)| Some(**id) != except)
+            .map(|(_, session)| session)
+    }
+
+    pub(super) fn held_on(&self, device: &str, except: Option<SessionId>) -> u64 {
+        self.sessions_except(except)
+            .map(|session| session.devices.held(device))
             .sum()
     }
 
-    fn stated_for(&self, device: &str, but: u64) -> Option<u64> {
-        let others = self
-            .residents
-            .iter()
-            .filter(|(session, _)| **session != but);
-        others
-            .filter_map(|(_, other)| other.gpus.shares.get(device)?.stated)
+    pub(super) fn claimed_on(&self, device: &str, except: Option<SessionId>) -> u64 {
+        self.sessions_except(except)
+            .map(|session| session.devices.claimed(device))
+            .sum()
+    }
+
+    /// The largest budget that any session's `-devices` gives for this device.
+    fn stated_device_budget(&self, device: &str, except: Option<SessionId>) -> Option<u64> {
+        self.sessions_except(except)
+            .filter_map(|session| session.devices.by_device.get(device)?.stated_budget)
             .max()
     }
 
-    /// The largest budget that a loaded model states, within what the device has.
-    fn device_budget(&self, device: &str) -> u64 {
-        self.device_bytes
-            .get(device)
-            .copied()
-            .unwrap_or(0)
-            .min(self.stated_for(device, 0).unwrap_or(u64::MAX))
+    /// What all models together may use of the device.
+    pub(super) fn device_budget(&self, device: &str) -> u64 {
+        let capacity = self.device_bytes.get(device).copied().unwrap_or(0);
+        capacity.min(self.stated_device_budget(device, None).unwrap_or(u64::MAX))
     }
 
-    fn gives_way(&self, holder: &Resident, asker: &Resident) -> bool {
-        let rank = |resident: &Resident| {
-            (
-                resident.is_busy(),
-                resident.lease_table.activity().recent_demand,
-            )
-        };
-        let by_demand = self.rebalancing
-            && !(holder.gpus.is_required && holder.is_busy())
-            && rank(holder) < rank(asker);
-        !holder.wish.terms.pin && (by_demand || asker.is_busy() && !holder.is_busy())
+    /// Whether `holder` must give up GPU memory that `asker` wants. A move costs an upload, so
+    /// outside a rebalancing only an idle model gives way, and only to a busy one.
+    pub(super) fn gives_way(&self, holder: &Session, asker: &Session) -> bool {
+        if holder.is_pinned() {
+            return false;
+        }
+        let cannot_move = holder.devices.is_required && holder.is_busy();
+        let is_outranked =
+            self.rebalancing && !cannot_move && holder.device_priority() < asker.device_priority();
+        is_outranked || asker.is_busy() && !holder.is_busy()
     }
 
-    fn room(
+    /// What the session could have of a device now, and after those who give way have done so.
+    pub(super) fn room_on(
         &self,
-        session: u64,
+        id: SessionId,
         device: &str,
         budget: u64,
-        gives_way: impl Fn(&Resident) -> bool,
+        gives_way: impl Fn(&Session) -> bool,
     ) -> Room {
-        let kept = |other: &Resident, device: &str| match other.gpus.is_moving {
-            true => other.claims(device),
-            false if gives_way(other) => 0,
-            false => other.claims(device) - other.idle_cache(device),
-        };
+        let mut kept = 0;
+        for other in self.sessions_except(Some(id)) {
+            if other.devices.is_moving {
+                kept += other.devices.claimed(device);
+            } else if !gives_way(other) {
+                kept += other.devices.claimed(device) - other.idle_cache_on(device);
+            }
+        }
         Room {
-            free_bytes: budget.saturating_sub(self.on_device(device, Resident::claims, session)),
-            attainable_bytes: budget.saturating_sub(self.on_device(device, kept, session)),
+            free_bytes: budget.saturating_sub(self.claimed_on(device, Some(id))),
+            attainable_bytes: budget.saturating_sub(kept),
         }
     }
 
-    fn measure(&self, session: u64, view: &DeviceView) -> u64 {
-        let mut others = self
-            .residents
-            .iter()
-            .filter(|(other, _)| **other != session);
-        let known = self.device_bytes.get(&view.key);
+    /// What models could use of a device in all, given what this session's driver reports.
+    fn device_capacity(&self, id: SessionId, view: &DeviceView) -> u64 {
+        let known = self.device_bytes.get(&view.key).copied();
         let Some(usable_bytes) = view.usable_bytes else {
-            return known.copied().unwrap_or(0);
+            return known.unwrap_or(0);
         };
+        // During another worker's move, the driver counts what that one has reserved but not yet
+        // allocated as free, so its figure would be too high.
+        let other_is_moving = self
+            .sessions_except(Some(id))
+            .any(|other| other.devices.is_moving && other.devices.claimed(&view.key) > 0);
         match known {
-            // What another has reserved and not yet allocated would be counted as free too.
-            Some(bytes)
-                if others.any(|(_, other)| other.gpus.is_moving && other.claims(&view.key) > 0) =>
-            {
-                *bytes
-            }
-            _ if view.shares_host_memory => {
-                view.within(self.budget).max(known.copied().unwrap_or(0))
-            }
-            _ if view.knows_free => usable_bytes + self.on_device(&view.key, Resident::holds, 0),
+            Some(bytes) if other_is_moving => bytes,
+            _ if view.shares_host_memory => view.within(self.budget).max(known.unwrap_or(0)),
+            _ if view.knows_free => usable_bytes + self.held_on(&view.key, None),
             _ => usable_bytes,
         }
     }
 
+    /// Unless this is a dry run, the session counts as moving until it commits.
     pub fn query_devices(
         &mut self,
-        QueryDevicesRequest {
-            session,
-            devices,
-            dry_run,
-        }: QueryDevicesRequest,
+        request: QueryDevicesRequest,
     ) -> Result<QueryDevicesReply, Status> {
+        let id = request.session;
+        let asker = self.sessions.get(&id).filter(|_| !request.dry_run);
+        let gives_way = |holder: &Session| match asker {
+            Some(asker) => self.gives_way(holder, asker),
+            None => !holder.is_pinned(),
+        };
         let mut rooms = Vec::new();
-        let mut measured = Vec::new();
-        let asker = self.residents.get(&session).filter(|_| !dry_run);
-        for view in &devices {
-            let bytes = self.measure(session, view);
-            let stated = self.stated_for(&view.key, session).max(view.stated_bytes);
-            let gives_way = |holder: &Resident| {
-                asker.map_or(!holder.wish.terms.pin, |asker| {
-                    self.gives_way(holder, asker)
-                })
-            };
-            rooms.push(self.room(
-                session,
-                &view.key,
-                bytes.min(stated.unwrap_or(u64::MAX)),
-                gives_way,
-            ));
-            measured.push((view.key.clone(), bytes));
+        let mut capacities = Vec::new();
+        for view in &request.devices {
+            let capacity = self.device_capacity(id, view);
+            let stated = self
+                .stated_device_budget(&view.key, Some(id))
+                .max(view.stated_bytes);
+            let budget = capacity.min(stated.unwrap_or(u64::MAX));
+            rooms.push(self.room_on(id, &view.key, budget, gives_way));
+            capacities.push((view.key.clone(), capacity));
         }
-        if !dry_run {
-            let tenancy = &mut self
-                .residents
-                .get_mut(&session)
-                .ok_or_else(session_ended)?
-                .gpus;
-            tenancy.is_moving = true;
-            tenancy.shares.retain(|_, share| share.held > 0);
-            for (view, room) in devices.into_iter().zip(&rooms) {
-                let share = tenancy.shares.entry(view.key).or_default();
-                share.stated = view.stated_bytes;
-                share.seen = room.attainable_bytes;
-                share.shares_host_memory = view.shares_host_memory;
+        if !request.dry_run {
+            let devices = &mut self.session_mut(id)?.devices;
+            devices.is_moving = true;
+            devices
+                .by_device
+                .retain(|_, holding| holding.held_bytes > 0);
+            for (view, room) in request.devices.into_iter().zip(&rooms) {
+                let holding = devices.by_device.entry(view.key).or_default();
+                holding.stated_budget = view.stated_bytes;
+                holding.last_attainable_bytes = room.attainable_bytes;
+                holding.shares_host_memory = view.shares_host_memory;
             }
-            self.device_bytes.extend(measured);
+            self.device_bytes.extend(capacities);
         }
         Ok(QueryDevicesReply { rooms })
     }
 
-    pub fn promise_devices(
-        &mut self,
-        DeviceReservation { session, bytes }: DeviceReservation,
-    ) -> Result<(), Status> {
-        let tenancy = &mut self
-            .residents
-            .get_mut(&session)
-            .ok_or_else(session_ended)?
-            .gpus;
-        tenancy
-            .shares
-            .iter_mut()
-            .for_each(|(device, share)| share.promised = bytes.get(device).copied().unwrap_or(0));
+    /// Records what the session wants, so that others are asked to give way.
+    pub fn promise_devices(&mut self, wanted: DeviceReservation) -> Result<(), Status> {
+        let session = self.session_mut(wanted.session)?;
+        for (device, holding) in &mut session.devices.by_device {
+            holding.promised_bytes = wanted.bytes.get(device).copied().unwrap_or(0);
+        }
         Ok(())
     }
 
-    fn unheld(&self, session: u64, device: &str) -> u64 {
+    /// What other sessions do not hold of the device.
+    fn available_to(&self, id: SessionId, device: &str) -> u64 {
         self.device_budget(device)
-            .saturating_sub(self.on_device(device, Resident::holds, session))
+            .saturating_sub(self.held_on(device, Some(id)))
     }
 
-    /// Whether the session can have what was promised, or there is nobody left to wait for.
-    pub fn can_occupy(&self, session: u64) -> bool {
-        let is_there = |(device, share): (&String, &Share)| {
-            let leaving = |other: &Resident, device: &str| {
-                u64::from(other.gpus.is_moving && other.holds(device) > 0)
-            };
-            share.promised <= share.held.max(self.unheld(session, device))
-                || self.on_device(device, leaving, session) == 0
+    /// Whether the session can have what it was promised, or there is nobody left to wait for.
+    pub fn can_reserve_devices(&self, id: SessionId) -> bool {
+        let Some(session) = self.sessions.get(&id) else {
+            return true;
         };
-        self.residents
-            .get(&session)
-            .is_none_or(|resident| resident.gpus.shares.iter().all(is_there))
+        session.devices.by_device.iter().all(|(device, holding)| {
+            let available = holding.held_bytes.max(self.available_to(id, device));
+            let other_is_leaving = self
+                .sessions_except(Some(id))
+                .any(|other| other.devices.is_moving && other.devices.held(device) > 0);
+            holding.promised_bytes <= available || !other_is_leaving
+        })
     }
 
-    /// Keeps as much of the promise as can be kept now.
-    pub fn reserve_devices(&mut self, session: u64) -> Result<DeviceReservation, Status> {
-        let devices = self
-            .residents
-            .get(&session)
-            .ok_or_else(session_ended)?
-            .gpus
-            .shares
-            .keys();
-        let mut bytes: std::collections::HashMap<_, _> = devices
-            .map(|device| (device.clone(), self.unheld(session, device)))
-            .collect();
-        for (device, share) in &mut self
-            .residents
-            .get_mut(&session)
-            .ok_or_else(session_ended)?
-            .gpus
-            .shares
-        {
-            share.held = share
-                .held
-                .max(std::mem::take(&mut share.promised).min(bytes[device]));
-            bytes.insert(device.clone(), share.held);
+    /// Grants as much of the promise as is available now, and returns what the session then holds.
+    pub fn reserve_devices(&mut self, id: SessionId) -> Result<DeviceReservation, Status> {
+        let mut bytes = HashMap::new();
+        for (device, holding) in &self.session(id)?.devices.by_device {
+            let granted = holding.promised_bytes.min(self.available_to(id, device));
+            bytes.insert(device.clone(), holding.held_bytes.max(granted));
         }
-        Ok(DeviceReservation { session, bytes })
+        for (device, holding) in &mut self.session_mut(id)?.devices.by_device {
+            holding.held_bytes = bytes[device];
+            holding.promised_bytes = 0;
+        }
+        Ok(DeviceReservation { session: id, bytes })
     }
 
-    pub fn end_move(&mut self, request: CommitDevicesRequest) -> Result<(), Status> {
-        let DeviceReservation { session, bytes } = request.reservation.unwrap_or_default();
-        let Resident {
-            gpus, wish, whole, ..
-        } = self.residents.get_mut(&session).ok_or_else(session_ended)?;
-        for (device, share) in &mut gpus.shares {
-            share.held = bytes.get(device).copied().unwrap_or(0);
-            share.promised = 0;
-            share.grown = request.grown_bytes.get(device).copied().unwrap_or(0);
+    /// Ends the session's move, and records what it really holds.
+    pub fn commit_devices(&mut self, request: CommitDevicesRequest) -> Result<(), Status> {
+        let held = request.reservation.unwrap_or_default();
+        let session = self.session_mut(held.session)?;
+        for (device, holding) in &mut session.devices.by_device {
+            holding.held_bytes = held.bytes.get(device).copied().unwrap_or(0);
+            holding.promised_bytes = 0;
+            holding.grown_kv_bytes = request.grown_bytes.get(device).copied().unwrap_or(0);
         }
-        gpus.is_moving = false;
-        gpus.is_short = request.is_short;
-        gpus.is_required = request.is_required;
-        let geometry = whole.with_host_blocks(request.host_blocks);
-        if geometry.host_bytes != wish.geometry.host_bytes {
-            wish.geometry = Arc::new(geometry);
+        session.devices.is_moving = false;
+        session.devices.wants_more = request.is_short;
+        session.devices.is_required = request.is_required;
+        let geometry = session.full_geometry.with_host_blocks(request.host_blocks);
+        if geometry.host_bytes != session.needs.geometry.host_bytes {
+            session.needs.geometry = Arc::new(geometry);
         }
         Ok(())
     }
 
-    /// Asks one worker at a time, so that each sees what the last has done. Returns when to call again.
-    pub(super) fn settle_devices(&mut self) -> Option<Duration> {
-        let mut asked = BTreeSet::new();
-        for device in self.device_bytes.keys() {
-            if self.on_device(device, Resident::claims, 0) > self.device_budget(device) {
-                asked.extend(self.next_to_leave(device));
-            }
-        }
-        let mut offers = Vec::new();
-        for (session, resident) in self
-            .residents
-            .iter()
-            .filter(|(_, resident)| resident.gpus.is_short)
-        {
-            for device in resident.gpus.shares.keys() {
-                let room = self.room(*session, device, self.device_budget(device), |holder| {
-                    self.gives_way(holder, resident)
-                });
-                offers.push((*session, device.clone(), room.attainable_bytes));
-            }
-        }
-        // A claim may be given up again before its move ends. To count it would set two workers looking in turn for ever.
-        offers.retain(|_| self.devices_are_settled());
-        let mut hopeful = Vec::new();
-        for (session, device, attainable) in offers {
-            let Some(share) = self
-                .residents
-                .get_mut(&session)?
-                .gpus
-                .shares
-                .get_mut(&device)
-            else {
-                continue;
-            };
-            hopeful.extend((attainable > share.seen).then_some(session));
-            share.seen = share.seen.min(attainable);
-        }
-        if asked.is_empty() {
-            let urgency = |session: &u64| {
-                (
-                    self.residents[session].is_busy(),
-                    self.residents[session].lease_table.activity().recent_demand,
-                )
-            };
-            asked.extend(
-                hopeful
-                    .into_iter()
-                    .max_by(|a, b| urgency(a).partial_cmp(&urgency(b)).unwrap_or(a.cmp(b))),
-            );
-        }
-        self.residents
-            .iter_mut()
-            .filter(|(session, _)| asked.contains(session))
-            .for_each(|(_, resident)| resident.ask_to_look());
-        // Nothing tells the pager when a holder falls idle.
-        let waits = |resident: &Resident| resident.gpus.is_short && resident.is_busy();
-        let holders = self
-            .residents
+    pub fn no_worker_is_moving(&self) -> bool {
+        self.sessions
             .values()
-            .filter(|resident| !resident.gpus.shares.is_empty());
-        (holders.clone().count() > 1 && holders.clone().any(waits)).then_some(TICK)
-    }
-
-    /// Nobody while some holder is already on its way out.
-    fn next_to_leave(&self, device: &str) -> Option<u64> {
-        let is_promised = |resident: &Resident| resident.claims(device) > resident.holds(device);
-        let askers: Vec<_> = self
-            .residents
-            .values()
-            .filter(|resident| is_promised(resident))
-            .collect();
-        let holders = || {
-            self.residents
-                .iter()
-                .filter(|(_, holder)| holder.holds(device) > 0 && !is_promised(holder))
-        };
-        if holders().any(|(_, holder)| holder.gpus.is_moving) {
-            return None;
-        }
-        // Without an asker, it is the budget that has shrunk, and even a pin must follow.
-        let yielding = holders().filter(|(_, holder)| {
-            askers.is_empty()
-                || holder.idle_cache(device) > 0
-                || askers.iter().any(|asker| self.gives_way(holder, asker))
-        });
-        let mut order = self.leaving_order();
-        if self.rebalancing {
-            let demand =
-                |session: &u64| self.residents[session].lease_table.activity().recent_demand;
-            order.sort_by(|a, b| demand(a).total_cmp(&demand(b)));
-        }
-        let place = |session: u64| {
-            order
-                .iter()
-                .position(|other| *other == session)
-                .unwrap_or(usize::MAX)
-        };
-        yielding
-            .map(|(session, _)| *session)
-            .min_by_key(|session| place(*session))
-    }
-
-    pub fn devices_are_settled(&self) -> bool {
-        self.residents
-            .values()
-            .all(|resident| !resident.gpus.is_moving)
-    }
-
-    pub(super) fn describe_devices(&self) -> Vec<DeviceStats> {
-        let describe = |key: &String| DeviceStats {
-            key: key.clone(),
-            budget_bytes: self.device_budget(key),
-            held_bytes: self.on_device(key, Resident::holds, 0),
-        };
-        self.device_bytes.keys().map(describe).collect()
+            .all(|session| !session.devices.is_moving)
     }
 }

@@ -1,76 +1,95 @@
-//! Who holds how much of the budget. Memory is entered here before it is allocated.
+//! The accounts of the memory budget: which worker and which model holds how much.
+//!
+//! Memory is always entered here before it is allocated. A call from a worker only records what
+//! the worker wants. [`Ledger::reconcile`] then moves memory towards that, and the call waits until
+//! its `try_` method succeeds.
 
 mod admission;
-mod allot;
+mod device_holdings;
+mod device_pressure;
 mod devices;
-mod placing;
+mod fair_share;
+mod kv_reservation;
+mod limits;
 mod pressure;
 mod session;
+mod stats;
+mod weight_budgets;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use allot::{Tenant, allot};
 use jitllm_container::Digest;
 use jitllm_paging::Claim;
 use jitllm_paging::turns::Turns;
-use session::Resident;
-pub use session::Wish;
 use tokio::net::UnixStream;
 use tokio::sync::Notify;
+use tonic::Status;
 
-use crate::store::Store;
+use crate::frame_store::FrameStore;
+pub use session::ModelNeeds;
+use session::{PendingSession, Session};
 
+/// How often workers' activity is polled while they compete for memory. Otherwise the pager sleeps.
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
+/// Even when the weights do not all fit, a session may use the budget divided by this as a prefix
+/// cache.
+const PREFIX_CACHE_DIVISOR: u64 = 16;
+
+/// Ids count up from 1, so their order is the order of arrival.
+pub type SessionId = u64;
+type ModelId = u64;
+
+/// The weights of one model file, which all sessions that use that file share.
 struct Model {
     digest: Digest,
-    store: Store,
-    /// Its share, and how much of that the store has so far. The rest is still on its way from others.
-    allotted: u64,
-    granted: u64,
-    /// Its frames are not to stay cached after its last session.
+    store: FrameStore,
+    /// The model's share of the budget.
+    target_bytes: u64,
+    /// How much of that share the store may use so far. Other models are still freeing the rest.
+    granted_bytes: u64,
+    /// Its frames are to be freed after its last session, and not kept as a cache.
     forget: bool,
-    left_at: Instant,
+    last_session_ended_at: Instant,
 }
 
-/// A session that has not been let in.
-struct Visitor {
-    socket: Arc<UnixStream>,
-    wish: Option<Wish>,
+impl Model {
+    fn has_failed(&self) -> bool {
+        self.store.frame_map().failure().is_some()
+    }
 }
 
 pub struct Ledger {
     budget: u64,
-    models: BTreeMap<u64, Model>,
-    /// Both by session, which is the order of arrival.
-    visitors: BTreeMap<u64, Visitor>,
-    residents: BTreeMap<u64, Resident>,
-    /// The last id of a session or a model.
-    serial: u64,
+    models: BTreeMap<ModelId, Model>,
+    pending: BTreeMap<SessionId, PendingSession>,
+    sessions: BTreeMap<SessionId, Session>,
+    /// The last id that was given to a session or a model.
+    last_id: u64,
     turns: Turns,
-    /// For the stores.
-    progress: Arc<Notify>,
-    moved_at: Instant,
-    /// Taken from free memory while the bandwidth is measured.
+    /// Given to each frame store, so that it can ask for the ledger to be reconciled.
+    changed: Arc<Notify>,
+    last_grant_at: Instant,
+    /// What the measurement of memory bandwidth is using.
     pub probe_bytes: u64,
-    /// What models could have of each GPU when its driver was last asked.
+    /// What models could use of each GPU when its driver was last asked.
     device_bytes: BTreeMap<String, u64>,
-    /// While this is set, GPUs go by recent demand.
+    /// While this is set, GPU memory goes to the models with the most recent demand.
     pub rebalancing: bool,
 }
 
 impl Ledger {
-    pub fn new(budget: u64, turns: Turns, progress: Arc<Notify>) -> Self {
-        let (models, visitors, residents) = Default::default();
+    pub fn new(budget: u64, turns: Turns, changed: Arc<Notify>) -> Self {
         Self {
             budget,
-            models,
-            visitors,
-            residents,
-            serial: 0,
+            models: BTreeMap::new(),
+            pending: BTreeMap::new(),
+            sessions: BTreeMap::new(),
+            last_id: 0,
             turns,
-            progress,
-            moved_at: Instant::now(),
+            changed,
+            last_grant_at: Instant::now(),
             probe_bytes: 0,
             device_bytes: BTreeMap::new(),
             rebalancing: false,
@@ -81,72 +100,111 @@ impl Ledger {
         self.budget
     }
 
-    pub fn begin_session(&mut self, socket: Arc<UnixStream>) -> u64 {
-        self.serial += 1;
-        self.visitors
-            .insert(self.serial, Visitor { socket, wish: None });
-        self.serial
+    pub fn begin_session(&mut self, socket: Arc<UnixStream>) -> SessionId {
+        let id = self.next_id();
+        self.pending.insert(
+            id,
+            PendingSession {
+                socket,
+                needs: None,
+            },
+        );
+        id
     }
 
-    /// The session's frames stay cached until their room is needed.
-    pub fn end_session(&mut self, session: u64) {
-        self.visitors.remove(&session);
-        let Some(resident) = self.residents.remove(&session) else {
+    /// The model's frames stay cached until their memory is needed.
+    pub fn end_session(&mut self, id: SessionId) {
+        self.pending.remove(&id);
+        let Some(session) = self.sessions.remove(&id) else {
             return;
         };
-        resident
-            .turn_slot
-            .into_iter()
-            .for_each(|turn_slot| self.turns.vacate(turn_slot));
-        if let Some(model) = self.models.get_mut(&resident.model) {
-            model.store.detach(&resident.lease_table);
-            model.left_at = Instant::now();
+        if let Some(turn_slot) = session.turn_slot {
+            self.turns.leave_queue(turn_slot);
+        }
+        if let Some(model) = self.models.get_mut(&session.model) {
+            model.store.detach(&session.lease_table);
+            model.last_session_ended_at = Instant::now();
         }
     }
 
+    /// Frees the frames of a model file as soon as no session uses them.
     pub fn forget(&mut self, digest: &str) {
-        let named = self
-            .models
-            .values_mut()
-            .filter(|model| model.digest.to_string() == digest);
-        named.for_each(|model| model.forget = true);
+        for model in self.models.values_mut() {
+            if model.digest.to_string() == digest {
+                model.forget = true;
+            }
+        }
     }
 
-    pub fn store_of(&self, session: u64) -> Option<&Store> {
-        Some(&self.models.get(&self.residents.get(&session)?.model)?.store)
+    /// Moves memory towards where it should be, and asks workers to give some up if need be.
+    /// Returns how soon to call it again, even if nothing happens in the meantime.
+    pub fn reconcile(&mut self) -> Option<Duration> {
+        for session in self.sessions.values_mut() {
+            session.sample_demand();
+        }
+        self.update_weight_budgets();
+        let devices_are_contested = self.relieve_device_pressure();
+        let host_is_contested = self.relieve_host_pressure();
+        (devices_are_contested || host_is_contested).then_some(POLL_INTERVAL)
     }
 
-    fn residents_of(&self, model: u64) -> impl Iterator<Item = &Resident> + Clone {
-        self.residents
+    pub fn store_of(&self, id: SessionId) -> Option<&FrameStore> {
+        let session = self.sessions.get(&id)?;
+        Some(&self.models.get(&session.model)?.store)
+    }
+
+    /// Memory that nothing holds or is about to hold.
+    pub fn free_bytes(&self) -> u64 {
+        self.room_for_weights()
+            .saturating_sub(self.committed_to_frames())
+    }
+
+    fn next_id(&mut self) -> u64 {
+        self.last_id += 1;
+        self.last_id
+    }
+
+    fn session(&self, id: SessionId) -> Result<&Session, Status> {
+        self.sessions.get(&id).ok_or_else(session_ended)
+    }
+
+    fn session_mut(&mut self, id: SessionId) -> Result<&mut Session, Status> {
+        self.sessions.get_mut(&id).ok_or_else(session_ended)
+    }
+
+    fn sessions_of(&self, model: ModelId) -> impl Iterator<Item = &Session> {
+        self.sessions
             .values()
-            .filter(move |resident| resident.model == model)
+            .filter(move |session| session.model == model)
     }
 
     fn claims(&self) -> impl Iterator<Item = Claim> {
-        self.residents
+        self.sessions
             .values()
-            .map(|resident| resident.claim(self.budget))
+            .map(|session| session.claim(self.budget))
     }
 
-    fn lasting_claims(
+    /// What the sessions that `include` accepts would still claim if they were idle.
+    fn idle_claims(
         &self,
-        counts: impl Fn(u64, &Resident) -> bool,
+        include: impl Fn(SessionId, &Session) -> bool,
     ) -> impl Iterator<Item = Claim> {
-        let counted = self
-            .residents
+        self.sessions
             .iter()
-            .filter(move |(session, resident)| counts(**session, resident));
-        counted.map(|(_, resident)| resident.lasting_claim(self.budget))
+            .filter(move |(id, session)| include(**id, session))
+            .map(|(_, session)| session.idle_claim(self.budget))
     }
 
-    fn lacking_kv(&self) -> u64 {
-        self.residents.values().map(|resident| resident.lacks).sum()
+    fn missing_kv_bytes(&self) -> u64 {
+        self.sessions
+            .values()
+            .map(|session| session.missing_kv_bytes)
+            .sum()
     }
 
     fn room_for_weights(&self) -> u64 {
-        self.budget.saturating_sub(
-            self.probe_bytes + self.claims().map(|claim| claim.reserved).sum::<u64>(),
-        )
+        let reserved: u64 = self.claims().map(|claim| claim.reserved).sum();
+        self.budget.saturating_sub(self.probe_bytes + reserved)
     }
 
     fn committed_to_frames(&self) -> u64 {
@@ -155,139 +213,8 @@ impl Ledger {
             .map(|model| model.store.committed_bytes())
             .sum()
     }
-
-    /// The largest `-maxmem` among the ids of one file, but not so little that a pinned one would lose frames.
-    fn stated_budget(&self, model: u64) -> Option<u64> {
-        let wishes = self.residents_of(model).map(|resident| &resident.wish);
-        let stated = wishes
-            .clone()
-            .filter_map(|wish| wish.terms.maxmem_bytes)
-            .max()?;
-        Some(
-            wishes
-                .map(|wish| wish.floor(self.budget))
-                .fold(stated, u64::max),
-        )
-    }
-
-    /// The models that have sessions and can still be read.
-    fn tenants(&self, demand: impl Fn(&Resident) -> f64) -> (Vec<u64>, Vec<Tenant>) {
-        let readable = self
-            .models
-            .iter()
-            .filter(|(_, model)| model.store.frame_map().failure().is_none());
-        let tenant = |(&key, model): (&u64, &Model)| {
-            let geometry = model.store.geometry();
-            let residents = self.residents_of(key);
-            let want = self
-                .stated_budget(key)
-                .unwrap_or(u64::MAX)
-                .min(geometry.host_bytes);
-            let tenant = Tenant {
-                least: geometry.least_bytes(),
-                floor: residents
-                    .clone()
-                    .map(|resident| resident.wish.floor(self.budget))
-                    .max()?
-                    .min(want),
-                want,
-                has: model.allotted,
-                idle_for: residents
-                    .clone()
-                    .map(|resident| resident.lease_table.activity().idle_for)
-                    .min()?,
-                demand: residents.map(&demand).sum(),
-            };
-            Some((key, tenant))
-        };
-        readable.filter_map(tenant).unzip()
-    }
-
-    /// Each model's share. Those without a session keep what they have while that is spare.
-    fn shares(&self, demand: impl Fn(&Resident) -> f64) -> BTreeMap<u64, u64> {
-        let (keys, tenants) = self.tenants(demand);
-        let room = self.room_for_weights();
-        let mut shares: BTreeMap<_, _> = keys.into_iter().zip(allot(room, &tenants)).collect();
-        let mut spare = room - shares.values().sum::<u64>();
-        let mut cached: Vec<_> = self
-            .models
-            .iter()
-            .filter(|(key, _)| !shares.contains_key(key))
-            .collect();
-        cached.sort_by_key(|(_, model)| model.left_at.elapsed());
-        for (key, model) in cached {
-            let stays = !model.forget
-                && model.granted <= spare
-                && model.store.frame_map().failure().is_none();
-            shares.insert(*key, if stays { model.granted } else { 0 });
-            spare -= shares[key];
-        }
-        shares
-    }
-
-    /// Moves memory towards where it should be. Returns when to call again, if nothing happens before.
-    pub fn settle(&mut self) -> Option<Duration> {
-        self.residents
-            .values_mut()
-            .for_each(Resident::sample_demand);
-        for (key, model) in &mut self.models {
-            let wishes = self
-                .residents
-                .values()
-                .filter(|resident| resident.model == *key)
-                .map(|resident| &resident.wish);
-            if let Some(wish) = wishes.max_by_key(|wish| wish.geometry.host_bytes) {
-                model.store.set_geometry(&wish.geometry, model.granted);
-            }
-        }
-        self.set_allotted(&self.shares(present_demand));
-        self.grant(|model| model.allotted.min(model.granted));
-        let mut free = self
-            .room_for_weights()
-            .saturating_sub(self.committed_to_frames());
-        self.grant(|model| {
-            if model.granted == model.allotted {
-                return model.granted;
-            }
-            let committed = model.store.committed_bytes();
-            let granted = model.allotted.min(committed + free).max(model.granted);
-            free -= granted.saturating_sub(committed).min(free);
-            granted
-        });
-        let in_use: Vec<_> = self
-            .residents
-            .values()
-            .map(|resident| resident.model)
-            .collect();
-        self.models
-            .retain(|key, model| in_use.contains(key) || model.store.committed_bytes() > 0);
-        self.settle_devices()
-            .into_iter()
-            .chain(self.relieve_pressure())
-            .min()
-    }
-
-    fn set_allotted(&mut self, shares: &BTreeMap<u64, u64>) {
-        self.models
-            .iter_mut()
-            .for_each(|(key, model)| model.allotted = shares[key]);
-    }
-
-    fn grant(&mut self, mut amount: impl FnMut(&Model) -> u64) {
-        for model in self.models.values_mut() {
-            let granted = amount(model);
-            if std::mem::replace(&mut model.granted, granted) != granted {
-                model.store.set_budget(granted);
-                self.moved_at = Instant::now();
-            }
-        }
-    }
 }
 
-fn present_demand(resident: &Resident) -> f64 {
-    if resident.is_busy() {
-        resident.demand.0 as f64
-    } else {
-        0.0
-    }
+fn session_ended() -> Status {
+    Status::failed_precondition("the pager session has ended")
 }

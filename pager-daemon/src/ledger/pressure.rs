@@ -1,130 +1,128 @@
-//! Which workers are asked to leave, when taking frames is not enough.
+//! Asks workers to trim their KV caches or to leave, when taking frames away frees too little.
 
 use std::cmp::Reverse;
-use std::time::Duration;
 
-use jitllm_paging::total;
+use jitllm_paging::claimed_bytes;
 use jitllm_proto::pager::{LEAVE_IF_IDLE, LEAVE_WHEN_DONE, TRIM_KV};
 
-use super::{Ledger, present_demand};
+use super::fair_share::WeightDemand;
+use super::session::Session;
+use super::{Ledger, ModelId, POLL_INTERVAL, SessionId};
 
-/// How often activity is looked at while memory is contested. Otherwise the pager sleeps.
-pub(super) const TICK: Duration = Duration::from_millis(100);
-/// A worker is not worth restarting for less than this part of what busy models lack.
-const WORTHWHILE_SHARE: u64 = 10;
+/// An idle worker is asked to leave only if that frees at least the shortfall divided by this. A
+/// smaller gain is not worth a restart.
+const WORTHWHILE_DIVISOR: u64 = 10;
 
 impl Ledger {
-    pub(super) fn relieve_pressure(&mut self) -> Option<Duration> {
-        let (keys, tenants) = self.tenants(present_demand);
-        let busy = || tenants.iter().filter(|tenant| tenant.demand > 0.0);
-        let shortfall: u64 = busy()
-            .map(|tenant| tenant.want.saturating_sub(tenant.has))
+    /// Returns whether the ledger must keep polling, because memory is contested or still moving.
+    pub(super) fn relieve_host_pressure(&mut self) -> bool {
+        let demands = self.weight_demands(Session::current_demand);
+        let shortfall: u64 = demands
+            .values()
+            .filter(|model| model.is_busy())
+            .map(|model| model.wanted.saturating_sub(model.current))
             .sum();
-        let is_blocked = self.make_way();
+        let is_blocked = self.evict_for_blocked_workers();
         let is_crowded = is_blocked || shortfall > 0;
-        for (key, tenant) in keys.iter().zip(&tenants) {
-            self.models[key]
+        for (id, demand) in &demands {
+            self.models[id]
                 .store
                 .frame_map()
-                .set_pressure(tenant.has < tenant.want, is_crowded);
+                .set_pressure(demand.is_short(), is_crowded);
         }
-        let budget = self.budget;
-        for resident in self
-            .residents
-            .values_mut()
-            .filter(|resident| is_crowded && !resident.is_busy())
-        {
-            if resident.reserved > resident.lasting_claim(budget).reserved {
-                resident.ask(TRIM_KV);
+        if is_crowded {
+            self.trim_idle_kv_caches();
+        }
+        self.evict_idle_workers(shortfall, |id| {
+            demands.get(&id).is_some_and(|model| !model.is_busy())
+        });
+        for session in self.sessions.values_mut() {
+            if !demands.contains_key(&session.model) {
+                // Its file has failed, and a new worker would open it afresh.
+                session.ask(LEAVE_IF_IDLE);
             }
         }
-        let idle_models = keys
-            .iter()
-            .zip(&tenants)
-            .filter(|(_, tenant)| tenant.demand == 0.0);
-        self.send_idle_away(
-            shortfall,
-            &idle_models.map(|(key, _)| *key).collect::<Vec<_>>(),
-        );
-        for resident in self
-            .residents
-            .values_mut()
-            .filter(|resident| !keys.contains(&resident.model))
-        {
-            // Its file has failed, and a new worker would open it afresh.
-            resident.ask(LEAVE_IF_IDLE);
-        }
-        let is_contested = self.residents.len() > 1
-            && busy().next().is_some()
-            && tenants.iter().any(|tenant| tenant.has < tenant.want);
-        (is_blocked || is_contested || self.moved_at.elapsed() < TICK).then_some(TICK)
+        let is_contested = self.sessions.len() > 1
+            && demands.values().any(WeightDemand::is_busy)
+            && demands.values().any(WeightDemand::is_short);
+        is_blocked || is_contested || self.last_grant_at.elapsed() < POLL_INTERVAL
     }
 
-    /// The sessions that can be asked, those whose loss matters least first.
-    pub(super) fn leaving_order(&self) -> Vec<u64> {
+    /// The sessions that are not pinned, starting with the one whose loss matters least.
+    pub(super) fn eviction_order(&self) -> Vec<SessionId> {
         let mut order: Vec<_> = self
-            .residents
+            .sessions
             .iter()
-            .filter(|(_, resident)| !resident.wish.terms.pin)
+            .filter(|(_, session)| !session.is_pinned())
             .collect();
-        order.sort_by_cached_key(|(_, resident)| {
+        order.sort_by_cached_key(|(_, session)| {
             (
-                resident.lacks > 0,
-                resident.is_busy(),
-                resident.wish.is_firm(),
-                Reverse(resident.lease_table.activity().idle_for),
+                session.missing_kv_bytes > 0,
+                session.is_busy(),
+                session.needs.is_guaranteed(),
+                Reverse(session.idle_for()),
             )
         });
-        order.into_iter().map(|(session, _)| *session).collect()
+        order.into_iter().map(|(id, _)| *id).collect()
     }
 
-    /// Clears room for guarantees, for vital KV and for the first in line. Returns whether any of that waits.
-    fn make_way(&mut self) -> bool {
-        let budget = self.budget;
-        let first = self
-            .visitors
+    fn trim_idle_kv_caches(&mut self) {
+        for session in self.sessions.values_mut() {
+            let kept = session.idle_claim(self.budget).reserved;
+            if !session.is_busy() && session.reserved_bytes > kept {
+                session.ask(TRIM_KV);
+            }
+        }
+    }
+
+    /// Makes room for guarantees, for KV memory that a worker cannot do without, and for the first
+    /// worker in line. Returns whether any of those is still waiting.
+    fn evict_for_blocked_workers(&mut self) -> bool {
+        let first_in_line = self
+            .pending
             .values()
-            .find_map(|visitor| visitor.wish.as_ref());
-        let newcomer = first.map(|wish| self.claim_with_headroom(wish));
+            .find_map(|pending| pending.needs.as_ref());
+        let newcomer = first_in_line.map(|needs| self.claim_with_headroom(needs));
         let mut leaving = Vec::new();
-        for session in self.leaving_order() {
-            let staying = self
-                .residents
-                .iter()
-                .filter(|(session, _)| !leaving.contains(*session));
-            // An idle worker's KV is about to be trimmed, which may be enough.
-            let held = staying.clone().map(|(_, other)| {
-                if other.is_busy() {
-                    other.claim(budget)
-                } else {
-                    other.lasting_claim(budget)
+        for candidate in self.eviction_order() {
+            let mut claims = Vec::from_iter(newcomer);
+            let mut missing_kv = 0;
+            for (id, session) in &self.sessions {
+                if leaving.contains(id) {
+                    continue;
                 }
-            });
-            if total(held.chain(newcomer)) + staying.map(|(_, other)| other.lacks).sum::<u64>()
-                <= budget
-            {
+                // An idle worker's KV cache is about to be trimmed, which may be enough.
+                claims.push(if session.is_busy() {
+                    session.claim(self.budget)
+                } else {
+                    session.idle_claim(self.budget)
+                });
+                missing_kv += session.missing_kv_bytes;
+            }
+            if claimed_bytes(claims) + missing_kv <= self.budget {
                 break;
             }
-            leaving.push(session);
+            leaving.push(candidate);
         }
-        for session in &leaving {
-            self.residents
-                .entry(*session)
-                .and_modify(|resident| resident.ask(LEAVE_WHEN_DONE));
+        for id in &leaving {
+            if let Some(session) = self.sessions.get_mut(id) {
+                session.ask(LEAVE_WHEN_DONE);
+            }
         }
-        newcomer.is_some() || total(self.claims()) + self.lacking_kv() > budget
+        newcomer.is_some() || claimed_bytes(self.claims()) + self.missing_kv_bytes() > self.budget
     }
 
-    /// Busy models are short although the idle have lost their frames, so the idle lose their workers too.
-    fn send_idle_away(&mut self, mut shortfall: u64, idle_models: &[u64]) {
-        for session in self.leaving_order() {
-            let Some(resident) = self.residents.get_mut(&session) else {
+    /// Busy models lack `shortfall` bytes although idle models have already lost their frames, so
+    /// idle models lose their workers too.
+    fn evict_idle_workers(&mut self, mut shortfall: u64, is_idle: impl Fn(ModelId) -> bool) {
+        for id in self.eviction_order() {
+            let Some(session) = self.sessions.get_mut(&id) else {
                 continue;
             };
-            let gain = total([resident.claim(self.budget)]);
-            let may_go = idle_models.contains(&resident.model) && !resident.wish.is_firm();
-            if may_go && (1..=gain * WORTHWHILE_SHARE).contains(&shortfall) {
-                resident.ask(LEAVE_IF_IDLE);
+            let gain = claimed_bytes([session.claim(self.budget)]);
+            let may_leave = is_idle(session.model) && !session.needs.is_guaranteed();
+            if may_leave && (1..=gain * WORTHWHILE_DIVISOR).contains(&shortfall) {
+                session.ask(LEAVE_IF_IDLE);
                 shortfall = shortfall.saturating_sub(gain);
             }
         }

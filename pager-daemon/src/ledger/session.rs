@@ -1,4 +1,4 @@
-//! One worker, as the ledger knows it.
+//! What the ledger knows about one worker.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -8,39 +8,42 @@ use jitllm_paging::{Claim, Geometry, IDLE_KV_SHARE, LeaseTable};
 use jitllm_proto::pager::WeightLimits;
 use tokio::net::UnixStream;
 
-use super::devices::Tenancy;
+use super::ModelId;
+use super::device_holdings::DeviceHoldings;
 
-/// A client that sends one request after another keeps its model busy across the gaps.
-const LINGER: Duration = Duration::from_millis(200);
-/// Frames move with demand, and moving them costs reads, so demand is sampled no more often than this.
-const DEMAND_HOLDS: Duration = Duration::from_secs(2);
-/// A worker repeats its call for KV for as long as it lacks some.
-const LACK_HOLDS: Duration = Duration::from_secs(2);
-const ASK_AGAIN: Duration = Duration::from_millis(500);
+/// A worker counts as busy for this long after its last sequence. A client that sends one request
+/// after another thus keeps its model busy across the gaps.
+const BUSY_GRACE: Duration = Duration::from_millis(200);
+/// Frames follow demand, and moving them costs disk reads, so demand is sampled only this often.
+const DEMAND_SAMPLE_INTERVAL: Duration = Duration::from_secs(2);
+/// A worker keeps asking for KV memory while it lacks some, so a refusal is forgotten after this.
+const MISSING_KV_EXPIRY: Duration = Duration::from_secs(2);
+/// The shortest time between two requests for a worker's memory.
+const ASK_INTERVAL: Duration = Duration::from_millis(500);
 
-/// What a session opens.
+/// The model that a session opens, and the memory that it needs for that.
 #[derive(Clone)]
-pub struct Wish {
+pub struct ModelNeeds {
+    /// The file's path, for messages.
     pub name: String,
     pub digest: Digest,
     pub geometry: Arc<Geometry>,
-    pub terms: WeightLimits,
-    /// Scratch, and the first page of KV.
+    pub limits: WeightLimits,
+    /// Scratch memory and the first KV block, which the worker holds for as long as it runs.
     pub fixed_bytes: u64,
 }
 
-impl Wish {
+impl ModelNeeds {
+    /// The memory for weights that nothing can take away while the model is loaded.
     pub fn floor(&self, budget: u64) -> u64 {
-        self.geometry.floor(
-            self.terms.maxmem_bytes,
-            self.terms.pin,
-            budget.saturating_sub(self.fixed_bytes),
-        )
+        let room = budget.saturating_sub(self.fixed_bytes);
+        self.geometry
+            .floor(self.limits.maxmem_bytes, self.limits.pin, room)
     }
 
-    /// Whether an operator has asked for its memory to be kept.
-    pub fn is_firm(&self) -> bool {
-        self.terms.pin || self.terms.maxmem_bytes.is_some()
+    /// Whether an operator has asked for its memory to be kept, with `-pin` or `-maxmem`.
+    pub fn is_guaranteed(&self) -> bool {
+        self.limits.pin || self.limits.maxmem_bytes.is_some()
     }
 
     pub fn claim(&self, budget: u64, reserved: u64) -> Claim {
@@ -52,67 +55,123 @@ impl Wish {
     }
 }
 
-/// A session that has been let in.
-pub struct Resident {
-    pub wish: Wish,
-    pub model: u64,
+/// A worker that has connected, but has not been admitted yet.
+pub struct PendingSession {
+    pub socket: Arc<UnixStream>,
+    /// Set once it has asked to open a model, and so is waiting in line.
+    pub needs: Option<ModelNeeds>,
+}
+
+/// A worker that has been admitted.
+pub struct Session {
+    pub needs: ModelNeeds,
+    pub model: ModelId,
     pub lease_table: Arc<LeaseTable>,
     pub socket: Arc<UnixStream>,
     pub turn_slot: Option<usize>,
-    /// KV and scratch that it may allocate.
-    pub reserved: u64,
-    /// More of that, for which frames are making way.
-    pub promised: u64,
-    /// KV without which it can do nothing, and which it was refused.
-    pub lacks: u64,
+    /// KV and scratch memory that it may allocate.
+    pub reserved_bytes: u64,
+    /// What will be added to `reserved_bytes` once enough frames have been freed.
+    pub promised_bytes: u64,
+    /// KV memory that it was refused, and without which it cannot go on.
+    pub missing_kv_bytes: u64,
     pub asked_for_kv_at: Instant,
-    pub demand: (u64, Instant),
-    /// Work that ended before this does not linger, or it would undo the rebalancing.
+    /// How many sequences it had at the last sample, rounded up to a power of two.
+    pub sampled_demand: u64,
+    pub demand_sampled_at: Instant,
+    /// Work that ended before this gets no [`BUSY_GRACE`], which would undo the rebalancing.
     pub rebalanced_at: Option<Instant>,
-    /// Until its open has returned, the socket is for descriptors.
+    /// `None` until its `Open` call has returned, because the socket carries descriptors until
+    /// then.
     pub may_be_asked_at: Option<Instant>,
-    pub gpus: Tenancy,
-    /// Its geometry with all blocks on the host.
-    pub whole: Arc<Geometry>,
+    pub devices: DeviceHoldings,
+    /// The model's geometry with all layers on the host.
+    pub full_geometry: Arc<Geometry>,
 }
 
-impl Resident {
-    pub fn claim(&self, budget: u64) -> Claim {
-        self.wish.claim(budget, self.reserved + self.promised)
+impl Session {
+    pub fn is_pinned(&self) -> bool {
+        self.needs.limits.pin
     }
 
-    /// Without the KV that it gives up when it is idle and memory is short.
-    pub fn lasting_claim(&self, budget: u64) -> Claim {
-        let reserved =
-            (self.reserved + self.promised).min(self.steady_bytes() + budget / IDLE_KV_SHARE);
-        self.wish.claim(budget, reserved)
+    pub fn claim(&self, budget: u64) -> Claim {
+        self.needs
+            .claim(budget, self.reserved_bytes + self.promised_bytes)
+    }
+
+    /// Its claim without the KV memory that it gives up when it is idle and memory is short.
+    pub fn idle_claim(&self, budget: u64) -> Claim {
+        let kept = self.untrimmable_bytes() + budget / IDLE_KV_SHARE;
+        let reserved = kept.min(self.reserved_bytes + self.promised_bytes);
+        self.needs.claim(budget, reserved)
+    }
+
+    /// The part of its reservation that trimming the host's KV cache does not free.
+    pub fn untrimmable_bytes(&self) -> u64 {
+        self.needs.fixed_bytes + self.devices.bytes_in_host_memory()
+    }
+
+    pub fn idle_for(&self) -> Duration {
+        self.lease_table.activity().idle_for
     }
 
     pub fn is_busy(&self) -> bool {
-        self.lease_table.activity().idle_for
-            <= self
-                .rebalanced_at
-                .map_or(LINGER, |at| at.elapsed().min(LINGER))
+        let grace = match self.rebalanced_at {
+            Some(at) => at.elapsed().min(BUSY_GRACE),
+            None => BUSY_GRACE,
+        };
+        self.idle_for() <= grace
+    }
+
+    /// Its weight when busy models share memory. Zero if it is idle.
+    pub fn current_demand(&self) -> f64 {
+        if self.is_busy() {
+            self.sampled_demand as f64
+        } else {
+            0.0
+        }
+    }
+
+    /// How much it was used in the last minutes.
+    pub fn recent_demand(&self) -> f64 {
+        self.lease_table.activity().recent_demand
+    }
+
+    /// Its rank when GPUs are contested: busy workers come first, and then the most used.
+    pub fn device_priority(&self) -> (bool, f64) {
+        (self.is_busy(), self.recent_demand())
     }
 
     pub fn sample_demand(&mut self) {
         let sequences = self.lease_table.activity().sequences;
-        if sequences == 0 || self.asked_for_kv_at.elapsed() > LACK_HOLDS {
-            self.lacks = 0;
+        if sequences == 0 || self.asked_for_kv_at.elapsed() > MISSING_KV_EXPIRY {
+            self.missing_kv_bytes = 0;
         }
-        if sequences > 0 && self.demand.1.elapsed() > DEMAND_HOLDS {
-            self.demand = (sequences.next_power_of_two(), Instant::now());
+        if sequences > 0 && self.demand_sampled_at.elapsed() > DEMAND_SAMPLE_INTERVAL {
+            self.sampled_demand = sequences.next_power_of_two();
+            self.demand_sampled_at = Instant::now();
         }
     }
 
-    pub fn tell(&self, notice: u8) {
+    /// The prefix cache on a GPU that it would give up even if it is pinned. Zero while it is busy.
+    pub fn idle_cache_on(&self, device: &str) -> u64 {
+        if self.is_busy() {
+            0
+        } else {
+            self.devices.grown_kv(device)
+        }
+    }
+
+    /// Sends the worker one of the protocol's notices, such as `TRIM_KV`.
+    pub fn notify(&self, notice: u8) {
         let _ = self.socket.try_write(&[notice]);
     }
 
+    /// Sends a notice that asks for memory, unless the worker was asked a moment ago.
     pub fn ask(&mut self, notice: u8) {
         if self.may_be_asked_at.is_some_and(|at| at <= Instant::now()) {
-            self.may_be_asked_at = Some(Instant::now() + ASK_AGAIN);
-            self.tell(notice);
+            self.may_be_asked_at = Some(Instant::now() + ASK_INTERVAL);
+            self.notify(notice);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The table against make-believe memory, workers and readers, in any order of events.
+//! Tests the frame table against simulated memory, workers and readers, in any order of events.
 
 use std::collections::HashMap;
 
@@ -8,7 +8,7 @@ use proptest::test_runner::RngSeed;
 
 use super::*;
 
-/// Pages are multiples of this, and the make-believe memory is kept in cells of this size.
+/// Pages are multiples of this, and the simulated memory is kept in cells of this size.
 const CELL: usize = HUGE_PAGE / 4;
 
 fn geometry(layers: u32, sizes: &[usize], tied: bool, experts: u32) -> Geometry {
@@ -40,12 +40,12 @@ fn geometry(layers: u32, sizes: &[usize], tied: bool, experts: u32) -> Geometry 
     Geometry::new(&pages.collect::<Vec<_>>(), tied, experts)
 }
 
-struct World {
-    table: Table,
+struct Simulation {
+    table: FrameTable,
     /// Each cell that has memory, with the unit whose bytes it holds.
     cells: HashMap<usize, Option<usize>>,
     jobs: Vec<Job>,
-    /// The seat and unit of each lease, and the place that its worker has seen.
+    /// The worker and unit of each lease, and the place that the worker has seen.
     leases: Vec<(usize, usize, Option<Place>)>,
     /// What the ledger would count for this table.
     committed: u64,
@@ -55,14 +55,14 @@ fn cells(memory: &Range<usize>) -> Range<usize> {
     memory.start / CELL..memory.end / CELL
 }
 
-impl World {
+impl Simulation {
     fn new(geometry: Geometry) -> Self {
         let units = geometry.units.len();
-        let mut table = Table::new(
+        let mut table = FrameTable::new(
             Arc::new(geometry),
             Arc::new(FrameMap::create(units).unwrap().0),
         );
-        table.seats = (0..2)
+        table.lease_tables = (0..2)
             .map(|_| Arc::new(LeaseTable::create(units).unwrap().0))
             .collect();
         Self {
@@ -94,10 +94,16 @@ impl World {
     fn finish_job(&mut self, index: usize) {
         let job = self.jobs.remove(index);
         match &job.action {
-            Action::GiveBack => cells(&job.memory).for_each(|cell| _ = self.cells.remove(&cell)),
+            Action::Free => {
+                for cell in cells(&job.memory) {
+                    self.cells.remove(&cell);
+                }
+            }
             Action::Read { unit, huge } => {
                 assert!(self.table.geometry.units[*unit].len <= job.memory.len() as u64);
-                cells(huge).for_each(|cell| _ = self.cells.entry(cell).or_default());
+                for cell in cells(huge) {
+                    self.cells.entry(cell).or_default();
+                }
                 self.cells
                     .extend(cells(&job.memory).map(|cell| (cell, Some(*unit))));
             }
@@ -105,15 +111,15 @@ impl World {
         self.table.finish(job, true);
     }
 
-    fn lease(&mut self, lease_table: usize, unit: usize) {
-        self.table.seats[lease_table].lease(unit);
+    fn lease(&mut self, worker: usize, unit: usize) {
+        self.table.lease_tables[worker].lease(unit);
         self.table.frame_map.uses(unit).fetch_add(1, Relaxed);
-        self.leases.push((lease_table, unit, None));
+        self.leases.push((worker, unit, None));
     }
 
     fn release(&mut self, index: usize) {
-        let (lease_table, unit, _) = self.leases.remove(index);
-        self.table.seats[lease_table].release(unit);
+        let (worker, unit, _) = self.leases.remove(index);
+        self.table.lease_tables[worker].release(unit);
     }
 
     fn check(&mut self) {
@@ -139,7 +145,7 @@ impl World {
         self.committed = self.table.committed_bytes();
     }
 
-    fn come_to_rest(&mut self) {
+    fn run_until_idle(&mut self) {
         for _ in 0..10_000 {
             if !self.begin_job() && self.jobs.is_empty() {
                 return;
@@ -153,7 +159,7 @@ impl World {
     /// One worker's use of one unit.
     fn visit(&mut self, unit: usize) {
         self.lease(0, unit);
-        self.come_to_rest();
+        self.run_until_idle();
         assert!(
             self.table.frame_map.place(unit).is_some(),
             "unit {unit} never comes"
@@ -176,16 +182,21 @@ enum Event {
 fn event() -> impl Strategy<Value = Event> {
     prop_oneof![
         1 => (0..130u64).prop_map(Event::Budget),
-        3 => (0..2usize, 0..1000usize).prop_map(|(lease_table, unit)| Event::Lease(lease_table, unit)),
+        3 => (0..2usize, 0..1000usize).prop_map(|(worker, unit)| Event::Lease(worker, unit)),
         3 => (0..1000usize).prop_map(Event::Release),
-        2 => (0..2usize, 0..1000usize).prop_map(|(lease_table, position)| Event::Cursor(lease_table, position)),
+        2 => (0..2usize, 0..1000usize).prop_map(|(worker, at)| Event::Cursor(worker, at)),
         10 => Just(Event::Begin),
         10 => (0..1000usize).prop_map(Event::Finish),
     ]
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 400, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+    #![proptest_config(ProptestConfig {
+        cases: 400,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
 
     #[test]
     fn no_leased_frame_is_reused_no_budget_is_exceeded_and_every_unit_comes(
@@ -199,59 +210,70 @@ proptest! {
         let units = geometry.units.len();
         let least = geometry.least_bytes();
         let weights = geometry.weight_bytes;
-        let mut world = World::new(geometry);
+        let mut simulation = Simulation::new(geometry);
         let mut budget = least;
-        world.set_budget(budget);
+        simulation.set_budget(budget);
         for event in events {
             match event {
                 Event::Budget(percent) => {
                     budget = least + (weights - least) * percent / 100;
-                    world.set_budget(budget);
+                    simulation.set_budget(budget);
                 }
-                Event::Lease(lease_table, unit) => world.lease(lease_table, unit % units),
-                Event::Release(index) if !world.leases.is_empty() => world.release(index % world.leases.len()),
-                Event::Cursor(lease_table, position) => {
-                    world.table.seats[lease_table].set_sequences(1);
-                    world.table.seats[lease_table].set_cursor(position);
+                Event::Lease(worker, unit) => simulation.lease(worker, unit % units),
+                Event::Release(index) if !simulation.leases.is_empty() => {
+                    simulation.release(index % simulation.leases.len());
                 }
-                Event::Begin => _ = world.begin_job(),
-                Event::Finish(index) if !world.jobs.is_empty() => world.finish_job(index % world.jobs.len()),
+                Event::Cursor(worker, position) => {
+                    simulation.table.lease_tables[worker].set_sequences(1);
+                    simulation.table.lease_tables[worker].set_cursor(position);
+                }
+                Event::Begin => _ = simulation.begin_job(),
+                Event::Finish(index) if !simulation.jobs.is_empty() => {
+                    simulation.finish_job(index % simulation.jobs.len());
+                }
                 Event::Release(_) | Event::Finish(_) => {}
             }
-            world.check();
+            simulation.check();
         }
-        (0..world.leases.len()).for_each(|_| world.release(0));
-        world.come_to_rest();
-        prop_assert!(world.table.resident_bytes() <= budget && world.table.is_filled());
-        let reads = world.table.counts.reads;
-        (0..units).for_each(|unit| world.visit(unit));
-        prop_assert!(budget < weights || world.table.counts.reads == reads, "a model that fits is read again");
-        world.set_budget(0);
-        world.come_to_rest();
-        prop_assert!(world.cells.is_empty());
+        while !simulation.leases.is_empty() {
+            simulation.release(0);
+        }
+        simulation.run_until_idle();
+        prop_assert!(simulation.table.resident_bytes() <= budget && simulation.table.is_filled());
+        let reads = simulation.table.counters.reads;
+        for unit in 0..units {
+            simulation.visit(unit);
+        }
+        prop_assert!(
+            budget < weights || simulation.table.counters.reads == reads,
+            "a model that fits is read again"
+        );
+        simulation.set_budget(0);
+        simulation.run_until_idle();
+        prop_assert!(simulation.cells.is_empty());
     }
 }
 
 #[test]
 fn the_ring_is_read_ahead_and_each_streamed_page_once_a_step() {
-    let mut world = World::new(geometry(20, &[4, 3], true, 0));
-    let geometry = world.table.geometry.clone();
-    world.set_budget(geometry.weight_bytes / 2);
-    world.table.seats[0].set_sequences(1);
+    let mut simulation = Simulation::new(geometry(20, &[4, 3], true, 0));
+    let geometry = simulation.table.geometry.clone();
+    simulation.set_budget(geometry.weight_bytes / 2);
+    simulation.table.lease_tables[0].set_sequences(1);
     let mut step = || {
         for (position, unit) in geometry.cycle.iter().enumerate() {
-            world.table.seats[0].set_cursor(position);
-            world.come_to_rest();
-            assert!(world.table.frame_map.place(*unit).is_some());
+            simulation.table.lease_tables[0].set_cursor(position);
+            simulation.run_until_idle();
+            assert!(simulation.table.frame_map.place(*unit).is_some());
         }
-        world.table.counts.read_bytes
+        simulation.table.counters.read_bytes
     };
     let before = step();
     let after = step();
     let streamed = geometry
         .cycle
         .iter()
-        .filter(|unit| !world.table.plan.homes[**unit]);
+        .filter(|unit| !simulation.table.plan.has_home[**unit]);
     assert_eq!(
         after - before,
         streamed.map(|unit| geometry.units[*unit].len).sum::<u64>()
@@ -260,11 +282,18 @@ fn the_ring_is_read_ahead_and_each_streamed_page_once_a_step() {
 
 #[test]
 fn a_favourite_expert_outlasts_a_sweep_of_the_others() {
-    let mut world = World::new(geometry(1, &[1], true, 12));
-    let geometry = world.table.geometry.clone();
-    world.set_budget(geometry.weight_bytes - 8 * CELL as u64);
-    let (favourite, others) = geometry.classes[0].split_last().unwrap();
-    (0..3).for_each(|_| world.visit(*favourite));
-    others.iter().for_each(|unit| world.visit(*unit));
-    assert!(world.table.frame_map.place(*favourite).is_some() && world.table.counts.evictions > 6);
+    let mut simulation = Simulation::new(geometry(1, &[1], true, 12));
+    let geometry = simulation.table.geometry.clone();
+    simulation.set_budget(geometry.weight_bytes - 8 * CELL as u64);
+    let (favourite, others) = geometry.expert_classes[0].split_last().unwrap();
+    for _ in 0..3 {
+        simulation.visit(*favourite);
+    }
+    for unit in others {
+        simulation.visit(*unit);
+    }
+    assert!(
+        simulation.table.frame_map.place(*favourite).is_some()
+            && simulation.table.counters.evictions > 6
+    );
 }

@@ -1,6 +1,8 @@
-//! One model's frames: which unit each holds, and what to read or to give back next. It does no I/O.
+//! Tracks which unit each of a model's frames holds, and decides what to read or free next.
+//!
+//! It does no I/O itself, but hands out [`Job`]s, so its tests can try any order of events.
 
-mod choice;
+mod next_read;
 #[cfg(test)]
 mod tests;
 
@@ -8,22 +10,25 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use jitllm_paging::{FrameMap, Geometry, LeaseTable, MOST_RING_FRAMES, Place, Plan};
+use jitllm_paging::{FrameMap, FramePlan, Geometry, LeaseTable, MAX_RING_FRAMES, Place};
 use jitllm_sys::mapping::HUGE_PAGE;
 
-/// The counts of experts' uses are halved after this many reads for each unit, so that favourites can change.
+/// The use counts of experts are halved after this many reads for each unit, so that experts which
+/// were popular long ago do not stay for ever.
 const READS_PER_HALVING: u64 = 8;
 
 struct Frame {
     memory: Range<usize>,
-    /// Counted against the budget, from before its memory is touched until after it is given back.
+    /// Whether it counts against the budget. That holds from before its memory is touched until
+    /// after it is freed.
     charged: bool,
     unit: Option<usize>,
     has_job: bool,
-    /// Some read into it has ended since it was charged.
+    /// Whether some read into it has succeeded since it was charged.
     filled: bool,
 }
 
+/// Work for a reader thread, on the frame at `memory`.
 #[derive(Debug)]
 pub struct Job {
     frame: usize,
@@ -33,45 +38,44 @@ pub struct Job {
 
 #[derive(Debug)]
 pub enum Action {
-    /// `huge` is to be backed by huge pages first.
-    Read {
-        unit: usize,
-        huge: Range<usize>,
-    },
-    GiveBack,
+    /// Backs the range `huge` with huge pages, and then reads the unit.
+    Read { unit: usize, huge: Range<usize> },
+    /// Returns the frame's memory to the system.
+    Free,
 }
 
 #[derive(Clone, Copy, Default)]
-pub struct Counts {
+pub struct Counters {
     pub page_ins: u64,
     pub evictions: u64,
     pub read_bytes: u64,
     pub reads: u64,
 }
 
-pub struct Table {
+pub struct FrameTable {
     geometry: Arc<Geometry>,
     frame_map: Arc<FrameMap>,
-    pub seats: Vec<Arc<LeaseTable>>,
-    /// The home of each unit, and then the ring.
+    pub lease_tables: Vec<Arc<LeaseTable>>,
+    /// First each unit's home frame, at the unit's own index, and then the ring's frames.
     frames: Vec<Frame>,
+    /// For each unit, the frame that holds it or is being filled with it.
     frame_of: Vec<Option<usize>>,
-    plan: Plan,
+    plan: FramePlan,
     charged_bytes: u64,
-    /// No frame is left over from an earlier plan.
-    tidy: bool,
-    /// The last search for a job passed over something because of a lease.
-    blocked: bool,
-    reading: usize,
-    pub counts: Counts,
+    /// Whether all frames that only an earlier plan needed have been freed.
+    is_tidy: bool,
+    /// Whether the last search for a job had to skip a frame because a worker has leased it.
+    blocked_by_lease: bool,
+    reads_in_flight: usize,
+    pub counters: Counters,
 }
 
-impl Table {
+impl FrameTable {
     pub fn new(geometry: Arc<Geometry>, frame_map: Arc<FrameMap>) -> Self {
         let homes = geometry.units.iter().map(|unit| (unit.offset, unit.len));
-        let [start, stride] = [geometry.weight_bytes, geometry.ring_frame_bytes]
-            .map(|bytes| bytes.next_multiple_of(HUGE_PAGE as u64));
-        let ring = (0..MOST_RING_FRAMES as u64)
+        let start = geometry.weight_bytes.next_multiple_of(HUGE_PAGE as u64);
+        let stride = geometry.ring_frame_bytes.next_multiple_of(HUGE_PAGE as u64);
+        let ring = (0..MAX_RING_FRAMES as u64)
             .map(|index| (start + index * stride, geometry.ring_frame_bytes));
         let frame = |(offset, len): (u64, u64)| Frame {
             memory: offset as usize..(offset + len) as usize,
@@ -84,23 +88,23 @@ impl Table {
             frames: homes.chain(ring).map(frame).collect(),
             frame_of: vec![None; geometry.units.len()],
             plan: geometry.plan(0),
-            seats: Vec::new(),
+            lease_tables: Vec::new(),
             charged_bytes: 0,
-            tidy: true,
-            blocked: false,
-            reading: 0,
-            counts: Counts::default(),
+            is_tidy: true,
+            blocked_by_lease: false,
+            reads_in_flight: 0,
+            counters: Counters::default(),
             geometry,
             frame_map,
         }
     }
 
     /// The size of the sparse memory in which all frames lie.
-    pub fn span(&self) -> usize {
+    pub fn address_space_bytes(&self) -> usize {
         self.frames.last().map_or(0, |frame| frame.memory.end)
     }
 
-    /// The same units, of which others are on a device.
+    /// Takes a geometry of the same model, with a different set of layers on GPUs.
     pub fn set_geometry(&mut self, geometry: Arc<Geometry>, budget: u64) {
         self.geometry = geometry;
         self.set_budget(budget);
@@ -108,7 +112,7 @@ impl Table {
 
     pub fn set_budget(&mut self, bytes: u64) {
         self.plan = self.geometry.plan(bytes);
-        self.tidy = false;
+        self.is_tidy = false;
     }
 
     pub fn resident_bytes(&self) -> u64 {
@@ -121,24 +125,28 @@ impl Table {
     }
 
     pub fn is_reading(&self) -> bool {
-        self.reading > 0
+        self.reads_in_flight > 0
     }
 
-    /// Whether every home frame of the plan has been read into, or that may never be so.
+    /// Whether every home frame of the plan has been filled. An unreadable unit also counts,
+    /// because waiting for it would never end.
     pub fn is_filled(&self) -> bool {
-        let mut homes = self
-            .plan
-            .homes
-            .iter()
-            .zip(&self.frames)
-            .zip(&self.geometry.units);
-        let is_whole = homes.all(|((home, frame), unit)| !home || frame.filled || unit.on_device);
-        self.plan.bytes > 0
-            && (is_whole || (0..self.frame_of.len()).any(|unit| self.frame_map.is_unreadable(unit)))
+        let units = 0..self.frame_of.len();
+        let is_whole = units.clone().all(|unit| {
+            !self.plan.has_home[unit]
+                || self.frames[unit].filled
+                || self.geometry.units[unit].on_device
+        });
+        let has_unreadable = || {
+            units
+                .into_iter()
+                .any(|unit| self.frame_map.is_unreadable(unit))
+        };
+        self.plan.bytes > 0 && (is_whole || has_unreadable())
     }
 
     /// How many pages are in frames, and how many layers have all of theirs in home frames.
-    pub fn resident_pages_and_blocks(&self) -> (usize, usize) {
+    pub fn resident_pages_and_layers(&self) -> (usize, usize) {
         let arrived = self
             .frame_of
             .iter()
@@ -153,12 +161,45 @@ impl Table {
             .chunk_by(|a, b| a.0.layer == b.0.layer)
             .filter(|units| units[0].0.layer.is_some());
         let at_home = |frame: &Option<usize>| frame.is_some_and(|frame| !self.is_ring(frame));
-        (
-            pages,
-            layers
-                .filter(|units| units.iter().all(|(_, frame)| at_home(frame)))
-                .count(),
-        )
+        let whole_layers = layers.filter(|units| units.iter().all(|(_, frame)| at_home(frame)));
+        (pages, whole_layers.count())
+    }
+
+    /// The bytes that one token reads from the disk, given which experts have been popular of late.
+    pub fn read_per_token(&self) -> u64 {
+        let geometry = &self.geometry;
+        let with_even_routing = geometry.read_per_token(&self.plan) as f64;
+        let mut expert_bytes = 0.0;
+        let mut homeless_bytes = 0.0;
+        // These two weigh each expert by how often it was used.
+        let mut used_bytes = 0.0;
+        let mut missed_bytes = 0.0;
+        for &unit in geometry.expert_classes.iter().flatten() {
+            if geometry.units[unit].on_device {
+                continue;
+            }
+            let len = geometry.units[unit].len as f64;
+            let uses = self.uses(unit) as f64;
+            expert_bytes += len;
+            used_bytes += len * uses;
+            if !self.plan.has_home[unit] {
+                homeless_bytes += len;
+            }
+            if self.frame_of[unit].is_none() {
+                missed_bytes += len * uses;
+            }
+        }
+        if homeless_bytes == 0.0 || used_bytes == 0.0 {
+            return with_even_routing as u64;
+        }
+        // Even routing assumes that the homeless bytes are missed, so put the observed misses in
+        // their place.
+        let correction = expert_bytes * missed_bytes / used_bytes - homeless_bytes;
+        (with_even_routing + correction * geometry.routed_share()) as u64
+    }
+
+    fn uses(&self, unit: usize) -> u64 {
+        self.frame_map.uses(unit).load(Relaxed)
     }
 
     fn is_ring(&self, frame: usize) -> bool {
@@ -166,41 +207,46 @@ impl Table {
     }
 
     fn is_planned(&self, frame: usize) -> bool {
-        self.plan
-            .homes
-            .get(frame)
-            .copied()
-            .unwrap_or_else(|| frame - self.frame_of.len() < self.plan.ring_frames)
+        if self.is_ring(frame) {
+            frame - self.frame_of.len() < self.plan.ring_frames
+        } else {
+            self.plan.has_home[frame]
+        }
     }
 
     fn is_leased(&self, unit: usize) -> bool {
-        self.seats
+        self.lease_tables
             .iter()
             .any(|lease_table| lease_table.leases(unit))
     }
 
-    /// Pass each job to [`Self::finish`]. After `None`, the board's bell rings when there may be another.
+    /// Each job must be passed to [`Self::finish`]. After `None`, the frame map's `work` doorbell
+    /// rings when there may be another.
     pub fn next_job(&mut self) -> Option<Job> {
-        // Raised before any lease is looked at, so that none can end unnoticed.
+        // The flag is set before any lease is read, so a worker that ends one now is sure to ring.
         self.frame_map.set_starved(true);
-        self.blocked = false;
-        let job = match self.frame_to_give_back() {
-            // A huge page that a read has pinned cannot be split, and then nothing would be freed.
+        self.blocked_by_lease = false;
+        let job = match self.frame_to_free() {
+            // Freeing waits for reads. The kernel cannot split a huge page that a read has pinned,
+            // and would free nothing.
             Some(_) if self.is_reading() => None,
-            Some(frame) => Some(self.begin(frame, Action::GiveBack)),
+            Some(frame) => Some(self.begin(frame, Action::Free)),
             None => self
                 .next_read()
                 .map(|(unit, frame)| self.begin_read(unit, frame)),
         };
-        self.frame_map.set_starved(self.blocked || job.is_some());
+        self.frame_map
+            .set_starved(self.blocked_by_lease || job.is_some());
         job
     }
 
-    /// Empties what the plan does not want, and finds a frame of that kind which still has memory.
-    fn frame_to_give_back(&mut self) -> Option<usize> {
-        if std::mem::replace(&mut self.tidy, true) {
+    /// Evicts units from frames that the plan no longer has, and returns one such frame that still
+    /// holds memory.
+    fn frame_to_free(&mut self) -> Option<usize> {
+        if self.is_tidy {
             return None;
         }
+        self.is_tidy = true;
         for index in 0..self.frames.len() {
             let Frame {
                 charged,
@@ -209,33 +255,37 @@ impl Table {
                 ..
             } = self.frames[index];
             let unwanted = charged && !self.is_planned(index);
-            let misplaced = self.is_ring(index) && unit.is_some_and(|unit| self.plan.homes[unit]);
+            // A unit in the ring whose home frame now exists must move there.
+            let misplaced =
+                self.is_ring(index) && unit.is_some_and(|unit| self.plan.has_home[unit]);
             let leaving = has_job && unit.is_none();
             if leaving || (unwanted || misplaced) && (has_job || !self.evict(index)) {
-                self.tidy = false;
+                self.is_tidy = false;
             } else if unwanted {
-                self.tidy = false;
+                self.is_tidy = false;
                 return Some(index);
             }
         }
         None
     }
 
+    /// Empties a frame, and returns false if a lease prevents that.
     fn evict(&mut self, frame: usize) -> bool {
         let Some(unit) = self.frames[frame].unit else {
             return true;
         };
         if !self.is_leased(unit) {
             self.frame_map.set_place(unit, None);
+            // A worker may have leased the unit and read its place just before that was cleared.
             if !self.is_leased(unit) {
                 self.frames[frame].unit = None;
                 self.frame_of[unit] = None;
-                self.counts.evictions += self.geometry.units[unit].pages.len() as u64;
+                self.counters.evictions += self.geometry.units[unit].pages.len() as u64;
                 return true;
             }
             self.publish(unit, frame);
         }
-        self.blocked = true;
+        self.blocked_by_lease = true;
         false
     }
 
@@ -249,8 +299,10 @@ impl Table {
     }
 
     fn charge(&mut self, frame: usize) {
-        if !std::mem::replace(&mut self.frames[frame].charged, true) {
-            self.charged_bytes += self.frames[frame].memory.len() as u64;
+        let frame = &mut self.frames[frame];
+        if !frame.charged {
+            frame.charged = true;
+            self.charged_bytes += frame.memory.len() as u64;
         }
     }
 
@@ -266,7 +318,7 @@ impl Table {
     fn begin_read(&mut self, unit: usize, frame: usize) -> Job {
         self.frames[frame].unit = Some(unit);
         self.frame_of[unit] = Some(frame);
-        self.reading += 1;
+        self.reads_in_flight += 1;
         self.charge(frame);
         let huge = if self.frames[frame].filled {
             0..0
@@ -276,14 +328,16 @@ impl Table {
         self.begin(frame, Action::Read { unit, huge })
     }
 
-    /// The huge pages that touch a frame and lie wholly in planned frames, all of which they charge.
+    /// Returns the huge pages that overlap this frame and lie wholly within planned frames. Making
+    /// them allocates parts of the neighbouring frames too, so those are charged.
     fn charge_huge_pages(&mut self, frame: usize) -> Range<usize> {
         let Range { start, end } = self.frames[frame].memory;
         let low = start / HUGE_PAGE * HUGE_PAGE;
         let high = end.next_multiple_of(HUGE_PAGE);
-        // While old frames are still charged, there is no room for a neighbour.
+        // While frames of an earlier plan are still charged, the budget has no room for a
+        // neighbour.
         let adjoins = |a: usize| {
-            self.tidy
+            self.is_tidy
                 && self
                     .frames
                     .get(a + 1)
@@ -299,16 +353,15 @@ impl Table {
         while self.frames[last].memory.end < high && adjoins(last) {
             last += 1;
         }
-        let huge = self.frames[first]
-            .memory
-            .start
-            .max(low)
-            .next_multiple_of(HUGE_PAGE)
-            ..self.frames[last].memory.end.min(high) / HUGE_PAGE * HUGE_PAGE;
+        let start = self.frames[first].memory.start.max(low);
+        let end = self.frames[last].memory.end.min(high);
+        let huge = start.next_multiple_of(HUGE_PAGE)..end / HUGE_PAGE * HUGE_PAGE;
         if huge.is_empty() {
             return 0..0;
         }
-        (first..=last).for_each(|frame| self.charge(frame));
+        for neighbour in first..=last {
+            self.charge(neighbour);
+        }
         huge
     }
 
@@ -322,7 +375,7 @@ impl Table {
             self.charged_bytes -= entry.memory.len() as u64;
             return;
         };
-        self.reading -= 1;
+        self.reads_in_flight -= 1;
         if !succeeded {
             entry.unit = None;
             self.frame_of[unit] = None;
@@ -332,17 +385,18 @@ impl Table {
         self.publish(unit, frame);
         let read = &self.geometry.units[unit];
         let units = self.frame_of.len();
-        self.counts.page_ins += read.pages.len() as u64;
-        self.counts.read_bytes += read.len;
-        self.counts.reads += 1;
+        self.counters.page_ins += read.pages.len() as u64;
+        self.counters.read_bytes += read.len;
+        self.counters.reads += 1;
         if self
-            .counts
+            .counters
             .reads
             .is_multiple_of(READS_PER_HALVING * units as u64)
         {
-            (0..units)
-                .map(|unit| self.frame_map.uses(unit))
-                .for_each(|uses| uses.store(uses.load(Relaxed) / 2, Relaxed));
+            for unit in 0..units {
+                let uses = self.frame_map.uses(unit);
+                uses.store(uses.load(Relaxed) / 2, Relaxed);
+            }
         }
     }
 }

@@ -1,4 +1,4 @@
-//! A model's file, read past the file cache and checked.
+//! Reads weights from a model's file, bypassing the file cache, and verifies their checksums.
 
 use std::fs::File;
 use std::io;
@@ -10,23 +10,23 @@ use std::time::{Duration, Instant};
 
 use jitllm_container::{Error, MAX_PAGE_BYTES, ModelFile, Problem};
 use jitllm_paging::Unit;
-use jitllm_sys::mapping::Shared;
+use jitllm_sys::mapping::SharedMemory;
 use nix::fcntl::{OFlag, PosixFadviseAdvice, posix_fadvise};
 
 const PROBE_TIME: Duration = Duration::from_millis(200);
 
-/// A file's size and change time.
-type Stamp = (u64, i64, i64);
+/// A file's size and change time, which differ after any write to it.
+type FileVersion = (u64, i64, i64);
 
-pub struct Source {
+pub struct WeightFile {
     pub model: ModelFile,
-    /// Absent where the file system refuses `O_DIRECT`.
+    /// The same file opened with `O_DIRECT`, if the file system allows that.
     direct: Option<File>,
-    /// What the file was like when each page last passed its checksum.
-    checked: Mutex<Vec<Option<Stamp>>>,
+    /// The version of the file in which each page last passed its checksum.
+    verified: Mutex<Vec<Option<FileVersion>>>,
 }
 
-impl Source {
+impl WeightFile {
     pub fn new(model: ModelFile) -> Self {
         // Reopened through the descriptor, since the path may name another file by now.
         let same_file = format!("/proc/self/fd/{}", model.file().as_raw_fd());
@@ -36,7 +36,7 @@ impl Source {
             .open(same_file)
             .ok();
         Self {
-            checked: Mutex::new(vec![None; model.pages().len()]),
+            verified: Mutex::new(vec![None; model.pages().len()]),
             model,
             direct,
         }
@@ -45,16 +45,14 @@ impl Source {
     /// Keeps weights out of the file cache, where they would be held a second time.
     fn read_uncached<'a>(
         &self,
-        memory: &'a Shared,
+        memory: &'a SharedMemory,
         range: Range<usize>,
         offset: u64,
     ) -> io::Result<&'a [u8]> {
         let file = self.model.file();
         let offset = self.model.data_start() + offset;
-        if let Some(Ok(bytes)) = self
-            .direct
-            .as_ref()
-            .map(|file| memory.read_into(range.clone(), file, offset))
+        if let Some(direct) = &self.direct
+            && let Ok(bytes) = memory.read_into(range.clone(), direct, offset)
         {
             return Ok(bytes);
         }
@@ -68,7 +66,8 @@ impl Source {
         Ok(bytes)
     }
 
-    pub fn read(&self, unit: &Unit, memory: &Shared, at: usize) -> Result<(), Error> {
+    /// Reads a unit into the frame that starts at byte `at` of `memory`.
+    pub fn read(&self, unit: &Unit, memory: &SharedMemory, at: usize) -> Result<(), Error> {
         let failed = |error: io::Error| {
             let problem = match error.kind() {
                 io::ErrorKind::UnexpectedEof => {
@@ -84,28 +83,25 @@ impl Source {
         let bytes = self
             .read_uncached(memory, at..at + unit.len as usize, unit.offset)
             .map_err(failed)?;
-        // Taken after the read, so that it shows a write during the read too.
+        // The version is taken after the read, so that it also shows a write during the read.
         let now = self.model.file().metadata().map_err(failed)?;
-        let stamp = Some((now.len(), now.ctime(), now.ctime_nsec()));
-        let checked = || self.checked.lock().unwrap_or_else(PoisonError::into_inner);
-        for number in unit
-            .pages
-            .clone()
-            .filter(|number| checked()[*number] != stamp)
-        {
+        let version = Some((now.len(), now.ctime(), now.ctime_nsec()));
+        let verified = || self.verified.lock().unwrap_or_else(PoisonError::into_inner);
+        for number in unit.pages.clone() {
+            if verified()[number] == version {
+                continue;
+            }
             let page = &self.model.pages()[number];
-            self.model.check_page(
-                number,
-                &bytes[(page.offset - unit.offset) as usize..][..page.len],
-            )?;
-            checked()[number] = stamp;
+            let start = (page.offset - unit.offset) as usize;
+            self.model.check_page(number, &bytes[start..][..page.len])?;
+            verified()[number] = version;
         }
         Ok(())
     }
 
     /// Reads pages for a moment as paging would, and returns the bytes a second.
     pub fn measure_disk(&self) -> io::Result<f64> {
-        let memory = Shared::create("jitllm-probe", MAX_PAGE_BYTES)?;
+        let memory = SharedMemory::create("jitllm-probe", MAX_PAGE_BYTES)?;
         memory.make_huge(0..MAX_PAGE_BYTES);
         let began = Instant::now();
         let mut bytes = 0;

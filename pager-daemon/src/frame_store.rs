@@ -1,4 +1,4 @@
-//! One model's memory, and the threads that carry out its table's jobs.
+//! Owns one model's shared memory, and the threads that read weights into it and free it again.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -7,97 +7,103 @@ use std::time::{Duration, Instant};
 
 use jitllm_paging::{FrameMap, Geometry, LeaseTable};
 use jitllm_proto::pager::ModelStats;
-use jitllm_sys::mapping::Shared;
+use jitllm_sys::mapping::SharedMemory;
 use tokio::sync::Notify;
 
-use crate::source::Source;
-use crate::table::{Action, Job, Table};
+use crate::frame_table::{Action, FrameTable, Job};
+use crate::weight_file::WeightFile;
 
-/// Enough reads in flight to keep a disk busy while other threads check sums.
+/// This many reader threads keep a disk busy while some of them verify checksums.
 const READERS: usize = 4;
-/// Less reading than this says little about the disk.
-const TELLING_TIME: Duration = Duration::from_secs(1);
+/// A shorter time of reading says little about the disk's rate.
+const MIN_RATE_SAMPLE: Duration = Duration::from_secs(1);
 
 struct State {
-    table: Table,
-    source: Arc<Source>,
-    /// Bytes read since the frames were filled, and the time during which some read was under way.
-    streamed: (u64, Duration),
+    table: FrameTable,
+    file: Arc<WeightFile>,
+    /// Bytes that were read after the frames were first filled, which is what paging reads.
+    paged_bytes: u64,
+    /// The time during which at least one of those reads was under way.
+    paging_time: Duration,
     last_event: Instant,
+    /// Whether every home frame that the budget pays for has been read.
     filled: bool,
-    /// From then on, a failed read fails only the sequences that need that unit.
+    /// Once a worker has been given the frames, a failed read fails only the sequences that need
+    /// that unit. Before that, it fails the load.
     has_served: bool,
     closed: bool,
 }
 
 impl State {
-    fn count_time(&mut self) {
+    fn count_reading_time(&mut self) {
         let since = std::mem::replace(&mut self.last_event, Instant::now());
         if self.filled && self.table.is_reading() {
-            self.streamed.1 += self.last_event - since;
+            self.paging_time += self.last_event - since;
         }
     }
 }
 
-struct Common {
+/// What the store shares with its reader threads.
+struct Inner {
     geometry: Arc<Geometry>,
     frame_map: Arc<FrameMap>,
-    memory: Shared,
+    memory: SharedMemory,
     state: Mutex<State>,
-    /// A huge page can span two frames, and cannot be made once a read into either has begun.
+    /// A huge page can span two frames, and cannot be made once a read into either has begun. So
+    /// readers wait here for each other.
     making_huge: Mutex<()>,
-    /// Told when memory has been given back, the frames are filled, or a read has failed.
-    progress: Arc<Notify>,
+    /// Wakes the ledger when memory has been freed, the frames are filled, or a read has failed.
+    changed: Arc<Notify>,
 }
 
 /// The threads end when this is dropped.
-pub struct Store {
-    common: Arc<Common>,
-    /// That of the worker which has the most blocks on the host.
+pub struct FrameStore {
+    inner: Arc<Inner>,
+    /// The geometry of the worker that has the most layers on the host.
     geometry: Arc<Geometry>,
-    board_fd: OwnedFd,
+    frame_map_fd: OwnedFd,
 }
 
-impl Store {
-    /// It has no frames until it is given a budget.
+impl FrameStore {
+    /// The store has no frames until it is given a budget.
     pub fn start(
-        source: Arc<Source>,
+        file: Arc<WeightFile>,
         geometry: Arc<Geometry>,
-        progress: Arc<Notify>,
+        changed: Arc<Notify>,
     ) -> io::Result<Self> {
-        let (frame_map, board_fd) = FrameMap::create(geometry.units.len())?;
+        let (frame_map, frame_map_fd) = FrameMap::create(geometry.units.len())?;
         let frame_map = Arc::new(frame_map);
-        let table = Table::new(geometry.clone(), frame_map.clone());
-        let memory = Shared::create("jitllm-frames", table.span())?;
-        let streamed = Default::default();
-        let last_event = Instant::now();
+        let table = FrameTable::new(geometry.clone(), frame_map.clone());
+        let memory = SharedMemory::create("jitllm-frames", table.address_space_bytes())?;
+
         let state = Mutex::new(State {
             table,
-            source,
-            streamed,
-            last_event,
+            file,
+            paged_bytes: 0,
+            paging_time: Duration::ZERO,
+            last_event: Instant::now(),
             filled: false,
             has_served: false,
             closed: false,
         });
-        let common = Common {
+        let inner = Inner {
             geometry: geometry.clone(),
             frame_map,
             memory,
             state,
             making_huge: Mutex::default(),
-            progress,
+            changed,
         };
         let store = Self {
-            common: Arc::new(common),
+            inner: Arc::new(inner),
             geometry,
-            board_fd,
+            frame_map_fd,
         };
         for _ in 0..READERS {
-            let common = store.common.clone();
+            let inner = store.inner.clone();
             std::thread::Builder::new()
                 .name("reader".into())
-                .spawn(move || common.work())?;
+                .spawn(move || inner.run_reader())?;
         }
         Ok(store)
     }
@@ -109,7 +115,7 @@ impl Store {
     pub fn set_geometry(&mut self, geometry: &Arc<Geometry>, budget: u64) {
         if !Arc::ptr_eq(&self.geometry, geometry) {
             self.geometry = geometry.clone();
-            self.change(|state| {
+            self.update(|state| {
                 state.table.set_geometry(geometry.clone(), budget);
                 state.filled = state.table.is_filled();
             });
@@ -117,75 +123,82 @@ impl Store {
     }
 
     pub fn frame_map(&self) -> &FrameMap {
-        &self.common.frame_map
+        &self.inner.frame_map
     }
 
+    /// The frames' memory and the frame map, for a worker to map.
     pub fn descriptors(&self) -> [&OwnedFd; 2] {
-        [self.common.memory.descriptor(), &self.board_fd]
+        [self.inner.memory.descriptor(), &self.frame_map_fd]
     }
 
-    fn change(&self, change: impl FnOnce(&mut State)) {
-        change(&mut self.common.state());
+    /// Changes the state, and wakes the readers to act on it.
+    fn update(&self, change: impl FnOnce(&mut State)) {
+        change(&mut self.inner.state());
         self.frame_map().work().ring_all();
     }
 
-    /// Reads from `source` from now on, since an earlier file with this digest may be gone or overwritten.
-    pub fn attach(&self, lease_table: Arc<LeaseTable>, source: Arc<Source>) {
-        self.change(|state| {
-            state.table.seats.push(lease_table);
-            state.source = source;
-            (0..self.geometry.units.len()).for_each(|unit| self.frame_map().retry(unit));
+    /// Adds a worker. Its file is read from now on, because an earlier file with the same digest
+    /// may be gone or overwritten.
+    pub fn attach(&self, lease_table: Arc<LeaseTable>, file: Arc<WeightFile>) {
+        self.update(|state| {
+            state.table.lease_tables.push(lease_table);
+            state.file = file;
+            for unit in 0..self.geometry.units.len() {
+                self.frame_map().retry(unit);
+            }
         });
     }
 
     pub fn begin_serving(&self) {
-        self.common.state().has_served = true;
+        self.inner.state().has_served = true;
     }
 
     pub fn detach(&self, lease_table: &Arc<LeaseTable>) {
-        self.change(|state| {
+        self.update(|state| {
             state
                 .table
-                .seats
+                .lease_tables
                 .retain(|other| !Arc::ptr_eq(other, lease_table))
         });
     }
 
     pub fn set_budget(&self, bytes: u64) {
-        self.change(|state| {
+        self.update(|state| {
             state.table.set_budget(bytes);
             state.filled = state.table.is_filled();
         });
     }
 
     pub fn committed_bytes(&self) -> u64 {
-        self.common.state().table.committed_bytes()
+        self.inner.state().table.committed_bytes()
     }
 
     pub fn is_filled(&self) -> bool {
-        self.common.state().filled
+        self.inner.state().filled
     }
 
-    /// Bytes a second while paging, once there has been enough of that.
+    /// The disk's bytes a second while this model pages, once it has paged for long enough.
     pub fn disk_rate(&self) -> Option<f64> {
-        let (bytes, time) = self.common.state().streamed;
-        (time >= TELLING_TIME).then(|| bytes as f64 / time.as_secs_f64())
+        let state = self.inner.state();
+        let bytes = state.paged_bytes;
+        let time = state.paging_time;
+        (time >= MIN_RATE_SAMPLE).then(|| bytes as f64 / time.as_secs_f64())
     }
 
-    /// All but what only the ledger knows.
+    /// The ledger fills in the fields that are left at their defaults.
     pub fn stats(&self) -> ModelStats {
-        let state = self.common.state();
-        let (pages, blocks) = state.table.resident_pages_and_blocks();
-        let counts = state.table.counts;
+        let state = self.inner.state();
+        let (pages, layers) = state.table.resident_pages_and_layers();
+        let counters = state.table.counters;
         ModelStats {
-            digest: state.source.model.digest().to_string(),
+            digest: state.file.model.digest().to_string(),
             resident_bytes: state.table.resident_bytes(),
-            resident_blocks: blocks as u32,
+            resident_layers: layers as u32,
             frames: pages as u32,
-            page_ins: counts.page_ins,
-            evictions: counts.evictions,
-            read_bytes: counts.read_bytes,
-            read_requests: counts.reads,
+            page_ins: counters.page_ins,
+            evictions: counters.evictions,
+            read_bytes: counters.read_bytes,
+            read_requests: counters.reads,
             read_bytes_per_token: state.table.read_per_token(),
             least_bytes: self.geometry.least_bytes(),
             host_bytes: self.geometry.host_bytes,
@@ -194,19 +207,19 @@ impl Store {
     }
 }
 
-impl Drop for Store {
+impl Drop for FrameStore {
     fn drop(&mut self) {
-        self.change(|state| state.closed = true);
+        self.update(|state| state.closed = true);
     }
 }
 
-impl Common {
+impl Inner {
     fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn work(&self) {
-        // The disk stands idle for as long as a reader waits for a core.
+    fn run_reader(&self) {
+        // The disk is idle for as long as a reader waits for a core.
         jitllm_sys::process::wake_promptly();
         loop {
             let seen = self.frame_map.work().rings();
@@ -214,15 +227,15 @@ impl Common {
             if state.closed {
                 return;
             }
-            state.count_time();
+            state.count_reading_time();
             let job = state.table.next_job();
-            let source = state.source.clone();
+            let file = state.file.clone();
             drop(state);
             match job {
                 Some(job) => {
                     // Workers wake one reader, and each that finds a job wakes the next.
                     self.frame_map.work().ring_one();
-                    let result = self.carry_out(&job, &source);
+                    let result = self.run_job(&job, &file);
                     self.finish(job, result);
                 }
                 None => self.frame_map.work().wait(seen, Duration::from_secs(3600)),
@@ -231,14 +244,14 @@ impl Common {
     }
 
     /// Returns the bytes that it read.
-    fn carry_out(&self, job: &Job, source: &Source) -> Result<u64, String> {
+    fn run_job(&self, job: &Job, file: &WeightFile) -> Result<u64, String> {
         let Action::Read { unit, huge } = &job.action else {
             let refused = |error| {
                 format!("cannot give memory back: {error}; check the sandbox's system calls")
             };
             return self
                 .memory
-                .punch(job.memory.clone())
+                .punch_hole(job.memory.clone())
                 .map(|()| 0)
                 .map_err(refused);
         };
@@ -247,8 +260,7 @@ impl Common {
             self.memory.make_huge(huge.clone());
         }
         let unit = &self.geometry.units[*unit];
-        source
-            .read(unit, &self.memory, job.memory.start)
+        file.read(unit, &self.memory, job.memory.start)
             .map(|()| unit.len)
             .map_err(|error| error.to_string())
     }
@@ -256,14 +268,14 @@ impl Common {
     fn finish(&self, job: Job, result: Result<u64, String>) {
         let mut state = self.state();
         let was_filled = state.filled;
-        state.count_time();
-        let in_service = match job.action {
+        state.count_reading_time();
+        let unit_in_service = match job.action {
             Action::Read { unit, .. } if state.has_served => Some(unit),
             _ => None,
         };
         state.table.finish(job, result.is_ok());
-        match (&result, in_service) {
-            (Ok(bytes), _) if was_filled => state.streamed.0 += bytes,
+        match (&result, unit_in_service) {
+            (Ok(bytes), _) if was_filled => state.paged_bytes += bytes,
             (Ok(_), _) => state.filled = state.table.is_filled(),
             (Err(message), Some(unit)) => {
                 self.frame_map.fail_unit(unit, message);
@@ -277,7 +289,7 @@ impl Common {
             }
         }
         if state.filled != was_filled || !matches!(result, Ok(1..)) {
-            self.progress.notify_one();
+            self.changed.notify_one();
         }
     }
 }

@@ -1,11 +1,11 @@
-//! A small segment of atomic words that two processes both write.
+//! A small array of atomic words in shared memory, which several processes read and write.
 #![allow(unsafe_code)]
 
 use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::SeqCst;
+
 use std::time::Duration;
 use std::{io, ptr, slice};
 
@@ -16,19 +16,19 @@ use shared_memory::{Shmem, ShmemConf};
 
 const NAME_PREFIX: &str = "jitllm-segment-";
 
-pub struct Segment {
+pub struct SharedAtomics {
     start: *mut AtomicU64,
     words: usize,
-    /// The creator's mapping, which unmaps itself. A received segment has none.
+    /// The creator's mapping, which unmaps itself. It is `None` in a process that opened the words.
     created: Option<Shmem>,
 }
 
 // SAFETY: the mapping belongs to the process, and is reached only as atomics.
-unsafe impl Send for Segment {}
+unsafe impl Send for SharedAtomics {}
 // SAFETY: as for `Send`.
-unsafe impl Sync for Segment {}
+unsafe impl Sync for SharedAtomics {}
 
-impl Segment {
+impl SharedAtomics {
     /// Creates zeroed words, and the descriptor through which another process opens them.
     pub fn create(words: usize) -> io::Result<(Self, OwnedFd)> {
         let name = format!(
@@ -45,10 +45,10 @@ impl Segment {
             OFlag::O_RDWR | OFlag::O_CLOEXEC,
             Mode::empty(),
         )?;
-        // Without a name, the segment cannot outlive its processes, however they die.
+        // Without a name, the memory cannot outlive the processes that use it, however they die.
         shm_unlink(memory.get_os_id())?;
         memory.set_owner(false);
-        // A full /dev/shm is then an error here, and not SIGBUS later.
+        // Allocating now makes a full /dev/shm an error here, and not a SIGBUS later.
         posix_fallocate(&fd, 0, words as i64 * 8)?;
         Ok((
             Self {
@@ -60,13 +60,13 @@ impl Segment {
         ))
     }
 
-    /// A segment has its name for an instant, so one that has had it for a second lost its creator in that instant.
+    /// Removes what was left by a process that was killed in the middle of [`Self::create`]. A name
+    /// exists only for an instant, so one that is a second old has no owner.
     pub fn remove_orphans() {
-        for entry in std::fs::read_dir("/dev/shm")
-            .into_iter()
-            .flatten()
-            .flatten()
-        {
+        let Ok(entries) = std::fs::read_dir("/dev/shm") else {
+            return;
+        };
+        for entry in entries.flatten() {
             let age = || entry.metadata().ok()?.modified().ok()?.elapsed().ok();
             if entry.file_name().to_string_lossy().starts_with(NAME_PREFIX)
                 && age() > Some(Duration::from_secs(1))
@@ -107,63 +107,11 @@ impl Segment {
     }
 }
 
-impl Drop for Segment {
+impl Drop for SharedAtomics {
     fn drop(&mut self) {
         if self.created.is_none() {
             // SAFETY: `open` mapped exactly this range, and no borrow of it outlives `self`.
             unsafe { libc::munmap(self.start.cast(), self.words * 8) };
         }
-    }
-}
-
-/// A word of a segment on which threads of any process can sleep. It counts rings in its low half, which
-/// is the futex, and sleepers in its high half, so that ringing for nobody costs no system call.
-pub struct Bell<'a>(pub &'a AtomicU64);
-
-const SLEEPER: u64 = 1 << 32;
-
-impl Bell<'_> {
-    /// Read this before looking at what the bell announces, and then give it to [`Self::wait`].
-    pub fn rings(&self) -> u32 {
-        self.0.load(SeqCst) as u32
-    }
-
-    /// Sleeps unless it has rung since `seen`. It may also return early.
-    pub fn wait(&self, seen: u32, timeout: Duration) {
-        self.0.fetch_add(SLEEPER, SeqCst);
-        self.futex(libc::FUTEX_WAIT, seen, timeout);
-        self.0.fetch_sub(SLEEPER, SeqCst);
-    }
-
-    pub fn ring_one(&self) {
-        self.ring(1);
-    }
-
-    pub fn ring_all(&self) {
-        self.ring(i32::MAX as u32);
-    }
-
-    fn ring(&self, sleepers: u32) {
-        let next =
-            |word: u64| Some(word & !(SLEEPER - 1) | u64::from((word as u32).wrapping_add(1)));
-        if self
-            .0
-            .fetch_update(SeqCst, SeqCst, next)
-            .is_ok_and(|word| word >= SLEEPER)
-        {
-            self.futex(libc::FUTEX_WAKE, sleepers, Duration::ZERO);
-        }
-    }
-
-    fn futex(&self, operation: i32, argument: u32, timeout: Duration) {
-        let low_half = self
-            .0
-            .as_ptr()
-            .cast::<u32>()
-            .wrapping_add(cfg!(target_endian = "big").into());
-        let timeout = nix::sys::time::TimeSpec::from(timeout);
-        let timeout: *const libc::timespec = timeout.as_ref();
-        // SAFETY: both pointers are live and aligned, and neither operation writes through them.
-        unsafe { libc::syscall(libc::SYS_futex, low_half, operation, argument, timeout) };
     }
 }
