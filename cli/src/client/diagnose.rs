@@ -5,7 +5,7 @@ use anyhow::{anyhow, bail};
 use clap::Args;
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
-use jitllm_journal::{Diagnosis, Question, REQUESTS, Record, Role};
+use jitllm_journal::{Diagnosis, DiagnosisQuery, REQUESTS, Record, Role};
 use jitllm_sys::units::parse_duration;
 use serde_json::Value;
 
@@ -97,7 +97,7 @@ impl Diagnose {
             jitllm_journal::diagnose(
                 records,
                 &changes,
-                &Question {
+                &DiagnosisQuery {
                     model: None,
                     split: self.split,
                 },

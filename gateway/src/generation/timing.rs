@@ -92,8 +92,8 @@ impl Generation {
             } else {
                 0.0
             },
-            device_blocks,
-            host_blocks: self.loaded.model.spec.layers - device_blocks,
+            device_layers: device_blocks,
+            host_layers: self.loaded.model.spec.layers - device_blocks,
             bytes_per_token: self.loaded.model.bytes_per_token,
             client_stall_ms: ms(self.ticket.stalled),
             preemptions: self.preemptions,

@@ -9,7 +9,7 @@ use axum::extract::State;
 use axum::http::header;
 use axum::response::{Html, IntoResponse};
 use jiff::Timestamp;
-use jitllm_journal::{Change, Diagnosis, Question, REQUESTS, Record};
+use jitllm_journal::{Change, Diagnosis, DiagnosisQuery, REQUESTS, Record};
 use serde_json::{Value, json};
 use tokio::sync::Semaphore;
 
@@ -123,7 +123,7 @@ pub async fn diagnose(
     State(server): State<Arc<Server>>,
     Parameters(query): Parameters,
 ) -> Reply<Diagnosis> {
-    let question = Question {
+    let question = DiagnosisQuery {
         model: None,
         split: time(&query, "split")?,
     };

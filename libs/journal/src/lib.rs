@@ -1,9 +1,14 @@
-//! The request log, change events, and the diagnosis made from them. No text of a prompt or a reply comes here.
+//! The request log, the log of changes, and the diagnosis that is made from them. None of these
+//! ever holds the text of a prompt or a reply.
 
 mod diagnose;
-mod files;
+mod log;
 mod record;
+mod request_sample;
 
-pub use diagnose::{Diagnosis, Evidence, Group, Question, Recovery, Role, Sample, diagnose};
-pub use files::{CHANGES, Log, REQUESTS, read_requests};
+pub use diagnose::{
+    Diagnosis, DiagnosisQuery, Distribution, Evidence, Group, Recovery, Role, diagnose,
+};
+pub use log::{CHANGES, Log, REQUESTS};
 pub use record::{Change, Outcome, PrefixCache, Record, Timings};
+pub use request_sample::read_requests;

@@ -1,4 +1,7 @@
-//! What is stored. Fields may be added, never changed, and one that a line lacks reads as zero.
+//! The lines of the two logs.
+//!
+//! Logs outlive releases, so a field may be added but never changed. A field that an old line lacks
+//! reads as zero.
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -22,8 +25,10 @@ pub struct Timings {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub prefix_cache: Option<PrefixCache>,
     pub decode_tokens_per_second: f64,
-    pub device_blocks: usize,
-    pub host_blocks: usize,
+    #[serde(rename = "device_blocks")]
+    pub device_layers: usize,
+    #[serde(rename = "host_blocks")]
+    pub host_layers: usize,
     pub bytes_per_token: u64,
     pub paging_ms: f64,
     pub client_stall_ms: f64,
@@ -37,7 +42,7 @@ pub struct Timings {
     pub warnings: Vec<String>,
 }
 
-/// Why the reuse of a prompt's start ended.
+/// Where a prompt stopped matching the prefix cache, and why.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct PrefixCache {
@@ -47,7 +52,7 @@ pub struct PrefixCache {
     /// `template`, `tools`, `messages[N]` or `prompt`.
     #[serde(rename = "in")]
     pub part: String,
-    /// Tokens from that point on that a recent prompt also held.
+    /// How many tokens after that point were in a recent prompt too, and so were computed again.
     pub repeated_tokens: usize,
 }
 
@@ -78,14 +83,16 @@ impl Outcome {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Record {
-    /// Empty if the request named none that exists, or was refused before that was looked at.
+    /// Empty if the request named no model that exists, or was refused before its model was looked
+    /// up.
     pub model: String,
     pub route: String,
     /// The label of its API key.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub key: Option<String>,
     pub outcome: Outcome,
-    /// The error's, if there was one. Its message is left out, since that may quote the request.
+    /// The error's code, if there was one. Its message is left out, because that may quote the
+    /// request.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub code: Option<String>,
     #[serde(flatten)]
@@ -94,10 +101,11 @@ pub struct Record {
     pub first_flush_ms: f64,
     pub last_flush_ms: f64,
     pub prompt_tokens: usize,
-    /// Of all choices together.
+    /// The sum over all choices.
     pub generated_tokens: usize,
     pub choices: usize,
-    /// The recent request whose prompt has the longest start in common with this one's, and that length.
+    /// The id of the recent request whose prompt shares the longest prefix with this one, and the
+    /// length of that prefix.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub shares_prefix: Option<(String, usize)>,
     pub longest_gap_ms: f64,
@@ -105,15 +113,17 @@ pub struct Record {
     pub batch_size: f64,
     /// The share of the KV pool that sequences held when it started.
     pub kv_usage: f64,
-    /// The parts of `queued_ms` in which the KV pool was full, and the batch.
+    /// The part of `queued_ms` in which the KV pool was full.
     pub kv_wait_ms: f64,
+    /// The part of `queued_ms` in which the batch was full.
     pub batch_wait_ms: f64,
     /// The part of `decode_ms` that went into other requests' prompts.
     pub interference_ms: f64,
-    /// The parts of prefill and decode in which the cores were another model's, and another program's.
+    /// The part of prefill and decode in which another model had the cores.
     pub other_model_ms: f64,
+    /// The part of prefill and decode in which another program had the cores.
     pub cpu_wait_ms: f64,
-    /// In a sample of a long log, how many others it stands for.
+    /// In a sample of a long log, how many skipped requests this one stands for.
     #[serde(skip)]
     pub skipped: usize,
 }
@@ -128,7 +138,7 @@ impl Record {
         Some(self.timings.decode_ms * self.choices as f64 / gaps as f64)
     }
 
-    /// Until the client had taken all of it.
+    /// The time until the client had received the whole reply.
     pub fn end_ms(&self) -> f64 {
         self.timings.total_ms.max(self.last_flush_ms)
     }

@@ -19,7 +19,7 @@ struct Spread {
 impl Spread {
     /// By nearest rank, so every figure is a value that occurred.
     fn of(values: impl Iterator<Item = f64>) -> Option<Self> {
-        let sample = jitllm_journal::Sample::of(values);
+        let sample = jitllm_journal::Distribution::of(values);
         let at = |percent| sample.percentile(percent);
         (!sample.is_empty()).then(|| Self {
             p50: at(50),

@@ -1,243 +1,284 @@
-//! Tells a cause from its symptoms. Causes are tried from upstream down, since most make the later ones look bad too.
+//! Tells the cause of a slowdown from its symptoms.
+//!
+//! One cause usually makes several signals worse. Longer prompts also fill the KV cache and the
+//! queue, for example. So the causes are tried in a fixed order, each before those that it can
+//! bring about, and the first that fits is the answer.
+
+use std::collections::BTreeMap;
 
 use super::signals::Signal::{self, *};
 use super::signals::{Window, is_invalid, waited_ms};
-use crate::{Change, Record};
+use crate::record::{Change, Outcome, Record};
+
+/// A latency that has risen, or `errors`.
+pub struct Symptom {
+    pub name: &'static str,
+    /// How many times as high it is as in the baseline.
+    pub factor: f64,
+}
 
 pub struct Verdict {
     pub cause: &'static str,
-    /// Those of its signals that have changed.
+    /// The signals of that cause which have become worse.
     pub signals: Vec<Signal>,
-    pub next: String,
+    pub advice: String,
 }
 
-/// Whether it applies, the cause, its signals, and what to do.
-type Rule<'a> = (bool, &'static str, &'a [Signal], &'a dyn Fn() -> String);
+/// Errors come first, then TTFT and ITL by how much they rose, and end-to-end latency last.
+pub fn symptoms(before: Window, after: Window) -> Vec<Symptom> {
+    let symptom = |name, rise: Option<f64>| rise.map(|factor| Symptom { name, factor });
+    let mut found = Vec::new();
+    found.extend(symptom("ttft", after.ttft().rise_from(&before.ttft(), 2.0)));
+    found.extend(symptom("itl", after.itl().rise_from(&before.itl(), 0.2)));
+    found.sort_by(|a, b| b.factor.total_cmp(&a.factor));
+    found.extend(symptom("e2e", after.e2e().rise_from(&before.e2e(), 5.0)));
 
-/// The latencies that have risen, each with its factor, the largest first. Errors come before all.
-pub fn symptoms(before: Window, after: Window) -> Vec<(&'static str, f64)> {
-    let rises = [
-        ("ttft", after.ttft().rise_from(&before.ttft(), 2.0)),
-        ("itl", after.itl().rise_from(&before.itl(), 0.2)),
-    ];
-    let mut found: Vec<_> = rises
-        .into_iter()
-        .filter_map(|(name, rise)| Some((name, rise?)))
-        .collect();
-    found.sort_by(|a, b| b.1.total_cmp(&a.1));
-    found.extend(
-        after
-            .e2e()
-            .rise_from(&before.e2e(), 5.0)
-            .map(|rise| ("e2e", rise)),
-    );
     let worse = |signal| after.is_worse_than(before, signal);
-    if [Failures, Refusals, Rejections].into_iter().any(worse)
-        || (worse(Abandoned) || worse(Restarts)) && found.is_empty()
-    {
-        found.insert(0, ("errors", f64::INFINITY));
+    let has_errors = worse(Failures) || worse(RefusedAsBusy) || worse(RefusedAsInvalid);
+    if has_errors || found.is_empty() && (worse(Abandoned) || worse(Restarts)) {
+        found.insert(
+            0,
+            Symptom {
+                name: "errors",
+                factor: f64::INFINITY,
+            },
+        );
     }
     found
 }
 
+/// Finds the cause of `symptoms`, of which there must be at least one.
+pub fn find(before: Window, after: Window, symptoms: &[Symptom], changes: &[Change]) -> Verdict {
+    let comparison = Comparison { before, after };
+    let itl_rose = symptoms.iter().any(|symptom| symptom.name == "itl");
+    comparison
+        .errors()
+        .or_else(|| comparison.waits())
+        .or_else(|| comparison.more_work(itl_rose, changes))
+        .or_else(|| comparison.overload(itl_rose))
+        .unwrap_or_else(|| Verdict {
+            cause: "unknown",
+            signals: Vec::new(),
+            advice: "No signal accounts for it. Look at what changed then, here and on the \
+                     machine, or try another -split."
+                .into(),
+        })
+}
+
+struct Comparison<'a> {
+    before: Window<'a>,
+    after: Window<'a>,
+}
+
+impl Comparison<'_> {
+    /// Requests fail, or are refused as invalid.
+    fn errors(&self) -> Option<Verdict> {
+        if self.worse(Failures) {
+            let code = self
+                .commonest_code(|record| record.outcome == Outcome::Failed)
+                .unwrap_or("no code");
+            let advice =
+                format!("Requests fail, most with `{code}`. The server's log has each cause.");
+            return self.verdict("engine_failures", &[Failures, Restarts], &advice);
+        }
+        if self.worse(Restarts) {
+            let advice = "Workers keep ending, and requests pause while each is replaced. The \
+                          changes and the server's log have each cause.";
+            return self.verdict("engine_failures", &[Restarts], advice);
+        }
+        if self.worse(RefusedAsInvalid) {
+            let code = self.commonest_code(is_invalid).unwrap_or_default();
+            if code == "context_length_exceeded" {
+                let advice = "Prompts no longer fit in the context, and are refused. Look at what \
+                              changed then, shorten them, or raise -max-seq.";
+                return self.verdict("longer_prompts", &[RefusedAsInvalid], advice);
+            }
+            let advice = format!(
+                "Requests are refused, most with `{code}`. Each reply names the cause; look at \
+                 what changed then."
+            );
+            return self.verdict("unknown", &[RefusedAsInvalid], &advice);
+        }
+        None
+    }
+
+    /// The same work takes longer, because it waits for something or runs somewhere slower.
+    fn waits(&self) -> Option<Verdict> {
+        if self.worse(Load) && self.rise(Load) > 0.3 * self.mean_rise(waited_ms) {
+            let advice = "Requests wait for the model to load. Use -pin, a longer -idle-unload, \
+                          or a larger -host-mem.";
+            return self.verdict("cold_load", &[Load], advice);
+        }
+        if self.worse(SlowClient) && self.rise(SlowClient) > 0.4 * self.mean_rise(Record::end_ms) {
+            let advice = "Clients read slowly, and the server waits for them. Check them, and the \
+                          buffering of any proxy.";
+            return self.verdict("slow_client", &[SlowClient], advice);
+        }
+        if self.worse(HostLayers) {
+            let advice = "Blocks have left the GPU. `jitllm-cli models` says why, and what to do.";
+            return self.verdict("host_placement", &[HostLayers], advice);
+        }
+        if self.wait_is_the_cause(Paging) {
+            let advice = "Weights are read from the disk. See `jitllm-cli place`, and raise the \
+                          model's -maxmem or -host-mem.";
+            return self.verdict("paging", &[Paging], advice);
+        }
+        if self.wait_is_the_cause(OtherModel) {
+            let advice = "Another model takes turns on the same cores. Give each fewer -threads, \
+                          or move one to a GPU or another machine.";
+            return self.verdict("other_model", &[OtherModel], advice);
+        }
+        if self.wait_is_the_cause(CpuWait) {
+            let advice = "Another program or a CPU quota takes the cores. Look at `top`, and \
+                          lower -threads to the cores that are free.";
+            return self.verdict("cpu_starved", &[CpuWait], advice);
+        }
+        None
+    }
+
+    /// Each request needs more computing than before.
+    fn more_work(&self, itl_rose: bool, changes: &[Change]) -> Option<Verdict> {
+        if self.worse(HitRate) && self.worse(Recomputed) {
+            let advice = prefix_cache_advice(self.after, changes).unwrap_or_default();
+            return self.verdict("prefix_cache_broken", &[HitRate, Recomputed], &advice);
+        }
+        if self.worse(PromptTokens) && self.worse(Prefill) {
+            let advice = "Prompts have grown. Shorten them, or put their fixed part first so that \
+                          it is reused.";
+            return self.verdict("longer_prompts", &[PromptTokens], advice);
+        }
+        // The median prompt does not explain it, so a few long ones may be slowing down the rest.
+        if self.mean_prompt_grew() && self.worse(Interference) && itl_rose {
+            let advice = "Some long prompts are computed between other requests' tokens. Lower \
+                          -itl-target, or send them to another model.";
+            return self.verdict("prefill_interference", &[Interference], advice);
+        }
+        if self.worse(OutputTokens) {
+            let advice = "Replies have grown. Check `max_tokens`, stop strings and the prompt.";
+            return self.verdict("longer_outputs", &[OutputTokens], advice);
+        }
+        None
+    }
+
+    /// There is more traffic than the KV cache, the queue or the batch has room for.
+    fn overload(&self, itl_rose: bool) -> Option<Verdict> {
+        if self.worse(KvWait) || self.worse(Preemptions) || self.worse(Evicted) {
+            let advice = "The KV pool is too small for this traffic. Raise -kv-mem.";
+            return self.verdict(
+                "kv_pressure",
+                &[KvUsage, KvWait, Preemptions, Evicted],
+                advice,
+            );
+        }
+        let decode_rise = self.mean_rise(|record| record.timings.decode_ms);
+        if self.worse(RefusedAsBusy) || self.worse(Queued) && self.rise(Queued) > decode_rise {
+            let advice = "Requests arrive faster than they can start. Raise -max-batch or \
+                          -max-queue if one was lowered, or add a server.";
+            return self.verdict("queueing", &[Arrivals, Queued], advice);
+        }
+        if self.worse(BatchSize) && itl_rose {
+            let advice = "More streams share each step. Lower -max-batch to trade that for \
+                          waiting, or add a server.";
+            return self.verdict("decode_contention", &[Arrivals, BatchSize], advice);
+        }
+        if self.mean_prompt_grew() && self.worse(Prefill) {
+            let advice = "Some prompts are much longer than before. The split by prompt length \
+                          shows how many.";
+            return self.verdict("longer_prompts", &[Prefill], advice);
+        }
+        None
+    }
+
+    fn verdict(&self, cause: &'static str, signals: &[Signal], advice: &str) -> Option<Verdict> {
+        Some(Verdict {
+            cause,
+            signals: signals
+                .iter()
+                .copied()
+                .filter(|signal| self.worse(*signal))
+                .collect(),
+            advice: advice.into(),
+        })
+    }
+
+    fn worse(&self, signal: Signal) -> bool {
+        self.after.is_worse_than(self.before, signal)
+    }
+
+    fn rise(&self, signal: Signal) -> f64 {
+        self.after.measure(signal) - self.before.measure(signal)
+    }
+
+    fn mean_rise(&self, value: fn(&Record) -> f64) -> f64 {
+        self.after.mean(value) - self.before.mean(value)
+    }
+
+    fn mean_prompt_grew(&self) -> bool {
+        let tokens = |record: &Record| record.prompt_tokens as f64;
+        self.mean_rise(tokens) > 0.4 * self.before.mean(tokens)
+    }
+
+    /// Larger requests also wait longer for the disk or the cores. So if requests have grown, a
+    /// wait is the cause only if it explains at least as much of the slowdown as their growth does.
+    fn wait_is_the_cause(&self, wait: Signal) -> bool {
+        let requests_grew = self.worse(PromptTokens)
+            || self.worse(OutputTokens)
+            || self.worse(Recomputed)
+            || self.mean_prompt_grew();
+        let work_ms = |record: &Record| record.timings.prefill_ms + record.timings.decode_ms;
+        let slowdown = self.after.mean(work_ms) / self.before.mean(work_ms);
+        let from_wait =
+            (1.0 - self.before.measure(wait)) / (1.0 - self.after.measure(wait)).max(1e-3);
+        // The two factors multiply, so the wait is the larger one if its square reaches the whole.
+        self.worse(wait) && (!requests_grew || from_wait.powi(2) >= slowdown)
+    }
+
+    fn commonest_code(&self, include: fn(&Record) -> bool) -> Option<&str> {
+        let records = self.after.0.iter().filter(|record| include(record));
+        commonest(records.filter_map(|record| record.code.as_deref()))
+    }
+}
+
 fn commonest<T: Ord>(values: impl Iterator<Item = T>) -> Option<T> {
-    let mut counts = std::collections::BTreeMap::new();
-    values.for_each(|value| *counts.entry(value).or_insert(0) += 1);
+    let mut counts = BTreeMap::new();
+    for value in values {
+        *counts.entry(value).or_insert(0) += 1;
+    }
     counts
         .into_iter()
         .max_by_key(|(_, count)| *count)
         .map(|(value, _)| value)
 }
 
-fn mend_prefix(after: Window, changes: &[Change]) -> String {
-    let caches = after
+fn prefix_cache_advice(after: Window, changes: &[Change]) -> Option<String> {
+    let lookups: Vec<_> = after
         .served()
-        .filter_map(|record| record.timings.prefix_cache.as_ref());
-    // Only where it costs something, since some requests may be well.
-    let usual = caches
-        .clone()
-        .map(|cache| cache.repeated_tokens)
-        .sum::<usize>()
-        / caches.clone().count().max(1);
-    let caches = caches.filter(|cache| 2 * cache.repeated_tokens >= usual);
-    let Some((ended, part, token)) =
-        commonest(caches.map(|cache| (&cache.ended, &cache.part, cache.at_token)))
-    else {
-        return String::new();
-    };
+        .filter_map(|record| record.timings.prefix_cache.as_ref())
+        .collect();
+    let repeated: usize = lookups.iter().map(|lookup| lookup.repeated_tokens).sum();
+    let mean_repeated = repeated / lookups.len().max(1);
+    // Some requests may still hit the cache, so only those that compute much again are counted.
+    let costly = lookups
+        .iter()
+        .filter(|lookup| 2 * lookup.repeated_tokens >= mean_repeated);
+    let (ended, part, token) =
+        commonest(costly.map(|lookup| (&lookup.ended, &lookup.part, lookup.at_token)))?;
+    if ended == "off" {
+        return Some("The prefix cache is off. Remove -no-prefix-cache.".into());
+    }
     let place = format!(
         "Prompts stop matching at token {token}, in {part}, and what follows is computed again."
     );
-    match changes.iter().rfind(|change| change.kind == "template") {
-        _ if ended == "off" => "The prefix cache is off. Remove -no-prefix-cache.".into(),
-        Some(change) => format!(
-            "{place} That began with the new {change}. Roll it back, or move what varies to the prompt's end; `jitllm template check` shows it."
-        ),
-        None => format!(
-            "{place} Find what now varies there, such as a time or an id, and move it to the prompt's end."
-        ),
-    }
-}
-
-/// There must be a symptom.
-pub fn judge(
-    before: Window,
-    after: Window,
-    symptoms: &[(&str, f64)],
-    changes: &[Change],
-) -> Verdict {
-    let worse = |signal| after.is_worse_than(before, signal);
-    let added = |value: &dyn Fn(&Record) -> f64| after.mean(value) - before.mean(value);
-    let rise = |signal| after.measure(signal) - before.measure(signal);
-    let has = |name: &str| symptoms.iter().any(|(symptom, _)| *symptom == name);
-    let slower = added(&Record::end_ms);
-    let decoding = added(&|record| record.timings.decode_ms);
-    // Long prompts among the usual ones slow those down. If the usual ones have grown, that is the cause instead.
-    let prompts_grew = added(&|record| record.prompt_tokens as f64)
-        > 0.4 * before.mean(|record| record.prompt_tokens as f64);
-    let code = commonest(
-        after
-            .0
-            .iter()
-            .filter(|record| record.outcome == crate::Outcome::Failed)
-            .filter_map(|record| record.code.as_deref()),
-    );
-    // A wait is no cause if the work itself grew far more, as when prompts are ten times as long on a busy machine.
-    let work =
-        |window: Window| window.mean(|record| record.timings.prefill_ms + record.timings.decode_ms);
-    let has_grown = worse(PromptTokens) || worse(OutputTokens) || worse(Recomputed) || prompts_grew;
-    let explains = |wait| {
-        let slowdown = (1.0 - before.measure(wait)) / (1.0 - after.measure(wait)).max(1e-3);
-        worse(wait) && (!has_grown || slowdown.powi(2) >= work(after) / work(before))
-    };
-    let refusal = commonest(
-        after
-            .0
-            .iter()
-            .filter(|record| is_invalid(record))
-            .filter_map(|record| record.code.as_deref()),
+    Some(
+        match changes.iter().rfind(|change| change.kind == "template") {
+            Some(change) => format!(
+                "{place} That began with the new {change}. Roll it back, or move what varies to \
+                 the prompt's end; `jitllm template check` shows it."
+            ),
+            None => format!(
+                "{place} Find what now varies there, such as a time or an id, and move it to the \
+                 prompt's end."
+            ),
+        },
     )
-    .unwrap_or_default();
-    let rules: [Rule; 18] = [
-        (
-            worse(Failures),
-            "engine_failures",
-            &[Failures, Restarts],
-            &|| {
-                format!(
-                    "Requests fail, most with `{}`. The server's log has each cause.",
-                    code.unwrap_or("no code")
-                )
-            },
-        ),
-        (worse(Restarts), "engine_failures", &[Restarts], &|| {
-            "Workers keep ending, and requests pause while each is replaced. The changes and the server's log have each cause.".into()
-        }),
-        (
-            worse(Rejections) && refusal == "context_length_exceeded",
-            "longer_prompts",
-            &[Rejections],
-            &|| {
-                "Prompts no longer fit in the context, and are refused. Look at what changed then, shorten them, or raise -max-seq.".into()
-            },
-        ),
-        (worse(Rejections), "unknown", &[Rejections], &|| {
-            format!(
-                "Requests are refused, most with `{refusal}`. Each reply names the cause; look at what changed then."
-            )
-        }),
-        (
-            worse(Load) && rise(Load) > 0.3 * added(&waited_ms),
-            "cold_load",
-            &[Load],
-            &|| {
-                "Requests wait for the model to load. Use -pin, a longer -idle-unload, or a larger -host-mem."
-                .into()
-            },
-        ),
-        (
-            worse(Client) && rise(Client) > 0.4 * slower,
-            "slow_client",
-            &[Client],
-            &|| {
-                "Clients read slowly, and the server waits for them. Check them, and the buffering of any proxy."
-                .into()
-            },
-        ),
-        (worse(HostBlocks), "host_placement", &[HostBlocks], &|| {
-            "Blocks have left the GPU. `jitllm-cli models` says why, and what to do.".into()
-        }),
-        (explains(Paging), "paging", &[Paging], &|| {
-            "Weights are read from the disk. See `jitllm-cli place`, and raise the model's -maxmem or -host-mem.".into()
-        }),
-        (explains(OtherModel), "other_model", &[OtherModel], &|| {
-            "Another model takes turns on the same cores. Give each fewer -threads, or move one to a GPU or another machine.".into()
-        }),
-        (explains(CpuWait), "cpu_starved", &[CpuWait], &|| {
-            "Another program or a CPU quota takes the cores. Look at `top`, and lower -threads to the cores that are free.".into()
-        }),
-        (
-            worse(HitRate) && worse(Recomputed),
-            "prefix_cache_broken",
-            &[HitRate, Recomputed],
-            &|| mend_prefix(after, changes),
-        ),
-        (
-            worse(PromptTokens) && worse(Prefill),
-            "longer_prompts",
-            &[PromptTokens],
-            &|| {
-                "Prompts have grown. Shorten them, or put their fixed part first so that it is reused.".into()
-            },
-        ),
-        (
-            prompts_grew && worse(Interference) && has("itl"),
-            "prefill_interference",
-            &[Interference],
-            &|| {
-                "Some long prompts are computed between other requests' tokens. Lower -itl-target, or send them to another model.".into()
-            },
-        ),
-        (
-            worse(OutputTokens),
-            "longer_outputs",
-            &[OutputTokens],
-            &|| "Replies have grown. Check `max_tokens`, stop strings and the prompt.".into(),
-        ),
-        (
-            worse(KvWait) || worse(Preemptions) || worse(Evicted),
-            "kv_pressure",
-            &[KvUsage, KvWait, Preemptions, Evicted],
-            &|| "The KV pool is too small for this traffic. Raise -kv-mem.".into(),
-        ),
-        (
-            worse(Refusals) || worse(Queued) && rise(Queued) > decoding,
-            "queueing",
-            &[Arrivals, Queued],
-            &|| {
-                "Requests arrive faster than they can start. Raise -max-batch or -max-queue if one was lowered, or add a server.".into()
-            },
-        ),
-        (
-            worse(BatchSize) && has("itl"),
-            "decode_contention",
-            &[Arrivals, BatchSize],
-            &|| {
-                "More streams share each step. Lower -max-batch to trade that for waiting, or add a server."
-                .into()
-            },
-        ),
-        (
-            prompts_grew && worse(Prefill),
-            "longer_prompts",
-            &[Prefill],
-            &|| {
-                "Some prompts are much longer than before. The split by prompt length shows how many.".into()
-            },
-        ),
-    ];
-    match rules.into_iter().find(|(applies, ..)| *applies) {
-        Some((_, cause, signals, next)) => Verdict { cause, signals: signals.iter().copied().filter(|signal| worse(*signal)).collect(), next: next() },
-        None => Verdict { cause: "unknown", signals: Vec::new(), next: "No signal accounts for it. Look at what changed then, here and on the machine, or try another -split.".into() },
-    }
 }

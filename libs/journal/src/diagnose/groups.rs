@@ -1,13 +1,14 @@
-//! The same comparison for each model, route, revision, API key and length of prompt.
+//! Breaks a comparison down by model, route, revision, API key and length of prompt.
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
 use super::signals::Window;
-use crate::{Outcome, Record};
+use crate::record::{Outcome, Record};
 
-/// Each pair is before and after the split.
+/// The requests that have one `value` of the property `by`. Each pair holds the figure before the
+/// split and the figure after it.
 #[derive(Serialize, Deserialize)]
 pub struct Group {
     pub by: String,
@@ -18,7 +19,7 @@ pub struct Group {
     pub itl_p95_ms: [f64; 2],
 }
 
-/// What orders a group, and what it is called.
+/// Gives a request's group as a sort key and a name.
 type Key = fn(&Record) -> (usize, String);
 
 const KEYS: [(&str, Key); 5] = [
@@ -43,14 +44,14 @@ const KEYS: [(&str, Key); 5] = [
     }),
 ];
 
-pub(super) fn of(before: Window, after: Window) -> Vec<Group> {
+pub(super) fn compare(before: Window, after: Window) -> Vec<Group> {
     let mut groups = Vec::new();
     for (by, key) in KEYS {
         let mut members = BTreeMap::<_, [Vec<Record>; 2]>::new();
         for (side, window) in [before, after].into_iter().enumerate() {
-            window.0.iter().for_each(|record| {
-                members.entry(key(record)).or_default()[side].push(record.clone())
-            });
+            for record in window.0 {
+                members.entry(key(record)).or_default()[side].push(record.clone());
+            }
         }
         groups.extend(members.into_iter().map(|((_, value), sides)| {
             let sides = sides.each_ref().map(|side| Window(side));

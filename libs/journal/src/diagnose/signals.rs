@@ -1,14 +1,15 @@
-//! What is measured of a window of requests.
+//! Measures the signals that may explain a slowdown, such as queueing time, over a window of
+//! requests.
 
-use super::sample::Sample;
-use crate::{Outcome, Record};
+use super::statistics::Distribution;
+use crate::record::{Outcome, Record};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Signal {
     Failures,
     Restarts,
-    Refusals,
-    Rejections,
+    RefusedAsBusy,
+    RefusedAsInvalid,
     Abandoned,
     Arrivals,
     PromptTokens,
@@ -25,15 +26,17 @@ pub enum Signal {
     BatchSize,
     Interference,
     Paging,
-    HostBlocks,
+    HostLayers,
     OtherModel,
     CpuWait,
-    Client,
+    SlowClient,
 }
 
-/// What counts as a change for the worse: by at least this much, and to at least so many times as much.
+/// A signal has become worse if it rose by at least the first number, and is at least the second
+/// number times what it was.
 type Threshold = (f64, f64);
 
+/// Each signal with its name in reports, in the order of the enum.
 pub const SIGNALS: [(Signal, &str, Threshold); 24] = [
     (Signal::Failures, "failed share", (0.03, 2.0)),
     (
@@ -41,8 +44,12 @@ pub const SIGNALS: [(Signal, &str, Threshold); 24] = [
         "share resumed on a new worker",
         (0.1, 2.0),
     ),
-    (Signal::Refusals, "share refused as busy", (0.03, 2.0)),
-    (Signal::Rejections, "share refused as invalid", (0.15, 2.0)),
+    (Signal::RefusedAsBusy, "share refused as busy", (0.03, 2.0)),
+    (
+        Signal::RefusedAsInvalid,
+        "share refused as invalid",
+        (0.15, 2.0),
+    ),
     (
         Signal::Abandoned,
         "share left before a first token",
@@ -76,7 +83,7 @@ pub const SIGNALS: [(Signal, &str, Threshold); 24] = [
     ),
     (Signal::Paging, "share of time paging", (0.15, 1.0)),
     (
-        Signal::HostBlocks,
+        Signal::HostLayers,
         "share of blocks on the host",
         (0.02, 1.0),
     ),
@@ -90,10 +97,10 @@ pub const SIGNALS: [(Signal, &str, Threshold); 24] = [
         "share of time waiting for a CPU",
         (0.2, 1.0),
     ),
-    (Signal::Client, "slow client ms, mean", (5.0, 2.0)),
+    (Signal::SlowClient, "slow client ms, mean", (5.0, 2.0)),
 ];
 
-/// In order of arrival.
+/// Consecutive requests, in order of arrival.
 #[derive(Clone, Copy)]
 pub struct Window<'a>(pub &'a [Record]);
 
@@ -104,23 +111,24 @@ impl<'a> Window<'a> {
             .filter(|record| record.outcome == Outcome::Completed)
     }
 
-    /// Also those whose client left, since that is what becomes of the slowest.
+    /// Completed requests, and those whose client left, because that is what happens to the
+    /// slowest.
     pub fn served(self) -> impl Iterator<Item = &'a Record> + Clone {
         self.0
             .iter()
             .filter(|record| matches!(record.outcome, Outcome::Completed | Outcome::Cancelled))
     }
 
-    pub fn ttft(self) -> Sample {
-        Sample::of(self.served().map(waited_ms))
+    pub fn ttft(self) -> Distribution {
+        Distribution::of(self.served().map(waited_ms))
     }
 
-    pub fn itl(self) -> Sample {
-        Sample::of(self.served().filter_map(Record::itl_ms))
+    pub fn itl(self) -> Distribution {
+        Distribution::of(self.served().filter_map(Record::itl_ms))
     }
 
-    pub fn e2e(self) -> Sample {
-        Sample::of(self.completed().map(Record::end_ms))
+    pub fn e2e(self) -> Distribution {
+        Distribution::of(self.completed().map(Record::end_ms))
     }
 
     pub fn count(self, counts: impl Fn(&Record) -> bool) -> usize {
@@ -136,10 +144,10 @@ impl<'a> Window<'a> {
     }
 
     pub fn measure(self, signal: Signal) -> f64 {
-        let of_work = |part: fn(&Record) -> f64| {
+        let share_of_work = |part: fn(&Record) -> f64| {
             self.ratio(part, |r| r.timings.prefill_ms + r.timings.decode_ms)
         };
-        let repeated_if = |endings: &[&str]| {
+        let share_repeated_after = |endings: &[&str]| {
             let cache = |r: &Record| {
                 r.timings
                     .prefix_cache
@@ -154,20 +162,20 @@ impl<'a> Window<'a> {
                 self.count(|r| r.outcome == Outcome::Failed) as f64 / self.0.len().max(1) as f64
             }
             Signal::Restarts => self.mean(|r| f64::from(r.timings.worker_restarts > 0)),
-            Signal::Refusals => self.count(is_busy) as f64 / self.0.len().max(1) as f64,
-            Signal::Rejections => self.count(is_invalid) as f64 / self.0.len().max(1) as f64,
+            Signal::RefusedAsBusy => self.count(is_busy) as f64 / self.0.len().max(1) as f64,
+            Signal::RefusedAsInvalid => self.count(is_invalid) as f64 / self.0.len().max(1) as f64,
             Signal::Abandoned => self.mean(|r| f64::from(is_abandoned(r))),
             Signal::Arrivals => self.arrival_rate(),
             Signal::PromptTokens => {
-                Sample::of(self.served().map(|r| r.prompt_tokens as f64)).percentile(50)
+                Distribution::of(self.served().map(|r| r.prompt_tokens as f64)).percentile(50)
             }
             Signal::OutputTokens => self.mean(|r| r.generated_tokens as f64),
             Signal::HitRate => self.ratio(
                 |r| r.timings.restored_tokens as f64,
                 |r| r.prompt_tokens as f64,
             ),
-            Signal::Recomputed => repeated_if(&["diverged", "off"]),
-            Signal::Evicted => repeated_if(&["evicted"]),
+            Signal::Recomputed => share_repeated_after(&["diverged", "off"]),
+            Signal::Evicted => share_repeated_after(&["evicted"]),
             Signal::Load => self.mean(|r| r.timings.load_ms),
             Signal::Queued => self.mean(|r| r.timings.queued_ms),
             Signal::Prefill => self.mean(|r| r.timings.prefill_ms),
@@ -176,20 +184,20 @@ impl<'a> Window<'a> {
             Signal::Preemptions => self.mean(|r| r.timings.preemptions.into()),
             Signal::BatchSize => self.ratio(|r| r.batch_size, |r| f64::from(r.batch_size > 0.0)),
             Signal::Interference => self.ratio(|r| r.interference_ms, |r| r.timings.decode_ms),
-            Signal::Paging => of_work(|r| r.timings.paging_ms),
-            Signal::HostBlocks => self.ratio(
-                |r| r.timings.host_blocks as f64,
-                |r| (r.timings.host_blocks + r.timings.device_blocks) as f64,
+            Signal::Paging => share_of_work(|r| r.timings.paging_ms),
+            Signal::HostLayers => self.ratio(
+                |r| r.timings.host_layers as f64,
+                |r| (r.timings.host_layers + r.timings.device_layers) as f64,
             ),
-            Signal::OtherModel => of_work(|r| r.other_model_ms),
-            Signal::CpuWait => of_work(|r| r.cpu_wait_ms),
-            Signal::Client => {
+            Signal::OtherModel => share_of_work(|r| r.other_model_ms),
+            Signal::CpuWait => share_of_work(|r| r.cpu_wait_ms),
+            Signal::SlowClient => {
                 self.mean(|r| r.timings.client_stall_ms + r.end_ms() - r.timings.total_ms)
             }
         }
     }
 
-    /// The longest pause is left out, since that may be a deploy or the night.
+    /// Requests a second. The longest pause is left out, because that may be a deploy or the night.
     fn arrival_rate(self) -> f64 {
         let gaps = self.0.windows(2).map(|pair| {
             pair[1]
@@ -198,25 +206,24 @@ impl<'a> Window<'a> {
                 .duration_since(pair[0].timings.received_at)
                 .as_secs_f64()
         });
-        self.0
-            .iter()
-            .skip(2)
-            .map(|record| 1 + record.skipped)
-            .sum::<usize>() as f64
-            / (gaps.clone().sum::<f64>() - gaps.fold(0.0, f64::max)).max(1e-3)
+        let seconds = gaps.clone().sum::<f64>() - gaps.fold(0.0, f64::max);
+        let arrivals: usize = self.0.iter().skip(2).map(|record| 1 + record.skipped).sum();
+        arrivals as f64 / seconds.max(1e-3)
     }
 
     pub fn is_worse_than(self, before: Self, signal: Signal) -> bool {
-        let (.., (least, factor)) = SIGNALS[signal as usize];
-        let [old, new] = [before, self].map(|window| window.measure(signal));
+        let (.., (min_rise, min_factor)) = SIGNALS[signal as usize];
+        let old = before.measure(signal);
+        let new = self.measure(signal);
+        // One or two bad requests can double a small share, and are no evidence.
         let is_rare = matches!(
             signal,
-            Signal::Failures | Signal::Restarts | Signal::Refusals
+            Signal::Failures | Signal::Restarts | Signal::RefusedAsBusy
         ) && new * (self.0.len() as f64) < 2.5;
         if signal == Signal::HitRate {
-            old - new >= least
+            old - new >= min_rise
         } else {
-            new - old >= least && new >= factor * old && !is_rare
+            new - old >= min_rise && new >= min_factor * old && !is_rare
         }
     }
 }
@@ -225,7 +232,7 @@ fn is_abandoned(record: &Record) -> bool {
     record.outcome == Outcome::Cancelled && record.generated_tokens == 0
 }
 
-/// For the first token, or until the client gave up.
+/// How long the client waited for the first token, or until it gave up.
 pub fn waited_ms(record: &Record) -> f64 {
     if is_abandoned(record) {
         record.timings.total_ms

@@ -1,28 +1,34 @@
 //! Finds the windows to compare: where an incident began, and where it may have ended.
 
+use std::ops::Range;
+
 use jiff::Timestamp;
 use serde_json::Value;
 
+use super::compare::{MIN_REQUESTS, compare};
+use super::report::{Diagnosis, NONE, Recovered, Recovery, Role};
 use super::signals::{Window, waited_ms};
-use super::{Diagnosis, LEAST_REQUESTS, Recovered, Recovery, Role, compare, sample};
-use crate::{Change, Outcome, Record};
+use super::statistics;
+use crate::record::{Change, Outcome, Record};
 
 /// How many earlier changes an incident may have outlasted.
-const MOST_CHANGES_BACK: usize = 8;
+const MAX_CHANGES_BACK: usize = 8;
 
-/// One model's requests in order of arrival, and the changes that concern it. Places are indexes of requests.
-pub struct History<'a> {
+/// One model's requests in order of arrival, and the changes that concern that model. Points in
+/// time are given as indexes of requests.
+pub struct Timeline<'a> {
     pub records: &'a [Record],
     pub changes: Vec<&'a Change>,
 }
 
-impl History<'_> {
+impl Timeline<'_> {
     fn index(&self, at: Timestamp) -> usize {
         self.records
             .partition_point(|record| record.timings.received_at < at)
     }
 
-    /// Where operators changed something. Changes with few requests between them count as the last.
+    /// The points at which operators changed something. Changes with few requests between them
+    /// count as one, at the last of them.
     fn splits(&self) -> Vec<usize> {
         let by_operators = self
             .changes
@@ -33,40 +39,47 @@ impl History<'_> {
             .map(|change| self.index(change.at))
             .filter(|index| *index > 0)
         {
-            splits.pop_if(|last| index < *last + LEAST_REQUESTS);
+            splits.pop_if(|last| index < *last + MIN_REQUESTS);
             splits.push(index);
         }
         splits
     }
 
     /// The baseline reaches back to the change before, if that leaves it enough requests.
-    fn start_for(&self, split: usize) -> usize {
+    fn baseline_start(&self, split: usize) -> usize {
         self.splits()
             .into_iter()
-            .rfind(|start| start + LEAST_REQUESTS <= split)
+            .rfind(|start| start + MIN_REQUESTS <= split)
             .unwrap_or(0)
     }
 
-    /// The baseline that ends at `end` with the window from `split` to `last`, and what changed from about `end` on.
-    fn compare(&self, end: usize, [split, last]: [usize; 2]) -> Diagnosis {
-        let near = end.saturating_sub(LEAST_REQUESTS - 1).max(1)..last.max(split + 1);
+    /// Compares the requests in `window` with the baseline that ends at `baseline_end`. The result
+    /// lists the changes from shortly before that point on.
+    fn compare(&self, baseline_end: usize, window: Range<usize>) -> Diagnosis {
+        let first = baseline_end.saturating_sub(MIN_REQUESTS - 1).max(1);
+        let near = first..window.end.max(window.start + 1);
         let changes = self
             .changes
             .iter()
             .filter(|change| near.contains(&self.index(change.at)));
         let changes = changes.take(50).map(|change| (*change).clone()).collect();
+        let baseline = self.baseline_start(baseline_end)..baseline_end;
         compare(
-            Window(&self.records[self.start_for(end)..end]),
-            Window(&self.records[split..last]),
+            Window(&self.records[baseline]),
+            Window(&self.records[window]),
             changes,
         )
     }
 
-    /// If there was an incident from `began` to `until`, how things have stood since `split`.
-    fn since_incident(&self, [began, until]: [usize; 2], split: usize) -> Option<Diagnosis> {
-        let incident = Some(self.compare(began, [began, until]))
-            .filter(|incident| incident.symptom != "none")?;
-        let now = self.compare(began, [split, self.records.len()]);
+    /// If there was an incident in `period`, says whether the requests since `split` have
+    /// recovered.
+    fn since_incident(&self, period: Range<usize>, split: usize) -> Option<Diagnosis> {
+        let began = period.start;
+        let incident = self.compare(began, period);
+        if incident.symptom == NONE {
+            return None;
+        }
+        let now = self.compare(began, split..self.records.len());
         let was_bad = incident
             .evidence
             .into_iter()
@@ -89,7 +102,7 @@ impl History<'_> {
             }
         });
         let next = match now.cause.as_str() {
-            "none" => format!(
+            NONE => format!(
                 "It has recovered from {}: latency is back at its baseline.",
                 incident.cause
             ),
@@ -110,9 +123,10 @@ impl History<'_> {
         })
     }
 
-    fn at(&self, split: usize) -> Diagnosis {
-        let latest = self.compare(split, [split, self.records.len()]);
-        if latest.cause != "none" {
+    /// Compares the requests since `split` with those before it.
+    fn diagnose_at(&self, split: usize) -> Diagnosis {
+        let latest = self.compare(split, split..self.records.len());
+        if latest.cause != NONE {
             return latest;
         }
         // The baseline may itself have been an incident, which began with a change or without one.
@@ -125,7 +139,7 @@ impl History<'_> {
         let earlier = borders
             .array_windows()
             .rev()
-            .take(MOST_CHANGES_BACK)
+            .take(MAX_CHANGES_BACK)
             .find_map(|&[start, end]| {
                 let beginnings = [
                     Some(start),
@@ -134,23 +148,25 @@ impl History<'_> {
                 beginnings
                     .into_iter()
                     .flatten()
-                    .find_map(|began| self.since_incident([began, end], split))
+                    .find_map(|began| self.since_incident(began..end, split))
             });
         earlier.unwrap_or(latest)
     }
 
-    /// The same, unless what began there has since ended, with a fix that the server did not record.
-    fn from(&self, split: usize) -> Diagnosis {
+    /// Like [`Self::diagnose_at`], but notices if the incident has since ended through a fix that
+    /// the server did not record, such as one in a client.
+    fn diagnose_incident_from(&self, split: usize) -> Diagnosis {
         let fall = self
             .change_point(split, self.records.len(), -1.0)
-            .filter(|(clarity, _)| *clarity >= sample::SURE);
-        let ended = fall.and_then(|(_, end)| self.since_incident([split, end], end));
+            .filter(|(significance, _)| *significance >= statistics::SIGNIFICANT);
+        let ended = fall.and_then(|(_, end)| self.since_incident(split..end, end));
         ended
-            .filter(|now| now.cause == "none")
-            .unwrap_or_else(|| self.at(split))
+            .filter(|now| now.cause == NONE)
+            .unwrap_or_else(|| self.diagnose_at(split))
     }
 
-    /// Between `start` and `end`: how clear the clearest rise is, and its place. A `sign` of -1 finds a fall.
+    /// Finds the clearest rise in latency or errors between `start` and `end`, or with a `sign` of
+    /// -1 the clearest fall. Returns its significance and its index.
     fn change_point(&self, start: usize, end: usize, sign: f64) -> Option<(f64, usize)> {
         let series: [fn(&Record) -> f64; 4] = [
             waited_ms,
@@ -163,49 +179,51 @@ impl History<'_> {
                 .iter()
                 .map(|record| sign * value(record))
                 .collect();
-            sample::change_point(&values, LEAST_REQUESTS)
+            statistics::change_point(&values, MIN_REQUESTS)
         });
         points
             .into_iter()
             .flatten()
             .max_by(|a, b| a.0.total_cmp(&b.0))
-            .map(|(clarity, point)| (clarity, start + point))
+            .map(|(significance, point)| (significance, start + point))
     }
 
+    /// Without a `split`, it tries the last change by an operator, and then the clearest rise
+    /// since.
     pub fn diagnose(&self, split: Option<Timestamp>) -> Diagnosis {
         if let Some(split) = split {
             return Diagnosis {
                 split: Some(split),
-                ..self.at(self.index(split))
+                ..self.diagnose_at(self.index(split))
             };
         }
         let last = self
             .splits()
             .last()
             .copied()
-            .filter(|last| *last >= LEAST_REQUESTS);
+            .filter(|last| *last >= MIN_REQUESTS);
         let at_point = self
             .change_point(last.unwrap_or(0), self.records.len(), 1.0)
-            .map(|(_, point)| self.from(point));
-        let is_news = |later: &Diagnosis, earlier: &Diagnosis| {
-            later.symptom != "none" || later.recovery.is_some() && earlier.recovery.is_none()
+            .map(|(_, point)| self.diagnose_incident_from(point));
+        let says_more = |later: &Diagnosis, earlier: &Diagnosis| {
+            later.symptom != NONE || later.recovery.is_some() && earlier.recovery.is_none()
         };
-        match (last.map(|last| self.from(last)), at_point) {
+        match (last.map(|last| self.diagnose_incident_from(last)), at_point) {
             (Some(at_change), Some(later))
-                if at_change.cause == "none" && is_news(&later, &at_change) =>
+                if at_change.cause == NONE && says_more(&later, &at_change) =>
             {
                 later
             }
             (at_change, at_point) => at_change
                 .or(at_point)
-                .unwrap_or_else(|| self.at(self.records.len() / 2)),
+                .unwrap_or_else(|| self.diagnose_at(self.records.len() / 2)),
         }
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use crate::{Change, Outcome, PrefixCache, Question, Record, Timings, diagnose};
+    use crate::{Change, DiagnosisQuery, Outcome, PrefixCache, Record, Timings, diagnose};
 
     /// Takes words like `slow:60` for requests, and `change`.
     fn verdict(story: &str) -> String {
@@ -223,16 +241,17 @@ mod tests {
                 continue;
             };
             for _ in 0..count.parse().unwrap() {
-                let (restored, ms, repeated_tokens) = if kind == "ok" {
-                    (470, 20.0, 0)
-                } else {
-                    (9, 400.0, 460)
+                let is_hit = kind == "ok";
+                let restored = if is_hit { 470 } else { 9 };
+                let ms = if is_hit { 20.0 } else { 400.0 };
+                let repeated_tokens = if is_hit { 0 } else { 460 };
+                let outcome = match kind {
+                    "left" => Outcome::Cancelled,
+                    "long" => Outcome::Refused,
+                    _ => Outcome::Completed,
                 };
-                let (outcome, code, generated_tokens) = match kind {
-                    "left" => (Outcome::Cancelled, None, 0),
-                    "long" => (Outcome::Refused, Some("context_length_exceeded".into()), 0),
-                    _ => (Outcome::Completed, None, 1),
-                };
+                let code = (kind == "long").then(|| "context_length_exceeded".into());
+                let generated_tokens = usize::from(outcome == Outcome::Completed);
                 let ms = ms + (records.len() * 7 % 5) as f64;
                 let cache = PrefixCache {
                     ended: "diverged".into(),
@@ -261,7 +280,7 @@ mod tests {
                 });
             }
         }
-        let found = diagnose(records, &changes, &Question::default());
+        let found = diagnose(records, &changes, &DiagnosisQuery::default());
         assert!(!found.next.contains("token 470"), "{}", found.next);
         format!(
             "{} {}{}",

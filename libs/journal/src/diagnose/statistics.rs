@@ -1,14 +1,15 @@
-//! Compares two samples without assuming how they are distributed.
+//! Rank statistics, which compare latencies without assuming how they are distributed.
 
-/// How many standard deviations a difference in ranks must have. Many comparisons are made, so it is high.
-pub const SURE: f64 = 3.3;
-/// A machine's own drift stays below this.
-const WORTH_TELLING: f64 = 1.4;
+/// A difference in ranks is significant at this many standard deviations. The bar is high because
+/// many comparisons are made.
+pub const SIGNIFICANT: f64 = 3.3;
+/// A median must grow by this factor, because latency drifts by less on any machine.
+const MIN_RATIO: f64 = 1.4;
 
-/// In rising order.
-pub struct Sample(Vec<f64>);
+/// Measured values, in rising order.
+pub struct Distribution(Vec<f64>);
 
-impl Sample {
+impl Distribution {
     pub fn of(values: impl Iterator<Item = f64>) -> Self {
         let mut values: Vec<_> = values.collect();
         values.sort_by(f64::total_cmp);
@@ -19,7 +20,7 @@ impl Sample {
         self.0.is_empty()
     }
 
-    /// By nearest rank, and 0 if there is no value.
+    /// The nearest-rank percentile, or 0 if there are no values.
     pub fn percentile(&self, percent: usize) -> f64 {
         self.0
             .get((self.0.len() * percent).div_ceil(100).saturating_sub(1))
@@ -28,39 +29,46 @@ impl Sample {
     }
 
     /// The Mann-Whitney statistic, in standard deviations.
-    fn lead_over(&self, other: &Self) -> f64 {
+    fn mann_whitney_z(&self, other: &Self) -> f64 {
         let below = |value: &f64| {
             other.0.partition_point(|one| one < value) + other.0.partition_point(|one| one <= value)
         };
         let wins = self.0.iter().map(below).sum::<usize>() as f64 / 2.0;
-        let [m, n] = [self, other].map(|one| one.0.len() as f64);
+        let m = self.0.len() as f64;
+        let n = other.0.len() as f64;
         (wins - m * n / 2.0) / (m * n * (m + n + 1.0) / 12.0).sqrt().max(1e-9)
     }
 
-    /// How many times `before` this is, if it has surely risen by at least `least`: in its middle, or in its tail.
-    pub fn rise_from(&self, before: &Self, least: f64) -> Option<f64> {
+    /// The factor by which these values exceed `before`, if the median or the tail has risen
+    /// significantly and by at least `min_rise`.
+    pub fn rise_from(&self, before: &Self, min_rise: f64) -> Option<f64> {
         let ratio = |percent| self.percentile(percent) / before.percentile(percent).max(1e-9);
-        if self.lead_over(before) >= SURE
-            && ratio(50) >= WORTH_TELLING
-            && self.percentile(50) - before.percentile(50) >= least
+        if self.mann_whitney_z(before) >= SIGNIFICANT
+            && ratio(50) >= MIN_RATIO
+            && self.percentile(50) - before.percentile(50) >= min_rise
         {
             return Some(ratio(50).max(ratio(95)));
         }
-        let far = (2.0 * before.percentile(95)).max(before.percentile(95) + 5.0 * least);
-        let share = |sample: &Self| {
-            sample.0.iter().filter(|value| **value > far).count() as f64
-                / sample.0.len().max(1) as f64
+        let tail_start = (2.0 * before.percentile(95)).max(before.percentile(95) + 5.0 * min_rise);
+        let share = |distribution: &Self| {
+            distribution
+                .0
+                .iter()
+                .filter(|value| **value > tail_start)
+                .count() as f64
+                / distribution.0.len().max(1) as f64
         };
         // Slow requests come in clusters, so a few are no evidence.
-        let is_heavy =
+        let has_heavier_tail =
             share(self) * self.0.len() as f64 >= 5.0 && share(self) >= 0.05 + 2.0 * share(before);
-        (is_heavy && !before.0.is_empty()).then(|| ratio(95))
+        (has_heavier_tail && !before.0.is_empty()).then(|| ratio(95))
     }
 }
 
-/// Where the ranks of a series rise most clearly, with at least `margin` values on each side, and how clearly.
+/// Finds where a series steps up most clearly, with at least `margin` values on each side. Returns
+/// the step's significance in standard deviations, and its index.
 pub fn change_point(series: &[f64], margin: usize) -> Option<(f64, usize)> {
-    let sorted = Sample::of(series.iter().copied()).0;
+    let sorted = Distribution::of(series.iter().copied()).0;
     let n = series.len() as f64;
     let rank = |value: f64| {
         (sorted.partition_point(|one| *one < value) + sorted.partition_point(|one| *one <= value))

@@ -1,0 +1,152 @@
+//! Appends to and reads logs of JSON lines, which are rotated by size. Several servers may share
+//! their folder.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use serde::de::DeserializeOwned;
+
+pub const REQUESTS: Log = Log {
+    name: "requests",
+    file_bytes: 16 << 20,
+    files: 8,
+};
+pub const CHANGES: Log = Log {
+    name: "changes",
+    file_bytes: 1 << 20,
+    files: 2,
+};
+
+#[derive(Clone, Copy)]
+pub struct Log {
+    name: &'static str,
+    file_bytes: u64,
+    files: usize,
+}
+
+impl Log {
+    /// The file in use has age 0.
+    fn path(self, folder: &Path, age: usize) -> PathBuf {
+        folder.join(if age == 0 {
+            format!("{}.jsonl", self.name)
+        } else {
+            format!("{}.{age}.jsonl", self.name)
+        })
+    }
+
+    /// Its files, whether or not they exist, from the newest back.
+    pub fn paths(self, folder: &Path) -> impl Iterator<Item = PathBuf> {
+        (0..self.files).map(move |age| self.path(folder, age))
+    }
+
+    /// Appends `lines`, which must end with a line break. The file is opened anew each time, so an
+    /// operator may move or delete it at any moment.
+    pub fn append(self, folder: &Path, lines: &[u8]) -> io::Result<()> {
+        fs::create_dir_all(folder)?;
+        let guard = File::open(folder)?;
+        let path = self.path(folder, 0);
+        // Where the file system has no locks, write without one.
+        let _ = guard.lock();
+        if path
+            .metadata()
+            .is_ok_and(|file| file.len() >= self.file_bytes)
+        {
+            for age in (1..self.files).rev() {
+                let _ = fs::rename(self.path(folder, age - 1), self.path(folder, age));
+            }
+        }
+        let mut file = File::options()
+            .read(true)
+            .append(true)
+            .create(true)
+            .open(path)?;
+        let mut last_byte = [b'\n'];
+        if let Some(end) = file.metadata()?.len().checked_sub(1) {
+            file.read_exact_at(&mut last_byte, end)?;
+        }
+        // A full disk or a crash may have left half a line, which must not spoil the next one.
+        let separator: &[u8] = if last_byte == [b'\n'] { b"" } else { b"\n" };
+        file.write_all(&[separator, lines].concat())
+    }
+
+    /// Calls `visit` with each line, from the newest back, until it returns false.
+    pub(crate) fn scan(self, folder: &Path, mut visit: impl FnMut(&str) -> bool) -> io::Result<()> {
+        for path in self.paths(folder) {
+            let bytes = match fs::read(&path) {
+                Err(error)
+                    if matches!(
+                        error.kind(),
+                        io::ErrorKind::NotFound | io::ErrorKind::NotADirectory
+                    ) =>
+                {
+                    continue;
+                }
+                other => other.map_err(|error| {
+                    io::Error::new(error.kind(), format!("{}: {error}", path.display()))
+                })?,
+            };
+            if !String::from_utf8_lossy(&bytes)
+                .lines()
+                .rev()
+                .all(|line| visit(line.trim_start_matches('\u{feff}')))
+            {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// The last `limit` entries that `wanted` accepts, oldest first. Only lines that contain
+    /// `substring` are parsed, which saves time, and damaged lines are skipped.
+    pub fn read<T: DeserializeOwned>(
+        self,
+        folder: &Path,
+        limit: usize,
+        substring: &str,
+        wanted: impl Fn(&T) -> bool,
+    ) -> io::Result<Vec<T>> {
+        let mut found = Vec::new();
+        self.scan(folder, |line| {
+            if line.contains(substring)
+                && let Ok(entry) = serde_json::from_str(line)
+                && wanted(&entry)
+            {
+                found.push(entry);
+            }
+            found.len() < limit
+        })?;
+        found.reverse();
+        Ok(found)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn old_files_go_and_half_a_line_spoils_no_other() {
+        let folder = tempfile::tempdir().unwrap();
+        let log = Log {
+            name: "n",
+            file_bytes: 8,
+            files: 3,
+        };
+        let read = |limit| {
+            log.read(folder.path(), limit, "", |_: &[u32; 1]| true)
+                .unwrap()
+                .into_flattened()
+        };
+        for number in 1..=7 {
+            log.append(folder.path(), format!("[{number}]\n").as_bytes())
+                .unwrap();
+        }
+        assert_eq!(read(9), [3, 4, 5, 6, 7]);
+        assert_eq!(read(2), [6, 7]);
+        log.append(folder.path(), b"[8").unwrap();
+        log.append(folder.path(), b"[9]\n").unwrap();
+        assert_eq!(read(2), [7, 9]);
+    }
+}
