@@ -3,7 +3,7 @@ use std::path::PathBuf;
 use anyhow::{anyhow, bail};
 use clap::Args;
 use jitllm_container::ModelFile;
-use jitllm_text::{Encode, Tokenizer};
+use jitllm_text::{EncodeOptions, Tokenizer};
 use serde_json::json;
 
 use super::Resources;
@@ -48,7 +48,7 @@ impl Perplexity {
         let text = super::text_or_stdin(self.file.as_ref().map(read).transpose()?)?;
         let mut tokens = Tokenizer::new(&spec)?.encode(
             &text,
-            Encode {
+            EncodeOptions {
                 add_bos: true,
                 parse_control: false,
             },

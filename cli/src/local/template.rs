@@ -179,7 +179,7 @@ fn differences(
 
 fn check(source: &Source, path: &Path, update: bool) -> anyhow::Result<()> {
     let (template, tokenizer) = source.open(false)?;
-    template.try_out().map_err(|why| anyhow!(why))?;
+    template.check_renders().map_err(|why| anyhow!(why))?;
     let found = gate::render_all(&template, &tokenizer, Default::default());
     let drift = gate::drift(&template, &tokenizer);
     let (fast, slow): (Vec<_>, Vec<_>) = drift.into_iter().partition(gate::Drift::breaks_the_cache);
@@ -205,7 +205,7 @@ fn check(source: &Source, path: &Path, update: bool) -> anyhow::Result<()> {
             let first = &tokens[..tokens.len().min(LOCKED_TOKENS)];
             Locked {
                 count: tokens.len(),
-                text: tokenizer.spell(first, true, |_| {}),
+                text: tokenizer.detokenize(first, true, |_| {}),
                 ids: first
                     .iter()
                     .map(u32::to_string)

@@ -3,7 +3,7 @@ use std::path::PathBuf;
 use anyhow::anyhow;
 use clap::Args;
 use jitllm_container::{Error, ModelFile, Problem};
-use jitllm_text::{Encode, Tokenizer};
+use jitllm_text::{EncodeOptions, Tokenizer};
 
 use crate::output;
 
@@ -35,7 +35,7 @@ impl Tokenize {
         };
         let tokenizer =
             Tokenizer::new(&spec).map_err(|error| anyhow!("{}: {error}", self.model.display()))?;
-        let options = Encode {
+        let options = EncodeOptions {
             add_bos: !self.no_special,
             parse_control: !self.no_special,
         };

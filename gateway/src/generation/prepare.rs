@@ -1,7 +1,7 @@
 //! From a request to a worker's job, which takes the model's tokenizer and template.
 
 use jitllm_proto::worker::{LogitsSettings, Submit};
-use jitllm_text::{Demand, PartMap, ReplyReader, TextStream, Thinking, is_marker};
+use jitllm_text::{PartMap, ReplyConstraints, ReplyReader, TextStream, Thinking, is_marker};
 
 use super::choice::Choice;
 use crate::error::unenforceable;
@@ -65,7 +65,7 @@ pub fn prepare(
         );
         return Err(ApiError::invalid("tools", why));
     }
-    let demand = Demand {
+    let demand = ReplyConstraints {
         thinking,
         schema: request.schema.as_ref().map(|(_, schema)| schema),
         calls: format.map(|format| (format, &toolbox.callable[..])),
@@ -79,12 +79,12 @@ pub fn prepare(
         .map_or("tools", |(field, _)| field);
     let grammar = demand.grammar().map_err(|why| {
         unenforceable(
-            if why.contains("XML") {
+            if why.is_about_tools() {
                 "tools"
             } else {
                 grammar_field
             },
-            &why,
+            &why.to_string(),
         )
     })?;
     if let Some(Prompt::Chat(conversation)) = request.prompts.first()

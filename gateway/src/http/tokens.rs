@@ -97,7 +97,7 @@ pub async fn detokenize(
     model.check_ids("tokens", ids.iter().copied())?;
     blocking(move || {
         Ok(Json(
-            json!({"prompt": model.tokenizer.spell(&ids, true, |_| {})}),
+            json!({"prompt": model.tokenizer.detokenize(&ids, true, |_| {})}),
         ))
     })
     .await

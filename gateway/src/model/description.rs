@@ -9,7 +9,9 @@ use std::sync::Arc;
 use axum::http::StatusCode;
 use jitllm_container::{ModelFile, ModelSpec};
 use jitllm_proto::worker::{Sampling, Vocabulary};
-use jitllm_text::{CallFormat, ChatTemplate, Encode, PartMap, Thinking, Tokenizer, is_marker};
+use jitllm_text::{
+    CallFormat, ChatTemplate, EncodeOptions, PartMap, Thinking, Tokenizer, is_marker,
+};
 
 use super::Source;
 use crate::error::blocking;
@@ -84,7 +86,7 @@ impl Description {
             }
             Some(Ok(template)) if given.chat_template.is_some() => {
                 template
-                    .try_out()
+                    .check_renders()
                     .map_err(|why| broken(format!("-chat-template: {why}")))?;
             }
             Some(Err(why)) => tracing::warn!("{id} cannot chat: {why}"),
@@ -194,7 +196,7 @@ impl Description {
                     self.tokenizer
                         .encode(
                             text,
-                            Encode {
+                            EncodeOptions {
                                 add_bos,
                                 parse_control: true,
                             },

@@ -1,14 +1,17 @@
+//! What can go wrong with a vocabulary or a chat template. Each message ends with what to do.
+
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(
-        "the pre-tokenizer {0:?} is not supported; convert the model from its safetensors release, \
-         whose tokenizer.json describes it"
+        "the pre-tokenizer {0:?} is not supported; convert the model from its safetensors \
+         release, whose tokenizer.json describes it"
     )]
     UnknownPreTokenizer(String),
     #[error("the vocabulary cannot be used: {0}; convert the model again from another copy")]
     Vocabulary(String),
     #[error(
-        "the text cannot be tokenized: {0}; remove the characters that the model's vocabulary lacks"
+        "the text cannot be tokenized: {0}; remove the characters that the model's vocabulary \
+         lacks"
     )]
     Encode(String),
     #[error("the chat template does not compile: {0}; supply a corrected template")]
@@ -19,7 +22,8 @@ pub enum Error {
     #[error("{0}; leave the tools out, or serve the model with a -chat-template that has them")]
     NoTools(&'static str),
     #[error(
-        "the chat template changes the last message, so it cannot be continued; end with a user's message"
+        "the chat template changes the last message, so it cannot be continued; end with a user's \
+         message"
     )]
     CannotContinue,
     #[error(
@@ -27,7 +31,8 @@ pub enum Error {
     )]
     TemplateTooSlow,
     #[error(
-        "the chat template failed: {0}; check that the messages and tools have the fields that it reads"
+        "the chat template failed: {0}; check that the messages and tools have the fields that it \
+         reads"
     )]
     TemplateFailed(String),
 }

@@ -7,16 +7,26 @@ use serde_json::{Value, json};
 
 use crate::{Chat, ChatTemplate, Tokenizer};
 
-/// Lock files depend on these, so they never change. Others would need a new version of the lock.
+/// Lock files hold the tokens of these conversations, so changing one needs a new version of the
+/// lock.
 fn conversations() -> [(&'static str, Vec<Value>, Vec<Value>); 4] {
     let turn = |role: &str, content: &str| json!({"role": role, "content": content});
     let system = turn("system", "You are a careful assistant.");
     let user = turn("user", "What is the weather in Lima?");
-    let parameters = json!({"type": "object", "properties": {"city": {"type": "string", "description": "Its name"}}, "required": ["city"]});
-    let tools = vec![
-        json!({"type": "function", "function": {"name": "weather", "description": "Looks it up", "parameters": parameters}}),
-    ];
-    let call = json!({"id": "call00001", "type": "function", "function": {"name": "weather", "arguments": {"city": "Lima"}}});
+    let parameters = json!({
+        "type": "object",
+        "properties": {"city": {"type": "string", "description": "Its name"}},
+        "required": ["city"],
+    });
+    let tools = vec![json!({
+        "type": "function",
+        "function": {"name": "weather", "description": "Looks it up", "parameters": parameters},
+    })];
+    let call = json!({
+        "id": "call00001",
+        "type": "function",
+        "function": {"name": "weather", "arguments": {"city": "Lima"}},
+    });
     let calling = json!({"role": "assistant", "content": "", "tool_calls": [call]});
     let result = json!({"role": "tool", "content": "Fog", "tool_call_id": "call00001"});
     [
@@ -66,7 +76,7 @@ pub fn render_all(
     conversations().into_iter().map(render).collect()
 }
 
-/// Where two prompts part.
+/// The first token at which two prompts differ.
 pub struct Difference {
     pub token: usize,
     /// The text of each around that point.
@@ -77,7 +87,7 @@ impl Difference {
     pub fn between(a: &[u32], b: &[u32], tokenizer: &Tokenizer) -> Option<Self> {
         let token = a.iter().zip(b).take_while(|(a, b)| a == b).count();
         let around = |ids: &[u32]| {
-            tokenizer.spell(
+            tokenizer.detokenize(
                 &ids[token.saturating_sub(12)..ids.len().min(token + 16)],
                 true,
                 |_| {},
@@ -98,7 +108,7 @@ pub struct Drift {
 }
 
 impl Drift {
-    /// A date costs one miss a day.
+    /// A prompt that changes once a day or less often costs too few cache misses to matter.
     pub fn breaks_the_cache(&self) -> bool {
         ["second", "minute", "hour"].contains(&self.period)
     }
@@ -106,23 +116,18 @@ impl Drift {
 
 impl fmt::Display for Drift {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let Self {
-            period,
-            difference:
-                Difference {
-                    token,
-                    texts: [now, later],
-                },
-            ..
-        } = self;
+        let period = self.period;
+        let token = self.difference.token;
+        let [now, later] = &self.difference.texts;
         write!(
             f,
-            "the chat template's prompt changes every {period} at token {token} ({now:?}, then {later:?}), and no later token is reused across that"
+            "the chat template's prompt changes every {period} at token {token} ({now:?}, then \
+             {later:?}), and no later token is reused across that"
         )
     }
 }
 
-/// The fastest, if there is any.
+/// Finds the shortest period after which the template renders a different prompt, if there is one.
 pub fn drift(template: &ChatTemplate, tokenizer: &Tokenizer) -> Option<Drift> {
     let first = render_all(template, tokenizer, SignedDuration::ZERO);
     let periods = [
@@ -134,20 +139,20 @@ pub fn drift(template: &ChatTemplate, tokenizer: &Tokenizer) -> Option<Drift> {
         ("month", 31 * 86_400),
         ("year", 365 * 86_400),
     ];
-    periods.into_iter().find_map(|(period, seconds)| {
-        first
-            .iter()
-            .zip(render_all(
-                template,
-                tokenizer,
-                SignedDuration::from_secs(seconds),
-            ))
-            .find_map(|((conversation, now), (_, later))| {
-                Some(Drift {
+    for (period, seconds) in periods {
+        let second = render_all(template, tokenizer, SignedDuration::from_secs(seconds));
+        for ((conversation, now), (_, later)) in first.iter().zip(&second) {
+            if let Ok(now) = now
+                && let Ok(later) = later
+                && let Some(difference) = Difference::between(now, later, tokenizer)
+            {
+                return Some(Drift {
                     period,
                     conversation,
-                    difference: Difference::between(now.as_ref().ok()?, &later.ok()?, tokenizer)?,
-                })
-            })
-    })
+                    difference,
+                });
+            }
+        }
+    }
+    None
 }

@@ -1,16 +1,21 @@
-//! Text to tokens and back: tokenizers, chat templates and streamed replies.
+//! Turns text into tokens and back: tokenizers, chat templates and streamed replies.
 
 mod chat;
 mod error;
 pub mod gate;
 mod parts;
+mod prompt;
 mod reply;
+mod stop_matcher;
 mod stream;
 mod tokenizer;
 
-pub use chat::{Chat, ChatTemplate, Rendered};
+pub use chat::ChatTemplate;
 pub use error::Error;
 pub use parts::{Part, PartMap};
-pub use reply::{CallFormat, Demand, Fragment, ReplyReader, Thinking, Tool, is_marker};
-pub use stream::{Piece, TextStream};
-pub use tokenizer::{ChatPrompt, Encode, Tokenizer};
+pub use prompt::{Chat, Rendered};
+pub use reply::{
+    CallFormat, Fragment, GrammarError, ReplyConstraints, ReplyReader, Thinking, Tool, is_marker,
+};
+pub use stream::{TextDelta, TextStream};
+pub use tokenizer::{ChatPrompt, EncodeOptions, Tokenizer};

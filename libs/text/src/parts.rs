@@ -1,4 +1,5 @@
-//! Which part of a request each prompt token came from.
+//! Records which part of a request each prompt token came from, to explain misses of the prefix
+//! cache.
 
 use std::fmt;
 use std::ops::Range;
@@ -28,7 +29,8 @@ pub struct PartMap {
 }
 
 impl PartMap {
-    /// Gives each part every token that overlaps its bytes. `token_ends` are ascending byte offsets.
+    /// Gives each part every token that overlaps its bytes. `token_ends` are ascending byte
+    /// offsets.
     pub(crate) fn new(byte_spans: &[(Range<usize>, Part)], token_ends: &[usize]) -> Self {
         let token_holding = |byte: usize| token_ends.partition_point(|&end| end <= byte);
         let to_tokens = |bytes: &Range<usize>| {

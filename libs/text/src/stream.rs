@@ -2,52 +2,60 @@
 
 use std::mem;
 
-use crate::Tokenizer;
+use crate::stop_matcher::StopMatcher;
+use crate::tokenizer::Tokenizer;
 
+/// The text that one token releases.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Piece {
+pub struct TextDelta {
     pub text: String,
     /// The index of the stop string that ended the reply. None of it is in `text`.
     pub stopped_by: Option<usize>,
 }
 
-/// Tokens in, text out, for one reply. Holds back incomplete UTF-8 and possible stop-string starts.
+/// Detokenizes one reply. It holds back incomplete UTF-8, and text that may be the start of a stop
+/// string.
 #[derive(Clone, Debug)]
 pub struct TextStream {
-    stops: Vec<Stop>,
+    stops: Vec<StopMatcher>,
     strip_leading_space: bool,
     incomplete_character: Vec<u8>,
     held: String,
     stopped_by: Option<usize>,
-    shows: fn(&[u8]) -> bool,
+    shows_control: fn(&[u8]) -> bool,
 }
 
 impl TextStream {
-    /// No stop string may be empty. For `strip_leading_space`, see [`Tokenizer::adds_space_prefix`].
+    /// No stop string may be empty. For `strip_leading_space`, see
+    /// [`Tokenizer::adds_space_prefix`].
     pub fn new(stops: &[String], strip_leading_space: bool) -> Self {
         Self {
-            stops: stops.iter().map(|stop| Stop::new(stop)).collect(),
+            stops: stops.iter().map(|stop| StopMatcher::new(stop)).collect(),
             strip_leading_space,
             incomplete_character: Vec::new(),
             held: String::new(),
             stopped_by: None,
-            shows: |_| false,
+            shows_control: |_| false,
         }
     }
 
-    /// Makes text of the control tokens that `shows` accepts.
-    pub fn showing(self, shows: fn(&[u8]) -> bool) -> Self {
-        Self { shows, ..self }
+    /// Keeps the text of the control tokens that `shows_control` accepts.
+    pub fn showing(self, shows_control: fn(&[u8]) -> bool) -> Self {
+        Self {
+            shows_control,
+            ..self
+        }
     }
 
     /// Control tokens yield no text, but one whose text is a stop string stops the reply.
-    pub fn push(&mut self, tokenizer: &Tokenizer, token: u32) -> Piece {
+    pub fn push(&mut self, tokenizer: &Tokenizer, token: u32) -> TextDelta {
         let mut bytes = tokenizer.token_bytes(token);
-        if self.stopped_by.is_some() || tokenizer.is_control(token) && !(self.shows)(bytes) {
+        if self.stopped_by.is_some() || tokenizer.is_control(token) && !(self.shows_control)(bytes)
+        {
             self.stopped_by = self
                 .stopped_by
                 .or(self.stops.iter().position(|stop| stop.bytes == bytes));
-            return Piece {
+            return TextDelta {
                 text: self.stopped_by.map(|_| self.finish()).unwrap_or_default(),
                 stopped_by: self.stopped_by,
             };
@@ -59,13 +67,13 @@ impl TextStream {
         let seen = self.held.len();
         self.append(bytes);
         let fresh = &self.held.as_bytes()[seen..];
-        let start = |(index, stop): (usize, &mut Stop)| {
+        let start = |(index, stop): (usize, &mut StopMatcher)| {
             Some((seen + stop.feed(fresh)? - stop.bytes.len(), index))
         };
         if let Some((earliest, index)) = self.stops.iter_mut().enumerate().filter_map(start).min() {
             self.held.truncate(earliest);
             self.stopped_by = Some(index);
-            return Piece {
+            return TextDelta {
                 text: self.finish(),
                 stopped_by: self.stopped_by,
             };
@@ -76,7 +84,7 @@ impl TextStream {
             .map(|stop| stop.matched)
             .max()
             .unwrap_or(0);
-        Piece {
+        TextDelta {
             text: self.held.drain(..self.held.len() - undecided).collect(),
             stopped_by: None,
         }
@@ -85,7 +93,9 @@ impl TextStream {
     /// Releases held text. A character cut off at the end is dropped.
     pub fn finish(&mut self) -> String {
         self.incomplete_character.clear();
-        self.stops.iter_mut().for_each(|stop| stop.matched = 0);
+        for stop in &mut self.stops {
+            stop.matched = 0;
+        }
         mem::take(&mut self.held)
     }
 
@@ -103,45 +113,5 @@ impl TextStream {
                 Err(_) => self.held.push(char::REPLACEMENT_CHARACTER),
             }
         }
-    }
-}
-
-/// A Knuth-Morris-Pratt matcher, so that a long stop string costs no more per token than a short one.
-#[derive(Clone, Debug)]
-struct Stop {
-    bytes: Vec<u8>,
-    /// For a match of `i + 1` bytes, the longest shorter match that it ends with.
-    fallback: Vec<usize>,
-    matched: usize,
-}
-
-impl Stop {
-    fn new(text: &str) -> Self {
-        let mut stop = Self {
-            bytes: text.into(),
-            fallback: vec![0],
-            matched: 0,
-        };
-        for byte in text.bytes().skip(1) {
-            stop.advance(byte);
-            stop.fallback.push(stop.matched);
-        }
-        Self { matched: 0, ..stop }
-    }
-
-    fn advance(&mut self, byte: u8) {
-        while self.matched > 0 && self.bytes[self.matched] != byte {
-            self.matched = self.fallback[self.matched - 1];
-        }
-        self.matched += usize::from(self.bytes[self.matched] == byte);
-    }
-
-    /// The offset in `bytes` at which the stop string ends, if it does.
-    fn feed(&mut self, bytes: &[u8]) -> Option<usize> {
-        let last = bytes.iter().position(|&byte| {
-            self.advance(byte);
-            self.matched == self.bytes.len()
-        });
-        Some(last? + 1)
     }
 }

@@ -231,12 +231,12 @@ impl Reply {
         let mut starts = Vec::new();
         let tokenizer = &generation.loaded.model.tokenizer;
         // Text comes back as it was sent, so without the BOS that it was given.
-        let spelt = |ids| tokenizer.spell(ids, true, |_| {});
+        let spelt = |ids| tokenizer.detokenize(ids, true, |_| {});
         let skipped = usize::from(echoes[prompt].as_ref().is_some_and(|text| {
             tokenizer.is_control(ids[0]) && !text.starts_with(&spelt(&ids[..1]))
         }));
         starts.resize(skipped, 0);
-        let text = tokenizer.spell(&ids[skipped..], true, |start| starts.push(start));
+        let text = tokenizer.detokenize(&ids[skipped..], true, |start| starts.push(start));
         choice.add(Fragment::Content(echoes[prompt].clone().unwrap_or(text)));
         if self.shape.logprobs {
             let first = Token {

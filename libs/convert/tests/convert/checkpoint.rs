@@ -2,7 +2,7 @@ use std::fs;
 
 use jitllm_container::{ModelSpec, RopePairing, Scales, TokenKind, Vocabulary, WeightType};
 use jitllm_testkit::TinyModel;
-use jitllm_text::{Encode, Tokenizer};
+use jitllm_text::{EncodeOptions, Tokenizer};
 use serde_json::json;
 
 use crate::support::{Scratch, edit_header, patch, shard, small, unpack};
@@ -54,7 +54,7 @@ fn a_checkpoint_and_its_gguf_agree() {
                 .unwrap()
                 .encode(
                     prompt,
-                    Encode {
+                    EncodeOptions {
                         add_bos: true,
                         parse_control: true,
                     },

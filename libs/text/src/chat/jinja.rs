@@ -1,4 +1,4 @@
-//! minijinja, set up as transformers sets up Jinja.
+//! Compiles and runs a template with minijinja, set up to behave as Jinja does in transformers.
 
 use std::collections::BTreeSet;
 use std::error::Error as _;
@@ -8,13 +8,14 @@ use minijinja::value::{Kwargs, StringInput, ValueKind};
 use minijinja::{AutoEscape, Environment, ErrorKind, Value};
 use serde_json::Value as Json;
 
-use super::{Chat, marks, tojson};
-use crate::Error;
+use super::{control_marks, tojson};
+use crate::error::Error;
+use crate::prompt::Chat;
 
 const NAME: &str = "chat template";
 
-// Fuel counts instructions. It grows with the chat, so that an endless loop fails quickly and a long
-// conversation does not.
+// Fuel counts instructions. It grows with the chat, so that an endless loop fails quickly and a
+// long conversation does not.
 const BASE_FUEL: u64 = 1_000_000;
 const FUEL_PER_VALUE: u64 = 10_000;
 const MAX_FUEL: u64 = 100_000_000;
@@ -53,23 +54,23 @@ impl Program {
         Ok(Self { environment })
     }
 
-    /// The output still holds its marks.
+    /// The output still holds the marks around control tokens.
     pub fn run(&self, chat: &Chat) -> Result<String, Error> {
-        let mut values = 0;
+        let mut value_count = 0;
         let mut context = vec![("documents", Value::from(()))];
         context.extend(
             chat.variables
                 .iter()
-                .map(|(name, json)| (name.as_str(), convert(json, &mut values))),
+                .map(|(name, json)| (name.as_str(), to_template_value(json, &mut value_count))),
         );
         let mut list = |items: &[Json]| {
             items
                 .iter()
-                .map(|item| convert(item, &mut values))
+                .map(|item| to_template_value(item, &mut value_count))
                 .collect::<Value>()
         };
         let now = chat.now.clone();
-        // Last, so that no variable replaces them.
+        // These come last, so that no variable of the client's replaces them.
         context.extend([
             ("messages", list(&chat.messages)),
             (
@@ -87,7 +88,7 @@ impl Program {
             ),
         ]);
         let mut environment = self.environment.clone();
-        environment.set_fuel(Some(MAX_FUEL.min(BASE_FUEL + FUEL_PER_VALUE * values)));
+        environment.set_fuel(Some(MAX_FUEL.min(BASE_FUEL + FUEL_PER_VALUE * value_count)));
         let output = environment
             .get_template(NAME)
             .and_then(|template| template.render(Value::from_pairs(context)));
@@ -95,7 +96,8 @@ impl Program {
     }
 }
 
-/// Where minijinja's answers about types differ from Jinja's in ways that chat templates rely on.
+/// Overrides the tests of types in which minijinja differs from Jinja in ways that templates rely
+/// on.
 fn follow_python_types(environment: &mut Environment) {
     use ValueKind::{Bool, Iterable, Map, Number, Seq, String, Undefined};
     let is_collection =
@@ -132,22 +134,27 @@ fn replace_generation_tags(source: &str) -> String {
     replaced
 }
 
-/// The one way in for client data, so every string and key is escaped here.
-fn convert(json: &Json, values: &mut u64) -> Value {
-    *values += 1;
+/// All client data enters the template here, so every string and key is escaped. It also counts the
+/// values, which sets the template's fuel.
+fn to_template_value(json: &Json, value_count: &mut u64) -> Value {
+    *value_count += 1;
     match json {
         Json::Null => Value::from(()),
         Json::Bool(flag) => Value::from(*flag),
         Json::Number(number) => number
             .as_i128()
             .map_or_else(|| number.as_f64().into(), Value::from),
-        Json::String(text) => marks::escape(text).into(),
-        Json::Array(items) => items.iter().map(|item| convert(item, values)).collect(),
-        Json::Object(fields) => Value::from_pairs(
-            fields
-                .iter()
-                .map(|(key, field)| (marks::escape(key), convert(field, values))),
-        ),
+        Json::String(text) => control_marks::escape(text).into(),
+        Json::Array(items) => items
+            .iter()
+            .map(|item| to_template_value(item, value_count))
+            .collect(),
+        Json::Object(fields) => Value::from_pairs(fields.iter().map(|(key, field)| {
+            (
+                control_marks::escape(key),
+                to_template_value(field, value_count),
+            )
+        })),
     }
 }
 
@@ -198,5 +205,5 @@ fn classify(error: &minijinja::Error) -> Error {
 }
 
 fn without_marks(error: &dyn std::error::Error) -> String {
-    marks::unmark(&error.to_string(), &BTreeSet::new()).0
+    control_marks::unmark(&error.to_string(), &BTreeSet::new()).0
 }

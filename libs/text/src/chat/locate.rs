@@ -4,15 +4,16 @@ use std::ops::Range;
 
 use serde_json::Value;
 
-use super::{Chat, Rendered};
-use crate::Part;
+use crate::parts::Part;
+use crate::prompt::{Chat, Rendered};
 
 /// How much template text may separate two strings of one message or of the tools.
 const MAX_GAP: usize = 512;
 /// Searches that find nothing read the whole text, so only this many are made.
 const MAX_MISSES: usize = 64;
 
-/// Messages come first, since some templates put one among the tools.
+/// The bytes of each message and of the tools. Messages are listed first, so that they win where a
+/// template puts one among the tools.
 pub fn parts(rendered: &Rendered, chat: &Chat) -> Vec<(Range<usize>, Part)> {
     let mut search = Search {
         rendered,
@@ -20,9 +21,9 @@ pub fn parts(rendered: &Rendered, chat: &Chat) -> Vec<(Range<usize>, Part)> {
         misses: 0,
     };
     let mut tool_strings = Vec::new();
-    chat.tools
-        .iter()
-        .for_each(|tool| push_strings(tool.get("function").unwrap_or(tool), &mut tool_strings));
+    for tool in &chat.tools {
+        push_strings(tool.get("function").unwrap_or(tool), &mut tool_strings);
+    }
     let tools = search.span(&tool_strings, 0);
     search.skip = tools.clone().unwrap_or_default();
 
@@ -53,22 +54,29 @@ pub fn parts(rendered: &Rendered, chat: &Chat) -> Vec<(Range<usize>, Part)> {
 fn push_strings<'a>(value: &'a Value, strings: &mut Vec<&'a str>) {
     match value {
         Value::String(text) => strings.push(text),
-        Value::Array(items) => items.iter().for_each(|item| push_strings(item, strings)),
-        Value::Object(fields) => fields
-            .values()
-            .for_each(|field| push_strings(field, strings)),
+        Value::Array(items) => {
+            for item in items {
+                push_strings(item, strings);
+            }
+        }
+        Value::Object(fields) => {
+            for field in fields.values() {
+                push_strings(field, strings);
+            }
+        }
         _ => {}
     }
 }
 
 struct Search<'a> {
     rendered: &'a Rendered,
+    /// The tools' text, in which messages are not looked for.
     skip: Range<usize>,
     misses: usize,
 }
 
 impl Search<'_> {
-    /// From the first of `strings` that is found to the last that follows it closely.
+    /// The bytes from the first of `strings` that is found to the last one that follows it closely.
     fn span(&mut self, strings: &[&str], from: usize) -> Option<Range<usize>> {
         let mut span: Option<Range<usize>> = None;
         for string in strings

@@ -1,9 +1,10 @@
-//! The `tojson` filter, byte for byte as Python's `json.dumps`: models were trained on its output.
+//! The `tojson` filter. It matches Python's `json.dumps` byte for byte, because models were trained
+//! on that output.
 
 use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Error, ErrorKind, Value};
 
-/// A namespace can hold itself.
+/// A Jinja namespace can contain itself, so the recursion needs a limit.
 const MAX_DEPTH: usize = 200;
 const MAX_INDENT: i64 = 64;
 
@@ -25,16 +26,12 @@ pub fn filter(
             Some(width) => " ".repeat(width.clamp(0, MAX_INDENT) as usize),
             None => indent.to_string(),
         });
-    let (item_separator, key_separator) = match option("separators")? {
-        Some(pair) => (
-            pair.get_item_by_index(0)?.to_string(),
-            pair.get_item_by_index(1)?.to_string(),
-        ),
-        None => (
-            if indent.is_some() { "," } else { ", " }.to_owned(),
-            ": ".to_owned(),
-        ),
-    };
+    let mut item_separator = if indent.is_some() { "," } else { ", " }.to_owned();
+    let mut key_separator = ": ".to_owned();
+    if let Some(pair) = option("separators")? {
+        item_separator = pair.get_item_by_index(0)?.to_string();
+        key_separator = pair.get_item_by_index(1)?.to_string();
+    }
     let mut writer = Writer {
         json: String::new(),
         ensure_ascii: option("ensure_ascii")?
@@ -133,7 +130,8 @@ impl Writer {
 
 fn scalar(value: &Value) -> Result<String, Error> {
     match value.kind() {
-        // Python fails on a missing field, such as a tool's optional description. Clients leave those out.
+        // Python would fail on a missing field, but clients often leave out optional ones, such as
+        // a tool's description.
         ValueKind::None | ValueKind::Undefined => Ok("null".to_owned()),
         ValueKind::Bool => Ok(value.is_true().to_string()),
         ValueKind::Number if value.is_integer() => Ok(value.to_string()),
@@ -145,7 +143,8 @@ fn scalar(value: &Value) -> Result<String, Error> {
     }
 }
 
-/// Rust's `Debug` switches to exponents where Python's `repr` does, but neither signs nor pads them.
+/// Rust's `Debug` switches to exponents where Python's `repr` does, but neither signs nor pads
+/// them.
 fn float(number: f64) -> String {
     let text = format!("{number:?}");
     match text

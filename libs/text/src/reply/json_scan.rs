@@ -1,7 +1,7 @@
-//! Follows the nesting of JSON that arrives in pieces, without judging it.
+//! Follows the nesting of JSON that arrives in pieces, without validating it.
 
 #[derive(Clone, Copy, Default)]
-pub struct Scan {
+pub struct JsonScanner {
     depth: usize,
     in_string: bool,
     is_escaped: bool,
@@ -10,20 +10,20 @@ pub struct Scan {
 }
 
 #[derive(PartialEq)]
-pub enum Turn {
+pub enum JsonEvent {
     /// A bracket has led to this depth, and is the last byte seen.
     Opened(usize),
     Closed(usize),
     /// A `<` follows what has been seen, so the model has left its JSON unfinished.
-    Broken,
+    Unfinished,
 }
 
-impl Scan {
-    /// Looks on to the next turn, or to the end of the text.
-    pub fn next(&mut self, text: &str) -> Option<Turn> {
+impl JsonScanner {
+    /// Scans on to the next event. Returns `None` at the end of the text.
+    pub fn next(&mut self, text: &str) -> Option<JsonEvent> {
         for &byte in &text.as_bytes()[self.seen..] {
             if byte == b'<' && !self.in_string {
-                return Some(Turn::Broken);
+                return Some(JsonEvent::Unfinished);
             }
             self.seen += 1;
             match byte {
@@ -32,11 +32,11 @@ impl Scan {
                 b'\\' => self.is_escaped = self.in_string,
                 b'{' | b'[' if !self.in_string => {
                     self.depth += 1;
-                    return Some(Turn::Opened(self.depth));
+                    return Some(JsonEvent::Opened(self.depth));
                 }
                 b'}' | b']' if !self.in_string => {
                     self.depth = self.depth.saturating_sub(1);
-                    return Some(Turn::Closed(self.depth));
+                    return Some(JsonEvent::Closed(self.depth));
                 }
                 _ => {}
             }

@@ -1,14 +1,19 @@
-//! Splits a reply into its parts as it arrives. The parts do not depend on how the text was cut.
+//! Splits a reply into reasoning, content and tool calls as it streams. The result does not depend
+//! on where the text was cut into pieces.
 
 use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::json_scan::{Scan, Turn};
-use super::{CALL_MARKS, CallFormat, THOUGHT_MARKS, Thinking, Tool, xml};
+use super::format::{
+    AROUND_CALL_MARKERS, CallFormat, HERMES_CALL_END, MISTRAL_CALLS, THINKING_MARKERS, Thinking,
+    Tool,
+};
+use super::json_scan::{JsonEvent, JsonScanner};
+use super::xml;
 
 const ARGUMENT_KEYS: [&str; 2] = ["arguments", "parameters"];
-const LONGEST_NAME: usize = 256;
+const MAX_NAME_BYTES: usize = 256;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Fragment {
@@ -23,22 +28,24 @@ pub enum Fragment {
 #[derive(Clone)]
 enum State {
     Start,
-    /// Until this mark.
-    Thought(&'static str),
-    /// Where Llama's calls begin, which have no marker.
-    Lead,
+    /// In reasoning, which this marker ends.
+    Thinking(&'static str),
+    /// At the start of the content. Llama's calls can begin here without a marker.
+    ContentStart,
     Text,
     /// After a marker or a call, where another may begin.
-    Between,
+    BetweenCalls,
     /// In a call's object, while its name or its arguments are not known.
-    Head(Scan),
+    CallStart(JsonScanner),
     /// In arguments that end at this depth.
-    Arguments(Scan, usize),
+    Arguments(JsonScanner, usize),
     /// In a call's object, after its arguments.
-    Tail(Scan),
-    /// In the XML call of a tool, after so many parameters.
-    Parameters(Option<usize>, usize),
-    Value {
+    CallEnd(JsonScanner),
+    /// In an XML call. It holds the tool's index if the tool is known, and the number of parameters
+    /// so far.
+    XmlParameters(Option<usize>, usize),
+    /// In the value of the XML parameter `key`.
+    XmlValue {
         tool: Option<usize>,
         count: usize,
         key: String,
@@ -56,32 +63,31 @@ pub struct ReplyReader {
     is_json: bool,
     state: State,
     unread: String,
-    /// What seemed to lead to a call. It is content if none follows.
-    lead: String,
-    /// White space is dropped here, at the edge of a part.
-    is_at_edge: bool,
+    /// Text that looks like the start of a call. It becomes content if no call follows.
+    call_prefix: String,
+    /// Set at the start of a part, where white space is dropped.
+    trims_next_text: bool,
     follows_call: bool,
     calls_begun: usize,
     calls_ended: usize,
     out: Vec<Fragment>,
 }
 
-/// Where the first of `marks` is, or else where one of them may be about to be.
-fn find(text: &str, marks: &[&'static str]) -> (usize, Option<&'static str>) {
-    let whole = marks
+/// Finds the first of `markers` and its offset. Without one, the offset is that of a marker that
+/// may have begun at the end of the text, or else the text's length.
+fn find(text: &str, markers: &[&'static str]) -> (usize, Option<&'static str>) {
+    let whole = markers
         .iter()
-        .filter_map(|mark| Some((text.find(mark)?, Some(*mark))))
+        .filter_map(|marker| Some((text.find(marker)?, Some(*marker))))
         .min();
-    let begun = |mark: &&str| {
-        (1..mark.len())
-            .rfind(|len| text.ends_with(&mark[..*len]))
+    let begun = |marker: &&str| {
+        (1..marker.len())
+            .rfind(|len| text.ends_with(&marker[..*len]))
             .map(|len| text.len() - len)
     };
     whole.unwrap_or_else(|| {
-        (
-            marks.iter().filter_map(begun).min().unwrap_or(text.len()),
-            None,
-        )
+        let undecided_from = markers.iter().filter_map(begun).min();
+        (undecided_from.unwrap_or(text.len()), None)
     })
 }
 
@@ -97,28 +103,28 @@ impl ReplyReader {
         tools: Arc<[Tool]>,
         one_call: bool,
     ) -> Self {
-        let (state, is_at_edge) = match thinking {
-            Thinking::Open([_, close]) => (State::Thought(close), true),
-            _ => (State::Start, false),
+        let state = match thinking {
+            Thinking::Open([_, close]) => State::Thinking(close),
+            _ => State::Start,
         };
-        let (unread, lead, follows_call, calls_begun, calls_ended, out) = Default::default();
         Self {
             format,
             tools,
             one_call,
             is_json: false,
+            trims_next_text: matches!(state, State::Thinking(_)),
             state,
-            unread,
-            lead,
-            is_at_edge,
-            follows_call,
-            calls_begun,
-            calls_ended,
-            out,
+            unread: String::new(),
+            call_prefix: String::new(),
+            follows_call: false,
+            calls_begun: 0,
+            calls_ended: 0,
+            out: Vec::new(),
         }
     }
 
-    /// If content is held to a schema, a marker within it is part of a string and no call.
+    /// Says that the content is JSON, in which a marker is part of a string and does not begin a
+    /// call.
     pub fn with_json(self, is_json: bool) -> Self {
         Self { is_json, ..self }
     }
@@ -131,28 +137,33 @@ impl ReplyReader {
         std::mem::take(&mut self.out)
     }
 
-    /// Releases what was held back. The start of a call is no content if the reply `is_cut` off in it.
+    /// Releases what was held back. If the reply `is_cut` off at the start of a call, that counts
+    /// as an unfinished call and not as content.
     pub fn finish(&mut self, is_cut: bool) -> Vec<Fragment> {
         let is_marked = self
             .format
             .into_iter()
             .flat_map(CallFormat::openers)
-            .any(|opener| self.lead.contains(opener));
-        let rest = std::mem::take(&mut self.lead) + &std::mem::take(&mut self.unread);
+            .any(|opener| self.call_prefix.contains(opener));
+        let rest = std::mem::take(&mut self.call_prefix) + &std::mem::take(&mut self.unread);
         match self.state {
-            State::Thought(_) => self.emit(Fragment::Reasoning, rest.trim_end()),
-            State::Between | State::Head(_) if is_cut && is_marked => self.calls_begun += 1,
-            State::Between | State::Head(_) if self.follows_call => {}
-            State::Start | State::Lead | State::Text | State::Between | State::Head(_) => {
-                self.emit(Fragment::Content, &rest)
+            State::Thinking(_) => self.emit(Fragment::Reasoning, rest.trim_end()),
+            State::BetweenCalls | State::CallStart(_) if is_cut && is_marked => {
+                self.calls_begun += 1
             }
+            State::BetweenCalls | State::CallStart(_) if self.follows_call => {}
+            State::Start
+            | State::ContentStart
+            | State::Text
+            | State::BetweenCalls
+            | State::CallStart(_) => self.emit(Fragment::Content, &rest),
             _ => {}
         }
         std::mem::take(&mut self.out)
     }
 
     pub fn is_thinking(&self) -> bool {
-        matches!(self.state, State::Thought(_))
+        matches!(self.state, State::Thinking(_))
     }
 
     /// Whether nothing more is wanted.
@@ -166,13 +177,13 @@ impl ReplyReader {
     }
 
     fn emit(&mut self, kind: fn(String) -> Fragment, text: &str) {
-        let text = if self.is_at_edge {
+        let text = if self.trims_next_text {
             text.trim_start()
         } else {
             text
         };
         if !text.is_empty() {
-            self.is_at_edge = false;
+            self.trims_next_text = false;
             self.out.push(kind(text.into()));
         }
     }
@@ -182,10 +193,10 @@ impl ReplyReader {
     }
 
     fn begin_call(&mut self, name: &str) {
-        self.calls_begun = self.calls_begun + 1;
+        self.calls_begun += 1;
         self.follows_call = true;
-        self.is_at_edge = false;
-        self.lead.clear();
+        self.trims_next_text = false;
+        self.call_prefix.clear();
         self.out.push(Fragment::Call(name.trim().into()));
     }
 
@@ -194,33 +205,38 @@ impl ReplyReader {
         if self.one_call { State::Done } else { next }
     }
 
-    /// What looked like a call is none.
+    /// Gives up on what looked like a call, and emits it and the next `len` bytes as content.
     fn back_to_text(&mut self, len: usize) -> State {
-        let lead = std::mem::take(&mut self.lead);
+        let call_prefix = std::mem::take(&mut self.call_prefix);
         let text = self.take(len);
         let follows_call = std::mem::take(&mut self.follows_call);
-        self.is_at_edge |= follows_call;
+        self.trims_next_text |= follows_call;
         self.emit(
             Fragment::Content,
-            &if follows_call { text } else { lead + &text },
+            &if follows_call {
+                text
+            } else {
+                call_prefix + &text
+            },
         );
         State::Text
     }
 
-    /// Passes on text up to the first of `marks`, which it returns. The space before a mark is left unread.
+    /// Passes on text up to the first of `markers`, which it returns. The space before a mark is
+    /// left unread.
     fn read_until(
         &mut self,
-        marks: &[&'static str],
+        markers: &[&'static str],
         kind: fn(String) -> Fragment,
     ) -> Option<&'static str> {
-        let (end, mark) = find(&self.unread, marks);
-        let text = self.take(if marks.is_empty() {
+        let (end, marker) = find(&self.unread, markers);
+        let text = self.take(if markers.is_empty() {
             end
         } else {
             self.unread[..end].trim_end().len()
         });
         self.emit(kind, &text);
-        mark
+        marker
     }
 
     /// Returns the next state, or `None` to wait for more text.
@@ -228,31 +244,36 @@ impl ReplyReader {
         let space = self.unread.len() - self.unread.trim_start().len();
         let next = &self.unread[space..];
         match self.state.clone() {
-            State::Start => match THOUGHT_MARKS
+            State::Start => match THINKING_MARKERS
                 .into_iter()
                 .find(|[open, _]| next.starts_with(open) || open.starts_with(next))
             {
                 Some([open, close]) => next.starts_with(open).then(|| {
                     self.unread.drain(..space + open.len());
-                    self.is_at_edge = true;
-                    State::Thought(close)
+                    self.trims_next_text = true;
+                    State::Thinking(close)
                 }),
-                None => Some(State::Lead),
+                None => Some(State::ContentStart),
             },
-            State::Thought(close) => {
+            State::Thinking(close) => {
                 self.read_until(&[close], Fragment::Reasoning)?;
                 self.unread.drain(..self.unread.find(close)? + close.len());
-                self.is_at_edge = true;
-                Some(State::Lead)
+                self.trims_next_text = true;
+                Some(State::ContentStart)
             }
-            State::Lead if next.is_empty() && self.format.is_some() => None,
-            State::Lead if self.format == Some(CallFormat::Llama) && next.starts_with('{') => {
-                Some(State::Between)
+            State::ContentStart if next.is_empty() && self.format.is_some() => None,
+            State::ContentStart
+                if self.format == Some(CallFormat::Llama) && next.starts_with('{') =>
+            {
+                Some(State::BetweenCalls)
             }
-            State::Lead => {
+            State::ContentStart => {
                 let opens_call = next.starts_with('<') || next.starts_with("[T");
                 if self.is_json && !opens_call {
-                    (next != "[").then_some(())?;
+                    // A lone bracket may still become `[TOOL_CALLS]`.
+                    if next == "[" {
+                        return None;
+                    }
                     self.format = None;
                 }
                 Some(State::Text)
@@ -262,74 +283,72 @@ impl ReplyReader {
                     self.format.map_or(&[], CallFormat::openers),
                     Fragment::Content,
                 )
-                .map(|_| State::Between),
-            State::Between => self.between(space),
-            State::Head(scan) => self.head(scan),
+                .map(|_| State::BetweenCalls),
+            State::BetweenCalls => self.read_between_calls(space),
+            State::CallStart(scan) => self.read_call_start(scan),
             State::Arguments(mut scan, depth) => {
-                let end = std::iter::from_fn(|| scan.next(&self.unread))
-                    .find(|turn| [Turn::Closed(depth), Turn::Broken].contains(turn));
+                let end = std::iter::from_fn(|| scan.next(&self.unread)).find(|event| {
+                    [JsonEvent::Closed(depth), JsonEvent::Unfinished].contains(event)
+                });
                 let text = self.take(std::mem::take(&mut scan.seen));
                 self.emit(Fragment::Arguments, &text);
                 self.state = State::Arguments(scan, depth);
                 Some(match end? {
-                    Turn::Broken => State::Between,
+                    JsonEvent::Unfinished => State::BetweenCalls,
                     _ => self.end_call(if depth == 0 {
-                        State::Between
+                        State::BetweenCalls
                     } else {
-                        State::Tail(scan)
+                        State::CallEnd(scan)
                     }),
                 })
             }
-            State::Tail(mut scan) => {
+            State::CallEnd(mut scan) => {
                 let end = std::iter::from_fn(|| scan.next(&self.unread))
-                    .find(|turn| [Turn::Closed(0), Turn::Broken].contains(turn));
+                    .find(|event| [JsonEvent::Closed(0), JsonEvent::Unfinished].contains(event));
                 self.take(std::mem::take(&mut scan.seen));
-                self.state = State::Tail(scan);
-                end.map(|_| State::Between)
+                self.state = State::CallEnd(scan);
+                end.map(|_| State::BetweenCalls)
             }
-            State::Parameters(tool, count) => self.parameters(tool, count),
-            State::Value {
+            State::XmlParameters(tool, count) => self.read_xml_parameter(tool, count),
+            State::XmlValue {
                 tool,
                 count,
                 key,
                 has_begun,
-            } => self.value(tool, count, key, has_begun),
+            } => self.read_xml_value(tool, count, key, has_begun),
             State::Done => None,
         }
     }
 
-    fn between(&mut self, space: usize) -> Option<State> {
+    fn read_between_calls(&mut self, space: usize) -> Option<State> {
         let next = &self.unread[space..];
         let format = self.format?;
-        let marks = || CALL_MARKS[..6].iter().chain(format.openers());
+        let markers = || AROUND_CALL_MARKERS.iter().chain(format.openers());
         let is_named = matches!(format, CallFormat::Mistral | CallFormat::MistralList)
-            && self.lead.trim_end().ends_with(CALL_MARKS[4]);
+            && self.call_prefix.trim_end().ends_with(MISTRAL_CALLS);
         let skipped = if let Some(rest) = next.strip_prefix("<function=") {
-            let Some((name, _)) = rest
-                .split_once('>')
-                .map(|(name, rest)| (name.to_owned(), rest))
-            else {
-                return (rest.len() > LONGEST_NAME).then(|| self.back_to_text(self.unread.len()));
+            let Some(name) = rest.split_once('>').map(|(name, _)| name.to_owned()) else {
+                return (rest.len() > MAX_NAME_BYTES).then(|| self.back_to_text(self.unread.len()));
             };
             self.unread
                 .drain(..space + "<function=>".len() + name.len());
             self.begin_call(&name);
             self.emit(Fragment::Arguments, "{");
-            return Some(State::Parameters(
+            return Some(State::XmlParameters(
                 self.tools.iter().position(|tool| tool.name == name.trim()),
                 0,
             ));
-        } else if let Some(mark) = marks().find(|mark| next.starts_with(**mark)) {
-            mark.len()
-        } else if marks().any(|mark| mark.starts_with(next)) {
+        } else if let Some(marker) = markers().find(|marker| next.starts_with(**marker)) {
+            marker.len()
+        } else if markers().any(|marker| marker.starts_with(next)) {
             return None;
         } else if next.starts_with([',', ';', '[', ']']) {
             1
         } else if next.starts_with('{') {
-            self.lead.extend(self.unread.drain(..space));
-            return Some(State::Head(Scan::default()));
+            self.call_prefix.extend(self.unread.drain(..space));
+            return Some(State::CallStart(JsonScanner::default()));
         } else if is_named
-            && let Some(brace) = next.find('{').filter(|brace| *brace <= LONGEST_NAME)
+            && let Some(brace) = next.find('{').filter(|brace| *brace <= MAX_NAME_BYTES)
         {
             let name = next[..brace]
                 .split('[')
@@ -338,33 +357,36 @@ impl ReplyReader {
                 .to_owned();
             self.unread.drain(..space + brace);
             self.begin_call(&name);
-            return Some(State::Arguments(Scan::default(), 0));
+            return Some(State::Arguments(JsonScanner::default(), 0));
         } else {
-            return (!is_named || next.len() > LONGEST_NAME).then(|| self.back_to_text(0));
+            return (!is_named || next.len() > MAX_NAME_BYTES).then(|| self.back_to_text(0));
         };
-        self.lead.extend(self.unread.drain(..space + skipped));
-        Some(if self.follows_call && self.lead.ends_with(CALL_MARKS[1]) {
-            self.back_to_text(0)
-        } else {
-            State::Between
-        })
+        self.call_prefix
+            .extend(self.unread.drain(..space + skipped));
+        Some(
+            if self.follows_call && self.call_prefix.ends_with(HERMES_CALL_END) {
+                self.back_to_text(0)
+            } else {
+                State::BetweenCalls
+            },
+        )
     }
 
     /// Without a marker, only a known tool's name tells a call from other JSON.
     fn name_in<'a>(&self, call: &'a Value) -> Option<&'a str> {
-        let is_marked = self.format != Some(CallFormat::Llama) || self.lead.contains('<');
+        let is_marked = self.format != Some(CallFormat::Llama) || self.call_prefix.contains('<');
         call["name"]
             .as_str()
             .filter(|name| is_marked || self.tools.iter().any(|tool| tool.name == *name))
     }
 
-    fn head(&mut self, mut scan: Scan) -> Option<State> {
-        let turn = scan.next(&self.unread);
-        self.state = State::Head(scan);
+    fn read_call_start(&mut self, mut scan: JsonScanner) -> Option<State> {
+        let event = scan.next(&self.unread);
+        self.state = State::CallStart(scan);
         let seen = &self.unread[..scan.seen];
-        match turn? {
+        match event? {
             // As a rule the name comes first, and then the arguments can be passed on as they come.
-            Turn::Opened(2) if seen.ends_with('{') && seen.len() < 2 * LONGEST_NAME => {
+            JsonEvent::Opened(2) if seen.ends_with('{') && seen.len() < 2 * MAX_NAME_BYTES => {
                 let call: Value = serde_json::from_str(&format!("{seen}}}}}")).unwrap_or_default();
                 let last_key = call
                     .as_object()
@@ -373,14 +395,14 @@ impl ReplyReader {
                     .name_in(&call)
                     .filter(|_| last_key.is_some_and(|key| ARGUMENT_KEYS.contains(&key.as_str())))
                 else {
-                    return Some(State::Head(scan));
+                    return Some(State::CallStart(scan));
                 };
                 self.take(std::mem::take(&mut scan.seen));
                 self.begin_call(name);
                 self.emit(Fragment::Arguments, "{");
                 Some(State::Arguments(scan, 1))
             }
-            Turn::Closed(0) => {
+            JsonEvent::Closed(0) => {
                 let whole: Value = serde_json::from_str(seen).unwrap_or_default();
                 let call = whole
                     .get("function")
@@ -397,23 +419,23 @@ impl ReplyReader {
                     Some(other) => other.to_string(),
                 };
                 self.emit(Fragment::Arguments, &arguments);
-                Some(self.end_call(State::Between))
+                Some(self.end_call(State::BetweenCalls))
             }
-            Turn::Broken => Some(self.back_to_text(scan.seen)),
-            _ => Some(State::Head(scan)),
+            JsonEvent::Unfinished => Some(self.back_to_text(scan.seen)),
+            _ => Some(State::CallStart(scan)),
         }
     }
 
-    fn parameters(&mut self, tool: Option<usize>, count: usize) -> Option<State> {
-        let (at, mark) = find(
+    fn read_xml_parameter(&mut self, tool: Option<usize>, count: usize) -> Option<State> {
+        let (at, marker) = find(
             &self.unread,
             &["<parameter=", "</function>", "</tool_call>"],
         );
-        let start = at + mark?.len();
-        if mark != Some("<parameter=") {
+        let start = at + marker?.len();
+        if marker != Some("<parameter=") {
             self.take(start);
             self.emit(Fragment::Arguments, "}");
-            return Some(self.end_call(State::Between));
+            return Some(self.end_call(State::BetweenCalls));
         }
         let (key, rest) = self.unread[start..]
             .split_once('>')
@@ -425,7 +447,7 @@ impl ReplyReader {
             Fragment::Arguments,
             &format!("{}{}: ", if count > 0 { ", " } else { "" }, quoted(&key)),
         );
-        Some(State::Value {
+        Some(State::XmlValue {
             tool,
             count,
             key,
@@ -433,7 +455,7 @@ impl ReplyReader {
         })
     }
 
-    fn value(
+    fn read_xml_value(
         &mut self,
         tool: Option<usize>,
         count: usize,
@@ -443,29 +465,26 @@ impl ReplyReader {
         let tools = self.tools.clone();
         let root = tool.map_or(&Value::Null, |tool| &tools[tool].parameters);
         let types = xml::types(&root["properties"][&key], root);
-        let (end, mark) = find(&self.unread, &["\n</parameter>", "</parameter>"]);
-        // Only what can be nothing but a string is passed on before its end.
+        let (end, marker) = find(&self.unread, &["\n</parameter>", "</parameter>"]);
+        // A value that can only be a string is passed on as it arrives.
         let json = if !types.is_empty() && types.iter().all(|name| *name == "string") {
             let escaped = quoted(&self.take(end));
-            escaped[usize::from(has_begun)..escaped.len() - usize::from(mark.is_none())].to_owned()
+            escaped[usize::from(has_begun)..escaped.len() - usize::from(marker.is_none())]
+                .to_owned()
         } else {
-            mark.map(|_| {
-                xml::to_json(
-                    &self.take(end),
-                    &types,
-                    &xml::members(&root["properties"][&key], root),
-                )
-                .to_string()
-            })?
+            // Any other value can be converted only once it is whole.
+            marker?;
+            let allowed = xml::enum_values(&root["properties"][&key], root);
+            xml::to_json(&self.take(end), &types, &allowed).to_string()
         };
         self.emit(Fragment::Arguments, &json);
-        self.state = State::Value {
+        self.state = State::XmlValue {
             tool,
             count,
             key,
             has_begun: true,
         };
-        self.take(mark?.len());
-        Some(State::Parameters(tool, count + 1))
+        self.take(marker?.len());
+        Some(State::XmlParameters(tool, count + 1))
     }
 }

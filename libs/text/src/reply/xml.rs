@@ -1,4 +1,5 @@
-//! The values of Qwen3-Coder's parameters, which are bare text whatever their type.
+//! Converts the parameters of Qwen3-Coder's XML calls to JSON. They are bare text whatever their
+//! type, so only the tool's schema says what they mean.
 
 use serde_json::Value;
 
@@ -25,8 +26,8 @@ fn list<'a>(schema: &'a Value, key: &str) -> &'a [Value] {
     schema[key].as_array().map_or(&[], Vec::as_slice)
 }
 
-/// The values that a schema names.
-pub fn members<'a>(schema: &'a Value, root: &'a Value) -> Vec<&'a Value> {
+/// The values that a schema lists under `enum` or `const`.
+pub fn enum_values<'a>(schema: &'a Value, root: &'a Value) -> Vec<&'a Value> {
     branches(schema, root)
         .into_iter()
         .flat_map(|schema| list(schema, "enum").iter().chain(schema.get("const")))
@@ -38,14 +39,17 @@ pub fn types<'a>(schema: &'a Value, root: &'a Value) -> Vec<&'a str> {
     let stated = branches(schema, root)
         .into_iter()
         .flat_map(|schema| list(schema, "type").iter().chain([&schema["type"]]));
-    let of_members = members(schema, root).into_iter().map(|member| {
-        if member.is_string() {
+    let of_enum_values = enum_values(schema, root).into_iter().map(|allowed| {
+        if allowed.is_string() {
             "string"
         } else {
             "other"
         }
     });
-    stated.filter_map(Value::as_str).chain(of_members).collect()
+    stated
+        .filter_map(Value::as_str)
+        .chain(of_enum_values)
+        .collect()
 }
 
 pub fn text(value: &Value) -> String {
@@ -55,9 +59,12 @@ pub fn text(value: &Value) -> String {
 }
 
 /// Templates print such values as Python does, so models write `True` and `None` too.
-pub fn to_json(text: &str, types: &[&str], members: &[&Value]) -> Value {
-    if let Some(member) = members.iter().find(|member| self::text(member) == text) {
-        return (*member).clone();
+pub fn to_json(text: &str, types: &[&str], enum_values: &[&Value]) -> Value {
+    if let Some(allowed) = enum_values
+        .iter()
+        .find(|allowed| self::text(allowed) == text)
+    {
+        return (*allowed).clone();
     }
     let parsed = match text.trim() {
         "True" => Some(true.into()),

@@ -4,8 +4,10 @@ use std::ops::Range;
 
 use aho_corasick::{AhoCorasick, Input, MatchKind};
 
-use super::Permit;
 use crate::Error;
+
+/// Says whether the text of a control token at these bytes may become that token.
+pub type AllowControl<'a> = &'a dyn Fn(Range<usize>) -> bool;
 
 #[derive(Default)]
 pub struct AddedToken {
@@ -13,8 +15,8 @@ pub struct AddedToken {
     pub text: String,
     pub control: bool,
     pub single_word: bool,
-    pub takes_space_before: bool,
-    pub takes_space_after: bool,
+    pub strips_space_before: bool,
+    pub strips_space_after: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -40,10 +42,10 @@ impl AddedTokens {
         Ok(Self { tokens, matcher })
     }
 
-    pub fn eat_spaces_after(&mut self, ids: &[u32]) {
+    pub fn strip_spaces_after(&mut self, ids: &[u32]) {
         for id in ids {
             if let Ok(index) = self.tokens.binary_search_by_key(id, |token| token.id) {
-                self.tokens[index].takes_space_after = true;
+                self.tokens[index].strips_space_after = true;
             }
         }
     }
@@ -54,20 +56,21 @@ impl AddedTokens {
             .is_ok()
     }
 
-    /// Covers `text` with non-empty segments. A control token that `permit` refuses stays in its text.
-    pub fn split(&self, text: &str, permit: Permit) -> Vec<(Range<usize>, Segment)> {
+    /// Covers `text` with non-empty segments. A control token that `allow_control` refuses stays in
+    /// its text.
+    pub fn split(&self, text: &str, allow_control: AllowControl) -> Vec<(Range<usize>, Segment)> {
         let mut segments = Vec::new();
         let mut covered = 0;
         let mut searched = 0;
         while let Some(found) = self.matcher.find(Input::new(text).range(searched..)) {
-            let Some((mut bytes, token)) = self.longest_usable(text, found, permit) else {
+            let Some((mut bytes, token)) = self.longest_usable(text, found, allow_control) else {
                 searched = found.start() + 1;
                 continue;
             };
-            if token.takes_space_before {
+            if token.strips_space_before {
                 bytes.start = covered + text[covered..bytes.start].trim_end().len();
             }
-            if token.takes_space_after {
+            if token.strips_space_after {
                 bytes.end = text.len() - text[bytes.end..].trim_start().len();
             }
             if covered < bytes.start {
@@ -83,12 +86,13 @@ impl AddedTokens {
         segments
     }
 
-    /// Tries shorter tokens at the same start too: text that extends a token must not hide it.
+    /// Tries shorter tokens at the same start too. Otherwise a client could hide the template's
+    /// token by adding text that makes it the start of a longer one.
     fn longest_usable(
         &self,
         text: &str,
         mut found: aho_corasick::Match,
-        permit: Permit,
+        allow_control: AllowControl,
     ) -> Option<(Range<usize>, &AddedToken)> {
         let is_word = |c: char| c.is_alphanumeric() || c == '_';
         loop {
@@ -96,7 +100,9 @@ impl AddedTokens {
             let Range { start, end } = found.range();
             let inside_word =
                 || text[..start].ends_with(is_word) || text[end..].starts_with(is_word);
-            if (!token.control || permit(start..end)) && !(token.single_word && inside_word()) {
+            if (!token.control || allow_control(start..end))
+                && !(token.single_word && inside_word())
+            {
                 return Some((start..end, token));
             }
             found = self

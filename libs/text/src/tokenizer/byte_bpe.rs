@@ -4,10 +4,11 @@ use jitllm_container::TokenKind;
 use tokenizers::models::bpe::{BPE, Vocab};
 
 use super::added::AddedTokens;
+use super::loaded::{LoadedVocabulary, Model};
 use super::pipeline::{Pipeline, Step};
 use super::splitter::Splitter;
-use super::table::Table;
-use super::{Loaded, Model, byte_chars, pre_tokenizers};
+use super::table::TokenTable;
+use super::{byte_chars, pre_tokenizers};
 use crate::Error;
 
 pub(super) fn load(
@@ -15,7 +16,7 @@ pub(super) fn load(
     kinds: &[TokenKind],
     merges: &[String],
     pre: &str,
-) -> Result<Loaded, Error> {
+) -> Result<LoadedVocabulary, Error> {
     let unknown = || Error::UnknownPreTokenizer(pre.to_owned());
     let pre_tokenizer = pre_tokenizers::find(pre).ok_or_else(unknown)?;
     let splits = pre_tokenizer
@@ -27,7 +28,7 @@ pub(super) fn load(
         .collect::<Option<_>>()
         .ok_or_else(unknown)?;
 
-    let table = Table::new(tokens, kinds, |text, kind| match kind {
+    let table = TokenTable::new(tokens, kinds, |text, kind| match kind {
         TokenKind::UserDefined => text.into(),
         _ => byte_chars::decode(text),
     })?;
@@ -47,7 +48,7 @@ pub(super) fn load(
         .ignore_merges(pre_tokenizer.ignore_merges);
     let mut library = tokenizers::Tokenizer::new(model.build().map_err(Error::vocabulary)?);
     _ = library.with_normalizer(
-        pre_tokenizers::COMPOSING
+        pre_tokenizers::WITH_NFC
             .contains(&pre)
             .then_some(tokenizers::normalizers::NFC),
     );
@@ -57,7 +58,7 @@ pub(super) fn load(
         steps,
     };
     let added = AddedTokens::new(table.added_tokens().collect())?;
-    Ok(Loaded {
+    Ok(LoadedVocabulary {
         table,
         added,
         model: Model::Pipeline(Box::new(pipeline)),

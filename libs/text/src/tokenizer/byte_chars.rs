@@ -1,4 +1,4 @@
-//! Byte-level BPE spells each byte as one printable character.
+//! Converts between bytes and the printable characters with which byte-level BPE spells them.
 
 const CHARS: [char; 256] = {
     let mut chars = ['\0'; 256];

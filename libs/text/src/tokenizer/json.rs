@@ -10,16 +10,17 @@ use tokenizers::{
 };
 
 use super::added::{AddedToken, AddedTokens};
+use super::loaded::{LoadedVocabulary, Model};
 use super::pipeline::{Pipeline, Step};
 use super::splitter::Splitter;
-use super::table::Table;
-use super::{Loaded, Model, byte_chars, pre_tokenizers, sentence_piece};
+use super::table::TokenTable;
+use super::{byte_chars, pre_tokenizers, sentence_piece};
 use crate::Error;
 
-/// Far above any real vocabulary; stops one wild id from sizing the table.
+/// This is far above any real vocabulary. It keeps one damaged id from making the table huge.
 const MAX_TOKENS: usize = 1 << 22;
 
-pub(super) fn load(text: &str) -> Result<Loaded, Error> {
+pub(super) fn load(text: &str) -> Result<LoadedVocabulary, Error> {
     let library = parse(text)?;
     let mut steps = Vec::new();
     if let Some(pre_tokenizer) = library.get_pre_tokenizer() {
@@ -47,8 +48,8 @@ pub(super) fn load(text: &str) -> Result<Loaded, Error> {
             text: text.get().to_owned(),
             control: token.special,
             single_word: token.single_word,
-            takes_space_before: token.lstrip,
-            takes_space_after: token.rstrip,
+            strips_space_before: token.lstrip,
+            strips_space_after: token.rstrip,
         });
     }
     let pipeline = Pipeline {
@@ -56,7 +57,7 @@ pub(super) fn load(text: &str) -> Result<Loaded, Error> {
         normalized_added: AddedTokens::new(normalized)?,
         steps,
     };
-    Ok(Loaded {
+    Ok(LoadedVocabulary {
         table,
         added: AddedTokens::new(verbatim)?,
         model: Model::Pipeline(Box::new(pipeline)),
@@ -92,10 +93,9 @@ fn push_steps(pre_tokenizer: &PreTokenizerWrapper, steps: &mut Vec<Step>) {
     let unchanged = || Step::Library(pre_tokenizer.clone());
     match pre_tokenizer {
         PreTokenizerWrapper::Sequence(sequence) => {
-            sequence
-                .as_ref()
-                .iter()
-                .for_each(|inner| push_steps(inner, steps));
+            for inner in sequence.as_ref() {
+                push_steps(inner, steps);
+            }
         }
         PreTokenizerWrapper::ByteLevel(options) => {
             steps.extend(options.add_prefix_space.then_some(Step::PrefixSpace));
@@ -130,32 +130,26 @@ fn push_steps(pre_tokenizer: &PreTokenizerWrapper, steps: &mut Vec<Step>) {
     }
 }
 
-fn build_table(library: &tokenizers::Tokenizer, byte_level: bool) -> Result<Table, Error> {
+fn build_table(library: &tokenizers::Tokenizer, byte_level: bool) -> Result<TokenTable, Error> {
     let normal = library.get_vocab(false).into_iter().map(|(text, id)| {
         let is_byte = !byte_level && sentence_piece::fallback_byte(&text).is_some();
-        (
-            id,
-            text,
-            if is_byte {
-                TokenKind::Byte
-            } else {
-                TokenKind::Normal
-            },
-        )
+        let kind = if is_byte {
+            TokenKind::Byte
+        } else {
+            TokenKind::Normal
+        };
+        (id, text, kind)
     });
     let added = library
         .get_added_tokens_decoder()
         .into_iter()
         .map(|(id, token)| {
-            (
-                id,
-                token.content,
-                if token.special {
-                    TokenKind::Control
-                } else {
-                    TokenKind::UserDefined
-                },
-            )
+            let kind = if token.special {
+                TokenKind::Control
+            } else {
+                TokenKind::UserDefined
+            };
+            (id, token.content, kind)
         });
     let mut tokens = Vec::new();
     let mut kinds = Vec::new();
@@ -175,13 +169,13 @@ fn build_table(library: &tokenizers::Tokenizer, byte_level: bool) -> Result<Tabl
     }
     if let ModelWrapper::WordPiece(model) = library.get_model() {
         let prefix = &model.continuing_subword_prefix;
-        return Table::new(&tokens, &kinds, |text, _| {
+        return TokenTable::new(&tokens, &kinds, |text, _| {
             text.strip_prefix(prefix)
                 .map_or_else(|| format!(" {text}"), str::to_owned)
                 .into()
         });
     }
-    Table::new(&tokens, &kinds, |text, kind| match (byte_level, kind) {
+    TokenTable::new(&tokens, &kinds, |text, kind| match (byte_level, kind) {
         (true, TokenKind::UserDefined) => text.into(),
         (true, _) => byte_chars::decode(text),
         (false, _) => sentence_piece::spell(text, kind),

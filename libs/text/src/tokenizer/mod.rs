@@ -1,9 +1,11 @@
-//! Cuts text at added tokens, then hands the text between them to the vocabulary's own model.
+//! The tokenizer. It cuts text at added tokens, and hands the text between them to the vocabulary's
+//! own algorithm, such as BPE.
 
 mod added;
 mod byte_bpe;
 mod byte_chars;
 mod json;
+mod loaded;
 mod pipeline;
 mod pre_tokenizers;
 mod sentence_piece;
@@ -12,17 +14,20 @@ mod table;
 
 use std::ops::Range;
 
-use jitllm_container::{TextSpec, Vocabulary};
+use jitllm_container::{TextSpec, TokenKind, Vocabulary};
 
-use self::added::{AddedTokens, Segment};
-use self::pipeline::Pipeline;
+use self::added::{AddedTokens, AllowControl, Segment};
+use self::loaded::{LoadedVocabulary, Model};
 use self::sentence_piece::SentencePiece;
-use self::table::Table;
-use crate::{Error, PartMap, Rendered};
+use self::table::TokenTable;
+use crate::error::Error;
+use crate::parts::PartMap;
+use crate::prompt::Rendered;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Encode {
-    /// Start with BOS if the model wants one and the text does not supply it. End as an embedding model wants.
+pub struct EncodeOptions {
+    /// Start with BOS if the model wants one and the text does not supply it. For an embedding
+    /// model, also end with its closing token.
     pub add_bos: bool,
     /// Turn a control token's text into that token.
     pub parse_control: bool,
@@ -34,36 +39,21 @@ pub struct ChatPrompt {
     pub parts: PartMap,
 }
 
-/// Whether the control-token text at these bytes may become its token.
-type Permit<'a> = &'a dyn Fn(Range<usize>) -> bool;
-
-enum Model {
-    Pipeline(Box<Pipeline>),
-    SentencePiece(SentencePiece),
-}
-
-/// What each kind of vocabulary is loaded into.
-struct Loaded {
-    table: Table,
-    added: AddedTokens,
-    model: Model,
-}
-
 pub struct Tokenizer {
-    table: Table,
+    table: TokenTable,
     added: AddedTokens,
     model: Model,
     /// Finds all control tokens by their plain text, whatever the model normalises.
     controls: AddedTokens,
     bos_to_add: Option<u32>,
-    closing: Option<u32>,
+    closing_token: Option<u32>,
     space_at_start: bool,
     space_after_added: bool,
 }
 
 impl Tokenizer {
     pub fn new(spec: &TextSpec) -> Result<Self, Error> {
-        let Loaded {
+        let LoadedVocabulary {
             table,
             mut added,
             model,
@@ -80,7 +70,7 @@ impl Tokenizer {
                 kinds,
                 scores,
                 add_space_prefix,
-            } => sentence_piece::load(tokens, kinds, scores, *add_space_prefix)?,
+            } => load_sentence_piece(tokens, kinds, scores, *add_space_prefix)?,
         };
         let size = table.len();
         if size == 0 {
@@ -97,7 +87,7 @@ impl Tokenizer {
                 "start or end token {id} is outside its {size} tokens"
             )));
         }
-        added.eat_spaces_after(&spec.eat_spaces);
+        added.strip_spaces_after(&spec.eat_spaces);
         let mut tokenizer = Self {
             controls: AddedTokens::new(
                 table.added_tokens().filter(|token| token.control).collect(),
@@ -106,12 +96,12 @@ impl Tokenizer {
             added,
             model,
             bos_to_add: spec.bos.filter(|_| spec.add_bos),
-            closing: spec.closing,
+            closing_token: spec.closing,
             space_at_start: false,
             space_after_added: false,
         };
-        tokenizer.space_at_start = tokenizer.gains_space(true);
-        tokenizer.space_after_added = tokenizer.gains_space(false);
+        tokenizer.space_at_start = tokenizer.encoding_adds_space(true);
+        tokenizer.space_after_added = tokenizer.encoding_adds_space(false);
         Ok(tokenizer)
     }
 
@@ -129,18 +119,18 @@ impl Tokenizer {
         self.table.is_control(id)
     }
 
-    /// Whether encoding puts a space before the text, as SentencePiece does. Such a model starts its
-    /// chat replies with one too.
+    /// Whether encoding puts a space before the text, as SentencePiece does. Such a model starts
+    /// its chat replies with one too.
     pub fn adds_space_prefix(&self) -> bool {
         self.space_at_start
     }
 
     /// Encodes a raw prompt.
-    pub fn encode(&self, text: &str, options: Encode) -> Result<Vec<u32>, Error> {
+    pub fn encode(&self, text: &str, options: EncodeOptions) -> Result<Vec<u32>, Error> {
         let mut tokens = Vec::new();
-        let permit = |_| options.parse_control;
-        for (bytes, segment) in self.added.split(text, &permit) {
-            self.encode_segment(text, bytes, segment, &permit, &mut tokens)?;
+        let allow_control = |_| options.parse_control;
+        for (bytes, segment) in self.added.split(text, &allow_control) {
+            self.encode_segment(text, bytes, segment, &allow_control, &mut tokens)?;
         }
         if let Some(bos) = self.bos_to_add
             && options.add_bos
@@ -148,19 +138,27 @@ impl Tokenizer {
         {
             tokens.insert(0, bos);
         }
-        tokens.extend(self.closing.filter(|_| options.add_bos));
+        tokens.extend(self.closing_token.filter(|_| options.add_bos));
         Ok(tokens)
     }
 
-    /// Encodes a rendered chat. Its only control tokens, BOS included, are those that the template wrote.
+    /// Encodes a rendered chat. Its only control tokens, BOS included, are those that the template
+    /// wrote.
     pub fn encode_chat(&self, rendered: &Rendered) -> Result<ChatPrompt, Error> {
-        let permit = |bytes| rendered.template_wrote(bytes);
+        let allow_control = |bytes| rendered.template_wrote(bytes);
         let mut tokens = Vec::new();
         let mut token_ends = Vec::new();
-        for (bytes, segment) in self.added.split(&rendered.text, &permit) {
+        for (bytes, segment) in self.added.split(&rendered.text, &allow_control) {
             let first = tokens.len();
-            self.encode_segment(&rendered.text, bytes.clone(), segment, &permit, &mut tokens)?;
-            // Counted from the end, because a space may have been added at the start.
+            self.encode_segment(
+                &rendered.text,
+                bytes.clone(),
+                segment,
+                &allow_control,
+                &mut tokens,
+            )?;
+            // Offsets are counted back from the segment's end, because a space may have been added
+            // at its start.
             token_ends.resize(tokens.len(), 0);
             let mut end = bytes.end;
             for index in (first..tokens.len()).rev() {
@@ -178,11 +176,17 @@ impl Tokenizer {
 
     /// The inverse of `encode` for a whole prompt, less its control tokens.
     pub fn decode(&self, ids: &[u32]) -> String {
-        self.spell(ids, false, |_| {})
+        self.detokenize(ids, false, |_| {})
     }
 
-    /// The same, perhaps with the control tokens. `starts` hears how many characters precede each token.
-    pub fn spell(&self, ids: &[u32], with_controls: bool, mut starts: impl FnMut(usize)) -> String {
+    /// Like [`Self::decode`], but can keep the control tokens. It calls `starts` for each token
+    /// with the number of characters before it.
+    pub fn detokenize(
+        &self,
+        ids: &[u32],
+        with_controls: bool,
+        mut starts: impl FnMut(usize),
+    ) -> String {
         let mut text = Vec::<u8>::new();
         let mut counted = 0;
         let mut characters = 0;
@@ -228,21 +232,22 @@ impl Tokenizer {
         text: &str,
         bytes: Range<usize>,
         segment: Segment,
-        permit: Permit,
+        allow_control: AllowControl,
         tokens: &mut Vec<u32>,
     ) -> Result<(), Error> {
         match (segment, &self.model) {
             (Segment::Token(id), _) => tokens.push(id),
             (Segment::Text, Model::SentencePiece(model)) => model.encode(&text[bytes], tokens)?,
             (Segment::Text, Model::Pipeline(model)) => {
-                model.encode(text, bytes, permit, &self.table, tokens)?
+                model.encode(text, bytes, allow_control, &self.table, tokens)?
             }
         }
         Ok(())
     }
 
-    /// A tokenizer.json has several ways to ask for a leading space, so try it instead of reading them.
-    fn gains_space(&self, at_start: bool) -> bool {
+    /// A tokenizer.json has several ways to ask for a leading space, so try it instead of reading
+    /// them.
+    fn encoding_adds_space(&self, at_start: bool) -> bool {
         let mut tokens = Vec::new();
         let start = usize::from(!at_start);
         self.encode_segment("aa", start..2, Segment::Text, &|_| false, &mut tokens)
@@ -251,4 +256,20 @@ impl Tokenizer {
                 .first()
                 .is_some_and(|&id| self.token_bytes(id).starts_with(b" "))
     }
+}
+
+fn load_sentence_piece(
+    tokens: &[String],
+    kinds: &[TokenKind],
+    scores: &[f32],
+    add_space_prefix: bool,
+) -> Result<LoadedVocabulary, Error> {
+    let model = SentencePiece::new(tokens, kinds, scores, add_space_prefix)?;
+    let table = TokenTable::new(tokens, kinds, sentence_piece::spell)?;
+    let added = AddedTokens::new(table.added_tokens().collect())?;
+    Ok(LoadedVocabulary {
+        table,
+        added,
+        model: Model::SentencePiece(model),
+    })
 }

@@ -10,10 +10,10 @@ use tokenizers::{
     PreTokenizedString, PreTokenizer, PreTokenizerWrapper,
 };
 
-use super::added::{AddedTokens, Segment};
+use super::added::{AddedTokens, AllowControl, Segment};
+use super::byte_chars;
 use super::splitter::Splitter;
-use super::table::Table;
-use super::{Permit, byte_chars};
+use super::table::TokenTable;
 use crate::Error;
 
 /// One stage of cutting text into the words that the model sees.
@@ -43,14 +43,14 @@ impl Pipeline {
         &self,
         prompt: &str,
         bytes: Range<usize>,
-        permit: Permit,
-        table: &Table,
+        allow_control: AllowControl,
+        table: &TokenTable,
         tokens: &mut Vec<u32>,
     ) -> Result<(), Error> {
         let original = &prompt[bytes.clone()];
         let normalized = self.normalize(original)?;
         let text = normalized.as_ref().map_or(original, NormalizedString::get);
-        let permit_normalized = |found: Range<usize>| {
+        let allow_normalized = |found: Range<usize>| {
             let found = match &normalized {
                 Some(normalized) => normalized.convert_offsets(Normalized(found)),
                 None => Some(found),
@@ -59,9 +59,11 @@ impl Pipeline {
             let found = found.and_then(|found| {
                 Some((original.get(found.clone())?.trim_start().len(), found.end))
             });
-            found.is_some_and(|(length, end)| permit(bytes.start + end - length..bytes.start + end))
+            found.is_some_and(|(length, end)| {
+                allow_control(bytes.start + end - length..bytes.start + end)
+            })
         };
-        for (range, segment) in self.normalized_added.split(text, &permit_normalized) {
+        for (range, segment) in self.normalized_added.split(text, &allow_normalized) {
             match segment {
                 Segment::Token(id) => tokens.push(id),
                 Segment::Text => {
@@ -87,7 +89,12 @@ impl Pipeline {
         Ok(Some(normalized))
     }
 
-    fn encode_word(&self, word: &str, table: &Table, tokens: &mut Vec<u32>) -> Result<(), Error> {
+    fn encode_word(
+        &self,
+        word: &str,
+        table: &TokenTable,
+        tokens: &mut Vec<u32>,
+    ) -> Result<(), Error> {
         let tokenize = |text: &str| {
             self.library
                 .get_model()
@@ -95,8 +102,9 @@ impl Pipeline {
                 .map_err(Error::encode)
         };
         for token in tokenize(word)? {
-            // Control tokens are often in the model's vocabulary too, where plain text could merge into
-            // one. The unknown token is a control token as well, but it stands for some other text.
+            // Control tokens are often in the model's vocabulary too, where plain text could merge
+            // into one. The unknown token is a control token as well, but it stands for some other
+            // text.
             let source = word
                 .get(token.offsets.0..token.offsets.1)
                 .unwrap_or_default();

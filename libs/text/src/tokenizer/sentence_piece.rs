@@ -1,13 +1,11 @@
-//! SentencePiece BPE: joins the neighbours that form the best-scoring token until none is left.
+//! Encodes with SentencePiece's BPE, which keeps joining the two neighbours that form the
+//! best-scoring token.
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, HashMap, HashSet};
 
 use jitllm_container::TokenKind;
 
-use super::added::AddedTokens;
-use super::table::Table;
-use super::{Loaded, Model};
 use crate::Error;
 
 const SPACE: &str = "\u{2581}";
@@ -27,51 +25,48 @@ struct Piece {
     priority: usize,
 }
 
-pub(super) fn load(
-    tokens: &[String],
-    kinds: &[TokenKind],
-    scores: &[f32],
-    add_space_prefix: bool,
-) -> Result<Loaded, Error> {
-    if tokens.len() != scores.len() {
-        return Err(Error::Vocabulary(format!(
-            "{} tokens have {} scores",
-            tokens.len(),
-            scores.len()
-        )));
-    }
-    let table = Table::new(tokens, kinds, spell)?;
-    let mut sorted_scores = scores.to_vec();
-    sorted_scores.sort_by(f32::total_cmp);
-    let mut model = SentencePiece {
-        pieces: HashMap::with_capacity(tokens.len()),
-        joinable: HashSet::new(),
-        byte_ids: HashMap::new(),
-        unknown: None,
-        add_space_prefix,
-    };
-    for (((id, text), kind), score) in (0..).zip(tokens).zip(kinds).zip(scores) {
-        match kind {
-            TokenKind::Normal | TokenKind::UserDefined => {
-                let priority = sorted_scores.partition_point(|other| other < score);
-                model.pieces.insert(text.clone(), Piece { id, priority });
-                model
-                    .joinable
-                    .extend(text.chars().zip(text.chars().skip(1)));
-            }
-            TokenKind::Byte => model
-                .byte_ids
-                .extend(fallback_byte(text).map(|byte| (byte, id))),
-            TokenKind::Unknown => model.unknown = model.unknown.or(Some(id)),
-            TokenKind::Control | TokenKind::Unused => {}
+impl SentencePiece {
+    pub fn new(
+        tokens: &[String],
+        kinds: &[TokenKind],
+        scores: &[f32],
+        add_space_prefix: bool,
+    ) -> Result<Self, Error> {
+        if tokens.len() != scores.len() {
+            return Err(Error::Vocabulary(format!(
+                "{} tokens have {} scores",
+                tokens.len(),
+                scores.len()
+            )));
         }
+
+        let mut sorted_scores = scores.to_vec();
+        sorted_scores.sort_by(f32::total_cmp);
+        let mut model = Self {
+            pieces: HashMap::with_capacity(tokens.len()),
+            joinable: HashSet::new(),
+            byte_ids: HashMap::new(),
+            unknown: None,
+            add_space_prefix,
+        };
+        for (((id, text), kind), score) in (0..).zip(tokens).zip(kinds).zip(scores) {
+            match kind {
+                TokenKind::Normal | TokenKind::UserDefined => {
+                    let priority = sorted_scores.partition_point(|other| other < score);
+                    model.pieces.insert(text.clone(), Piece { id, priority });
+                    model
+                        .joinable
+                        .extend(text.chars().zip(text.chars().skip(1)));
+                }
+                TokenKind::Byte => model
+                    .byte_ids
+                    .extend(fallback_byte(text).map(|byte| (byte, id))),
+                TokenKind::Unknown => model.unknown = model.unknown.or(Some(id)),
+                TokenKind::Control | TokenKind::Unused => {}
+            }
+        }
+        Ok(model)
     }
-    let added = AddedTokens::new(table.added_tokens().collect())?;
-    Ok(Loaded {
-        table,
-        added,
-        model: Model::SentencePiece(model),
-    })
 }
 
 /// Reads a token such as `<0x0A>`.
@@ -109,7 +104,8 @@ impl SentencePiece {
     }
 
     fn encode_run(&self, text: &str, tokens: &mut Vec<u32>) -> Result<(), Error> {
-        // Symbols are named by their first byte. An end of 0 says that no symbol starts there.
+        // A symbol is a run of text that has been joined so far, and is indexed by its first byte.
+        // An end of 0 means that no symbol starts at that byte.
         let mut ends = vec![0; text.len() + 1];
         let mut previous = vec![None; text.len() + 1];
         for (start, character) in text.char_indices() {

@@ -1,7 +1,7 @@
 //! Splits text into words with a pre-tokenizer's pattern, without backtracking.
 //!
-//! A backtracking engine gives up on long runs of one character. The usual patterns need one only for
-//! the look-ahead in their last branches, which is applied here by hand.
+//! A backtracking engine gives up on long runs of one character. The usual patterns need one only
+//! for the look-ahead in their last branches, which is applied here by hand.
 
 use regex_automata::meta::Regex;
 use regex_automata::util::syntax;
@@ -43,7 +43,8 @@ impl Splitter {
         let mut searched = 0;
         while searched < text.len() {
             let input = Input::new(text).range(searched..);
-            // Most matches start where the last one ended, and an anchored search needs no backward pass.
+            // Most matches start where the last one ended, and an anchored search needs no backward
+            // pass.
             let anchored = self.0.search(&input.clone().anchored(Anchored::Yes));
             let Some(found) = anchored.or_else(|| self.0.search(&input)) else {
                 break;

@@ -1,4 +1,4 @@
-//! What each token id stands for.
+//! Maps each token id to its bytes and its kind.
 
 use jitllm_container::TokenKind;
 
@@ -6,12 +6,12 @@ use super::added::AddedToken;
 use crate::Error;
 
 #[derive(Default)]
-pub struct Table {
+pub struct TokenTable {
     bytes: Vec<u8>,
     tokens: Vec<(std::ops::Range<usize>, TokenKind)>,
 }
 
-impl Table {
+impl TokenTable {
     /// `spell` gives the bytes of a token that is neither a control token nor unused.
     pub fn new(
         tokens: &[String],

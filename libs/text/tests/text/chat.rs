@@ -1,6 +1,8 @@
+//! Tests chat templates, above all that a client's text never becomes a control token.
+
 use std::sync::LazyLock;
 
-use jitllm_text::{Chat, ChatTemplate, Encode, Error, Rendered, Tokenizer};
+use jitllm_text::{Chat, ChatTemplate, EncodeOptions, Error, Rendered, Tokenizer};
 use serde_json::{Value, json};
 
 use crate::vocabularies::*;
@@ -59,7 +61,7 @@ fn an_ordinary_chat_is_tokenized_whole_with_one_bos() {
     let whole = TOKENIZER
         .encode(
             &rendered.text,
-            Encode {
+            EncodeOptions {
                 add_bos: true,
                 parse_control: true,
             },
@@ -104,8 +106,14 @@ fn client_text_cannot_be_joined_into_a_control_token() {
 #[test]
 fn a_normalized_control_token_is_guarded_too() {
     let spec = json_spec(&tokenizer_json(json!({
-        "normalizer": {"type": "Sequence", "normalizers": [{"type": "NFKC"}, {"type": "Prepend", "prepend": "▁"}]},
-        "added_tokens": [added(1, "<s>", &["special", "normalized"]), added(2, "</s>", &["special"])],
+        "normalizer": {
+            "type": "Sequence",
+            "normalizers": [{"type": "NFKC"}, {"type": "Prepend", "prepend": "▁"}],
+        },
+        "added_tokens": [
+            added(1, "<s>", &["special", "normalized"]),
+            added(2, "</s>", &["special"]),
+        ],
     })));
     let tokenizer = Tokenizer::new(&spec).unwrap();
     let template =
@@ -259,7 +267,8 @@ fn a_system_turn_reaches_the_model_in_its_place_whatever_the_template_does_with_
         ),
     ] {
         let source = format!(
-            "{{% for m in messages %}}{guard}{{{{ m.role[0] }}}}:{{{{ m.content }}}} {{% endfor %}}"
+            "{{% for m in messages %}}{guard}\
+             {{{{ m.role[0] }}}}:{{{{ m.content }}}} {{% endfor %}}"
         );
         assert_eq!(
             prompt(&source, turns.clone().into(), false).unwrap(),
@@ -272,7 +281,11 @@ fn a_system_turn_reaches_the_model_in_its_place_whatever_the_template_does_with_
 fn earlier_calls_reach_the_model_whatever_the_template_does_with_them() {
     let call = |id: &str| json!({"id": id, "function": {"name": "f", "arguments": {"x": id}}});
     let result = |id: &str| json!({"role": "tool", "content": id, "tool_call_id": id});
-    let turns = json!([{"role": "assistant", "content": "", "tool_calls": [call("1"), call("2")]}, result("2"), result("1")]);
+    let turns = json!([
+        {"role": "assistant", "content": "", "tool_calls": [call("1"), call("2")]},
+        result("2"),
+        result("1"),
+    ]);
     let with = |calls: &str| {
         prompt(
             &format!("{{% for m in messages %}}{calls}{{{{ m.content }}}};{{% endfor %}}"),
@@ -282,12 +295,17 @@ fn earlier_calls_reach_the_model_whatever_the_template_does_with_them() {
     };
     assert_eq!(
         with("").unwrap(),
-        r#"<tool_call>[{"name":"f","arguments":{"x":"1"}}, {"name":"f","arguments":{"x":"2"}}];2;1;"#
+        concat!(
+            r#"<tool_call>[{"name":"f","arguments":{"x":"1"}}, "#,
+            r#"{"name":"f","arguments":{"x":"2"}}];2;1;"#
+        )
     );
-    let one = "{% if m.tool_calls %}{{ raise_exception('one') if m.tool_calls[1] }}f{{ m.tool_calls[0].function.arguments.x }}{% endif %}";
+    let one = "{% if m.tool_calls %}{{ raise_exception('one') if m.tool_calls[1] }}\
+               f{{ m.tool_calls[0].function.arguments.x }}{% endif %}";
     assert_eq!(with(one).unwrap(), "f1;1;f2;2;");
     let ids = with(
-        "{# [TOOL_CALLS] #}{% for c in m.tool_calls %}{{ c.function.arguments.x }}{{ c.id | length }}{% endfor %}",
+        "{# [TOOL_CALLS] #}{% for c in m.tool_calls %}\
+         {{ c.function.arguments.x }}{{ c.id | length }}{% endfor %}",
     );
     assert_eq!(ids.unwrap(), "1929;2;1;");
     assert!(matches!(
@@ -307,7 +325,8 @@ fn a_last_message_can_be_continued() {
 
 #[test]
 fn turns_are_joined_for_a_template_that_needs_them_to_alternate() {
-    let source = "{% for m in messages %}{% if m.role == 'user' and loop.previtem and loop.previtem.role != 'assistant' %}\
+    let source = "{% for m in messages %}\
+        {% if m.role == 'user' and loop.previtem and loop.previtem.role != 'assistant' %}\
         {{ raise_exception('alternate') }}{% endif %}{{ m.content }};{% endfor %}";
     let turns = chat(&[
         ("user", "A"),

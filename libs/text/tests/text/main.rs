@@ -1,3 +1,5 @@
+//! Tests the text crate through its public interface, in one binary.
+
 mod chat;
 mod reply;
 mod stream;

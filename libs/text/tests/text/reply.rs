@@ -1,9 +1,15 @@
+//! Tests the reading of reasoning and tool calls, and the errors of their grammars.
+
 use jitllm_text::CallFormat::{self, *};
-use jitllm_text::{Fragment, ReplyReader, Thinking, Tool};
+use jitllm_text::{Fragment, ReplyConstraints, ReplyReader, Thinking, Tool};
 use serde_json::json;
 
 fn reader(thinking: Thinking, format: Option<CallFormat>) -> ReplyReader {
-    let properties = json!({"s": {"type": "string"}, "n": {"type": "integer"}, "o": {"anyOf": [{"type": "string"}, {"type": "null"}]}});
+    let properties = json!({
+        "s": {"type": "string"},
+        "n": {"type": "integer"},
+        "o": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+    });
     let tool = Tool {
         name: "f".into(),
         parameters: json!({"properties": properties}),
@@ -43,7 +49,9 @@ fn read(reader: &ReplyReader, text: &str) -> String {
         written.trim_start_matches('|').to_owned()
     };
     let whole = in_pieces(characters.len());
-    (1..9).for_each(|size| assert_eq!(in_pieces(size), whole, "in pieces of {size}"));
+    for size in 1..9 {
+        assert_eq!(in_pieces(size), whole, "in pieces of {size}");
+    }
     whole
 }
 
@@ -52,7 +60,9 @@ fn calls_are_read_in_each_format() {
     let cases = [
         (
             Hermes,
-            "Wait é.\n<tool_call>\n{\"name\": \"f\", \"arguments\": {\"s\": \"}</tool_call>\\\"\"}}\n</tool_call>\n<tool_call>\n{\"name\": \"g\", \"arguments\": {}}\n</tool_call>\nDone.",
+            "Wait é.\n<tool_call>\n\
+             {\"name\": \"f\", \"arguments\": {\"s\": \"}</tool_call>\\\"\"}}\n</tool_call>\n\
+             <tool_call>\n{\"name\": \"g\", \"arguments\": {}}\n</tool_call>\nDone.",
             "Wait é.|f({\"s\": \"}</tool_call>\\\"\"}|g({}|Done.",
         ),
         (
@@ -102,12 +112,15 @@ fn calls_are_read_in_each_format() {
         ),
         (
             Xml,
-            "So.\n\n<tool_call>\n<function=f>\n<parameter=s>\n 12\n\"a\"\n</parameter>\n<parameter=n>\n12\n</parameter>\n<parameter=o>\nNone\n</parameter>\n</function>\n</tool_call>",
+            "So.\n\n<tool_call>\n<function=f>\n<parameter=s>\n 12\n\"a\"\n</parameter>\n\
+             <parameter=n>\n12\n</parameter>\n<parameter=o>\nNone\n</parameter>\n\
+             </function>\n</tool_call>",
             r#"So.|f({"s": " 12\n\"a\"", "n": 12, "o": null}"#,
         ),
         (
             Xml,
-            "<function=f>\n<parameter=o>\n7\n</parameter><parameter=s>\n\n</parameter></function><function=g></function>",
+            "<function=f>\n<parameter=o>\n7\n</parameter><parameter=s>\n\n</parameter>\
+             </function><function=g></function>",
             r#"f({"o": "7", "s": ""}|g({}"#,
         ),
     ];
@@ -144,29 +157,25 @@ fn arguments_are_passed_on_before_their_call_ends() {
     let mut reader = reader(Thinking::Off, Some(Hermes));
     let fragments = reader.push(r#"<tool_call>{"name": "f", "arguments": {"s": "lo"#);
     assert_eq!(
-        (fragments.last(), reader.calls()),
-        (Some(&Fragment::Arguments(r#""s": "lo"#.into())), (1, 0))
+        fragments.last(),
+        Some(&Fragment::Arguments(r#""s": "lo"#.into()))
     );
+    assert_eq!(reader.calls(), (1, 0));
 }
 
 #[test]
 fn a_call_that_is_cut_off_before_its_arguments_is_no_content() {
     let mut reader = reader(Thinking::Off, Some(Hermes));
-    assert_eq!(
-        (
-            reader.push("<tool_call>\n{\"na"),
-            reader.finish(true),
-            reader.calls()
-        ),
-        (vec![], vec![], (1, 0))
-    );
+    assert_eq!(reader.push("<tool_call>\n{\"na"), []);
+    assert_eq!(reader.finish(true), []);
+    assert_eq!(reader.calls(), (1, 0));
 }
 
 #[test]
 fn reasoning_is_split_off_whoever_opened_it() {
-    let marks = ["<think>", "</think>"];
-    let [may, open] = [Thinking::May(marks), Thinking::Open(marks)]
-        .map(|thinking| reader(thinking, Some(Hermes)));
+    let markers = ["<think>", "</think>"];
+    let may = reader(Thinking::May(markers), Some(Hermes));
+    let open = reader(Thinking::Open(markers), Some(Hermes));
     assert_eq!(
         read(&may, "\n<think>\nhm <tool_call>\n</think>\n\nYes <think>"),
         "~hm <tool_call>|Yes <think>"
@@ -177,4 +186,27 @@ fn reasoning_is_split_off_whoever_opened_it() {
     );
     assert_eq!(read(&may, "<thin ice"), "<thin ice");
     assert_eq!(read(&open, "so\n\nthen </thi"), "~so\n\nthen </thi");
+}
+
+#[test]
+fn a_grammar_error_says_whether_a_tool_is_at_fault() {
+    let error = |parameters, schema| {
+        let tools = [Tool {
+            name: "f".into(),
+            parameters,
+            strict: true,
+        }];
+        let constraints = ReplyConstraints {
+            thinking: Thinking::Off,
+            schema: Some(&schema),
+            calls: Some((Xml, &tools)),
+            must_call: false,
+            one_call: false,
+        };
+        constraints.grammar().unwrap_err()
+    };
+    let pattern = json!({"properties": {"s": {"type": "string", "pattern": "a+"}}});
+    assert!(error(pattern, json!({})).is_about_tools());
+    assert!(error(json!({"minProperties": 1}), json!({})).is_about_tools());
+    assert!(!error(json!({}), json!({"anyOf": vec![json!({}); 9000]})).is_about_tools());
 }

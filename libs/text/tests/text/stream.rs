@@ -1,6 +1,8 @@
+//! Tests streamed detokenizing and stop strings.
+
 use std::sync::LazyLock;
 
-use jitllm_text::{Encode, TextStream, Tokenizer};
+use jitllm_text::{EncodeOptions, TextStream, Tokenizer};
 
 use crate::vocabularies::*;
 
@@ -36,7 +38,7 @@ fn tokens(text: &str) -> Vec<u32> {
     TOKENIZER
         .encode(
             text,
-            Encode {
+            EncodeOptions {
                 add_bos: false,
                 parse_control: true,
             },

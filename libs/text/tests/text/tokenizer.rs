@@ -1,19 +1,21 @@
+//! Tests encoding and decoding with each kind of vocabulary.
+
 use jitllm_container::{TextSpec, Vocabulary};
-use jitllm_text::{Encode, Tokenizer};
+use jitllm_text::{EncodeOptions, Tokenizer};
 use serde_json::json;
 
 use crate::vocabularies::*;
 
-const PLAIN: Encode = Encode {
+const PLAIN: EncodeOptions = EncodeOptions {
     add_bos: false,
     parse_control: false,
 };
-const CONTROL: Encode = Encode {
+const CONTROL: EncodeOptions = EncodeOptions {
     add_bos: false,
     parse_control: true,
 };
 
-fn pieces(spec: &TextSpec, text: &str, options: Encode) -> String {
+fn pieces(spec: &TextSpec, text: &str, options: EncodeOptions) -> String {
     let tokenizer = Tokenizer::new(spec).unwrap();
     spell(&tokenizer, &tokenizer.encode(text, options).unwrap())
 }
@@ -44,7 +46,7 @@ fn control_text_is_parsed_on_request_and_user_defined_text_always() {
 #[test]
 fn bos_is_added_once_and_only_if_the_model_wants_it() {
     let spec = byte_bpe("gpt-2");
-    let both = Encode {
+    let both = EncodeOptions {
         add_bos: true,
         parse_control: true,
     };
@@ -100,7 +102,7 @@ fn decode_inverts_encode_even_on_long_runs() {
             let ids = tokenizer
                 .encode(
                     text,
-                    Encode {
+                    EncodeOptions {
                         add_bos: true,
                         ..PLAIN
                     },
@@ -118,7 +120,14 @@ fn tokenizer_json_gives_the_ids_of_the_tokenizers_crate() {
         {"type": "Prepend", "prepend": "▁"},
         {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
     ]});
-    let metaspace = |scheme, split| json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": split});
+    let metaspace = |scheme, split| {
+        json!({
+            "type": "Metaspace",
+            "replacement": "▁",
+            "prepend_scheme": scheme,
+            "split": split,
+        })
+    };
     let flagged = json!([
         added(1, "<s>", &["special", "normalized"]),
         added(2, "</s>", &["special", "rstrip"]),

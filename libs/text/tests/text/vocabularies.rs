@@ -89,7 +89,13 @@ pub fn tokenizer_json(fields: Value) -> Value {
     let merges = ["b c", "a b", "▁ a", "a a", "< s", "<s >", "▁ ▁"];
     let mut file = json!({
         "added_tokens": [added(1, "<s>", &["special"]), added(2, "</s>", &["special"])],
-        "model": {"type": "BPE", "vocab": vocab, "merges": merges, "byte_fallback": true, "unk_token": "<unk>"},
+        "model": {
+            "type": "BPE",
+            "vocab": vocab,
+            "merges": merges,
+            "byte_fallback": true,
+            "unk_token": "<unk>",
+        },
     });
     file.as_object_mut()
         .unwrap()

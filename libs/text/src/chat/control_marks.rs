@@ -1,8 +1,10 @@
-//! Tells the template's control tokens from client text that spells the same.
+//! Tells the control tokens that a template wrote from client text that spells the same.
 //!
-//! The marks go on the template, not on the client's strings. So those strings trim, split, slice and
-//! compare as they do in transformers, and no way of cutting or joining them can make a control token.
-//! Marks are Unicode noncharacters, and are escaped wherever else they occur.
+//! Before a template is compiled, each control token in its source is wrapped in marks, and only
+//! marked tokens in the output become control tokens. The client's strings stay unmarked, so they
+//! trim, split and compare as they do in transformers, and no way of cutting or joining them can
+//! make a control token. The marks are Unicode noncharacters, and are escaped wherever else they
+//! occur.
 
 use std::borrow::Cow;
 use std::collections::BTreeSet;
@@ -13,10 +15,10 @@ use crate::Tokenizer;
 const OPEN: char = '\u{fdd0}';
 const CLOSE: char = '\u{fdd1}';
 /// Precedes the first piece of a token that the template assembles.
-const BEGUN: char = '\u{fdd2}';
+const ASSEMBLED: char = '\u{fdd2}';
 /// Followed by a digit, stands for that entry of `MARKS`.
 const ESCAPE: char = '\u{fdd3}';
-const MARKS: [char; 4] = [OPEN, CLOSE, BEGUN, ESCAPE];
+const MARKS: [char; 4] = [OPEN, CLOSE, ASSEMBLED, ESCAPE];
 
 pub fn escape(text: &str) -> Cow<'_, str> {
     if !MARKS.iter().any(|&mark| text.contains(mark)) {
@@ -54,7 +56,8 @@ pub fn mark(source: &str, tokenizer: &Tokenizer, assembled: &BTreeSet<String>) -
 fn mark_beginnings(source: &str, assembled: &BTreeSet<String>, marked: &mut String) {
     for (offset, character) in source.char_indices() {
         let rest = &source[offset..];
-        // A first piece breaks off at a closing quote, a tag, a format field or an escape.
+        // In the source, the first piece of a token ends at a closing quote, a tag, a format field
+        // or an escape.
         let begins = |token: &String| {
             let shared: usize = rest
                 .chars()
@@ -63,7 +66,7 @@ fn mark_beginnings(source: &str, assembled: &BTreeSet<String>, marked: &mut Stri
                 .sum();
             shared > 0 && rest[shared..].starts_with(['\'', '"', '{', '%', '\\'])
         };
-        marked.extend(assembled.iter().any(begins).then_some(BEGUN));
+        marked.extend(assembled.iter().any(begins).then_some(ASSEMBLED));
         marked.push(character);
     }
 }
@@ -78,7 +81,7 @@ pub fn unmark(marked: &str, assembled: &BTreeSet<String>) -> (String, Vec<Range<
         match character {
             OPEN => opened = Some(text.len()),
             CLOSE => controls.extend(opened.take().map(|start| start..text.len())),
-            BEGUN => {
+            ASSEMBLED => {
                 let tokens = assembled
                     .iter()
                     .filter(|token| characters.as_str().starts_with(*token));

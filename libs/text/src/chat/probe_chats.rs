@@ -1,25 +1,37 @@
-//! Harmless chats that lead a template through its usual branches.
+//! Builds small chats that lead a template through its usual branches, to learn how it behaves.
 
 use serde_json::{Map, Value, json};
 
-use super::Chat;
+use crate::prompt::Chat;
 
-/// What their messages say.
+/// The content of each message in [`chats`].
 pub const CONTENT: &str = "1234";
 
 pub fn tool(name: &str) -> Value {
     let x = json!({"type": "string", "description": "text"});
     let parameters = json!({"type": "object", "properties": {"x": x}, "required": ["x"]});
-    json!({"type": "function", "function": {"name": name, "description": "text", "parameters": parameters}})
+    json!({
+        "type": "function",
+        "function": {"name": name, "description": "text", "parameters": parameters},
+    })
 }
 
-/// A turn with so many calls of the tool `f`.
-pub fn calling(argument: &str, count: usize) -> Value {
-    let call = json!({"id": "call12345", "type": "function", "function": {"name": "f", "arguments": {"x": argument}}});
-    json!({"role": "assistant", "content": "", "reasoning_content": "text", "tool_calls": vec![call; count]})
+/// An assistant's turn with `count` calls of the tool `f`.
+pub fn call_turn(argument: &str, count: usize) -> Value {
+    let call = json!({
+        "id": "call12345",
+        "type": "function",
+        "function": {"name": "f", "arguments": {"x": argument}},
+    });
+    json!({
+        "role": "assistant",
+        "content": "",
+        "reasoning_content": "text",
+        "tool_calls": vec![call; count],
+    })
 }
 
-pub fn result(content: &str) -> Value {
+pub fn result_turn(content: &str) -> Value {
     json!({"role": "tool", "content": content, "name": "f", "tool_call_id": "call12345"})
 }
 
@@ -46,8 +58,8 @@ pub fn chats() -> Vec<Chat> {
         (
             vec![
                 user.clone(),
-                calling("y", 1),
-                result("text"),
+                call_turn("y", 1),
+                result_turn("text"),
                 assistant,
                 user,
             ],
