@@ -1,14 +1,15 @@
-//! The files that Hugging Face's own clients have already downloaded. They are only ever read.
+//! Finds files that Hugging Face's own clients have already downloaded, and never writes there.
 
 use std::fs;
 use std::path::PathBuf;
 
-use super::HubSettings;
 use super::listing::RemoteFile;
+use super::settings::HubSettings;
 
-pub(super) struct Cache(Option<PathBuf>);
+/// One repository's folder in that cache, if a cache is configured.
+pub(super) struct HubCache(Option<PathBuf>);
 
-impl Cache {
+impl HubCache {
     pub fn of(repository: &str, settings: &HubSettings) -> Self {
         Self(
             settings

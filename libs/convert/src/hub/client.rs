@@ -1,4 +1,5 @@
-//! Requests to the hub: credentials, redirects, retries, and what its refusals mean.
+//! Makes requests to the hub, with its credentials, redirects and retries, and explains its
+//! refusals.
 
 use std::io::Read;
 use std::thread;
@@ -7,11 +8,11 @@ use reqwest::blocking::Response;
 use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderValue, LOCATION, RANGE};
 use reqwest::{Method, Url, redirect};
 
-use super::HubSettings;
+use super::settings::HubSettings;
 use crate::Error;
 
 const MAX_REDIRECTS: usize = 10;
-/// Retries in a row that may bring nothing new.
+/// A download is given up after this many retries in a row that bring no new bytes.
 const MAX_RETRIES: u32 = 4;
 
 pub(super) struct Client<'a> {
@@ -28,10 +29,10 @@ pub(super) struct Reply {
 }
 
 pub(super) enum Failure {
-    /// Worth another try. `advanced` says that this one got further than any before it.
+    /// Worth another try. `made_progress` says that this one got further than any before it.
     Transient {
         cause: String,
-        advanced: bool,
+        made_progress: bool,
     },
     Final(Error),
 }
@@ -40,7 +41,7 @@ impl Failure {
     pub fn transient(cause: impl Into<String>) -> Self {
         Self::Transient {
             cause: cause.into(),
-            advanced: false,
+            made_progress: false,
         }
     }
 }
@@ -70,15 +71,16 @@ impl<'a> Client<'a> {
         let mut authorization = bearer
             .transpose()
             .map_err(|_| Error::hub(name, "the hub token is malformed", "correct HF_TOKEN"))?;
-        authorization
-            .iter_mut()
-            .for_each(|value| value.set_sensitive(true));
+        if let Some(value) = &mut authorization {
+            value.set_sensitive(true);
+        }
 
         install_tls_provider();
         let mut builder = reqwest::blocking::Client::builder()
             .user_agent(concat!("jitllm/", env!("CARGO_PKG_VERSION")))
             .redirect(redirect::Policy::none())
-            // The blocking client applies this to the headers and to each read, not to the whole body.
+            // The blocking client applies this to the headers and to each read, not to the whole
+            // body.
             .timeout(settings.stall_timeout);
         if matches!(
             endpoint.host_str(),
@@ -120,7 +122,10 @@ impl<'a> Client<'a> {
             match attempt() {
                 Ok(value) => return Ok(value),
                 Err(Failure::Final(error)) => return Err(error),
-                Err(Failure::Transient { advanced: true, .. }) => retries = 0,
+                Err(Failure::Transient {
+                    made_progress: true,
+                    ..
+                }) => retries = 0,
                 Err(Failure::Transient { cause, .. }) if retries == MAX_RETRIES => {
                     let cause = format!(
                         "cannot download it from {}: {cause}",
@@ -129,7 +134,8 @@ impl<'a> Client<'a> {
                     return Err(Error::hub(
                         name,
                         cause,
-                        "check the network, HTTPS_PROXY and HF_ENDPOINT, then run this again to resume",
+                        "check the network, HTTPS_PROXY and HF_ENDPOINT, then run this again to \
+                         resume",
                     ));
                 }
                 Err(Failure::Transient { .. }) => {}
@@ -175,7 +181,8 @@ impl<'a> Client<'a> {
                         hub_headers,
                     });
                 }
-                // The hub's redirect carries the facts, and storage URLs may be signed for GET only.
+                // The hub's redirect already has the size and the checksum, and a storage URL may
+                // be signed for GET only.
                 (300..400, Some(next))
                     if method == Method::HEAD && next.origin() != url.origin() =>
                 {
@@ -219,7 +226,8 @@ impl<'a> Client<'a> {
             }
             (401, true) => "check the spelling, and that HF_TOKEN is valid",
             (403, _) => {
-                "if the repository is gated, accept its terms on its page and set HF_TOKEN to a token that may read it"
+                "if the repository is gated, accept its terms on its page and set HF_TOKEN to a \
+                 token that may read it"
             }
             (404, _) => "check the spelling; if the repository is private, set HF_TOKEN",
             _ => "check HF_ENDPOINT and the proxy",
@@ -246,7 +254,7 @@ pub(super) fn header<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> 
     headers.get(name)?.to_str().ok()
 }
 
-/// reqwest's own message is only "error sending request".
+/// The innermost error's message, because reqwest's own is only "error sending request".
 pub fn root_cause(error: &dyn std::error::Error) -> String {
     error.source().map_or_else(|| error.to_string(), root_cause)
 }

@@ -1,4 +1,5 @@
-//! Fetches one file. It gets its real name only once it has been verified.
+//! Downloads one file, resuming where an earlier try stopped. The file gets its real name only once
+//! it has been verified.
 
 use std::fs::{self, File};
 use std::io::{Read, Write};
@@ -28,15 +29,23 @@ struct Download<'a> {
     progress: &'a dyn Progress,
 }
 
-/// With a `limit`, it may stop once it has so many bytes. It then returns the unfinished file and the size of the whole.
+/// The start of a file whose download was stopped early on purpose.
+pub(super) struct PartialFile {
+    pub path: PathBuf,
+    pub full_size: u64,
+}
+
+/// Downloads `file` into `folder`. With a `limit`, it may stop once it has that many bytes, and
+/// then returns the partial file.
 pub(super) fn download(
     client: &Client,
-    (repository, commit): (&str, &str),
+    repository: &str,
+    commit: &str,
     file: &RemoteFile,
     folder: &Path,
     limit: Option<u64>,
     progress: &dyn Progress,
-) -> Result<Option<(PathBuf, u64)>, Error> {
+) -> Result<Option<PartialFile>, Error> {
     let path = folder.join(&file.name);
     if path.exists() {
         return Ok(None);
@@ -56,16 +65,21 @@ pub(super) fn download(
         progress,
     };
     if download.size.is_none() {
-        client.with_retries(&name, || download.describe(client))?;
+        client.with_retries(&name, || download.fetch_metadata(client))?;
     }
-    let early = limit
-        .zip(download.size)
-        .filter(|(limit, size)| limit < size);
-    download.limit = early.map_or(u64::MAX, |(limit, _)| limit);
+    if let Some(limit) = limit
+        && let Some(full_size) = download.size
+        && limit < full_size
+    {
+        download.limit = limit;
+        client.with_retries(&name, || download.resume(client))?;
+        return Ok(Some(PartialFile {
+            path: download.partial,
+            full_size,
+        }));
+    }
     client.with_retries(&name, || download.resume(client))?;
-    if let Some((_, size)) = early {
-        return Ok(Some((download.partial, size)));
-    }
+
     download.verify()?;
     fs::rename(&download.partial, &path)
         .map(|()| None)
@@ -123,13 +137,16 @@ impl Download<'_> {
                 Err(e) => break root_cause(&e),
             }
         };
-        let advanced = have > self.furthest;
+        let made_progress = have > self.furthest;
         self.furthest = self.furthest.max(have);
-        Err(Failure::Transient { cause, advanced })
+        Err(Failure::Transient {
+            cause,
+            made_progress,
+        })
     }
 
     /// Fills in what the listing left out. Some mirrors state it only in answer to HEAD.
-    fn describe(&mut self, client: &Client) -> Result<(), Failure> {
+    fn fetch_metadata(&mut self, client: &Client) -> Result<(), Failure> {
         let Reply {
             response,
             hub_headers,
@@ -152,20 +169,23 @@ impl Download<'_> {
         Ok(())
     }
 
-    /// Returns the offset at which the body starts, and takes the file's size if it is not yet known.
+    /// Returns the offset at which the body starts, and takes the file's size if it is not yet
+    /// known.
     fn read_range(&mut self, response: &Response) -> Option<u64> {
-        let (start, size) = match response.status() {
-            StatusCode::OK => (0, response.content_length()),
-            StatusCode::PARTIAL_CONTENT => {
-                let (range, size) = header(response.headers(), "content-range")?
-                    .strip_prefix("bytes ")?
-                    .split_once('/')?;
-                (range.split_once('-')?.0.parse().ok()?, size.parse().ok())
+        match response.status() {
+            StatusCode::OK => {
+                self.size = self.size.or(response.content_length());
+                Some(0)
             }
-            _ => return None,
-        };
-        self.size = self.size.or(size);
-        Some(start)
+            StatusCode::PARTIAL_CONTENT => {
+                let content_range = header(response.headers(), "content-range")?;
+                let (range, size) = content_range.strip_prefix("bytes ")?.split_once('/')?;
+                let start = range.split_once('-')?.0.parse().ok()?;
+                self.size = self.size.or(size.parse().ok());
+                Some(start)
+            }
+            _ => None,
+        }
     }
 
     /// Hashes what is on disk, which may have come from several runs.

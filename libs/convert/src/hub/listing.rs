@@ -1,4 +1,5 @@
-//! A repository's files at one commit, so that a push during the download cannot mix two versions.
+//! Lists a repository's files at one commit, so that a push during the download cannot mix two
+//! versions.
 
 use std::io::Read;
 

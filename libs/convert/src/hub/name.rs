@@ -1,4 +1,4 @@
-//! `OWNER/REPO` and `OWNER/REPO/FILE.gguf`.
+//! Parses the names of models on a hub: `OWNER/REPO` and `OWNER/REPO/FILE.gguf`.
 
 /// A second component that ends like this was meant as a path.
 const FILE_ENDINGS: [&str; 5] = [".gguf", ".jlm", ".safetensors", ".bin", ".json"];

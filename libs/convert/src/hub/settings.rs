@@ -1,3 +1,5 @@
+//! Reads the hub's address, token and cache from the variables that Hugging Face's clients use.
+
 use std::path::PathBuf;
 use std::time::Duration;
 use std::{env, fs};
@@ -9,7 +11,7 @@ pub struct HubSettings {
     pub token: Option<String>,
     /// The folder in which Hugging Face's clients keep their downloads.
     pub cache: Option<PathBuf>,
-    /// Use only that.
+    /// Use only that cache, and never the network.
     pub offline: bool,
     /// How long the hub may send nothing. A whole transfer has no deadline.
     pub stall_timeout: Duration,
@@ -30,7 +32,8 @@ impl HubSettings {
         }
     }
 
-    /// Reads `HF_ENDPOINT`, `HF_HUB_CACHE`, `HF_HUB_OFFLINE`, and `HF_TOKEN` or else the file that `hf auth login` writes.
+    /// Reads `HF_ENDPOINT`, `HF_HUB_CACHE`, `HF_HUB_OFFLINE`, and `HF_TOKEN` or else the file that
+    /// `hf auth login` writes.
     pub fn from_environment() -> Self {
         let token = variable("HF_TOKEN").or_else(|| fs::read_to_string(token_file()?).ok());
         Self {

@@ -1,4 +1,4 @@
-//! The hidden folder beside the destination that holds downloads until they are converted.
+//! Manages the hidden folder beside the destination that holds downloads until they are converted.
 
 use std::ffi::OsString;
 use std::fs::{self, File, TryLockError};
@@ -38,7 +38,8 @@ impl Staging {
             .flatten()
             .filter(|entry| entry.file_name() != commit)
         {
-            // What another commit left can never be resumed. Failing to remove it only wastes space.
+            // What another commit left can never be resumed. Failing to remove it only wastes
+            // space.
             let _ = fs::remove_dir_all(entry.path());
         }
         let folder = root.join(commit);

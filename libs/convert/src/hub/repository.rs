@@ -1,0 +1,158 @@
+//! Chooses the files of a repository that a conversion needs, and fetches them in an order that
+//! finds an unusable model before its weights are downloaded.
+
+use std::fs;
+use std::path::Path;
+
+use super::cache::HubCache;
+use super::client::Client;
+use super::download::{PartialFile, download};
+use super::listing::{Listing, RemoteFile};
+use super::staging::Staging;
+use crate::checkpoint::{
+    self, CONFIG, INDEX, OPTIONAL_FILES, SINGLE_FILE, TEMPLATE_FOLDER, TOKENIZER_JSON,
+    TOKENIZER_MODEL, WORD_LIST,
+};
+use crate::source_model::SourceModel;
+use crate::{Error, Progress, gguf};
+
+/// How much of a GGUF is fetched to see its header. Each try that falls short takes four times as
+/// much.
+const FIRST_PREVIEW_BYTES: u64 = 2 << 20;
+
+pub(super) struct Repository<'a> {
+    pub name: &'a str,
+    pub client: Client<'a>,
+    pub cache: HubCache,
+    pub listing: Listing,
+    pub progress: &'a dyn Progress,
+}
+
+impl Repository<'_> {
+    pub fn download<'f>(
+        &self,
+        files: impl IntoIterator<Item = &'f RemoteFile>,
+        staging: &Staging,
+    ) -> Result<(), Error> {
+        for file in files {
+            self.fetch(file, staging, None)?;
+        }
+        Ok(())
+    }
+
+    /// Links to the file if the hub's cache has it, and otherwise downloads it.
+    fn fetch(
+        &self,
+        file: &RemoteFile,
+        staging: &Staging,
+        limit: Option<u64>,
+    ) -> Result<Option<PartialFile>, Error> {
+        let commit = &self.listing.commit;
+        let path = staging.folder.join(&file.name);
+        if let Some(cached) = self.cache.find(commit, file) {
+            // Where links cannot be made, the file is downloaded after all.
+            let _ = fs::create_dir_all(path.parent().unwrap_or(&path))
+                .and_then(|()| std::os::unix::fs::symlink(cached, &path));
+        }
+        download(
+            &self.client,
+            self.name,
+            commit,
+            file,
+            &staging.folder,
+            limit,
+            self.progress,
+        )
+    }
+
+    /// Every file's header is checked before any file's weights are fetched.
+    pub fn fetch_gguf(&self, files: &[&RemoteFile], staging: &Staging) -> Result<(), Error> {
+        for file in files {
+            self.check_gguf_header(file, staging)?;
+        }
+        self.download(files.iter().copied(), staging)
+    }
+
+    /// Fetches more and more of the file's start, until that holds the whole header.
+    fn check_gguf_header(&self, file: &RemoteFile, staging: &Staging) -> Result<(), Error> {
+        let mut limit = FIRST_PREVIEW_BYTES;
+        while let Some(partial) = self.fetch(file, staging, Some(limit))? {
+            if gguf::preview(&partial.path, partial.full_size)? {
+                return Ok(());
+            }
+            limit = limit.saturating_mul(4);
+        }
+        let path = staging.folder.join(&file.name);
+        let size = path.metadata().map_err(|e| Error::read(&path, e))?.len();
+        gguf::preview(&path, size)?;
+        Ok(())
+    }
+
+    fn require(&self, file: &str) -> Result<&RemoteFile, Error> {
+        self.listing.find(file).ok_or_else(|| {
+            let ggufs = self
+                .listing
+                .files
+                .iter()
+                .map(|file| &*file.name)
+                .filter(|name| name.ends_with(".gguf"));
+            let fix = match ggufs.take(30).collect::<Vec<_>>().join(", ") {
+                ggufs if ggufs.is_empty() => {
+                    "choose a repository with a safetensors checkpoint or GGUF files".into()
+                }
+                ggufs => format!("name one of its GGUF files as {}/FILE: {ggufs}", self.name),
+            };
+            Error::hub(self.name, format!("the repository has no {file}"), fix)
+        })
+    }
+
+    /// The file, or all shards of the split model that it belongs to.
+    pub fn gguf_files(&self, file: &str) -> Result<Vec<&RemoteFile>, Error> {
+        gguf::shard_names(file)
+            .unwrap_or_else(|| vec![file.into()])
+            .iter()
+            .map(|name| self.require(name))
+            .collect()
+    }
+
+    /// Repositories of GGUF files often have a config.json too, so look for the weights as well.
+    pub fn config_file(&self) -> Result<&RemoteFile, Error> {
+        if self.listing.find(INDEX).is_none() {
+            self.require(SINGLE_FILE)?;
+        }
+        self.require(CONFIG)
+    }
+
+    /// Each step is checked before the next, larger one is downloaded.
+    pub fn fetch_checkpoint(&self, staging: &Staging) -> Result<SourceModel, Error> {
+        let settings = checkpoint::Settings::read(&staging.folder)?;
+
+        let find = |name| self.listing.find(name);
+        let is_template =
+            |file: &&RemoteFile| Path::new(&file.name).parent() == Some(Path::new(TEMPLATE_FOLDER));
+        self.download(OPTIONAL_FILES.into_iter().filter_map(find), staging)?;
+        self.download(self.listing.files.iter().filter(is_template), staging)?;
+        self.download(
+            find(TOKENIZER_JSON)
+                .or(find(TOKENIZER_MODEL))
+                .or(find(WORD_LIST)),
+            staging,
+        )?;
+        self.download(
+            checkpoint::pooling_file(&staging.folder)?.and_then(|name| self.listing.find(&name)),
+            staging,
+        )?;
+        let description = settings.read_text()?;
+
+        self.download(find(SINGLE_FILE).or(find(INDEX)), staging)?;
+        let shards = checkpoint::shard_names(&staging.folder)?;
+        self.download(
+            shards
+                .iter()
+                .map(|name| self.require(name))
+                .collect::<Result<Vec<_>, _>>()?,
+            staging,
+        )?;
+        description.open_weights()
+    }
+}
