@@ -1,4 +1,5 @@
-//! The conventions that all command lines share.
+//! Parses command lines by the conventions that all three programs share, such as flags with one
+//! dash, and supplies the defaults that depend on the machine.
 
 use std::ffi::OsString;
 use std::fmt;
@@ -14,15 +15,15 @@ pub const MOST_THREADS: u64 = 1024;
 
 /// A command line that cannot be right, whatever the state of the machine.
 #[derive(Debug)]
-pub struct Usage(pub String);
+pub struct UsageError(pub String);
 
-impl fmt::Display for Usage {
+impl fmt::Display for UsageError {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(&self.0)
     }
 }
 
-impl std::error::Error for Usage {}
+impl std::error::Error for UsageError {}
 
 pub fn parse<P: Parser>(args: impl Iterator<Item = OsString>) -> anyhow::Result<P> {
     let mut command = P::command().mut_subcommands(|verb| match verb.get_name() {
@@ -50,10 +51,10 @@ pub fn parse<P: Parser>(args: impl Iterator<Item = OsString>) -> anyhow::Result<
         .chain(verb.as_deref())
         .collect::<Vec<_>>()
         .join(" ");
-    Err(Usage(format!("{reason}; see `{help} -help`")).into())
+    Err(UsageError(format!("{reason}; see `{help} -help`")).into())
 }
 
-/// The parser's complaint on one line, with flags spelt as the docs spell them.
+/// The parser's error on one line, with flags written with one dash as in the docs.
 pub fn reason(error: &clap::Error) -> String {
     let text = error.to_string();
     let first = text
@@ -72,6 +73,7 @@ pub fn reason(error: &clap::Error) -> String {
         .replace(" --", " -")
 }
 
+/// The environment variable that stands for a flag.
 pub fn variable(flag: &str) -> String {
     format!("JITLLM_{}", flag.to_uppercase().replace('-', "_"))
 }
@@ -126,7 +128,7 @@ fn with_two_dashes(
                 verb.get_arguments()
                     .find(|known| known.get_long() == Some(name))
             });
-            // Joined, so that a value may begin with a dash.
+            // The value is joined to its flag, so that it may begin with a dash.
             if known.is_some_and(|known| known.get_action().takes_values())
                 && !text.contains('=')
                 && let Some(value) = args.next()

@@ -1,4 +1,5 @@
-//! Flags as they were given, so that a command line, a config file and a model's table can be laid over each other.
+//! Keeps flags as unparsed text, so that a command line, a config file and a model's table can
+//! override each other before they are parsed.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -10,8 +11,9 @@ use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
 /// Values by the flag's name. A switch has `true` or `false`.
 pub type Flags = BTreeMap<String, Vec<OsString>>;
 
-/// Takes and checks the flags of `T`, and keeps those that the command line or the environment gave.
-pub struct Given<T>(pub Flags, PhantomData<T>);
+/// Accepts and validates the flags of `T`, and keeps only those that the command line or the
+/// environment gave.
+pub struct GivenFlags<T>(pub Flags, PhantomData<T>);
 
 fn command<T: Args>() -> Command {
     T::augment_args(
@@ -25,7 +27,7 @@ fn is_switch(arg: &Arg) -> bool {
     matches!(arg.get_action(), ArgAction::SetTrue)
 }
 
-impl<T: Args> FromArgMatches for Given<T> {
+impl<T: Args> FromArgMatches for GivenFlags<T> {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
         let given = |arg: &Arg| {
             let id = arg.get_id().as_str();
@@ -49,7 +51,7 @@ impl<T: Args> FromArgMatches for Given<T> {
     }
 }
 
-impl<T: Args> Args for Given<T> {
+impl<T: Args> Args for GivenFlags<T> {
     fn augment_args(command: Command) -> Command {
         T::augment_args(command)
     }
@@ -70,6 +72,7 @@ pub fn only<T: Args>(mut flags: Flags) -> Flags {
     flags
 }
 
+/// Parses flags as if they had been typed on a command line.
 pub fn parse<T: Args>(flags: &Flags) -> Result<T, String> {
     let command = command::<T>();
     let mut words = Vec::new();

@@ -1,8 +1,9 @@
-//! A file of keys, for the server and for its clients.
+//! Reads a file of API keys, for the server and for its clients.
 
 use std::path::Path;
 
-/// The lines that hold a key, with their numbers. A file without any is an error, since it would let everybody in.
+/// The lines that hold a key, with their numbers. A file without any is an error, since it would
+/// let everybody in.
 pub fn lines(path: &Path) -> Result<Vec<(usize, String)>, String> {
     let text = std::fs::read_to_string(path).map_err(|error| format!("{error}; check the path"))?;
     let lines = (1..).zip(text.trim_start_matches('\u{feff}').lines().map(str::trim));

@@ -2,6 +2,7 @@
 
 mod args;
 mod client;
+mod conversion;
 mod daemon;
 mod flags;
 mod key_file;
@@ -15,7 +16,7 @@ pub use client::Client;
 pub use daemon::Daemon;
 pub use local::Local;
 
-/// A program's command line, which can carry itself out.
+/// A program's parsed command line.
 pub trait Program: clap::Parser {
     fn run(self) -> anyhow::Result<()>;
 }
@@ -37,7 +38,7 @@ pub fn main<P: Program>() -> ExitCode {
                 P::command().get_name(),
                 format!("{error:#}").replace('\n', " ")
             ));
-            ExitCode::from(if error.is::<args::Usage>() { 2 } else { 1 })
+            ExitCode::from(if error.is::<args::UsageError>() { 2 } else { 1 })
         }
     }
 }

@@ -1,4 +1,5 @@
-//! The flags that concern one model: defaults on `serve`, or its own in the config file and on `models -load`.
+//! The flags that concern one model. On `serve` they are the defaults for all models, and the
+//! config file and `models -load` set them for one.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -12,7 +13,7 @@ use jitllm_sys::units::{parse_duration, parse_size};
 
 use crate::args::{self, MOST_THREADS, between};
 
-/// Those of them whose value is a path.
+/// The flags whose value is a path.
 pub const PATH_FLAGS: [&str; 2] = ["chat-template", "kv-cache"];
 
 #[derive(Args)]
@@ -45,7 +46,8 @@ pub struct ModelFlags {
     #[arg(long, value_name = "N", value_parser = between::<u32>(1, u32::MAX.into()))]
     max_batch_tokens: Option<u32>,
     /// Requests held, running plus waiting; beyond it, 429
-    #[arg(long, value_name = "N", default_value_t = 512, value_parser = between::<usize>(1, 1 << 20))]
+    #[arg(long, value_name = "N", default_value_t = 512)]
+    #[arg(value_parser = between::<usize>(1, 1 << 20))]
     max_queue: usize,
     /// The longest wait to start; beyond it, 429
     #[arg(long, value_name = "DURATION", default_value = "2m", value_parser = parse_duration)]
@@ -53,7 +55,8 @@ pub struct ModelFlags {
     /// Replace a worker that has made no progress for this long
     #[arg(long, value_name = "DURATION", default_value = "60s", value_parser = stall_timeout)]
     stall_timeout: Duration,
-    /// The longest gap that prefill may cause in a running stream [default: 3 measured decode steps]
+    /// The longest gap that prefill may cause in a running stream [default: 3 measured decode
+    /// steps]
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     itl_target: Option<Duration>,
     /// Also keep the prefix cache in this folder, across restarts
@@ -87,7 +90,8 @@ pub struct ModelFlags {
 
 #[derive(Args)]
 pub struct DeviceFlags {
-    /// Where blocks run: auto, cpu, all, or adapters with optional budgets, as in vulkan:0=3G,vulkan:1
+    /// Where blocks run: auto, cpu, all, or adapters with optional budgets, as in
+    /// vulkan:0=3G,vulkan:1
     #[arg(long, value_name = "LIST", default_value = "auto")]
     devices: Choice,
     /// The most blocks to put on GPUs, or all that fit
@@ -114,7 +118,7 @@ impl DeviceFlags {
 pub struct GpuLayers(pub Option<u32>);
 
 pub fn gpu_layers(text: &str) -> Result<GpuLayers, String> {
-    // The last is how llama.cpp's users spell it.
+    // llama.cpp's users write -1 for this.
     if ["all", "auto", "-1"].contains(&text.to_ascii_lowercase().as_str()) {
         return Ok(GpuLayers(None));
     }

@@ -1,8 +1,7 @@
-//! Printing that survives a closed pipe, tables, and progress bars.
+//! Prints lines, tables and progress bars, and exits quietly when the output's pipe is closed.
 
 use std::fmt::Display;
 use std::io::{self, Write};
-use std::sync::{Mutex, PoisonError};
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Serialize;
@@ -75,33 +74,4 @@ pub fn spinner(what: &'static str) -> ProgressBar {
         .with_finish(ProgressFinish::AndClear);
     spinner.enable_steady_tick(std::time::Duration::from_millis(100));
     spinner
-}
-
-/// A bar for each stage of a conversion, or a line where there is no terminal.
-#[derive(Default)]
-pub struct Stages(Mutex<Option<ProgressBar>>);
-
-impl jitllm_convert::Progress for Stages {
-    fn start(&self, what: &str, total_bytes: u64) {
-        let mut current = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        current.take();
-        if current
-            .insert(bar(
-                what,
-                total_bytes,
-                "{binary_bytes}/{binary_total_bytes}",
-            ))
-            .is_hidden()
-        {
-            note(what);
-        }
-    }
-
-    fn advance(&self, bytes: u64) {
-        self.0
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .iter()
-            .for_each(|bar| bar.inc(bytes));
-    }
 }

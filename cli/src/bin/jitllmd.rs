@@ -1,3 +1,5 @@
+//! Starts `jitllmd`, which is the server, its pager and its workers.
+
 fn main() -> std::process::ExitCode {
     jitllm::main::<jitllm::Daemon>()
 }

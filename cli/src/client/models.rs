@@ -9,8 +9,8 @@ use jitllm_sys::units::size;
 use serde_json::{Map, Value, json};
 
 use super::connection::Connection;
-use crate::args::Usage;
-use crate::flags::Given;
+use crate::args::UsageError;
+use crate::flags::GivenFlags;
 use crate::model_flags::{ModelFlags, PATH_FLAGS};
 use crate::output;
 
@@ -38,7 +38,7 @@ pub struct Manage {
     #[command(flatten)]
     connection: Connection,
     #[command(flatten)]
-    flags: Given<ModelFlags>,
+    flags: GivenFlags<ModelFlags>,
 }
 
 /// The server has another working folder, so a path that exists here is sent whole.
@@ -79,7 +79,7 @@ impl Manage {
                 json!({"file": for_server(file.as_os_str(), file.is_file()), "id": id, "flags": flags}),
             )
         } else if let Some(name) = flags.0.keys().next() {
-            return Err(Usage(format!(
+            return Err(UsageError(format!(
                 "-{name} is for -load; give one, or leave -{name} out"
             ))
             .into());

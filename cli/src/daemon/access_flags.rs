@@ -12,7 +12,8 @@ use crate::{args, key_file};
 #[derive(Args)]
 #[command(next_help_heading = "Access")]
 pub struct AccessFlags {
-    /// A key for using the models: KEY [label=NAME] [max-requests=N] [min-priority=N]. Repeatable, or split by commas
+    /// A key for using the models: KEY [label=NAME] [max-requests=N] [min-priority=N]. Repeatable,
+    /// or split by commas
     #[arg(long, value_name = "KEY", value_delimiter = ',')]
     api_key: Vec<String>,
     /// A file with one such key on each line, which `reload` reads again. Repeatable
@@ -24,7 +25,8 @@ pub struct AccessFlags {
     /// A file that holds it
     #[arg(long, value_name = "FILE")]
     admin_key_file: Option<PathBuf>,
-    /// Allow an address off loopback without an API key, so that anyone who reaches it can use the server
+    /// Allow an address off loopback without an API key, so that anyone who reaches it can use the
+    /// server
     #[arg(long)]
     pub no_auth: bool,
     /// Let pages of this origin call the server, or of all with *. Repeatable
@@ -50,7 +52,7 @@ fn read_keys(flag: &str, given: &[String], files: &[PathBuf]) -> Result<Vec<Key>
 }
 
 impl AccessFlags {
-    /// Reads no file.
+    /// Checks what can be checked without reading a file.
     pub fn check_usage(&self, address: SocketAddr) -> Result<(), String> {
         read_keys("api-key", &self.api_key, &[])?;
         read_keys("admin-key", self.admin_key.as_slice(), &[])?;
@@ -61,7 +63,8 @@ impl AccessFlags {
             && self.api_key_file.is_empty()
         {
             return Err(format!(
-                "-addr {address} would let in anyone who can reach it; give -api-key or -api-key-file, or add -no-auth if that is meant"
+                "-addr {address} would let in anyone who can reach it; give -api-key or \
+                 -api-key-file, or add -no-auth if that is meant"
             ));
         }
         Ok(())

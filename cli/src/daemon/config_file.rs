@@ -1,4 +1,4 @@
-//! Reads the TOML of `-config`. What the flags mean is not known here.
+//! Reads the TOML file of `-config` into unparsed flags, for the server and for each model.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -9,7 +9,7 @@ use toml::{Table, Value};
 use crate::flags::Flags;
 use crate::model_flags::PATH_FLAGS;
 
-const LISTS: [&str; 7] = [
+const LIST_KEYS: [&str; 7] = [
     "load",
     "pull",
     "aliases",
@@ -19,8 +19,8 @@ const LISTS: [&str; 7] = [
     "allow-host",
 ];
 
-/// Words that people reach for, and the keys that they stand for.
-const NEAR_MISSES: [(&str, &str); 8] = [
+/// Keys that people are likely to guess, and the keys that they mean.
+const COMMON_MISTAKES: [(&str, &str); 8] = [
     ("device", "devices"),
     ("n-gpu-layers", "gpu-layers"),
     ("template", "chat-template"),
@@ -115,14 +115,14 @@ impl ModelTable {
 }
 
 fn read_share(text: &str) -> Result<f64, String> {
-    let (number, whole) = text
-        .strip_suffix('%')
-        .map_or((text, 1.0), |number| (number.trim_end(), 100.0));
-    let share = number
-        .parse()
-        .ok()
-        .map(|number: f64| number / whole)
-        .filter(|share| (0.0..=1.0).contains(share));
+    let share = match text.strip_suffix('%') {
+        Some(percent) => percent
+            .trim_end()
+            .parse()
+            .map(|percent: f64| percent / 100.0),
+        None => text.parse(),
+    };
+    let share = share.ok().filter(|share| (0.0..=1.0).contains(share));
     share.ok_or_else(|| format!("`canary-share` is {text}; write a share such as 0.1 or \"10%\""))
 }
 
@@ -130,41 +130,37 @@ fn read_flags(table: Table, folder: &Path) -> Result<Flags, String> {
     let mut flags = Flags::new();
     for (key, value) in table {
         let name = key.replace('_', "-");
-        if let Some((_, meant)) = NEAR_MISSES.iter().find(|(word, _)| *word == name) {
+        if let Some((_, meant)) = COMMON_MISTAKES.iter().find(|(word, _)| *word == name) {
             return Err(format!("there is no key `{key}`; write `{meant}`"));
         }
         let values = match value {
-            Value::Array(values) if LISTS.contains(&name.as_str()) => values,
+            Value::Array(values) if LIST_KEYS.contains(&name.as_str()) => values,
             value => vec![value],
         };
         let text = |value| match value {
-            Value::String(text) => Ok(locate(&name, text, folder)),
+            Value::String(text) => Ok(resolve_path(&name, text, folder)),
             Value::Integer(number) => Ok(number.to_string().into()),
             Value::Float(number) => Ok(number.to_string().into()),
             Value::Boolean(switch) => Ok(switch.to_string().into()),
             other => Err(format!(
-                "`{key}` holds a TOML {}; give it one value, and put an id that has a dot in quotes",
+                "`{key}` holds a TOML {}; give it one value, and put an id that has a dot in \
+                 quotes",
                 other.type_str()
             )),
         };
-        if flags
-            .insert(
-                name.clone(),
-                values.into_iter().map(text).collect::<Result<_, _>>()?,
-            )
-            .is_some()
-        {
+        let values = values.into_iter().map(text).collect::<Result<_, _>>()?;
+        if flags.insert(name.clone(), values).is_some() {
             return Err(format!("`{name}` is there in two spellings; remove one"));
         }
     }
     Ok(flags)
 }
 
-/// Paths start at the config file, so that its folder can be checked out anywhere.
-fn locate(name: &str, text: String, folder: &Path) -> OsString {
+/// A path is relative to the config file, so that its folder can be checked out anywhere.
+fn resolve_path(name: &str, text: String, folder: &Path) -> OsString {
     let path = folder.join(&text);
     let is_path = match name {
-        // Otherwise it is a name under -models.
+        // A value that is not a path is the name of a model under -models.
         "file" | "load" => text.contains('/') || path.is_file(),
         "pager" => !text.starts_with('@'),
         "models" | "models-dir" | "state" | "api-key-file" | "admin-key-file" => true,

@@ -8,21 +8,23 @@ use jitllm_devices::Choice;
 use jitllm_gateway::{Alias, Configuration, Entry, ModelSettings, Setup, model_files};
 
 use super::config_file::{ConfigFile, ModelTable};
-use super::files;
-use super::serve::Serve;
+use super::model_files::{default_models_folder, resolve};
+use super::pull::pulled_path;
+use super::serve_flags::ServeFlags;
 use crate::flags::{self, Flags};
 use crate::model_flags::ModelFlags;
 
-/// One reading of the command line over the config file.
-pub struct Layers {
+/// The server's flags, from the config file and from the command line, which overrides it.
+pub struct ServeConfig {
+    /// What the command line and the environment gave, which a reload applies again.
     given: Flags,
-    pub serve: Serve,
+    pub serve: ServeFlags,
     /// The flags that every model starts from.
     defaults: Flags,
     tables: BTreeMap<String, ModelTable>,
 }
 
-impl Layers {
+impl ServeConfig {
     pub fn read(given: &Flags) -> Result<Self, String> {
         let path = given
             .get("config")
@@ -54,14 +56,16 @@ impl Layers {
             self.serve
                 .models
                 .clone()
-                .unwrap_or_else(files::default_models_folder),
+                .unwrap_or_else(default_models_folder),
         )
     }
 
+    /// A model's settings: the server's defaults, overridden by the model's table and then by
+    /// `more`.
     fn settings(&self, id: Option<&str>, more: Flags) -> Result<ModelSettings, String> {
         let table = id.and_then(|id| self.tables.get(id));
         let mut flags = self.defaults.clone();
-        for layer in table
+        for overrides in table
             .map(|table| table.flags.clone())
             .into_iter()
             .chain([more])
@@ -71,22 +75,25 @@ impl Layers {
                 ("kv-cache", "no-prefix-cache"),
                 ("no-prefix-cache", "kv-cache"),
             ] {
-                if layer.get(name).is_some_and(|values| values != &["false"]) {
+                if overrides
+                    .get(name)
+                    .is_some_and(|values| values != &["false"])
+                {
                     flags.remove(other);
                 }
             }
             // A model that is kept on the host does not inherit what concerns GPUs.
-            if layer
+            if overrides
                 .get("devices")
                 .and_then(|values| values.last()?.to_str()?.parse().ok())
                 == Some(Choice::Cpu)
             {
                 flags.retain(|name, _| !["gpu-layers", "require-gpu"].contains(&name.as_str()));
             }
-            flags.extend(layer);
+            flags.extend(overrides);
         }
         let for_models = flags::only::<ModelFlags>(flags.clone());
-        if let Some(name) = flags::only::<Serve>(flags.clone())
+        if let Some(name) = flags::only::<ServeFlags>(flags.clone())
             .keys()
             .find(|name| !for_models.contains_key(*name))
         {
@@ -101,7 +108,7 @@ impl Layers {
     }
 
     /// The ids and files of `-load` and `-pull`.
-    pub fn loads(&self) -> Result<Vec<(String, PathBuf)>, String> {
+    pub fn models_to_load(&self) -> Result<Vec<(String, PathBuf)>, String> {
         let folder = self.folder();
         let mut models = Vec::<(String, PathBuf)>::new();
         let loaded = self.serve.load.iter().map(|name| self.locate(name));
@@ -109,9 +116,10 @@ impl Layers {
             .serve
             .pull
             .iter()
-            .map(|source| files::pulled_path(source, &folder).map_err(|why| why.0));
+            .map(|source| pulled_path(source, &folder).map_err(|why| why.0));
         for found in loaded.chain(pulled.map(|path| path.map(|path| (stem(&path), path)))) {
-            let (id, path) = found.map(|(id, path)| (self.serve.id.clone().unwrap_or(id), path))?;
+            let (usual_id, path) = found?;
+            let id = self.serve.id.clone().unwrap_or(usual_id);
             if let Some((_, other)) = models
                 .iter()
                 .find(|(taken, other)| *taken == id && *other != path)
@@ -127,13 +135,14 @@ impl Layers {
         Ok(models)
     }
 
-    /// The id and file that `-load` means by a path, a name under `-models`, or an id of the config file.
+    /// The id and file that `-load` means by a path, a name under `-models`, or an id of the config
+    /// file.
     fn locate(&self, name: &Path) -> Result<(String, PathBuf), String> {
         let configured = name.to_str().and_then(|id| self.tables.get_key_value(id));
         let file = configured
             .and_then(|(_, table)| table.file.as_deref())
             .unwrap_or(name);
-        let path = absolute(files::resolve(file, &self.folder())?);
+        let path = absolute(resolve(file, &self.folder())?);
         Ok((
             configured.map_or_else(|| stem(&path), |(id, _)| id.clone()),
             path,
@@ -149,36 +158,16 @@ impl Layers {
                 folder.display()
             ));
         }
-        let entry = |(id, path)| {
-            (
-                id,
-                Entry {
-                    path,
-                    settings: defaults.clone(),
-                },
-            )
-        };
-        let mut models: BTreeMap<_, _> = self.loads()?.into_iter().map(entry).collect();
+        let mut models = BTreeMap::new();
+        for (id, path) in self.models_to_load()? {
+            let settings = defaults.clone();
+            models.insert(id, Entry { path, settings });
+        }
         for (id, table) in &self.tables {
-            let entry = || {
-                let loaded = models.get(id).map(|entry| entry.path.clone());
-                let path = match (loaded, &table.file) {
-                    (Some(loaded), None) => loaded,
-                    (loaded, _) => match self.locate(id.as_ref())?.1 {
-                        path if loaded.as_ref().is_none_or(|loaded| *loaded == path) => path,
-                        _ => {
-                            return Err(
-                                "-load gives this id to another file; rename one".to_owned()
-                            );
-                        }
-                    },
-                };
-                Ok(Entry {
-                    path,
-                    settings: self.settings(Some(id), Flags::new())?,
-                })
-            };
-            let entry = entry().map_err(|why| self.in_table(id, why))?;
+            let loaded = models.get(id).map(|entry: &Entry| entry.path.as_path());
+            let entry = self
+                .table_entry(id, table, loaded)
+                .map_err(|why| self.in_table(id, why))?;
             models.insert(id.clone(), entry);
         }
         let ids: Vec<_> = model_files(&folder)
@@ -195,6 +184,25 @@ impl Layers {
         })
     }
 
+    /// `loaded` is the file to which `-load` or `-pull` gives the same id, if there is one.
+    fn table_entry(
+        &self,
+        id: &str,
+        table: &ModelTable,
+        loaded: Option<&Path>,
+    ) -> Result<Entry, String> {
+        let path = match loaded {
+            Some(loaded) if table.file.is_none() => loaded.to_owned(),
+            _ => self.locate(id.as_ref())?.1,
+        };
+        if loaded.is_some_and(|loaded| loaded != path) {
+            return Err("-load gives this id to another file; rename one".into());
+        }
+        let settings = self.settings(Some(id), Flags::new())?;
+        Ok(Entry { path, settings })
+    }
+
+    /// Puts the place of a model's table before a message.
     fn in_table(&self, id: &str, why: String) -> String {
         format!(
             "{}: [models.{id}]: {why}",
@@ -231,7 +239,8 @@ impl Layers {
         {
             let Some(alias) = aliases.get_mut(name).filter(|alias| alias.model != *id) else {
                 let why = format!(
-                    "`canary-of` is `{name}`, which is no other model's alias; add it to that one's `aliases`"
+                    "`canary-of` is `{name}`, which is no other model's alias; add it to that \
+                     one's `aliases`"
                 );
                 return Err(self.in_table(id, why));
             };
@@ -254,18 +263,19 @@ fn stem(path: &Path) -> String {
         .into()
 }
 
-/// So that one file has one spelling, whoever names it.
+/// Paths are made absolute so that two names of one file compare equal.
 fn absolute(path: PathBuf) -> PathBuf {
     std::path::absolute(&path).unwrap_or(path)
 }
 
-impl Configuration for Layers {
+impl Configuration for ServeConfig {
     fn reread(&self) -> Result<(Arc<dyn Configuration>, Setup), String> {
         let next = Self::read(&self.given)?;
         next.serve.check_usage().map_err(|usage| usage.0)?;
-        if let Some(name) = self.serve.first_fixed_difference(&next.serve) {
+        if let Some(name) = self.serve.flag_needing_restart(&next.serve) {
             return Err(format!(
-                "`{name}` cannot change while the server runs; restart it, or put the old value back"
+                "`{name}` cannot change while the server runs; restart it, or put the old value \
+                 back"
             ));
         }
         let setup = next.setup()?;

@@ -1,26 +1,28 @@
-//! `jitllmd`
+//! The verbs of `jitllmd`, which run the server and its child processes.
 
 mod access_flags;
 mod config_file;
 mod configuration;
-mod files;
+mod model_files;
 mod otlp;
 pub mod process;
+mod pull;
 mod serve;
+mod serve_flags;
 mod systemd;
 
 use clap::Parser;
-pub use files::default_models_folder;
+pub use model_files::default_models_folder;
 
 use crate::Program;
-use crate::flags::Given;
+use crate::flags::GivenFlags;
 
 /// The jitllm server, and the verbs that talk to it. Flags take one dash or two.
 #[derive(Parser)]
 #[command(name = "jitllmd", version, args_override_self = true)]
 pub enum Daemon {
     /// Serve models over HTTP
-    Serve(Given<serve::Serve>),
+    Serve(GivenFlags<serve_flags::ServeFlags>),
     /// Run a pager on its own, for `serve -pager`
     Pager(process::Pager),
     /// Run one model; `serve` starts this

@@ -12,7 +12,7 @@ use jitllm_sys::units::{parse_size, size};
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::systemd;
-use crate::args::{Usage, budget_or_default};
+use crate::args::{UsageError, budget_or_default};
 
 /// Returns a function that waits for the next SIGTERM or SIGINT.
 pub fn stop_signals() -> io::Result<impl AsyncFnMut()> {
@@ -56,7 +56,10 @@ impl Pager {
         run_to_exit(async {
             let mut stop = stop_signals()?;
             let pager = jitllm_pager::Pager::bind(&socket, budget).map_err(|error| {
-                anyhow!("cannot listen on {socket}: {error}; give -socket an unused, short path in a writable folder")
+                anyhow!(
+                    "cannot listen on {socket}: {error}; give -socket an unused, short path in a \
+                     writable folder"
+                )
             })?;
             if !socket.starts_with('@') {
                 tracing::info!(
@@ -85,13 +88,15 @@ pub struct Worker {}
 impl Worker {
     pub fn run(self) -> anyhow::Result<()> {
         set_name(c"jitllm-worker");
-        // Its death is only a pause.
+        // If memory runs out, this is the best process to lose, because the gateway resumes its
+        // requests on a new worker.
         jitllm_sys::process::volunteer_for_oom_kill();
         let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
         if io::stdin().is_terminal() || socket.peer_addr().is_err() {
-            return Err(
-                Usage("a worker is started by the server; run `jitllmd serve`".into()).into(),
-            );
+            return Err(UsageError(
+                "a worker is started by the server; run `jitllmd serve`".into(),
+            )
+            .into());
         }
         run_to_exit(async { Ok(jitllm_worker::serve(socket).await?) })
     }

@@ -19,7 +19,7 @@ pub fn ready(status: &str) {
 
 /// Also keeps the unit's stop timeout from cutting the drain short.
 pub fn draining(drain: Duration) {
-    // The crate's own variant ends at 71 minutes.
+    // The crate's own variant holds 32 bits of microseconds, which is only 71 minutes.
     let extension = format!(
         "EXTEND_TIMEOUT_USEC={}",
         drain.saturating_add(CLOSING_TIME).as_micros()
@@ -31,15 +31,15 @@ pub fn draining(drain: Duration) {
     ]);
 }
 
-/// Feeds the watchdog for as long as `responds` keeps finding so.
+/// Keeps notifying systemd's watchdog, but only while `responds` returns true.
 pub async fn feed_watchdog<F: Future<Output = bool>>(responds: impl Fn() -> F) {
-    let Some(patience) = sd_notify::watchdog_enabled() else {
+    let Some(timeout) = sd_notify::watchdog_enabled() else {
         return;
     };
     loop {
         if responds().await {
             notify(&[NotifyState::Watchdog]);
         }
-        tokio::time::sleep(patience / 4).await;
+        tokio::time::sleep(timeout / 4).await;
     }
 }

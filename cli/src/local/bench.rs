@@ -12,7 +12,7 @@ use serde_json::{Map, Value};
 
 use super::Resources;
 use super::synthetic::Shape;
-use crate::args::{Usage, between};
+use crate::args::{UsageError, between};
 use crate::output;
 
 #[derive(Args)]
@@ -143,16 +143,16 @@ impl Benchmark {
     pub fn run(self) -> anyhow::Result<()> {
         let context = self.depth + self.p.max(self.n);
         if context == self.depth {
-            return Err(Usage(
+            return Err(UsageError(
                 "-p and -n are both 0; raise one, or there is nothing to measure".into(),
             )
             .into());
         }
         let check = |most: usize| match context > most {
-            true => Err(Usage(format!(
+            true => Err(UsageError(format!(
                 "the tests need {context} positions, and the model has {most}; lower -p, -n or -depth"
             ))),
-            false => self.resources.devices.settings().map_err(Usage),
+            false => self.resources.devices.settings().map_err(UsageError),
         };
         let (file, folder) = match &self.synthetic {
             Some(shape) => {

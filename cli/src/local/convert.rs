@@ -1,11 +1,12 @@
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use clap::Args;
 use jitllm_convert::{Quant, Report};
 use jitllm_sys::units::size;
 use serde_json::json;
 
-use crate::output::{self, Stages};
+use crate::conversion::with_progress;
+use crate::output;
 
 #[derive(Args)]
 pub struct Convert {
@@ -41,19 +42,4 @@ impl Convert {
             ));
         })
     }
-}
-
-pub fn with_progress(
-    source: &str,
-    destination: &Path,
-    quant: Option<Quant>,
-) -> anyhow::Result<Report> {
-    // Its message is complete, so its chain of causes would only repeat it.
-    let report = jitllm_convert::convert(source, destination, quant, &Stages::default())
-        .map_err(|e| anyhow::anyhow!("{e}"))?;
-    report
-        .warnings
-        .iter()
-        .for_each(|warning| output::note(format_args!("warning: {warning}")));
-    Ok(report)
 }

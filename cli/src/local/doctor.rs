@@ -83,7 +83,7 @@ impl Doctor {
             .and_then(ModelFlags::settings)
             .map_err(|why| anyhow!(why))?;
         let settings = ModelSettings {
-            devices: self.devices.settings().map_err(args::Usage)?,
+            devices: self.devices.settings().map_err(args::UsageError)?,
             ..defaults
         };
         let survey = Survey::take(false);

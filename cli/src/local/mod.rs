@@ -23,7 +23,7 @@ use jitllm_gateway::{PagerLink, PagerSource};
 use jitllm_worker::bench::{Bench, Setup};
 
 use crate::Program;
-use crate::args::{self, MOST_THREADS, Usage, between};
+use crate::args::{self, MOST_THREADS, UsageError, between};
 use crate::daemon::process;
 use crate::model_flags::{Budget, DeviceFlags, budget};
 
@@ -130,7 +130,7 @@ impl Resources {
         context: usize,
         work: impl FnOnce(&mut Bench) -> Result<T, jitllm_worker::Error>,
     ) -> anyhow::Result<T> {
-        let place = self.devices.settings().map_err(Usage)?.place();
+        let place = self.devices.settings().map_err(UsageError)?.place();
         let runtime = crate::runtime()?;
         let pager = runtime.block_on(self.start_pager())?;
         let setup = Setup {

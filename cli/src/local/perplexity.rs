@@ -7,7 +7,7 @@ use jitllm_text::{EncodeOptions, Tokenizer};
 use serde_json::json;
 
 use super::Resources;
-use crate::args::{Usage, between};
+use crate::args::{UsageError, between};
 use crate::output;
 
 #[derive(Args)]
@@ -34,7 +34,7 @@ impl Perplexity {
         let model = ModelFile::open(&self.model)?;
         let context = self.context;
         if context > model.spec().context {
-            return Err(Usage(format!(
+            return Err(UsageError(format!(
                 "-context is beyond the model's {}; lower it",
                 model.spec().context
             ))

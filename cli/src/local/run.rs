@@ -10,7 +10,7 @@ use jitllm_gateway::{
 use serde_json::{Value, json};
 
 use super::Resources;
-use crate::args::{Usage, between};
+use crate::args::{UsageError, between};
 use crate::output;
 
 #[derive(Args)]
@@ -45,13 +45,13 @@ pub struct Run {
 impl Run {
     pub fn run(mut self) -> anyhow::Result<()> {
         if !(0.0..=100.0).contains(&self.temp) {
-            return Err(Usage(format!(
+            return Err(UsageError(format!(
                 "-temp is {}; use a number from 0 to 100",
                 self.temp
             ))
             .into());
         }
-        let devices = self.resources.devices.settings().map_err(Usage)?;
+        let devices = self.resources.devices.settings().map_err(UsageError)?;
         let file = jitllm_container::ModelFile::open(&self.model)?;
         if self.chat && file.read_text()?.chat_template.is_none() {
             anyhow::bail!(

@@ -18,7 +18,7 @@ use serde_json::{Value, json};
 use summary::Summary;
 
 use super::connection::Connection;
-use crate::args::{Usage, between};
+use crate::args::{UsageError, between};
 use crate::output;
 
 #[derive(Args)]
@@ -70,13 +70,13 @@ struct Target<'a> {
 impl Loadtest {
     pub async fn run(self) -> anyhow::Result<()> {
         if self.shared_prefix > self.prompt_tokens {
-            return Err(Usage(
+            return Err(UsageError(
                 "-shared-prefix is part of the prompt; make -prompt-tokens at least as large"
                     .into(),
             )
             .into());
         } else if self.rate.is_some_and(|rate| !(0.001..=1e6).contains(&rate)) {
-            return Err(Usage(
+            return Err(UsageError(
                 "-rate is in requests a second; use a number from 0.001 to 1000000".into(),
             )
             .into());

@@ -30,7 +30,8 @@ pub fn endpoint(text: &str) -> Result<Url, String> {
     url.ok_or_else(|| "write a URL such as http://127.0.0.1:4318".into())
 }
 
-/// Queues spans and sends them from a thread of its own, so that no request waits for the collector.
+/// Queues spans and sends them from a thread of its own, so that no request waits for the
+/// collector.
 pub struct TraceExporter(SdkTracerProvider);
 
 impl TraceExporter {

@@ -14,7 +14,8 @@ pub const MAX_SPANS_PER_REQUEST: usize = 1 + STAGES;
 /// The spans join the caller's trace if `traceparent` is valid, and otherwise start a new trace.
 pub fn emit(tracer: &impl Tracer, record: &Record, traceparent: Option<&str>) {
     let timings = &record.timings;
-    let received_at = SystemTime::from(timings.received_at);
+    let since_epoch = u64::try_from(timings.received_at.as_nanosecond()).unwrap_or(0);
+    let received_at = SystemTime::UNIX_EPOCH + Duration::from_nanos(since_epoch);
     let time_at = |ms: f64| received_at + Duration::from_nanos((ms * 1e6) as u64);
 
     let caller = match traceparent.and_then(parse_traceparent) {
