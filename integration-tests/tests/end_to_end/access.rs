@@ -1,4 +1,4 @@
-//! Keys, foreign hosts and origins, and what stays private.
+//! Tests API keys, the refusal of foreign hosts and origins, and what must stay private.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -56,9 +56,9 @@ fn each_route_needs_its_own_key_and_no_key_is_ever_shown() {
                 .contains("secre")
         );
     }
-    ["first-secret", "second-secret", "third-secret"]
-        .iter()
-        .for_each(|key| _ = ask(&server, key, &body).reply().ok());
+    for key in ["first-secret", "second-secret", "third-secret"] {
+        ask(&server, key, &body).reply().ok();
+    }
     server
         .call("GET /v1/models", &["x-api-key: first-secret"], b"")
         .ok();

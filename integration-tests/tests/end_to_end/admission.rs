@@ -1,4 +1,4 @@
-//! The bounded queue, and the order in which it is served.
+//! Tests the bound on the queue, and the order in which it is served.
 
 use crate::harness::*;
 
@@ -24,9 +24,9 @@ fn ten_times_the_queue_is_served_or_refused_without_the_worker() {
         .into_iter()
         .map(Call::reply)
         .partition(|r| r.status == 200);
-    refused
-        .into_iter()
-        .for_each(|reply| assert_busy(reply, "-max-queue"));
+    for reply in refused {
+        assert_busy(reply, "-max-queue");
+    }
     let mut depths: Vec<_> = served
         .into_iter()
         .map(|reply| number(&reply.ok()["jitllm"]["queue_depth_on_entry"]) as u32)

@@ -1,4 +1,4 @@
-//! Clients that leave, and clients that stop reading.
+//! Tests what happens when a client disconnects or stops reading.
 
 use crate::harness::*;
 

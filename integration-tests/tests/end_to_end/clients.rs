@@ -1,4 +1,5 @@
-//! The official SDKs, Schemathesis and Chromium, against a real server. Their tests are in `clients/`.
+//! Runs the Python tests in `clients/`, which use the official SDKs, Schemathesis and Chromium
+//! against a real server.
 
 use std::path::Path;
 

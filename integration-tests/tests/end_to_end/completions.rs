@@ -1,4 +1,4 @@
-//! What the two generation routes accept, and what they say.
+//! Tests what `/v1/completions` and `/v1/chat/completions` accept, and what they reply.
 
 use crate::harness::*;
 
@@ -93,9 +93,21 @@ fn harmless_fields_and_limiting_samplers_leave_greedy_text_alone() {
     let body = greedy("The", 12);
     let expected = text(&server.generate(&body)).to_owned();
     for changes in [
-        json!({"stop": null, "n": null, "seed": null, "top_p": null, "stream": null, "tools": null}),
+        json!({
+            "stop": null,
+            "n": null,
+            "seed": null,
+            "top_p": null,
+            "stream": null,
+            "tools": null,
+        }),
         json!({"logit_bias": {}, "user": "", "presence_penalty": 0.0, "max_tokens": 12.0}),
-        json!({"no_stop_trim": false, "separate_reasoning": true, "metadata": {"a": 1}, "store": false}),
+        json!({
+            "no_stop_trim": false,
+            "separate_reasoning": true,
+            "metadata": {"a": 1},
+            "store": false,
+        }),
         json!({"temperature": 1e-6, "top_p": 1}),
         json!({"temperature": 2, "top_p": 0}),
         json!({"temperature": 2, "top_k": 1}),
@@ -210,7 +222,10 @@ fn the_timings_add_up() {
     );
     assert!(ms("load") > 0.0 && string(&timings["received_at"]).ends_with('Z'));
     let expected = json!({
-        "request_id": "mine", "queue_depth_on_entry": 0, "waiting_on_entry": 0, "restored_tokens": 0,
+        "request_id": "mine",
+        "queue_depth_on_entry": 0,
+        "waiting_on_entry": 0,
+        "restored_tokens": 0,
         "host_blocks": 2, "device_blocks": 0, "preemptions": 0, "worker_restarts": 0,
     });
     assert_eq!(*timings, with(timings, expected));

@@ -1,4 +1,4 @@
-//! `-config`, and reloading it.
+//! Tests the config file of `-config`, and reloading it.
 
 use std::fs;
 
@@ -15,13 +15,9 @@ fn write(sandbox: &Sandbox, name: &str, text: &str) {
 
 fn serve(config: &str) -> Server {
     let sandbox = Sandbox::with(&tiny());
-    [
-        ("plain.jinja", PLAIN),
-        ("framed.jinja", FRAMED),
-        ("jitllm.toml", config),
-    ]
-    .into_iter()
-    .for_each(|(name, text)| write(&sandbox, name, text));
+    write(&sandbox, "plain.jinja", PLAIN);
+    write(&sandbox, "framed.jinja", FRAMED);
+    write(&sandbox, "jitllm.toml", config);
     sandbox.serve("-config etc/jitllm.toml")
 }
 
@@ -200,7 +196,8 @@ fn a_change_that_needs_a_new_worker_drops_no_request() {
 fn a_canary_gets_its_share_and_shares_the_frames() {
     let server = serve(
         "[models.tiny]\naliases = ['chat']\n\
-         [models.next]\nfile = 'tiny'\nchat-template = 'framed.jinja'\ncanary-of = 'chat'\ncanary-share = '25%'",
+         [models.next]\nfile = 'tiny'\nchat-template = 'framed.jinja'\n\
+         canary-of = 'chat'\ncanary-share = '25%'",
     );
     let to_canary = |model, count| {
         (0..count)
@@ -221,9 +218,9 @@ fn a_canary_gets_its_share_and_shares_the_frames() {
 #[test]
 fn pins_are_judged_together_as_the_new_file_has_them() {
     let sandbox = Sandbox::new();
-    (0..)
-        .zip(["a", "b"])
-        .for_each(|(seed, name)| sandbox.add(name, &TinyModel { seed, ..deep() }));
+    for (seed, name) in (0..).zip(["a", "b"]) {
+        sandbox.add(name, &TinyModel { seed, ..deep() });
+    }
     let pin = |a: bool, b: bool| {
         write(
             &sandbox,

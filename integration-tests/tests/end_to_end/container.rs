@@ -1,4 +1,4 @@
-//! Under a container's memory limit, with default flags.
+//! Tests the server with its default flags under a container's memory limit.
 
 use std::path::Path;
 use std::process::{Command, Stdio};

@@ -1,14 +1,18 @@
-//! `diagnose`, on a real incident and on the logs of `scripts/drill`.
+//! Tests `diagnose` on a real incident, and on the logs that `scripts/drill` recorded.
 
 use std::fs;
 
 use crate::harness::*;
 
-const TURNS: &str = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}<|im_start|>assistant\n";
+const TURNS: &str = "{% for m in messages %}<|im_start|>{{ m.role }}\n\
+                     {{ m.content }}<|im_end|>\n{% endfor %}<|im_start|>assistant\n";
 
 /// Four bursts of six chats with one system prompt.
 fn traffic(server: &Server, seed: usize) -> Value {
-    let system = json!({"role": "system", "content": "the little dog and the big cat went home. ".repeat(24)});
+    let system = json!({
+        "role": "system",
+        "content": "the little dog and the big cat went home. ".repeat(24),
+    });
     let ask = |number: usize| {
         with(
             &chat(json!([system, {"role": "user", "content": format!("{seed}{number}?")}])),
@@ -19,7 +23,9 @@ fn traffic(server: &Server, seed: usize) -> Value {
         let calls: Vec<_> = (0..6)
             .map(|one| server.send("chat", &ask(6 * burst + one)))
             .collect();
-        calls.into_iter().for_each(|call| _ = call.reply().ok());
+        for call in calls {
+            call.reply().ok();
+        }
     }
     server.cli("diagnose -json").json()
 }
@@ -121,7 +127,8 @@ fn a_template_that_breaks_the_prefix_cache_is_named_and_its_rollback_confirmed()
     );
 }
 
-/// Never record these again without keeping one: they also stand for the logs that users have stored.
+/// Never record these again without keeping one: they also stand for the logs that users have
+/// stored.
 #[test]
 fn the_recorded_drills_get_their_verdicts() {
     let sandbox = Sandbox::new();

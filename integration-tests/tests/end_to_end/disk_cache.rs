@@ -1,4 +1,4 @@
-//! The prefix cache's disk layer.
+//! Tests the part of the prefix cache that is kept on disk.
 
 use std::fs;
 use std::path::PathBuf;
@@ -87,9 +87,9 @@ fn pages_that_only_memory_still_has_are_written_again() {
     let request = greedy(ids(0, 100), 1);
     server.generate(&request);
     wait_for(|| entries(&sandbox).len(), |saved| *saved == 4);
-    entries(&sandbox)
-        .into_iter()
-        .for_each(|path| fs::remove_file(path).unwrap());
+    for path in entries(&sandbox) {
+        fs::remove_file(path).unwrap();
+    }
     let ask_again = || {
         server.generate(&request);
         entries(&sandbox).len()

@@ -1,4 +1,5 @@
-//! The references in docs/ name what the programs have, and nothing else.
+//! Checks that the reference pages in docs/ name everything that the programs have, and nothing
+//! else.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -72,9 +73,9 @@ fn every_verb_and_flag_is_documented_and_every_documented_flag_exists() {
     let sandbox = Sandbox::new();
     let mut real = BTreeSet::new();
     let page = read("docs/commands.md");
-    ["jitllm", "jitllmd", "jitllm-cli"]
-        .iter()
-        .for_each(|program| vocabulary(&sandbox, program, &mut real));
+    for program in ["jitllm", "jitllmd", "jitllm-cli"] {
+        vocabulary(&sandbox, program, &mut real);
+    }
     let documented: BTreeSet<_> = words(&page).map(|word| word.replace("--", "-")).collect();
     assert_eq!(
         real.difference(&documented).collect::<Vec<_>>(),

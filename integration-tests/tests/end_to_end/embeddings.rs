@@ -1,4 +1,4 @@
-//! `/v1/embeddings`.
+//! Tests `/v1/embeddings`.
 
 use crate::harness::*;
 
@@ -16,7 +16,7 @@ fn of(input: impl Into<Value>) -> Value {
 #[test]
 fn a_text_has_the_same_bits_alone_in_a_batch_and_under_a_tight_budget() {
     for family in ["bert", "qwen3-embedding"] {
-        let server: _ = serve(family, "");
+        let server = serve(family, "");
         let texts: Vec<_> = (0..40)
             .map(|n| format!("{n} boats ").repeat(1 + n * 7 % 40))
             .collect();

@@ -1,4 +1,4 @@
-//! The error table, and requests that must be refused by name.
+//! Tests the table of errors, and that a refusal names the field at fault.
 
 use crate::harness::*;
 
@@ -6,9 +6,23 @@ use crate::harness::*;
 fn a_field_that_will_not_run_gets_400_before_any_stream() {
     let server = Server::tiny("");
     let faults = json!([
-        ["temperature", -1], ["temperature", "hot"], ["top_p", 1.5], ["max_tokens", 0], ["n", 0], ["seed", 0.5],
-        ["logprobs", 99], ["stop", [1]], ["priority", "high"], ["model", null], ["prompt", null], ["prompt", []],
-        ["prompt", [512]], ["prompt", [-1]], ["prompt", ["a", 1]], ["logit_bias", {"9999": 1}], ["echo", 1],
+        ["temperature", -1],
+        ["temperature", "hot"],
+        ["top_p", 1.5],
+        ["max_tokens", 0],
+        ["n", 0],
+        ["seed", 0.5],
+        ["logprobs", 99],
+        ["stop", [1]],
+        ["priority", "high"],
+        ["model", null],
+        ["prompt", null],
+        ["prompt", []],
+        ["prompt", [512]],
+        ["prompt", [-1]],
+        ["prompt", ["a", 1]],
+        ["logit_bias", {"9999": 1}],
+        ["echo", 1],
         ["presence_penalty", 3], ["tools", [{"type": "function"}]], ["response_format", "json"],
     ]);
     for fault in list(&faults) {

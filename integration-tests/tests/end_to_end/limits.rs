@@ -1,4 +1,4 @@
-//! What a client may send and hold, and what keeps a silent stream open.
+//! Tests the limits on what a client may send and hold, and the keep-alive of a silent stream.
 
 use crate::harness::*;
 
@@ -70,8 +70,9 @@ fn connections_are_bounded_and_slow_headers_lose_theirs() {
     let refused = server.get("/healthz");
     assert_eq!(refused.header("retry-after"), Some("1"));
     refused.error(503, &["-max-connections"]);
-    slow.into_iter()
-        .for_each(|call| _ = call.reply().error(408, &["headers", "10s"]));
+    for call in slow {
+        call.reply().error(408, &["headers", "10s"]);
+    }
     wait_for(|| server.get("/healthz").status, |status| *status == 200);
     assert!((0..100).all(|_| stream.event().is_some_and(|chunk| chunk["error"].is_null())));
 }

@@ -1,4 +1,4 @@
-//! `jitllm-cli loadtest`
+//! Tests `jitllm-cli loadtest`.
 
 use crate::harness::*;
 
@@ -12,7 +12,13 @@ fn it_sends_the_lengths_and_the_shared_prefix_that_are_asked() {
             "loadtest {SIZES} -concurrency 4 -shared-prefix 40 -json"
         ))
         .json();
-    let expected = json!({"completed": 12, "refused": 0, "failed": 0, "prompt_tokens": 720, "output_tokens": 60});
+    let expected = json!({
+        "completed": 12,
+        "refused": 0,
+        "failed": 0,
+        "prompt_tokens": 720,
+        "output_tokens": 60,
+    });
     assert_eq!(report, with(&report, expected));
     assert!(
         (440.0..480.0).contains(&number(&report["cached_tokens"])),

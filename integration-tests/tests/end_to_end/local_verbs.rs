@@ -1,4 +1,4 @@
-//! The verbs of `jitllm`.
+//! Tests the verbs of `jitllm`, which need no server.
 
 use std::fs::{self, File};
 
@@ -14,8 +14,8 @@ fn convert_and_info_describe_the_same_file() {
         converted["file_bytes"],
         sandbox.path("small.jlm").metadata().unwrap().len()
     );
-    let [small, full] = ["small.jlm", "models/tiny.jlm"]
-        .map(|file| sandbox.run(&format!("jitllm info {file} -json")).json());
+    let small = sandbox.run("jitllm info small.jlm -json").json();
+    let full = sandbox.run("jitllm info models/tiny.jlm -json").json();
     assert_eq!(
         (&small["blocks"], &small["vocab_size"]),
         (&json!(2), &json!(512))
@@ -127,7 +127,8 @@ fn a_kill_or_a_full_disk_during_conversion_leaves_the_old_output_whole() {
     let sandbox = Sandbox::with(&tiny());
     deep().write_gguf(&sandbox.path("deep.gguf"));
     let old = std::fs::read(sandbox.path("models/tiny.jlm")).unwrap();
-    // Past the limit on a file's size, the kernel kills the writer, or fails its write if that signal is ignored.
+    // Past the limit on a file's size, the kernel kills the writer, or fails its write if that
+    // signal is ignored.
     for (trap, status) in [("", None), ("trap '' XFSZ;", Some(1))] {
         let script =
             format!("{trap} ulimit -c 0 -f 2000; exec jitllm convert deep.gguf models/tiny.jlm");

@@ -1,4 +1,4 @@
-//! Several models under one cap, and the verbs that load and unload them.
+//! Tests several models under one memory budget, and the verbs that load and unload them.
 
 use std::fs;
 
@@ -9,9 +9,9 @@ const NAMES: [&str; 3] = ["a", "b", "c"];
 /// Three models of one size, and that size.
 fn three() -> (Sandbox, u64) {
     let sandbox = Sandbox::new();
-    (0..)
-        .zip(NAMES)
-        .for_each(|(seed, name)| sandbox.add(name, &TinyModel { seed, ..deep() }));
+    for (seed, name) in (0..).zip(NAMES) {
+        sandbox.add(name, &TinyModel { seed, ..deep() });
+    }
     let weights = sandbox.info("a", "weight_bytes");
     (sandbox, weights)
 }
@@ -218,7 +218,8 @@ fn disabled_marks_and_set_budgets_survive_a_restart() {
     server.generate(&ask("a"));
     server.stop();
 
-    // A budget in the configuration that differs from the one that `place` replaced is the later word.
+    // A budget in the configuration that differs from the one that `place` replaced is the later
+    // word.
     assert_eq!(
         sandbox.serve("-load b -state state -maxmem 1G").stats()["budget_bytes"],
         1 << 30

@@ -1,4 +1,4 @@
-//! `/metrics`, as Prometheus reads it, and the dashboard and alerts in `deploy/`.
+//! Tests `/metrics` as Prometheus reads it, and the dashboard and alerts in `deploy/`.
 
 use std::fs;
 use std::net::TcpListener;
@@ -20,7 +20,9 @@ fn total(text: &str, start: &str) -> f64 {
 #[test]
 fn metrics_count_what_happened_and_pass_promtool() {
     let server = Server::tiny("-revision v1");
-    (0..2).for_each(|_| _ = server.generate(&greedy(ids(1, 40), 5)));
+    for _ in 0..2 {
+        server.generate(&greedy(ids(1, 40), 5));
+    }
     server
         .post(&to("a secret", &greedy("The", 1)))
         .error(404, &[]);
@@ -46,9 +48,12 @@ fn metrics_count_what_happened_and_pass_promtool() {
             && !text.contains("secret")
     );
     let documented = include_str!("../../../docs/monitoring.md");
-    text.lines()
-        .filter_map(|line| line.strip_prefix("# TYPE jitllm_")?.split(' ').next())
-        .for_each(|name| assert_contains(documented, &[&format!("`{name}`")]));
+    let names = text
+        .lines()
+        .filter_map(|line| line.strip_prefix("# TYPE jitllm_")?.split(' ').next());
+    for name in names {
+        assert_contains(documented, &[&format!("`{name}`")]);
+    }
 
     fs::write(server.sandbox.path("metrics"), &text).unwrap();
     Process::start(
@@ -86,7 +91,8 @@ fn prometheus_finds_a_series_for_every_selector_of_the_dashboard_and_the_alerts(
         .unwrap()
         .to_string();
     let prometheus = server.sandbox.run(&format!(
-        "prometheus --config.file=prometheus.yml --storage.tsdb.path=series --web.listen-address={address}"
+        "prometheus --config.file=prometheus.yml --storage.tsdb.path=series \
+         --web.listen-address={address}"
     ));
     prometheus.wait_for_log("Server is ready");
     let query = |text: &str| {
@@ -112,7 +118,9 @@ fn prometheus_finds_a_series_for_every_selector_of_the_dashboard_and_the_alerts(
         .flat_map(|panel| list(&panel["targets"]))
         .map(|target| string(&target["expr"]))
         .collect();
-    panels.iter().for_each(|expression| _ = query(expression));
+    for expression in &panels {
+        query(expression);
+    }
     let all = panels.join(" ") + &read("prometheus/alerts.yml");
     let selector = |(start, _)| {
         let rest: &str = &all[start..];
@@ -128,7 +136,7 @@ fn prometheus_finds_a_series_for_every_selector_of_the_dashboard_and_the_alerts(
     let selectors: std::collections::BTreeSet<_> =
         all.match_indices("jitllm_").map(selector).collect();
     assert!(selectors.len() > 30);
-    selectors
-        .into_iter()
-        .for_each(|selector| assert!(query(selector) > 0, "{selector}"));
+    for selector in selectors {
+        assert!(query(selector) > 0, "{selector}");
+    }
 }

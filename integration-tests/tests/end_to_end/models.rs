@@ -1,4 +1,5 @@
-//! Getting models in: the hub, weight types, damaged files and the memory budget.
+//! Tests how models are converted and loaded: the hub, weight types, damaged files and the memory
+//! budget.
 
 use std::fs;
 
@@ -67,9 +68,9 @@ fn every_weight_type_gives_the_same_bits_on_every_tier() {
             .map(|server| server.generate(&body))
             .collect();
         assert_eq!(replies[0]["usage"]["completion_tokens"], 8);
-        replies
-            .iter()
-            .for_each(|reply| assert_eq!(bits(reply), bits(&replies[0]), "{weights}"));
+        for reply in &replies {
+            assert_eq!(bits(reply), bits(&replies[0]), "{weights}");
+        }
     }
 }
 

@@ -1,4 +1,4 @@
-//! One model under a budget that is smaller than its weights.
+//! Tests one model under a budget that is smaller than its weights.
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
@@ -35,8 +35,8 @@ fn shapes() -> [Sandbox; 4] {
 
 /// From the smallest that works to nearly all of the weights.
 fn budgets(sandbox: &Sandbox) -> [u64; 4] {
-    let [least, weights] =
-        ["least_bytes", "weight_bytes"].map(|figure| sandbox.info("tiny", figure));
+    let least = sandbox.info("tiny", "least_bytes");
+    let weights = sandbox.info("tiny", "weight_bytes");
     assert!(least < weights);
     [0, 30, 70, 99].map(|percent| least + (weights - least) * percent / 100)
 }

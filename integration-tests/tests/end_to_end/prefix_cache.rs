@@ -1,4 +1,4 @@
-//! Reuse of prompts in memory.
+//! Tests the prefix cache in memory.
 
 use crate::harness::*;
 

@@ -1,4 +1,5 @@
-//! The gateway, worker and pager as processes: how each ends, and what is left.
+//! Tests how the processes of the gateway, the worker and the pager end, and what they leave
+//! behind.
 
 use std::fs;
 use std::path::Path;
@@ -23,9 +24,9 @@ fn nothing_outlives_a_killed_gateway() {
         || children.map(is_running),
         |running| *running == [false; 2],
     );
-    shared
-        .iter()
-        .for_each(|path| assert!(!Path::new(path).exists(), "{path} is left"));
+    for path in &shared {
+        assert!(!Path::new(path).exists(), "{path} is left");
+    }
 }
 
 #[test]
@@ -78,7 +79,8 @@ fn servers_share_a_separate_pager_and_its_frames() {
         .try_serve("-pager pager.sock")
         .fails(1, &["jitllmd pager -socket"]);
     let pager = sandbox.pager("-host-mem 1G");
-    let [first, second] = [(); 2].map(|()| sandbox.serve("-pager pager.sock -load tiny"));
+    let first = sandbox.serve("-pager pager.sock -load tiny");
+    let second = sandbox.serve("-pager pager.sock -load tiny");
     assert_eq!(
         bits(&first.generate(&greedy("The", 8))),
         bits(&second.generate(&greedy("The", 8)))

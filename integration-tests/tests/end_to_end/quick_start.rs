@@ -1,4 +1,4 @@
-//! The first commands that a user types, as typed.
+//! Runs the first commands that a new user types, exactly as typed.
 
 use std::net::TcpListener;
 

@@ -1,4 +1,4 @@
-//! The commands of the docs, as they stand there.
+//! Runs the commands in the docs, exactly as they are written there.
 
 use std::net::TcpListener;
 

@@ -1,4 +1,5 @@
-//! A crash is only a pause, and a fault fails only what it touches.
+//! Checks that requests resume after a crash, and that a fault fails only the requests that it
+//! touches.
 
 use std::fs;
 use std::os::unix::fs::FileExt;
@@ -8,9 +9,14 @@ use crate::harness::*;
 
 const NARROW: &str = "-max-batch 3 -max-batch-tokens 3";
 
-/// Under [`NARROW`], the first two decode and the third is in prefill for thousands of steps, while the last waits.
+/// Under [`NARROW`], the first two decode and the third is in prefill for thousands of steps, while
+/// the last waits.
 fn in_every_stage() -> [Value; 4] {
-    let numbers = json!({"type": "array", "items": {"type": "integer", "maximum": 99, "minimum": 0}, "minItems": 5000});
+    let numbers = json!({
+        "type": "array",
+        "items": {"type": "integer", "maximum": 99, "minimum": 0},
+        "minItems": 5000,
+    });
     [
         with(
             &seeded(ids(1, 5), 3000),
@@ -25,7 +31,8 @@ fn in_every_stage() -> [Value; 4] {
     ]
 }
 
-/// Returns each reply's chunks, without what differs from run to run, and how often its worker was replaced.
+/// Returns each reply's chunks, without what differs from run to run, and how often its worker was
+/// replaced.
 fn run_with(server: &Server, fault: impl FnOnce(i32)) -> Vec<(Vec<Value>, Value)> {
     let worker = server.worker_pid();
     let bodies = in_every_stage();
@@ -195,7 +202,9 @@ fn a_request_that_keeps_killing_workers_fails_alone() {
 #[test]
 fn a_crash_loop_backs_off_and_shows_until_a_request_succeeds() {
     let server = Server::tiny("");
-    (0..5).for_each(|_| kill_worker(&server));
+    for _ in 0..5 {
+        kill_worker(&server);
+    }
     server
         .get("/health?model=tiny")
         .error(503, &["crash loop", "SIGKILL"]);

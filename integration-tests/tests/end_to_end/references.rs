@@ -1,4 +1,4 @@
-//! Agreement with what transformers computed.
+//! Checks outputs against those that were recorded from transformers.
 
 use std::path::{Path, PathBuf};
 use std::{env, fs};
@@ -65,7 +65,8 @@ fn a_file_of_each_format_version_still_gives_its_reference() {
 fn a_published_checkpoint_agrees_with_the_cpu_wherever_its_blocks_are() {
     let prompts = [
         "The capital of France is",
-        "def fibonacci(n):\n    \"\"\"Return the nth Fibonacci number, counting from zero, without recursion.\"\"\"\n",
+        "def fibonacci(n):\n    \"\"\"Return the nth Fibonacci number, counting from zero, \
+         without recursion.\"\"\"\n",
     ];
     let sandbox = converted("HuggingFaceTB/SmolLM2-135M-Instruct");
     crate::gpu::check_placements(&sandbox, &prompts.map(|prompt| greedy(prompt, 8)), 0.2);

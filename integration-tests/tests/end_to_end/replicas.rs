@@ -1,4 +1,4 @@
-//! Two servers behind vllm-router, started as docs/replicas.md says.
+//! Tests two servers behind vllm-router, started as docs/replicas.md says.
 
 use std::net::{TcpListener, TcpStream};
 
@@ -40,7 +40,14 @@ fn route(replicas: &[Server; 2]) -> (Process, String) {
 
 fn chat(address: &str, topic: usize, tokens: usize) -> Reply {
     let messages = json!([{"role": "user", "content": format!("{topic} ").repeat(40)}]);
-    let body = json!({"model": "tiny", "messages": messages, "stream": true, "temperature": 0, "ignore_eos": true, "max_tokens": tokens});
+    let body = json!({
+        "model": "tiny",
+        "messages": messages,
+        "stream": true,
+        "temperature": 0,
+        "ignore_eos": true,
+        "max_tokens": tokens,
+    });
     let headers = ["Content-Type: application/json", KEY];
     Call::send(
         address,

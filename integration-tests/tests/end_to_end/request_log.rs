@@ -1,4 +1,4 @@
-//! The request log, what replies say of the prefix cache, replays and spans.
+//! Tests the request log and its replay, what replies say of the prefix cache, and exported spans.
 
 use std::fs;
 use std::io::{BufRead, BufReader, Read, Write};
@@ -89,9 +89,10 @@ fn a_reply_says_where_reuse_ended() {
     let cache = |body: Value| server.generate(&body)["jitllm"]["prefix_cache"].take();
     let story = "the little dog and the big cat went home. ".repeat(6);
     let asking = |name: &str| {
-        chat(
-            json!([{"role": "system", "content": "Be good."}, {"role": "user", "content": format!("{name} said {story}")}]),
-        )
+        chat(json!([
+            {"role": "system", "content": "Be good."},
+            {"role": "user", "content": format!("{name} said {story}")},
+        ]))
     };
     assert_eq!(cache(asking("mom"))["ended"], "cold");
     assert_eq!(cache(asking("mom"))["ended"], "extended");
@@ -104,10 +105,8 @@ fn a_reply_says_where_reuse_ended() {
     );
     cache(greedy(ids(1, 250), 1));
     assert_eq!(cache(asking("mom"))["ended"], "evicted");
-    assert_eq!(
-        sandbox.serve("-no-prefix-cache").generate(&asking("mom"))["jitllm"]["prefix_cache"]["ended"],
-        "off"
-    );
+    let reply = sandbox.serve("-no-prefix-cache").generate(&asking("mom"));
+    assert_eq!(reply["jitllm"]["prefix_cache"]["ended"], "off");
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! The verbs that ask a server about itself.
+//! Tests the verbs that ask a server about itself.
 
 use crate::harness::*;
 
@@ -42,7 +42,12 @@ fn stats_count_the_work_and_can_be_watched() {
     let stats = server.cli("stats -json").json();
     let model = &stats["models"][0];
     let expected = json!({
-        "id": "tiny", "sessions": 0, "tokens_generated": 16, "tokens_prefilled": 5, "fits": true, "evictions": 0,
+        "id": "tiny",
+        "sessions": 0,
+        "tokens_generated": 16,
+        "tokens_prefilled": 5,
+        "fits": true,
+        "evictions": 0,
         "live": 0, "waiting": 0, "width": 512, "steps": 16, "joint_steps": 0,
         "resident_bytes": model["weight_bytes"], "read_bytes": stats["pager"]["resident_bytes"],
     });

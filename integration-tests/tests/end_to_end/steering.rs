@@ -1,4 +1,4 @@
-//! Penalties, biases, schemas, `echo` and lists of prompts.
+//! Tests penalties, logit biases, schemas, `echo` and lists of prompts.
 
 use crate::harness::*;
 
@@ -10,8 +10,16 @@ fn tokens(reply: &Value) -> Vec<usize> {
 }
 
 fn pair() -> Value {
-    let properties = json!({"word": {"type": "string", "maxLength": 6}, "count": {"type": "integer", "minimum": 3, "maximum": 90}});
-    json!({"type": "object", "properties": properties, "required": ["word", "count"], "additionalProperties": false})
+    let properties = json!({
+        "word": {"type": "string", "maxLength": 6},
+        "count": {"type": "integer", "minimum": 3, "maximum": 90},
+    });
+    json!({
+        "type": "object",
+        "properties": properties,
+        "required": ["word", "count"],
+        "additionalProperties": false,
+    })
 }
 
 fn steered_bodies() -> Vec<Value> {
@@ -115,7 +123,10 @@ fn a_schema_that_cannot_be_enforced_is_refused_by_its_keyword() {
     for (schema, word) in [
         (json!({"type": "array", "uniqueItems": true}), "uniqueItems"),
         (
-            json!({"properties": {"a": {"not": {"type": "null"}}}, "x-guidance": {"lenient": true}}),
+            json!({
+                "properties": {"a": {"not": {"type": "null"}}},
+                "x-guidance": {"lenient": true},
+            }),
             "not",
         ),
         (json!({"$ref": "#/$defs/missing"}), "missing"),
@@ -142,7 +153,10 @@ fn a_deep_schema_is_followed_and_a_huge_one_is_refused() {
         let link = |index: usize| {
             (
                 format!("d{index}"),
-                json!({"type": "object", "properties": {"a": {"$ref": format!("#/$defs/d{}", (index + 1) % len)}}}),
+                json!({
+                    "type": "object",
+                    "properties": {"a": {"$ref": format!("#/$defs/d{}", (index + 1) % len)}},
+                }),
             )
         };
         with_schema(

@@ -1,4 +1,4 @@
-//! `jitllm template`.
+//! Tests `jitllm template`, which checks that a chat template's prompts stay the same.
 
 use std::fs;
 

@@ -1,12 +1,14 @@
-//! Tool calls in each model's format, reasoning, and what templates are given.
+//! Tests tool calls in each model's format, reasoning, and what chat templates are given.
 
 use crate::harness::*;
 
 /// A template that shows tools and calls, and that asks for calls as `example` does.
 pub fn serve(sandbox: &Sandbox, example: &str, opening: &str, flags: &str) -> Server {
     let source = format!(
-        "{{% if tools %}}{{{{ tools | tojson }}}} Call like {example}\n{{% endif %}}{{% for m in messages %}}<|im_start|>{{{{ m.role }}}}\n\
-         {{{{ m.content }}}}{{% for c in m.tool_calls %}}{{{{ c.function | tojson }}}}{{% endfor %}}<|im_end|>{{% endfor %}}\
+        "{{% if tools %}}{{{{ tools | tojson }}}} Call like {example}\n{{% endif %}}\
+         {{% for m in messages %}}<|im_start|>{{{{ m.role }}}}\n{{{{ m.content }}}}\
+         {{% for c in m.tool_calls %}}{{{{ c.function | tojson }}}}{{% endfor %}}\
+         <|im_end|>{{% endfor %}}\
          {{% if add_generation_prompt %}}<|im_start|>assistant\n{opening}{{% endif %}}"
     );
     std::fs::write(sandbox.path("template.jinja"), source).unwrap();
@@ -24,11 +26,24 @@ const EXAMPLES: [&str; 6] = [
 ];
 
 fn asking(changes: Value) -> Value {
-    let properties = json!({"city": {"$ref": "#/$defs/city"}, "note": {"enum": ["1", null]}, "hours": {"$ref": "#/properties/days"}, "days": {"type": "integer", "minimum": 1, "maximum": 9}});
-    let parameters = json!({"type": "object", "properties": properties, "required": ["city", "days", "note", "hours"], "$defs": {"city": {"enum": ["Oslo", "Lima"]}}});
+    let properties = json!({
+        "city": {"$ref": "#/$defs/city"},
+        "note": {"enum": ["1", null]},
+        "hours": {"$ref": "#/properties/days"},
+        "days": {"type": "integer", "minimum": 1, "maximum": 9},
+    });
+    let parameters = json!({
+        "type": "object",
+        "properties": properties,
+        "required": ["city", "days", "note", "hours"],
+        "$defs": {"city": {"enum": ["Oslo", "Lima"]}},
+    });
     let weather =
         json!({"name": "weather", "description": "a > 1 & b's café", "parameters": parameters});
-    let tools = json!([{"type": "function", "function": weather}, {"type": "function", "function": {"name": "time"}}]);
+    let tools = json!([
+        {"type": "function", "function": weather},
+        {"type": "function", "function": {"name": "time"}},
+    ]);
     with(
         &with(
             &chat(user("Hello")),
@@ -156,8 +171,15 @@ fn tools_and_earlier_calls_are_rendered_or_refused() {
         string(&server.call("POST /detokenize", &[], body.as_bytes()).ok()["prompt"]).to_owned()
     };
     let history = |content: Value, arguments: &str| {
-        let call = json!({"id": "c", "type": "function", "function": {"name": "time", "arguments": arguments}});
-        let turns = json!([{"role": "assistant", "content": content, "tool_calls": [call]}, {"role": "tool", "content": "noon"}]);
+        let call = json!({
+            "id": "c",
+            "type": "function",
+            "function": {"name": "time", "arguments": arguments},
+        });
+        let turns = json!([
+            {"role": "assistant", "content": content, "tool_calls": [call]},
+            {"role": "tool", "content": "noon"},
+        ]);
         prompt(&asking(json!({"messages": turns})))
     };
     let plain = history(Value::Null, r#"{"zone":"é"}"#);

@@ -1,4 +1,4 @@
-//! The conventions of all command lines.
+//! Tests the conventions that all command lines share.
 
 use std::net::TcpListener;
 

@@ -1,4 +1,4 @@
-//! Request bodies, and the parts of replies that tests compare.
+//! Builds request bodies, and extracts the parts of replies that tests compare.
 
 use serde_json::{Value, json};
 
@@ -29,7 +29,13 @@ pub fn seeded(prompt: impl Into<Value>, max_tokens: usize) -> Value {
 }
 
 pub fn chat(messages: Value) -> Value {
-    json!({"model": "tiny", "messages": messages, "max_tokens": 12, "temperature": 0, "return_token_ids": true})
+    json!({
+        "model": "tiny",
+        "messages": messages,
+        "max_tokens": 12,
+        "temperature": 0,
+        "return_token_ids": true,
+    })
 }
 
 pub fn user(content: impl Into<Value>) -> Value {
@@ -56,7 +62,8 @@ pub fn ids(seed: usize, len: usize) -> Vec<usize> {
         .collect()
 }
 
-/// Each choice's tokens and log-probabilities. JSON spells floats exactly, so equal means the same bits.
+/// Each choice's tokens and log-probabilities. JSON spells floats exactly, so equal means the same
+/// bits.
 pub fn bits(reply: &Value) -> Vec<(Value, Value)> {
     let of_choice = |choice: &Value| {
         assert!(!list(&choice["logprobs"]["token_logprobs"]).is_empty());
@@ -93,6 +100,9 @@ pub fn restored(reply: &Value) -> usize {
 pub fn with_schema(body: &Value, schema: Value) -> Value {
     with(
         body,
-        json!({"ignore_eos": null, "response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}),
+        json!({
+            "ignore_eos": null,
+            "response_format": {"type": "json_schema", "json_schema": {"schema": schema}},
+        }),
     )
 }

@@ -1,4 +1,4 @@
-//! Mesa's software Vulkan driver, which stands in for GPUs.
+//! Sets up Mesa's software Vulkan driver, which stands in for GPUs.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -23,7 +23,8 @@ fn software_driver() -> PathBuf {
 }
 
 impl Sandbox {
-    /// The same folder, with one adapter that passes for a discrete GPU. `card.c` says how to make it fail.
+    /// The same folder, with one adapter that passes for a discrete GPU. `card.c` says how to make
+    /// it fail.
     pub fn with_card(&self) -> Self {
         fs::write(self.path("card.c"), include_str!("card.c")).unwrap();
         self.run("cc -shared -fPIC -o card.so card.c -ldl").ok();
@@ -40,7 +41,8 @@ impl Sandbox {
         sandbox
     }
 
-    /// The same folder, with so many adapters. The loader shows a driver once for each file that names it.
+    /// The same folder, with so many adapters. The loader shows a driver once for each file that
+    /// names it.
     pub fn with_adapters(&self, count: usize) -> Self {
         let driver = software_driver();
         let copy = |index| {
@@ -65,8 +67,9 @@ pub fn blocks(place: &Value) -> (u64, u64) {
 }
 
 impl Server {
-    /// The largest difference from the log-probabilities of `expected`, which answers the greedy `body`, on the same
-    /// tokens. Where this server picks another token, it is put back on the track.
+    /// The largest difference from the log-probabilities of `expected`, which answers the greedy
+    /// `body`, on the same tokens. Where this server picks another token, it is put back on the
+    /// track.
     pub fn difference_from(&self, body: &Value, expected: &Value) -> f64 {
         let choice = &expected["choices"][0];
         let tokens = list(&choice["token_ids"]);

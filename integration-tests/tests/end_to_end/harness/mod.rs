@@ -43,7 +43,8 @@ pub fn wait_for<T: Debug>(mut look: impl FnMut() -> T, wanted: impl Fn(&T) -> bo
     }
 }
 
-/// What a test does when this machine lacks something: it fails in CI, and elsewhere says that it was skipped.
+/// What a test does when this machine lacks something: it fails in CI, and elsewhere says that it
+/// was skipped.
 #[track_caller]
 pub fn skip(why: &str) {
     assert!(std::env::var_os("CI").is_none(), "{why}");

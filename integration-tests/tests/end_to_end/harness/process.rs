@@ -1,4 +1,4 @@
-//! Child processes that never outlive their test.
+//! Starts and watches child processes, which never outlive their test.
 
 use std::fs;
 use std::os::unix::process::CommandExt;
@@ -19,7 +19,8 @@ pub struct Process {
 
 impl Process {
     pub fn start(command: &mut Command) -> Self {
-        let [stdout, stderr] = [(); 2].map(|()| NamedTempFile::new().unwrap());
+        let stdout = NamedTempFile::new().unwrap();
+        let stderr = NamedTempFile::new().unwrap();
         let share = |file: &NamedTempFile| Stdio::from(file.as_file().try_clone().unwrap());
         let child = command
             .stdout(share(&stdout))
@@ -123,7 +124,8 @@ pub fn is_running(pid: i32) -> bool {
     !matches!(state(pid), None | Some('Z' | 'X'))
 }
 
-/// Stops a process until this is dropped, which holds requests in a stage for as long as a test needs.
+/// Stops a process until this is dropped, which holds requests in a stage for as long as a test
+/// needs.
 pub struct Frozen(i32);
 
 impl Frozen {

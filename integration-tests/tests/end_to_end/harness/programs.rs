@@ -24,7 +24,8 @@ pub fn folder() -> PathBuf {
 fn build(folder: &Path) -> Result<(), String> {
     let profile = folder.file_name().unwrap();
     let mut cargo = Command::new(env!("CARGO"));
-    // Naming a test resolves features as `cargo test --workspace` does, so no dependency is built twice.
+    // Naming a test resolves features as `cargo test --workspace` does, so no dependency is built
+    // twice.
     cargo.args([
         "build",
         "--quiet",

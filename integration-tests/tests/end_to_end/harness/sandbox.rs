@@ -1,4 +1,4 @@
-//! A temporary folder that programs run in, with an environment of its own.
+//! Runs programs in a temporary folder, with an environment of their own.
 
 use std::path::PathBuf;
 use std::process::{Command, Stdio};

@@ -1,4 +1,4 @@
-//! A running `jitllmd serve`.
+//! Sends requests to a running `jitllmd serve`, and reads its state.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
