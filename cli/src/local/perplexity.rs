@@ -3,11 +3,11 @@ use std::path::PathBuf;
 use anyhow::{anyhow, bail};
 use clap::Args;
 use jitllm_container::ModelFile;
-use jitllm_text::{Encode, Tokenizer};
+use jitllm_text::{EncodeOptions, Tokenizer};
 use serde_json::json;
 
 use super::Resources;
-use crate::args::{Usage, between};
+use crate::args::{UsageError, between};
 use crate::output;
 
 #[derive(Args)]
@@ -34,7 +34,7 @@ impl Perplexity {
         let model = ModelFile::open(&self.model)?;
         let context = self.context;
         if context > model.spec().context {
-            return Err(Usage(format!(
+            return Err(UsageError(format!(
                 "-context is beyond the model's {}; lower it",
                 model.spec().context
             ))
@@ -48,7 +48,7 @@ impl Perplexity {
         let text = super::text_or_stdin(self.file.as_ref().map(read).transpose()?)?;
         let mut tokens = Tokenizer::new(&spec)?.encode(
             &text,
-            Encode {
+            EncodeOptions {
                 add_bos: true,
                 parse_control: false,
             },

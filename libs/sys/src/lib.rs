@@ -1,11 +1,13 @@
 //! Safe wrappers around the Linux calls that the other crates need.
 
 pub mod cache_folder;
-pub mod control;
+pub mod bandwidth;
+pub mod doorbell;
 pub mod host;
 pub mod mapping;
 pub mod panics;
 pub mod pool;
 pub mod process;
+pub mod shared_atomics;
 pub mod socket;
 pub mod units;
