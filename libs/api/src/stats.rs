@@ -1,0 +1,73 @@
+//! The reply of `/stats` holds the counters of the pager and of each loaded model.
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::devices::LayerSplit;
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct Stats {
+    pub pager: PagerStats,
+    pub models: Vec<ModelStats>,
+}
+
+#[derive(Default, Serialize, Deserialize, ToSchema)]
+pub struct PagerStats {
+    pub pid: u32,
+    /// This counts weights.
+    pub resident_bytes: u64,
+    /// This counts the KV cache and scratch memory.
+    pub reserved_bytes: u64,
+    pub budget_bytes: u64,
+}
+
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct ModelStats {
+    pub id: String,
+    pub worker_pid: u32,
+    pub sessions: u32,
+    pub tokens_generated: u64,
+    pub tokens_prefilled: u64,
+    pub tokens_restored: u64,
+    pub weight_bytes: u64,
+    pub resident_bytes: u64,
+    pub budget_bytes: u64,
+    pub fits: bool,
+    /// This counts what is read from the disk.
+    #[serde(default)]
+    pub read_bytes_per_token: u64,
+    #[serde(default)]
+    pub paging_ms: f64,
+    #[serde(rename = "blocks")]
+    pub layer_count: usize,
+    #[serde(rename = "resident_blocks")]
+    pub resident_layers: u32,
+    pub frames: u32,
+    pub page_ins: u64,
+    pub evictions: u64,
+    pub read_bytes: u64,
+    pub read_requests: u64,
+    pub live: u32,
+    pub waiting: u32,
+    #[serde(rename = "width")]
+    pub max_batch: u32,
+    pub steps: u64,
+    pub joint_steps: u64,
+    pub preemptions: u64,
+    pub kv_used_bytes: u64,
+    pub kv_cached_bytes: u64,
+    pub kv_budget_bytes: u64,
+    #[serde(flatten)]
+    pub layers: LayerSplit,
+    /// The device counters cover all its GPUs since it was loaded.
+    pub device_submissions: u64,
+    pub device_read_backs: u64,
+    pub device_allocations: u64,
+    pub device_fallbacks: u64,
+    #[serde(rename = "requests_held")]
+    pub requests_in_flight: usize,
+    pub requests_completed: u64,
+    pub requests_cancelled: u64,
+    pub requests_refused: u64,
+    pub requests_failed: u64,
+}
