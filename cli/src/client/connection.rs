@@ -1,4 +1,4 @@
-//! The flags that every client verb has, and the calls made with them.
+//! Every client verb has these flags, and makes its calls with them.
 
 use std::ffi::OsString;
 use std::time::Duration;
@@ -6,6 +6,7 @@ use std::time::Duration;
 use anyhow::{anyhow, bail};
 use clap::Args;
 use reqwest::{Method, RequestBuilder, Response, Url};
+use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
@@ -51,20 +52,18 @@ fn base_url(text: &str) -> Result<Url, String> {
         .map_err(|error| format!("{error}; write HOST:PORT or a URL"))
 }
 
-/// The server's own settings serve here too, since both read the same variables. An empty one is unset.
+/// The server's own settings serve here too, since both read the same variables. An empty one is
+/// unset.
 fn secret(given: Option<&str>, file: Option<&OsString>) -> anyhow::Result<Option<String>> {
-    let line = match (
-        given.filter(|key| !key.is_empty()),
-        file.filter(|path| !path.is_empty()),
-    ) {
-        (None, Some(path)) => {
-            let lines = crate::key_file::lines(path.as_ref())
-                .map_err(|why| anyhow!("{}: {why}", path.display()))?;
-            lines.into_iter().next().map(|(_, line)| line)
-        }
-        (given, _) => given.map(str::to_owned),
-    };
-    Ok(line.map(|line| jitllm_gateway::Key::secret(&line).to_owned()))
+    let mut line = given.filter(|key| !key.is_empty()).map(str::to_owned);
+    if line.is_none()
+        && let Some(path) = file.filter(|path| !path.is_empty())
+    {
+        let lines = crate::key_file::lines(path.as_ref())
+            .map_err(|why| anyhow!("{}: {why}", path.display()))?;
+        line = lines.into_iter().next().map(|(_, line)| line);
+    }
+    Ok(line.map(|line| jitllm_api::key_secret(&line).to_owned()))
 }
 
 impl Connection {
@@ -106,10 +105,11 @@ impl Connection {
             .into_iter()
             .find_map(|(given, file)| secret(given, file).transpose())
             .transpose()?;
-        Ok(key.into_iter().fold(
-            client.request(method, self.addr.join(path)?),
-            RequestBuilder::bearer_auth,
-        ))
+        let request = client.request(method, self.addr.join(path)?);
+        Ok(match key {
+            Some(key) => request.bearer_auth(key),
+            None => request,
+        })
     }
 
     pub fn unreachable(&self, error: &reqwest::Error) -> anyhow::Error {
@@ -134,7 +134,7 @@ impl Connection {
         .await
     }
 
-    /// For an open route, where a key file that cannot be read must not matter.
+    /// Calls an open route, where a key file that cannot be read must not matter.
     pub async fn without_key<T: DeserializeOwned>(
         &self,
         path: &str,
@@ -149,8 +149,8 @@ impl Connection {
         .await
     }
 
-    /// A control call with several parameters.
-    pub async fn ask<T: DeserializeOwned>(
+    /// Makes a control call with several parameters.
+    pub async fn control_with_query<T: DeserializeOwned>(
         &self,
         name: &str,
         query: &[(&str, String)],
@@ -165,8 +165,13 @@ impl Connection {
         .await
     }
 
-    /// A change takes as long as the loads and the requests that it waits for, which have deadlines of their own.
-    pub async fn change<T: DeserializeOwned>(&self, name: &str, body: &Value) -> anyhow::Result<T> {
+    /// A change takes as long as the loads and the requests that it waits for, which have deadlines
+    /// of their own.
+    pub async fn change<T: DeserializeOwned>(
+        &self,
+        name: &str,
+        body: &impl Serialize,
+    ) -> anyhow::Result<T> {
         let _waiting = crate::output::spinner("waiting for the server");
         self.send(
             self.request(&self.client()?, Method::POST, &format!("jitllm/v1/{name}"))?
@@ -191,7 +196,7 @@ impl Connection {
             .await
             .map_err(|error| self.unreachable(&error))?;
         if !response.status().is_success() {
-            bail!(explain(response).await);
+            bail!(error_message(response).await);
         }
         let url = response.url().clone();
         response
@@ -210,8 +215,8 @@ impl Connection {
     }
 }
 
-/// The server's own words for a refusal.
-pub async fn explain(response: Response) -> String {
+/// Returns the server's own words for a refusal.
+pub async fn error_message(response: Response) -> String {
     let status = response.status();
     let url = response.url().clone();
     let body: Value = response.json().await.unwrap_or_default();

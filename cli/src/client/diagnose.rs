@@ -1,3 +1,5 @@
+//! `jitllm-cli diagnose` says why latency has changed, from a server or from its state folder.
+
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -5,6 +7,7 @@ use anyhow::{anyhow, bail};
 use clap::Args;
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
+use jitllm_api::History;
 use jitllm_journal::{Diagnosis, Question, REQUESTS, Record, Role};
 use jitllm_sys::units::parse_duration;
 use serde_json::Value;
@@ -20,8 +23,9 @@ pub struct Diagnose {
     /// How far to look back; with -state, from the log's last request
     #[arg(long, value_name = "DURATION", default_value = "1h", value_parser = parse_duration)]
     since: Duration,
-    /// Where the baseline ends: RFC 3339, 14:05, or 10m (ago) [default: the latest change, else the clearest change point]
-    #[arg(long, value_name = "TIME", value_parser = moment)]
+    /// Where the baseline ends: RFC 3339, 14:05, or 10m (ago) [default: the latest change, else the
+    /// clearest change point]
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
     split: Option<Timestamp>,
     /// Read this state folder, and ask no server
     #[arg(long, value_name = "DIR")]
@@ -36,10 +40,10 @@ fn earlier(time: Timestamp, by: Duration) -> Timestamp {
         .max(Timestamp::UNIX_EPOCH)
 }
 
-fn moment(text: &str) -> Result<Timestamp, String> {
+fn parse_time(text: &str) -> Result<Timestamp, String> {
     let now = Timestamp::now();
     let zone = TimeZone::system();
-    // The last time that the clock showed it.
+    // A time of day means the last time that the clock showed it.
     let on_the_clock = || {
         let time = format!("{text:0>5}")
             .parse()
@@ -91,12 +95,11 @@ impl Diagnose {
                 );
             }
             let since = start(last.unwrap_or_default().timings.received_at);
-            let (records, changes) =
-                jitllm_gateway::read_history(folder, since, self.model.as_deref())
-                    .map_err(unreadable)?;
+            let history =
+                History::read(folder, since, self.model.as_deref()).map_err(unreadable)?;
             jitllm_journal::diagnose(
-                records,
-                &changes,
+                history.requests,
+                &history.changes,
                 &Question {
                     model: None,
                     split: self.split,
@@ -109,7 +112,7 @@ impl Diagnose {
                 ("split", self.split.map(|split| split.to_string())),
             ];
             self.connection
-                .ask(
+                .control_with_query(
                     "diagnose",
                     &query
                         .into_iter()
@@ -138,32 +141,32 @@ fn cell(value: &Value) -> String {
     }
 }
 
-fn local(time: Timestamp) -> String {
+fn local_time(time: Timestamp) -> String {
     format!("{:.0}", TimeZone::system().to_datetime(time)).replace('T', " ")
 }
 
-fn print(
-    diagnosis @ Diagnosis {
+fn print(diagnosis: &Diagnosis) {
+    let Diagnosis {
         symptom,
         cause,
         model,
-        requests: [before, after],
         ..
-    }: &Diagnosis,
-) {
+    } = diagnosis;
+    let [before, after] = diagnosis.requests;
     let split = diagnosis
         .split
-        .map(|split| format!(" {}", local(split)))
+        .map(|split| format!(" {}", local_time(split)))
         .unwrap_or_default();
     output::line(format_args!(
-        "model {model}   {before} requests before{split}, {after} after\nsymptom  {symptom}\ncause    {cause}"
+        "model {model}   {before} requests before{split}, {after} after\nsymptom  {symptom}\n\
+         cause    {cause}"
     ));
     let titles = |names: [&str; 4]| names.map(String::from);
     if let Some(recovery) = &diagnosis.recovery {
         output::line(format_args!(
             "\nsince {}, which began at {}",
             recovery.cause,
-            local(recovery.began_at)
+            local_time(recovery.began_at)
         ));
         let rows = recovery.signals.iter().map(|one| {
             [
@@ -242,7 +245,7 @@ fn print(
         diagnosis
             .changes
             .iter()
-            .map(|change| [local(change.at), change.to_string()]),
+            .map(|change| [local_time(change.at), change.to_string()]),
     );
     output::line(format_args!("next     {}", diagnosis.next));
 }

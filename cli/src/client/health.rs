@@ -1,11 +1,19 @@
-//! `jitllm-cli health`
+//! `jitllm-cli health` asks whether a server or a pager is ready.
 
+use std::fmt::Display;
+use std::time::Duration;
+
+use anyhow::anyhow;
 use clap::Args;
-use jitllm_gateway::{PagerLink, PagerSource};
+use jitllm_proto::pager::StatsRequest;
+use jitllm_proto::pager::pager_client::PagerClient;
+use jitllm_proto::{PROTOCOL, channel, connect};
 use serde_json::{Value, json};
 
 use super::connection::Connection;
 use crate::output;
+
+const PAGER_DEADLINE: Duration = Duration::from_secs(10);
 
 #[derive(Args)]
 pub struct Health {
@@ -19,12 +27,33 @@ pub struct Health {
     connection: Connection,
 }
 
+async fn ping_pager(address: &str) -> anyhow::Result<()> {
+    let unreachable = |error: &dyn Display| {
+        anyhow!(
+            "cannot reach the pager at {address}: {error}; start `jitllmd pager -socket {address}`"
+        )
+    };
+    let ask = async {
+        let socket = connect(address).map_err(|error| unreachable(&error))?;
+        let channel = channel(socket).await.map_err(|error| unreachable(&error))?;
+        let request = StatsRequest { protocol: PROTOCOL };
+        match PagerClient::new(channel).stats(request).await {
+            Ok(_) => Ok(()),
+            Err(status) => Err(anyhow!("{}", status.message())),
+        }
+    };
+    tokio::time::timeout(PAGER_DEADLINE, ask)
+        .await
+        .map_err(|error| unreachable(&error))?
+}
+
 impl Health {
     pub async fn run(self) -> anyhow::Result<()> {
         let reply: Value = match self.pager {
-            Some(address) => PagerLink::open(PagerSource::Shared { address })
-                .await
-                .map(|_| json!({"status": "ok"}))?,
+            Some(address) => {
+                ping_pager(&address).await?;
+                json!({"status": "ok"})
+            }
             None => {
                 self.connection
                     .without_key("health", self.model.as_deref().map(|id| ("model", id)))

@@ -1,6 +1,7 @@
-//! `jitllm-cli`
+//! `jitllm-cli` talks to a running server, with one module for each verb.
 
 mod connection;
+mod devices;
 mod diagnose;
 mod health;
 mod loadtest;
@@ -23,7 +24,7 @@ pub enum Client {
     /// Show each model's counters
     Stats(stats::Show),
     /// Show each device's free memory
-    Devices(models::ListDevices),
+    Devices(devices::ListDevices),
     /// Show the models' budgets, or change them
     Place(place::Place),
     /// Show the requests that the server holds, look one up, or cancel one

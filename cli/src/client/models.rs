@@ -1,12 +1,15 @@
-//! `models` and `devices`: what is loaded, and where.
+//! `jitllm-cli models` lists the models, or loads, unloads, disables or enables one.
 
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
 use clap::Args;
-use jitllm_gateway::api::{Canary, Change, Devices, ListedAlias, LoadedModel, Models, StoredModel};
+use jitllm_api::{
+    Canary, ListedAlias, LoadRequest, LoadedModel, ModelChange, ModelName, ModelRequest, Models,
+    StoredModel,
+};
 use jitllm_sys::units::size;
-use serde_json::{Map, Value, json};
+use serde_json::Map;
 
 use super::connection::Connection;
 use crate::args::Usage;
@@ -14,8 +17,8 @@ use crate::flags::Given;
 use crate::model_flags::{ModelFlags, PATH_FLAGS};
 use crate::output;
 
-pub fn blocks(model: &LoadedModel) -> String {
-    model.blocks.describe(&model.cpu_tier, model.threads)
+pub fn describe_layers(model: &LoadedModel) -> String {
+    model.layers.describe(&model.cpu_tier, model.threads)
 }
 
 #[derive(Args)]
@@ -42,7 +45,7 @@ pub struct Manage {
 }
 
 /// The server has another working folder, so a path that exists here is sent whole.
-fn for_server(value: &OsStr, is_path: bool) -> Value {
+fn for_server(value: &OsStr, is_path: bool) -> String {
     let whole = std::path::absolute(value).ok().filter(|_| is_path);
     whole
         .as_deref()
@@ -63,28 +66,30 @@ impl Manage {
             flags,
         } = self;
         let by_id = [("unload", unload), ("disable", disable), ("enable", enable)];
-        let (action, body) = if let Some(file) = load {
-            let flag = |(name, values): (&String, &Vec<_>)| {
-                Some((
-                    name.clone(),
-                    for_server(
-                        OsStr::new(values.last()?),
-                        PATH_FLAGS.contains(&name.as_str()),
-                    ),
-                ))
+        let done: ModelChange = if let Some(file) = load {
+            let mut sent_flags = Map::new();
+            for (name, values) in &flags.0 {
+                if let Some(value) = values.last() {
+                    let is_path = PATH_FLAGS.contains(&name.as_str());
+                    sent_flags.insert(name.clone(), for_server(OsStr::new(value), is_path).into());
+                }
+            }
+            let request = LoadRequest {
+                file: for_server(file.as_os_str(), file.is_file()),
+                id,
+                flags: sent_flags,
             };
-            let flags: Map<_, _> = flags.0.iter().filter_map(flag).collect();
-            (
-                "load",
-                json!({"file": for_server(file.as_os_str(), file.is_file()), "id": id, "flags": flags}),
-            )
+            connection.change("models/load", &request).await?
         } else if let Some(name) = flags.0.keys().next() {
             return Err(Usage(format!(
                 "-{name} is for -load; give one, or leave -{name} out"
             ))
             .into());
-        } else if let Some((action, id)) = by_id.into_iter().find(|(_, id)| id.is_some()) {
-            (action, json!({"id": id}))
+        } else if let Some((action, Some(id))) = by_id.into_iter().find(|(_, id)| id.is_some()) {
+            let request = ModelRequest { id: ModelName(id) };
+            connection
+                .change(&format!("models/{action}"), &request)
+                .await?
         } else {
             return output::report(
                 connection.json,
@@ -92,22 +97,19 @@ impl Manage {
                 print,
             );
         };
-        let done: Change = connection
-            .change(&format!("models/{action}"), &body)
-            .await?;
+
         output::report(connection.json, &done, |done| {
             output::line(format_args!("{} {}", done.change, done.name))
         })
     }
 }
 
-fn print(
-    Models {
+fn print(models: &Models) {
+    let Models {
         loaded,
         on_disk,
         aliases,
-    }: &Models,
-) {
+    } = models;
     let describe_loaded = |model: &LoadedModel| {
         let revision = model
             .revision
@@ -121,7 +123,7 @@ fn print(
             model.id.clone(),
             model.architecture.clone(),
             format!("context {}", model.context),
-            blocks(model),
+            describe_layers(model),
             notes.join(", "),
         ]
     };
@@ -143,11 +145,12 @@ fn print(
             note,
         ]
     };
-    let describe_alias = |ListedAlias {
-                              alias,
-                              model,
-                              canaries,
-                          }: &ListedAlias| {
+    let describe_alias = |listed: &ListedAlias| {
+        let ListedAlias {
+            alias,
+            model,
+            canaries,
+        } = listed;
         let share = |Canary { model, share }: &Canary| {
             format!("{}% to {model}", (share * 1e4).round() / 1e2)
         };
@@ -160,59 +163,14 @@ fn print(
     output::line(format_args!("loaded ({})", loaded.len()));
     output::table("  ", loaded.iter().map(describe_loaded));
     for model in loaded {
-        model
-            .problem
-            .iter()
-            .chain(&model.blocks.placement_note)
-            .for_each(|note| output::line(format_args!("  {}: {note}", model.id)));
+        for note in model.problem.iter().chain(&model.layers.placement_note) {
+            output::line(format_args!("  {}: {note}", model.id));
+        }
     }
     output::line(format_args!("on disk ({})", on_disk.len()));
     output::table("  ", on_disk.iter().map(describe_stored));
     if !aliases.is_empty() {
         output::line(format_args!("aliases ({})", aliases.len()));
         output::table("  ", aliases.iter().map(describe_alias));
-    }
-}
-
-#[derive(Args)]
-pub struct ListDevices {
-    #[command(flatten)]
-    connection: Connection,
-}
-
-impl ListDevices {
-    pub async fn run(self) -> anyhow::Result<()> {
-        output::report(
-            self.connection.json,
-            &self.connection.control::<Devices>("devices", None).await?,
-            |all| {
-                output::table(
-                    "",
-                    all.devices.iter().map(|device| {
-                        [
-                            device.id.clone(),
-                            device.name.clone(),
-                            format!(
-                                "{} free of {}",
-                                size(device.free_bytes),
-                                size(device.total_bytes)
-                            ),
-                            device
-                                .kind
-                                .zip(device.held_bytes.zip(device.budget_bytes))
-                                .map_or_else(String::new, |(kind, (held, budget))| {
-                                    format!(
-                                        "{kind}; models hold {} of a {} budget",
-                                        size(held),
-                                        size(budget)
-                                    )
-                                }),
-                        ]
-                    }),
-                );
-                output::line(format_args!("spendable {}", size(all.spendable_bytes)));
-                all.problem.iter().for_each(output::line);
-            },
-        )
     }
 }

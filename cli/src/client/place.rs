@@ -1,11 +1,14 @@
+//! `jitllm-cli place` shows or changes the models' memory budgets and devices.
+
 use clap::Args;
+use jitllm_api::{
+    ModelName, NumberOrText, Placement, PlacementRequest, Placements, Prediction, UnloadedBudget,
+};
 use jitllm_devices::Choice;
-use jitllm_gateway::api::{Placement, Placements, Prediction, UnloadedBudget};
 use jitllm_sys::units::size;
-use serde_json::{Value, json};
 
 use super::connection::Connection;
-use super::models::blocks;
+use super::models::describe_layers;
 use super::stats::{print_devices, verdict};
 use crate::model_flags::{Budget, GpuLayers, budget, gpu_layers};
 use crate::output;
@@ -18,13 +21,15 @@ pub struct Place {
     /// Set its weights' budget, now and after restarts; auto shares -host-mem by demand
     #[arg(long, value_name = "SIZE", requires = "model", value_parser = budget)]
     maxmem: Option<Budget>,
-    /// Move its blocks, now and after restarts: auto, cpu, all, or a list such as vulkan:0=3G,vulkan:1
+    /// Move its blocks, now and after restarts: auto, cpu, all, or a list such as
+    /// vulkan:0=3G,vulkan:1
     #[arg(long, value_name = "LIST", requires = "model")]
     devices: Option<Choice>,
     /// The most blocks to put on GPUs, or all that fit
     #[arg(long, value_name = "N", requires = "model", value_parser = gpu_layers)]
     gpu_layers: Option<GpuLayers>,
-    /// Divide host and GPU memory by recent demand, among the loaded models that have no -maxmem or pin
+    /// Divide host and GPU memory by recent demand, among the loaded models that have no -maxmem or
+    /// pin
     #[arg(long)]
     rebalance: bool,
     /// Change nothing; say whether it would fit, and how fast it would decode
@@ -51,14 +56,16 @@ impl Place {
             || rebalance
             || dry_run
         {
-            let maxmem = maxmem.map(|Budget(bytes)| bytes.map_or(Value::from("auto"), Value::from));
-            let gpu_layers =
-                gpu_layers.map(|GpuLayers(count)| count.map_or(Value::from("all"), Value::from));
-            let body = json!({
-                "model": model, "maxmem": maxmem, "devices": devices, "gpu_layers": gpu_layers,
-                "rebalance": rebalance, "dry_run": dry_run,
-            });
-            connection.change("place", &body).await?
+            let request = PlacementRequest {
+                model: model.clone().map(ModelName),
+                maxmem: maxmem.map(|Budget(bytes)| number_or(bytes, "auto")),
+                devices,
+                gpu_layers: gpu_layers
+                    .map(|GpuLayers(count)| number_or(count.map(u64::from), "all")),
+                rebalance,
+                dry_run,
+            };
+            connection.change("place", &request).await?
         } else {
             connection
                 .control("place", model.as_deref().map(|id| ("model", id)))
@@ -71,30 +78,44 @@ impl Place {
             if model.is_none() {
                 print_table(places);
             } else if !dry_run {
-                places.models.iter().for_each(print_model);
-                for UnloadedBudget {
-                    id,
-                    maxmem_bytes,
-                    pinned,
-                    devices,
-                    gpu_layers,
-                } in &places.unloaded
-                {
-                    let most = gpu_layers
-                        .map(|count| format!(", for at most {count} block(s)"))
-                        .unwrap_or_default();
-                    let budget = maxmem_bytes.map_or_else(|| rule(None, *pinned).into(), size);
-                    output::line(format_args!(
-                        "{id} is not loaded; it loads on its first request, with budget {budget} and devices {devices}{most}"
-                    ));
+                for placement in &places.models {
+                    print_model(placement);
+                }
+                for unloaded in &places.unloaded {
+                    print_unloaded(unloaded);
                 }
             }
-            places.predictions.iter().for_each(print_prediction);
+            for prediction in &places.predictions {
+                print_prediction(prediction);
+            }
         })
     }
 }
 
-fn rule(maxmem_bytes: Option<u64>, pinned: bool) -> &'static str {
+fn number_or(number: Option<u64>, word: &str) -> NumberOrText {
+    match number {
+        Some(number) => NumberOrText::Number(number),
+        None => NumberOrText::Text(word.into()),
+    }
+}
+
+fn print_unloaded(model: &UnloadedBudget) {
+    let UnloadedBudget { id, devices, .. } = model;
+    let limit = match model.gpu_layers {
+        Some(count) => format!(", for at most {count} block(s)"),
+        None => String::new(),
+    };
+    let budget = match model.maxmem_bytes {
+        Some(bytes) => size(bytes),
+        None => budget_rule(None, model.pinned).into(),
+    };
+    output::line(format_args!(
+        "{id} is not loaded; it loads on its first request, with budget {budget} and devices \
+         {devices}{limit}"
+    ));
+}
+
+fn budget_rule(maxmem_bytes: Option<u64>, pinned: bool) -> &'static str {
     match (maxmem_bytes, pinned) {
         (Some(_), true) => "set, pinned",
         (Some(_), false) => "set",
@@ -103,20 +124,16 @@ fn rule(maxmem_bytes: Option<u64>, pinned: bool) -> &'static str {
     }
 }
 
-fn print_table(
-    Placements {
+fn print_table(places: &Placements) {
+    let Placements {
         pager,
         models,
         unloaded,
         ..
-    }: &Placements,
-) {
-    let [budget, resident, reserved] = [
-        pager.budget_bytes,
-        pager.resident_bytes,
-        pager.reserved_bytes,
-    ]
-    .map(size);
+    } = places;
+    let budget = size(pager.budget_bytes);
+    let resident = size(pager.resident_bytes);
+    let reserved = size(pager.reserved_bytes);
     output::line(format_args!(
         "host {budget} budget   {resident} weights, {reserved} KV and scratch"
     ));
@@ -125,93 +142,81 @@ fn print_table(
     ]
     .map(String::from);
     let loaded = models.iter().map(|place| {
-        let [weights, resident, budget] = [
-            place.model.weight_bytes,
-            place.resident_bytes,
-            place.budget_bytes,
-        ]
-        .map(size);
-        let blocks = &place.model.blocks;
-        let rule = rule(place.maxmem_bytes, place.model.pinned);
+        let weights = size(place.model.weight_bytes);
+        let resident = size(place.resident_bytes);
+        let budget = size(place.budget_bytes);
+        let layers = &place.model.layers;
+        let budget_rule = budget_rule(place.maxmem_bytes, place.model.pinned);
         let demand = format!("{:.1} s", place.recent_demand_seconds);
         [
             place.model.id.clone(),
             weights,
             resident,
             budget,
-            rule.into(),
+            budget_rule.into(),
             demand,
             format!(
                 "{} of {}",
-                blocks.device_blocks,
-                blocks.device_blocks + blocks.host_blocks
+                layers.device_layers,
+                layers.device_layers + layers.host_layers
             ),
             verdict(place.fits, place.read_bytes_per_token),
         ]
     });
-    let unloaded = unloaded.iter().map(
-        |UnloadedBudget {
-             id,
-             maxmem_bytes,
-             pinned,
-             ..
-         }| {
-            let budget = maxmem_bytes.map_or("-".into(), size);
-            [
-                id,
-                "-",
-                "-",
-                &budget,
-                rule(*maxmem_bytes, *pinned),
-                "-",
-                "-",
-                "not loaded",
-            ]
-            .map(String::from)
-        },
-    );
+    let unloaded = unloaded.iter().map(|model| {
+        let budget = model.maxmem_bytes.map_or("-".into(), size);
+        [
+            &model.id,
+            "-",
+            "-",
+            &budget,
+            budget_rule(model.maxmem_bytes, model.pinned),
+            "-",
+            "-",
+            "not loaded",
+        ]
+        .map(String::from)
+    });
     output::table("", [titles].into_iter().chain(loaded).chain(unloaded));
 }
 
-fn print_model(place @ Placement { model, .. }: &Placement) {
-    let [resident, budget, weights, least, kv] = [
-        place.resident_bytes,
-        place.budget_bytes,
-        model.weight_bytes,
-        place.least_bytes,
-        model.kv_budget_bytes,
-    ]
-    .map(size);
+fn print_model(place: &Placement) {
+    let model = &place.model;
+    let resident = size(place.resident_bytes);
+    let budget = size(place.budget_bytes);
+    let weights = size(model.weight_bytes);
+    let min_budget = size(place.min_bytes);
+    let kv = size(model.kv_budget_bytes);
     let lines = [
-        format!("model {}   {}", model.id, blocks(model)),
+        format!("model {}   {}", model.id, describe_layers(model)),
         format!(
             "  resident {resident} of {budget} budget   {}",
             verdict(place.fits, place.read_bytes_per_token)
         ),
         format!(
-            "  weights  {weights}, workable from {least}   budget {}",
-            rule(place.maxmem_bytes, model.pinned)
+            "  weights  {weights}, workable from {min_budget}   budget {}",
+            budget_rule(place.maxmem_bytes, model.pinned)
         ),
         format!("  kv       up to {kv}, context {}", model.context),
     ];
     output::line(lines.join("\n"));
-    print_devices(&model.blocks);
+    print_devices(&model.layers);
 }
 
-fn print_prediction(
-    prediction @ Prediction {
+fn print_prediction(prediction: &Prediction) {
+    let Prediction {
         id,
         tokens_per_second,
         resident_tokens_per_second,
         ..
-    }: &Prediction,
-) {
-    let [weights, budget] = [prediction.weight_bytes, prediction.budget_bytes].map(size);
+    } = prediction;
+    let weights = size(prediction.weight_bytes);
+    let budget = size(prediction.budget_bytes);
     let verdict = verdict(prediction.fits, prediction.read_bytes_per_token);
     output::line(format_args!(
         "model {id}   {weights} of weights in a {budget} budget, when it alone is busy   {verdict}"
     ));
-    print_devices(&prediction.blocks);
+    print_devices(&prediction.layers);
     let reason = prediction.disk_bytes_per_second.map(|rate| {
         format!(
             ", against {resident_tokens_per_second:.1} if it fitted; the disk reads {}/s",

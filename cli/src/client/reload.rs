@@ -1,5 +1,7 @@
+//! `jitllm-cli reload` makes the server read its configuration again.
+
 use clap::Args;
-use jitllm_gateway::api::Reloaded;
+use jitllm_api::Reloaded;
 use serde_json::json;
 
 use super::connection::Connection;

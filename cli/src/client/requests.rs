@@ -1,5 +1,7 @@
+//! `jitllm-cli requests` lists the requests in flight, looks one up, or cancels one.
+
 use clap::Args;
-use jitllm_gateway::api::{HeldRequest, Requests};
+use jitllm_api::{InFlightRequest, Requests};
 use jitllm_journal::Record;
 use reqwest::Method;
 
@@ -30,13 +32,13 @@ impl Show {
             .as_deref()
             .or(self.id.as_deref())
             .map(|id| ("id", id));
-        let held: Requests = self
+        let found: Requests = self
             .connection
             .call(method, "jitllm/v1/requests", query)
             .await?;
         output::report(
             self.connection.json,
-            &held,
+            &found,
             |Requests { requests, ended }| {
                 if !requests.is_empty() || ended.is_empty() {
                     output::line(format_args!(
@@ -62,20 +64,21 @@ impl Show {
                     .map(String::from);
                     output::table("  ", [titles].into_iter().chain(requests.iter().map(row)));
                 }
-                ended.iter().for_each(print_ended);
+                for record in ended {
+                    print_ended(record);
+                }
             },
         )
     }
 }
 
-fn print_ended(
-    record @ Record {
-        timings: t,
+fn print_ended(record: &Record) {
+    let Record {
+        timings,
         model,
         route,
         ..
-    }: &Record,
-) {
+    } = record;
     let code = record
         .code
         .as_ref()
@@ -83,9 +86,9 @@ fn print_ended(
         .unwrap_or_default();
     output::line(format_args!(
         "{}   {}{code}   {model} {route}   {:.3}",
-        t.request_id,
+        timings.request_id,
         record.outcome.name(),
-        t.received_at
+        timings.received_at
     ));
     let list = |times: &[(&str, f64)]| {
         times
@@ -95,22 +98,22 @@ fn print_ended(
             .join(", ")
     };
     let stages = [
-        ("load", t.load_ms),
-        ("tokenize", t.tokenize_ms),
-        ("queued", t.queued_ms),
-        ("prefill", t.prefill_ms),
-        ("decode", t.decode_ms),
-        ("total", t.total_ms),
+        ("load", timings.load_ms),
+        ("tokenize", timings.tokenize_ms),
+        ("queued", timings.queued_ms),
+        ("prefill", timings.prefill_ms),
+        ("decode", timings.decode_ms),
+        ("total", timings.total_ms),
     ];
     let waits = [
-        ("disk", t.paging_ms),
+        ("disk", timings.paging_ms),
         ("KV", record.kv_wait_ms),
         ("other prompts", record.interference_ms),
         ("other models", record.other_model_ms),
         ("CPU", record.cpu_wait_ms),
-        ("client", t.client_stall_ms),
+        ("client", timings.client_stall_ms),
     ];
-    let cache = t.prefix_cache.as_ref().map(|cache| {
+    let cache = timings.prefix_cache.as_ref().map(|cache| {
         format!(
             "{} at token {} in {}, with {} repeated after it",
             cache.ended, cache.at_token, cache.part, cache.repeated_tokens
@@ -123,7 +126,7 @@ fn print_ended(
             "tokens",
             format!(
                 "{} in the prompt, {} of them reused, {} generated",
-                record.prompt_tokens, t.restored_tokens, record.generated_tokens
+                record.prompt_tokens, timings.restored_tokens, record.generated_tokens
             ),
         ),
         ("prefix cache", cache.unwrap_or("-".into())),
@@ -131,7 +134,7 @@ fn print_ended(
     output::table("  ", rows.map(|(name, text)| [name.into(), text]));
 }
 
-fn row(request: &HeldRequest) -> [String; 7] {
+fn row(request: &InFlightRequest) -> [String; 7] {
     [
         request.id.clone(),
         request.model.clone(),

@@ -1,8 +1,10 @@
+//! `jitllm-cli stats` shows each loaded model's counters.
+
 use std::io::IsTerminal;
 use std::time::Duration;
 
 use clap::Args;
-use jitllm_gateway::api::{DeviceShare, ModelStats, Stats, Whereabouts};
+use jitllm_api::{DeviceShare, LayerSplit, ModelStats, Stats};
 use jitllm_sys::units::size;
 
 use super::connection::Connection;
@@ -48,42 +50,35 @@ pub fn verdict(fits: bool, read_bytes_per_token: u64) -> String {
     }
 }
 
-pub fn print_devices(blocks: &Whereabouts) {
-    for DeviceShare {
-        id,
-        name,
-        blocks,
-        bytes,
-    } in &blocks.devices
-    {
-        output::line(format_args!(
-            "  {id} {blocks} block(s) in {}   {name}",
-            size(*bytes)
-        ));
+pub fn print_devices(split: &LayerSplit) {
+    for device in &split.devices {
+        let DeviceShare {
+            id, name, layers, ..
+        } = device;
+        let bytes = size(device.bytes);
+        output::line(format_args!("  {id} {layers} block(s) in {bytes}   {name}"));
     }
-    blocks
-        .placement_note
-        .iter()
-        .for_each(|note| output::line(format_args!("  note     {note}")));
+    if let Some(note) = &split.placement_note {
+        output::line(format_args!("  note     {note}"));
+    }
 }
 
 fn print(stats: &Stats) {
     if stats.models.is_empty() {
         output::line("nothing is loaded; a model loads on its first request");
     }
-    stats.models.iter().for_each(print_model);
+    for model in &stats.models {
+        print_model(model);
+    }
 }
 
-fn print_model(m: &ModelStats) {
-    let [resident, budget, read, kv_used, kv_cached, kv_budget] = [
-        m.resident_bytes,
-        m.budget_bytes,
-        m.read_bytes,
-        m.kv_used_bytes,
-        m.kv_cached_bytes,
-        m.kv_budget_bytes,
-    ]
-    .map(size);
+fn print_model(model: &ModelStats) {
+    let resident = size(model.resident_bytes);
+    let budget = size(model.budget_bytes);
+    let read = size(model.read_bytes);
+    let kv_used = size(model.kv_used_bytes);
+    let kv_cached = size(model.kv_cached_bytes);
+    let kv_budget = size(model.kv_budget_bytes);
     let ModelStats {
         id,
         sessions,
@@ -91,58 +86,59 @@ fn print_model(m: &ModelStats) {
         tokens_prefilled,
         tokens_restored,
         preemptions,
-        ..
-    } = m;
-    let ModelStats {
-        resident_blocks,
-        blocks,
+        resident_layers,
+        layer_count,
         frames,
         page_ins,
         evictions,
         read_requests,
-        ..
-    } = m;
-    let ModelStats {
         live,
         waiting,
-        width,
+        max_batch,
         steps,
         joint_steps,
         ..
-    } = m;
+    } = model;
     let lines = [
         format!(
-            "model {id}   {sessions} session(s)   {tokens_generated} tok generated, {tokens_prefilled} prefilled"
+            "model {id}   {sessions} session(s)   {tokens_generated} tok generated, \
+             {tokens_prefilled} prefilled"
         ),
         format!(
-            "  resident {resident} of {budget} budget   {resident_blocks} of {blocks} block(s) in {frames} frame(s)   {}",
-            verdict(m.fits, m.read_bytes_per_token)
+            "  resident {resident} of {budget} budget   {resident_layers} of {layer_count} \
+             block(s) in {frames} frame(s)   {}",
+            verdict(model.fits, model.read_bytes_per_token)
         ),
         format!(
-            "  pager    {page_ins} page-in(s), {evictions} eviction(s), {read} read in {read_requests} request(s)"
+            "  pager    {page_ins} page-in(s), {evictions} eviction(s), {read} read in \
+             {read_requests} request(s)"
         ),
         format!(
-            "  batch    {live} live / {waiting} waiting (width {width})   {steps} step(s), {joint_steps} joint"
+            "  batch    {live} live / {waiting} waiting (width {max_batch})   {steps} step(s), \
+             {joint_steps} joint"
         ),
         format!(
-            "  kv       {kv_used} in use, {kv_cached} cached of {kv_budget}   \
-             {tokens_restored} tok restored, {preemptions} preemption(s)"
+            "  kv       {kv_used} in use, {kv_cached} cached of {kv_budget}   {tokens_restored} \
+             tok restored, {preemptions} preemption(s)"
         ),
         format!(
             "  requests {} held   {} completed, {} cancelled, {} refused, {} failed",
-            m.requests_held,
-            m.requests_completed,
-            m.requests_cancelled,
-            m.requests_refused,
-            m.requests_failed
+            model.requests_in_flight,
+            model.requests_completed,
+            model.requests_cancelled,
+            model.requests_refused,
+            model.requests_failed
         ),
     ];
     output::line(lines.join("\n"));
-    if m.device_submissions + m.device_fallbacks > 0 {
+    if model.device_submissions + model.device_fallbacks > 0 {
         output::line(format_args!(
             "  gpu      {} submission(s), {} read-back(s), {} allocation(s), {} fallback(s)",
-            m.device_submissions, m.device_read_backs, m.device_allocations, m.device_fallbacks
+            model.device_submissions,
+            model.device_read_backs,
+            model.device_allocations,
+            model.device_fallbacks
         ));
-        print_devices(&m.whereabouts);
+        print_devices(&model.layers);
     }
 }

@@ -1,23 +1,23 @@
-//! One streamed request, as its client saw it.
+//! Sends one streamed request, and times it as its client sees it.
 
 use std::time::{Duration, Instant};
 
-use jitllm_gateway::api::Timings;
+use jitllm_api::Timings;
 use reqwest::{RequestBuilder, StatusCode};
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::client::connection::{Connection, explain};
+use crate::client::connection::{Connection, error_message};
 
 pub enum Failure {
-    /// A 429, after this long.
+    /// The server answered 429 after this long.
     Refused(Duration),
     Error(String),
 }
 
 #[derive(Default)]
 pub struct Exchange {
-    /// When each chunk with output came, from the time of sending.
+    /// These say when each chunk with output came, from the time of sending.
     pub arrivals: Vec<Duration>,
     pub total: Duration,
     pub prompt_tokens: Option<u64>,
@@ -43,7 +43,7 @@ impl Exchange {
                 let _ = response.bytes().await;
                 return Err(Failure::Refused(waited));
             }
-            _ => return Err(Failure::Error(explain(response).await)),
+            _ => return Err(Failure::Error(error_message(response).await)),
         }
         while let Some(bytes) = response.chunk().await.map_err(broken)? {
             let at = began.elapsed();
@@ -57,7 +57,7 @@ impl Exchange {
                 .filter_map(|line| line.strip_prefix(b"data:"))
             {
                 if let Ok(event) = serde_json::from_slice(data) {
-                    exchange.note(&event, at)?;
+                    exchange.add_event(&event, at)?;
                 }
             }
             buffer.drain(..whole);
@@ -71,7 +71,7 @@ impl Exchange {
         Ok(exchange)
     }
 
-    fn note(&mut self, event: &Value, at: Duration) -> Result<(), Failure> {
+    fn add_event(&mut self, event: &Value, at: Duration) -> Result<(), Failure> {
         if let error @ (Value::Object(_) | Value::String(_)) = &event["error"] {
             return Err(Failure::Error(
                 error["message"]

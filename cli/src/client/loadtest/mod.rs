@@ -1,4 +1,4 @@
-//! `loadtest`: streams requests to an OpenAI-compatible server, and times them.
+//! `jitllm-cli loadtest` streams requests to an OpenAI-compatible server, and times them.
 
 mod exchange;
 mod prompts;
@@ -12,7 +12,7 @@ use clap::Args;
 use exchange::{Exchange, Failure};
 use futures_util::{StreamExt, stream};
 use jitllm_sys::units::parse_duration;
-use prompts::{Prompts, Spelling};
+use prompts::{PromptFormat, Prompts};
 use reqwest::Method;
 use serde_json::{Value, json};
 use summary::Summary;
@@ -36,10 +36,12 @@ pub struct Loadtest {
     #[arg(long, value_name = "N", value_parser = between::<usize>(1, 1 << 24))]
     requests: Option<usize>,
     /// Tokens in each prompt
-    #[arg(long, value_name = "N", default_value_t = 128, value_parser = between::<usize>(1, 1 << 22))]
+    #[arg(long, value_name = "N", default_value_t = 128)]
+    #[arg(value_parser = between::<usize>(1, 1 << 22))]
     prompt_tokens: usize,
     /// Tokens in each reply
-    #[arg(long, value_name = "N", default_value_t = 64, value_parser = between::<usize>(1, 1 << 22))]
+    #[arg(long, value_name = "N", default_value_t = 64)]
+    #[arg(value_parser = between::<usize>(1, 1 << 22))]
     output_tokens: usize,
     /// How many of a prompt's tokens are the same in all requests
     #[arg(long, value_name = "N", default_value_t = 0)]
@@ -47,8 +49,10 @@ pub struct Loadtest {
     /// Use /v1/chat/completions; the template's tokens come on top of the prompt's
     #[arg(long)]
     chat: bool,
-    /// Send the arrivals, lengths and shared prefixes of a request log: a -state folder, or one file of it
-    #[arg(long, value_name = "LOG", conflicts_with_all = ["rate", "prompt_tokens", "output_tokens", "shared_prefix", "chat"])]
+    /// Send the arrivals, lengths and shared prefixes of a request log: a -state folder, or one
+    /// file of it
+    #[arg(long, value_name = "LOG")]
+    #[arg(conflicts_with_all = ["rate", "prompt_tokens", "output_tokens", "shared_prefix", "chat"])]
     replay: Option<std::path::PathBuf>,
     /// Repeats a run's prompts and arrivals [default: new ones, which no cache holds]
     #[arg(long)]
@@ -60,11 +64,32 @@ pub struct Loadtest {
     connection: Connection,
 }
 
-/// A server and the model on it.
 struct Target<'a> {
     test: &'a Loadtest,
     client: reqwest::Client,
     model: String,
+}
+
+/// Each request has its time, its prompt and its reply's length. They are made one by one, since a
+/// long run's prompts would not fit in memory.
+type Plan = Box<dyn ExactSizeIterator<Item = (Duration, Value, usize)>>;
+
+fn replayed_plan(
+    mut records: Vec<jitllm_journal::Record>,
+    model: &str,
+    format: PromptFormat,
+    mut rng: fastrand::Rng,
+) -> anyhow::Result<Plan> {
+    if matches!(format, PromptFormat::Words { .. }) {
+        bail!("-replay sends token ids, and this server takes none; replay against another");
+    }
+    if records.iter().any(|record| record.model == model) {
+        records.retain(|record| record.model == model);
+    }
+    let plan = replay::plan(&records, &mut rng).into_iter();
+    Ok(Box::new(plan.map(|(at, prompt, tokens)| {
+        (at, prompt[..].into(), tokens)
+    })))
 }
 
 impl Loadtest {
@@ -92,45 +117,13 @@ impl Loadtest {
             client: self.connection.client()?,
             model: self.choose_model(logged.as_deref()).await?,
         };
-        let mut rng = fastrand::Rng::with_seed(self.seed.unwrap_or_else(|| fastrand::u64(..)));
-        let spelling = target.find_spelling().await?;
-        let (count, plan): (_, Box<dyn Iterator<Item = (Duration, Value, usize)>>) = if let Some(
-            mut records,
-        ) = logged
-        {
-            if matches!(spelling, Spelling::Words { .. }) {
-                bail!(
-                    "-replay sends token ids, and this server takes none; replay against another"
-                );
-            } else if records.iter().any(|record| record.model == target.model) {
-                records.retain(|record| record.model == target.model);
-            }
-            (
-                records.len(),
-                Box::new(
-                    replay::plan(&records, &mut rng)
-                        .into_iter()
-                        .map(|(at, prompt, tokens)| (at, prompt[..].into(), tokens)),
-                ),
-            )
-        } else {
-            let count = self
-                .requests
-                .unwrap_or((4 * self.concurrency.unwrap_or(1)).max(16));
-            let mut prompts = Prompts::new(spelling, self.shared_prefix, rng.fork());
-            let mut due = Duration::ZERO;
-            let rate = self.rate;
-            let prompt_tokens = self.prompt_tokens;
-            let output_tokens = self.output_tokens;
-            let next = move |_| {
-                let at = due;
-                due += Duration::from_secs_f64(
-                    rate.map_or(0.0, |rate| -(1.0 - rng.f64()).ln() / rate),
-                );
-                (at, prompts.next(prompt_tokens), output_tokens)
-            };
-            (count, Box::new((0..count).map(next)))
+        let rng = fastrand::Rng::with_seed(self.seed.unwrap_or_else(|| fastrand::u64(..)));
+        let format = target.find_prompt_format().await?;
+        let plan = match logged {
+            Some(records) => replayed_plan(records, &target.model, format, rng)?,
+            None => self.random_plan(format, rng),
         };
+        let count = plan.len();
         let in_flight =
             self.concurrency
                 .unwrap_or(if self.rate.is_some() || self.replay.is_some() {
@@ -161,6 +154,24 @@ impl Loadtest {
             );
         }
         Ok(())
+    }
+
+    fn random_plan(&self, format: PromptFormat, mut rng: fastrand::Rng) -> Plan {
+        let count = self
+            .requests
+            .unwrap_or((4 * self.concurrency.unwrap_or(1)).max(16));
+        let mut prompts = Prompts::new(format, self.shared_prefix, rng.fork());
+        let mut due = Duration::ZERO;
+        let rate = self.rate;
+        let prompt_tokens = self.prompt_tokens;
+        let output_tokens = self.output_tokens;
+        Box::new((0..count).map(move |_| {
+            let at = due;
+            if let Some(rate) = rate {
+                due += Duration::from_secs_f64(-(1.0 - rng.f64()).ln() / rate);
+            }
+            (at, prompts.next(prompt_tokens), output_tokens)
+        }))
     }
 
     /// A log's last model comes first, if the server has it.
@@ -196,8 +207,12 @@ impl Target<'_> {
             ..
         } = self.test;
         let mut body = json!({
-            "model": self.model, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": true,
-            "stream": true, "stream_options": {"include_usage": true},
+            "model": self.model,
+            "max_tokens": max_tokens,
+            "temperature": 0,
+            "ignore_eos": true,
+            "stream": true,
+            "stream_options": {"include_usage": true},
         });
         if *chat {
             body["messages"] = json!([{"role": "user", "content": prompt}]);
@@ -215,19 +230,20 @@ impl Target<'_> {
         Exchange::run(connection, request.timeout(*timeout).json(&body)).await
     }
 
-    /// Token ids give exact lengths. For a server that wants text, two probes tell how many tokens a
-    /// word takes. The probes also load the model, so that the run does not.
-    async fn find_spelling(&self) -> anyhow::Result<Spelling> {
-        let probe = |spelling, len| {
+    /// Token ids give exact lengths. For a server that wants text, two probes tell how many tokens
+    /// a word takes. The probes also load the model, so that the run does not.
+    async fn find_prompt_format(&self) -> anyhow::Result<PromptFormat> {
+        let probe = |format, len| {
             self.send(
-                Prompts::new(spelling, 0, fastrand::Rng::with_seed(0)).next(len),
+                Prompts::new(format, 0, fastrand::Rng::with_seed(0)).next(len),
                 1,
             )
         };
-        if !self.test.chat && !matches!(probe(Spelling::Ids, 2).await, Err(Failure::Error(_))) {
-            return Ok(Spelling::Ids);
+        if !self.test.chat && !matches!(probe(PromptFormat::Ids, 2).await, Err(Failure::Error(_))) {
+            return Ok(PromptFormat::Ids);
         }
-        let count = async |words| match probe(Spelling::Words { tokens_each: 1.0 }, words).await {
+        let count = async |words| match probe(PromptFormat::Words { tokens_each: 1.0 }, words).await
+        {
             Ok(exchange) => Ok(exchange.prompt_tokens),
             Err(Failure::Refused(_)) => Ok(None),
             Err(Failure::Error(message)) => Err(anyhow!(message)),
@@ -236,7 +252,7 @@ impl Target<'_> {
             .await?
             .zip(count(49).await?)
             .and_then(|(few, many)| many.checked_sub(few));
-        Ok(Spelling::Words {
+        Ok(PromptFormat::Words {
             tokens_each: extra.map_or(1.0, |tokens| (tokens as f64 / 48.0).max(0.1)),
         })
     }

@@ -1,8 +1,8 @@
-//! Random prompts of a given length, with a shared start.
+//! Makes random prompts of a given length, with a shared prefix.
 
 use serde_json::Value;
 
-/// Past the control and byte tokens at the start of common vocabularies, and within the smallest.
+/// These ids are past the control and byte tokens of common vocabularies, and within the smallest.
 pub const IDS: std::ops::Range<u32> = 260..384;
 /// Each is one token in most vocabularies.
 const WORDS: [&str; 32] = [
@@ -12,21 +12,21 @@ const WORDS: [&str; 32] = [
 ];
 
 #[derive(Clone, Copy)]
-pub enum Spelling {
+pub enum PromptFormat {
     Ids,
     Words { tokens_each: f64 },
 }
 
 pub struct Prompts {
-    spelling: Spelling,
+    format: PromptFormat,
     shared: Vec<u32>,
     rng: fastrand::Rng,
 }
 
 impl Prompts {
-    pub fn new(spelling: Spelling, shared_tokens: usize, rng: fastrand::Rng) -> Self {
+    pub fn new(format: PromptFormat, shared_tokens: usize, rng: fastrand::Rng) -> Self {
         let mut prompts = Self {
-            spelling,
+            format,
             shared: Vec::new(),
             rng,
         };
@@ -35,9 +35,9 @@ impl Prompts {
     }
 
     fn extended(&mut self, tokens: usize) -> Vec<u32> {
-        let len = match self.spelling {
-            Spelling::Ids => tokens,
-            Spelling::Words { tokens_each } => (tokens as f64 / tokens_each).ceil() as usize,
+        let len = match self.format {
+            PromptFormat::Ids => tokens,
+            PromptFormat::Words { tokens_each } => (tokens as f64 / tokens_each).ceil() as usize,
         };
         self.shared
             .iter()
@@ -49,9 +49,9 @@ impl Prompts {
 
     pub fn next(&mut self, tokens: usize) -> Value {
         let ids = self.extended(tokens);
-        match self.spelling {
-            Spelling::Ids => ids.into(),
-            Spelling::Words { .. } => ids
+        match self.format {
+            PromptFormat::Ids => ids.into(),
+            PromptFormat::Words { .. } => ids
                 .iter()
                 .map(|id| WORDS[*id as usize % WORDS.len()])
                 .collect::<Vec<_>>()

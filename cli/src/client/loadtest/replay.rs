@@ -1,4 +1,4 @@
-//! A request log's arrivals, lengths and shared starts, with made-up tokens.
+//! Replays a request log's arrivals, lengths and shared prefixes, with made-up tokens.
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -13,11 +13,12 @@ use super::prompts::IDS;
 /// Longer pauses are cut to this, since they would only be a night or a restart.
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 
-/// When it is sent, its prompt, and the tokens of its reply.
+/// This is when a request is sent, its prompt, and the length of its reply.
 pub type Planned = (Duration, Rc<[u32]>, usize);
 
-/// The last `most` requests that had been tokenized: the model's, if there are any. `path` is a state folder or one file of its log.
-pub fn read(path: &Path, model: Option<&str>, most: usize) -> anyhow::Result<Vec<Record>> {
+/// Returns the last `limit` requests that had been tokenized, and only the model's if it has any.
+/// `path` is a state folder or one file of its log.
+pub fn read(path: &Path, model: Option<&str>, limit: usize) -> anyhow::Result<Vec<Record>> {
     let is_wanted = |record: &Record| {
         record.prompt_tokens > 0 && model.is_none_or(|model| record.model == model)
     };
@@ -28,7 +29,7 @@ pub fn read(path: &Path, model: Option<&str>, most: usize) -> anyhow::Result<Vec
             .collect()
     };
     let read = if path.is_dir() {
-        REQUESTS.read(path, most, "", is_wanted)
+        REQUESTS.read(path, limit, "", is_wanted)
     } else {
         std::fs::read_to_string(path).map(parse)
     };
@@ -39,7 +40,7 @@ pub fn read(path: &Path, model: Option<&str>, most: usize) -> anyhow::Result<Vec
         )
     })?;
     if records.is_empty() && model.is_some() {
-        return self::read(path, None, most);
+        return self::read(path, None, limit);
     } else if records.is_empty() {
         bail!(
             "-replay {} holds no request to replay; name a -state folder or its requests.jsonl",
@@ -47,7 +48,7 @@ pub fn read(path: &Path, model: Option<&str>, most: usize) -> anyhow::Result<Vec
         );
     }
     records.sort_by_key(|record| record.timings.received_at);
-    Ok(records.split_off(records.len().saturating_sub(most)))
+    Ok(records.split_off(records.len().saturating_sub(limit)))
 }
 
 pub fn plan(records: &[Record], rng: &mut fastrand::Rng) -> Vec<Planned> {
@@ -55,15 +56,15 @@ pub fn plan(records: &[Record], rng: &mut fastrand::Rng) -> Vec<Planned> {
     let mut due = Duration::ZERO;
     let mut last = None;
     let mut plan = Vec::new();
-    for Record {
-        timings,
-        prompt_tokens,
-        generated_tokens,
-        choices,
-        shares_prefix,
-        ..
-    } in records
-    {
+    for record in records {
+        let Record {
+            timings,
+            prompt_tokens,
+            generated_tokens,
+            choices,
+            shares_prefix,
+            ..
+        } = record;
         due += last
             .replace(timings.received_at)
             .map_or(Duration::ZERO, |last| {

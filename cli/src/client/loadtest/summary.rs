@@ -1,23 +1,23 @@
-//! Throughput and percentiles of a run.
+//! Sums up a run as throughput and latency percentiles.
 
 use std::time::Duration;
 
-use jitllm_gateway::api::Timings;
+use jitllm_api::Timings;
 use serde::Serialize;
 
 use super::exchange::{Exchange, Failure};
 use crate::output;
 
 #[derive(Serialize)]
-struct Spread {
+struct Percentiles {
     p50: f64,
     p95: f64,
     p99: f64,
     max: f64,
 }
 
-impl Spread {
-    /// By nearest rank, so every figure is a value that occurred.
+impl Percentiles {
+    /// Percentiles go by nearest rank, so every figure is a value that occurred.
     fn of(values: impl Iterator<Item = f64>) -> Option<Self> {
         let sample = jitllm_journal::Sample::of(values);
         let at = |percent| sample.percentile(percent);
@@ -29,8 +29,8 @@ impl Spread {
         })
     }
 
-    fn cell(spread: &Option<Self>) -> String {
-        spread.as_ref().map_or(format!("{:>9}", "-"), |s| {
+    fn cell(percentiles: &Option<Self>) -> String {
+        percentiles.as_ref().map_or(format!("{:>9}", "-"), |s| {
             format!("{:9.1} {:9.1} {:9.1} {:9.1}", s.p50, s.p95, s.p99, s.max)
         })
     }
@@ -38,14 +38,14 @@ impl Spread {
 
 #[derive(Serialize)]
 struct Latencies {
-    ttft_ms: Option<Spread>,
-    /// For the client, every gap between chunks. For the server, each request's mean gap.
-    itl_ms: Option<Spread>,
-    total_ms: Option<Spread>,
+    ttft_ms: Option<Percentiles>,
+    /// The client counts every gap between chunks, and the server each request's mean gap.
+    itl_ms: Option<Percentiles>,
+    total_ms: Option<Percentiles>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    queued_ms: Option<Spread>,
+    queued_ms: Option<Percentiles>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    refusal_ms: Option<Spread>,
+    refusal_ms: Option<Percentiles>,
 }
 
 #[derive(Serialize)]
@@ -82,8 +82,8 @@ impl Summary {
                 Err(Failure::Error(message)) => errors.push(message),
             }
         }
-        let told = |field: fn(&Timings) -> f64| {
-            Spread::of(
+        let reported = |field: fn(&Timings) -> f64| {
+            Percentiles::of(
                 done.iter()
                     .filter_map(|e| e.timings.as_ref())
                     .map(field)
@@ -110,23 +110,23 @@ impl Summary {
             prompt_tokens_per_second: prompt_tokens as f64 / seconds,
             output_tokens_per_second: output_tokens as f64 / seconds,
             client: Latencies {
-                ttft_ms: Spread::of(
+                ttft_ms: Percentiles::of(
                     done.iter()
                         .filter_map(|e| e.arrivals.first().copied().map(ms)),
                 ),
-                itl_ms: Spread::of(
+                itl_ms: Percentiles::of(
                     done.iter()
                         .flat_map(|e| e.arrivals.array_windows().map(|[a, b]| ms(*b - *a))),
                 ),
-                total_ms: Spread::of(done.iter().map(|e| ms(e.total))),
+                total_ms: Percentiles::of(done.iter().map(|e| ms(e.total))),
                 queued_ms: None,
-                refusal_ms: Spread::of(refusals.into_iter()),
+                refusal_ms: Percentiles::of(refusals.into_iter()),
             },
             server: Latencies {
-                ttft_ms: told(|t| t.ttft_ms),
-                itl_ms: told(|t| 1e3 / t.decode_tokens_per_second),
-                total_ms: told(|t| t.total_ms),
-                queued_ms: told(|t| t.queued_ms),
+                ttft_ms: reported(|t| t.ttft_ms),
+                itl_ms: reported(|t| 1e3 / t.decode_tokens_per_second),
+                total_ms: reported(|t| t.total_ms),
+                queued_ms: reported(|t| t.queued_ms),
                 refusal_ms: None,
             },
         }
@@ -166,7 +166,11 @@ impl Summary {
             .into_iter()
             .filter(|(_, client, server)| client.is_some() || server.is_some());
         let rows = rows.map(|(name, client, server)| {
-            [name.to_owned(), Spread::cell(client), Spread::cell(server)]
+            [
+                name.to_owned(),
+                Percentiles::cell(client),
+                Percentiles::cell(server),
+            ]
         });
         output::table(
             "",
