@@ -1,25 +1,128 @@
-//! The error table. A message names the cause and the fix.
+//! Every route fails with an [`ApiError`], whose message names the cause and the fix.
 
 use std::fmt;
 
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
+use serde::Serialize;
 use serde_json::{Value, json};
+use utoipa::ToSchema;
 
-#[derive(Clone, Debug)]
+const EXCERPT_CHARS: usize = 200;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum ErrorCode {
+    Cancelled,
+    ContextLengthExceeded,
+    InvalidJson,
+    InvalidQuery,
+    InvalidSchema,
+    InvalidSetting,
+    InvalidValue,
+    ModelDisabled,
+    NoChatTemplate,
+    UnsupportedParameter,
+    InvalidApiKey,
+    ForeignHost,
+    ForeignOrigin,
+    ModelNotFound,
+    RequestNotFound,
+    UnknownRoute,
+    WrongMethod,
+    BodyTimeout,
+    ClientStalled,
+    HeadersTimeout,
+    BodyTooLarge,
+    KeyLimit,
+    QueueFull,
+    QueueTimeout,
+    EngineFailure,
+    BodiesFull,
+    CrashLoop,
+    Draining,
+    NoDevice,
+    NoMemory,
+    NoModel,
+    TooManyConnections,
+}
+
+impl ErrorCode {
+    fn status_and_name(self) -> (StatusCode, &'static str) {
+        match self {
+            // Clients retry most other statuses, and the request would come straight back.
+            Self::Cancelled => (StatusCode::BAD_REQUEST, "cancelled"),
+            Self::ContextLengthExceeded => (StatusCode::BAD_REQUEST, "context_length_exceeded"),
+            Self::InvalidJson => (StatusCode::BAD_REQUEST, "invalid_json"),
+            Self::InvalidQuery => (StatusCode::BAD_REQUEST, "invalid_query"),
+            Self::InvalidSchema => (StatusCode::BAD_REQUEST, "invalid_schema"),
+            Self::InvalidSetting => (StatusCode::BAD_REQUEST, "invalid_setting"),
+            Self::InvalidValue => (StatusCode::BAD_REQUEST, "invalid_value"),
+            Self::ModelDisabled => (StatusCode::BAD_REQUEST, "model_disabled"),
+            Self::NoChatTemplate => (StatusCode::BAD_REQUEST, "no_chat_template"),
+            Self::UnsupportedParameter => (StatusCode::BAD_REQUEST, "unsupported_parameter"),
+            Self::InvalidApiKey => (StatusCode::UNAUTHORIZED, "invalid_api_key"),
+            Self::ForeignHost => (StatusCode::FORBIDDEN, "foreign_host"),
+            Self::ForeignOrigin => (StatusCode::FORBIDDEN, "foreign_origin"),
+            Self::ModelNotFound => (StatusCode::NOT_FOUND, "model_not_found"),
+            Self::RequestNotFound => (StatusCode::NOT_FOUND, "request_not_found"),
+            Self::UnknownRoute => (StatusCode::NOT_FOUND, "unknown_route"),
+            Self::WrongMethod => (StatusCode::METHOD_NOT_ALLOWED, "wrong_method"),
+            Self::BodyTimeout => (StatusCode::REQUEST_TIMEOUT, "body_timeout"),
+            Self::ClientStalled => (StatusCode::REQUEST_TIMEOUT, "client_stalled"),
+            Self::HeadersTimeout => (StatusCode::REQUEST_TIMEOUT, "headers_timeout"),
+            Self::BodyTooLarge => (StatusCode::PAYLOAD_TOO_LARGE, "body_too_large"),
+            Self::KeyLimit => (StatusCode::TOO_MANY_REQUESTS, "key_limit"),
+            Self::QueueFull => (StatusCode::TOO_MANY_REQUESTS, "queue_full"),
+            Self::QueueTimeout => (StatusCode::TOO_MANY_REQUESTS, "queue_timeout"),
+            Self::EngineFailure => (StatusCode::INTERNAL_SERVER_ERROR, "engine_failure"),
+            Self::BodiesFull => (StatusCode::SERVICE_UNAVAILABLE, "bodies_full"),
+            Self::CrashLoop => (StatusCode::SERVICE_UNAVAILABLE, "crash_loop"),
+            Self::Draining => (StatusCode::SERVICE_UNAVAILABLE, "draining"),
+            Self::NoDevice => (StatusCode::SERVICE_UNAVAILABLE, "no_device"),
+            Self::NoMemory => (StatusCode::SERVICE_UNAVAILABLE, "no_memory"),
+            Self::NoModel => (StatusCode::SERVICE_UNAVAILABLE, "no_model"),
+            Self::TooManyConnections => (StatusCode::SERVICE_UNAVAILABLE, "too_many_connections"),
+        }
+    }
+
+    pub fn status(self) -> StatusCode {
+        self.status_and_name().0
+    }
+
+    pub fn name(self) -> &'static str {
+        self.status_and_name().1
+    }
+}
+
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}")]
 pub struct ApiError {
-    status: StatusCode,
-    code: &'static str,
+    code: ErrorCode,
     message: String,
     param: Option<String>,
     retry_seconds: Option<u64>,
 }
 
+#[derive(Serialize, ToSchema)]
+#[schema(as = Error)]
+pub struct ErrorBody {
+    #[schema(inline)]
+    pub error: ErrorDetail,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct ErrorDetail {
+    /// The cause and the fix.
+    message: String,
+    r#type: &'static str,
+    param: Option<String>,
+    code: &'static str,
+}
+
 impl ApiError {
-    pub(crate) fn new(status: StatusCode, code: &'static str, message: impl Into<String>) -> Self {
+    pub(crate) fn new(code: ErrorCode, message: impl Into<String>) -> Self {
         Self {
-            status,
             code,
             message: message.into(),
             param: None,
@@ -27,72 +130,75 @@ impl ApiError {
         }
     }
 
-    /// A field that will not run as asked. The message continues a sentence that starts with its name.
+    /// Refuses a field. The message continues a sentence that starts with the field's name.
     pub(crate) fn invalid(param: &str, message: impl fmt::Display) -> Self {
-        Self::new(
-            StatusCode::BAD_REQUEST,
-            "invalid_value",
-            format!("`{param}` {message}"),
-        )
-        .about(param)
+        Self::new(ErrorCode::InvalidValue, format!("`{param}` {message}")).with_param(param)
     }
 
     pub(crate) fn unsupported(param: &str, fix: &str) -> Self {
-        Self {
-            code: "unsupported_parameter",
-            ..Self::invalid(param, format!("is not supported; {fix}"))
-        }
+        let message = format!("is not supported; {fix}");
+        Self::invalid(param, message).with_code(ErrorCode::UnsupportedParameter)
     }
 
-    pub(crate) fn busy(code: &'static str, message: String, retry_seconds: u64) -> Self {
-        Self {
-            retry_seconds: Some(retry_seconds),
-            ..Self::new(StatusCode::TOO_MANY_REQUESTS, code, message)
-        }
+    /// Refuses a JSON schema that no grammar can enforce.
+    pub(crate) fn invalid_schema(param: &str, why: impl fmt::Display) -> Self {
+        let message = format!("has a schema that cannot be enforced: {why}; simplify it");
+        Self::invalid(param, message).with_code(ErrorCode::InvalidSchema)
     }
 
-    pub(crate) fn unavailable(code: &'static str, message: String, retry_seconds: u64) -> Self {
-        Self {
-            status: StatusCode::SERVICE_UNAVAILABLE,
-            ..Self::busy(code, message, retry_seconds)
-        }
+    pub(crate) fn invalid_json(why: impl fmt::Display) -> Self {
+        let message = format!("the body must be one JSON object: {why}");
+        Self::new(ErrorCode::InvalidJson, message)
+    }
+
+    pub(crate) fn invalid_setting(message: impl Into<String>) -> Self {
+        Self::new(ErrorCode::InvalidSetting, message)
     }
 
     pub(crate) fn engine(message: impl Into<String>) -> Self {
-        Self::new(StatusCode::INTERNAL_SERVER_ERROR, "engine_failure", message)
+        Self::new(ErrorCode::EngineFailure, message)
     }
 
     pub(crate) fn no_memory(message: impl Into<String>) -> Self {
-        Self::new(StatusCode::SERVICE_UNAVAILABLE, "no_memory", message)
+        Self::new(ErrorCode::NoMemory, message)
     }
 
     pub(crate) fn no_device(message: impl Into<String>) -> Self {
-        Self::new(StatusCode::SERVICE_UNAVAILABLE, "no_device", message)
+        Self::new(ErrorCode::NoDevice, message)
     }
 
     pub(crate) fn draining() -> Self {
-        Self::new(
-            StatusCode::SERVICE_UNAVAILABLE,
-            "draining",
-            "the server is shutting down; retry when it is back",
-        )
+        let message = "the server is shutting down; retry when it is back";
+        Self::new(ErrorCode::Draining, message)
     }
 
-    pub(crate) fn code(&self) -> &'static str {
+    pub(crate) fn code(&self) -> ErrorCode {
         self.code
     }
 
-    pub(crate) fn is_the_servers(&self) -> bool {
-        self.status.is_server_error()
+    #[cfg(test)]
+    pub(crate) fn param(&self) -> Option<&str> {
+        self.param.as_deref()
     }
 
     pub fn is_too_long(&self) -> bool {
-        self.code == "context_length_exceeded"
+        self.code == ErrorCode::ContextLengthExceeded
     }
 
-    pub(crate) fn about(self, param: &str) -> Self {
+    fn with_code(self, code: ErrorCode) -> Self {
+        Self { code, ..self }
+    }
+
+    pub(crate) fn with_param(self, param: &str) -> Self {
         Self {
             param: Some(param.to_owned()),
+            ..self
+        }
+    }
+
+    pub(crate) fn retry_after(self, seconds: u64) -> Self {
+        Self {
+            retry_seconds: Some(seconds),
             ..self
         }
     }
@@ -104,21 +210,33 @@ impl ApiError {
         }
     }
 
-    pub(crate) fn concerning(self, id: &str) -> Self {
+    pub(crate) fn for_model(self, id: &str) -> Self {
         self.prefixed(&format!("model {id}"))
     }
 
-    /// For a setting that was only being tried, where the fault is the setting's and not the server's.
-    pub(crate) fn into_refusal(self) -> Self {
-        Self {
-            status: StatusCode::BAD_REQUEST,
-            code: "invalid_setting",
-            ..self
-        }
+    /// Blames the setting that was being tried, since the server itself is working.
+    pub(crate) fn into_invalid_setting(self) -> Self {
+        self.with_code(ErrorCode::InvalidSetting)
+    }
+
+    pub(crate) fn openai_body(&self) -> Value {
+        let kind = match self.code.status() {
+            StatusCode::UNAUTHORIZED => "authentication_error",
+            StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
+            status if status.is_server_error() => "server_error",
+            _ => "invalid_request_error",
+        };
+        let error = ErrorDetail {
+            message: self.message.clone(),
+            r#type: kind,
+            param: self.param.clone(),
+            code: self.code.name(),
+        };
+        json!(ErrorBody { error })
     }
 
     pub(crate) fn anthropic_body(&self) -> Value {
-        let kind = match self.status.as_u16() {
+        let kind = match self.code.status().as_u16() {
             401 => "authentication_error",
             403 => "permission_error",
             404 => "not_found_error",
@@ -129,47 +247,35 @@ impl ApiError {
             _ => "invalid_request_error",
         };
         // Agents look for these words before they shorten a conversation.
-        let lead = if self.is_too_long() {
+        let prefix = if self.is_too_long() {
             "prompt is too long: "
         } else {
             ""
         };
-        let error = json!({"type": kind, "message": format!("{lead}{}", self.message), "param": self.param, "code": self.code});
+        let error = json!({
+            "type": kind,
+            "message": format!("{prefix}{}", self.message),
+            "param": self.param,
+            "code": self.code.name(),
+        });
         json!({"type": "error", "error": error})
     }
 
-    /// For a connection that has no request to answer, and is then closed.
+    /// Writes a whole HTTP response, for a connection that is closed before it has a request.
     pub(crate) fn raw_response(&self) -> String {
-        let body = self.body().to_string();
-        let retry = self
-            .retry_seconds
-            .map(|seconds| format!("retry-after: {seconds}\r\n"));
-        let status = self.status;
+        let status = self.code.status();
+        let body = self.openai_body().to_string();
         let len = body.len();
-        let retry = retry.unwrap_or_default();
+        let retry = match self.retry_seconds {
+            Some(seconds) => format!("retry-after: {seconds}\r\n"),
+            None => String::new(),
+        };
         format!(
-            "HTTP/1.1 {status}\r\ncontent-type: application/json\r\ncontent-length: {len}\r\n{retry}connection: close\r\n\r\n{body}"
+            "HTTP/1.1 {status}\r\ncontent-type: application/json\r\ncontent-length: {len}\r\n\
+             {retry}connection: close\r\n\r\n{body}"
         )
     }
-
-    pub(crate) fn body(&self) -> Value {
-        let kind = match self.status {
-            StatusCode::UNAUTHORIZED => "authentication_error",
-            StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
-            status if status.is_server_error() => "server_error",
-            _ => "invalid_request_error",
-        };
-        json!({"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}})
-    }
 }
-
-impl fmt::Display for ApiError {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(&self.message)
-    }
-}
-
-impl std::error::Error for ApiError {}
 
 impl From<tonic::Status> for ApiError {
     fn from(status: tonic::Status) -> Self {
@@ -189,39 +295,22 @@ impl From<jitllm_container::Error> for ApiError {
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
+        let status = self.code.status();
         let retry = self
             .retry_seconds
             .map(|seconds| [(header::RETRY_AFTER, seconds.to_string())]);
-        let challenge = (self.status == StatusCode::UNAUTHORIZED)
-            .then_some([(header::WWW_AUTHENTICATE, "Bearer")]);
-        let body = Json(self.body());
-        (self.status, retry, challenge, Extension(self), body).into_response()
+        let challenge =
+            (status == StatusCode::UNAUTHORIZED).then_some([(header::WWW_AUTHENTICATE, "Bearer")]);
+        let body = Json(self.openai_body());
+        // The extension lets a middleware log the error, and rewrite it for Anthropic's clients.
+        (status, retry, challenge, Extension(self), body).into_response()
     }
 }
 
-pub(crate) fn unenforceable(field: &str, why: &str) -> ApiError {
-    ApiError {
-        code: "invalid_schema",
-        ..ApiError::invalid(
-            field,
-            format!("has a schema that cannot be enforced: {why}; simplify it"),
-        )
+/// Returns the start of a client's text, short enough to quote in a message.
+pub fn excerpt(text: &str) -> String {
+    match text.char_indices().nth(EXCERPT_CHARS) {
+        Some((end, _)) => format!("{}...", &text[..end]),
+        None => text.to_owned(),
     }
-}
-
-/// The start of a client's text, short enough to quote in a message.
-pub(crate) fn excerpt(text: &str) -> String {
-    text.char_indices().nth(200).map_or_else(
-        || text.to_owned(),
-        |(end, _)| format!("{}...", &text[..end]),
-    )
-}
-
-/// Runs work that reads files or computes for long, away from the threads that serve streams.
-pub(crate) async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T, ApiError> + Send + 'static,
-) -> Result<T, ApiError> {
-    tokio::task::spawn_blocking(work)
-        .await
-        .map_err(|error| ApiError::engine(error.to_string()))?
 }

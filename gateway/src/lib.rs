@@ -1,7 +1,24 @@
-//! The gateway: HTTP, admission, text, and the supervision of pager and workers.
+//! The gateway serves HTTP, queues requests, turns text into tokens and back, and supervises the
+//! pager and the workers.
+//!
+//! Each module uses only those that are listed after it, and `tests/module_order.rs` checks that.
+//!
+//! - `server` listens, serves and drains.
+//! - `http` has the routes and each API's wire format.
+//! - `generation` follows one request from admission to its last token.
+//! - `registry` maps names to models, and applies reloads.
+//! - `model` has one actor for each model, which owns its queue and its worker.
+//! - `pager` starts the pager and calls it.
+//! - `to_api` turns the pager's and the workers' figures into the control API's types.
+//! - `settings` holds what the operator has configured.
+//! - `request` is the one internal request that every route produces.
+//! - `observe` records metrics, the request log and the change log.
+//! - `state_folder` names the files that outlast a restart.
+//! - `access` checks keys, hosts and origins.
+//! - `task` runs work away from a request's own task.
+//! - `error` is the error that every route returns.
 
 mod access;
-pub mod api;
 mod error;
 mod generation;
 mod http;
@@ -12,17 +29,25 @@ mod registry;
 mod request;
 mod server;
 mod settings;
+mod state_folder;
+mod task;
+pub mod to_api;
 
-pub use access::{Access, Key, Keys, Sites};
+pub use access::Access;
+pub use access::keys::{Key, Keys};
+pub use access::sites::AllowedSites;
 pub use error::ApiError;
-pub use generation::{Delta, Finish, Generation};
-pub use http::render_prompt;
-pub use observe::{Observer, Sink, read_history};
+pub use generation::choice::Finish;
+pub use generation::{Delta, Generation};
+pub use http::render_prompt::render_prompt;
+pub use observe::{Observer, Sink};
 pub use pager::PagerLink;
-pub use registry::{MarksFile, Registry, model_files};
-pub use request::{Arrival, Conversation, Ending, Prompt, Request, SamplingOptions, Toolbox};
+pub use registry::Registry;
+pub use registry::directory::model_files;
+pub use registry::overrides::OverridesFile;
+pub use request::{Arrival, Conversation, Ending, Prompt, Request, SamplingOptions, ToolSettings};
 pub use server::Server;
 pub use settings::{
-    Alias, Configuration, DeviceSettings, DiskCache, Entry, HttpSettings, ModelSettings,
-    PagerSource, Setup, TextSettings, WorkerSettings,
+    Alias, ConfigLoader, DeviceSettings, DiskCache, HttpSettings, ModelEntry, ModelSettings,
+    PagerSource, ServerConfig, TextSettings, WorkerSettings,
 };

@@ -1,4 +1,4 @@
-//! The gateway's link to the pager, which it starts unless one is run separately.
+//! Calls the pager, and starts one unless it is run separately.
 
 use std::io;
 use std::os::unix::net::UnixStream;
@@ -19,54 +19,69 @@ use tokio::time::{Instant, sleep, timeout};
 use tonic::transport::Channel;
 use tonic::{Response, Status};
 
-use crate::{ApiError, PagerSource};
+use crate::error::ApiError;
+use crate::settings::PagerSource;
 
 const DEADLINE: Duration = Duration::from_secs(10);
-/// For calls that wait for workers to give up frames, or that measure the disk.
+/// Some calls wait for workers to give up frames, or measure the disk.
 const LONG_DEADLINE: Duration = Duration::from_secs(60);
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
 
 pub struct PagerLink {
     address: String,
-    /// A private pager's budget and process.
-    private: Option<(u64, Mutex<Option<Child>>)>,
-    /// The run of the pager that workers were last started for. Each of them holds a receiver.
-    tenants: Mutex<(u64, watch::Sender<()>)>,
+    private: Option<PrivatePager>,
+    current_run: Mutex<PagerRun>,
 }
 
-/// Held for as long as a worker's process may have one pager's frames mapped.
-pub struct Tenancy {
+struct PrivatePager {
+    budget_bytes: u64,
+    child: Mutex<Option<Child>>,
+}
+
+/// This is the pager process that workers were last started for.
+#[derive(Default)]
+struct PagerRun {
+    id: u64,
+    /// Each worker's attachment holds a receiver.
+    workers: watch::Sender<()>,
+}
+
+/// A worker has this for as long as its process may have one pager's frames mapped.
+pub struct PagerAttachment {
     link: Arc<PagerLink>,
     run: u64,
-    notice: watch::Receiver<()>,
+    replaced: watch::Receiver<()>,
 }
 
-impl Tenancy {
+impl PagerAttachment {
     /// Returns when another pager has taken over.
-    pub async fn ended(&mut self) {
-        let _ = self.notice.changed().await;
+    pub async fn wait_for_new_pager(&mut self) {
+        let _ = self.replaced.changed().await;
     }
 
     /// Returns whether that pager still answers.
-    pub async fn release(self) -> bool {
-        drop(self.notice);
+    pub async fn detach(self) -> bool {
+        drop(self.replaced);
         self.link.run().await.is_ok_and(|run| run == self.run)
     }
 }
 
 impl PagerLink {
     /// Returns once the pager answers.
-    pub async fn open(source: PagerSource) -> Result<Self, ApiError> {
-        let link = match source {
+    pub async fn open(config: PagerSource) -> Result<Self, ApiError> {
+        let link = match config {
             PagerSource::Shared { address } => Self {
                 address,
                 private: None,
-                tenants: Mutex::default(),
+                current_run: Mutex::default(),
             },
             PagerSource::Private { budget_bytes } => Self {
                 address: format!("@jitllm-pager-{:016x}", fastrand::u64(..)),
-                private: Some((budget_bytes, Mutex::default())),
-                tenants: Mutex::default(),
+                private: Some(PrivatePager {
+                    budget_bytes,
+                    child: Mutex::default(),
+                }),
+                current_run: Mutex::default(),
             },
         };
         link.stats().await?;
@@ -77,26 +92,33 @@ impl PagerLink {
         &self.address
     }
 
-    /// Waits for a pager, and then until the workers of an earlier one are gone: their frames are outside its budget.
-    pub(crate) async fn tenancy(self: &Arc<Self>, patience: Duration) -> Result<Tenancy, ApiError> {
+    /// Waits for a pager, and then until the workers of an earlier one are gone: their frames are
+    /// outside its budget.
+    pub(crate) async fn attach(
+        self: &Arc<Self>,
+        max_wait: Duration,
+    ) -> Result<PagerAttachment, ApiError> {
         let began = Instant::now();
-        let mut tenants = self.tenants.lock().await;
+        let mut current = self.current_run.lock().await;
         let run = loop {
             match self.run().await {
                 Ok(run) => break run,
-                Err(error) if began.elapsed() > patience => return Err(error),
+                Err(error) if began.elapsed() > max_wait => return Err(error),
                 Err(_) => sleep(RETRY_PAUSE).await,
             }
         };
-        if run != tenants.0 {
-            tenants.1.send_replace(());
-            tenants.1.closed().await;
-            *tenants = (run, watch::Sender::default());
+        if run != current.id {
+            current.workers.send_replace(());
+            current.workers.closed().await;
+            *current = PagerRun {
+                id: run,
+                workers: watch::Sender::default(),
+            };
         }
-        Ok(Tenancy {
+        Ok(PagerAttachment {
             link: self.clone(),
             run,
-            notice: tenants.1.subscribe(),
+            replaced: current.workers.subscribe(),
         })
     }
 
@@ -163,7 +185,8 @@ impl PagerLink {
             ApiError::engine(match self.private {
                 Some(_) => format!("cannot reach the pager process: {error}; see the server's log"),
                 None => format!(
-                    "cannot reach the pager at {address}: {error}; start `jitllmd pager -socket {address}`"
+                    "cannot reach the pager at {address}: {error}; start `jitllmd pager -socket \
+                     {address}`"
                 ),
             })
         };
@@ -179,7 +202,11 @@ impl PagerLink {
     }
 
     async fn connect(&self) -> io::Result<UnixStream> {
-        let Some((budget_bytes, child)) = &self.private else {
+        let Some(PrivatePager {
+            budget_bytes,
+            child,
+        }) = &self.private
+        else {
             return connect(&self.address);
         };
         let mut child = child.lock().await;
@@ -214,8 +241,8 @@ impl PagerLink {
 
     /// Ends a private pager, and waits until it is gone.
     pub async fn close(&self) {
-        if let Some((_, child)) = &self.private
-            && let Some(mut child) = child.lock().await.take()
+        if let Some(private) = &self.private
+            && let Some(mut child) = private.child.lock().await.take()
         {
             let _ = timeout(DEADLINE, child.kill()).await;
         }

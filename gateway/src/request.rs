@@ -1,4 +1,4 @@
-//! The one internal request, to which every route translates.
+//! Every route translates its body into the one [`Request`] defined here.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -8,9 +8,10 @@ use jitllm_proto::worker::LogitsSettings;
 use jitllm_text::{Chat, Tool};
 use serde_json::{Map, Value};
 
-use crate::Key;
-use crate::observe::Trace;
+use crate::access::keys::Key;
+use crate::observe::trace::Trace;
 
+/// This is what is known of a request before its body has been read.
 #[derive(Clone)]
 pub struct Arrival {
     pub id: String,
@@ -34,7 +35,7 @@ impl Arrival {
         }
     }
 
-    /// Whose prefix cache it uses.
+    /// Says whose prefix cache the request uses.
     pub(crate) fn owner(&self) -> u64 {
         self.key.as_ref().map_or(0, |key| key.owner())
     }
@@ -57,11 +58,11 @@ impl Prompt {
 }
 
 pub struct Conversation {
-    /// What the route calls it.
+    /// Errors name this field, which is what the route calls the messages.
     pub field: &'static str,
-    /// Objects whose `role` and `content` are strings, as templates take them.
+    /// Each is an object whose `role` and `content` are strings, as templates take them.
     pub messages: Vec<Value>,
-    pub toolbox: Toolbox,
+    pub tools: ToolSettings,
     pub variables: Map<String, Value>,
     pub ending: Ending,
 }
@@ -71,7 +72,7 @@ impl Conversation {
     pub(crate) fn take_chat(&mut self) -> Chat {
         Chat {
             messages: std::mem::take(&mut self.messages),
-            tools: std::mem::take(&mut self.toolbox.shown),
+            tools: std::mem::take(&mut self.tools.shown),
             variables: std::mem::take(&mut self.variables),
             add_generation_prompt: self.ending == Ending::Reply,
             now: jiff::ZonedDateTime::now(),
@@ -82,26 +83,26 @@ impl Conversation {
         Self {
             field: "messages",
             messages,
-            toolbox: Toolbox::default(),
+            tools: ToolSettings::default(),
             variables: Map::new(),
             ending: Ending::Reply,
         }
     }
 }
 
-/// What follows the last message in the prompt.
+/// This says what follows the last message in the prompt.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Ending {
-    /// The start of the assistant's turn.
+    /// The assistant's turn begins.
     Reply,
     Nothing,
-    /// Not even its end, so that the model goes on with it.
+    /// The last message is left open, so that the model continues it.
     Unfinished,
 }
 
 #[derive(Default)]
-pub struct Toolbox {
-    /// As templates take them.
+pub struct ToolSettings {
+    /// The template shows these to the model.
     pub shown: Vec<Value>,
     pub callable: Arc<[Tool]>,
     pub must_call: bool,
@@ -123,35 +124,46 @@ pub struct Request {
     /// A chat comes alone.
     pub prompts: Vec<Prompt>,
     pub sampling: SamplingOptions,
-    /// Without the grammar.
-    pub steering: LogitsSettings,
-    /// A JSON schema for the reply, and the field that it came in.
+    /// The grammar is added later, since it depends on the model.
+    pub logits: LogitsSettings,
+    /// The reply must follow this JSON schema, which came in the named field.
     pub schema: Option<(&'static str, Value)>,
     /// `None` runs to the end of the context.
     pub max_tokens: Option<u32>,
-    /// For each prompt.
+    /// Each prompt gets this many choices.
     pub choices: u32,
     pub stop: Vec<String>,
     pub ignore_eos: bool,
-    /// How many alternatives to report beside each token's log-probability.
+    /// This many alternatives are reported beside each token's log-probability.
     pub logprobs: Option<u32>,
-    /// Report those for the prompt too.
+    /// This asks for the prompt's log-probabilities too.
     pub score_prompt: bool,
-    /// With this it asks for embeddings, which must have at least so many values.
+    /// This asks for embeddings, which must have at least so many values.
     pub embedding_dimensions: Option<usize>,
     /// Lower goes first.
     pub priority: i32,
-    /// What the route has left out.
+    /// These say what the route has left out.
     pub warnings: Vec<String>,
 }
 
 impl Request {
+    /// Lower numbers go first, so a key's limit is a lower bound.
+    pub(crate) fn limit_priority(&mut self, min: i32) {
+        let asked = self.priority;
+        self.priority = asked.max(min);
+        // Zero is what a request gets that asks for nothing, so it deserves no warning.
+        if asked < min && asked != 0 {
+            let warning = format!("`priority` was {asked}, but this key allows none below {min}");
+            self.warnings.push(warning);
+        }
+    }
+
     pub fn new(model: String, prompts: Vec<Prompt>) -> Self {
         Self {
             model,
             prompts,
             sampling: SamplingOptions::default(),
-            steering: LogitsSettings::default(),
+            logits: LogitsSettings::default(),
             schema: None,
             max_tokens: None,
             choices: 1,

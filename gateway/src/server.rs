@@ -1,124 +1,111 @@
-//! The HTTP server's life: listen, serve, drain.
+//! The server listens, serves until a signal, and then drains its requests.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use jitllm_api::Reloaded;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
-use crate::api::Reloaded;
-use crate::registry::Operator;
-use crate::{ApiError, Configuration, HttpSettings, MarksFile, Registry, http};
+use crate::error::ApiError;
+use crate::http;
+use crate::http::state::AppState;
+use crate::registry::Registry;
+use crate::registry::operator::Operator;
+use crate::registry::overrides::OverridesFile;
+use crate::settings::{ConfigLoader, HttpSettings};
 
-/// Time for the last replies to reach their clients.
+/// The last replies get this long to reach their clients.
 const FLUSH_DEADLINE: Duration = Duration::from_secs(1);
 
 pub struct Server {
-    pub(crate) registry: Arc<Registry>,
-    pub(crate) operator: Operator,
-    pub(crate) last_read: http::LastRead,
-    pub(crate) http: HttpSettings,
-    draining: AtomicBool,
+    app: Arc<AppState>,
 }
 
 impl Server {
     /// Checks the configured models, and loads those in `load` and the pinned ones.
     pub async fn prepare(
         registry: Arc<Registry>,
-        configuration: Arc<dyn Configuration>,
-        marks: MarksFile,
+        configuration: Arc<dyn ConfigLoader>,
+        overrides: OverridesFile,
         load: Vec<String>,
         http: HttpSettings,
     ) -> Result<Arc<Self>, ApiError> {
-        registry.observer.event(
+        registry.observer.record_change(
             "start",
             "",
             "start",
             String::new(),
             format!("jitllm {}", env!("CARGO_PKG_VERSION")),
         );
-        let operator = Operator::new(registry.clone(), configuration, marks).await?;
+        let operator = Operator::new(registry.clone(), configuration, overrides).await?;
         for id in operator.pinned().chain(load) {
             match registry.directory().check_enabled(&id) {
                 Ok(()) => registry.load(&id).await?,
                 Err(disabled) => tracing::warn!("{disabled}"),
             }
         }
-        Ok(Arc::new(Self {
-            registry,
-            operator,
-            http,
-            last_read: Default::default(),
-            draining: AtomicBool::new(false),
-        }))
+        let app = Arc::new(AppState::new(registry, operator, http));
+        Ok(Arc::new(Self { app }))
     }
 
     /// Reads the configuration again, and applies all of it or nothing. Either is logged.
     pub async fn reload(&self) -> Result<Reloaded, ApiError> {
-        let result = self.operator.reload().await;
-        match &result {
-            Ok(reloaded) => {
-                tracing::info!("{reloaded}");
-                reloaded
-                    .warnings
-                    .iter()
-                    .for_each(|warning| tracing::warn!("{warning}"));
-            }
-            Err(error) => tracing::error!("cannot reload: {error}"),
-        }
-        result
+        self.app.operator.reload().await
     }
 
-    /// Serves until `signal` resolves. Held requests then have the drain to finish, or until a second signal.
+    /// Serves until `signal` resolves. Requests in flight then have until the drain's end, or a
+    /// second signal, to finish.
     pub async fn run(self: Arc<Self>, listener: TcpListener, mut signal: impl AsyncFnMut()) {
         let HttpSettings {
-            most_connections,
+            max_connections,
             drain,
             ..
-        } = self.http;
+        } = self.app.settings;
+        let registry = &self.app.registry;
         let (close, closing) = watch::channel(());
         let http = tokio::spawn(http::connections::serve(
             listener,
-            http::router(self.clone()),
-            most_connections,
+            http::router(self.app.clone()),
+            max_connections,
             closing,
         ));
 
         signal().await;
-        self.draining.store(true, Ordering::Relaxed);
-        let held = async || {
-            self.registry
-                .snapshots()
-                .await
+        self.app.start_draining();
+        let in_flight = async || {
+            let snapshots = registry.snapshots().await;
+            snapshots
                 .iter()
-                .map(|(_, now)| now.requests.len())
+                .map(|(_, snapshot)| snapshot.requests.len())
                 .sum::<usize>()
         };
-        if let count @ 1.. = held().await {
+        if let count @ 1.. = in_flight().await {
             tracing::info!(
                 "finishing {count} request(s), for up to {drain:?}; signal again to stop now"
             );
         }
+        let drained = async {
+            while in_flight().await > 0 {
+                sleep(Duration::from_millis(20)).await;
+            }
+        };
         tokio::select! {
-            () = async { while held().await > 0 { sleep(Duration::from_millis(20)).await } } => {}
+            () = drained => {}
             () = sleep(drain) => {}
             () = signal() => {}
         }
-        self.registry.stop().await;
+        registry.stop().await;
         drop(close);
         let _ = timeout(FLUSH_DEADLINE, http).await;
-        tokio::task::block_in_place(|| self.registry.observer.flush());
+        tokio::task::block_in_place(|| registry.observer.flush());
     }
 
-    /// Returns once every model's actor has answered, which none of them waits on a worker or the pager to do.
+    /// Returns once every model's actor has answered, which none of them waits on a worker or the
+    /// pager to do.
     pub async fn responds(&self) -> bool {
-        self.registry.snapshots().await;
+        self.app.registry.snapshots().await;
         true
-    }
-
-    pub(crate) fn is_draining(&self) -> bool {
-        self.draining.load(Ordering::Relaxed)
     }
 }

@@ -1,4 +1,4 @@
-//! What the operator has asked for.
+//! These types hold what the operator has configured.
 
 use std::collections::BTreeMap;
 use std::os::unix::ffi::OsStrExt;
@@ -13,22 +13,22 @@ use jitllm_proto::pager::WeightLimits;
 use jitllm_proto::worker::{Load, Place};
 use jitllm_worker::Footprint;
 
-use crate::{Access, SamplingOptions};
+use crate::access::Access;
+use crate::request::SamplingOptions;
 
 pub enum PagerSource {
-    /// Start one, with this budget.
+    /// The gateway starts its own pager, with this budget.
     Private { budget_bytes: u64 },
-    /// Use the one that listens here.
+    /// The gateway uses the pager that listens here.
     Shared { address: String },
 }
 
-/// How the server treats connections.
 #[derive(Clone, Copy)]
 pub struct HttpSettings {
-    pub most_connections: usize,
-    /// The silence after which a stream gets a comment. Zero is never.
+    pub max_connections: usize,
+    /// A stream gets a comment after this much silence. Zero turns that off.
     pub keep_alive: Duration,
-    /// Time for held requests to finish at the end.
+    /// Requests in flight get this long to finish at shutdown.
     pub drain: Duration,
 }
 
@@ -38,7 +38,7 @@ pub struct DiskCache {
     pub max_bytes: u64,
 }
 
-/// What a worker is started with, so that a change needs a new one.
+/// A worker is started with these, so a change needs a new worker.
 #[derive(Clone, PartialEq)]
 pub struct WorkerSettings {
     pub threads: u32,
@@ -53,23 +53,23 @@ pub struct WorkerSettings {
 }
 
 impl WorkerSettings {
-    /// The longest sequence that a model trained for `trained` positions is run with.
+    /// Returns the context length for a model that was trained for `trained` positions.
     pub fn context(&self, trained: usize) -> usize {
         self.max_seq
-            .map_or(trained, |most| trained.min(most as usize))
+            .map_or(trained, |limit| trained.min(limit as usize))
     }
 }
 
-/// What turns a request into a worker's job.
+/// These settings shape prompts and sampling, so they change without a new worker.
 #[derive(Clone, Default, PartialEq)]
 pub struct TextSettings {
-    /// The source of a template to use in place of the model's own.
+    /// This template is used in place of the model's own.
     pub chat_template: Option<String>,
     pub revision: Option<String>,
     pub sampling: SamplingOptions,
 }
 
-/// Where a model's blocks are to run. A worker can change it while it serves.
+/// These say where a model's layers run. A worker can change them while it serves.
 #[derive(Clone, PartialEq)]
 pub struct DeviceSettings {
     pub devices: Choice,
@@ -104,7 +104,7 @@ impl DeviceSettings {
     }
 }
 
-/// How a model is run. `None` leaves a setting to the model or to measurement.
+/// These say how a model is run. `None` leaves a setting to the model or to measurement.
 #[derive(Clone, PartialEq)]
 pub struct ModelSettings {
     pub worker: WorkerSettings,
@@ -118,19 +118,19 @@ pub struct ModelSettings {
 }
 
 impl ModelSettings {
-    pub(crate) fn terms(&self) -> WeightLimits {
+    pub(crate) fn weight_limits(&self) -> WeightLimits {
         WeightLimits {
             maxmem_bytes: self.maxmem,
             pin: self.pin,
         }
     }
 
-    /// What its worker reserves beside the weights before any request, given the pager's budget.
+    /// Returns what the worker reserves beside the weights before any request.
     pub fn scratch_bytes(&self, spec: &ModelSpec, budget: u64) -> u64 {
         Footprint::of(spec, &self.load_command(spec), budget).fixed_bytes
     }
 
-    /// The part of the command that settings decide.
+    /// Returns the part of the worker's load command that settings decide.
     pub fn load_command(&self, spec: &ModelSpec) -> Load {
         let worker = &self.worker;
         Load {
@@ -161,7 +161,7 @@ impl ModelSettings {
 }
 
 #[derive(Clone, PartialEq)]
-pub struct Entry {
+pub struct ModelEntry {
     pub path: PathBuf,
     pub settings: ModelSettings,
 }
@@ -169,30 +169,30 @@ pub struct Entry {
 #[derive(Clone, PartialEq)]
 pub struct Alias {
     pub model: String,
-    /// Other models, each with the share of the requests that goes to it instead.
+    /// Each of these other models gets its share of the requests instead.
     pub canaries: Vec<(String, f64)>,
 }
 
 #[derive(Clone)]
-pub struct Setup {
+pub struct ServerConfig {
     /// Its files are models too, with the default settings.
     pub folder: Option<PathBuf>,
     pub defaults: ModelSettings,
-    pub models: BTreeMap<String, Entry>,
+    pub models: BTreeMap<String, ModelEntry>,
     pub aliases: BTreeMap<String, Alias>,
     pub access: Access,
 }
 
-/// Where settings come from. Flags and their files are the command line's business. Both calls may block.
-pub trait Configuration: Send + Sync {
-    /// Also returns what is to take this one's place, if the setup is accepted.
-    fn reread(&self) -> Result<(Arc<dyn Configuration>, Setup), String>;
+/// The command line implements this, since it owns the flags and their files. Both calls may block.
+pub trait ConfigLoader: Send + Sync {
+    /// Also returns the loader that takes this one's place if the configuration is accepted.
+    fn reread(&self) -> Result<(Arc<dyn ConfigLoader>, ServerConfig), String>;
 
-    /// The id and entry for a file that is to be loaded with some flags of its own.
+    /// Returns the id and entry for a file that is to be loaded with some flags of its own.
     fn entry(
         &self,
         file: &str,
         id: Option<&str>,
         flags: &BTreeMap<String, String>,
-    ) -> Result<(String, Entry), String>;
+    ) -> Result<(String, ModelEntry), String>;
 }

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use clap::Args;
-use jitllm_gateway::{Access, Key, Keys, Sites};
+use jitllm_gateway::{Access, AllowedSites, Key, Keys};
 
 use crate::{args, key_file};
 
@@ -76,8 +76,8 @@ impl AccessFlags {
         }
     }
 
-    fn sites(&self, address: SocketAddr) -> Result<Sites, String> {
-        Sites::new(
+    fn sites(&self, address: SocketAddr) -> Result<AllowedSites, String> {
+        AllowedSites::new(
             address.ip().to_canonical().is_loopback(),
             &self.allow_host,
             &self.allow_origin,

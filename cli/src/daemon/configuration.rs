@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use jitllm_devices::Choice;
-use jitllm_gateway::{Alias, Configuration, Entry, ModelSettings, Setup, model_files};
+use jitllm_gateway::{Alias, ConfigLoader, ModelEntry, ModelSettings, ServerConfig, model_files};
 
 use super::config_file::{ConfigFile, ModelTable};
 use super::files;
@@ -140,7 +140,7 @@ impl Layers {
         ))
     }
 
-    pub fn setup(&self) -> Result<Setup, String> {
+    pub fn setup(&self) -> Result<ServerConfig, String> {
         let folder = self.folder();
         let defaults = self.settings(None, Flags::new())?;
         if self.serve.models.is_some() && !folder.is_dir() {
@@ -152,7 +152,7 @@ impl Layers {
         let entry = |(id, path)| {
             (
                 id,
-                Entry {
+                ModelEntry {
                     path,
                     settings: defaults.clone(),
                 },
@@ -167,11 +167,13 @@ impl Layers {
                     (loaded, _) => match self.locate(id.as_ref())?.1 {
                         path if loaded.as_ref().is_none_or(|loaded| *loaded == path) => path,
                         _ => {
-                            return Err("-load gives this id to another file; rename one".to_owned());
+                            return Err(
+                                "-load gives this id to another file; rename one".to_owned()
+                            );
                         }
                     },
                 };
-                Ok(Entry {
+                Ok(ModelEntry {
                     path,
                     settings: self.settings(Some(id), Flags::new())?,
                 })
@@ -184,7 +186,7 @@ impl Layers {
             .chain(models.keys().cloned())
             .collect();
         let access = self.serve.access.read(self.serve.addr)?;
-        Ok(Setup {
+        Ok(ServerConfig {
             access,
             aliases: self.aliases(&ids)?,
             folder: Some(folder),
@@ -257,8 +259,8 @@ fn absolute(path: PathBuf) -> PathBuf {
     std::path::absolute(&path).unwrap_or(path)
 }
 
-impl Configuration for Layers {
-    fn reread(&self) -> Result<(Arc<dyn Configuration>, Setup), String> {
+impl ConfigLoader for Layers {
+    fn reread(&self) -> Result<(Arc<dyn ConfigLoader>, ServerConfig), String> {
         let next = Self::read(&self.given)?;
         next.serve.check_usage().map_err(|usage| usage.0)?;
         if let Some(name) = self.serve.first_fixed_difference(&next.serve) {
@@ -275,7 +277,7 @@ impl Configuration for Layers {
         file: &str,
         id: Option<&str>,
         flags: &BTreeMap<String, String>,
-    ) -> Result<(String, Entry), String> {
+    ) -> Result<(String, ModelEntry), String> {
         let (usual_id, path) = self.locate(file.as_ref())?;
         let id = id
             .filter(|id| !id.is_empty())
@@ -285,6 +287,6 @@ impl Configuration for Layers {
             .map(|(name, value)| (name.replace('_', "-"), vec![value.into()]))
             .collect();
         let settings = self.settings(Some(&id), flags)?;
-        Ok((id, Entry { path, settings }))
+        Ok((id, ModelEntry { path, settings }))
     }
 }

@@ -9,7 +9,7 @@ use anyhow::anyhow;
 use clap::Args;
 use jitllm_convert::Quant;
 use jitllm_gateway::{
-    HttpSettings, MarksFile, Observer, PagerLink, PagerSource, Registry, Server, model_files,
+    HttpSettings, Observer, OverridesFile, PagerLink, PagerSource, Registry, Server, model_files,
 };
 use jitllm_sys::units::{parse_duration, parse_size, size};
 use tokio::net::TcpSocket;
@@ -139,13 +139,13 @@ pub fn run(given: &Flags) -> anyhow::Result<()> {
         );
     }
     let descriptors = jitllm_sys::process::raise_open_file_limit();
-    let most_connections = serve.max_connections.min(
+    let max_connections = serve.max_connections.min(
         descriptors
             .saturating_sub(SPARE_DESCRIPTORS)
             .max(descriptors / 2),
     ) as usize;
     let http = HttpSettings {
-        most_connections,
+        max_connections,
         keep_alive: serve.keep_alive,
         drain: serve.drain,
     };
@@ -156,7 +156,7 @@ pub fn run(given: &Flags) -> anyhow::Result<()> {
             budget_bytes: args::budget_or_default(serve.host_mem),
         },
     };
-    let marks = MarksFile {
+    let marks = OverridesFile {
         folder: serve
             .state
             .clone()

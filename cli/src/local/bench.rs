@@ -2,9 +2,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
+use jitllm_api::LayerSplit;
 use jitllm_container::ModelFile;
 use jitllm_devices::{Adapter, Kind, Survey};
-use jitllm_gateway::api::Whereabouts;
 use jitllm_worker::Error;
 use jitllm_worker::bench::{Bench, Timing};
 use serde::Serialize;
@@ -51,7 +51,7 @@ struct Results {
     streams: usize,
     bytes_per_token: u64,
     #[serde(flatten)]
-    blocks: Whereabouts,
+    blocks: LayerSplit,
     /// Those that have blocks, with their measured bandwidth.
     adapters: Vec<Adapter>,
     prefill: Option<Rate>,
@@ -219,7 +219,7 @@ impl Benchmark {
             depth,
             streams,
             bytes_per_token: file.bytes_per_token(),
-            blocks: (&bench.blocks).into(),
+            blocks: jitllm_gateway::to_api::layer_split(&bench.blocks),
             adapters: Vec::new(),
             prefill,
             decode,
@@ -254,11 +254,11 @@ impl Benchmark {
             .iter()
             .zip(adapters)
             .map(|(device, adapter)| {
-                Some(device.blocks as f64 * block_bytes / adapter.read_bytes_per_second?)
+                Some(device.layers as f64 * block_bytes / adapter.read_bytes_per_second?)
             });
         let least_step = seconds
             .sum::<Option<f64>>()
-            .filter(|least| *least > 0.0 && blocks.host_blocks == 0);
+            .filter(|least| *least > 0.0 && blocks.host_layers == 0);
         results.bandwidth_share = decode
             .as_ref()
             .zip(least_step)

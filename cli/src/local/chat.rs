@@ -2,7 +2,7 @@
 
 use std::io::{IsTerminal, Write};
 
-use jitllm_gateway::api::Timings;
+use jitllm_api::Timings;
 use jitllm_gateway::{ApiError, Arrival, Conversation, Generation, Prompt, Registry, Request};
 use jitllm_text::Fragment;
 use rustyline::DefaultEditor;

@@ -2,11 +2,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{anyhow, bail};
 use clap::Args;
+use jitllm_api::LayerSplit;
 use jitllm_container::ModelFile;
 use jitllm_cpu::{Cpu, TIER_VARIABLE};
 use jitllm_devices::Survey;
-use jitllm_gateway::ModelSettings;
-use jitllm_gateway::api::{Devices, Whereabouts};
+use jitllm_gateway::{ModelSettings, to_api};
 use jitllm_paging::Geometry;
 use jitllm_proto::pager::Room;
 use jitllm_sys::host::{self, Memory};
@@ -70,7 +70,7 @@ struct Fit {
     least_bytes: u64,
     read_bytes_per_token: Option<u64>,
     #[serde(flatten)]
-    blocks: Whereabouts,
+    blocks: LayerSplit,
 }
 
 impl Doctor {
@@ -112,7 +112,7 @@ impl Doctor {
         let runtime = host::container();
         let mut report = json!({
             "status": status, "host": describe_host(cpu.ok()), "memory": memory,
-            "devices": Devices::new(budget, survey, &[]).devices,
+            "devices": to_api::device_list(budget, survey, &[]).devices,
             "container": {"detected": runtime.is_some(), "runtime": runtime, "memory_limit_bytes": memory.cgroup_limit_bytes},
             "model": fit, "problems": problems, "next": next,
         });
@@ -192,7 +192,7 @@ fn check_placement(
     survey: &Survey,
     budget: u64,
     problems: &mut Vec<Problem>,
-) -> anyhow::Result<Whereabouts> {
+) -> anyhow::Result<LayerSplit> {
     let wish = Wish::new(settings.devices.place(), || survey.clone())?;
     let rooms = wish.views().into_iter().map(|view| view.within(budget));
     let rooms: Vec<_> = rooms
@@ -216,7 +216,7 @@ fn check_placement(
         );
         problems.push(Problem::new(gpu_severity(settings), "blocks_on_host", text));
     }
-    Ok((&blocks).into())
+    Ok(to_api::layer_split(&blocks))
 }
 
 fn check_fit(
@@ -227,7 +227,7 @@ fn check_fit(
     problems: &mut Vec<Problem>,
 ) -> anyhow::Result<Fit> {
     let blocks = check_placement(file, settings, survey, budget, problems)?;
-    let geometry = Geometry::of(file).with_host_blocks(blocks.host_blocks as u32);
+    let geometry = Geometry::of(file).with_host_blocks(blocks.host_layers as u32);
     let scratch_bytes = settings.scratch_bytes(file.spec(), budget);
     let weight_bytes = geometry.host_bytes;
     let least_bytes = geometry.least_bytes();
@@ -247,7 +247,7 @@ fn check_fit(
     };
     let kv_bytes = jitllm_worker::kv_bytes_per_token(file.spec());
     let context = file.spec().context as u64;
-    let kv_bytes = (kv_bytes / file.spec().layers as u64 * blocks.host_blocks as u64).max(1);
+    let kv_bytes = (kv_bytes / file.spec().layers as u64 * blocks.host_layers as u64).max(1);
     let weights = size(weight_bytes);
     let left = size(budget_bytes);
     let problem = match (

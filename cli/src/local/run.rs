@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use clap::Args;
 use jitllm_gateway::{
-    Arrival, Conversation, Entry, Finish, Generation, ModelSettings, Prompt, Registry, Request,
-    SamplingOptions, Setup, TextSettings, WorkerSettings,
+    Arrival, Conversation, Finish, Generation, ModelEntry, ModelSettings, Prompt, Registry,
+    Request, SamplingOptions, ServerConfig, TextSettings, WorkerSettings,
 };
 use serde_json::{Value, json};
 
@@ -93,13 +93,13 @@ impl Run {
             .into_owned();
         let models = [(
             id.clone(),
-            Entry {
+            ModelEntry {
                 path: self.model.clone(),
                 settings: settings.clone(),
             },
         )]
         .into();
-        let setup = Setup {
+        let setup = ServerConfig {
             folder: None,
             defaults: settings,
             models,

@@ -1,14 +1,13 @@
-//! API and admin keys. Only their digests are kept, and no message quotes one.
+//! Checks API and admin keys. Only their digests are kept, and no message quotes one.
 
 use std::sync::Arc;
 
-use axum::http::StatusCode;
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 
-use crate::{ApiError, Request};
+use crate::error::{ApiError, ErrorCode};
 
-const LONGEST_LABEL: usize = 64;
+const MAX_LABEL_BYTES: usize = 64;
 const SETTINGS: [&str; 3] = ["label", "max-requests", "min-priority"];
 const SYNTAX: &str =
     "write KEY [label=NAME] [max-requests=N] [min-priority=N], with no space in KEY";
@@ -17,8 +16,8 @@ const SYNTAX: &str =
 pub struct Key {
     digest: [u8; 32],
     pub label: String,
-    pub most_requests: Option<usize>,
-    least_priority: i32,
+    pub max_requests: Option<usize>,
+    pub(crate) min_priority: i32,
 }
 
 fn digest(secret: &[u8]) -> [u8; 32] {
@@ -26,13 +25,8 @@ fn digest(secret: &[u8]) -> [u8; 32] {
 }
 
 impl Key {
-    /// Returns the secret in a line that [`Self::parse`] takes.
-    pub fn secret(line: &str) -> &str {
-        line.split_whitespace().next().unwrap_or_default()
-    }
-
     pub fn parse(line: &str) -> Result<Self, String> {
-        let secret = Self::secret(line);
+        let secret = jitllm_api::key_secret(line);
         if secret.is_empty() || !secret.bytes().all(|byte| byte.is_ascii_graphic()) {
             return Err(
                 "the key is empty, or has characters that no header can carry; use printable ASCII"
@@ -51,8 +45,8 @@ impl Key {
         let mut key = Self {
             digest,
             label,
-            most_requests: None,
-            least_priority: i32::MIN,
+            max_requests: None,
+            min_priority: i32::MIN,
         };
         for word in line
             .split_whitespace()
@@ -64,24 +58,22 @@ impl Key {
                     let is_plain = label
                         .chars()
                         .all(|letter| letter.is_alphanumeric() || "-_.@".contains(letter));
-                    if !is_plain || !(1..=LONGEST_LABEL).contains(&label.len()) || label == secret {
+                    if !is_plain || !(1..=MAX_LABEL_BYTES).contains(&label.len()) || label == secret
+                    {
                         return Err(format!(
-                            "`label` must be up to {LONGEST_LABEL} letters, digits or -_.@, and not the key; change it"
+                            "`label` must be up to {MAX_LABEL_BYTES} letters, digits or -_.@, and \
+                             not the key; change it"
                         ));
                     }
                     key.label = label.into();
                 }
                 Some(("max-requests", count)) => {
-                    key.most_requests = Some(
-                        count
-                            .parse()
-                            .ok()
-                            .filter(|count| *count > 0)
-                            .ok_or("`max-requests` is no count; write 1 or more")?,
-                    );
+                    let count = count.parse().ok().filter(|count| *count > 0);
+                    key.max_requests =
+                        Some(count.ok_or("`max-requests` is no count; write 1 or more")?);
                 }
                 Some(("min-priority", number)) => {
-                    key.least_priority = number
+                    key.min_priority = number
                         .parse()
                         .map_err(|_| "`min-priority` is no integer; write one")?;
                 }
@@ -91,20 +83,9 @@ impl Key {
         Ok(key)
     }
 
+    /// Identifies the key to the prefix cache, which keeps each key's prompts apart.
     pub(crate) fn owner(&self) -> u64 {
         u64::from_le_bytes(std::array::from_fn(|index| self.digest[index]))
-    }
-
-    pub(crate) fn limit_priority(&self, request: &mut Request) {
-        let asked = request.priority;
-        let least = self.least_priority;
-        if asked < least {
-            request.priority = least;
-            // Zero is what a request gets that asks for nothing.
-            request.warnings.extend((asked != 0).then(|| {
-                format!("`priority` was {asked}, but this key allows none below {least}")
-            }));
-        }
     }
 }
 
@@ -114,25 +95,22 @@ pub struct Keys {
     admin: Vec<Arc<Key>>,
 }
 
-/// It takes as long whichever key matches, if any does.
+/// Compares with every key, so that the time taken does not tell which one matched.
 fn find(keys: &[Arc<Key>], offered: &[&[u8]]) -> Option<Arc<Key>> {
-    let pairs = offered
-        .iter()
-        .map(|secret| digest(secret))
-        .flat_map(|digest| keys.iter().map(move |key| (key, digest)));
-    pairs
-        .fold(None, |found, (key, digest)| {
+    let mut found = None;
+    for secret in offered {
+        let digest = digest(secret);
+        for key in keys {
             if key.digest.ct_eq(&digest).into() {
-                Some(key)
-            } else {
-                found
+                found = Some(key);
             }
-        })
-        .cloned()
+        }
+    }
+    found.cloned()
 }
 
-fn refusal(message: &str) -> ApiError {
-    ApiError::new(StatusCode::UNAUTHORIZED, "invalid_api_key", message)
+fn invalid_key(message: &str) -> ApiError {
+    ApiError::new(ErrorCode::InvalidApiKey, message)
 }
 
 impl Keys {
@@ -148,8 +126,10 @@ impl Keys {
                 ));
             }
         }
-        let [api, admin] = [api, admin].map(|keys| keys.into_iter().map(Arc::new).collect());
-        Ok(Self { api, admin })
+        Ok(Self {
+            api: api.into_iter().map(Arc::new).collect(),
+            admin: admin.into_iter().map(Arc::new).collect(),
+        })
     }
 
     pub fn is_empty(&self) -> bool {
@@ -160,11 +140,12 @@ impl Keys {
     pub(crate) fn admit_user(&self, offered: &[&[u8]]) -> Result<Option<Arc<Key>>, ApiError> {
         match find(&self.api, offered).or(find(&self.admin, offered)) {
             None if self.api.is_empty() => Ok(None),
-            None if offered.is_empty() => Err(refusal(
+            None if offered.is_empty() => Err(invalid_key(
                 "an API key is needed; send `Authorization: Bearer KEY` or `x-api-key: KEY`",
             )),
-            None => Err(refusal(
-                "this API key is not known; send one that the server has from -api-key or -api-key-file",
+            None => Err(invalid_key(
+                "this API key is not known; send one that the server has from -api-key or \
+                 -api-key-file",
             )),
             found => Ok(found),
         }
@@ -173,11 +154,13 @@ impl Keys {
     pub(crate) fn admit_operator(&self, offered: &[&[u8]]) -> Result<(), ApiError> {
         match find(&self.admin, offered) {
             None if self.is_empty() => Ok(()),
-            None if self.admin.is_empty() => Err(refusal(
-                "the control API needs an admin key, and this server has none; give it -admin-key or -admin-key-file",
+            None if self.admin.is_empty() => Err(invalid_key(
+                "the control API needs an admin key, and this server has none; give it -admin-key \
+                 or -admin-key-file",
             )),
-            None => Err(refusal(
-                "the control API needs the admin key; send it as a bearer token, or give `jitllm-cli` -admin-key",
+            None => Err(invalid_key(
+                "the control API needs the admin key; send it as a bearer token, or give \
+                 `jitllm-cli` -admin-key",
             )),
             Some(_) => Ok(()),
         }

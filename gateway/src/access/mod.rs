@@ -1,16 +1,15 @@
-//! Who may use the server.
+//! Decides who may use the server.
 
-mod keys;
-mod sites;
-mod slots;
+pub mod key_limits;
+pub mod keys;
+pub mod sites;
 
-pub use keys::{Key, Keys};
-pub use sites::Sites;
-pub use slots::{Slot, Slots};
+use keys::Keys;
+use sites::AllowedSites;
 
 /// The default lets everybody in.
 #[derive(Clone, Default)]
 pub struct Access {
     pub keys: Keys,
-    pub sites: Sites,
+    pub sites: AllowedSites,
 }

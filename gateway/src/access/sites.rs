@@ -1,14 +1,12 @@
-//! Keeps web pages from using a server on loopback, directly or through a name that they point there.
+//! Keeps web pages from using a server on loopback, directly or through a name that they point
+//! there.
 
 use std::net::IpAddr;
 
-use axum::http::StatusCode;
-
-use crate::ApiError;
-use crate::error::excerpt;
+use crate::error::{ApiError, ErrorCode, excerpt};
 
 #[derive(Clone, Default)]
-pub struct Sites {
+pub struct AllowedSites {
     is_loopback: bool,
     hosts: Vec<String>,
     origins: Vec<String>,
@@ -29,16 +27,12 @@ fn is_loopback(name: &str) -> bool {
     name == "localhost" || address.is_ok_and(|address| address.to_canonical().is_loopback())
 }
 
-impl Sites {
+impl AllowedSites {
     /// `*` stands for every host, or every origin.
     pub fn new(is_loopback: bool, hosts: &[String], origins: &[String]) -> Result<Self, String> {
-        let [hosts, origins] = [hosts, origins].map(|names| {
-            Vec::from_iter(
-                names
-                    .iter()
-                    .map(|name| name.trim().trim_end_matches('/').to_ascii_lowercase()),
-            )
-        });
+        let normalize = |name: &String| name.trim().trim_end_matches('/').to_ascii_lowercase();
+        let hosts: Vec<_> = hosts.iter().map(normalize).collect();
+        let origins: Vec<_> = origins.iter().map(normalize).collect();
         let is_name = |name: &str| !name.is_empty() && !name.contains(['/', '*', ' ']);
         if let Some(host) = hosts.iter().find(|host| *host != "*" && !is_name(host)) {
             return Err(format!(
@@ -53,7 +47,8 @@ impl Sites {
         };
         if let Some(origin) = origins.iter().find(|origin| !is_origin(origin)) {
             return Err(format!(
-                "-allow-origin `{origin}` is no origin; write one such as http://localhost:3000, or *"
+                "-allow-origin `{origin}` is no origin; write one such as http://localhost:3000, \
+                 or *"
             ));
         }
         Ok(Self {
@@ -63,8 +58,8 @@ impl Sites {
         })
     }
 
-    /// Whether pages of this origin may read replies.
-    pub(crate) fn lists(&self, origin: &str) -> bool {
+    /// Returns whether pages of this origin may read replies.
+    pub(crate) fn allows_origin(&self, origin: &str) -> bool {
         self.origins
             .iter()
             .any(|listed| listed == "*" || listed.eq_ignore_ascii_case(origin))
@@ -80,7 +75,7 @@ impl Sites {
             let message = format!(
                 "the {header} `{value}` is foreign to this server; permit it with -allow-{flag}"
             );
-            Err(ApiError::new(StatusCode::FORBIDDEN, code, message))
+            Err(ApiError::new(code, message))
         };
         let host = host.map(str::to_ascii_lowercase);
         let is_known = |host: &str| {
@@ -96,12 +91,17 @@ impl Sites {
                 .zip(host.as_ref())
                 .is_some_and(|((_, page), host)| page.eq_ignore_ascii_case(host))
         };
-        match (host.as_deref(), origin) {
-            (Some(host), _) if !is_known(host) => refusal("Host", "foreign_host", host),
-            (_, Some(origin)) if !self.lists(origin) && !is_own(origin) => {
-                refusal("Origin", "foreign_origin", origin)
-            }
-            _ => Ok(()),
+        if let Some(host) = &host
+            && !is_known(host)
+        {
+            return refusal("Host", ErrorCode::ForeignHost, host);
         }
+        if let Some(origin) = origin
+            && !self.allows_origin(origin)
+            && !is_own(origin)
+        {
+            return refusal("Origin", ErrorCode::ForeignOrigin, origin);
+        }
+        Ok(())
     }
 }

@@ -1,4 +1,4 @@
-//! One choice's tokens become text, and that becomes reasoning, content and calls.
+//! Turns one choice's tokens into text, and that into reasoning, content and tool calls.
 
 use jitllm_proto::worker::{self, Token};
 use jitllm_text::{Fragment, ReplyReader, TextStream, Tokenizer};
@@ -8,12 +8,12 @@ pub enum Finish {
     End,
     StopString(String),
     Length,
-    /// It ended of itself, after whole calls.
+    /// The reply ended by itself, after complete tool calls.
     ToolCalls,
 }
 
 impl Finish {
-    /// As OpenAI names it.
+    /// Returns OpenAI's `finish_reason`.
     pub fn name(&self) -> &'static str {
         match self {
             Self::End | Self::StopString(_) => "stop",
@@ -24,13 +24,13 @@ impl Finish {
 }
 
 #[derive(Clone)]
-pub struct Choice {
+pub struct Detokenizer {
     pub text: TextStream,
-    /// For a chat.
+    /// Only a chat's reply is parsed.
     pub reader: Option<ReplyReader>,
 }
 
-impl Choice {
+impl Detokenizer {
     pub fn is_thinking(&self) -> bool {
         self.reader.as_ref().is_some_and(ReplyReader::is_thinking)
     }
@@ -42,7 +42,7 @@ impl Choice {
             .is_some_and(|(begun, whole)| whole < begun)
     }
 
-    pub fn take(
+    pub fn push(
         &mut self,
         token: &Token,
         tokenizer: &Tokenizer,
@@ -62,13 +62,11 @@ impl Choice {
             text += &self.text.finish();
         }
         let Some(reader) = &mut self.reader else {
-            return (
-                (!text.is_empty())
-                    .then_some(Fragment::Content(text))
-                    .into_iter()
-                    .collect(),
-                finish,
-            );
+            let mut fragments = Vec::new();
+            if !text.is_empty() {
+                fragments.push(Fragment::Content(text));
+            }
+            return (fragments, finish);
         };
         let mut fragments = reader.push(&text);
         if finish.is_some() {
@@ -77,13 +75,9 @@ impl Choice {
         let (begun, whole) = reader.calls();
         let has_called = reader.is_done()
             || begun > 0 && whole == begun && !matches!(finish, None | Some(Finish::Length));
-        (
-            fragments,
-            if has_called {
-                Some(Finish::ToolCalls)
-            } else {
-                finish
-            },
-        )
+        if has_called {
+            finish = Some(Finish::ToolCalls);
+        }
+        (fragments, finish)
     }
 }

@@ -1,185 +1,191 @@
-//! One request from admission to its last token, with the time of each stage.
+//! A [`Generation`] follows one request from admission to its last token, and times each stage.
 
-mod choice;
+pub mod choice;
 mod prepare;
 mod timing;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use choice::Choice;
-pub use choice::Finish;
-use jitllm_journal::{PrefixCache, Record};
+use choice::{Detokenizer, Finish};
+use jitllm_journal::{Outcome, PrefixCache};
 use jitllm_proto::worker::Token;
 use jitllm_text::{Fragment, PartMap};
 use prepare::{Prepared, prepare};
 
-use crate::model::{Event, Kinship, Loaded, Moment, Outcome, Ticket};
-use crate::{ApiError, Arrival, Registry, Request};
+use crate::error::ApiError;
+use crate::model::commands::RequestHandle;
+use crate::model::events::{Event, PromptStart, StepInfo};
+use crate::model::ready::ReadyModel;
+use crate::model::recent_prompts::PromptOverlap;
+use crate::registry::Registry;
+use crate::request::{Arrival, Request};
 
-/// One token of one choice.
+/// This is one token of one choice.
 pub struct Delta {
-    /// Numbered through all prompts.
+    /// Choices are numbered through all prompts.
     pub choice: usize,
-    /// Empty while text is held back for the rest of a character, a stop string or a marker.
+    /// This is empty while text is held back for the rest of a character, a stop string or a
+    /// marker.
     pub fragments: Vec<Fragment>,
     pub token: Token,
-    /// On a choice's last token.
+    /// A choice's last token has this.
     pub finish: Option<Finish>,
-    /// On its first, if they were asked for: each prompt token but the first.
+    /// A choice's first token has these if they were asked for. They score each prompt token but
+    /// the first.
     pub scores: Vec<Token>,
 }
 
-/// When each stage ended.
+/// These say when each stage ended.
 #[derive(Clone, Copy)]
-struct Marks {
+struct StageTimes {
     loaded: Instant,
     tokenized: Instant,
-    started: Moment,
-    first_token: Option<Moment>,
-    last_token: Moment,
+    started: StepInfo,
+    first_token: Option<StepInfo>,
+    last_token: StepInfo,
 }
 
 pub struct Generation {
     pub(crate) arrival: Arrival,
-    pub(crate) loaded: Arc<Loaded>,
+    pub(crate) loaded: Arc<ReadyModel>,
     pub(crate) prompts: Vec<Vec<u32>>,
     pub(crate) restored_tokens: usize,
     pub(crate) generated_tokens: usize,
     pub(crate) reasoning_tokens: usize,
-    ticket: Ticket,
-    /// Each until it ends.
-    choices: Vec<Option<Choice>>,
+    handle: RequestHandle,
+    /// A choice has its detokenizer until it ends.
+    choices: Vec<Option<Detokenizer>>,
     scores: Vec<Vec<Token>>,
     stops: Vec<String>,
     pending: std::vec::IntoIter<(u32, Token)>,
-    marks: Marks,
+    times: StageTimes,
     preemptions: u32,
     has_moved: bool,
     longest_gap: Duration,
-    blocked: [f64; 2],
+    kv_wait_seconds: f64,
+    batch_wait_seconds: f64,
     reuses_prefixes: bool,
-    kinship: Kinship,
+    overlap: PromptOverlap,
     parts: Option<PartMap>,
     prefix_cache: Option<PrefixCache>,
     shortened_to: Vec<Option<usize>>,
     warnings: Vec<String>,
 }
 
+async fn wait_until_loaded(handle: &mut RequestHandle) -> Result<Arc<ReadyModel>, ApiError> {
+    loop {
+        match handle.next().await {
+            Event::Loaded(loaded) => return Ok(loaded),
+            Event::Failed(error) => return Err(error),
+            _ => {}
+        }
+    }
+}
+
+/// Tokenizing a long prompt would pause the streams that share this thread.
+async fn prepare_off_thread(
+    handle: &mut RequestHandle,
+    loaded: Arc<ReadyModel>,
+    arrival: &Arrival,
+    request: Request,
+) -> Result<Prepared, ApiError> {
+    let id = arrival.id.clone();
+    let owner = arrival.owner();
+    match tokio::task::spawn_blocking(move || prepare(&loaded, &id, owner, request)).await {
+        Ok(Ok(prepared)) => Ok(prepared),
+        Ok(Err(refusal)) => {
+            handle.outcome = Outcome::Refused;
+            Err(refusal)
+        }
+        Err(error) => {
+            handle.outcome = Outcome::Failed;
+            Err(ApiError::engine(format!("the tokenizer failed: {error}")))
+        }
+    }
+}
+
+async fn wait_until_started(handle: &mut RequestHandle) -> Result<PromptStart, ApiError> {
+    loop {
+        match handle.next().await {
+            Event::Started(start) => return Ok(start),
+            Event::Failed(error) => return Err(error),
+            _ => {}
+        }
+    }
+}
+
 impl Generation {
-    /// Returns once the worker has started on the request, so that every refusal comes before any reply.
+    /// Returns once the worker has started on the request, so that every refusal comes before any
+    /// reply.
     pub async fn start(
         registry: &Registry,
         arrival: Arrival,
         mut request: Request,
     ) -> Result<Self, ApiError> {
-        arrival
-            .key
-            .iter()
-            .for_each(|key| key.limit_priority(&mut request));
-        let mut ticket = registry
+        if let Some(key) = &arrival.key {
+            request.limit_priority(key.min_priority);
+        }
+        let mut handle = registry
             .admit(&request.model, &arrival, request.priority)
             .await?;
-        arrival.trace.note(|Record { timings, .. }, _| {
-            (timings.queue_depth_on_entry, timings.waiting_on_entry) =
-                (ticket.held_on_entry, ticket.waiting_on_entry)
+        arrival.trace.note(|record, _| {
+            record.timings.queue_depth_on_entry = handle.in_flight_on_entry;
+            record.timings.waiting_on_entry = handle.waiting_on_entry;
         });
-        let loaded = loop {
-            match ticket.next().await {
-                Event::Loaded(loaded) => break loaded,
-                Event::Failed(error) => return Err(error),
-                _ => {}
-            }
-        };
+
+        let loaded = wait_until_loaded(&mut handle).await?;
         let loaded_at = Instant::now();
-        let model = loaded.clone();
-        let id = arrival.id.clone();
-        let owner = arrival.owner();
-        let reuses_prefixes = loaded.reuses_prefixes && !request.score_prompt;
         arrival.trace.note(|record, now| {
-            (record.timings.load_ms, record.timings.revision) = (now, loaded.model.revision.clone())
+            record.timings.load_ms = now;
+            record.timings.revision = loaded.model.revision.clone();
         });
-        let preparing = tokio::task::spawn_blocking(move || {
-            Ok((
-                prepare(&model, &id, owner, &mut request)?,
-                request.stop,
-                request.warnings,
-            ))
-        });
-        let (
-            Prepared {
-                job,
-                choice,
-                shortened_to,
-                kinship,
-                parts,
-            },
-            stops,
-            warnings,
-        ) = match preparing.await {
-            Ok(result) => result.inspect_err(|_: &ApiError| ticket.outcome = Outcome::Refused)?,
-            Err(error) => {
-                ticket.outcome = Outcome::Failed;
-                return Err(ApiError::engine(format!("the tokenizer failed: {error}")));
-            }
-        };
+
+        let reuses_prefixes = loaded.reuses_prefixes && !request.score_prompt;
+        let prepared = prepare_off_thread(&mut handle, loaded.clone(), &arrival, request).await?;
         let tokenized = Instant::now();
-        let count = job.prompts.len() * job.choices as usize;
-        let prompts: Vec<_> = job
-            .prompts
-            .iter()
-            .map(|(tokens, _)| tokens.clone())
-            .collect();
+        let job = prepared.job;
+        let choice_count = job.prompts.len() * job.choices as usize;
+        let prompts: Vec<_> = job.prompts.iter().map(|one| one.tokens.clone()).collect();
         arrival.trace.note(|record, now| {
             record.timings.tokenize_ms = now - record.timings.load_ms;
             record.prompt_tokens = prompts.iter().map(Vec::len).sum();
         });
-        ticket.submit(job);
-        let (started, prompt, restored_tokens, blocked) = loop {
-            match ticket.next().await {
-                Event::Started {
-                    moment,
-                    prompt,
-                    restored_tokens,
-                    blocked,
-                } => {
-                    break (moment, prompt, restored_tokens, blocked);
-                }
-                Event::Failed(error) => return Err(error),
-                _ => {}
-            }
-        };
+
+        handle.submit(job);
+        let start = wait_until_started(&mut handle).await?;
         let mut generation = Self {
-            choices: vec![Some(choice); count],
-            scores: vec![Vec::new(); count],
-            marks: Marks {
+            choices: vec![Some(prepared.detokenizer); choice_count],
+            scores: vec![Vec::new(); choice_count],
+            times: StageTimes {
                 loaded: loaded_at,
                 tokenized,
-                started,
+                started: start.step,
                 first_token: None,
-                last_token: started,
+                last_token: start.step,
             },
             pending: Vec::new().into_iter(),
             generated_tokens: 0,
             reasoning_tokens: 0,
             preemptions: 0,
             has_moved: false,
-            shortened_to,
-            stops,
-            warnings,
+            shortened_to: prepared.shortened_to,
+            stops: prepared.stops,
+            warnings: prepared.warnings,
             arrival,
             loaded,
             prompts,
             restored_tokens: 0,
             longest_gap: Duration::ZERO,
             prefix_cache: None,
-            blocked,
+            kv_wait_seconds: start.kv_wait_seconds,
+            batch_wait_seconds: start.batch_wait_seconds,
             reuses_prefixes,
-            kinship,
-            parts,
-            ticket,
+            overlap: prepared.overlap,
+            parts: prepared.parts,
+            handle,
         };
-        generation.count_start(prompt, restored_tokens);
+        generation.count_start(start);
         Ok(generation)
     }
 
@@ -187,7 +193,7 @@ impl Generation {
         self.prompts.iter().map(Vec::len).sum()
     }
 
-    /// The index of a choice's prompt.
+    /// Returns the index of a choice's prompt.
     pub(crate) fn prompt_of(&self, choice: usize) -> usize {
         choice * self.prompts.len() / self.choices.len()
     }
@@ -196,7 +202,7 @@ impl Generation {
         self.choices.iter().all(Option::is_none)
     }
 
-    /// `None` once every choice has ended. Safe to cancel.
+    /// Returns `None` once every choice has ended. It is safe to cancel.
     pub async fn next(&mut self) -> Result<Option<Delta>, ApiError> {
         while !self.is_finished() {
             if let Some((choice, token)) = self.pending.next() {
@@ -205,18 +211,14 @@ impl Generation {
                     None => continue,
                 }
             }
-            match self.ticket.next().await {
-                Event::Tokens { moment, tokens } => {
-                    self.count_step(moment);
+            match self.handle.next().await {
+                Event::Tokens { step, tokens } => {
+                    self.count_step(step);
                     self.pending = tokens.into_iter();
                 }
                 Event::Preempted => self.preemptions += 1,
                 Event::Failed(error) => return Err(error),
-                Event::Started {
-                    prompt,
-                    restored_tokens,
-                    ..
-                } => self.count_start(prompt, restored_tokens),
+                Event::Started(start) => self.count_start(start),
                 Event::Scored { choice, tokens } => self.scores[choice as usize] = tokens,
                 Event::Loaded(_) | Event::Paused { .. } | Event::Interrupted => {}
             }
@@ -224,11 +226,11 @@ impl Generation {
         Ok(None)
     }
 
-    /// `None` for a token that the worker made before it heard that the choice had ended.
+    /// Returns `None` for a token that the worker made before it heard that the choice had ended.
     fn accept(&mut self, index: usize, token: Token) -> Option<Delta> {
         let choice = self.choices.get_mut(index)?.as_mut()?;
         let was_thinking = choice.is_thinking();
-        let (fragments, finish) = choice.take(&token, &self.loaded.model.tokenizer, &self.stops);
+        let (fragments, finish) = choice.push(&token, &self.loaded.model.tokenizer, &self.stops);
         self.generated_tokens += usize::from(token.embedding.is_empty());
         self.reasoning_tokens += usize::from(was_thinking || choice.is_thinking());
         if let Some(finish) = &finish {
@@ -244,12 +246,13 @@ impl Generation {
     }
 
     fn end(&mut self, index: usize, finish: &Finish) {
-        let (Some(choice), prompt) = (self.choices[index].take(), self.prompt_of(index)) else {
+        let Some(choice) = self.choices[index].take() else {
             return;
         };
-        self.ticket.end_choice(index as u32);
+        let prompt = self.prompt_of(index);
+        self.handle.end_choice(index as u32);
         if self.is_finished() {
-            self.ticket.outcome = Outcome::Completed;
+            self.handle.outcome = Outcome::Completed;
         }
         let is_cut = *finish == Finish::Length;
         let by_pool = self.loaded.longest_sequence() < self.loaded.model.context;
@@ -258,23 +261,26 @@ impl Generation {
         } else {
             "the context"
         };
-        let room = self.shortened_to[prompt].filter(|_| is_cut);
         let fix = if is_cut { "; allow it more tokens" } else { "" };
-        let warnings = [
-            room.map(|room| format!("{limit} had room for {room} tokens, fewer than `max_tokens`")),
-            choice.is_thinking().then(|| {
-                format!(
-                    "the reply ended while the model was still thinking, so it has no answer{fix}"
-                )
-            }),
-            choice
-                .has_broken_call()
-                .then(|| format!("the reply has a tool call that is not whole{fix}")),
-        ];
-        for warning in warnings.into_iter().flatten() {
-            if !self.warnings.contains(&warning) {
-                self.warnings.push(warning);
-            }
+        if is_cut && let Some(room) = self.shortened_to[prompt] {
+            self.warn(format!(
+                "{limit} had room for {room} tokens, fewer than `max_tokens`"
+            ));
+        }
+        if choice.is_thinking() {
+            self.warn(format!(
+                "the reply ended while the model was still thinking, so it has no answer{fix}"
+            ));
+        }
+        if choice.has_broken_call() {
+            self.warn(format!("the reply has a tool call that is not whole{fix}"));
+        }
+    }
+
+    /// Several choices may end in the same way, and the client is told once.
+    fn warn(&mut self, warning: String) {
+        if !self.warnings.contains(&warning) {
+            self.warnings.push(warning);
         }
     }
 }

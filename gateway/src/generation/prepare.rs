@@ -1,44 +1,46 @@
-//! From a request to a worker's job, which takes the model's tokenizer and template.
+//! Turns a request into a worker's job, with the model's tokenizer and chat template.
+
+use std::sync::PoisonError;
 
 use jitllm_proto::worker::{LogitsSettings, Submit};
 use jitllm_text::{Demand, PartMap, ReplyReader, TextStream, Thinking, is_marker};
 
-use super::choice::Choice;
-use crate::error::unenforceable;
-use crate::model::{Job, Kinship, Loaded, Tokenized};
-use crate::{ApiError, Ending, Prompt, Request};
+use super::choice::Detokenizer;
+use crate::error::ApiError;
+use crate::model::events::{Job, JobPrompt};
+use crate::model::ready::ReadyModel;
+use crate::model::recent_prompts::PromptOverlap;
+use crate::request::{Ending, Prompt, Request};
 
 pub struct Prepared {
     pub job: Job,
-    /// What each choice starts as.
-    pub choice: Choice,
-    /// For each prompt, the room left in the context, where that is less than was asked for.
+    /// Each choice starts with a clone of this.
+    pub detokenizer: Detokenizer,
+    /// A prompt has the room left in the context here, if that is less than was asked for.
     pub shortened_to: Vec<Option<usize>>,
-    /// Of the first prompt.
-    pub kinship: Kinship,
+    /// This is about the first prompt.
+    pub overlap: PromptOverlap,
     pub parts: Option<PartMap>,
+    pub stops: Vec<String>,
+    pub warnings: Vec<String>,
 }
 
 pub fn prepare(
-    loaded: &Loaded,
+    loaded: &ReadyModel,
     id: &str,
     owner: u64,
-    request: &mut Request,
+    mut request: Request,
 ) -> Result<Prepared, ApiError> {
     let model = &loaded.model;
     let mut prompts = Vec::new();
     let mut shortened_to = Vec::new();
-    let mut reply = None;
-    let mut parts = None;
+    let mut chat = None;
     model.check_purpose(request.embedding_dimensions)?;
-    model.check_ids("logit_bias", request.steering.bias.keys().copied())?;
+    model.check_ids("logit_bias", request.logits.bias.keys().copied())?;
     for prompt in &mut request.prompts {
-        let tokens;
-        Tokenized {
-            tokens,
-            parts,
-            reply,
-        } = model.tokenize(prompt, true)?;
+        let tokenized = model.tokenize(prompt, true)?;
+        let tokens = tokenized.tokens;
+        chat = tokenized.chat;
         if tokens.is_empty() {
             return Err(ApiError::invalid(
                 model.field_of(prompt),
@@ -48,19 +50,22 @@ pub fn prepare(
         let room = loaded.room_after(tokens.len(), model.field_of(prompt))?;
         let asked = request.max_tokens.map_or(room, |asked| asked as usize);
         shortened_to.push((asked > room).then_some(room));
-        prompts.push((tokens, asked.min(room) as u32));
+        let max_tokens = asked.min(room) as u32;
+        prompts.push(JobPrompt { tokens, max_tokens });
     }
 
     let no_tools = Default::default();
-    let toolbox = if let Some(Prompt::Chat(conversation)) = request.prompts.first() {
-        &conversation.toolbox
-    } else {
-        &no_tools
+    let conversation = match request.prompts.first() {
+        Some(Prompt::Chat(conversation)) => Some(conversation),
+        _ => None,
     };
-    let (thinking, format) = reply.unwrap_or((Thinking::Off, None));
-    if format.is_none() && !toolbox.callable.is_empty() {
+    let tools = conversation.map_or(&no_tools, |conversation| &conversation.tools);
+    let thinking = chat.as_ref().map_or(Thinking::Off, |chat| chat.thinking);
+    let format = chat.as_ref().and_then(|chat| chat.call_format);
+    if format.is_none() && !tools.callable.is_empty() {
         let why = format!(
-            "cannot be used with {}, whose format of calls is not one that can be parsed; leave them out",
+            "cannot be used with {}, whose format of calls is not one that can be parsed; leave \
+             them out",
             model.id
         );
         return Err(ApiError::invalid("tools", why));
@@ -68,17 +73,17 @@ pub fn prepare(
     let demand = Demand {
         thinking,
         schema: request.schema.as_ref().map(|(_, schema)| schema),
-        calls: format.map(|format| (format, &toolbox.callable[..])),
-        must_call: toolbox.must_call,
-        one_call: toolbox.one_call,
+        calls: format.map(|format| (format, &tools.callable[..])),
+        must_call: tools.must_call,
+        one_call: tools.one_call,
     };
     let grammar_field = request
         .schema
         .as_ref()
-        .filter(|_| !toolbox.must_call)
+        .filter(|_| !tools.must_call)
         .map_or("tools", |(field, _)| field);
     let grammar = demand.grammar().map_err(|why| {
-        unenforceable(
+        ApiError::invalid_schema(
             if why.contains("XML") {
                 "tools"
             } else {
@@ -87,12 +92,13 @@ pub fn prepare(
             &why,
         )
     })?;
-    if let Some(Prompt::Chat(conversation)) = request.prompts.first()
+    if let Some(conversation) = conversation
         && conversation.ending == Ending::Unfinished
         && (demand.schema.is_some() || demand.must_call)
     {
         let message = format!(
-            "ends in a turn to be continued, but `{grammar_field}` holds a reply from its start; leave one out"
+            "ends in a turn to be continued, but `{grammar_field}` holds a reply from its start; \
+             leave one out"
         );
         return Err(ApiError::invalid(conversation.field, message));
     }
@@ -105,27 +111,17 @@ pub fn prepare(
         ));
     }
 
-    let text = TextStream::new(
-        &request.stop,
-        reply.is_some() && model.tokenizer.adds_space_prefix(),
-    );
-    let shows_markers = grammar.is_some() || format.is_some() || thinking != Thinking::Off;
-    let reader = |_| {
-        ReplyReader::new(thinking, format, toolbox.callable.clone(), toolbox.one_call)
+    let strips_space = chat.is_some() && model.tokenizer.adds_space_prefix();
+    let mut text = TextStream::new(&request.stop, strips_space);
+    if grammar.is_some() || format.is_some() || thinking != Thinking::Off {
+        text = text.showing(is_marker);
+    }
+    let reader = chat.is_some().then(|| {
+        ReplyReader::new(thinking, format, tools.callable.clone(), tools.one_call)
             .with_json(demand.schema.is_some())
-    };
-    let choice = Choice {
-        text: if shows_markers {
-            text.showing(is_marker)
-        } else {
-            text
-        },
-        reader: reply.map(reader),
-    };
-    let repetition_penalty = request
-        .steering
-        .repetition_penalty
-        .or(model.default_repetition_penalty());
+    });
+    let asked_penalty = request.logits.repetition_penalty;
+    let repetition_penalty = asked_penalty.or(model.default_repetition_penalty());
     let submit = Submit {
         priority: request.priority,
         ignore_eos: request.ignore_eos,
@@ -133,30 +129,30 @@ pub fn prepare(
         steering: Some(LogitsSettings {
             grammar,
             repetition_penalty,
-            ..std::mem::take(&mut request.steering)
+            ..request.logits
         }),
         score_prompt: request.score_prompt,
         owner,
         ..Submit::default()
     };
-    let mut recent = loaded
-        .recent
-        .lock()
-        .unwrap_or_else(std::sync::PoisonError::into_inner);
-    let kinship = prompts
-        .first()
-        .map(|(tokens, _)| recent.entry(owner).or_default().meet(id, tokens))
-        .unwrap_or_default();
+    let mut recent = loaded.recent.lock().unwrap_or_else(PoisonError::into_inner);
+    let recent = recent.entry(owner).or_default();
+    let overlap = match prompts.first() {
+        Some(prompt) => recent.compare_and_add(id, &prompt.tokens),
+        None => PromptOverlap::default(),
+    };
     Ok(Prepared {
-        kinship,
-        parts,
+        overlap,
+        parts: chat.map(|chat| chat.parts),
         job: Job {
             prompts,
             choices: request.choices,
             submit,
             grammar_field,
         },
-        choice,
+        detokenizer: Detokenizer { text, reader },
         shortened_to,
+        stops: request.stop,
+        warnings: request.warnings,
     })
 }

@@ -1,29 +1,34 @@
-//! Where a request's time went: for its reply, the metrics and the log.
+//! Works out where a request's time went, for its reply, the metrics and the log.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use jitllm_journal::{Outcome, Record, Timings};
 use jitllm_proto::worker::Counters;
 
-use super::{Generation, Marks};
-use crate::model::Moment;
+use super::{Generation, StageTimes};
+use crate::model::events::{PromptStart, StepInfo};
 
 impl Generation {
     /// Takes note of a prompt that the worker has started on.
-    pub(super) fn count_start(&mut self, prompt: usize, restored_tokens: usize) {
-        let meters = &self.loaded.meters;
+    pub(super) fn count_start(&mut self, start: PromptStart) {
+        let PromptStart {
+            prompt,
+            restored_tokens,
+            ..
+        } = start;
+        let metrics = &self.loaded.metrics;
         let len = self.prompts[prompt].len() as u64;
         self.restored_tokens += restored_tokens;
-        meters.prompt_tokens.increment(len);
-        meters
-            .queries
-            .increment(if self.reuses_prefixes { len } else { 0 });
-        meters.hits.increment(restored_tokens as u64);
+        metrics.prompt_tokens.increment(len);
+        if self.reuses_prefixes {
+            metrics.prefix_queries.increment(len);
+        }
+        metrics.prefix_hits.increment(restored_tokens as u64);
         if prompt == 0 {
             let part = self.parts.take().map_or("prompt".into(), |parts| {
                 parts.part_at(restored_tokens).to_string()
             });
-            self.prefix_cache = Some(self.kinship.explain(
+            self.prefix_cache = Some(self.overlap.explain(
                 restored_tokens,
                 self.reuses_prefixes,
                 part,
@@ -31,47 +36,47 @@ impl Generation {
         }
     }
 
-    pub(super) fn count_step(&mut self, moment: Moment) {
-        if self.marks.first_token.is_none() {
-            self.loaded.meters.ttft.record(moment.at - self.arrival.at);
-            self.marks.first_token = Some(moment);
+    pub(super) fn count_step(&mut self, step: StepInfo) {
+        if self.times.first_token.is_none() {
+            self.loaded.metrics.ttft.record(step.at - self.arrival.at);
+            self.times.first_token = Some(step);
         } else if self.generated_tokens > 0 {
-            self.loaded
-                .meters
-                .gap
-                .record(moment.at - self.marks.last_token.at);
-            self.longest_gap = self.longest_gap.max(moment.at - self.marks.last_token.at);
+            let gap = step.at - self.times.last_token.at;
+            self.loaded.metrics.itl.record(gap);
+            self.longest_gap = self.longest_gap.max(gap);
         }
-        self.has_moved |= moment.device_blocks != self.marks.last_token.device_blocks;
-        self.marks.last_token = moment;
+        self.has_moved |= step.device_layers != self.times.last_token.device_layers;
+        self.times.last_token = step;
     }
 
     pub fn timings(&self) -> Timings {
-        let Marks {
+        let StageTimes {
             loaded,
             tokenized,
             started,
             first_token,
             last_token,
-        } = self.marks;
+        } = self.times;
         let ms = |time: Duration| time.as_micros() as f64 / 1e3;
         let paging = Duration::from_secs_f64(
             (last_token.counters.paging_seconds - started.counters.paging_seconds).max(0.0),
         );
-        // Each mark is rounded before subtracting, so that the stages add up.
-        let [loaded, tokenized, started, first, last] = [
-            loaded,
-            tokenized,
-            started.at,
-            first_token.unwrap_or(last_token).at,
-            last_token.at,
-        ]
-        .map(|mark| Duration::from_micros((mark - self.arrival.at).as_micros() as u64));
+        // Each time is rounded before subtracting, so that the stages add up.
+        let since_arrival =
+            |at: Instant| Duration::from_micros((at - self.arrival.at).as_micros() as u64);
+        let loaded = since_arrival(loaded);
+        let tokenized = since_arrival(tokenized);
+        let started = since_arrival(started.at);
+        let first = since_arrival(first_token.unwrap_or(last_token).at);
+        let last = since_arrival(last_token.at);
         let later_tokens = self.generated_tokens.saturating_sub(self.choices.len()) as f64;
-        let at_first = self.marks.started.device_blocks;
-        let device_blocks = last_token.device_blocks as usize;
+        let at_first = self.times.started.device_layers;
+        let device_layers = last_token.device_layers as usize;
         let moved = self.has_moved.then(|| {
-            format!("blocks moved during this request: {at_first} were on a GPU at its start, and {device_blocks} at its end")
+            format!(
+                "blocks moved during this request: {at_first} were on a GPU at its start, and \
+                 {device_layers} at its end"
+            )
         });
         Timings {
             request_id: self.arrival.id.clone(),
@@ -83,8 +88,8 @@ impl Generation {
             decode_ms: ms(last - first),
             ttft_ms: ms(first),
             total_ms: ms(last),
-            queue_depth_on_entry: self.ticket.held_on_entry,
-            waiting_on_entry: self.ticket.waiting_on_entry,
+            queue_depth_on_entry: self.handle.in_flight_on_entry,
+            waiting_on_entry: self.handle.waiting_on_entry,
             restored_tokens: self.restored_tokens,
             prefix_cache: self.prefix_cache.clone(),
             decode_tokens_per_second: if last > first {
@@ -92,38 +97,37 @@ impl Generation {
             } else {
                 0.0
             },
-            device_blocks,
-            host_blocks: self.loaded.model.spec.layers - device_blocks,
+            device_blocks: device_layers,
+            host_blocks: self.loaded.model.spec.layers - device_layers,
             bytes_per_token: self.loaded.model.bytes_per_token,
-            client_stall_ms: ms(self.ticket.stalled),
+            client_stall_ms: ms(self.handle.stalled),
             preemptions: self.preemptions,
             warnings: self.warnings.iter().cloned().chain(moved).collect(),
             paging_ms: ms(paging),
             revision: self.loaded.model.revision.clone(),
             template_hash: self.loaded.model.template_hash.clone(),
-            worker_restarts: self.ticket.worker_restarts,
+            worker_restarts: self.handle.worker_restarts,
         }
     }
 }
 
 impl Drop for Generation {
     fn drop(&mut self) {
-        let Marks {
+        let StageTimes {
             started,
             first_token,
             last_token,
             ..
-        } = self.marks;
-        let since = |then: Moment, total: fn(&Counters) -> f64| {
+        } = self.times;
+        let since = |then: StepInfo, total: fn(&Counters) -> f64| {
             (total(&last_token.counters) - total(&then.counters)).max(0.0)
         };
         let first = first_token.unwrap_or(last_token);
         let ms = |seconds: f64| (seconds * 1e6).round() / 1e3;
         self.arrival.trace.note(|record, _| {
             let timings = self.timings();
-            let [kv_wait_ms, batch_wait_ms] = self
-                .blocked
-                .map(|seconds| ms(seconds).clamp(0.0, timings.queued_ms));
+            let kv_wait_ms = ms(self.kv_wait_seconds).clamp(0.0, timings.queued_ms);
+            let batch_wait_ms = ms(self.batch_wait_seconds).clamp(0.0, timings.queued_ms);
             *record = Record {
                 outcome: if self.is_finished() {
                     Outcome::Completed
@@ -132,11 +136,11 @@ impl Drop for Generation {
                 },
                 generated_tokens: self.generated_tokens,
                 choices: self.choices.len(),
-                shares_prefix: self.kinship.closest.clone(),
+                shares_prefix: self.overlap.closest.clone(),
                 longest_gap_ms: ms(self.longest_gap.as_secs_f64()),
                 batch_size: since(first, |totals| totals.decode_rows as f64)
                     / since(first, |totals| totals.decode_steps as f64).max(1.0),
-                kv_usage: started.counters.kv_used_bytes as f64 / self.loaded.ready.kv_bytes as f64,
+                kv_usage: self.loaded.kv_usage(&started.counters),
                 interference_ms: ms(since(first, |totals| totals.interference_seconds)),
                 other_model_ms: ms(since(started, |totals| totals.turn_seconds)),
                 cpu_wait_ms: ms(since(started, |totals| totals.cpu_wait_seconds)),

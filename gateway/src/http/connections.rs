@@ -1,4 +1,4 @@
-//! Accepts connections, and bounds their number and the time that each may take over nothing.
+//! Accepts connections, and limits their number and how long each may be idle.
 
 use std::convert::Infallible;
 use std::io;
@@ -8,7 +8,6 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use axum::Router;
-use axum::http::StatusCode;
 use http_body_util::BodyExt;
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
@@ -17,35 +16,35 @@ use tokio::sync::{Semaphore, watch};
 use tokio::time::{sleep, timeout};
 use tower::ServiceExt;
 
-use crate::ApiError;
+use crate::error::{ApiError, ErrorCode};
 
-const HEAD_DEADLINE: Duration = Duration::from_secs(10);
-/// Above the minute for which proxies keep an unused connection, so that they close it first.
+const HEADERS_DEADLINE: Duration = Duration::from_secs(10);
+/// Proxies keep an unused connection for a minute, and should be the ones to close it.
 const IDLE_DEADLINE: Duration = Duration::from_secs(120);
-/// A little above the time after which an unread reply is cancelled.
+/// This is a little above the time after which an unread reply is cancelled.
 const UNREAD_DEADLINE: Duration = Duration::from_secs(660);
 const LINGER: Duration = Duration::from_secs(2);
-/// Checked between reads, so a head that is somewhat larger may pass.
-const MOST_HEAD_BYTES: usize = 128 << 10;
-/// Connections beyond the limit that are being told so. Further ones are just closed.
-const MOST_REFUSALS: usize = 128;
+/// This is checked between reads, so headers that are somewhat larger may pass.
+const MAX_HEADER_BYTES: usize = 128 << 10;
+/// This many connections beyond the limit are told so at a time. Further ones are just closed.
+const MAX_REFUSALS: usize = 128;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Phase {
     /// Nothing has come yet.
     New,
-    Head,
+    Headers,
     Busy,
     Idle,
 }
 
-/// A socket that tells when a request begins to arrive.
-struct Watched<'a> {
+/// This socket tells when a request begins to arrive.
+struct WatchedSocket<'a> {
     socket: &'a mut TcpStream,
     phase: watch::Sender<Phase>,
 }
 
-impl AsyncRead for Watched<'_> {
+impl AsyncRead for WatchedSocket<'_> {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context,
@@ -56,13 +55,13 @@ impl AsyncRead for Watched<'_> {
         if buffer.filled().len() > before
             && matches!(*self.phase.borrow(), Phase::New | Phase::Idle)
         {
-            self.phase.send_replace(Phase::Head);
+            self.phase.send_replace(Phase::Headers);
         }
         result
     }
 }
 
-impl AsyncWrite for Watched<'_> {
+impl AsyncWrite for WatchedSocket<'_> {
     fn poll_write(
         mut self: Pin<&mut Self>,
         cx: &mut Context,
@@ -84,10 +83,10 @@ impl AsyncWrite for Watched<'_> {
     }
 }
 
-/// Lives as long as a reply's body.
-struct Replying(watch::Sender<Phase>);
+/// This lives as long as a reply's body, and then marks the connection idle.
+struct ReplyGuard(watch::Sender<Phase>);
 
-impl Drop for Replying {
+impl Drop for ReplyGuard {
     fn drop(&mut self) {
         self.0.send_replace(Phase::Idle);
     }
@@ -98,7 +97,7 @@ async fn overdue(mut phase: watch::Receiver<Phase>) -> Phase {
     loop {
         let now = *phase.borrow_and_update();
         let limit = match now {
-            Phase::New | Phase::Head => HEAD_DEADLINE,
+            Phase::New | Phase::Headers => HEADERS_DEADLINE,
             Phase::Busy => Duration::MAX,
             Phase::Idle => IDLE_DEADLINE,
         };
@@ -108,10 +107,11 @@ async fn overdue(mut phase: watch::Receiver<Phase>) -> Phase {
     }
 }
 
-/// A close with bytes unread is a reset, which may take the last reply with it. So this reads on for a moment.
-async fn close(mut socket: TcpStream, last_words: Option<ApiError>) {
+/// A close with bytes unread is a reset, which may take the last reply with it. So this reads on
+/// for a moment.
+async fn close(mut socket: TcpStream, final_error: Option<ApiError>) {
     let linger = async {
-        if let Some(error) = last_words {
+        if let Some(error) = final_error {
             socket.write_all(error.raw_response().as_bytes()).await?;
         }
         let _ = socket.shutdown().await;
@@ -120,8 +120,14 @@ async fn close(mut socket: TcpStream, last_words: Option<ApiError>) {
     let _ = timeout(LINGER, linger).await;
 }
 
+fn headers_timeout() -> ApiError {
+    let message =
+        format!("the headers did not arrive within {HEADERS_DEADLINE:?}; send them at once");
+    ApiError::new(ErrorCode::HeadersTimeout, message)
+}
+
 /// Returns what the client is still to be told.
-async fn converse(
+async fn serve_connection(
     socket: &mut TcpStream,
     router: Router,
     mut closing: watch::Receiver<()>,
@@ -129,23 +135,27 @@ async fn converse(
     let _ = socket.set_nodelay(true);
     jitllm_sys::socket::give_up_after(&*socket, UNREAD_DEADLINE);
     let (phase, phases) = watch::channel(Phase::New);
-    let socket = TokioIo::new(Watched {
+    let socket = TokioIo::new(WatchedSocket {
         socket,
         phase: phase.clone(),
     });
     let service = hyper::service::service_fn(move |request| {
         phase.send_replace(Phase::Busy);
-        let replying = Replying(phase.clone());
+        let replying = ReplyGuard(phase.clone());
         let response = router.clone().oneshot(request);
         async move {
-            let keep = move |error| (&replying, error).1;
+            // The body owns this closure, and so keeps the guard until it is dropped.
+            let keep = move |error| {
+                let _guard = &replying;
+                error
+            };
             Ok::<_, Infallible>(response.await?.map(|body| body.map_err(keep)))
         }
     });
     let mut builder = hyper::server::conn::http1::Builder::new();
     let mut connection = pin!(
         builder
-            .max_buf_size(MOST_HEAD_BYTES)
+            .max_buf_size(MAX_HEADER_BYTES)
             .serve_connection(socket, service)
     );
     let mut overdue = pin!(overdue(phases));
@@ -157,10 +167,7 @@ async fn converse(
                 is_closing = true;
                 connection.as_mut().graceful_shutdown();
             }
-            phase = &mut overdue => return (phase == Phase::Head).then(|| {
-                let message = format!("the headers did not arrive within {HEAD_DEADLINE:?}; send them at once");
-                ApiError::new(StatusCode::REQUEST_TIMEOUT, "headers_timeout", message)
-            }),
+            phase = &mut overdue => return (phase == Phase::Headers).then(headers_timeout),
         }
     }
 }
@@ -169,39 +176,38 @@ async fn converse(
 pub async fn serve(
     listener: TcpListener,
     router: Router,
-    most: usize,
+    max_connections: usize,
     closing: watch::Receiver<()>,
 ) {
-    let [room, refusals] = [most, MOST_REFUSALS].map(|count| Arc::new(Semaphore::new(count)));
-    let (talking, _) = watch::channel(());
+    let permits = Arc::new(Semaphore::new(max_connections));
+    let refusals = Arc::new(Semaphore::new(MAX_REFUSALS));
+    let (open_connections, _) = watch::channel(());
     let accept = async {
         loop {
             let Ok((mut socket, _)) = listener.accept().await else {
-                // Out of descriptors, or the client has gone already.
+                // The process is out of descriptors, or the client has gone already.
                 sleep(Duration::from_millis(20)).await;
                 continue;
             };
-            if let Ok(place) = room.clone().try_acquire_owned() {
+            if let Ok(permit) = permits.clone().try_acquire_owned() {
                 let router = router.clone();
                 let closing = closing.clone();
-                let talks = talking.subscribe();
+                let open = open_connections.subscribe();
                 tokio::spawn(async move {
-                    let last_words = converse(&mut socket, router, closing).await;
-                    drop(talks);
-                    close(socket, last_words).await;
-                    drop(place);
+                    let final_error = serve_connection(&mut socket, router, closing).await;
+                    drop(open);
+                    close(socket, final_error).await;
+                    drop(permit);
                 });
-            } else if let Ok(place) = refusals.clone().try_acquire_owned() {
+            } else if let Ok(permit) = refusals.clone().try_acquire_owned() {
                 let message = format!(
-                    "the server already has {most} connections; retry later, or raise -max-connections"
+                    "the server already has {max_connections} connections; retry later, or raise \
+                     -max-connections"
                 );
+                let error = ApiError::new(ErrorCode::TooManyConnections, message).retry_after(1);
                 tokio::spawn(async move {
-                    close(
-                        socket,
-                        Some(ApiError::unavailable("too_many_connections", message, 1)),
-                    )
-                    .await;
-                    drop(place);
+                    close(socket, Some(error)).await;
+                    drop(permit);
                 });
             }
         }
@@ -211,5 +217,5 @@ pub async fn serve(
         () = accept => {}
         _ = end.changed() => {}
     }
-    talking.closed().await;
+    open_connections.closed().await;
 }

@@ -1,64 +1,67 @@
-//! How fast a model would decode with some settings.
+//! Predicts how fast a model would decode with some settings.
 
+use jitllm_api::Prediction;
+use jitllm_container::ModelFile;
 use jitllm_devices::{Choice, Survey};
 use jitllm_paging::Geometry;
 use jitllm_proto::worker::LayerPlacement;
 
-use super::{Snapshot, Source, survey};
-use crate::ApiError;
-use crate::api::{Prediction, Whereabouts};
+use super::config::ModelConfig;
+use super::planning::survey_devices;
+use super::snapshot::Snapshot;
+use crate::error::ApiError;
+use crate::to_api::layer_split;
 
-fn shares(blocks: &LayerPlacement) -> Vec<(&str, u32)> {
-    blocks
-        .devices
-        .iter()
+fn layers_by_device(placement: &LayerPlacement) -> Vec<(&str, u32)> {
+    let devices = placement.devices.iter();
+    devices
         .map(|device| (device.id.as_str(), device.blocks))
         .collect()
 }
 
-pub async fn predict(source: Source, now: Snapshot) -> Result<Prediction, ApiError> {
-    let loaded = now.loaded.as_deref();
-    let uses_gpus = source.settings.devices.devices != Choice::Cpu;
-    let (file, rates) = source.predict(loaded, true).await?;
-    let blocks = source
-        .foresee(
-            &file,
-            loaded,
-            if uses_gpus {
-                survey(false).await?
-            } else {
-                Survey::default()
-            },
-        )
-        .await?;
-
-    let geometry = Geometry::of(&file).with_host_blocks(blocks.on_host);
-    let read_bytes_per_token = geometry.read_per_token(&geometry.plan(rates.budget_bytes));
-    let compute = if loaded.is_some() && shares(&blocks) == shares(&now.blocks) {
-        now.counters.token_compute_seconds
+/// Decoding is bound by memory, so a layer takes as long as its device needs to read it.
+async fn estimate_compute_seconds(
+    file: &ModelFile,
+    placement: &LayerPlacement,
+    host_bytes_per_second: f64,
+) -> Result<f64, ApiError> {
+    let adapters = if placement.devices.is_empty() {
+        Vec::new()
     } else {
-        let adapters = if blocks.devices.is_empty() {
-            Vec::new()
-        } else {
-            survey(true).await?.adapters
-        };
-        let rate = |id| {
-            adapters
-                .iter()
-                .find(|adapter| adapter.id() == id)?
-                .read_bytes_per_second
-        };
-        let on_devices = shares(&blocks)
-            .into_iter()
-            .map(|(id, count)| (count, rate(id)));
-        let block_bytes = file.bytes_per_token() as f64 / file.spec().layers as f64;
-        let seconds = |(count, rate): (u32, Option<f64>)| {
-            f64::from(count) * block_bytes / rate.unwrap_or(rates.memory_bytes_per_second)
-        };
-        on_devices
-            .chain([(blocks.on_host, None)])
-            .map(seconds)
-            .sum()
+        survey_devices(true).await?.adapters
+    };
+    let layer_bytes = file.bytes_per_token() as f64 / file.spec().layers as f64;
+    let mut seconds = 0.0;
+    for (id, layers) in layers_by_device(placement) {
+        let adapter = adapters.iter().find(|adapter| adapter.id() == id);
+        let rate = adapter.and_then(|adapter| adapter.read_bytes_per_second);
+        seconds += f64::from(layers) * layer_bytes / rate.unwrap_or(host_bytes_per_second);
+    }
+    Ok(seconds + f64::from(placement.on_host) * layer_bytes / host_bytes_per_second)
+}
+
+pub async fn predict_speed(
+    config: ModelConfig,
+    snapshot: Snapshot,
+) -> Result<Prediction, ApiError> {
+    let loaded = snapshot.loaded.as_deref();
+    let uses_gpus = config.settings.devices.devices != Choice::Cpu;
+    let (file, rates) = config.predict_budget(loaded, true).await?;
+    let survey = if uses_gpus {
+        survey_devices(false).await?
+    } else {
+        Survey::default()
+    };
+    let placement = config.plan_placement(&file, loaded, survey).await?;
+
+    let geometry = Geometry::of(&file).with_host_blocks(placement.on_host);
+    let read_bytes_per_token = geometry.read_per_token(&geometry.plan(rates.budget_bytes));
+    let is_measured =
+        loaded.is_some() && layers_by_device(&placement) == layers_by_device(&snapshot.placement);
+    let compute = if is_measured {
+        snapshot.counters.token_compute_seconds
+    } else {
+        estimate_compute_seconds(&file, &placement, rates.memory_bytes_per_second).await?
     };
     let disk = read_bytes_per_token as f64 / rates.disk_bytes_per_second.max(1.0);
     // Layers are read ahead of their turn, but an expert only once its router has chosen it.
@@ -69,14 +72,14 @@ pub async fn predict(source: Source, now: Snapshot) -> Result<Prediction, ApiErr
     };
     let fits = geometry.host_bytes <= rates.budget_bytes;
     Ok(Prediction {
-        id: source.id,
+        id: config.id,
         weight_bytes: geometry.weight_bytes,
         budget_bytes: rates.budget_bytes,
         fits,
         read_bytes_per_token,
         tokens_per_second: 1.0 / seconds.max(1e-9),
         resident_tokens_per_second: 1.0 / compute.max(1e-9),
-        blocks: Whereabouts::from(&blocks),
+        layers: layer_split(&placement),
         disk_bytes_per_second: (!fits).then_some(rates.disk_bytes_per_second),
     })
 }

@@ -1,71 +1,77 @@
-//! The stream to a worker.
+//! Starts a worker, sends it commands and reads its reports.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use jitllm_proto::worker::{
-    Command, Load, LogitsSettings, Move, Report, Submit, command::Kind, worker_client::WorkerClient,
+    Command, Load, Move, Report, command::Kind, worker_client::WorkerClient,
 };
 use jitllm_proto::{MAX_MESSAGE_BYTES, channel};
 use tokio::sync::{mpsc, oneshot};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Status, Streaming};
 
-use super::process::{Death, Fault, Process, Reason};
-use super::{Description, Loaded, Source};
-use crate::ApiError;
-use crate::api::Whereabouts;
+use super::config::ModelConfig;
+use super::info::ModelInfo;
+use super::process::{Crash, Fault, Process};
+use super::ready::ReadyModel;
+use crate::error::ApiError;
+use crate::observe::model_metrics::CrashReason;
+use crate::to_api::layer_split;
 
-/// Time for a worker to finish its step and write out its disk cache.
+/// A worker gets this long to finish its step and write out its disk cache.
 const EXIT_DEADLINE: Duration = Duration::from_secs(10);
 
 pub enum FailedStart {
     /// Another try would end the same way.
     Refused(ApiError),
-    Interrupted(Death),
-    /// None came within `-stall-timeout`.
+    Interrupted(Crash),
+    /// No pager answered within `-stall-timeout`.
     NoPager(ApiError),
 }
 
 pub struct Worker {
-    pub loaded: Arc<Loaded>,
+    pub loaded: Arc<ReadyModel>,
     pub first_report: Report,
-    /// Moves that have not been answered, and who waits for the last of them.
+    /// This counts the moves of layers that the worker has not answered.
     moves: usize,
     move_waiters: Vec<oneshot::Sender<()>>,
     has_vocabulary: bool,
     process: Process,
     commands: mpsc::Sender<Command>,
     reports: Streaming<Report>,
-    /// Commands wait here, so that the actor never blocks on a worker that is waiting for it to read.
-    /// There are a few for each held sequence at most.
+    /// Commands wait here, so that the actor never blocks on a worker that is waiting for it to
+    /// read. There are a few for each sequence in flight at most.
     outbox: VecDeque<Kind>,
 }
 
 impl Worker {
-    /// With `known`, it must be a worker for just those weights.
+    /// With `known`, the worker must serve exactly those weights, since requests will resume on it.
     pub async fn start(
-        source: Arc<Source>,
-        known: Option<Arc<Description>>,
+        config: Arc<ModelConfig>,
+        known: Option<Arc<ModelInfo>>,
     ) -> Result<Self, FailedStart> {
         let began = Instant::now();
         let model = match known {
             Some(model) => model,
-            None => Description::read(&source)
+            None => ModelInfo::read(&config)
                 .await
                 .map_err(FailedStart::Refused)?,
         };
-        source.observer.model_settings(&source, &model);
-        let tenancy = source
+        config.record_settings(&model);
+        let pager = config
             .pager
-            .tenancy(source.settings.worker.stall_timeout)
+            .attach(config.settings.worker.stall_timeout)
             .await
             .map_err(FailedStart::NoPager)?;
         let no_process = |error| {
-            FailedStart::Interrupted(Death::new(Reason::Died, format!("did not start ({error})")))
+            FailedStart::Interrupted(Crash::new(
+                CrashReason::Died,
+                format!("did not start ({error})"),
+            ))
         };
-        let (mut process, socket) = Process::spawn(&source, tenancy).map_err(no_process)?;
+        let (mut process, socket) = Process::spawn(&config, pager).map_err(no_process)?;
 
         let (commands, outgoing) = mpsc::channel(256);
         let digest = model.digest.clone();
@@ -73,67 +79,65 @@ impl Worker {
         let load = Load {
             digest,
             end_tokens,
-            ..source.load_command(&model.spec)
+            ..config.load_command(&model.spec)
         };
         let _ = commands.try_send(Command {
             kind: Some(Kind::Load(load)),
         });
         let call = async {
-            let mut client = WorkerClient::new(
-                channel(socket)
-                    .await
-                    .map_err(|error| Status::unknown(error.to_string()))?,
-            )
-            .max_decoding_message_size(MAX_MESSAGE_BYTES);
+            let channel = channel(socket)
+                .await
+                .map_err(|error| Status::unknown(error.to_string()))?;
+            let mut client =
+                WorkerClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
             Ok(client
                 .run(ReceiverStream::new(outgoing))
                 .await?
                 .into_inner())
         };
-        let greet = async {
-            let mut reports = process.hear(call).await?;
+        let wait_until_ready = async {
+            let mut reports = process.receive(call).await?;
             loop {
-                let mut report = process.hear(read(&mut reports)).await?;
+                let mut report = process.receive(read_report(&mut reports)).await?;
                 if let Some(ready) = report.ready.take() {
                     return Ok((ready, report, reports));
                 }
             }
         };
-        let (ready, first_report, reports) = match greet.await {
-            Ok(greeting) => greeting,
+        let (ready, first_report, reports) = match wait_until_ready.await {
+            Ok(ready) => ready,
             Err(fault) => {
-                let mut death = process.bury(fault).await;
-                return Err(death
-                    .last_words
-                    .take()
-                    .map_or(FailedStart::Interrupted(death), FailedStart::Refused));
+                let mut crash = process.reap(fault).await;
+                return Err(match crash.final_error.take() {
+                    Some(error) => FailedStart::Refused(error),
+                    None => FailedStart::Interrupted(crash),
+                });
             }
         };
-        let blocks = first_report.blocks.clone().unwrap_or_default();
+        let placement = first_report.blocks.clone().unwrap_or_default();
         let context = model.context.min(ready.kv_tokens as usize);
         tracing::info!(
             "loaded {} in {:.2?}: {}, {}, context {context}{}",
-            source.id,
+            config.id,
             began.elapsed(),
             model.spec.architecture,
-            Whereabouts::from(&blocks).describe(&ready.cpu_tier, source.settings.worker.threads),
+            layer_split(&placement).describe(&ready.cpu_tier, config.settings.worker.threads),
             if context < model.context {
                 ", as -kv-mem or -host-mem has room for no more"
             } else {
                 ""
             },
         );
-        blocks
-            .note
-            .iter()
-            .for_each(|note| tracing::warn!("{}: {note}", source.id));
-        let loaded = Arc::new(Loaded {
-            reuses_prefixes: source.settings.worker.prefix_cache && !model.spec.traits.encoder,
+        if let Some(note) = &placement.note {
+            tracing::warn!("{}: {note}", config.id);
+        }
+        let loaded = Arc::new(ReadyModel {
+            reuses_prefixes: config.settings.worker.prefix_cache && !model.spec.traits.encoder,
             model,
             ready,
             worker_pid: process.pid(),
             recent: Arc::default(),
-            meters: source.observer.meters.of(&source.id),
+            metrics: config.observer.metrics.for_model(&config.id),
         });
         Ok(Self {
             loaded,
@@ -150,32 +154,28 @@ impl Worker {
 
     pub fn send(&mut self, command: Kind) {
         // Only a worker that meets a grammar pays for the vocabulary.
-        if matches!(
-            &command,
-            Kind::Submit(Submit {
-                steering: Some(LogitsSettings {
-                    grammar: Some(_),
-                    ..
-                }),
-                ..
-            })
-        ) && !std::mem::replace(&mut self.has_vocabulary, true)
+        if let Kind::Submit(submit) = &command
+            && let Some(logits) = &submit.steering
+            && logits.grammar.is_some()
+            && !self.has_vocabulary
         {
+            self.has_vocabulary = true;
             self.outbox
                 .push_back(Kind::Vocabulary(self.loaded.model.vocabulary()));
         }
         self.outbox.push_back(command);
     }
 
-    pub fn move_blocks(&mut self, order: Move) {
+    pub fn move_layers(&mut self, order: Move) {
         self.moves += 1;
         self.send(Kind::Move(order));
     }
 
-    /// Tells `waiter` when the moves on their way have ended. If there are none, it gives this order first.
+    /// Tells `waiter` when the moves on their way have ended. If there are none, it gives this
+    /// order first.
     pub fn await_move(&mut self, order: Move, waiter: oneshot::Sender<()>) {
         if self.moves == 0 {
-            self.move_blocks(order);
+            self.move_layers(order);
         }
         self.move_waiters.push(waiter);
     }
@@ -183,9 +183,9 @@ impl Worker {
     pub fn end_move(&mut self) {
         self.moves = self.moves.saturating_sub(1);
         if self.moves == 0 {
-            self.move_waiters
-                .drain(..)
-                .for_each(|waiter| _ = waiter.send(()));
+            for waiter in self.move_waiters.drain(..) {
+                let _ = waiter.send(());
+            }
         }
     }
 
@@ -197,13 +197,13 @@ impl Worker {
                 Ok(permit) = self.commands.reserve(), if !self.outbox.is_empty() => {
                     permit.send(Command { kind: self.outbox.pop_front() });
                 }
-                report = self.process.hear(read(&mut self.reports)) => return report,
+                report = self.process.receive(read_report(&mut self.reports)) => return report,
             }
         }
     }
 
-    pub async fn bury(self, fault: Fault) -> Death {
-        self.process.bury(fault).await
+    pub async fn reap(self, fault: Fault) -> Crash {
+        self.process.reap(fault).await
     }
 
     pub async fn stop(self) {
@@ -216,13 +216,13 @@ impl Worker {
         drop(commands);
         process
             .end(EXIT_DEADLINE, async {
-                while read(&mut reports).await.is_ok() {}
+                while read_report(&mut reports).await.is_ok() {}
             })
             .await;
     }
 }
 
-async fn read(reports: &mut Streaming<Report>) -> Result<Report, Status> {
+async fn read_report(reports: &mut Streaming<Report>) -> Result<Report, Status> {
     reports
         .message()
         .await?

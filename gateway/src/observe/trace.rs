@@ -1,15 +1,15 @@
-//! One request's record, which is stored when the last holder lets go, however the request ended.
+//! A request's record is logged when its last holder drops it, so no ending is missed.
 
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use jitllm_journal::{Outcome, Record};
 
-use super::writer::Entry;
+use super::writer::LogEntry;
 use super::{Observer, lock};
-use crate::{ApiError, Arrival};
+use crate::error::{ApiError, ErrorCode};
 
-struct Open {
+struct PendingRecord {
     observer: Arc<Observer>,
     record: Mutex<Record>,
     began: Instant,
@@ -18,64 +18,58 @@ struct Open {
 
 /// The default records nothing.
 #[derive(Clone, Default)]
-pub struct Trace(Option<Arc<Open>>);
+pub struct Trace(Option<Arc<PendingRecord>>);
 
 impl Trace {
+    /// `record` names the request and its route, and `began` is when it arrived.
     pub fn begin(
         observer: Arc<Observer>,
-        arrival: &Arrival,
-        route: &str,
+        record: Record,
+        began: Instant,
         parent: Option<String>,
     ) -> Self {
-        let mut record = Record {
-            route: route.into(),
-            ..Record::default()
-        };
-        record.timings.request_id = arrival.id.clone();
-        record.timings.received_at = arrival.time;
-        Self(Some(Arc::new(Open {
+        Self(Some(Arc::new(PendingRecord {
             observer,
             record: Mutex::new(record),
-            began: arrival.at,
+            began,
             parent,
         })))
     }
 
     /// `change` also gets the milliseconds since the arrival.
     pub fn note(&self, change: impl FnOnce(&mut Record, f64)) {
-        if let Some(open) = &self.0 {
+        if let Some(pending) = &self.0 {
             change(
-                &mut lock(&open.record),
-                open.began.elapsed().as_micros() as f64 / 1e3,
+                &mut lock(&pending.record),
+                pending.began.elapsed().as_micros() as f64 / 1e3,
             );
         }
     }
 
+    /// Notes that a part of the reply has been handed to the connection.
     pub fn flushed(&self) {
         self.note(|record, now| {
             record.last_flush_ms = now;
-            record.first_flush_ms = if record.first_flush_ms == 0.0 {
-                now
-            } else {
-                record.first_flush_ms
-            };
+            if record.first_flush_ms == 0.0 {
+                record.first_flush_ms = now;
+            }
         });
     }
 
     pub fn fail(&self, error: &ApiError) {
         self.note(|record, _| {
             record.outcome = match error.code() {
-                "cancelled" | "client_stalled" => Outcome::Cancelled,
-                "draining" | "bodies_full" => Outcome::Refused,
-                _ if error.is_the_servers() => Outcome::Failed,
+                ErrorCode::Cancelled | ErrorCode::ClientStalled => Outcome::Cancelled,
+                ErrorCode::Draining | ErrorCode::BodiesFull => Outcome::Refused,
+                code if code.status().is_server_error() => Outcome::Failed,
                 _ => Outcome::Refused,
             };
-            record.code = Some(error.code().into());
+            record.code = Some(error.code().name().into());
         });
     }
 }
 
-impl Drop for Open {
+impl Drop for PendingRecord {
     fn drop(&mut self) {
         let mut record = std::mem::take(&mut *lock(&self.record));
         let timings = &mut record.timings;
@@ -87,21 +81,24 @@ impl Drop for Open {
                 - timings.tokenize_ms
                 - timings.queued_ms
                 - timings.prefill_ms;
-            *match (record.choices, record.prompt_tokens) {
-                (1.., _) => &mut timings.prefill_ms,
-                (0, 1..) => &mut timings.queued_ms,
-                _ if timings.load_ms > 0.0 => &mut timings.tokenize_ms,
-                _ => &mut timings.load_ms,
-            } += rest.max(0.0);
+            let stage_ms = if record.choices > 0 {
+                &mut timings.prefill_ms
+            } else if record.prompt_tokens > 0 {
+                &mut timings.queued_ms
+            } else if timings.load_ms > 0.0 {
+                &mut timings.tokenize_ms
+            } else {
+                &mut timings.load_ms
+            };
+            *stage_ms += rest.max(0.0);
             timings.ttft_ms = 0.0;
         }
         // A warning may quote the request.
         timings.warnings.clear();
-        self.observer.meters.count(&record);
-        self.observer
-            .sink
-            .iter()
-            .for_each(|sink| sink(&record, self.parent.as_deref()));
-        self.observer.write(Entry::Request(Box::new(record)));
+        self.observer.metrics.count(&record);
+        if let Some(sink) = &self.observer.sink {
+            sink(&record, self.parent.as_deref());
+        }
+        self.observer.write(LogEntry::Request(Box::new(record)));
     }
 }

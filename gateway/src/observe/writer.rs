@@ -1,7 +1,6 @@
-//! The thread that writes the state folder, so that a slow or full disk holds up no request.
+//! One thread writes the state folder, so that a slow or full disk holds up no request.
 
 use std::collections::BTreeMap;
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::time::Duration;
@@ -9,24 +8,25 @@ use std::{fs, io};
 
 use jitllm_journal::{CHANGES, Change, REQUESTS, Record};
 
+use crate::state_folder::{LAST_SETTINGS_FILE, make_files_private};
+
 /// Entries beyond this are dropped.
 const BACKLOG: usize = 8192;
 const FLUSH_DEADLINE: Duration = Duration::from_secs(2);
-const SETTINGS: &str = "last-settings.json";
 
-pub enum Entry {
+pub enum LogEntry {
     Request(Box<Record>),
     Change(Change),
     Settings(BTreeMap<String, String>),
-    /// Is answered by being dropped.
+    /// The writer answers this by dropping it.
     Flush(SyncSender<()>),
 }
 
-pub struct Writer(SyncSender<Entry>);
+pub struct Writer(SyncSender<LogEntry>);
 
 /// Losing these only loses the next change's event.
-pub fn read_settings(folder: &Path) -> BTreeMap<String, String> {
-    fs::read(folder.join(SETTINGS))
+pub fn read_last_settings(folder: &Path) -> BTreeMap<String, String> {
+    fs::read(folder.join(LAST_SETTINGS_FILE))
         .ok()
         .and_then(|text| serde_json::from_slice(&text).ok())
         .unwrap_or_default()
@@ -42,69 +42,62 @@ impl Writer {
             .map(|_| Self(entries))
     }
 
-    pub fn send(&self, entry: Entry) {
+    pub fn send(&self, entry: LogEntry) {
         let _ = self.0.try_send(entry);
     }
 
     pub fn flush(&self) {
         let (done, answer) = mpsc::sync_channel(0);
-        self.send(Entry::Flush(done));
+        self.send(LogEntry::Flush(done));
         let _ = answer.recv_timeout(FLUSH_DEADLINE);
     }
 }
 
-fn write(folder: &Path, entries: &[Entry]) -> io::Result<()> {
+fn write(folder: &Path, entries: &[LogEntry]) -> io::Result<()> {
     let mut requests = String::new();
     let mut changes = String::new();
     let mut settings = None;
     for entry in entries {
         match entry {
-            Entry::Request(record) => requests.extend([&serde_json::to_string(record)?, "\n"]),
-            Entry::Change(change) => changes.extend([&serde_json::to_string(change)?, "\n"]),
-            Entry::Settings(known) => settings = Some(serde_json::to_vec_pretty(known)?),
-            Entry::Flush(done) => _ = done,
+            LogEntry::Request(record) => requests.extend([&serde_json::to_string(record)?, "\n"]),
+            LogEntry::Change(change) => changes.extend([&serde_json::to_string(change)?, "\n"]),
+            LogEntry::Settings(known) => settings = Some(serde_json::to_vec_pretty(known)?),
+            LogEntry::Flush(done) => _ = done,
         }
     }
-    for (log, lines) in [(CHANGES, changes), (REQUESTS, requests)]
-        .into_iter()
-        .filter(|(_, lines)| !lines.is_empty())
-    {
-        log.append(folder, lines.as_bytes())?;
+    for (log, lines) in [(CHANGES, changes), (REQUESTS, requests)] {
+        if !lines.is_empty() {
+            log.append(folder, lines.as_bytes())?;
+        }
     }
-    let draft = folder.join(SETTINGS).with_added_extension("part");
-    settings.map_or(Ok(()), |text| {
-        fs::create_dir_all(folder)
-            .and_then(|()| fs::write(&draft, text))
-            .and_then(|()| fs::rename(&draft, folder.join(SETTINGS)))
-    })
+    if let Some(text) = settings {
+        let path = folder.join(LAST_SETTINGS_FILE);
+        let draft = path.with_added_extension("part");
+        fs::create_dir_all(folder)?;
+        fs::write(&draft, text)?;
+        fs::rename(&draft, path)?;
+    }
+    Ok(())
 }
 
-fn run(folder: &Path, queue: &Receiver<Entry>) {
+fn run(folder: &Path, queue: &Receiver<LogEntry>) {
     let mut has_warned = false;
-    // Earlier releases made these readable by all.
-    let others = [SETTINGS, crate::registry::MARKS_FILE].map(|name| folder.join(name));
-    for path in REQUESTS
-        .paths(folder)
-        .chain(CHANGES.paths(folder))
-        .chain(others)
-    {
-        if fs::symlink_metadata(&path).is_ok_and(|file| file.is_file()) {
-            let _ = fs::set_permissions(path, fs::Permissions::from_mode(0o600));
-        }
-    }
+    make_files_private(folder);
     for first in queue {
         let entries: Vec<_> = [first]
             .into_iter()
             .chain(queue.try_iter().take(BACKLOG))
             .collect();
         match write(folder, &entries) {
-            Err(error) if !std::mem::replace(&mut has_warned, true) => {
+            Err(error) if !has_warned => {
+                has_warned = true;
                 tracing::warn!(
-                    "cannot write the request log in {}: {error}; serving goes on without it, so free some room or use another -state",
+                    "cannot write the request log in {}: {error}; serving goes on without it, so \
+                     free some room or use another -state",
                     folder.display()
                 );
             }
-            Ok(()) if matches!(entries[0], Entry::Request(_)) => has_warned = false,
+            Ok(()) if matches!(entries[0], LogEntry::Request(_)) => has_warned = false,
             _ => {}
         }
     }

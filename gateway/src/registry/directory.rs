@@ -1,15 +1,15 @@
-//! Which file and settings each name stands for. It is replaced whole, so a request sees a change or none of it.
+//! A directory says which file and settings each name stands for. It is replaced whole, so a
+//! request sees all of a change or none of it.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use axum::http::StatusCode;
+use super::overrides::Overrides;
+use crate::error::{ApiError, ErrorCode};
+use crate::settings::{ModelEntry, ModelSettings, ServerConfig};
 
-use super::marks::Marks;
-use crate::{ApiError, Entry, ModelSettings, Setup};
-
-/// Each `NAME.jlm` of a folder, by name.
+/// Returns each `NAME.jlm` of a folder, by name.
 pub fn model_files(folder: &Path) -> BTreeMap<String, PathBuf> {
     let paths = std::fs::read_dir(folder)
         .into_iter()
@@ -26,61 +26,62 @@ pub fn model_files(folder: &Path) -> BTreeMap<String, PathBuf> {
 
 #[derive(Clone)]
 pub struct Directory {
-    pub setup: Setup,
-    /// By `models -load`.
-    pub(super) added: BTreeMap<String, Entry>,
-    pub(super) marks: BTreeMap<String, Marks>,
+    pub config: ServerConfig,
+    /// These were added by `models -load`.
+    pub(super) added: BTreeMap<String, ModelEntry>,
+    pub(super) overrides: BTreeMap<String, Overrides>,
 }
 
 impl Directory {
-    pub(super) fn new(setup: Setup) -> Self {
+    pub(super) fn new(config: ServerConfig) -> Self {
         Self {
-            setup,
+            config,
             added: BTreeMap::new(),
-            marks: BTreeMap::new(),
+            overrides: BTreeMap::new(),
         }
     }
 
     fn stored(&self) -> BTreeMap<String, PathBuf> {
-        self.setup
+        self.config
             .folder
             .as_deref()
             .map(model_files)
             .unwrap_or_default()
     }
 
-    pub(super) fn named(&self, id: &str) -> Option<&Entry> {
-        self.added.get(id).or_else(|| self.setup.models.get(id))
+    pub(super) fn named(&self, id: &str) -> Option<&ModelEntry> {
+        self.added.get(id).or_else(|| self.config.models.get(id))
     }
 
-    /// What flags and the config file give a model.
+    /// Returns what flags and the config file give a model, without any override.
     pub(crate) fn configured(&self, id: &str) -> &ModelSettings {
         self.named(id)
-            .map_or(&self.setup.defaults, |entry| &entry.settings)
+            .map_or(&self.config.defaults, |entry| &entry.settings)
     }
 
     /// `path` is the model's file, unless it is named with one.
-    pub(super) fn entry_at(&self, id: &str, path: PathBuf) -> Entry {
-        let mut entry = self.named(id).cloned().unwrap_or_else(|| Entry {
+    pub(super) fn entry_at(&self, id: &str, path: PathBuf) -> ModelEntry {
+        let mut entry = self.named(id).cloned().unwrap_or_else(|| ModelEntry {
             path,
-            settings: self.setup.defaults.clone(),
+            settings: self.config.defaults.clone(),
         });
-        let marks = self.marks.get(id).cloned().unwrap_or_default();
-        entry.settings.maxmem = marks
-            .budget
-            .map_or(entry.settings.maxmem, |budget| budget.maxmem_bytes);
-        if let Some(place) = marks.place {
+        let overrides = self.overrides.get(id).cloned().unwrap_or_default();
+        if let Some(budget) = overrides.budget {
+            entry.settings.maxmem = budget.maxmem_bytes;
+        }
+        if let Some(place) = overrides.place {
             entry.settings.devices = place.applied_to(&entry.settings.devices);
         }
-        if marks.disabled {
+        if overrides.disabled {
             entry.settings.pin = false;
             entry.settings.idle_unload = Some(Duration::ZERO);
         }
         entry
     }
 
-    /// An id is only compared with a listing and never made into a path, so it cannot leave the folder.
-    pub(super) fn entry(&self, id: &str) -> Option<Entry> {
+    /// An id is only compared with a listing and never made into a path, so it cannot leave the
+    /// folder.
+    pub(super) fn entry(&self, id: &str) -> Option<ModelEntry> {
         let path = self
             .named(id)
             .map(|entry| entry.path.clone())
@@ -88,9 +89,9 @@ impl Directory {
         Some(self.entry_at(id, path))
     }
 
-    pub(super) fn entries(&self) -> BTreeMap<String, Entry> {
+    pub(super) fn entries(&self) -> BTreeMap<String, ModelEntry> {
         let named = self
-            .setup
+            .config
             .models
             .iter()
             .chain(&self.added)
@@ -103,7 +104,9 @@ impl Directory {
     }
 
     pub fn is_disabled(&self, id: &str) -> bool {
-        self.marks.get(id).is_some_and(|marks| marks.disabled)
+        self.overrides
+            .get(id)
+            .is_some_and(|overrides| overrides.disabled)
     }
 
     pub fn check_enabled(&self, id: &str) -> Result<(), ApiError> {
@@ -112,25 +115,21 @@ impl Directory {
         }
         let message =
             format!("model {id} is disabled; use another, or run `jitllm-cli models -enable {id}`");
-        Err(ApiError::new(StatusCode::BAD_REQUEST, "model_disabled", message).about("model"))
+        Err(ApiError::new(ErrorCode::ModelDisabled, message).with_param("model"))
     }
 
-    /// The canary, if any, for an alias's request number `count`. Multiples of the golden ratio are spread so
-    /// evenly that even a short run of requests has the stated shares.
+    /// Returns the canary, if any, for an alias's request number `count`. Multiples of the golden
+    /// ratio are spread so evenly that even a short run of requests has the stated shares.
     pub(super) fn canary(&self, alias: &str, count: u32) -> Option<&str> {
         const GOLDEN_FRACTION: u32 = 0x9e37_79b9;
         let mut point =
             f64::from(count.wrapping_add(1).wrapping_mul(GOLDEN_FRACTION)) / 2f64.powi(32);
-        let (id, _) = self
-            .setup
-            .aliases
-            .get(alias)?
-            .canaries
-            .iter()
-            .find(|(_, share)| {
-                point -= share;
-                point < 0.0
-            })?;
-        (!self.is_disabled(id)).then_some(id)
+        for (id, share) in &self.config.aliases.get(alias)?.canaries {
+            point -= share;
+            if point < 0.0 {
+                return (!self.is_disabled(id)).then_some(id);
+            }
+        }
+        None
     }
 }

@@ -1,77 +1,84 @@
-//! The models that requests may name, and the actors of those that have been asked for.
+//! The registry knows which models requests may name, and keeps the actors of those that have been
+//! asked for.
 
-mod change;
-mod directory;
-mod marks;
-mod operations;
-mod room;
+pub mod directory;
+mod info_cache;
+mod listing;
+mod memory_check;
+pub mod operator;
+pub mod overrides;
+mod update;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use axum::http::StatusCode;
-pub(crate) use directory::Directory;
-pub use directory::model_files;
+use directory::Directory;
 use futures_util::future::join_all;
-pub(crate) use marks::FILE as MARKS_FILE;
-pub use marks::MarksFile;
-pub(crate) use operations::Operator;
+use info_cache::InfoCache;
 use tokio::runtime::Handle;
 
-use crate::access::Slots;
-use crate::error::excerpt;
-use crate::model::{Model, Snapshot, Source, Ticket};
-use crate::{ApiError, Arrival, Entry, Observer, PagerLink, Setup};
+use crate::access::key_limits::KeyLimits;
+use crate::error::{ApiError, ErrorCode, excerpt};
+use crate::model::commands::RequestHandle;
+use crate::model::config::ModelConfig;
+use crate::model::handle::ModelHandle;
+use crate::model::snapshot::Snapshot;
+use crate::observe::Observer;
+use crate::pager::PagerLink;
+use crate::request::Arrival;
+use crate::settings::{ModelEntry, ServerConfig};
 
-struct Book {
+struct State {
     directory: Arc<Directory>,
-    models: BTreeMap<String, Model>,
-    /// Those that have been replaced or removed, while they finish their requests.
-    outgoing: Vec<Model>,
-    /// Requests so far to each alias.
+    models: BTreeMap<String, ModelHandle>,
+    /// These have been replaced or removed, and are finishing their requests.
+    outgoing: Vec<ModelHandle>,
+    /// This counts the requests to each alias, to give its canaries their shares.
     routed: HashMap<String, u32>,
 }
 
 pub struct Registry {
     pub(crate) pager: Arc<PagerLink>,
     pub(crate) observer: Arc<Observer>,
-    book: Mutex<Book>,
-    slots: Slots,
-    /// Where actors run, whoever asks for them.
+    state: Mutex<State>,
+    key_limits: KeyLimits,
+    last_info: InfoCache,
+    /// Actors run here, even when a large request's runtime asks for one.
     runtime: Handle,
 }
 
 impl Registry {
-    pub fn new(setup: Setup, pager: PagerLink, observer: Arc<Observer>) -> Self {
-        let directory = Arc::new(Directory::new(setup));
-        let (models, outgoing, routed) = Default::default();
+    pub fn new(config: ServerConfig, pager: PagerLink, observer: Arc<Observer>) -> Self {
+        let directory = Arc::new(Directory::new(config));
+
         Self {
             pager: Arc::new(pager),
             observer,
-            slots: Slots::default(),
+            key_limits: KeyLimits::default(),
+            last_info: InfoCache::default(),
             runtime: Handle::current(),
-            book: Mutex::new(Book {
+            state: Mutex::new(State {
                 directory,
-                models,
-                outgoing,
-                routed,
+                models: BTreeMap::new(),
+                outgoing: Vec::new(),
+                routed: HashMap::new(),
             }),
         }
     }
 
-    fn book(&self) -> MutexGuard<'_, Book> {
-        self.book.lock().unwrap_or_else(PoisonError::into_inner)
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub(crate) fn directory(&self) -> Arc<Directory> {
-        self.book().directory.clone()
+        self.state().directory.clone()
     }
 
-    fn source(&self, id: &str, Entry { path, settings }: Entry) -> Source {
-        Source {
+    fn model_config(&self, id: &str, entry: ModelEntry) -> ModelConfig {
+        ModelConfig {
             id: id.to_owned(),
-            path,
-            settings,
+            path: entry.path,
+            settings: entry.settings,
             pager: self.pager.clone(),
             observer: self.observer.clone(),
         }
@@ -81,45 +88,49 @@ impl Registry {
         self.get(id)?.load().await
     }
 
-    /// Every model, whether or not it is disabled.
-    pub(crate) fn entries(&self) -> BTreeMap<String, Entry> {
+    /// Returns every model, whether or not it is disabled.
+    pub(crate) fn entries(&self) -> BTreeMap<String, ModelEntry> {
         let mut entries = self.directory().entries();
         let running = self
-            .book()
+            .state()
             .models
             .clone()
             .into_iter()
             .filter(|(_, model)| model.has_worker());
-        entries.extend(running.map(|(id, model)| (id, model.source.entry())));
+        entries.extend(running.map(|(id, model)| (id, model.config.entry())));
         entries
     }
 
-    /// The model of an id, or the main one of an alias.
-    pub(crate) fn get(&self, name: &str) -> Result<Model, ApiError> {
-        let mut book = self.book();
-        let directory = book.directory.clone();
+    /// Returns the model of an id, or the main model of an alias.
+    pub(crate) fn get(&self, name: &str) -> Result<ModelHandle, ApiError> {
+        let mut state = self.state();
+        let directory = state.directory.clone();
         let id = directory
-            .setup
+            .config
             .aliases
             .get(name)
             .map_or(name, |alias| &alias.model);
         // A loaded model outlasts its file.
-        if let Some(model) = book
+        if let Some(model) = state
             .models
             .get(id)
-            .filter(|model| model.has_worker() || model.source.path.exists())
+            .filter(|model| model.has_worker() || model.config.path.exists())
         {
             return Ok(model.clone());
         } else if let Some(entry) = directory.entry(id) {
-            let new = || Model::new(self.source(id, entry));
+            let new = || ModelHandle::new(self.model_config(id, entry));
             let _runtime = self.runtime.enter();
-            return Ok(book.models.entry(id.to_owned()).or_insert_with(new).clone());
+            return Ok(state
+                .models
+                .entry(id.to_owned())
+                .or_insert_with(new)
+                .clone());
         }
-        drop(book);
+        drop(state);
         let names: Vec<_> = self
             .entries()
             .into_keys()
-            .chain(directory.setup.aliases.keys().cloned())
+            .chain(directory.config.aliases.keys().cloned())
             .collect();
         let available = if names.is_empty() {
             "none is available, so add one to the -models folder with `jitllm convert`".to_owned()
@@ -127,19 +138,22 @@ impl Registry {
             format!("available: {}", names.join(", "))
         };
         let message = format!("there is no model `{}`; {available}", excerpt(name));
-        Err(ApiError::new(StatusCode::NOT_FOUND, "model_not_found", message).about("model"))
+        Err(ApiError::new(ErrorCode::ModelNotFound, message).with_param("model"))
     }
 
-    /// The model that the next request for `name` goes to.
-    fn route(&self, name: &str) -> Result<Model, ApiError> {
+    /// Returns the model that the next request for `name` goes to.
+    fn route(&self, name: &str) -> Result<ModelHandle, ApiError> {
         let directory = self.directory();
-        let canary = directory.setup.aliases.contains_key(name).then(|| {
-            let mut book = self.book();
-            let count = book.routed.entry(name.to_owned()).or_default();
-            directory.canary(name, std::mem::replace(count, count.wrapping_add(1)))
-        });
-        let model = self.get(canary.flatten().unwrap_or(name))?;
-        directory.check_enabled(&model.source.id).map(|()| model)
+        let mut canary = None;
+        if directory.config.aliases.contains_key(name) {
+            let mut state = self.state();
+            let count = state.routed.entry(name.to_owned()).or_default();
+            canary = directory.canary(name, *count);
+            *count = count.wrapping_add(1);
+        }
+        let model = self.get(canary.unwrap_or(name))?;
+        directory.check_enabled(&model.config.id)?;
+        Ok(model)
     }
 
     pub(crate) async fn admit(
@@ -147,48 +161,50 @@ impl Registry {
         name: &str,
         arrival: &Arrival,
         priority: i32,
-    ) -> Result<Ticket, ApiError> {
-        // A reload may end the actor between the look and the call, and the second look finds its successor.
+    ) -> Result<RequestHandle, ApiError> {
+        // A reload may end the actor between the lookup and the call, and the second lookup finds
+        // its successor.
         for _ in 0..2 {
             let model = self.route(name)?;
             arrival
                 .trace
-                .note(|record, _| record.model.clone_from(&model.source.id));
-            let slot = arrival
+                .note(|record, _| record.model.clone_from(&model.config.id));
+            let key_permit = arrival
                 .key
                 .as_ref()
-                .map(|key| self.slots.take(key))
+                .map(|key| self.key_limits.acquire(key))
                 .transpose()?;
             if let Some(result) = model.admit(arrival.clone(), priority).await {
-                let mut ticket = result?;
-                ticket.slot = slot;
-                return Ok(ticket);
+                let mut handle = result?;
+                handle.key_permit = key_permit;
+                return Ok(handle);
             }
         }
         Err(ApiError::draining())
     }
 
-    /// Every actor, the outgoing ones last.
-    pub(crate) fn known(&self) -> Vec<Model> {
-        let mut book = self.book();
-        book.outgoing.retain(|model| !model.has_ended());
-        book.models
+    /// Returns every actor, with the outgoing ones last.
+    pub(crate) fn actors(&self) -> Vec<ModelHandle> {
+        let mut state = self.state();
+        state.outgoing.retain(|model| !model.has_ended());
+        state
+            .models
             .values()
-            .chain(&book.outgoing)
+            .chain(&state.outgoing)
             .cloned()
             .collect()
     }
 
-    pub(crate) async fn snapshots(&self) -> Vec<(Model, Snapshot)> {
+    pub(crate) async fn snapshots(&self) -> Vec<(ModelHandle, Snapshot)> {
         // An async closure here crashes incremental builds with rustc 1.95.
-        let models = self.known();
-        let snapshots = join_all(models.iter().map(Model::snapshot)).await;
+        let models = self.actors();
+        let snapshots = join_all(models.iter().map(ModelHandle::snapshot)).await;
         models.into_iter().zip(snapshots).collect()
     }
 
     /// Ends every child process, and waits until they are gone.
     pub async fn stop(&self) {
-        join_all(self.known().iter().map(Model::stop)).await;
+        join_all(self.actors().iter().map(ModelHandle::stop)).await;
         self.pager.close().await;
     }
 }

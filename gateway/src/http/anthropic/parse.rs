@@ -1,16 +1,19 @@
-//! Anthropic's messages to a conversation.
+//! Parses Anthropic's request bodies into the internal request.
 
 use serde_json::{Value, json};
 
-use crate::http::fields::{Fields, expected};
-use crate::http::turns::{self, AssistantTurn};
-use crate::{ApiError, Conversation, Ending};
+use crate::error::ApiError;
+use crate::http::common::conversation::read_conversation;
+use crate::http::common::fields::{Fields, expected};
+use crate::http::common::messages::{self, AssistantTurn};
+use crate::http::common::options::{self, saturate};
+use crate::request::{Conversation, Ending, Prompt, Request};
 
 /// Consecutive turns of one role are one turn in this API.
 fn add_text(messages: &mut Vec<Value>, role: &str, text: String) {
     match messages.last_mut().filter(|last| last["role"] == role) {
-        Some(last) => turns::append(&mut last["content"], &text),
-        None => messages.push(turns::turn(role, text)),
+        Some(last) => messages::append(&mut last["content"], &text),
+        None => messages.push(messages::turn(role, text)),
     }
 }
 
@@ -19,7 +22,7 @@ fn add_block(messages: &mut Vec<Value>, role: &str, mut block: Fields) -> Result
         (Some("tool_use"), "assistant") => {
             let id = block.string("id")?;
             let name = block.required_string("name", "the tool's name")?;
-            AssistantTurn::at_end(messages).add_call(turns::call(id, name, block.take("input")));
+            AssistantTurn::at_end(messages).add_call(messages::call(id, name, block.take("input")));
         }
         (Some("thinking"), "assistant") => {
             AssistantTurn::at_end(messages).write(
@@ -38,24 +41,24 @@ fn add_block(messages: &mut Vec<Value>, role: &str, mut block: Fields) -> Result
                 ""
             };
             let content =
-                lead.to_owned() + &turns::text(&mut block, "content")?.unwrap_or_default();
+                lead.to_owned() + &messages::text(&mut block, "content")?.unwrap_or_default();
             messages.push(json!({"role": "tool", "content": content, "tool_call_id": id}));
         }
-        (kind, _) => add_text(messages, role, turns::part_text(kind, &mut block)?),
+        (kind, _) => add_text(messages, role, messages::part_text(kind, &mut block)?),
     }
     Ok(())
 }
 
 /// Also returns warnings about what was left out.
 pub fn conversation(body: &mut Fields) -> Result<(Conversation, Vec<String>), ApiError> {
-    let system = turns::text(body, "system")?.filter(|text| !text.is_empty());
-    let mut messages = Vec::from_iter(system.map(|text| turns::turn("system", text)));
+    let system = messages::text(body, "system")?.filter(|text| !text.is_empty());
+    let mut messages = Vec::from_iter(system.map(|text| messages::turn("system", text)));
     let given = body.objects("messages")?;
     if given.is_empty() {
         return Err(body.missing("messages", "at least one message"));
     }
     for mut message in given {
-        let role = turns::role(&mut message, &["user", "assistant", "system"])?;
+        let role = messages::role(&mut message, &["user", "assistant", "system"])?;
         match message
             .take("content")
             .ok_or_else(|| message.missing("content", "text or blocks"))?
@@ -67,17 +70,16 @@ pub fn conversation(body: &mut Fields) -> Result<(Conversation, Vec<String>), Ap
                     other,
                     "a string, or an array of blocks",
                 )?;
-                blocks
-                    .into_iter()
-                    .try_for_each(|block| add_block(&mut messages, role, block))?;
+                for block in blocks {
+                    add_block(&mut messages, role, block)?;
+                }
             }
         }
     }
     let is_prefilled = messages
         .last()
         .is_some_and(|last| last["role"] == "assistant" && last.get("tool_calls").is_none());
-    let (mut conversation, mut warnings) =
-        crate::http::conversation::read(body, "messages", messages)?;
+    let (mut conversation, mut warnings) = read_conversation(body, "messages", messages)?;
     if is_prefilled {
         conversation.ending = Ending::Unfinished;
     }
@@ -97,15 +99,51 @@ pub fn conversation(body: &mut Fields) -> Result<(Conversation, Vec<String>), Ap
                 ));
             }
         };
-        warnings.extend(
-            thinking
-                .take("budget_tokens")
-                .map(|_| "`thinking.budget_tokens` is not enforced; `max_tokens` is".into()),
-        );
+        if thinking.take("budget_tokens").is_some() {
+            warnings.push("`thinking.budget_tokens` is not enforced; `max_tokens` is".into());
+        }
     }
     conversation
         .variables
         .entry("enable_thinking")
         .or_insert(thinks.into());
     Ok((conversation, warnings))
+}
+
+/// Also returns whether the reply is to be streamed.
+pub fn message_request(mut body: Fields) -> Result<(Request, bool), ApiError> {
+    let unsupported: [(_, &[_]); 3] = [("mcp_servers", &["[]"]), ("container", &[]), ("n", &["1"])];
+    options::refuse(&mut body, &unsupported, "leave it out")?;
+    options::refuse(
+        &mut body,
+        &[("response_format", &[]), ("stop", &["[]"])],
+        "use `output_config.format` and `stop_sequences`",
+    )?;
+    let (conversation, warnings) = conversation(&mut body)?;
+    let max_tokens = body
+        .integer("max_tokens", 1..=i128::MAX)?
+        .ok_or_else(|| body.missing("max_tokens", "the most tokens to generate"))?;
+    let format = match body.object("output_config")? {
+        Some(mut config) => config.object("format")?,
+        None => None,
+    };
+    let schema = match format {
+        None => options::schema("output_format", body.object("output_format")?)?,
+        format => options::schema("output_config.format", format)?,
+    };
+    let request = Request {
+        max_tokens: Some(saturate(max_tokens)),
+        stop: options::stops(&mut body, "stop_sequences")?,
+        schema,
+        warnings,
+        ..options::request(&mut body, vec![Prompt::Chat(conversation)])?
+    };
+    let stream = body.flag("stream")?.unwrap_or(false);
+    Ok((request, stream))
+}
+
+/// Returns the model's name and the prompt.
+pub fn count_request(mut body: Fields) -> Result<(String, Prompt), ApiError> {
+    let (conversation, _) = conversation(&mut body)?;
+    Ok((options::model(&mut body)?, Prompt::Chat(conversation)))
 }

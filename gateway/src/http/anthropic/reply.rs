@@ -1,24 +1,73 @@
-//! A generation as Anthropic's message and its events.
+//! Writes a generation as Anthropic's message, or as its stream of events.
 
+use jitllm_api::Timings;
+use serde::Serialize;
 use serde_json::{Value, json};
+use utoipa::ToSchema;
 
-use crate::http::blocks::{Block, Blocks, Change, Kind};
-use crate::http::reply::{Format, new_id, typed_event};
-use crate::{ApiError, Delta, Finish, Generation};
+use super::schema::MessageBlock;
+use crate::error::ApiError;
+use crate::generation::choice::Finish;
+use crate::generation::{Delta, Generation};
+use crate::http::common::content_blocks::{BlockChange, BlockKind, ContentBlock, ContentBlocks};
+use crate::http::common::reply::{ReplyFormat, new_id, typed_event};
+use crate::http::common::schema::TimingsSchema;
 
-pub struct Reply {
+#[derive(Serialize, ToSchema)]
+pub struct Message {
+    id: String,
+    r#type: &'static str,
+    #[schema(inline)]
+    role: ReplyRole,
+    model: String,
+    #[schema(value_type = Vec<MessageBlock>)]
+    content: Vec<Value>,
+    #[schema(inline, required)]
+    stop_reason: Option<StopReason>,
+    stop_sequence: Option<String>,
+    #[schema(inline)]
+    usage: MessageUsage,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = TimingsSchema, required)]
+    jitllm: Option<Timings>,
+}
+
+#[derive(Serialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+enum ReplyRole {
+    Assistant,
+}
+
+#[derive(Serialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+enum StopReason {
+    EndTurn,
+    MaxTokens,
+    StopSequence,
+    ToolUse,
+}
+
+#[derive(Serialize, ToSchema)]
+struct MessageUsage {
+    input_tokens: usize,
+    cache_read_input_tokens: usize,
+    cache_creation_input_tokens: usize,
+    output_tokens: usize,
+}
+
+pub struct MessageWriter {
     stream: bool,
     id: String,
-    blocks: Blocks,
+    blocks: ContentBlocks,
 }
 
 /// `text` is the block's, or nothing at its start. Input that was cut off is empty.
-fn describe(Block { kind, id, .. }: &Block, text: &str) -> Value {
+fn describe(ContentBlock { kind, id, .. }: &ContentBlock, text: &str) -> Value {
     match kind {
-        Kind::Content => json!({"type": "text", "text": text}),
+        BlockKind::Content => json!({"type": "text", "text": text}),
         // Clients send a block back only if it has a signature.
-        Kind::Reasoning => json!({"type": "thinking", "thinking": text, "signature": id}),
-        Kind::Call(name) => {
+        BlockKind::Reasoning => json!({"type": "thinking", "thinking": text, "signature": id}),
+        BlockKind::Call(name) => {
             let input = serde_json::from_str(text)
                 .ok()
                 .filter(Value::is_object)
@@ -28,68 +77,78 @@ fn describe(Block { kind, id, .. }: &Block, text: &str) -> Value {
     }
 }
 
-fn usage(generation: &Generation) -> Value {
-    json!({
-        "input_tokens": generation.prompt_tokens() - generation.restored_tokens,
-        "cache_read_input_tokens": generation.restored_tokens,
-        "cache_creation_input_tokens": 0,
-        "output_tokens": generation.generated_tokens,
-    })
+fn usage(generation: &Generation) -> MessageUsage {
+    MessageUsage {
+        input_tokens: generation.prompt_tokens() - generation.restored_tokens,
+        cache_read_input_tokens: generation.restored_tokens,
+        cache_creation_input_tokens: 0,
+        output_tokens: generation.generated_tokens,
+    }
 }
 
-impl Reply {
+impl MessageWriter {
     pub fn new(stream: bool) -> Self {
         Self {
             stream,
             id: new_id("msg_"),
-            blocks: Blocks::default(),
+            blocks: ContentBlocks::default(),
         }
     }
 
-    /// The reason, and the stop sequence.
-    fn ending(&self) -> (Option<&str>, Option<&str>) {
-        match &self.blocks.finish {
-            None => (None, None),
-            Some(Finish::End) => (Some("end_turn"), None),
-            Some(Finish::StopString(stop)) => (Some("stop_sequence"), Some(stop)),
-            Some(Finish::Length) => (Some("max_tokens"), None),
-            Some(Finish::ToolCalls) => (Some("tool_use"), None),
-        }
-    }
-
-    fn message(&self, generation: &Generation) -> Value {
-        let content: Vec<_> = self
-            .blocks
-            .all
-            .iter()
-            .map(|block| describe(block, &block.text))
-            .collect();
-        let (reason, stop): _ = self.ending();
-        json!({
-            "id": self.id, "type": "message", "role": "assistant", "model": generation.loaded.model.id,
-            "content": content, "stop_reason": reason, "stop_sequence": stop, "usage": usage(generation),
+    fn stop_reason(&self) -> Option<StopReason> {
+        Some(match self.blocks.finish.as_ref()? {
+            Finish::End => StopReason::EndTurn,
+            Finish::StopString(_) => StopReason::StopSequence,
+            Finish::Length => StopReason::MaxTokens,
+            Finish::ToolCalls => StopReason::ToolUse,
         })
     }
 
-    fn event(&self, change: Change) -> String {
+    fn stop_sequence(&self) -> Option<String> {
+        match &self.blocks.finish {
+            Some(Finish::StopString(stop)) => Some(stop.clone()),
+            _ => None,
+        }
+    }
+
+    fn message(&self, generation: &Generation) -> Message {
+        let blocks = self.blocks.all.iter();
+        Message {
+            id: self.id.clone(),
+            r#type: "message",
+            role: ReplyRole::Assistant,
+            model: generation.loaded.model.id.clone(),
+            content: blocks.map(|block| describe(block, &block.text)).collect(),
+            stop_reason: self.stop_reason(),
+            stop_sequence: self.stop_sequence(),
+            usage: usage(generation),
+            jitllm: None,
+        }
+    }
+
+    fn event(&self, change: BlockChange) -> String {
         typed_event(&match change {
-            Change::Opened(index) => {
-                json!({"type": "content_block_start", "index": index, "content_block": describe(&self.blocks.all[index], "")})
+            BlockChange::Opened(index) => {
+                json!({
+                    "type": "content_block_start",
+                    "index": index,
+                    "content_block": describe(&self.blocks.all[index], ""),
+                })
             }
-            Change::Grew(index, text) => {
+            BlockChange::Grew(index, text) => {
                 let delta = match self.blocks.all[index].kind {
-                    Kind::Content => json!({"type": "text_delta", "text": text}),
-                    Kind::Reasoning => json!({"type": "thinking_delta", "thinking": text}),
-                    Kind::Call(_) => json!({"type": "input_json_delta", "partial_json": text}),
+                    BlockKind::Content => json!({"type": "text_delta", "text": text}),
+                    BlockKind::Reasoning => json!({"type": "thinking_delta", "thinking": text}),
+                    BlockKind::Call(_) => json!({"type": "input_json_delta", "partial_json": text}),
                 };
                 json!({"type": "content_block_delta", "index": index, "delta": delta})
             }
-            Change::Closed(index) => json!({"type": "content_block_stop", "index": index}),
+            BlockChange::Closed(index) => json!({"type": "content_block_stop", "index": index}),
         })
     }
 }
 
-impl Format for Reply {
+impl ReplyFormat for MessageWriter {
     fn is_stream(&self) -> bool {
         self.stream
     }
@@ -98,9 +157,9 @@ impl Format for Reply {
         typed_event(&json!({"type": "message_start", "message": self.message(generation)}))
     }
 
-    fn take(&mut self, _: &Generation, delta: Delta) -> String {
+    fn push(&mut self, _: &Generation, delta: Delta) -> String {
         self.blocks
-            .take(delta)
+            .push(delta)
             .into_iter()
             .filter(|_| self.stream)
             .map(|change| self.event(change))
@@ -108,10 +167,13 @@ impl Format for Reply {
     }
 
     fn close(&mut self, generation: &Generation) -> String {
-        let (reason, stop) = self.ending();
+        let reason = self.stop_reason();
+        let stop = self.stop_sequence();
         let last = json!({
-            "type": "message_delta", "delta": {"stop_reason": reason, "stop_sequence": stop},
-            "usage": usage(generation), "jitllm": generation.timings(),
+            "type": "message_delta",
+            "delta": {"stop_reason": reason, "stop_sequence": stop},
+            "usage": usage(generation),
+            "jitllm": generation.timings(),
         });
         typed_event(&last) + &typed_event(&json!({"type": "message_stop"}))
     }
@@ -120,9 +182,9 @@ impl Format for Reply {
         typed_event(&error.anthropic_body())
     }
 
-    fn whole(&self, generation: &Generation) -> String {
+    fn to_json(&self, generation: &Generation) -> String {
         let mut message = self.message(generation);
-        message["jitllm"] = json!(generation.timings());
-        message.to_string()
+        message.jitllm = Some(generation.timings());
+        json!(message).to_string()
     }
 }

@@ -1,4 +1,4 @@
-//! `/v1/embeddings`.
+//! Serves `/v1/embeddings`.
 
 use std::sync::Arc;
 
@@ -6,41 +6,65 @@ use axum::Extension;
 use axum::extract::State;
 use axum::response::Response;
 use base64::Engine;
+use jitllm_api::Timings;
 use serde::Serialize;
-use serde_json::json;
+use utoipa::ToSchema;
 
 use super::parse::raw_prompts;
-use crate::http::fields::{Fields, expected};
-use crate::http::options::{self, saturate};
-use crate::http::reply::{Format, answer};
-use crate::{ApiError, Arrival, Delta, Generation, Request, Server};
+use super::schema::EmbeddingRequest;
+use crate::error::ApiError;
+use crate::generation::{Delta, Generation};
+use crate::http::common::fields::{Fields, expected};
+use crate::http::common::options::{self, saturate};
+use crate::http::common::reply::{ReplyFormat, generate_reply};
+use crate::http::common::schema::TimingsSchema;
+use crate::http::state::AppState;
+use crate::request::{Arrival, Request};
 
-/// As OpenAI's.
-const MOST_INPUTS: usize = 2048;
+/// OpenAI has the same limit.
+const MAX_INPUTS: usize = 2048;
 
-#[derive(Serialize)]
+#[derive(Serialize, ToSchema)]
 #[serde(untagged)]
 enum Vector {
     Floats(Vec<f32>),
     Base64(String),
 }
 
-#[derive(Serialize)]
-struct Item {
+#[derive(Serialize, ToSchema)]
+struct Embedding {
     object: &'static str,
     index: usize,
+    #[schema(inline)]
     embedding: Vector,
 }
 
-struct Reply {
+#[derive(Serialize, ToSchema)]
+struct EmbeddingUsage {
+    prompt_tokens: usize,
+    total_tokens: usize,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct Embeddings {
+    object: &'static str,
+    data: Vec<Embedding>,
+    model: String,
+    #[schema(inline)]
+    usage: EmbeddingUsage,
+    #[schema(value_type = TimingsSchema)]
+    jitllm: Timings,
+}
+
+pub struct EmbeddingWriter {
     model: String,
     dimensions: usize,
     in_base64: bool,
     vectors: Vec<Vec<f32>>,
 }
 
-impl Reply {
-    fn item(&self, (index, whole): (usize, &Vec<f32>)) -> Item {
+impl EmbeddingWriter {
+    fn item(&self, index: usize, whole: &[f32]) -> Embedding {
         let kept = &whole[..self.dimensions.min(whole.len())];
         let length = kept
             .iter()
@@ -49,14 +73,13 @@ impl Reply {
             .sqrt()
             .max(1e-30);
         let unit = kept.iter().map(|value| (f64::from(*value) / length) as f32);
-        let embedding = match self.in_base64 {
-            true => Vector::Base64(
-                base64::prelude::BASE64_STANDARD
-                    .encode(unit.flat_map(f32::to_le_bytes).collect::<Vec<_>>()),
-            ),
-            false => Vector::Floats(unit.collect()),
+        let embedding = if self.in_base64 {
+            let bytes: Vec<_> = unit.flat_map(f32::to_le_bytes).collect();
+            Vector::Base64(base64::prelude::BASE64_STANDARD.encode(bytes))
+        } else {
+            Vector::Floats(unit.collect())
         };
-        Item {
+        Embedding {
             object: "embedding",
             index,
             embedding,
@@ -64,46 +87,55 @@ impl Reply {
     }
 }
 
-impl Format for Reply {
+impl ReplyFormat for EmbeddingWriter {
     fn is_stream(&self) -> bool {
         false
     }
 
-    fn take(&mut self, _: &Generation, delta: Delta) -> String {
+    fn push(&mut self, _: &Generation, delta: Delta) -> String {
         self.vectors[delta.choice] = delta.token.embedding;
         String::new()
     }
 
-    fn whole(&self, generation: &Generation) -> String {
-        // Not through a `Value`, which would spell each f32 with the digits of an f64.
-        let items: Vec<_> = self
-            .vectors
-            .iter()
-            .enumerate()
-            .map(|one| self.item(one))
-            .collect();
-        let data = serde_json::to_string(&items).unwrap_or_default();
+    fn to_json(&self, generation: &Generation) -> String {
         let tokens = generation.prompt_tokens();
-        let rest = json!({"model": self.model, "usage": {"prompt_tokens": tokens, "total_tokens": tokens}, "jitllm": generation.timings()});
-        format!(
-            r#"{{"object":"list","data":{data},{}"#,
-            &rest.to_string()[1..]
-        )
+        let vectors = self.vectors.iter().enumerate();
+        let reply = Embeddings {
+            object: "list",
+            data: vectors.map(|(index, one)| self.item(index, one)).collect(),
+            model: self.model.clone(),
+            usage: EmbeddingUsage {
+                prompt_tokens: tokens,
+                total_tokens: tokens,
+            },
+            jitllm: generation.timings(),
+        };
+        // A `Value` would spell each f32 with the digits of an f64.
+        serde_json::to_string(&reply).expect("all keys are strings")
     }
 }
 
+#[utoipa::path(post, path = "/v1/embeddings", summary = "Texts to vectors of unit length",
+    request_body = EmbeddingRequest,
+    responses((status = 200, body = Embeddings)),
+)]
 pub async fn embeddings(
-    State(server): State<Arc<Server>>,
+    State(app): State<Arc<AppState>>,
     Extension(arrival): Extension<Arrival>,
-    mut body: Fields,
+    body: Fields,
 ) -> Result<Response, ApiError> {
+    let (request, writer) = parse_embedding_request(body)?;
+    generate_reply(&app, arrival, request, writer).await
+}
+
+pub fn parse_embedding_request(mut body: Fields) -> Result<(Request, EmbeddingWriter), ApiError> {
     let model = options::model(&mut body)?;
     let prompts = raw_prompts(&mut body, "input")?;
-    if prompts.len() > MOST_INPUTS {
+    if prompts.len() > MAX_INPUTS {
         return Err(ApiError::invalid(
             "input",
             format!(
-                "holds {} texts; send at most {MOST_INPUTS} at once",
+                "holds {} texts; send at most {MAX_INPUTS} at once",
                 prompts.len()
             ),
         ));
@@ -129,7 +161,7 @@ pub async fn embeddings(
     let dimensions = body
         .integer("dimensions", 1..=i128::MAX)?
         .map(|count| saturate(count) as usize);
-    let reply = Reply {
+    let reply = EmbeddingWriter {
         model: model.clone(),
         dimensions: dimensions.unwrap_or(usize::MAX),
         in_base64,
@@ -141,5 +173,5 @@ pub async fn embeddings(
         priority: options::priority(&mut body)?,
         ..Request::new(model, prompts)
     };
-    answer(&server, arrival, request, reply).await
+    Ok((request, reply))
 }

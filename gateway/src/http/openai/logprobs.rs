@@ -1,5 +1,5 @@
-//! Log-probabilities in OpenAI's two shapes. A long reply's are written token by token, because as one
-//! JSON tree they would take a hundred times their memory.
+//! Writes log-probabilities in OpenAI's two shapes. They are written token by token, because as one
+//! JSON tree a long reply's would take a hundred times their memory.
 
 use jitllm_proto::worker::Token;
 use jitllm_text::Tokenizer;
@@ -9,12 +9,13 @@ use serde_json::{Map, Value, json};
 
 pub struct Logprobs<'a> {
     pub tokenizer: &'a Tokenizer,
-    /// Each with the number of characters before it. A prompt's first has NaN, which is written as null.
+    /// Each has the number of characters before it. A prompt's first has NaN, which is written as
+    /// null.
     pub tokens: &'a [(Token, usize)],
     pub chat: bool,
 }
 
-/// An array whose items are made as they are written.
+/// This array's items are made as they are written.
 struct Lazy<I>(I);
 
 impl<I: Iterator<Item: Serialize> + Clone> Serialize for Lazy<I> {
@@ -53,7 +54,8 @@ impl Serialize for Logprobs<'_> {
 }
 
 impl Logprobs<'_> {
-    /// Part of a character is spelt out, as OpenAI does, so that different tokens keep different names.
+    /// Part of a character is spelt out, as OpenAI does, so that different tokens keep different
+    /// names.
     fn name(&self, id: u32) -> String {
         let bytes = self.tokenizer.token_bytes(id);
         let escaped = |_| {
@@ -65,7 +67,13 @@ impl Logprobs<'_> {
     }
 
     fn chat_entry(&self, token: &Token) -> Value {
-        let entry = |id, logprob: f32| json!({"token": self.name(id), "logprob": logprob, "bytes": self.tokenizer.token_bytes(id)});
+        let entry = |id, logprob: f32| {
+            json!({
+                "token": self.name(id),
+                "logprob": logprob,
+                "bytes": self.tokenizer.token_bytes(id),
+            })
+        };
         let mut chosen = entry(token.id, token.logprob);
         chosen["top_logprobs"] = token
             .alternatives

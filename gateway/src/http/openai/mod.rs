@@ -1,36 +1,48 @@
-//! OpenAI's completions and chat completions.
+//! Serves OpenAI's completions, chat completions, embeddings and model list.
 
-mod embeddings;
+pub mod embeddings;
 mod logprobs;
-mod parse;
+pub mod models;
+pub mod parse;
 mod reply;
+pub mod schema;
 
 use std::sync::Arc;
 
 use axum::Extension;
 use axum::extract::State;
 use axum::response::Response;
-pub use embeddings::embeddings;
-pub use parse::conversation;
+use reply::Completion;
+use schema::{ChatRequest, CompletionRequest};
 
-use super::fields::Fields;
-use super::reply::answer;
-use crate::{ApiError, Arrival, Server};
+use super::common::fields::Fields;
+use super::common::reply::generate_reply;
+use super::state::AppState;
+use crate::error::ApiError;
+use crate::request::Arrival;
 
+#[utoipa::path(post, path = "/v1/completions", summary = "OpenAI's completions",
+    request_body = CompletionRequest,
+    responses((status = 200, content((Completion = "application/json"), ("text/event-stream")))),
+)]
 pub async fn completions(
-    State(server): State<Arc<Server>>,
+    State(app): State<Arc<AppState>>,
     Extension(arrival): Extension<Arrival>,
     body: Fields,
 ) -> Result<Response, ApiError> {
     let (request, reply) = parse::completion(body)?;
-    answer(&server, arrival, request, reply).await
+    generate_reply(&app, arrival, request, reply).await
 }
 
+#[utoipa::path(post, path = "/v1/chat/completions", summary = "OpenAI's chat",
+    request_body = ChatRequest,
+    responses((status = 200, content((Completion = "application/json"), ("text/event-stream")))),
+)]
 pub async fn chat(
-    State(server): State<Arc<Server>>,
+    State(app): State<Arc<AppState>>,
     Extension(arrival): Extension<Arrival>,
     body: Fields,
 ) -> Result<Response, ApiError> {
     let (request, reply) = parse::chat(body)?;
-    answer(&server, arrival, request, reply).await
+    generate_reply(&app, arrival, request, reply).await
 }

@@ -1,23 +1,25 @@
-//! OpenAI's request bodies to the internal request.
+//! Parses OpenAI's request bodies into the internal request.
 
 use serde_json::Value;
 
-use super::reply::{Reply, Shape};
-use crate::http::fields::{Fields, expected, integer};
-use crate::http::options::{self, saturate};
-use crate::http::turns;
-use crate::{ApiError, Conversation, Prompt, Request};
+use super::reply::{CompletionWriter, ReplyOptions};
+use crate::error::ApiError;
+use crate::http::common::conversation::read_conversation;
+use crate::http::common::fields::{Fields, expected, integer};
+use crate::http::common::messages;
+use crate::http::common::options::{self, saturate};
+use crate::request::{Conversation, Prompt, Request};
 
-const MOST_CHOICES: i128 = 128;
-/// Prompts times `n`.
-const MOST_SEQUENCES: usize = 1024;
-const MOST_ALTERNATIVES: i128 = 20;
-/// OpenAI's default for completions. Chat has none.
+const MAX_CHOICES: i128 = 128;
+/// This limits the number of prompts times `n`.
+const MAX_SEQUENCES: usize = 1024;
+const MAX_TOP_LOGPROBS: i128 = 20;
+/// This is OpenAI's default for completions. Chat has none.
 const COMPLETION_TOKENS: u32 = 16;
 const ROLES: [&str; 5] = ["system", "developer", "user", "assistant", "tool"];
 const PROMPT_FORMS: &str = "text, an array of token ids, or an array of either";
 
-pub fn completion(mut body: Fields) -> Result<(Request, Reply), ApiError> {
+pub fn completion(mut body: Fields) -> Result<(Request, CompletionWriter), ApiError> {
     options::refuse(
         &mut body,
         &[
@@ -36,11 +38,11 @@ pub fn completion(mut body: Fields) -> Result<(Request, Reply), ApiError> {
         None | Some(Value::Bool(false)) => None,
         Some(Value::Bool(true)) => Some(0),
         Some(value) => {
-            let count = integer(&value).filter(|count| (0..=MOST_ALTERNATIVES).contains(count));
+            let count = integer(&value).filter(|count| (0..=MAX_TOP_LOGPROBS).contains(count));
             Some(count.ok_or_else(|| {
                 expected(
                     "logprobs",
-                    &format!("an integer from 0 to {MOST_ALTERNATIVES}"),
+                    &format!("an integer from 0 to {MAX_TOP_LOGPROBS}"),
                     &value,
                 )
             })?)
@@ -54,12 +56,13 @@ pub fn completion(mut body: Fields) -> Result<(Request, Reply), ApiError> {
         }
     };
     let echoes = (body.flag("echo")? == Some(true)).then(|| prompts.iter().map(text).collect());
-    let (mut request, mut shape) = shared(body, prompts, logprobs, echoes.is_some())?;
+    let (mut request, mut reply_options) =
+        common_fields(body, prompts, logprobs, echoes.is_some())?;
     // The worker always picks a token, which is then not shown.
-    shape.only_echo = request.max_tokens == Some(0);
+    reply_options.only_echo = request.max_tokens == Some(0);
     request.max_tokens = Some(request.max_tokens.unwrap_or(COMPLETION_TOKENS).max(1));
     request.score_prompt = echoes.is_some() && logprobs.is_some();
-    let reply = Reply::new(&request, shape, echoes);
+    let reply = CompletionWriter::new(&request, reply_options, echoes);
     Ok((request, reply))
 }
 
@@ -94,26 +97,26 @@ fn raw_prompt(field: &str, prompt: Value) -> Result<Prompt, ApiError> {
 }
 
 fn message(mut fields: Fields) -> Result<Value, ApiError> {
-    let role = turns::role(&mut fields, &ROLES)?;
+    let role = messages::role(&mut fields, &ROLES)?;
     if fields.take("function_call").is_some() {
         return Err(ApiError::unsupported(
             &fields.path("function_call"),
             "use `tool_calls`",
         ));
     }
-    let mut message = match turns::text(&mut fields, "content")? {
-        Some(content) => turns::turn(role, content),
+    let mut message = match messages::text(&mut fields, "content")? {
+        Some(content) => messages::turn(role, content),
         None if role == "assistant" => {
-            turns::turn(role, fields.string("refusal")?.unwrap_or_default())
+            messages::turn(role, fields.string("refusal")?.unwrap_or_default())
         }
-        None if role == "tool" => turns::turn(role, String::new()),
+        None if role == "tool" => messages::turn(role, String::new()),
         None => return Err(fields.missing("content", "the message's text")),
     };
     let call = |mut call: Fields| {
         let mut function = call
             .object("function")?
             .ok_or_else(|| call.missing("function", "its name and arguments"))?;
-        Ok(turns::call(
+        Ok(messages::call(
             call.string("id")?,
             function.required_string("name", "the tool's name")?,
             function.take("arguments"),
@@ -127,10 +130,12 @@ fn message(mut fields: Fields) -> Result<Value, ApiError> {
     if !calls.is_empty() {
         message["tool_calls"] = calls.into();
     }
-    if let Some(reasoning) = fields.string("reasoning_content")?.or(fields
-        .take("reasoning")
-        .and_then(|text| Some(text.as_str()?.into())))
-    {
+    let reasoning = fields.string("reasoning_content")?;
+    let other_spelling = match fields.take("reasoning") {
+        Some(Value::String(text)) => Some(text),
+        _ => None,
+    };
+    if let Some(reasoning) = reasoning.or(other_spelling) {
         message["reasoning_content"] = reasoning.into();
     }
     for (name, value) in fields
@@ -149,14 +154,14 @@ pub fn conversation(body: &mut Fields) -> Result<(Conversation, Vec<String>), Ap
         .into_iter()
         .map(message)
         .collect::<Result<_, _>>()?;
-    crate::http::conversation::read(body, "messages", messages)
+    read_conversation(body, "messages", messages)
 }
 
-pub fn chat(mut body: Fields) -> Result<(Request, Reply), ApiError> {
+pub fn chat(mut body: Fields) -> Result<(Request, CompletionWriter), ApiError> {
     options::refuse(&mut body, &[("echo", &["false"])], "use /v1/completions")?;
     let (conversation, warnings) = conversation(&mut body)?;
     let alternatives = body
-        .integer("top_logprobs", 0..=MOST_ALTERNATIVES)?
+        .integer("top_logprobs", 0..=MAX_TOP_LOGPROBS)?
         .unwrap_or(0);
     let logprobs = body
         .flag("logprobs")?
@@ -168,8 +173,9 @@ pub fn chat(mut body: Fields) -> Result<(Request, Reply), ApiError> {
             "needs `logprobs`; set that to true",
         ));
     }
-    let (request, shape) = shared(body, vec![Prompt::Chat(conversation)], logprobs, false)?;
-    let reply = Reply::new(&request, shape, None);
+    let (request, reply_options) =
+        common_fields(body, vec![Prompt::Chat(conversation)], logprobs, false)?;
+    let reply = CompletionWriter::new(&request, reply_options, None);
     Ok((
         Request {
             warnings,
@@ -179,17 +185,17 @@ pub fn chat(mut body: Fields) -> Result<(Request, Reply), ApiError> {
     ))
 }
 
-fn shared(
+fn common_fields(
     mut body: Fields,
     prompts: Vec<Prompt>,
     logprobs: Option<i128>,
     echoes: bool,
-) -> Result<(Request, Shape), ApiError> {
-    let choices = body.integer("n", 1..=MOST_CHOICES)?.map_or(1, saturate);
-    if prompts.len() * choices as usize > MOST_SEQUENCES {
+) -> Result<(Request, ReplyOptions), ApiError> {
+    let choices = body.integer("n", 1..=MAX_CHOICES)?.map_or(1, saturate);
+    if prompts.len() * choices as usize > MAX_SEQUENCES {
         return Err(ApiError::invalid(
             "prompt",
-            format!("and `n` ask for more than {MOST_SEQUENCES} choices; send fewer at once"),
+            format!("and `n` ask for more than {MAX_SEQUENCES} choices; send fewer at once"),
         ));
     } else if body
         .integer("best_of", 1..=i128::MAX)?
@@ -205,7 +211,7 @@ fn shared(
         .object("stream_options")?
         .map(|mut options| options.flag("include_usage"))
         .transpose()?;
-    let shape = Shape {
+    let reply_options = ReplyOptions {
         chat: matches!(prompts[0], Prompt::Chat(_)),
         stream: body.flag("stream")?.unwrap_or(false),
         include_usage: include_usage.flatten().unwrap_or(false),
@@ -224,5 +230,5 @@ fn shared(
         choices,
         ..options::request(&mut body, prompts)?
     };
-    Ok((request, shape))
+    Ok((request, reply_options))
 }

@@ -1,43 +1,50 @@
-//! A generation as OpenAI's replies and stream chunks.
+//! Writes a generation as OpenAI's completion, or as its stream of chunks.
 
 use std::ops::Range;
 
+use jitllm_api::Timings;
 use jitllm_proto::worker::Token;
 use jitllm_text::Fragment;
 use serde::Serialize;
 use serde_json::{Value, json};
+use utoipa::ToSchema;
 
 use super::logprobs::Logprobs;
-use crate::http::reply::{Format, new_id};
-use crate::{ApiError, Delta, Finish, Generation, Request};
+use super::schema::ToolCall;
+use crate::error::ApiError;
+use crate::generation::choice::Finish;
+use crate::generation::{Delta, Generation};
+use crate::http::common::reply::{ReplyFormat, new_id};
+use crate::http::common::schema::TimingsSchema;
+use crate::request::Request;
 
-/// What the client asked to be told, and how.
+/// These say what the client asked to be told, and how.
 #[derive(Clone, Copy)]
-pub struct Shape {
+pub struct ReplyOptions {
     pub chat: bool,
     pub stream: bool,
     pub include_usage: bool,
     pub logprobs: bool,
     pub token_ids: bool,
-    /// The prompt, and no new token.
+    /// The reply has the prompt and no new token.
     pub only_echo: bool,
 }
 
 struct Call {
-    /// Its id and its tool's name, until they have been sent.
+    /// This has the call's id and its tool's name, until they have been sent.
     head: Option<(String, String)>,
     arguments: String,
 }
 
-/// What a choice has produced and not yet sent.
+/// This is what a choice has produced and not yet sent.
 #[derive(Default)]
-struct Choice {
+struct UnsentOutput {
     text: String,
     reasoning: String,
     calls: Vec<Call>,
-    /// Each with the number of characters before it.
+    /// Each has the number of characters before it.
     tokens: Vec<(Token, usize)>,
-    /// How many of those are the prompt's.
+    /// This many of those are the prompt's.
     echoed: usize,
     characters: usize,
     finish: Option<Finish>,
@@ -45,31 +52,93 @@ struct Choice {
     has_sent: bool,
 }
 
-#[derive(Serialize)]
-struct Envelope<'a> {
+#[derive(Serialize, ToSchema)]
+pub struct Completion<'a> {
     id: &'a str,
-    object: &'static str,
+    #[schema(inline)]
+    object: CompletionKind,
     created: i64,
     model: &'a str,
-    choices: Vec<WrittenChoice<'a>>,
-    #[serde(flatten)]
-    summary: Value,
+    #[schema(inline)]
+    choices: Vec<CompletionChoice<'a>>,
+    // A chunk may leave this out or have it as null, and clients can tell those apart.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Usage, required)]
+    usage: Option<Option<Usage>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = TimingsSchema, required)]
+    jitllm: Option<Timings>,
 }
 
-#[derive(Serialize)]
-struct WrittenChoice<'a> {
+#[derive(Serialize, ToSchema)]
+enum CompletionKind {
+    #[serde(rename = "text_completion")]
+    Text,
+    #[serde(rename = "chat.completion")]
+    Chat,
+    #[serde(rename = "chat.completion.chunk")]
+    ChatChunk,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Usage {
+    prompt_tokens: usize,
+    completion_tokens: usize,
+    total_tokens: usize,
+    #[schema(value_type = Object)]
+    prompt_tokens_details: Value,
+    #[schema(value_type = Object)]
+    completion_tokens_details: Value,
+}
+
+#[derive(Serialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+enum FinishReason {
+    Stop,
+    Length,
+    ToolCalls,
+}
+
+#[derive(Serialize, ToSchema)]
+struct AssistantMessage {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = String, required)]
+    role: Option<&'static str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<String>, required)]
+    content: Option<Option<String>>,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    reasoning_content: String,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schema(value_type = Vec<ToolCall>)]
+    tool_calls: Vec<Value>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct CompletionChoice<'a> {
     index: usize,
-    #[serde(flatten)]
-    output: Value,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    text: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    message: Option<AssistantMessage>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<Object>)]
+    delta: Option<AssistantMessage>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    token_ids: Option<Vec<u32>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prompt_token_ids: Option<Vec<u32>>,
+    #[schema(value_type = Option<Object>)]
     logprobs: Option<Logprobs<'a>>,
-    finish_reason: Option<&'static str>,
+    #[schema(inline, required)]
+    finish_reason: Option<FinishReason>,
 }
 
-pub struct Reply {
-    shape: Shape,
+pub struct CompletionWriter {
+    options: ReplyOptions,
     id: String,
-    choices: Vec<Choice>,
-    /// With `echo`, the text of each prompt that came as text.
+    choices: Vec<UnsentOutput>,
+    /// With `echo`, this has the text of each prompt that came as text.
     echoes: Option<Vec<Option<String>>>,
 }
 
@@ -77,7 +146,13 @@ fn event(data: impl std::fmt::Display) -> String {
     format!("data: {data}\n\n")
 }
 
-impl Choice {
+impl Completion<'_> {
+    fn to_json(&self) -> String {
+        serde_json::to_string(self).expect("all keys are strings")
+    }
+}
+
+impl UnsentOutput {
     fn add(&mut self, fragment: Fragment) {
         match fragment {
             Fragment::Content(text) => {
@@ -89,11 +164,11 @@ impl Choice {
                 head: Some((new_id("call_"), name)),
                 arguments: String::new(),
             }),
-            Fragment::Arguments(text) => self
-                .calls
-                .last_mut()
-                .into_iter()
-                .for_each(|call| call.arguments += &text),
+            Fragment::Arguments(text) => {
+                if let Some(call) = self.calls.last_mut() {
+                    call.arguments += &text;
+                }
+            }
         }
     }
 
@@ -101,7 +176,11 @@ impl Choice {
         let describe = |(index, Call { head, arguments }): (usize, &Call)| {
             let mut call = match head {
                 Some((id, name)) => {
-                    json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}})
+                    json!({
+                        "id": id,
+                        "type": "function",
+                        "function": {"name": name, "arguments": arguments},
+                    })
                 }
                 None if arguments.is_empty() => return None,
                 None => json!({"function": {"arguments": arguments}}),
@@ -114,35 +193,34 @@ impl Choice {
         self.calls.iter().enumerate().filter_map(describe).collect()
     }
 
-    fn message(&self, is_delta: bool) -> Value {
-        let mut message = json!({});
-        let calls = self.unsent_calls(is_delta);
-        if !self.has_sent {
-            message["role"] = "assistant".into();
-        }
-        if !self.text.is_empty() || calls.is_empty() && (self.reasoning.is_empty() || !is_delta) {
-            message["content"] = self.text.as_str().into();
+    fn message(&self, is_delta: bool) -> AssistantMessage {
+        let tool_calls = self.unsent_calls(is_delta);
+        let has_other_output = !tool_calls.is_empty() || is_delta && !self.reasoning.is_empty();
+        let content = if !self.text.is_empty() || !has_other_output {
+            Some(Some(self.text.clone()))
         } else if !self.has_sent {
-            message["content"] = Value::Null;
+            Some(None)
+        } else {
+            None
+        };
+        AssistantMessage {
+            role: (!self.has_sent).then_some("assistant"),
+            content,
+            reasoning_content: self.reasoning.clone(),
+            tool_calls,
         }
-        if !self.reasoning.is_empty() {
-            message["reasoning_content"] = self.reasoning.as_str().into();
-        }
-        if !calls.is_empty() {
-            message["tool_calls"] = calls.into();
-        }
-        message
     }
 }
 
-impl Format for Reply {
+impl ReplyFormat for CompletionWriter {
     fn is_stream(&self) -> bool {
-        self.shape.stream
+        self.options.stream
     }
 
-    /// OpenAI's SDK needs a chat's choices to appear in order, and would count the first token of a later one twice.
+    /// OpenAI's SDK needs a chat's choices to appear in order, and would count the first token of a
+    /// later one twice.
     fn open(&mut self, generation: &Generation) -> String {
-        let count = if self.shape.chat && self.choices.len() > 1 {
+        let count = if self.options.chat && self.choices.len() > 1 {
             self.choices.len()
         } else {
             0
@@ -152,7 +230,7 @@ impl Format for Reply {
             .collect()
     }
 
-    fn take(&mut self, generation: &Generation, delta: Delta) -> String {
+    fn push(&mut self, generation: &Generation, delta: Delta) -> String {
         let Delta {
             choice: index,
             fragments,
@@ -160,27 +238,28 @@ impl Format for Reply {
             finish,
             scores,
         } = delta;
-        if !std::mem::replace(&mut self.choices[index].has_begun, true) {
+        if !self.choices[index].has_begun {
+            self.choices[index].has_begun = true;
             self.echo(generation, index, scores);
         }
         let choice = &mut self.choices[index];
-        if self.shape.only_echo {
+        if self.options.only_echo {
             choice.finish = Some(Finish::Length);
         } else {
-            choice.tokens.extend(
-                (self.shape.logprobs || self.shape.token_ids).then_some((token, choice.characters)),
-            );
+            if self.options.logprobs || self.options.token_ids {
+                choice.tokens.push((token, choice.characters));
+            }
             choice.finish = finish;
             let is_silent =
                 fragments.is_empty() && choice.text.is_empty() && choice.tokens.is_empty();
-            fragments
-                .into_iter()
-                .for_each(|fragment| choice.add(fragment));
+            for fragment in fragments {
+                choice.add(fragment);
+            }
             if is_silent && choice.finish.is_none() {
                 return String::new();
             }
         }
-        if self.shape.stream {
+        if self.options.stream {
             event(self.take_chunk(generation, index))
         } else {
             String::new()
@@ -188,44 +267,49 @@ impl Format for Reply {
     }
 
     fn close(&mut self, generation: &Generation) -> String {
-        let usage = self
-            .shape
-            .include_usage
-            .then(|| self.write(generation, 0..0, json!({"usage": self.usage(generation)})));
-        usage
-            .into_iter()
-            .chain(["[DONE]".into()])
-            .map(event)
-            .collect()
+        let mut events = String::new();
+        if self.options.include_usage {
+            let mut chunk = self.completion(generation, 0..0);
+            chunk.usage = Some(Some(self.usage(generation)));
+            events = event(chunk.to_json());
+        }
+        events + &event("[DONE]")
     }
 
     fn fail(&mut self, _: Option<&Generation>, error: &ApiError) -> String {
-        event(error.body())
+        event(error.openai_body())
     }
 
-    fn whole(&self, generation: &Generation) -> String {
-        let summary = json!({"usage": self.usage(generation), "jitllm": generation.timings()});
-        self.write(generation, 0..self.choices.len(), summary)
+    fn to_json(&self, generation: &Generation) -> String {
+        let mut completion = self.completion(generation, 0..self.choices.len());
+        completion.usage = Some(Some(self.usage(generation)));
+        completion.jitllm = Some(generation.timings());
+        completion.to_json()
     }
 }
 
-impl Reply {
-    pub fn new(request: &Request, shape: Shape, echoes: Option<Vec<Option<String>>>) -> Self {
+impl CompletionWriter {
+    pub fn new(
+        request: &Request,
+        options: ReplyOptions,
+        echoes: Option<Vec<Option<String>>>,
+    ) -> Self {
         let choices = (0..request.prompts.len() * request.choices as usize)
-            .map(|_| Choice::default())
+            .map(|_| UnsentOutput::default())
             .collect();
         Self {
-            id: new_id(if shape.chat { "chatcmpl-" } else { "cmpl-" }),
-            shape,
+            id: new_id(if options.chat { "chatcmpl-" } else { "cmpl-" }),
+            options,
             choices,
             echoes,
         }
     }
 
     fn echo(&mut self, generation: &Generation, index: usize, scores: Vec<Token>) {
-        let (Some(echoes), prompt) = (&self.echoes, generation.prompt_of(index)) else {
+        let Some(echoes) = &self.echoes else {
             return;
         };
+        let prompt = generation.prompt_of(index);
         let choice = &mut self.choices[index];
         let ids = &generation.prompts[prompt];
         let mut starts = Vec::new();
@@ -238,7 +322,7 @@ impl Reply {
         starts.resize(skipped, 0);
         let text = tokenizer.spell(&ids[skipped..], true, |start| starts.push(start));
         choice.add(Fragment::Content(echoes[prompt].clone().unwrap_or(text)));
-        if self.shape.logprobs {
+        if self.options.logprobs {
             let first = Token {
                 id: ids[0],
                 logprob: f32::NAN,
@@ -252,15 +336,15 @@ impl Reply {
     }
 
     fn take_chunk(&mut self, generation: &Generation, index: usize) -> String {
-        let mut summary = json!({});
-        if self.shape.include_usage {
-            summary["usage"] = Value::Null;
+        let mut chunk = self.completion(generation, index..index + 1);
+        if self.options.include_usage {
+            chunk.usage = Some(None);
         }
         if self.choices[index].finish.is_some() {
-            summary["jitllm"] = json!(generation.timings());
+            chunk.jitllm = Some(generation.timings());
         }
-        let chunk = self.write(generation, index..index + 1, summary);
-        let Choice {
+        let chunk = chunk.to_json();
+        let UnsentOutput {
             calls, characters, ..
         } = std::mem::take(&mut self.choices[index]);
         let calls = calls
@@ -270,82 +354,95 @@ impl Reply {
                 arguments: String::new(),
             })
             .collect();
-        self.choices[index] = Choice {
+        self.choices[index] = UnsentOutput {
             calls,
             characters,
             has_begun: true,
             has_sent: true,
-            ..Choice::default()
+            ..UnsentOutput::default()
         };
         chunk
     }
 
-    /// A reply or a chunk, with these choices and then the fields of `summary`.
-    fn write(&self, generation: &Generation, choices: Range<usize>, summary: Value) -> String {
-        let object = match self.shape {
-            Shape { chat: false, .. } => "text_completion",
-            Shape { stream: false, .. } => "chat.completion",
-            Shape { stream: true, .. } => "chat.completion.chunk",
-        };
-        let created = generation.arrival.time.as_second();
-        let model = &generation.loaded.model.id;
-        let choices = choices
-            .map(|index| self.describe(generation, index))
-            .collect();
-        let envelope = Envelope {
-            id: &self.id,
-            object,
-            created,
-            model,
-            choices,
-            summary,
-        };
-        serde_json::to_string(&envelope).expect("all keys are strings")
+    fn kind(&self) -> CompletionKind {
+        if !self.options.chat {
+            CompletionKind::Text
+        } else if self.options.stream {
+            CompletionKind::ChatChunk
+        } else {
+            CompletionKind::Chat
+        }
     }
 
-    fn usage(&self, generation: &Generation) -> Value {
+    /// Returns a reply or a chunk with these choices, and without usage or timings.
+    fn completion<'a>(
+        &'a self,
+        generation: &'a Generation,
+        choices: Range<usize>,
+    ) -> Completion<'a> {
+        Completion {
+            id: &self.id,
+            object: self.kind(),
+            created: generation.arrival.time.as_second(),
+            model: &generation.loaded.model.id,
+            choices: choices
+                .map(|index| self.describe(generation, index))
+                .collect(),
+            usage: None,
+            jitllm: None,
+        }
+    }
+
+    fn usage(&self, generation: &Generation) -> Usage {
         let prompt = generation.prompt_tokens();
-        let generated = if self.shape.only_echo {
+        let generated = if self.options.only_echo {
             0
         } else {
             generation.generated_tokens
         };
-        json!({
-            "prompt_tokens": prompt,
-            "completion_tokens": generated,
-            "total_tokens": prompt + generated,
-            "prompt_tokens_details": {"cached_tokens": generation.restored_tokens},
-            "completion_tokens_details": {"reasoning_tokens": generation.reasoning_tokens},
-        })
+        Usage {
+            prompt_tokens: prompt,
+            completion_tokens: generated,
+            total_tokens: prompt + generated,
+            prompt_tokens_details: json!({"cached_tokens": generation.restored_tokens}),
+            completion_tokens_details: json!({"reasoning_tokens": generation.reasoning_tokens}),
+        }
     }
 
-    fn describe<'a>(&'a self, generation: &'a Generation, index: usize) -> WrittenChoice<'a> {
-        let choice @ Choice { tokens, .. } = &self.choices[index];
-        let mut output = match self.shape {
-            Shape { chat: false, .. } => json!({"text": choice.text}),
-            Shape { stream: false, .. } => json!({"message": choice.message(false)}),
-            Shape { stream: true, .. } => json!({"delta": choice.message(true)}),
+    fn describe<'a>(&'a self, generation: &'a Generation, index: usize) -> CompletionChoice<'a> {
+        let choice = &self.choices[index];
+        let logprobs = Logprobs {
+            tokenizer: &generation.loaded.model.tokenizer,
+            tokens: &choice.tokens,
+            chat: self.options.chat,
         };
-        if self.shape.token_ids {
-            output["token_ids"] = tokens[choice.echoed..]
-                .iter()
-                .map(|(token, _)| token.id)
-                .collect();
+        let mut written = CompletionChoice {
+            index,
+            text: None,
+            message: None,
+            delta: None,
+            token_ids: None,
+            prompt_token_ids: None,
+            logprobs: self.options.logprobs.then_some(logprobs),
+            finish_reason: choice.finish.as_ref().map(|finish| match finish {
+                Finish::End | Finish::StopString(_) => FinishReason::Stop,
+                Finish::Length => FinishReason::Length,
+                Finish::ToolCalls => FinishReason::ToolCalls,
+            }),
+        };
+        match self.kind() {
+            CompletionKind::Text => written.text = Some(&choice.text),
+            CompletionKind::Chat => written.message = Some(choice.message(false)),
+            CompletionKind::ChatChunk => written.delta = Some(choice.message(true)),
+        }
+        if self.options.token_ids {
+            let generated = &choice.tokens[choice.echoed..];
+            written.token_ids = Some(generated.iter().map(|(token, _)| token.id).collect());
             if !choice.has_sent {
-                output["prompt_token_ids"] = json!(generation.prompts[generation.prompt_of(index)]);
+                let prompt = generation.prompt_of(index);
+                written.prompt_token_ids = Some(generation.prompts[prompt].clone());
             }
         }
-        let tokenizer = &generation.loaded.model.tokenizer;
-        let logprobs = self.shape.logprobs.then_some(Logprobs {
-            tokenizer,
-            tokens,
-            chat: self.shape.chat,
-        });
-        WrittenChoice {
-            index,
-            output,
-            logprobs,
-            finish_reason: choice.finish.as_ref().map(Finish::name),
-        }
+        written
     }
 }

@@ -1,42 +1,123 @@
-//! A generation as a response and its events.
+//! Writes a generation as a response, or as its stream of events.
 
+use jitllm_api::Timings;
+use serde::Serialize;
 use serde_json::{Map, Value, json};
+use utoipa::ToSchema;
 
-use crate::http::blocks::{Block, Blocks, Change, Kind};
-use crate::http::reply::{Format, new_id, typed_event};
-use crate::{ApiError, Delta, Finish, Generation};
+use crate::error::ApiError;
+use crate::generation::choice::Finish;
+use crate::generation::{Delta, Generation};
+use crate::http::common::content_blocks::{BlockChange, BlockKind, ContentBlock, ContentBlocks};
+use crate::http::common::reply::{ReplyFormat, new_id, typed_event};
+use crate::http::common::schema::TimingsSchema;
 
-pub struct Reply {
+/// A response also repeats the request's settings.
+#[derive(Serialize, ToSchema)]
+#[schema(as = Response)]
+pub struct ResponseBody {
+    id: String,
+    object: &'static str,
+    created_at: i64,
+    model: String,
+    #[schema(inline)]
+    status: ResponseStatus,
+    #[schema(value_type = Option<Object>)]
+    error: Option<Value>,
+    #[schema(value_type = Object, required)]
+    usage: Option<Value>,
+    #[schema(value_type = Option<Object>)]
+    incomplete_details: Option<Value>,
+    output: Vec<OutputItem>,
+    store: bool,
+    previous_response_id: Option<String>,
+    truncation: &'static str,
+    #[serde(flatten)]
+    #[schema(ignore, value_type = Object)]
+    settings: Map<String, Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = TimingsSchema, required)]
+    jitllm: Option<Timings>,
+}
+
+#[derive(Serialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+enum ResponseStatus {
+    InProgress,
+    Incomplete,
+    Completed,
+}
+
+#[derive(Serialize, ToSchema)]
+#[serde(tag = "type", rename_all = "snake_case")]
+enum OutputItem {
+    Reasoning {
+        id: String,
+        status: ResponseStatus,
+        summary: Vec<Value>,
+        content: Vec<Value>,
+    },
+    Message {
+        id: String,
+        status: ResponseStatus,
+        role: &'static str,
+        content: Vec<Value>,
+    },
+    FunctionCall {
+        id: String,
+        status: ResponseStatus,
+        call_id: String,
+        name: String,
+        arguments: String,
+    },
+}
+
+pub struct ResponseWriter {
     stream: bool,
     id: String,
     settings: Map<String, Value>,
-    blocks: Blocks,
+    blocks: ContentBlocks,
     events_sent: u64,
 }
 
-fn item_id(Block { kind, id, .. }: &Block) -> String {
+fn item_id(ContentBlock { kind, id, .. }: &ContentBlock) -> String {
     match kind {
-        Kind::Reasoning => format!("rs_{id}"),
-        Kind::Content => format!("msg_{id}"),
-        Kind::Call(_) => format!("fc_{id}"),
+        BlockKind::Reasoning => format!("rs_{id}"),
+        BlockKind::Content => format!("msg_{id}"),
+        BlockKind::Call(_) => format!("fc_{id}"),
     }
 }
 
-/// The one content part of a block that is no call.
-fn part(kind: &Kind, text: &str) -> Value {
+/// Every block but a tool call has this one content part.
+fn part(kind: &BlockKind, text: &str) -> Value {
     match kind {
-        Kind::Reasoning => json!({"type": "reasoning_text", "text": text}),
+        BlockKind::Reasoning => json!({"type": "reasoning_text", "text": text}),
         _ => json!({"type": "output_text", "text": text, "annotations": [], "logprobs": []}),
     }
 }
 
-impl Reply {
+fn usage(generation: &Generation) -> Value {
+    let input = generation.prompt_tokens();
+    let output = generation.generated_tokens;
+    json!({
+        "input_tokens": input,
+        "output_tokens": output,
+        "total_tokens": input + output,
+        "input_tokens_details": {
+            "cached_tokens": generation.restored_tokens,
+            "cache_write_tokens": 0,
+        },
+        "output_tokens_details": {"reasoning_tokens": generation.reasoning_tokens},
+    })
+}
+
+impl ResponseWriter {
     pub fn new(stream: bool, settings: Map<String, Value>) -> Self {
         Self {
             stream,
             id: new_id("resp_"),
             settings,
-            blocks: Blocks::default(),
+            blocks: ContentBlocks::default(),
             events_sent: 0,
         }
     }
@@ -45,59 +126,73 @@ impl Reply {
         self.blocks.finish == Some(Finish::Length)
     }
 
-    fn item(&self, index: usize, is_whole: bool) -> Value {
+    fn item(&self, index: usize, is_whole: bool) -> OutputItem {
         let block = &self.blocks.all[index];
-        let status = match is_whole {
-            false => "in_progress",
-            true if self.is_cut() && index + 1 == self.blocks.all.len() => "incomplete",
-            true => "completed",
+        let status = if !is_whole {
+            ResponseStatus::InProgress
+        } else if self.is_cut() && index + 1 == self.blocks.all.len() {
+            ResponseStatus::Incomplete
+        } else {
+            ResponseStatus::Completed
         };
         let id = item_id(block);
         let content = Vec::from_iter(is_whole.then(|| part(&block.kind, &block.text)));
         match &block.kind {
-            Kind::Reasoning => {
-                json!({"type": "reasoning", "id": id, "status": status, "summary": [], "content": content})
-            }
-            Kind::Content => {
-                json!({"type": "message", "id": id, "status": status, "role": "assistant", "content": content})
-            }
-            Kind::Call(name) => json!({
-                "type": "function_call", "id": id, "status": status, "call_id": format!("call_{}", block.id),
-                "name": name, "arguments": if is_whole { &block.text } else { "" },
-            }),
+            BlockKind::Reasoning => OutputItem::Reasoning {
+                id,
+                status,
+                summary: Vec::new(),
+                content,
+            },
+            BlockKind::Content => OutputItem::Message {
+                id,
+                status,
+                role: "assistant",
+                content,
+            },
+            BlockKind::Call(name) => OutputItem::FunctionCall {
+                id,
+                status,
+                call_id: format!("call_{}", block.id),
+                name: name.clone(),
+                arguments: if is_whole {
+                    block.text.clone()
+                } else {
+                    String::new()
+                },
+            },
         }
     }
 
-    fn status(&self) -> &'static str {
+    fn status(&self) -> ResponseStatus {
         match self.blocks.finish {
-            None => "in_progress",
-            Some(Finish::Length) => "incomplete",
-            Some(_) => "completed",
+            None => ResponseStatus::InProgress,
+            Some(Finish::Length) => ResponseStatus::Incomplete,
+            Some(_) => ResponseStatus::Completed,
         }
     }
 
     fn response(&self, generation: &Generation) -> Value {
-        let mut response = json!({
-            "id": self.id, "object": "response", "created_at": generation.arrival.time.as_second(),
-            "model": generation.loaded.model.id, "status": self.status(), "error": null, "usage": null,
-            "incomplete_details": self.is_cut().then(|| json!({"reason": "max_output_tokens"})),
-            "output": (0..self.blocks.all.len()).map(|index| self.item(index, true)).collect::<Vec<_>>(),
-            "store": false, "previous_response_id": null, "truncation": "disabled",
-        });
-        self.settings
-            .iter()
-            .for_each(|(name, value)| response[name] = value.clone());
-        if self.blocks.finish.is_some() {
-            let input = generation.prompt_tokens();
-            let output = generation.generated_tokens;
-            response["usage"] = json!({
-                "input_tokens": input, "output_tokens": output, "total_tokens": input + output,
-                "input_tokens_details": {"cached_tokens": generation.restored_tokens, "cache_write_tokens": 0},
-                "output_tokens_details": {"reasoning_tokens": generation.reasoning_tokens},
-            });
-            response["jitllm"] = json!(generation.timings());
-        }
-        response
+        let is_finished = self.blocks.finish.is_some();
+        let indices = 0..self.blocks.all.len();
+        json!(ResponseBody {
+            id: self.id.clone(),
+            object: "response",
+            created_at: generation.arrival.time.as_second(),
+            model: generation.loaded.model.id.clone(),
+            status: self.status(),
+            error: None,
+            usage: is_finished.then(|| usage(generation)),
+            incomplete_details: self
+                .is_cut()
+                .then(|| json!({"reason": "max_output_tokens"})),
+            output: indices.map(|index| self.item(index, true)).collect(),
+            store: false,
+            previous_response_id: None,
+            truncation: "disabled",
+            settings: self.settings.clone(),
+            jitllm: is_finished.then(|| generation.timings()),
+        })
     }
 
     fn event(&mut self, name: &str, mut fields: Value) -> String {
@@ -107,17 +202,22 @@ impl Reply {
         typed_event(&fields)
     }
 
-    fn events(&mut self, change: Change) -> String {
-        let (Change::Opened(index) | Change::Grew(index, _) | Change::Closed(index)) = change;
-        let block @ Block { kind, text, .. } = &self.blocks.all[index];
-        let (stream, has_part, own) = match kind {
-            Kind::Reasoning => ("reasoning_text", true, json!({"content_index": 0})),
-            Kind::Content => (
-                "output_text",
-                true,
-                json!({"content_index": 0, "logprobs": []}),
-            ),
-            Kind::Call(name) => ("function_call_arguments", false, json!({"name": name})),
+    fn events(&mut self, change: BlockChange) -> String {
+        let index = match change {
+            BlockChange::Opened(index) | BlockChange::Closed(index) => index,
+            BlockChange::Grew(index, _) => index,
+        };
+        let block @ ContentBlock { kind, text, .. } = &self.blocks.all[index];
+        let has_part = !matches!(kind, BlockKind::Call(_));
+        let stream = match kind {
+            BlockKind::Reasoning => "reasoning_text",
+            BlockKind::Content => "output_text",
+            BlockKind::Call(_) => "function_call_arguments",
+        };
+        let own = match kind {
+            BlockKind::Reasoning => json!({"content_index": 0}),
+            BlockKind::Content => json!({"content_index": 0, "logprobs": []}),
+            BlockKind::Call(name) => json!({"name": name}),
         };
         let within = |name: &str, value: Value| {
             let mut fields = own.clone();
@@ -127,36 +227,38 @@ impl Reply {
             fields
         };
         let item = |is_whole| json!({"output_index": index, "item": self.item(index, is_whole)});
-        let events = match change {
-            Change::Opened(_) => vec![
-                Some(("output_item.added".into(), item(false))),
-                has_part.then(|| ("content_part.added".into(), within("part", part(kind, "")))),
-            ],
-            Change::Grew(_, text) => vec![Some((
-                format!("{stream}.delta"),
-                within("delta", text.into()),
-            ))],
-            Change::Closed(_) => vec![
-                Some((
+        let mut events: Vec<(String, Value)> = Vec::new();
+        match change {
+            BlockChange::Opened(_) => {
+                events.push(("output_item.added".into(), item(false)));
+                if has_part {
+                    events.push(("content_part.added".into(), within("part", part(kind, ""))));
+                }
+            }
+            BlockChange::Grew(_, text) => {
+                events.push((format!("{stream}.delta"), within("delta", text.into())));
+            }
+            BlockChange::Closed(_) => {
+                let field = if has_part { "text" } else { "arguments" };
+                events.push((
                     format!("{stream}.done"),
-                    within(
-                        if has_part { "text" } else { "arguments" },
-                        text.as_str().into(),
-                    ),
-                )),
-                has_part.then(|| ("content_part.done".into(), within("part", part(kind, text)))),
-                Some(("output_item.done".into(), item(true))),
-            ],
-        };
-        events
-            .into_iter()
-            .flatten()
-            .map(|(name, fields): (String, _)| self.event(&name, fields))
-            .collect()
+                    within(field, text.as_str().into()),
+                ));
+                if has_part {
+                    events.push(("content_part.done".into(), within("part", part(kind, text))));
+                }
+                events.push(("output_item.done".into(), item(true)));
+            }
+        }
+        let mut written = String::new();
+        for (name, fields) in events {
+            written += &self.event(&name, fields);
+        }
+        written
     }
 }
 
-impl Format for Reply {
+impl ReplyFormat for ResponseWriter {
     fn is_stream(&self) -> bool {
         self.stream
     }
@@ -167,8 +269,8 @@ impl Format for Reply {
             .concat()
     }
 
-    fn take(&mut self, _: &Generation, delta: Delta) -> String {
-        let changes = self.blocks.take(delta);
+    fn push(&mut self, _: &Generation, delta: Delta) -> String {
+        let changes = self.blocks.push(delta);
         if self.stream {
             changes
                 .into_iter()
@@ -180,24 +282,26 @@ impl Format for Reply {
     }
 
     fn close(&mut self, generation: &Generation) -> String {
-        self.event(
-            self.status(),
-            json!({"response": self.response(generation)}),
-        )
+        let name = match self.status() {
+            ResponseStatus::InProgress => "in_progress",
+            ResponseStatus::Incomplete => "incomplete",
+            ResponseStatus::Completed => "completed",
+        };
+        self.event(name, json!({"response": self.response(generation)}))
     }
 
     fn fail(&mut self, generation: Option<&Generation>, error: &ApiError) -> String {
         let unstarted = || json!({"id": self.id, "object": "response", "output": []});
         let mut response =
             generation.map_or_else(unstarted, |generation| self.response(generation));
-        let error = error.body()["error"].take();
+        let error = error.openai_body()["error"].take();
         response["status"] = "failed".into();
         response["error"] = error.clone();
         // Agents read the error from the response, and the SDKs raise the one beside it.
         self.event("failed", json!({"response": response, "error": error}))
     }
 
-    fn whole(&self, generation: &Generation) -> String {
+    fn to_json(&self, generation: &Generation) -> String {
         self.response(generation).to_string()
     }
 }

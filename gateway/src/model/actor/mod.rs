@@ -1,62 +1,73 @@
-//! The one owner of a model's queue and worker. It never waits on either.
+//! The actor is the one owner of a model's queue and worker, and it never waits on either.
 
 mod recovery;
 mod state;
+mod worker_events;
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use jitllm_proto::worker::{LayerPlacement, Leave, Move};
-use state::{Departure, News, State};
+use jitllm_journal::Outcome;
+use jitllm_proto::worker::Move;
+use state::{PendingStop, WorkerState};
 use tokio::sync::{mpsc, oneshot, watch};
-use tokio::time::{Instant, MissedTickBehavior, interval, sleep_until};
+use tokio::time::{MissedTickBehavior, interval, sleep_until};
 
-use super::crashes::Crashes;
-use super::held::{EVENT_BACKLOG, Held, Stage};
-use super::process::{Death, Reason};
-use super::queue::Queue;
-use super::worker::FailedStart;
-use super::{Command, Description, Event, Loaded, Outcome, Snapshot, Source, Ticket};
-use crate::api::Whereabouts;
-use crate::{ApiError, Arrival};
+use super::commands::{CheckedWorker, Command, RequestHandle};
+use super::config::ModelConfig;
+use super::crash_policy::CrashPolicy;
+use super::events::Event;
+use super::info::ModelInfo;
+use super::queue::in_flight::{InFlight, Stage};
+use super::queue::{Queue, QueueLimits};
+use super::ready::ReadyModel;
+use super::snapshot::Snapshot;
+use crate::error::ApiError;
+use crate::observe::model_metrics::ModelMetrics;
+use crate::request::Arrival;
+use crate::settings::ModelSettings;
 
 const DEADLINE_CHECKS: Duration = Duration::from_millis(50);
-/// The pager repeats its request for a worker's memory for as long as it means it.
-const REQUEST_HOLDS: Duration = Duration::from_secs(2);
 
 pub struct Actor {
-    source: Arc<Source>,
-    /// For tickets.
+    config: Arc<ModelConfig>,
+    /// Each request's handle gets a clone of this.
     commands: mpsc::Sender<Command>,
-    state: State,
+    state: WorkerState,
     queue: Queue,
+    metrics: Arc<ModelMetrics>,
     load_waiters: Vec<oneshot::Sender<Result<(), ApiError>>>,
-    departure: Departure,
-    /// Set when the actor is to end with its last request: whether its frames should stay cached.
+    pending_stop: PendingStop,
+    /// This is set when the actor is to end with its last request. It says whether the model's
+    /// frames should stay cached.
     closing: Option<bool>,
     last_used: Instant,
-    crashes: Crashes,
-    /// What a dead worker served, which its requests must go on with.
-    predecessor: Option<Arc<Description>>,
+    crashes: CrashPolicy,
+    /// This is what a crashed worker served, which its requests must resume on.
+    resume_with: Option<Arc<ModelInfo>>,
+}
+
+fn queue_limits(settings: &ModelSettings) -> QueueLimits {
+    QueueLimits {
+        max_requests: settings.max_queue,
+        timeout: settings.queue_timeout,
+    }
 }
 
 impl Actor {
-    pub fn new(source: Arc<Source>, commands: mpsc::Sender<Command>) -> Self {
-        let queue = Queue::new(source.clone());
-        let (load_waiters, departure, closing) = Default::default();
-        let state = State::Unloaded(None);
-        let last_used = Instant::now();
+    pub fn new(config: Arc<ModelConfig>, commands: mpsc::Sender<Command>) -> Self {
         Self {
-            source,
+            queue: Queue::new(config.id.clone(), queue_limits(&config.settings)),
+            metrics: config.observer.metrics.for_model(&config.id),
+            config,
             commands,
-            state,
-            queue,
-            load_waiters,
-            departure,
-            closing,
-            last_used,
-            crashes: Crashes::default(),
-            predecessor: None,
+            state: WorkerState::Unloaded(None),
+            load_waiters: Vec::new(),
+            pending_stop: PendingStop::default(),
+            closing: None,
+            last_used: Instant::now(),
+            crashes: CrashPolicy::default(),
+            resume_with: None,
         }
     }
 
@@ -67,12 +78,10 @@ impl Actor {
     ) {
         let mut checks = interval(DEADLINE_CHECKS);
         checks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        while !(self.closing.is_some()
-            && self.queue.len() == 0
-            && matches!(self.state, State::Unloaded(_)))
-        {
+        while !self.is_closed() {
             let idle_deadline = self.idle_deadline();
-            let was_in_use = self.queue.len() > 0;
+            let wake_at = idle_deadline.unwrap_or(self.last_used);
+            let was_in_use = !self.queue.is_empty();
             tokio::select! {
                 Some(command) = inbox.recv() => match command {
                     Command::Stop(done) => {
@@ -80,32 +89,50 @@ impl Actor {
                         let _ = done.send(());
                         return;
                     }
-                    command => self.obey(command),
+                    command => self.handle_command(command),
                 },
-                news = self.state.news() => self.learn(news).await,
+                event = self.state.next_event() => self.handle_worker_event(event).await,
                 _ = checks.tick(), if was_in_use || !self.load_waiters.is_empty() => {
-                    self.queue.enforce_deadlines(matches!(self.state, State::Ready(_)));
+                    self.queue.enforce_deadlines(self.state.is_ready(), Instant::now());
                 }
-                () = sleep_until(idle_deadline.unwrap_or(self.last_used)), if idle_deadline.is_some() => {}
+                () = sleep_until(wake_at.into()), if idle_deadline.is_some() => {}
             }
             if was_in_use {
                 self.last_used = Instant::now();
             }
-            if let State::Ready(worker) = &mut self.state {
-                self.queue.dispatch(&worker.loaded);
-                self.queue
-                    .commands
-                    .drain(..)
-                    .for_each(|command| worker.send(command));
-            }
-            self.queue.commands.clear();
+            self.dispatch();
             self.start_or_stop_worker();
-            has_worker.send_replace(matches!(self.state, State::Ready(_)));
+            has_worker.send_replace(self.state.is_ready());
+        }
+    }
+
+    fn is_closed(&self) -> bool {
+        self.closing.is_some()
+            && self.queue.is_empty()
+            && matches!(self.state, WorkerState::Unloaded(_))
+    }
+
+    fn dispatch(&mut self) {
+        let WorkerState::Ready(worker) = &mut self.state else {
+            // These were meant for a worker that is gone.
+            self.queue.commands.clear();
+            return;
+        };
+        let room_after = |tokens| worker.loaded.room_after(tokens, "prompt");
+        self.queue.dispatch(room_after, Instant::now());
+        for command in self.queue.commands.drain(..) {
+            worker.send(command);
+        }
+    }
+
+    fn answer_load_waiters(&mut self, result: Result<(), ApiError>) {
+        for waiter in self.load_waiters.drain(..) {
+            let _ = waiter.send(result.clone());
         }
     }
 
     fn idle_limit(&self) -> Option<Duration> {
-        let settings = &self.source.settings;
+        let settings = &self.config.settings;
         self.closing
             .map(|_| Duration::ZERO)
             .or(settings.idle_unload.filter(|_| !settings.pin))
@@ -113,33 +140,29 @@ impl Actor {
 
     fn idle_deadline(&self) -> Option<Instant> {
         let limit = self.idle_limit()?;
-        (self.queue.len() == 0 && matches!(self.state, State::Ready(_)))
-            .then(|| self.last_used + limit)
+        (self.queue.is_empty() && self.state.is_ready()).then(|| self.last_used + limit)
     }
 
     fn start_or_stop_worker(&mut self) {
         let is_idle = self
             .idle_deadline()
             .is_some_and(|deadline| deadline <= Instant::now());
-        match (&self.state, self.departure.reason()) {
-            (State::Unloaded(_), _) => {
-                std::mem::take(&mut self.departure)
-                    .unload_waiters
-                    .into_iter()
-                    .for_each(|waiter| _ = waiter.send(()));
+        match (&self.state, self.pending_stop.reason()) {
+            (WorkerState::Unloaded(_), _) => {
+                for waiter in std::mem::take(&mut self.pending_stop).unload_waiters {
+                    let _ = waiter.send(());
+                }
                 if self.queue.awaits_worker() || !self.load_waiters.is_empty() {
                     self.start_worker();
                 }
             }
-            (&State::Resting { until }, _) => self.replace_worker(until),
-            (State::Ready(_), Some(reason)) if !self.queue.uses_worker() => {
-                self.stop_worker(reason, self.departure.unload_waiters.is_empty());
+            (&WorkerState::BackingOff { until }, _) => self.replace_worker(until),
+            (WorkerState::Ready(_), Some(reason)) if !self.queue.uses_worker() => {
+                self.stop_worker(reason, self.pending_stop.unload_waiters.is_empty());
             }
-            (State::Ready(worker), None) => {
-                self.queue.announce(&worker.loaded);
-                self.load_waiters
-                    .drain(..)
-                    .for_each(|waiter| _ = waiter.send(Ok(())));
+            (WorkerState::Ready(worker), None) => {
+                self.queue.announce_loaded(&worker.loaded);
+                self.answer_load_waiters(Ok(()));
                 match self.closing {
                     Some(keeps_frames) if is_idle => {
                         self.stop_worker("as it was replaced or removed", keeps_frames)
@@ -153,15 +176,17 @@ impl Actor {
     }
 
     fn stop_worker(&mut self, reason: &str, keeps_frames: bool) {
-        let State::Ready(worker) = std::mem::replace(&mut self.state, State::Unloaded(None)) else {
+        let WorkerState::Ready(worker) =
+            std::mem::replace(&mut self.state, WorkerState::Unloaded(None))
+        else {
             return;
         };
-        tracing::info!("unloading {} {reason}", self.source.id);
-        let pager = self.source.pager.clone();
+        tracing::info!("unloading {} {reason}", self.config.id);
+        let pager = self.config.pager.clone();
         let digest = worker.loaded.model.digest.clone();
         self.queue.end_worker();
-        self.crashes = Crashes::default();
-        self.state = State::Stopping(tokio::spawn(async move {
+        self.crashes = CrashPolicy::default();
+        self.state = WorkerState::Stopping(tokio::spawn(async move {
             worker.stop().await;
             if !keeps_frames {
                 pager.forget(digest).await;
@@ -169,215 +194,139 @@ impl Actor {
         }));
     }
 
-    fn obey(&mut self, command: Command) {
+    fn handle_command(&mut self, command: Command) {
         match command {
             Command::Load(reply) => self.load_waiters.push(reply),
-            Command::Unload(reply) => self.departure.unload_waiters.push(reply),
-            Command::Adjust { source, checked } => self.adjust(source, checked),
-            Command::Place { insist, done } => match &mut self.state {
-                State::Ready(worker) => worker.await_move(
-                    Move {
-                        place: Some(self.source.settings.devices.place()),
-                        insist,
-                    },
-                    done,
-                ),
-                _ => _ = done.send(()),
-            },
+            Command::Unload(reply) => self.pending_stop.unload_waiters.push(reply),
+            Command::Reconfigure { config, checked } => self.reconfigure(config, checked),
+            Command::MoveLayers { insist, done } => {
+                let place = Some(self.config.settings.devices.place());
+                match &mut self.state {
+                    WorkerState::Ready(worker) => worker.await_move(Move { place, insist }, done),
+                    _ => _ = done.send(()),
+                }
+            }
             Command::Close { keeps_frames } => self.closing = Some(keeps_frames),
             Command::Admit {
                 arrival,
                 priority,
                 reply,
             } => _ = reply.send(self.admit(arrival, priority)),
-            Command::Submit { key, job } => self.queue.submit(key, *job),
+            Command::Submit { key, job } => self.queue.submit(key, *job, Instant::now()),
             Command::EndChoice { key, choice } => self.queue.end_choice(key, choice),
             Command::Resume { key } => self.queue.resume(key),
             Command::Release { key, outcome } => _ = self.queue.release(key, outcome),
-            Command::Cancel { id, reply } => _ = reply.send(self.queue.cancel(&id)),
+            Command::Cancel { id, reply } => {
+                let _ = reply.send(self.queue.cancel(&id, Instant::now()));
+            }
             Command::Snapshot(reply) => _ = reply.send(self.snapshot()),
             Command::Stop(_) => {}
         }
     }
 
-    fn adjust(&mut self, source: Arc<Source>, checked: Option<(Arc<Loaded>, Arc<Description>)>) {
-        let is_same = source.settings == self.source.settings;
-        self.departure.outdated |=
-            self.predecessor.is_some() && source.settings.text != self.source.settings.text;
-        let has_moved = source.settings.devices != self.source.settings.devices;
-        self.queue.source = source.clone();
-        self.source = source;
+    fn reconfigure(&mut self, config: Arc<ModelConfig>, checked: Option<CheckedWorker>) {
+        let is_same = config.settings == self.config.settings;
+        if self.resume_with.is_some() && config.settings.text != self.config.settings.text {
+            // The resumed requests keep the old template, so the next worker must not take new
+            // ones.
+            self.pending_stop.outdated = true;
+        }
+        let has_moved = config.settings.devices != self.config.settings.devices;
+        self.queue.limits = queue_limits(&config.settings);
+        self.config = config;
         match (&mut self.state, checked) {
-            (State::Ready(worker), Some((loaded, model)))
-                if Arc::ptr_eq(&loaded, &worker.loaded) =>
+            (WorkerState::Ready(worker), Some(checked))
+                if Arc::ptr_eq(&checked.loaded, &worker.loaded) =>
             {
-                self.source.observer.model_settings(&self.source, &model);
-                worker.loaded = Arc::new(Loaded {
-                    model,
-                    ..Loaded::clone(&loaded)
+                self.config.record_settings(&checked.info);
+                worker.loaded = Arc::new(ReadyModel {
+                    model: checked.info,
+                    ..ReadyModel::clone(&checked.loaded)
                 });
                 if has_moved {
-                    worker.move_blocks(Move {
-                        place: Some(self.source.settings.devices.place()),
+                    worker.move_layers(Move {
+                        place: Some(self.config.settings.devices.place()),
                         insist: true,
                     });
                 }
             }
-            (State::Ready(_), _) => self.departure.outdated |= !is_same,
-            (State::Loading(task), _) if !is_same => {
+            (WorkerState::Ready(_), _) => self.pending_stop.outdated |= !is_same,
+            (WorkerState::Loading(task), _) if !is_same => {
                 task.abort();
                 self.start_worker();
             }
-            (State::Unloaded(problem), _) => *problem = None,
+            (WorkerState::Unloaded(problem), _) => *problem = None,
             _ => {}
         }
     }
 
-    fn admit(&mut self, arrival: Arrival, priority: i32) -> Result<Ticket, ApiError> {
-        if self.crashes.is_hopeless() {
-            return Err(self.crashes.error(&self.source.id));
+    fn admit(&mut self, arrival: Arrival, priority: i32) -> Result<RequestHandle, ApiError> {
+        if self.crashes.has_given_up() {
+            return Err(self.crashes.error(&self.config.id));
         }
-        self.notice_repair();
-        let (sender, events) = mpsc::channel(EVENT_BACKLOG);
-        let mut held = Held::new(arrival, priority, sender, Stage::Load);
-        if let (State::Ready(worker), None) = (&self.state, self.departure.reason()) {
+        self.notice_replaced_file();
+        let (mut request, events) = InFlight::new(arrival, priority);
+        if let WorkerState::Ready(worker) = &self.state
+            && self.pending_stop.reason().is_none()
+        {
             // The reason for which others were held back may just have lapsed, and they came first.
-            self.queue.announce(&worker.loaded);
-            held.stage = Stage::Tokenize;
-            held.tell(Event::Loaded(worker.loaded.clone()));
+            self.queue.announce_loaded(&worker.loaded);
+            request.stage = Stage::Tokenize;
+            request.send(Event::Loaded(worker.loaded.clone()));
         }
-        let held_on_entry = self.queue.len();
-        let waiting_on_entry = self.queue.waiting();
-        let key = self.queue.admit(held)?;
-        let commands = self.commands.clone();
-        let outcome = Outcome::Cancelled;
-        Ok(Ticket {
-            key,
-            commands,
+        let in_flight_on_entry = self.queue.len();
+        let waiting_on_entry = self.queue.count(|other| !other.has_started());
+        Ok(RequestHandle {
+            key: self.queue.admit(request)?,
+            commands: self.commands.clone(),
             events,
-            outcome,
-            held_on_entry,
+            outcome: Outcome::Cancelled,
+            in_flight_on_entry,
             waiting_on_entry,
             stalled: Duration::ZERO,
             worker_restarts: 0,
-            slot: None,
+            key_permit: None,
         })
     }
 
-    async fn learn(&mut self, news: News) {
-        match news {
-            News::Report(Ok(report)) => {
-                if report.leave.is_some()
-                    && (report.leave() == Leave::WhenDone || self.queue.len() == 0)
-                {
-                    self.departure.displaced_until = Some(Instant::now() + REQUEST_HOLDS);
-                }
-                report
-                    .blocks
-                    .iter()
-                    .for_each(|blocks| self.log_move(blocks));
-                if let (State::Ready(worker), true) = (&mut self.state, report.placed) {
-                    worker.end_move();
-                }
-                self.queue.route(report);
-                // Reports that have piled up are read without a wait. Readers must get their turn
-                // between them, or they would be paused for a backlog that is not their doing.
-                tokio::task::yield_now().await;
-            }
-            News::Report(Err(fault)) => self.lose_worker(fault),
-            // Whoever waited for this worker is served by it, even if it is to leave.
-            News::Loaded(Ok(mut worker)) => {
-                self.queue.route(std::mem::take(&mut worker.first_report));
-                self.queue.announce(&worker.loaded);
-                self.load_waiters
-                    .drain(..)
-                    .for_each(|waiter| _ = waiter.send(Ok(())));
-                self.crashes.note_ready(self.queue.outcomes.completed);
-                self.state = State::Ready(worker);
-                self.last_used = Instant::now();
-                self.predecessor = None;
-            }
-            News::Loaded(Err(FailedStart::Refused(error))) => self.give_up_loading(error),
-            News::Loaded(Err(FailedStart::Interrupted(death))) | News::Buried(death) => {
-                self.mourn(&death)
-            }
-            News::Loaded(Err(FailedStart::NoPager(error))) => {
-                self.crashes.lose_hope();
-                self.mourn(&Death::new(
-                    Reason::Pager,
-                    format!("has no pager ({error})"),
-                ));
-            }
-            News::Rested => {}
-            News::Stopped => self.state = State::Unloaded(None),
-        }
-    }
-
-    fn log_move(&self, now: &LayerPlacement) {
-        let (State::Ready(worker), id) = (&self.state, &self.source.id) else {
-            return;
-        };
-        let describe = |blocks| {
-            Whereabouts::from(blocks).describe(
-                &worker.loaded.ready.cpu_tier,
-                self.source.settings.worker.threads,
-            )
-        };
-        let has_moved = describe(now) != describe(&self.queue.blocks);
-        if has_moved {
-            tracing::info!("{id} now has {}", describe(now));
-        }
-        // The figures in a note change with every model that comes or goes.
-        let words = |blocks: &LayerPlacement| {
-            blocks
-                .note()
-                .split(' ')
-                .filter(|word| word.chars().all(char::is_lowercase))
-                .collect::<String>()
-        };
-        if let Some(note) = now
-            .note
-            .as_ref()
-            .filter(|_| has_moved || words(now) != words(&self.queue.blocks))
-        {
-            tracing::warn!("{id}: {note}");
-        }
-    }
-
     fn snapshot(&self) -> Snapshot {
+        let now = Instant::now();
+        let completed = self.queue.outcomes.completed;
+        let loaded = match &self.state {
+            WorkerState::Ready(worker) => Some(worker.loaded.clone()),
+            _ => None,
+        };
+        let problem = match &self.state {
+            WorkerState::Unloaded(problem) => problem.clone(),
+            _ if self.crashes.is_crash_loop(completed, now) => {
+                Some(self.crashes.error(&self.config.id))
+            }
+            _ => None,
+        };
         Snapshot {
-            loaded: if let State::Ready(worker) = &self.state {
-                Some(worker.loaded.clone())
-            } else {
-                None
-            },
-            problem: match &self.state {
-                State::Unloaded(problem) => problem.clone(),
-                _ => self
-                    .crashes
-                    .is_looping(self.queue.outcomes.completed)
-                    .then(|| self.crashes.error(&self.source.id)),
-            },
+            loaded,
+            problem,
             is_outgoing: self.closing.is_some(),
             counters: self.queue.counters,
-            blocks: self.queue.blocks.clone(),
+            placement: self.queue.placement.clone(),
             outcomes: self.queue.outcomes,
-            requests: self.queue.describe(),
+            requests: self.queue.describe(now),
+            running_requests: self.queue.count(InFlight::is_running),
         }
     }
 
     async fn stop(mut self) {
         self.queue
-            .fail_where(|held| !held.is_complete(), &ApiError::draining());
+            .fail_where(|request| !request.is_complete(), &ApiError::draining());
         match self.state {
-            State::Ready(worker) => worker.stop().await,
-            State::Loading(task) => {
+            WorkerState::Ready(worker) => worker.stop().await,
+            WorkerState::Loading(task) => {
                 task.abort();
                 _ = task.await;
             }
-            State::Stopping(task) => _ = task.await,
-            State::Burying(task) => _ = task.await,
-            State::Unloaded(_) | State::Resting { .. } => {}
+            WorkerState::Stopping(task) => _ = task.await,
+            WorkerState::Reaping(task) => _ = task.await,
+            WorkerState::Unloaded(_) | WorkerState::BackingOff { .. } => {}
         }
     }
 }

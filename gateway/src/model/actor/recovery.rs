@@ -1,60 +1,54 @@
-//! From a worker's death to its successor.
+//! Replaces a worker that has crashed or cannot start.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use tokio::time::Instant;
-
-use super::{Actor, State};
-use crate::ApiError;
-use crate::model::held::Held;
-use crate::model::process::{Death, Fault};
+use super::Actor;
+use super::state::WorkerState;
+use crate::error::ApiError;
+use crate::model::process::{Crash, Fault};
+use crate::model::queue::in_flight::InFlight;
 use crate::model::worker::Worker;
 
 impl Actor {
     pub(super) fn lose_worker(&mut self, fault: Fault) {
-        let State::Ready(worker) = std::mem::replace(&mut self.state, State::Unloaded(None)) else {
+        let WorkerState::Ready(worker) =
+            std::mem::replace(&mut self.state, WorkerState::Unloaded(None))
+        else {
             return;
         };
         let silent_for = if matches!(fault, Fault::Silence) {
-            self.source.settings.worker.stall_timeout
+            self.config.settings.worker.stall_timeout
         } else {
             Duration::ZERO
         };
-        self.crashes
-            .note_end(self.queue.outcomes.completed, silent_for);
-        self.queue.interrupt();
-        self.predecessor = Some(worker.loaded.model.clone());
-        self.state = State::Burying(tokio::spawn(worker.bury(fault)));
+        let now = Instant::now();
+        let completed = self.queue.outcomes.completed;
+        self.crashes.worker_lost(completed, silent_for, now);
+        self.queue.interrupt(now);
+        self.resume_with = Some(worker.loaded.model.clone());
+        self.state = WorkerState::Reaping(tokio::spawn(worker.reap(fault)));
     }
 
-    pub(super) fn mourn(&mut self, death: &Death) {
-        self.crashes
-            .note_death(death, matches!(self.state, State::Loading(_)));
-        let id = &self.source.id;
-        let rest = self.crashes.rest();
-        let what = format!("the worker of {id} {}", death.how);
-        tracing::error!(
-            "{what}; the next starts {}",
-            if rest.is_zero() {
-                "now".into()
-            } else {
-                format!("in {rest:?}")
-            }
-        );
-        self.queue.meters.add(
-            "worker_restarts_total",
-            &[("reason", death.reason.label())],
-            1,
-        );
-        self.source
-            .observer
-            .event("worker_restart", id, "worker", String::new(), what);
-        self.queue.blame(death);
-        if self.crashes.is_hopeless() {
-            self.fail_all(&self.crashes.error(&self.source.id));
+    pub(super) fn handle_crash(&mut self, crash: &Crash) {
+        let while_loading = matches!(self.state, WorkerState::Loading(_));
+        self.crashes.count_crash(&crash.cause, while_loading);
+        let id = &self.config.id;
+        let backoff = self.crashes.backoff();
+        let what = format!("the worker of {id} {}", crash.cause);
+        if backoff.is_zero() {
+            tracing::error!("{what}; the next starts now");
+        } else {
+            tracing::error!("{what}; the next starts in {backoff:?}");
         }
-        self.state = State::Resting {
-            until: Instant::now() + rest,
+        self.metrics.add_crashes(crash.reason, 1);
+        let observer = &self.config.observer;
+        observer.record_change("worker_restart", id, "worker", String::new(), what);
+        self.queue.count_crash(crash.reason, &crash.cause);
+        if self.crashes.has_given_up() {
+            self.fail_all(&self.crashes.error(&self.config.id));
+        }
+        self.state = WorkerState::BackingOff {
+            until: Instant::now() + backoff,
         };
     }
 
@@ -62,12 +56,12 @@ impl Actor {
     pub(super) fn replace_worker(&mut self, until: Instant) {
         let is_awaited =
             self.queue.uses_worker() || self.queue.awaits_worker() || !self.load_waiters.is_empty();
-        let is_due_to_go = self.departure.reason().is_some()
+        let is_due_to_go = self.pending_stop.reason().is_some()
             || self
                 .idle_limit()
                 .is_some_and(|limit| self.last_used.elapsed() >= limit);
         if !is_awaited && is_due_to_go {
-            self.state = State::Unloaded(None);
+            self.state = WorkerState::Unloaded(None);
             self.crashes = Default::default();
             self.start_or_stop_worker();
         } else if until <= Instant::now() || !self.load_waiters.is_empty() {
@@ -75,46 +69,48 @@ impl Actor {
         }
     }
 
-    /// The pager holds a damaged file open, so only another load sees the one that has taken its place.
-    pub(super) fn notice_repair(&mut self) {
-        if let (State::Ready(worker), true) = (&self.state, self.queue.has_met_damage) {
-            self.departure.outdated |= worker.loaded.model.is_replaced_at(&self.source.path);
+    /// The pager holds a damaged file open, so only another load sees the one that has taken its
+    /// place.
+    pub(super) fn notice_replaced_file(&mut self) {
+        if self.queue.has_unreadable_page
+            && let WorkerState::Ready(worker) = &self.state
+        {
+            self.pending_stop.outdated |= worker.loaded.model.is_replaced_at(&self.config.path);
         }
     }
 
     pub(super) fn start_worker(&mut self) {
-        self.predecessor.take_if(|_| !self.queue.uses_worker());
-        self.departure.outdated &= self.predecessor.is_some();
-        self.state = State::Loading(tokio::spawn(Worker::start(
-            self.source.clone(),
-            self.predecessor.clone(),
+        self.resume_with.take_if(|_| !self.queue.uses_worker());
+        self.pending_stop.outdated &= self.resume_with.is_some();
+        self.state = WorkerState::Loading(tokio::spawn(Worker::start(
+            self.config.clone(),
+            self.resume_with.clone(),
         )));
     }
 
     pub(super) fn give_up_loading(&mut self, error: ApiError) {
         if self.load_waiters.is_empty() {
-            tracing::error!("cannot load {}: {error}", self.source.id);
+            tracing::error!("cannot load {}: {error}", self.config.id);
         }
         self.crashes = Default::default();
-        if self.predecessor.take().is_some() {
+        if self.resume_with.take().is_some() {
             // The file may have been replaced, which is no harm to those who have not begun.
             self.queue.fail_where(
-                Held::uses_worker,
+                InFlight::uses_worker,
                 &error.prefixed("its worker ended, and no other can go on"),
             );
-            self.state = State::Resting {
+            self.state = WorkerState::BackingOff {
                 until: Instant::now(),
             };
         } else {
             self.fail_all(&error);
-            self.state = State::Unloaded(Some(error));
+            self.state = WorkerState::Unloaded(Some(error));
         }
     }
 
     fn fail_all(&mut self, error: &ApiError) {
-        self.queue.fail_where(|held| !held.is_complete(), error);
-        self.load_waiters
-            .drain(..)
-            .for_each(|waiter| _ = waiter.send(Err(error.clone())));
+        self.queue
+            .fail_where(|request| !request.is_complete(), error);
+        self.answer_load_waiters(Err(error.clone()));
     }
 }

@@ -1,93 +1,98 @@
-//! Where a model's worker is in its life.
+//! These types say where a model's worker is in its life, and what may happen to it next.
 
 use std::future::pending;
+use std::time::Instant;
 
 use jitllm_proto::worker::Report;
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::sleep_until;
 
-use crate::ApiError;
-use crate::model::process::{Death, Fault, Reason};
+use crate::error::ApiError;
+use crate::model::process::{Crash, Fault};
 use crate::model::worker::{FailedStart, Worker};
+use crate::observe::model_metrics::CrashReason;
 
-pub enum State {
-    /// With the reason, if the last load failed.
+pub enum WorkerState {
+    /// This has the reason if the last load failed.
     Unloaded(Option<ApiError>),
     Loading(JoinHandle<Result<Worker, FailedStart>>),
     Ready(Box<Worker>),
     Stopping(JoinHandle<()>),
-    Burying(JoinHandle<Death>),
-    /// Between a death and the next start.
-    Resting {
+    /// The worker has failed, and its process is being ended.
+    Reaping(JoinHandle<Crash>),
+    /// The next worker waits for its turn after a crash.
+    BackingOff {
         until: Instant,
     },
 }
 
 #[allow(
     clippy::large_enum_variant,
-    reason = "reports are the usual news, and none is stored"
+    reason = "nearly every event is a report, and none is stored"
 )]
-pub enum News {
+pub enum WorkerEvent {
     Loaded(Result<Box<Worker>, FailedStart>),
     Report(Result<Report, Fault>),
     Stopped,
-    Buried(Death),
-    Rested,
+    Reaped(Crash),
+    BackoffEnded,
 }
 
-impl State {
-    pub async fn news(&mut self) -> News {
+impl WorkerState {
+    pub fn is_ready(&self) -> bool {
+        matches!(self, Self::Ready(_))
+    }
+
+    /// Waits for what this state is waiting for. It is safe to cancel.
+    pub async fn next_event(&mut self) -> WorkerEvent {
         match self {
             Self::Unloaded(_) => pending().await,
-            Self::Loading(task) => News::Loaded(
-                task.await
-                    .unwrap_or_else(|error| {
-                        Err(FailedStart::Refused(ApiError::engine(error.to_string())))
-                    })
-                    .map(Box::new),
-            ),
-            Self::Ready(worker) => News::Report(worker.next_report().await),
+            Self::Loading(task) => WorkerEvent::Loaded(match task.await {
+                Ok(started) => started.map(Box::new),
+                Err(error) => Err(FailedStart::Refused(ApiError::engine(error.to_string()))),
+            }),
+            Self::Ready(worker) => WorkerEvent::Report(worker.next_report().await),
             Self::Stopping(task) => {
                 let _ = task.await;
-                News::Stopped
+                WorkerEvent::Stopped
             }
-            Self::Burying(task) => News::Buried(
+            Self::Reaping(task) => WorkerEvent::Reaped(
                 task.await
-                    .unwrap_or_else(|error| Death::new(Reason::Died, error.to_string())),
+                    .unwrap_or_else(|error| Crash::new(CrashReason::Died, error.to_string())),
             ),
-            Self::Resting { until } => {
-                sleep_until(*until).await;
-                News::Rested
+            Self::BackingOff { until } => {
+                sleep_until((*until).into()).await;
+                WorkerEvent::BackoffEnded
             }
         }
     }
 }
 
-/// Reasons for the worker to stop once it has finished its requests. New ones wait for the next worker.
+/// These are reasons for the worker to stop once it has finished its requests. New requests wait
+/// for the next worker.
 #[derive(Default)]
-pub struct Departure {
+pub struct PendingStop {
     pub unload_waiters: Vec<oneshot::Sender<()>>,
-    /// Until when another model wants its memory.
+    /// Another model wants its memory until this time.
     pub displaced_until: Option<Instant>,
     /// Its settings, or its damaged file, have been replaced.
     pub outdated: bool,
 }
 
-impl Departure {
+impl PendingStop {
     pub fn reason(&self) -> Option<&'static str> {
-        let reasons = [
-            (!self.unload_waiters.is_empty(), "as asked"),
-            (self.outdated, "to apply its new settings or file"),
-            (
-                self.displaced_until
-                    .is_some_and(|until| Instant::now() < until),
-                "to make room for another model",
-            ),
-        ];
-        reasons
-            .into_iter()
-            .find(|(applies, _)| *applies)
-            .map(|(_, reason)| reason)
+        let is_displaced = self
+            .displaced_until
+            .is_some_and(|until| Instant::now() < until);
+        if !self.unload_waiters.is_empty() {
+            Some("as asked")
+        } else if self.outdated {
+            Some("to apply its new settings or file")
+        } else if is_displaced {
+            Some("to make room for another model")
+        } else {
+            None
+        }
     }
 }

@@ -1,0 +1,131 @@
+//! Builds a chat's messages in the one form that templates are given.
+
+use serde_json::{Value, json};
+
+use super::fields::{Fields, expected};
+use crate::error::ApiError;
+
+/// This header changes with every request, so it would defeat the prefix cache.
+const BILLING_HEADER: &str = "x-anthropic-billing-header:";
+
+/// Templates know OpenAI's `developer` by its older name.
+pub fn role(message: &mut Fields, roles: &[&'static str]) -> Result<&'static str, ApiError> {
+    let given = message.string("role")?;
+    let wanted = format!("one of {}", roles.join(", "));
+    match roles.iter().find(|role| Some(**role) == given.as_deref()) {
+        Some(&"developer") => Ok("system"),
+        Some(role) => Ok(role),
+        None => Err(expected(&message.path("role"), &wanted, &given.into())),
+    }
+}
+
+pub fn turn(role: &str, content: String) -> Value {
+    json!({"role": role, "content": content})
+}
+
+/// Returns the text of a part whose `type` has been taken.
+pub fn part_text(kind: Option<&str>, part: &mut Fields) -> Result<String, ApiError> {
+    match kind {
+        None | Some("text" | "input_text" | "output_text" | "reasoning_text" | "summary_text") => {
+            part.required_string("text", "the part's text")
+        }
+        Some("refusal") => part.required_string("refusal", "the part's text"),
+        Some(kind) => Err(expected(
+            part.own_path(),
+            "a text part, since this model reads only text",
+            &kind.into(),
+        )),
+    }
+}
+
+/// Takes a field that is a string or an array of text parts.
+pub fn text(holder: &mut Fields, name: &str) -> Result<Option<String>, ApiError> {
+    let parts = match holder.take(name) {
+        None => return Ok(None),
+        Some(Value::String(text)) => return Ok(Some(text)),
+        Some(other) => Fields::each(
+            &holder.path(name),
+            other,
+            "a string, or an array of text parts",
+        )?,
+    };
+    let texts = parts
+        .into_iter()
+        .map(|mut part| part_text(part.string("type")?.as_deref(), &mut part));
+    Ok(Some(texts.collect::<Result<Vec<_>, _>>()?.join("\n")))
+}
+
+pub fn drop_billing_header(messages: &mut Vec<Value>) {
+    if let Some(first) = messages
+        .first_mut()
+        .filter(|first| first["role"] == "system")
+        && let Some(text) = first["content"]
+            .as_str()
+            .filter(|text| text.starts_with(BILLING_HEADER))
+    {
+        match text.split_once('\n') {
+            Some((_, rest)) => first["content"] = rest.into(),
+            None => _ = messages.remove(0),
+        }
+    }
+}
+
+/// Templates expect arguments as an object. Anything else, as from a reply that was cut off, is
+/// wrapped in one.
+pub fn call(id: Option<String>, name: String, arguments: Option<Value>) -> Value {
+    let parsed = match arguments {
+        Some(Value::String(text)) if text.trim().is_empty() => None,
+        Some(Value::String(text)) => {
+            Some(serde_json::from_str(&text).unwrap_or(Value::String(text)))
+        }
+        other => other,
+    };
+    let arguments = match parsed {
+        None | Some(Value::Null) => json!({}),
+        Some(object @ Value::Object(_)) => object,
+        Some(other) => json!({"unparsed_arguments": other}),
+    };
+    let mut call = json!({});
+    if let Some(id) = id {
+        call["id"] = id.into();
+    }
+    call["type"] = "function".into();
+    call["function"] = json!({"name": name, "arguments": arguments});
+    call
+}
+
+/// Builds one assistant's turn from its pieces, for APIs that send those one by one.
+pub struct AssistantTurn<'a>(&'a mut Value);
+
+impl<'a> AssistantTurn<'a> {
+    /// Continues the last message if it is the assistant's, and otherwise starts a new one.
+    pub fn at_end(messages: &'a mut Vec<Value>) -> Self {
+        if messages
+            .last()
+            .is_none_or(|last| last["role"] != "assistant")
+        {
+            messages.push(turn("assistant", String::new()));
+        }
+        let last = messages.len() - 1;
+        Self(&mut messages[last])
+    }
+
+    pub fn write(self, field: &str, text: &str) {
+        append(&mut self.0[field], text);
+    }
+
+    pub fn add_call(self, call: Value) {
+        match &mut self.0["tool_calls"] {
+            Value::Array(calls) => calls.push(call),
+            absent => *absent = json!([call]),
+        }
+    }
+}
+
+/// Adds text as if it were another text part.
+pub fn append(content: &mut Value, text: &str) {
+    match content {
+        Value::String(before) if !before.is_empty() => before.extend(["\n", text]),
+        _ => *content = text.into(),
+    }
+}

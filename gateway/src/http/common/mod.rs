@@ -1,0 +1,10 @@
+//! The APIs share these ways to parse a request and to send a reply.
+
+pub mod content_blocks;
+pub mod conversation;
+pub mod fields;
+pub mod messages;
+pub mod options;
+pub mod reply;
+pub mod schema;
+pub mod tools;

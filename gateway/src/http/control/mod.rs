@@ -1,0 +1,7 @@
+//! Serves the control API behind `jitllm-cli`. Its types are in `jitllm_api`.
+
+pub mod history;
+pub mod models;
+pub mod placement;
+pub mod requests;
+pub mod stats;

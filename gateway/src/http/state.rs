@@ -1,0 +1,42 @@
+//! Every route shares one [`AppState`].
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use axum::Json;
+
+use crate::error::ApiError;
+use crate::registry::Registry;
+use crate::registry::operator::Operator;
+use crate::settings::HttpSettings;
+
+pub const CONTROL_PREFIX: &str = "/jitllm/v1";
+
+pub type JsonResult<T> = Result<Json<T>, ApiError>;
+
+pub struct AppState {
+    pub registry: Arc<Registry>,
+    pub operator: Operator,
+    pub settings: HttpSettings,
+    draining: AtomicBool,
+}
+
+impl AppState {
+    pub fn new(registry: Arc<Registry>, operator: Operator, settings: HttpSettings) -> Self {
+        Self {
+            registry,
+            operator,
+            settings,
+            draining: AtomicBool::new(false),
+        }
+    }
+
+    /// New generation requests are refused from now on.
+    pub fn start_draining(&self) {
+        self.draining.store(true, Ordering::Relaxed);
+    }
+
+    pub fn is_draining(&self) -> bool {
+        self.draining.load(Ordering::Relaxed)
+    }
+}

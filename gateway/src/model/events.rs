@@ -1,0 +1,69 @@
+//! A request gives its model a [`Job`], and gets [`Event`]s back.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use jitllm_proto::worker::{Counters, Submit, Token};
+
+use super::ready::ReadyModel;
+use crate::error::ApiError;
+
+/// This is a request as the worker will run it. Its choices are numbered through all prompts.
+pub struct Job {
+    pub prompts: Vec<JobPrompt>,
+    /// Each prompt gets this many choices, and each choice is one sequence in the worker.
+    pub choices: u32,
+    /// This holds what all its sequences have in common.
+    pub submit: Submit,
+    /// An error in the grammar is blamed on this field of the request.
+    pub grammar_field: &'static str,
+}
+
+pub struct JobPrompt {
+    pub tokens: Vec<u32>,
+    pub max_tokens: u32,
+}
+
+/// This says when a worker's report came, and what the model's totals were then.
+#[derive(Clone, Copy)]
+pub struct StepInfo {
+    pub at: Instant,
+    pub counters: Counters,
+    pub device_layers: u32,
+}
+
+/// The worker has started on one of a request's prompts.
+#[derive(Clone, Copy)]
+pub struct PromptStart {
+    pub step: StepInfo,
+    pub prompt: usize,
+    pub restored_tokens: usize,
+    /// The KV cache was full for this long while the request was queued.
+    pub kv_wait_seconds: f64,
+    /// The batch was full for this long while the request was queued.
+    pub batch_wait_seconds: f64,
+}
+
+pub enum Event {
+    /// The model is loaded, so the request may be tokenized.
+    Loaded(Arc<ReadyModel>),
+    Started(PromptStart),
+    /// These are one step's tokens, each with the index of its choice.
+    Tokens {
+        step: StepInfo,
+        tokens: Vec<(u32, Token)>,
+    },
+    /// This scores each prompt token but the first, and comes before the choice's first token.
+    Scored {
+        choice: u32,
+        tokens: Vec<Token>,
+    },
+    Preempted,
+    /// The worker has crashed, and the next one will resume the request.
+    Interrupted,
+    /// The reader had fallen behind. Reaching this event resumes the work.
+    Paused {
+        at: Instant,
+    },
+    Failed(ApiError),
+}

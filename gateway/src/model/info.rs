@@ -1,0 +1,201 @@
+//! Reads what the gateway needs from a model's file: its shape, tokenizer and chat template.
+
+use std::collections::BTreeMap;
+use std::fs::Metadata;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::sync::Arc;
+
+use jitllm_container::{ModelFile, ModelSpec};
+use jitllm_proto::worker::{Sampling, Vocabulary};
+use jitllm_text::{ChatTemplate, Tokenizer, is_marker};
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::config::ModelConfig;
+use crate::error::{ApiError, ErrorCode};
+use crate::request::SamplingOptions;
+use crate::task::blocking;
+
+/// A request keeps the info that it began with, even if the settings are reloaded.
+pub struct ModelInfo {
+    pub id: String,
+    pub spec: ModelSpec,
+    pub digest: String,
+    /// The device and inode show when another file has taken this one's place.
+    inode: Option<(u64, u64)>,
+    pub context: usize,
+    pub weight_bytes: u64,
+    pub bytes_per_token: u64,
+    pub tokenizer: Tokenizer,
+    pub end_tokens: Vec<u32>,
+    pub revision: Option<String>,
+    pub template_hash: Option<String>,
+    pub(super) longest_token_bytes: usize,
+    /// A template that does not compile still leaves the model its completions.
+    template: Option<Result<ChatTemplate, String>>,
+    /// Some models have another template for chats with tools.
+    tool_template: Option<ChatTemplate>,
+    sampling_defaults: BTreeMap<String, f64>,
+    configured_sampling: SamplingOptions,
+}
+
+fn inode(metadata: std::io::Result<Metadata>) -> Option<(u64, u64)> {
+    metadata.ok().map(|file| (file.dev(), file.ino()))
+}
+
+impl ModelInfo {
+    pub async fn read(config: &ModelConfig) -> Result<Arc<Self>, ApiError> {
+        let config = config.clone();
+        blocking(move || {
+            let info = Self::read_blocking(&config);
+            // Each earlier tokenizer was built on another thread, whose heap would stay that large.
+            jitllm_sys::process::release_free_memory();
+            info.map(Arc::new)
+        })
+        .await
+    }
+
+    fn read_blocking(config: &ModelConfig) -> Result<Self, ApiError> {
+        let ModelConfig {
+            id, path, settings, ..
+        } = config;
+        let file = ModelFile::open(path)?;
+        let broken = |message: String| ApiError::engine(message);
+        jitllm_worker::check_settings(file.spec(), &settings.load_command(file.spec()))
+            .map_err(|error| broken(error.to_string()))?;
+        let text = file.read_text()?;
+        let given = &settings.text;
+        let tokenizer = Tokenizer::new(&text)
+            .map_err(|error| broken(format!("{}: {error}", path.display())))?;
+        let template_text = given.chat_template.as_ref().or(text.chat_template.as_ref());
+        let compile = |jinja: &String| ChatTemplate::new(jinja, &text, &tokenizer);
+        let template = template_text.map(|jinja| compile(jinja).map_err(|error| error.to_string()));
+        match &template {
+            Some(Err(why)) if given.chat_template.is_some() => {
+                return Err(broken(format!("-chat-template: {why}")));
+            }
+            Some(Ok(template)) if given.chat_template.is_some() => {
+                template
+                    .try_out()
+                    .map_err(|why| broken(format!("-chat-template: {why}")))?;
+            }
+            Some(Err(why)) => tracing::warn!("{id} cannot chat: {why}"),
+            _ => {}
+        }
+        if let Some(drift) = template
+            .iter()
+            .flatten()
+            .find_map(|template| jitllm_text::gate::drift(template, &tokenizer))
+        {
+            tracing::warn!("{id}: {drift}; see `jitllm template check`");
+        }
+        let for_tools = text
+            .named_templates
+            .get("tool_use")
+            .filter(|_| given.chat_template.is_none());
+        let tool_template = for_tools.and_then(|jinja| compile(jinja).ok());
+        let spec = file.spec().clone();
+        let context = settings.worker.context(file.spec().context);
+        if settings
+            .worker
+            .max_seq
+            .is_some_and(|asked| asked as usize > context)
+        {
+            tracing::warn!(
+                "{id} was trained for {context} positions, so that is its limit in spite of \
+                 -max-seq"
+            );
+        }
+        Ok(Self {
+            id: id.clone(),
+            revision: given.revision.clone(),
+            template_hash: template_text.map(|jinja| format!("{:016x}", xxh3_64(jinja.as_bytes()))),
+            configured_sampling: given.sampling,
+            spec,
+            digest: file.digest().to_string(),
+            inode: inode(file.file().metadata()),
+            context,
+            weight_bytes: file.weight_bytes(),
+            bytes_per_token: file.bytes_per_token(),
+            longest_token_bytes: (0..tokenizer.vocab_size() as u32)
+                .map(|id| tokenizer.token_bytes(id).len())
+                .fold(1, usize::max),
+            tokenizer,
+            end_tokens: text.end_tokens,
+            template,
+            tool_template,
+            sampling_defaults: text.sampling_defaults,
+        })
+    }
+
+    pub(super) fn is_replaced_at(&self, path: &Path) -> bool {
+        inode(path.metadata()).is_some_and(|now| Some(now) != self.inode)
+    }
+
+    pub fn embeds(&self) -> bool {
+        self.spec.traits.pooling.is_some()
+    }
+
+    pub(super) fn template(&self, has_tools: bool) -> Result<&ChatTemplate, ApiError> {
+        if let Some(template) = self.tool_template.as_ref().filter(|_| has_tools) {
+            return Ok(template);
+        }
+        let why = match &self.template {
+            Some(Ok(template)) => return Ok(template),
+            Some(Err(why)) => format!("has a chat template that does not compile ({why})"),
+            None => "has no chat template, so it is probably a base model".into(),
+        };
+        let message = format!(
+            "model {} {why}; send a `prompt` to /v1/completions, or serve it with -chat-template \
+             FILE",
+            self.id
+        );
+        Err(ApiError::new(ErrorCode::NoChatTemplate, message).with_param("messages"))
+    }
+
+    pub fn default_repetition_penalty(&self) -> Option<f32> {
+        self.sampling_defaults
+            .get("repetition_penalty")
+            .map(|penalty| *penalty as f32)
+            .filter(|penalty| *penalty > 0.0)
+    }
+
+    /// Returns the text that each token writes, as grammars see it.
+    pub fn vocabulary(&self) -> Vocabulary {
+        let text = |id: u32| {
+            Some(self.tokenizer.token_bytes(id))
+                .filter(|bytes| !self.tokenizer.is_control(id) || is_marker(bytes))
+        };
+        Vocabulary {
+            tokens: (0..self.spec.vocab_size as u32)
+                .map(|id| text(id).unwrap_or_default().to_vec())
+                .collect(),
+        }
+    }
+
+    /// The gateway draws the seed, so that it holds all that is needed to run the request again.
+    pub fn sampling(&self, options: SamplingOptions, logprobs: Option<u32>) -> Sampling {
+        let configured = self.configured_sampling;
+        let default = |name: &str| self.sampling_defaults.get(name).copied();
+        let number = |asked: Option<f32>, name, neutral| {
+            asked.or(default(name).map(|n| n as f32)).unwrap_or(neutral)
+        };
+        Sampling {
+            temperature: number(
+                options.temperature.or(configured.temperature),
+                "temperature",
+                1.0,
+            ),
+            top_k: options
+                .top_k
+                .or(configured.top_k)
+                .or(default("top_k").map(|k| k as u32))
+                .unwrap_or(0),
+            top_p: number(options.top_p.or(configured.top_p), "top_p", 1.0),
+            min_p: number(options.min_p.or(configured.min_p), "min_p", 0.0).min(1.0),
+            seed: options.seed.unwrap_or_else(|| fastrand::u64(..)),
+            choice: 0,
+            logprobs,
+        }
+    }
+}

@@ -1,0 +1,178 @@
+//! Turns a worker's reports into the events of its requests.
+
+use std::time::Instant;
+
+use jitllm_journal::Outcome;
+use jitllm_proto::worker::{Counters, Failure, LayerPlacement, Report, Scores, Token, event};
+
+use super::in_flight::{EVENT_BACKLOG, InFlight, PAUSE_BACKLOG, Stage};
+use super::{Queue, RequestKey};
+use crate::error::ApiError;
+use crate::model::events::{Event, PromptStart, StepInfo};
+
+impl Queue {
+    /// Returns the counters, with the running totals carried on from worker to worker.
+    pub(super) fn totals(&self) -> Counters {
+        let now = self.counters;
+        let earlier = self.earlier_workers_totals;
+        Counters {
+            paging_seconds: now.paging_seconds + earlier.paging_seconds,
+            decode_steps: now.decode_steps + earlier.decode_steps,
+            decode_rows: now.decode_rows + earlier.decode_rows,
+            interference_seconds: now.interference_seconds + earlier.interference_seconds,
+            turn_seconds: now.turn_seconds + earlier.turn_seconds,
+            cpu_wait_seconds: now.cpu_wait_seconds + earlier.cpu_wait_seconds,
+            kv_full_seconds: now.kv_full_seconds + earlier.kv_full_seconds,
+            batch_full_seconds: now.batch_full_seconds + earlier.batch_full_seconds,
+            ..now
+        }
+    }
+
+    pub fn end_worker(&mut self) {
+        self.earlier_workers_totals = self.totals();
+        self.counters = Counters::default();
+        self.has_unreadable_page = false;
+    }
+
+    pub fn apply_report(&mut self, report: Report, now: Instant) {
+        if let Some(counters) = report.counters {
+            self.counters = counters;
+        }
+        if let Some(placement) = report.blocks {
+            self.placement = placement;
+        }
+        let devices = self.placement.devices.iter();
+        let step = StepInfo {
+            at: now,
+            counters: self.totals(),
+            device_layers: devices.map(|device| device.blocks).sum(),
+        };
+        let mut with_tokens = Vec::new();
+        for event in report.events {
+            // A sequence that was just cancelled may still be in this report.
+            let Some(&(key, choice)) = self.sequences.get(&event.sequence) else {
+                continue;
+            };
+            let Some(request) = self.requests.get_mut(&key) else {
+                continue;
+            };
+            let Some(kind) = event.kind else {
+                continue;
+            };
+            match kind {
+                event::Kind::Started(restored) => request.start(choice, restored as usize, step),
+                event::Kind::Prefilled(tokens) => {
+                    if request.generated_tokens == 0 {
+                        request.stage = Stage::Prefill;
+                        request.prefilled_tokens = tokens as usize;
+                    }
+                }
+                event::Kind::Scored(Scores { position, tokens }) => {
+                    let scores = request.scores.entry(choice).or_default();
+                    scores.truncate(position as usize - 1);
+                    scores.extend(tokens);
+                }
+                event::Kind::Token(token) => {
+                    if token.finish.is_some() {
+                        self.sequences.remove(&event.sequence);
+                    }
+                    if request.undelivered.is_empty() {
+                        with_tokens.push(key);
+                    }
+                    request.add_token(choice, token);
+                }
+                event::Kind::Preempted(_) => {
+                    request.stage = Stage::Preempted;
+                    request.send(Event::Preempted);
+                }
+                event::Kind::Refused(why) => {
+                    let field = request.job.as_ref().map_or("", |job| job.grammar_field);
+                    self.fail(key, Outcome::Refused, ApiError::invalid_schema(field, why));
+                }
+                event::Kind::Unreadable(why) => {
+                    tracing::error!("{why}");
+                    self.has_unreadable_page = true;
+                    self.fail(key, Outcome::Failed, ApiError::engine(why));
+                }
+                event::Kind::Failed(failure) => {
+                    let error = failure_error(&self.model_id, &self.placement, failure);
+                    self.fail(key, Outcome::Failed, error);
+                }
+            }
+        }
+        for key in with_tokens {
+            self.deliver(key, step);
+        }
+    }
+
+    fn deliver(&mut self, key: RequestKey, step: StepInfo) {
+        let Some(request) = self.requests.get_mut(&key) else {
+            return;
+        };
+        // Stop short of a full channel, where a token would be lost without a word.
+        if request.backlog() > EVENT_BACKLOG - 1024 {
+            return self.drop_stalled_client(key);
+        }
+        request.delivered_at = step.at;
+        let tokens = std::mem::take(&mut request.undelivered);
+        request.send(Event::Tokens { step, tokens });
+        if !request.paused && request.backlog() >= PAUSE_BACKLOG {
+            request.paused = true;
+            self.needs_dispatch = true;
+            request.send(Event::Paused { at: step.at });
+        }
+    }
+}
+
+impl InFlight {
+    /// A prompt is announced once, though each choice starts, and starts again after a crash.
+    fn start(&mut self, choice: u32, restored_tokens: usize, step: StepInfo) {
+        if !self.has_started() {
+            self.stage = Stage::Prefill;
+            self.prefilled_tokens = restored_tokens;
+        }
+        let prompt = choice as usize * self.prompts_started.len() / self.sequences.len();
+        if self.prompts_started[prompt] {
+            return;
+        }
+        self.prompts_started[prompt] = true;
+        let before = &self.totals_at_submit;
+        self.send(Event::Started(PromptStart {
+            step,
+            prompt,
+            restored_tokens,
+            kv_wait_seconds: step.counters.kv_full_seconds - before.kv_full_seconds,
+            batch_wait_seconds: step.counters.batch_full_seconds - before.batch_full_seconds,
+        }));
+    }
+
+    fn add_token(&mut self, choice: u32, token: Token) {
+        self.stage = Stage::Decode;
+        self.prefilled_tokens = self.prompt_tokens;
+        self.generated_tokens += 1;
+        self.crashes.since_last_token = 0;
+        self.generated[choice as usize].push(token.id);
+        if let Some(tokens) = self.scores.remove(&choice) {
+            self.send(Event::Scored { choice, tokens });
+        }
+        if token.finish.is_some() {
+            self.sequences[choice as usize] = None;
+        }
+        self.undelivered.push((choice, token));
+    }
+}
+
+fn failure_error(id: &str, placement: &LayerPlacement, failure: i32) -> ApiError {
+    match Failure::try_from(failure) {
+        Ok(Failure::NoMemory) => ApiError::no_memory(format!(
+            "other models hold the memory that this request needs for its KV in {id}; raise \
+             -host-mem, or shorten it"
+        )),
+        Ok(Failure::NoDevice) => {
+            ApiError::no_device(format!("{id} has -require-gpu, but {}", placement.note()))
+        }
+        _ => ApiError::engine(format!(
+            "{id} computed logits that are NaN or infinite; check its source, and convert it again"
+        )),
+    }
+}

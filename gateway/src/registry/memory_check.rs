@@ -1,0 +1,62 @@
+//! Checks that a directory's models would fit in memory, before any of it is in force.
+
+use std::collections::BTreeMap;
+
+use jitllm_container::ModelFile;
+use jitllm_paging::{Claim, Geometry};
+
+use super::directory::Directory;
+use crate::error::ApiError;
+use crate::settings::{ModelEntry, ModelSettings};
+
+struct Needs {
+    geometry: Geometry,
+    claim: Claim,
+    settings: ModelSettings,
+}
+
+/// Each pinned model, and each of `others`, must fit beside all the pinned ones.
+pub fn check_memory(directory: &Directory, others: &[String], budget: u64) -> Result<(), ApiError> {
+    let mut models = BTreeMap::new();
+    for (id, ModelEntry { path, settings }) in directory.entries() {
+        if !settings.pin && !others.contains(&id) {
+            continue;
+        }
+        // A file that does not open is either reported already, or outlasted by its worker.
+        let Ok(file) = ModelFile::open(&path) else {
+            continue;
+        };
+        let geometry = Geometry::of(&file);
+        let reserved = settings.scratch_bytes(file.spec(), budget);
+        let floor = geometry.floor(
+            settings.maxmem,
+            settings.pin,
+            budget.saturating_sub(reserved),
+        );
+        let claim = Claim {
+            digest: file.digest(),
+            floor,
+            reserved,
+        };
+        models.insert(
+            id,
+            Needs {
+                geometry,
+                claim,
+                settings,
+            },
+        );
+    }
+    for (id, needs) in &models {
+        let pinned: Vec<_> = models
+            .iter()
+            .filter(|(other_id, other)| *other_id != id && other.settings.pin)
+            .map(|(_, other)| other.claim)
+            .collect();
+        needs
+            .geometry
+            .check_room(id, needs.settings.maxmem, needs.claim, &pinned, budget)
+            .map_err(ApiError::no_memory)?;
+    }
+    Ok(())
+}

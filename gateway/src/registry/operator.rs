@@ -1,0 +1,298 @@
+//! Carries out an operator's changes to a running server: reloads, loads and overrides.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use jitllm_api::{ModelChange, Reloaded};
+use tokio::sync::Mutex;
+
+use super::Registry;
+use super::directory::Directory;
+use super::overrides::{BudgetOverride, DeviceChoice, DeviceOverride, Overrides, OverridesFile};
+use crate::error::ApiError;
+use crate::settings::{ConfigLoader, DeviceSettings, ModelSettings};
+use crate::task::blocking;
+
+pub struct Operator {
+    registry: Arc<Registry>,
+    file: OverridesFile,
+    /// This is locked from reading the directory until that has been replaced, so changes take
+    /// turns.
+    loader: Mutex<Arc<dyn ConfigLoader>>,
+}
+
+impl Operator {
+    /// Restores the overrides of earlier runs, and checks the models that are named.
+    pub async fn new(
+        registry: Arc<Registry>,
+        configuration: Arc<dyn ConfigLoader>,
+        file: OverridesFile,
+    ) -> Result<Self, ApiError> {
+        let operator = Self {
+            registry,
+            file,
+            loader: Mutex::new(configuration),
+        };
+        let mut directory = operator.draft();
+        directory.overrides = operator.file.read().map_err(ApiError::engine)?;
+        let lapsed = drop_lapsed_overrides(&mut directory);
+        for (id, entry) in directory.entries() {
+            if let Some(overrides) = directory
+                .overrides
+                .get_mut(&id)
+                .filter(|overrides| overrides.budget.is_some())
+                && let Err(error) = operator
+                    .registry
+                    .model_config(&id, entry)
+                    .predict_budget(None, false)
+                    .await
+            {
+                // With the server down, the operator would have no way to change it.
+                tracing::warn!("{id} does not get the budget that `place` set: {error}");
+                overrides.budget = None;
+            }
+        }
+        let named = directory.config.models.keys().cloned().collect();
+        operator.registry.change_to(directory, named).await?;
+        operator.save_or_warn(lapsed).await;
+        Ok(operator)
+    }
+
+    fn draft(&self) -> Directory {
+        Directory::clone(&self.registry.directory())
+    }
+
+    async fn save(&self, id: &str, overrides: Overrides) -> Result<(), ApiError> {
+        let file = self.file.clone();
+        let id = id.to_owned();
+        blocking(move || file.write(&id, overrides).map_err(ApiError::engine)).await
+    }
+
+    async fn save_or_warn(&self, overrides: impl IntoIterator<Item = (String, Overrides)>) {
+        for (id, overrides) in overrides {
+            if let Err(error) = self.save(&id, overrides).await {
+                tracing::warn!("{error}");
+            }
+        }
+    }
+
+    /// Returns the pinned models, which are loaded ahead of any request.
+    pub fn pinned(&self) -> impl Iterator<Item = String> + use<> {
+        self.registry
+            .directory()
+            .entries()
+            .into_iter()
+            .filter(|(_, entry)| entry.settings.pin)
+            .map(|(id, _)| id)
+    }
+
+    /// Reads the configuration again, and applies all of it or nothing. Either is logged.
+    pub async fn reload(&self) -> Result<Reloaded, ApiError> {
+        let result = self.try_reload().await;
+        match &result {
+            Ok(reloaded) => {
+                tracing::info!("{reloaded}");
+                for warning in &reloaded.warnings {
+                    tracing::warn!("{warning}");
+                }
+            }
+            Err(error) => tracing::error!("cannot reload: {error}"),
+        }
+        result
+    }
+
+    async fn try_reload(&self) -> Result<Reloaded, ApiError> {
+        let mut loader = self.loader.lock().await;
+        let configuration = loader.clone();
+        let unchanged =
+            |error: ApiError| error.into_invalid_setting().prefixed("nothing was changed");
+        let (configuration, config) =
+            blocking(move || configuration.reread().map_err(ApiError::invalid_setting))
+                .await
+                .map_err(unchanged)?;
+        let mut next = Directory {
+            config,
+            ..self.draft()
+        };
+        let before = self.registry.directory();
+        let named: BTreeSet<_> = next.config.models.keys().cloned().collect();
+        next.added.retain(|id, _| !named.contains(id));
+        let lapsed = drop_lapsed_overrides(&mut next);
+        let aliases = alias_changes(&before, &next);
+        let has_new_keys = before.config.access.keys != next.config.access.keys;
+        let (mut changes, restart) = self
+            .registry
+            .change_to(next, named)
+            .await
+            .map_err(unchanged)?;
+        *loader = configuration;
+        self.save_or_warn(lapsed).await;
+        drop(loader);
+
+        changes.extend(aliases);
+        if has_new_keys {
+            changes.push(ModelChange::new("keys", "changed"));
+        }
+        let mut warnings = Vec::new();
+        for id in self.pinned().chain(restart) {
+            if let Err(error) = self.registry.load(&id).await {
+                warnings.push(error.for_model(&id).to_string());
+            }
+        }
+        Ok(Reloaded { changes, warnings })
+    }
+
+    /// Returns the id.
+    pub async fn load(
+        &self,
+        file: String,
+        id: Option<String>,
+        flags: BTreeMap<String, String>,
+    ) -> Result<String, ApiError> {
+        let loader = self.loader.lock().await;
+        let configuration = loader.clone();
+        let (id, entry) = blocking(move || {
+            configuration
+                .entry(&file, id.as_deref(), &flags)
+                .map_err(ApiError::invalid_setting)
+        })
+        .await?;
+        let mut next = self.draft();
+        let before = self.registry.directory();
+        before.check_enabled(&id)?;
+        if before.config.aliases.contains_key(&id) {
+            return Err(ApiError::invalid_setting(format!(
+                "`{id}` is an alias; give the model another -id"
+            )));
+        }
+        // A model that is loaded just as it is configured goes on following the configuration.
+        next.added.remove(&id);
+        let settings = next
+            .named(&id)
+            .map_or(&next.config.defaults, |named| &named.settings);
+        if *settings != entry.settings
+            || next.entry(&id).is_none_or(|known| known.path != entry.path)
+        {
+            next.added.insert(id.clone(), entry);
+        }
+        let lapsed = drop_lapsed_overrides(&mut next);
+        self.registry
+            .change_to(next, [id.clone()].into())
+            .await
+            .map_err(ApiError::into_invalid_setting)?;
+        self.save_or_warn(lapsed).await;
+        drop(loader);
+
+        let result = self.registry.load(&id).await;
+        if result.is_err() {
+            // The id goes back to what it stood for.
+            let _lock = self.loader.lock().await;
+            let mut back = self.draft();
+            back.added.remove(&id);
+            if let Some(entry) = before.added.get(&id) {
+                back.added.insert(id.clone(), entry.clone());
+            }
+            self.registry.change_to(back, BTreeSet::new()).await?;
+        }
+        result.map(|()| id)
+    }
+
+    /// Saves before it applies, so that a restart never loses what is in force. Returns the id.
+    async fn set_override(
+        &self,
+        name: &str,
+        change: impl FnOnce(&mut Overrides, &ModelSettings),
+    ) -> Result<String, ApiError> {
+        let _lock = self.loader.lock().await;
+        let id = self.registry.get(name)?.config.id.clone();
+        let mut next = self.draft();
+        let before = next.overrides.get(&id).cloned().unwrap_or_default();
+        let mut overrides = before.clone();
+        change(&mut overrides, next.configured(&id));
+        next.overrides.insert(id.clone(), overrides.clone());
+        self.save(&id, overrides).await?;
+        if let Err(error) = self.registry.change_to(next, BTreeSet::new()).await {
+            self.save_or_warn([(id, before)]).await;
+            return Err(error.into_invalid_setting());
+        }
+        Ok(id)
+    }
+
+    pub async fn set_disabled(&self, name: &str, disabled: bool) -> Result<String, ApiError> {
+        let id = self
+            .set_override(name, |overrides, _| overrides.disabled = disabled)
+            .await?;
+        if self.registry.get(&id)?.config.settings.pin {
+            self.registry.load(&id).await?;
+        }
+        Ok(id)
+    }
+
+    /// Makes both changes or neither. `None` leaves a setting as it is.
+    pub async fn place(
+        &self,
+        name: &str,
+        maxmem: Option<Option<u64>>,
+        devices: Option<DeviceSettings>,
+    ) -> Result<String, ApiError> {
+        let set = |overrides: &mut Overrides, settings: &ModelSettings| {
+            if let Some(maxmem_bytes) = maxmem {
+                let configured_bytes = settings.maxmem;
+                overrides.budget = (maxmem_bytes != configured_bytes).then_some(BudgetOverride {
+                    maxmem_bytes,
+                    configured_bytes,
+                });
+            }
+            if let Some(devices) = &devices {
+                let set = DeviceChoice::from(devices);
+                let configured = DeviceChoice::from(&settings.devices);
+                overrides.place = (set != configured).then_some(DeviceOverride { set, configured });
+            }
+        };
+        self.set_override(name, set).await
+    }
+}
+
+/// Drops what `place` has set and the configuration has since overruled, and returns those models'
+/// overrides.
+fn drop_lapsed_overrides(directory: &mut Directory) -> Vec<(String, Overrides)> {
+    let lapse = |(id, overrides): (&String, &Overrides)| {
+        let ModelSettings {
+            maxmem, devices, ..
+        } = directory.configured(id);
+        let holds = |place: &DeviceOverride| {
+            place.configured == devices.into() && place.applied_to(devices).check().is_ok()
+        };
+        let kept = Overrides {
+            budget: overrides
+                .budget
+                .filter(|budget| budget.configured_bytes == *maxmem),
+            place: overrides.place.clone().filter(holds),
+            disabled: overrides.disabled,
+        };
+        (kept != *overrides && directory.entry(id).is_some()).then(|| (id.clone(), kept))
+    };
+    let lapsed: Vec<_> = directory.overrides.iter().filter_map(lapse).collect();
+    directory.overrides.extend(lapsed.clone());
+    lapsed
+}
+
+fn alias_changes(before: &Directory, next: &Directory) -> Vec<ModelChange> {
+    let old = &before.config.aliases;
+    let new = &next.config.aliases;
+    let describe = |name: &String| {
+        let change = match (old.get(name), new.get(name)) {
+            (None, _) => "added",
+            (_, None) => "removed",
+            (old, new) if old != new => "changed",
+            _ => return None,
+        };
+        Some(ModelChange::new(name, change))
+    };
+    old.keys()
+        .chain(new.keys())
+        .collect::<BTreeSet<_>>()
+        .into_iter()
+        .filter_map(describe)
+        .collect()
+}
