@@ -6,9 +6,7 @@ use jitllm_api::ModelName;
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use crate::http::common::schema::{
-    SamplingFields, TemplateFields, TextContent, ToolName, stop_schema,
-};
+use crate::http::common::schema::{SamplingFields, Stop, TemplateFields, TextContent, ToolName};
 
 #[derive(Serialize, ToSchema)]
 pub struct MessageRequest {
@@ -18,8 +16,7 @@ pub struct MessageRequest {
     prompt: CountRequest,
     #[schema(minimum = 1)]
     max_tokens: usize,
-    #[schema(schema_with = stop_schema)]
-    stop_sequences: Option<()>,
+    stop_sequences: Option<Stop>,
     output_config: Option<OutputConfig>,
     /// This is the older spelling of `output_config.format`.
     output_format: Option<OutputFormat>,

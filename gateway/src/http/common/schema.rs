@@ -7,8 +7,9 @@
 
 use jitllm_api::ModelName;
 use serde::Serialize;
-use utoipa::ToSchema;
+use utoipa::openapi::RefOr;
 use utoipa::openapi::schema::{self, ArrayBuilder, ObjectBuilder, OneOfBuilder, Type};
+use utoipa::{PartialSchema, ToSchema};
 
 use super::options::{MAX_LOGIT_BIAS, MAX_STOPS};
 
@@ -52,10 +53,18 @@ fn logit_bias_schema() -> schema::Object {
         .build()
 }
 
-pub fn stop_schema() -> OneOfBuilder {
-    let text = || ObjectBuilder::new().schema_type(Type::String);
-    let list = ArrayBuilder::new().items(text()).max_items(Some(MAX_STOPS));
-    OneOfBuilder::new().item(text()).item(list)
+/// The derive cannot limit the length of an array inside an enum, so this schema is built.
+#[derive(Serialize)]
+pub struct Stop;
+
+impl ToSchema for Stop {}
+
+impl PartialSchema for Stop {
+    fn schema() -> RefOr<schema::Schema> {
+        let text = || ObjectBuilder::new().schema_type(Type::String);
+        let list = ArrayBuilder::new().items(text()).max_items(Some(MAX_STOPS));
+        OneOfBuilder::new().item(text()).item(list).into()
+    }
 }
 
 #[derive(Serialize, ToSchema)]

@@ -7,8 +7,8 @@ use serde::Serialize;
 use utoipa::ToSchema;
 
 use crate::http::common::schema::{
-    FormatType, FunctionDefinition, FunctionType, SamplingFields, TemplateFields, TextContent,
-    ToolMode, ToolName, stop_schema,
+    FormatType, FunctionDefinition, FunctionType, SamplingFields, Stop, TemplateFields,
+    TextContent, ToolMode, ToolName,
 };
 
 #[derive(Serialize, ToSchema)]
@@ -75,8 +75,7 @@ struct ChoiceFields {
     /// This is accepted only up to `n`, where it changes nothing.
     #[schema(minimum = 1)]
     best_of: Option<usize>,
-    #[schema(schema_with = stop_schema)]
-    stop: Option<()>,
+    stop: Option<Stop>,
     stream_options: Option<StreamOptions>,
     return_token_ids: Option<bool>,
     response_format: Option<ResponseFormat>,

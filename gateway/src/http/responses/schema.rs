@@ -6,8 +6,8 @@ use serde::Serialize;
 use utoipa::ToSchema;
 
 use crate::http::common::schema::{
-    FormatType, FunctionDefinition, FunctionType, SamplingFields, TemplateFields, TextContent,
-    ToolMode, ToolName, stop_schema,
+    FormatType, FunctionDefinition, FunctionType, SamplingFields, Stop, TemplateFields,
+    TextContent, ToolMode, ToolName,
 };
 
 #[derive(Serialize, ToSchema)]
@@ -20,8 +20,7 @@ pub struct ResponseRequest {
     instructions: Option<String>,
     #[schema(minimum = 1)]
     max_output_tokens: Option<usize>,
-    #[schema(schema_with = stop_schema)]
-    stop: Option<()>,
+    stop: Option<Stop>,
     tools: Option<Vec<ResponseTool>>,
     tool_choice: Option<ResponseToolChoice>,
     text: Option<TextOptions>,
