@@ -1,3 +1,5 @@
+//! Generates the Rust code of the two protocols.
+
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let files = ["pager.proto", "worker.proto"];
     for file in files {

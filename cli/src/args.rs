@@ -11,7 +11,7 @@ use jitllm_sys::host::Memory;
 use jitllm_sys::units::size;
 
 pub const DEFAULT_ADDRESS: &str = "127.0.0.1:4242";
-pub const MOST_THREADS: u64 = 1024;
+pub const MAX_THREADS: u64 = 1024;
 
 /// A command line that cannot be right, whatever the state of the machine.
 #[derive(Debug)]

@@ -11,7 +11,7 @@ use jitllm_gateway::{
 };
 use jitllm_sys::units::{parse_duration, parse_size};
 
-use crate::args::{self, MOST_THREADS, between};
+use crate::args::{self, MAX_THREADS, between};
 
 /// The flags whose value is a path.
 pub const PATH_FLAGS: [&str; 2] = ["chat-template", "kv-cache"];
@@ -37,7 +37,7 @@ pub struct ModelFlags {
     #[arg(long, value_name = "N", value_parser = between::<u32>(2, u32::MAX.into()))]
     max_seq: Option<u32>,
     /// Compute threads [default: the CPUs that affinity and quota allow]
-    #[arg(long, value_name = "N", value_parser = between::<usize>(1, MOST_THREADS))]
+    #[arg(long, value_name = "N", value_parser = between::<usize>(1, MAX_THREADS))]
     threads: Option<usize>,
     /// Sequences in one step
     #[arg(long, value_name = "N", default_value_t = 512, value_parser = between::<u32>(1, 1 << 16))]

@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use jitllm_paging::{FrameMap, Geometry, LeaseTable};
+use jitllm_paging::{FrameMap, LeaseTable, WeightLayout};
 use jitllm_proto::pager::ModelStats;
 use jitllm_sys::mapping::SharedMemory;
 use tokio::sync::Notify;
@@ -45,7 +45,7 @@ impl State {
 
 /// What the store shares with its reader threads.
 struct Inner {
-    geometry: Arc<Geometry>,
+    weight_layout: Arc<WeightLayout>,
     frame_map: Arc<FrameMap>,
     memory: SharedMemory,
     state: Mutex<State>,
@@ -59,8 +59,8 @@ struct Inner {
 /// The threads end when this is dropped.
 pub struct FrameStore {
     inner: Arc<Inner>,
-    /// The geometry of the worker that has the most layers on the host.
-    geometry: Arc<Geometry>,
+    /// The weight_layout of the worker that has the most layers on the host.
+    weight_layout: Arc<WeightLayout>,
     frame_map_fd: OwnedFd,
 }
 
@@ -68,12 +68,12 @@ impl FrameStore {
     /// The store has no frames until it is given a budget.
     pub fn start(
         file: Arc<WeightFile>,
-        geometry: Arc<Geometry>,
+        weight_layout: Arc<WeightLayout>,
         changed: Arc<Notify>,
     ) -> io::Result<Self> {
-        let (frame_map, frame_map_fd) = FrameMap::create(geometry.units.len())?;
+        let (frame_map, frame_map_fd) = FrameMap::create(weight_layout.units.len())?;
         let frame_map = Arc::new(frame_map);
-        let table = FrameTable::new(geometry.clone(), frame_map.clone());
+        let table = FrameTable::new(weight_layout.clone(), frame_map.clone());
         let memory = SharedMemory::create("jitllm-frames", table.address_space_bytes())?;
 
         let state = Mutex::new(State {
@@ -87,7 +87,7 @@ impl FrameStore {
             closed: false,
         });
         let inner = Inner {
-            geometry: geometry.clone(),
+            weight_layout: weight_layout.clone(),
             frame_map,
             memory,
             state,
@@ -96,7 +96,7 @@ impl FrameStore {
         };
         let store = Self {
             inner: Arc::new(inner),
-            geometry,
+            weight_layout,
             frame_map_fd,
         };
         for _ in 0..READERS {
@@ -108,15 +108,15 @@ impl FrameStore {
         Ok(store)
     }
 
-    pub fn geometry(&self) -> &Geometry {
-        &self.geometry
+    pub fn weight_layout(&self) -> &WeightLayout {
+        &self.weight_layout
     }
 
-    pub fn set_geometry(&mut self, geometry: &Arc<Geometry>, budget: u64) {
-        if !Arc::ptr_eq(&self.geometry, geometry) {
-            self.geometry = geometry.clone();
+    pub fn set_geometry(&mut self, weight_layout: &Arc<WeightLayout>, budget: u64) {
+        if !Arc::ptr_eq(&self.weight_layout, weight_layout) {
+            self.weight_layout = weight_layout.clone();
             self.update(|state| {
-                state.table.set_geometry(geometry.clone(), budget);
+                state.table.set_geometry(weight_layout.clone(), budget);
                 state.filled = state.table.is_filled();
             });
         }
@@ -143,7 +143,7 @@ impl FrameStore {
         self.update(|state| {
             state.table.lease_tables.push(lease_table);
             state.file = file;
-            for unit in 0..self.geometry.units.len() {
+            for unit in 0..self.weight_layout.units.len() {
                 self.frame_map().retry(unit);
             }
         });
@@ -200,8 +200,8 @@ impl FrameStore {
             read_bytes: counters.read_bytes,
             read_requests: counters.reads,
             read_bytes_per_token: state.table.read_per_token(),
-            least_bytes: self.geometry.least_bytes(),
-            host_bytes: self.geometry.host_bytes,
+            least_bytes: self.weight_layout.least_bytes(),
+            host_bytes: self.weight_layout.host_bytes,
             ..ModelStats::default()
         }
     }
@@ -259,7 +259,7 @@ impl Inner {
             let _alone = self.making_huge.lock();
             self.memory.make_huge(huge.clone());
         }
-        let unit = &self.geometry.units[*unit];
+        let unit = &self.weight_layout.units[*unit];
         file.read(unit, &self.memory, job.memory.start)
             .map(|()| unit.len)
             .map_err(|error| error.to_string())

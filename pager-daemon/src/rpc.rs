@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jitllm_container::ModelFile;
-use jitllm_paging::Geometry;
+use jitllm_paging::WeightLayout;
 use jitllm_proto::check_protocol;
 use jitllm_proto::pager::{
     CommitDevicesRequest, DeviceReservation, Done, ForgetRequest, OpenReply, OpenRequest,
@@ -40,7 +40,8 @@ impl pager_server::Pager for Service {
         let request = request.into_inner();
         check_protocol(request.protocol)?;
         let id = request.session;
-        let (needs, file) = open_model(&request.path, request.terms, request.reserve_bytes).await?;
+        let (needs, file) =
+            open_model(&request.path, request.limits, request.reserve_bytes).await?;
         let name = &needs.name;
         if needs.digest.to_string() != request.digest {
             return Err(Status::aborted(format!(
@@ -142,8 +143,9 @@ impl pager_server::Pager for Service {
 
     async fn predict(&self, request: Request<PredictRequest>) -> Reply<PredictReply> {
         let request = request.into_inner();
-        let (needs, file) = open_model(&request.path, request.terms, request.reserve_bytes).await?;
-        let weight_bytes = needs.geometry.weight_bytes;
+        let (needs, file) =
+            open_model(&request.path, request.limits, request.reserve_bytes).await?;
+        let weight_bytes = needs.weight_layout.weight_bytes;
         let mut reply = PredictReply {
             budget_bytes: self.ledger().predict_budget(needs, request.session)?,
             ..Default::default()
@@ -220,7 +222,7 @@ async fn open_model(
         let needs = ModelNeeds {
             name: path.display().to_string(),
             digest: model.digest(),
-            geometry: Arc::new(Geometry::of(&model)),
+            weight_layout: Arc::new(WeightLayout::of(&model)),
             limits: limits.unwrap_or_default(),
             fixed_bytes,
         };

@@ -74,11 +74,11 @@ impl From<PlacementReport> for LayerPlacement {
         let devices = report.devices.into_iter().map(|device| DeviceLayers {
             id: device.id,
             name: device.name,
-            blocks: device.layers as u32,
+            layers: device.layers as u32,
             bytes: device.bytes,
         });
         Self {
-            on_host: report.host_layers as u32,
+            host_layers: report.host_layers as u32,
             devices: devices.collect(),
             note: report.note,
             is_short: report.is_short,

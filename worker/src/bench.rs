@@ -83,12 +83,12 @@ impl Bench {
         let kv_blocks = blocks.start as usize;
 
         let selection = devices::select(setup.devices);
-        let host_blocks = if selection.candidates().is_empty() {
+        let host_layers = if selection.candidates().is_empty() {
             kv_blocks
         } else {
             0
         };
-        let mut kv_bytes = (host_blocks * program.kv.whole_block().block_bytes()) as u64;
+        let mut kv_bytes = (host_layers * program.kv.whole_block().block_bytes()) as u64;
         let mut pager = PagerSession::connect(runtime, pager)?;
         let options = OpenOptions {
             maxmem_bytes,

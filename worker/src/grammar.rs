@@ -11,7 +11,7 @@ use llguidance::{ParserFactory, TokenParser};
 /// Compiled grammars that are kept, since a client sends the same schema again and again.
 const KEPT: usize = 4;
 /// Rules that the parser follows at once. Each optional property takes four, and an object may have 500.
-const MOST_ITEMS: usize = 4096;
+const MAX_ITEMS: usize = 4096;
 
 /// How far one sequence has come in a grammar. An error says why it cannot be enforced.
 pub struct Grammar(TokenParser);
@@ -81,7 +81,7 @@ fn factory(mut tokens: Vec<Vec<u8>>, end_tokens: &[u32]) -> Result<ParserFactory
     let mut factory = ParserFactory::new_simple(&environment).map_err(cause)?;
     let limits = factory.quiet().limits_mut();
     limits.verbose_errors = false;
-    limits.max_items_in_row = MOST_ITEMS;
+    limits.max_items_in_row = MAX_ITEMS;
     Ok(factory)
 }
 

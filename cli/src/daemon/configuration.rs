@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use jitllm_devices::Choice;
-use jitllm_gateway::{Alias, Configuration, Entry, ModelSettings, Setup, model_files};
+use jitllm_gateway::{Alias, ConfigLoader, ModelEntry, ModelSettings, ServerConfig, model_files};
 
 use super::config_file::{ConfigFile, ModelTable};
 use super::model_files::{default_models_folder, resolve};
@@ -149,7 +149,7 @@ impl ServeConfig {
         ))
     }
 
-    pub fn setup(&self) -> Result<Setup, String> {
+    pub fn setup(&self) -> Result<ServerConfig, String> {
         let folder = self.folder();
         let defaults = self.settings(None, Flags::new())?;
         if self.serve.models.is_some() && !folder.is_dir() {
@@ -161,10 +161,12 @@ impl ServeConfig {
         let mut models = BTreeMap::new();
         for (id, path) in self.models_to_load()? {
             let settings = defaults.clone();
-            models.insert(id, Entry { path, settings });
+            models.insert(id, ModelEntry { path, settings });
         }
         for (id, table) in &self.tables {
-            let loaded = models.get(id).map(|entry: &Entry| entry.path.as_path());
+            let loaded = models
+                .get(id)
+                .map(|entry: &ModelEntry| entry.path.as_path());
             let entry = self
                 .table_entry(id, table, loaded)
                 .map_err(|why| self.in_table(id, why))?;
@@ -175,7 +177,7 @@ impl ServeConfig {
             .chain(models.keys().cloned())
             .collect();
         let access = self.serve.access.read(self.serve.addr)?;
-        Ok(Setup {
+        Ok(ServerConfig {
             access,
             aliases: self.aliases(&ids)?,
             folder: Some(folder),
@@ -190,7 +192,7 @@ impl ServeConfig {
         id: &str,
         table: &ModelTable,
         loaded: Option<&Path>,
-    ) -> Result<Entry, String> {
+    ) -> Result<ModelEntry, String> {
         let path = match loaded {
             Some(loaded) if table.file.is_none() => loaded.to_owned(),
             _ => self.locate(id.as_ref())?.1,
@@ -199,7 +201,7 @@ impl ServeConfig {
             return Err("-load gives this id to another file; rename one".into());
         }
         let settings = self.settings(Some(id), Flags::new())?;
-        Ok(Entry { path, settings })
+        Ok(ModelEntry { path, settings })
     }
 
     /// Puts the place of a model's table before a message.
@@ -268,8 +270,8 @@ fn absolute(path: PathBuf) -> PathBuf {
     std::path::absolute(&path).unwrap_or(path)
 }
 
-impl Configuration for ServeConfig {
-    fn reread(&self) -> Result<(Arc<dyn Configuration>, Setup), String> {
+impl ConfigLoader for ServeConfig {
+    fn reread(&self) -> Result<(Arc<dyn ConfigLoader>, ServerConfig), String> {
         let next = Self::read(&self.given)?;
         next.serve.check_usage().map_err(|usage| usage.0)?;
         if let Some(name) = self.serve.flag_needing_restart(&next.serve) {
@@ -287,7 +289,7 @@ impl Configuration for ServeConfig {
         file: &str,
         id: Option<&str>,
         flags: &BTreeMap<String, String>,
-    ) -> Result<(String, Entry), String> {
+    ) -> Result<(String, ModelEntry), String> {
         let (usual_id, path) = self.locate(file.as_ref())?;
         let id = id
             .filter(|id| !id.is_empty())
@@ -297,6 +299,6 @@ impl Configuration for ServeConfig {
             .map(|(name, value)| (name.replace('_', "-"), vec![value.into()]))
             .collect();
         let settings = self.settings(Some(&id), flags)?;
-        Ok((id, Entry { path, settings }))
+        Ok((id, ModelEntry { path, settings }))
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use anyhow::anyhow;
 use jitllm_gateway::{
-    HttpSettings, MarksFile, Observer, PagerLink, PagerSource, Registry, Server, model_files,
+    HttpSettings, Observer, OverridesFile, PagerLink, PagerSource, Registry, Server, model_files,
 };
 use jitllm_sys::units::size;
 use tokio::net::TcpSocket;
@@ -69,12 +69,12 @@ pub fn run(given: &Flags) -> anyhow::Result<()> {
             budget_bytes: args::budget_or_default(serve.host_mem),
         },
     };
-    let marks = MarksFile {
+    let overrides = OverridesFile {
         folder: serve.state.clone().unwrap_or_else(default_state_folder),
     };
     let exporter = serve.otlp.clone().map(TraceExporter::start).transpose()?;
     let observer = Observer::new(
-        Some(marks.folder.clone()),
+        Some(overrides.folder.clone()),
         exporter.as_ref().map(TraceExporter::sink),
     );
     // The default budget depends on how much memory happens to be free. Recording its size would
@@ -87,7 +87,7 @@ pub fn run(given: &Flags) -> anyhow::Result<()> {
         let mut stop = stop_signals()?;
         let pager = PagerLink::open(pager).await?;
         let registry = Arc::new(Registry::new(setup, pager, observer));
-        let prepare = Server::prepare(registry.clone(), config.clone(), marks, load, http);
+        let prepare = Server::prepare(registry.clone(), config.clone(), overrides, load, http);
         let prepared = tokio::select! {
             result = prepare => result.map(Some),
             () = stop() => Ok(None),
@@ -140,7 +140,7 @@ fn http_settings(serve: &ServeFlags) -> HttpSettings {
         .saturating_sub(SPARE_DESCRIPTORS)
         .max(descriptors / 2);
     HttpSettings {
-        most_connections: serve.max_connections.min(for_connections) as usize,
+        max_connections: serve.max_connections.min(for_connections) as usize,
         keep_alive: serve.keep_alive,
         drain: serve.drain,
     }

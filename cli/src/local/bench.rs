@@ -1,10 +1,12 @@
+//! The `bench` verb, which measures prefill and decode speed.
+
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
+use jitllm_api::LayerSplit;
 use jitllm_container::ModelFile;
 use jitllm_devices::{Adapter, Kind, Survey};
-use jitllm_gateway::api::Whereabouts;
 use jitllm_worker::Error;
 use jitllm_worker::bench::{Bench, Timing};
 use serde::Serialize;
@@ -51,12 +53,12 @@ struct Results {
     streams: usize,
     bytes_per_token: u64,
     #[serde(flatten)]
-    blocks: Whereabouts,
-    /// Those that have blocks, with their measured bandwidth.
+    layers: LayerSplit,
+    /// Those that have layers, with their measured bandwidth.
     adapters: Vec<Adapter>,
     prefill: Option<Rate>,
     decode: Option<Rate>,
-    /// The weights and KV that decoding reads in a second, over what the devices can. Only with no block on the host.
+    /// The weights and KV that decoding reads in a second, over what the devices can. Only with no layer on the host.
     bandwidth_share: Option<f64>,
 }
 
@@ -219,7 +221,7 @@ impl Benchmark {
             depth,
             streams,
             bytes_per_token: file.bytes_per_token(),
-            blocks: (&bench.blocks).into(),
+            layers: jitllm_gateway::to_api::layer_split(&bench.placement.clone().into()),
             adapters: Vec::new(),
             prefill,
             decode,
@@ -229,36 +231,36 @@ impl Benchmark {
 
     fn compare_with_bandwidth(&self, results: &mut Results, file: &ModelFile) {
         let Results {
-            blocks,
+            layers,
             adapters,
             decode,
             ..
         } = results;
-        if blocks.devices.is_empty() {
+        if layers.devices.is_empty() {
             return;
         }
         let all = Survey::take(true).adapters;
         adapters.extend(
-            blocks
+            layers
                 .devices
                 .iter()
                 .filter_map(|device| all.iter().find(|one| one.id() == device.id).cloned()),
         );
-        let kv_bytes = jitllm_worker::kv_bytes_per_token(file.spec()) as usize
+        let kv_bytes = jitllm_planner::kv_bytes_per_token(file.spec()) as usize
             * self.streams
             * (self.depth + self.n / 2);
-        let block_bytes =
-            (file.bytes_per_token() as f64 + kv_bytes as f64) / file.spec().layers as f64;
-        let seconds = blocks
+        let layer_bytes =
+            (file.bytes_per_token() as f64 + kv_bytes as f64) / file.spec().layers.len() as f64;
+        let seconds = layers
             .devices
             .iter()
             .zip(adapters)
             .map(|(device, adapter)| {
-                Some(device.blocks as f64 * block_bytes / adapter.read_bytes_per_second?)
+                Some(device.layers as f64 * layer_bytes / adapter.read_bytes_per_second?)
             });
         let least_step = seconds
             .sum::<Option<f64>>()
-            .filter(|least| *least > 0.0 && blocks.host_blocks == 0);
+            .filter(|least| *least > 0.0 && layers.host_layers == 0);
         results.bandwidth_share = decode
             .as_ref()
             .zip(least_step)
@@ -266,11 +268,11 @@ impl Benchmark {
     }
 
     fn print(&self, results: &Results) {
-        let blocks = results
-            .blocks
+        let layers = results
+            .layers
             .describe(results.cpu_tier, results.threads as u32);
         output::line(format_args!(
-            "{blocks}, depth {}, median of {}",
+            "{layers}, depth {}, median of {}",
             self.depth, self.r
         ));
         for adapter in &results.adapters {

@@ -1,3 +1,5 @@
+//! The `convert` verb, which makes a `.jlm` file.
+
 use std::path::PathBuf;
 
 use clap::Args;
@@ -31,13 +33,13 @@ impl Convert {
         } = with_progress(&self.source, &self.destination, self.quant)?;
         let file = self.destination.display().to_string();
         let summary = json!({
-            "file": file, "file_bytes": bytes, "architecture": spec.architecture, "blocks": spec.layers, "warnings": warnings,
+            "file": file, "file_bytes": bytes, "architecture": spec.architecture, "blocks": spec.layers.len(), "warnings": warnings,
         });
         output::report(self.json, &summary, |_| {
             output::line(format_args!(
                 "wrote {file}: {}, {} blocks, {}",
                 spec.architecture,
-                spec.layers,
+                spec.layers.len(),
                 size(bytes)
             ));
         })

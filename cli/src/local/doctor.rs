@@ -1,18 +1,21 @@
+//! The `doctor` verb, which checks this machine and a model for problems.
+
 use std::path::{Path, PathBuf};
 
 use anyhow::{anyhow, bail};
 use clap::Args;
+use jitllm_api::LayerSplit;
 use jitllm_container::ModelFile;
 use jitllm_cpu::{Cpu, TIER_VARIABLE};
 use jitllm_devices::Survey;
-use jitllm_gateway::ModelSettings;
-use jitllm_gateway::api::{Devices, Whereabouts};
-use jitllm_paging::Geometry;
-use jitllm_proto::pager::Room;
+use jitllm_gateway::{ModelSettings, to_api};
+use jitllm_paging::WeightLayout;
+use jitllm_planner::{DeviceMemory, DeviceSelection, predict_placement};
+use jitllm_proto::pager::DeviceView;
 use jitllm_sys::host::{self, Memory};
 use jitllm_sys::units::{parse_size, size, size_at_least};
 use jitllm_text::{ChatTemplate, Tokenizer};
-use jitllm_worker::Wish;
+
 use serde::Serialize;
 use serde_json::json;
 
@@ -70,7 +73,7 @@ struct Fit {
     least_bytes: u64,
     read_bytes_per_token: Option<u64>,
     #[serde(flatten)]
-    blocks: Whereabouts,
+    layers: LayerSplit,
 }
 
 impl Doctor {
@@ -112,7 +115,7 @@ impl Doctor {
         let runtime = host::container();
         let mut report = json!({
             "status": status, "host": describe_host(cpu.ok()), "memory": memory,
-            "devices": Devices::new(budget, survey, &[]).devices,
+            "devices": to_api::device_list(budget, survey, &[]).devices,
             "container": {"detected": runtime.is_some(), "runtime": runtime, "memory_limit_bytes": memory.cgroup_limit_bytes},
             "model": fit, "problems": problems, "next": next,
         });
@@ -192,31 +195,27 @@ fn check_placement(
     survey: &Survey,
     budget: u64,
     problems: &mut Vec<Problem>,
-) -> anyhow::Result<Whereabouts> {
-    let wish = Wish::new(settings.devices.place(), || survey.clone())?;
-    let rooms = wish.views().into_iter().map(|view| view.within(budget));
-    let rooms: Vec<_> = rooms
-        .map(|bytes| Room {
+) -> anyhow::Result<LayerSplit> {
+    let selection = DeviceSelection::new(settings.devices.clone(), || survey.clone());
+    let mut memory = Vec::new();
+    for candidate in selection.candidates() {
+        let bytes = DeviceView::from(candidate).within(budget);
+        memory.push(DeviceMemory {
             free_bytes: bytes,
             attainable_bytes: bytes,
-        })
-        .collect();
-    let blocks = jitllm_worker::foresee(
-        file,
-        &settings.load_command(file.spec()),
-        budget,
-        wish,
-        &rooms,
-    );
-    if blocks.is_short && !rooms.is_empty() {
+        });
+    }
+    let limits = settings.worker_limits(file.spec());
+    let placement = predict_placement(file, limits, budget, selection, &memory);
+    if placement.is_short && !memory.is_empty() {
         let text = format!(
             "{} block(s) would run on the host, as {}",
-            blocks.on_host,
-            blocks.note()
+            placement.host_layers,
+            placement.note.as_deref().unwrap_or_default()
         );
         problems.push(Problem::new(gpu_severity(settings), "blocks_on_host", text));
     }
-    Ok((&blocks).into())
+    Ok(to_api::layer_split(&placement.into()))
 }
 
 fn check_fit(
@@ -226,14 +225,14 @@ fn check_fit(
     budget: u64,
     problems: &mut Vec<Problem>,
 ) -> anyhow::Result<Fit> {
-    let blocks = check_placement(file, settings, survey, budget, problems)?;
-    let geometry = Geometry::of(file).with_host_blocks(blocks.host_blocks as u32);
+    let layers = check_placement(file, settings, survey, budget, problems)?;
+    let weight_layout = WeightLayout::of(file).with_host_layers(layers.host_layers as u32);
     let scratch_bytes = settings.scratch_bytes(file.spec(), budget);
-    let weight_bytes = geometry.host_bytes;
-    let least_bytes = geometry.least_bytes();
+    let weight_bytes = weight_layout.host_bytes;
+    let least_bytes = weight_layout.least_bytes();
     let budget_bytes = budget.saturating_sub(scratch_bytes);
     let read_bytes_per_token = (least_bytes <= budget_bytes)
-        .then(|| geometry.read_per_token(&geometry.plan(budget_bytes)));
+        .then(|| weight_layout.read_per_token(&weight_layout.plan(budget_bytes)));
     // Scratch grows with the budget, up to a point.
     let enough_for = |bytes: u64| {
         let needs = |budget: &u64| {
@@ -245,9 +244,9 @@ fn check_fit(
                 .unwrap_or(bytes),
         )
     };
-    let kv_bytes = jitllm_worker::kv_bytes_per_token(file.spec());
+    let kv_bytes = jitllm_planner::kv_bytes_per_token(file.spec());
     let context = file.spec().context as u64;
-    let kv_bytes = (kv_bytes / file.spec().layers as u64 * blocks.host_blocks as u64).max(1);
+    let kv_bytes = (kv_bytes / file.spec().layers.len() as u64 * layers.host_layers as u64).max(1);
     let weights = size(weight_bytes);
     let left = size(budget_bytes);
     let problem = match (
@@ -284,11 +283,11 @@ fn check_fit(
     let fits = weight_bytes <= budget_bytes;
     Ok(Fit {
         fits,
-        weight_bytes: geometry.weight_bytes,
+        weight_bytes: weight_layout.weight_bytes,
         scratch_bytes,
         budget_bytes,
         least_bytes,
         read_bytes_per_token,
-        blocks,
+        layers,
     })
 }

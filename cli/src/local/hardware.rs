@@ -1,3 +1,5 @@
+//! The `hardware` verb, which describes this machine and measures its memory.
+
 use anyhow::anyhow;
 use clap::Args;
 use jitllm_cpu::Cpu;
@@ -7,7 +9,7 @@ use jitllm_sys::pool::Pool;
 use jitllm_sys::units::size;
 use serde_json::{Value, json};
 
-use crate::args::{self, MOST_THREADS, between};
+use crate::args::{self, MAX_THREADS, between};
 use crate::output;
 
 /// Several times the largest caches.
@@ -16,7 +18,7 @@ const BANDWIDTH_BYTES: u64 = 1 << 30;
 #[derive(Args)]
 pub struct Hardware {
     /// Threads that measure the bandwidth [default: all]
-    #[arg(long, value_parser = between::<usize>(1, MOST_THREADS))]
+    #[arg(long, value_parser = between::<usize>(1, MAX_THREADS))]
     threads: Option<usize>,
     #[arg(long)]
     json: bool,
@@ -59,7 +61,7 @@ impl Hardware {
         let cpu = Cpu::select().map_err(|why| anyhow!(why))?;
         let memory = Memory::now();
         let threads = args::threads_or_default(self.threads);
-        let bandwidth = cpu.read_bandwidth(
+        let bandwidth = jitllm_sys::bandwidth::read_bandwidth(
             &mut Pool::new(threads)?,
             BANDWIDTH_BYTES.min(memory.available_bytes / 2) as usize,
         )?;

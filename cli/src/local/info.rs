@@ -1,8 +1,11 @@
+//! The `info` verb, which describes a `.jlm` file.
+
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use clap::Args;
-use jitllm_container::ModelFile;
+use jitllm_container::{ModelFile, Traits};
+use jitllm_model::Mixer;
 use jitllm_sys::units::{size, size_at_least};
 use serde_json::json;
 
@@ -20,6 +23,9 @@ impl Info {
     pub fn run(self) -> anyhow::Result<()> {
         let file = ModelFile::open(&self.model)?;
         let spec = file.spec();
+        // The summary has one size of each kind, which is the first layer's.
+        let Mixer::Attention(attention) = &spec.layers[0].mixer;
+        let ffn_width = spec.layers[0].ffn.mlp().width;
         let text = file.read_text()?;
         let parameters: usize = file
             .tensors()
@@ -30,17 +36,17 @@ impl Info {
         for tensor in file.tensors() {
             *types.entry(tensor.plan.ty).or_insert(0) += tensor.bytes();
         }
-        let kv_bytes = jitllm_worker::kv_bytes_per_token(spec);
-        let least_bytes = jitllm_paging::Geometry::of(&file).least_bytes();
+        let kv_bytes = jitllm_planner::kv_bytes_per_token(spec);
+        let least_bytes = jitllm_paging::WeightLayout::of(&file).least_bytes();
         let info = json!({
             "name": spec.name, "architecture": spec.architecture, "digest": file.digest().to_string(),
-            "parameters": parameters, "blocks": spec.layers, "width": spec.width, "ffn_width": spec.ffn_width,
-            "heads": spec.heads, "kv_heads": spec.kv_heads, "head_size": spec.head_size, "experts": spec.experts,
-            "context": spec.context, "vocab_size": spec.vocab_size, "tied_output": spec.tied_output,
+            "parameters": parameters, "blocks": spec.layers.len(), "width": spec.width, "ffn_width": ffn_width,
+            "heads": attention.heads, "kv_heads": attention.kv_heads, "head_size": attention.head_size, "experts": spec.experts(),
+            "context": spec.context, "vocab_size": spec.vocab_size, "tied_output": spec.has_tied_output(),
             "chat_template": text.chat_template.is_some(), "bos_token": text.bos, "end_tokens": text.end_tokens,
             "weight_bytes": file.weight_bytes(), "bytes_by_type": types, "pages": file.pages().len(),
             "bytes_per_token": file.bytes_per_token(), "kv_bytes_per_token": kv_bytes,
-            "least_bytes": least_bytes, "traits": spec.traits,
+            "least_bytes": least_bytes, "traits": Traits::of(spec),
         });
         output::report(self.json, &info, |_| {
             let types: Vec<_> = types
@@ -48,7 +54,7 @@ impl Info {
                 .map(|(ty, bytes)| format!("{ty} {}", size(*bytes)))
                 .collect();
             let experts = spec
-                .experts
+                .experts()
                 .map(|e| format!(" in each of {} experts, {} used", e.count, e.used));
             let rows = [
                 ("name", spec.name.clone()),
@@ -60,16 +66,19 @@ impl Info {
                         parameters as f64 / 1e6
                     ),
                 ),
-                ("blocks", format!("{}, width {}", spec.layers, spec.width)),
+                (
+                    "blocks",
+                    format!("{}, width {}", spec.layers.len(), spec.width),
+                ),
                 (
                     "feed-forward",
-                    format!("{}{}", spec.ffn_width, experts.unwrap_or_default()),
+                    format!("{}{}", ffn_width, experts.unwrap_or_default()),
                 ),
                 (
                     "attention",
                     format!(
                         "{} heads of size {}, {} KV heads",
-                        spec.heads, spec.head_size, spec.kv_heads
+                        attention.heads, attention.head_size, attention.kv_heads
                     ),
                 ),
                 (
@@ -85,7 +94,7 @@ impl Info {
                 ),
                 (
                     "makes",
-                    spec.traits.pooling.map_or("text".into(), |pooling| {
+                    spec.pooling().map_or("text".into(), |pooling| {
                         format!("embeddings, pooled by {pooling:?}").to_lowercase()
                     }),
                 ),

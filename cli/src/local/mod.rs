@@ -1,4 +1,4 @@
-//! `jitllm`
+//! The `jitllm` program, whose verbs need no server.
 
 mod bench;
 mod chat;
@@ -23,7 +23,7 @@ use jitllm_gateway::{PagerLink, PagerSource};
 use jitllm_worker::bench::{Bench, Setup};
 
 use crate::Program;
-use crate::args::{self, MOST_THREADS, UsageError, between};
+use crate::args::{self, MAX_THREADS, UsageError, between};
 use crate::daemon::process;
 use crate::model_flags::{Budget, DeviceFlags, budget};
 
@@ -100,7 +100,7 @@ fn text_or_stdin(text: Option<String>) -> anyhow::Result<String> {
 #[derive(clap::Args)]
 struct Resources {
     /// Compute threads [default: all]
-    #[arg(long, value_parser = between::<usize>(1, MOST_THREADS))]
+    #[arg(long, value_parser = between::<usize>(1, MAX_THREADS))]
     threads: Option<usize>,
     /// The cap on weights, KV and scratch [default: 80% of what is available]
     #[arg(long, value_name = "SIZE", value_parser = jitllm_sys::units::parse_size)]
@@ -130,19 +130,21 @@ impl Resources {
         context: usize,
         work: impl FnOnce(&mut Bench) -> Result<T, jitllm_worker::Error>,
     ) -> anyhow::Result<T> {
-        let place = self.devices.settings().map_err(UsageError)?.place();
+        let devices = self.devices.settings().map_err(UsageError)?;
         let runtime = crate::runtime()?;
         let pager = runtime.block_on(self.start_pager())?;
         let setup = Setup {
             threads: self.threads(),
             maxmem_bytes: self.maxmem.0,
-            place,
+            devices,
             streams,
             context,
         };
         let result = Bench::open(runtime.handle().clone(), pager.address(), file, setup).and_then(
             |mut bench| {
-                bench.blocks.note.iter().for_each(crate::output::note);
+                if let Some(note) = &bench.placement.note {
+                    crate::output::note(note);
+                }
                 work(&mut bench)
             },
         );

@@ -1,3 +1,5 @@
+//! The `perplexity` verb, which measures how well a model predicts a text.
+
 use std::path::PathBuf;
 
 use anyhow::{anyhow, bail};

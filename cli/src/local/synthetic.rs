@@ -3,7 +3,8 @@
 use std::str::FromStr;
 
 use anyhow::anyhow;
-use jitllm_container::{ModelFile, ModelSpec, WeightType, seeded};
+use jitllm_container::{ModelFile, WeightType, seeded};
+use jitllm_model::ModelSpec;
 use tempfile::TempDir;
 
 use crate::output;

@@ -1,3 +1,5 @@
+//! The `tokenize` verb, which prints the token ids of a text.
+
 use std::path::PathBuf;
 
 use anyhow::anyhow;

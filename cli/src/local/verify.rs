@@ -1,3 +1,5 @@
+//! The `verify` verb, which checks every page of a file against its checksum.
+
 use std::path::PathBuf;
 
 use anyhow::bail;
@@ -44,7 +46,7 @@ impl Verify {
                 let within = file
                     .tensors()
                     .iter()
-                    .filter(|tensor| tensor.segments.iter().any(|segment| segment.page == index));
+                    .filter(|tensor| tensor.extents.iter().any(|extent| extent.page == index));
                 damaged.push((
                     index,
                     within

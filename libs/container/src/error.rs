@@ -1,3 +1,5 @@
+//! Why a `.jlm` file cannot be read or written, and what to do about it.
+
 use std::io;
 use std::path::{Path, PathBuf};
 

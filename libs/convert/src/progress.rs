@@ -1,3 +1,5 @@
+//! How a conversion tells its caller how far it has come.
+
 /// Told of each stage in turn: a file's download, its checksum, the conversion.
 pub trait Progress: Sync {
     /// Begins a stage and ends the one before. `total_bytes` is 0 if it is not known.

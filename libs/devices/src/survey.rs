@@ -10,9 +10,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 const PROBE_DEADLINE: Duration = Duration::from_secs(30);
-/// Left to the driver, the desktop and the allocator's rounding: this part of the memory, or `LEAST_MARGIN`.
+/// Left to the driver, the desktop and the allocator's rounding: this part of the memory, or `MIN_MARGIN`.
 const MARGIN_SHARE: u64 = 20;
-const LEAST_MARGIN: u64 = 256 << 20;
+const MIN_MARGIN: u64 = 256 << 20;
 
 /// In order of preference.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -70,7 +70,7 @@ impl Adapter {
 
     /// What models may take of the memory that is free.
     pub fn usable_bytes(&self) -> u64 {
-        let margin = (self.total_bytes / MARGIN_SHARE).max(LEAST_MARGIN);
+        let margin = (self.total_bytes / MARGIN_SHARE).max(MIN_MARGIN);
         self.free_bytes
             .unwrap_or(self.total_bytes)
             .saturating_sub(margin)

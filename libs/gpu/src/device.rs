@@ -17,7 +17,7 @@ pub const FAULT_VARIABLE: &str = "JITLLM_GPU_FAULT";
 const DEADLINE: Duration = Duration::from_secs(60);
 const SOFTWARE_DEADLINE: Duration = Duration::from_secs(3600);
 /// Writes wait in host memory until they are submitted, so no more than this may pile up.
-const MOST_STAGED: u64 = 16 << 20;
+const MAX_STAGED: u64 = 16 << 20;
 /// Anything larger gets an allocation of its own, so that freeing it returns the memory.
 const SHARED_ALLOCATION_BYTES: u64 = 4 << 20;
 
@@ -206,7 +206,7 @@ impl Device {
         self.count_allocation();
         self.queue.write_buffer(buffer, offset as u64, bytes);
         self.staged.update(|staged| staged + bytes.len() as u64);
-        if self.staged.get() >= MOST_STAGED {
+        if self.staged.get() >= MAX_STAGED {
             self.submit(self.encoder(), &[])
         } else {
             self.check()

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use jitllm_model::ops::{Norm, Projection, weights_of};
 use jitllm_model::{Alternative, Output, SampleRequest, SampledToken};
-use jitllm_planner::gpu::{LOGIT_ROWS, MOST_ALTERNATIVES, REQUEST_WORDS};
+use jitllm_planner::gpu::{LOGIT_ROWS, MAX_ALTERNATIVES, REQUEST_WORDS};
 use wgpu::Buffer;
 
 use crate::Error;
@@ -66,14 +66,14 @@ pub fn bind_sample(loader: &Loader, scale: f32) -> Result<Bound, Error> {
     let variables = variables![
         vocabulary = loader.program.vocab_size,
         logit_scale = float(scale),
-        result_pairs = 1 + MOST_ALTERNATIVES,
+        result_pairs = 1 + MAX_ALTERNATIVES,
     ];
     loader.bind("sample", variables, &[])
 }
 
 fn alternatives(request: &SampleRequest, vocab_size: usize) -> Option<usize> {
     let count = request.params.logprobs? as usize;
-    Some(count.min(MOST_ALTERNATIVES).min(vocab_size))
+    Some(count.min(MAX_ALTERNATIVES).min(vocab_size))
 }
 
 /// A request as `shaders/sample.wgsl` reads it. `uniform` is its random number.

@@ -19,8 +19,8 @@ pub const WIDTHS: [usize; 4] = [1, 4, 8, 64];
 const TILED: usize = WIDTHS.len() - 1;
 const TILE_PANELS: usize = 4;
 /// Up to here, reading the weights again from the cache costs less than a tile that is mostly empty.
-const MOST_UNTILED: usize = 24;
-const MOST_WORKGROUPS: usize = 65535;
+const MAX_UNTILED: usize = 24;
+const MAX_WORKGROUPS: usize = 65535;
 
 /// The rows that a product is for.
 #[derive(Clone, Copy)]
@@ -37,7 +37,7 @@ impl Work {
     pub fn new(rows: usize, experts: usize, forced_kernel: Option<usize>) -> Self {
         let each = (rows + experts / 2) / experts;
         let fitting = WIDTHS[..TILED].iter().position(|width| each <= *width);
-        let otherwise = if each <= MOST_UNTILED {
+        let otherwise = if each <= MAX_UNTILED {
             TILED - 1
         } else {
             TILED
@@ -218,7 +218,7 @@ fn panel_ranges(loader: &Loader, projection: &Projection, limit: usize) -> Vec<P
             .map(|tensor| tensor.plan.rows.div_ceil(PANEL_ROWS))
             .sum();
         let end = start + panels;
-        let most = (limit / panel_bytes(ty, projection.cols)).clamp(1, MOST_WORKGROUPS);
+        let most = (limit / panel_bytes(ty, projection.cols)).clamp(1, MAX_WORKGROUPS);
         for first in (start..end).step_by(most) {
             ranges.push(PanelRange {
                 ty,

@@ -46,7 +46,7 @@ pub struct Timings {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct PrefixCache {
-    /// `cold`, `extended`, `diverged`, `evicted` or `off`.
+    /// `cold`, `extended`, `diverged`, `evicted`, `no_checkpoint` or `off`.
     pub ended: String,
     pub at_token: usize,
     /// `template`, `tools`, `messages[N]` or `prompt`.

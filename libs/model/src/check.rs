@@ -4,11 +4,11 @@ use crate::layer::*;
 use crate::rope::Rope;
 use crate::spec::{HeadOutput, ModelSpec, Pooling};
 
-const MOST_LAYERS: usize = 1 << 10;
-const MOST_HEAD_SIZE: usize = 1 << 9;
-const MOST_ROPES: usize = 8;
+const MAX_LAYERS: usize = 1 << 10;
+const MAX_HEAD_SIZE: usize = 1 << 9;
+const MAX_ROPES: usize = 8;
 /// An encoder takes a whole text in one step, so its context sets the size of every buffer.
-const MOST_ENCODER_CONTEXT: usize = 1 << 14;
+const MAX_ENCODER_CONTEXT: usize = 1 << 14;
 
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum InvalidSpec {
@@ -58,7 +58,7 @@ fn refuse_if(applies: bool, why: &'static str) -> Checked {
 impl ModelSpec {
     /// Call this on a number from outside before making a spec with that many layers.
     pub fn check_layer_count(count: usize) -> Checked {
-        size("the number of layers", count, MOST_LAYERS)
+        size("the number of layers", count, MAX_LAYERS)
     }
 
     /// Call this on a spec from outside before lowering it. It bounds every product of its sizes.
@@ -76,7 +76,7 @@ impl ModelSpec {
             self.check_layer(layer)?;
         }
         refuse_if(
-            self.ropes.len() > MOST_ROPES,
+            self.ropes.len() > MAX_ROPES,
             "it has more than 8 rotary embeddings",
         )?;
         for rope in &self.ropes {
@@ -115,7 +115,7 @@ impl ModelSpec {
         } = *attention;
         size("the number of heads", heads, 1 << 10)?;
         size("the number of KV heads", kv_heads, heads)?;
-        size("the head size", head_size, MOST_HEAD_SIZE)?;
+        size("the head size", head_size, MAX_HEAD_SIZE)?;
         if !heads.is_multiple_of(kv_heads) {
             return Err(InvalidSpec::Heads { heads, kv_heads });
         }
@@ -166,14 +166,14 @@ impl ModelSpec {
             "an encoder has a window, or no pooling",
         )?;
         refuse_if(
-            self.context > MOST_ENCODER_CONTEXT,
+            self.context > MAX_ENCODER_CONTEXT,
             "an encoder's context is above 16384",
         )
     }
 }
 
 fn check_rope(rope: &Rope) -> Checked {
-    size("the number of rotary dimensions", rope.dims, MOST_HEAD_SIZE)?;
+    size("the number of rotary dimensions", rope.dims, MAX_HEAD_SIZE)?;
     let long_divisors = rope.long.as_ref().map(|long| &long.divisors);
     for divisors in [Some(&rope.divisors), long_divisors].into_iter().flatten() {
         let fits = divisors.is_empty() || divisors.len() == rope.dims / 2;

@@ -10,7 +10,7 @@ use crate::spec::ModelSpec;
 use crate::state::{BLOCK_TOKENS, KvShape, StateSpec};
 
 /// A rare kind of layer does not split the others into more groups than this.
-const MOST_SPLITS: usize = 8;
+const MAX_SPLITS: usize = 8;
 
 #[derive(Clone, Debug)]
 pub struct KvGroup {
@@ -61,7 +61,7 @@ impl KvLayout {
             .map(|kind| kind.layers.len())
             .min()
             .unwrap_or(1);
-        let group_size = fewest.max(spec.layers.len().div_ceil(MOST_SPLITS));
+        let group_size = fewest.max(spec.layers.len().div_ceil(MAX_SPLITS));
         let mut groups = Vec::new();
         let mut group_of_layer = vec![0; spec.layers.len()];
         for KvGroup { state, layers } in kinds {

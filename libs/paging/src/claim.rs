@@ -5,10 +5,10 @@ use std::collections::HashMap;
 use jitllm_container::Digest;
 use jitllm_sys::units::{size, size_at_least};
 
-use crate::Geometry;
+use crate::WeightLayout;
 
 /// While memory is short, an idle worker trims its KV cache to the budget divided by this.
-pub const IDLE_KV_SHARE: u64 = 8;
+pub const IDLE_KV_DIVISOR: u64 = 8;
 
 /// Memory that the pager can get back only by ending a worker.
 #[derive(Clone, Copy)]
@@ -32,7 +32,7 @@ pub fn claimed_bytes(claims: impl IntoIterator<Item = Claim>) -> u64 {
     reserved + floors.values().sum::<u64>()
 }
 
-impl Geometry {
+impl WeightLayout {
     /// What the weights keep for as long as the model is loaded. `room` is the budget less its
     /// scratch.
     pub fn floor(&self, maxmem: Option<u64>, pin: bool, room: u64) -> u64 {

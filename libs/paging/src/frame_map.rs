@@ -89,7 +89,7 @@ impl FrameMap {
 
     /// Whether the pager is waiting for some lease to end, so that a worker must ring
     /// [`Self::work`] when it ends one.
-    pub fn is_starved(&self) -> bool {
+    pub fn pager_awaits_release(&self) -> bool {
         self.word(STARVED).load(SeqCst) != 0
     }
 
@@ -104,7 +104,7 @@ impl FrameMap {
     }
 
     /// Whether any busy model is short of memory. If so, workers should keep their KV caches small.
-    pub fn is_crowded(&self) -> bool {
+    pub fn memory_is_contested(&self) -> bool {
         self.word(CROWDED).load(Relaxed) != 0
     }
 

@@ -10,13 +10,13 @@
 
 mod claim;
 mod frame_map;
-mod geometry;
 mod lease_table;
 mod plan;
 pub mod turns;
+mod weight_layout;
 
-pub use claim::{Claim, IDLE_KV_SHARE, claimed_bytes};
+pub use claim::{Claim, IDLE_KV_DIVISOR, claimed_bytes};
 pub use frame_map::{FrameMap, Place};
-pub use geometry::{Geometry, Role, Unit};
 pub use lease_table::{Activity, LeaseTable};
 pub use plan::{FramePlan, MAX_RING_FRAMES};
+pub use weight_layout::{Role, Unit, WeightLayout};

@@ -4,7 +4,7 @@
 //! miss every time. Instead, as many units as the budget allows get a *home* frame and stay in it.
 //! The rest are streamed from the disk through a small *ring* of frames.
 
-use crate::{Geometry, Role};
+use crate::{Role, WeightLayout};
 
 /// One frame to compute on, and one to read into.
 const MIN_RING_FRAMES: usize = 2;
@@ -27,12 +27,12 @@ impl FramePlan {
     /// Adds each home frame for which there is room.
     fn add_homes(
         &mut self,
-        geometry: &Geometry,
+        weight_layout: &WeightLayout,
         budget: u64,
         units: impl IntoIterator<Item = usize>,
     ) {
         for unit in units {
-            let len = geometry.units[unit].len;
+            let len = weight_layout.units[unit].len;
             if !self.has_home[unit] && self.bytes + len <= budget {
                 self.has_home[unit] = true;
                 self.bytes += len;
@@ -41,7 +41,7 @@ impl FramePlan {
     }
 }
 
-impl Geometry {
+impl WeightLayout {
     /// The units that are not experts.
     fn dense(&self) -> impl Iterator<Item = usize> {
         (0..self.units.len()).filter(|unit| !self.units[*unit].is_expert())
@@ -168,7 +168,7 @@ mod tests {
     const MIB: u64 = 1 << 20;
 
     /// 24 layers of five pages, the last of them short, after a tied embedding of ten.
-    fn dense() -> Geometry {
+    fn dense() -> WeightLayout {
         let layers =
             (0..120).map(|page| (Group::Layer(page / 5), if page % 5 == 4 { 5 } else { 8 }));
         let pages = std::iter::repeat_n((Group::Embedding, 8), 10).chain(layers);
@@ -178,48 +178,50 @@ mod tests {
             offset: 0,
             checksum: 0,
         });
-        Geometry::new(&pages.collect::<Vec<_>>(), true, None)
+        WeightLayout::new(&pages.collect::<Vec<_>>(), true, None)
     }
 
     #[test]
     fn a_token_reads_little_more_than_the_budget_leaves_out() {
-        let geometry = dense();
-        for budget in (geometry.least_bytes()..geometry.weight_bytes).step_by(7 * MIB as usize) {
-            let read = geometry.read_per_token(&geometry.plan(budget));
-            let left_out = geometry.weight_bytes - budget;
+        let weight_layout = dense();
+        for budget in
+            (weight_layout.least_bytes()..weight_layout.weight_bytes).step_by(7 * MIB as usize)
+        {
+            let read = weight_layout.read_per_token(&weight_layout.plan(budget));
+            let left_out = weight_layout.weight_bytes - budget;
             assert!(
-                (left_out..left_out + geometry.weight_bytes / 12).contains(&read),
+                (left_out..left_out + weight_layout.weight_bytes / 12).contains(&read),
                 "{budget}"
             );
         }
         assert_eq!(
-            geometry.read_per_token(&geometry.plan(geometry.weight_bytes)),
+            weight_layout.read_per_token(&weight_layout.plan(weight_layout.weight_bytes)),
             0
         );
     }
 
     #[test]
     fn layers_on_a_device_need_only_the_ring() {
-        let geometry = dense().with_host_blocks(3);
-        assert_eq!(geometry.host_bytes, (80 + 3 * 37 + 2 * 8) * MIB);
+        let weight_layout = dense().with_host_layers(3);
+        assert_eq!(weight_layout.host_bytes, (80 + 3 * 37 + 2 * 8) * MIB);
         assert_eq!(
-            geometry.read_per_token(&geometry.plan(geometry.host_bytes)),
+            weight_layout.read_per_token(&weight_layout.plan(weight_layout.host_bytes)),
             0
         );
         assert_eq!(
-            geometry.plan(geometry.least_bytes()).ring_frames,
+            weight_layout.plan(weight_layout.least_bytes()).ring_frames,
             MIN_RING_FRAMES
         );
         assert_eq!(
-            dense().with_host_blocks(24).host_bytes,
-            geometry.weight_bytes
+            dense().with_host_layers(24).host_bytes,
+            weight_layout.weight_bytes
         );
     }
 
     #[test]
     fn resident_pages_are_spread_over_the_layers() {
-        let geometry = dense();
-        let plan = geometry.plan(geometry.weight_bytes * 3 / 5);
+        let weight_layout = dense();
+        let plan = weight_layout.plan(weight_layout.weight_bytes * 3 / 5);
         let longest_run = plan.has_home[10..]
             .chunk_by(|a, b| a == b)
             .map(<[_]>::len)

@@ -12,9 +12,9 @@ use jitllm_model::{
 pub const LOGIT_ROWS: usize = 64;
 /// Rows of logits that go back to the host at once.
 pub const HOST_LOGIT_ROWS: usize = 16;
-pub const MOST_ALTERNATIVES: usize = 20;
+pub const MAX_ALTERNATIVES: usize = 20;
 /// A sampled token and its alternatives, each with a log-probability.
-pub const RESULT_BYTES: usize = 8 * (1 + MOST_ALTERNATIVES);
+pub const RESULT_BYTES: usize = 8 * (1 + MAX_ALTERNATIVES);
 /// The words that describe a token, an attention task and a sample request to the kernels.
 pub const TOKEN_WORDS: usize = 4;
 pub const TASK_WORDS: usize = 8;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use jitllm_container::ModelFile;
 use jitllm_model::{BLOCK_TOKENS, BatchLimits, KvLayout, ModelSpec, Program};
-use jitllm_paging::Geometry;
+use jitllm_paging::WeightLayout;
 use jitllm_sys::units::size;
 
 use crate::cpu::cpu_scratch_bytes;
@@ -81,7 +81,7 @@ pub fn predict_placement(
 ) -> PlacementReport {
     let plan = HostPlan::new(file.spec(), limits, budget);
     let for_weights = budget.saturating_sub(plan.fixed_bytes);
-    let floor_bytes = Geometry::of(file).floor(limits.maxmem_bytes, limits.pin, for_weights);
+    let floor_bytes = WeightLayout::of(file).floor(limits.maxmem_bytes, limits.pin, for_weights);
     let most_blocks = plan.most_blocks(file, floor_bytes, &selection);
     let mut placer = plan.placer(file, selection, most_blocks);
     placer.set_memory(memory);

@@ -1,7 +1,7 @@
 //! Safe wrappers around the Linux calls that the other crates need.
 
-pub mod cache_folder;
 pub mod bandwidth;
+pub mod cache_folder;
 pub mod doorbell;
 pub mod host;
 pub mod mapping;

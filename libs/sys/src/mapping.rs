@@ -133,7 +133,7 @@ impl DerefMut for Mapping {
     }
 }
 
-/// Sparse memory that other processes map with [`ReadOnly::map`].
+/// Sparse memory that other processes map with [`ReadOnlyMapping::map`].
 pub struct SharedMemory {
     region: Region,
     fd: OwnedFd,
@@ -202,9 +202,9 @@ impl SharedMemory {
 }
 
 /// A view of another process's [`SharedMemory`].
-pub struct ReadOnly(Region);
+pub struct ReadOnlyMapping(Region);
 
-impl ReadOnly {
+impl ReadOnlyMapping {
     pub fn map(fd: OwnedFd) -> io::Result<Self> {
         let file = File::from(fd);
         Region::map(

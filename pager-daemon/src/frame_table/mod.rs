@@ -10,7 +10,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use jitllm_paging::{FrameMap, FramePlan, Geometry, LeaseTable, MAX_RING_FRAMES, Place};
+use jitllm_paging::{FrameMap, FramePlan, LeaseTable, MAX_RING_FRAMES, Place, WeightLayout};
 use jitllm_sys::mapping::HUGE_PAGE;
 
 /// The use counts of experts are halved after this many reads for each unit, so that experts which
@@ -53,7 +53,7 @@ pub struct Counters {
 }
 
 pub struct FrameTable {
-    geometry: Arc<Geometry>,
+    weight_layout: Arc<WeightLayout>,
     frame_map: Arc<FrameMap>,
     pub lease_tables: Vec<Arc<LeaseTable>>,
     /// First each unit's home frame, at the unit's own index, and then the ring's frames.
@@ -71,12 +71,19 @@ pub struct FrameTable {
 }
 
 impl FrameTable {
-    pub fn new(geometry: Arc<Geometry>, frame_map: Arc<FrameMap>) -> Self {
-        let homes = geometry.units.iter().map(|unit| (unit.offset, unit.len));
-        let start = geometry.weight_bytes.next_multiple_of(HUGE_PAGE as u64);
-        let stride = geometry.ring_frame_bytes.next_multiple_of(HUGE_PAGE as u64);
+    pub fn new(weight_layout: Arc<WeightLayout>, frame_map: Arc<FrameMap>) -> Self {
+        let homes = weight_layout
+            .units
+            .iter()
+            .map(|unit| (unit.offset, unit.len));
+        let start = weight_layout
+            .weight_bytes
+            .next_multiple_of(HUGE_PAGE as u64);
+        let stride = weight_layout
+            .ring_frame_bytes
+            .next_multiple_of(HUGE_PAGE as u64);
         let ring = (0..MAX_RING_FRAMES as u64)
-            .map(|index| (start + index * stride, geometry.ring_frame_bytes));
+            .map(|index| (start + index * stride, weight_layout.ring_frame_bytes));
         let frame = |(offset, len): (u64, u64)| Frame {
             memory: offset as usize..(offset + len) as usize,
             charged: false,
@@ -86,15 +93,15 @@ impl FrameTable {
         };
         Self {
             frames: homes.chain(ring).map(frame).collect(),
-            frame_of: vec![None; geometry.units.len()],
-            plan: geometry.plan(0),
+            frame_of: vec![None; weight_layout.units.len()],
+            plan: weight_layout.plan(0),
             lease_tables: Vec::new(),
             charged_bytes: 0,
             is_tidy: true,
             blocked_by_lease: false,
             reads_in_flight: 0,
             counters: Counters::default(),
-            geometry,
+            weight_layout,
             frame_map,
         }
     }
@@ -104,14 +111,14 @@ impl FrameTable {
         self.frames.last().map_or(0, |frame| frame.memory.end)
     }
 
-    /// Takes a geometry of the same model, with a different set of layers on GPUs.
-    pub fn set_geometry(&mut self, geometry: Arc<Geometry>, budget: u64) {
-        self.geometry = geometry;
+    /// Takes a weight_layout of the same model, with a different set of layers on GPUs.
+    pub fn set_geometry(&mut self, weight_layout: Arc<WeightLayout>, budget: u64) {
+        self.weight_layout = weight_layout;
         self.set_budget(budget);
     }
 
     pub fn set_budget(&mut self, bytes: u64) {
-        self.plan = self.geometry.plan(bytes);
+        self.plan = self.weight_layout.plan(bytes);
         self.is_tidy = false;
     }
 
@@ -135,7 +142,7 @@ impl FrameTable {
         let is_whole = units.clone().all(|unit| {
             !self.plan.has_home[unit]
                 || self.frames[unit].filled
-                || self.geometry.units[unit].on_device
+                || self.weight_layout.units[unit].on_device
         });
         let has_unreadable = || {
             units
@@ -151,7 +158,7 @@ impl FrameTable {
             .frame_of
             .iter()
             .map(|frame| frame.filter(|frame| !self.frames[*frame].has_job));
-        let units: Vec<_> = self.geometry.units.iter().zip(arrived).collect();
+        let units: Vec<_> = self.weight_layout.units.iter().zip(arrived).collect();
         let pages = units
             .iter()
             .filter(|(_, frame)| frame.is_some())
@@ -167,18 +174,18 @@ impl FrameTable {
 
     /// The bytes that one token reads from the disk, given which experts have been popular of late.
     pub fn read_per_token(&self) -> u64 {
-        let geometry = &self.geometry;
-        let with_even_routing = geometry.read_per_token(&self.plan) as f64;
+        let weight_layout = &self.weight_layout;
+        let with_even_routing = weight_layout.read_per_token(&self.plan) as f64;
         let mut expert_bytes = 0.0;
         let mut homeless_bytes = 0.0;
         // These two weigh each expert by how often it was used.
         let mut used_bytes = 0.0;
         let mut missed_bytes = 0.0;
-        for &unit in geometry.expert_classes.iter().flatten() {
-            if geometry.units[unit].on_device {
+        for &unit in weight_layout.expert_classes.iter().flatten() {
+            if weight_layout.units[unit].on_device {
                 continue;
             }
-            let len = geometry.units[unit].len as f64;
+            let len = weight_layout.units[unit].len as f64;
             let uses = self.uses(unit) as f64;
             expert_bytes += len;
             used_bytes += len * uses;
@@ -195,7 +202,7 @@ impl FrameTable {
         // Even routing assumes that the homeless bytes are missed, so put the observed misses in
         // their place.
         let correction = expert_bytes * missed_bytes / used_bytes - homeless_bytes;
-        (with_even_routing + correction * geometry.routed_share()) as u64
+        (with_even_routing + correction * weight_layout.routed_share()) as u64
     }
 
     fn uses(&self, unit: usize) -> u64 {
@@ -280,7 +287,7 @@ impl FrameTable {
             if !self.is_leased(unit) {
                 self.frames[frame].unit = None;
                 self.frame_of[unit] = None;
-                self.counters.evictions += self.geometry.units[unit].pages.len() as u64;
+                self.counters.evictions += self.weight_layout.units[unit].pages.len() as u64;
                 return true;
             }
             self.publish(unit, frame);
@@ -383,7 +390,7 @@ impl FrameTable {
         }
         entry.filled = true;
         self.publish(unit, frame);
-        let read = &self.geometry.units[unit];
+        let read = &self.weight_layout.units[unit];
         let units = self.frame_of.len();
         self.counters.page_ins += read.pages.len() as u64;
         self.counters.read_bytes += read.len;

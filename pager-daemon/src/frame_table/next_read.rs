@@ -42,13 +42,14 @@ impl FrameTable {
     /// The unit that some worker will need soonest. `cursors` are the workers' positions in the
     /// cycle.
     fn read_ahead(&mut self, cursors: &[usize]) -> Option<(usize, usize)> {
-        let geometry = self.geometry.clone();
+        let weight_layout = self.weight_layout.clone();
         let ring = &self.frames[self.frame_of.len()..];
         let ring_reads = ring.iter().filter(|frame| frame.has_job).count();
         let ring_is_busy = ring_reads >= (self.plan.ring_frames / FRAMES_PER_READ_AHEAD).max(1);
-        for distance in 0..geometry.cycle.len() {
+        for distance in 0..weight_layout.cycle.len() {
             for cursor in cursors {
-                let unit = geometry.cycle[cursor.wrapping_add(distance) % geometry.cycle.len()];
+                let unit =
+                    weight_layout.cycle[cursor.wrapping_add(distance) % weight_layout.cycle.len()];
                 if self.needs_reading(unit)
                     && (self.plan.has_home[unit] || !ring_is_busy)
                     && let Some(frame) = self.frame_for(unit, cursors, Some(distance))
@@ -63,10 +64,10 @@ impl FrameTable {
     /// The owner of an empty home frame, or for an expert's frame the most used expert that fits
     /// it.
     fn fill_vacant_home(&self) -> Option<(usize, usize)> {
-        let units = &self.geometry.units;
+        let units = &self.weight_layout.units;
         for frame in (0..units.len()).filter(|frame| self.is_vacant(*frame)) {
             let candidates = match units[frame].role {
-                Role::Expert { class } => &self.geometry.expert_classes[class][..],
+                Role::Expert { class } => &self.weight_layout.expert_classes[class][..],
                 _ => &[frame],
             };
             let best = candidates
@@ -94,11 +95,11 @@ impl FrameTable {
     /// Finds an empty frame for a unit, or empties one. A unit that is read `ahead` of its use by
     /// so many positions evicts only a unit that is needed later still.
     fn frame_for(&mut self, unit: usize, cursors: &[usize], ahead: Option<usize>) -> Option<usize> {
-        let geometry = self.geometry.clone();
+        let weight_layout = self.weight_layout.clone();
         let units = self.frame_of.len();
         let ring: Vec<_>;
-        let candidates = match geometry.units[unit].role {
-            Role::Expert { class } => &geometry.expert_classes[class][..],
+        let candidates = match weight_layout.units[unit].role {
+            Role::Expert { class } => &weight_layout.expert_classes[class][..],
             _ if self.plan.has_home[unit] => &[unit],
             _ => {
                 ring = (units..units + self.plan.ring_frames).collect();
@@ -108,8 +109,8 @@ impl FrameTable {
         if let Some(frame) = candidates.iter().find(|frame| self.is_vacant(**frame)) {
             return Some(*frame);
         }
-        let cycle = geometry.cycle.len();
-        let distance = |unit: usize| match geometry.units[unit].role {
+        let cycle = weight_layout.cycle.len();
+        let distance = |unit: usize| match weight_layout.units[unit].role {
             Role::Cycle(position) => cursors
                 .iter()
                 .map(|at| (position + cycle - at % cycle) % cycle)

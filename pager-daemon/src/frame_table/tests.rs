@@ -11,7 +11,7 @@ use super::*;
 /// Pages are multiples of this, and the simulated memory is kept in cells of this size.
 const CELL: usize = HUGE_PAGE / 4;
 
-fn geometry(layers: u32, sizes: &[usize], tied: bool, experts: u32) -> Geometry {
+fn weight_layout(layers: u32, sizes: &[usize], tied: bool, experts: u32) -> WeightLayout {
     let mut sizes = sizes.iter().cycle().copied();
     let mut groups = vec![(Group::Embedding, None); 3];
     for layer in 0..layers {
@@ -37,7 +37,7 @@ fn geometry(layers: u32, sizes: &[usize], tied: bool, experts: u32) -> Geometry 
         count: experts as usize,
         used: 2.min(experts as usize),
     });
-    Geometry::new(&pages.collect::<Vec<_>>(), tied, experts)
+    WeightLayout::new(&pages.collect::<Vec<_>>(), tied, experts)
 }
 
 struct Simulation {
@@ -56,10 +56,10 @@ fn cells(memory: &Range<usize>) -> Range<usize> {
 }
 
 impl Simulation {
-    fn new(geometry: Geometry) -> Self {
-        let units = geometry.units.len();
+    fn new(weight_layout: WeightLayout) -> Self {
+        let units = weight_layout.units.len();
         let mut table = FrameTable::new(
-            Arc::new(geometry),
+            Arc::new(weight_layout),
             Arc::new(FrameMap::create(units).unwrap().0),
         );
         table.lease_tables = (0..2)
@@ -100,7 +100,7 @@ impl Simulation {
                 }
             }
             Action::Read { unit, huge } => {
-                assert!(self.table.geometry.units[*unit].len <= job.memory.len() as u64);
+                assert!(self.table.weight_layout.units[*unit].len <= job.memory.len() as u64);
                 for cell in cells(huge) {
                     self.cells.entry(cell).or_default();
                 }
@@ -128,7 +128,8 @@ impl Simulation {
             let Some(Place { offset, .. }) = *seen else {
                 continue;
             };
-            let memory = offset as usize..(offset + self.table.geometry.units[*unit].len) as usize;
+            let memory =
+                offset as usize..(offset + self.table.weight_layout.units[*unit].len) as usize;
             assert!(
                 cells(&memory).all(|cell| self.cells.get(&cell) == Some(&Some(*unit))),
                 "a leased frame is reused"
@@ -206,11 +207,11 @@ proptest! {
         experts in 0..5u32,
         events in prop::collection::vec(event(), 1..400),
     ) {
-        let geometry = geometry(layers, &sizes, tied, experts);
-        let units = geometry.units.len();
-        let least = geometry.least_bytes();
-        let weights = geometry.weight_bytes;
-        let mut simulation = Simulation::new(geometry);
+        let weight_layout = weight_layout(layers, &sizes, tied, experts);
+        let units = weight_layout.units.len();
+        let least = weight_layout.least_bytes();
+        let weights = weight_layout.weight_bytes;
+        let mut simulation = Simulation::new(weight_layout);
         let mut budget = least;
         simulation.set_budget(budget);
         for event in events {
@@ -256,12 +257,12 @@ proptest! {
 
 #[test]
 fn the_ring_is_read_ahead_and_each_streamed_page_once_a_step() {
-    let mut simulation = Simulation::new(geometry(20, &[4, 3], true, 0));
-    let geometry = simulation.table.geometry.clone();
-    simulation.set_budget(geometry.weight_bytes / 2);
+    let mut simulation = Simulation::new(weight_layout(20, &[4, 3], true, 0));
+    let weight_layout = simulation.table.weight_layout.clone();
+    simulation.set_budget(weight_layout.weight_bytes / 2);
     simulation.table.lease_tables[0].set_sequences(1);
     let mut step = || {
-        for (position, unit) in geometry.cycle.iter().enumerate() {
+        for (position, unit) in weight_layout.cycle.iter().enumerate() {
             simulation.table.lease_tables[0].set_cursor(position);
             simulation.run_until_idle();
             assert!(simulation.table.frame_map.place(*unit).is_some());
@@ -270,22 +271,24 @@ fn the_ring_is_read_ahead_and_each_streamed_page_once_a_step() {
     };
     let before = step();
     let after = step();
-    let streamed = geometry
+    let streamed = weight_layout
         .cycle
         .iter()
         .filter(|unit| !simulation.table.plan.has_home[**unit]);
     assert_eq!(
         after - before,
-        streamed.map(|unit| geometry.units[*unit].len).sum::<u64>()
+        streamed
+            .map(|unit| weight_layout.units[*unit].len)
+            .sum::<u64>()
     );
 }
 
 #[test]
 fn a_favourite_expert_outlasts_a_sweep_of_the_others() {
-    let mut simulation = Simulation::new(geometry(1, &[1], true, 12));
-    let geometry = simulation.table.geometry.clone();
-    simulation.set_budget(geometry.weight_bytes - 8 * CELL as u64);
-    let (favourite, others) = geometry.expert_classes[0].split_last().unwrap();
+    let mut simulation = Simulation::new(weight_layout(1, &[1], true, 12));
+    let weight_layout = simulation.table.weight_layout.clone();
+    simulation.set_budget(weight_layout.weight_bytes - 8 * CELL as u64);
+    let (favourite, others) = weight_layout.expert_classes[0].split_last().unwrap();
     for _ in 0..3 {
         simulation.visit(*favourite);
     }

@@ -35,7 +35,7 @@ impl Ledger {
         let others: Vec<_> = self.idle_claims(stays).collect();
         let maxmem = needs.limits.maxmem_bytes;
         needs
-            .geometry
+            .weight_layout
             .check_room(&needs.name, maxmem, own, &others, self.budget)
             .map_err(Status::resource_exhausted)
     }
@@ -75,7 +75,7 @@ impl Ledger {
         }
 
         let (lease_table, lease_table_fd) =
-            LeaseTable::create(needs.geometry.units.len()).map_err(cannot_share_memory)?;
+            LeaseTable::create(needs.weight_layout.units.len()).map_err(cannot_share_memory)?;
         let model = self.find_or_add_model(needs, file)?;
         let lease_table = Arc::new(lease_table);
         // Loading counts as work, or else the new worker would be the first to lose its frames.
@@ -99,7 +99,7 @@ impl Ledger {
             rebalanced_at: None,
             may_be_asked_at: None,
             devices: Default::default(),
-            full_geometry: needs.geometry.clone(),
+            full_geometry: needs.weight_layout.clone(),
         };
         self.sessions.insert(id, session);
         Ok(Some(lease_table_fd))
@@ -124,8 +124,12 @@ impl Ledger {
                 return Ok(*id);
             }
         }
-        let store = FrameStore::start(file.clone(), needs.geometry.clone(), self.changed.clone())
-            .map_err(cannot_share_memory)?;
+        let store = FrameStore::start(
+            file.clone(),
+            needs.weight_layout.clone(),
+            self.changed.clone(),
+        )
+        .map_err(cannot_share_memory)?;
         let model = Model {
             digest: needs.digest,
             store,

@@ -195,9 +195,9 @@ impl Ledger {
         session.devices.is_moving = false;
         session.devices.wants_more = request.is_short;
         session.devices.is_required = request.is_required;
-        let geometry = session.full_geometry.with_host_blocks(request.host_blocks);
-        if geometry.host_bytes != session.needs.geometry.host_bytes {
-            session.needs.geometry = Arc::new(geometry);
+        let weight_layout = session.full_geometry.with_host_layers(request.host_layers);
+        if weight_layout.host_bytes != session.needs.weight_layout.host_bytes {
+            session.needs.weight_layout = Arc::new(weight_layout);
         }
         Ok(())
     }

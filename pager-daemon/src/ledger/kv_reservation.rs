@@ -31,18 +31,21 @@ impl Ledger {
             other_id != id && (other.is_pinned() || is_ahead)
         });
         let staying_bytes = claimed_bytes(staying.chain([session.claim(self.budget)]));
-        let vital_bytes = request.vital_units.saturating_mul(unit_bytes);
-        let hopeless = staying_bytes.saturating_add(vital_bytes) > self.budget;
+        let vital_bytes = request.required_units.saturating_mul(unit_bytes);
+        let can_never_fit = staying_bytes.saturating_add(vital_bytes) > self.budget;
 
         let session = self.session_mut(id)?;
         session.promised_bytes = units * unit_bytes;
         session.asked_for_kv_at = Instant::now();
-        session.missing_kv_bytes = if hopeless {
+        session.missing_kv_bytes = if can_never_fit {
             0
         } else {
-            request.vital_units.saturating_sub(units) * unit_bytes
+            request.required_units.saturating_sub(units) * unit_bytes
         };
-        Ok(ReserveReply { units, hopeless })
+        Ok(ReserveReply {
+            units,
+            can_never_fit,
+        })
     }
 
     /// How much more the session may reserve for KV blocks that no running sequence needs.

@@ -23,14 +23,14 @@ impl Ledger {
             .map(|model| model.wanted.saturating_sub(model.current))
             .sum();
         let is_blocked = self.evict_for_blocked_workers();
-        let is_crowded = is_blocked || shortfall > 0;
+        let memory_is_contested = is_blocked || shortfall > 0;
         for (id, demand) in &demands {
             self.models[id]
                 .store
                 .frame_map()
-                .set_pressure(demand.is_short(), is_crowded);
+                .set_pressure(demand.is_short(), memory_is_contested);
         }
-        if is_crowded {
+        if memory_is_contested {
             self.trim_idle_kv_caches();
         }
         self.evict_idle_workers(shortfall, |id| {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use jitllm_container::Digest;
-use jitllm_paging::{Claim, Geometry, IDLE_KV_SHARE, LeaseTable};
+use jitllm_paging::{Claim, IDLE_KV_DIVISOR, LeaseTable, WeightLayout};
 use jitllm_proto::pager::WeightLimits;
 use tokio::net::UnixStream;
 
@@ -27,7 +27,7 @@ pub struct ModelNeeds {
     /// The file's path, for messages.
     pub name: String,
     pub digest: Digest,
-    pub geometry: Arc<Geometry>,
+    pub weight_layout: Arc<WeightLayout>,
     pub limits: WeightLimits,
     /// Scratch memory and the first KV block, which the worker holds for as long as it runs.
     pub fixed_bytes: u64,
@@ -37,7 +37,7 @@ impl ModelNeeds {
     /// The memory for weights that nothing can take away while the model is loaded.
     pub fn floor(&self, budget: u64) -> u64 {
         let room = budget.saturating_sub(self.fixed_bytes);
-        self.geometry
+        self.weight_layout
             .floor(self.limits.maxmem_bytes, self.limits.pin, room)
     }
 
@@ -85,8 +85,8 @@ pub struct Session {
     /// then.
     pub may_be_asked_at: Option<Instant>,
     pub devices: DeviceHoldings,
-    /// The model's geometry with all layers on the host.
-    pub full_geometry: Arc<Geometry>,
+    /// The model's weight_layout with all layers on the host.
+    pub full_geometry: Arc<WeightLayout>,
 }
 
 impl Session {
@@ -101,7 +101,7 @@ impl Session {
 
     /// Its claim without the KV memory that it gives up when it is idle and memory is short.
     pub fn idle_claim(&self, budget: u64) -> Claim {
-        let kept = self.untrimmable_bytes() + budget / IDLE_KV_SHARE;
+        let kept = self.untrimmable_bytes() + budget / IDLE_KV_DIVISOR;
         let reserved = kept.min(self.reserved_bytes + self.promised_bytes);
         self.needs.claim(budget, reserved)
     }

@@ -47,8 +47,8 @@ impl Ledger {
         let model = &self.models[&id];
         let mut stats = model.store.stats();
         if share != model.granted_bytes {
-            let geometry = model.store.geometry();
-            stats.read_bytes_per_token = geometry.read_per_token(&geometry.plan(share));
+            let weight_layout = model.store.weight_layout();
+            stats.read_bytes_per_token = weight_layout.read_per_token(&weight_layout.plan(share));
         }
         // A model gets its `-maxmem` only as far as there is room for it.
         let stated = self.stated_budget(id).unwrap_or(u64::MAX);

@@ -42,13 +42,13 @@ impl Ledger {
             if model.has_failed() {
                 continue;
             }
-            let geometry = model.store.geometry();
+            let weight_layout = model.store.weight_layout();
             let wanted = self
                 .stated_budget(id)
                 .unwrap_or(u64::MAX)
-                .min(geometry.host_bytes);
+                .min(weight_layout.host_bytes);
             let demand = WeightDemand {
-                minimum: geometry.least_bytes(),
+                minimum: weight_layout.least_bytes(),
                 floor: floor.min(wanted),
                 wanted,
                 current: model.target_bytes,
@@ -137,10 +137,10 @@ impl Ledger {
                 .sessions
                 .values()
                 .filter(|session| session.model == *id)
-                .map(|session| &session.needs.geometry)
-                .max_by_key(|geometry| geometry.host_bytes);
-            if let Some(geometry) = largest {
-                model.store.set_geometry(geometry, model.granted_bytes);
+                .map(|session| &session.needs.weight_layout)
+                .max_by_key(|weight_layout| weight_layout.host_bytes);
+            if let Some(weight_layout) = largest {
+                model.store.set_geometry(weight_layout, model.granted_bytes);
             }
         }
     }

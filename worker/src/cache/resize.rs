@@ -15,7 +15,7 @@ pub struct Shortage {
     /// To keep no sequence waiting.
     pub needed: usize,
     /// For the longest sequence to run even alone.
-    pub vital: usize,
+    pub required: usize,
 }
 
 impl CacheManager {
@@ -41,11 +41,11 @@ impl CacheManager {
             .map(|len| blocks_for(len) + self.layout.groups().len())
             .sum();
         let demand = self.headroom() + for_next;
-        let vital = blocks_for(longest).saturating_sub(self.pool.total());
+        let required = blocks_for(longest).saturating_sub(self.pool.total());
         Shortage {
-            wanted: demand.saturating_sub(self.pool.free()).max(vital),
-            needed: demand.saturating_sub(self.pool.available()).max(vital),
-            vital,
+            wanted: demand.saturating_sub(self.pool.free()).max(required),
+            needed: demand.saturating_sub(self.pool.available()).max(required),
+            required,
         }
     }
 

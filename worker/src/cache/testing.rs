@@ -9,6 +9,8 @@ use jitllm_model::{BLOCK_TOKENS, BlockTable, GroupBlock, KvLayout, Mask, NO_BLOC
 
 use super::{BlockStore, CacheManager, Prefix, Restored};
 
+/// By owner and tokens, with the contents of each group.
+type Disk = HashMap<(u64, Vec<u32>), Vec<Contents>>;
 type Contents = [u64; BLOCK_TOKENS];
 
 /// A layer for each of these masks.
@@ -32,7 +34,7 @@ pub fn hashes(tokens: &[u32]) -> Vec<u64> {
 #[derive(Default)]
 pub struct FakeStore {
     pub memory: HashMap<u32, Contents>,
-    pub disk: Option<HashMap<(u64, Vec<u32>), Vec<Contents>>>,
+    pub disk: Option<Disk>,
     pub reads_left: usize,
 }
 

@@ -22,7 +22,7 @@ use space::Space;
 use crate::cache::Prefix;
 
 /// Bounds the search for a block that matches only in part.
-const MOST_LISTED: usize = 1024;
+const MAX_LISTED: usize = 1024;
 
 enum Job {
     Write {
@@ -83,7 +83,7 @@ impl DiskCache {
             let files = fs::read_dir(path.parent()?)
                 .ok()?
                 .flatten()
-                .take(MOST_LISTED);
+                .take(MAX_LISTED);
             let shared = files.map(|file| {
                 (
                     entry::shared_tokens(&file.file_name().to_string_lossy(), &wanted),

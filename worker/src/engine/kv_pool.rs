@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use jitllm_paging::IDLE_KV_SHARE;
+use jitllm_paging::IDLE_KV_DIVISOR;
 
 use super::Engine;
 use crate::Error;
@@ -57,7 +57,7 @@ impl Engine {
             return Ok(());
         }
         let shortage = self.scheduler.shortage();
-        if shortage.vital == 0 {
+        if shortage.required == 0 {
             self.growth.starved_since = None;
         }
         if !self.growth.is_worth_asking(shortage) {
@@ -78,10 +78,10 @@ impl Engine {
     /// Call it when there is no work. If memory is short, it gives most of the cache back.
     pub(super) fn trim_pool(&mut self) -> Result<(), Error> {
         let block_bytes = self.runner.cpu.block_bytes();
-        if block_bytes == 0 || !self.runner.pages().is_crowded() {
+        if block_bytes == 0 || !self.runner.pages().memory_is_contested() {
             return Ok(());
         }
-        let further = (self.pager.budget / IDLE_KV_SHARE) as usize / block_bytes;
+        let further = (self.pager.budget / IDLE_KV_DIVISOR) as usize / block_bytes;
         let kept = self.growth.first_blocks + further;
         if self.scheduler.cache.shrink_to(kept) {
             self.runner.cpu.free_blocks_after(kept);
@@ -117,7 +117,7 @@ impl Engine {
         let asked = Shortage {
             wanted: shortage.wanted.max(least_step).min(room),
             needed: shortage.needed.min(room),
-            vital: shortage.vital.min(room),
+            required: shortage.required.min(room),
         };
         let grant = self.pager.reserve_blocks(block_bytes as u64, asked)?;
         self.scheduler.cache.grow(grant.blocks);
@@ -127,9 +127,9 @@ impl Engine {
             left_need: grant.blocks < asked.needed,
         };
         self.growth.refusal = (grant.blocks < asked.wanted).then_some(refusal);
-        if grant.blocks >= asked.vital {
+        if grant.blocks >= asked.required {
             self.growth.starved_since = None;
-        } else if grant.is_hopeless
+        } else if grant.can_never_fit
             || self
                 .growth
                 .starved_since
@@ -142,7 +142,7 @@ impl Engine {
         Ok(())
     }
 
-    /// For the vital blocks, layers make room by moving to the host.
+    /// For the required blocks, layers make room by moving to the host.
     fn grow_gpu_pools(&mut self, shortage: Shortage) -> Result<(), Error> {
         let total = self.scheduler.cache.total_blocks();
         let placement = self.runner.placement().clone();
@@ -160,7 +160,7 @@ impl Engine {
         let blocks = self
             .devices
             .reserve_blocks(&mut self.pager, &placement, needed, wanted)?;
-        if blocks < total + shortage.vital || !self.devices.placer.fits(&placement) {
+        if blocks < total + shortage.required || !self.devices.placer.fits(&placement) {
             return self.reconsider();
         }
         if blocks > now {

@@ -67,7 +67,7 @@ impl Engine {
             .collect();
         if reporter.sent_placement.as_ref() != Some(&self.placement) {
             reporter.sent_placement = Some(self.placement.clone());
-            report.blocks = Some(self.placement.clone().into());
+            report.placement = Some(self.placement.clone().into());
         }
         if report == Report::default() && counters == reporter.sent_counters {
             return;
@@ -146,7 +146,10 @@ impl Engine {
 
 fn encode_event(Event { sequence, kind }: Event) -> proto::Event {
     let kind = match kind {
-        EventKind::Started { restored, .. } => Kind::Started(restored as u32),
+        EventKind::Started { restored, matched } => Kind::Started(proto::Started {
+            restored_tokens: restored as u32,
+            matched_tokens: matched as u32,
+        }),
         EventKind::Prefilled(tokens) => Kind::Prefilled(tokens as u32),
         EventKind::Scored { position, tokens } => Kind::Scored(proto::Scores {
             position: position as u32,

@@ -11,7 +11,7 @@ use crate::{Error, progress};
 /// The pause between steps, while the only work is waiting for memory.
 const STARVED_PAUSE: Duration = Duration::from_millis(5);
 /// A step may read the disk cache for as long as a decode step takes, and at least this long.
-const LEAST_READ_SECONDS: f64 = 0.002;
+const MIN_READ_SECONDS: f64 = 0.002;
 
 impl Engine {
     pub(super) fn step(&mut self) -> Result<(), Error> {
@@ -50,7 +50,7 @@ impl Engine {
 
     fn schedule(&mut self) -> StepPlan {
         if let Some(disk) = &mut self.runner.disk {
-            let seconds = self.costs.decode_step_seconds().max(LEAST_READ_SECONDS);
+            let seconds = self.costs.decode_step_seconds().max(MIN_READ_SECONDS);
             disk.read_time_left = Duration::from_secs_f64(seconds);
         }
         self.scheduler.schedule(&mut self.runner, |decode_work| {

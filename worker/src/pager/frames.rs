@@ -11,9 +11,9 @@ use jitllm_container::{Extent, ModelFile};
 use jitllm_cpu::{PageLease, PagedWeights};
 use jitllm_model::BackendError;
 use jitllm_paging::turns::Turn;
-use jitllm_paging::{FrameMap, Geometry, LeaseTable, Place, Role};
+use jitllm_paging::{FrameMap, LeaseTable, Place, Role, WeightLayout};
 use jitllm_sys::host;
-use jitllm_sys::mapping::ReadOnly;
+use jitllm_sys::mapping::ReadOnlyMapping;
 
 use crate::progress;
 use crate::step_cost::StepTime;
@@ -36,12 +36,12 @@ pub struct Stopwatch {
 }
 
 pub struct Frames {
-    memory: ReadOnly,
+    memory: ReadOnlyMapping,
     frame_map: FrameMap,
     lease_table: LeaseTable,
     turn: Option<Turn>,
     socket: UnixStream,
-    geometry: Geometry,
+    weight_layout: WeightLayout,
     /// Each page's unit, and its offset in that.
     pages: Vec<(usize, usize)>,
     /// The unit of the ring that the cursor has not yet left.
@@ -66,9 +66,9 @@ impl Frames {
         turn_slot: Option<u32>,
         threads: usize,
     ) -> io::Result<Self> {
-        let geometry = Geometry::of(file);
+        let weight_layout = WeightLayout::of(file);
         let mut pages = Vec::new();
-        for (index, unit) in geometry.units.iter().enumerate() {
+        for (index, unit) in weight_layout.units.iter().enumerate() {
             let within = file.pages()[unit.pages.clone()]
                 .iter()
                 .map(|page| page.offset - unit.offset);
@@ -78,7 +78,7 @@ impl Frames {
             Turn::open(turns, turn_slot as usize, threads, &host::allowed_cores())
         });
         let frames = Self {
-            memory: ReadOnly::map(memory)?,
+            memory: ReadOnlyMapping::map(memory)?,
             frame_map: FrameMap::open(frame_map)?,
             lease_table: LeaseTable::open(lease_table)?,
             turn: turn.transpose()?,
@@ -86,7 +86,7 @@ impl Frames {
             mapped_at: Cell::new(None),
             waits: Cell::default(),
             socket,
-            geometry,
+            weight_layout,
             pages,
         };
         frames.prefault();
@@ -95,7 +95,7 @@ impl Frames {
 
     /// Maps all weights as huge pages, if they have all become resident since the last time.
     fn prefault(&self) {
-        let units = 0..self.geometry.units.len();
+        let units = 0..self.weight_layout.units.len();
         let arrivals = Some(self.frame_map.arrivals().rings());
         let is_home = |place: Option<Place>| place.is_some_and(|place| !place.in_ring);
         if self.mapped_at.get() != arrivals
@@ -105,7 +105,8 @@ impl Frames {
         {
             let leases: Vec<_> = units.map(|unit| self.lease_unit(unit)).collect();
             if leases.iter().all(|lease| is_home(lease.place.get())) {
-                self.memory.prefault(self.geometry.weight_bytes as usize);
+                self.memory
+                    .prefault(self.weight_layout.weight_bytes as usize);
                 self.mapped_at.set(arrivals);
             }
         }
@@ -156,7 +157,7 @@ impl Frames {
     }
 
     fn leased_units(&self) -> impl Iterator<Item = usize> {
-        (0..self.geometry.units.len()).filter(|unit| self.lease_table.leases(*unit))
+        (0..self.weight_layout.units.len()).filter(|unit| self.lease_table.leases(*unit))
     }
 
     /// Since the worker started.
@@ -210,8 +211,8 @@ impl Frames {
     }
 
     /// Whether some model, perhaps this one, is waiting for memory or paging for want of it.
-    pub fn is_crowded(&self) -> bool {
-        self.frame_map.is_crowded()
+    pub fn memory_is_contested(&self) -> bool {
+        self.frame_map.memory_is_contested()
     }
 }
 
@@ -232,7 +233,7 @@ impl PagedWeights for Frames {
 
     fn advance_to(&self, page: usize) {
         let unit = self.pages[page].0;
-        if let Role::Cycle(position) = self.geometry.units[unit].role {
+        if let Role::Cycle(position) = self.weight_layout.units[unit].role {
             self.lease_table.set_cursor(position);
             if self.ring_unit.get().is_some_and(|behind| behind != unit) {
                 self.ring_unit.set(None);
@@ -316,7 +317,7 @@ impl PageLease for Lease<'_> {
 impl Drop for Lease<'_> {
     fn drop(&mut self) {
         self.frames.lease_table.release(self.unit);
-        if self.frames.frame_map.is_starved() {
+        if self.frames.frame_map.pager_awaits_release() {
             self.frames.frame_map.work().ring_one();
         }
     }

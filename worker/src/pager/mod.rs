@@ -42,8 +42,8 @@ pub struct OpenOptions {
 
 pub struct BlockGrant {
     pub blocks: usize,
-    /// The vital blocks would not fit even if every model left that can be asked to.
-    pub is_hopeless: bool,
+    /// The required blocks would not fit even if every model left that can be asked to.
+    pub can_never_fit: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -114,7 +114,7 @@ impl PagerSession {
             path: path.as_os_str().as_bytes().to_vec(),
             digest: file.digest().to_string(),
             reserve_bytes,
-            terms: Some(WeightLimits { maxmem_bytes, pin }),
+            limits: Some(WeightLimits { maxmem_bytes, pin }),
             patience_seconds: patience.as_secs_f64(),
         };
         let reading = CALL_DEADLINE + Duration::from_secs(file.weight_bytes() / SLOWEST_DISK);
@@ -150,12 +150,12 @@ impl PagerSession {
             unit_bytes: block_bytes,
             units: asked.wanted as u64,
             needed_units: asked.needed as u64,
-            vital_units: asked.vital as u64,
+            required_units: asked.required as u64,
         };
         let reply = call(&self.runtime, CALL_DEADLINE, self.client.reserve(request))?;
         Ok(BlockGrant {
             blocks: reply.units as usize,
-            is_hopeless: reply.hopeless,
+            can_never_fit: reply.can_never_fit,
         })
     }
 
@@ -174,7 +174,7 @@ impl PagerSession {
             let one = Shortage {
                 wanted: 1,
                 needed: 1,
-                vital: 0,
+                required: 0,
             };
             if self.reserve_blocks(bytes - *held, one)?.blocks == 0 {
                 return Ok(false);
@@ -231,7 +231,7 @@ impl PagerSession {
                 bytes: commit.bytes,
             }),
             grown_bytes: commit.grown_bytes,
-            host_blocks: commit.host_layers as u32,
+            host_layers: commit.host_layers as u32,
             is_short: commit.would_use_more,
             is_required: commit.is_required,
         };

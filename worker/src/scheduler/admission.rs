@@ -5,10 +5,10 @@ use super::sequence::{Leader, Sequence};
 use crate::cache::{BlockStore, PrefixMatch, Restored, common_prefix};
 
 /// Smaller requests may pass one that does not fit this often. Then room is kept for it.
-const MOST_OVERTAKES: usize = 16;
+const MAX_OVERTAKES: usize = 16;
 /// Bounds the cache lookups of a step while the pool is full. After this many sequences that did
 /// not fit, only those get in that fit without any help from the cache.
-const MOST_MISFITS: usize = 8;
+const MAX_MISFITS: usize = 8;
 /// Waiting a step for another sequence's work pays when it saves this many tokens.
 const WORTH_WAITING: usize = 16;
 
@@ -42,12 +42,12 @@ impl Scheduler {
         for rank in ranks {
             let is_blocked = misfits
                 .iter()
-                .any(|rank| self.waiting[rank].times_overtaken >= MOST_OVERTAKES);
+                .any(|rank| self.waiting[rank].times_overtaken >= MAX_OVERTAKES);
             if room == 0 || is_blocked {
                 break;
             }
             let len = self.waiting[&rank].len();
-            if misfits.len() >= MOST_MISFITS && !self.cache.has_room(&PrefixMatch::default(), len) {
+            if misfits.len() >= MAX_MISFITS && !self.cache.has_room(&PrefixMatch::default(), len) {
                 continue;
             }
             let Some(mut sequence) = self.waiting.remove(&rank) else {

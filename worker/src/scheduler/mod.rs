@@ -94,7 +94,7 @@ impl Scheduler {
         }
     }
 
-    /// Gives up on the sequence that [`Shortage::vital`] is for.
+    /// Gives up on the sequence that [`Shortage::required`] is for.
     pub fn fail_longest(&mut self, store: &mut impl BlockStore) {
         if let Some(longest) = self.ready_to_start().max_by_key(|sequence| sequence.len()) {
             self.fail(longest.id(), Failure::NoMemory, store);

@@ -8,7 +8,7 @@ use crate::cache::BlockStore;
 
 /// However tight the target, prompts advance by this many tokens a step. Beside a decode they are
 /// nearly free.
-const LEAST_CHUNK: usize = 4;
+const MIN_CHUNK: usize = 4;
 
 /// The next `len` tokens of one running sequence.
 #[derive(Clone, Copy)]
@@ -170,7 +170,7 @@ impl Scheduler {
             );
         }
         for prompt in prompts {
-            self.extend_chunk(prompt, budget, LEAST_CHUNK, &mut spent);
+            self.extend_chunk(prompt, budget, MIN_CHUNK, &mut spent);
         }
         spent
     }

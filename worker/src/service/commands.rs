@@ -16,7 +16,7 @@ const COMPILER_STACK_BYTES: usize = 512 << 20;
 
 enum CompilerJob {
     Submit {
-        submit: Submit,
+        submit: Box<Submit>,
         lark: String,
     },
     /// It is passed on once the submissions before it have been.
@@ -44,14 +44,17 @@ pub async fn forward(
             }
             Kind::Submit(mut submit) => {
                 let lark = submit
-                    .steering
+                    .logits
                     .as_mut()
                     .and_then(|settings| settings.grammar.take());
                 if let Some(lark) = lark {
                     last_compiled = last_compiled.max(submit.sequence);
                     compiler
                         .as_ref()?
-                        .send(CompilerJob::Submit { submit, lark })
+                        .send(CompilerJob::Submit {
+                            submit: Box::new(submit),
+                            lark,
+                        })
                         .await
                         .ok()?;
                     continue;
@@ -93,7 +96,7 @@ fn start_compiler(
             let command = match job {
                 CompilerJob::Cancel(id) => Command::Cancel(id),
                 CompilerJob::Submit { submit, lark } => match compiler.compile(&lark) {
-                    Ok(grammar) => decode_submit(submit, Some(grammar)),
+                    Ok(grammar) => decode_submit(*submit, Some(grammar)),
                     Err(why) => Command::Refuse(submit.sequence, why),
                 },
             };
@@ -111,7 +114,7 @@ fn start_compiler(
 
 fn decode_submit(submit: Submit, grammar: Option<Grammar>) -> Command {
     let sampling = submit.sampling.unwrap_or_default();
-    let settings = submit.steering.unwrap_or_default();
+    let settings = submit.logits.unwrap_or_default();
     let penalties = Penalties {
         presence: settings.presence_penalty,
         frequency: settings.frequency_penalty,

@@ -16,7 +16,7 @@ pub const LINE_BYTES: usize = 64;
 /// Weights in one run.
 pub const RUN_LEN: usize = 32;
 
-/// The geometry of a quantised type's group.
+/// The weight_layout of a quantised type's group.
 #[derive(Clone, Copy)]
 pub struct GroupShape {
     pub runs: usize,

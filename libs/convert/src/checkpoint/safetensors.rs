@@ -69,11 +69,9 @@ pub(super) fn add_tensors(path: &Path, tensors: &mut SourceTensors) -> Result<()
         fields: json::parse_small(path, &input.read_metadata(8, header_len)?)?,
     };
     // What is of no use may have any type, as BERT's integer positions do.
-    for (name, entry) in header
-        .fields
-        .iter()
-        .filter(|(name, _)| *name != "__metadata__" && crate::family::plain_name(name).is_some())
-    {
+    for (name, entry) in header.fields.iter().filter(|(name, _)| {
+        *name != "__metadata__" && crate::family::rules::plain_name(name).is_some()
+    }) {
         let Entry {
             dtype,
             shape,

@@ -220,7 +220,7 @@ fn per_token<'a, T>(
     default: T,
 ) -> Result<Vec<T>, Error>
 where
-    T: super::metadata::FromValue<'a> + Clone,
+    T: crate::gguf_keys::metadata::FromValue<'a> + Clone,
 {
     let values = metadata.get(key)?.unwrap_or_else(|| vec![default; count]);
     if values.len() != count {

@@ -6,7 +6,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use half::f16;
-use jitllm_container::{ModelSpec, TensorPlan, WeightType, names};
+use jitllm_container::layout::Codes;
 use jitllm_container::{TensorPlan, WeightType};
 use jitllm_model::{ModelSpec, names};
 

@@ -1,3 +1,5 @@
+//! Files that are damaged or of the wrong kind are refused by their cause.
+
 use std::fs;
 
 use jitllm_convert::{Error, HubSettings, convert_with};

@@ -1,3 +1,5 @@
+//! Conversions from transformers' checkpoints.
+
 use std::fs;
 
 use jitllm_container::{TokenKind, Vocabulary, WeightType};

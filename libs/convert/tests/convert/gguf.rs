@@ -1,3 +1,5 @@
+//! Conversions from GGUF files.
+
 use std::fs;
 
 use jitllm_container::WeightType;

@@ -1,3 +1,5 @@
+//! Downloads from a mock hub.
+
 use std::fs;
 use std::time::Duration;
 

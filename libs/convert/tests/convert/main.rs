@@ -1,3 +1,5 @@
+//! The converter's tests, in one binary.
+
 mod bad_files;
 mod checkpoint;
 mod gguf;

@@ -1,3 +1,5 @@
+//! What the converter's tests share.
+
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -97,9 +99,9 @@ pub fn unpack(file: &ModelFile) -> BTreeMap<String, (WeightType, Vec<u8>)> {
         let plan = &tensor.plan;
         let mut bytes = Vec::new();
         let mut row = vec![0; plan.ty.row_bytes(plan.cols)];
-        for segment in &tensor.segments {
-            let stored = &pages[segment.page][segment.offset..];
-            for index in 0..segment.rows {
+        for extent in &tensor.extents {
+            let stored = &pages[extent.page][extent.offset..];
+            for index in 0..extent.rows {
                 match plan.layout {
                     Layout::Vector => row.copy_from_slice(&stored[..plan.cols * 4]),
                     Layout::Panel16 => {

@@ -125,7 +125,7 @@ impl Cpu {
         #[cfg(target_arch = "x86_64")]
         if let Some(amx) = self.amx()
             && tiled::takes(sweep.ty)
-            && sweep.tokens.len() >= tiled::LEAST_TOKENS
+            && sweep.tokens.len() >= tiled::MIN_TOKENS
         {
             return tiled::sweep(amx, sweep);
         }

@@ -1,3 +1,5 @@
+//! Prefetches weights at an even pace through all passes over a panel.
+
 use jitllm_container::layout::LINE_BYTES;
 
 use crate::simd::prefetch;

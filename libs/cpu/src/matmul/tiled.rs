@@ -12,7 +12,7 @@ use super::unpacked::{Operands, Pass, drive};
 use crate::simd::{Aligned, Amx, Column, Kernel, Simd, Tiles, with_const};
 
 /// With fewer tokens, unpacking for the tiles costs more than they save.
-pub(super) const LEAST_TOKENS: usize = 7;
+pub(super) const MIN_TOKENS: usize = 7;
 
 /// Types are added here only once they have been tested on such a CPU.
 pub(super) fn takes(ty: WeightType) -> bool {

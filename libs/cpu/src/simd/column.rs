@@ -1,3 +1,5 @@
+//! Reads the same place in several rows, with one bounds check for all.
+
 /// `N` items at a constant distance, checked once so that an inner loop need not.
 pub struct Column<'a, T, const N: usize> {
     items: &'a [T],

@@ -1,3 +1,5 @@
+//! Lets threads write disjoint tiles of one matrix.
+
 use std::marker::PhantomData;
 
 use super::LANES;

@@ -174,7 +174,7 @@ impl<'a> Window<'a> {
                 |r| r.timings.restored_tokens as f64,
                 |r| r.prompt_tokens as f64,
             ),
-            Signal::Recomputed => share_repeated_after(&["diverged", "off"]),
+            Signal::Recomputed => share_repeated_after(&["diverged", "no_checkpoint", "off"]),
             Signal::Evicted => share_repeated_after(&["evicted"]),
             Signal::Load => self.mean(|r| r.timings.load_ms),
             Signal::Queued => self.mean(|r| r.timings.queued_ms),
