@@ -123,6 +123,10 @@ FAMILIES = {
     "granite": Family("granite", GRANITE, [{name: 1.0} for name in GRANITE]),
     "granite-moe": Family("granitemoe", {**GRANITE, "num_local_experts": 5}, [{"num_experts_per_tok": 1}]),
     "smollm3": Family("smollm3", {"num_hidden_layers": 5}, [{"no_rope_layers": [1] * 5}]),
+    # With only one KV head, a norm of the keys over all heads would equal a norm of each head.
+    "olmo2": Family(
+        "olmo2", {"num_attention_heads": 6, "num_key_value_heads": 2}, ["q_norm", "k_norm", "post_attention", "post_feedforward"]
+    ),
     "qwen3-embedding": Family("qwen3", {"head_dim": 20}, ["q_norm"], "lasttoken"),
     "bert": Family("bert", {}, ["token_type", "LayerNorm.bias", {"hidden_act": "silu"}], "mean_tokens", sizes=SIZES),
     "roberta": Family("roberta", {"max_position_embeddings": 514}, [{"pad_token_id": 0}], "cls_token", False, SIZES),

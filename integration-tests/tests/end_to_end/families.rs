@@ -125,7 +125,7 @@ macro_rules! families {
 }
 
 families!(llama2 llama3 mistral mixtral qwen2 qwen2_window qwen3 qwen3_moe qwen3_moe_unnormalised gemma3 phi3);
-families!(granite granite_moe smollm3 qwen3_embedding bert roberta distilbert);
+families!(granite granite_moe smollm3 olmo2 qwen3_embedding bert roberta distilbert);
 
 #[test]
 #[ignore = "downloads 90 MB; run `scripts/test -- --ignored`"]

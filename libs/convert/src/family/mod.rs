@@ -6,6 +6,7 @@ mod gemma3;
 mod granite;
 mod llama;
 mod mistral;
+mod olmo2;
 mod phi3;
 mod qwen;
 pub(crate) mod rules;
@@ -31,6 +32,7 @@ const FAMILIES: &[Family] = &[
     granite::GRANITE,
     granite::GRANITE_MOE,
     smollm3::SMOLLM3,
+    olmo2::OLMO2,
     bert::BERT,
     bert::DISTILBERT,
     bert::ROBERTA,
