@@ -6,9 +6,8 @@ use std::time::Duration;
 
 use clap::Args;
 use jitllm_devices::Choice;
-use jitllm_gateway::{
-    DeviceSettings, DiskCache, ModelSettings, SamplingOptions, TextSettings, WorkerSettings,
-};
+use jitllm_gateway::{DiskCache, ModelSettings, SamplingOptions, TextSettings, WorkerSettings};
+use jitllm_planner::DeviceSettings;
 use jitllm_sys::units::{parse_duration, parse_size};
 
 use crate::args::{self, MAX_THREADS, between};

@@ -5,6 +5,7 @@ use std::fmt;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
+use jitllm_journal::code;
 use serde::Serialize;
 use serde_json::{Value, json};
 use utoipa::ToSchema;
@@ -52,7 +53,7 @@ impl ErrorCode {
         match self {
             // Clients retry most other statuses, and the request would come straight back.
             Self::Cancelled => (StatusCode::BAD_REQUEST, "cancelled"),
-            Self::ContextLengthExceeded => (StatusCode::BAD_REQUEST, "context_length_exceeded"),
+            Self::ContextLengthExceeded => (StatusCode::BAD_REQUEST, code::CONTEXT_LENGTH_EXCEEDED),
             Self::InvalidJson => (StatusCode::BAD_REQUEST, "invalid_json"),
             Self::InvalidQuery => (StatusCode::BAD_REQUEST, "invalid_query"),
             Self::InvalidSchema => (StatusCode::BAD_REQUEST, "invalid_schema"),
@@ -73,12 +74,12 @@ impl ErrorCode {
             Self::HeadersTimeout => (StatusCode::REQUEST_TIMEOUT, "headers_timeout"),
             Self::BodyTooLarge => (StatusCode::PAYLOAD_TOO_LARGE, "body_too_large"),
             Self::KeyLimit => (StatusCode::TOO_MANY_REQUESTS, "key_limit"),
-            Self::QueueFull => (StatusCode::TOO_MANY_REQUESTS, "queue_full"),
-            Self::QueueTimeout => (StatusCode::TOO_MANY_REQUESTS, "queue_timeout"),
+            Self::QueueFull => (StatusCode::TOO_MANY_REQUESTS, code::QUEUE_FULL),
+            Self::QueueTimeout => (StatusCode::TOO_MANY_REQUESTS, code::QUEUE_TIMEOUT),
             Self::EngineFailure => (StatusCode::INTERNAL_SERVER_ERROR, "engine_failure"),
             Self::BodiesFull => (StatusCode::SERVICE_UNAVAILABLE, "bodies_full"),
             Self::CrashLoop => (StatusCode::SERVICE_UNAVAILABLE, "crash_loop"),
-            Self::Draining => (StatusCode::SERVICE_UNAVAILABLE, "draining"),
+            Self::Draining => (StatusCode::SERVICE_UNAVAILABLE, code::DRAINING),
             Self::NoDevice => (StatusCode::SERVICE_UNAVAILABLE, "no_device"),
             Self::NoMemory => (StatusCode::SERVICE_UNAVAILABLE, "no_memory"),
             Self::NoModel => (StatusCode::SERVICE_UNAVAILABLE, "no_model"),

@@ -48,6 +48,6 @@ pub use registry::overrides::OverridesFile;
 pub use request::{Arrival, Conversation, Ending, Prompt, Request, SamplingOptions, ToolSettings};
 pub use server::Server;
 pub use settings::{
-    Alias, ConfigLoader, DeviceSettings, DiskCache, HttpSettings, ModelEntry, ModelSettings,
-    PagerSource, ServerConfig, TextSettings, WorkerSettings,
+    Alias, ConfigLoader, DiskCache, HttpSettings, ModelEntry, ModelSettings, PagerSource,
+    ServerConfig, TextSettings, WorkerSettings,
 };

@@ -38,7 +38,7 @@ struct PrivatePager {
     child: Mutex<Option<Child>>,
 }
 
-/// This is the pager process that workers were last started for.
+/// The pager process that workers were last started for.
 #[derive(Default)]
 struct PagerRun {
     id: u64,

@@ -11,7 +11,7 @@ use serde_json::{Map, Value};
 use crate::access::keys::Key;
 use crate::observe::trace::Trace;
 
-/// This is what is known of a request before its body has been read.
+/// What is known of a request before its body has been read.
 #[derive(Clone)]
 pub struct Arrival {
     pub id: String,

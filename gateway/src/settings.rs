@@ -8,8 +8,7 @@ use std::time::Duration;
 
 use jitllm_model::ModelSpec;
 
-pub use jitllm_planner::DeviceSettings;
-use jitllm_planner::{HostPlan, WorkerLimits};
+use jitllm_planner::{DeviceSettings, HostPlan, WorkerLimits};
 use jitllm_proto::PROTOCOL;
 use jitllm_proto::pager::WeightLimits;
 use jitllm_proto::worker::Load;

@@ -10,7 +10,7 @@ use jitllm_proto::pager::ModelStats;
 use jitllm_sys::mapping::SharedMemory;
 use tokio::sync::Notify;
 
-use crate::frame_table::{Action, FrameTable, Job};
+use crate::frame_table::{Action, FrameTable, ReadJob};
 use crate::weight_file::WeightFile;
 
 /// This many reader threads keep a disk busy while some of them verify checksums.
@@ -244,7 +244,7 @@ impl Inner {
     }
 
     /// Returns the bytes that it read.
-    fn run_job(&self, job: &Job, file: &WeightFile) -> Result<u64, String> {
+    fn run_job(&self, job: &ReadJob, file: &WeightFile) -> Result<u64, String> {
         let Action::Read { unit, huge } = &job.action else {
             let refused = |error| {
                 format!("cannot give memory back: {error}; check the sandbox's system calls")
@@ -265,7 +265,7 @@ impl Inner {
             .map_err(|error| error.to_string())
     }
 
-    fn finish(&self, job: Job, result: Result<u64, String>) {
+    fn finish(&self, job: ReadJob, result: Result<u64, String>) {
         let mut state = self.state();
         let was_filled = state.filled;
         state.count_reading_time();

@@ -24,7 +24,8 @@ pub mod pager {
     pub const RECONSIDER_DEVICES: u8 = 4;
 
     impl DeviceView {
-        /// What models may have of the device, given the host's budget. Shared memory leaves the host a part.
+        /// What models may have of the device, given the host's budget. Shared memory leaves the
+        /// host a part.
         pub fn within(&self, host_budget: u64) -> u64 {
             self.usable_bytes().min(if self.shares_host_memory {
                 host_budget / 4 * 3

@@ -13,7 +13,8 @@ use jitllm_planner::{DeviceFailure, DeviceSelection, DeviceSettings, Placement, 
 use crate::Error;
 use crate::pager::{DeviceCommit, DeviceQuery, PagerSession};
 
-/// A device that has failed is tried again after this long, and after twice as long each further time.
+/// A device that has failed is tried again after this long, and after twice as long each further
+/// time.
 const FIRST_RETRY: Duration = Duration::from_secs(60);
 const LAST_RETRY: Duration = Duration::from_secs(3600);
 

@@ -10,11 +10,16 @@ use llguidance::{ParserFactory, TokenParser};
 
 /// Compiled grammars that are kept, since a client sends the same schema again and again.
 const KEPT: usize = 4;
-/// Rules that the parser follows at once. Each optional property takes four, and an object may have 500.
+/// Rules that the parser follows at once. Each optional property takes four, and an object may have
+/// 500.
 const MAX_ITEMS: usize = 4096;
 
 /// How far one sequence has come in a grammar. An error says why it cannot be enforced.
-pub struct Grammar(TokenParser);
+pub struct Grammar {
+    parser: TokenParser,
+    /// The end tokens that came after the parser had finished, and that it has not seen.
+    trailing_ends: usize,
+}
 
 /// The first line is the cause, and the rest is llguidance's state.
 fn cause(error: impl std::fmt::Display) -> String {
@@ -28,11 +33,23 @@ fn cause(error: impl std::fmt::Display) -> String {
 }
 
 impl Grammar {
+    fn new(parser: TokenParser) -> Self {
+        Self {
+            parser,
+            trailing_ends: 0,
+        }
+    }
+
     pub fn consume(&mut self, token: u32) -> Result<(), String> {
+        if self.parser.stop_reason() != StopReason::NotStopped && self.allowed()?.is_allowed(token)
+        {
+            self.trailing_ends += 1;
+            return Ok(());
+        }
         contain(|| {
-            self.0
+            self.parser
                 .consume_token(token)
-                .and_then(|_| self.0.check_stop())
+                .and_then(|_| self.parser.check_stop())
         })?
         .map_err(cause)?;
         Ok(())
@@ -40,15 +57,20 @@ impl Grammar {
 
     /// Takes back the last `count` tokens.
     pub fn rewind(&mut self, count: usize) -> Result<(), String> {
-        contain(|| self.0.rollback(count))?.map_err(cause)
+        let unseen = count.min(self.trailing_ends);
+        self.trailing_ends -= unseen;
+        contain(|| self.parser.rollback(count - unseen))?.map_err(cause)?;
+        // A rollback leaves the last mask cached, under a key that other tokens may have too.
+        self.parser.invalidate_bias_cache();
+        Ok(())
     }
 
     /// The tokens that may come next.
     pub fn allowed(&mut self) -> Result<SimpleVob, String> {
-        if self.0.stop_reason() != StopReason::NotStopped {
-            return Ok(self.0.token_env.tok_trie().eos_token_set());
+        if self.parser.stop_reason() != StopReason::NotStopped {
+            return Ok(self.parser.token_env.tok_trie().eos_token_set());
         }
-        contain(|| self.0.compute_mask())?.map_err(|error| match self.0.stop_reason() {
+        contain(|| self.parser.compute_mask())?.map_err(|error| match self.parser.stop_reason() {
             StopReason::NoExtensionBias => "no value can satisfy it".into(),
             _ => cause(error),
         })
@@ -100,7 +122,7 @@ impl Compiler {
             Some(known) => known,
             None => (lark.to_owned(), self.compile_anew(lark)?),
         };
-        let grammar = Grammar(original.0.deep_clone());
+        let grammar = Grammar::new(original.parser.deep_clone());
         self.recent.truncate(KEPT - 1);
         self.recent.push_front((source, original));
         Ok(grammar)
@@ -116,7 +138,7 @@ impl Compiler {
             parser.check_stop()
         })?
         .map_err(cause)?;
-        let mut grammar = Grammar(parser);
+        let mut grammar = Grammar::new(parser);
         // This refuses a grammar that nothing satisfies before any step is spent on it.
         grammar.allowed()?;
         Ok(grammar)

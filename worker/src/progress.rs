@@ -10,18 +10,18 @@ pub const DRIVER_PATIENCE: Duration = Duration::from_secs(600);
 
 // A process has one engine.
 static MARKS: AtomicU64 = AtomicU64::new(0);
-static EXCUSED_UNTIL_SECOND: AtomicU64 = AtomicU64::new(0);
+static WAITING_UNTIL_SECOND: AtomicU64 = AtomicU64::new(0);
 
 pub fn mark() {
     MARKS.fetch_add(1, Relaxed);
 }
 
 /// Counts a wait as progress, for up to `limit`.
-pub fn excused<T>(limit: Duration, wait: impl FnOnce() -> T) -> T {
-    let before = EXCUSED_UNTIL_SECOND.fetch_max(uptime().saturating_add(limit).as_secs(), Relaxed);
+pub fn while_waiting<T>(limit: Duration, wait: impl FnOnce() -> T) -> T {
+    let before = WAITING_UNTIL_SECOND.fetch_max(uptime().saturating_add(limit).as_secs(), Relaxed);
     let result = wait();
     mark();
-    EXCUSED_UNTIL_SECOND.store(before, Relaxed);
+    WAITING_UNTIL_SECOND.store(before, Relaxed);
     result
 }
 
@@ -31,6 +31,6 @@ pub fn watch() -> impl FnMut() -> bool {
     move || {
         let marks = MARKS.load(Relaxed);
         std::mem::replace(&mut seen, marks) != marks
-            || uptime().as_secs() < EXCUSED_UNTIL_SECOND.load(Relaxed)
+            || uptime().as_secs() < WAITING_UNTIL_SECOND.load(Relaxed)
     }
 }

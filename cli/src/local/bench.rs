@@ -58,7 +58,8 @@ struct Results {
     adapters: Vec<Adapter>,
     prefill: Option<Rate>,
     decode: Option<Rate>,
-    /// The weights and KV that decoding reads in a second, over what the devices can. Only with no layer on the host.
+    /// The weights and KV that decoding reads in a second, over what the devices can. Only with no
+    /// layer on the host.
     bandwidth_share: Option<f64>,
 }
 

@@ -1,4 +1,4 @@
-//! `jitllm manual`
+//! `jitllm manual`, which writes the manual pages and shell completions of the three programs.
 
 use std::path::PathBuf;
 use std::{fs, io};

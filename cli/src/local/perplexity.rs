@@ -31,7 +31,8 @@ pub struct Perplexity {
 }
 
 impl Perplexity {
-    /// Cuts and scores the text as `llama-perplexity` does, so that the two figures can be compared.
+    /// Cuts and scores the text as `llama-perplexity` does, so that the two figures can be
+    /// compared.
     pub fn run(self) -> anyhow::Result<()> {
         let model = ModelFile::open(&self.model)?;
         let context = self.context;

@@ -1,4 +1,4 @@
-//! `template check` and `template render`.
+//! `jitllm template`, which renders a chat template or checks that it keeps the prefix cache.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -18,10 +18,11 @@ const LOCKED_TOKENS: usize = 512;
 
 #[derive(Subcommand)]
 pub enum Template {
-    /// Fail if fixed conversations no longer give the locked tokens, or if they change with the time of day
+    /// Fail if fixed conversations no longer give the locked tokens, or if they change with the
+    /// time of day
     Check {
         #[command(flatten)]
-        source: Source,
+        source: TemplateSource,
         /// The tokens to expect
         #[arg(long, value_name = "FILE")]
         lock: PathBuf,
@@ -32,7 +33,7 @@ pub enum Template {
     /// Print the prompt that a request gives
     Render {
         #[command(flatten)]
-        source: Source,
+        source: TemplateSource,
         /// A body for /v1/chat/completions, /v1/messages or /v1/responses
         #[arg(value_name = "REQUEST.json")]
         request: PathBuf,
@@ -40,7 +41,7 @@ pub enum Template {
 }
 
 #[derive(Args)]
-pub struct Source {
+pub struct TemplateSource {
     #[arg(value_name = "MODEL.jlm")]
     model: PathBuf,
     /// A Jinja template to use in place of the model's own
@@ -71,7 +72,7 @@ fn read_text(path: &Path) -> anyhow::Result<String> {
     Ok(text.trim_start_matches('\u{feff}').into())
 }
 
-impl Source {
+impl TemplateSource {
     fn open(&self, has_tools: bool) -> anyhow::Result<(ChatTemplate, Tokenizer)> {
         let text = ModelFile::open(&self.model)?.read_text()?;
         let own = text
@@ -177,7 +178,7 @@ fn differences(
     }
 }
 
-fn check(source: &Source, path: &Path, update: bool) -> anyhow::Result<()> {
+fn check(source: &TemplateSource, path: &Path, update: bool) -> anyhow::Result<()> {
     let (template, tokenizer) = source.open(false)?;
     template.check_renders().map_err(|why| anyhow!(why))?;
     let found = gate::render_all(&template, &tokenizer, Default::default());

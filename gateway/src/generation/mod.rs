@@ -21,11 +21,11 @@ use crate::model::recent_prompts::PromptOverlap;
 use crate::registry::Registry;
 use crate::request::{Arrival, Request};
 
-/// This is one token of one choice.
+/// One token of one choice.
 pub struct Delta {
     /// Choices are numbered through all prompts.
     pub choice: usize,
-    /// This is empty while text is held back for the rest of a character, a stop string or a
+    /// Empty while text is held back for the rest of a character, a stop string or a
     /// marker.
     pub fragments: Vec<Fragment>,
     pub token: Token,

@@ -18,7 +18,7 @@ pub struct Prepared {
     pub detokenizer: Detokenizer,
     /// A prompt has the room left in the context here, if that is less than was asked for.
     pub shortened_to: Vec<Option<usize>>,
-    /// This is about the first prompt.
+    /// About the first prompt.
     pub overlap: PromptOverlap,
     pub parts: Option<PartMap>,
     pub stops: Vec<String>,

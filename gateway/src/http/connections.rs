@@ -21,10 +21,10 @@ use crate::error::{ApiError, ErrorCode};
 const HEADERS_DEADLINE: Duration = Duration::from_secs(10);
 /// Proxies keep an unused connection for a minute, and should be the ones to close it.
 const IDLE_DEADLINE: Duration = Duration::from_secs(120);
-/// This is a little above the time after which an unread reply is cancelled.
+/// A little above the time after which an unread reply is cancelled.
 const UNREAD_DEADLINE: Duration = Duration::from_secs(660);
 const LINGER: Duration = Duration::from_secs(2);
-/// This is checked between reads, so headers that are somewhat larger may pass.
+/// Checked between reads, so headers that are somewhat larger may pass.
 const MAX_HEADER_BYTES: usize = 128 << 10;
 /// This many connections beyond the limit are told so at a time. Further ones are just closed.
 const MAX_REFUSALS: usize = 128;

@@ -46,7 +46,7 @@ impl ModelConfig {
         ];
         let others = [
             (
-                "template",
+                jitllm_journal::code::TEMPLATE_CHANGE,
                 "chat template",
                 model.template_hash.clone().unwrap_or("none".into()),
             ),

@@ -25,7 +25,7 @@ pub enum Command {
         checked: Option<CheckedWorker>,
     },
     MoveLayers {
-        insist: bool,
+        evict_idle: bool,
         done: oneshot::Sender<()>,
     },
     Close {
@@ -65,7 +65,7 @@ pub struct CheckedWorker {
     pub info: Arc<ModelInfo>,
 }
 
-/// This is a request's place in the queue. Dropping it cancels whatever is still running.
+/// A request's place in the queue. Dropping it cancels whatever is still running.
 pub struct RequestHandle {
     pub(super) key: RequestKey,
     pub(super) commands: mpsc::Sender<Command>,

@@ -6,7 +6,7 @@ use crate::error::{ApiError, ErrorCode};
 
 /// A worker that runs for this long, or completes a request, ends a streak of crashes.
 pub const STABLE_AFTER: Duration = Duration::from_secs(10);
-/// This is one more than it takes to find a request that crashes workers.
+/// One more than it takes to find a request that crashes workers.
 const CRASH_LOOP_STREAK: u32 = 5;
 const GIVE_UP_STREAK: u32 = 14;
 const GIVE_UP_FAILED_STARTS: u32 = 3;

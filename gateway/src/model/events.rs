@@ -8,7 +8,7 @@ use jitllm_proto::worker::{Counters, Submit, Token};
 use super::ready::ReadyModel;
 use crate::error::ApiError;
 
-/// This is a request as the worker will run it. Its choices are numbered through all prompts.
+/// A request as the worker will run it. Its choices are numbered through all prompts.
 pub struct Job {
     pub prompts: Vec<JobPrompt>,
     /// Each prompt gets this many choices, and each choice is one sequence in the worker.
@@ -50,7 +50,7 @@ pub enum Event {
     /// The model is loaded, so the request may be tokenized.
     Loaded(Arc<ReadyModel>),
     Started(PromptStart),
-    /// These are one step's tokens, each with the index of its choice.
+    /// One step's tokens, each with the index of its choice.
     Tokens {
         step: StepInfo,
         tokens: Vec<(u32, Token)>,

@@ -74,9 +74,9 @@ impl ModelHandle {
     }
 
     /// Returns when a loaded model's layers are where its settings say, as far as there is room.
-    /// With `insist`, idle models give way to it even while it is idle itself.
-    pub async fn move_layers(&self, insist: bool) -> Result<(), ApiError> {
-        let moving = self.ask(|done| Command::MoveLayers { insist, done });
+    /// With `evict_idle`, idle models give way to it even while it is idle itself.
+    pub async fn move_layers(&self, evict_idle: bool) -> Result<(), ApiError> {
+        let moving = self.ask(|done| Command::MoveLayers { evict_idle, done });
         let why = match tokio::time::timeout(MOVE_DEADLINE, moving).await {
             Ok(Ok(())) => return Ok(()),
             Ok(Err(_)) => {

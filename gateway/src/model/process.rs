@@ -25,7 +25,7 @@ const KILL_DEADLINE: Duration = Duration::from_secs(10);
 const CHECKS_PER_STALL: u32 = 8;
 const SIGKILL: i32 = 9;
 
-/// This is the first sign that a worker is of no more use.
+/// The first sign that a worker is of no more use.
 pub enum Fault {
     Stream(Status),
     Silence,

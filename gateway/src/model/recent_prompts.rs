@@ -24,7 +24,7 @@ pub struct RecentPrompts {
 /// This says what a prompt has in common with the recent ones.
 #[derive(Clone, Default)]
 pub struct PromptOverlap {
-    /// This is the id of the request with the longest common prefix, and that prefix's length.
+    /// The id of the request with the longest common prefix, and that prefix's length.
     pub closest: Option<(String, usize)>,
     /// That prefix is all of one of the two prompts.
     is_whole: bool,
@@ -123,11 +123,11 @@ impl PromptOverlap {
         let is_fully_cached = restored > 0 && restored + 1 == self.len;
         let was_evicted = shared > restored + SLACK || restored == 0 && self.is_whole && shared > 1;
         let ended = if !is_on {
-            "off"
+            jitllm_journal::code::CACHE_OFF
         } else if is_fully_cached {
             "extended"
         } else if matched > restored + SLACK {
-            "no_checkpoint"
+            jitllm_journal::code::NO_CHECKPOINT
         } else if was_evicted {
             "evicted"
         } else if restored == 0 && repeated_tokens <= shared {

@@ -49,7 +49,7 @@ impl CrashReason {
     }
 }
 
-/// This is a model's state at the time of a scrape. The default is that of an unloaded model.
+/// A model's state at the time of a scrape. The default is that of an unloaded model.
 #[derive(Default)]
 pub struct GaugeValues {
     pub running: usize,
@@ -69,7 +69,7 @@ pub struct ModelVersion {
 struct LastScrape {
     /// The labels of these gauges may stop applying, so each scrape first sets them to zero.
     labelled: Vec<Gauge>,
-    /// These are in the order of [`PAGER_COUNTERS`].
+    /// In the order of [`PAGER_COUNTERS`].
     pager_counts: [u64; 3],
 }
 

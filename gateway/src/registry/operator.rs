@@ -4,19 +4,20 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use jitllm_api::{ModelChange, Reloaded};
+use jitllm_planner::DeviceSettings;
 use tokio::sync::Mutex;
 
 use super::Registry;
 use super::directory::Directory;
 use super::overrides::{BudgetOverride, DeviceChoice, DeviceOverride, Overrides, OverridesFile};
 use crate::error::ApiError;
-use crate::settings::{ConfigLoader, DeviceSettings, ModelSettings};
+use crate::settings::{ConfigLoader, ModelSettings};
 use crate::task::blocking;
 
 pub struct Operator {
     registry: Arc<Registry>,
     file: OverridesFile,
-    /// This is locked from reading the directory until that has been replaced, so changes take
+    /// Locked from reading the directory until that has been replaced, so changes take
     /// turns.
     loader: Mutex<Arc<dyn ConfigLoader>>,
 }

@@ -7,9 +7,9 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 
 use jitllm_devices::Choice;
+use jitllm_planner::DeviceSettings;
 use serde::{Deserialize, Serialize};
 
-use crate::settings::DeviceSettings;
 use crate::state_folder::OVERRIDES_FILE;
 
 const VERSION: u32 = 1;

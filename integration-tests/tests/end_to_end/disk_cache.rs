@@ -81,7 +81,7 @@ fn the_folder_stays_under_its_cap_and_keeps_the_newest() {
 }
 
 #[test]
-fn pages_that_only_memory_still_has_are_written_again() {
+fn blocks_that_only_memory_still_has_are_written_again() {
     let sandbox = Sandbox::with(&tiny());
     let server = sandbox.serve("-kv-cache cache");
     let request = greedy(ids(0, 100), 1);

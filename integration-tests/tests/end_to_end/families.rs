@@ -1,4 +1,5 @@
-//! Each family against transformers, from a checkpoint and from llama.cpp's GGUF of it, on the CPU and on a GPU.
+//! Each family against transformers, from a checkpoint and from llama.cpp's GGUF of it, on the CPU
+//! and on a GPU.
 
 use std::fs;
 

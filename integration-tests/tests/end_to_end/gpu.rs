@@ -1,4 +1,4 @@
-//! Blocks on a device compute what the CPU does, with the CPU's features.
+//! Layers on a device compute what the CPU does, with the CPU's features.
 
 use crate::harness::*;
 
@@ -40,7 +40,7 @@ pub fn check_placements(sandbox: &Sandbox, bodies: &[Value], tolerance: f64) {
         println!("{flags}: log-probabilities differ by at most {largest:.4}");
         assert!(largest <= tolerance, "{flags}: {largest}");
         assert_eq!(
-            blocks(&server.generate(&greedy("One", 1))["jitllm"]),
+            layer_split(&server.generate(&greedy("One", 1))["jitllm"]),
             expected
         );
         let stats = server.stats();
@@ -53,7 +53,7 @@ pub fn check_placements(sandbox: &Sandbox, bodies: &[Value], tolerance: f64) {
 }
 
 #[test]
-fn a_dense_model_agrees_with_the_cpu_wherever_its_blocks_are() {
+fn a_dense_model_agrees_with_the_cpu_wherever_its_layers_are() {
     check_placements(
         &Sandbox::with(&model()),
         &[greedy(ids(1, 70), 12), greedy(ids(2, 300), 4)],
@@ -82,7 +82,7 @@ fn a_warm_step_has_one_submission_and_one_read_back_for_each_device_and_allocate
     ] {
         let server = sandbox.serve(&format!("-load tiny {flags}"));
         let before = server.idle_stats();
-        // Prompt chunks, joint steps, a page copied for its prefix, and sampling.
+        // Prompt chunks, joint steps, a KV block copied for its prefix, and sampling.
         server.burst(&[
             greedy(ids(1, 300), 9),
             seeded(ids(2, 5), 20),
@@ -117,7 +117,7 @@ fn preemption_and_the_disk_cache_work_across_host_and_device() {
         assert_eq!(
             restored(reply),
             0,
-            "the CPU's pages are from another arithmetic"
+            "the CPU's KV blocks are from another arithmetic"
         );
         assert_eq!(text(reply), text(expected));
     }
@@ -128,7 +128,7 @@ fn preemption_and_the_disk_cache_work_across_host_and_device() {
 }
 
 #[test]
-fn the_pool_grows_on_the_device_and_takes_room_from_blocks_if_it_must() {
+fn the_pool_grows_on_the_device_and_takes_room_from_layers_if_it_must() {
     let sandbox = Sandbox::with(&TinyModel {
         heads: 2,
         kv_heads: 2,
@@ -143,14 +143,14 @@ fn the_pool_grows_on_the_device_and_takes_room_from_blocks_if_it_must() {
     let held = || number(&roomy.stats()["devices"][0]["bytes"]);
     let at_first = held();
     assert!(roomy.difference_from(&body, &expected) < 0.02);
-    assert!(held() > at_first && blocks(&roomy.stats()) == (4, 0));
+    assert!(held() > at_first && layer_split(&roomy.stats()) == (4, 0));
 
     let tight = sandbox.serve(&format!("{flags} -devices vulkan:0={at_first}"));
-    assert_eq!(blocks(&tight.stats()), (4, 0));
+    assert_eq!(layer_split(&tight.stats()), (4, 0));
     assert!(tight.difference_from(&body, &expected) < 0.02);
     let stats = tight.stats();
     assert!(
-        blocks(&stats).1 > 0 && number(&stats["devices"][0]["bytes"]) <= at_first,
+        layer_split(&stats).1 > 0 && number(&stats["devices"][0]["bytes"]) <= at_first,
         "{stats}"
     );
     assert_contains(
@@ -183,7 +183,7 @@ fn the_local_verbs_use_a_device_too() {
     };
     let on_device = run("-devices vulkan:0 -gpu-layers 3");
     assert_eq!(
-        (blocks(&on_device["jitllm"]), &on_device["tokens"]),
+        (layer_split(&on_device["jitllm"]), &on_device["tokens"]),
         ((3, 1), &run("")["tokens"])
     );
 

@@ -1,4 +1,4 @@
-//! Blocks move between the host and devices: when asked, to make room, and after a failure.
+//! Layers move between the host and devices: when asked, to make room, and after a failure.
 
 use crate::gpu::model;
 use crate::harness::*;
@@ -41,7 +41,7 @@ fn a_stream_goes_on_with_its_kv_through_moves_each_way() {
         let before = generated();
         wait_for(generated, |now| *now > before + 2.0);
         assert_eq!(
-            blocks(
+            layer_split(
                 &server
                     .cli(&format!("place -model tiny {flags} -json"))
                     .json()["models"][0]
@@ -79,7 +79,7 @@ fn a_stream_goes_on_with_its_kv_through_moves_each_way() {
 }
 
 #[test]
-fn a_reply_says_that_its_blocks_moved() {
+fn a_reply_says_that_its_layers_moved() {
     let server = Sandbox::with(&TinyModel {
         layers: 4,
         ..tiny()
@@ -99,7 +99,7 @@ fn a_reply_says_that_its_blocks_moved() {
         &["2 block(s) on cpu", "2 block(s) on vulkan:0"],
     );
     let timings = &call.reply().ok()["jitllm"];
-    assert_eq!(blocks(timings), (2, 2));
+    assert_eq!(layer_split(timings), (2, 2));
     assert_contains(string(&timings["warnings"][0]), &["blocks moved"]);
 }
 
@@ -128,7 +128,10 @@ fn what_place_sets_is_checked_and_outlasts_a_restart() {
         .cli("place -model tiny -devices vulkan:1 -gpu-layers 3 -dry-run -json")
         .json();
     assert_eq!(
-        (blocks(&tried["predictions"][0]), blocks(&server.stats())),
+        (
+            layer_split(&tried["predictions"][0]),
+            layer_split(&server.stats())
+        ),
         ((3, 1), (0, 4))
     );
 
@@ -142,9 +145,9 @@ fn what_place_sets_is_checked_and_outlasts_a_restart() {
     );
     assert_eq!(devices["devices"][1]["held_bytes"], 0);
     server.stop();
-    assert_eq!(blocks(&sandbox.serve("-load tiny").stats()), (3, 1));
+    assert_eq!(layer_split(&sandbox.serve("-load tiny").stats()), (3, 1));
     assert_eq!(
-        blocks(&sandbox.serve("-load tiny -devices cpu").stats()),
+        layer_split(&sandbox.serve("-load tiny -devices cpu").stats()),
         (0, 4),
         "the flags are the later word"
     );
@@ -160,16 +163,16 @@ fn crowded(flags: &str) -> Server {
 }
 
 fn on_gpu(server: &Server) -> [u64; 2] {
-    ["tiny", "other"].map(|id| blocks(&server.stats_of(id)).0)
+    ["tiny", "other"].map(|id| layer_split(&server.stats_of(id)).0)
 }
 
 #[test]
 fn an_idle_model_gives_way_to_a_busy_one_and_returns_when_there_is_room() {
     let server = crowded("-load tiny");
-    let ask = |id| blocks(&server.generate(&to(id, &greedy("One", 2)))["jitllm"]).0;
+    let ask = |id| layer_split(&server.generate(&to(id, &greedy("One", 2)))["jitllm"]).0;
     for id in ["other", "tiny", "other"] {
         // Work lingers for a moment after it ends.
-        wait_for(|| ask(id), |blocks| *blocks == 4);
+        wait_for(|| ask(id), |layers| *layers == 4);
         wait_for(
             || on_gpu(&server),
             |now| *now == if id == "tiny" { [4, 0] } else { [0, 4] },
@@ -184,7 +187,10 @@ fn an_idle_model_gives_way_to_a_busy_one_and_returns_when_there_is_room() {
     assert_eq!(ask("tiny"), 0, "a busy model keeps what it has");
     drop(busy);
     server.cli("models -unload other").ok();
-    wait_for(|| blocks(&server.stats_of("tiny")), |now| *now == (4, 0));
+    wait_for(
+        || layer_split(&server.stats_of("tiny")),
+        |now| *now == (4, 0),
+    );
 }
 
 #[test]
@@ -200,12 +206,12 @@ fn a_pinned_model_stays_and_require_gpu_refuses_the_host() {
     server
         .cli("models -load tiny -pin -devices vulkan:0=1M")
         .fails(1, &["-require-gpu"]);
-    assert_eq!(blocks(&server.stats_of("tiny")), (4, 0));
+    assert_eq!(layer_split(&server.stats_of("tiny")), (4, 0));
 
     server.cli("models -load tiny").ok();
     for id in ["other", "tiny", "other"] {
         assert_eq!(
-            blocks(&server.generate(&to(id, &greedy("One", 2)))["jitllm"]),
+            layer_split(&server.generate(&to(id, &greedy("One", 2)))["jitllm"]),
             (4, 0)
         );
     }
@@ -216,8 +222,8 @@ fn rebalancing_gives_the_device_to_the_model_in_demand() {
     let server = crowded("-load tiny");
     server.generate(&greedy("One", 300));
     wait_for(
-        || blocks(&server.generate(&to("other", &greedy("One", 1)))["jitllm"]).0,
-        |blocks| *blocks == 4,
+        || layer_split(&server.generate(&to("other", &greedy("One", 1)))["jitllm"]).0,
+        |layers| *layers == 4,
     );
     let busy = server.send_until("busy", &to("other", &endless()), "decode");
     let demand = || {
@@ -244,7 +250,7 @@ fn auto_takes_a_card_and_requests_go_on_when_it_is_lost() {
     std::fs::write(sandbox.path("lost"), "").unwrap();
     let reply = call.reply().ok();
     assert_eq!(
-        (&text(&reply)[..50], blocks(&reply["jitllm"])),
+        (&text(&reply)[..50], layer_split(&reply["jitllm"])),
         (&text(&expected)[..50], (0, 4))
     );
     assert_eq!(reply["usage"]["completion_tokens"], 400);
@@ -264,7 +270,7 @@ fn auto_takes_a_card_and_requests_go_on_when_it_is_lost() {
 
     std::fs::remove_file(sandbox.path("lost")).unwrap();
     server.cli("place -rebalance").ok();
-    assert_eq!(blocks(&server.stats()), (4, 0));
+    assert_eq!(layer_split(&server.stats()), (4, 0));
 }
 
 #[test]
@@ -273,14 +279,14 @@ fn the_drill_loses_a_device_too() {
         .env("JITLLM_GPU_FAULT", "lose=12")
         .serve("-load tiny -devices vulkan:0");
     assert_eq!(
-        blocks(&server.generate(&greedy("One", 30))["jitllm"]),
+        layer_split(&server.generate(&greedy("One", 30))["jitllm"]),
         (0, 4)
     );
     assert_contains(string(&server.stats()["placement_note"]), &["it was lost"]);
 }
 
 #[test]
-fn a_device_that_runs_out_of_memory_keeps_the_blocks_that_fit() {
+fn a_device_that_runs_out_of_memory_keeps_the_layers_that_fit() {
     let sandbox = Sandbox::with(&TinyModel {
         width: 256,
         ffn_width: 2048,
@@ -297,7 +303,7 @@ fn a_device_that_runs_out_of_memory_keeps_the_blocks_that_fit() {
     ] {
         let server = sandbox.env(variable, &value).serve(flags);
         let stats = server.stats();
-        assert!((1..12).contains(&blocks(&stats).0), "{stats}");
+        assert!((1..12).contains(&layer_split(&stats).0), "{stats}");
         assert_contains(string(&stats["placement_note"]), &["ran out of memory"]);
         assert!(server.difference_from(&body, &expected) < 0.02);
     }
@@ -314,8 +320,8 @@ fn an_idle_pinned_model_gives_up_the_room_that_its_cache_took() {
     (0..40).for_each(|seed| _ = server.generate(&greedy(ids(seed, 100), 1)));
     assert!(held(&server) > least);
     wait_for(
-        || blocks(&server.generate(&to("other", &greedy("One", 1)))["jitllm"]).0,
-        |blocks| *blocks == 4,
+        || layer_split(&server.generate(&to("other", &greedy("One", 1)))["jitllm"]).0,
+        |layers| *layers == 4,
     );
     assert_eq!((on_gpu(&server), held(&server)), ([4, 4], least));
 }
@@ -325,7 +331,7 @@ fn a_missing_gpu_is_explained_and_with_require_gpu_is_an_error() {
     let sandbox = Sandbox::with(&model());
     let server = sandbox.serve("-load tiny -devices vulkan:0");
     assert_eq!(
-        blocks(&server.generate(&greedy("One", 1))["jitllm"]),
+        layer_split(&server.generate(&greedy("One", 1))["jitllm"]),
         (0, 4)
     );
     server.process.wait_for_log("there is no vulkan:0");

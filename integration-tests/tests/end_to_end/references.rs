@@ -47,22 +47,50 @@ fn every_published_checkpoint_gives_its_reference() {
 #[test]
 fn a_file_of_each_format_version_still_gives_its_reference() {
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));
+    let expected = read(&root.join("reference/llama-bpe/expected.json"));
+    for name in ["version-1.jlm", "version-2.jlm"] {
+        let sandbox = Sandbox::new();
+        fs::copy(
+            root.join("stored").join(name),
+            sandbox.path("models/tiny.jlm"),
+        )
+        .unwrap();
+        check_served(&sandbox, name, &expected);
+    }
+}
+
+/// The answers were recorded from the release that wrote these files.
+#[test]
+fn files_of_version_1_give_the_bits_that_they_always_gave() {
+    let stored = Path::new(env!("CARGO_MANIFEST_DIR")).join("stored");
     let sandbox = Sandbox::new();
-    fs::copy(
-        root.join("stored/version-1.jlm"),
-        sandbox.path("models/tiny.jlm"),
-    )
-    .unwrap();
-    check_served(
-        &sandbox,
-        "version 1",
-        &read(&root.join("reference/llama-bpe/expected.json")),
-    );
+    let cases = read(&stored.join("version-1-bits.json"));
+    for case in list(&cases) {
+        let name = format!("{}.jlm", string(&case["request"]["model"]));
+        fs::copy(stored.join(&name), sandbox.path("models").join(&name)).unwrap();
+    }
+    for tier in sandbox.cpu_tiers() {
+        let server = sandbox.env("JITLLM_CPU_TIER", &tier).serve("");
+        for case in list(&cases) {
+            let request = &case["request"];
+            let reply = match case["route"] == "/v1/embeddings" {
+                true => server.embed(request).ok(),
+                false => server.generate(request),
+            };
+            let found = reply.pointer(string(&case["field"]));
+            assert_eq!(
+                found,
+                Some(&case["value"]),
+                "{} on {tier}",
+                request["model"]
+            );
+        }
+    }
 }
 
 #[test]
 #[ignore = "downloads 270 MB; run `scripts/test -- --ignored`"]
-fn a_published_checkpoint_agrees_with_the_cpu_wherever_its_blocks_are() {
+fn a_published_checkpoint_agrees_with_the_cpu_wherever_its_layers_are() {
     let prompts = [
         "The capital of France is",
         "def fibonacci(n):\n    \"\"\"Return the nth Fibonacci number, counting from zero, \

@@ -14,6 +14,10 @@ struct Subject {
 impl Subject {
     /// A dense model and a mixture of experts.
     fn all() -> [Self; 2] {
+        Self::with_prompts_of(PROMPT)
+    }
+
+    fn with_prompts_of(len: usize) -> [Self; 2] {
         let dense = TinyModel {
             weights: WeightType::Q4_0,
             ffn_width: 192,
@@ -28,11 +32,8 @@ impl Subject {
         [dense, mixture].map(|model| {
             let sandbox = Sandbox::with(&model);
             let server = sandbox.serve("-no-prefix-cache");
-            let cases = [
-                greedy(ids(1, PROMPT), OUTPUT),
-                seeded(ids(2, PROMPT), OUTPUT),
-            ]
-            .map(|body| (body.clone(), bits(&server.generate(&body))));
+            let cases = [greedy(ids(1, len), OUTPUT), seeded(ids(2, len), OUTPUT)]
+                .map(|body| (body.clone(), bits(&server.generate(&body))));
             assert_eq!(server.stats()["joint_steps"], 0);
             Self { sandbox, cases }
         })
@@ -104,6 +105,32 @@ fn on_every_tier_and_on_one_or_two_threads() {
     }
 }
 
+/// Attention takes a softmax over each 256 positions and merges those. These prompts cross one such
+/// boundary and their replies the next. With two threads, a small step gives each span its own
+/// task.
+#[test]
+fn where_attention_merges_spans() {
+    const LONG_PROMPT: usize = 480;
+    for subject in Subject::with_prompts_of(LONG_PROMPT) {
+        for (threads, chunk) in [(1, 1), (2, 1), (2, 7), (1, 255), (2, 257)] {
+            subject.check(
+                &subject
+                    .sandbox
+                    .serve(&format!("-threads {threads} -max-batch-tokens {chunk}")),
+            );
+        }
+        for tier in subject.sandbox.cpu_tiers() {
+            let server = subject
+                .sandbox
+                .env("JITLLM_CPU_TIER", &tier)
+                .serve("-threads 2");
+            assert_eq!(subject.check(&server), [0; 2]);
+            let _rival = server.send_until("rival", &endless(), "decode");
+            assert_eq!(subject.check(&server), [LONG_PROMPT - 1; 2]);
+        }
+    }
+}
+
 #[test]
 fn from_the_memory_cache() {
     for subject in Subject::all() {
@@ -140,7 +167,8 @@ fn after_preemption() {
                     assert_eq!(bits(reply), *expected);
                     number(&reply["jitllm"]["preemptions"])
                 };
-                // On a busy machine, the rival may be far ahead before the worker hears of the other.
+                // On a busy machine, the rival may be far ahead before the worker hears of the
+                // other.
                 wait_for(preemptions, |count| *count > 0.0);
             }
             assert!(number(&server.idle_stats()["preemptions"]) >= 2.0);

@@ -22,7 +22,8 @@ pub struct TextSpec {
     pub chat_template: Option<String>,
     /// Further templates by name, such as `tool_use`.
     pub named_templates: BTreeMap<String, String>,
-    /// The sampling settings that the model's authors recommend, under `generation_config.json`'s names.
+    /// The sampling settings that the model's authors recommend, under `generation_config.json`'s
+    /// names.
     pub sampling_defaults: BTreeMap<String, f64>,
 }
 

@@ -15,8 +15,9 @@ use crate::{Error, FORMAT_VERSION, Layout, Problem, TensorPlan, TextSpec, layout
 
 /// Writes a model, and replaces `path` only once all of it is on disk.
 ///
-/// `plans` is [`TensorPlan::all`] with each matrix's type set. `read_rows` is asked for at most a page
-/// of one tensor's rows at a time, in order, and fills the buffer with them as GGUF stores that type.
+/// `plans` is [`TensorPlan::all`] with each matrix's type set. `read_rows` is asked for at most a
+/// page of one tensor's rows at a time, in order, and fills the buffer with them as GGUF stores
+/// that type.
 pub fn write_model<E: From<Error>>(
     path: &Path,
     model: &ModelSpec,

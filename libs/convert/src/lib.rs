@@ -42,7 +42,8 @@ pub struct Report {
     pub warnings: Vec<String>,
 }
 
-/// Converts a GGUF file, a checkpoint folder, `OWNER/REPO` or `OWNER/REPO/FILE.gguf`. An existing path wins.
+/// Converts a GGUF file, a checkpoint folder, `OWNER/REPO` or `OWNER/REPO/FILE.gguf`. An existing
+/// path wins.
 ///
 /// This blocks, so async code must call it on a thread of its own.
 pub fn convert(
@@ -84,7 +85,8 @@ pub fn read_gguf_text(path: &Path) -> Result<TextSpec, Error> {
     gguf::read_text(path)
 }
 
-/// The model id of a hub source: its repository, or its file's stem. `None` if it is not a hub name.
+/// The model id of a hub source: its repository, or its file's stem. `None` if it is not a hub
+/// name.
 pub fn repository_name(source: &str) -> Option<String> {
     hub::HubName::parse(source).map(|name| name.model_id().to_owned())
 }

@@ -18,7 +18,8 @@ pub(crate) enum Scaling {
     Yarn(Yarn),
 }
 
-/// The same idea, blended by a pair's index. `turns` are those within the original context where blending starts and ends.
+/// The same idea, blended by a pair's index. `turns` are those within the original context where
+/// blending starts and ends.
 pub(crate) struct Yarn {
     pub factor: f64,
     pub original_context: usize,
@@ -53,7 +54,8 @@ impl Yarn {
 }
 
 impl Scaling {
-    /// Scales a RoPE further, which may lengthen the model's context. Its `dims` must have been checked.
+    /// Scales a RoPE further, which may lengthen the model's context. Its `dims` must have been
+    /// checked.
     pub fn apply(&self, rope: &mut Rope, context: &mut usize) {
         let scaled =
             |pair| rope.divisors.get(pair).unwrap_or(&1.0) * self.divisor(pair, rope) as f32;

@@ -101,7 +101,8 @@ impl SourceModel {
     }
 }
 
-/// Builds the tokenizer once, so that a vocabulary that the server would refuse costs no conversion.
+/// Builds the tokenizer once, so that a vocabulary that the server would refuse costs no
+/// conversion.
 pub(crate) fn check_text(path: &Path, text: &TextSpec) -> Result<(), Error> {
     jitllm_text::Tokenizer::new(text)
         .map(drop)

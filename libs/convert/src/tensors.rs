@@ -112,7 +112,8 @@ impl SourceTensor {
 
     /// Part of its outermost dimension.
     pub fn rows(&self, first: usize, count: usize) -> Result<Self, Error> {
-        let [first, count] = [first, count].map(|number| number as u64);
+        let first = first as u64;
+        let count = count as u64;
         let all = self.shape.first().copied().unwrap_or(0);
         if first.saturating_add(count) > all
             || all == 0

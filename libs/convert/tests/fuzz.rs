@@ -1,4 +1,5 @@
-//! Damages GGUF files, checkpoints and `.jlm` files at random. `FUZZ_CASES` sets how many cases each file gets.
+//! Damages GGUF files, checkpoints and `.jlm` files at random. `FUZZ_CASES` sets how many cases
+//! each file gets.
 //!
 //! It is a program of its own with one test, because it watches all allocations.
 

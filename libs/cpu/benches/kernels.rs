@@ -1,4 +1,5 @@
-//! `cargo bench -p jitllm-cpu [FILTER]`. Throughput is in multiply-adds. `JITLLM_CPU_TIER` picks the kernels.
+//! `cargo bench -p jitllm-cpu [FILTER]`. Throughput is in multiply-adds. `JITLLM_CPU_TIER` picks
+//! the kernels.
 
 use std::iter::once;
 
@@ -10,7 +11,8 @@ use jitllm_cpu::matmul::{Input, Product};
 use jitllm_model::{AttentionSpec, BLOCK_TOKENS, Chunk, Mask, Rows};
 use jitllm_sys::{host, mapping::Mapping, pool::Pool};
 
-/// Kernels cycle through this much memory, so that they read it as a model does, and not from a cache.
+/// Kernels cycle through this much memory, so that they read it as a model does, and not from a
+/// cache.
 const MEMORY_BYTES: usize = 1 << 30;
 
 fn machine() -> (Cpu, Pool) {

@@ -1,7 +1,7 @@
 //! The CPU backend, which runs ops, and the kernels under it. It knows no model family.
 //!
-//! Each kernel is written once over [`simd::Simd`]'s sixteen lanes. A lane is always one output, and
-//! meets its float operations in one fixed order, so the bits of a result depend on neither the
+//! Each kernel is written once over [`simd::Simd`]'s sixteen lanes. A lane is always one output,
+//! and meets its float operations in one fixed order, so the bits of a result depend on neither the
 //! tile, the batch, the threads nor the instruction set.
 
 pub mod attention;

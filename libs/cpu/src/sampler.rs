@@ -30,7 +30,8 @@ impl Sampler {
         vocab_size * (2 * size_of::<f32>() + size_of::<Candidate>())
     }
 
-    /// `None` if the logits are not all finite. Log-probabilities are the model's own, before any setting.
+    /// `None` if the logits are not all finite. Log-probabilities are the model's own, before any
+    /// setting.
     pub fn sample(
         &mut self,
         cpu: Cpu,
@@ -124,7 +125,8 @@ impl Sampler {
                 .map(|candidate| candidate.weight)
                 .sum();
         } else {
-            // Tokens under this floor add up to less than top-p leaves out, so they need no sorting.
+            // Tokens under this floor add up to less than top-p leaves out, so they need no
+            // sorting.
             let floor = ((1.0 - params.top_p) * total / self.weights.len() as f32)
                 .max(params.min_p)
                 .min(1.0);

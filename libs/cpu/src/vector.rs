@@ -151,8 +151,9 @@ kernel! {
 }
 
 kernel! {
-    /// Rotates the first `cos.len()` values of each head. The tables have an entry for each value, and
-    /// the sine is negated for the first of a pair. Partners are neighbours if `adjacent`, or else half apart.
+    /// Rotates the first `cos.len()` values of each head. The tables have an entry for each value,
+    /// and the sine is negated for the first of a pair. Partners are neighbours if `adjacent`, or
+    /// else half apart.
     fn rotate(s, heads: &'a mut [f32], head_size: usize, cos: &'a [f32], sin: &'a [f32], adjacent: bool) -> () {
         for head in heads.chunks_exact_mut(head_size) {
             let head = &mut head[..cos.len()];

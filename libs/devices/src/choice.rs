@@ -31,7 +31,7 @@ pub struct Candidate {
 #[derive(Default)]
 pub struct Selection {
     pub candidates: Vec<Candidate>,
-    /// Whether all candidates get blocks, though fewer would do.
+    /// Whether all candidates get layers, though fewer would do.
     pub spread: bool,
     /// Why an adapter that was asked for, or that exists, is no candidate, and what to do.
     pub note: Option<String>,

@@ -41,7 +41,8 @@ fn vendor(root: &Path) -> Option<&'static str> {
         .or(on_bus.map(|(_, name)| name))
 }
 
-/// Looks under `root`, and returns "cause; fix". With `has_integrated`, only a card that is certainly one counts.
+/// Looks under `root`, and returns "cause; fix". With `has_integrated`, only a card that is
+/// certainly one counts.
 pub fn find_obstacle(
     root: &Path,
     has_integrated: bool,

@@ -10,7 +10,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 const PROBE_DEADLINE: Duration = Duration::from_secs(30);
-/// Left to the driver, the desktop and the allocator's rounding: this part of the memory, or `MIN_MARGIN`.
+/// Left to the driver, the desktop and the allocator's rounding: this part of the memory, or
+/// `MIN_MARGIN`.
 const MARGIN_SHARE: u64 = 20;
 const MIN_MARGIN: u64 = 256 << 20;
 
@@ -54,7 +55,8 @@ impl Adapter {
         format!("vulkan:{}", self.index)
     }
 
-    /// Its name in the pager's books. Containers that share a pager may number the same GPUs differently.
+    /// Its name in the pager's books. Containers that share a pager may number the same GPUs
+    /// differently.
     pub fn key(&self) -> String {
         if self.bus_id.is_empty() {
             self.id()
@@ -92,7 +94,8 @@ impl Survey {
             .filter(|adapter| adapter.kind != Kind::Software || self.obstacle.is_none())
     }
 
-    /// Runs this program's `probe` verb, so that a driver can neither crash nor swell the caller. It blocks.
+    /// Runs this program's `probe` verb, so that a driver can neither crash nor swell the caller.
+    /// It blocks.
     pub fn take(measure: bool) -> Self {
         match probe(measure) {
             Ok(adapters) => {

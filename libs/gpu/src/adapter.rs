@@ -41,7 +41,8 @@ fn kind(adapter: &wgpu::Adapter) -> Kind {
     }
 }
 
-/// The best kind first, and then by bus address, which unlike the loader's order no desktop setting changes.
+/// The best kind first, and then by bus address, which unlike the loader's order no desktop setting
+/// changes.
 pub(crate) fn enumerate() -> Vec<wgpu::Adapter> {
     let instance = wgpu::Instance::new(wgpu::InstanceDescriptor {
         backends: wgpu::Backends::VULKAN,

@@ -8,7 +8,7 @@ use wgpu::Buffer;
 use crate::Error;
 use crate::buffers::Buffers;
 use crate::device::Device;
-use crate::kernel::{Bound, Variables, float, variables};
+use crate::kernel::{BoundKernel, Variables, float, variables};
 use crate::loader::{Loader, input_workgroups};
 use crate::pass::Pass;
 
@@ -18,14 +18,14 @@ pub struct AttentionLayer {
     spec: AttentionSpec,
     /// Those that all its kernels share.
     variables: Variables,
-    merge: Bound,
+    merge: BoundKernel,
 }
 
 /// The kernels that are bound to the KV pool, and so are bound again when that grows.
 pub struct CacheKernels {
-    store: Bound,
+    store: BoundKernel,
     /// For decoding, and for prompts.
-    attend: [Bound; 2],
+    attend: [BoundKernel; 2],
     /// The layer's KV group, and the number of groups.
     group: [usize; 2],
 }

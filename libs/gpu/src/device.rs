@@ -12,7 +12,8 @@ use wgpu::{Buffer, BufferUsages as Usage, MapMode};
 use crate::Error;
 use crate::adapter::{self, Features};
 
-/// For drills: `lose=N` destroys a device at its Nth step, and `memory=SIZE` fails allocations beyond that.
+/// For drills: `lose=N` destroys a device at its Nth step, and `memory=SIZE` fails allocations
+/// beyond that.
 pub const FAULT_VARIABLE: &str = "JITLLM_GPU_FAULT";
 const DEADLINE: Duration = Duration::from_secs(60);
 const SOFTWARE_DEADLINE: Duration = Duration::from_secs(3600);

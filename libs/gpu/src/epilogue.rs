@@ -4,12 +4,12 @@ use jitllm_model::ops::Matrix;
 use wgpu::Buffer;
 
 use crate::Error;
-use crate::kernel::{Bound, float, variables};
+use crate::kernel::{BoundKernel, float, variables};
 use crate::loader::Loader;
 use crate::recorder::Recorder;
 
 pub struct EpilogueKernel {
-    kernel: Bound,
+    kernel: BoundKernel,
     /// The column and the stride of the results.
     arguments: [usize; 2],
     workgroups: usize,

@@ -8,7 +8,7 @@ use jitllm_planner::gpu::{LOGIT_ROWS, MAX_ALTERNATIVES, REQUEST_WORDS};
 use wgpu::Buffer;
 
 use crate::Error;
-use crate::kernel::{Bound, float, variables};
+use crate::kernel::{BoundKernel, float, variables};
 use crate::loader::Loader;
 use crate::norm::NormKernel;
 use crate::pass::Pass;
@@ -19,7 +19,7 @@ const NONE: u32 = u32::MAX;
 pub struct Head {
     norm: NormKernel,
     logits: Product,
-    sample: Bound,
+    sample: BoundKernel,
 }
 
 impl Head {
@@ -62,7 +62,7 @@ impl Head {
     }
 }
 
-pub fn bind_sample(loader: &Loader, scale: f32) -> Result<Bound, Error> {
+pub fn bind_sample(loader: &Loader, scale: f32) -> Result<BoundKernel, Error> {
     let variables = variables![
         vocabulary = loader.program.vocab_size,
         logit_scale = float(scale),

@@ -1,6 +1,7 @@
 //! From a WGSL template to a pipeline with its buffers.
 //!
-//! A template declares each buffer as a line `var<storage, ACCESS> NAME: TYPE;`, and is given buffers by name.
+//! A template declares each buffer as a line `var<storage, ACCESS> NAME: TYPE;`, and is given
+//! buffers by name.
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::{Environment, UndefinedBehavior, Value};
@@ -36,7 +37,7 @@ pub fn float(value: f32) -> String {
 }
 
 /// A kernel that is ready to be dispatched.
-pub struct Bound {
+pub struct BoundKernel {
     pub pipeline: wgpu::ComputePipeline,
     pub group: wgpu::BindGroup,
 }
@@ -68,7 +69,7 @@ impl Device {
         name: &str,
         variables: Variables,
         buffers: &[(&str, &Buffer)],
-    ) -> Result<Bound, Error> {
+    ) -> Result<BoundKernel, Error> {
         let key = format!("{name} {variables:?}");
         let known = self.kernels.borrow().get(&key).cloned();
         let kernel = known.map_or_else(|| self.compile(name, variables), Ok)?;
@@ -99,7 +100,7 @@ impl Device {
             .or_insert(kernel)
             .pipeline
             .clone();
-        self.check().map(|()| Bound { pipeline, group })
+        self.check().map(|()| BoundKernel { pipeline, group })
     }
 
     fn compile(&self, name: &str, mut variables: Variables) -> Result<Kernel, Error> {

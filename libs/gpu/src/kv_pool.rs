@@ -11,13 +11,13 @@ use crate::Error;
 use crate::attention::{AttentionLayer, CacheKernels, Slot};
 use crate::buffers::Buffers;
 use crate::device::Device;
-use crate::kernel::Bound;
+use crate::kernel::BoundKernel;
 use crate::recorder::Recorder;
 
 pub struct KvPool {
     slots: KvSlots,
     /// For each slot, its buffer and the kernel that copies a block within it.
-    buffers: Vec<(Buffer, Bound)>,
+    buffers: Vec<(Buffer, BoundKernel)>,
     /// By layer.
     kernels: BTreeMap<usize, CacheKernels>,
     /// Blocks to copy at the start of the next submission.

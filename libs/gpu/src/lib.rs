@@ -1,6 +1,7 @@
 //! The GPU backend, which runs ops through wgpu. It knows no model family.
 //!
-//! Kernels are WGSL templates, filled in for a model's shapes and types and for the adapter's features.
+//! Kernels are WGSL templates, filled in for a model's shapes and types and for the adapter's
+//! features.
 
 mod adapter;
 mod attention;

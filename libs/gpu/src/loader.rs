@@ -8,7 +8,7 @@ use wgpu::Buffer;
 use crate::Error;
 use crate::buffers::Buffers;
 use crate::device::Device;
-use crate::kernel::{Bound, Variables, variables};
+use crate::kernel::{BoundKernel, Variables, variables};
 
 /// Where a model's bytes come from.
 pub trait WeightReader {
@@ -37,7 +37,7 @@ impl Loader<'_> {
         name: &str,
         variables: Variables,
         own: &[(&str, &Buffer)],
-    ) -> Result<Bound, Error> {
+    ) -> Result<BoundKernel, Error> {
         self.device.bind(name, variables, &self.buffers.with(own))
     }
 

@@ -6,12 +6,12 @@ use jitllm_planner::gpu::stream_width;
 use wgpu::Buffer;
 
 use crate::Error;
-use crate::kernel::{Bound, float, variables};
+use crate::kernel::{BoundKernel, float, variables};
 use crate::loader::Loader;
 use crate::pass::Pass;
 
 pub struct NormKernel {
-    kernel: Bound,
+    kernel: BoundKernel,
     pub weights: Option<Buffer>,
 }
 

@@ -6,7 +6,7 @@ use wgpu::Buffer;
 
 use crate::Error;
 use crate::attention::AttentionLayer;
-use crate::kernel::{Bound, variables};
+use crate::kernel::{BoundKernel, variables};
 use crate::kv_pool::KvPool;
 use crate::loader::{Loader, input_workgroups};
 use crate::norm::NormKernel;
@@ -107,7 +107,7 @@ impl LoadedOp {
 }
 
 pub struct ActivateKernel {
-    kernel: Bound,
+    kernel: BoundKernel,
     width: usize,
 }
 
@@ -145,8 +145,8 @@ fn routed_work(pass: &Pass, experts: Experts) -> Work {
 
 pub struct RouteKernels {
     experts: Experts,
-    choose: Bound,
-    group: Bound,
+    choose: BoundKernel,
+    group: BoundKernel,
 }
 
 impl RouteKernels {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use jitllm_model::{AttentionSpec, BLOCK_TOKENS, Chunk, KvLayout, Program, Rows};
-use jitllm_planner::gpu::{REQUEST_WORDS, SPANS, TaskShape};
+use jitllm_planner::gpu::{MAX_SPLITS, REQUEST_WORDS, TaskShape};
 
 /// Positions that a workgroup takes at once.
 const ROUND: usize = 128;
@@ -94,7 +94,7 @@ impl Plan {
     fn spans(&self, chunk: &Chunk) -> (usize, usize) {
         let end = chunk.positions().end;
         let span = end
-            .div_ceil((SPANS / self.tokens).max(1))
+            .div_ceil((MAX_SPLITS / self.tokens).max(1))
             .next_multiple_of(ROUND);
         (span, end.div_ceil(span))
     }

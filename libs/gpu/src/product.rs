@@ -10,7 +10,7 @@ use wgpu::Buffer;
 
 use crate::Error;
 use crate::epilogue::EpilogueKernel;
-use crate::kernel::{Bound, variables};
+use crate::kernel::{BoundKernel, variables};
 use crate::loader::{Loader, is_packed};
 use crate::recorder::Recorder;
 
@@ -18,7 +18,8 @@ use crate::recorder::Recorder;
 pub const WIDTHS: [usize; 4] = [1, 4, 8, 64];
 const TILED: usize = WIDTHS.len() - 1;
 const TILE_PANELS: usize = 4;
-/// Up to here, reading the weights again from the cache costs less than a tile that is mostly empty.
+/// Up to here, reading the weights again from the cache costs less than a tile that is mostly
+/// empty.
 const MAX_UNTILED: usize = 24;
 const MAX_WORKGROUPS: usize = 65535;
 
@@ -65,7 +66,7 @@ struct Shard {
     experts: Range<usize>,
     buffer: Buffer,
     /// One for each of [`WIDTHS`].
-    kernels: Vec<Bound>,
+    kernels: Vec<BoundKernel>,
 }
 
 /// A projection, or the same projection of all experts of a layer.
@@ -98,14 +99,14 @@ impl Product {
         routed: Option<usize>,
     ) -> Result<Self, Error> {
         let first = &projections[0];
-        let (target, stride) = match first.role.target() {
+        let (target, stride) = match first.kind.target() {
             Target::Hidden => ("hidden", first.width()),
             Target::Output => ("output", stream_width(loader.program)),
             Target::Logits => ("logits", first.width()),
         };
         let target = loader.buffers.get(target);
         let mut product = Self {
-            label: first.role.label(),
+            label: first.kind.label(),
             stride,
             rows_per_input: routed.unwrap_or(1),
             shards: allocate(loader, projections, target, routed.is_some())?,
@@ -277,7 +278,7 @@ fn bind(
     kernel: usize,
     is_routed: bool,
     own: &[(&str, &Buffer)],
-) -> Result<Bound, Error> {
+) -> Result<BoundKernel, Error> {
     let packed = is_packed(loader.device, ty);
     // f16 lacks the precision of F32 weights, and the range of BF16 ones.
     let fits_f16 = !matches!(ty, WeightType::F32 | WeightType::BF16);

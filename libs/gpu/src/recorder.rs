@@ -6,7 +6,7 @@ use wgpu::{Buffer, BufferUsages as Usage};
 
 use crate::Error;
 use crate::device::Device;
-use crate::kernel::{ARGUMENT_WORDS, Bound};
+use crate::kernel::{ARGUMENT_WORDS, BoundKernel};
 
 /// The most that a query set holds.
 const STAMPS: u32 = 4096;
@@ -31,7 +31,7 @@ impl<'a> Recorder<'a> {
     pub fn run(
         &mut self,
         name: &'static str,
-        kernel: &Bound,
+        kernel: &BoundKernel,
         arguments: &[usize],
         [x, y]: [usize; 2],
     ) {

@@ -4,17 +4,17 @@
 use ash::vk;
 
 #[derive(Default)]
-pub struct Facts {
+pub struct DriverProperties {
     pub total_bytes: u64,
     pub free_bytes: Option<u64>,
     /// Where it is not, the driver imitates the instruction, and floats are faster.
     pub has_int8_dot: bool,
 }
 
-pub fn facts(adapter: &wgpu::Adapter) -> Facts {
+pub fn facts(adapter: &wgpu::Adapter) -> DriverProperties {
     // SAFETY: the handle is only queried, and not kept beyond this call.
     let Some(hal) = (unsafe { adapter.as_hal::<wgpu::hal::api::Vulkan>() }) else {
-        return Facts::default();
+        return DriverProperties::default();
     };
     let instance = hal.shared_instance().raw_instance();
     let device = hal.raw_physical_device();
@@ -25,7 +25,7 @@ pub fn facts(adapter: &wgpu::Adapter) -> Facts {
         .min(hal.shared_instance().instance_api_version())
         < vk::API_VERSION_1_1
     {
-        return Facts::default();
+        return DriverProperties::default();
     }
     let has_budget = capabilities.supports_extension(ash::ext::memory_budget::NAME);
     let mut budget = vk::PhysicalDeviceMemoryBudgetPropertiesEXT::default();
@@ -38,7 +38,8 @@ pub fn facts(adapter: &wgpu::Adapter) -> Facts {
     if capabilities.supports_extension(ash::khr::shader_integer_dot_product::NAME) {
         properties = properties.push_next(&mut dots);
     }
-    // SAFETY: the device is this instance's, both have Vulkan 1.1, and only supported structures are chained.
+    // SAFETY: the device is this instance's, both have Vulkan 1.1, and only supported structures
+    // are chained.
     unsafe {
         instance.get_physical_device_memory_properties2(device, &mut memory);
         instance.get_physical_device_properties2(device, &mut properties);
@@ -48,7 +49,7 @@ pub fn facts(adapter: &wgpu::Adapter) -> Facts {
     let largest = local
         .filter(|(_, heap)| heap.flags.contains(vk::MemoryHeapFlags::DEVICE_LOCAL))
         .max_by_key(|(_, heap)| heap.size);
-    Facts {
+    DriverProperties {
         total_bytes: largest.map_or(0, |(_, heap)| heap.size),
         free_bytes: largest
             .filter(|_| has_budget)
@@ -57,7 +58,8 @@ pub fn facts(adapter: &wgpu::Adapter) -> Facts {
     }
 }
 
-/// Compiles without the counter that wgpu adds to every loop, which stops drivers from unrolling any.
+/// Compiles without the counter that wgpu adds to every loop, which stops drivers from unrolling
+/// any.
 pub fn compile(device: &wgpu::Device, name: &str, source: &str) -> wgpu::ShaderModule {
     let descriptor = wgpu::ShaderModuleDescriptor {
         label: Some(name),

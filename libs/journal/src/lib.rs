@@ -1,6 +1,7 @@
 //! The request log, the log of changes, and the diagnosis that is made from them. None of these
 //! ever holds the text of a prompt or a reply.
 
+pub mod code;
 mod diagnose;
 mod log;
 mod record;

@@ -130,7 +130,7 @@ impl Lowering<'_> {
 
         let mut ops = vec![
             self.input_norm(name(names::ATTN_NORM), norms),
-            Op::Project(self.projection(Role::Qkv, width, qkv)),
+            Op::Project(self.projection(ProjectionKind::Qkv, width, qkv)),
         ];
         if let Some(index) = attention.rope {
             let rotation = Rotation {
@@ -150,7 +150,7 @@ impl Lowering<'_> {
         }
         ops.push(Op::Attend { layer, attention });
         ops.push(Op::Project(self.projection(
-            Role::AttentionOutput,
+            ProjectionKind::AttentionOutput,
             queries,
             [output],
         )));
@@ -182,7 +182,7 @@ impl Lowering<'_> {
             experts.count,
             false,
         );
-        let router = self.projection(Role::Router, self.spec.width, [router]);
+        let router = self.projection(ProjectionKind::Router, self.spec.width, [router]);
         let mut bank = ExpertBank {
             experts,
             gate_up: Vec::new(),
@@ -229,7 +229,7 @@ impl Lowering<'_> {
                     epilogue: Epilogue::default(),
                 };
                 let logits = Projection {
-                    role: Role::Logits,
+                    kind: ProjectionKind::Logits,
                     cols: spec.width,
                     matrices: vec![matrix],
                 };
@@ -248,12 +248,16 @@ impl Lowering<'_> {
             .gated
             .then(|| Linear::new(name(names::FFN_GATE), mlp.width, mlp.biases.gate));
         let up = Linear::new(name(names::FFN_UP), mlp.width, mlp.biases.up);
-        self.projection(Role::GateUp, self.spec.width, gate.into_iter().chain([up]))
+        self.projection(
+            ProjectionKind::GateUp,
+            self.spec.width,
+            gate.into_iter().chain([up]),
+        )
     }
 
     fn down(&mut self, mlp: &MlpSpec, name: String, norm: Option<NormOfResults>) -> Projection {
         let down = Linear::new(name, self.spec.width, mlp.biases.down).with_norm(norm);
-        self.projection(Role::Down, mlp.width, [down])
+        self.projection(ProjectionKind::Down, mlp.width, [down])
     }
 
     fn add_residual(&self, experts_used: Option<usize>) -> Op {
@@ -293,12 +297,12 @@ impl Lowering<'_> {
 
     fn projection(
         &mut self,
-        role: Role,
+        kind: ProjectionKind,
         cols: usize,
         linears: impl IntoIterator<Item = Linear>,
     ) -> Projection {
         let mut projection = Projection {
-            role,
+            kind,
             cols,
             matrices: Vec::new(),
         };

@@ -76,7 +76,7 @@ pub struct Norm {
 /// Matrices that share an input. Their results lie side by side.
 #[derive(Clone, Debug)]
 pub struct Projection {
-    pub role: Role,
+    pub kind: ProjectionKind,
     /// The width of the input.
     pub cols: usize,
     pub matrices: Vec<Matrix>,
@@ -84,7 +84,7 @@ pub struct Projection {
 
 /// What a projection is for, which decides the buffer that it writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Role {
+pub enum ProjectionKind {
     Qkv,
     AttentionOutput,
     Router,
@@ -155,11 +155,12 @@ pub struct ExpertBank {
 #[derive(Clone, Copy, Debug)]
 pub struct Residual {
     pub scale: f32,
-    /// After [`Op::Experts`]: the rows of `output` for each token, which are added by their weights.
+    /// After [`Op::Experts`]: the rows of `output` for each token, which are added by their
+    /// weights.
     pub experts_used: Option<usize>,
 }
 
-impl Role {
+impl ProjectionKind {
     pub fn target(self) -> Target {
         match self {
             Self::Qkv | Self::Router | Self::GateUp => Target::Hidden,

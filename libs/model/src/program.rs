@@ -98,7 +98,7 @@ impl Program {
                 Op::RopeAngles(tables) => widths.rope = tables.width(),
                 Op::Project(projection) => {
                     widths.input = widths.input.max(projection.cols);
-                    if projection.role.target() == Target::Hidden {
+                    if projection.kind.target() == Target::Hidden {
                         widths.hidden = widths.hidden.max(projection.width());
                     }
                 }

@@ -12,9 +12,9 @@ use jitllm_sys::shared_atomics::SharedAtomics;
 // The indexes of the shared words. Each doorbell has a cache line to itself.
 const WORK: usize = 0;
 const ARRIVALS: usize = 8;
-const STARVED: usize = 16;
-const SHORT: usize = 17;
-const CROWDED: usize = 18;
+const AWAITS_RELEASE: usize = 16;
+const IS_SHORT: usize = 17;
+const IS_CONTESTED: usize = 18;
 const FAILURE_LEN: usize = 19;
 const READ_ERROR_LEN: usize = 20;
 const MESSAGE: std::ops::Range<usize> = 24..24 + 256;
@@ -31,7 +31,7 @@ const IN_RING: u64 = 2;
 
 /// Where a unit is in memory.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Place {
+pub struct FrameLocation {
     /// The offset of its frame in the model's shared memory.
     pub offset: u64,
     /// Whether the frame is one of the ring's, which the pager wants back soon.
@@ -67,15 +67,15 @@ impl FrameMap {
         self.word(MESSAGE.end + UNIT_WORDS * unit + word)
     }
 
-    pub fn place(&self, unit: usize) -> Option<Place> {
+    pub fn place(&self, unit: usize) -> Option<FrameLocation> {
         let word = self.unit_word(unit, PLACE).load(SeqCst);
-        (word != 0).then_some(Place {
+        (word != 0).then_some(FrameLocation {
             offset: word & !(PRESENT | IN_RING),
             in_ring: word & IN_RING != 0,
         })
     }
 
-    pub fn set_place(&self, unit: usize, place: Option<Place>) {
+    pub fn set_place(&self, unit: usize, place: Option<FrameLocation>) {
         let word = place.map_or(0, |place| {
             place.offset | PRESENT | (u64::from(place.in_ring) * IN_RING)
         });
@@ -90,27 +90,27 @@ impl FrameMap {
     /// Whether the pager is waiting for some lease to end, so that a worker must ring
     /// [`Self::work`] when it ends one.
     pub fn pager_awaits_release(&self) -> bool {
-        self.word(STARVED).load(SeqCst) != 0
+        self.word(AWAITS_RELEASE).load(SeqCst) != 0
     }
 
-    pub fn set_starved(&self, starved: bool) {
-        self.word(STARVED).store(starved.into(), SeqCst);
+    pub fn set_awaits_release(&self, awaits: bool) {
+        self.word(AWAITS_RELEASE).store(awaits.into(), SeqCst);
     }
 
     /// Whether this model has less memory than it could use. If so, a worker must tell the pager
     /// when it becomes busy.
     pub fn is_short(&self) -> bool {
-        self.word(SHORT).load(SeqCst) != 0
+        self.word(IS_SHORT).load(SeqCst) != 0
     }
 
     /// Whether any busy model is short of memory. If so, workers should keep their KV caches small.
     pub fn memory_is_contested(&self) -> bool {
-        self.word(CROWDED).load(Relaxed) != 0
+        self.word(IS_CONTESTED).load(Relaxed) != 0
     }
 
-    pub fn set_pressure(&self, short: bool, crowded: bool) {
-        self.word(SHORT).store(short.into(), SeqCst);
-        self.word(CROWDED).store(crowded.into(), Relaxed);
+    pub fn set_pressure(&self, short: bool, contested: bool) {
+        self.word(IS_SHORT).store(short.into(), SeqCst);
+        self.word(IS_CONTESTED).store(contested.into(), Relaxed);
     }
 
     /// Why the whole model has failed, if it has. No more units arrive after that.

@@ -16,7 +16,7 @@ pub mod turns;
 mod weight_layout;
 
 pub use claim::{Claim, IDLE_KV_DIVISOR, claimed_bytes};
-pub use frame_map::{FrameMap, Place};
+pub use frame_map::{FrameLocation, FrameMap};
 pub use lease_table::{Activity, LeaseTable};
 pub use plan::{FramePlan, MAX_RING_FRAMES};
-pub use weight_layout::{Role, Unit, WeightLayout};
+pub use weight_layout::{ReadPattern, Unit, WeightLayout};

@@ -4,7 +4,7 @@
 //! miss every time. Instead, as many units as the budget allows get a *home* frame and stay in it.
 //! The rest are streamed from the disk through a small *ring* of frames.
 
-use crate::{Role, WeightLayout};
+use crate::{ReadPattern, WeightLayout};
 
 /// One frame to compute on, and one to read into.
 const MIN_RING_FRAMES: usize = 2;
@@ -151,9 +151,9 @@ impl WeightLayout {
             .zip(&plan.has_home)
             .filter(|(unit, home)| !**home && !unit.on_device);
         let read = absent.map(|(unit, _)| match unit.role {
-            Role::Cycle(_) => unit.len as f64,
-            Role::Lookup => unit.len as f64 / lookups as f64,
-            Role::Expert { .. } => unit.len as f64 * self.routed_share(),
+            ReadPattern::Cycle(_) => unit.len as f64,
+            ReadPattern::Lookup => unit.len as f64 / lookups as f64,
+            ReadPattern::Expert { .. } => unit.len as f64 * self.routed_share(),
         });
         read.sum::<f64>().ceil() as u64
     }

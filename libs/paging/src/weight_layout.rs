@@ -7,7 +7,7 @@ use jitllm_sys::mapping::HUGE_PAGE;
 
 /// When a unit is read.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Role {
+pub enum ReadPattern {
     /// Every step reads it, at this position in [`WeightLayout::cycle`].
     Cycle(usize),
     /// It holds rows of the embedding, and is read only when a token needs one of them.
@@ -25,7 +25,7 @@ pub struct Unit {
     pub offset: u64,
     pub len: u64,
     pub layer: Option<u32>,
-    pub role: Role,
+    pub role: ReadPattern,
     /// It runs on a GPU. It is read only to be uploaded, so no frame is kept for it.
     pub on_device: bool,
 }
@@ -68,7 +68,7 @@ impl WeightLayout {
             let first = units.last().map_or(0, |unit| unit.pages.end);
             let group = run[0].group;
             let len = run.iter().map(|page| page.len as u64).sum();
-            let mut role = Role::Lookup;
+            let mut role = ReadPattern::Lookup;
             match group {
                 Group::Layer(_) => cycle.push(units.len()),
                 Group::Embedding if tied_output => head.push(units.len()),
@@ -82,7 +82,7 @@ impl WeightLayout {
                     let class = class.unwrap_or(expert_classes.len());
                     expert_classes.resize_with(expert_classes.len().max(class + 1), Vec::new);
                     expert_classes[class].push(units.len());
-                    role = Role::Expert { class };
+                    role = ReadPattern::Expert { class };
                 }
             }
             let pages = first..first + run.len();
@@ -98,7 +98,7 @@ impl WeightLayout {
         }
         cycle.extend(head);
         for (position, unit) in cycle.iter().enumerate() {
-            units[*unit].role = Role::Cycle(position);
+            units[*unit].role = ReadPattern::Cycle(position);
         }
 
         let largest = units
@@ -144,13 +144,13 @@ impl WeightLayout {
             let stays = unit.layer.is_some_and(|layer| layer < host_layers);
             unit.on_device = !stays && index >= self.embedding_units;
             if !stays && !unit.is_expert() {
-                unit.role = Role::Lookup;
+                unit.role = ReadPattern::Lookup;
             }
         }
         // The cycle starts with the first layers, so their positions do not change.
         split
             .cycle
-            .retain(|unit| split.units[*unit].role != Role::Lookup);
+            .retain(|unit| split.units[*unit].role != ReadPattern::Lookup);
         split.host_bytes = split.plan(u64::MAX).bytes;
         // Uploads need a ring, which may cost a small model more than it saves.
         if split.host_bytes < self.weight_bytes {
@@ -168,10 +168,10 @@ impl WeightLayout {
 
 impl Unit {
     pub(crate) fn is_looked_up(&self) -> bool {
-        self.role == Role::Lookup && !self.on_device
+        self.role == ReadPattern::Lookup && !self.on_device
     }
 
     pub fn is_expert(&self) -> bool {
-        matches!(self.role, Role::Expert { .. })
+        matches!(self.role, ReadPattern::Expert { .. })
     }
 }

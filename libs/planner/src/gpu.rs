@@ -8,7 +8,8 @@ use jitllm_model::{
     AttentionSpec, BLOCK_TOKENS, BatchLimits, Group, KvLayout, KvShape, LANES, Mask, Program,
 };
 
-/// Rows of logits computed at once. A row is as wide as the vocabulary, so a whole batch would be large.
+/// Rows of logits computed at once. A row is as wide as the vocabulary, so a whole batch would be
+/// large.
 pub const LOGIT_ROWS: usize = 64;
 /// Rows of logits that go back to the host at once.
 pub const HOST_LOGIT_ROWS: usize = 16;
@@ -20,7 +21,7 @@ pub const TOKEN_WORDS: usize = 4;
 pub const TASK_WORDS: usize = 8;
 pub const REQUEST_WORDS: usize = 8;
 /// Small steps split their positions into spans, so that they too fill the device: into this many.
-pub const SPANS: usize = 256;
+pub const MAX_SPLITS: usize = 256;
 /// The f16 values of a head in one 16-byte vector.
 pub const VECTOR_VALUES: usize = 8;
 
@@ -92,7 +93,7 @@ impl BufferSizes {
             routed_rows * widths.expert_input.div_ceil(RUN_LEN),
         );
         let hidden = usize::max(tokens * widths.hidden, routed_rows * widths.expert_hidden);
-        let parts = tokens.max(SPANS);
+        let parts = tokens.max(MAX_SPLITS);
         let partials = program.attentions().map(|attention| {
             parts * attention.heads * 16 * (2 * attention.head_size.div_ceil(VECTOR_VALUES) + 1)
         });

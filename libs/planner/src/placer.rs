@@ -6,7 +6,7 @@ use jitllm_devices::{Adapter, Candidate};
 
 use crate::gpu::GpuFootprint;
 use crate::selection::DeviceSelection;
-use crate::split::{Offer, Placement, Room, Splitter};
+use crate::split::{Offer, Placement, RoomToUse, Splitter};
 
 /// Unless `-kv-mem` says more, layers leave room for the KV of this many tokens. A longer sequence
 /// takes room from layers in steps of this size, so that they do not move for each turn of a chat.
@@ -72,15 +72,18 @@ impl Placer {
 
     /// Whether the devices can hold this placement, if need be by other models giving way.
     pub fn fits(&self, placement: &Placement) -> bool {
-        self.splitter(&self.offers)
-            .fits(&placement.stages, placement.kv_blocks, Room::Attainable)
+        self.splitter(&self.offers).fits(
+            &placement.stages,
+            placement.kv_blocks,
+            RoomToUse::Attainable,
+        )
     }
 
     /// The largest KV pool beside the same layers. Other models give way only for `needed`.
     pub fn largest_pool(&self, placement: &Placement, needed: usize, wanted: usize) -> usize {
         let splitter = self.splitter(&self.offers);
-        let from_free = splitter.most_blocks(&placement.stages, wanted, Room::Free);
-        from_free.max(splitter.most_blocks(&placement.stages, needed, Room::Attainable))
+        let from_free = splitter.most_blocks(&placement.stages, wanted, RoomToUse::Free);
+        from_free.max(splitter.most_blocks(&placement.stages, needed, RoomToUse::Attainable))
     }
 
     /// Whether, with this memory, only other models keep layers on the host.

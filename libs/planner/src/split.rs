@@ -39,16 +39,16 @@ pub(crate) struct Offer {
 
 /// Which of an offer's figures to plan with.
 #[derive(Clone, Copy)]
-pub(crate) enum Room {
+pub(crate) enum RoomToUse {
     Free,
     Attainable,
 }
 
 impl Offer {
-    fn bytes(&self, room: Room) -> u64 {
+    fn bytes(&self, room: RoomToUse) -> u64 {
         match room {
-            Room::Free => self.free_bytes,
-            Room::Attainable => self.attainable_bytes,
+            RoomToUse::Free => self.free_bytes,
+            RoomToUse::Attainable => self.attainable_bytes,
         }
     }
 }
@@ -61,7 +61,7 @@ pub(crate) struct Splitter<'a> {
 }
 
 impl Splitter<'_> {
-    fn stage_fits(&self, stage: &Stage, blocks: usize, room: Room) -> bool {
+    fn stage_fits(&self, stage: &Stage, blocks: usize, room: RoomToUse) -> bool {
         let offer = self
             .offers
             .iter()
@@ -72,14 +72,14 @@ impl Splitter<'_> {
         })
     }
 
-    pub fn fits(&self, stages: &[Stage], blocks: usize, room: Room) -> bool {
+    pub fn fits(&self, stages: &[Stage], blocks: usize, room: RoomToUse) -> bool {
         stages
             .iter()
             .all(|stage| self.stage_fits(stage, blocks, room))
     }
 
     /// The largest KV pool, up to `most`, that fits beside these stages.
-    pub fn most_blocks(&self, stages: &[Stage], most: usize, room: Room) -> usize {
+    pub fn most_blocks(&self, stages: &[Stage], most: usize, room: RoomToUse) -> usize {
         let mut fitting: usize = 0;
         let mut too_many = most + 1;
         while fitting + 1 < too_many {
@@ -96,7 +96,7 @@ impl Splitter<'_> {
     /// As many of `layers` as fit. No other model has to give way unless that gains a layer.
     pub fn split(&self, layers: usize, blocks: usize) -> Placement {
         let mut best = Placement::default();
-        for room in [Room::Free, Room::Attainable] {
+        for room in [RoomToUse::Free, RoomToUse::Attainable] {
             for evenly in [self.spread, false] {
                 let placement = self.fill(layers, blocks, room, evenly);
                 if placement.gpu_layers() > best.gpu_layers() {
@@ -108,7 +108,7 @@ impl Splitter<'_> {
     }
 
     /// From the last layer backwards, since that one brings the head.
-    fn fill(&self, layers: usize, blocks: usize, room: Room, evenly: bool) -> Placement {
+    fn fill(&self, layers: usize, blocks: usize, room: RoomToUse, evenly: bool) -> Placement {
         let mut offers: Vec<_> = self
             .offers
             .iter()

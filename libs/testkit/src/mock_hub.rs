@@ -80,7 +80,8 @@ impl MockHub {
         format!("http://{}", self.address)
     }
 
-    /// One line for each request so far: `METHOD PATH`, then ` from=OFFSET` and ` token=TOKEN` if they were sent.
+    /// One line for each request so far: `METHOD PATH`, then ` from=OFFSET` and ` token=TOKEN` if
+    /// they were sent.
     pub fn requests(&self) -> Vec<String> {
         self.shared.state().requests.clone()
     }

@@ -1,6 +1,6 @@
 //! Tracks which unit each of a model's frames holds, and decides what to read or free next.
 //!
-//! It does no I/O itself, but hands out [`Job`]s, so its tests can try any order of events.
+//! It does no I/O itself, but hands out [`ReadJob`]s, so its tests can try any order of events.
 
 mod next_read;
 #[cfg(test)]
@@ -10,7 +10,9 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use jitllm_paging::{FrameMap, FramePlan, LeaseTable, MAX_RING_FRAMES, Place, WeightLayout};
+use jitllm_paging::{
+    FrameLocation, FrameMap, FramePlan, LeaseTable, MAX_RING_FRAMES, WeightLayout,
+};
 use jitllm_sys::mapping::HUGE_PAGE;
 
 /// The use counts of experts are halved after this many reads for each unit, so that experts which
@@ -30,7 +32,7 @@ struct Frame {
 
 /// Work for a reader thread, on the frame at `memory`.
 #[derive(Debug)]
-pub struct Job {
+pub struct ReadJob {
     frame: usize,
     pub memory: Range<usize>,
     pub action: Action,
@@ -229,9 +231,9 @@ impl FrameTable {
 
     /// Each job must be passed to [`Self::finish`]. After `None`, the frame map's `work` doorbell
     /// rings when there may be another.
-    pub fn next_job(&mut self) -> Option<Job> {
+    pub fn next_job(&mut self) -> Option<ReadJob> {
         // The flag is set before any lease is read, so a worker that ends one now is sure to ring.
-        self.frame_map.set_starved(true);
+        self.frame_map.set_awaits_release(true);
         self.blocked_by_lease = false;
         let job = match self.frame_to_free() {
             // Freeing waits for reads. The kernel cannot split a huge page that a read has pinned,
@@ -243,7 +245,7 @@ impl FrameTable {
                 .map(|(unit, frame)| self.begin_read(unit, frame)),
         };
         self.frame_map
-            .set_starved(self.blocked_by_lease || job.is_some());
+            .set_awaits_release(self.blocked_by_lease || job.is_some());
         job
     }
 
@@ -297,7 +299,7 @@ impl FrameTable {
     }
 
     fn publish(&self, unit: usize, frame: usize) {
-        let place = Place {
+        let place = FrameLocation {
             offset: self.frames[frame].memory.start as u64,
             in_ring: self.is_ring(frame),
         };
@@ -313,16 +315,16 @@ impl FrameTable {
         }
     }
 
-    fn begin(&mut self, frame: usize, action: Action) -> Job {
+    fn begin(&mut self, frame: usize, action: Action) -> ReadJob {
         self.frames[frame].has_job = true;
-        Job {
+        ReadJob {
             frame,
             memory: self.frames[frame].memory.clone(),
             action,
         }
     }
 
-    fn begin_read(&mut self, unit: usize, frame: usize) -> Job {
+    fn begin_read(&mut self, unit: usize, frame: usize) -> ReadJob {
         self.frames[frame].unit = Some(unit);
         self.frame_of[unit] = Some(frame);
         self.reads_in_flight += 1;
@@ -373,7 +375,7 @@ impl FrameTable {
     }
 
     /// A read that failed leaves its frame empty.
-    pub fn finish(&mut self, Job { frame, action, .. }: Job, succeeded: bool) {
+    pub fn finish(&mut self, ReadJob { frame, action, .. }: ReadJob, succeeded: bool) {
         let entry = &mut self.frames[frame];
         entry.has_job = false;
         let Action::Read { unit, .. } = action else {

@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use jitllm_paging::Role;
+use jitllm_paging::ReadPattern;
 
 use super::FrameTable;
 
@@ -67,7 +67,7 @@ impl FrameTable {
         let units = &self.weight_layout.units;
         for frame in (0..units.len()).filter(|frame| self.is_vacant(*frame)) {
             let candidates = match units[frame].role {
-                Role::Expert { class } => &self.weight_layout.expert_classes[class][..],
+                ReadPattern::Expert { class } => &self.weight_layout.expert_classes[class][..],
                 _ => &[frame],
             };
             let best = candidates
@@ -99,7 +99,7 @@ impl FrameTable {
         let units = self.frame_of.len();
         let ring: Vec<_>;
         let candidates = match weight_layout.units[unit].role {
-            Role::Expert { class } => &weight_layout.expert_classes[class][..],
+            ReadPattern::Expert { class } => &weight_layout.expert_classes[class][..],
             _ if self.plan.has_home[unit] => &[unit],
             _ => {
                 ring = (units..units + self.plan.ring_frames).collect();
@@ -111,11 +111,11 @@ impl FrameTable {
         }
         let cycle = weight_layout.cycle.len();
         let distance = |unit: usize| match weight_layout.units[unit].role {
-            Role::Cycle(position) => cursors
+            ReadPattern::Cycle(position) => cursors
                 .iter()
                 .map(|at| (position + cycle - at % cycle) % cycle)
                 .min(),
-            Role::Lookup | Role::Expert { .. } => Some(usize::MAX),
+            ReadPattern::Lookup | ReadPattern::Expert { .. } => Some(usize::MAX),
         };
         let ready = candidates
             .iter()

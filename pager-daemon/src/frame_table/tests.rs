@@ -44,9 +44,9 @@ struct Simulation {
     table: FrameTable,
     /// Each cell that has memory, with the unit whose bytes it holds.
     cells: HashMap<usize, Option<usize>>,
-    jobs: Vec<Job>,
+    jobs: Vec<ReadJob>,
     /// The worker and unit of each lease, and the place that the worker has seen.
-    leases: Vec<(usize, usize, Option<Place>)>,
+    leases: Vec<(usize, usize, Option<FrameLocation>)>,
     /// What the ledger would count for this table.
     committed: u64,
 }
@@ -125,7 +125,7 @@ impl Simulation {
     fn check(&mut self) {
         for (_, unit, seen) in &mut self.leases {
             *seen = seen.or(self.table.frame_map.place(*unit));
-            let Some(Place { offset, .. }) = *seen else {
+            let Some(FrameLocation { offset, .. }) = *seen else {
                 continue;
             };
             let memory =

@@ -11,6 +11,8 @@ use jitllm_model::BLOCK_TOKENS;
 use super::store::common_prefix;
 
 const NO_TOKEN: u32 = u32::MAX;
+/// The siblings on each side that a search looks at.
+const NEIGHBOURS: usize = 8;
 
 pub type NodeId = u32;
 
@@ -56,19 +58,19 @@ pub struct PrefixTree {
 }
 
 impl PrefixTree {
-    /// The child that shares the most with up to 32 tokens, and how many it shares.
+    /// The child that shares the most with up to 32 tokens, and how many it shares. Of equals, it
+    /// prefers one whose blocks are all there.
     pub fn closest(&self, parent: Parent, tokens: &[u32]) -> Option<(NodeId, usize)> {
         let probe = Key::new(parent, tokens, 0);
-        let before = self.keys.range(..probe).next_back();
-        let after = self.keys.range(probe..).next();
-        let siblings = before
-            .into_iter()
-            .chain(after)
-            .filter(|key| key.parent == parent);
-        let shared = siblings.map(|key| (key.node, common_prefix(&key.tokens, tokens)));
-        shared
+        let is_sibling = |key: &&Key| key.parent == parent;
+        let before = self.keys.range(..probe).rev().take_while(is_sibling);
+        let after = self.keys.range(probe..).take_while(is_sibling);
+        before
+            .take(NEIGHBOURS)
+            .chain(after.take(NEIGHBOURS))
+            .map(|key| (key.node, common_prefix(&key.tokens, tokens)))
             .filter(|(_, len)| *len > 0)
-            .max_by_key(|(_, len)| *len)
+            .max_by_key(|(node, len)| (*len, self.blocks(*node).iter().all(Option::is_some)))
     }
 
     /// Another node that has all the tokens of this one, and a block for every group.

@@ -1,9 +1,9 @@
 //! One block on disk: where it is kept, and what its file holds.
 //!
-//! The folder is named by a hash of the id, which stands for the arithmetic and the owner, and of all tokens
-//! up to the block's first.
-//! The file is named by the block's own tokens, so a listing finds the closest match.
-//! It holds a checksum, the id, every token from the start of the sequence, and the block.
+//! The folder is named by a hash of the id, which stands for the arithmetic and the owner, and of
+//! all tokens up to the block's first. The file is named by the block's own tokens, so a listing
+//! finds the closest match. It holds a checksum, the id, every token from the start of the
+//! sequence, and the block.
 
 use std::path::{Path, PathBuf};
 
@@ -64,7 +64,8 @@ impl Entries {
         .concat()
     }
 
-    /// The block, and how many of `tokens` it is good for. The stored tokens decide, never the name.
+    /// The block, and how many of `tokens` it is good for. The stored tokens decide, never the
+    /// name.
     pub fn decode<'a>(
         &self,
         file: &'a [u8],

@@ -17,14 +17,14 @@ use std::time::{Duration, SystemTime};
 use entry::{Entries, block_start};
 use jitllm_model::BLOCK_TOKENS;
 use jitllm_planner::disk_cache_backlog;
-use space::Space;
+use space::DiskBudget;
 
 use crate::cache::Prefix;
 
 /// Bounds the search for a block that matches only in part.
 const MAX_LISTED: usize = 1024;
 
-enum Job {
+enum DiskJob {
     Write {
         entries: Entries,
         tokens: Vec<u32>,
@@ -40,7 +40,7 @@ pub struct DiskCache {
     entries: Entries,
     buffer: Vec<u8>,
     loss: Arc<AtomicBool>,
-    writer: Option<(SyncSender<Job>, JoinHandle<()>)>,
+    writer: Option<(SyncSender<DiskJob>, JoinHandle<()>)>,
 }
 
 impl DiskCache {
@@ -51,7 +51,7 @@ impl DiskCache {
         arithmetic_id: &str,
         block_bytes: usize,
     ) -> io::Result<Self> {
-        let space = Space::open(root, cap)?;
+        let space = DiskBudget::open(root, cap)?;
         let entries = Entries::new(root, arithmetic_id);
         let (jobs, queue) = mpsc::sync_channel(disk_cache_backlog(block_bytes));
         let loss = Arc::new(AtomicBool::new(false));
@@ -116,7 +116,7 @@ impl DiskCache {
     /// False if the backlog is full, and the block was dropped.
     pub fn write(&self, Prefix { owner, tokens }: Prefix, block: &[u8]) -> bool {
         let entries = self.entries.of(owner);
-        self.send(Job::Write {
+        self.send(DiskJob::Write {
             tokens: tokens.to_vec(),
             file: entries.encode(tokens, block),
             entries,
@@ -133,13 +133,13 @@ impl DiskCache {
     }
 
     pub fn refresh(&self, Prefix { owner, tokens }: Prefix) {
-        self.send(Job::Refresh {
+        self.send(DiskJob::Refresh {
             entries: self.entries.of(owner),
             tokens: tokens.to_vec(),
         });
     }
 
-    fn send(&self, job: Job) -> bool {
+    fn send(&self, job: DiskJob) -> bool {
         let sent = self
             .writer
             .as_ref()
@@ -158,7 +158,12 @@ impl Drop for DiskCache {
     }
 }
 
-fn write_behind(space: &Space, block_bytes: usize, loss: &AtomicBool, jobs: Receiver<Job>) {
+fn write_behind(
+    space: &DiskBudget,
+    block_bytes: usize,
+    loss: &AtomicBool,
+    jobs: Receiver<DiskJob>,
+) {
     let mut failing = false;
     let mut note = |result: io::Result<()>| {
         if let Err(error) = &result
@@ -171,7 +176,7 @@ fn write_behind(space: &Space, block_bytes: usize, loss: &AtomicBool, jobs: Rece
     note(space.recount());
     for job in jobs {
         match job {
-            Job::Write {
+            DiskJob::Write {
                 entries,
                 tokens,
                 mut file,
@@ -189,7 +194,7 @@ fn write_behind(space: &Space, block_bytes: usize, loss: &AtomicBool, jobs: Rece
                 }
             }
             // Later blocks are made older, because a block is of no use without those before it.
-            Job::Refresh { entries, tokens } => {
+            DiskJob::Refresh { entries, tokens } => {
                 let now = SystemTime::now();
                 for block in 0..tokens.len().div_ceil(BLOCK_TOKENS) {
                     let path =

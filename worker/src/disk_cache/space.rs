@@ -14,14 +14,14 @@ fn charge(len: u64) -> u64 {
     len.next_multiple_of(DISK_BLOCK) + DISK_BLOCK
 }
 
-pub struct Space {
+pub struct DiskBudget {
     root: PathBuf,
     cap: u64,
     /// Holds the bytes in use, and its lock makes writers take turns.
     usage: File,
 }
 
-impl Space {
+impl DiskBudget {
     pub fn open(root: &Path, cap: u64) -> io::Result<Self> {
         let usage = jitllm_sys::cache_folder::open_usage_file(root)?;
         Ok(Self {
@@ -71,7 +71,8 @@ impl Space {
         self.usage.write_all_at(&bytes.to_le_bytes(), 0)
     }
 
-    /// Removes the least recently used entries, and nothing that is not an entry. Returns what is left.
+    /// Removes the least recently used entries, and nothing that is not an entry. Returns what is
+    /// left.
     fn trim_to(&self, limit: u64) -> io::Result<u64> {
         let mut entries: Vec<(PathBuf, Metadata)> = Vec::new();
         for folder in fs::read_dir(&self.root)?.flatten() {

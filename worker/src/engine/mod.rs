@@ -31,10 +31,10 @@ pub enum Command {
     Cancel(u64),
     Pause(u64),
     Resume(u64),
-    /// With `insist`, idle models give way even if this one is idle too.
+    /// With `evict_idle`, idle models give way even if this one is idle too.
     Move {
         settings: DeviceSettings,
-        insist: bool,
+        evict_idle: bool,
     },
     /// The pager has more GPU memory for this worker, or wants some back.
     Reconsider,
@@ -88,7 +88,7 @@ impl Engine {
                     self.runner.pages().set_demand(0);
                     self.report();
                     reclaim_at = Instant::now();
-                    progress::excused(Duration::MAX, || commands.blocking_recv())
+                    progress::while_waiting(Duration::MAX, || commands.blocking_recv())
                 }
                 Err(TryRecvError::Disconnected) => None,
             };
@@ -112,8 +112,11 @@ impl Engine {
             Command::Cancel(id) => self.scheduler.cancel(id, &mut self.runner),
             Command::Pause(id) => self.scheduler.set_paused(id, true),
             Command::Resume(id) => self.scheduler.set_paused(id, false),
-            Command::Move { settings, insist } => {
-                self.change_devices(settings, insist)?;
+            Command::Move {
+                settings,
+                evict_idle,
+            } => {
+                self.change_devices(settings, evict_idle)?;
                 self.report_moved();
             }
             Command::Reconsider => {

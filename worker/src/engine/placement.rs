@@ -41,14 +41,14 @@ impl Engine {
     pub(super) fn change_devices(
         &mut self,
         settings: DeviceSettings,
-        insist: bool,
+        evict_idle: bool,
     ) -> Result<(), Error> {
-        let selection = progress::excused(DRIVER_PATIENCE, || devices::select(settings));
+        let selection = progress::while_waiting(DRIVER_PATIENCE, || devices::select(settings));
         self.devices.set_selection(selection);
         // Idle models give way only to one that is busy.
         self.runner
             .pages()
-            .set_demand(self.scheduler.demand().max(insist.into()));
+            .set_demand(self.scheduler.demand().max(evict_idle.into()));
         self.reconsider()
     }
 
@@ -115,7 +115,7 @@ impl Engine {
 
     /// With `must`, the backends are set up anew even for the same placement.
     fn move_layers(&mut self, must: bool) -> Result<(), Error> {
-        progress::excused(DRIVER_PATIENCE, || {
+        progress::while_waiting(DRIVER_PATIENCE, || {
             let needed_blocks = self.needed_blocks();
             let placement = self.reserve_placement(needed_blocks)?;
             if must || placement != *self.runner.placement() {

@@ -11,7 +11,7 @@ use jitllm_container::{Extent, ModelFile};
 use jitllm_cpu::{PageLease, PagedWeights};
 use jitllm_model::BackendError;
 use jitllm_paging::turns::Turn;
-use jitllm_paging::{FrameMap, LeaseTable, Place, Role, WeightLayout};
+use jitllm_paging::{FrameLocation, FrameMap, LeaseTable, ReadPattern, WeightLayout};
 use jitllm_sys::host;
 use jitllm_sys::mapping::ReadOnlyMapping;
 
@@ -55,7 +55,7 @@ pub struct Frames {
 pub struct Lease<'a> {
     frames: &'a Frames,
     unit: usize,
-    place: Cell<Option<Place>>,
+    place: Cell<Option<FrameLocation>>,
 }
 
 impl Frames {
@@ -97,7 +97,7 @@ impl Frames {
     fn prefault(&self) {
         let units = 0..self.weight_layout.units.len();
         let arrivals = Some(self.frame_map.arrivals().rings());
-        let is_home = |place: Option<Place>| place.is_some_and(|place| !place.in_ring);
+        let is_home = |place: Option<FrameLocation>| place.is_some_and(|place| !place.in_ring);
         if self.mapped_at.get() != arrivals
             && units
                 .clone()
@@ -141,7 +141,7 @@ impl Frames {
             }
             if began.elapsed() > PAGER_CHECKS
                 && self
-                    .nudge()
+                    .request_rebalance()
                     .is_err_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
             {
                 let why = "the pager has ended; see the server's log, and retry";
@@ -196,13 +196,13 @@ impl Frames {
             return;
         }
         if before == 0 && self.frame_map.is_short() {
-            let _ = self.nudge();
+            let _ = self.request_rebalance();
         }
         self.prefault();
     }
 
     /// Makes the pager look at the budgets again.
-    fn nudge(&self) -> io::Result<()> {
+    fn request_rebalance(&self) -> io::Result<()> {
         (&self.socket).write_all(&[0])
     }
 
@@ -233,16 +233,16 @@ impl PagedWeights for Frames {
 
     fn advance_to(&self, page: usize) {
         let unit = self.pages[page].0;
-        if let Role::Cycle(position) = self.weight_layout.units[unit].role {
+        if let ReadPattern::Cycle(position) = self.weight_layout.units[unit].role {
             self.lease_table.set_cursor(position);
             if self.ring_unit.get().is_some_and(|behind| behind != unit) {
                 self.ring_unit.set(None);
-                self.hurry();
+                self.wake_pager();
             }
         }
     }
 
-    fn hurry(&self) {
+    fn wake_pager(&self) {
         self.frame_map.work().ring_one();
     }
 
@@ -259,7 +259,7 @@ impl PagedWeights for Frames {
                 self.frame_map.retry(unit);
             }
         }
-        self.hurry();
+        self.wake_pager();
         self.lend_cores(|| self.wait_for_arrivals(ready))?;
         self.waits.update(|waits| Waits {
             disk: waits.disk + began.elapsed(),
@@ -293,7 +293,8 @@ impl PageLease for Lease<'_> {
         self.place.get().is_some()
     }
 
-    /// Whether the pager is waiting to read another page into this frame, and `page` is in a different one.
+    /// Whether the pager is waiting to read another page into this frame, and `page` is in a
+    /// different one.
     fn should_end_before(&self, page: usize) -> bool {
         self.place.get().is_some_and(|place| place.in_ring)
             && self.frames.pages[page].0 != self.unit

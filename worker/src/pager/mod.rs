@@ -159,7 +159,8 @@ impl PagerSession {
         })
     }
 
-    /// Changes the part of the reservation that `held` counts. False if it cannot grow that far, and is as before.
+    /// Changes the part of the reservation that `held` counts. False if it cannot grow that far,
+    /// and is as before.
     pub fn resize(&mut self, held: &mut u64, bytes: u64) -> Result<bool, Error> {
         if bytes < *held {
             call(
@@ -243,7 +244,8 @@ impl PagerSession {
         Ok(())
     }
 
-    /// Where the pager asks this worker to leave. It ends when the pager does. Call it after [`Self::open`].
+    /// Where the pager asks this worker to leave. It ends when the pager does. Call it after
+    /// [`Self::open`].
     pub fn notices(&self) -> io::Result<tokio::net::UnixStream> {
         let _context = self.runtime.enter();
         tokio::net::UnixStream::from_std(self.socket.try_clone()?)
@@ -261,5 +263,5 @@ fn call<T>(
         ))
     };
     let answer = async { tokio::time::timeout(deadline, call).await.map_err(late)? };
-    progress::excused(deadline, || runtime.block_on(answer)).map(Response::into_inner)
+    progress::while_waiting(deadline, || runtime.block_on(answer)).map(Response::into_inner)
 }

@@ -20,7 +20,8 @@ impl<W: PagedWeights> ModelRunner<W> {
         self.cpu
             .set_layers(self.program.layers() - placement.gpu_layers());
         self.placement = placement;
-        // All that leaves goes first, so that no device holds more than the larger of its two shares.
+        // All that leaves goes first, so that no device holds more than the larger of its two
+        // shares.
         let mut kept = Vec::new();
         for mut gpu in std::mem::take(&mut self.gpus) {
             let stage = self

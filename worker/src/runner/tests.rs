@@ -40,7 +40,7 @@ impl PagedWeights for Pages {
     }
 
     fn advance_to(&self, _: usize) {}
-    fn hurry(&self) {}
+    fn wake_pager(&self) {}
     fn take_turn(&self) {}
 }
 

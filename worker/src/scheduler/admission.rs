@@ -8,7 +8,7 @@ use crate::cache::{BlockStore, PrefixMatch, Restored, common_prefix};
 const MAX_OVERTAKES: usize = 16;
 /// Bounds the cache lookups of a step while the pool is full. After this many sequences that did
 /// not fit, only those get in that fit without any help from the cache.
-const MAX_MISFITS: usize = 8;
+const MAX_PASSED_OVER: usize = 8;
 /// Waiting a step for another sequence's work pays when it saves this many tokens.
 const WORTH_WAITING: usize = 16;
 
@@ -37,17 +37,19 @@ impl Scheduler {
         if room == 0 {
             return;
         }
-        let mut misfits = Vec::new();
+        let mut passed_over = Vec::new();
         let ranks: Vec<_> = self.ready_to_start().map(Sequence::rank).collect();
         for rank in ranks {
-            let is_blocked = misfits
+            let is_blocked = passed_over
                 .iter()
                 .any(|rank| self.waiting[rank].times_overtaken >= MAX_OVERTAKES);
             if room == 0 || is_blocked {
                 break;
             }
             let len = self.waiting[&rank].len();
-            if misfits.len() >= MAX_MISFITS && !self.cache.has_room(&PrefixMatch::default(), len) {
+            if passed_over.len() >= MAX_PASSED_OVER
+                && !self.cache.has_room(&PrefixMatch::default(), len)
+            {
                 continue;
             }
             let Some(mut sequence) = self.waiting.remove(&rank) else {
@@ -58,14 +60,14 @@ impl Scheduler {
             } else if let Some(found) = self.make_room(&sequence, store) {
                 self.start(sequence, &found, store);
                 room -= 1;
-                for rank in &misfits {
+                for rank in &passed_over {
                     self.waiting
                         .entry(*rank)
-                        .and_modify(|misfit| misfit.times_overtaken += 1);
+                        .and_modify(|waiting| waiting.times_overtaken += 1);
                 }
             } else {
                 self.waiting.insert(rank, sequence);
-                misfits.push(rank);
+                passed_over.push(rank);
             }
         }
     }

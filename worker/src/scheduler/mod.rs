@@ -28,7 +28,8 @@ pub struct Limits {
     pub chunk_tokens: usize,
     /// A prompt is never split, as in an encoder. Each must then fit in `chunk_tokens`.
     pub whole_prompts: bool,
-    /// The work of attending to one earlier position, where a token's pass through the weights is 1.
+    /// The work of attending to one earlier position, where a token's pass through the weights is
+    /// 1.
     pub position_work: f64,
     pub end_tokens: Vec<u32>,
 }
@@ -179,7 +180,8 @@ impl Scheduler {
         self.limits.max_batch.saturating_sub(active)
     }
 
-    /// Tries each priority in use, which are few, so that cancelling a whole queue is not quadratic.
+    /// Tries each priority in use, which are few, so that cancelling a whole queue is not
+    /// quadratic.
     fn waiting_rank(&self, id: u64) -> Option<Rank> {
         let mut least = i32::MIN;
         loop {

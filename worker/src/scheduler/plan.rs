@@ -175,7 +175,8 @@ impl Scheduler {
         spent
     }
 
-    /// Adds tokens while `spent` is within the budget. The step's first `least` may exceed its work.
+    /// Adds tokens while `spent` is within the budget. The step's first `least` may exceed its
+    /// work.
     fn extend_chunk(
         &self,
         prompt: &mut ScheduledSeq,

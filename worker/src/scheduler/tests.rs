@@ -1,4 +1,5 @@
-//! The scheduler and the cache manager together, against the make-believe model of `cache::testing`.
+//! The scheduler and the cache manager together, against the make-believe model of
+//! `cache::testing`.
 
 use std::collections::HashMap;
 

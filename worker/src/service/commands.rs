@@ -76,7 +76,7 @@ pub async fn forward(
             Kind::Resume(id) => Command::Resume(id),
             Kind::Move(order) => Command::Move {
                 settings: order.place?.try_into().ok()?,
-                insist: order.insist,
+                evict_idle: order.evict_idle,
             },
             Kind::Load(_) => continue,
         };

@@ -80,7 +80,8 @@ impl Worker for Service {
                 let serve = || {
                     let start =
                         || Engine::load(runtime.clone(), load, Reporter::new(reports.clone()));
-                    let (mut engine, ready) = progress::excused(progress::DRIVER_PATIENCE, start)?;
+                    let (mut engine, ready) =
+                        progress::while_waiting(progress::DRIVER_PATIENCE, start)?;
                     let notices = engine.pager.notices().map_err(pager_lost)?;
                     engine.report_ready(ready);
                     runtime.spawn(forward_notices(
@@ -141,7 +142,8 @@ async fn forward_notices(
             }
         }
     }
-    // Without the pager, nobody accounts for these frames, and a new pager would hold a second copy.
+    // Without the pager, nobody accounts for these frames, and a new pager would hold a second
+    // copy.
     let _ = ended.try_send(Err(pager_lost(io::ErrorKind::UnexpectedEof.into())));
 }
 

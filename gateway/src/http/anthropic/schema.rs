@@ -18,7 +18,7 @@ pub struct MessageRequest {
     max_tokens: usize,
     stop_sequences: Option<Stop>,
     output_config: Option<OutputConfig>,
-    /// This is the older spelling of `output_config.format`.
+    /// The older spelling of `output_config.format`.
     output_format: Option<OutputFormat>,
 }
 
@@ -107,7 +107,7 @@ enum MessageToolMode {
 #[derive(Serialize, ToSchema)]
 struct ThinkingOptions {
     r#type: ThinkingType,
-    /// This is not enforced, and only adds a warning.
+    /// Not enforced, and only adds a warning.
     budget_tokens: Option<usize>,
 }
 

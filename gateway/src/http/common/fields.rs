@@ -17,7 +17,7 @@ const INLINE_BODY_BYTES: usize = 64 << 10;
 /// is ignored.
 pub struct Fields {
     values: Map<String, Value>,
-    /// This is the path to the object, such as `messages[2].`
+    /// The path to the object, such as `messages[2].`
     prefix: String,
 }
 

@@ -6,6 +6,7 @@ use axum::Json;
 use axum::extract::State;
 use jitllm_api::{ModelName, Placement, PlacementRequest, Placements, UnloadedBudget};
 use jitllm_devices::Choice;
+use jitllm_planner::DeviceSettings;
 use jitllm_proto::pager::{PlaceRequest, StatsReply};
 use jitllm_sys::units::parse_size;
 use serde_json::Value;
@@ -17,7 +18,7 @@ use crate::model::config::ModelConfig;
 use crate::model::handle::ModelHandle;
 use crate::model::planning::survey_devices;
 use crate::model::prediction::predict_speed;
-use crate::settings::DeviceSettings;
+
 use crate::task::run_to_completion;
 use crate::to_api::pager_stats;
 

@@ -21,7 +21,7 @@ const MAX_BYTES: usize = 32 << 20;
 /// Only routes that take a prompt accept more.
 const LARGE_BODY_BYTES: usize = 1 << 20;
 const BODY_DEADLINE: Duration = Duration::from_secs(60);
-/// This is the JSON parser's own limit.
+/// The JSON parser's own limit.
 const MAX_DEPTH: usize = 127;
 const MAX_VALUES: usize = 1 << 22;
 

@@ -14,7 +14,7 @@ const MAX_CHOICES: i128 = 128;
 /// This limits the number of prompts times `n`.
 const MAX_SEQUENCES: usize = 1024;
 const MAX_TOP_LOGPROBS: i128 = 20;
-/// This is OpenAI's default for completions. Chat has none.
+/// OpenAI's default for completions. Chat has none.
 const COMPLETION_TOKENS: u32 = 16;
 const ROLES: [&str; 5] = ["system", "developer", "user", "assistant", "tool"];
 const PROMPT_FORMS: &str = "text, an array of token ids, or an array of either";

@@ -36,7 +36,7 @@ struct Call {
     arguments: String,
 }
 
-/// This is what a choice has produced and not yet sent.
+/// What a choice has produced and not yet sent.
 #[derive(Default)]
 struct UnsentOutput {
     text: String,

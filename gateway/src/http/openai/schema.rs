@@ -72,7 +72,7 @@ struct ChoiceFields {
     max_completion_tokens: Option<usize>,
     #[schema(minimum = 1, maximum = 128)]
     n: Option<usize>,
-    /// This is accepted only up to `n`, where it changes nothing.
+    /// Accepted only up to `n`, where it changes nothing.
     #[schema(minimum = 1)]
     best_of: Option<usize>,
     stop: Option<Stop>,

@@ -38,12 +38,12 @@ pub struct Actor {
     metrics: Arc<ModelMetrics>,
     load_waiters: Vec<oneshot::Sender<Result<(), ApiError>>>,
     pending_stop: PendingStop,
-    /// This is set when the actor is to end with its last request. It says whether the model's
+    /// Set when the actor is to end with its last request. It says whether the model's
     /// frames should stay cached.
     closing: Option<bool>,
     last_used: Instant,
     crashes: CrashPolicy,
-    /// This is what a crashed worker served, which its requests must resume on.
+    /// What a crashed worker served, which its requests must resume on.
     resume_with: Option<Arc<ModelInfo>>,
 }
 
@@ -199,10 +199,12 @@ impl Actor {
             Command::Load(reply) => self.load_waiters.push(reply),
             Command::Unload(reply) => self.pending_stop.unload_waiters.push(reply),
             Command::Reconfigure { config, checked } => self.reconfigure(config, checked),
-            Command::MoveLayers { insist, done } => {
+            Command::MoveLayers { evict_idle, done } => {
                 let place = Some((&self.config.settings.devices).into());
                 match &mut self.state {
-                    WorkerState::Ready(worker) => worker.await_move(Move { place, insist }, done),
+                    WorkerState::Ready(worker) => {
+                        worker.await_move(Move { place, evict_idle }, done)
+                    }
                     _ => _ = done.send(()),
                 }
             }
@@ -246,7 +248,7 @@ impl Actor {
                 if has_moved {
                     worker.move_layers(Move {
                         place: Some((&self.config.settings.devices).into()),
-                        insist: true,
+                        evict_idle: true,
                     });
                 }
             }

@@ -69,7 +69,7 @@ impl WorkerState {
     }
 }
 
-/// These are reasons for the worker to stop once it has finished its requests. New requests wait
+/// Reasons for the worker to stop once it has finished its requests. New requests wait
 /// for the next worker.
 #[derive(Default)]
 pub struct PendingStop {

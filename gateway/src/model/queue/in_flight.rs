@@ -27,7 +27,7 @@ pub enum Stage {
     Resuming,
 }
 
-/// This is what the present worker has been told of a request.
+/// What the present worker has been told of a request.
 #[derive(Clone, Copy)]
 pub enum DispatchState {
     Unsent,

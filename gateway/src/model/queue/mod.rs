@@ -47,7 +47,7 @@ pub struct Queue {
     last_id: u64,
     mean_reply_tokens: Option<f64>,
     pub outcomes: OutcomeCounts,
-    /// These are the present worker's counters.
+    /// The present worker's counters.
     pub counters: Counters,
     earlier_workers_totals: Counters,
     /// This request runs alone, to show whether it is what crashes workers.
@@ -216,7 +216,7 @@ impl Queue {
         }
     }
 
-    /// This is the only way out of the queue, so each request is counted once.
+    /// The only way out of the queue, so each request is counted once.
     pub fn release(&mut self, key: RequestKey, outcome: Outcome) -> Option<InFlight> {
         let request = self.requests.remove(&key)?;
         self.outcomes.count(outcome);

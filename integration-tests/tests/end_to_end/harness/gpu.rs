@@ -59,7 +59,7 @@ impl Sandbox {
 }
 
 /// Those on a GPU, and those on the host.
-pub fn blocks(place: &Value) -> (u64, u64) {
+pub fn layer_split(place: &Value) -> (u64, u64) {
     (
         number(&place["device_blocks"]) as u64,
         number(&place["host_blocks"]) as u64,

@@ -13,7 +13,7 @@ use std::io::Write;
 use std::time::{Duration, Instant};
 
 pub use bodies::*;
-pub use gpu::blocks;
+pub use gpu::layer_split;
 pub use http::{Call, Reply};
 pub use jitllm_testkit::{TinyModel, WeightType};
 pub use nix::sys::signal::Signal;
@@ -26,12 +26,12 @@ pub use server::Server;
 /// Only a hang reaches this, however busy the machine is.
 const DEADLINE: Duration = Duration::from_secs(60);
 
-/// Looks again and again until `wanted` accepts what `look` sees, and returns that.
+/// Looks again and again until `wanted` accepts what `observe` sees, and returns that.
 #[track_caller]
-pub fn wait_for<T: Debug>(mut look: impl FnMut() -> T, wanted: impl Fn(&T) -> bool) -> T {
+pub fn wait_for<T: Debug>(mut observe: impl FnMut() -> T, wanted: impl Fn(&T) -> bool) -> T {
     let began = Instant::now();
     loop {
-        let seen = look();
+        let seen = observe();
         if wanted(&seen) {
             return seen;
         }

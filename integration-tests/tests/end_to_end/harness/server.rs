@@ -114,7 +114,7 @@ impl Server {
             .sum()
     }
 
-    /// The stats, once no request or KV page is held.
+    /// The stats, once no request or KV block is held.
     #[track_caller]
     pub fn idle_stats(&self) -> Value {
         let gauges = [

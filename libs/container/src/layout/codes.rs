@@ -10,8 +10,9 @@ pub struct Codes {
     /// The block's f16 scale, and that of its minimums.
     pub d: [u8; 2],
     pub dmin: [u8; 2],
-    /// Q4_K and Q5_K: scale and minimum of each 32 weights, alternating. Q2_K: both for each 16, in a nibble each.
-    /// Q3_K: the scale of each 16, plus 32. Q6_K: the same, signed. IQ4_XS: its six bytes of scales, as in GGUF.
+    /// Q4_K and Q5_K: scale and minimum of each 32 weights, alternating. Q2_K: both for each 16, in
+    /// a nibble each. Q3_K: the scale of each 16, plus 32. Q6_K: the same, signed. IQ4_XS: its six
+    /// bytes of scales, as in GGUF.
     pub sub: [u8; 16],
     /// One code for each weight, in the row's order.
     pub q: [u8; 256],

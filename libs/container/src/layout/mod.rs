@@ -16,7 +16,7 @@ pub const LINE_BYTES: usize = 64;
 /// Weights in one run.
 pub const RUN_LEN: usize = 32;
 
-/// The weight_layout of a quantised type's group.
+/// The layout of a quantised type's group.
 #[derive(Clone, Copy)]
 pub struct GroupShape {
     pub runs: usize,
@@ -27,7 +27,8 @@ pub struct GroupShape {
 impl GroupShape {
     pub const fn of(ty: WeightType) -> Self {
         let (runs, head_lines) = match ty {
-            // Two blocks share a group so that their scales fill a line, and every line stays aligned.
+            // Two blocks share a group so that their scales fill a line, and every line stays
+            // aligned.
             Q8_0 | Q4_0 | Q5_0 | IQ4_NL => (2, 1),
             Q4_1 | Q5_1 => (2, 2),
             IQ4_XS => (8, 2),
@@ -175,7 +176,8 @@ fn unpack_quantised(ty: WeightType, panel: &[u8], lane: usize, row: &mut [u8]) {
     }
 }
 
-/// Stripes are whole multiples of four, so that one shift of a line serves four neighbouring weights of each row.
+/// Stripes are whole multiples of four, so that one shift of a line serves four neighbouring
+/// weights of each row.
 #[inline(always)]
 fn move_run(ty: WeightType, mut run: Transfer) {
     match ty.bits() {
@@ -255,7 +257,8 @@ fn gather<const N: usize>(interleaved: &[u8], lane: usize, bytes: &mut [u8]) {
 mod tests {
     use super::*;
 
-    /// Users' files hold this layout, so a faster one must be a new [`crate::Layout`], never a change to it.
+    /// Users' files hold this layout, so a faster one must be a new [`crate::Layout`], never a
+    /// change to it.
     #[test]
     fn the_layout_is_as_released() {
         let mut panels = Vec::new();

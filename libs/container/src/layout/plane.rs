@@ -1,7 +1,8 @@
 //! The one way in which GGUF and the panels both pack small values into bytes.
 
-/// Some bits of each value. The first `stripe` values have the lowest bits of the `stripe` bytes from `at` on,
-/// the next values have the next bits, and when those bytes are full, the next stripe of bytes begins.
+/// Some bits of each value. The first `stripe` values have the lowest bits of the `stripe` bytes
+/// from `at` on, the next values have the next bits, and when those bytes are full, the next stripe
+/// of bytes begins.
 #[derive(Clone, Copy)]
 struct Plane {
     at: usize,

@@ -88,7 +88,8 @@ impl TokenizerFile {
                 folder.join(TOKENIZER_JSON),
                 input::read_text(&folder.join(TOKENIZER_JSON))?,
             )?;
-            // Llama's class rebuilds the post-processor from the flags. The generic ones ignore the flags.
+            // Llama's class rebuilds the post-processor from the flags. The generic ones ignore the
+            // flags.
             if config
                 .get::<String>("tokenizer_class")?
                 .is_some_and(|class| class.starts_with("LlamaTokenizer"))
@@ -221,7 +222,8 @@ fn added_tokens(folder: &Path, config: &Json) -> Result<BTreeMap<usize, AddedTok
     if let Some(tokens) = config.get("added_tokens_decoder")? {
         return Ok(tokens);
     }
-    // The older file does not say which are special. Taking all to be keeps a client from writing them.
+    // The older file does not say which are special. Taking all to be keeps a client from writing
+    // them.
     let file = Json::read_optional(&folder.join(ADDED_TOKENS))?;
     let entry = |content: &String| {
         let id: u32 = file.require(content)?;

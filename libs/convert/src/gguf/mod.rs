@@ -67,7 +67,8 @@ pub(crate) fn open(path: &Path) -> Result<SourceModel, Error> {
     })
 }
 
-/// Looks for a refusal in the start of a file whose whole length is `len`. False if that start is too short to tell.
+/// Looks for a refusal in the start of a file whose whole length is `len`. False if that start is
+/// too short to tell.
 pub(crate) fn preview(path: &Path, len: u64) -> Result<bool, Error> {
     let header = match Header::of(Input {
         len,

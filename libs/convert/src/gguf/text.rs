@@ -131,7 +131,8 @@ pub(super) fn read(metadata: &Metadata) -> Result<TextSpec, Error> {
     );
 
     let pre = metadata.get("tokenizer.ggml.pre")?.unwrap_or("default");
-    // SmolLM3 has Llama 3's tokenizer, which llama.cpp's converter takes for a relative that splits known words.
+    // SmolLM3 has Llama 3's tokenizer, which llama.cpp's converter takes for a relative that splits
+    // known words.
     let is_smollm3 = pre == "smaug-bpe" && metadata.get("general.architecture")? == Some("smollm3");
     let add_bos = metadata
         .get("tokenizer.ggml.add_bos_token")?

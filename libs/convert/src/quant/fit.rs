@@ -92,8 +92,8 @@ impl<'a, const N: usize> Run<'a, N> {
         self.sum(|i| (step * levels[i] + base - self.values[i]).powi(2))
     }
 
-    /// Rounds with each trial's step and base, fits those to the levels by least squares, and keeps the best.
-    /// A base is never above zero, and only zero unless `has_base`.
+    /// Rounds with each trial's step and base, fits those to the levels by least squares, and keeps
+    /// the best. A base is never above zero, and only zero unless `has_base`.
     fn best_of(&self, trials: impl Iterator<Item = (f32, f32)>, has_base: bool) -> (f32, f32) {
         let total = self.sum(|_| 1.0);
         let values = self.sum(|i| self.values[i]);

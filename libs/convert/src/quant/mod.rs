@@ -22,7 +22,8 @@ pub enum Quant {
 }
 
 impl Quant {
-    /// The type for a matrix, if one fits its width. The four-bit mixes have the sizes of llama.cpp's Q4_0 and Q4_K_M.
+    /// The type for a matrix, if one fits its width. The four-bit mixes have the sizes of
+    /// llama.cpp's Q4_0 and Q4_K_M.
     pub(crate) fn type_for(self, spec: &ModelSpec, plan: &TensorPlan) -> Option<WeightType> {
         use WeightType::*;
         let is_head =
@@ -131,7 +132,8 @@ pub(crate) fn encode(ty: WeightType, values: &[f32], out: &mut [u8]) -> Result<(
     if fits { Ok(()) } else { Err(OutOfRange) }
 }
 
-/// Matches ggml's reference bit for bit: it multiplies by the inverse of the scale before that is rounded.
+/// Matches ggml's reference bit for bit: it multiplies by the inverse of the scale before that is
+/// rounded.
 fn quantise_q8_0(values: &[f32; 32], block: &mut [u8; 34]) {
     let scale = values.iter().fold(0.0, |most, value| value.abs().max(most)) / 127.0;
     let inverse = if scale == 0.0 { 0.0 } else { 1.0 / scale };

@@ -142,7 +142,8 @@ fn rope_scaling_is_read_under_every_spelling() {
     let plain = rope(json!({"rope_parameters": {"rope_type": "default", "rope_theta": 5e5}}));
     assert_eq!((plain.theta, plain.divisors.len()), (5e5, 0));
 
-    // Wavelengths are 2 pi times 1, 10, 100 and 1000, so the third turns 1.63 times in 1024 positions.
+    // Wavelengths are 2 pi times 1, 10, 100 and 1000, so the third turns 1.63 times in 1024
+    // positions.
     let llama3 = rope(json!({"rope_scaling": {
         "rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4,
         "original_max_position_embeddings": 1024,

@@ -1,7 +1,8 @@
 //! Attention of a few query rows over spans of one KV head.
 //!
 //! A span is a fixed range of absolute positions. Each gets a softmax of its own, and a row merges
-//! its spans in order. So it makes no difference whether one task takes them all or several share them.
+//! its spans in order. So it makes no difference whether one task takes them all or several share
+//! them.
 
 use std::ops::Range;
 
@@ -75,7 +76,8 @@ impl<'a> HeadCache<'a> {
 pub(super) struct Attend<'a, const R: usize> {
     pub cache: HeadCache<'a>,
     pub queries: [&'a [f32]; R],
-    /// The position after the last that each row sees, in rising order, and the most that a row sees.
+    /// The position after the last that each row sees, in rising order, and the most that a row
+    /// sees.
     pub visible: [usize; R],
     pub window: usize,
     pub scale: f32,
@@ -85,7 +87,8 @@ pub(super) struct Attend<'a, const R: usize> {
     pub scratch: &'a mut Scratch,
 }
 
-/// Room for a span's scores, a query or a partial. An odd number of cache lines keeps rows in different sets.
+/// Room for a span's scores, a query or a partial. An odd number of cache lines keeps rows in
+/// different sets.
 type Row = [f32; MAX_HEAD_SIZE + LANES];
 
 /// One thread's buffers. Rows at a constant distance cost the inner loop one address register.
@@ -149,7 +152,8 @@ impl<const R: usize> Attend<'_, R> {
             partials,
         } = scratch;
         let last_block = (visible[R - 1] - 1) / BLOCK_TOKENS;
-        // What a row does not see adds exact zeros, so skipping it where no row does changes no bit.
+        // What a row does not see adds exact zeros, so skipping it where no row does changes no
+        // bit.
         let start = visible[0].saturating_sub(window);
         let spans = spans.start.max(start / SPAN)..spans.end;
         if spans.is_empty() {
@@ -166,7 +170,8 @@ impl<const R: usize> Attend<'_, R> {
             for block in skipped..blocks {
                 let keys = cache.keys(first_block + block);
                 // Values are fetched during the keys, and the next span's keys during the values.
-                // Nothing has fetched the first span's keys, so they stay one block ahead of themselves.
+                // Nothing has fetched the first span's keys, so they stay one block ahead of
+                // themselves.
                 let values = cache.values(first_block + block, 0);
                 let next = [
                     values,
@@ -186,8 +191,9 @@ impl<const R: usize> Attend<'_, R> {
                 }
             }
             for r in 0..R {
-                let [hidden, seen] = [visible[r].saturating_sub(window), visible[r]]
-                    .map(|end| end.saturating_sub(span * SPAN).min(SPAN));
+                let within = |position: usize| position.saturating_sub(span * SPAN).min(SPAN);
+                let hidden = within(visible[r].saturating_sub(window));
+                let seen = within(visible[r]);
                 [partials[r][len - 2], partials[r][len - 1]] =
                     softmax(s, &mut scores[r], hidden..seen, count);
             }
@@ -214,7 +220,8 @@ impl<const R: usize> Attend<'_, R> {
                             next,
                         );
                     }
-                    // A weight of zero would not keep a later token's NaN out of a prefix that others may reuse.
+                    // A weight of zero would not keep a later token's NaN out of a prefix that
+                    // others may reuse.
                     for at in late.clone() {
                         let strip =
                             &cache.values(first_block + at / BLOCK_TOKENS, slab)[at % BLOCK_TOKENS];
@@ -245,7 +252,8 @@ impl<const R: usize> Attend<'_, R> {
     }
 }
 
-/// Adds `factors[r][first + k] * strips[k]` to row `r`'s sums, for each `k` in order, and prefetches `next`.
+/// Adds `factors[r][first + k] * strips[k]` to row `r`'s sums, for each `k` in order, and
+/// prefetches `next`.
 #[inline(always)]
 fn add_strips<S: Simd, const R: usize, const V: usize, const N: usize>(
     s: S,

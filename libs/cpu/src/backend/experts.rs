@@ -29,7 +29,7 @@ impl<W: PagedWeights> Step<'_, W> {
             let ready = awaited.extract_if(.., |(_, lease)| lease.is_ready());
             let (experts, _leases): (Vec<_>, Vec<_>) = ready.unzip();
             if !awaited.is_empty() {
-                pages.hurry();
+                pages.wake_pager();
             }
             self.run_experts(bank, &experts)?;
         }

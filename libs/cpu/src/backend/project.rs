@@ -14,7 +14,7 @@ use crate::Cpu;
 use crate::matmul::{Input, Product};
 
 /// A [`Product`] whose weights are not leased yet: the rows of a matrix that lie in one page.
-pub struct Task<'a> {
+pub struct PendingProduct<'a> {
     tensor: &'a Tensor,
     extent: Extent,
     input_rows: Range<usize>,
@@ -32,7 +32,7 @@ impl<W: PagedWeights> Step<'_, W> {
             output,
             ..
         } = self.buffers;
-        let out = match projection.role.target() {
+        let out = match projection.kind.target() {
             Target::Hidden => {
                 hidden.set_width(projection.width());
                 hidden
@@ -59,7 +59,7 @@ impl<W: PagedWeights> Step<'_, W> {
                 }
             });
         }
-        self.profile.charge(projection.role.label());
+        self.profile.charge(projection.kind.label());
         Ok(())
     }
 
@@ -76,13 +76,13 @@ pub fn tasks<'a>(
     projection: &'a Projection,
     input_rows: Range<usize>,
     out_row: usize,
-) -> impl Iterator<Item = Task<'a>> {
+) -> impl Iterator<Item = PendingProduct<'a>> {
     projection.matrices.iter().flat_map(move |matrix| {
         let tensor = tensors.matrix(matrix.weights);
         let input_rows = input_rows.clone();
         tensor
             .extents_with_rows()
-            .map(move |(extent, first_row)| Task {
+            .map(move |(extent, first_row)| PendingProduct {
                 tensor,
                 extent,
                 input_rows: input_rows.clone(),
@@ -99,7 +99,7 @@ pub fn multiply<'a>(
     pool: &mut Pool,
     pages: &impl PagedWeights,
     input: &Input,
-    tasks: impl Iterator<Item = Task<'a>>,
+    tasks: impl Iterator<Item = PendingProduct<'a>>,
     out: &mut Rows,
 ) -> Result<(), BackendError> {
     let mut tasks = tasks.peekable();
@@ -128,7 +128,7 @@ pub fn multiply<'a>(
     Ok(())
 }
 
-impl Task<'_> {
+impl PendingProduct<'_> {
     fn product<'a>(&self, lease: &'a impl PageLease) -> Product<'a> {
         let plan = &self.tensor.plan;
         Product {

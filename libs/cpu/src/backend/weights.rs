@@ -20,7 +20,7 @@ pub trait PagedWeights {
     fn advance_to(&self, page: usize);
 
     /// Says that pages have been requested which are not there.
-    fn hurry(&self);
+    fn wake_pager(&self);
 
     /// Waits for requested pages.
     fn wait_until(&self, ready: impl Fn() -> bool) -> Result<(), BackendError>;

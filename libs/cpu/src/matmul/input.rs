@@ -12,12 +12,14 @@ use crate::{Cpu, LANES, Rows};
 /// A tile may read this many rows past the last token.
 const SPARE_ROWS: usize = 16;
 
-/// Thirty-two activations of one token as bytes, with all that any weight type needs to know about them.
+/// Thirty-two activations of one token as bytes, with all that any weight type needs to know about
+/// them.
 #[derive(Clone, Copy, Default, bytemuck::NoUninit)]
 #[repr(C, align(64))]
 pub(super) struct Run {
-    /// Four signed bytes each. For weights of a whole byte, neighbours add up to at most 128 in magnitude, so that
-    /// two products with full unsigned bytes fit in i16, and AVX2 needs no handling of signs.
+    /// Four signed bytes each. For weights of a whole byte, neighbours add up to at most 128 in
+    /// magnitude, so that two products with full unsigned bytes fit in i16, and AVX2 needs no
+    /// handling of signs.
     pub quads: [i32; 8],
     pub scale: f32,
     /// Minus the sum of the activations, for types with a minimum.
@@ -39,14 +41,14 @@ struct Line([f32; LANES]);
 
 /// The forms in which some weight types want their activations.
 #[derive(Clone, Copy, Default)]
-struct Needs {
+struct InputForms {
     floats: bool,
     bytes: bool,
     /// See [`Run::quads`].
     paired: bool,
 }
 
-impl Needs {
+impl InputForms {
     fn of(types: impl Iterator<Item = WeightType>) -> Self {
         types.fold(Self::default(), |needs, ty| Self {
             floats: needs.floats || !ty.is_quantised(),
@@ -56,7 +58,8 @@ impl Needs {
     }
 }
 
-/// The left side of a product: a row for each token, as floats and, where weights are quantised, as bytes.
+/// The left side of a product: a row for each token, as floats and, where weights are quantised, as
+/// bytes.
 pub struct Input {
     floats: Rows,
     runs: Vec<Run>,
@@ -94,7 +97,7 @@ impl Input {
         items: I,
         make_row: impl Fn(I::Item, &mut [f32]) + Sync,
     ) {
-        let needs = Needs::of(types);
+        let needs = InputForms::of(types);
         self.staging.resize_with(pool.threads(), Aligned::default);
         let staging = std::mem::take(&mut self.staging);
         let rows = self.reshape(items.len(), cols, needs.bytes);
@@ -131,7 +134,7 @@ impl Input {
         types: impl Iterator<Item = WeightType>,
         tokens: &[usize],
     ) {
-        let needs_floats = Needs::of(types).floats;
+        let needs_floats = InputForms::of(types).floats;
         let rows = self.reshape(tokens.len(), from.cols, from.quantised);
         pool.for_each(tokens.iter().zip(rows), |(&token, (floats, runs)), _| {
             if needs_floats {

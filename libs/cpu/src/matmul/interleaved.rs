@@ -1,5 +1,6 @@
-//! Quantised products of a few tokens, which memory limits: several distant panels advance together, a run
-//! at a time. A Zen 3 core reads three streams a tenth or more faster than one, however that is prefetched.
+//! Quantised products of a few tokens, which memory limits: several distant panels advance
+//! together, a run at a time. A Zen 3 core reads three streams a tenth or more faster than one,
+//! however that is prefetched.
 
 use std::marker::PhantomData;
 

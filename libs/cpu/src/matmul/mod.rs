@@ -28,7 +28,8 @@ use crate::{Cpu, LANES, Rows};
 /// Activations that one sweep of the weights keeps in the second-level cache.
 const SWEEP_BYTES: usize = 384 << 10;
 
-/// Whole panels of weights, the tokens that they multiply, and the row and column from which the results go.
+/// Whole panels of weights, the tokens that they multiply, and the row and column from which the
+/// results go.
 #[derive(Clone)]
 pub struct Product<'a> {
     pub ty: WeightType,
@@ -99,7 +100,8 @@ impl Cpu {
                             let columns = product.column + LANES * panels.start
                                 ..product.column + LANES * panels.end;
                             let row = product.row + start - product.tokens.start;
-                            // SAFETY: products do not overlap, as asserted, and the pool gives a unit to one thread.
+                            // SAFETY: products do not overlap, as asserted, and the pool gives a
+                            // unit to one thread.
                             let out = unsafe { out.tile(row..row + tokens.len(), columns) };
                             let bytes = panel_bytes(product.ty, cols);
                             let panels = &product.panels[panels.start * bytes..panels.end * bytes];
@@ -124,7 +126,7 @@ impl Cpu {
     fn sweep(self, sweep: Sweep) {
         #[cfg(target_arch = "x86_64")]
         if let Some(amx) = self.amx()
-            && tiled::takes(sweep.ty)
+            && tiled::supports(sweep.ty)
             && sweep.tokens.len() >= tiled::MIN_TOKENS
         {
             return tiled::sweep(amx, sweep);
@@ -165,7 +167,10 @@ impl Kernel for Sweep<'_> {
                 with_quant!(Q = self.ty, s.enter(Interleaved::<Q, T>(self, PhantomData)))
             );
         }
-        if self.ty.is_quantised() && self.ty != Q8_0 && unpacked::pays::<S>(self.tokens.len()) {
+        if self.ty.is_quantised()
+            && self.ty != Q8_0
+            && unpacked::is_worthwhile::<S>(self.tokens.len())
+        {
             return with_quant!(Q = self.ty, s.enter(Unpacking::<Q>(self, PhantomData)));
         }
         let cols = self.input.cols();

@@ -27,7 +27,8 @@ const UNSIGNED_LEVELS: [u8; 16] = {
 
 /// A weight type known at compile time.
 pub(super) trait Quant {
-    /// A run's scales, and then as many minimums if it has those. A second minimum is given less the first.
+    /// A run's scales, and then as many minimums if it has those. A second minimum is given less
+    /// the first.
     type Factors: Copy + AsRef<[Factor]> + AsMut<[Factor]>;
     const NO_FACTORS: Self::Factors;
 
@@ -35,7 +36,8 @@ pub(super) trait Quant {
     const SHAPE: GroupShape = GroupShape::of(Self::TYPE);
     const SCALES: usize = Self::TYPE.scales_per_run();
     const HAS_MINIMUM: bool = Self::TYPE.has_minimum();
-    /// How many quads' products can be summed in i16. Whole bytes rely on [`Run::quads`]' bound for pairs.
+    /// How many quads' products can be summed in i16. Whole bytes rely on [`Run::quads`]' bound for
+    /// pairs.
     const QUADS_PER_CARRY: usize = match Self::TYPE {
         Q8_0 | IQ4_NL | IQ4_XS => 1,
         Q3_K | Q6_K => 2,
@@ -52,25 +54,26 @@ pub(super) trait Quant {
     }
 }
 
-pub(super) struct Of<const TYPE: u8, const FACTORS: usize>;
+pub(super) struct TypedQuant<const TYPE: u8, const FACTORS: usize>;
 
-impl<const TYPE: u8, const FACTORS: usize> Quant for Of<TYPE, FACTORS> {
+impl<const TYPE: u8, const FACTORS: usize> Quant for TypedQuant<TYPE, FACTORS> {
     type Factors = [Factor; FACTORS];
     const NO_FACTORS: Self::Factors = [Aligned([0.0; LANES]); FACTORS];
     const TYPE: WeightType = WeightType::ALL[TYPE as usize];
 }
 
 /// Unpacked bytes read as Q8_0's do.
-pub(super) type Bytes = Of<{ Q8_0 as u8 }, 1>;
+pub(super) type Bytes = TypedQuant<{ Q8_0 as u8 }, 1>;
 
-/// Evaluates `$body` with `$name` as the [`Quant`] of `$ty`, which must be one of those listed, or else any.
+/// Evaluates `$body` with `$name` as the [`Quant`] of `$ty`, which must be one of those listed, or
+/// else any.
 macro_rules! with_quant {
     ($name:ident = $ty:expr, [$($case:ident)*], $body:expr) => {{
         use jitllm_container::WeightType;
         match $ty {
             $(WeightType::$case => {
                 const TYPE: WeightType = WeightType::$case;
-                type $name = $crate::matmul::quant::Of<{ TYPE as u8 }, { TYPE.scales_per_run() << TYPE.has_minimum() as u8 }>;
+                type $name = $crate::matmul::quant::TypedQuant<{ TYPE as u8 }, { TYPE.scales_per_run() << TYPE.has_minimum() as u8 }>;
                 $body
             })*
             other => unreachable!("no such kernel for {other}"),
@@ -315,7 +318,8 @@ fn dots<S: Simd, Q: Quant, Packing: Quant, const T: usize, const N: usize>(
     for (t, dot) in dots.iter_mut().enumerate() {
         *dot = s.dot_begin(start::<Q>(x.get(t), quads[0] / 4));
     }
-    // Spelt out, because the shifts must be constants and the compiler would keep a loop this large.
+    // Spelt out, because the shifts must be constants and the compiler would keep a loop this
+    // large.
     macro_rules! each_quad {
         ($($i:literal)*) => {$(
             if let Some(&quad) = quads.get($i) {

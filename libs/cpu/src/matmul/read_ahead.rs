@@ -30,7 +30,8 @@ impl ReadAhead {
         }
     }
 
-    /// For work that moves through a panel only once, in `steps` steps, however many passes they make.
+    /// For work that moves through a panel only once, in `steps` steps, however many passes they
+    /// make.
     pub fn evenly(panel: &[u8], steps: usize, lead: usize) -> Self {
         Self {
             next: panel.as_ptr().wrapping_add(lead + DISTANCE),

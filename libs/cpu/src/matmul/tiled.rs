@@ -1,5 +1,5 @@
-//! Quantised products on AMX tiles. The sums of byte products are exact, and the float operations are
-//! those of [`super::quant`], so a token's bits do not depend on which of the two it meets.
+//! Quantised products on AMX tiles. The sums of byte products are exact, and the float operations
+//! are those of [`super::quant`], so a token's bits do not depend on which of the two it meets.
 
 use std::marker::PhantomData;
 
@@ -8,14 +8,14 @@ use jitllm_container::WeightType::{self, Q4_0, Q4_K, Q5_0, Q6_K, Q8_0};
 use super::Sweep;
 use super::input::Run;
 use super::quant::{Quant, with_quant};
-use super::unpacked::{Operands, Pass, drive};
+use super::unpacked::{Operands, Pass, sweep_unpacked};
 use crate::simd::{Aligned, Amx, Column, Kernel, Simd, Tiles, with_const};
 
 /// With fewer tokens, unpacking for the tiles costs more than they save.
 pub(super) const MIN_TOKENS: usize = 7;
 
 /// Types are added here only once they have been tested on such a CPU.
-pub(super) fn takes(ty: WeightType) -> bool {
+pub(super) fn supports(ty: WeightType) -> bool {
     matches!(ty, Q8_0 | Q4_0 | Q5_0 | Q4_K | Q6_K)
 }
 
@@ -44,7 +44,7 @@ impl<Q: Quant, const T: usize, const QUADS: usize> Kernel for Tiled<'_, Q, T, QU
             tiles: Tiles::configure(self.0),
             dots: Aligned([[[0; 64]; T]; 2]),
         };
-        drive::<S, Q, T, _>(s, self.1, pass);
+        sweep_unpacked::<S, Q, T, _>(s, self.1, pass);
     }
 }
 
@@ -57,7 +57,8 @@ struct OnTiles<const T: usize, const QUADS: usize> {
 impl<const T: usize, const QUADS: usize> Pass<T> for OnTiles<T, QUADS> {
     const SIGNED: bool = true;
 
-    /// While one step's sums are scaled, the next one's are stored, and those after it are multiplied.
+    /// While one step's sums are scaled, the next one's are stored, and those after it are
+    /// multiplied.
     #[inline(always)]
     fn add<S: Simd, Q: Quant>(
         &mut self,
@@ -91,7 +92,8 @@ impl<const T: usize, const QUADS: usize> Pass<T> for OnTiles<T, QUADS> {
 }
 
 impl<const T: usize, const QUADS: usize> OnTiles<T, QUADS> {
-    /// A step's run, and which part of it. Where runs have two parts, each slot always takes the same one.
+    /// A step's run, and which part of it. Where runs have two parts, each slot always takes the
+    /// same one.
     #[inline(always)]
     fn locate<const SLOT: usize>(step: usize) -> (usize, usize) {
         (step * QUADS / 8, SLOT * QUADS % 8 / QUADS)

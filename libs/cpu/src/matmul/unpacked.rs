@@ -1,4 +1,5 @@
-//! Quantised products of many tokens: a stretch of a panel is unpacked once, and all tokens pass over it.
+//! Quantised products of many tokens: a stretch of a panel is unpacked once, and all tokens pass
+//! over it.
 
 use std::marker::PhantomData;
 
@@ -11,7 +12,8 @@ use super::quant::{Bytes, Quant, add_run, codes, group_factors};
 use super::read_ahead::ReadAhead;
 use crate::simd::{Column, Kernel, Simd};
 
-/// Runs that are unpacked at once, few enough to stay in the first-level cache beside the activations.
+/// Runs that are unpacked at once, few enough to stay in the first-level cache beside the
+/// activations.
 const STRETCH: usize = 16;
 
 /// One run of sixteen rows as whole bytes, with its factors.
@@ -41,7 +43,7 @@ pub(super) trait Pass<const T: usize> {
 }
 
 #[inline(always)]
-pub(super) fn drive<S: Simd, Q: Quant, const T: usize, P: Pass<T>>(
+pub(super) fn sweep_unpacked<S: Simd, Q: Quant, const T: usize, P: Pass<T>>(
     s: S,
     sweep: Sweep,
     mut pass: P,
@@ -128,7 +130,8 @@ fn unpack<S: Simd, Q: Quant>(
         for quad in 0..8 {
             let mut codes = codes::<S, Q>(s, run, quad);
             if signed && offset > 0 {
-                // Raising the offset to 128 carries into no other byte, and flipping the top bit removes it.
+                // Raising the offset to 128 carries into no other byte, and flipping the top bit
+                // removes it.
                 codes = s.add_int(codes, s.splat_int(((128 - offset) * 0x0101_0101) as i32));
                 codes = s.xor(codes, s.splat_int(0x8080_8080u32 as i32));
             }
@@ -172,8 +175,9 @@ impl<const T: usize> Pass<T> for InRegisters {
 /// A sweep in vector registers.
 pub(super) struct Unpacking<'a, Q>(pub Sweep<'a>, pub PhantomData<Q>);
 
-/// Unpacking saves about an eighth from the second pass on, which spare rows in the last pass must not eat.
-pub(super) fn pays<S: Simd>(tokens: usize) -> bool {
+/// Unpacking saves about an eighth from the second pass on, which spare rows in the last pass must
+/// not eat.
+pub(super) fn is_worthwhile<S: Simd>(tokens: usize) -> bool {
     tokens > S::QUANT_TOKENS && 8 * tokens.next_multiple_of(S::QUANT_TOKENS) <= 9 * tokens
 }
 
@@ -183,9 +187,9 @@ impl<Q: Quant> Kernel for Unpacking<'_, Q> {
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
         match S::QUANT_TOKENS {
-            8 => drive::<S, Q, 8, _>(s, self.0, InRegisters),
-            4 => drive::<S, Q, 4, _>(s, self.0, InRegisters),
-            _ => drive::<S, Q, 2, _>(s, self.0, InRegisters),
+            8 => sweep_unpacked::<S, Q, 8, _>(s, self.0, InRegisters),
+            4 => sweep_unpacked::<S, Q, 4, _>(s, self.0, InRegisters),
+            _ => sweep_unpacked::<S, Q, 2, _>(s, self.0, InRegisters),
         }
     }
 }

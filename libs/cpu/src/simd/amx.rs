@@ -21,10 +21,11 @@ impl Amx {
     }
 }
 
-/// This thread's tiles, set up for `T` tokens and `QUADS` groups of four weights. Keep only one at a time.
+/// This thread's tiles, set up for `T` tokens and `QUADS` groups of four weights. Keep only one at
+/// a time.
 ///
-/// There are two slots, each with a tile of sums, one of activations and one of weights. Tiles are not
-/// renamed as other registers are, so work overlaps only if the slots alternate.
+/// There are two slots, each with a tile of sums, one of activations and one of weights. Tiles are
+/// not renamed as other registers are, so work overlaps only if the slots alternate.
 pub struct Tiles<const T: usize, const QUADS: usize>(PhantomData<*const ()>);
 
 impl<const T: usize, const QUADS: usize> Tiles<T, QUADS> {
@@ -43,7 +44,8 @@ impl<const T: usize, const QUADS: usize> Tiles<T, QUADS> {
             }
             config
         };
-        // SAFETY: an `Amx` proves the instruction and the permission, and the shapes are within palette 1.
+        // SAFETY: an `Amx` proves the instruction and the permission, and the shapes are within
+        // palette 1.
         unsafe {
             asm!("ldtilecfg [{}]", in(reg) config.as_ptr(), options(nostack, readonly, preserves_flags))
         };

@@ -141,7 +141,8 @@ fn widen(sum: Dot) -> I {
     ))
 }
 
-/// Makes the compiler compute a value here. Left alone, it reorders the sums and spills half of them.
+/// Makes the compiler compute a value here. Left alone, it reorders the sums and spills half of
+/// them.
 #[inline]
 #[target_feature(enable = "avx2")]
 fn pin_in_registers([mut low, mut high]: I) -> I {

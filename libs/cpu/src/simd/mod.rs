@@ -167,8 +167,8 @@ macro_rules! intrinsics {
     ($(fn $name:ident($($arg:ident: $ty:ty),*) -> $out:ty = $body:expr;)*) => {$(
         #[inline(always)]
         fn $name(self, $($arg: $ty),*) -> $out {
-            // SAFETY: `self` proves that the CPU has these instructions. Loads are unaligned, and read
-            // exactly the array they are given; transmutes are between plain data of one size.
+            // SAFETY: `self` proves that the CPU has these instructions. Loads are unaligned, and
+            // read exactly the array they are given; transmutes are between plain data of one size.
             unsafe { $body }
         }
     )*};
@@ -176,7 +176,8 @@ macro_rules! intrinsics {
 #[cfg(target_arch = "x86_64")]
 use intrinsics;
 
-/// Evaluates `$body` with `$name` as a constant equal to `$value`, which must be one of those listed.
+/// Evaluates `$body` with `$name` as a constant equal to `$value`, which must be one of those
+/// listed.
 macro_rules! with_const {
     ($name:ident = $value:expr, [$($case:literal)*], $body:expr) => {
         match $value {

@@ -89,8 +89,9 @@ fn byte_products(unsigned: i32, signed: i32) -> i32 {
 
 /// `a * b + c`, rounded once. An x86 that runs this tier has no FMA, and the library's is too slow.
 ///
-/// The product is exact in f64, but rounding the sum to f64 and then to f32 could cross a tie. So an
-/// inexact sum is replaced by its neighbour whose last bit is odd, which is never a tie for an f32.
+/// The product is exact in f64, but rounding the sum to f64 and then to f32 could cross a tie. So
+/// an inexact sum is replaced by its neighbour whose last bit is odd, which is never a tie for an
+/// f32.
 #[inline(always)]
 fn fused(a: f32, b: f32, c: f32) -> f32 {
     if !cfg!(target_arch = "x86_64") {

@@ -98,7 +98,8 @@ impl GpuBackend {
         }
     }
 
-    /// Hands the host more rows of the last step's logits, if there are more. That takes a submission.
+    /// Hands the host more rows of the last step's logits, if there are more. That takes a
+    /// submission.
     pub fn next_logits(&mut self, activations: &mut Activations) -> Result<(), Error> {
         let rows = self.host_logits.next_rows();
         let Some(head) = self.head.as_ref().filter(|_| !rows.is_empty()) else {

@@ -1,4 +1,5 @@
-//! The kernels against plain arithmetic, on the first adapter. `scripts/test` installs a software one.
+//! The kernels against plain arithmetic, on the first adapter. `scripts/test` installs a software
+//! one.
 
 mod layers;
 mod products;

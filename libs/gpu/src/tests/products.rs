@@ -2,7 +2,7 @@
 
 use jitllm_model::Op;
 use jitllm_model::names::{OUTPUT, OUTPUT_NORM};
-use jitllm_model::ops::{Projection, Role, weights_of};
+use jitllm_model::ops::{Projection, ProjectionKind, weights_of};
 use jitllm_planner::gpu::stream_width;
 
 use super::*;
@@ -33,7 +33,7 @@ fn check(ty: WeightType) {
     };
     // The buffer of logits has fewer rows than are tried here.
     let projection = Projection {
-        role: Role::GateUp,
+        kind: ProjectionKind::GateUp,
         ..logits.clone()
     };
     let stride = projection.width();

@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 
 use super::signals::Signal::{self, *};
 use super::signals::{Window, is_invalid, waited_ms};
+use crate::code::{CACHE_OFF, CONTEXT_LENGTH_EXCEEDED, NO_CHECKPOINT, TEMPLATE_CHANGE};
 use crate::record::{Change, Outcome, Record};
 
 /// A latency that has risen, or `errors`.
@@ -88,7 +89,7 @@ impl Comparison<'_> {
         }
         if self.worse(RefusedAsInvalid) {
             let code = self.commonest_code(is_invalid).unwrap_or_default();
-            if code == "context_length_exceeded" {
+            if code == CONTEXT_LENGTH_EXCEEDED {
                 let advice = "Prompts no longer fit in the context, and are refused. Look at what \
                               changed then, shorten them, or raise -max-seq.";
                 return self.verdict("longer_prompts", &[RefusedAsInvalid], advice);
@@ -263,14 +264,23 @@ fn prefix_cache_advice(after: Window, changes: &[Change]) -> Option<String> {
         .filter(|lookup| 2 * lookup.repeated_tokens >= mean_repeated);
     let (ended, part, token) =
         commonest(costly.map(|lookup| (&lookup.ended, &lookup.part, lookup.at_token)))?;
-    if ended == "off" {
+    if ended == CACHE_OFF {
         return Some("The prefix cache is off. Remove -no-prefix-cache.".into());
+    }
+    if ended == NO_CHECKPOINT {
+        let advice = "Prompts part from earlier ones where the model's sliding windows \
+                      kept no checkpoint. Move what varies to the prompt's end, or set \
+                      -kv-cache, which restores any prefix.";
+        return Some(advice.into());
     }
     let place = format!(
         "Prompts stop matching at token {token}, in {part}, and what follows is computed again."
     );
     Some(
-        match changes.iter().rfind(|change| change.kind == "template") {
+        match changes
+            .iter()
+            .rfind(|change| change.kind == TEMPLATE_CHANGE)
+        {
             Some(change) => format!(
                 "{place} That began with the new {change}. Roll it back, or move what varies to \
                  the prompt's end; `jitllm template check` shows it."

@@ -244,12 +244,12 @@ pub fn waited_ms(record: &Record) -> f64 {
 pub fn is_invalid(record: &Record) -> bool {
     record.outcome == Outcome::Refused
         && !is_busy(record)
-        && record.code.as_deref() != Some("draining")
+        && record.code.as_deref() != Some(crate::code::DRAINING)
 }
 
 fn is_busy(record: &Record) -> bool {
-    record
-        .code
-        .as_ref()
-        .is_some_and(|code| code.starts_with("queue_"))
+    matches!(
+        record.code.as_deref(),
+        Some(crate::code::QUEUE_FULL | crate::code::QUEUE_TIMEOUT)
+    )
 }

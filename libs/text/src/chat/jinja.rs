@@ -20,7 +20,7 @@ const BASE_FUEL: u64 = 1_000_000;
 const FUEL_PER_VALUE: u64 = 10_000;
 const MAX_FUEL: u64 = 100_000_000;
 
-pub struct Program {
+pub struct CompiledTemplate {
     environment: Environment<'static>,
 }
 
@@ -28,7 +28,7 @@ pub struct Program {
 #[error("{0}")]
 struct Raised(String);
 
-impl Program {
+impl CompiledTemplate {
     pub fn compile(source: &str, globals: &[(&'static str, String)]) -> Result<Self, Error> {
         let syntax_error = |error: minijinja::Error| Error::TemplateSyntax(without_marks(&error));
         let mut environment = Environment::new();

@@ -14,14 +14,14 @@ use jitllm_container::TextSpec;
 use serde_json::Value;
 
 use self::capabilities::Capabilities;
-use self::jinja::Program;
+use self::jinja::CompiledTemplate;
 use crate::error::Error;
 use crate::prompt::{Chat, Rendered};
 use crate::reply::{CallFormat, Thinking};
 use crate::tokenizer::Tokenizer;
 
 pub struct ChatTemplate {
-    program: Program,
+    program: CompiledTemplate,
     /// Control tokens that the template puts together from pieces, as in `'<|' + role + '|>'`.
     assembled: BTreeSet<String>,
     source: String,
@@ -46,7 +46,7 @@ impl ChatTemplate {
             })
             .collect();
         let compile = |assembled: BTreeSet<String>| {
-            let program = Program::compile(
+            let program = CompiledTemplate::compile(
                 &control_marks::mark(&source, tokenizer, &assembled),
                 &named_tokens,
             )?;

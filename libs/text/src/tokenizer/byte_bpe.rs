@@ -5,7 +5,7 @@ use tokenizers::models::bpe::{BPE, Vocab};
 
 use super::added::AddedTokens;
 use super::loaded::{LoadedVocabulary, Model};
-use super::pipeline::{Pipeline, Step};
+use super::pipeline::{Pipeline, PipelineStage};
 use super::splitter::Splitter;
 use super::table::TokenTable;
 use super::{byte_chars, pre_tokenizers};
@@ -22,9 +22,9 @@ pub(super) fn load(
     let splits = pre_tokenizer
         .patterns
         .iter()
-        .map(|pattern| Splitter::new(pattern).map(Step::Split));
+        .map(|pattern| Splitter::new(pattern).map(PipelineStage::Split));
     let steps = splits
-        .chain([Some(Step::BytesToChars)])
+        .chain([Some(PipelineStage::BytesToChars)])
         .collect::<Option<_>>()
         .ok_or_else(unknown)?;
 

@@ -11,7 +11,7 @@ use tokenizers::{
 
 use super::added::{AddedToken, AddedTokens};
 use super::loaded::{LoadedVocabulary, Model};
-use super::pipeline::{Pipeline, Step};
+use super::pipeline::{Pipeline, PipelineStage};
 use super::splitter::Splitter;
 use super::table::TokenTable;
 use super::{byte_chars, pre_tokenizers, sentence_piece};
@@ -28,7 +28,9 @@ pub(super) fn load(text: &str) -> Result<LoadedVocabulary, Error> {
     }
     let table = build_table(
         &library,
-        steps.iter().any(|step| matches!(step, Step::BytesToChars)),
+        steps
+            .iter()
+            .any(|step| matches!(step, PipelineStage::BytesToChars)),
     )?;
 
     let mut verbatim = Vec::new();
@@ -89,8 +91,8 @@ fn parse(text: &str) -> Result<tokenizers::Tokenizer, Error> {
     Ok(library)
 }
 
-fn push_steps(pre_tokenizer: &PreTokenizerWrapper, steps: &mut Vec<Step>) {
-    let unchanged = || Step::Library(pre_tokenizer.clone());
+fn push_steps(pre_tokenizer: &PreTokenizerWrapper, steps: &mut Vec<PipelineStage>) {
+    let unchanged = || PipelineStage::Library(pre_tokenizer.clone());
     match pre_tokenizer {
         PreTokenizerWrapper::Sequence(sequence) => {
             for inner in sequence.as_ref() {
@@ -98,20 +100,24 @@ fn push_steps(pre_tokenizer: &PreTokenizerWrapper, steps: &mut Vec<Step>) {
             }
         }
         PreTokenizerWrapper::ByteLevel(options) => {
-            steps.extend(options.add_prefix_space.then_some(Step::PrefixSpace));
+            steps.extend(
+                options
+                    .add_prefix_space
+                    .then_some(PipelineStage::PrefixSpace),
+            );
             steps.extend(
                 options
                     .use_regex
                     .then(|| Splitter::new(pre_tokenizers::GPT2))
                     .flatten()
-                    .map(Step::Split),
+                    .map(PipelineStage::Split),
             );
-            steps.push(Step::BytesToChars);
+            steps.push(PipelineStage::BytesToChars);
         }
         PreTokenizerWrapper::Split(split) if split.behavior == SplitDelimiterBehavior::Isolated => {
             steps.push(match &split.pattern {
                 SplitPattern::Regex(pattern) => {
-                    Splitter::new(pattern).map_or_else(unchanged, Step::Split)
+                    Splitter::new(pattern).map_or_else(unchanged, PipelineStage::Split)
                 }
                 SplitPattern::String(_) => unchanged(),
             });
@@ -121,7 +127,7 @@ fn push_steps(pre_tokenizer: &PreTokenizerWrapper, steps: &mut Vec<Step>) {
         {
             let mut later = metaspace.clone();
             later.set_prepend_scheme(PrependScheme::Never);
-            steps.push(Step::ByPosition {
+            steps.push(PipelineStage::ByPosition {
                 at_start: pre_tokenizer.clone(),
                 later: later.into(),
             });

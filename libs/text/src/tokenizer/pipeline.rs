@@ -17,7 +17,7 @@ use super::table::TokenTable;
 use crate::Error;
 
 /// One stage of cutting text into the words that the model sees.
-pub enum Step {
+pub enum PipelineStage {
     Split(Splitter),
     PrefixSpace,
     BytesToChars,
@@ -34,7 +34,7 @@ pub struct Pipeline {
     pub library: tokenizers::Tokenizer,
     /// The added tokens that are matched after normalising.
     pub normalized_added: AddedTokens,
-    pub steps: Vec<Step>,
+    pub steps: Vec<PipelineStage>,
 }
 
 impl Pipeline {
@@ -121,7 +121,7 @@ impl Pipeline {
 }
 
 fn for_each_word(
-    steps: &[Step],
+    steps: &[PipelineStage],
     text: &str,
     mut at_start: bool,
     visit: &mut dyn FnMut(&str) -> Result<(), Error>,
@@ -132,13 +132,13 @@ fn for_each_word(
     let starts_prompt = at_start;
     let mut next = |word: &str| for_each_word(rest, word, std::mem::take(&mut at_start), visit);
     let pre_tokenizer = match step {
-        Step::Split(splitter) => return splitter.split(text, next),
-        Step::PrefixSpace if text.starts_with(' ') => return next(text),
-        Step::PrefixSpace => return next(&format!(" {text}")),
-        Step::BytesToChars => return next(&byte_chars::encode(text)),
-        Step::Library(pre_tokenizer) => pre_tokenizer,
-        Step::ByPosition { at_start, .. } if starts_prompt => at_start,
-        Step::ByPosition { later, .. } => later,
+        PipelineStage::Split(splitter) => return splitter.split(text, next),
+        PipelineStage::PrefixSpace if text.starts_with(' ') => return next(text),
+        PipelineStage::PrefixSpace => return next(&format!(" {text}")),
+        PipelineStage::BytesToChars => return next(&byte_chars::encode(text)),
+        PipelineStage::Library(pre_tokenizer) => pre_tokenizer,
+        PipelineStage::ByPosition { at_start, .. } if starts_prompt => at_start,
+        PipelineStage::ByPosition { later, .. } => later,
     };
     let mut words = PreTokenizedString::from(text);
     pre_tokenizer

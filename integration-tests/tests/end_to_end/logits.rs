@@ -22,7 +22,7 @@ fn pair() -> Value {
     })
 }
 
-fn steered_bodies() -> Vec<Value> {
+fn bodies_with_processors() -> Vec<Value> {
     let one = |seed: usize| match seed % 4 {
         0 => with_schema(&seeded(ids(seed, 30), 280), pair()),
         1 => with(
@@ -83,9 +83,9 @@ fn biases_and_penalties_steer_the_choice_but_not_the_log_probabilities() {
 }
 
 #[test]
-fn steered_requests_give_the_same_bits_alone_batched_and_preempted() {
+fn processed_requests_give_the_same_bits_alone_batched_and_preempted() {
     let sandbox = Sandbox::with(&tiny());
-    let bodies = steered_bodies();
+    let bodies = bodies_with_processors();
     let alone = sandbox.serve("");
     let crowded = sandbox.serve(&format!("-load tiny -kv-mem {}", sandbox.kv_bytes(224)));
     for (reply, body) in crowded.burst(&bodies).iter().zip(&bodies) {
@@ -102,9 +102,9 @@ fn steered_requests_give_the_same_bits_alone_batched_and_preempted() {
 }
 
 #[test]
-fn a_device_leaves_steered_rows_to_the_host() {
+fn a_device_leaves_rows_with_processors_to_the_host() {
     let sandbox = Sandbox::with(&tiny()).with_adapters(1);
-    let bodies = steered_bodies();
+    let bodies = bodies_with_processors();
     let on_cpu = sandbox.serve("");
     let server = sandbox.serve("-load tiny -devices vulkan:0");
     let replies = server.burst(&bodies);
