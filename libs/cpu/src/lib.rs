@@ -7,6 +7,7 @@
 pub mod attention;
 mod backend;
 pub mod matmul;
+mod recurrent;
 mod sampler;
 mod simd;
 mod tier;

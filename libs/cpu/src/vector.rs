@@ -78,6 +78,43 @@ kernel! {
 }
 
 kernel! {
+    /// The same with one `weight` for each `len` of the values.
+    fn rms_scale_each(s, values: &'a mut [f32], len: usize, weight: f32, epsilon: f32) -> () {
+        for x in values.chunks_exact_mut(len) {
+            let scale = inverse_rms(s, x, epsilon) * weight;
+            for x in x {
+                *x *= scale;
+            }
+        }
+    }
+}
+
+kernel! {
+    /// Multiplies each value by the sigmoid of its gate, or if `is_silu` by the gate's SiLU.
+    fn gate(s, values: &'a mut [f32], gates: &'a [f32], is_silu: bool) -> () {
+        let one = s.splat(1.0);
+        for (values, gates) in values.chunks_mut(LANES).zip(gates.chunks(LANES)) {
+            let gates = load_padded(s, gates, 0.0);
+            let above = if is_silu { gates } else { one };
+            let factors = s.div(above, s.add(one, s.exp(s.sub(s.splat(0.0), gates))));
+            store_some(s, s.mul(load_padded(s, values, 0.0), factors), values);
+        }
+    }
+}
+
+kernel! {
+    /// `x = cap * tanh(x / cap)`. A value that is not finite becomes NaN, so that it is noticed.
+    fn soft_cap(s, values: &'a mut [f32], cap: f32) -> () {
+        for values in values.chunks_mut(LANES) {
+            let x = load_padded(s, values, 0.0);
+            let growth = s.add(s.exp(s.mul(x, s.splat(2.0 / cap))), s.splat(1.0));
+            let capped = s.sub(s.splat(cap), s.div(s.splat(2.0 * cap), growth));
+            store_some(s, s.fma(x, s.splat(0.0), capped), values);
+        }
+    }
+}
+
+kernel! {
     /// Subtracts their mean from the values.
     fn centre(s, x: &'a mut [f32]) -> () {
         let mut sum = s.splat(0.0);
@@ -92,6 +129,14 @@ kernel! {
 }
 
 kernel! {
+    fn scale(_s, values: &'a mut [f32], factor: f32) -> () {
+        for value in values {
+            *value *= factor;
+        }
+    }
+}
+
+kernel! {
     /// `sum += scale * x`
     fn add_scaled(_s, sum: &'a mut [f32], x: &'a [f32], scale: f32) -> () {
         for (sum, x) in sum.iter_mut().zip(x) {
@@ -101,10 +146,15 @@ kernel! {
 }
 
 #[inline(always)]
-fn activated<S: Simd>(s: S, activation: Activation, x: S::F) -> S::F {
+pub(crate) fn activated<S: Simd>(s: S, activation: Activation, x: S::F) -> S::F {
     let zero = s.splat(0.0);
     let one = s.splat(1.0);
     match activation {
+        Activation::Identity => x,
+        Activation::ClampedSwiglu { alpha, limit } => {
+            let x = s.min(s.splat(limit), x);
+            s.div(x, s.add(one, s.exp(s.mul(x, s.splat(-alpha)))))
+        }
         Activation::Silu => s.div(x, s.add(one, s.exp(s.sub(zero, x)))),
         // (1 + tanh u) / 2 is the logistic function of 2u.
         Activation::GeluTanh => {
@@ -143,7 +193,12 @@ kernel! {
         for (index, (out, x)) in out.chunks_mut(LANES).zip(x.chunks(LANES)).enumerate() {
             let mut values = activated(s, activation, load_padded(s, x, 0.0));
             if let Some(factors) = factors {
-                values = s.mul(values, load_padded(s, &factors[index * LANES..], 0.0));
+                let mut factors = load_padded(s, &factors[index * LANES..], 0.0);
+                if let Activation::ClampedSwiglu { limit, .. } = activation {
+                    factors = s.min(s.splat(limit), s.max(s.splat(-limit), factors));
+                    factors = s.add(factors, s.splat(1.0));
+                }
+                values = s.mul(values, factors);
             }
             store_some(s, values, out);
         }
@@ -151,12 +206,12 @@ kernel! {
 }
 
 kernel! {
-    /// Rotates the first `cos.len()` values of each head. The tables have an entry for each value,
+    /// Rotates `cos.len()` values of each head, from `start` on. The tables have an entry for each,
     /// and the sine is negated for the first of a pair. Partners are neighbours if `adjacent`, or
     /// else half apart.
-    fn rotate(s, heads: &'a mut [f32], head_size: usize, cos: &'a [f32], sin: &'a [f32], adjacent: bool) -> () {
+    fn rotate(s, heads: &'a mut [f32], head_size: usize, start: usize, cos: &'a [f32], sin: &'a [f32], adjacent: bool) -> () {
         for head in heads.chunks_exact_mut(head_size) {
-            let head = &mut head[..cos.len()];
+            let head = &mut head[start..][..cos.len()];
             if adjacent {
                 for ((out, cos), sin) in head.chunks_mut(LANES).zip(cos.chunks(LANES)).zip(sin.chunks(LANES)) {
                     let x = load_padded(s, out, 0.0);
@@ -200,4 +255,8 @@ kernel! {
         }
         s.sum(sum)
     }
+}
+
+pub(crate) fn sigmoid(x: f32) -> f32 {
+    1.0 / (1.0 + (-x).exp())
 }

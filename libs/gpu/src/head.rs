@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use jitllm_model::ops::{Norm, Projection, weights_of};
+use jitllm_model::ops::{LogitScaling, Norm, Projection, weights_of};
 use jitllm_model::{Alternative, Output, SampleRequest, SampledToken};
 use jitllm_planner::gpu::{LOGIT_ROWS, MAX_ALTERNATIVES, REQUEST_WORDS};
 use wgpu::Buffer;
@@ -27,12 +27,12 @@ impl Head {
         loader: &Loader,
         norm: &Norm,
         logits: &Projection,
-        scale: f32,
-    ) -> Result<Self, Error> {
+        scaling: LogitScaling,
+) -> Result<Self, Error> {
         Ok(Self {
             logits: Product::load(loader, logits)?,
             norm: NormKernel::load(loader, Some(norm), weights_of(std::slice::from_ref(logits)))?,
-            sample: bind_sample(loader, scale)?,
+            sample: bind_sample(loader, scaling)?,
         })
     }
 
@@ -62,10 +62,11 @@ impl Head {
     }
 }
 
-pub fn bind_sample(loader: &Loader, scale: f32) -> Result<BoundKernel, Error> {
+pub fn bind_sample(loader: &Loader, scaling: LogitScaling) -> Result<BoundKernel, Error> {
     let variables = variables![
         vocabulary = loader.program.vocab_size,
-        logit_scale = float(scale),
+        logit_scale = float(scaling.scale),
+logit_cap = scaling.cap.map(float),
         result_pairs = 1 + MAX_ALTERNATIVES,
     ];
     loader.bind("sample", variables, &[])

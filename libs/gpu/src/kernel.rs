@@ -16,10 +16,10 @@ macro_rules! templates {
     };
 }
 
-const TEMPLATES: [(&str, &str); 20] = templates!(
-    "activate", "attend", "cache", "copy", "emit", "epilogue", "group", "heads", "matmul",
-    "matvec", "merge", "norm", "product", "read", "reduce", "rotate", "route", "sample", "store",
-    "weights"
+const TEMPLATES: [(&str, &str); 27] = templates!(
+    "activate", "add_experts", "attend", "cache", "convolve", "copy", "emit", "epilogue", "group",
+    "heads", "matmul", "matvec", "merge", "norm", "product", "read", "reduce", "rotate", "route",
+    "sample", "scan", "scan_inputs", "scan_results", "select", "state", "store", "weights"
 );
 pub const ARGUMENT_WORDS: usize = 8;
 

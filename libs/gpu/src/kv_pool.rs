@@ -1,6 +1,6 @@
 //! The device's memory for KV blocks: a buffer for each slot, which holds that slot of all blocks.
 
-use std::collections::BTreeMap;
+
 use std::ops::Range;
 
 use jitllm_model::{BLOCK_TOKENS, BlockPart, KvShape, KvSlots, Program};
@@ -8,18 +8,25 @@ use jitllm_planner::gpu::{BufferSizes, VECTOR_VALUES, kv_layer_bytes};
 use wgpu::{Buffer, BufferUsages as Usage};
 
 use crate::Error;
-use crate::attention::{AttentionLayer, CacheKernels, Slot};
-use crate::buffers::Buffers;
+
+
 use crate::device::Device;
 use crate::kernel::BoundKernel;
 use crate::recorder::Recorder;
+
+/// Where a layer is in the pool.
+pub struct Slot<'a> {
+    pub buffer: &'a Buffer,
+    pub block_bytes: usize,
+    /// Within each block.
+    pub offset: usize,
+}
 
 pub struct KvPool {
     slots: KvSlots,
     /// For each slot, its buffer and the kernel that copies a block within it.
     buffers: Vec<(Buffer, BoundKernel)>,
-    /// By layer.
-    kernels: BTreeMap<usize, CacheKernels>,
+    
     /// Blocks to copy at the start of the next submission.
     copies: Vec<[u32; 2]>,
     /// For each shape of layer: where each f16 of a block is on the host, and where on the device.
@@ -70,7 +77,7 @@ impl KvPool {
         Ok(Self {
             slots,
             buffers,
-            kernels: BTreeMap::new(),
+            
             copies,
             index_pairs: Vec::new(),
             tables,
@@ -78,26 +85,13 @@ impl KvPool {
         })
     }
 
-    pub fn bind(
-        &mut self,
-        device: &Device,
-        buffers: &Buffers,
-        program: &Program,
-        attention: &AttentionLayer,
-    ) -> Result<(), Error> {
-        let index = self.slots.slot_of(attention.layer);
-        let slot = Slot {
+    pub fn slot_of(&self, layer: usize) -> Slot<'_> {
+        let (index, offset) = self.slots.place_of(layer);
+        Slot {
             buffer: &self.buffers[index].0,
             block_bytes: self.slots.bytes[index],
-            tables: &self.tables,
-        };
-        let kernels = attention.bind_cache(device, buffers, program, slot)?;
-        self.kernels.insert(attention.layer, kernels);
-        Ok(())
-    }
-
-    pub fn kernels(&self, layer: usize) -> &CacheKernels {
-        &self.kernels[&layer]
+            offset,
+        }
     }
 
     pub fn free(self, device: &Device) {
@@ -120,7 +114,7 @@ impl KvPool {
                     "kv_copy",
                     kernel,
                     &[from as usize, to as usize, vectors],
-                    [vectors / 64, 1],
+                    [vectors.div_ceil(64), 1],
                 );
             }
         }
@@ -139,7 +133,7 @@ impl KvPool {
         let mut total = 0;
         for part in parts {
             let (buffer, offset) = self.locate(part);
-            let bytes = kv_layer_bytes(part.shape);
+            let bytes = kv_layer_bytes(part.state);
             encoder.copy_buffer_to_buffer(
                 buffer,
                 offset as u64,
@@ -152,12 +146,18 @@ impl KvPool {
         device.submit(encoder, &[(read_back, total)])?;
         device.read(read_back, total, |mut bytes| {
             for part in parts {
-                let on_device = bytes.as_chunks::<2>().0;
-                let on_host = out[part.bytes.clone()].as_chunks_mut().0;
-                for [host, device] in self.index_pairs(part.shape) {
+                let (on_device, rest) = bytes.split_at(kv_layer_bytes(part.state));
+                bytes = rest;
+                let on_host = &mut out[part.bytes.clone()];
+                let Some(shape) = part.state.kv_shape() else {
+                    on_host.copy_from_slice(on_device);
+                    continue;
+                };
+                let on_device = on_device.as_chunks::<2>().0;
+                let on_host = on_host.as_chunks_mut().0;
+                for [host, device] in self.index_pairs(shape) {
                     on_host[*host as usize] = on_device[*device as usize];
                 }
-                bytes = &bytes[kv_layer_bytes(part.shape)..];
             }
         })
     }
@@ -176,9 +176,14 @@ impl KvPool {
         }
         for part in parts {
             let on_host = contents[part.bytes.clone()].as_chunks().0;
-            let mut on_device = vec![[0; 2]; kv_layer_bytes(part.shape) / 2];
-            for [host, device] in self.index_pairs(part.shape) {
-                on_device[*device as usize] = on_host[*host as usize];
+            let mut on_device = vec![[0; 2]; kv_layer_bytes(part.state) / 2];
+            match part.state.kv_shape() {
+                None => on_device.copy_from_slice(on_host),
+                Some(shape) => {
+                    for [host, device] in self.index_pairs(shape) {
+                        on_device[*device as usize] = on_host[*host as usize];
+                    }
+                }
             }
             let (buffer, offset) = self.locate(part);
             device.write(buffer, offset, on_device.as_flattened())?;
@@ -187,11 +192,8 @@ impl KvPool {
     }
 
     fn locate(&self, part: &BlockPart) -> (&Buffer, usize) {
-        let slot = self.slots.slot_of(part.layer);
-        (
-            &self.buffers[slot].0,
-            part.block as usize * self.slots.bytes[slot],
-        )
+        let slot = self.slot_of(part.layer);
+(slot.buffer, part.block as usize * slot.block_bytes + slot.offset)
     }
 
     fn index_pairs(&mut self, shape: KvShape) -> &[[u32; 2]] {
@@ -210,15 +212,16 @@ impl KvPool {
 /// `shaders/cache.wgsl` describes the device's form.
 fn pair_indexes(shape: KvShape) -> Vec<[u32; 2]> {
     let padded = shape.head_size.next_multiple_of(VECTOR_VALUES);
-    let mut pairs = Vec::new();
+    let key_rows = if shape.latent_size.is_some() { 0 } else { BLOCK_TOKENS };
+let mut pairs = Vec::new();
     for head in 0..shape.kv_heads {
-        let start = head * 2 * BLOCK_TOKENS * padded;
+        let start = head * (key_rows + BLOCK_TOKENS) * padded;
         for token in 0..BLOCK_TOKENS {
             for dim in 0..shape.head_size {
                 let key_vector = dim / VECTOR_VALUES * BLOCK_TOKENS + token;
                 let key = start + key_vector * VECTOR_VALUES + dim % VECTOR_VALUES;
-                let value = start + (BLOCK_TOKENS + token) * padded + dim;
-                pairs.push([shape.key_index(head, token, dim) as u32, key as u32]);
+                let value = start + (key_rows + token) * padded + dim;
+                if key_rows > 0 { pairs.push([shape.key_index(head, token, dim) as u32, key as u32]); }
                 pairs.push([shape.value_index(head, token, dim) as u32, value as u32]);
             }
         }

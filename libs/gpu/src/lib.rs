@@ -3,13 +3,16 @@
 //! Kernels are WGSL templates, filled in for a model's shapes and types and for the adapter's
 //! features.
 
+mod activate;
 mod adapter;
 mod attention;
 mod backend;
 mod bandwidth;
 mod buffers;
+mod cache_kernel;
 mod device;
 mod epilogue;
+mod experts;
 mod head;
 mod kernel;
 mod kv_pool;
@@ -20,6 +23,8 @@ mod pass;
 mod plan;
 mod product;
 mod recorder;
+mod recurrent;
+mod select;
 #[cfg(test)]
 mod tests;
 mod vulkan;

@@ -28,6 +28,8 @@ pub struct Loader<'a> {
     pub buffers: &'a Buffers,
     pub program: &'a Program,
     pub weights: &'a dyn WeightReader,
+/// The floats that the plan has for each token.
+pub inputs_width: usize,
 }
 
 impl Loader<'_> {
@@ -39,6 +41,24 @@ impl Loader<'_> {
         own: &[(&str, &Buffer)],
     ) -> Result<BoundKernel, Error> {
         self.device.bind(name, variables, &self.buffers.with(own))
+    }
+
+    /// The same, where its own are those of these vectors that exist. Also returns their buffers.
+    pub fn bind_with_vectors(
+        &self,
+        name: &str,
+        variables: Variables,
+        vectors: &[(&str, Option<TensorId>)],
+    ) -> Result<(BoundKernel, Vec<Buffer>), Error> {
+        let present = vectors.iter().filter_map(|(name, id)| Some((*name, (*id)?)));
+        let (names, ids): (Vec<_>, Vec<_>) = present.unzip();
+        let buffers = ids.into_iter().map(|id| self.vector(id)).collect::<Result<Vec<_>, _>>()?;
+        let own: Vec<_> = names.into_iter().zip(&buffers).collect();
+        Ok((self.bind(name, variables, &own)?, buffers))
+    }
+
+    pub fn vector(&self, id: TensorId) -> Result<Buffer, Error> {
+        self.vectors(&[id], self.weights.tensor(id).plan.cols)
     }
 
     /// Uploads vectors into one buffer, `stride` floats apart.

@@ -44,12 +44,13 @@ impl NormKernel {
     /// `list` is where the plan lists the rows' tokens, or zero for the first tokens.
     pub fn record(&self, pass: &mut Pass, list: usize, rows: usize) {
         let arguments = match pass.pending {
-            None => [list, 0, 0, 0],
+            None => [list, 0, 0, 0, 1f32.to_bits() as usize],
             Some(residual) => [
                 list,
                 residual.experts_used.unwrap_or(1),
                 usize::from(residual.experts_used.is_some()),
                 residual.scale.to_bits() as usize,
+residual.stream_scale.to_bits() as usize,
             ],
         };
         pass.recorder

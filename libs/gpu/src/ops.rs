@@ -1,35 +1,39 @@
 //! Turns the ops of a layer into weights and kernels on a device, and records their dispatches.
 
-use jitllm_model::ops::{Activate, ExpertBank, Residual, input_readers, weights_of};
-use jitllm_model::{Experts, Op, Routing, Segment, TensorId};
+use jitllm_model::ops::{Residual, input_readers};
+use jitllm_model::{Op, Segment};
 use wgpu::Buffer;
 
 use crate::Error;
+use crate::activate::ActivateKernel;
 use crate::attention::AttentionLayer;
-use crate::kernel::{BoundKernel, variables};
-use crate::kv_pool::KvPool;
-use crate::loader::{Loader, input_workgroups};
+use crate::cache_kernel::CacheKernel;
+use crate::experts::{ExpertKernels, ExpertSumKernel, RouteKernels};
+use crate::loader::Loader;
 use crate::norm::NormKernel;
 use crate::pass::Pass;
-use crate::product::{Product, WIDTHS, Work};
+use crate::product::{Product, Work};
+use crate::recurrent::{ConvolveKernel, ScanKernels};
+use crate::select::{HeadKernels, SelectKernel};
 
 /// One or more ops, ready to be dispatched.
 pub enum LoadedOp {
     Norm(NormKernel),
     Project(Product),
+    ProjectHeads(HeadKernels),
+    Select(SelectKernel),
     /// [`Op::Rope`], [`Op::StoreKv`] and [`Op::Attend`] together.
-    Attention(AttentionLayer),
+    Attention(Box<AttentionLayer>),
+    Convolve(ConvolveKernel),
+    Scan(Box<ScanKernels>),
     Activate(ActivateKernel),
     Route(RouteKernels),
     Experts(Box<ExpertKernels>),
     AddResidual(Residual),
+    AddExperts(ExpertSumKernel),
 }
 
-pub fn load_segment(
-    loader: &Loader,
-    segment: &Segment,
-    rope_width: usize,
-) -> Result<Vec<LoadedOp>, Error> {
+pub fn load_segment(loader: &Loader, segment: &Segment) -> Result<Vec<LoadedOp>, Error> {
     let mut loaded = Vec::new();
     let mut pending_rotation = None;
     for (index, op) in segment.ops.iter().enumerate() {
@@ -37,29 +41,30 @@ pub fn load_segment(
         loaded.push(match op {
             Op::Norm(norm) => LoadedOp::Norm(NormKernel::load(loader, norm.as_ref(), readers)?),
             Op::Project(projection) => LoadedOp::Project(Product::load(loader, projection)?),
+            Op::ProjectHeads(heads) => LoadedOp::ProjectHeads(HeadKernels::load(loader, heads)?),
+            Op::Select(heads) => LoadedOp::Select(SelectKernel::load(loader, heads, readers)?),
             Op::Rope { rotation, .. } => {
                 pending_rotation = Some(*rotation);
                 continue;
             }
             // Storing is recorded with attending, and the head picks out its rows by itself.
             Op::StoreKv { .. } | Op::KeepOutputs => continue,
-            Op::Attend { layer, attention } => {
+            Op::Attend { layer, attention, sinks } => {
                 let rotation = pending_rotation.take();
-                LoadedOp::Attention(AttentionLayer::load(
-                    loader, *layer, *attention, rotation, rope_width, readers,
-                )?)
+                let kernels = AttentionLayer::load(loader, *layer, *attention, rotation, *sinks, readers)?;
+                LoadedOp::Attention(Box::new(kernels))
             }
-            Op::Activate(activate) => {
-                LoadedOp::Activate(ActivateKernel::load(loader, activate, readers)?)
-            }
-            Op::Route { experts, routing } => {
-                LoadedOp::Route(RouteKernels::load(loader, *experts, *routing)?)
-            }
+            Op::Convolve(op) => LoadedOp::Convolve(ConvolveKernel::load(loader, op)?),
+            Op::Scan(op) => LoadedOp::Scan(Box::new(ScanKernels::load(loader, op, readers)?)),
+            Op::Activate(op) => LoadedOp::Activate(ActivateKernel::load(loader, op, readers)?),
+            Op::Route(router) => LoadedOp::Route(RouteKernels::load(loader, router)?),
             Op::Experts(bank) => LoadedOp::Experts(Box::new(ExpertKernels::load(loader, bank)?)),
             Op::AddResidual(residual) => LoadedOp::AddResidual(*residual),
+            Op::AddExperts(sum) => LoadedOp::AddExperts(ExpertSumKernel::load(loader, sum)?),
             Op::Embed { .. }
             | Op::AddPositions { .. }
             | Op::RopeAngles(_)
+            | Op::EmbedLayers(_)
             | Op::Sample { .. }
             | Op::Pool { .. } => {
                 return Err(Error::DeviceFailed(
@@ -72,7 +77,7 @@ pub fn load_segment(
 }
 
 impl LoadedOp {
-    pub fn record(&self, pass: &mut Pass, pool: &KvPool) {
+    pub fn record(&self, pass: &mut Pass) {
         let tokens = pass.plan.tokens;
         match self {
             Self::Norm(norm) => {
@@ -82,11 +87,28 @@ impl LoadedOp {
             Self::Project(product) => {
                 product.record(&mut pass.recorder, Work::new(tokens, 1, pass.forced_kernel))
             }
-            Self::Attention(attention) => attention.record(pass, pool.kernels(attention.layer)),
+            Self::ProjectHeads(heads) => heads.record(pass),
+            Self::Select(select) => select.record(pass),
+            Self::Attention(attention) => attention.record(pass),
+            Self::Convolve(convolve) => convolve.record(pass),
+            Self::Scan(scan) => scan.record(pass),
             Self::Activate(activate) => activate.record(pass, tokens),
             Self::Route(route) => route.record(pass),
             Self::Experts(experts) => experts.record(pass),
             Self::AddResidual(residual) => pass.pending = Some(*residual),
+            Self::AddExperts(sum) => sum.record(pass),
+        }
+    }
+
+    pub fn cache_kernels(&mut self) -> Vec<&mut CacheKernel> {
+        match self {
+            Self::Attention(attention) => {
+                let AttentionLayer { store, attend, .. } = &mut **attention;
+                store.iter_mut().chain(attend).collect()
+            }
+            Self::Convolve(convolve) => vec![&mut convolve.kernel],
+            Self::Scan(scan) => vec![&mut scan.scan],
+            _ => Vec::new(),
         }
     }
 
@@ -94,109 +116,14 @@ impl LoadedOp {
         match self {
             Self::Norm(norm) => norm.weights.iter().collect(),
             Self::Project(product) => product.weights().collect(),
-            Self::Experts(experts) => experts
-                .gate_up
-                .weights()
-                .chain(experts.down.weights())
-                .collect(),
-            Self::Attention(_) | Self::Activate(_) | Self::Route(_) | Self::AddResidual(_) => {
-                Vec::new()
-            }
+            Self::ProjectHeads(heads) => heads.product.weights().collect(),
+            Self::Attention(attention) => attention.sinks.iter().collect(),
+            Self::Convolve(convolve) => convolve.kernel.weights().collect(),
+            Self::Scan(scan) => scan.scan.weights().chain(&scan.weights).collect(),
+            Self::Route(route) => route.weights.iter().collect(),
+            Self::Experts(experts) => experts.gate_up.weights().chain(experts.down.weights()).collect(),
+            Self::AddExperts(sum) => sum.weights.iter().collect(),
+            Self::Select(_) | Self::Activate(_) | Self::AddResidual(_) => Vec::new(),
         }
-    }
-}
-
-pub struct ActivateKernel {
-    kernel: BoundKernel,
-    width: usize,
-}
-
-impl ActivateKernel {
-    fn load(
-        loader: &Loader,
-        op: &Activate,
-        readers: impl Iterator<Item = TensorId>,
-    ) -> Result<Self, Error> {
-        let mut variables = loader.input_variables(op.width, readers);
-        variables.extend(variables![
-            activation = format!("{:?}", op.activation),
-            gated = op.up_column.is_some(),
-        ]);
-        Ok(Self {
-            kernel: loader.bind("activate", variables, &[])?,
-            width: op.width,
-        })
-    }
-
-    fn record(&self, pass: &mut Pass, rows: usize) {
-        let workgroups = [input_workgroups(self.width, 128), rows];
-        pass.recorder.run("activate", &self.kernel, &[], workgroups);
-    }
-}
-
-/// The experts' products have a row for each pair of a token and one of its experts.
-fn routed_work(pass: &Pass, experts: Experts) -> Work {
-    Work::new(
-        pass.plan.tokens * experts.used,
-        experts.count,
-        pass.forced_kernel,
-    )
-}
-
-pub struct RouteKernels {
-    experts: Experts,
-    choose: BoundKernel,
-    group: BoundKernel,
-}
-
-impl RouteKernels {
-    fn load(loader: &Loader, experts: Experts, routing: Routing) -> Result<Self, Error> {
-        let variables = variables![
-            experts = experts.count,
-            uses = experts.used,
-            over_all = routing == Routing::SoftmaxOverAll,
-        ];
-        Ok(Self {
-            experts,
-            choose: loader.bind("route", variables.clone(), &[])?,
-            group: loader.bind("group", variables, &[])?,
-        })
-    }
-
-    fn record(&self, pass: &mut Pass) {
-        let work = routed_work(pass, self.experts);
-        pass.recorder
-            .run("route", &self.choose, &[], [pass.plan.tokens, 1]);
-        pass.recorder.run(
-            "route",
-            &self.group,
-            &[work.rows, WIDTHS[work.kernel], work.jobs],
-            [1, 1],
-        );
-    }
-}
-
-pub struct ExpertKernels {
-    experts: Experts,
-    gate_up: Product,
-    activate: ActivateKernel,
-    down: Product,
-}
-
-impl ExpertKernels {
-    fn load(loader: &Loader, bank: &ExpertBank) -> Result<Self, Error> {
-        Ok(Self {
-            experts: bank.experts,
-            gate_up: Product::load_experts(loader, &bank.gate_up, bank.experts.used)?,
-            activate: ActivateKernel::load(loader, &bank.activate, weights_of(&bank.down))?,
-            down: Product::load_experts(loader, &bank.down, 1)?,
-        })
-    }
-
-    fn record(&self, pass: &mut Pass) {
-        let work = routed_work(pass, self.experts);
-        self.gate_up.record(&mut pass.recorder, work);
-        self.activate.record(pass, work.rows);
-        self.down.record(&mut pass.recorder, work);
     }
 }

@@ -10,14 +10,14 @@ const ROUND: usize = 128;
 
 /// What the plans of all steps of a program have in common.
 pub struct PlanShape {
-    pub rope_width: usize,
+    pub inputs_width: usize,
     task_shapes: Vec<TaskShape>,
 }
 
 impl PlanShape {
     pub fn of(program: &Program) -> Self {
         Self {
-            rope_width: program.buffer_widths().rope,
+            inputs_width: program.buffer_widths().token_inputs,
             task_shapes: TaskShape::distinct(program),
         }
     }
@@ -25,7 +25,7 @@ impl PlanShape {
 
 pub struct StepInput<'a> {
     pub chunks: &'a [Chunk<'a>],
-    pub rope: &'a Rows,
+    pub token_inputs: &'a Rows,
     /// The rows whose logits are wanted. The first are sampled on the device, by `requests`.
     pub output_rows: &'a [usize],
     pub requests: &'a [[u32; REQUEST_WORDS]],
@@ -41,6 +41,7 @@ pub struct Tasks {
 #[derive(Default)]
 pub struct Plan {
     pub tokens: usize,
+pub chunks: Tasks,
     /// For each shape, the tasks of decode rows and those of prompts.
     tasks: Vec<(TaskShape, [Tasks; 2])>,
     pub output_rows: usize,
@@ -63,8 +64,10 @@ impl Plan {
             tokens: step.chunks.iter().map(|chunk| chunk.len).sum(),
             ..Self::default()
         };
-        plan.write_tokens(step, shape.rope_width, words);
-        for &task_shape in &shape.task_shapes {
+        plan.write_tokens(step, shape.inputs_width, words);
+        plan.chunks = Tasks { first_word: words.len() - start, count: step.chunks.len() };
+write_chunks(step.chunks, words);
+for &task_shape in &shape.task_shapes {
             let tasks = [false, true].map(|of_prompts| {
                 let first_word = words.len() - start;
                 Tasks {
@@ -100,7 +103,7 @@ impl Plan {
     }
 
     /// `Token` in `shaders/heads.wgsl` reads these.
-    fn write_tokens(&self, step: &StepInput, rope_width: usize, words: &mut Vec<u32>) {
+    fn write_tokens(&self, step: &StepInput, inputs_width: usize, words: &mut Vec<u32>) {
         let mut row = 0;
         let mut first_part = 0;
         for (index, chunk) in step.chunks.iter().enumerate() {
@@ -108,7 +111,7 @@ impl Plan {
             for position in chunk.positions() {
                 words.extend([index, position, first_part, parts].map(|word| word as u32));
                 words.extend(
-                    step.rope.row(row)[..rope_width]
+                    step.token_inputs.row(row)[..inputs_width]
                         .iter()
                         .map(|value| value.to_bits()),
                 );
@@ -168,6 +171,15 @@ impl Plan {
     }
 }
 
+/// `chunk_of` in `shaders/state.wgsl` reads these.
+fn write_chunks(chunks: &[Chunk], words: &mut Vec<u32>) {
+    let mut first_token = 0;
+    for chunk in chunks {
+        words.extend([first_token, chunk.len, chunk.position, 0].map(|word| word as u32));
+        first_token += chunk.len;
+    }
+}
+
 /// First comes, for each chunk and KV group, where its table would start. A table then lacks the
 /// blocks that its window has left, so that start may wrap around.
 fn write_tables(layout: &KvLayout, chunks: &[Chunk], words: &mut Vec<u32>) {
@@ -179,7 +191,10 @@ fn write_tables(layout: &KvLayout, chunks: &[Chunk], words: &mut Vec<u32>) {
             let first = group.state.first_block(chunk.position);
             words[header] = (words.len() - start).wrapping_sub(first) as u32;
             header += 1;
-            words.extend(&table[first..chunk.positions().end.div_ceil(BLOCK_TOKENS)]);
+            match group.state.state_blocks() {
+                0 => words.extend(&table[first..chunk.positions().end.div_ceil(BLOCK_TOKENS)]),
+                _ => words.extend(table),
+            }
         }
     }
 }

@@ -69,20 +69,32 @@ struct Shard {
     kernels: Vec<BoundKernel>,
 }
 
-/// A projection, or the same projection of all experts of a layer.
+/// Which of several matrices a row of the input meets.
+#[derive(Clone, Copy, PartialEq)]
+enum Choice {
+    /// There is only one.
+    None,
+    /// Its expert's. So many rows of the target come from one row of the input.
+    Expert { rows_per_input: usize },
+    /// Its head's. The heads' results lie in one row of the target, `step` apart.
+    Head { count: usize, step: usize },
+}
+
+/// A projection, or the same projection of all experts or all heads of a layer.
 pub struct Product {
     label: &'static str,
     /// The floats in a row of the target.
     stride: usize,
-    /// How many rows of the target come from one row of the input.
-    rows_per_input: usize,
-    shards: Vec<Shard>,
+    /// Where the results start in that row.
+column: usize,
+choice: Choice,
+shards: Vec<Shard>,
     epilogues: Vec<EpilogueKernel>,
 }
 
 impl Product {
     pub fn load(loader: &Loader, projection: &Projection) -> Result<Self, Error> {
-        Self::load_all(loader, std::slice::from_ref(projection), None)
+        Self::load_all(loader, std::slice::from_ref(projection), Choice::None)
     }
 
     pub fn load_experts(
@@ -90,26 +102,33 @@ impl Product {
         projections: &[Projection],
         rows_per_input: usize,
     ) -> Result<Self, Error> {
-        Self::load_all(loader, projections, Some(rows_per_input))
+        Self::load_all(loader, projections, Choice::Expert { rows_per_input })
+    }
+
+    pub fn load_heads(loader: &Loader, projections: &[Projection], step: usize) -> Result<Self, Error> {
+        let count = projections.len();
+        Self::load_all(loader, projections, Choice::Head { count, step })
     }
 
     fn load_all(
         loader: &Loader,
         projections: &[Projection],
-        routed: Option<usize>,
+        choice: Choice,
     ) -> Result<Self, Error> {
         let first = &projections[0];
         let (target, stride) = match first.kind.target() {
-            Target::Hidden => ("hidden", first.width()),
+            Target::Hidden => ("hidden", first.stride),
+Target::Side => ("side", stream_width(loader.program)),
             Target::Output => ("output", stream_width(loader.program)),
-            Target::Logits => ("logits", first.width()),
+            Target::Logits => ("logits", first.stride),
         };
         let target = loader.buffers.get(target);
         let mut product = Self {
             label: first.kind.label(),
             stride,
-            rows_per_input: routed.unwrap_or(1),
-            shards: allocate(loader, projections, target, routed.is_some())?,
+            column: first.matrices[0].column,
+choice,
+            shards: allocate(loader, projections, target, choice)?,
             epilogues: Vec::new(),
         };
         for (expert, projection) in projections.iter().enumerate() {
@@ -122,7 +141,7 @@ impl Product {
         {
             product
                 .epilogues
-                .push(EpilogueKernel::load(loader, matrix, target, stride)?);
+                .push(EpilogueKernel::load(loader, matrix, target, stride, choice != Choice::None)?);
         }
         Ok(product)
     }
@@ -132,7 +151,7 @@ impl Product {
             let tensor = loader.weights.tensor(matrix.weights);
             let size = panel_bytes(tensor.plan.ty, tensor.plan.cols);
             for (extent, first_row) in tensor.extents_with_rows() {
-                let first = (matrix.column + first_row) / PANEL_ROWS;
+                let first = (matrix.column - projection.matrices[0].column + first_row) / PANEL_ROWS;
                 let panels = first..first + extent.rows.div_ceil(PANEL_ROWS);
                 loader
                     .weights
@@ -187,11 +206,11 @@ impl Product {
             let arguments = [
                 rows,
                 range.panels,
-                4 * range.first,
+                self.column / 4 + 4 * range.first,
                 self.stride / 4,
                 experts.start,
                 experts.len(),
-                self.rows_per_input,
+                match self.choice { Choice::None => 1, Choice::Expert { rows_per_input } => rows_per_input, Choice::Head { step, .. } => step / 4 },
             ];
             let workgroups = range
                 .panels
@@ -237,7 +256,7 @@ fn allocate(
     loader: &Loader,
     projections: &[Projection],
     target: &Buffer,
-    is_routed: bool,
+    choice: Choice,
 ) -> Result<Vec<Shard>, Error> {
     let limit = loader.device.adapter.binding_bytes as usize;
     let cols = projections[0].cols;
@@ -256,7 +275,7 @@ fn allocate(
                 let experts = first..end.min(first + most);
                 let buffer = loader.device.storage(experts.len() * bytes)?;
                 let own = [("weights", &buffer), ("out", target)];
-                let bind = |kernel| bind(loader, range.ty, cols, kernel, is_routed, &own);
+                let bind = |kernel| bind(loader, range.ty, cols, kernel, choice, &own);
                 let kernels = (0..WIDTHS.len()).map(bind).collect::<Result<_, _>>()?;
                 shards.push(Shard {
                     range,
@@ -276,7 +295,7 @@ fn bind(
     ty: WeightType,
     cols: usize,
     kernel: usize,
-    is_routed: bool,
+    choice: Choice,
     own: &[(&str, &Buffer)],
 ) -> Result<BoundKernel, Error> {
     let packed = is_packed(loader.device, ty);
@@ -295,7 +314,8 @@ fn bind(
         quantised = ty.is_quantised(),
         cols = cols,
         tokens = WIDTHS[kernel],
-        routed = is_routed,
+        routed = matches!(choice, Choice::Expert { .. }),
+heads = match choice { Choice::Head { count, .. } => count, _ => 0 },
         packed = packed,
         halves = loader.device.features.f16 && !packed && fits_f16,
         bits = ty.bits(),

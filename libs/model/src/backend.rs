@@ -9,7 +9,7 @@ use crate::sampling::Output;
 
 pub trait Backend {
     /// Runs these segments of the program. It writes the keys and values of the batch's own
-    /// positions and no other state, so a step that fails can simply be run again.
+    /// positions, and new recurrent states beside the old, so a step that fails can be run again.
     fn run(
         &mut self,
         segments: Range<usize>,
@@ -31,8 +31,8 @@ pub trait Backend {
 pub struct Activations {
     /// The residual stream.
     pub stream: Rows,
-    /// Each token's RoPE tables.
-    pub rope: Rows,
+    /// What layers need to know of each token: its RoPE tables, and then any inputs for each layer.
+    pub token_inputs: Rows,
     /// A few rows of logits at a time, before their scale.
     pub logits: Rows,
     /// For each row of `logits` that a GPU has left to the host, the index of its request.
@@ -46,19 +46,19 @@ impl Activations {
     pub const LOGIT_ROWS: usize = 32;
 
     /// With room for `tokens` rows of the given widths.
-    pub fn new(tokens: usize, width: usize, rope_width: usize, logits_width: usize) -> Self {
+    pub fn new(tokens: usize, width: usize, inputs_width: usize, logits_width: usize) -> Self {
         Self {
             stream: Rows::new(tokens, width),
-            rope: Rows::new(tokens, rope_width),
+            token_inputs: Rows::new(tokens, inputs_width),
             logits: Rows::new(tokens.min(Self::LOGIT_ROWS), logits_width),
             unsampled: Vec::new(),
             outputs: Vec::new(),
         }
     }
 
-    pub fn bytes(tokens: usize, width: usize, rope_width: usize, logits_width: usize) -> usize {
+    pub fn bytes(tokens: usize, width: usize, inputs_width: usize, logits_width: usize) -> usize {
         Rows::bytes(tokens, width)
-            + Rows::bytes(tokens, rope_width)
+            + Rows::bytes(tokens, inputs_width)
             + Rows::bytes(tokens.min(Self::LOGIT_ROWS), logits_width)
     }
 

@@ -5,9 +5,13 @@ use std::ops::Range;
 use crate::sampling::SampleRequest;
 
 /// For one KV group of a sequence: the block that holds each 32 positions.
+///
+/// A recurrent group lists the blocks of the state that a step reads, and then those of the state
+/// that it writes. At position 0 nothing is read.
 pub type BlockTable = Vec<u32>;
 
-/// Stands in a [`BlockTable`] for a block that the group's window has left behind.
+/// Stands in a [`BlockTable`] for a block that the sequence does not have, such as one that
+/// the group's window has left behind.
 pub const NO_BLOCK: u32 = u32::MAX;
 
 /// The most that a batch holds, which sets the size of a backend's buffers.
@@ -67,6 +71,25 @@ impl<'a> Batch<'a> {
     pub fn request(&mut self, row: usize, request: SampleRequest<'a>) {
         self.output_rows.push(row);
         self.requests.push(request);
+    }
+
+    /// The tokens of just the output rows.
+    pub fn output_chunks(&self) -> Vec<Chunk<'a>> {
+        let mut kept = Vec::new();
+        let mut rows = &self.output_rows[..];
+        let mut first_row = 0;
+        for chunk in &self.chunks {
+            let count = rows.partition_point(|row| *row < first_row + chunk.len);
+            let runs = rows[..count].chunk_by(|a, b| a + 1 == *b);
+            kept.extend(runs.map(|run| Chunk {
+                position: chunk.position + run[0] - first_row,
+                len: run.len(),
+                ..*chunk
+            }));
+            rows = &rows[count..];
+            first_row += chunk.len;
+        }
+        kept
     }
 
     /// The position of each row.

@@ -6,6 +6,9 @@ use crate::spec::{HeadOutput, ModelSpec, Pooling};
 
 const MAX_LAYERS: usize = 1 << 10;
 const MAX_HEAD_SIZE: usize = 1 << 9;
+/// A latent head is longer, by the part that is rotated.
+pub const MAX_CACHED_HEAD_SIZE: usize = MAX_HEAD_SIZE + 64;
+const MAX_TAPS: usize = 16;
 const MAX_ROPES: usize = 8;
 /// An encoder takes a whole text in one step, so its context sets the size of every buffer.
 const MAX_ENCODER_CONTEXT: usize = 1 << 14;
@@ -72,9 +75,17 @@ impl ModelSpec {
             self.residual_scale,
             self.head.norm_epsilon,
         ])?;
-        for layer in &self.layers {
-            self.check_layer(layer)?;
+        for (index, layer) in self.layers.iter().enumerate() {
+            self.check_layer(index, layer)?;
         }
+        if let Some(input_size) = self.embedding.layer_input_size {
+            size("the size of a layer's input", input_size, 1 << 12)?;
+        }
+        let is_recurrent = self.layers.iter().any(|layer| layer.attention().is_none());
+        refuse_if(
+            is_recurrent && self.attentions().any(|own| own.mask != Mask::Causal),
+            "it has recurrent layers beside attention that is windowed or not causal",
+        )?;
         refuse_if(
             self.ropes.len() > MAX_ROPES,
             "it has more than 8 rotary embeddings",
@@ -86,9 +97,21 @@ impl ModelSpec {
         self.check_head()
     }
 
-    fn check_layer(&self, layer: &LayerSpec) -> Checked {
-        let Mixer::Attention(attention) = &layer.mixer;
-        self.check_attention(attention)?;
+    fn check_layer(&self, index: usize, layer: &LayerSpec) -> Checked {
+        match &layer.mixer {
+            Mixer::Attention(attention) => {
+                self.check_attention(attention)?;
+                self.check_kv_source(index, attention)?;
+            }
+            Mixer::GatedDelta(scan) | Mixer::Mamba2(scan) => check_scan(scan)?,
+            Mixer::ShortConv(conv) => check_taps(conv.taps)?,
+        }
+        if !layer.output_scale.is_none_or(f32::is_finite) {
+            return Err(InvalidSpec::Factor);
+        }
+        if let Activation::ClampedSwiglu { alpha, limit } = layer.ffn.mlp().activation {
+            positive([alpha, limit])?;
+        }
         size("the feed-forward width", layer.ffn.mlp().width, 1 << 18)?;
         positive([layer.norms.epsilon])?;
         let has_output_norms = layer.norms.placement.normalises_output();
@@ -97,13 +120,28 @@ impl ModelSpec {
             "a norm of an output is not an RMS norm",
         )?;
         if let FeedForward::Moe(moe) = &layer.ffn {
-            let has_biases = moe.expert.biases != MlpBiases::default();
+            check_mixture(moe)?;
             refuse_if(
-                has_biases || has_output_norms,
-                "experts have biases or norms",
+                (moe.shared.is_some() || moe.has_branch_norms)
+                    && layer.norms.placement == NormPlacement::Stream,
+                "a norm that replaces the stream would be taken twice",
             )?;
         }
         Ok(())
+    }
+
+    fn check_kv_source(&self, layer: usize, attention: &AttentionSpec) -> Checked {
+        let Some(source) = attention.kv_from else {
+            return Ok(());
+        };
+        let source = self.layers[..layer].get(source).and_then(LayerSpec::attention);
+        let fits = source.is_some_and(|source| {
+            source.kv_from.is_none()
+                && source.latent.is_none()
+                && source.kv_shape() == attention.kv_shape()
+                && source.mask == attention.mask
+        });
+        refuse_if(!fits, "a layer shares keys and values with one that is not like it")
     }
 
     fn check_attention(&self, attention: &AttentionSpec) -> Checked {
@@ -122,7 +160,11 @@ impl ModelSpec {
         if let Some(index) = attention.rope {
             let missing = InvalidSpec::Combination("a layer names a missing rotary embedding");
             let rope = self.ropes.get(index).ok_or(missing)?;
-            size("the number of rotary dimensions", rope.dims, head_size)?;
+            let rotatable = attention.latent.map_or(head_size, |latent| latent.rope_size);
+            size("the number of rotary dimensions", rope.dims, rotatable)?;
+        }
+        if let Some(latent) = attention.latent {
+            check_latent(attention, latent)?;
         }
         refuse_if(
             attention.mask == Mask::Window(0),
@@ -138,7 +180,7 @@ impl ModelSpec {
         size("the number of experts", experts.count, 1 << 10)?;
         size("the number of experts used", experts.used, experts.count)?;
         let total = self.layers.len() * experts.count;
-        size("the number of experts in all layers", total, 1 << 15)?;
+        size("the number of experts in all layers", total, 1 << 16)?;
         let mut each = self.layers.iter().filter_map(|layer| layer.ffn.experts());
         refuse_if(
             each.any(|own| own != experts),
@@ -148,8 +190,7 @@ impl ModelSpec {
 
     fn check_head(&self) -> Checked {
         if let HeadOutput::Logits { scale, .. } = self.head.output {
-            positive([scale])?;
-        }
+            positive([scale, self.head.logit_cap.unwrap_or(1.0)])?; }
         if self.is_causal() {
             // A causal model may get its prompt in chunks, so only the last token is sure to be
             // in the step that pools.
@@ -172,7 +213,60 @@ impl ModelSpec {
     }
 }
 
+fn check_latent(attention: &AttentionSpec, latent: Latent) -> Checked {
+    size("the rank of keys and values", latent.kv_rank, MAX_HEAD_SIZE)?;
+    size("the rank of queries", latent.query_rank.unwrap_or(1), 1 << 14)?;
+    size("the size of a value", latent.value_size, MAX_HEAD_SIZE)?;
+    size("the rotated part of a head", latent.rope_size, attention.head_size - 1)?;
+    let cached = attention.kv_shape().head_size;
+    size("the size of a latent head", cached, MAX_CACHED_HEAD_SIZE)?;
+    refuse_if(
+        attention.kv_heads != 1 || attention.is_gated || attention.qk_norm.is_some(),
+        "latent attention has several KV heads, a gate or a norm of its keys",
+    )
+}
+
+fn check_scan(scan: &ScanSpec) -> Checked {
+    size("the number of recurrent heads", scan.heads, 1 << 10)?;
+    size("the number of key heads", scan.key_heads, scan.heads)?;
+    size("the size of a recurrent key", scan.key_size, MAX_HEAD_SIZE)?;
+    size("the size of a recurrent value", scan.value_size, MAX_HEAD_SIZE)?;
+    if !scan.heads.is_multiple_of(scan.key_heads) {
+        return Err(InvalidSpec::Heads {
+            heads: scan.heads,
+            kv_heads: scan.key_heads,
+        });
+    }
+    check_taps(scan.taps)
+}
+
+fn check_taps(taps: usize) -> Checked {
+    size("the length of the convolution", taps, MAX_TAPS)?;
+    refuse_if(taps == 1, "a convolution sees only one token")
+}
+
+fn check_mixture(moe: &MoeSpec) -> Checked {
+    if let Some(shared) = moe.shared {
+        size("the shared expert's width", shared.width, 1 << 18)?;
+    }
+    let Routing::Sigmoid(SigmoidRouting { groups, scale, .. }) = moe.routing else {
+        return Ok(());
+    };
+    positive([scale])?;
+    let Experts { count, used } = moe.experts;
+    size("the number of groups of experts", groups.count, count.div_ceil(2))?;
+    size("the number of groups used", groups.used, groups.count)?;
+    refuse_if(
+        !count.is_multiple_of(groups.count) || count / groups.count * groups.used < used,
+        "the groups of experts are unequal, or too small for the experts that are used",
+    )
+}
+
 fn check_rope(rope: &Rope) -> Checked {
+    if let Some(growth) = rope.query_growth {
+        size("the period of the queries' growth", growth.period, 1 << 26)?;
+        positive([growth.beta])?;
+    }
     size("the number of rotary dimensions", rope.dims, MAX_HEAD_SIZE)?;
     let long_divisors = rope.long.as_ref().map(|long| &long.divisors);
     for divisors in [Some(&rope.divisors), long_divisors].into_iter().flatten() {

@@ -1,28 +1,38 @@
 //! Shares one pool of KV blocks among layers that remember different things.
 //!
 //! Layers with the same [`StateSpec`] form groups of about equal size. A block belongs to one group
-//! at a time, and has a slot for each of that group's layers. So a block that a sliding window has
-//! left behind can be used by any group. A model whose layers are all alike has one group.
+//! at a time, and has room for each of that group's layers. So a block that a sliding window has
+//! left behind can be used by any group, and a recurrent state is just some more blocks. A model
+//! whose layers are all alike has one group.
+//!
+//! A block is divided into slots. The largest kind of layer fills one, and smaller ones share one.
 
 use std::ops::Range;
 
+use crate::batch::{BlockTable, NO_BLOCK};
 use crate::spec::ModelSpec;
-use crate::state::{BLOCK_TOKENS, KvShape, StateSpec};
+use crate::state::{BLOCK_TOKENS, KvShape, StateShape, StateSpec};
 
 /// A rare kind of layer does not split the others into more groups than this.
-const MAX_SPLITS: usize = 8;
+const MAX_SPLITS: usize = 16;
+/// The size of a slot, where no layer has keys and values to set it.
+const PLAIN_SLOT_BYTES: usize = 64 << 10;
 
 #[derive(Clone, Debug)]
 pub struct KvGroup {
     pub state: StateSpec,
     /// In rising order.
     pub layers: Vec<usize>,
+layers_per_slot: usize,
 }
 
 #[derive(Clone, Debug)]
 pub struct KvLayout {
+    /// Recurrent groups come last.
     groups: Vec<KvGroup>,
     group_of_layer: Vec<usize>,
+    /// The layer whose state each one uses, which is mostly its own.
+    owner_of_layer: Vec<usize>,
     whole_block: KvSlots,
     context: usize,
 }
@@ -31,7 +41,7 @@ pub struct KvLayout {
 pub struct BlockPart {
     pub block: u32,
     pub layer: usize,
-    pub shape: KvShape,
+    pub state: StateSpec,
     /// Where it is among the whole blocks that are exchanged.
     pub bytes: Range<usize>,
 }
@@ -47,8 +57,9 @@ pub struct GroupBlock {
 #[derive(Clone, Debug, Default)]
 pub struct KvSlots {
     first_layer: usize,
-    slot_of_layer: Vec<usize>,
-    /// The size of each slot, which is that of the largest layer that uses it.
+    /// Each layer's slot, and where it starts within that.
+    places: Vec<(usize, usize)>,
+    /// The size of each slot, which is the most that any group puts in it.
     pub bytes: Vec<usize>,
 }
 
@@ -56,33 +67,59 @@ impl KvLayout {
     /// `context` is the longest sequence that will be served.
     pub fn new(spec: &ModelSpec, context: usize) -> Self {
         let kinds = layers_by_state(spec, context);
-        let fewest = kinds
-            .iter()
-            .map(|kind| kind.layers.len())
-            .min()
-            .unwrap_or(1);
-        let group_size = fewest.max(spec.layers.len().div_ceil(MAX_SPLITS));
+        let slots_of = |kind: &KvGroup| kind.layers.len().div_ceil(kind.layers_per_slot);
+        let fewest = kinds.iter().map(slots_of).min().unwrap_or(1);
+        let all: usize = kinds.iter().map(slots_of).sum();
+        let slots = fewest.max(all.div_ceil(MAX_SPLITS));
         let mut groups = Vec::new();
         let mut group_of_layer = vec![0; spec.layers.len()];
-        for KvGroup { state, layers } in kinds {
+        for kind in kinds {
             // Dealt out in turn, so that any run of layers on a GPU has its share of each group.
-            let count = layers.len().div_ceil(group_size);
+            let count = slots_of(&kind).div_ceil(slots);
             for first in 0..count {
-                let layers: Vec<_> = layers[first..].iter().copied().step_by(count).collect();
+                let layers: Vec<_> = kind.layers[first..].iter().copied().step_by(count).collect();
                 for layer in &layers {
                     group_of_layer[*layer] = groups.len();
                 }
-                groups.push(KvGroup { state, layers });
+                groups.push(KvGroup { layers, ..kind });
             }
         }
+        let owner_of_layer: Vec<_> = (0..spec.layers.len())
+            .map(|layer| owner_of(spec, layer))
+            .collect();
         let mut layout = Self {
             groups,
-            group_of_layer,
+            group_of_layer: owner_of_layer.iter().map(|owner| group_of_layer[*owner]).collect(),
+            owner_of_layer,
             whole_block: KvSlots::default(),
             context,
         };
-        layout.whole_block = layout.slots(0..spec.layers.len(), KvShape::host_bytes);
+        layout.whole_block = layout.slots(0..spec.layers.len(), StateSpec::host_bytes);
         layout
+    }
+
+    /// The groups that have keys and values, which are the first.
+    pub fn paged_groups(&self) -> &[KvGroup] {
+        let is_paged = |group: &KvGroup| group.state.kv_shape().is_some();
+        &self.groups[..self.groups.partition_point(is_paged)]
+    }
+
+    /// The blocks of one state of all recurrent layers. Zero if there are none.
+    pub fn checkpoint_blocks(&self) -> usize {
+        self.groups.iter().map(|group| group.state.state_blocks()).sum()
+    }
+
+    /// How a recurrent layer's state lies in blocks.
+    pub fn state_shape(&self, layer: usize) -> StateShape {
+        match self.groups[self.group_of(layer)].state {
+            StateSpec::Recurrent(shape) => shape,
+            other => unreachable!("layer {layer} has {other:?}"),
+        }
+    }
+
+    /// Whether the layers from this one on need no state of earlier ones, and so can run elsewhere.
+    pub fn can_split_at(&self, layer: usize) -> bool {
+        self.owner_of_layer[layer..].iter().all(|owner| *owner >= layer)
     }
 
     pub fn groups(&self) -> &[KvGroup] {
@@ -102,21 +139,29 @@ impl KvLayout {
     }
 
     /// The slots for these layers, where `layer_bytes` is the size of one layer's part of a block.
-    pub fn slots(&self, layers: Range<usize>, layer_bytes: fn(KvShape) -> usize) -> KvSlots {
+    pub fn slots(&self, layers: Range<usize>, layer_bytes: fn(StateSpec) -> usize) -> KvSlots {
         let mut slots = KvSlots {
             first_layer: layers.start,
             ..KvSlots::default()
         };
-        let mut next_slot = vec![0; self.groups.len()];
-        for &group in &self.group_of_layer[layers] {
-            let slot = next_slot[group];
-            next_slot[group] += 1;
+        let mut placed = vec![0; self.groups.len()];
+        for layer in layers {
+            let owner = self.owner_of_layer[layer];
+            if (slots.first_layer..layer).contains(&owner) {
+                slots.places.push(slots.places[owner - slots.first_layer]);
+                continue;
+            }
+            let index = self.group_of_layer[layer];
+            let group = &self.groups[index];
+            let bytes = layer_bytes(group.state);
+            let slot = placed[index] / group.layers_per_slot;
+            let offset = placed[index] % group.layers_per_slot * bytes;
+            placed[index] += 1;
             if slot == slots.bytes.len() {
                 slots.bytes.push(0);
             }
-            let bytes = layer_bytes(self.groups[group].state.shape());
-            slots.bytes[slot] = slots.bytes[slot].max(bytes);
-            slots.slot_of_layer.push(slot);
+            slots.bytes[slot] = slots.bytes[slot].max(offset + bytes);
+            slots.places.push((slot, offset));
         }
         slots
     }
@@ -126,9 +171,28 @@ impl KvLayout {
         &self.whole_block
     }
 
-    /// The size of one whole block for each group, which is what 32 positions take.
-    pub fn all_groups_bytes(&self) -> usize {
-        self.groups.len() * self.whole_block.block_bytes()
+    /// The size of one whole block for each paged group, which is what 32 positions take.
+    pub fn paged_bytes(&self) -> usize {
+        self.paged_groups().len() * self.whole_block.block_bytes()
+    }
+
+    pub fn checkpoint_bytes(&self) -> usize {
+        self.checkpoint_blocks() * self.whole_block.block_bytes()
+    }
+
+    /// The smallest pool in which a token can be computed.
+    pub fn least_blocks(&self) -> usize {
+        self.blocks_for(1, 1)
+    }
+
+    /// Tables for a step at position 0 whose results are thrown away. It overwrites the first
+    /// blocks. All groups can share them, since no layer looks at an earlier step.
+    pub fn trial_tables(&self) -> Vec<BlockTable> {
+        let table = |group: &KvGroup| match group.state.state_blocks() {
+            0 => vec![0],
+            blocks => vec![NO_BLOCK; blocks].into_iter().chain(0..blocks as u32).collect(),
+        };
+        self.groups.iter().map(table).collect()
     }
 
     /// The parts that `layers` have of these blocks, if the whole blocks lie end to end.
@@ -137,14 +201,14 @@ impl KvLayout {
         let mut parts = Vec::new();
         for (index, &GroupBlock { group, block }) in blocks.iter().enumerate() {
             let group = &self.groups[group];
-            let shape = group.state.shape();
+            let state = group.state;
             for &layer in group.layers.iter().filter(|layer| layers.contains(layer)) {
                 let start = index * block_bytes + self.whole_block.offset_of(layer);
                 parts.push(BlockPart {
                     block,
                     layer,
-                    shape,
-                    bytes: start..start + shape.host_bytes(),
+                    state,
+bytes: start..start + state.host_bytes(),
                 });
             }
         }
@@ -153,8 +217,8 @@ impl KvLayout {
 
     /// What one position takes in all layers, while it is within every window.
     pub fn bytes_per_token(&self) -> usize {
-        let bytes = |group: &KvGroup| group.layers.len() * group.state.shape().host_bytes();
-        self.groups.iter().map(bytes).sum::<usize>() / BLOCK_TOKENS
+        let bytes = |group: &KvGroup| group.layers.len() * group.state.host_bytes();
+self.paged_groups().iter().map(bytes).sum::<usize>() / BLOCK_TOKENS
     }
 
     /// The blocks that a sequence needs, if no step adds more than `chunk_tokens` to it.
@@ -182,33 +246,46 @@ impl KvLayout {
     }
 }
 
+fn owner_of(spec: &ModelSpec, layer: usize) -> usize {
+    let attention = spec.layers[layer].attention();
+    attention.and_then(|own| own.kv_from).unwrap_or(layer)
+}
+
+/// The layers that have a state of their own, by its kind.
 fn layers_by_state(spec: &ModelSpec, context: usize) -> Vec<KvGroup> {
+    let shapes = spec.attentions().map(|attention| attention.kv_shape());
+    let slot_bytes = shapes.map(KvShape::host_bytes).max().unwrap_or(PLAIN_SLOT_BYTES);
     let mut kinds: Vec<KvGroup> = Vec::new();
-    for (index, layer) in spec.layers.iter().enumerate() {
-        let state = match layer.state() {
+    for layer in (0..spec.layers.len()).filter(|layer| owner_of(spec, *layer) == *layer) {
+        let state = match spec.layers[layer].state(spec.width) {
             // Such a window never slides.
             StateSpec::Window { shape, window } if window >= context => StateSpec::Full(shape),
+            StateSpec::Recurrent(shape) => StateSpec::Recurrent(shape.in_parts_of(slot_bytes)),
             state => state,
         };
         match kinds.iter_mut().find(|kind| kind.state == state) {
-            Some(kind) => kind.layers.push(index),
+            Some(kind) => kind.layers.push(layer),
             None => kinds.push(KvGroup {
                 state,
-                layers: vec![index],
+                layers: vec![layer],
+                layers_per_slot: (slot_bytes / state.host_bytes()).max(1),
             }),
         }
     }
+    kinds.sort_by_key(|kind| kind.state.kv_shape().is_none());
     kinds
 }
 
 impl KvSlots {
-    pub fn slot_of(&self, layer: usize) -> usize {
-        self.slot_of_layer[layer - self.first_layer]
+    /// A layer's slot, and where it starts within that.
+    pub fn place_of(&self, layer: usize) -> (usize, usize) {
+        self.places[layer - self.first_layer]
     }
 
-    /// Where a layer's slot starts, if the slots of a block lie end to end.
+    /// Where a layer starts, if the slots of a block lie end to end.
     pub fn offset_of(&self, layer: usize) -> usize {
-        self.bytes[..self.slot_of(layer)].iter().sum()
+        let (slot, offset) = self.place_of(layer);
+self.bytes[..slot].iter().sum::<usize>() + offset
     }
 
     pub fn block_bytes(&self) -> usize {
@@ -249,9 +326,33 @@ mod tests {
         let layout = KvLayout::new(&gemma(48, 6), 8192);
         assert_eq!(layout.groups().len(), 6);
         for first in 0..36 {
-            let slots = layout.slots(first..first + 12, KvShape::host_bytes);
+            let slots = layout.slots(first..first + 12, StateSpec::host_bytes);
             assert_eq!(slots.bytes.len(), 2);
         }
+    }
+
+    #[test]
+    fn small_layers_share_a_slot_so_that_a_long_context_wastes_nothing() {
+        let mut spec = gemma(60, 6);
+        for attention in spec.attentions_mut().filter(|own| own.window().is_some()) {
+            attention.kv_heads = 2;
+        }
+        let layout = KvLayout::new(&spec, 8192);
+        let full = layout.groups()[layout.group_of(5)].state;
+        assert_eq!(layout.whole_block().block_bytes(), 10 * full.host_bytes());
+    }
+
+    #[test]
+    fn layers_that_share_keys_and_values_take_no_room_and_stay_with_their_source() {
+        let mut spec = gemma(6, 1);
+        for attention in spec.attentions_mut().skip(4) {
+            attention.kv_from = Some(2);
+        }
+        let layout = KvLayout::new(&spec, 8192);
+        assert_eq!(layout.whole_block().bytes.len(), 4);
+        assert_eq!(layout.whole_block().place_of(5), layout.whole_block().place_of(2));
+        let splits: Vec<_> = (0..=6).filter(|layer| layout.can_split_at(*layer)).collect();
+        assert_eq!(splits, [0, 1, 2, 6]);
     }
 
     #[test]

@@ -21,20 +21,17 @@ mod tensor;
 
 pub use backend::{Activations, Backend, BackendError};
 pub use batch::{Batch, BatchLimits, BlockTable, Chunk, NO_BLOCK};
-pub use check::InvalidSpec;
+pub use check::{InvalidSpec, MAX_CACHED_HEAD_SIZE};
 pub use kv_layout::{BlockPart, GroupBlock, KvGroup, KvLayout, KvSlots};
-pub use layer::{
-    Activation, AttentionBiases, AttentionSpec, Experts, FeedForward, LayerSpec, Mask, Mixer,
-    MlpBiases, MlpSpec, MoeSpec, NormKind, NormPlacement, Norms, QkNorm, QkvColumns, Routing,
-};
+pub use layer::*;
 pub use ops::Op;
 pub use program::{BufferWidths, Program, Segment};
-pub use rope::{LongRope, Rope, RopePairing, RopeTables};
-pub use rows::{LANES, Rows};
+pub use rope::{LongRope, QueryGrowth, Rope, RopePairing, RopeTables};
+pub use rows::{LANES, RowShape, Rows};
 pub use sampling::{
     Alternative, FORBIDDEN_LOGIT, LogitsProcessor, Output, SampleRequest, SampledToken,
     SamplingParams,
 };
 pub use spec::{EmbeddingSpec, HeadOutput, HeadSpec, LlamaShape, ModelSpec, Pooling};
-pub use state::{BLOCK_TOKENS, KvShape, STRIP, StateSpec};
+pub use state::{BLOCK_TOKENS, KvShape, STRIP, StateShape, StateSpec};
 pub use tensor::{Group, TensorId, TensorShape, TensorSpec};

@@ -1,15 +1,17 @@
 //! The ops that every model is lowered to. Each is as much work as a backend fuses.
 //!
-//! Ops pass their results through four buffers, each with a row for every token of the batch:
+//! Ops pass their results through five buffers, each with a row for every token of the batch:
 //!
 //! - `stream` is the residual stream.
 //! - `input` is what the next matrices multiply. A backend may keep it quantised.
 //! - `hidden` has queries, keys and values; or router scores; or gate and up.
 //! - `output` is the result of a mixer or a feed-forward network, before it joins `stream`.
+//! - `side` is the result of a shared expert, or of a scan's tiles.
 
-use crate::layer::{Activation, AttentionSpec, Experts, Routing};
+
+use crate::layer::{Activation, AttentionSpec, Experts, Routing, ScanSpec};
 use crate::rope::{RopePairing, RopeTables};
-use crate::rows::LANES;
+
 use crate::spec::Pooling;
 use crate::tensor::TensorId;
 
@@ -24,10 +26,16 @@ pub enum Op {
     },
     /// Computes the cosines and sines that [`Op::Rope`] uses in every layer.
     RopeAngles(RopeTables),
+    /// Makes each token's inputs for all layers, from its row of a table and from `hidden`.
+    EmbedLayers(LayerInputs),
     /// Sets `input` to the norm of `stream`, or with `None` to `stream` itself.
     Norm(Option<Norm>),
-    /// Multiplies `input` by some matrices, into `hidden` or `output`.
+    /// Multiplies `input` by some matrices, into `hidden`, `output` or `side`.
     Project(Projection),
+    /// Multiplies each head in `hidden` by a matrix of its own, into other columns of `hidden`.
+    ProjectHeads(HeadProjections),
+    /// Sets `input` to some heads in `hidden`, end to end.
+    Select(HeadColumns),
     /// Rotates the queries and the keys in `hidden`.
     Rope {
         attention: AttentionSpec,
@@ -40,24 +48,32 @@ pub enum Op {
     },
     /// Says that no later op writes state, so a backend may drop the rows that have no output.
     KeepOutputs,
-    /// Sets `input` to the attention of the queries in `hidden` over the layer's KV cache.
+    /// Sets `input` to the attention of the queries in `hidden` over the layer's KV cache. The
+    /// result of latent attention replaces the queries instead.
     Attend {
         layer: usize,
         attention: AttentionSpec,
+        sinks: Option<TensorId>,
     },
+    /// Replaces the first columns of `hidden` with their convolution over the latest tokens.
+    Convolve(Convolution),
+    /// Takes the tokens in `hidden` through the layer's state, and sets `input` to the gated result.
+    Scan(Scan),
     /// Sets `input` to the activation of `hidden`.
     Activate(Activate),
     /// Chooses each token's experts, and their weights, by the scores in `hidden`.
-    Route { experts: Experts, routing: Routing },
+    Route(Router),
     /// Runs `input` through the chosen experts. `output` gets a row for each token and expert.
     Experts(ExpertBank),
     /// Adds `output` to `stream`.
     AddResidual(Residual),
+    /// Adds the experts' `output` to `stream`, where a shared expert or a norm comes in between.
+    AddExperts(ExpertSum),
     /// Computes logits from `stream` for each requested row, and samples a token from them.
     Sample {
         norm: Norm,
         logits: Projection,
-        scale: f32,
+scaling: LogitScaling,
     },
     /// Makes an embedding from `stream` for each chunk that requests an output.
     Pool { norm: Norm, pooling: Pooling },
@@ -80,6 +96,8 @@ pub struct Projection {
     /// The width of the input.
     pub cols: usize,
     pub matrices: Vec<Matrix>,
+    /// The floats in a row of the target. Other ops may use the columns beside the results.
+    pub stride: usize,
 }
 
 /// What a projection is for, which decides the buffer that it writes.
@@ -90,14 +108,17 @@ pub enum ProjectionKind {
     Router,
     GateUp,
     Down,
-    Logits,
+SharedDown,
+Latent,
+Logits,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Target {
     Hidden,
     Output,
-    Logits,
+Side,
+Logits,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -113,14 +134,16 @@ pub struct Matrix {
 /// What follows a product: first the bias, then the norm.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Epilogue {
-    pub bias: Option<TensorId>,
+/// Experts share one vector, which has the bias of one after another.
+pub bias: Option<TensorId>,
     pub norm: Option<ResultNorm>,
 }
 
 /// An RMS norm of each `len` consecutive results.
 #[derive(Clone, Copy, Debug)]
 pub struct ResultNorm {
-    pub weights: TensorId,
+/// `None` stands for ones.
+pub weights: Option<TensorId>,
     pub len: usize,
     pub epsilon: f32,
 }
@@ -129,8 +152,12 @@ pub struct ResultNorm {
 pub struct Rotation {
     /// Where its table starts in a token's row of [`RopeTables`].
     pub table_offset: usize,
+    /// The first value of a head that is rotated.
+    pub start: usize,
     pub dims: usize,
     pub pairing: RopePairing,
+    /// Whether the table ends with a factor for the queries.
+    pub scales_queries: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -139,9 +166,15 @@ pub struct Activate {
     pub width: usize,
     /// For a gated network: where the factors start that the activated values are multiplied by.
     pub up_column: Option<usize>,
+    /// The same for factors among the token's inputs.
+    pub input_column: Option<usize>,
+    /// A score whose sigmoid multiplies the whole row.
+    pub weight_column: Option<usize>,
+    /// The floats in a row of `hidden`.
+    pub stride: usize,
 }
 
-/// A layer's experts. They have one shape, and no epilogues.
+/// A layer's experts. They have one shape, and no norms.
 #[derive(Clone, Debug)]
 pub struct ExpertBank {
     pub experts: Experts,
@@ -158,12 +191,131 @@ pub struct Residual {
     /// After [`Op::Experts`]: the rows of `output` for each token, which are added by their
     /// weights.
     pub experts_used: Option<usize>,
+    /// Multiplies the sum.
+    pub stream_scale: f32,
+}
+
+/// What is added is `norm(side + experts_norm(the experts' weighted sum))`.
+#[derive(Clone, Copy, Debug)]
+pub struct ExpertSum {
+    pub residual: Residual,
+    pub has_side: bool,
+    pub experts_norm: Option<ResultNorm>,
+    pub norm: Option<ResultNorm>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Router {
+    pub experts: Experts,
+    pub routing: Routing,
+    /// Added for choosing experts, and not for weighing them.
+    pub correction: Option<TensorId>,
+    /// A factor for each expert's weight.
+    pub expert_scales: Option<TensorId>,
+}
+
+/// A logit is multiplied by `scale`, and then becomes `cap * tanh(logit / cap)`.
+#[derive(Clone, Copy, Debug)]
+pub struct LogitScaling {
+    pub scale: f32,
+    pub cap: Option<f32>,
+}
+
+/// The inputs are `(row of the table * table_scale + hidden) * scale`.
+#[derive(Clone, Copy, Debug)]
+pub struct LayerInputs {
+    pub table: TensorId,
+    pub table_scale: f32,
+    pub scale: f32,
+    /// Where they lie among the token's inputs.
+    pub column: usize,
+    pub width: usize,
+}
+
+/// In a row of `hidden`: `len` values of each of `count` heads, which are `step` apart.
+#[derive(Clone, Copy, Debug)]
+pub struct HeadColumns {
+    pub column: usize,
+    pub count: usize,
+    pub step: usize,
+    pub len: usize,
+    /// The floats in the row.
+    pub stride: usize,
+}
+
+#[derive(Clone, Debug)]
+pub struct HeadProjections {
+    pub from: HeadColumns,
+    /// One for each head, with one matrix. Their results are `step` apart.
+    pub heads: Vec<Projection>,
+    pub step: usize,
+    /// So many values follow those that are multiplied. They are copied to follow the padded
+    /// results, and zeros fill the rest of the step.
+    pub carried: usize,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Convolution {
+    pub layer: usize,
+    pub channels: usize,
+    pub taps: usize,
+    pub weights: TensorId,
+    pub bias: Option<TensorId>,
+    /// Where the factors start that the channels are first multiplied by.
+    pub factor_column: Option<usize>,
+    /// Whether the result goes through SiLU.
+    pub is_activated: bool,
+    /// The floats in a row of `hidden`.
+    pub stride: usize,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Scan {
+    pub layer: usize,
+    pub spec: ScanSpec,
+    pub rule: ScanRule,
+    pub columns: ScanColumns,
+    /// For each head. Its decay is `exp(rate * softplus(step))`.
+    pub rates: TensorId,
+    pub norm_weights: TensorId,
+    pub epsilon: f32,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum ScanRule {
+    /// Queries and keys are scaled to a length of one, and queries then by the inverse root of
+    /// their size. The strength is a sigmoid. Each head is normalised, and then gated.
+    GatedDelta,
+    /// The strength is `softplus(step)`, and `skip` times the value is added to the result. That is
+    /// gated, and then the heads of each key head are normalised together.
+    Mamba2 { skip: TensorId },
+}
+
+/// Where a scan's inputs start in a row of `hidden`, and where that row ends.
+#[derive(Clone, Copy, Debug)]
+pub struct ScanColumns {
+    pub queries: usize,
+    pub keys: usize,
+    pub values: usize,
+    pub gate: usize,
+    /// One for each head. The scan turns them into decays.
+    pub steps: usize,
+    pub strengths: usize,
+    pub end: usize,
+}
+
+impl Scan {
+    /// Added to the squared length of a query or key of the delta rule.
+    pub const LENGTH_EPSILON: f32 = 1e-6;
+    /// The least exponent of a decay, which keeps its products clear of subnormals.
+    pub const LEAST_EXPONENT: f32 = -60.0;
 }
 
 impl ProjectionKind {
     pub fn target(self) -> Target {
         match self {
-            Self::Qkv | Self::Router | Self::GateUp => Target::Hidden,
+            Self::Qkv | Self::Router | Self::GateUp | Self::Latent => Target::Hidden,
+Self::SharedDown => Target::Side,
             Self::AttentionOutput | Self::Down => Target::Output,
             Self::Logits => Target::Logits,
         }
@@ -176,30 +328,16 @@ impl ProjectionKind {
             Self::AttentionOutput => "attention_out",
             Self::Router => "route",
             Self::GateUp => "gate_up",
-            Self::Down => "down",
+            Self::Down | Self::SharedDown => "down",
+Self::Latent => "latent",
             Self::Logits => "logits",
         }
-    }
-}
-
-impl Projection {
-    /// The floats in a row of results, with their padding.
-    pub fn width(&self) -> usize {
-        let end = |matrix: &Matrix| matrix.column + matrix.rows.next_multiple_of(LANES);
-        self.matrices.last().map_or(0, end)
     }
 }
 
 impl Epilogue {
     pub fn is_empty(&self) -> bool {
         self.bias.is_none() && self.norm.is_none()
-    }
-}
-
-impl Activate {
-    /// The floats in a row of `hidden`.
-    pub fn hidden_width(&self) -> usize {
-        self.up_column.unwrap_or(0) + self.width.next_multiple_of(LANES)
     }
 }
 
@@ -214,7 +352,12 @@ pub fn weights_of(projections: &[Projection]) -> impl Iterator<Item = TensorId> 
 /// The weights that multiply `input` as it is before the first of `ops`. Their types decide how a
 /// backend quantises it. All experts count, so that the rounding does not depend on the batch.
 pub fn input_readers(ops: &[Op]) -> impl Iterator<Item = TensorId> {
-    let keeps_input = |op: &&Op| !matches!(op, Op::Norm(_) | Op::Attend { .. } | Op::Activate(_));
+    let keeps_input = |op: &&Op| {
+        !matches!(
+            op,
+            Op::Norm(_) | Op::Select(_) | Op::Attend { .. } | Op::Scan(_) | Op::Activate(_)
+        )
+    };
     ops.iter().take_while(keeps_input).flat_map(|op| {
         weights_of(match op {
             Op::Project(projection) => std::slice::from_ref(projection),

@@ -4,8 +4,9 @@ use std::ops::Range;
 
 use crate::kv_layout::KvLayout;
 use crate::layer::{AttentionSpec, Experts};
-use crate::ops::{Op, Target};
-use crate::tensor::{TensorId, TensorSpec};
+use crate::ops::{LogitScaling, Op, Target};
+use crate::rows::{LANES, RowShape};
+use crate::tensor::{TensorId, TensorShape, TensorSpec};
 
 pub struct Program {
     pub width: usize,
@@ -19,8 +20,8 @@ pub struct Program {
     pub kv: KvLayout,
 }
 
-/// Ops that take nothing but the residual stream and the RoPE angles from those before them, so
-/// that they can run on another backend.
+/// Ops that take nothing but the residual stream and the token's inputs from those before them,
+/// so that they can run on another backend.
 #[derive(Clone, Debug)]
 pub struct Segment {
     pub ops: Vec<Op>,
@@ -31,19 +32,36 @@ pub struct Segment {
 pub struct BufferWidths {
     pub input: usize,
     pub hidden: usize,
-    pub rope: usize,
+    pub side: usize,
+pub token_inputs: usize,
     /// Zero for a model that makes embeddings.
     pub logits: usize,
     pub experts: Option<Experts>,
     /// The same for the rows that experts work on: what `down` reads, and gate with up.
     pub expert_input: usize,
     pub expert_hidden: usize,
+    /// For matrices that belong to one head: the most heads, and the widest input.
+    pub heads: usize,
+    pub head_input: usize,
 }
 
 impl BufferWidths {
     /// The pairs of a token and one of its experts in a step of `tokens`.
     pub fn routed_rows(&self, tokens: usize) -> usize {
         self.experts.map_or(0, |experts| tokens * experts.used)
+    }
+
+    /// The shapes that `hidden` takes in such a step.
+    pub fn hidden_shapes(&self, tokens: usize) -> [RowShape; 2] {
+        [(tokens, self.hidden), (self.routed_rows(tokens), self.expert_hidden)]
+            .map(|(rows, width)| RowShape { rows, width })
+    }
+
+    /// The shapes of inputs that have several rows for a token, one for each expert or head.
+    pub fn split_input_shapes(&self, tokens: usize, width: usize) -> [RowShape; 2] {
+        let routed = (self.routed_rows(tokens), width.max(self.expert_input));
+        [routed, (tokens * self.heads, self.head_input)]
+            .map(|(rows, width)| RowShape { rows, width })
     }
 }
 
@@ -63,18 +81,27 @@ impl Program {
     }
 
     /// `None` if its outputs are embeddings.
-    pub fn logit_scale(&self) -> Option<f32> {
+    pub fn logit_scaling(&self) -> Option<LogitScaling> {
         self.segments[self.head()]
             .ops
             .iter()
             .find_map(|op| match op {
-                Op::Sample { scale, .. } => Some(*scale),
+                Op::Sample { scaling, .. } => Some(*scaling),
                 _ => None,
             })
     }
 
     pub fn tensor(&self, id: TensorId) -> &TensorSpec {
         &self.tensors[id.0]
+    }
+
+    /// The size of all tensors that are vectors.
+    pub fn vector_bytes(&self) -> usize {
+        let bytes = |tensor: &TensorSpec| match tensor.shape {
+            TensorShape::Vector(len) => 4 * len,
+            TensorShape::Matrix { .. } => 0,
+        };
+        self.tensors.iter().map(bytes).sum()
     }
 
     pub fn ops(&self) -> impl Iterator<Item = &Op> {
@@ -95,17 +122,26 @@ impl Program {
         };
         for op in self.ops() {
             match op {
-                Op::RopeAngles(tables) => widths.rope = tables.width(),
+                Op::RopeAngles(tables) => widths.token_inputs = tables.width(),
+Op::EmbedLayers(inputs) => widths.token_inputs = inputs.column + inputs.width,
                 Op::Project(projection) => {
                     widths.input = widths.input.max(projection.cols);
-                    if projection.kind.target() == Target::Hidden {
-                        widths.hidden = widths.hidden.max(projection.width());
+                    match projection.kind.target() {
+                        Target::Hidden => widths.hidden = widths.hidden.max(projection.stride),
+                        Target::Side => widths.side = widths.side.max(self.width),
+                        Target::Output | Target::Logits => {}
                     }
                 }
+                Op::ProjectHeads(op) => {
+                    widths.heads = widths.heads.max(op.from.count);
+                    widths.head_input = widths.head_input.max(op.from.len);
+                }
+                Op::Scan(scan) => widths.side = widths.side.max(scan.spec.tiles() * LANES),
+                
                 Op::Experts(bank) => {
                     widths.experts = Some(bank.experts);
                     widths.expert_input = widths.expert_input.max(bank.activate.width);
-                    widths.expert_hidden = widths.expert_hidden.max(bank.activate.hidden_width());
+                    widths.expert_hidden = widths.expert_hidden.max(bank.activate.stride);
                 }
                 Op::Sample { .. } => widths.logits = self.vocab_size,
                 _ => {}

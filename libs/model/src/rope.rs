@@ -16,6 +16,16 @@ pub struct Rope {
     pub magnitude: Option<f32>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub long: Option<LongRope>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub query_growth: Option<QueryGrowth>,
+}
+
+/// Queries are multiplied by `1 + beta * ln(1 + floor(position / period))`, as in Ministral 3.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct QueryGrowth {
+    pub beta: f32,
+    pub period: usize,
 }
 
 /// The divisors to use when the model is served with a context above `original_context`.
@@ -46,6 +56,7 @@ impl Rope {
             divisors: Vec::new(),
             magnitude: None,
             long: None,
+ query_growth: None,
         }
     }
 
@@ -71,7 +82,7 @@ impl Rope {
 /// Makes a position's row of tables, with one table for each of the model's RoPEs.
 ///
 /// A table has a cosine for each rotated value, and then a sine for each. The sine is negated for
-/// the first value of a pair.
+/// the first value of a pair. If queries grow, their factor follows.
 #[derive(Clone, Debug)]
 pub struct RopeTables(Vec<Table>);
 
@@ -80,6 +91,7 @@ struct Table {
     frequencies: Vec<f32>,
     magnitude: f64,
     pairing: RopePairing,
+ query_growth: Option<QueryGrowth>,
 }
 
 impl RopeTables {
@@ -88,6 +100,7 @@ impl RopeTables {
             frequencies: rope.frequencies(context),
             magnitude: rope.magnitude.unwrap_or(1.0).into(),
             pairing: rope.pairing,
+ query_growth: rope.query_growth,
         };
         Self(ropes.iter().map(table).collect())
     }
@@ -96,7 +109,7 @@ impl RopeTables {
     pub fn offset(&self, index: usize) -> usize {
         self.0[..index]
             .iter()
-            .map(|table| 4 * table.frequencies.len())
+            .map(|table| 4 * table.frequencies.len() + usize::from(table.query_growth.is_some()))
             .sum()
     }
 
@@ -129,6 +142,9 @@ impl Table {
             cosines[second] = cos;
             sines[first] = -sin;
             sines[second] = sin;
+        }
+        if let Some(QueryGrowth { beta, period }) = self.query_growth {
+            sines[2 * pairs] = 1.0 + beta * ((1 + position / period) as f64).ln() as f32;
         }
     }
 }

@@ -5,6 +5,12 @@ use std::slice::ChunksExactMut;
 /// The floats in a cache line. Rows, and the results of each matrix, are padded to a multiple.
 pub const LANES: usize = 16;
 
+#[derive(Clone, Copy, Default)]
+pub struct RowShape {
+    pub rows: usize,
+    pub width: usize,
+}
+
 /// It has a row for each token. Rows are aligned, and padded to whole vectors.
 pub struct Rows {
     values: Vec<f32>,
@@ -23,6 +29,12 @@ impl Rows {
             start,
             stride: stride(width),
         }
+    }
+
+    /// Of several shapes that a buffer takes in turn, the one that needs the most room.
+    pub fn largest(shapes: &[RowShape]) -> RowShape {
+        let by_bytes = |shape: &&RowShape| Self::bytes(shape.rows, shape.width);
+        shapes.iter().max_by_key(by_bytes).copied().unwrap_or_default()
     }
 
     pub fn bytes(rows: usize, width: usize) -> usize {

@@ -33,6 +33,10 @@ pub struct EmbeddingSpec {
     pub scale: f32,
     /// Adds a learned vector for each position and one for the token type, as BERT does.
     pub learned_positions: bool,
+    /// Each layer ends with a small gated network that takes in an embedding of this size, which
+    /// is its own, as in Gemma 4's edge models.
+    #[serde(default)]
+    pub layer_input_size: Option<usize>,
 }
 
 /// What follows the last layer: a norm, and then logits or an embedding.
@@ -42,6 +46,9 @@ pub struct HeadSpec {
     pub norm: NormKind,
     pub norm_epsilon: f32,
     pub output: HeadOutput,
+    /// Logits become `cap * tanh(logit / cap)`.
+    #[serde(default)]
+    pub logit_cap: Option<f32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -81,16 +88,7 @@ pub struct LlamaShape {
 impl ModelSpec {
     /// A Llama with an untied head. `shape.layers` must be small enough to allocate.
     pub fn llama(name: String, shape: LlamaShape) -> Self {
-        let attention = AttentionSpec {
-            heads: shape.heads,
-            kv_heads: shape.kv_heads,
-            head_size: shape.head_size,
-            scale: 1.0 / (shape.head_size as f32).sqrt(),
-            mask: Mask::Causal,
-            rope: Some(0),
-            qk_norm: None,
-            biases: AttentionBiases::default(),
-        };
+        let attention = AttentionSpec::plain(shape.heads, shape.kv_heads, shape.head_size);
         let mlp = MlpSpec {
             width: shape.ffn_width,
             activation: Activation::Silu,
@@ -104,8 +102,9 @@ impl ModelSpec {
                 kind: NormKind::Rms,
                 placement: NormPlacement::Input,
                 epsilon: shape.norm_epsilon,
-            },
-        };
+},
+output_scale: None,
+};
         Self {
             name,
             architecture: "llama".into(),
@@ -115,6 +114,7 @@ impl ModelSpec {
             embedding: EmbeddingSpec {
                 scale: 1.0,
                 learned_positions: false,
+layer_input_size: None,
             },
             ropes: vec![shape.rope],
             layers: vec![layer; shape.layers],
@@ -126,35 +126,31 @@ impl ModelSpec {
                     tied: false,
                     scale: 1.0,
                 },
+logit_cap: None,
             },
         }
     }
 
     /// The attention of each layer that has one.
     pub fn attentions(&self) -> impl Iterator<Item = &AttentionSpec> {
-        self.layers.iter().map(|layer| {
-            let Mixer::Attention(attention) = &layer.mixer;
-            attention
-        })
+        self.layers.iter().filter_map(LayerSpec::attention)
     }
 
     pub fn attentions_mut(&mut self) -> impl Iterator<Item = &mut AttentionSpec> {
-        self.layers.iter_mut().map(|layer| {
-            let Mixer::Attention(attention) = &mut layer.mixer;
-            attention
-        })
+        self.layers.iter_mut().filter_map(LayerSpec::attention_mut)
     }
 
     /// Turns each layer's feed-forward network into a mixture of such networks.
     pub fn use_experts(&mut self, experts: Experts, routing: Routing) {
         for layer in &mut self.layers {
-            let expert = *layer.ffn.mlp();
-            layer.ffn = FeedForward::Moe(MoeSpec {
-                experts,
-                routing,
-                expert,
-            });
+            layer.ffn = FeedForward::Moe(MoeSpec::new(experts, routing, *layer.ffn.mlp()));
         }
+    }
+
+    /// The mixture of each layer that has one.
+    pub fn mixtures_mut(&mut self) -> impl Iterator<Item = &mut MoeSpec> {
+        let networks = self.layers.iter_mut().map(|layer| &mut layer.ffn);
+        networks.filter_map(FeedForward::moe_mut)
     }
 
     /// Turns Llama's layers into those of a BERT encoder.

@@ -1,5 +1,9 @@
 //! What a layer remembers of a sequence, and the form in which the host stores it.
 
+use std::ops::Range;
+
+use crate::rows::LANES;
+
 /// The positions in one KV block, which is the unit in which the KV cache is allocated and shared.
 pub const BLOCK_TOKENS: usize = 32;
 /// A strip is this many f16 values, which is one cache line.
@@ -13,12 +17,34 @@ pub enum StateSpec {
     Window { shape: KvShape, window: usize },
     /// Keys and values that are valid only in the step that made them, as an encoder's are.
     Transient(KvShape),
+    /// A state of fixed size. It cannot be cut back, so a prefix is reused only from a checkpoint.
+    Recurrent(StateShape),
 }
 
 impl StateSpec {
-    pub fn shape(self) -> KvShape {
+    /// `None` for a recurrent state.
+    pub fn kv_shape(self) -> Option<KvShape> {
         match self {
-            Self::Full(shape) | Self::Window { shape, .. } | Self::Transient(shape) => shape,
+            Self::Full(shape) | Self::Window { shape, .. } | Self::Transient(shape) => Some(shape),
+            Self::Recurrent(_) => None,
+        }
+    }
+
+    /// The size of one layer's part of a block.
+    pub fn host_bytes(self) -> usize {
+        match self {
+            Self::Full(shape) | Self::Window { shape, .. } | Self::Transient(shape) => {
+                shape.host_bytes()
+            }
+            Self::Recurrent(shape) => shape.part_bytes(),
+        }
+    }
+
+    /// The blocks of one recurrent state, and zero for keys and values.
+    pub fn state_blocks(self) -> usize {
+        match self {
+            Self::Recurrent(shape) => shape.blocks(),
+            Self::Full(_) | Self::Window { .. } | Self::Transient(_) => 0,
         }
     }
 
@@ -26,7 +52,7 @@ impl StateSpec {
     pub fn first_block(self, position: usize) -> usize {
         match self {
             Self::Window { window, .. } => (position + 1).saturating_sub(window) / BLOCK_TOKENS,
-            Self::Full(_) | Self::Transient(_) => 0,
+            Self::Full(_) | Self::Transient(_) | Self::Recurrent(_) => 0,
         }
     }
 
@@ -40,6 +66,8 @@ impl StateSpec {
                 all.min((window - 1 + chunk_tokens).div_ceil(BLOCK_TOKENS) + 1)
             }
             Self::Full(_) | Self::Transient(_) => all,
+            // The state that a step reads, and the one that it writes.
+            Self::Recurrent(shape) => 2 * shape.blocks(),
         }
     }
 }
@@ -50,21 +78,39 @@ impl StateSpec {
 /// head starts with its keys, as a strip of the 32 positions for each dimension. Its values follow
 /// in slabs of 32 dimensions, with a strip for each position. Attention can then form both its
 /// scores and its results as weighted sums of strips.
+///
+/// A latent head is its own key and value, and has only the slabs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct KvShape {
     pub kv_heads: usize,
     pub head_size: usize,
+    /// For latent attention: how many of a key's first dimensions are also its value.
+    pub latent_size: Option<usize>,
 }
 
 impl KvShape {
     #[inline]
-    pub fn slabs(self) -> usize {
-        self.head_size.div_ceil(STRIP)
+    pub fn value_size(self) -> usize {
+        self.latent_size.unwrap_or(self.head_size)
+    }
+
+    /// The slabs that a result is summed from.
+    #[inline]
+    pub fn value_slabs(self) -> usize {
+        self.value_size().div_ceil(STRIP)
+    }
+
+    #[inline]
+    pub fn key_strips(self) -> usize {
+        match self.latent_size {
+            None => self.head_size,
+            Some(_) => 0,
+        }
     }
 
     #[inline]
     pub fn head_strips(self) -> usize {
-        self.head_size + self.slabs() * BLOCK_TOKENS
+        self.key_strips() + self.head_size.div_ceil(STRIP) * BLOCK_TOKENS
     }
 
     /// The size of the layer's part of a KV block.
@@ -80,7 +126,62 @@ impl KvShape {
 
     /// The same for a value.
     pub fn value_index(self, head: usize, token: usize, dim: usize) -> usize {
-        let strip = self.head_size + dim / STRIP * BLOCK_TOKENS + token;
+        let strip = self.key_strips() + dim / STRIP * BLOCK_TOKENS + token;
         (head * self.head_strips() + strip) * STRIP + dim % STRIP
     }
+}
+
+/// The recurrent state of one layer, in f32. It is cut into pieces of one size, so that it can lie
+/// in any blocks of the KV pool, and so that a piece is one thread's task.
+///
+/// A piece is made of lines of sixteen values. First come the tiles of a scan, with a line for each
+/// dimension of the keys. The other pieces have the convolution's past inputs: for each sixteen
+/// channels, a line for each earlier token, oldest first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct StateShape {
+    pub tiles: usize,
+    pub pieces: usize,
+    pub piece_lines: usize,
+    /// How many times sixteen channels a piece of the convolution has.
+    pub piece_vectors: usize,
+    pub pieces_per_block: usize,
+}
+
+impl StateShape {
+    /// All in one block.
+    pub(crate) fn new(channels: usize, taps: usize, tiles: usize, piece_lines: usize) -> Self {
+        let piece_vectors = piece_lines / (taps - 1);
+        let pieces = tiles + channels.div_ceil(LANES * piece_vectors);
+        Self {
+            tiles,
+            pieces,
+            piece_lines,
+            piece_vectors,
+            pieces_per_block: pieces,
+        }
+    }
+
+    /// The same, spread over blocks that have about `bytes` for each layer.
+    pub(crate) fn in_parts_of(self, bytes: usize) -> Self {
+        Self {
+            pieces_per_block: (bytes / self.piece_bytes()).clamp(1, self.pieces),
+            ..self
+        }
+    }
+
+    pub fn convolution_pieces(self) -> Range<usize> {
+        self.tiles..self.pieces
+    }
+
+    pub fn piece_bytes(self) -> usize {
+        4 * LANES * self.piece_lines
+    }
+
+    pub fn blocks(self) -> usize {
+        self.pieces.div_ceil(self.pieces_per_block)
+    }
+
+    fn part_bytes(self) -> usize {
+self.pieces_per_block * self.piece_bytes()
+}
 }

@@ -28,6 +28,8 @@ pub enum TensorShape {
 #[serde(rename_all = "snake_case")]
 pub enum Group {
     Embedding,
+    /// What makes the inputs for each layer. Like the embedding, it stays on the host.
+    LayerInputs,
     Layer(u32),
     Expert { layer: u32, expert: u32 },
     Head,
@@ -37,7 +39,7 @@ impl Group {
     pub fn layer(self) -> Option<u32> {
         match self {
             Self::Layer(layer) | Self::Expert { layer, .. } => Some(layer),
-            Self::Embedding | Self::Head => None,
+            Self::Embedding | Self::LayerInputs | Self::Head => None,
         }
     }
 }

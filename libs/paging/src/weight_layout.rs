@@ -74,7 +74,7 @@ impl WeightLayout {
                 Group::Embedding if tied_output => head.push(units.len()),
                 Group::Head if !tied_output => head.push(units.len()),
                 // A tied model's head page holds only a norm, which workers copy.
-                Group::Embedding | Group::Head => {}
+                Group::Embedding | Group::LayerInputs | Group::Head => {}
                 Group::Expert { .. } => {
                     let class = expert_classes
                         .iter()
@@ -115,7 +115,7 @@ impl WeightLayout {
             host_bytes: weight_bytes,
             embedding_units: pages
                 .iter()
-                .take_while(|page| page.group == Group::Embedding)
+                .take_while(|page| matches!(page.group, Group::Embedding | Group::LayerInputs))
                 .count(),
             ring_frame_bytes: if padded - largest < largest / 8 {
                 padded

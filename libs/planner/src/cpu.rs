@@ -1,12 +1,14 @@
 //! The size of the CPU backend's buffers. A test there checks it against what is allocated.
 
-use jitllm_model::{Activations, AttentionSpec, Program, Rows, STRIP};
+use jitllm_model::{Activations, AttentionSpec, Program, RowShape, Rows, STRIP};
 
 /// Attention splits long contexts into spans of this many positions.
 const SPAN: usize = 256;
 /// The query rows that attention may keep results for, for each thread and span.
 const SPAN_ROWS_PER_THREAD: usize = 96;
-const ATTENTION_BYTES_PER_THREAD: usize = 76_032;
+/// It keeps results for at most this many spans, however long the context.
+const KEPT_SPANS: usize = 9;
+const ATTENTION_BYTES_PER_THREAD: usize = 85_248;
 const SAMPLER_BYTES_PER_LOGIT: usize = 16;
 
 /// For steps of up to `tokens` tokens.
@@ -14,15 +16,18 @@ pub fn cpu_scratch_bytes(program: &Program, tokens: usize, threads: usize) -> us
     let widths = program.buffer_widths();
     let routed_rows = widths.routed_rows(tokens);
     let rows = tokens.max(routed_rows);
-    let span_rows = threads * SPAN_ROWS_PER_THREAD * program.context.div_ceil(SPAN);
+    let span_rows = threads * SPAN_ROWS_PER_THREAD * program.context.div_ceil(SPAN).min(KEPT_SPANS);
+let hidden = Rows::largest(&widths.hidden_shapes(tokens));
+let input = RowShape { rows: tokens, width: widths.input };
     let partial_bytes = |attention: &AttentionSpec| {
-        let floats = attention.head_size.next_multiple_of(STRIP) + 2;
+        let floats = attention.kv_shape().value_size().next_multiple_of(STRIP) + 2;
         4 * floats * span_rows.max(tokens * attention.heads)
     };
-    Activations::bytes(tokens, program.width, widths.rope, widths.logits)
-        + input_bytes(tokens, widths.input)
-        + input_bytes(routed_rows, program.width.max(widths.expert_input))
-        + Rows::bytes(rows, widths.hidden.max(widths.expert_hidden))
+    Activations::bytes(tokens, program.width, widths.token_inputs, widths.logits)
+        + input_bytes(&[input])
++ input_bytes(&widths.split_input_shapes(tokens, program.width))
++ Rows::bytes(hidden.rows, hidden.width)
++ Rows::bytes(tokens, widths.side)
         + Rows::bytes(rows, program.width)
         + program.attentions().map(partial_bytes).max().unwrap_or(0)
         + threads * (ATTENTION_BYTES_PER_THREAD + SAMPLER_BYTES_PER_LOGIT * widths.logits)
@@ -30,7 +35,8 @@ pub fn cpu_scratch_bytes(program: &Program, tokens: usize, threads: usize) -> us
 
 /// An input is kept as floats, and quantised with a cache line for each 32 values. The quantised
 /// form has a spare line in each row, and 16 spare rows.
-fn input_bytes(rows: usize, cols: usize) -> usize {
-    let lines = 2 * cols.div_ceil(64) + 1;
-    Rows::bytes(rows, cols) + (rows + 16) * lines * 64
+fn input_bytes(shapes: &[RowShape]) -> usize {
+    let floats = Rows::largest(shapes);
+    let lines = |shape: &RowShape| (shape.rows + 16) * (2 * shape.width.div_ceil(64) + 1);
+    Rows::bytes(floats.rows, floats.width) + 64 * shapes.iter().map(lines).max().unwrap_or(0)
 }

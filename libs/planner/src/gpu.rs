@@ -5,7 +5,7 @@ use std::ops::Range;
 use jitllm_container::ModelFile;
 use jitllm_container::layout::RUN_LEN;
 use jitllm_model::{
-    AttentionSpec, BLOCK_TOKENS, BatchLimits, Group, KvLayout, KvShape, LANES, Mask, Program,
+    AttentionSpec, BLOCK_TOKENS, BatchLimits, Group, KvLayout, LANES, Mask, Program, StateSpec,
 };
 
 /// Rows of logits computed at once. A row is as wide as the vocabulary, so a whole batch would be
@@ -16,8 +16,9 @@ pub const HOST_LOGIT_ROWS: usize = 16;
 pub const MAX_ALTERNATIVES: usize = 20;
 /// A sampled token and its alternatives, each with a log-probability.
 pub const RESULT_BYTES: usize = 8 * (1 + MAX_ALTERNATIVES);
-/// The words that describe a token, an attention task and a sample request to the kernels.
+/// The words that describe a token, a chunk, an attention task and a sample request to the kernels.
 pub const TOKEN_WORDS: usize = 4;
+pub const CHUNK_WORDS: usize = 4;
 pub const TASK_WORDS: usize = 8;
 pub const REQUEST_WORDS: usize = 8;
 /// Small steps split their positions into spans, so that they too fill the device: into this many.
@@ -26,8 +27,13 @@ pub const MAX_SPLITS: usize = 256;
 pub const VECTOR_VALUES: usize = 8;
 
 /// The size of one layer's part of a KV block on a device.
-pub fn kv_layer_bytes(shape: KvShape) -> usize {
-    shape.kv_heads * 2 * BLOCK_TOKENS * shape.head_size.div_ceil(VECTOR_VALUES) * 16
+pub fn kv_layer_bytes(state: StateSpec) -> usize {
+    let Some(shape) = state.kv_shape() else {
+        return state.host_bytes();
+    };
+    // A latent head is its own key and value.
+    let halves = if shape.latent_size.is_some() { 1 } else { 2 };
+    shape.kv_heads * halves * BLOCK_TOKENS * shape.head_size.div_ceil(VECTOR_VALUES) * 16
 }
 
 /// The floats in a row of the residual stream.
@@ -47,7 +53,7 @@ pub struct TaskShape {
 impl TaskShape {
     pub fn of(attention: &AttentionSpec) -> Self {
         // The queries must fit in the 16 KiB of workgroup memory that is left beside the scores.
-        let most = (2048 / attention.head_size.next_power_of_two()).clamp(4, 16);
+        let most = (2048 / attention.kv_shape().head_size.next_power_of_two()).clamp(4, 16);
         let heads_per_kv_head = attention.heads_per_kv_head();
         Self {
             heads_per_kv_head,
@@ -71,7 +77,7 @@ impl TaskShape {
 /// The buffers of a step, in bytes.
 pub struct BufferSizes {
     /// Under the names that kernels know them by.
-    pub storage: [(&'static str, usize); 13],
+    pub storage: [(&'static str, usize); 14],
     /// What goes to the device in a step, apart from block tables.
     pub upload: usize,
     /// The most that comes back at once.
@@ -88,28 +94,27 @@ impl BufferSizes {
         let widths = program.buffer_widths();
         let routed_rows = widths.routed_rows(tokens);
         let output_rows = tokens.max(routed_rows);
-        let input_runs = usize::max(
-            tokens * widths.input.div_ceil(RUN_LEN),
-            routed_rows * widths.expert_input.div_ceil(RUN_LEN),
-        );
+        let input_runs = (tokens * widths.input.div_ceil(RUN_LEN))
+            .max(routed_rows * widths.expert_input.div_ceil(RUN_LEN))
+            .max(tokens * widths.heads * widths.head_input.div_ceil(RUN_LEN));
         let hidden = usize::max(tokens * widths.hidden, routed_rows * widths.expert_hidden);
         let parts = tokens.max(MAX_SPLITS);
         let partials = program.attentions().map(|attention| {
-            parts * attention.heads * 16 * (2 * attention.head_size.div_ceil(VECTOR_VALUES) + 1)
+            let value_size = attention.kv_shape().value_size();
+parts * attention.heads * 16 * (2 * value_size.div_ceil(VECTOR_VALUES) + 1)
         });
         let shapes = TaskShape::distinct(program);
         let tasks: usize = shapes
             .iter()
             .map(|shape| parts * shape.heads_per_kv_head.div_ceil(4))
             .sum();
-        let token_words = TOKEN_WORDS + widths.rope + 1 + REQUEST_WORDS;
+        let token_words = TOKEN_WORDS + widths.token_inputs + CHUNK_WORDS + 1 + REQUEST_WORDS;
         let plan = 4 * (tokens * token_words + tasks * TASK_WORDS);
         let stream = 4 * tokens * stream_width(program);
         let logit_row = 4 * widths.logits.next_multiple_of(LANES);
         let results = tokens * RESULT_BYTES;
-        let all_layers = program
-            .attentions()
-            .map(|attention| kv_layer_bytes(attention.kv_shape()));
+        let groups = program.kv.groups().iter();
+let all_layers = groups.map(|group| group.layers.len() * kv_layer_bytes(group.state));
         Self {
             storage: [
                 ("stream", stream),
@@ -118,7 +123,8 @@ impl BufferSizes {
                 ("input_scales", input_runs * 8),
                 ("hidden", 4 * hidden),
                 ("output", 4 * output_rows * stream_width(program)),
-                ("partials", partials.max().unwrap_or(0)),
+                ("side", 4 * tokens * widths.side.next_multiple_of(RUN_LEN)),
+("partials", partials.max().unwrap_or(0)),
                 ("routes", 8 * output_rows),
                 ("order", 4 * output_rows),
                 ("jobs", 16 * output_rows),
@@ -184,7 +190,8 @@ impl GpuFootprint {
                     layers[layer as usize] += bytes
                 }
                 Group::Embedding if !spec.has_tied_output() => {}
-                Group::Head if spec.pooling().is_some() => {}
+                Group::LayerInputs => {}
+Group::Head if spec.pooling().is_some() => {}
                 Group::Embedding | Group::Head => head += bytes,
             }
         }
@@ -197,9 +204,7 @@ impl GpuFootprint {
         layer_weights: Vec<u64>,
         head_weights: u64,
     ) -> Self {
-        let slots = program
-            .attentions()
-            .map(|attention| kv_layer_bytes(attention.kv_shape()));
+        let slots = program.kv.slots(0..program.layers(), kv_layer_bytes).bytes.into_iter();
         Self {
             buffers: BufferSizes::new(program, limits),
             kv: program.kv.clone(),
@@ -237,7 +242,11 @@ impl GpuFootprint {
         buffers.max(blocks * self.largest_slot) as u64
     }
 
-    pub(crate) fn blocks_for(&self, tokens: usize) -> usize {
+    pub(crate) fn can_split_at(&self, layer: usize) -> bool {
+self.kv.can_split_at(layer)
+}
+
+pub(crate) fn blocks_for(&self, tokens: usize) -> usize {
         self.kv.blocks_for(tokens, self.chunk_tokens)
     }
 

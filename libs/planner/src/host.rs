@@ -35,7 +35,8 @@ pub struct WorkerLimits {
 impl WorkerLimits {
     /// Refuses a KV pool in which not even one token would fit.
     pub fn check(&self, spec: &ModelSpec) -> Result<(), String> {
-        let least = KvLayout::new(spec, self.context).all_groups_bytes() as u64;
+        let layout = KvLayout::new(spec, self.context);
+let least = (layout.least_blocks() * layout.whole_block().block_bytes()) as u64;
         if self.kv_bytes.is_some_and(|bytes| bytes < least) {
             let least = size(least.next_multiple_of(1 << 10));
             return Err(format!(
@@ -50,7 +51,9 @@ impl WorkerLimits {
 pub struct HostPlan {
     pub program: Arc<Program>,
     pub batch: BatchLimits,
-    /// Reserved at load: the buffers, and a first KV block for each group.
+/// The tokens that a step would have, if the budget had room for their buffers.
+pub wanted_tokens: usize,
+    /// Reserved at load: the buffers, the vectors that the CPU copies, and the KV blocks for one token.
     pub fixed_bytes: u64,
     limits: WorkerLimits,
     budget: u64,
@@ -68,7 +71,12 @@ pub fn kv_bytes_per_token(spec: &ModelSpec) -> u64 {
 
 /// How many entries of this size may wait for the disk. More are dropped, so no stream waits.
 pub fn disk_cache_backlog(entry_bytes: usize) -> usize {
-    (DISK_BACKLOG_BYTES / entry_bytes).clamp(16, 1024)
+    (DISK_BACKLOG_BYTES / entry_bytes.max(1)).clamp(16, 1024)
+}
+
+/// The same for checkpoints, of which a prompt may leave two in quick succession.
+pub fn checkpoint_backlog(checkpoint_bytes: usize) -> usize {
+    (DISK_BACKLOG_BYTES / checkpoint_bytes).clamp(2, 64)
 }
 
 /// Where a worker would put the layers. `memory` is what each of the selection's devices has.
@@ -96,9 +104,8 @@ impl HostPlan {
         // An encoder takes each text in one step.
         let least = if spec.is_causal() { 1 } else { limits.context };
         let usual = limits.max_batch + chunk_tokens(spec);
-        let mut tokens = usual
-            .min(limits.max_batch_tokens.unwrap_or(usize::MAX))
-            .max(least);
+        let wanted_tokens = usual.min(limits.max_batch_tokens.unwrap_or(usize::MAX)).max(least);
+        let mut tokens = wanted_tokens;
         while tokens > least.max(BLOCK_TOKENS)
             && scratch_bytes(tokens) as u64 > budget / SCRATCH_SHARE
         {
@@ -109,11 +116,18 @@ impl HostPlan {
         } else {
             tokens
         };
-        let kv_bytes = program.kv.all_groups_bytes();
-        let mut fixed_bytes = scratch_bytes(tokens) + kv_bytes;
+        let layout = &program.kv;
+        let least_kv = layout.least_blocks() * layout.whole_block().block_bytes();
+        let mut fixed_bytes = scratch_bytes(tokens) + program.vector_bytes() + least_kv;
         if limits.has_disk_cache {
             // An entry also lists its tokens. A few more are being read or written.
-            fixed_bytes += (disk_cache_backlog(kv_bytes) + 4) * (kv_bytes + 8 * limits.context);
+            let waiting = |backlog: usize, bytes| (backlog + 4) * (bytes + 8 * limits.context);
+            let entry = layout.paged_bytes();
+            fixed_bytes += waiting(disk_cache_backlog(entry), entry);
+            let checkpoint = layout.checkpoint_bytes();
+            if checkpoint > 0 {
+                fixed_bytes += waiting(checkpoint_backlog(checkpoint), checkpoint);
+            }
         }
         Self {
             program: Arc::new(program),
@@ -121,7 +135,8 @@ impl HostPlan {
                 tokens,
                 chunk_tokens,
             },
-            fixed_bytes: fixed_bytes as u64,
+            wanted_tokens,
+fixed_bytes: fixed_bytes as u64,
             limits,
             budget,
         }
@@ -141,7 +156,7 @@ impl HostPlan {
     ) -> usize {
         let beside = |weight_bytes: u64| {
             let bytes = self.budget.saturating_sub(self.fixed_bytes + weight_bytes);
-            self.blocks_in(bytes) + self.program.kv.groups().len()
+            self.blocks_in(bytes) + self.program.kv.least_blocks()
         };
         let unclaimed = beside(floor_bytes);
         let on_devices = self.blocks_in(devices.own_bytes().saturating_sub(file.weight_bytes()));

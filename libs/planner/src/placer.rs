@@ -157,7 +157,10 @@ impl Placer {
             .gpu_layers
             .map_or(usize::MAX, |layers| layers as usize);
         if settings.uses_gpus() {
-            asked.min(self.footprint.layers())
+            // Layers that share keys and values move together, or not at all.
+            let all = self.footprint.layers();
+            let mut counts = (0..=asked.min(all)).rev();
+            counts.find(|count| self.footprint.can_split_at(all - count)).unwrap_or(0)
         } else {
             0
         }

@@ -133,7 +133,7 @@ impl Splitter<'_> {
                 adapter: offer.adapter,
                 layers: end - count..end,
             };
-            let mut largest_first = (1..=most).rev().map(stage_of);
+            let mut largest_first = (1..=most).rev().map(stage_of).filter(|stage| self.footprint.can_split_at(stage.layers.start));
             if let Some(stage) = largest_first.find(|stage| self.stage_fits(stage, blocks, room)) {
                 end = stage.layers.start;
                 left -= stage.layers.len();

@@ -1,5 +1,6 @@
 //! Attention over paged keys and values, with one algorithm for prompts and for decoding.
 
+mod partials;
 mod span;
 mod store;
 
@@ -9,7 +10,8 @@ use std::sync::{Mutex, PoisonError};
 
 use jitllm_model::{AttentionSpec, Chunk, KvShape, Mask};
 use jitllm_sys::pool::Pool;
-use span::{Attend, HeadCache, MAX_HEAD_SIZE, MAX_TILE_ROWS, SPAN, Scratch, merge, partial_len};
+use partials::{MergeWave, Read, TokenPartials};
+use span::{Attend, HeadCache, MAX_HEAD_SIZE, MAX_TILE_ROWS, SPAN, Scratch, partial_len};
 use store::Strip;
 
 use crate::simd::{Kernel, Simd, with_const};
@@ -17,6 +19,9 @@ use crate::{Cpu, Rows};
 
 /// With fewer tiles than this for each thread, the tiles' spans become tasks of their own.
 const TILES_PER_THREAD: usize = 8;
+/// Spans that are tasks of their own are taken in waves of at least this many, so that the room for
+/// their results does not grow with the context.
+const WAVE_SPANS: usize = 8;
 
 /// Where one layer's keys and values are.
 #[derive(Clone, Copy)]
@@ -57,16 +62,10 @@ struct Task {
     first_token: usize,
     kv_head: usize,
     rows: Range<usize>,
-    spans: Range<usize>,
-}
-
-/// Where a token's partial results are, counted in partials.
-struct TokenPartials {
-    first: usize,
-    /// The distances to the same row of the next part, and of the next KV head.
-    part_stride: usize,
-    head_stride: usize,
-    parts: usize,
+/// Those of the first wave.
+spans: Range<usize>,
+/// After the last span that any of its rows sees.
+end: usize,
 }
 
 /// The plan and the results of one step's attention.
@@ -79,6 +78,11 @@ pub struct Attention {
     tasks: Vec<Task>,
     tokens: Vec<TokenPartials>,
     partials: Vec<f32>,
+    /// The spans in a wave, and the number of waves.
+    wave_spans: usize,
+    waves: usize,
+    /// With several waves: for each token and head, the partial of those so far.
+    merged: Vec<f32>,
 }
 
 impl Attention {
@@ -90,7 +94,10 @@ impl Attention {
             tasks: Vec::new(),
             tokens: Vec::new(),
             partials: Vec::new(),
-        }
+wave_spans: 0,
+waves: 0,
+merged: Vec::new(),
+}
     }
 
     /// The most memory that steps of `tokens` tokens within `context` positions use.
@@ -101,7 +108,8 @@ impl Attention {
         tokens: usize,
         context: usize,
     ) -> usize {
-        let shared_rows = threads * TILES_PER_THREAD * MAX_TILE_ROWS * context.div_ceil(SPAN);
+        let spans = context.div_ceil(SPAN).min(WAVE_SPANS + 1);
+let shared_rows = threads * TILES_PER_THREAD * MAX_TILE_ROWS * spans;
         let rows = (tokens * spec.heads).max(shared_rows);
         4 * rows * partial_len(spec.kv_shape()) + threads * size_of::<Scratch>()
     }
@@ -122,6 +130,9 @@ impl Attention {
         let tiles = shape.kv_heads * chunks.iter().map(tiles_of).sum::<usize>();
         let threads = self.scratch.len();
         let splits_spans = threads > 1 && tiles < threads * TILES_PER_THREAD;
+        let all_rows = shape.kv_heads * heads_per_kv_head * chunks.iter().map(|chunk| chunk.len).sum::<usize>();
+        self.wave_spans = threads * TILES_PER_THREAD * MAX_TILE_ROWS * WAVE_SPANS / all_rows.max(1);
+        self.waves = 1;
         self.tasks.clear();
         self.tokens.clear();
         let mut used = 0;
@@ -129,29 +140,24 @@ impl Attention {
             let rows = chunk.len * heads_per_kv_head;
             let first_token = self.tokens.len();
             let spans_of = |token: usize| geometry.visible(chunk, token).div_ceil(SPAN);
-            let parts = if splits_spans {
-                spans_of(chunk.len - 1)
-            } else {
-                1
-            };
+            let mut parts = 1;
+            if splits_spans {
+                let spans = spans_of(chunk.len - 1);
+                parts = spans.min(self.wave_spans);
+                self.waves = self.waves.max(spans.div_ceil(self.wave_spans));
+            }
             let tile_rows = rows.div_ceil(tiles_of(chunk));
             for kv_head in 0..shape.kv_heads {
                 for part in 0..parts {
                     for start in (0..rows).step_by(tile_rows) {
                         let rows = start..rows.min(start + tile_rows);
                         let end = spans_of((rows.end - 1) / heads_per_kv_head);
-                        let spans = if splits_spans {
-                            part..end.min(part + 1)
-                        } else {
-                            0..end
-                        };
+                        let spans = if splits_spans { part..part + 1 } else { 0..end };
                         self.tasks.push(Task {
                             chunk: index,
                             first_token,
                             kv_head,
-                            rows,
-                            spans,
-                        });
+                            rows, spans, end });
                     }
                 }
             }
@@ -160,14 +166,13 @@ impl Attention {
                     first: used + token * heads_per_kv_head,
                     part_stride: rows,
                     head_stride: parts * rows,
-                    parts: parts.min(spans_of(token)),
+                    parts: if splits_spans { spans_of(token) } else { 1 },
                 }));
             used += shape.kv_heads * parts * rows;
         }
-        let needed = used * partial_len(shape);
-        if self.partials.len() < needed {
-            self.partials.reserve_exact(needed - self.partials.len());
-            self.partials.resize(needed, 0.0);
+        grow(&mut self.partials, used * partial_len(shape));
+        if self.waves > 1 {
+            grow(&mut self.merged, all_rows * partial_len(shape));
         }
         self.planned = Some(geometry);
     }
@@ -182,8 +187,8 @@ impl Attention {
         cache: LayerCache,
         queries: &Rows,
     ) {
-        assert!(spec.head_size <= MAX_HEAD_SIZE);
         let shape = spec.kv_shape();
+assert!(shape.head_size <= MAX_HEAD_SIZE);
         let heads_per_kv_head = spec.heads_per_kv_head();
         let geometry = Geometry {
             shape,
@@ -193,6 +198,41 @@ impl Attention {
         if self.planned != Some(geometry) {
             self.plan(chunks, geometry);
         }
+        for wave in 0..self.waves {
+            self.run_wave(pool, wave, chunks, spec, cache, queries);
+            if self.waves > 1 {
+                self.merge_wave(pool, wave, geometry);
+            }
+        }
+    }
+
+    fn merge_wave(&mut self, pool: &mut Pool, wave: usize, geometry: Geometry) {
+        let heads = geometry.shape.kv_heads * geometry.heads_per_kv_head;
+        let sums = self.merged.chunks_exact_mut(partial_len(geometry.shape));
+        pool.for_each(sums.take(self.tokens.len() * heads).enumerate(), |(row, sum), _| {
+            let token = &self.tokens[row / heads];
+            let parts = token.parts.saturating_sub(wave * self.wave_spans);
+            let parts = token.parts_of(&self.partials, geometry, row % heads, parts.min(self.wave_spans));
+            self.cpu.run(MergeWave {
+                parts,
+                is_first: wave == 0,
+                sum,
+            });
+        });
+    }
+
+    fn run_wave(
+        &mut self,
+        pool: &mut Pool,
+        wave: usize,
+        chunks: &[Chunk],
+        spec: &AttentionSpec,
+        cache: LayerCache,
+        queries: &Rows,
+    ) {
+        let Some(geometry) = self.planned else { return };
+        let Geometry { shape, heads_per_kv_head, .. } = geometry;
+        let skipped = wave * self.wave_spans;
         let mut rest = &mut self.partials[..];
         let tasks = self.tasks.iter().map(|task| {
             let out = rest.split_off_mut(..task.rows.len() * partial_len(shape));
@@ -224,7 +264,7 @@ impl Attention {
                     visible: from_fn(|r| geometry.visible(chunk, token_of(r))),
                     window: spec.window().unwrap_or(usize::MAX),
                     scale: spec.scale,
-                    spans: task.spans.clone(),
+                    spans: task.spans.start + skipped..task.end.min(task.spans.end + skipped),
                     out,
                     scratch: &mut scratch,
                 });
@@ -233,14 +273,34 @@ impl Attention {
     }
 
     /// Writes the last run's result for a token of the step, with all heads side by side.
-    pub fn read(&self, token: usize, out: &mut [f32]) {
+    pub fn read(&self, token: usize, sinks: Option<&[f32]>, out: &mut [f32]) {
         let Some(geometry) = self.planned else { return };
+        let heads = geometry.shape.kv_heads * geometry.heads_per_kv_head;
+        let merged = TokenPartials {
+            first: token * heads,
+            part_stride: 0,
+            head_stride: geometry.heads_per_kv_head,
+            parts: 1,
+        };
+        let (partials, token) = match self.waves {
+            1 => (&self.partials, &self.tokens[token]),
+            _ => (&self.merged, &merged),
+        };
         self.cpu.run(Read {
             geometry,
-            partials: &self.partials,
-            token: &self.tokens[token],
+            partials,
+            token,
+            sinks,
             out,
         });
+    }
+}
+
+/// Takes no more memory than it must, since that is planned.
+fn grow(floats: &mut Vec<f32>, len: usize) {
+    if floats.len() < len {
+        floats.reserve_exact(len - floats.len());
+        floats.resize(len, 0.0);
     }
 }
 
@@ -252,50 +312,5 @@ impl Kernel for TileRows {
     #[inline(always)]
     fn run<S: Simd>(self, _: S) -> usize {
         S::ACCUMULATORS.min(MAX_TILE_ROWS)
-    }
-}
-
-struct Read<'a> {
-    geometry: Geometry,
-    partials: &'a [f32],
-    token: &'a TokenPartials,
-    out: &'a mut [f32],
-}
-
-impl Kernel for Read<'_> {
-    type Output = ();
-
-    #[inline(always)]
-    fn run<S: Simd>(self, s: S) {
-        let Self {
-            geometry,
-            partials,
-            token,
-            out,
-        } = self;
-        let Geometry {
-            shape,
-            heads_per_kv_head,
-            ..
-        } = geometry;
-        let len = partial_len(shape);
-        let mut merged = [0.0; MAX_HEAD_SIZE + 2];
-        for (head, out) in out.chunks_exact_mut(shape.head_size).enumerate() {
-            let kv_head = head / heads_per_kv_head;
-            let first = token.first + kv_head * token.head_stride + head % heads_per_kv_head;
-            let mut sum = &partials[first * len..][..len];
-            if token.parts > 1 {
-                merged[..len].copy_from_slice(sum);
-                for part in 1..token.parts {
-                    let next = &partials[(first + part * token.part_stride) * len..][..len];
-                    merge(s, &mut merged[..len], next);
-                }
-                sum = &merged[..len];
-            }
-            let inverse = 1.0 / sum[len - 1];
-            for (out, value) in out.iter_mut().zip(sum) {
-                *out = value * inverse;
-            }
-        }
     }
 }

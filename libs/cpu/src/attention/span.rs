@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use jitllm_model::{BLOCK_TOKENS, KvShape, STRIP};
+use jitllm_model::{BLOCK_TOKENS, KvShape, MAX_CACHED_HEAD_SIZE, STRIP};
 
 use super::store::Strip;
 use crate::LANES;
@@ -15,11 +15,11 @@ use crate::simd::{Kernel, Simd, prefetch};
 /// The most query rows in one tile, on any tier.
 pub(super) const MAX_TILE_ROWS: usize = 12;
 pub(super) const SPAN: usize = 256;
-pub(super) const MAX_HEAD_SIZE: usize = 512;
+pub(super) const MAX_HEAD_SIZE: usize = MAX_CACHED_HEAD_SIZE;
 
 /// A row's softmax so far: the weighted values, then the largest score and the sum of the weights.
 pub(super) fn partial_len(shape: KvShape) -> usize {
-    shape.slabs() * STRIP + 2
+    shape.value_slabs() * STRIP + 2
 }
 
 /// Folds a later partial into an earlier one.
@@ -60,14 +60,20 @@ impl<'a> HeadCache<'a> {
 
     #[inline(always)]
     fn keys(self, block: usize) -> &'a [Strip] {
-        self.strips(block, 0, self.shape.head_size)
+        self.strips(block, 0, self.shape.key_strips())
+    }
+
+    /// All of the head's strips.
+    #[inline(always)]
+    fn whole(self, block: usize) -> &'a [Strip] {
+        self.strips(block, 0, self.shape.head_strips())
     }
 
     #[inline(always)]
     fn values(self, block: usize, slab: usize) -> &'a [Strip] {
         self.strips(
             block,
-            self.shape.head_size + slab * BLOCK_TOKENS,
+            self.shape.key_strips() + slab * BLOCK_TOKENS,
             BLOCK_TOKENS,
         )
     }
@@ -140,11 +146,12 @@ impl<const R: usize> Attend<'_, R> {
             scratch,
         } = self;
         let len = partial_len(cache.shape);
-        let slabs = cache.shape.slabs();
+        let slabs = cache.shape.value_slabs();
         for (row, query) in scratch.queries.iter_mut().zip(queries) {
             for (scaled, value) in row.iter_mut().zip(query) {
                 *scaled = value * scale;
             }
+row[query.len()..query.len().next_multiple_of(LANES)].fill(0.0);
         }
         let Scratch {
             queries,
@@ -168,6 +175,16 @@ impl<const R: usize> Attend<'_, R> {
             let first_block = span * SPAN / BLOCK_TOKENS;
             let blocks = count.div_ceil(BLOCK_TOKENS);
             for block in skipped..blocks {
+                if cache.shape.latent_size.is_some() {
+                    let tokens = (count - block * BLOCK_TOKENS).min(BLOCK_TOKENS);
+                    let latents = Latents {
+                        slabs: cache.whole(first_block + block),
+                        next: cache.whole((first_block + block + 1).min(last_block)),
+                        vectors: cache.shape.head_size.div_ceil(LANES),
+                    };
+                    latents.score::<S, R, V>(s, queries, tokens, block * BLOCK_TOKENS, scores);
+                    continue;
+                }
                 let keys = cache.keys(first_block + block);
                 // Values are fetched during the keys, and the next span's keys during the values.
                 // Nothing has fetched the first span's keys, so they stay one block ahead of
@@ -208,7 +225,7 @@ impl<const R: usize> Attend<'_, R> {
                             .saturating_sub(block * BLOCK_TOKENS)
                             .min(BLOCK_TOKENS);
                         let keys =
-                            cache.keys((first_block + SPAN / BLOCK_TOKENS + block).min(last_block));
+                            cache.whole((first_block + SPAN / BLOCK_TOKENS + block).min(last_block));
                         let next = [&keys[slab * BLOCK_TOKENS..]];
                         sums = add_strips(
                             s,
@@ -246,6 +263,53 @@ impl<const R: usize> Attend<'_, R> {
                     out.copy_from_slice(&partials[r][..len]);
                 } else if visible[r] > span * SPAN {
                     merge(s, out, &partials[r][..len]);
+                }
+            }
+        }
+    }
+}
+
+/// A block of latent attention, whose keys lie in the form of values.
+struct Latents<'a> {
+    slabs: &'a [Strip],
+    /// The block to prefetch.
+    next: &'a [Strip],
+    /// The vectors in a key.
+    vectors: usize,
+}
+
+impl Latents<'_> {
+    /// Writes each row's scores for the block's first `tokens`, from `first` on. It takes `V`
+    /// tokens at a time, with a lane for each sixteenth dimension.
+    #[inline(always)]
+    fn score<S: Simd, const R: usize, const V: usize>(
+        &self,
+        s: S,
+        queries: &[Row; MAX_TILE_ROWS],
+        tokens: usize,
+        first: usize,
+        scores: &mut [Row; MAX_TILE_ROWS],
+    ) {
+        assert!(self.vectors <= MAX_HEAD_SIZE / LANES);
+        for token in (0..tokens).step_by(V) {
+            let mut sums = [[s.splat(0.0); V]; R];
+            for vector in 0..self.vectors {
+                let at = vector / 2 * BLOCK_TOKENS + token;
+                prefetch(self.next.as_ptr().wrapping_add(at + vector % V).cast());
+                let mut keys = [s.splat(0.0); V];
+                for (key, strip) in keys.iter_mut().zip(&self.slabs[at..][..V]) {
+                    *key = s.load_f16(&strip.as_chunks().0[vector % 2]);
+                }
+                for r in 0..R {
+                    let query = s.load(&queries[r].as_chunks().0[vector]);
+                    for v in 0..V {
+                        sums[r][v] = s.fma(keys[v], query, sums[r][v]);
+                    }
+                }
+            }
+            for (scores, sums) in scores.iter_mut().zip(sums) {
+                for (v, sum) in sums.into_iter().enumerate() {
+                    scores[first + token + v] = s.sum(sum);
                 }
             }
         }

@@ -14,7 +14,7 @@ impl Cpu {
     pub fn prefetch_keys(self, shape: KvShape, layer: &[u8]) {
         let strips: &[Strip] = layer.as_chunks().0;
         for head in strips.chunks_exact(shape.head_strips()) {
-            for strip in &head[..shape.head_size] {
+            for strip in &head[..shape.key_strips()] {
                 prefetch(strip.as_ptr());
             }
         }
@@ -65,7 +65,7 @@ impl Kernel for Store<'_> {
             .chunks_exact(shape.head_size)
             .zip(values.chunks_exact(shape.head_size));
         for (strips, (keys, values)) in strips.chunks_exact_mut(shape.head_strips()).zip(heads) {
-            let (key_strips, value_strips) = strips.split_at_mut(shape.head_size);
+            let (key_strips, value_strips) = strips.split_at_mut(shape.key_strips());
             for (strips, keys) in key_strips.chunks_mut(LANES).zip(keys.chunks(LANES)) {
                 for (strip, key) in strips.iter_mut().zip(narrow(s, keys)) {
                     strip.as_chunks_mut().0[token] = key;

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use jitllm_container::WeightType;
 use jitllm_model::ops::Rotation;
-use jitllm_model::{AttentionSpec, BLOCK_TOKENS, Batch, RopePairing};
+use jitllm_model::{AttentionSpec, BLOCK_TOKENS, Chunk, RopePairing, TensorId};
 
 use super::buffers::Buffers;
 use super::step::Step;
@@ -21,17 +21,21 @@ impl<W> Step<'_, W> {
     pub fn rope(&mut self, attention: &AttentionSpec, rotation: &Rotation) {
         let adjacent = rotation.pairing == RopePairing::Adjacent;
         let keys = attention.columns().keys;
-        let rope = &self.activations.rope;
+        let head_size = attention.kv_shape().head_size;
+        let inputs = &self.activations.token_inputs;
         let rows = self.buffers.hidden.first_mut(self.rows).enumerate();
         self.pool.for_each(rows, |(index, row), _| {
-            let table = &rope.row(index)[rotation.table_offset..][..2 * rotation.dims];
-            let (cos, sin) = table.split_at(rotation.dims);
-            for columns in [
-                0..attention.query_width(),
-                keys..keys + attention.key_width(),
-            ] {
-                self.cpu
-                    .rotate(&mut row[columns], attention.head_size, cos, sin, adjacent);
+            let (cos, rest) = inputs.row(index)[rotation.table_offset..].split_at(rotation.dims);
+            let (sin, rest) = rest.split_at(rotation.dims);
+            let rotate = |heads: &mut [f32]| {
+                self.cpu.rotate(heads, head_size, rotation.start, cos, sin, adjacent);
+            };
+            rotate(&mut row[..attention.query_width()]);
+            if attention.kv_from.is_none() {
+                rotate(&mut row[keys..][..attention.key_width()]);
+            }
+            if rotation.scales_queries {
+                self.cpu.scale(&mut row[..attention.query_width()], rest[0]);
             }
         });
         self.profile.charge("rope_store");
@@ -41,7 +45,7 @@ impl<W> Step<'_, W> {
         let shape = attention.kv_shape();
         let columns = attention.columns();
         let hidden = &self.buffers.hidden;
-        let writes = block_writes(self.batch, self.program.kv.group_of(layer));
+        let writes = block_writes(&self.chunks, self.program.kv.group_of(layer));
         let blocks = self
             .kv
             .layers_mut(writes.iter().map(|write| write.block), layer, shape);
@@ -57,26 +61,31 @@ impl<W> Step<'_, W> {
         self.profile.charge("rope_store");
     }
 
-    /// Moves the output rows of the stream to its front. The queries stay where they are.
+    /// Moves the output rows to the front of the buffers, and makes them the step's only tokens.
     pub fn keep_outputs(&mut self) {
-        for (index, row) in self.batch.output_rows.iter().enumerate() {
-            self.activations.stream.copy_row(*row, index);
+        let rows = &self.batch.output_rows;
+        if rows.len() == self.rows {
+            return;
         }
-        self.rows = self.batch.output_rows.len();
-        self.has_only_outputs = true;
+        self.add_pending();
+        for (index, row) in rows.iter().enumerate() {
+            self.activations.stream.copy_row(*row, index);
+            self.activations.token_inputs.copy_row(*row, index);
+            self.buffers.hidden.copy_row(*row, index);
+        }
+        self.rows = rows.len();
+        self.chunks = self.batch.output_chunks().into();
+        self.buffers.attention.begin_step();
     }
 
     pub fn attend(
         &mut self,
         layer: usize,
         spec: &AttentionSpec,
+        sinks: Option<TensorId>,
         types: impl Iterator<Item = WeightType>,
     ) {
-        let Self {
-            batch,
-            has_only_outputs,
-            ..
-        } = *self;
+        let Self { cpu, tensors, .. } = *self;
         let Buffers {
             input,
             hidden,
@@ -84,30 +93,31 @@ impl<W> Step<'_, W> {
             ..
         } = self.buffers;
         let cache = self.kv.layer_cache(&self.program.kv, layer);
-        attention.run(self.pool, &batch.chunks, spec, cache, hidden);
-        input.fill(
-            (self.cpu, self.pool),
-            spec.query_width(),
-            types,
-            0..self.rows,
-            |row, out| {
-                let token = if has_only_outputs {
-                    batch.output_rows[row]
-                } else {
-                    row
-                };
-                attention.read(token, out);
-            },
-        );
+        attention.run(self.pool, &self.chunks, spec, cache, hidden);
+        let sinks = sinks.map(|id| tensors.vector(id));
+        let width = spec.result_width();
+        if spec.latent.is_some() {
+            let rows = hidden.first_mut(self.rows).enumerate();
+            self.pool.for_each(rows, |(row, out), _| {
+                attention.read(row, sinks, &mut out[..width]);
+            });
+        } else {
+            input.fill((cpu, self.pool), width, types, 0..self.rows, |row, out| {
+                attention.read(row, sinks, out);
+                if spec.is_gated {
+                    cpu.gate(out, &hidden.row(row)[spec.columns().rest..], false);
+                }
+            });
+        }
         self.profile.charge("attention");
     }
 }
 
 /// In rising order of blocks. No block appears twice, since only full blocks are shared.
-fn block_writes(batch: &Batch, group: usize) -> Vec<BlockWrite> {
+fn block_writes(chunks: &[Chunk], group: usize) -> Vec<BlockWrite> {
     let mut writes = Vec::new();
     let mut row = 0;
-    for chunk in &batch.chunks {
+    for chunk in chunks {
         let Range {
             start: mut position,
             end,

@@ -10,13 +10,14 @@ use crate::attention::Attention;
 use crate::matmul::Input;
 use crate::sampler::Sampler;
 
-/// `jitllm_model::ops` says what `input`, `hidden` and `output` hold.
+/// `jitllm_model::ops` says what `input`, `hidden`, `output` and `side` hold.
 pub struct Buffers {
     pub input: Input,
-    /// The input of experts, with a row for each pair of a token and one of its experts.
-    pub routed_input: Input,
+    /// An input with a row for each pair of a token and one of its experts, or one of its heads.
+    pub split_input: Input,
     pub hidden: Rows,
     pub output: Rows,
+pub side: Rows,
     pub attention: Attention,
     pub routes: Routes,
     /// One for each thread.
@@ -28,10 +29,12 @@ impl Buffers {
         let widths = program.buffer_widths();
         let routed_rows = widths.routed_rows(settings.tokens);
         let rows = settings.tokens.max(routed_rows);
+let hidden = Rows::largest(&widths.hidden_shapes(settings.tokens));
         Self {
             input: Input::new(settings.tokens, widths.input),
-            routed_input: Input::new(routed_rows, program.width.max(widths.expert_input)),
-            hidden: Rows::new(rows, widths.hidden.max(widths.expert_hidden)),
+            split_input: Input::for_shapes(&widths.split_input_shapes(settings.tokens, program.width)),
+hidden: Rows::new(hidden.rows, hidden.width),
+side: Rows::new(settings.tokens, widths.side),
             output: Rows::new(rows, program.width),
             attention: Attention::new(settings.cpu, settings.threads),
             routes: Routes::default(),
@@ -53,7 +56,8 @@ mod tests {
         let dense = jitllm_container::seeded::llama("1b").unwrap();
         let mut mixture = dense.clone();
         mixture.use_experts(Experts { count: 8, used: 3 }, Routing::SoftmaxOverUsed);
-        for (spec, tokens, threads) in [(&dense, 1, 64), (&dense, 300, 2), (&mixture, 37, 5)] {
+        let [hybrid, latent] = ["hybrid", "latent"].map(|name| jitllm_container::seeded::shape(name).unwrap());
+for (spec, tokens, threads) in [(&dense, 1, 64), (&dense, 300, 2), (&mixture, 37, 5), (&hybrid, 99, 3), (&latent, 99, 3)] {
             let program = Program::new(spec, 5000);
             let widths = program.buffer_widths();
             let settings = CpuSettings {
@@ -64,9 +68,10 @@ mod tests {
             };
             let buffers = Buffers::new(&program, settings);
             let attention = spec.attentions().next().unwrap();
-            let bytes = Activations::bytes(tokens, program.width, widths.rope, widths.logits)
+            let bytes = Activations::bytes(tokens, program.width, widths.token_inputs, widths.logits)
                 + buffers.input.allocated_bytes()
-                + buffers.routed_input.allocated_bytes()
+                + buffers.split_input.allocated_bytes()
++ buffers.side.allocated_bytes()
                 + buffers.hidden.allocated_bytes()
                 + buffers.output.allocated_bytes()
                 + Attention::most_bytes(attention, threads, tokens, program.context)

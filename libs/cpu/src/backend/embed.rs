@@ -2,6 +2,7 @@
 
 use jitllm_container::Tensor;
 use jitllm_container::layout::{PANEL_ROWS, panel_bytes, unpack_row};
+use jitllm_model::ops::LayerInputs;
 use jitllm_model::{BackendError, RopeTables, Rows, TensorId};
 use jitllm_sys::pool::Pool;
 
@@ -10,23 +11,31 @@ use super::weights::{PageLease, PagedWeights};
 
 impl<W: PagedWeights> Step<'_, W> {
     pub fn embed(&mut self, table: TensorId, scale: f32) -> Result<(), BackendError> {
-        let ids: Vec<_> = self
-            .batch
-            .tokens
-            .iter()
-            .map(|token| *token as usize)
-            .collect();
+        let ids = self.token_ids();
+        let table = self.tensors.matrix(table);
         let stream = &mut self.activations.stream;
-        look_up(
-            self.pool,
-            self.pages,
-            self.tensors.matrix(table),
-            &ids,
-            scale,
-            stream,
-        )?;
+        look_up(self.pool, self.pages, table, &ids, scale, (stream, 0))?;
         self.profile.charge("embed");
         Ok(())
+    }
+
+    pub fn embed_layers(&mut self, op: &LayerInputs) -> Result<(), BackendError> {
+        let ids = self.token_ids();
+        let table = self.tensors.matrix(op.table);
+        let inputs = &mut self.activations.token_inputs;
+        let scale = op.table_scale * op.scale;
+        look_up(self.pool, self.pages, table, &ids, scale, (inputs, op.column))?;
+        let hidden = &self.buffers.hidden;
+        self.pool.for_each(inputs.first_mut(self.rows).enumerate(), |(row, inputs), _| {
+            let inputs = &mut inputs[op.column..][..op.width];
+            self.cpu.add_scaled(inputs, hidden.row(row), op.scale);
+        });
+        self.profile.charge("embed");
+        Ok(())
+    }
+
+    fn token_ids(&self) -> Vec<usize> {
+        self.batch.tokens.iter().map(|token| *token as usize).collect()
     }
 
     pub fn add_positions(
@@ -41,9 +50,7 @@ impl<W: PagedWeights> Step<'_, W> {
             self.pages,
             self.tensors.matrix(table),
             &positions,
-            1.0,
-            vectors,
-        )?;
+            1.0, (vectors, 0))?;
         let rows = self.activations.stream.first_mut(self.rows).enumerate();
         self.pool.for_each(rows, |(row, x), _| {
             let x = &mut x[..self.program.width];
@@ -58,21 +65,21 @@ impl<W: PagedWeights> Step<'_, W> {
         let positions: Vec<_> = self.batch.positions().collect();
         let rows = positions
             .into_iter()
-            .zip(self.activations.rope.first_mut(self.rows));
+            .zip(self.activations.token_inputs.first_mut(self.rows));
         self.pool
             .for_each(rows, |(position, row), _| tables.fill(position, row));
         self.profile.charge("embed");
     }
 }
 
-/// Decodes these rows of a table, times `scale`, into the first rows of `out`.
+/// Decodes these rows of a table, times `scale`, into the first rows of `out` from `column` on.
 fn look_up(
     pool: &mut Pool,
     pages: &impl PagedWeights,
     table: &Tensor,
     rows: &[usize],
     scale: f32,
-    out: &mut Rows,
+    (out, column): (&mut Rows, usize),
 ) -> Result<(), BackendError> {
     let ty = table.plan.ty;
     let cols = table.plan.cols;
@@ -91,8 +98,9 @@ fn look_up(
             let panel = &panels[row / PANEL_ROWS * panel_bytes(ty, cols)..];
             let mut encoded = vec![0; ty.row_bytes(cols)];
             unpack_row(ty, panel, row % PANEL_ROWS, &mut encoded);
-            ty.dequantise(&encoded, &mut out[..cols]);
-            for value in &mut out[..cols] {
+            let out = &mut out[column..][..cols];
+ty.dequantise(&encoded, out);
+for value in out {
                 *value *= scale;
             }
         });

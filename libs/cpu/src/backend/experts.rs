@@ -1,17 +1,17 @@
 //! The ops of a mixture of experts, whose weights may still be on the disk when they are chosen.
 
-use jitllm_model::ops::{ExpertBank, weights_of};
-use jitllm_model::{BackendError, Experts, Routing};
+use jitllm_model::BackendError;
+use jitllm_model::ops::{ExpertBank, Router, weights_of};
 
 use super::buffers::Buffers;
-use super::project::{activate_rows, multiply, tasks};
+use super::project::{activate_row, apply_epilogues, has_epilogues, multiply, tasks};
 use super::step::Step;
 use super::weights::{PageLease, PagedWeights};
 
 impl<W: PagedWeights> Step<'_, W> {
-    pub fn route(&mut self, experts: Experts, routing: Routing) {
+    pub fn route(&mut self, router: &Router) {
         let Buffers { hidden, routes, .. } = self.buffers;
-        routes.choose(experts, routing, hidden, self.rows);
+        routes.choose(router, self.tensors, hidden, self.rows);
     }
 
     /// Asks for all chosen experts at once, and computes each as soon as it is there.
@@ -33,7 +33,20 @@ impl<W: PagedWeights> Step<'_, W> {
             }
             self.run_experts(bank, &experts)?;
         }
+        if has_epilogues(&bank.down[0]) {
+            self.add_down_biases(bank);
+        }
         Ok(())
+    }
+
+    fn add_down_biases(&mut self, bank: &ExpertBank) {
+        let Buffers { output, routes, .. } = self.buffers;
+        let rows = output.first_mut(self.rows * bank.experts.used).enumerate();
+        self.pool.for_each(rows, |(index, row), _| {
+            let expert = routes.expert_of(index);
+            apply_epilogues(self.cpu, self.tensors, &bank.down[expert], expert, row);
+        });
+        self.profile.charge("down");
     }
 
     fn run_experts(&mut self, bank: &ExpertBank, experts: &[usize]) -> Result<(), BackendError> {
@@ -45,7 +58,7 @@ impl<W: PagedWeights> Step<'_, W> {
         } = *self;
         let Buffers {
             input,
-            routed_input,
+            split_input,
             hidden,
             output,
             routes,
@@ -58,7 +71,7 @@ impl<W: PagedWeights> Step<'_, W> {
             tokens.extend(routes.tokens_of(expert));
             rows_by_expert.push((expert, first..tokens.len()));
         }
-        routed_input.select(
+        split_input.select(
             self.pool,
             input,
             tensors.types(weights_of(&bank.gate_up)),
@@ -66,23 +79,23 @@ impl<W: PagedWeights> Step<'_, W> {
         );
         self.profile.charge("route");
 
-        hidden.set_width(bank.activate.hidden_width());
+        hidden.set_width(bank.activate.stride);
         let gate_up = rows_by_expert.iter().flat_map(|(expert, rows)| {
             tasks(tensors, &bank.gate_up[*expert], rows.clone(), rows.start)
         });
-        multiply(cpu, self.pool, pages, routed_input, gate_up, hidden)?;
+        multiply(cpu, self.pool, pages, split_input, gate_up, hidden)?;
         self.profile.charge("gate_up");
 
         let types = tensors.types(weights_of(&bank.down));
-        activate_rows(
-            cpu,
-            self.pool,
-            &bank.activate,
-            hidden,
-            tokens.len(),
-            types,
-            routed_input,
-        );
+        let row_experts = rows_by_expert
+            .iter()
+            .flat_map(|(expert, rows)| rows.clone().map(|_| *expert));
+        let rows = row_experts.zip(hidden.first_mut(tokens.len())).collect::<Vec<_>>();
+        let width = bank.activate.width;
+        split_input.fill((cpu, self.pool), width, types, rows.into_iter(), |(expert, row), out| {
+            apply_epilogues(cpu, tensors, &bank.gate_up[expert], expert, row);
+            activate_row(cpu, &bank.activate, row, None, out);
+        });
         self.profile.charge("activate");
 
         let down = rows_by_expert.iter().flat_map(|(expert, rows)| {
@@ -93,7 +106,7 @@ impl<W: PagedWeights> Step<'_, W> {
                 routes.rows_of(*expert).start,
             )
         });
-        multiply(cpu, self.pool, pages, routed_input, down, output)?;
+        multiply(cpu, self.pool, pages, split_input, down, output)?;
         self.profile.charge("down");
         Ok(())
     }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::PoisonError;
 
-use jitllm_model::ops::{Norm, Projection, weights_of};
+use jitllm_model::ops::{LogitScaling, Norm, Projection, weights_of};
 use jitllm_model::{Activations, BackendError, Output, Pooling};
 
 use super::norm::apply_norm;
@@ -16,7 +16,7 @@ impl<W: PagedWeights> Step<'_, W> {
         &mut self,
         norm: &Norm,
         logits: &Projection,
-        scale: f32,
+scaling: LogitScaling,
     ) -> Result<(), BackendError> {
         let tensors = self.tensors;
         for start in (0..self.rows).step_by(Activations::LOGIT_ROWS) {
@@ -24,13 +24,13 @@ impl<W: PagedWeights> Step<'_, W> {
             let types = tensors.types(weights_of(std::slice::from_ref(logits)));
             self.norm(Some(norm), rows.clone(), types);
             self.project(logits, rows.len())?;
-            self.sample_logits(&Vec::from_iter(rows), scale);
+            self.sample_logits(&Vec::from_iter(rows), scaling);
         }
         Ok(())
     }
 
     /// Answers the requests with these indexes, each from the next row of logits.
-    pub fn sample_logits(&mut self, requests: &[usize], scale: f32) {
+    pub fn sample_logits(&mut self, requests: &[usize], scaling: LogitScaling) {
         let samplers = &self.buffers.samplers;
         let mut outputs = vec![Output::NotFinite; requests.len()];
         let rows = self.activations.logits.first_mut(requests.len());
@@ -38,10 +38,11 @@ impl<W: PagedWeights> Step<'_, W> {
             rows.zip(requests).zip(&mut outputs),
             |((logits, index), output), thread| {
                 let logits = &mut logits[..self.program.vocab_size];
-                if scale != 1.0 {
-                    for logit in logits.iter_mut() {
-                        *logit *= scale;
-                    }
+                if scaling.scale != 1.0 {
+                    self.cpu.scale(logits, scaling.scale);
+                }
+                if let Some(cap) = scaling.cap {
+                    self.cpu.soft_cap(logits, cap);
                 }
                 let mut sampler = samplers[thread]
                     .lock()

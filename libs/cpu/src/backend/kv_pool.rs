@@ -1,11 +1,13 @@
 //! The host's memory for KV blocks.
 
 use std::io;
+use std::ops::Range;
 
-use jitllm_model::{KvLayout, KvShape, KvSlots, Program};
+use jitllm_model::{BlockPart, Chunk, KvLayout, KvShape, KvSlots, Program, StateSpec};
 use jitllm_sys::mapping::Mapping;
 
 use crate::attention::LayerCache;
+use crate::recurrent::{Line, Piece};
 
 pub struct KvPool {
     /// Address space for the largest pool. A block is touched only once the pager has granted it.
@@ -28,7 +30,7 @@ impl KvPool {
 
     pub fn set_layers(&mut self, layout: &KvLayout, layers: usize) {
         self.free_after(0);
-        self.slots = layout.slots(0..layers, KvShape::host_bytes);
+        self.slots = layout.slots(0..layers, StateSpec::host_bytes);
         self.block_bytes = self.slots.block_bytes();
     }
 
@@ -57,9 +59,55 @@ impl KvPool {
         }
     }
 
-    pub fn layer_mut(&mut self, block: u32, layer: usize, shape: KvShape) -> &mut [u8] {
-        let start = block as usize * self.block_bytes + self.slots.offset_of(layer);
-        &mut self.memory[start..][..shape.host_bytes()]
+    pub fn part_mut(&mut self, part: &BlockPart) -> &mut [u8] {
+        let start = part.block as usize * self.block_bytes + self.slots.offset_of(part.layer);
+        &mut self.memory[start..][..part.bytes.len()]
+    }
+
+    /// For each chunk, these pieces of a recurrent layer's state.
+    pub fn pieces(
+        &mut self,
+        layout: &KvLayout,
+        layer: usize,
+        chunks: &[Chunk],
+        wanted: Range<usize>,
+    ) -> Vec<Vec<Piece<'_>>> {
+        let shape = layout.state_shape(layer);
+        let group = layout.group_of(layer);
+        let blocks = shape.blocks();
+        // A chunk at position 0 reads no state. Others may share the one that they read.
+        let mut uses = Vec::new();
+        for (index, chunk) in chunks.iter().enumerate() {
+            let first = if chunk.position == 0 { blocks } else { 0 };
+            uses.extend((first..2 * blocks).map(|entry| (chunk.tables[group][entry], index, entry)));
+        }
+        uses.sort_unstable();
+
+        let mut before: Vec<&[Line]> = vec![&[]; chunks.len() * blocks];
+        let mut after: Vec<&mut [Line]> = before.iter().map(|_| Default::default()).collect();
+        let offset = self.slots.offset_of(layer);
+        let part = offset..offset + shape.pieces_per_block * shape.piece_bytes();
+        let mut all = self.memory.chunks_exact_mut(self.block_bytes);
+        let mut next = 0;
+        for same_block in uses.chunk_by(|a, b| a.0 == b.0) {
+            let (block, index, entry) = same_block[0];
+            let contents = all.nth((block - next) as usize).unwrap_or_default();
+            next = block + 1;
+            let lines = bytemuck::cast_slice_mut(&mut contents[part.clone()]);
+            if entry >= blocks {
+                after[index * blocks + entry - blocks] = lines;
+                continue;
+            }
+            for (_, index, entry) in same_block {
+                before[index * blocks + entry] = lines;
+            }
+        }
+
+        let states = before.chunks(blocks).zip(after.chunks_mut(blocks));
+        let pieces_of = |(before, after): (&[_], &mut [_])| {
+            cut_into_pieces(before, after, shape.piece_lines, wanted.clone())
+        };
+        states.map(pieces_of).collect()
     }
 
     /// One layer of each of these blocks, which must be in strictly rising order.
@@ -78,4 +126,23 @@ impl KvPool {
             &mut contents[offset..][..shape.host_bytes()]
         })
     }
+}
+
+/// From a layer's parts of the blocks of one state, which are empty in `before` if it has none.
+fn cut_into_pieces<'a>(
+    before: &[&'a [Line]],
+    after: &mut [&'a mut [Line]],
+    piece_lines: usize,
+    wanted: Range<usize>,
+) -> Vec<Piece<'a>> {
+    let before = before.iter().flat_map(|part| part.chunks_exact(piece_lines));
+    let mut before = before.skip(wanted.start);
+    let after = after
+        .iter_mut()
+        .flat_map(|part| std::mem::take(part).chunks_exact_mut(piece_lines));
+    let piece = |after| Piece {
+        before: before.next(),
+        after,
+    };
+    after.take(wanted.end).skip(wanted.start).map(piece).collect()
 }

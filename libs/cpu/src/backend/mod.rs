@@ -6,13 +6,16 @@ mod embed;
 mod experts;
 mod head;
 mod kv_pool;
+mod latent;
 mod norm;
 mod profile;
 mod project;
+mod recurrent;
 mod routing;
 mod step;
 mod weights;
 
+use std::borrow::Cow;
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
@@ -115,12 +118,12 @@ impl<W: PagedWeights> CpuBackend<W> {
 
     /// Samples the rows of logits that a GPU has left to the host.
     pub fn sample_remaining(&mut self, batch: &Batch, activations: &mut Activations) {
-        let Some(scale) = self.program.logit_scale() else {
+        let Some(scaling) = self.program.logit_scaling() else {
             return;
         };
         let requests = std::mem::take(&mut activations.unsampled);
         self.step(batch, activations)
-            .sample_logits(&requests, scale);
+            .sample_logits(&requests, scaling);
     }
 
     /// The time spent in each kind of work since the previous call.
@@ -143,7 +146,7 @@ impl<W: PagedWeights> CpuBackend<W> {
             batch,
             activations,
             rows: batch.tokens.len(),
-            has_only_outputs: false,
+            chunks: Cow::Borrowed(&batch.chunks),
             pending: None,
         }
     }
@@ -184,7 +187,7 @@ impl<W: PagedWeights> Backend for CpuBackend<W> {
 
     fn read_blocks(&mut self, blocks: &[GroupBlock], out: &mut [u8]) -> Result<(), BackendError> {
         for part in self.program.kv.parts(blocks, 0..self.layers) {
-            out[part.bytes].copy_from_slice(self.kv.layer_mut(part.block, part.layer, part.shape));
+            out[part.bytes.clone()].copy_from_slice(self.kv.part_mut(&part));
         }
         Ok(())
     }
@@ -192,8 +195,7 @@ impl<W: PagedWeights> Backend for CpuBackend<W> {
     fn write_blocks(&mut self, blocks: &[GroupBlock], contents: &[u8]) -> Result<(), BackendError> {
         for part in self.program.kv.parts(blocks, 0..self.layers) {
             self.kv
-                .layer_mut(part.block, part.layer, part.shape)
-                .copy_from_slice(&contents[part.bytes]);
+                .part_mut(&part).copy_from_slice(&contents[part.bytes]);
         }
         Ok(())
     }

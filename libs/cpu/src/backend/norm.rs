@@ -4,9 +4,10 @@ use std::ops::Range;
 
 use jitllm_container::WeightType;
 use jitllm_model::Rows;
-use jitllm_model::ops::{Norm, Residual};
+use jitllm_model::ops::{ExpertSum, Norm, Residual};
 
 use super::buffers::Buffers;
+use super::project::normalise_results;
 use super::routing::Routes;
 use super::step::Step;
 use super::weights::Tensors;
@@ -56,6 +57,31 @@ impl<W> Step<'_, W> {
         self.profile.charge("norm");
     }
 
+    pub fn add_experts(&mut self, op: &ExpertSum) {
+        let Self { cpu, tensors, .. } = *self;
+        let width = self.program.width;
+        let Buffers { output, routes, side, .. } = &*self.buffers;
+        let rows = self.activations.stream.first_mut(self.rows);
+        self.pool.for_each(rows.enumerate(), |(row, x), _| {
+            let mut sum = vec![0.0; width];
+            for route in routes.of_token(row) {
+                cpu.add_scaled(&mut sum, output.row(route.row), route.weight);
+            }
+            if let Some(norm) = &op.experts_norm {
+                normalise_results(cpu, tensors, norm, &mut sum);
+            }
+            if op.has_side {
+                cpu.add_scaled(&mut sum, side.row(row), 1.0);
+            }
+            if let Some(norm) = &op.norm {
+                normalise_results(cpu, tensors, norm, &mut sum);
+            }
+            cpu.add_scaled(x, &sum, op.residual.scale);
+            cpu.scale(&mut x[..width], op.residual.stream_scale);
+        });
+        self.profile.charge("norm");
+    }
+
     /// Adds the pending output where no norm follows.
     pub fn add_pending(&mut self) {
         let Some(residual) = self.pending.take() else {
@@ -86,11 +112,15 @@ fn add_residual(
     x: &mut [f32],
 ) {
     if residual.experts_used.is_none() {
-        return cpu.add_scaled(x, output.row(row), residual.scale);
+        cpu.add_scaled(x, output.row(row), residual.scale);
+    } else {
+        // In the token's own order of experts, so that the sum does not depend on the batch.
+        for route in routes.of_token(row) {
+            cpu.add_scaled(x, output.row(route.row), route.weight * residual.scale);
+        }
     }
-    // In the token's own order of experts, so that the sum does not depend on the batch.
-    for route in routes.of_token(row) {
-        cpu.add_scaled(x, output.row(route.row), route.weight * residual.scale);
+    if residual.stream_scale != 1.0 {
+        cpu.scale(x, residual.stream_scale);
     }
 }
 

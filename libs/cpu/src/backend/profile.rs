@@ -3,12 +3,15 @@
 use std::time::{Duration, Instant};
 
 /// In the order in which `jitllm bench` prints them.
-const LABELS: [&str; 12] = [
+const LABELS: [&str; 15] = [
     "embed",
     "norm",
     "qkv",
     "rope_store",
     "attention",
+"latent",
+"convolution",
+"scan",
     "attention_out",
     "route",
     "gate_up",

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use jitllm_container::{Extent, Tensor, WeightType};
-use jitllm_model::ops::{Activate, Matrix, Projection, Target};
+use jitllm_model::ops::{Activate, Matrix, Projection, ResultNorm, Target};
 use jitllm_model::{BackendError, Rows};
 use jitllm_sys::pool::Pool;
 
@@ -12,6 +12,7 @@ use super::step::Step;
 use super::weights::{PageLease, PagedWeights, Tensors};
 use crate::Cpu;
 use crate::matmul::{Input, Product};
+use crate::vector::sigmoid;
 
 /// A [`Product`] whose weights are not leased yet: the rows of a matrix that lie in one page.
 pub struct PendingProduct<'a> {
@@ -28,16 +29,14 @@ impl<W: PagedWeights> Step<'_, W> {
         let Self { cpu, tensors, .. } = *self;
         let Buffers {
             input,
-            hidden,
-            output,
-            ..
-        } = self.buffers;
+            hidden, output, side, .. } = self.buffers;
         let out = match projection.kind.target() {
             Target::Hidden => {
-                hidden.set_width(projection.width());
+                hidden.set_width(projection.stride);
                 hidden
             }
             Target::Output => output,
+Target::Side => { side.set_width(self.program.width); side }
             Target::Logits => &mut self.activations.logits,
         };
         multiply(
@@ -48,15 +47,9 @@ impl<W: PagedWeights> Step<'_, W> {
             tasks(tensors, projection, 0..rows, 0),
             out,
         )?;
-        if projection
-            .matrices
-            .iter()
-            .any(|matrix| !matrix.epilogue.is_empty())
-        {
+        if has_epilogues(projection) {
             self.pool.for_each(out.first_mut(rows), |row, _| {
-                for matrix in &projection.matrices {
-                    apply_epilogue(cpu, tensors, matrix, row);
-                }
+                apply_epilogues(cpu, tensors, projection, 0, row);
             });
         }
         self.profile.charge(projection.kind.label());
@@ -65,7 +58,11 @@ impl<W: PagedWeights> Step<'_, W> {
 
     pub fn activate(&mut self, op: &Activate, types: impl Iterator<Item = WeightType>) {
         let Buffers { input, hidden, .. } = self.buffers;
-        activate_rows(self.cpu, self.pool, op, hidden, self.rows, types, input);
+        let inputs = &self.activations.token_inputs;
+        input.fill((self.cpu, self.pool), op.width, types, 0..self.rows, |row, out| {
+            let factors = op.input_column.map(|column| &inputs.row(row)[column..][..op.width]);
+            activate_row(self.cpu, op, hidden.row(row), factors, out);
+        });
         self.profile.charge("activate");
     }
 }
@@ -141,31 +138,42 @@ impl PendingProduct<'_> {
     }
 }
 
-fn apply_epilogue(cpu: Cpu, tensors: &Tensors, matrix: &Matrix, row: &mut [f32]) {
-    let results = &mut row[matrix.column..][..matrix.rows];
-    if let Some(bias) = matrix.epilogue.bias {
-        cpu.add_scaled(results, tensors.vector(bias), 1.0);
-    }
-    if let Some(norm) = matrix.epilogue.norm {
-        cpu.rms_norm_each(results, tensors.vector(norm.weights), norm.epsilon);
+pub fn has_epilogues(projection: &Projection) -> bool {
+    let mut matrices = projection.matrices.iter();
+    matrices.any(|matrix| !matrix.epilogue.is_empty())
+}
+
+/// `expert` is zero for a projection that is not an expert's.
+pub fn apply_epilogues(
+    cpu: Cpu,
+    tensors: &Tensors,
+    projection: &Projection,
+    expert: usize,
+    row: &mut [f32],
+) {
+    for Matrix { rows, column, epilogue, .. } in &projection.matrices {
+        let results = &mut row[*column..][..*rows];
+        if let Some(bias) = epilogue.bias {
+            cpu.add_scaled(results, &tensors.vector(bias)[expert * rows..], 1.0);
+        }
+        if let Some(norm) = &epilogue.norm {
+            normalise_results(cpu, tensors, norm, results);
+        }
     }
 }
 
-/// Makes the activation of the first `rows` of `hidden` the input.
-pub fn activate_rows(
-    cpu: Cpu,
-    pool: &mut Pool,
-    op: &Activate,
-    hidden: &Rows,
-    rows: usize,
-    types: impl Iterator<Item = WeightType>,
-    input: &mut Input,
-) {
-    input.fill((cpu, pool), op.width, types, 0..rows, |row, out| {
-        let (x, factors) = match op.up_column {
-            Some(column) => (&hidden.row(row)[..column], Some(&hidden.row(row)[column..])),
-            None => (hidden.row(row), None),
-        };
-        cpu.activate(op.activation, x, factors, out);
-    });
+pub fn normalise_results(cpu: Cpu, tensors: &Tensors, norm: &ResultNorm, results: &mut [f32]) {
+    match norm.weights {
+        Some(weights) => cpu.rms_norm_each(results, tensors.vector(weights), norm.epsilon),
+        None => cpu.rms_scale_each(results, norm.len, 1.0, norm.epsilon),
+    }
+}
+
+/// `factors` are for an op that does not find its own in the row.
+pub fn activate_row(cpu: Cpu, op: &Activate, row: &[f32], factors: Option<&[f32]>, out: &mut [f32]) {
+    let factors = op.up_column.map(|column| &row[column..]).or(factors);
+    cpu.activate(op.activation, row, factors, out);
+    if let Some(column) = op.weight_column {
+        cpu.scale(out, sigmoid(row[column]));
+    }
 }

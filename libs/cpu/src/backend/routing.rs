@@ -2,7 +2,11 @@
 
 use std::ops::Range;
 
-use jitllm_model::{Experts, Routing, Rows};
+use jitllm_model::ops::Router;
+use jitllm_model::{Experts, Routing, Rows, SigmoidRouting};
+
+use super::weights::Tensors;
+use crate::vector::sigmoid;
 
 /// One token's use of one expert.
 #[derive(Clone, Copy)]
@@ -22,45 +26,65 @@ pub struct Routes {
     tokens: Vec<usize>,
     /// Where each expert's rows end.
     ends: Vec<usize>,
+/// What one token's experts are ranked by, where that is not their scores.
+ranks: Vec<f32>,
 }
 
 impl Routes {
-    pub fn choose(&mut self, experts: Experts, routing: Routing, scores: &Rows, tokens: usize) {
-        self.used = experts.used;
+    pub fn choose(&mut self, router: &Router, tensors: &Tensors, scores: &Rows, tokens: usize) {
+        self.used = router.experts.used;
         self.routes.clear();
+        let correction = router.correction.map(|id| tensors.vector(id));
         for token in 0..tokens {
-            self.add_token(&scores.row(token)[..experts.count], routing);
-        }
-        self.sort_by_expert(experts.count);
-    }
-
-    fn add_token(&mut self, scores: &[f32], routing: Routing) {
-        let first = self.routes.len();
-        for (expert, &weight) in scores.iter().enumerate() {
-            let rank = self.routes[first..].partition_point(|route| route.weight >= weight);
-            if rank < self.used {
-                self.routes.insert(
-                    first + rank,
-                    Route {
-                        expert,
-                        weight,
-                        row: 0,
-                    },
-                );
-                self.routes.truncate(first + self.used);
+            let scores = &scores.row(token)[..router.experts.count];
+            match router.routing {
+                Routing::SoftmaxOverUsed => self.add_by_softmax(scores, false),
+                Routing::SoftmaxOverAll => self.add_by_softmax(scores, true),
+                Routing::Sigmoid(routing) => self.add_by_sigmoid(scores, routing, correction),
             }
         }
-        let routes = &mut self.routes[first..];
+        if let Some(scales) = router.expert_scales {
+            for route in &mut self.routes {
+                route.weight *= tensors.vector(scales)[route.expert];
+            }
+        }
+        self.sort_by_expert(router.experts.count);
+    }
+
+    fn add_by_softmax(&mut self, scores: &[f32], is_over_all: bool) {
+        let routes = add_best(&mut self.routes, scores, self.used);
         let best = routes[0].weight;
         for route in routes.iter_mut() {
             route.weight = (route.weight - best).exp();
         }
-        let total: f32 = match routing {
-            Routing::SoftmaxOverAll => scores.iter().map(|score| (score - best).exp()).sum(),
-            Routing::SoftmaxOverUsed => routes.iter().map(|route| route.weight).sum(),
+        let total: f32 = match is_over_all {
+            true => scores.iter().map(|score| (score - best).exp()).sum(),
+            false => routes.iter().map(|route| route.weight).sum(),
         };
         for route in routes {
             route.weight /= total;
+        }
+    }
+
+    fn add_by_sigmoid(&mut self, scores: &[f32], routing: SigmoidRouting, correction: Option<&[f32]>) {
+        self.ranks.clear();
+        self.ranks.extend(scores.iter().map(|score| sigmoid(*score)));
+        for (rank, bias) in self.ranks.iter_mut().zip(correction.unwrap_or_default()) {
+            *rank += bias;
+        }
+        if routing.groups.used < routing.groups.count {
+            keep_best_groups(&mut self.ranks, routing.groups);
+        }
+        let routes = add_best(&mut self.routes, &self.ranks, self.used);
+        for route in routes.iter_mut() {
+            route.weight = sigmoid(scores[route.expert]);
+        }
+        let mut scale = routing.scale;
+        if routing.is_normalised {
+            scale /= routes.iter().map(|route| route.weight).sum::<f32>() + 1e-20;
+        }
+        for route in routes {
+            route.weight *= scale;
         }
     }
 
@@ -89,6 +113,10 @@ impl Routes {
         &self.routes[token * self.used..][..self.used]
     }
 
+    pub fn expert_of(&self, row: usize) -> usize {
+        self.ends.partition_point(|end| *end <= row)
+    }
+
     pub fn tokens_of(&self, expert: usize) -> &[usize] {
         &self.tokens[self.rows_of(expert)]
     }
@@ -98,5 +126,35 @@ impl Routes {
             .checked_sub(1)
             .map_or(0, |previous| self.ends[previous]);
         start..self.ends[expert]
+    }
+}
+
+/// Appends the `count` best, in order, with their scores as weights. Of equals, the first wins.
+fn add_best<'a>(routes: &'a mut Vec<Route>, scores: &[f32], count: usize) -> &'a mut [Route] {
+    let first = routes.len();
+    for (expert, &weight) in scores.iter().enumerate() {
+        if routes.get(first + count - 1).is_some_and(|last| last.weight >= weight) {
+            continue;
+        }
+        let rank = routes[first..].partition_point(|route| route.weight >= weight);
+        routes.insert(first + rank, Route { expert, weight, row: 0 });
+        routes.truncate(first + count);
+    }
+    &mut routes[first..]
+}
+
+/// Rules out the experts of all groups but those whose two best add up to the most.
+fn keep_best_groups(ranks: &mut [f32], groups: Experts) {
+    let size = ranks.len() / groups.count;
+    let mut best = Vec::new();
+    let mut sums = Vec::new();
+    for group in ranks.chunks(size) {
+        sums.push(add_best(&mut best, group, 2).iter().map(|route| route.weight).sum());
+    }
+    let kept = add_best(&mut best, &sums, groups.used);
+    for (index, group) in ranks.chunks_mut(size).enumerate() {
+        if kept.iter().all(|route| route.expert != index) {
+            group.fill(f32::NEG_INFINITY);
+        }
     }
 }

@@ -1,7 +1,9 @@
 //! One batch on its way through the ops.
 
+use std::borrow::Cow;
+
 use jitllm_model::ops::{Residual, input_readers};
-use jitllm_model::{Activations, BackendError, Batch, Op, Program};
+use jitllm_model::{Activations, BackendError, Batch, Chunk, Op, Program};
 use jitllm_sys::pool::Pool;
 
 use super::buffers::Buffers;
@@ -23,8 +25,8 @@ pub struct Step<'a, W> {
     pub activations: &'a mut Activations,
     /// The rows of the residual stream that are in use.
     pub rows: usize,
-    /// Whether those are just the batch's output rows, moved to the front.
-    pub has_only_outputs: bool,
+    /// The tokens in those rows: the batch's, or after [`Op::KeepOutputs`] just its outputs.
+    pub chunks: Cow<'a, [Chunk<'a>]>,
     /// An [`Op::AddResidual`] that the next norm will carry out, while it has the row in cache.
     pub pending: Option<Residual>,
 }
@@ -38,24 +40,26 @@ impl<W: PagedWeights> Step<'_, W> {
             Op::Embed { table, scale } => self.embed(*table, *scale)?,
             Op::AddPositions { table, token_type } => self.add_positions(*table, *token_type)?,
             Op::RopeAngles(tables) => self.rope_angles(tables),
-            Op::Norm(norm) => self.norm(norm.as_ref(), 0..self.rows, types),
+            Op::EmbedLayers(inputs) => self.embed_layers(inputs)?,
+Op::Norm(norm) => self.norm(norm.as_ref(), 0..self.rows, types),
             Op::Project(projection) => self.project(projection, self.rows)?,
-            Op::Rope {
+            Op::ProjectHeads(heads) => self.project_heads(heads)?,
+Op::Select(heads) => self.select(heads, types),
+Op::Rope {
                 attention,
                 rotation,
             } => self.rope(attention, rotation),
             Op::StoreKv { layer, attention } => self.store_kv(*layer, attention),
             Op::KeepOutputs => self.keep_outputs(),
-            Op::Attend { layer, attention } => self.attend(*layer, attention, types),
+            Op::Attend { layer, attention, sinks } => self.attend(*layer, attention, *sinks, types),
+            Op::Convolve(convolution) => self.convolve(convolution),
+            Op::Scan(scan) => self.scan(scan, types),
             Op::Activate(activate) => self.activate(activate, types),
-            Op::Route { experts, routing } => self.route(*experts, *routing),
+            Op::Route(router) => self.route(router),
             Op::Experts(bank) => self.experts(bank)?,
             Op::AddResidual(residual) => self.pending = Some(*residual),
-            Op::Sample {
-                norm,
-                logits,
-                scale,
-            } => self.sample(norm, logits, *scale)?,
+            Op::AddExperts(sum) => self.add_experts(sum),
+Op::Sample { norm, logits, scaling } => self.sample(norm, logits, *scaling)?,
             Op::Pool { norm, pooling } => self.pool(norm, *pooling),
         }
         Ok(())

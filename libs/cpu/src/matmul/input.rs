@@ -4,6 +4,7 @@ use std::sync::{Mutex, PoisonError};
 
 use jitllm_container::WeightType;
 use jitllm_container::layout::RUN_LEN;
+use jitllm_model::RowShape;
 use jitllm_sys::pool::Pool;
 
 use crate::simd::{Aligned, Kernel, MAGIC, Simd};
@@ -72,13 +73,23 @@ pub struct Input {
 impl Input {
     /// Room for `tokens` rows of up to `cols` values.
     pub fn new(tokens: usize, cols: usize) -> Self {
+        Self::for_shapes(&[RowShape {
+            rows: tokens,
+            width: cols,
+        }])
+    }
+
+    /// Room for any one of these.
+    pub fn for_shapes(shapes: &[RowShape]) -> Self {
+        let run_count = |shape: &RowShape| (shape.rows + SPARE_ROWS) * run_stride(shape.width);
         let mut runs = Vec::new();
-        runs.reserve_exact((tokens + SPARE_ROWS) * run_stride(cols));
+        runs.reserve_exact(shapes.iter().map(run_count).max().unwrap_or(0));
+        let largest = Rows::largest(shapes);
         Self {
-            floats: Rows::new(tokens, cols),
+            floats: Rows::new(largest.rows, largest.width),
             runs,
             staging: Vec::new(),
-            cols,
+            cols: largest.width,
             quantised: false,
         }
     }

@@ -55,7 +55,51 @@ pub struct OutputTile<'a> {
     borrow: PhantomData<&'a mut [f32]>,
 }
 
-impl OutputTile<'_> {
+// SAFETY: a tile is an exclusive borrow of floats.
+unsafe impl Send for OutputTile<'_> {}
+
+impl<'a> OutputTile<'a> {
+    /// All of a matrix whose rows are `stride` floats apart.
+    pub fn whole(values: &'a mut [f32], stride: usize) -> Self {
+        Self {
+            start: values.as_mut_ptr(),
+            rows: values.len() / stride,
+            vectors: stride / LANES,
+            stride,
+            borrow: PhantomData,
+        }
+    }
+
+    /// Takes away its first columns: this many vectors, or all that are left.
+    pub fn split_off_vectors(&mut self, count: usize) -> Self {
+        let first = Self {
+            vectors: count.min(self.vectors),
+            ..*self
+        };
+        self.start = self.start.wrapping_add(first.vectors * LANES);
+        self.vectors -= first.vectors;
+        first
+    }
+
+    /// Takes away its first rows: this many, or all that are left.
+    pub fn split_off_rows(&mut self, count: usize) -> Self {
+        let first = Self {
+            rows: count.min(self.rows),
+            ..*self
+        };
+        self.start = self.start.wrapping_add(first.rows * self.stride);
+        self.rows -= first.rows;
+        first
+    }
+
+    pub fn rows(&self) -> usize {
+        self.rows
+    }
+
+    pub fn vectors(&self) -> usize {
+        self.vectors
+    }
+
     #[inline(always)]
     pub fn at(&mut self, row: usize, vector: usize) -> &mut [f32; LANES] {
         assert!(row < self.rows && vector < self.vectors);

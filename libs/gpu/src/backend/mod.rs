@@ -149,16 +149,10 @@ impl GpuBackend {
         let loader = Loader {
             device: &self.device,
             buffers: &self.buffers,
-            program,
-            weights,
-        };
+            program, weights, inputs_width: self.plan_shape.inputs_width };
         for index in program.segments_of(layers.clone()) {
             if !self.segments.contains_key(&index) {
-                let ops = load_segment(
-                    &loader,
-                    &program.segments[index],
-                    self.plan_shape.rope_width,
-                )?;
+                let ops = load_segment(&loader, &program.segments[index])?;
                 self.segments.insert(index, ops);
             }
         }
@@ -167,12 +161,10 @@ impl GpuBackend {
             && let [
                 Op::Sample {
                     norm,
-                    logits,
-                    scale,
-                },
+                    logits, scaling },
             ] = &program.segments[program.head()].ops[..]
         {
-            self.head = Some(Head::load(&loader, norm, logits, *scale)?);
+            self.head = Some(Head::load(&loader, norm, logits, *scaling)?);
         }
         self.last_addition = Some(NormKernel::load(&loader, None, std::iter::empty())?);
         self.layers = layers;
@@ -182,7 +174,7 @@ impl GpuBackend {
     /// Makes or enlarges the KV pool. Blocks keep their contents.
     pub fn grow_pool(&mut self, blocks: usize) -> Result<(), Error> {
         let old = self.pool.take();
-        let mut pool = KvPool::new(
+        let pool = KvPool::new(
             &self.device,
             &self.program,
             &self.sizes,
@@ -190,20 +182,20 @@ impl GpuBackend {
             blocks,
             old,
         )?;
-        for op in self.segments.values().flatten() {
-            if let LoadedOp::Attention(attention) = op {
-                pool.bind(&self.device, &self.buffers, &self.program, attention)?;
-            }
+        let ops = self.segments.values_mut().flatten();
+        for kernel in ops.flat_map(LoadedOp::cache_kernels) {
+            kernel.bind(&self.device, &self.buffers, &pool)?;
         }
         self.pool = Some(pool);
         Ok(())
     }
 
-    /// Runs every kernel once, since some drivers compile on first use. This overwrites block 0.
+    /// Runs every kernel once, since some drivers compile on first use. This overwrites the first
+/// blocks.
     pub fn warm_up(&mut self) -> Result<(), Error> {
         let mut activations =
-            Activations::new(2, self.program.width, self.plan_shape.rope_width, 0);
-        let tables = vec![vec![0]; self.program.kv.groups().len()];
+            Activations::new(2, self.program.width, self.plan_shape.inputs_width, 0);
+        let tables = self.program.kv.trial_tables();
         self.copy_block(0, 0);
         for kernel in 0..WIDTHS.len() {
             // Two tokens take attention's kernel for prompts.

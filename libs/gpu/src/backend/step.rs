@@ -149,7 +149,7 @@ impl GpuBackend {
         };
         let input = StepInput {
             chunks: &batch.chunks,
-            rope: &activations.rope,
+            token_inputs: &activations.token_inputs,
             output_rows: &order
                 .iter()
                 .map(|index| batch.output_rows[*index])
@@ -195,7 +195,7 @@ impl GpuBackend {
             .range(segments.clone())
             .flat_map(|(_, ops)| ops)
         {
-            op.record(&mut pass, pool);
+            op.record(&mut pass);
         }
         if segments.contains(&self.program.head()) {
             let head = self.head.as_ref().ok_or_else(not_loaded)?;

@@ -1,10 +1,12 @@
-// Makes activated(gate) * up the input, or activated(up) where there is no gate.
+// Makes the activation of a row the input, times any factors: those of `up`, or the token's input for this layer.
 {% include "emit.wgsl" %}
 
 const THREADS = 128u;
-const UP = (COLS + 15u) / 16u * 4u;
 
 var<storage, read> hidden: array<vec4f>;
+{% if input_column is not none %}
+var<storage, read> plan: array<f32>;
+{% endif %}
 
 // WGSL leaves overflow undefined, so exponents are bounded.
 fn activated(x: vec4f) -> vec4f {
@@ -14,6 +16,11 @@ fn activated(x: vec4f) -> vec4f {
     return max(x, vec4f()) - abs(x) * 0.3989423 * exp(max(-0.5 * x * x, vec4f(-80.0))) * series;
 {% elif activation == "GeluTanh" %}
     return x / (1.0 + exp(clamp(-x * (1.5957692 + 0.071354816 * x * x), vec4f(-80.0), vec4f(80.0))));
+{% elif activation == "ClampedSwiglu" %}
+    let gate = min(x, vec4f({{ limit }}));
+    return gate / (1.0 + exp(min(-gate * {{ alpha }}, vec4f(80.0))));
+{% elif activation == "Identity" %}
+    return x;
 {% else %}
     return x / (1.0 + exp(min(-x, vec4f(80.0))));
 {% endif %}
@@ -21,6 +28,24 @@ fn activated(x: vec4f) -> vec4f {
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(global_invocation_id) id: vec3u) {
-    let at = id.y * {{ 2 if gated else 1 }}u * UP + min(id.x, UP - 1u);
-    emit(id.y, id.x, activated(hidden[at]){{ " * hidden[at + UP]" if gated else "" }});
+    let row = id.y * {{ stride // 4 }}u;
+    let index = min(id.x, (COLS - 1u) / 4u);
+    var values = activated(hidden[row + index]);
+{% if up_column is not none %}
+    let up = hidden[row + {{ up_column // 4 }}u + index];
+{% if activation == "ClampedSwiglu" %}
+    values *= clamp(up, -vec4f({{ limit }}), vec4f({{ limit }})) + 1.0;
+{% else %}
+    values *= up;
+{% endif %}
+{% endif %}
+{% if input_column is not none %}
+    for (var i = 0u; i < 4u; i++) {
+        values[i] *= plan[id.y * {{ 4 + inputs_width }}u + {{ 4 + input_column }}u + min(4u * index + i, COLS - 1u)];
+    }
+{% endif %}
+{% if weight_column is not none %}
+    values /= 1.0 + exp(min(-hidden[row + {{ weight_column // 4 }}u].x, 80.0));
+{% endif %}
+    emit(id.y, id.x, values);
 }

@@ -65,6 +65,9 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
         for (var i = 0u; i < 4u; i++) {
             query[i] = rotated(task.token + row / GROUP, column, index % (2u * CHUNKS) * 4u + i);
         }
+{% if scales_queries %}
+        query *= bitcast<f32>(plan[record_of(task.token + row / GROUP) + 4u + {{ rope_table }}u + 2u * ROTATED]);
+{% endif %}
         queries[index] = query * {{ attention_scale }};
     }
     workgroupBarrier();
@@ -83,13 +86,13 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
         // Positions past the end may hold anything, so they are never read.
         let position = min(first + thread, task.end - 1u);
         let at = head_at(table, position, kv_head);
-        value_rows[thread] = at + (32u + position % 32u) * CHUNKS;
+        value_rows[thread] = at + KEY_VECTORS + position % 32u * CHUNKS;
 {% for r in range(rows) %}
         var score{{ r }} = 0.0;
 {% endfor %}
         if first + thread < task.end {
             for (var index = 0u; index < CHUNKS; index++) {
-                let keys = cache[at + 32u * index + position % 32u];
+                let keys = cache[at + {{ "position % 32u * CHUNKS + index" if latent else "32u * index + position % 32u" }}];
                 let low = widen(keys.x, keys.y);
                 let high = widen(keys.z, keys.w);
 {% for r in range(rows) %}
@@ -130,7 +133,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
         }
         workgroupBarrier();
 
-        if chunk < CHUNKS && lane < task.rows {
+        if chunk < VALUE_CHUNKS && lane < task.rows {
 {% for r in range(own_rows) %}
             low{{ r }} *= fading[row{{ r }}];
             high{{ r }} *= fading[row{{ r }}];
@@ -171,10 +174,10 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
         for (var i = 0u; i < SHARERS; i++) {
             sum += exchange[thread + i];
         }
-        partials[partial_at(task, kv_head, shared_row) + 2u * CHUNKS] = vec4f(top, sum, 0.0, 0.0);
+        partials[partial_at(task, kv_head, shared_row) + 2u * VALUE_CHUNKS] = vec4f(top, sum, 0.0, 0.0);
     }
 {% for r in range(own_rows) %}
-    if chunk < CHUNKS && lane + {{ r }}u * ROW_LANES < task.rows {
+    if chunk < VALUE_CHUNKS && lane + {{ r }}u * ROW_LANES < task.rows {
         let at = partial_at(task, kv_head, row{{ r }}) + 2u * chunk;
         partials[at] = low{{ r }};
         partials[at + 1u] = high{{ r }};

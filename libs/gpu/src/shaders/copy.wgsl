@@ -7,5 +7,7 @@ var<storage, read_write> cache: array<vec4u>;
 
 @compute @workgroup_size(64)
 fn main(@builtin(global_invocation_id) id: vec3u) {
-    cache[args.destination * args.vectors + id.x] = cache[args.source * args.vectors + id.x];
+    if id.x < args.vectors {
+        cache[args.destination * args.vectors + id.x] = cache[args.source * args.vectors + id.x];
+    }
 }

@@ -10,8 +10,11 @@ var<storage, read_write> values: array<f32>;
 {% if biased %}
 var<storage, read> bias: array<f32>;
 {% endif %}
-{% if normalised %}
+{% if weighed %}
 var<storage, read> weights: array<f32>;
+{% endif %}
+{% if routed %}
+var<storage, read> routes: array<vec2u>;
 {% endif %}
 
 @compute @workgroup_size(THREADS)
@@ -22,14 +25,14 @@ fn main(ids: Ids) {
     var squares = 0.0;
     for (var index = thread; index < LEN; index += THREADS) {
 {% if biased %}
-        values[at + index] += bias[first + index];
+        values[at + index] += bias[{{ "routes[ids.group.y].x * LEN" if routed else "first" }} + index];
 {% endif %}
         squares += values[at + index] * values[at + index];
     }
 {% if normalised %}
     let scale = inverseSqrt(total(squares) / f32(LEN) + {{ norm_epsilon }});
     for (var index = thread; index < LEN; index += THREADS) {
-        values[at + index] *= scale * weights[index];
+        values[at + index] *= scale{{ " * weights[index]" if weighed else "" }};
     }
 {% endif %}
 }

@@ -5,15 +5,19 @@ const KV_HEADS = {{ kv_heads }}u;
 const HEAD = {{ head_size }}u;
 // A chunk is eight values of a head: one vector of f16.
 const CHUNKS = (HEAD + 7u) / 8u;
+// The values of latent attention are the start of its keys.
+const VALUE = {{ value_size }}u;
+const VALUE_CHUNKS = (VALUE + 7u) / 8u;
+const STRIDE = {{ qkv_width }}u;
 // A head's sums over some positions, then their largest score and their total weight.
-const PARTIAL = 2u * CHUNKS + 1u;
+const PARTIAL = 2u * VALUE_CHUNKS + 1u;
 
 var<storage, read> plan: array<u32>;
 
 struct Token { sequence: u32, position: u32, first_part: u32, parts: u32 }
 
 fn record_of(token: u32) -> u32 {
-    return token * (4u + {{ rope_width }}u);
+    return token * (4u + {{ inputs_width }}u);
 }
 
 fn token_of(token: u32) -> Token {

@@ -92,7 +92,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     if own_panel < args.panels {
 {% for t in range(8) %}
         if lane + {{ 8 * t }}u < job.count {
-            out[output_row(job, lane + {{ 8 * t }}u) * args.stride + args.column + group.x * QUADS + quad] = sum{{ t }};
+            out[output_at(job, lane + {{ 8 * t }}u) + group.x * QUADS + quad] = sum{{ t }};
         }
 {% endfor %}
     }

@@ -70,6 +70,6 @@ fn main(
         for (var other = 0u; other < THREADS / team_size; other++) {
             sum += partial[other * TOKENS * 4u + thread];
         }
-        out[output_row(job, thread / 4u) * args.stride + args.column + group.x * 4u + quad] = sum;
+        out[output_at(job, thread / 4u) + group.x * 4u + quad] = sum;
     }
 }

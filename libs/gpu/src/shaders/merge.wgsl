@@ -1,25 +1,37 @@
-// Merges the spans of each head's attention, and makes the result the input.
+// Merges the spans of each head's attention, and makes the result the input. That of latent attention
+// replaces the queries.
 {% include "heads.wgsl" %}
 {% include "emit.wgsl" %}
 
 const THREADS = 64u;
 
 var<storage, read> partials: array<vec4f>;
+{% if has_sinks %}
+var<storage, read> sinks: array<f32>;
+{% endif %}
+{% if gated or latent %}
+var<storage, read_write> hidden: array<vec4f>;
+{% endif %}
 
 // The four values of a head among which `col` is.
 fn merged(token: Token, col: u32) -> vec4f {
-    let head = min(col / HEAD, HEADS - 1u);
+    let head = min(col / VALUE, HEADS - 1u);
+{% if has_sinks %}
+    var top = sinks[head];
+    var weight = 1.0;
+{% else %}
     var top = -1e30;
     var weight = 0.0;
+{% endif %}
     var sum = vec4f();
     for (var part = token.first_part; part < token.first_part + token.parts; part++) {
         let at = (part * HEADS + head) * PARTIAL;
-        let span = partials[at + 2u * CHUNKS];
+        let span = partials[at + 2u * VALUE_CHUNKS];
         let new_top = max(top, span.x);
         let shares = exp(max(vec2f(top, span.x) - new_top, vec2f(-100.0)));
         top = new_top;
         weight = weight * shares.x + span.y * shares.y;
-        sum = sum * shares.x + partials[at + col % HEAD / 4u] * shares.y;
+        sum = sum * shares.x + partials[at + col % VALUE / 4u] * shares.y;
     }
     return sum / weight;
 }
@@ -27,13 +39,23 @@ fn merged(token: Token, col: u32) -> vec4f {
 @compute @workgroup_size(THREADS)
 fn main(@builtin(global_invocation_id) id: vec3u) {
     let token = token_of(id.y);
-{% if head_size % 4 == 0 %}
-    let values = merged(token, 4u * id.x);
+{% if value_size % 4 == 0 %}
+    var values = merged(token, 4u * id.x);
 {% else %}
     var values = vec4f();
     for (var col = 4u * id.x; col < 4u * id.x + 4u; col++) {
-        values[col % 4u] = merged(token, col)[col % HEAD % 4u];
+        values[col % 4u] = merged(token, col)[col % VALUE % 4u];
     }
 {% endif %}
+{% if gated %}
+    let gates = hidden[(id.y * STRIDE + {{ gate_column }}u) / 4u + min(id.x, (COLS - 1u) / 4u)];
+    values /= 1.0 + exp(min(-gates, vec4f(80.0)));
+{% endif %}
+{% if latent %}
+    if 4u * id.x < COLS {
+        hidden[id.y * STRIDE / 4u + id.x] = values;
+    }
+{% else %}
     emit(id.y, id.x, values);
+{% endif %}
 }

@@ -4,7 +4,7 @@
 {% include "emit.wgsl" %}
 
 // With `list`, rows are the tokens listed there in the plan. `pending` is the rows of `output` for each token.
-struct Args { list: u32, pending: u32, routed: u32, residual_scale: f32 }
+struct Args { list: u32, pending: u32, routed: u32, residual_scale: f32, stream_scale: f32 }
 var<immediate> args: Args;
 
 var<storage, read_write> stream: array<vec4f>;
@@ -31,7 +31,7 @@ fn main(ids: Ids) {
             let share = select(1.0, bitcast<f32>(routes[pair].y), args.routed != 0u);
             values += share * args.residual_scale * output[pair * VECTORS + index];
         }
-        values = within_row(index, values);
+        values = within_row(index, values * args.stream_scale);
         stream[token * VECTORS + index] = values;
         sum += dot(values, vec4f(1.0));
         squares += dot(values, values);

@@ -4,6 +4,7 @@
 const TOKENS = {{ tokens }}u;
 
 // `column` and `stride` are those of the output, in vectors. `uses` output rows share an input row.
+// With a matrix for each head, `uses` is the distance between their results, and the experts are heads.
 struct Args { rows: u32, panels: u32, column: u32, stride: u32, first_expert: u32, experts: u32, uses: u32 }
 var<immediate> args: Args;
 
@@ -15,7 +16,7 @@ var<storage, read> input_scales: array<vec2f>;
 var<storage, read> input: array<vec4f>;
 {% endif %}
 
-struct Job { first: u32, count: u32, first_panel: u32 }
+struct Job { first: u32, count: u32, first_panel: u32, head: u32 }
 
 {% if routed %}
 var<storage, read> jobs: array<vec4u>;
@@ -24,7 +25,7 @@ var<storage, read> order: array<u32>;
 fn job_of(index: u32) -> Job {
     let job = jobs[index];
     let expert = job.x - args.first_expert;
-    return Job(job.y, select(0u, job.z, expert < args.experts), expert * args.panels);
+    return Job(job.y, select(0u, job.z, expert < args.experts), expert * args.panels, 0u);
 }
 
 fn output_row(job: Job, token: u32) -> u32 {
@@ -35,8 +36,12 @@ fn first_input_run(job: Job, token: u32) -> u32 {
     return output_row(job, token) / args.uses * RUNS;
 }
 {% else %}
+const HEADS = {{ heads or 1 }}u;
+
 fn job_of(index: u32) -> Job {
-    return Job(index * TOKENS, min(TOKENS, args.rows - index * TOKENS), 0u);
+    let first = index / HEADS * TOKENS;
+    let own = index % HEADS - args.first_expert;
+    return Job(first, select(0u, min(TOKENS, args.rows - first), own < args.experts), own * args.panels, index % HEADS);
 }
 
 fn output_row(job: Job, token: u32) -> u32 {
@@ -44,6 +49,10 @@ fn output_row(job: Job, token: u32) -> u32 {
 }
 
 fn first_input_run(job: Job, token: u32) -> u32 {
-    return output_row(job, token) * RUNS;
+    return (output_row(job, token) * HEADS + job.head) * RUNS;
 }
 {% endif %}
+
+fn output_at(job: Job, token: u32) -> u32 {
+    return output_row(job, token) * args.stride + args.column + job.head * args.uses;
+}

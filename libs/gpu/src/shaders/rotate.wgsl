@@ -1,10 +1,10 @@
 // Reads heads from the QKV product, with the rotary embedding applied from the plan's table.
 {% include "heads.wgsl" %}
 
+const ROTATED_FROM = {{ rope_start }}u;
 const ROTATED = {{ rope_dims }}u;
 const KEYS = {{ keys_column }}u;
 const VALUES = {{ values_column }}u;
-const STRIDE = {{ qkv_width }}u;
 
 var<storage, read> hidden: array<f32>;
 
@@ -15,11 +15,13 @@ fn plain(token: u32, column: u32, dim: u32) -> f32 {
 fn rotated(token: u32, column: u32, dim: u32) -> f32 {
     let value = plain(token, column, dim);
 {% if rope_dims %}
-    if dim >= ROTATED {
+    // Before the rotated part, this wraps around.
+    let turn = dim - ROTATED_FROM;
+    if turn >= ROTATED {
         return value;
     }
-    let partner = plain(token, column, {{ "dim ^ 1u" if adjacent else "(dim + ROTATED / 2u) % ROTATED" }});
-    let at = record_of(token) + 4u + {{ rope_table }}u + dim;
+    let partner = plain(token, column, ROTATED_FROM + {{ "(turn ^ 1u)" if adjacent else "(turn + ROTATED / 2u) % ROTATED" }});
+    let at = record_of(token) + 4u + {{ rope_table }}u + turn;
     return value * bitcast<f32>(plan[at]) + partner * bitcast<f32>(plan[at + ROTATED]);
 {% else %}
     return value;

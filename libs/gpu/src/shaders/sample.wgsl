@@ -33,7 +33,14 @@ fn ids_of(index: u32) -> vec4u {
 }
 
 fn logits_of(index: u32) -> vec4f {
-    return select(vec4f(LOWEST), logits[row * VECTORS + index] * {{ logit_scale }}, ids_of(index) < vec4u(VOCABULARY));
+    var values = logits[row * VECTORS + index] * {{ logit_scale }};
+{% if logit_cap %}
+    // A value that is not finite stays so, to be noticed.
+    let growth = 1.0 + exp(clamp(2.0 * values / {{ logit_cap }}, vec4f(-80.0), vec4f(80.0)));
+    let is_finite = (bitcast<vec4u>(values) & vec4u(0x7f800000u)) != vec4u(0x7f800000u);
+    values = select(values, {{ logit_cap }} * (1.0 - 2.0 / growth), is_finite);
+{% endif %}
+    return select(vec4f(LOWEST), values, ids_of(index) < vec4u(VOCABULARY));
 }
 
 fn keys_of(values: vec4f) -> vec4u {

@@ -29,6 +29,10 @@ fn main(@builtin(global_invocation_id) id: vec3u) {
     let token = token_of(id.y);
     let at = head_at(table_of(token.sequence), token.position, head);
     let within = token.position % 32u;
+{% if latent %}
+    cache[at + within * CHUNKS + chunk] = keys;
+{% else %}
     cache[at + 32u * chunk + within] = keys;
-    cache[at + (32u + within) * CHUNKS + chunk] = values;
+    cache[at + KEY_VECTORS + within * CHUNKS + chunk] = values;
+{% endif %}
 }

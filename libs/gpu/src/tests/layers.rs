@@ -30,7 +30,7 @@ fn activations_for(spec: &ModelSpec, batch: &Batch) -> Activations {
     let tables = RopeTables::new(&spec.ropes, spec.context);
     let mut activations = Activations::new(batch.tokens.len(), spec.width, tables.width(), 0);
     for (row, position) in batch.positions().enumerate() {
-        tables.fill(position, activations.rope.row_mut(row));
+        tables.fill(position, activations.token_inputs.row_mut(row));
     }
     activations.begin(batch);
     activations
