@@ -51,7 +51,11 @@ pub fn prepare(
         let asked = request.max_tokens.map_or(room, |asked| asked as usize);
         shortened_to.push((asked > room).then_some(room));
         let max_tokens = asked.min(room) as u32;
-        prompts.push(JobPrompt { tokens, max_tokens });
+        prompts.push(JobPrompt {
+            tokens,
+            fork_points: tokenized.fork_points,
+            max_tokens,
+        });
     }
 
     let no_tools = Default::default();

@@ -21,6 +21,8 @@ pub struct Job {
 
 pub struct JobPrompt {
     pub tokens: Vec<u32>,
+    /// Later prompts are likely to part from this one after so many tokens.
+    pub fork_points: Vec<u32>,
     pub max_tokens: u32,
 }
 

@@ -11,6 +11,8 @@ const LARGE_TEXT_BYTES: usize = 1 << 20;
 
 pub struct Tokenized {
     pub tokens: Vec<u32>,
+    /// Later prompts are likely to part from this one after so many tokens.
+    pub fork_points: Vec<u32>,
     pub chat: Option<ChatLayout>,
 }
 
@@ -34,6 +36,7 @@ impl ModelInfo {
             _ => ApiError::invalid(field, format!("cannot be turned into tokens: {error}")),
         };
         let mut chat = None;
+        let mut fork_points = Vec::new();
         let tokens = match prompt {
             Prompt::Tokens(tokens) => std::mem::take(tokens),
             Prompt::Text(text) => {
@@ -48,11 +51,17 @@ impl ModelInfo {
                 let has_tools = !conversation.tools.shown.is_empty();
                 let is_unfinished = conversation.ending == Ending::Unfinished;
                 let template = self.template(has_tools)?;
+                let given = conversation.take_chat();
                 let (rendered, thinking) = template
-                    .prompt(conversation.take_chat(), is_unfinished)
+                    .prompt(given.clone(), is_unfinished)
                     .map_err(refused)?;
                 self.check_text_could_fit(&rendered.text, field)?;
                 let encoded = self.tokenizer.encode_chat(&rendered).map_err(refused)?;
+                // A prompt that will be refused is not worth more renderings.
+                if encoded.tokens.len() < self.context {
+                    let shared = template.shared_with_successors(&given, &rendered);
+                    fork_points = self.tokenizer.fork_points(&encoded, &shared);
+                }
                 chat = Some(ChatLayout {
                     parts: encoded.parts,
                     thinking,
@@ -62,7 +71,11 @@ impl ModelInfo {
             }
         };
         self.check_ids(field, tokens.iter().copied())?;
-        Ok(Tokenized { tokens, chat })
+        Ok(Tokenized {
+            tokens,
+            fork_points,
+            chat,
+        })
     }
 
     pub fn field_of(&self, prompt: &Prompt) -> &'static str {

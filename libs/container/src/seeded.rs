@@ -58,6 +58,7 @@ pub fn write(
         eos: None,
         end_tokens: Vec::new(),
         add_bos: false,
+        template_owns_bos: false,
         closing: None,
         eat_spaces: Vec::new(),
         chat_template: None,

@@ -13,6 +13,10 @@ pub struct TextSpec {
     pub end_tokens: Vec<u32>,
     /// Whether a raw prompt starts with `bos`.
     pub add_bos: bool,
+    /// Whether a chat has a BOS only if its template writes one, as in transformers. Checkpoints
+    /// set this.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub template_owns_bos: bool,
     /// The token that ends each text of an embedding model.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub closing: Option<u32>,
@@ -25,6 +29,17 @@ pub struct TextSpec {
     /// The sampling settings that the model's authors recommend, under `generation_config.json`'s
     /// names.
     pub sampling_defaults: BTreeMap<String, f64>,
+}
+
+impl TextSpec {
+    /// The token that a chat must start with, whatever its template writes. llama.cpp adds it by
+    /// itself, so many GGUF files have it taken out of their template.
+    pub fn chat_bos(&self) -> Option<u32> {
+        // Files from before `template_owns_bos` show their source only by their vocabulary.
+        let is_checkpoint =
+            self.template_owns_bos || matches!(self.vocabulary, Vocabulary::TokenizerJson(_));
+        self.bos.filter(|_| self.add_bos && !is_checkpoint)
+    }
 }
 
 /// The vocabulary as its source stated it, so that a better tokenizer needs no new conversion.

@@ -48,6 +48,7 @@ impl InFlight {
             commands.push(Kind::Submit(Submit {
                 sequence,
                 prompt: prompt.tokens.clone(),
+                fork_points: prompt.fork_points.clone(),
                 generated: generated.clone(),
                 max_tokens: prompt.max_tokens.min(room as u32),
                 sampling: sampling.map(|sampling| Sampling { choice, ..sampling }),

@@ -19,6 +19,7 @@ use crate::request::Arrival;
 const TIMEOUT: Duration = Duration::from_secs(30);
 const TICK: Duration = Duration::from_millis(1);
 const PROMPT: [u32; 3] = [7, 8, 9];
+const FORK_POINTS: [u32; 2] = [1, 3];
 const MAX_TOKENS: u32 = 1000;
 
 struct Bench {
@@ -105,6 +106,7 @@ impl Bench {
         let job = Job {
             prompts: vec![JobPrompt {
                 tokens: PROMPT.to_vec(),
+                fork_points: FORK_POINTS.to_vec(),
                 max_tokens: MAX_TOKENS,
             }],
             choices,
@@ -316,6 +318,7 @@ fn the_next_worker_gets_only_the_unfinished_choices_with_their_tokens() {
         panic!("the queue sent {commands:?}");
     };
     assert_eq!(submit.prompt, PROMPT);
+    assert_eq!(submit.fork_points, FORK_POINTS);
     assert_eq!(submit.generated, [41, 42]);
     assert_eq!(submit.sampling.unwrap().choice, 1);
     assert_eq!(submit.max_tokens, 7);

@@ -124,6 +124,7 @@ pub(super) fn read(
         eos: ends.first().copied(),
         end_tokens: BTreeSet::from_iter(ends).into_iter().collect(),
         add_bos: !leading.is_empty() && bos.is_some(),
+        template_owns_bos: true,
         closing: closing.flatten().filter(|_| embeds),
         eat_spaces: tokenizer.eat_spaces,
         chat_template: named_templates.remove("default"),

@@ -203,6 +203,7 @@ pub(super) fn read(metadata: &Metadata) -> Result<TextSpec, Error> {
         eos,
         end_tokens: end_tokens.into_iter().collect(),
         add_bos: add_bos && bos.is_some(),
+        template_owns_bos: false,
         closing,
         eat_spaces,
         chat_template: metadata

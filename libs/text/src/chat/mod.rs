@@ -3,6 +3,7 @@
 mod adapt;
 mod capabilities;
 mod control_marks;
+mod forks;
 mod jinja;
 mod locate;
 mod probe_chats;
@@ -96,6 +97,18 @@ impl ChatTemplate {
         }
         let thinking = Thinking::after(&rendered.text, &self.source);
         Ok((rendered, thinking))
+    }
+
+    /// How many bytes of `prompt`, which `chat` gave, each of its likely successors starts with: a
+    /// new conversation, another last question, the next question, and the next call of a tool.
+    pub fn shared_with_successors(&self, chat: &Chat, prompt: &Rendered) -> Vec<usize> {
+        let shared = |mut successor: Chat| {
+            self.capabilities.adapt(&mut successor).ok()?;
+            let marked = self.program.run(&successor).ok()?;
+            let (text, _) = control_marks::unmark(&marked, &self.assembled);
+            Some(forks::shared_bytes(&prompt.text, &text))
+        };
+        forks::likely_successors(chat).filter_map(shared).collect()
     }
 
     pub fn render(&self, chat: &Chat) -> Result<Rendered, Error> {

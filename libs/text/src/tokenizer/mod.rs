@@ -37,6 +37,8 @@ pub struct EncodeOptions {
 pub struct ChatPrompt {
     pub tokens: Vec<u32>,
     pub parts: PartMap,
+    /// For each token, the offset in the rendered text at which it ends.
+    token_ends: Vec<usize>,
 }
 
 pub struct Tokenizer {
@@ -46,6 +48,7 @@ pub struct Tokenizer {
     /// Finds all control tokens by their plain text, whatever the model normalises.
     controls: AddedTokens,
     bos_to_add: Option<u32>,
+    chat_bos: Option<u32>,
     closing_token: Option<u32>,
     space_at_start: bool,
     space_after_added: bool,
@@ -96,6 +99,7 @@ impl Tokenizer {
             added,
             model,
             bos_to_add: spec.bos.filter(|_| spec.add_bos),
+            chat_bos: spec.chat_bos(),
             closing_token: spec.closing,
             space_at_start: false,
             space_after_added: false,
@@ -142,8 +146,8 @@ impl Tokenizer {
         Ok(tokens)
     }
 
-    /// Encodes a rendered chat. Its only control tokens, BOS included, are those that the template
-    /// wrote.
+    /// Encodes a rendered chat. Its only control tokens are those that the template wrote, and a
+    /// BOS if the model needs one that the template left out.
     pub fn encode_chat(&self, rendered: &Rendered) -> Result<ChatPrompt, Error> {
         let allow_control = |bytes| rendered.template_wrote(bytes);
         let mut tokens = Vec::new();
@@ -168,10 +172,39 @@ impl Tokenizer {
                     .max(bytes.start);
             }
         }
+        if let Some(bos) = self.chat_bos
+            && !self.starts_with(&tokens, bos)
+        {
+            tokens.insert(0, bos);
+            token_ends.insert(0, 0);
+        }
         Ok(ChatPrompt {
             tokens,
             parts: PartMap::new(&rendered.parts, &token_ends),
+            token_ends,
         })
+    }
+
+    /// Careless templates write white space before their BOS, which is no reason for a second.
+    fn starts_with(&self, tokens: &[u32], bos: u32) -> bool {
+        let is_blank = |id: u32| id != bos && self.token_bytes(id).trim_ascii().is_empty();
+        tokens.iter().find(|&&id| !is_blank(id)) == Some(&bos)
+    }
+
+    /// For each of `shared_bytes`, how many of the prompt's tokens another prompt has too if it
+    /// starts with that much of the same text. The counts ascend, and none is zero or repeated.
+    pub fn fork_points(&self, prompt: &ChatPrompt, shared_bytes: &[usize]) -> Vec<u32> {
+        let shared_tokens = |bytes: &usize| {
+            let count = prompt.token_ends.partition_point(|end| end <= bytes);
+            let last = *prompt.tokens[..count].last()?;
+            // Plain text at the very end may merge with what the other prompt has next.
+            let is_fixed = self.is_control(last) || self.added.contains(last);
+            Some(count as u32 - u32::from(!is_fixed)).filter(|count| *count > 0)
+        };
+        let mut points: Vec<_> = shared_bytes.iter().filter_map(shared_tokens).collect();
+        points.sort_unstable();
+        points.dedup();
+        points
     }
 
     /// The inverse of `encode` for a whole prompt, less its control tokens.

@@ -2,13 +2,20 @@
 
 use std::sync::LazyLock;
 
+use jitllm_container::TextSpec;
 use jitllm_text::{Chat, ChatTemplate, EncodeOptions, Error, Rendered, Tokenizer};
 use serde_json::{Value, json};
 
 use crate::vocabularies::*;
 
-static TOKENIZER: LazyLock<Tokenizer> =
-    LazyLock::new(|| Tokenizer::new(&byte_bpe("qwen2")).unwrap());
+/// It adds no BOS, so each control token is the template's.
+static TOKENIZER: LazyLock<Tokenizer> = LazyLock::new(|| {
+    let spec = TextSpec {
+        add_bos: false,
+        ..byte_bpe("qwen2")
+    };
+    Tokenizer::new(&spec).unwrap()
+});
 
 const TURNS: &str = "{{ bos_token }}{% if tools %}{{ tools | tojson }}{% endif %}
 {% for m in messages %}
@@ -17,7 +24,7 @@ const TURNS: &str = "{{ bos_token }}{% if tools %}{{ tools | tojson }}{% endif %
 {% endfor %}
 {% if add_generation_prompt %}<|assistant|>{% endif %}";
 
-fn chat(turns: &[(&str, &str)]) -> Chat {
+pub fn chat(turns: &[(&str, &str)]) -> Chat {
     Chat {
         messages: turns
             .iter()
@@ -68,6 +75,33 @@ fn an_ordinary_chat_is_tokenized_whole_with_one_bos() {
         )
         .unwrap();
     assert_eq!(TOKENIZER.encode_chat(&rendered).unwrap().tokens, whole);
+}
+
+#[test]
+fn a_gguf_gets_one_bos_and_a_checkpoint_what_its_template_writes() {
+    let tokens = |spec: &TextSpec, opening: &str, content: &str| {
+        let tokenizer = Tokenizer::new(spec).unwrap();
+        let source = format!("{opening}{{{{ messages[0].content }}}}");
+        let template = ChatTemplate::new(&source, spec, &tokenizer).unwrap();
+        let rendered = template.render(&chat(&[("user", content)])).unwrap();
+        let prompt = tokenizer.encode_chat(&rendered).unwrap();
+        let last = prompt.parts.part_at(prompt.tokens.len() - 1);
+        assert_eq!(last.to_string(), "messages[0]");
+        spell(&tokenizer, &prompt.tokens)
+    };
+    for gguf in [byte_bpe("qwen2"), sentence_piece(false)] {
+        assert_eq!(tokens(&gguf, "", "c"), "<s>·c");
+        assert_eq!(tokens(&gguf, "{{ bos_token }}", "c"), "<s>·c");
+        assert_eq!(tokens(&gguf, "\n<s>", "c"), "\n·<s>·c");
+        assert_eq!(tokens(&gguf, "</s><s>", "c"), "<s>·</s>·<s>·c");
+        assert!(tokens(&gguf, "", "<s>").starts_with("<s>·<"));
+    }
+    let tokenizer_model = TextSpec {
+        template_owns_bos: true,
+        ..sentence_piece(false)
+    };
+    assert_eq!(tokens(&tokenizer_model, "", "c"), "c");
+    assert_eq!(tokens(&json_spec(&tokenizer_json(json!({}))), "", "c"), "c");
 }
 
 #[test]

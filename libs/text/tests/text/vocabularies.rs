@@ -12,6 +12,7 @@ fn spec(vocabulary: Vocabulary, bos: u32) -> TextSpec {
         eos: Some(bos + 1),
         end_tokens: vec![bos + 1],
         add_bos: true,
+        template_owns_bos: false,
         closing: None,
         eat_spaces: Vec::new(),
         chat_template: None,
