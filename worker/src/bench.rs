@@ -7,7 +7,7 @@ use jitllm_container::ModelFile;
 use jitllm_cpu::{Cpu, CpuSettings};
 use jitllm_gpu::GpuBackend;
 use jitllm_model::{
-    BLOCK_TOKENS, Batch, BatchLimits, BlockTable, Output, Program, SampleRequest, SamplingParams,
+    BLOCK_TOKENS, Batch, BatchLimits, BlockTable, KvGroup, Output, Program, SampleRequest, SamplingParams,
 };
 use jitllm_planner::gpu::GpuFootprint;
 use jitllm_planner::{DeviceSettings, PlacementReport, Placer, chunk_tokens, cpu_scratch_bytes};
@@ -71,11 +71,12 @@ impl Bench {
             chunk_tokens,
         };
         let mut blocks = 0..;
-        let mut table = |_| {
-            blocks
-                .by_ref()
-                .take(context.div_ceil(BLOCK_TOKENS))
-                .collect()
+        let mut table = |group: &KvGroup| {
+            let count = match group.state.state_blocks() {
+                0 => context.div_ceil(BLOCK_TOKENS),
+                each => 2 * each,
+            };
+            blocks.by_ref().take(count).collect()
         };
         let streams = (0..streams)
             .map(|_| program.kv.groups().iter().map(&mut table).collect())
@@ -179,6 +180,7 @@ impl Bench {
                     batch.request(chunk.len() - 1, SampleRequest::GREEDY);
                 }
                 bench.runner.forward(&batch)?;
+bench.accept_states(stream);
             }
             Ok(())
         })
@@ -194,6 +196,9 @@ impl Bench {
                     batch.request(stream, SampleRequest::GREEDY);
                 }
                 bench.runner.forward(&batch)?;
+for stream in 0..bench.streams.len() {
+bench.accept_states(stream);
+}
             }
             Ok(())
         })
@@ -230,8 +235,18 @@ impl Bench {
                     Output::Embedding(_) | Output::NotFinite => f32::NAN,
                 });
             }
+self.accept_states(0);
         }
         Ok(scores)
+    }
+
+    /// The recurrent states that a step wrote become those that the next one reads.
+    fn accept_states(&mut self, stream: usize) {
+        let paged = self.runner.program.kv.paged_groups().len();
+        for table in &mut self.streams[stream][paged..] {
+            let half = table.len() / 2;
+            table.rotate_left(half);
+        }
     }
 
     /// Scattered over the vocabulary, so that experts are routed as variously as for text.

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use jitllm_model::{Mixer, ModelSpec};
+use jitllm_model::{Group, Program, TensorShape};
 
 /// Without `-itl-target`, a step with prompt work may take this many plain decode steps.
 const DEFAULT_STRETCH: f64 = 3.0;
@@ -12,15 +12,22 @@ const MARGIN: f64 = 0.9;
 const ATTENTION_COST: f64 = 3.0;
 
 /// The work of attending to one earlier position, where a token's pass through the weights is 1.
-pub fn position_work(spec: &ModelSpec) -> f64 {
-    let mut for_position = 0;
+pub fn position_work(program: &Program) -> f64 {
+    let for_position: usize = program
+        .attentions()
+        .map(|attention| attention.query_width() + attention.result_width())
+        .sum();
+    let experts_used = program.buffer_widths().routed_rows(1);
     let mut for_weights = 0;
-    for layer in &spec.layers {
-        let Mixer::Attention(attention) = &layer.mixer;
-        let networks = layer.ffn.experts().map_or(1, |experts| experts.used);
-        let ffn = 3 * layer.ffn.mlp().width * networks;
-        for_position += 2 * attention.query_width();
-        for_weights += spec.width * (2 * attention.query_width() + 2 * attention.key_width() + ffn);
+    for tensor in &program.tensors {
+        let is_met = match tensor.group {
+            Group::Layer(_) => true,
+            Group::Expert { expert, .. } => (expert as usize) < experts_used,
+            Group::Embedding | Group::LayerInputs | Group::Head => false,
+        };
+        if let TensorShape::Matrix { rows, cols } = tensor.shape && is_met {
+            for_weights += rows * cols;
+        }
     }
     ATTENTION_COST * for_position as f64 / for_weights as f64
 }

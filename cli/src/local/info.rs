@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 use jitllm_container::{ModelFile, Traits};
-use jitllm_model::Mixer;
+use jitllm_model::{AttentionSpec, KvLayout};
 use jitllm_sys::units::{size, size_at_least};
 use serde_json::json;
 
@@ -23,9 +23,13 @@ impl Info {
     pub fn run(self) -> anyhow::Result<()> {
         let file = ModelFile::open(&self.model)?;
         let spec = file.spec();
-        // The summary has one size of each kind, which is the first layer's.
-        let Mixer::Attention(attention) = &spec.layers[0].mixer;
-        let ffn_width = spec.layers[0].ffn.mlp().width;
+        // The summary has one size of each kind: that of the first attention, and of the last
+        // feed-forward network, since those before it may lack its experts.
+        let none = AttentionSpec::plain(0, 0, 0);
+        let attention = spec.attentions().next().unwrap_or(&none);
+        let ffn_width = spec.layers[spec.layers.len() - 1].ffn.mlp().width;
+        let recurrent_layers = spec.layers.len() - spec.attentions().count();
+        let checkpoint_bytes = KvLayout::new(spec, spec.context).checkpoint_bytes() as u64;
         let text = file.read_text()?;
         let parameters: usize = file
             .tensors()
@@ -46,6 +50,7 @@ impl Info {
             "chat_template": text.chat_template.is_some(), "bos_token": text.bos, "end_tokens": text.end_tokens,
             "weight_bytes": file.weight_bytes(), "bytes_by_type": types, "pages": file.pages().len(),
             "bytes_per_token": file.bytes_per_token(), "kv_bytes_per_token": kv_bytes,
+            "recurrent_layers": recurrent_layers, "checkpoint_bytes": checkpoint_bytes,
             "least_bytes": least_bytes, "traits": Traits::of(spec),
         });
         output::report(self.json, &info, |_| {
@@ -120,7 +125,12 @@ impl Info {
                 ("least -maxmem", size_at_least(least_bytes)),
                 ("digest", file.digest().to_string()),
             ];
-            output::table("", rows.map(|(name, value)| [name.to_owned(), value]));
+            let state = format!("{recurrent_layers} layers, at {} for each checkpoint", size(checkpoint_bytes));
+            let mut rows = Vec::from(rows);
+            if recurrent_layers > 0 {
+                rows.insert(5, ("recurrent", state));
+            }
+            output::table("", rows.into_iter().map(|(name, value)| [name.to_owned(), value]));
         })
     }
 }

@@ -143,9 +143,8 @@ impl Traits {
             .filter(|(_, has_bias)| **has_bias);
         let biases = biases.map(|(part, _)| part.to_owned()).collect();
         let layers_with = |property: fn(&AttentionSpec) -> bool| {
-            let attentions = spec.attentions().enumerate();
-            attentions
-                .filter(|(_, attention)| property(attention))
+            let layers = spec.layers.iter().enumerate();
+layers.filter(|(_, layer)| layer.attention().is_some_and(property))
                 .map(|(index, _)| index)
                 .collect()
         };

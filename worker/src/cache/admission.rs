@@ -2,6 +2,7 @@
 
 use jitllm_model::{BLOCK_TOKENS, KvGroup, NO_BLOCK};
 
+use super::recurrent::plan_checkpoints;
 use super::store::{BlockStore, Prefix, Restored, blocks_at};
 use super::tree::{NodeId, Parent};
 use super::{CacheManager, Cursor, SequenceState};
@@ -12,10 +13,12 @@ pub struct PrefixMatch {
     /// The tokens that need not be computed again.
     pub reusable: usize,
     /// The tokens that an earlier sequence had too. Those beyond `reusable` are of no use, because
-    /// the blocks of a sliding window before them have been freed.
+    /// the blocks of a sliding window before them have been freed, or no recurrent state was kept.
     pub matched: usize,
     /// The nodes of the reusable tokens.
     nodes: Vec<NodeId>,
+/// The recurrent state after them.
+checkpoint: Option<NodeId>,
 }
 
 impl CacheManager {
@@ -25,7 +28,8 @@ impl CacheManager {
             owner: prefix.owner,
         };
         // For each group, the index from which no block is missing.
-        let mut unbroken_from = vec![0; self.layout.groups().len()];
+        let mut unbroken_from = vec![0; self.layout.paged_groups().len()];
+let is_recurrent = self.layout.checkpoint_blocks() > 0;
         for tokens in prefix.tokens.chunks(BLOCK_TOKENS) {
             let Some((node, len)) = self.pool.tree.closest(parent, tokens) else {
                 break;
@@ -39,7 +43,12 @@ impl CacheManager {
             }
             let mut groups = self.layout.groups().iter().zip(&unbroken_from);
             if groups.all(|(group, from)| group.state.first_block(found.matched) >= *from) {
-                found.reusable = found.matched;
+                if !is_recurrent {
+                    found.reusable = found.matched;
+                } else if let Some((node, end)) = self.pool.tree.last_checkpoint(parent, &tokens[..len]) {
+                    found.reusable = found.matched - len + end;
+                    found.checkpoint = Some(node);
+                }
             }
             if len < BLOCK_TOKENS {
                 break;
@@ -57,8 +66,8 @@ impl CacheManager {
 
     /// Whether a sequence of `len` tokens can start now.
     pub fn has_room(&self, found: &PrefixMatch, len: usize) -> bool {
-        let mut needed = self.headroom();
-        for (index, group) in self.layout.groups().iter().enumerate() {
+        let mut needed = self.headroom() + 2 * self.layout.checkpoint_blocks();
+for (index, group) in self.layout.paged_groups().iter().enumerate() {
             let shared = self.shared_blocks(found, index);
             let held_by_others = shared.filter(|block| self.pool.holders(*block) > 0).count();
             needed += self.blocks_to_finish(group, found.reusable, len) - held_by_others;
@@ -68,16 +77,18 @@ impl CacheManager {
 
     /// Starts a sequence for which there is room, with its reusable tokens committed. Full blocks
     /// are shared. A block that matches only in part is copied, so reuse is exact to the token.
+/// `fork_points` are the positions, in order, at which later prompts are likely to part from it.
     pub fn admit(
         &mut self,
         id: u64,
         all: Prefix,
-        found: &PrefixMatch,
+fork_points: &[usize],
+found: &PrefixMatch,
         store: &mut impl BlockStore,
     ) {
         let full = found.reusable / BLOCK_TOKENS;
         let mut tables = Vec::new();
-        for (index, group) in self.layout.groups().iter().enumerate() {
+for (index, group) in self.layout.paged_groups().iter().enumerate() {
             let mut table = vec![NO_BLOCK; group.state.first_block(found.reusable)];
             table.extend(self.shared_blocks(found, index));
             for block in table.iter().filter(|block| **block != NO_BLOCK) {
@@ -85,7 +96,8 @@ impl CacheManager {
             }
             tables.push(table);
         }
-        let last_full = match found.nodes[..full].last() {
+        tables.extend(self.recurrent_tables(found.checkpoint));
+let last_full = match found.nodes[..full].last() {
             Some(node) => Parent::Node(*node),
             None => Parent::Root { owner: all.owner },
         };
@@ -95,21 +107,28 @@ impl CacheManager {
                 table.push(copy);
             }
         }
+        let len = all.tokens.len();
+        let mut checkpoints = match self.layout.checkpoint_blocks() {
+            // The next turn of a chat parts from this one near the end of its prompt.
+            0 => [fork_points, &[len]].concat(),
+            _ => plan_checkpoints(fork_points, found.reusable, len),
+        };
+        // Where two prompts have parted once, as after a system prompt, a third is likely to.
+        checkpoints.push(found.matched);
         let state = SequenceState {
             tables,
             committed: full * BLOCK_TOKENS,
-            len: all.tokens.len(),
+            len,
+restored: found.reusable,
             cursor: self.reuses_prefixes.then_some(Cursor {
                 last_full,
                 partial: None,
             }),
-            // The next turn of a chat parts from this one near the end of its prompt. And where two
-            // prompts have parted once, as after a system prompt, a third is likely to.
-            checkpoints: vec![all.tokens.len(), found.matched],
+            checkpoints,
         };
         self.sequences.insert(id, state);
         self.advance(id, all.first(found.reusable), |_, _| {});
-        self.reserve(id, all.tokens.len());
+        self.reserve(id, len);
     }
 
     /// Tries to commit more of `wanted` from the disk, up to the end of the next block.
@@ -125,6 +144,9 @@ impl CacheManager {
         if !self.reserve(id, len) {
             return Restored::Later;
         }
+        if self.layout.checkpoint_blocks() > 0 {
+            return self.restore_to_checkpoint(id, wanted, store);
+        }
         let Some(blocks) = blocks_at(self.tables(id), index) else {
             return Restored::Miss;
         };
@@ -137,11 +159,14 @@ impl CacheManager {
     }
 
     /// The blocks to leave for the running sequences, or a newcomer would soon be preempted: what
-    /// their windows have yet to fill, and the next block of each.
+    /// their windows have yet to fill, the next block of each, and states of their own.
     pub(super) fn headroom(&self) -> usize {
         let mut blocks = 0;
+        let paged = self.layout.paged_groups();
         for state in self.sequences.values() {
-            for (group, table) in self.layout.groups().iter().zip(&state.tables) {
+            let states = state.tables[paged.len()..].iter().flatten();
+            blocks += states.filter(|block| **block == NO_BLOCK || self.pool.holders(**block) > 1).count();
+            for (group, table) in paged.iter().zip(&state.tables) {
                 let held = table
                     .len()
                     .saturating_sub(group.state.first_block(state.committed));

@@ -1,11 +1,11 @@
 //! Makes a step's accepted tokens part of their sequence's state, and lets go of that at the end.
 
-use jitllm_model::{BLOCK_TOKENS, GroupBlock, NO_BLOCK, StateSpec};
+use jitllm_model::{BLOCK_TOKENS, BlockTable, GroupBlock, NO_BLOCK, StateSpec};
 
 use super::pool::BlockPool;
 use super::store::{BlockStore, Prefix, blocks_at};
 use super::tree::{NodeId, Parent};
-use super::{CacheManager, Cursor, SequenceState};
+use super::{CacheManager, Cursor};
 
 /// A checkpoint also serves prompts that part up to this many tokens, or one window, before it.
 /// Chat templates often write the end of a prompt differently once the reply has become history.
@@ -14,30 +14,42 @@ const CHECKPOINT_SLACK: usize = 256;
 impl CacheManager {
     /// Declares the keys and values of `accepted` valid. Other sequences can reuse them from now
     /// on, and windows free what they have left behind. What the step wrote beyond is ignored.
+    ///
+    /// A recurrent state is that at the end of the step, so with one, all of the step is accepted.
     pub fn commit(&mut self, id: u64, accepted: Prefix, store: &mut impl BlockStore) {
         self.advance(id, accepted, |blocks, prefix| store.save(blocks, prefix));
+        self.accept_state(id);
+        let end = accepted.tokens.len();
+        if self.sequences.get(&id).is_some_and(|state| state.checkpoints.contains(&end)) {
+            self.make_checkpoint(id, accepted, store);
+        }
     }
 
     /// Ends a sequence whose committed tokens are `prefix`. Its blocks stay cached until their
     /// room is needed.
     pub fn release(&mut self, id: u64, prefix: Prefix, store: &mut impl BlockStore) {
-        let Some(state) = self.sequences.remove(&id) else {
+        self.make_checkpoint(id, prefix, store);
+let Some(state) = self.sequences.remove(&id) else {
             return;
         };
+let (tables, states) = state.tables.split_at(self.layout.paged_groups().len());
+for block in states.iter().flatten().filter(|block| **block != NO_BLOCK) {
+self.pool.release(*block, true);
+}
         if let Some(cursor) = state.cursor {
             if let Some(partial) = cursor.partial {
-                if let Some(blocks) = blocks_at(&state.tables, state.committed / BLOCK_TOKENS) {
+                if let Some(blocks) = blocks_at(tables, state.committed / BLOCK_TOKENS) {
                     store.save(&blocks, prefix);
                 }
                 self.release_partial(partial);
             }
-            store.refresh(&state.tables, prefix);
+            store.refresh(tables, prefix);
             self.pool.tree.release(cursor.last_full);
         }
         // From the end, so that no block is evicted before those that depend on it.
-        let longest = state.tables.iter().map(Vec::len).max().unwrap_or(0);
+        let longest = tables.iter().map(Vec::len).max().unwrap_or(0);
         for index in (0..longest).rev() {
-            let blocks = state.tables.iter().filter_map(|table| table.get(index));
+            let blocks = tables.iter().filter_map(|table| table.get(index));
             for block in blocks.filter(|block| **block != NO_BLOCK) {
                 self.pool.release(*block, true);
             }
@@ -54,7 +66,8 @@ impl CacheManager {
         let Some(state) = self.sequences.get_mut(&id) else {
             return;
         };
-        let before = state.committed;
+        let paged = self.layout.paged_groups().len();
+let before = state.committed;
         state.committed = accepted.tokens.len();
         if state.committed == before {
             return;
@@ -64,14 +77,12 @@ impl CacheManager {
                 let start = index * BLOCK_TOKENS;
                 let end = state.committed.min(start + BLOCK_TOKENS);
                 cursor = publish(
-                    &mut self.pool,
-                    state,
-                    cursor,
+                    &mut self.pool, &mut state.tables[..paged], cursor,
                     index,
                     &accepted.tokens[start..end],
                 );
                 if end == start + BLOCK_TOKENS
-                    && let Some(blocks) = blocks_at(&state.tables, index)
+                    && let Some(blocks) = blocks_at(&state.tables[..paged], index)
                 {
                     on_filled(&blocks, accepted.first(end));
                 }
@@ -124,7 +135,7 @@ fn serves_checkpoint(state: StateSpec, index: usize, position: usize) -> bool {
 /// Lists a sequence's blocks at `index` in the tree, as standing for `tokens`.
 fn publish(
     pool: &mut BlockPool,
-    state: &mut SequenceState,
+    tables: &mut [BlockTable],
     cursor: Cursor,
     index: usize,
     tokens: &[u32],
@@ -139,9 +150,9 @@ fn publish(
         }
         _ => pool
             .tree
-            .insert(cursor.last_full, tokens, state.tables.len()),
+            .insert(cursor.last_full, tokens, tables.len()),
     };
-    for (group, table) in state.tables.iter_mut().enumerate() {
+    for (group, table) in tables.iter_mut().enumerate() {
         match pool.tree.blocks(node)[group] {
             // Another sequence has computed the same tokens, so one copy will do for both.
             Some(twin) => {

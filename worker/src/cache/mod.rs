@@ -6,10 +6,12 @@
 //!
 //! A step may write to the reserved positions, but until they are committed no other sequence can
 //! find them and no window moves. So a failed step, or a rejected token, leaves nothing to undo.
+//! A recurrent state is written beside the old one, and a commit makes the two change places.
 
 mod admission;
 mod commit;
 mod pool;
+mod recurrent;
 mod resize;
 mod store;
 #[cfg(test)]
@@ -43,6 +45,9 @@ struct SequenceState {
     committed: usize,
     /// The tokens that it has, computed or not.
     len: usize,
+    /// For a model with recurrent layers: how far the disk has filled in keys and values. They are
+    /// committed only if it has a checkpoint too.
+    restored: usize,
     /// Where it is in the prefix tree. `None` if its blocks are not offered for reuse.
     cursor: Option<Cursor>,
     /// Positions from which a later sequence is likely to go on.
@@ -86,6 +91,8 @@ impl CacheManager {
             let end = match group.state {
                 StateSpec::Window { .. } => len.min(state.committed + self.chunk_tokens),
                 StateSpec::Full(_) | StateSpec::Transient(_) => len,
+                StateSpec::Recurrent(_) if recurrent::reserve(&mut self.pool, table) => continue,
+                StateSpec::Recurrent(_) => return false,
             };
             while table.len() * BLOCK_TOKENS < end {
                 let Some(block) = self.pool.allocate() else {
@@ -99,8 +106,12 @@ impl CacheManager {
 
     /// A step may compute the sequence's tokens up to here.
     pub fn reserved_tokens(&self, id: u64) -> usize {
-        let blocks = self.tables(id).iter().map(Vec::len).min();
-        blocks.unwrap_or(0) * BLOCK_TOKENS
+        let Some(state) = self.sequences.get(&id) else {
+            return 0;
+        };
+        let paged = self.layout.paged_groups().len();
+        let ends = state.tables[..paged].iter().map(|table| table.len() * BLOCK_TOKENS);
+        ends.chain(state.recurrent_limit(paged)).min().unwrap_or(0)
     }
 
     /// For the backends.
@@ -109,10 +120,9 @@ impl CacheManager {
     }
 
     /// Says that another sequence is likely to share this one's first `position` tokens. Sliding
-    /// windows then leave in the cache what it takes to go on from there.
+    /// windows and recurrent layers then leave in the cache what it takes to go on from there.
     pub fn add_checkpoint(&mut self, id: u64, position: usize) {
-        if let Some(state) = self.sequences.get_mut(&id)
-            && !state.checkpoints.contains(&position)
+        if let Some(state) = self.sequences.get_mut(&id) && !state.checkpoints.contains(&position)
         {
             state.checkpoints.push(position);
         }

@@ -24,7 +24,7 @@ pub fn common_prefix(a: &[u32], b: &[u32]) -> usize {
 }
 
 /// The contents of KV blocks, and the disk cache behind them. Below, `blocks` are those of all
-/// groups for the last 32 positions that `prefix` reaches into.
+/// paged groups for the last 32 positions that `prefix` reaches into.
 pub trait BlockStore {
     fn copy(&mut self, from: u32, to: u32);
     /// Tries to fill the blocks from the disk, for more of the prefix than its first `have` tokens.
@@ -33,6 +33,11 @@ pub trait BlockStore {
     fn save(&mut self, blocks: &[GroupBlock], prefix: Prefix);
     /// Notes that the whole prefix, whose blocks are in `tables`, was of use.
     fn refresh(&mut self, tables: &[BlockTable], prefix: Prefix);
+    /// Offers the disk the recurrent state after `prefix`.
+    fn save_checkpoint(&mut self, state: &[GroupBlock], prefix: Prefix);
+    /// Tries to fill `state` from the disk's last checkpoint within the prefix, if that is after its
+    /// first `have` tokens.
+    fn restore_checkpoint(&mut self, state: &[GroupBlock], prefix: Prefix, have: usize) -> Restored;
 }
 
 #[derive(Clone, Copy)]

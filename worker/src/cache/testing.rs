@@ -5,7 +5,7 @@
 
 use std::collections::HashMap;
 
-use jitllm_model::{BLOCK_TOKENS, BlockTable, GroupBlock, KvLayout, Mask, NO_BLOCK};
+use jitllm_model::{AttentionSpec, LayerSpec, BLOCK_TOKENS, BlockTable, GroupBlock, HeadOrder, KvLayout, Mask, Mixer, NO_BLOCK, ScanSpec};
 
 use super::{BlockStore, CacheManager, Prefix, Restored};
 
@@ -13,12 +13,34 @@ use super::{BlockStore, CacheManager, Prefix, Restored};
 type Disk = HashMap<(u64, Vec<u32>), Vec<Contents>>;
 type Contents = [u64; BLOCK_TOKENS];
 
-/// A layer for each of these masks.
-pub fn layout(masks: &[Mask]) -> KvLayout {
-    let mut spec = jitllm_container::seeded::llama("1b").unwrap();
-    spec.layers.truncate(masks.len());
-    for (attention, mask) in spec.attentions_mut().zip(masks) {
-        attention.mask = *mask;
+#[derive(Clone, Copy, Debug)]
+pub enum Layer {
+    Causal,
+    Window(usize),
+    Bidirectional,
+    /// Its state takes two blocks.
+    Recurrent,
+}
+
+pub fn layout(layers: &[Layer]) -> KvLayout {
+    let mut spec = jitllm_container::seeded::shape("1b").unwrap();
+    spec.layers.truncate(layers.len());
+    for (LayerSpec { mixer, .. }, layer) in spec.layers.iter_mut().zip(layers) {
+        let attention = |mask| Mixer::Attention(AttentionSpec { mask, ..AttentionSpec::plain(32, 8, 64) });
+        *mixer = match layer {
+            Layer::Causal => attention(Mask::Causal),
+            Layer::Window(size) => attention(Mask::Window(*size)),
+            Layer::Bidirectional => attention(Mask::Bidirectional),
+            Layer::Recurrent => Mixer::GatedDelta(ScanSpec {
+                heads: 1,
+                key_heads: 1,
+                key_size: 128,
+                value_size: 128,
+                head_order: HeadOrder::Grouped,
+                taps: 4,
+                has_conv_bias: false,
+            }),
+        };
     }
     KvLayout::new(&spec, spec.context)
 }
@@ -36,13 +58,26 @@ pub struct FakeStore {
     pub memory: HashMap<u32, Contents>,
     pub disk: Option<Disk>,
     pub reads_left: usize,
+pub disk_checkpoints: Disk,
 }
 
 impl FakeStore {
     /// Computes the tokens from `computed` on, after checking all the earlier ones that they see.
     pub fn compute(&mut self, cache: &CacheManager, id: u64, prefix: Prefix, computed: usize) {
         let hashes = hashes(prefix.tokens);
-        for (group, table) in cache.tables(id).iter().enumerate() {
+        let (tables, states) = cache.tables(id).split_at(cache.layout.paged_groups().len());
+        for (group, table) in states.iter().enumerate() {
+            let (before, after) = table.split_at(table.len() / 2);
+            for (index, (before, after)) in before.iter().zip(after).enumerate() {
+                let state = |len: usize| [hashes[len - 1] ^ prefix.owner ^ (64 * group + index) as u64; BLOCK_TOKENS];
+                if computed > 0 {
+                    assert_eq!(self.memory[before], state(computed), "sequence {id} has another's state");
+                }
+                assert_eq!(cache.pool.holders(*after), 1, "a shared state is written");
+                self.memory.insert(*after, state(hashes.len()));
+            }
+        }
+        for (group, table) in tables.iter().enumerate() {
             let first = cache.layout.groups()[group].state.first_block(computed) * BLOCK_TOKENS;
             for (position, hash) in hashes.iter().enumerate().skip(first) {
                 let block = table[position / BLOCK_TOKENS];
@@ -96,6 +131,23 @@ impl BlockStore for FakeStore {
     }
 
     fn refresh(&mut self, _: &[BlockTable], _: Prefix) {}
+
+    fn save_checkpoint(&mut self, state: &[GroupBlock], prefix: Prefix) {
+        if self.disk.is_some() {
+            let contents = state.iter().map(|entry| self.memory[&entry.block]).collect();
+            self.disk_checkpoints.insert((prefix.owner, prefix.tokens.to_vec()), contents);
+        }
+    }
+
+    fn restore_checkpoint(&mut self, state: &[GroupBlock], prefix: Prefix, have: usize) -> Restored {
+        for len in (have + 1..=prefix.tokens.len()).rev() {
+            if let Some(saved) = self.disk_checkpoints.get(&(prefix.owner, prefix.tokens[..len].to_vec())) {
+                self.memory.extend(state.iter().map(|entry| entry.block).zip(saved.iter().copied()));
+                return Restored::UpTo(len);
+            }
+        }
+        Restored::Miss
+    }
 }
 
 impl CacheManager {

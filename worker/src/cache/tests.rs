@@ -1,12 +1,12 @@
 //! Commits, sliding windows and checkpoints. The scheduler's property test covers the rest.
 
-use jitllm_model::Mask::{self, Causal, Window};
 
+use super::testing::Layer::{self, Causal, Recurrent, Window};
 use super::testing::{FakeStore, layout};
 use super::*;
 
 const CHUNK: usize = 64;
-const GEMMA: [Mask; 6] = [
+const GEMMA: [Layer; 6] = [
     Window(64),
     Window(64),
     Window(64),
@@ -20,6 +20,8 @@ struct World {
     store: FakeStore,
     /// The most bytes that sequences have held.
     peak_bytes: usize,
+/// Of the sequences to come.
+fork_points: Vec<usize>,
 }
 
 fn prefix(tokens: &[u32]) -> Prefix<'_> {
@@ -32,13 +34,14 @@ fn tokens<const N: usize>(ranges: [std::ops::Range<u32>; N]) -> Vec<u32> {
 }
 
 impl World {
-    fn new(masks: &[Mask]) -> Self {
-        let mut cache = CacheManager::new(layout(masks), CHUNK, true);
+    fn new(layers: &[Layer]) -> Self {
+        let mut cache = CacheManager::new(layout(layers), CHUNK, true);
         cache.grow(2000);
         Self {
             cache,
             store: FakeStore::default(),
             peak_bytes: 0,
+fork_points: Vec::new(),
         }
     }
 
@@ -46,7 +49,7 @@ impl World {
         let found = self.cache.match_prefix(prefix(&prompt[..prompt.len() - 1]));
         assert!(self.cache.has_room(&found, prompt.len()));
         self.cache
-            .admit(id, prefix(prompt), &found, &mut self.store);
+            .admit(id, prefix(prompt), &self.fork_points, &found, &mut self.store);
         found.reusable
     }
 
@@ -70,7 +73,9 @@ impl World {
             } else {
                 computed + 1
             };
-            self.step(1, &all[..end], computed, end);
+            assert!(self.cache.reserve(1, end));
+let end = end.min(self.cache.reserved_tokens(1));
+self.step(1, &all[..end], computed, end);
             computed = end;
         }
         self.cache.release(1, prefix(all), &mut self.store);
@@ -81,8 +86,8 @@ impl World {
 #[test]
 fn windows_hold_a_third_of_what_full_attention_does_with_their_checkpoints() {
     let all = Vec::from_iter(0..4096);
-    let [full, windowed] = [[Causal; 6], GEMMA].map(|masks| {
-        let mut world = World::new(&masks);
+    let [full, windowed] = [[Causal; 6], GEMMA].map(|layers| {
+        let mut world = World::new(&layers);
         world.run(&all, 3000);
         world.peak_bytes.max(world.cache.cached_bytes())
     });
@@ -109,9 +114,35 @@ fn where_two_prompts_have_parted_a_third_finds_a_checkpoint() {
 }
 
 #[test]
+fn a_prompt_leaves_checkpoints_at_its_fork_points() {
+    for layers in [&GEMMA[..], &[Recurrent, Causal], &[Recurrent]] {
+        let mut world = World::new(layers);
+        world.fork_points = vec![300, 704, 995];
+        world.run(&Vec::from_iter(0..1100), 1000);
+        world.fork_points.clear();
+        for (start, shared) in [(2000, 300), (3000, 704), (4000, 995), (5000, 1100)] {
+            let all = tokens([0..shared, start..start + 50]);
+            assert_eq!(world.run(&all, all.len()), shared as usize, "{layers:?}");
+        }
+    }
+}
+
+#[test]
+fn a_recurrent_state_is_reused_only_from_a_checkpoint_and_gets_one_where_prompts_part() {
+    let mut world = World::new(&[Recurrent, Recurrent, Causal]);
+    world.fork_points = vec![100];
+    world.run(&Vec::from_iter(0..600), 600);
+    let second = tokens([0..500, 2000..2100]);
+    let found = world.cache.match_prefix(prefix(&second));
+    assert_eq!([found.reusable, found.matched], [100, 500]);
+    world.run(&second, 600);
+    assert_eq!(world.run(&tokens([0..500, 3000..3100]), 600), 500);
+}
+
+#[test]
 fn tokens_that_are_not_accepted_leave_no_trace() {
-    for masks in [&[Causal][..], &[Window(5), Causal], &[Window(1)]] {
-        let mut world = World::new(masks);
+    for layers in [&[Causal][..], &[Window(5), Causal], &[Window(1)]] {
+        let mut world = World::new(layers);
         world.admit(1, &Vec::from_iter(0..30));
         // Each step drafts far enough to fill a block and to move a window, and one token stays.
         let drafted = |len: u32| tokens([0..len, 9000..9030]);
@@ -128,7 +159,7 @@ fn tokens_that_are_not_accepted_leave_no_trace() {
 
 #[test]
 fn an_encoder_reuses_nothing() {
-    let mut world = World::new(&[Mask::Bidirectional]);
+    let mut world = World::new(&[Layer::Bidirectional]);
     for _ in 0..2 {
         assert_eq!(world.run(&Vec::from_iter(0..60), 60), 0);
     }

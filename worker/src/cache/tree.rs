@@ -2,6 +2,9 @@
 //!
 //! A node stands for up to 32 tokens, and its parent for the 32 before them. It has a KV block for
 //! each group, unless that has been freed. Each owner has a root of its own.
+//!
+//! A checkpoint of the recurrent layers is a leaf. It hangs beside the node of its last token, and
+//! has the blocks of one whole state.
 
 use std::collections::BTreeSet;
 use std::ops::Bound;
@@ -25,7 +28,8 @@ pub enum Parent {
 /// In this order, the node that shares the most with some tokens is a neighbour of their own key.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Key {
-    parent: Parent,
+is_checkpoint: bool,
+parent: Parent,
     tokens: [u32; BLOCK_TOKENS],
     node: NodeId,
 }
@@ -34,17 +38,21 @@ impl Key {
     fn new(parent: Parent, tokens: &[u32], node: NodeId) -> Self {
         let mut padded = [NO_TOKEN; BLOCK_TOKENS];
         padded[..tokens.len()].copy_from_slice(tokens);
-        Self {
-            parent,
-            tokens: padded,
-            node,
-        }
+        Self { is_checkpoint: false, parent, tokens: padded, node }
+    }
+
+    fn of_checkpoint(parent: Parent, tokens: &[u32], node: NodeId) -> Self {
+        Self { is_checkpoint: true, ..Self::new(parent, tokens, node) }
+    }
+
+    fn is_sibling_of(&self, other: &Self) -> bool {
+        self.is_checkpoint == other.is_checkpoint && self.parent == other.parent
     }
 }
 
 struct Node {
     key: Key,
-    /// By group.
+    /// By group, or in the order of a checkpoint's tables.
     blocks: Vec<Option<u32>>,
     /// Its blocks, its children, and the sequences that end in it. It goes when none is left.
     references: u32,
@@ -62,7 +70,7 @@ impl PrefixTree {
     /// prefers one whose blocks are all there.
     pub fn closest(&self, parent: Parent, tokens: &[u32]) -> Option<(NodeId, usize)> {
         let probe = Key::new(parent, tokens, 0);
-        let is_sibling = |key: &&Key| key.parent == parent;
+        let is_sibling = |key: &&Key| key.is_sibling_of(&probe);
         let before = self.keys.range(..probe).rev().take_while(is_sibling);
         let after = self.keys.range(probe..).take_while(is_sibling);
         before
@@ -83,7 +91,7 @@ impl PrefixTree {
             .range((Bound::Excluded(own), Bound::Unbounded))
             .next();
         let supersedes = |key: &&Key| {
-            key.parent == own.parent
+            key.is_sibling_of(&own)
                 && key.tokens[..len] == own.tokens[..len]
                 && self.blocks(key.node).iter().all(Option::is_some)
         };
@@ -96,11 +104,45 @@ impl PrefixTree {
 
     /// Adds a node without blocks. The caller holds it.
     pub fn insert(&mut self, parent: Parent, tokens: &[u32], groups: usize) -> NodeId {
+        self.insert_key(Key::new(parent, tokens, 0), groups)
+    }
+
+    /// The checkpoint after exactly these tokens, which is added if need be. The caller holds it.
+    pub fn hold_checkpoint(&mut self, parent: Parent, tokens: &[u32], blocks: usize) -> NodeId {
+        let Some(node) = self.checkpoint_after(parent, tokens) else {
+            return self.insert_key(Key::of_checkpoint(parent, tokens, 0), blocks);
+        };
+        self.hold(Parent::Node(node));
+        node
+    }
+
+    /// The last checkpoint within up to 32 tokens that has all its blocks, and the tokens before it.
+    pub fn last_checkpoint(&self, parent: Parent, tokens: &[u32]) -> Option<(NodeId, usize)> {
+        let probe = Key::of_checkpoint(parent, &[0; BLOCK_TOKENS], 0);
+        if !self.keys.range(probe..).next()?.is_sibling_of(&probe) {
+            return None;
+        }
+        (1..=tokens.len()).rev().find_map(|len| {
+            let node = self.checkpoint_after(parent, &tokens[..len])?;
+            self.blocks(node).iter().all(Option::is_some).then_some((node, len))
+        })
+    }
+
+    fn checkpoint_after(&self, parent: Parent, tokens: &[u32]) -> Option<NodeId> {
+        let [first, last] = [0, NodeId::MAX].map(|node| Key::of_checkpoint(parent, tokens, node));
+        self.keys.range(first..=last).next().map(|key| key.node)
+    }
+
+    pub fn parent(&self, node: NodeId) -> Parent {
+        self.nodes[node as usize].key.parent
+    }
+
+    fn insert_key(&mut self, key: Key, blocks: usize) -> NodeId {
         let id = self.unused.pop().unwrap_or(self.nodes.len() as NodeId);
-        let key = Key::new(parent, tokens, id);
+        let key = Key { node: id, ..key };
         let node = Node {
             key,
-            blocks: vec![None; groups],
+            blocks: vec![None; blocks],
             references: 1,
         };
         match self.nodes.get_mut(id as usize) {
@@ -108,7 +150,7 @@ impl PrefixTree {
             None => self.nodes.push(node),
         }
         self.keys.insert(key);
-        self.hold(parent);
+self.hold(key.parent);
         id
     }
 

@@ -1,6 +1,7 @@
 //! KV blocks on disk, where they outlast eviction and restarts. Whatever goes wrong here is a miss.
 //!
-//! A block here is 32 positions of all layers, so the disk keeps what sliding windows free.
+//! A block here is 32 positions of all layers, so the disk keeps what sliding windows free. A
+//! checkpoint of recurrent layers is stored like one, in a cache with another id.
 
 mod entry;
 mod space;
@@ -16,7 +17,7 @@ use std::time::{Duration, SystemTime};
 
 use entry::{Entries, block_start};
 use jitllm_model::BLOCK_TOKENS;
-use jitllm_planner::disk_cache_backlog;
+
 use space::DiskBudget;
 
 use crate::cache::Prefix;
@@ -44,16 +45,18 @@ pub struct DiskCache {
 }
 
 impl DiskCache {
-    /// `arithmetic_id` must change with anything that changes the bits of a block.
+    /// `arithmetic_id` must change with anything that changes the bits of a block. `backlog` blocks may
+/// wait to be written.
     pub fn open(
         root: &Path,
         cap: u64,
         arithmetic_id: &str,
         block_bytes: usize,
-    ) -> io::Result<Self> {
+backlog: usize,
+) -> io::Result<Self> {
         let space = DiskBudget::open(root, cap)?;
         let entries = Entries::new(root, arithmetic_id);
-        let (jobs, queue) = mpsc::sync_channel(disk_cache_backlog(block_bytes));
+        let (jobs, queue) = mpsc::sync_channel(backlog);
         let loss = Arc::new(AtomicBool::new(false));
         let found_loss = loss.clone();
         let thread = thread::Builder::new()
@@ -111,6 +114,27 @@ impl DiskCache {
             block.copy_from_slice(contents);
             covered
         })
+    }
+
+    /// The most of `tokens`, beyond their first `have`, with which a block ends exactly. That block
+    /// counts as used now.
+    pub fn last_ending(&self, Prefix { owner, tokens }: Prefix, have: usize) -> Option<usize> {
+        let entries = self.entries.of(owner);
+        let mut end = tokens.len();
+        while end > have {
+            let start = block_start(&tokens[..end]);
+            let folder = entries.folder(&tokens[..end]);
+            if folder.exists() {
+                for len in (start.max(have) + 1..=end).rev() {
+                    if let Ok(file) = File::open(folder.join(entry::name(&tokens[start..len]))) {
+                        let _ = file.set_modified(SystemTime::now());
+                        return Some(len);
+                    }
+                }
+            }
+            end = start;
+        }
+        None
     }
 
     /// False if the backlog is full, and the block was dropped.
@@ -218,7 +242,7 @@ mod tests {
     const BLOCK: usize = 4000;
 
     fn save(root: &Path, cap: u64, tokens: &[u32]) {
-        let cache = DiskCache::open(root, cap, "id", BLOCK).unwrap();
+        let cache = DiskCache::open(root, cap, "id", BLOCK, 16).unwrap();
         for end in (0..tokens.len())
             .step_by(BLOCK_TOKENS)
             .map(|start| tokens.len().min(start + BLOCK_TOKENS))
@@ -230,7 +254,7 @@ mod tests {
 
     fn read(root: &Path, id: &str, tokens: &[u32]) -> Option<(usize, u8)> {
         let mut block = [0; BLOCK];
-        let covered = DiskCache::open(root, u64::MAX, id, BLOCK).unwrap().read(
+        let covered = DiskCache::open(root, u64::MAX, id, BLOCK, 16).unwrap().read(
             Prefix { owner: 0, tokens },
             block_start(tokens),
             &mut block,

@@ -59,6 +59,10 @@ impl Engine {
                 "-host-mem leaves {limit} for KV, so that is the limit in spite of -kv-mem"
             );
         }
+        if plan.batch.tokens < plan.wanted_tokens {
+            let tokens = plan.batch.tokens;
+            tracing::info!("-host-mem has room for steps of only {tokens} tokens, which slows long prompts");
+        }
         let cpu = CpuSettings {
             cpu: Cpu::select().map_err(Error::Setting)?,
             threads: limits.threads,
@@ -70,7 +74,7 @@ impl Engine {
             step_tokens: plan.batch.tokens,
             chunk_tokens: plan.batch.chunk_tokens,
             whole_prompts: !spec.is_causal(),
-            position_work: position_work(spec),
+            position_work: position_work(&plan.program),
             end_tokens: load.end_tokens,
         };
         let ready = Ready {
@@ -92,7 +96,7 @@ impl Engine {
             scheduler: Scheduler::new(scheduler_limits, cache),
             costs: StepCosts::default(),
             devices: DeviceManager::new(plan.placer(&file, selection, most_blocks)),
-            growth: PoolGrowth::new(most_blocks, layout.groups().len()),
+            growth: PoolGrowth::new(most_blocks, layout.least_blocks()),
             placement: PlacementReport::default(),
             short_since: None,
             pager,

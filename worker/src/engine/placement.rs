@@ -7,7 +7,7 @@ use jitllm_planner::{DeviceSettings, Placement};
 use jitllm_sys::mapping::Mapping;
 
 use super::Engine;
-use crate::disk_cache::DiskCache;
+
 use crate::progress::{self, DRIVER_PATIENCE};
 use crate::runner::DiskTier;
 use crate::scheduler::Failure;
@@ -220,9 +220,9 @@ impl Engine {
         Ok(())
     }
 
-    /// This overwrites block 0. All groups can share it, since no layer looks at an earlier step.
+    /// This overwrites the first blocks.
     fn time_step(&mut self, tokens: usize) -> Result<StepTime, Error> {
-        let tables = vec![vec![0]; self.runner.program.kv.groups().len()];
+        let tables = self.runner.program.kv.trial_tables();
         let mut batch = Batch::default();
         batch.push(&vec![0; tokens], 0, &tables);
         batch.request(tokens - 1, SampleRequest::GREEDY);
@@ -237,9 +237,8 @@ impl Engine {
             return;
         };
         let id = format!("{} {}", self.runner.arithmetic_id(), self.settings.model_id);
-        let entry_bytes = self.runner.program.kv.all_groups_bytes();
-        match DiskCache::open(folder, *cap, &id, entry_bytes) {
-            Ok(cache) => self.runner.disk = Some(DiskTier::new(cache, entry_bytes)),
+        match DiskTier::open(folder, *cap, &id, &self.runner.program.kv) {
+Ok(tier) => self.runner.disk = Some(tier),
             Err(error) => tracing::warn!("{error}"),
         }
     }

@@ -2,10 +2,13 @@
 //!
 //! A device that fails here only causes a miss. The next step reports it.
 
+use std::io;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use jitllm_cpu::PagedWeights;
-use jitllm_model::{BLOCK_TOKENS, BlockTable, GroupBlock};
+use jitllm_model::{BLOCK_TOKENS, BlockTable, GroupBlock, KvLayout};
+use jitllm_planner::{checkpoint_backlog, disk_cache_backlog};
 
 use super::ModelRunner;
 use crate::cache::{BlockStore, Prefix, Restored, blocks_at};
@@ -18,15 +21,27 @@ pub struct DiskTier {
     pub read_time_left: Duration,
     /// An entry on its way to or from the disk.
     entry: Vec<u8>,
+    /// The same two for the checkpoints of recurrent layers, if there are any.
+    checkpoints: Option<(DiskCache, Vec<u8>)>,
 }
 
 impl DiskTier {
-    pub fn new(cache: DiskCache, entry_bytes: usize) -> Self {
-        Self {
-            cache,
-            read_time_left: Duration::ZERO,
-            entry: vec![0; entry_bytes],
+    /// `id` must change with anything that changes the bits of a block.
+    pub fn open(folder: &Path, cap: u64, id: &str, layout: &KvLayout) -> io::Result<Self> {
+        let mut checkpoints = None;
+        let bytes = layout.checkpoint_bytes();
+        if bytes > 0 {
+            let id = format!("{id} checkpoints");
+            let cache = DiskCache::open(folder, cap, &id, bytes, checkpoint_backlog(bytes))?;
+            checkpoints = Some((cache, vec![0; bytes]));
         }
+        let bytes = layout.paged_bytes();
+        Ok(Self {
+            cache: DiskCache::open(folder, cap, id, bytes, disk_cache_backlog(bytes))?,
+            read_time_left: Duration::ZERO,
+            entry: vec![0; bytes],
+            checkpoints,
+        })
     }
 }
 
@@ -62,6 +77,35 @@ impl<W: PagedWeights> ModelRunner<W> {
         covered.map_or(Restored::Miss, Restored::UpTo)
     }
 
+    fn write_checkpoint(&mut self, disk: &mut DiskTier, state: &[GroupBlock], prefix: Prefix) {
+        let Some((cache, entry)) = &mut disk.checkpoints else {
+            return;
+        };
+        if cache.last_ending(prefix, prefix.tokens.len() - 1).is_some() {
+            return;
+        }
+        let block_bytes = entry.len() / state.len();
+        let mut places = state.iter().zip(entry.chunks_exact_mut(block_bytes));
+        if places.all(|(block, place)| self.read_blocks(&[*block], place).is_ok()) {
+            cache.write(prefix, entry);
+        }
+    }
+
+    fn read_checkpoint(
+        &mut self,
+        disk: &mut DiskTier,
+        state: &[GroupBlock],
+        prefix: Prefix,
+        have: usize,
+    ) -> Option<usize> {
+        let (cache, entry) = disk.checkpoints.as_mut()?;
+        let len = cache.last_ending(prefix, have)?;
+        cache.read(prefix.first(len), len - 1, entry)?;
+        progress::mark();
+        let mut places = state.iter().zip(entry.chunks_exact(entry.len() / state.len()));
+        places.all(|(block, place)| self.write_blocks(&[*block], place).is_ok()).then_some(len)
+    }
+
     /// Blocks that are reused from memory are never computed again, so nothing else would bring
     /// back the entries that the disk has lost.
     fn rewrite_lost_entries(&mut self, disk: &mut DiskTier, tables: &[BlockTable], prefix: Prefix) {
@@ -92,6 +136,15 @@ impl<W: PagedWeights> BlockStore for ModelRunner<W> {
 
     fn save(&mut self, blocks: &[GroupBlock], prefix: Prefix) {
         self.with_disk(|runner, disk| runner.write_entry(disk, blocks, prefix));
+    }
+
+    fn save_checkpoint(&mut self, state: &[GroupBlock], prefix: Prefix) {
+        self.with_disk(|runner, disk| runner.write_checkpoint(disk, state, prefix));
+    }
+
+    fn restore_checkpoint(&mut self, state: &[GroupBlock], prefix: Prefix, have: usize) -> Restored {
+        let covered = self.with_disk(|runner, disk| runner.read_checkpoint(disk, state, prefix, have));
+        covered.flatten().map_or(Restored::Miss, Restored::UpTo)
     }
 
     fn refresh(&mut self, tables: &[BlockTable], prefix: Prefix) {

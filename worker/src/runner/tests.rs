@@ -92,15 +92,10 @@ fn mixed_model() -> ModelSpec {
     spec.layers[1].norms.kind = NormKind::Layer;
     spec.layers[1].ffn.mlp_mut().gated = false;
     spec.layers[2].norms.placement = NormPlacement::Stream;
-    spec.layers[3].ffn = FeedForward::Moe(MoeSpec {
-        // With all in use, no rounding can change which are chosen.
-        experts: Experts { count: 3, used: 3 },
-        routing: Routing::SoftmaxOverUsed,
-        expert: MlpSpec {
-            width: 70,
-            ..*spec.layers[3].ffn.mlp()
-        },
-    });
+    // With all in use, no rounding can change which are chosen.
+    let experts = Experts { count: 3, used: 3 };
+    let expert = MlpSpec { width: 70, ..*spec.layers[3].ffn.mlp() };
+    spec.layers[3].ffn = FeedForward::Moe(MoeSpec::new(experts, Routing::SoftmaxOverUsed, expert));
     spec
 }
 

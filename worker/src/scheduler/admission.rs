@@ -165,8 +165,8 @@ impl Scheduler {
     }
 
     fn start(&mut self, mut sequence: Sequence, found: &PrefixMatch, store: &mut impl BlockStore) {
-        self.cache
-            .admit(sequence.id(), sequence.prefix(sequence.len()), found, store);
+        let all = sequence.prefix(sequence.len());
+self.cache.admit(sequence.id(), all, &sequence.request.fork_points, found, store);
         sequence.computed = found.reusable;
         sequence.matched = found.matched;
         sequence.urgency = (sequence.request.priority, sequence.remaining());

@@ -3,13 +3,13 @@
 
 use std::collections::HashMap;
 
-use jitllm_model::Mask::{self, Causal, Window};
 use jitllm_model::{Output, SampledToken, SamplingParams};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::*;
 use crate::cache::Prefix;
+use crate::cache::testing::Layer::{self, Causal, Recurrent, Window};
 use crate::cache::testing::{FakeStore, hashes, layout};
 
 const CHUNK_TOKENS: usize = 64;
@@ -36,7 +36,7 @@ impl World {
     }
 
     fn of_layers(
-        masks: &[Mask],
+        layers: &[Layer],
         blocks: usize,
         max_batch: usize,
         step_tokens: usize,
@@ -50,7 +50,7 @@ impl World {
             position_work: 0.001,
             end_tokens: vec![],
         };
-        let mut cache = CacheManager::new(layout(masks), limits.chunk_tokens, prefix_cache);
+        let mut cache = CacheManager::new(layout(layers), limits.chunk_tokens, prefix_cache);
         cache.grow(blocks);
         Self {
             scheduler: Scheduler::new(limits, cache),
@@ -71,6 +71,7 @@ impl World {
             owner: self.owner,
             priority,
             prompt_len: prompt.len(),
+fork_points: (1..prompt.len()).filter(|point| point % 47 == 0).collect(),
             tokens: prompt,
             max_tokens,
             ignore_eos: false,
@@ -248,7 +249,10 @@ fn action() -> impl Strategy<Value = Action> {
     ]
 }
 
-const MODELS: [&[Mask]; 5] = [
+const MODELS: [&[Layer]; 8] = [
+&[Recurrent],
+&[Recurrent, Causal],
+&[Causal, Recurrent, Recurrent, Recurrent],
     &[Causal],
     &[Window(37)],
     &[Window(64), Window(64), Causal],
@@ -258,7 +262,7 @@ const MODELS: [&[Mask]; 5] = [
 
 proptest! {
     #![proptest_config(ProptestConfig {
-        cases: 1000,
+        cases: 1600,
         rng_seed: RngSeed::Fixed(1),
         failure_persistence: None,
         ..ProptestConfig::default()
@@ -266,16 +270,16 @@ proptest! {
 
     #[test]
     fn no_block_leaks_or_is_shared_wrongly_and_every_sequence_ends(
-        masks in prop::sample::select(&MODELS[..]),
+        layers in prop::sample::select(&MODELS[..]),
         spare_blocks in prop_oneof![0..3usize, 0..40usize],
         max_batch in 1..9usize,
         step_tokens in 1..80usize,
         caches in 0..3,
         actions in prop::collection::vec(action(), 1..60),
     ) {
-        let least = layout(masks).blocks_for(LONGEST, CHUNK_TOKENS.min(step_tokens));
+        let least = layout(layers).blocks_for(LONGEST, CHUNK_TOKENS.min(step_tokens));
         let blocks = least + spare_blocks;
-        let mut world = World::of_layers(masks, blocks, max_batch, step_tokens, caches > 0);
+        let mut world = World::of_layers(layers, blocks, max_batch, step_tokens, caches > 0);
         world.store.disk = (caches > 1).then(HashMap::new);
         for action in actions {
             world.act(action);
@@ -287,8 +291,8 @@ proptest! {
 
 #[test]
 fn a_burst_computes_its_shared_prefix_once_to_the_token() {
-    for masks in MODELS {
-        let mut world = World::of_layers(masks, 300, 8, 512, true);
+    for layers in MODELS {
+        let mut world = World::of_layers(layers, 300, 8, 512, true);
         for variant in 0..6 {
             world.submit(prompt(1, 150, variant, 200), 2, 0);
         }
@@ -296,7 +300,7 @@ fn a_burst_computes_its_shared_prefix_once_to_the_token() {
         assert_eq!(
             world.scheduler.totals.tokens_prefilled,
             150 + 6 * 200,
-            "{masks:?}"
+            "{layers:?}"
         );
     }
 }
@@ -375,9 +379,9 @@ fn lower_priority_numbers_start_first() {
 
 #[test]
 fn prompts_that_are_admitted_together_leave_room_for_their_windows() {
-    let masks = [Window(256)];
-    let blocks = 2 * layout(&masks).blocks_for(900, CHUNK_TOKENS) + 2;
-    let mut world = World::of_layers(&masks, blocks, 8, 512, false);
+    let layers = [Window(256)];
+    let blocks = 2 * layout(&layers).blocks_for(900, CHUNK_TOKENS) + 2;
+    let mut world = World::of_layers(&layers, blocks, 8, 512, false);
     for family in 1..6 {
         world.submit(prompt(family, 900, 0, 0), 1, 0);
     }
