@@ -43,6 +43,7 @@ QUANTISED = [
     "q6_k",
     "iq4_nl",
     "iq4_xs",
+    "mxfp4",
 ]
 SIZES = {
     "vocab_size": 384, "hidden_size": 36, "intermediate_size": 50, "num_hidden_layers": 2, "num_attention_heads": 3,

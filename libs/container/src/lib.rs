@@ -20,5 +20,5 @@ pub use jitllm_model::{Experts, Group};
 pub use reader::{Digest, ModelFile};
 pub use text_spec::{TextSpec, TokenKind, Vocabulary};
 pub use version1::Traits;
-pub use weight_type::{IQ4_LEVELS, WeightType};
+pub use weight_type::{IQ4_LEVELS, MXFP4_LEVELS, WeightType};
 pub use writer::write_model;

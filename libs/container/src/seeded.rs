@@ -145,7 +145,16 @@ fn fill_block(ty: WeightType, deviation: f32, rng: &mut Rng, block: &mut [u8]) {
             }
         }
         Q6_K => block[208..].copy_from_slice(&half(signed / 1366.0)),
+        MXFP4 => block[0] = draw_exponent(size / 5.85, rng),
     }
+}
+
+/// One of the two MXFP4 exponents around `scale`, with odds that make the mean square right.
+fn draw_exponent(scale: f32, rng: &mut Rng) -> u8 {
+    let below = f32::from_bits(scale.to_bits() & f32::INFINITY.to_bits());
+    let goes_up = 3.0 * rng.f32() < (scale / below).powi(2) - 1.0;
+    // MXFP4's bias is one more than that of an f32.
+    ((below.to_bits() >> 23) + 1 + u32::from(goes_up)) as u8
 }
 
 #[cfg(test)]

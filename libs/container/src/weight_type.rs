@@ -27,6 +27,7 @@ pub enum WeightType {
     Q5_K,
     IQ4_NL,
     IQ4_XS,
+    MXFP4,
 }
 
 /// What the sixteen codes of the IQ4 types stand for.
@@ -34,16 +35,20 @@ pub const IQ4_LEVELS: [i8; 16] = [
     -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113,
 ];
 
+/// Twice what the sixteen codes of MXFP4 stand for, which makes them whole numbers.
+pub const MXFP4_LEVELS: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
+
 impl WeightType {
-    pub const ALL: [Self; 15] = [
+    pub const ALL: [Self; 16] = [
         F32, F16, BF16, Q8_0, Q4_0, Q5_0, Q4_K, Q6_K, Q4_1, Q5_1, Q2_K, Q3_K, Q5_K, IQ4_NL, IQ4_XS,
+        MXFP4,
     ];
 
     /// Weights in one GGUF block.
     pub const fn block_len(self) -> usize {
         match self {
             F32 | F16 | BF16 => 1,
-            Q8_0 | Q4_0 | Q4_1 | Q5_0 | Q5_1 | IQ4_NL => 32,
+            Q8_0 | Q4_0 | Q4_1 | Q5_0 | Q5_1 | IQ4_NL | MXFP4 => 32,
             Q2_K | Q3_K | Q4_K | Q5_K | Q6_K | IQ4_XS => 256,
         }
     }
@@ -53,6 +58,7 @@ impl WeightType {
             F32 => 4,
             F16 | BF16 => 2,
             Q8_0 => 34,
+            MXFP4 => 17,
             Q4_0 | IQ4_NL => 18,
             Q4_1 => 20,
             Q5_0 => 22,
@@ -71,7 +77,7 @@ impl WeightType {
         match self {
             Q2_K => 2,
             Q3_K => 3,
-            Q4_0 | Q4_1 | Q4_K | IQ4_NL | IQ4_XS => 4,
+            Q4_0 | Q4_1 | Q4_K | IQ4_NL | IQ4_XS | MXFP4 => 4,
             Q5_0 | Q5_1 | Q5_K => 5,
             Q6_K => 6,
             Q8_0 => 8,

@@ -126,6 +126,10 @@ fn the_largest_codes_and_activations_do_not_saturate() {
             _ => 0..2,
         };
         block[scales].as_chunks_mut().0.fill(f16::ONE.to_le_bytes());
+        if ty == WeightType::MXFP4 {
+            // Its largest level has the code 7.
+            block.fill(0x77);
+        }
         let patterns = [
             [1.0, 1.0],
             [-1.0, -1.0],
@@ -143,6 +147,35 @@ fn the_largest_codes_and_activations_do_not_saturate() {
         for cpu in Cpu::available() {
             check_products(ty, &block, &x, &multiply(cpu, 1, ty, &block, &x), 0.15);
             check_products(ty, &block, &x, &multiply(cpu, 1, ty, &block, &x[..2]), 0.15);
+        }
+    }
+}
+
+#[test]
+fn mxfp4_is_right_at_the_width_of_gpt_oss_for_exponents_far_apart() {
+    let ty = WeightType::MXFP4;
+    let cols = 2880;
+    let mut weights = random_blocks(ty, 50, cols, 3);
+    for (index, row) in weights.chunks_mut(ty.row_bytes(cols)).enumerate() {
+        for (place, block) in row.chunks_mut(ty.block_bytes()).enumerate() {
+            block[0] = (20 + 4 * index + place % 3) as u8;
+            // This is how a quantiser writes a block of zeros.
+            if (index + place) % 7 == 0 {
+                block.fill(0);
+            }
+        }
+    }
+    let x = random_rows(33, cols, 4);
+    let expected = multiply(Cpu::PORTABLE, 1, ty, &weights, &x);
+    check_products(ty, &weights, &x, &expected, 0.04);
+    for cpu in Cpu::available() {
+        for tokens in [1, 2, 3, 7, 8, 9, 16, 33] {
+            let results = multiply(cpu, 2, ty, &weights, &x[..tokens]);
+            assert!(
+                bits(&results) == bits(&expected[..tokens]),
+                "{}, {tokens} tokens",
+                cpu.name()
+            );
         }
     }
 }

@@ -184,5 +184,6 @@ fn ggml_type(ty: WeightType) -> u32 {
         WeightType::IQ4_NL => 20,
         WeightType::IQ4_XS => 23,
         WeightType::BF16 => 30,
+        WeightType::MXFP4 => 39,
     }
 }

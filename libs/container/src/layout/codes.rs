@@ -3,8 +3,8 @@
 use half::f16;
 
 use super::plane::Transfer;
-use crate::IQ4_LEVELS;
 use crate::WeightType::{self, *};
+use crate::{IQ4_LEVELS, MXFP4_LEVELS};
 
 pub struct Codes {
     /// The block's f16 scale, and that of its minimums.
@@ -12,7 +12,7 @@ pub struct Codes {
     pub dmin: [u8; 2],
     /// Q4_K and Q5_K: scale and minimum of each 32 weights, alternating. Q2_K: both for each 16, in
     /// a nibble each. Q3_K: the scale of each 16, plus 32. Q6_K: the same, signed. IQ4_XS: its six
-    /// bytes of scales, as in GGUF.
+    /// bytes of scales, as in GGUF. MXFP4: its exponent, which takes the place of `d`.
     pub sub: [u8; 16],
     /// One code for each weight, in the row's order.
     pub q: [u8; 256],
@@ -53,6 +53,7 @@ fn move_codes(ty: WeightType, mut codes: Transfer) {
         Q5_K => codes.plane(48, 32, 4, 0).plane(16, 32, 1, 4),
         Q6_K => codes.plane(0, 64, 4, 0).plane(128, 32, 2, 4),
         IQ4_XS => codes.plane(8, 16, 4, 0),
+        MXFP4 => codes.plane(1, 16, 4, 0),
         F32 | F16 | BF16 => unreachable!("floats have no codes"),
     };
 }
@@ -68,9 +69,20 @@ fn move_scales(ty: WeightType, mut scales: Transfer) {
     };
 }
 
+/// 2 to the power of `exponent - 128`: half of the block's scale, since the levels are doubled.
+fn mxfp4_scale(exponent: u8) -> f32 {
+    f32::from_bits(match exponent {
+        // These two are subnormal.
+        0 | 1 => 1 << (21 + exponent),
+        _ => u32::from(exponent - 1) << 23,
+    })
+}
+
 impl Codes {
     pub fn read_gguf(&mut self, ty: WeightType, block: &[u8]) {
-        self.d.copy_from_slice(&block[scale_at(ty)..][..2]);
+        if ty != MXFP4 {
+            self.d.copy_from_slice(&block[scale_at(ty)..][..2]);
+        }
         if ty.has_minimum() {
             self.dmin.copy_from_slice(&block[scale_at(ty) + 2..][..2]);
         }
@@ -78,7 +90,9 @@ impl Codes {
         self.sub = [0; 16];
         move_codes(ty, Transfer::Read(block, &mut self.q[..ty.block_len()]));
         move_scales(ty, Transfer::Read(block, &mut self.sub));
-        if ty == IQ4_XS {
+        if ty == MXFP4 {
+            self.sub[0] = block[0];
+        } else if ty == IQ4_XS {
             self.sub[..6].copy_from_slice(&block[2..8]);
         } else if matches!(ty, Q4_K | Q5_K) {
             let packed = &block[4..16];
@@ -93,13 +107,17 @@ impl Codes {
 
     pub fn write_gguf(&self, ty: WeightType, block: &mut [u8]) {
         block.fill(0);
-        block[scale_at(ty)..][..2].copy_from_slice(&self.d);
+        if ty != MXFP4 {
+            block[scale_at(ty)..][..2].copy_from_slice(&self.d);
+        }
         if ty.has_minimum() {
             block[scale_at(ty) + 2..][..2].copy_from_slice(&self.dmin);
         }
         move_codes(ty, Transfer::Write(&self.q[..ty.block_len()], block));
         move_scales(ty, Transfer::Write(&self.sub, block));
-        if ty == IQ4_XS {
+        if ty == MXFP4 {
+            block[0] = self.sub[0];
+        } else if ty == IQ4_XS {
             block[2..8].copy_from_slice(&self.sub[..6]);
         } else if matches!(ty, Q4_K | Q5_K) {
             for j in 0..4 {
@@ -139,11 +157,13 @@ impl Codes {
                     let high = sub[run / 4] >> (run % 4 * 2) & 3;
                     (d * (f32::from(low | high << 4) - 32.0), 0.0)
                 }
+                MXFP4 => (mxfp4_scale(sub[0]), 0.0),
                 _ => (d, 0.0),
             };
             for (out, &code) in out.iter_mut().zip(codes) {
                 let level = match ty {
                     IQ4_NL | IQ4_XS => IQ4_LEVELS[usize::from(code & 15)],
+                    MXFP4 => MXFP4_LEVELS[usize::from(code & 15)],
                     Q3_K | Q4_0 | Q5_0 | Q6_K => code as i8 - (1 << (ty.bits() - 1)),
                     _ => code as i8,
                 };

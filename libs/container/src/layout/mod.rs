@@ -26,19 +26,21 @@ pub struct GroupShape {
 
 impl GroupShape {
     pub const fn of(ty: WeightType) -> Self {
-        let (runs, head_lines) = match ty {
+        let (runs, head_bytes) = match ty {
             // Two blocks share a group so that their scales fill a line, and every line stays
             // aligned.
-            Q8_0 | Q4_0 | Q5_0 | IQ4_NL => (2, 1),
-            Q4_1 | Q5_1 => (2, 2),
-            IQ4_XS => (8, 2),
-            Q3_K | Q4_K | Q5_K => (8, 4),
-            Q2_K | Q6_K => (8, 5),
+            Q8_0 | Q4_0 | Q5_0 | IQ4_NL => (2, LINE_BYTES),
+            Q4_1 | Q5_1 => (2, 2 * LINE_BYTES),
+            // Four blocks would fill a line, but would pad gpt-oss's rows of 90 blocks.
+            MXFP4 => (2, LINE_BYTES / 2),
+            IQ4_XS => (8, 2 * LINE_BYTES),
+            Q3_K | Q4_K | Q5_K => (8, 4 * LINE_BYTES),
+            Q2_K | Q6_K => (8, 5 * LINE_BYTES),
             F32 | F16 | BF16 => panic!("floats have no groups"),
         };
         Self {
             runs,
-            head_bytes: head_lines * LINE_BYTES,
+            head_bytes,
             run_bytes: ty.bits() * LINE_BYTES,
         }
     }
@@ -91,8 +93,14 @@ fn locate(ty: WeightType, block: usize) -> (usize, usize) {
     let per_group = shape.runs * RUN_LEN / ty.block_len();
     let group = block / per_group * shape.bytes();
     let within = block % per_group;
+    // MXFP4 keeps a row's two exponents side by side, so that one load widens both.
+    let head_step = if ty == MXFP4 {
+        1
+    } else {
+        shape.head_bytes / per_group
+    };
     (
-        group + within * shape.head_bytes / per_group,
+        group + within * head_step,
         group + shape.head_bytes + within * shape.run_bytes,
     )
 }
@@ -103,7 +111,11 @@ fn pack_quantised(ty: WeightType, row: &[u8], lane: usize, panel: &mut [u8]) {
     for (index, block) in row.chunks_exact(ty.block_bytes()).enumerate() {
         codes.read_gguf(ty, block);
         let (head, runs) = locate(ty, index);
-        scatter::<2>(&codes.d, lane, &mut panel[head..]);
+        if ty == MXFP4 {
+            panel[head + 2 * lane] = codes.sub[0];
+        } else {
+            scatter::<2>(&codes.d, lane, &mut panel[head..]);
+        }
         let second = head + 2 * PANEL_ROWS;
         let scales = head + LINE_BYTES;
         if ty.has_minimum() {
@@ -138,7 +150,11 @@ fn unpack_quantised(ty: WeightType, panel: &[u8], lane: usize, row: &mut [u8]) {
     let mut codes = Codes::default();
     for (index, block) in row.chunks_exact_mut(ty.block_bytes()).enumerate() {
         let (head, runs) = locate(ty, index);
-        gather::<2>(&panel[head..], lane, &mut codes.d);
+        if ty == MXFP4 {
+            codes.sub[0] = panel[head + 2 * lane];
+        } else {
+            gather::<2>(&panel[head..], lane, &mut codes.d);
+        }
         let second = &panel[head + 2 * PANEL_ROWS..];
         let scales = &panel[head + LINE_BYTES..];
         if ty.has_minimum() {
@@ -274,8 +290,16 @@ mod tests {
             if ty == Q6_K {
                 assert_eq!(crate::page_checksum(&panels), 0xcba9157ec113d3aa);
             }
+            if ty == IQ4_XS {
+                assert_eq!(crate::page_checksum(&panels), 0x885aee5ab8a4565f);
+            }
         }
-        assert_eq!(crate::page_checksum(&panels), 0x885aee5ab8a4565f);
+        assert_eq!(crate::page_checksum(&panels), 0xb7b424b85a763322);
+    }
+
+    #[test]
+    fn mxfp4_takes_no_more_room_than_in_gguf() {
+        assert_eq!(panel_bytes(MXFP4, 2880), PANEL_ROWS * MXFP4.row_bytes(2880));
     }
 
     #[test]

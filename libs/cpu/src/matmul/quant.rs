@@ -2,9 +2,9 @@
 
 use std::marker::PhantomData;
 
-use jitllm_container::IQ4_LEVELS;
 use jitllm_container::WeightType::{self, *};
 use jitllm_container::layout::{GroupShape, LINE_BYTES};
+use jitllm_container::{IQ4_LEVELS, MXFP4_LEVELS};
 
 use super::Tile;
 use super::input::Run;
@@ -15,15 +15,19 @@ use crate::simd::{Aligned, Column, Kernel, MAGIC, Simd};
 pub(super) type Factor = Aligned<[f32; LANES]>;
 
 /// Plus 128, as Q8_0's codes are.
-const UNSIGNED_LEVELS: [u8; 16] = {
-    let mut levels = [0; 16];
+const UNSIGNED_IQ4_LEVELS: [u8; 16] = with_offset(IQ4_LEVELS, 128);
+/// Plus 16, as Q5_0's codes are.
+const UNSIGNED_MXFP4_LEVELS: [u8; 16] = with_offset(MXFP4_LEVELS, 16);
+
+const fn with_offset(levels: [i8; 16], offset: u8) -> [u8; 16] {
+    let mut unsigned = [0; 16];
     let mut index = 0;
     while index < 16 {
-        levels[index] = IQ4_LEVELS[index] as u8 ^ 0x80;
-        index = index + 1;
+        unsigned[index] = offset.wrapping_add_signed(levels[index]);
+        index += 1;
     }
-    levels
-};
+    unsigned
+}
 
 /// A weight type known at compile time.
 pub(super) trait Quant {
@@ -41,7 +45,7 @@ pub(super) trait Quant {
     const QUADS_PER_CARRY: usize = match Self::TYPE {
         Q8_0 | IQ4_NL | IQ4_XS => 1,
         Q3_K | Q6_K => 2,
-        Q5_0 | Q5_1 | Q5_K => 4,
+        Q5_0 | Q5_1 | Q5_K | MXFP4 => 4,
         _ => 8,
     };
 
@@ -80,7 +84,7 @@ macro_rules! with_quant {
         }
     }};
     ($name:ident = $ty:expr, $body:expr) => {
-        with_quant!($name = $ty, [Q8_0 Q4_0 Q5_0 Q4_K Q6_K Q4_1 Q5_1 Q2_K Q3_K Q5_K IQ4_NL IQ4_XS], $body)
+        with_quant!($name = $ty, [Q8_0 Q4_0 Q5_0 Q4_K Q6_K Q4_1 Q5_1 Q2_K Q3_K Q5_K IQ4_NL IQ4_XS MXFP4], $body)
     };
 }
 pub(super) use with_quant;
@@ -130,7 +134,8 @@ pub(super) fn codes<S: Simd, Q: Quant>(s: S, run: &[u8], quad: usize) -> S::I {
             nibbles,
             bits(s, line(s, run, 4 + half), 2 * within, 4, 0x3030_3030),
         ),
-        IQ4_NL | IQ4_XS => s.look_up(&UNSIGNED_LEVELS, nibbles),
+        IQ4_NL | IQ4_XS => s.look_up(&UNSIGNED_IQ4_LEVELS, nibbles),
+        MXFP4 => s.look_up(&UNSIGNED_MXFP4_LEVELS, nibbles),
         _ => nibbles,
     }
 }
@@ -203,6 +208,13 @@ pub(super) fn factors<S: Simd, Q: Quant>(s: S, head: &[u8], run: usize) -> Q::Fa
             );
             let scale = s.to_float(s.or(bits(s, line(s, head, 1), 4 * run, 0, 15), high));
             [s.mul(d, s.sub(scale, s.splat(32.0))), d, d, d]
+        }
+        MXFP4 => {
+            // Moved to a float's exponent, a byte is the block's scale. The least one gives zero,
+            // which spares blocks of zeros the slow path of subnormals.
+            let pairs = s.to_bits(s.load_bf16(bytes(head, 0)));
+            let scale = s.of_bits(bits(s, pairs, 16 + 8 * run, 23, 0x7f80_0000));
+            [s.mul(scale, s.splat(0.5)); 4]
         }
         _ => [d; 4],
     };
@@ -299,7 +311,7 @@ pub(super) fn add_run<S: Simd, Q: Quant, Packing: Quant, const T: usize>(
 fn start<Q: Quant>(x: &Run, half: usize) -> i32 {
     match Q::TYPE {
         Q4_0 => x.start_8,
-        Q5_0 => x.start_16,
+        Q5_0 | MXFP4 => x.start_16,
         Q8_0 | IQ4_NL | IQ4_XS => x.start_128,
         Q3_K | Q6_K => x.half_start_32[half],
         _ => MAGIC.to_bits() as i32,

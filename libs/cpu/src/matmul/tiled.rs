@@ -3,7 +3,7 @@
 
 use std::marker::PhantomData;
 
-use jitllm_container::WeightType::{self, Q4_0, Q4_K, Q5_0, Q6_K, Q8_0};
+use jitllm_container::WeightType::{self, MXFP4, Q4_0, Q4_K, Q5_0, Q6_K, Q8_0};
 
 use super::Sweep;
 use super::input::Run;
@@ -14,9 +14,10 @@ use crate::simd::{Aligned, Amx, Column, Kernel, Simd, Tiles, with_const};
 /// With fewer tokens, unpacking for the tiles costs more than they save.
 pub(super) const MIN_TOKENS: usize = 7;
 
-/// Types are added here only once they have been tested on such a CPU.
+/// Types are added here only once they have been tested on such a CPU, or if they unpack to the same
+/// bytes and factors as one that has: MXFP4 reaches the tiles as Q5_0 does.
 pub(super) fn supports(ty: WeightType) -> bool {
-    matches!(ty, Q8_0 | Q4_0 | Q5_0 | Q4_K | Q6_K)
+    matches!(ty, Q8_0 | Q4_0 | Q5_0 | Q4_K | Q6_K | MXFP4)
 }
 
 pub(super) fn sweep(amx: Amx, sweep: Sweep) {
@@ -26,7 +27,7 @@ pub(super) fn sweep(amx: Amx, sweep: Sweep) {
         [8 10 12 14 16],
         with_quant!(
             Q = sweep.ty,
-            [Q8_0 Q4_0 Q5_0 Q4_K Q6_K],
+            [Q8_0 Q4_0 Q5_0 Q4_K Q6_K MXFP4],
             amx.0.enter(Tiled::<Q, T, { 8 / Q::SCALES }>(amx, sweep, PhantomData))
         )
     );

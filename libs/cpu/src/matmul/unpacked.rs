@@ -3,7 +3,7 @@
 
 use std::marker::PhantomData;
 
-use jitllm_container::WeightType::{Q4_0, Q5_0, Q6_K, Q8_0};
+use jitllm_container::WeightType::{MXFP4, Q4_0, Q5_0, Q6_K, Q8_0};
 use jitllm_container::layout::panel_bytes;
 
 use super::Sweep;
@@ -121,7 +121,7 @@ fn unpack<S: Simd, Q: Quant>(
     let offset: u32 = match Q::TYPE {
         Q8_0 => 128,
         Q4_0 => 8,
-        Q5_0 => 16,
+        Q5_0 | MXFP4 => 16,
         Q6_K => 32,
         _ => 0,
     };
@@ -190,6 +190,55 @@ impl<Q: Quant> Kernel for Unpacking<'_, Q> {
             8 => sweep_unpacked::<S, Q, 8, _>(s, self.0, InRegisters),
             4 => sweep_unpacked::<S, Q, 4, _>(s, self.0, InRegisters),
             _ => sweep_unpacked::<S, Q, 2, _>(s, self.0, InRegisters),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use jitllm_container::layout::{PANEL_ROWS, RUN_LEN, pack};
+    use jitllm_container::seeded::random_blocks;
+
+    use super::super::quant::with_quant;
+    use super::*;
+    use crate::simd::Portable;
+
+    fn check_signed_bytes<Q: Quant>() {
+        let cols = Q::SHAPE.runs * RUN_LEN;
+        let blocks = random_blocks(Q::TYPE, PANEL_ROWS, cols, 1);
+        let mut expected = vec![0.0; PANEL_ROWS * cols];
+        Q::TYPE.dequantise(&blocks, &mut expected);
+        let mut group = vec![0; Q::SHAPE.bytes()];
+        pack(Q::TYPE, cols, &blocks, &mut group);
+
+        let mut runs = [const {
+            Unpacked::<Q> {
+                quads: [[0; 64]; 8],
+                factors: Q::NO_FACTORS,
+            }
+        }; 8];
+        let mut ahead = ReadAhead::evenly(&group, Q::SHAPE.runs, 0);
+        unpack::<_, Q>(Portable, &group, true, &mut runs, &mut ahead);
+        for (index, expected) in expected.into_iter().enumerate() {
+            let row = index / cols;
+            let run = &runs[index % cols / RUN_LEN];
+            let place = index % RUN_LEN;
+            let level = run.quads[place / 4][4 * row + place % 4] as i8;
+            let scale = run.factors.as_ref()[place * Q::SCALES / RUN_LEN].0[row];
+            assert_eq!(
+                f32::from(level) * scale,
+                expected,
+                "{}, weight {index}",
+                Q::TYPE
+            );
+        }
+    }
+
+    /// This is all that AMX needs to know of a type, and it can be checked on any CPU.
+    #[test]
+    fn signed_bytes_times_their_scales_are_the_weights() {
+        for ty in [Q8_0, Q4_0, Q5_0, Q6_K, MXFP4] {
+            with_quant!(Q = ty, [Q8_0 Q4_0 Q5_0 Q6_K MXFP4], check_signed_bytes::<Q>());
         }
     }
 }

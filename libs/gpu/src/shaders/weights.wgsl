@@ -95,6 +95,12 @@ fn scales_of(panel: u32, run: u32, quad: u32) -> Scales {
     let low = extractBits(weights[head + 4u + quad], 4u * index, 4u);
     let scale = half_scales(head, quad) * (vec4f(low | (high & vec4u(3u)) * 16u) - 32.0);
     return Scales(scale, scale, vec4f());
+{% elif ty == "mxfp4" %}
+    // Moved to a float's exponent, a byte is the block's scale. It is halved, since the levels are doubled.
+    let eight = weights[head + quad / 2u];
+    let exponents = select(eight.xxyy, eight.zzww, quad % 2u == 1u) >> (vec4u(0u, 16u, 0u, 16u) + 8u * index);
+    let scale = bitcast<vec4f>((exponents & vec4u(255u)) << vec4u(23u)) * 0.5;
+    return Scales(scale, scale, vec4f());
 {% elif ty in ["q4_1", "q5_1"] %}
     let scale = half_scales(head + 4u * index, quad);
     return Scales(scale, scale, -half_scales(head + 4u * index + 2u, quad));
@@ -128,6 +134,16 @@ fn codes_of(panel: u32, run: u32, quad: u32, word: u32) -> vec4u {
 {% elif bits == 6 %}
     let high = (weights[at + 16u + word / 4u * 4u] >> vec4u(word % 4u * 2u)) & vec4u(0x03030303u);
     return less(low | high * 16u, 32u);
+{% elif ty == "mxfp4" %}
+    // All bytes at once. Codes 0 to 4 stand for themselves, and 5, 6 and 7 for 6, 8 and 12.
+    let ones = vec4u(0x01010101u);
+    let is_large = (low >> vec4u(2u)) & ones;
+    let is_largest = is_large & (low >> vec4u(1u)) & low;
+    let size = (low & (ones * 7u)) + (low & (is_large * 3u)) + is_largest * 2u;
+    let signs = vec4u(0x80808080u);
+    let negated = (signs - size) ^ signs;
+    let is_negative = ((low >> vec4u(3u)) & ones) * 255u;
+    return size ^ ((size ^ negated) & is_negative);
 {% elif ty in ["iq4_nl", "iq4_xs"] %}
     var found = vec4u();
     for (var bit = 0u; bit < 32u; bit += 8u) {

@@ -164,6 +164,7 @@ fn experts_are_routed_as_in_the_reference() {
     check(&many, &[WeightType::F32], FEATURES[1], 200_000, 2e-3);
     let all_used = with_experts(spec(64, 96, [2, 1, 16]), 3, 3);
     check(&all_used, &[WeightType::Q4_0], FEATURES[3], 1 << 20, 0.1);
+    check(&all_used, &[WeightType::MXFP4], FEATURES[3], 1 << 20, 0.1);
 }
 
 fn planned_bytes(weights: &Weights) -> u64 {
