@@ -49,4 +49,10 @@ impl Progress for StageBar {
             bar.inc(bytes);
         }
     }
+
+    fn notice(&self, line: &str) {
+        // A bar that stayed would be drawn over the line.
+        *self.current() = None;
+        output::note(format_args!("note: {line}"));
+    }
 }

@@ -17,7 +17,7 @@ pub struct Convert {
     source: String,
     #[arg(value_name = "DST.jlm")]
     destination: PathBuf,
-    /// Store float weights as f16, q8_0, q4_0 or q4_k [default: as they are]
+    /// Store float weights as f16, q8_0, q4_0 or q4_k [default: as they are, and FP8 as q8_0]
     #[arg(long)]
     quant: Option<Quant>,
     #[arg(long)]
@@ -29,11 +29,13 @@ impl Convert {
         let Report {
             spec,
             bytes,
+            notices,
             warnings,
         } = with_progress(&self.source, &self.destination, self.quant)?;
         let file = self.destination.display().to_string();
         let summary = json!({
             "file": file, "file_bytes": bytes, "architecture": spec.architecture, "blocks": spec.layers.len(), "warnings": warnings,
+            "notices": notices,
         });
         output::report(self.json, &summary, |_| {
             output::line(format_args!(

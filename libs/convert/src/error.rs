@@ -90,6 +90,11 @@ impl Error {
         )
     }
 
+    /// Whether a read went past what has been downloaded of a file.
+    pub(crate) fn is_early_end(&self) -> bool {
+        matches!(self, Self::Read { cause, .. } if cause.kind() == io::ErrorKind::UnexpectedEof)
+    }
+
     pub(crate) fn hub(name: &str, cause: impl Into<String>, fix: impl Into<String>) -> Self {
         Self::Hub {
             name: name.to_owned(),

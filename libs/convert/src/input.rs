@@ -1,18 +1,45 @@
-//! An open source file. It is read by position: a mapping would raise SIGBUS if the file shrank.
+//! An open source file, or a view of a tensor in one. It is read by position: a mapping would raise
+//! SIGBUS if the file shrank.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 
 use crate::Error;
+use crate::published::{Published, View};
 
 /// The most that a header, a configuration or a tokenizer may take.
 pub(crate) const MAX_METADATA_BYTES: u64 = 256 << 20;
 
 pub(crate) struct Input {
     pub path: PathBuf,
-    pub file: File,
+    pub file: Rc<File>,
     pub len: u64,
+    /// If there is one, it makes the `len` bytes that are read, in place of the file.
+    pub view: Option<Box<dyn View>>,
+}
+
+/// Bytes of a file, from `offset` on.
+#[derive(Clone)]
+pub(crate) struct Region {
+    pub input: Rc<Input>,
+    pub offset: u64,
+}
+
+impl Region {
+    /// Reads `count` items of `item_bytes` each, which are known to lie within the file.
+    pub fn read_items(
+        &self,
+        first: u64,
+        count: usize,
+        item_bytes: usize,
+    ) -> Result<Vec<u8>, Error> {
+        let mut bytes = vec![0; count * item_bytes];
+        self.input
+            .read_into(self.offset + first * item_bytes as u64, &mut bytes)?;
+        Ok(bytes)
+    }
 }
 
 impl Input {
@@ -55,9 +82,33 @@ impl Input {
         let len = file.metadata().map_err(unreadable)?.len();
         Ok(Self {
             path: path.to_owned(),
-            file,
+            file: Rc::new(file),
             len,
+            view: None,
         })
+    }
+
+    /// The start of a file that is being downloaded, and whose whole length is `len`.
+    pub fn open_partial(path: &Path, len: u64) -> Result<Self, Error> {
+        Ok(Self {
+            len,
+            ..Self::open(path)?
+        })
+    }
+
+    /// An input that holds only the `blocks` blocks that `view` makes from this file.
+    pub fn viewed(&self, view: impl View + 'static, blocks: u64) -> Rc<Self> {
+        Rc::new(Self {
+            path: self.path.clone(),
+            file: self.file.clone(),
+            len: blocks.saturating_mul(view.ty().block_bytes() as u64),
+            view: Some(Box::new(view)),
+        })
+    }
+
+    /// The type that the weights have in the file, if they are read as another.
+    pub fn published(&self) -> Option<Published> {
+        self.view.as_ref()?.published()
     }
 
     /// The first bytes, enough to recognise a format.
@@ -78,9 +129,16 @@ impl Input {
     }
 
     pub fn read_into(&self, offset: u64, out: &mut [u8]) -> Result<(), Error> {
-        self.file
-            .read_exact_at(out, offset)
-            .map_err(|e| Error::read(&self.path, e))
+        match &self.view {
+            Some(view) => {
+                self.check_holds(offset, out.len() as u64)?;
+                view.read_into(offset, out)
+            }
+            None => self
+                .file
+                .read_exact_at(out, offset)
+                .map_err(|e| Error::read(&self.path, e)),
+        }
     }
 
     pub fn read_metadata(&self, offset: u64, len: u64) -> Result<Vec<u8>, Error> {

@@ -13,7 +13,9 @@ mod gguf_keys;
 mod hub;
 mod input;
 mod location;
+mod notice;
 mod progress;
+mod published;
 mod quant;
 mod rename;
 mod rope;
@@ -39,6 +41,8 @@ pub struct Report {
     pub spec: ModelSpec,
     /// The size of the `.jlm` file.
     pub bytes: u64,
+    /// Which weights got another type than they were published in. See [`Progress::notice`].
+    pub notices: Vec<String>,
     pub warnings: Vec<String>,
 }
 

@@ -6,9 +6,28 @@ pub trait Progress: Sync {
     fn start(&self, what: &str, total_bytes: u64);
     /// Adds to the bytes done in this stage.
     fn advance(&self, bytes: u64);
+    /// A line about weights whose size or values will change. All such lines come before the
+    /// weights are downloaded or converted.
+    fn notice(&self, line: &str);
 }
 
 impl Progress for () {
     fn start(&self, _: &str, _: u64) {}
     fn advance(&self, _: u64) {}
+    fn notice(&self, _: &str) {}
+}
+
+/// For a conversion whose notices were given before its download.
+pub(crate) struct WithoutNotices<'a>(pub &'a dyn Progress);
+
+impl Progress for WithoutNotices<'_> {
+    fn start(&self, what: &str, total_bytes: u64) {
+        self.0.start(what, total_bytes);
+    }
+
+    fn advance(&self, bytes: u64) {
+        self.0.advance(bytes);
+    }
+
+    fn notice(&self, _: &str) {}
 }

@@ -11,7 +11,7 @@ use jitllm_model::{ModelSpec, names};
 
 use crate::quant::OutOfRange;
 use crate::tensors::{SourceTensor, Transform};
-use crate::{Error, Progress, Quant, Report, destination, quant};
+use crate::{Error, Progress, Quant, Report, destination, notice, quant};
 
 /// Weights decoded at once when a type changes: few enough to stay in the CPU's cache.
 const CHUNK_WEIGHTS: usize = 1 << 16;
@@ -34,6 +34,9 @@ impl SourceModel {
     ) -> Result<Report, Error> {
         destination::check_distinct(destination, &self.files)?;
         let plans = self.choose_types(quant)?;
+        let sources = self.tensors.iter().map(|(_, source)| source);
+        let notices = notice::describe(sources.zip(plans.iter().map(|plan| plan.ty)));
+        notices.iter().for_each(|line| progress.notice(line));
         let sources: HashMap<_, _> = self
             .tensors
             .iter()
@@ -61,6 +64,7 @@ impl SourceModel {
         Ok(Report {
             spec: self.spec,
             bytes,
+            notices,
             warnings: self.warnings,
         })
     }
@@ -71,11 +75,15 @@ impl SourceModel {
         for (plan, source) in &self.tensors {
             let ty = match quant.map(|quant| (quant, quant.type_for(&self.spec, plan))) {
                 _ if must_be_exact(plan) => WeightType::F32,
-                None => source.ty,
+                None => default_type(source, plan.cols),
+                // Only experts are published as MXFP4, and -quant is for the floats beside them.
+                Some(_) if source.ty == WeightType::MXFP4 => source.ty,
                 Some((quant, wanted)) if source.ty.is_quantised() && wanted != Some(source.ty) => {
+                    let published = source.input.published();
+                    let ty = published.map_or(source.ty.to_string(), |ty| ty.to_string());
                     let cause = format!(
-                        "tensor {:?} is already {}, and is not requantised to {quant}",
-                        source.name, source.ty
+                        "tensor {:?} is already {ty}, and is not requantised to {quant}",
+                        source.name
                     );
                     return Err(Error::refused(
                         &source.input.path,
@@ -85,8 +93,9 @@ impl SourceModel {
                 }
                 Some((_, Some(wanted))) => wanted,
                 Some((_, None)) => {
-                    left_float.push((plan, source.ty));
-                    source.ty
+                    let ty = default_type(source, plan.cols);
+                    left_float.push((plan, ty));
+                    ty
                 }
             };
             plans.push(TensorPlan { ty, ..plan.clone() });
@@ -99,6 +108,12 @@ impl SourceModel {
         }
         Ok(plans)
     }
+}
+
+/// What a matrix is stored as unless `-quant` chooses.
+pub(crate) fn default_type(source: &SourceTensor, cols: usize) -> WeightType {
+    let published = source.input.published();
+    published.map_or(source.ty, |published| published.stored_type(cols))
 }
 
 /// Builds the tokenizer once, so that a vocabulary that the server would refuse costs no

@@ -1,11 +1,13 @@
 //! Folders as transformers saves them.
 
 mod pooling;
+mod quantization;
 mod safetensors;
 mod sentencepiece;
 mod spec;
 mod text;
 mod tokenizer;
+mod weights;
 
 use std::path::{Path, PathBuf};
 
@@ -21,9 +23,11 @@ use crate::source_model::SourceModel;
 use crate::tensors::{SourceTensors, complete_spec, match_tensors};
 
 pub(crate) use pooling::settings_file as pooling_file;
-pub(crate) use safetensors::{INDEX, SINGLE_FILE, shard_names};
+pub(crate) use quantization::Quantization;
+pub(crate) use safetensors::{INDEX, SINGLE_FILE, list_tensors, shard_names};
 pub(crate) use text::TEMPLATE_FOLDER;
 pub(crate) use tokenizer::{TOKENIZER_JSON, TOKENIZER_MODEL, WORD_LIST};
+pub(crate) use weights::join as join_tensors;
 
 pub(crate) const CONFIG: &str = "config.json";
 /// Read if they are there.
@@ -105,6 +109,10 @@ impl Settings {
 }
 
 impl Description {
+    pub fn quantization(&self) -> Result<Quantization, Error> {
+        Quantization::read(&self.settings.config)
+    }
+
     pub fn open_weights(self) -> Result<SourceModel, Error> {
         let Self {
             settings:
@@ -122,10 +130,7 @@ impl Description {
             .iter()
             .map(|name| folder.join(name))
             .collect();
-        let mut tensors = SourceTensors::new();
-        files
-            .iter()
-            .try_for_each(|path| safetensors::add_tensors(path, &mut tensors))?;
+        let tensors = weights::read(&files, &Quantization::read(&config)?)?;
         let used = tensors
             .into_iter()
             .filter_map(|(name, tensor)| Some((plain_name(&name)?.to_owned(), tensor)));

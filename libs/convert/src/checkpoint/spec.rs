@@ -80,13 +80,7 @@ pub(super) fn read(config: &Json, family: &Family, name: String) -> Result<Model
 }
 
 fn refuse_unsupported(config: &Json) -> Result<(), Error> {
-    if config.get::<Value>("quantization_config")?.is_some() {
-        return Err(Error::refused(
-            &config.path,
-            "a checkpoint with quantization_config is not supported",
-            "convert the unquantised checkpoint, or a GGUF",
-        ));
-    }
+    super::Quantization::read(config)?;
     for (key, harmless) in UNSUPPORTED_SETTINGS {
         let value: Option<Value> = config.get(key)?;
         if value.is_some() && value != harmless.parse().ok() {

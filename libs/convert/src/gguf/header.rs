@@ -10,7 +10,8 @@ use jitllm_container::WeightType;
 
 use crate::Error;
 use crate::gguf_keys::metadata::{Metadata, Value};
-use crate::input::{Input, MAX_METADATA_BYTES};
+use crate::input::{Input, MAX_METADATA_BYTES, Region};
+use crate::published::iq::{self, Iq, IqType};
 use crate::tensors::{SourceTensor, SourceTensors};
 
 /// Keys, list items and tensors in all. The largest real vocabularies need under two million.
@@ -18,11 +19,12 @@ const MAX_ITEMS: u64 = 1 << 23;
 
 /// ggml's types by number. Blanks are retired.
 #[rustfmt::skip]
-const TYPE_NAMES: [&str; 40] = [
+const TYPE_NAMES: [&str; 44] = [
     "f32", "f16", "q4_0", "q4_1", "", "", "q5_0", "q5_1", "q8_0", "q8_1",
     "q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "q8_k", "iq2_xxs", "iq2_xs", "iq3_xxs", "iq1_s",
     "iq4_nl", "iq3_s", "iq2_s", "iq4_xs", "i8", "i16", "i32", "i64", "f64", "iq1_m",
     "bf16", "", "", "", "tq1_0", "tq2_0", "", "", "", "mxfp4",
+    "nvfp4", "q1_0", "q2_0", "f8_e4m3",
 ];
 
 pub(super) struct Header {
@@ -50,7 +52,7 @@ impl Header {
         check_magic(&input)?;
         let mut parser = Parser {
             input: &input,
-            reader: BufReader::new(&input.file),
+            reader: BufReader::new(&*input.file),
             position: 0,
             items: 0,
         };
@@ -107,43 +109,65 @@ impl Header {
             })?;
         for entry in &self.entries {
             let offset = data_start.saturating_add(entry.offset);
-            let ty = self.weight_type(entry)?;
-            SourceTensor::new(
-                entry.name.clone(),
-                &self.input,
-                offset,
-                ty,
-                entry.shape.clone(),
-            )?
-            .add_to(tensors)?;
+            self.tensor(entry, offset)?.add_to(tensors)?;
         }
         Ok(())
     }
 
-    fn weight_type(
-        &self,
-        TensorEntry {
-            name, type_number, ..
-        }: &TensorEntry,
-    ) -> Result<WeightType, Error> {
+    fn tensor(&self, entry: &TensorEntry, offset: u64) -> Result<SourceTensor, Error> {
+        let TensorEntry {
+            name,
+            shape,
+            type_number,
+            ..
+        } = entry;
         let known = TYPE_NAMES
             .get(*type_number as usize)
             .filter(|name| !name.is_empty());
         let type_name =
             known.map_or_else(|| format!("number {type_number}"), |name| name.to_string());
-        WeightType::ALL
+        if let Some(ty) = WeightType::ALL
             .into_iter()
             .find(|ty| ty.to_string() == type_name)
-            .ok_or_else(|| {
-                let supported = WeightType::ALL.map(|ty| ty.to_string()).join(", ");
-                let cause =
-                    format!("weight type {type_name}, of tensor {name:?}, is not supported");
-                Error::refused(
-                    &self.input.path,
-                    cause,
-                    format!("choose a GGUF made only of {supported}"),
-                )
-            })
+        {
+            return SourceTensor::new(name.clone(), &self.input, offset, ty, shape.clone());
+        }
+        if let Some(ty) = IqType::ALL
+            .into_iter()
+            .find(|ty| ty.to_string() == type_name)
+        {
+            return self.iq_tensor(entry, offset, ty);
+        }
+        let stored = WeightType::ALL.map(|ty| ty.to_string()).join(", ");
+        let converted = IqType::ALL.map(|ty| ty.to_string()).join(", ");
+        Err(Error::refused(
+            &self.input.path,
+            format!("weight type {type_name}, of tensor {name:?}, is not supported"),
+            format!("choose a GGUF made only of {stored}, {converted}"),
+        ))
+    }
+
+    fn iq_tensor(
+        &self,
+        entry: &TensorEntry,
+        offset: u64,
+        ty: IqType,
+    ) -> Result<SourceTensor, Error> {
+        let TensorEntry { name, shape, .. } = entry;
+        // A shape that overflows, or that blocks do not divide, is refused below.
+        let weights = shape
+            .iter()
+            .try_fold(1u64, |count, size| count.checked_mul(*size));
+        let count = weights.unwrap_or(0) / iq::BLOCK_LEN as u64;
+        let blocks = Region {
+            input: self.input.clone(),
+            offset,
+        };
+        let view = self.input.viewed(Iq { ty, blocks }, count);
+        let tensor = SourceTensor::new(name.clone(), &view, 0, ty.stored_type(), shape.clone())?;
+        self.input
+            .check_holds(offset, count * ty.block_bytes() as u64)?;
+        Ok(tensor)
     }
 }
 

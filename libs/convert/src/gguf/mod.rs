@@ -6,7 +6,6 @@ mod spec;
 mod split;
 mod text;
 
-use std::io::ErrorKind;
 use std::path::Path;
 
 use jitllm_container::TextSpec;
@@ -67,18 +66,10 @@ pub(crate) fn open(path: &Path) -> Result<SourceModel, Error> {
     })
 }
 
-/// Looks for a refusal in the start of a file whose whole length is `len`. False if that start is
-/// too short to tell.
-pub(crate) fn preview(path: &Path, len: u64) -> Result<bool, Error> {
-    let header = match Header::of(Input {
-        len,
-        ..Input::open(path)?
-    }) {
-        Err(Error::Read { cause, .. }) if cause.kind() == ErrorKind::UnexpectedEof => {
-            return Ok(false);
-        }
-        header => header?,
-    };
+/// Looks for a refusal in the header of a file that may be partly downloaded, and lists its tensors.
+pub(crate) fn preview(input: Input) -> Result<SourceTensors, Error> {
+    let header = Header::of(input)?;
+    let path = &header.input.path;
     // Of a split model's files, only the first has settings.
     let architecture = header
         .metadata
@@ -87,11 +78,12 @@ pub(crate) fn preview(path: &Path, len: u64) -> Result<bool, Error> {
     architecture
         .map(|name| Family::of_architecture(path, name))
         .transpose()?;
-    header.add_tensors(&mut SourceTensors::new())?;
+    let mut tensors = SourceTensors::new();
+    header.add_tensors(&mut tensors)?;
     architecture
         .map(|_| check_text(path, &text::read(&header.metadata)?))
         .transpose()?;
-    Ok(true)
+    Ok(tensors)
 }
 
 pub(crate) fn read_text(path: &Path) -> Result<TextSpec, Error> {

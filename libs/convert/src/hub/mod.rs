@@ -9,9 +9,11 @@ mod repository;
 mod settings;
 mod staging;
 
+use std::cell::Cell;
 use std::path::Path;
 
 use crate::checkpoint;
+use crate::progress::WithoutNotices;
 use crate::source_model::SourceModel;
 use crate::{Error, Progress, Quant, Report, gguf};
 use cache::HubCache;
@@ -62,7 +64,9 @@ pub(crate) fn convert(
         client,
         cache,
         listing,
+        quant,
         progress,
+        announced: Cell::new(false),
     };
     // This comes before the staging folder is made, so that a wrong name leaves nothing behind.
     let first_files = match &name.gguf {
@@ -97,7 +101,10 @@ pub(crate) fn convert(
     if name.gguf.is_none() {
         model.spec.name = name.model_id().into();
     }
-    let mut report = model.write(destination, quant, progress)?;
+    let mut report = match repository.announced.get() {
+        true => model.write(destination, quant, &WithoutNotices(progress))?,
+        false => model.write(destination, quant, progress)?,
+    };
     report.warnings.extend(staging.remove());
     Ok(report)
 }

@@ -1,6 +1,7 @@
 //! Chooses the files of a repository that a conversion needs, and fetches them in an order that
 //! finds an unusable model before its weights are downloaded.
 
+use std::cell::Cell;
 use std::fs;
 use std::path::Path;
 
@@ -10,22 +11,29 @@ use super::download::{PartialFile, download};
 use super::listing::{Listing, RemoteFile};
 use super::staging::Staging;
 use crate::checkpoint::{
-    self, CONFIG, INDEX, OPTIONAL_FILES, SINGLE_FILE, TEMPLATE_FOLDER, TOKENIZER_JSON,
-    TOKENIZER_MODEL, WORD_LIST,
+    self, CONFIG, INDEX, OPTIONAL_FILES, Quantization, SINGLE_FILE, TEMPLATE_FOLDER,
+    TOKENIZER_JSON, TOKENIZER_MODEL, WORD_LIST,
 };
+use crate::input::Input;
 use crate::source_model::SourceModel;
-use crate::{Error, Progress, gguf};
+use crate::tensors::SourceTensor;
+use crate::{Error, Progress, Quant, gguf, notice};
 
-/// How much of a GGUF is fetched to see its header. Each try that falls short takes four times as
+/// How much of a file is fetched to see its header. Each try that falls short takes four times as
 /// much.
-const FIRST_PREVIEW_BYTES: u64 = 2 << 20;
+const FIRST_GGUF_PREVIEW_BYTES: u64 = 2 << 20;
+/// A shard's header has no vocabulary, and a checkpoint may have hundreds of shards.
+const FIRST_SHARD_PREVIEW_BYTES: u64 = 128 << 10;
 
 pub(super) struct Repository<'a> {
     pub name: &'a str,
     pub client: Client<'a>,
     pub cache: HubCache,
     pub listing: Listing,
+    pub quant: Option<Quant>,
     pub progress: &'a dyn Progress,
+    /// Whether notices have been given.
+    pub announced: Cell<bool>,
 }
 
 impl Repository<'_> {
@@ -67,25 +75,37 @@ impl Repository<'_> {
 
     /// Every file's header is checked before any file's weights are fetched.
     pub fn fetch_gguf(&self, files: &[&RemoteFile], staging: &Staging) -> Result<(), Error> {
+        let mut tensors = Vec::new();
         for file in files {
-            self.check_gguf_header(file, staging)?;
+            let listed = self.preview(file, staging, FIRST_GGUF_PREVIEW_BYTES, gguf::preview)?;
+            tensors.extend(listed.into_values());
         }
+        self.announce(&tensors);
         self.download(files.iter().copied(), staging)
     }
 
     /// Fetches more and more of the file's start, until that holds the whole header.
-    fn check_gguf_header(&self, file: &RemoteFile, staging: &Staging) -> Result<(), Error> {
-        let mut limit = FIRST_PREVIEW_BYTES;
+    fn preview<T>(
+        &self,
+        file: &RemoteFile,
+        staging: &Staging,
+        mut limit: u64,
+        read_header: fn(Input) -> Result<T, Error>,
+    ) -> Result<T, Error> {
         while let Some(partial) = self.fetch(file, staging, Some(limit))? {
-            if gguf::preview(&partial.path, partial.full_size)? {
-                return Ok(());
+            match read_header(Input::open_partial(&partial.path, partial.full_size)?) {
+                Err(error) if error.is_early_end() => limit = limit.saturating_mul(4),
+                header => return header,
             }
-            limit = limit.saturating_mul(4);
         }
-        let path = staging.folder.join(&file.name);
-        let size = path.metadata().map_err(|e| Error::read(&path, e))?.len();
-        gguf::preview(&path, size)?;
-        Ok(())
+        read_header(Input::open(&staging.folder.join(&file.name))?)
+    }
+
+    fn announce<'t>(&self, tensors: impl IntoIterator<Item = &'t SourceTensor>) {
+        for line in notice::forecast(tensors, self.quant) {
+            self.progress.notice(&line);
+            self.announced.set(true);
+        }
     }
 
     fn require(&self, file: &str) -> Result<&RemoteFile, Error> {
@@ -145,14 +165,19 @@ impl Repository<'_> {
         let description = settings.read_text()?;
 
         self.download(find(SINGLE_FILE).or(find(INDEX)), staging)?;
-        let shards = checkpoint::shard_names(&staging.folder)?;
-        self.download(
-            shards
-                .iter()
-                .map(|name| self.require(name))
-                .collect::<Result<Vec<_>, _>>()?,
-            staging,
-        )?;
+        let shards = checkpoint::shard_names(&staging.folder)?
+            .iter()
+            .map(|name| self.require(name))
+            .collect::<Result<Vec<_>, _>>()?;
+        if let quantization @ Quantization::Fp8(_) = description.quantization()? {
+            let mut listed = Vec::new();
+            for shard in &shards {
+                let limit = FIRST_SHARD_PREVIEW_BYTES;
+                listed.extend(self.preview(shard, staging, limit, checkpoint::list_tensors)?);
+            }
+            self.announce(checkpoint::join_tensors(listed, &quantization)?.values());
+        }
+        self.download(shards, staging)?;
         description.open_weights()
     }
 }

@@ -37,10 +37,7 @@ impl Quant {
                 && (is_outer || (layer - layers / 8) % 3 == 2)
         };
         let choices: &[_] = match self {
-            Self::F16 => &[F16],
-            Self::Q8_0 => &[Q8_0],
-            _ if is_head => &[Q6_K, Q8_0],
-            Self::Q4_0 => &[Q4_0],
+            Self::Q4_0 | Self::Q4_K if is_head => &[Q6_K, Q8_0],
             Self::Q4_K
                 if plan
                     .group
@@ -49,13 +46,29 @@ impl Quant {
             {
                 &[Q6_K, Q8_0]
             }
+            _ => return self.main_type(plan.cols),
+        };
+        first_that_fits(choices, plan.cols)
+    }
+
+    /// The type for a matrix that needs no more precision than most.
+    pub(crate) fn main_type(self, cols: usize) -> Option<WeightType> {
+        use WeightType::*;
+        let choices: &[_] = match self {
+            Self::F16 => &[F16],
+            Self::Q8_0 => &[Q8_0],
+            Self::Q4_0 => &[Q4_0],
             Self::Q4_K => &[Q4_K, Q5_0],
         };
-        choices
-            .iter()
-            .copied()
-            .find(|ty| plan.cols.is_multiple_of(ty.block_len()))
+        first_that_fits(choices, cols)
     }
+}
+
+fn first_that_fits(choices: &[WeightType], cols: usize) -> Option<WeightType> {
+    choices
+        .iter()
+        .copied()
+        .find(|ty| cols.is_multiple_of(ty.block_len()))
 }
 
 impl FromStr for Quant {

@@ -49,7 +49,8 @@ fn impossible_numbers_in_a_gguf_are_refused() {
         (8, &[255; 8], "impossible count"),
         (24, &[255; 8], "overflows"),
         (shape, &[255; 8], "impossible shape"),
-        (shape + 16, &[16], "weight type iq2_xxs"),
+        (shape + 16, &[16], "impossible shape"),
+        (shape + 16, &[34], "weight type tq1_0"),
         (shape + 20, &[255; 8], "overflows"),
     ] {
         let mut damaged = whole.clone();

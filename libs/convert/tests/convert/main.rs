@@ -4,4 +4,5 @@ mod bad_files;
 mod checkpoint;
 mod gguf;
 mod hub;
+mod published;
 mod support;
