@@ -24,6 +24,8 @@ OUT = ROOT / "integration-tests/families"
 SHARED_TOKENIZER = ROOT / "integration-tests/reference/llama-bpe"
 # Past every window and original context, and past the 256 positions of a span.
 POSITIONS, ORIGINAL, WINDOW = 300, 64, 37
+# A recurrent state has time to drift, and attention merges three spans.
+MORE_POSITIONS = 620
 TEXTS = [
     "A cat.",
     "Zoë's café in São Paulo sells 12 teas, 你好!",
@@ -64,6 +66,14 @@ class Family:
     pooling: str = ""
     has_gguf: bool = True
     sizes: dict[str, Any] = field(default_factory=lambda: {**SIZES, "num_key_value_heads": 1})
+    positions: int = POSITIONS
+    # With it, no router has a tie so near that keeping KV in f16 would decide it.
+    seed: int = 2
+
+
+def longer(model_type: str, settings: dict[str, Any], breaks: list[dict[str, Any] | str], seed: int = 2) -> Family:
+    settings = {"max_position_embeddings": 1024, **settings}
+    return Family(model_type, settings, breaks, positions=MORE_POSITIONS, seed=seed)
 
 
 YARN = rope("yarn", factor=8.0, original_max_position_embeddings=ORIGINAL)
@@ -87,6 +97,33 @@ GRANITE = {
     "logits_scaling": 1.5,
 }
 PLAIN, NO_WINDOW = rope("default"), {"sliding_window": 512}
+DELTA = {
+    "num_hidden_layers": 5, "head_dim": 24, "linear_num_key_heads": 2, "linear_num_value_heads": 6,
+    "linear_key_head_dim": 11, "linear_value_head_dim": 19, "linear_conv_kernel_dim": 4,
+}  # fmt: skip
+DELTA_BREAKS: list[dict[str, Any] | str] = ["A_log", "dt_bias", rope("default", partial_rotary_factor=0.5)]
+SHARED = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 22, "shared_expert_intermediate_size": 26}
+GEMMA4 = {
+    "num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2, "head_dim": 10,
+    "global_head_dim": 24, "sliding_window": WINDOW, "final_logit_softcapping": 4.0,
+    "hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 384,
+}  # fmt: skip
+KEYS_AS_VALUES = {"num_attention_heads": 4, "num_key_value_heads": 2, "num_global_key_value_heads": 1, "attention_k_eq_v": True}  # fmt: skip
+SIGMOID = {
+    "num_hidden_layers": 3, "first_k_dense_replace": 1, "moe_intermediate_size": 22, "n_routed_experts": 6,
+    "num_experts_per_tok": 2, "routed_scaling_factor": 1.7,
+}  # fmt: skip
+SIGMOID_BREAKS: list[dict[str, Any] | str] = ["correction", "shared_experts", {"routed_scaling_factor": 1.0}]
+LATENT = {
+    "num_key_value_heads": 3, "q_lora_rank": 17, "kv_lora_rank": 21, "qk_rope_head_dim": 6, "qk_nope_head_dim": 9,
+    "v_head_dim": 13,
+}  # fmt: skip
+WEIGHTED_YARN = {**YARN["rope_parameters"], "factor": 16.0, "mscale": 1.0, "mscale_all_dim": 1.0}
+CONVOLUTIONS = {"num_hidden_layers": 4, "layer_types": ["conv", "conv", "full_attention", "conv"]}
+MAMBA = {
+    **GRANITE, "num_hidden_layers": 4, "layer_types": ["mamba", "mamba", "attention", "mamba"], "mamba_n_heads": 4,
+    "mamba_n_groups": 2, "mamba_d_state": 7, "shared_intermediate_size": 26, "position_embedding_type": "nope",
+}  # fmt: skip
 FAMILIES = {
     "llama2": Family("llama", {**rope("linear", factor=4.0), "attention_bias": True, "mlp_bias": True}, [PLAIN, "up_proj.bias", "o_proj.bias"]),
     "llama3": Family("llama", {**LLAMA3, "tie_word_embeddings": True}, [PLAIN]),
@@ -128,6 +165,55 @@ FAMILIES = {
     "olmo2": Family(
         "olmo2", {"num_attention_heads": 6, "num_key_value_heads": 2}, ["q_norm", "k_norm", "post_attention", "post_feedforward"]
     ),
+    "qwen35": longer("qwen3_5_text", DELTA, [*DELTA_BREAKS, "in_proj_b"]),
+    "qwen35-moe": longer("qwen3_5_moe_text", {**DELTA, **SHARED}, ["shared_expert_gate", "shared_expert.up"]),
+    "qwen3-next": longer("qwen3_next", {**DELTA, **SHARED}, [*DELTA_BREAKS, "in_proj_ba"]),
+    "gemma4-edge": longer(
+        "gemma4_text",
+        {
+            **GEMMA4, "num_hidden_layers": 7, "num_kv_shared_layers": 3, "use_double_wide_mlp": True,
+            "layer_types": ["sliding_attention"] * 3 + ["full_attention"] + ["sliding_attention"] * 2 + ["full_attention"],
+            "hidden_size_per_layer_input": 7,
+        },
+        ["embed_tokens_per_layer", "per_layer_model_projection", {"final_logit_softcapping": None}, NO_WINDOW],
+    ),
+    "gemma4": longer("gemma4_text", {**GEMMA4, **KEYS_AS_VALUES}, [{"final_logit_softcapping": 30.0}, NO_WINDOW]),
+    "gemma4-moe": longer(
+        "gemma4_text",
+        {**GEMMA4, **KEYS_AS_VALUES, "enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 22},
+        ["per_expert_scale", "router.scale", "layernorm_1"],
+    ),
+    "gpt-oss": longer(
+        "gpt_oss",
+        {
+            "num_hidden_layers": 3, "head_dim": 10, "sliding_window": WINDOW, "num_local_experts": 5, "num_experts_per_tok": 2,
+            "rope_parameters": {**YARN["rope_parameters"], "truncate": False},
+        },
+        ["sinks", "router.bias", "gate_up_proj_bias", "down_proj_bias", {"swiglu_limit": 70.0}, NO_WINDOW],
+    ),
+    "glm4-moe": longer("glm4_moe", {**SIGMOID, "head_dim": 20, "attention_bias": True, "use_qk_norm": True}, [*SIGMOID_BREAKS, "q_norm"]),
+    "glm4-moe-lite": longer("glm4_moe_lite", {**SIGMOID, **LATENT}, [*SIGMOID_BREAKS, {"rope_interleave": False}]),
+    "deepseek-v3": longer(
+        "deepseek_v3",
+        {**SIGMOID, **LATENT, "n_routed_experts": 9, "n_group": 3, "topk_group": 2, "num_experts_per_tok": 3, "n_shared_experts": 2, "rope_parameters": WEIGHTED_YARN},
+        [*SIGMOID_BREAKS, {"topk_group": 3}, {"norm_topk_prob": False}, YARN],
+    ),
+    "minimax-m2": longer(
+        "minimax_m2",
+        {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 12, "rotary_dim": 6, "num_local_experts": 5, "num_experts_per_tok": 2},
+        ["correction", "k_norm"],
+    ),
+    "ministral3": longer(
+        "ministral3",
+        {"head_dim": 10, "rope_parameters": {**WEIGHTED_YARN, "llama_4_scaling_beta": 0.1}},
+        [{"rope_parameters": {**WEIGHTED_YARN, "llama_4_scaling_beta": 0.0}}],
+    ),
+    "lfm2": longer("lfm2", {**CONVOLUTIONS, "block_multiple_of": 5}, ["conv.conv", "q_layernorm"]),
+    "lfm2-moe": longer(
+        "lfm2_moe", {**CONVOLUTIONS, "num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 22}, ["expert_bias"]
+    ),
+    "granite4": longer("granitemoehybrid", {**MAMBA, "num_local_experts": 0, "num_experts_per_tok": 0}, ["A_log", "dt_bias", "mamba.D", "conv1d.bias", {"position_embedding_type": "rope"}]),
+    "granite4-moe": longer("granitemoehybrid", {**MAMBA, "num_local_experts": 5}, ["shared_mlp"]),
     "qwen3-embedding": Family("qwen3", {"head_dim": 20}, ["q_norm"], "lasttoken"),
     "bert": Family("bert", {}, ["token_type", "LayerNorm.bias", {"hidden_act": "silu"}], "mean_tokens", sizes=SIZES),
     "roberta": Family("roberta", {"max_position_embeddings": 514}, [{"pad_token_id": 0}], "cls_token", False, SIZES),
@@ -146,10 +232,26 @@ def randomise(model: Any) -> None:
         if weight.ndim > 1:
             is_router = "router" in name or name.endswith(".gate.weight")
             weight.normal_(0, (4 if is_router else 1) * weight.shape[-1] ** -0.5)
-        elif name.endswith("bias") or model.config.model_type == "gemma3_text":
+            # Large enough to be clamped.
+            if model.config.model_type == "gpt_oss" and name.endswith("gate_up_proj"):
+                weight.mul_(5)
+        elif name.endswith("A_log"):
+            # Some heads forget within a few tokens, and others take hundreds.
+            weight.uniform_(-6, 0)
+        elif name.endswith("bias") or adds_one(model.config.model_type, name):
             weight.uniform_(-0.5, 0.5)
         else:
             weight.uniform_(0.5, 1.5)
+    for name, buffer in model.named_buffers():
+        if name.endswith("bias"):
+            buffer.uniform_(-0.3, 0.3)
+        elif name.endswith("layer_scalar"):
+            buffer.uniform_(0.5, 1.5)
+
+
+def adds_one(model_type: str, name: str) -> bool:
+    is_hybrid_qwen = model_type.startswith(("qwen3_5", "qwen3_next"))
+    return model_type == "gemma3_text" or (is_hybrid_qwen and "linear_attn" not in name)
 
 
 def write_tokenizer(folder: Path, family: Family) -> None:
@@ -182,8 +284,14 @@ def write_tokenizer(folder: Path, family: Family) -> None:
 def write_gguf(folder: Path, family: Family, out: Path) -> None:
     conversion, gguf = importlib.import_module("conversion"), importlib.import_module("gguf")
     config = json.loads((folder / "config.json").read_text())
+    if family.model_type == "granitemoehybrid":
+        # It knows the layers by the names that published checkpoints have for them.
+        write_json(folder / "config.json", {**config, "layer_types": family.settings["layer_types"]})
     kind = conversion.get_model_class(config["architectures"][0])
+    # The tiny models have no layer for predicting further tokens.
+    kind.no_mtp = True
     converter = kind(folder, gguf.LlamaFileType.MOSTLY_F16, out)
+    converter = getattr(converter, "impl", converter)
     # It knows only published tokenizers, and expects each family's own.
     converter.get_vocab_base_pre = lambda _: "bert-bge" if family.model_type == "bert" else "smollm"
     if family.model_type != "bert":
@@ -213,8 +321,7 @@ def embeddings(source: str, pooling: str) -> dict[str, Any]:
 
 
 def make(name: str, family: Family, folder: Path) -> None:
-    # With this seed no router has a tie so near that keeping KV in f16 would decide it.
-    torch.manual_seed(2)
+    torch.manual_seed(family.seed)
     config = AutoConfig.for_model(
         family.model_type, **json.loads(json.dumps({**family.sizes, **family.settings}))
     )
@@ -233,7 +340,7 @@ def make(name: str, family: Family, folder: Path) -> None:
         model = AutoModelForCausalLM.from_pretrained(
             folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
         )
-        tokens = torch.randint(3, 384, [POSITIONS]).tolist()
+        tokens = torch.randint(3, 384, [family.positions]).tolist()
         expected = {
             "tokens": tokens,
             "logprobs": logprobs(model, tokens),

@@ -7,7 +7,8 @@ use jitllm_container::ModelFile;
 use jitllm_cpu::{Cpu, CpuSettings};
 use jitllm_gpu::GpuBackend;
 use jitllm_model::{
-    BLOCK_TOKENS, Batch, BatchLimits, BlockTable, KvGroup, Output, Program, SampleRequest, SamplingParams,
+    BLOCK_TOKENS, Batch, BatchLimits, BlockTable, KvGroup, Output, Program, SampleRequest,
+    SamplingParams,
 };
 use jitllm_planner::gpu::GpuFootprint;
 use jitllm_planner::{DeviceSettings, PlacementReport, Placer, chunk_tokens, cpu_scratch_bytes};
@@ -180,7 +181,7 @@ impl Bench {
                     batch.request(chunk.len() - 1, SampleRequest::GREEDY);
                 }
                 bench.runner.forward(&batch)?;
-bench.accept_states(stream);
+                bench.accept_states(stream);
             }
             Ok(())
         })
@@ -196,9 +197,9 @@ bench.accept_states(stream);
                     batch.request(stream, SampleRequest::GREEDY);
                 }
                 bench.runner.forward(&batch)?;
-for stream in 0..bench.streams.len() {
-bench.accept_states(stream);
-}
+                for stream in 0..bench.streams.len() {
+                    bench.accept_states(stream);
+                }
             }
             Ok(())
         })
@@ -235,7 +236,7 @@ bench.accept_states(stream);
                     Output::Embedding(_) | Output::NotFinite => f32::NAN,
                 });
             }
-self.accept_states(0);
+            self.accept_states(0);
         }
         Ok(scores)
     }

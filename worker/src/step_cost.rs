@@ -25,7 +25,9 @@ pub fn position_work(program: &Program) -> f64 {
             Group::Expert { expert, .. } => (expert as usize) < experts_used,
             Group::Embedding | Group::LayerInputs | Group::Head => false,
         };
-        if let TensorShape::Matrix { rows, cols } = tensor.shape && is_met {
+        if let TensorShape::Matrix { rows, cols } = tensor.shape
+            && is_met
+        {
             for_weights += rows * cols;
         }
     }

@@ -21,7 +21,7 @@ use crate::output;
 pub struct Benchmark {
     #[arg(value_name = "MODEL.jlm", required_unless_present = "synthetic")]
     model: Option<PathBuf>,
-    /// Measure seeded weights in a Llama shape instead: 1b or 8b, and a weight type, as in 8b-q4_k
+    /// Measure seeded weights instead: 1b, 8b, hybrid, moe or latent, and a weight type, as in 8b-q4_k
     #[arg(long, value_name = "SHAPE", conflicts_with = "model")]
     synthetic: Option<Shape>,
     /// Prompt tokens to prefill; 0 skips the test

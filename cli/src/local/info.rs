@@ -125,12 +125,19 @@ impl Info {
                 ("least -maxmem", size_at_least(least_bytes)),
                 ("digest", file.digest().to_string()),
             ];
-            let state = format!("{recurrent_layers} layers, at {} for each checkpoint", size(checkpoint_bytes));
+            let state = format!(
+                "{recurrent_layers} layers, at {} for each checkpoint",
+                size(checkpoint_bytes)
+            );
             let mut rows = Vec::from(rows);
             if recurrent_layers > 0 {
                 rows.insert(5, ("recurrent", state));
             }
-            output::table("", rows.into_iter().map(|(name, value)| [name.to_owned(), value]));
+            output::table(
+                "",
+                rows.into_iter()
+                    .map(|(name, value)| [name.to_owned(), value]),
+            );
         })
     }
 }

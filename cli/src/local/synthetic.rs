@@ -26,9 +26,10 @@ impl FromStr for Shape {
             .iter()
             .position(|known| known == name)
             .map(|index| WeightType::ALL[index]);
-        let (spec, ty) = (seeded::llama(size).zip(ty)).ok_or_else(|| {
+        let (spec, ty) = (seeded::shape(size).zip(ty)).ok_or_else(|| {
             format!(
-                "write 1b or 8b, with one of {} as in 8b-q4_k",
+                "write one of {}, with one of {} as in 8b-q4_k",
+                seeded::SHAPES.join(", "),
                 names.join(", ")
             )
         })?;

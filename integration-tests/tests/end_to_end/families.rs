@@ -116,6 +116,7 @@ fn check(family: &str) {
     }
 }
 
+/// A test for each of these families, which calls the `check` beside it.
 macro_rules! families {
     ($($name:ident)*) => {$(
         #[test]
@@ -125,7 +126,11 @@ macro_rules! families {
     )*};
 }
 
+pub(crate) use families;
+
 families!(llama2 llama3 mistral mixtral qwen2 qwen2_window qwen3 qwen3_moe qwen3_moe_unnormalised gemma3 phi3);
+families!(qwen35 qwen35_moe qwen3_next gemma4_edge gemma4 gemma4_moe gpt_oss glm4_moe glm4_moe_lite);
+families!(deepseek_v3 minimax_m2 ministral3 lfm2 lfm2_moe granite4 granite4_moe);
 families!(granite granite_moe smollm3 olmo2 qwen3_embedding bert roberta distilbert);
 
 #[test]

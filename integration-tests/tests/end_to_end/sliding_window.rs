@@ -1,45 +1,11 @@
 //! Layers with a sliding window free their old KV blocks, and that changes no bit.
 
-use std::fs;
-
-use jitllm_testkit::copy_family;
-
+use crate::harness::family::*;
 use crate::harness::*;
 
 /// A Gemma 3 of seven layers, six of them with a window of 64.
 fn gemma() -> Sandbox {
-    let sandbox = Sandbox::new();
-    copy_family("gemma3", &sandbox.path("gemma3"));
-    let path = sandbox.path("gemma3/config.json");
-    let config = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
-    let changes = json!({"sliding_window": 64, "max_position_embeddings": 1 << 18});
-    fs::write(path, with(&config, changes).to_string()).unwrap();
-    sandbox.run("jitllm convert gemma3 models/tiny.jlm").ok();
-    sandbox
-}
-
-fn tokens(seed: usize, len: usize) -> Vec<usize> {
-    ids(seed, len).into_iter().map(|id| id - 250).collect()
-}
-
-/// The prompt of a reply, then its tokens, then some more.
-fn next_turn(reply: &Value, more: &[usize]) -> Vec<usize> {
-    let choice = &reply["choices"][0];
-    let earlier = list(&choice["prompt_token_ids"])
-        .iter()
-        .chain(list(&choice["token_ids"]));
-    earlier
-        .map(|id| number(id) as usize)
-        .chain(more.iter().copied())
-        .collect()
-}
-
-/// Checks the reply's bits against a server without a cache, and returns it.
-#[track_caller]
-fn generate(server: &Server, uncached: &Server, body: &Value) -> Value {
-    let reply = server.generate(body);
-    assert_eq!(bits(&reply), bits(&uncached.generate(body)));
-    reply
+    sandbox_of("gemma3", json!({"sliding_window": 64}))
 }
 
 #[test]

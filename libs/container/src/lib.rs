@@ -8,6 +8,7 @@ pub mod layout;
 
 mod reader;
 pub mod seeded;
+mod shapes;
 mod text_spec;
 mod version1;
 mod weight_type;

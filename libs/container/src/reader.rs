@@ -123,8 +123,12 @@ impl ModelFile {
         let experts = self.spec().experts();
         let is_tied = self.spec().has_tied_output();
         let read = |tensor: &Tensor| match (tensor.plan.group, experts) {
-            (Group::LayerInputs, _) if tensor.plan.name == jitllm_model::names::LAYER_INPUT_TABLE => tensor.plan.ty.row_bytes(tensor.plan.cols) as u64,
-(Group::Embedding, _) if !is_tied => tensor.plan.ty.row_bytes(tensor.plan.cols) as u64,
+            (Group::LayerInputs, _)
+                if tensor.plan.name == jitllm_model::names::LAYER_INPUT_TABLE =>
+            {
+                tensor.plan.ty.row_bytes(tensor.plan.cols) as u64
+            }
+            (Group::Embedding, _) if !is_tied => tensor.plan.ty.row_bytes(tensor.plan.cols) as u64,
             (Group::Expert { expert, .. }, Some(experts)) if expert as usize >= experts.used => 0,
             _ => tensor.bytes(),
         };

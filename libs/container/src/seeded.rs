@@ -4,37 +4,14 @@ use std::path::Path;
 
 use fastrand::Rng;
 use half::{bf16, f16};
-use jitllm_model::{HeadOutput, LlamaShape, ModelSpec, Rope, RopePairing};
+use jitllm_model::{ModelSpec, names};
 
 use crate::WeightType::{self, *};
+pub use crate::shapes::{SHAPES, shape};
 use crate::{Error, Layout, TensorPlan, TextSpec, Vocabulary, write_model};
 
-/// The shapes of Llama 3.2 1B and of Llama 3.1 8B, named `1b` and `8b`.
-pub fn llama(size: &str) -> Option<ModelSpec> {
-    let (layers, width, ffn_width, tied) = match size {
-        "1b" => (16, 2048, 8192, true),
-        "8b" => (32, 4096, 14336, false),
-        _ => return None,
-    };
-    let head_size = width / 32;
-    let shape = LlamaShape {
-        layers,
-        width,
-        ffn_width,
-        heads: 32,
-        kv_heads: 8,
-        head_size,
-        vocab_size: 128_256,
-        context: 131_072,
-        norm_epsilon: 1e-5,
-        rope: Rope::plain(500_000.0, head_size, RopePairing::Adjacent),
-    };
-    let mut spec = ModelSpec::llama(format!("synthetic-{size}"), shape);
-    spec.head.output = HeadOutput::Logits { tied, scale: 1.0 };
-    Some(spec)
-}
-
-/// Writes a model without a vocabulary, whose matrices are all of one type.
+/// Writes a model without a vocabulary, whose matrices are all of one type. Those whose width
+/// its blocks do not divide are Q8_0.
 pub fn write(
     path: &Path,
     spec: &ModelSpec,
@@ -44,7 +21,11 @@ pub fn write(
     let mut plans: Vec<_> = TensorPlan::all(spec).collect();
     for plan in &mut plans {
         if plan.layout != Layout::Vector {
-            plan.ty = ty;
+            plan.ty = if plan.cols.is_multiple_of(ty.block_len()) {
+                ty
+            } else {
+                Q8_0
+            };
         }
     }
     let total = plans
@@ -67,7 +48,10 @@ pub fn write(
     };
     write_model(path, spec, &text, &plans, |plan, rows, out| {
         match plan.layout {
-            Layout::Vector => out.as_chunks_mut().0.fill(1f32.to_le_bytes()),
+            Layout::Vector => out
+                .as_chunks_mut()
+                .0
+                .fill(vector_value(&plan.name).to_le_bytes()),
             Layout::Panel16 => {
                 out.copy_from_slice(&random_blocks(plan.ty, rows.len(), plan.cols, rng.u64(..)))
             }
@@ -75,6 +59,15 @@ pub fn write(
         advance(out.len() as u64, total as u64);
         Ok(())
     })
+}
+
+/// A recurrent state must decay, or it would soon overflow.
+fn vector_value(name: &str) -> f32 {
+    if name.contains(&format!(".{}.", names::SSM_RATE)) {
+        -0.1
+    } else {
+        1.0
+    }
 }
 
 /// Rows as GGUF stores them, with a mean near 0 and a deviation near `1 / sqrt(cols)`.

@@ -144,7 +144,8 @@ impl Traits {
         let biases = biases.map(|(part, _)| part.to_owned()).collect();
         let layers_with = |property: fn(&AttentionSpec) -> bool| {
             let layers = spec.layers.iter().enumerate();
-layers.filter(|(_, layer)| layer.attention().is_some_and(property))
+            layers
+                .filter(|(_, layer)| layer.attention().is_some_and(property))
                 .map(|(index, _)| index)
                 .collect()
         };

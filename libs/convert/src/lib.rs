@@ -17,6 +17,7 @@ mod notice;
 mod progress;
 mod published;
 mod quant;
+mod rearrange;
 mod rename;
 mod rope;
 mod sliding_window;

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use jitllm_container::TensorPlan;
-use jitllm_model::{ModelSpec, names};
+use jitllm_model::{FeedForward, LayerSpec, ModelSpec, names};
 
 use crate::Error;
 use crate::tensors::{SourceTensor, SourceTensors};
@@ -20,9 +20,42 @@ pub(crate) enum Rule {
     Fused(&'static str, &'static [&'static str]),
     Expert(&'static str, &'static str),
     /// All experts of a layer, shaped experts x rows x columns. An expert's rows may be fused.
+    /// Their biases stay one tensor.
     Stacked(&'static str, &'static [&'static str]),
     /// The norm that ends an encoder's layer, which a `.jlm` counts as the start of the next.
     LastNorm(&'static str),
+    /// A layer's bias, whatever the source's name ends with.
+    Bias(&'static str, &'static str),
+    /// A tensor of a layer that needs more than a new name.
+    Rearranged(
+        &'static str,
+        fn(Place, SourceTensor) -> Result<Named, Error>,
+    ),
+}
+
+/// The layer that a tensor belongs to.
+#[derive(Clone, Copy)]
+pub(crate) struct Place<'a> {
+    pub spec: &'a ModelSpec,
+    pub index: usize,
+}
+
+impl Place<'_> {
+    pub fn layer(&self) -> &LayerSpec {
+        &self.spec.layers[self.index]
+    }
+
+    /// In a layer that has a shared expert, a dense network can only be that.
+    pub fn name(&self, part: &str) -> String {
+        let has_shared = matches!(self.layer().ffn, FeedForward::Moe(moe) if moe.shared.is_some());
+        let part = match part {
+            names::FFN_GATE if has_shared => names::SHARED_GATE,
+            names::FFN_UP if has_shared => names::SHARED_UP,
+            names::FFN_DOWN if has_shared => names::SHARED_DOWN,
+            part => part,
+        };
+        names::in_layer(self.index, part)
+    }
 }
 
 impl Rule {
@@ -33,12 +66,14 @@ impl Rule {
             | Self::Fused(pattern, _)
             | Self::Expert(pattern, _)
             | Self::Stacked(pattern, _)
+            | Self::Bias(pattern, _)
+            | Self::Rearranged(pattern, _)
             | Self::LastNorm(pattern) => pattern,
         }
     }
 }
 
-type Named = Vec<(String, SourceTensor)>;
+pub(crate) type Named = Vec<(String, SourceTensor)>;
 
 struct Renamer<'a> {
     spec: &'a ModelSpec,
@@ -90,8 +125,11 @@ impl Renamer<'_> {
         let Some(rule) = rule.filter(|_| layer < self.spec.layers.len()) else {
             return Ok(vec![(name.into(), tensor)]);
         };
-        let mut renamed = self.follow(rule, layer, expert, tensor)?;
-        if is_bias {
+        let mut renamed = match *rule {
+            Rule::Stacked(_, [part]) if is_bias => vec![(names::in_layer(layer, part), tensor)],
+            _ => self.follow(rule, layer, expert, tensor)?,
+        };
+        if is_bias || matches!(rule, Rule::Bias(..)) {
             for (name, _) in &mut renamed {
                 *name = names::bias_of(name);
             }
@@ -106,19 +144,21 @@ impl Renamer<'_> {
         expert: usize,
         tensor: SourceTensor,
     ) -> Result<Named, Error> {
+        let place = Place {
+            spec: self.spec,
+            index: layer,
+        };
         let name = match *rule {
             Rule::Model(_, name) => name.to_owned(),
-            Rule::Layer(_, part) => names::in_layer(layer, part),
+            Rule::Layer(_, part) | Rule::Bias(_, part) => place.name(part),
+            Rule::Rearranged(_, rearrange) => return rearrange(place, tensor),
             Rule::Expert(_, part) => names::in_expert(layer, expert, part),
             Rule::LastNorm(_) if layer + 1 == self.spec.layers.len() => {
                 names::OUTPUT_NORM.to_owned()
             }
             Rule::LastNorm(_) => names::in_layer(layer + 1, names::ATTN_NORM),
             Rule::Fused(_, parts) => {
-                return self.cut(
-                    &tensor,
-                    parts.iter().map(|part| names::in_layer(layer, part)),
-                );
+                return self.cut(&tensor, parts.iter().map(|part| place.name(part)));
             }
             Rule::Stacked(_, parts) => {
                 let count = self.spec.layers[layer]
@@ -149,7 +189,7 @@ impl Renamer<'_> {
         let mut total = 0;
         for name in names {
             let Some(&rows) = self.rows.get(&name) else {
-                return Err(tensor.damaged("has no place in the model"));
+                return Err(tensor.out_of_place());
             };
             parts.push((name, total, rows));
             total += rows;

@@ -16,6 +16,9 @@ use crate::{Error, Progress, Quant, Report, destination, notice, quant};
 /// Weights decoded at once when a type changes: few enough to stay in the CPU's cache.
 const CHUNK_WEIGHTS: usize = 1 << 16;
 
+pub(crate) const ONLY_TEXT: &str =
+    "this model also takes images or sound, but only its text model is converted";
+
 pub(crate) struct SourceModel {
     pub spec: ModelSpec,
     pub text: TextSpec,
@@ -131,10 +134,12 @@ pub(crate) fn check_text(path: &Path, text: &TextSpec) -> Result<(), Error> {
 fn must_be_exact(plan: &TensorPlan) -> bool {
     plan.layout == Layout::Vector
         || plan.name == names::POSITIONS
-        || plan
-            .group
-            .layer()
-            .is_some_and(|layer| plan.name == names::in_layer(layer as usize, names::FFN_ROUTER))
+        || plan.group.layer().is_some_and(|layer| {
+            let routers = [names::FFN_ROUTER, names::SHARED_ROUTER];
+            routers
+                .iter()
+                .any(|part| plan.name == names::in_layer(layer as usize, part))
+        })
 }
 
 /// Fills `out` with the rows in the plan's type.
@@ -190,6 +195,8 @@ fn recode(
                 Transform::None => {}
                 Transform::PlusOne => values.iter_mut().for_each(|value| *value += 1.0),
                 Transform::Zeros => values.fill(0.0),
+                Transform::Times(factor) => values.iter_mut().for_each(|value| *value *= factor),
+                Transform::MinusExp => values.iter_mut().for_each(|value| *value = -value.exp()),
             }
             quant::encode(to, &values, out)?;
         }

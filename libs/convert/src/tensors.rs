@@ -1,6 +1,6 @@
 //! Matches a source's tensors with those that the model needs, leaving none over.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 use std::rc::Rc;
 
@@ -11,12 +11,18 @@ use crate::Error;
 
 use crate::input::Input;
 
+/// A tensor of one value, which becomes a layer's `output_scale`.
+pub(crate) const OUTPUT_SCALE: &str = "layer_output_scale";
+
 /// What is done to a source's values.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Transform {
     None,
     PlusOne,
     Zeros,
+    Times(f32),
+    /// `-exp(x)`, which turns a checkpoint's `A_log` into a rate of decay.
+    MinusExp,
 }
 
 /// A tensor whose bytes are known to lie within its file.
@@ -75,6 +81,10 @@ impl SourceTensor {
 
     pub fn damaged(&self, what: &str) -> Error {
         Error::damaged(&self.input.path, format!("tensor {:?} {what}", self.name))
+    }
+
+    pub fn out_of_place(&self) -> Error {
+        self.damaged("has no place in the model")
     }
 
     pub fn check_shape(&self, wanted: &[usize]) -> Result<(), Error> {
@@ -168,10 +178,14 @@ pub(crate) fn match_tensors(
         let tensor = tensors
             .remove(&plan.name)
             .ok_or_else(|| Error::damaged(path, format!("tensor {} is missing", plan.name)))?;
-        match plan.layout {
-            Layout::Vector => tensor.check_shape(&[plan.cols])?,
-            Layout::Panel16 => tensor.check_shape(&[plan.rows, plan.cols])?,
-        }
+        // Sources differ in the dimensions that they give to a vector.
+        let tensor = match plan.layout {
+            Layout::Vector => tensor.reshaped(&[plan.cols])?,
+            Layout::Panel16 if plan.rows == 1 => tensor.reshaped(&[1, plan.cols])?,
+            Layout::Panel16 => tensor
+                .check_shape(&[plan.rows, plan.cols])
+                .map(|()| tensor)?,
+        };
         matched.push((plan, tensor));
     }
     match tensors.values().next() {
@@ -197,10 +211,16 @@ pub(crate) fn complete_spec(
     spec: &mut ModelSpec,
     tensors: &mut SourceTensors,
 ) -> Result<(), Error> {
-    for layer in &mut spec.layers {
-        // The first layer decides for all, so that a bias that a later one lacks is reported.
+    let mut first_layers = HashMap::new();
+    for (index, layer) in spec.layers.iter_mut().enumerate() {
+        // The first layer with a matrix decides for all, so that a bias that a later one lacks is
+        // reported.
         for (part, has_bias) in layer.biases_mut() {
-            *has_bias = tensors.contains_key(&names::bias_of(&names::in_layer(0, part)));
+            let first = *first_layers.entry(part).or_insert(index);
+            *has_bias = tensors.contains_key(&names::bias_of(&names::in_layer(first, part)));
+        }
+        if let Some(scale) = tensors.remove(&names::in_layer(index, OUTPUT_SCALE)) {
+            layer.output_scale = Some(scale.read_vector(1)?[0]);
         }
     }
     match &mut spec.head.output {

@@ -48,7 +48,11 @@ impl AttentionLayer {
         let merging = [
             heads.clone(),
             loader.input_variables(spec.result_width(), readers),
-            variables![has_sinks = sinks.is_some(), gated = spec.is_gated, gate_column = columns.rest],
+            variables![
+                has_sinks = sinks.is_some(),
+                gated = spec.is_gated,
+                gate_column = columns.rest
+            ],
         ];
         let merge = loader.bind("merge", merging.concat(), &own)?;
 
@@ -56,8 +60,13 @@ impl AttentionLayer {
         let attend = TaskShape::of(&spec).rows.map(|rows| {
             let own = variables![
                 rows = rows,
-                chunk_lanes = shape.value_size().div_ceil(VECTOR_VALUES).next_power_of_two(),
-                window = spec.window().map_or(0, |window| window.min(loader.program.context)),
+                chunk_lanes = shape
+                    .value_size()
+                    .div_ceil(VECTOR_VALUES)
+                    .next_power_of_two(),
+                window = spec
+                    .window()
+                    .map_or(0, |window| window.min(loader.program.context)),
                 bidirectional = spec.mask == Mask::Bidirectional,
                 attention_scale = float(spec.scale),
             ];
@@ -83,11 +92,17 @@ impl AttentionLayer {
         }
         for (kernel, tasks) in self.attend.iter().zip(pass.plan.tasks_for(spec)) {
             if tasks.count > 0 {
-                kernel.record(pass, "attention", tasks.first_word, [tasks.count, spec.kv_heads]);
+                kernel.record(
+                    pass,
+                    "attention",
+                    tasks.first_word,
+                    [tasks.count, spec.kv_heads],
+                );
             }
         }
         let workgroups = [input_workgroups(spec.result_width(), 64), tokens];
-        pass.recorder.run("attention_merge", &self.merge, &[], workgroups);
+        pass.recorder
+            .run("attention_merge", &self.merge, &[], workgroups);
     }
 }
 

@@ -49,9 +49,19 @@ impl CacheKernel {
     }
 
     /// `records` is where the plan lists its tasks or its chunks.
-    pub fn record(&self, pass: &mut Pass, label: &'static str, records: usize, workgroups: [usize; 2]) {
-        let kernel = self.bound.as_ref().expect("a pool, which a step has checked for");
+    pub fn record(
+        &self,
+        pass: &mut Pass,
+        label: &'static str,
+        records: usize,
+        workgroups: [usize; 2],
+    ) {
+        let kernel = self
+            .bound
+            .as_ref()
+            .expect("a pool, which a step has checked for");
         let [group, groups] = self.group;
-        pass.recorder.run(label, kernel, &[group, groups, records], workgroups);
+        pass.recorder
+            .run(label, kernel, &[group, groups, records], workgroups);
     }
 }

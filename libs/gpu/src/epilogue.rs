@@ -18,14 +18,14 @@ pub struct EpilogueKernel {
 
 impl EpilogueKernel {
     /// The matrix's results are in `target`, whose rows are `stride` floats apart. The rows of an
-/// expert's results are pairs of a token and an expert.
+    /// expert's results are pairs of a token and an expert.
     pub fn load(
         loader: &Loader,
         matrix: &Matrix,
         target: &Buffer,
         stride: usize,
-is_expert: bool,
-) -> Result<Self, Error> {
+        is_expert: bool,
+    ) -> Result<Self, Error> {
         let norm = matrix.epilogue.norm;
         let bias = matrix
             .epilogue
@@ -33,15 +33,16 @@ is_expert: bool,
             .map(|bias| loader.vector(bias))
             .transpose()?;
         let weights = norm
-            .and_then(|norm| norm.weights).map(|id| loader.vector(id))
+            .and_then(|norm| norm.weights)
+            .map(|id| loader.vector(id))
             .transpose()?;
         let len = norm.map_or(matrix.rows, |norm| norm.len);
         let variables = variables![
             len = len,
             biased = bias.is_some(),
             normalised = norm.is_some(),
-weighed = weights.is_some(),
-routed = is_expert,
+            weighed = weights.is_some(),
+            routed = is_expert,
             norm_epsilon = float(norm.map_or(0.0, |norm| norm.epsilon)),
         ];
         let mut own = vec![("values", target)];

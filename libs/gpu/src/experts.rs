@@ -24,7 +24,7 @@ pub struct RouteKernels {
     experts: Experts,
     choose: BoundKernel,
     group: BoundKernel,
-pub weights: Vec<Buffer>,
+    pub weights: Vec<Buffer>,
 }
 
 impl RouteKernels {
@@ -46,7 +46,10 @@ impl RouteKernels {
                 scale = float(routing.scale),
             ]);
         }
-        let own = [("correction", router.correction), ("scales", router.expert_scales)];
+        let own = [
+            ("correction", router.correction),
+            ("scales", router.expert_scales),
+        ];
         let (choose, weights) = loader.bind_with_vectors("route", variables, &own)?;
         Ok(Self {
             experts,
@@ -72,8 +75,8 @@ impl RouteKernels {
 pub struct ExpertKernels {
     experts: Experts,
     pub gate_up: Product,
-activate: ActivateKernel,
-pub down: Product,
+    activate: ActivateKernel,
+    pub down: Product,
 }
 
 impl ExpertKernels {
@@ -112,12 +115,16 @@ impl ExpertSumKernel {
             residual_scale = float(op.residual.scale),
             stream_scale = float(op.residual.stream_scale),
         ];
-        let own = [("experts_weights", weights(op.experts_norm)), ("sum_weights", weights(op.norm))];
+        let own = [
+            ("experts_weights", weights(op.experts_norm)),
+            ("sum_weights", weights(op.norm)),
+        ];
         let (kernel, weights) = loader.bind_with_vectors("add_experts", variables, &own)?;
         Ok(Self { kernel, weights })
     }
 
     pub fn record(&self, pass: &mut Pass) {
-        pass.recorder.run("norm", &self.kernel, &[], [pass.plan.tokens, 1]);
+        pass.recorder
+            .run("norm", &self.kernel, &[], [pass.plan.tokens, 1]);
     }
 }

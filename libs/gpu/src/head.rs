@@ -28,7 +28,7 @@ impl Head {
         norm: &Norm,
         logits: &Projection,
         scaling: LogitScaling,
-) -> Result<Self, Error> {
+    ) -> Result<Self, Error> {
         Ok(Self {
             logits: Product::load(loader, logits)?,
             norm: NormKernel::load(loader, Some(norm), weights_of(std::slice::from_ref(logits)))?,
@@ -66,7 +66,7 @@ pub fn bind_sample(loader: &Loader, scaling: LogitScaling) -> Result<BoundKernel
     let variables = variables![
         vocabulary = loader.program.vocab_size,
         logit_scale = float(scaling.scale),
-logit_cap = scaling.cap.map(float),
+        logit_cap = scaling.cap.map(float),
         result_pairs = 1 + MAX_ALTERNATIVES,
     ];
     loader.bind("sample", variables, &[])

@@ -17,9 +17,33 @@ macro_rules! templates {
 }
 
 const TEMPLATES: [(&str, &str); 27] = templates!(
-    "activate", "add_experts", "attend", "cache", "convolve", "copy", "emit", "epilogue", "group",
-    "heads", "matmul", "matvec", "merge", "norm", "product", "read", "reduce", "rotate", "route",
-    "sample", "scan", "scan_inputs", "scan_results", "select", "state", "store", "weights"
+    "activate",
+    "add_experts",
+    "attend",
+    "cache",
+    "convolve",
+    "copy",
+    "emit",
+    "epilogue",
+    "group",
+    "heads",
+    "matmul",
+    "matvec",
+    "merge",
+    "norm",
+    "product",
+    "read",
+    "reduce",
+    "rotate",
+    "route",
+    "sample",
+    "scan",
+    "scan_inputs",
+    "scan_results",
+    "select",
+    "state",
+    "store",
+    "weights"
 );
 pub const ARGUMENT_WORDS: usize = 8;
 

@@ -1,6 +1,5 @@
 //! The device's memory for KV blocks: a buffer for each slot, which holds that slot of all blocks.
 
-
 use std::ops::Range;
 
 use jitllm_model::{BLOCK_TOKENS, BlockPart, KvShape, KvSlots, Program};
@@ -8,7 +7,6 @@ use jitllm_planner::gpu::{BufferSizes, VECTOR_VALUES, kv_layer_bytes};
 use wgpu::{Buffer, BufferUsages as Usage};
 
 use crate::Error;
-
 
 use crate::device::Device;
 use crate::kernel::BoundKernel;
@@ -26,7 +24,7 @@ pub struct KvPool {
     slots: KvSlots,
     /// For each slot, its buffer and the kernel that copies a block within it.
     buffers: Vec<(Buffer, BoundKernel)>,
-    
+
     /// Blocks to copy at the start of the next submission.
     copies: Vec<[u32; 2]>,
     /// For each shape of layer: where each f16 of a block is on the host, and where on the device.
@@ -77,7 +75,7 @@ impl KvPool {
         Ok(Self {
             slots,
             buffers,
-            
+
             copies,
             index_pairs: Vec::new(),
             tables,
@@ -193,7 +191,10 @@ impl KvPool {
 
     fn locate(&self, part: &BlockPart) -> (&Buffer, usize) {
         let slot = self.slot_of(part.layer);
-(slot.buffer, part.block as usize * slot.block_bytes + slot.offset)
+        (
+            slot.buffer,
+            part.block as usize * slot.block_bytes + slot.offset,
+        )
     }
 
     fn index_pairs(&mut self, shape: KvShape) -> &[[u32; 2]] {
@@ -212,8 +213,12 @@ impl KvPool {
 /// `shaders/cache.wgsl` describes the device's form.
 fn pair_indexes(shape: KvShape) -> Vec<[u32; 2]> {
     let padded = shape.head_size.next_multiple_of(VECTOR_VALUES);
-    let key_rows = if shape.latent_size.is_some() { 0 } else { BLOCK_TOKENS };
-let mut pairs = Vec::new();
+    let key_rows = if shape.latent_size.is_some() {
+        0
+    } else {
+        BLOCK_TOKENS
+    };
+    let mut pairs = Vec::new();
     for head in 0..shape.kv_heads {
         let start = head * (key_rows + BLOCK_TOKENS) * padded;
         for token in 0..BLOCK_TOKENS {
@@ -221,7 +226,9 @@ let mut pairs = Vec::new();
                 let key_vector = dim / VECTOR_VALUES * BLOCK_TOKENS + token;
                 let key = start + key_vector * VECTOR_VALUES + dim % VECTOR_VALUES;
                 let value = start + (key_rows + token) * padded + dim;
-                if key_rows > 0 { pairs.push([shape.key_index(head, token, dim) as u32, key as u32]); }
+                if key_rows > 0 {
+                    pairs.push([shape.key_index(head, token, dim) as u32, key as u32]);
+                }
                 pairs.push([shape.value_index(head, token, dim) as u32, value as u32]);
             }
         }

@@ -28,8 +28,8 @@ pub struct Loader<'a> {
     pub buffers: &'a Buffers,
     pub program: &'a Program,
     pub weights: &'a dyn WeightReader,
-/// The floats that the plan has for each token.
-pub inputs_width: usize,
+    /// The floats that the plan has for each token.
+    pub inputs_width: usize,
 }
 
 impl Loader<'_> {
@@ -50,9 +50,14 @@ impl Loader<'_> {
         variables: Variables,
         vectors: &[(&str, Option<TensorId>)],
     ) -> Result<(BoundKernel, Vec<Buffer>), Error> {
-        let present = vectors.iter().filter_map(|(name, id)| Some((*name, (*id)?)));
+        let present = vectors
+            .iter()
+            .filter_map(|(name, id)| Some((*name, (*id)?)));
         let (names, ids): (Vec<_>, Vec<_>) = present.unzip();
-        let buffers = ids.into_iter().map(|id| self.vector(id)).collect::<Result<Vec<_>, _>>()?;
+        let buffers = ids
+            .into_iter()
+            .map(|id| self.vector(id))
+            .collect::<Result<Vec<_>, _>>()?;
         let own: Vec<_> = names.into_iter().zip(&buffers).collect();
         Ok((self.bind(name, variables, &own)?, buffers))
     }

@@ -50,7 +50,7 @@ impl NormKernel {
                 residual.experts_used.unwrap_or(1),
                 usize::from(residual.experts_used.is_some()),
                 residual.scale.to_bits() as usize,
-residual.stream_scale.to_bits() as usize,
+                residual.stream_scale.to_bits() as usize,
             ],
         };
         pass.recorder

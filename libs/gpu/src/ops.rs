@@ -49,9 +49,14 @@ pub fn load_segment(loader: &Loader, segment: &Segment) -> Result<Vec<LoadedOp>,
             }
             // Storing is recorded with attending, and the head picks out its rows by itself.
             Op::StoreKv { .. } | Op::KeepOutputs => continue,
-            Op::Attend { layer, attention, sinks } => {
+            Op::Attend {
+                layer,
+                attention,
+                sinks,
+            } => {
                 let rotation = pending_rotation.take();
-                let kernels = AttentionLayer::load(loader, *layer, *attention, rotation, *sinks, readers)?;
+                let kernels =
+                    AttentionLayer::load(loader, *layer, *attention, rotation, *sinks, readers)?;
                 LoadedOp::Attention(Box::new(kernels))
             }
             Op::Convolve(op) => LoadedOp::Convolve(ConvolveKernel::load(loader, op)?),
@@ -121,7 +126,11 @@ impl LoadedOp {
             Self::Convolve(convolve) => convolve.kernel.weights().collect(),
             Self::Scan(scan) => scan.scan.weights().chain(&scan.weights).collect(),
             Self::Route(route) => route.weights.iter().collect(),
-            Self::Experts(experts) => experts.gate_up.weights().chain(experts.down.weights()).collect(),
+            Self::Experts(experts) => experts
+                .gate_up
+                .weights()
+                .chain(experts.down.weights())
+                .collect(),
             Self::AddExperts(sum) => sum.weights.iter().collect(),
             Self::Select(_) | Self::Activate(_) | Self::AddResidual(_) => Vec::new(),
         }

@@ -41,7 +41,7 @@ pub struct Tasks {
 #[derive(Default)]
 pub struct Plan {
     pub tokens: usize,
-pub chunks: Tasks,
+    pub chunks: Tasks,
     /// For each shape, the tasks of decode rows and those of prompts.
     tasks: Vec<(TaskShape, [Tasks; 2])>,
     pub output_rows: usize,
@@ -65,9 +65,12 @@ impl Plan {
             ..Self::default()
         };
         plan.write_tokens(step, shape.inputs_width, words);
-        plan.chunks = Tasks { first_word: words.len() - start, count: step.chunks.len() };
-write_chunks(step.chunks, words);
-for &task_shape in &shape.task_shapes {
+        plan.chunks = Tasks {
+            first_word: words.len() - start,
+            count: step.chunks.len(),
+        };
+        write_chunks(step.chunks, words);
+        for &task_shape in &shape.task_shapes {
             let tasks = [false, true].map(|of_prompts| {
                 let first_word = words.len() - start;
                 Tasks {

@@ -86,9 +86,9 @@ pub struct Product {
     /// The floats in a row of the target.
     stride: usize,
     /// Where the results start in that row.
-column: usize,
-choice: Choice,
-shards: Vec<Shard>,
+    column: usize,
+    choice: Choice,
+    shards: Vec<Shard>,
     epilogues: Vec<EpilogueKernel>,
 }
 
@@ -105,7 +105,11 @@ impl Product {
         Self::load_all(loader, projections, Choice::Expert { rows_per_input })
     }
 
-    pub fn load_heads(loader: &Loader, projections: &[Projection], step: usize) -> Result<Self, Error> {
+    pub fn load_heads(
+        loader: &Loader,
+        projections: &[Projection],
+        step: usize,
+    ) -> Result<Self, Error> {
         let count = projections.len();
         Self::load_all(loader, projections, Choice::Head { count, step })
     }
@@ -118,7 +122,7 @@ impl Product {
         let first = &projections[0];
         let (target, stride) = match first.kind.target() {
             Target::Hidden => ("hidden", first.stride),
-Target::Side => ("side", stream_width(loader.program)),
+            Target::Side => ("side", stream_width(loader.program)),
             Target::Output => ("output", stream_width(loader.program)),
             Target::Logits => ("logits", first.stride),
         };
@@ -127,7 +131,7 @@ Target::Side => ("side", stream_width(loader.program)),
             label: first.kind.label(),
             stride,
             column: first.matrices[0].column,
-choice,
+            choice,
             shards: allocate(loader, projections, target, choice)?,
             epilogues: Vec::new(),
         };
@@ -139,9 +143,13 @@ choice,
             .iter()
             .filter(|matrix| !matrix.epilogue.is_empty())
         {
-            product
-                .epilogues
-                .push(EpilogueKernel::load(loader, matrix, target, stride, choice != Choice::None)?);
+            product.epilogues.push(EpilogueKernel::load(
+                loader,
+                matrix,
+                target,
+                stride,
+                choice != Choice::None,
+            )?);
         }
         Ok(product)
     }
@@ -151,7 +159,8 @@ choice,
             let tensor = loader.weights.tensor(matrix.weights);
             let size = panel_bytes(tensor.plan.ty, tensor.plan.cols);
             for (extent, first_row) in tensor.extents_with_rows() {
-                let first = (matrix.column - projection.matrices[0].column + first_row) / PANEL_ROWS;
+                let first =
+                    (matrix.column - projection.matrices[0].column + first_row) / PANEL_ROWS;
                 let panels = first..first + extent.rows.div_ceil(PANEL_ROWS);
                 loader
                     .weights
@@ -210,7 +219,11 @@ choice,
                 self.stride / 4,
                 experts.start,
                 experts.len(),
-                match self.choice { Choice::None => 1, Choice::Expert { rows_per_input } => rows_per_input, Choice::Head { step, .. } => step / 4 },
+                match self.choice {
+                    Choice::None => 1,
+                    Choice::Expert { rows_per_input } => rows_per_input,
+                    Choice::Head { step, .. } => step / 4,
+                },
             ];
             let workgroups = range
                 .panels
@@ -315,7 +328,10 @@ fn bind(
         cols = cols,
         tokens = WIDTHS[kernel],
         routed = matches!(choice, Choice::Expert { .. }),
-heads = match choice { Choice::Head { count, .. } => count, _ => 0 },
+        heads = match choice {
+            Choice::Head { count, .. } => count,
+            _ => 0,
+        },
         packed = packed,
         halves = loader.device.features.f16 && !packed && fits_f16,
         bits = ty.bits(),

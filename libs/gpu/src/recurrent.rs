@@ -53,7 +53,8 @@ impl ConvolveKernel {
     pub fn record(&self, pass: &mut Pass) {
         let chunks = pass.plan.chunks;
         let workgroups = [self.channels.div_ceil(64), chunks.count];
-        self.kernel.record(pass, "convolution", chunks.first_word, workgroups);
+        self.kernel
+            .record(pass, "convolution", chunks.first_word, workgroups);
     }
 }
 
@@ -125,9 +126,16 @@ impl ScanKernels {
             ScanRule::GatedDelta => spec.heads,
             ScanRule::Mamba2 { .. } => spec.key_heads,
         };
-        pass.recorder.run("scan", &self.inputs, &[], [spec.key_heads, tokens]);
-        self.scan.record(pass, "scan", chunks.first_word, [spec.tiles(), chunks.count]);
-        pass.recorder.run("scan", &self.results, &[], [norms, tokens]);
+        pass.recorder
+            .run("scan", &self.inputs, &[], [spec.key_heads, tokens]);
+        self.scan.record(
+            pass,
+            "scan",
+            chunks.first_word,
+            [spec.tiles(), chunks.count],
+        );
+        pass.recorder
+            .run("scan", &self.results, &[], [norms, tokens]);
         self.select.record(pass);
     }
 }

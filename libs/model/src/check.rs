@@ -134,14 +134,19 @@ impl ModelSpec {
         let Some(source) = attention.kv_from else {
             return Ok(());
         };
-        let source = self.layers[..layer].get(source).and_then(LayerSpec::attention);
+        let source = self.layers[..layer]
+            .get(source)
+            .and_then(LayerSpec::attention);
         let fits = source.is_some_and(|source| {
             source.kv_from.is_none()
                 && source.latent.is_none()
                 && source.kv_shape() == attention.kv_shape()
                 && source.mask == attention.mask
         });
-        refuse_if(!fits, "a layer shares keys and values with one that is not like it")
+        refuse_if(
+            !fits,
+            "a layer shares keys and values with one that is not like it",
+        )
     }
 
     fn check_attention(&self, attention: &AttentionSpec) -> Checked {
@@ -160,7 +165,9 @@ impl ModelSpec {
         if let Some(index) = attention.rope {
             let missing = InvalidSpec::Combination("a layer names a missing rotary embedding");
             let rope = self.ropes.get(index).ok_or(missing)?;
-            let rotatable = attention.latent.map_or(head_size, |latent| latent.rope_size);
+            let rotatable = attention
+                .latent
+                .map_or(head_size, |latent| latent.rope_size);
             size("the number of rotary dimensions", rope.dims, rotatable)?;
         }
         if let Some(latent) = attention.latent {
@@ -190,7 +197,8 @@ impl ModelSpec {
 
     fn check_head(&self) -> Checked {
         if let HeadOutput::Logits { scale, .. } = self.head.output {
-            positive([scale, self.head.logit_cap.unwrap_or(1.0)])?; }
+            positive([scale, self.head.logit_cap.unwrap_or(1.0)])?;
+        }
         if self.is_causal() {
             // A causal model may get its prompt in chunks, so only the last token is sure to be
             // in the step that pools.
@@ -215,9 +223,17 @@ impl ModelSpec {
 
 fn check_latent(attention: &AttentionSpec, latent: Latent) -> Checked {
     size("the rank of keys and values", latent.kv_rank, MAX_HEAD_SIZE)?;
-    size("the rank of queries", latent.query_rank.unwrap_or(1), 1 << 14)?;
+    size(
+        "the rank of queries",
+        latent.query_rank.unwrap_or(1),
+        1 << 14,
+    )?;
     size("the size of a value", latent.value_size, MAX_HEAD_SIZE)?;
-    size("the rotated part of a head", latent.rope_size, attention.head_size - 1)?;
+    size(
+        "the rotated part of a head",
+        latent.rope_size,
+        attention.head_size - 1,
+    )?;
     let cached = attention.kv_shape().head_size;
     size("the size of a latent head", cached, MAX_CACHED_HEAD_SIZE)?;
     refuse_if(
@@ -230,7 +246,11 @@ fn check_scan(scan: &ScanSpec) -> Checked {
     size("the number of recurrent heads", scan.heads, 1 << 10)?;
     size("the number of key heads", scan.key_heads, scan.heads)?;
     size("the size of a recurrent key", scan.key_size, MAX_HEAD_SIZE)?;
-    size("the size of a recurrent value", scan.value_size, MAX_HEAD_SIZE)?;
+    size(
+        "the size of a recurrent value",
+        scan.value_size,
+        MAX_HEAD_SIZE,
+    )?;
     if !scan.heads.is_multiple_of(scan.key_heads) {
         return Err(InvalidSpec::Heads {
             heads: scan.heads,
@@ -254,7 +274,11 @@ fn check_mixture(moe: &MoeSpec) -> Checked {
     };
     positive([scale])?;
     let Experts { count, used } = moe.experts;
-    size("the number of groups of experts", groups.count, count.div_ceil(2))?;
+    size(
+        "the number of groups of experts",
+        groups.count,
+        count.div_ceil(2),
+    )?;
     size("the number of groups used", groups.used, groups.count)?;
     refuse_if(
         !count.is_multiple_of(groups.count) || count / groups.count * groups.used < used,

@@ -23,7 +23,7 @@ pub struct KvGroup {
     pub state: StateSpec,
     /// In rising order.
     pub layers: Vec<usize>,
-layers_per_slot: usize,
+    layers_per_slot: usize,
 }
 
 #[derive(Clone, Debug)]
@@ -77,7 +77,11 @@ impl KvLayout {
             // Dealt out in turn, so that any run of layers on a GPU has its share of each group.
             let count = slots_of(&kind).div_ceil(slots);
             for first in 0..count {
-                let layers: Vec<_> = kind.layers[first..].iter().copied().step_by(count).collect();
+                let layers: Vec<_> = kind.layers[first..]
+                    .iter()
+                    .copied()
+                    .step_by(count)
+                    .collect();
                 for layer in &layers {
                     group_of_layer[*layer] = groups.len();
                 }
@@ -89,7 +93,10 @@ impl KvLayout {
             .collect();
         let mut layout = Self {
             groups,
-            group_of_layer: owner_of_layer.iter().map(|owner| group_of_layer[*owner]).collect(),
+            group_of_layer: owner_of_layer
+                .iter()
+                .map(|owner| group_of_layer[*owner])
+                .collect(),
             owner_of_layer,
             whole_block: KvSlots::default(),
             context,
@@ -106,7 +113,10 @@ impl KvLayout {
 
     /// The blocks of one state of all recurrent layers. Zero if there are none.
     pub fn checkpoint_blocks(&self) -> usize {
-        self.groups.iter().map(|group| group.state.state_blocks()).sum()
+        self.groups
+            .iter()
+            .map(|group| group.state.state_blocks())
+            .sum()
     }
 
     /// How a recurrent layer's state lies in blocks.
@@ -119,7 +129,9 @@ impl KvLayout {
 
     /// Whether the layers from this one on need no state of earlier ones, and so can run elsewhere.
     pub fn can_split_at(&self, layer: usize) -> bool {
-        self.owner_of_layer[layer..].iter().all(|owner| *owner >= layer)
+        self.owner_of_layer[layer..]
+            .iter()
+            .all(|owner| *owner >= layer)
     }
 
     pub fn groups(&self) -> &[KvGroup] {
@@ -190,7 +202,10 @@ impl KvLayout {
     pub fn trial_tables(&self) -> Vec<BlockTable> {
         let table = |group: &KvGroup| match group.state.state_blocks() {
             0 => vec![0],
-            blocks => vec![NO_BLOCK; blocks].into_iter().chain(0..blocks as u32).collect(),
+            blocks => vec![NO_BLOCK; blocks]
+                .into_iter()
+                .chain(0..blocks as u32)
+                .collect(),
         };
         self.groups.iter().map(table).collect()
     }
@@ -208,7 +223,7 @@ impl KvLayout {
                     block,
                     layer,
                     state,
-bytes: start..start + state.host_bytes(),
+                    bytes: start..start + state.host_bytes(),
                 });
             }
         }
@@ -218,7 +233,7 @@ bytes: start..start + state.host_bytes(),
     /// What one position takes in all layers, while it is within every window.
     pub fn bytes_per_token(&self) -> usize {
         let bytes = |group: &KvGroup| group.layers.len() * group.state.host_bytes();
-self.paged_groups().iter().map(bytes).sum::<usize>() / BLOCK_TOKENS
+        self.paged_groups().iter().map(bytes).sum::<usize>() / BLOCK_TOKENS
     }
 
     /// The blocks that a sequence needs, if no step adds more than `chunk_tokens` to it.
@@ -254,7 +269,10 @@ fn owner_of(spec: &ModelSpec, layer: usize) -> usize {
 /// The layers that have a state of their own, by its kind.
 fn layers_by_state(spec: &ModelSpec, context: usize) -> Vec<KvGroup> {
     let shapes = spec.attentions().map(|attention| attention.kv_shape());
-    let slot_bytes = shapes.map(KvShape::host_bytes).max().unwrap_or(PLAIN_SLOT_BYTES);
+    let slot_bytes = shapes
+        .map(KvShape::host_bytes)
+        .max()
+        .unwrap_or(PLAIN_SLOT_BYTES);
     let mut kinds: Vec<KvGroup> = Vec::new();
     for layer in (0..spec.layers.len()).filter(|layer| owner_of(spec, *layer) == *layer) {
         let state = match spec.layers[layer].state(spec.width) {
@@ -285,7 +303,7 @@ impl KvSlots {
     /// Where a layer starts, if the slots of a block lie end to end.
     pub fn offset_of(&self, layer: usize) -> usize {
         let (slot, offset) = self.place_of(layer);
-self.bytes[..slot].iter().sum::<usize>() + offset
+        self.bytes[..slot].iter().sum::<usize>() + offset
     }
 
     pub fn block_bytes(&self) -> usize {
@@ -350,8 +368,13 @@ mod tests {
         }
         let layout = KvLayout::new(&spec, 8192);
         assert_eq!(layout.whole_block().bytes.len(), 4);
-        assert_eq!(layout.whole_block().place_of(5), layout.whole_block().place_of(2));
-        let splits: Vec<_> = (0..=6).filter(|layer| layout.can_split_at(*layer)).collect();
+        assert_eq!(
+            layout.whole_block().place_of(5),
+            layout.whole_block().place_of(2)
+        );
+        let splits: Vec<_> = (0..=6)
+            .filter(|layer| layout.can_split_at(*layer))
+            .collect();
         assert_eq!(splits, [0, 1, 2, 6]);
     }
 

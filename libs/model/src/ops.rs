@@ -8,7 +8,6 @@
 //! - `output` is the result of a mixer or a feed-forward network, before it joins `stream`.
 //! - `side` is the result of a shared expert, or of a scan's tiles.
 
-
 use crate::layer::{Activation, AttentionSpec, Experts, Routing, ScanSpec};
 use crate::rope::{RopePairing, RopeTables};
 
@@ -73,7 +72,7 @@ pub enum Op {
     Sample {
         norm: Norm,
         logits: Projection,
-scaling: LogitScaling,
+        scaling: LogitScaling,
     },
     /// Makes an embedding from `stream` for each chunk that requests an output.
     Pool { norm: Norm, pooling: Pooling },
@@ -108,17 +107,17 @@ pub enum ProjectionKind {
     Router,
     GateUp,
     Down,
-SharedDown,
-Latent,
-Logits,
+    SharedDown,
+    Latent,
+    Logits,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Target {
     Hidden,
     Output,
-Side,
-Logits,
+    Side,
+    Logits,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -134,16 +133,16 @@ pub struct Matrix {
 /// What follows a product: first the bias, then the norm.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Epilogue {
-/// Experts share one vector, which has the bias of one after another.
-pub bias: Option<TensorId>,
+    /// Experts share one vector, which has the bias of one after another.
+    pub bias: Option<TensorId>,
     pub norm: Option<ResultNorm>,
 }
 
 /// An RMS norm of each `len` consecutive results.
 #[derive(Clone, Copy, Debug)]
 pub struct ResultNorm {
-/// `None` stands for ones.
-pub weights: Option<TensorId>,
+    /// `None` stands for ones.
+    pub weights: Option<TensorId>,
     pub len: usize,
     pub epsilon: f32,
 }
@@ -315,7 +314,7 @@ impl ProjectionKind {
     pub fn target(self) -> Target {
         match self {
             Self::Qkv | Self::Router | Self::GateUp | Self::Latent => Target::Hidden,
-Self::SharedDown => Target::Side,
+            Self::SharedDown => Target::Side,
             Self::AttentionOutput | Self::Down => Target::Output,
             Self::Logits => Target::Logits,
         }
@@ -329,7 +328,7 @@ Self::SharedDown => Target::Side,
             Self::Router => "route",
             Self::GateUp => "gate_up",
             Self::Down | Self::SharedDown => "down",
-Self::Latent => "latent",
+            Self::Latent => "latent",
             Self::Logits => "logits",
         }
     }

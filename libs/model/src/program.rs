@@ -33,7 +33,7 @@ pub struct BufferWidths {
     pub input: usize,
     pub hidden: usize,
     pub side: usize,
-pub token_inputs: usize,
+    pub token_inputs: usize,
     /// Zero for a model that makes embeddings.
     pub logits: usize,
     pub experts: Option<Experts>,
@@ -53,8 +53,11 @@ impl BufferWidths {
 
     /// The shapes that `hidden` takes in such a step.
     pub fn hidden_shapes(&self, tokens: usize) -> [RowShape; 2] {
-        [(tokens, self.hidden), (self.routed_rows(tokens), self.expert_hidden)]
-            .map(|(rows, width)| RowShape { rows, width })
+        [
+            (tokens, self.hidden),
+            (self.routed_rows(tokens), self.expert_hidden),
+        ]
+        .map(|(rows, width)| RowShape { rows, width })
     }
 
     /// The shapes of inputs that have several rows for a token, one for each expert or head.
@@ -123,7 +126,7 @@ impl Program {
         for op in self.ops() {
             match op {
                 Op::RopeAngles(tables) => widths.token_inputs = tables.width(),
-Op::EmbedLayers(inputs) => widths.token_inputs = inputs.column + inputs.width,
+                Op::EmbedLayers(inputs) => widths.token_inputs = inputs.column + inputs.width,
                 Op::Project(projection) => {
                     widths.input = widths.input.max(projection.cols);
                     match projection.kind.target() {
@@ -137,7 +140,7 @@ Op::EmbedLayers(inputs) => widths.token_inputs = inputs.column + inputs.width,
                     widths.head_input = widths.head_input.max(op.from.len);
                 }
                 Op::Scan(scan) => widths.side = widths.side.max(scan.spec.tiles() * LANES),
-                
+
                 Op::Experts(bank) => {
                     widths.experts = Some(bank.experts);
                     widths.expert_input = widths.expert_input.max(bank.activate.width);

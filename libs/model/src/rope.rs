@@ -47,6 +47,9 @@ pub enum RopePairing {
 }
 
 impl Rope {
+    /// The divisor of a pair that does not rotate at all, as GGUF writes it.
+    pub const STILL: f32 = 1e30;
+
     /// One without long-context scaling.
     pub fn plain(theta: f32, dims: usize, pairing: RopePairing) -> Self {
         Self {
@@ -56,7 +59,7 @@ impl Rope {
             divisors: Vec::new(),
             magnitude: None,
             long: None,
- query_growth: None,
+            query_growth: None,
         }
     }
 
@@ -73,7 +76,10 @@ impl Rope {
             .map_or(&self.divisors, |long| &long.divisors);
         let frequency = |pair: usize| {
             let exponent = -2.0 * pair as f64 / self.dims as f64;
-            f64::from(self.theta).powf(exponent) as f32 / divisors.get(pair).unwrap_or(&1.0)
+            match divisors.get(pair).unwrap_or(&1.0) {
+                divisor if *divisor >= Self::STILL => 0.0,
+                divisor => f64::from(self.theta).powf(exponent) as f32 / divisor,
+            }
         };
         (0..self.dims / 2).map(frequency).collect()
     }
@@ -91,7 +97,7 @@ struct Table {
     frequencies: Vec<f32>,
     magnitude: f64,
     pairing: RopePairing,
- query_growth: Option<QueryGrowth>,
+    query_growth: Option<QueryGrowth>,
 }
 
 impl RopeTables {
@@ -100,7 +106,7 @@ impl RopeTables {
             frequencies: rope.frequencies(context),
             magnitude: rope.magnitude.unwrap_or(1.0).into(),
             pairing: rope.pairing,
- query_growth: rope.query_growth,
+            query_growth: rope.query_growth,
         };
         Self(ropes.iter().map(table).collect())
     }

@@ -34,7 +34,11 @@ impl Rows {
     /// Of several shapes that a buffer takes in turn, the one that needs the most room.
     pub fn largest(shapes: &[RowShape]) -> RowShape {
         let by_bytes = |shape: &&RowShape| Self::bytes(shape.rows, shape.width);
-        shapes.iter().max_by_key(by_bytes).copied().unwrap_or_default()
+        shapes
+            .iter()
+            .max_by_key(by_bytes)
+            .copied()
+            .unwrap_or_default()
     }
 
     pub fn bytes(rows: usize, width: usize) -> usize {

@@ -102,9 +102,9 @@ impl ModelSpec {
                 kind: NormKind::Rms,
                 placement: NormPlacement::Input,
                 epsilon: shape.norm_epsilon,
-},
-output_scale: None,
-};
+            },
+            output_scale: None,
+        };
         Self {
             name,
             architecture: "llama".into(),
@@ -114,7 +114,7 @@ output_scale: None,
             embedding: EmbeddingSpec {
                 scale: 1.0,
                 learned_positions: false,
-layer_input_size: None,
+                layer_input_size: None,
             },
             ropes: vec![shape.rope],
             layers: vec![layer; shape.layers],
@@ -126,7 +126,7 @@ layer_input_size: None,
                     tied: false,
                     scale: 1.0,
                 },
-logit_cap: None,
+                logit_cap: None,
             },
         }
     }

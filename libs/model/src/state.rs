@@ -182,6 +182,6 @@ impl StateShape {
     }
 
     fn part_bytes(self) -> usize {
-self.pieces_per_block * self.piece_bytes()
-}
+        self.pieces_per_block * self.piece_bytes()
+    }
 }

@@ -31,7 +31,10 @@ pub enum Group {
     /// What makes the inputs for each layer. Like the embedding, it stays on the host.
     LayerInputs,
     Layer(u32),
-    Expert { layer: u32, expert: u32 },
+    Expert {
+        layer: u32,
+        expert: u32,
+    },
     Head,
 }
 

@@ -17,17 +17,20 @@ pub fn cpu_scratch_bytes(program: &Program, tokens: usize, threads: usize) -> us
     let routed_rows = widths.routed_rows(tokens);
     let rows = tokens.max(routed_rows);
     let span_rows = threads * SPAN_ROWS_PER_THREAD * program.context.div_ceil(SPAN).min(KEPT_SPANS);
-let hidden = Rows::largest(&widths.hidden_shapes(tokens));
-let input = RowShape { rows: tokens, width: widths.input };
+    let hidden = Rows::largest(&widths.hidden_shapes(tokens));
+    let input = RowShape {
+        rows: tokens,
+        width: widths.input,
+    };
     let partial_bytes = |attention: &AttentionSpec| {
         let floats = attention.kv_shape().value_size().next_multiple_of(STRIP) + 2;
         4 * floats * span_rows.max(tokens * attention.heads)
     };
     Activations::bytes(tokens, program.width, widths.token_inputs, widths.logits)
         + input_bytes(&[input])
-+ input_bytes(&widths.split_input_shapes(tokens, program.width))
-+ Rows::bytes(hidden.rows, hidden.width)
-+ Rows::bytes(tokens, widths.side)
+        + input_bytes(&widths.split_input_shapes(tokens, program.width))
+        + Rows::bytes(hidden.rows, hidden.width)
+        + Rows::bytes(tokens, widths.side)
         + Rows::bytes(rows, program.width)
         + program.attentions().map(partial_bytes).max().unwrap_or(0)
         + threads * (ATTENTION_BYTES_PER_THREAD + SAMPLER_BYTES_PER_LOGIT * widths.logits)

@@ -101,7 +101,7 @@ impl BufferSizes {
         let parts = tokens.max(MAX_SPLITS);
         let partials = program.attentions().map(|attention| {
             let value_size = attention.kv_shape().value_size();
-parts * attention.heads * 16 * (2 * value_size.div_ceil(VECTOR_VALUES) + 1)
+            parts * attention.heads * 16 * (2 * value_size.div_ceil(VECTOR_VALUES) + 1)
         });
         let shapes = TaskShape::distinct(program);
         let tasks: usize = shapes
@@ -114,7 +114,7 @@ parts * attention.heads * 16 * (2 * value_size.div_ceil(VECTOR_VALUES) + 1)
         let logit_row = 4 * widths.logits.next_multiple_of(LANES);
         let results = tokens * RESULT_BYTES;
         let groups = program.kv.groups().iter();
-let all_layers = groups.map(|group| group.layers.len() * kv_layer_bytes(group.state));
+        let all_layers = groups.map(|group| group.layers.len() * kv_layer_bytes(group.state));
         Self {
             storage: [
                 ("stream", stream),
@@ -124,7 +124,7 @@ let all_layers = groups.map(|group| group.layers.len() * kv_layer_bytes(group.st
                 ("hidden", 4 * hidden),
                 ("output", 4 * output_rows * stream_width(program)),
                 ("side", 4 * tokens * widths.side.next_multiple_of(RUN_LEN)),
-("partials", partials.max().unwrap_or(0)),
+                ("partials", partials.max().unwrap_or(0)),
                 ("routes", 8 * output_rows),
                 ("order", 4 * output_rows),
                 ("jobs", 16 * output_rows),
@@ -191,7 +191,7 @@ impl GpuFootprint {
                 }
                 Group::Embedding if !spec.has_tied_output() => {}
                 Group::LayerInputs => {}
-Group::Head if spec.pooling().is_some() => {}
+                Group::Head if spec.pooling().is_some() => {}
                 Group::Embedding | Group::Head => head += bytes,
             }
         }
@@ -204,7 +204,11 @@ Group::Head if spec.pooling().is_some() => {}
         layer_weights: Vec<u64>,
         head_weights: u64,
     ) -> Self {
-        let slots = program.kv.slots(0..program.layers(), kv_layer_bytes).bytes.into_iter();
+        let slots = program
+            .kv
+            .slots(0..program.layers(), kv_layer_bytes)
+            .bytes
+            .into_iter();
         Self {
             buffers: BufferSizes::new(program, limits),
             kv: program.kv.clone(),
@@ -243,10 +247,10 @@ Group::Head if spec.pooling().is_some() => {}
     }
 
     pub(crate) fn can_split_at(&self, layer: usize) -> bool {
-self.kv.can_split_at(layer)
-}
+        self.kv.can_split_at(layer)
+    }
 
-pub(crate) fn blocks_for(&self, tokens: usize) -> usize {
+    pub(crate) fn blocks_for(&self, tokens: usize) -> usize {
         self.kv.blocks_for(tokens, self.chunk_tokens)
     }
 

@@ -36,7 +36,7 @@ impl WorkerLimits {
     /// Refuses a KV pool in which not even one token would fit.
     pub fn check(&self, spec: &ModelSpec) -> Result<(), String> {
         let layout = KvLayout::new(spec, self.context);
-let least = (layout.least_blocks() * layout.whole_block().block_bytes()) as u64;
+        let least = (layout.least_blocks() * layout.whole_block().block_bytes()) as u64;
         if self.kv_bytes.is_some_and(|bytes| bytes < least) {
             let least = size(least.next_multiple_of(1 << 10));
             return Err(format!(
@@ -51,8 +51,8 @@ let least = (layout.least_blocks() * layout.whole_block().block_bytes()) as u64;
 pub struct HostPlan {
     pub program: Arc<Program>,
     pub batch: BatchLimits,
-/// The tokens that a step would have, if the budget had room for their buffers.
-pub wanted_tokens: usize,
+    /// The tokens that a step would have, if the budget had room for their buffers.
+    pub wanted_tokens: usize,
     /// Reserved at load: the buffers, the vectors that the CPU copies, and the KV blocks for one token.
     pub fixed_bytes: u64,
     limits: WorkerLimits,
@@ -104,7 +104,9 @@ impl HostPlan {
         // An encoder takes each text in one step.
         let least = if spec.is_causal() { 1 } else { limits.context };
         let usual = limits.max_batch + chunk_tokens(spec);
-        let wanted_tokens = usual.min(limits.max_batch_tokens.unwrap_or(usize::MAX)).max(least);
+        let wanted_tokens = usual
+            .min(limits.max_batch_tokens.unwrap_or(usize::MAX))
+            .max(least);
         let mut tokens = wanted_tokens;
         while tokens > least.max(BLOCK_TOKENS)
             && scratch_bytes(tokens) as u64 > budget / SCRATCH_SHARE
@@ -136,7 +138,7 @@ impl HostPlan {
                 chunk_tokens,
             },
             wanted_tokens,
-fixed_bytes: fixed_bytes as u64,
+            fixed_bytes: fixed_bytes as u64,
             limits,
             budget,
         }

@@ -160,7 +160,9 @@ impl Placer {
             // Layers that share keys and values move together, or not at all.
             let all = self.footprint.layers();
             let mut counts = (0..=asked.min(all)).rev();
-            counts.find(|count| self.footprint.can_split_at(all - count)).unwrap_or(0)
+            counts
+                .find(|count| self.footprint.can_split_at(all - count))
+                .unwrap_or(0)
         } else {
             0
         }

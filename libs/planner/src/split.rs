@@ -133,7 +133,10 @@ impl Splitter<'_> {
                 adapter: offer.adapter,
                 layers: end - count..end,
             };
-            let mut largest_first = (1..=most).rev().map(stage_of).filter(|stage| self.footprint.can_split_at(stage.layers.start));
+            let mut largest_first = (1..=most)
+                .rev()
+                .map(stage_of)
+                .filter(|stage| self.footprint.can_split_at(stage.layers.start));
             if let Some(stage) = largest_first.find(|stage| self.stage_fits(stage, blocks, room)) {
                 end = stage.layers.start;
                 left -= stage.layers.len();
@@ -158,7 +161,7 @@ mod tests {
     /// Twelve layers and a head of 1 GiB each. Each device has some free and attainable GiB, and a
     /// little more for buffers.
     fn shares(memory: &[(u64, u64)], spread: bool, layers: usize) -> Vec<(usize, usize)> {
-        let program = Program::new(&jitllm_container::seeded::llama("1b").unwrap(), 64);
+        let program = Program::new(&jitllm_container::seeded::shape("1b").unwrap(), 64);
         let limits = BatchLimits {
             tokens: 8,
             chunk_tokens: 8,

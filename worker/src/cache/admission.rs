@@ -17,8 +17,8 @@ pub struct PrefixMatch {
     pub matched: usize,
     /// The nodes of the reusable tokens.
     nodes: Vec<NodeId>,
-/// The recurrent state after them.
-checkpoint: Option<NodeId>,
+    /// The recurrent state after them.
+    checkpoint: Option<NodeId>,
 }
 
 impl CacheManager {
@@ -29,7 +29,7 @@ impl CacheManager {
         };
         // For each group, the index from which no block is missing.
         let mut unbroken_from = vec![0; self.layout.paged_groups().len()];
-let is_recurrent = self.layout.checkpoint_blocks() > 0;
+        let is_recurrent = self.layout.checkpoint_blocks() > 0;
         for tokens in prefix.tokens.chunks(BLOCK_TOKENS) {
             let Some((node, len)) = self.pool.tree.closest(parent, tokens) else {
                 break;
@@ -45,7 +45,9 @@ let is_recurrent = self.layout.checkpoint_blocks() > 0;
             if groups.all(|(group, from)| group.state.first_block(found.matched) >= *from) {
                 if !is_recurrent {
                     found.reusable = found.matched;
-                } else if let Some((node, end)) = self.pool.tree.last_checkpoint(parent, &tokens[..len]) {
+                } else if let Some((node, end)) =
+                    self.pool.tree.last_checkpoint(parent, &tokens[..len])
+                {
                     found.reusable = found.matched - len + end;
                     found.checkpoint = Some(node);
                 }
@@ -67,7 +69,7 @@ let is_recurrent = self.layout.checkpoint_blocks() > 0;
     /// Whether a sequence of `len` tokens can start now.
     pub fn has_room(&self, found: &PrefixMatch, len: usize) -> bool {
         let mut needed = self.headroom() + 2 * self.layout.checkpoint_blocks();
-for (index, group) in self.layout.paged_groups().iter().enumerate() {
+        for (index, group) in self.layout.paged_groups().iter().enumerate() {
             let shared = self.shared_blocks(found, index);
             let held_by_others = shared.filter(|block| self.pool.holders(*block) > 0).count();
             needed += self.blocks_to_finish(group, found.reusable, len) - held_by_others;
@@ -77,18 +79,18 @@ for (index, group) in self.layout.paged_groups().iter().enumerate() {
 
     /// Starts a sequence for which there is room, with its reusable tokens committed. Full blocks
     /// are shared. A block that matches only in part is copied, so reuse is exact to the token.
-/// `fork_points` are the positions, in order, at which later prompts are likely to part from it.
+    /// `fork_points` are the positions, in order, at which later prompts are likely to part from it.
     pub fn admit(
         &mut self,
         id: u64,
         all: Prefix,
-fork_points: &[usize],
-found: &PrefixMatch,
+        fork_points: &[usize],
+        found: &PrefixMatch,
         store: &mut impl BlockStore,
     ) {
         let full = found.reusable / BLOCK_TOKENS;
         let mut tables = Vec::new();
-for (index, group) in self.layout.paged_groups().iter().enumerate() {
+        for (index, group) in self.layout.paged_groups().iter().enumerate() {
             let mut table = vec![NO_BLOCK; group.state.first_block(found.reusable)];
             table.extend(self.shared_blocks(found, index));
             for block in table.iter().filter(|block| **block != NO_BLOCK) {
@@ -97,7 +99,7 @@ for (index, group) in self.layout.paged_groups().iter().enumerate() {
             tables.push(table);
         }
         tables.extend(self.recurrent_tables(found.checkpoint));
-let last_full = match found.nodes[..full].last() {
+        let last_full = match found.nodes[..full].last() {
             Some(node) => Parent::Node(*node),
             None => Parent::Root { owner: all.owner },
         };
@@ -119,7 +121,7 @@ let last_full = match found.nodes[..full].last() {
             tables,
             committed: full * BLOCK_TOKENS,
             len,
-restored: found.reusable,
+            restored: found.reusable,
             cursor: self.reuses_prefixes.then_some(Cursor {
                 last_full,
                 partial: None,
@@ -165,7 +167,9 @@ restored: found.reusable,
         let paged = self.layout.paged_groups();
         for state in self.sequences.values() {
             let states = state.tables[paged.len()..].iter().flatten();
-            blocks += states.filter(|block| **block == NO_BLOCK || self.pool.holders(**block) > 1).count();
+            blocks += states
+                .filter(|block| **block == NO_BLOCK || self.pool.holders(**block) > 1)
+                .count();
             for (group, table) in paged.iter().zip(&state.tables) {
                 let held = table
                     .len()

@@ -20,7 +20,11 @@ impl CacheManager {
         self.advance(id, accepted, |blocks, prefix| store.save(blocks, prefix));
         self.accept_state(id);
         let end = accepted.tokens.len();
-        if self.sequences.get(&id).is_some_and(|state| state.checkpoints.contains(&end)) {
+        if self
+            .sequences
+            .get(&id)
+            .is_some_and(|state| state.checkpoints.contains(&end))
+        {
             self.make_checkpoint(id, accepted, store);
         }
     }
@@ -29,13 +33,13 @@ impl CacheManager {
     /// room is needed.
     pub fn release(&mut self, id: u64, prefix: Prefix, store: &mut impl BlockStore) {
         self.make_checkpoint(id, prefix, store);
-let Some(state) = self.sequences.remove(&id) else {
+        let Some(state) = self.sequences.remove(&id) else {
             return;
         };
-let (tables, states) = state.tables.split_at(self.layout.paged_groups().len());
-for block in states.iter().flatten().filter(|block| **block != NO_BLOCK) {
-self.pool.release(*block, true);
-}
+        let (tables, states) = state.tables.split_at(self.layout.paged_groups().len());
+        for block in states.iter().flatten().filter(|block| **block != NO_BLOCK) {
+            self.pool.release(*block, true);
+        }
         if let Some(cursor) = state.cursor {
             if let Some(partial) = cursor.partial {
                 if let Some(blocks) = blocks_at(tables, state.committed / BLOCK_TOKENS) {
@@ -67,7 +71,7 @@ self.pool.release(*block, true);
             return;
         };
         let paged = self.layout.paged_groups().len();
-let before = state.committed;
+        let before = state.committed;
         state.committed = accepted.tokens.len();
         if state.committed == before {
             return;
@@ -77,7 +81,9 @@ let before = state.committed;
                 let start = index * BLOCK_TOKENS;
                 let end = state.committed.min(start + BLOCK_TOKENS);
                 cursor = publish(
-                    &mut self.pool, &mut state.tables[..paged], cursor,
+                    &mut self.pool,
+                    &mut state.tables[..paged],
+                    cursor,
                     index,
                     &accepted.tokens[start..end],
                 );
@@ -148,9 +154,7 @@ fn publish(
             pool.tree.hold(Parent::Node(twin));
             twin
         }
-        _ => pool
-            .tree
-            .insert(cursor.last_full, tokens, tables.len()),
+        _ => pool.tree.insert(cursor.last_full, tokens, tables.len()),
     };
     for (group, table) in tables.iter_mut().enumerate() {
         match pool.tree.blocks(node)[group] {

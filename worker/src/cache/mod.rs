@@ -110,7 +110,9 @@ impl CacheManager {
             return 0;
         };
         let paged = self.layout.paged_groups().len();
-        let ends = state.tables[..paged].iter().map(|table| table.len() * BLOCK_TOKENS);
+        let ends = state.tables[..paged]
+            .iter()
+            .map(|table| table.len() * BLOCK_TOKENS);
         ends.chain(state.recurrent_limit(paged)).min().unwrap_or(0)
     }
 
@@ -122,7 +124,8 @@ impl CacheManager {
     /// Says that another sequence is likely to share this one's first `position` tokens. Sliding
     /// windows and recurrent layers then leave in the cache what it takes to go on from there.
     pub fn add_checkpoint(&mut self, id: u64, position: usize) {
-        if let Some(state) = self.sequences.get_mut(&id) && !state.checkpoints.contains(&position)
+        if let Some(state) = self.sequences.get_mut(&id)
+            && !state.checkpoints.contains(&position)
         {
             state.checkpoints.push(position);
         }

@@ -69,7 +69,10 @@ impl SequenceState {
         if *self.tables[paged..].last()?.last()? == NO_BLOCK {
             return Some(self.committed);
         }
-        let ahead = self.checkpoints.iter().filter(|point| **point > self.committed);
+        let ahead = self
+            .checkpoints
+            .iter()
+            .filter(|point| **point > self.committed);
         let next = ahead.min().filter(|_| self.cursor.is_some());
         Some(next.map_or(usize::MAX, |point| *point))
     }
@@ -118,7 +121,10 @@ impl CacheManager {
             return;
         };
         let blocks = state.blocks_of(Half::Committed, self.layout.paged_groups().len());
-        let Some(cursor) = state.cursor.filter(|_| !blocks.is_empty() && state.committed > 0) else {
+        let Some(cursor) = state
+            .cursor
+            .filter(|_| !blocks.is_empty() && state.committed > 0)
+        else {
             return;
         };
         let parent = match (cursor.partial, cursor.last_full) {
@@ -162,7 +168,8 @@ impl CacheManager {
         // This is where it parts from an earlier sequence.
         state.checkpoints.push(state.restored);
         let blocks = state.blocks_of(Half::Next, paged);
-        let restored = store.restore_checkpoint(&blocks, wanted.first(state.restored), state.committed);
+        let restored =
+            store.restore_checkpoint(&blocks, wanted.first(state.restored), state.committed);
         if let Restored::UpTo(covered) = restored {
             let len = state.len;
             self.advance(id, wanted.first(covered), |_, _| {});

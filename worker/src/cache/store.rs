@@ -37,7 +37,8 @@ pub trait BlockStore {
     fn save_checkpoint(&mut self, state: &[GroupBlock], prefix: Prefix);
     /// Tries to fill `state` from the disk's last checkpoint within the prefix, if that is after its
     /// first `have` tokens.
-    fn restore_checkpoint(&mut self, state: &[GroupBlock], prefix: Prefix, have: usize) -> Restored;
+    fn restore_checkpoint(&mut self, state: &[GroupBlock], prefix: Prefix, have: usize)
+    -> Restored;
 }
 
 #[derive(Clone, Copy)]

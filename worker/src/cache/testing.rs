@@ -5,7 +5,10 @@
 
 use std::collections::HashMap;
 
-use jitllm_model::{AttentionSpec, LayerSpec, BLOCK_TOKENS, BlockTable, GroupBlock, HeadOrder, KvLayout, Mask, Mixer, NO_BLOCK, ScanSpec};
+use jitllm_model::{
+    AttentionSpec, BLOCK_TOKENS, BlockTable, GroupBlock, HeadOrder, KvLayout, LayerSpec, Mask,
+    Mixer, NO_BLOCK, ScanSpec,
+};
 
 use super::{BlockStore, CacheManager, Prefix, Restored};
 
@@ -26,7 +29,12 @@ pub fn layout(layers: &[Layer]) -> KvLayout {
     let mut spec = jitllm_container::seeded::shape("1b").unwrap();
     spec.layers.truncate(layers.len());
     for (LayerSpec { mixer, .. }, layer) in spec.layers.iter_mut().zip(layers) {
-        let attention = |mask| Mixer::Attention(AttentionSpec { mask, ..AttentionSpec::plain(32, 8, 64) });
+        let attention = |mask| {
+            Mixer::Attention(AttentionSpec {
+                mask,
+                ..AttentionSpec::plain(32, 8, 64)
+            })
+        };
         *mixer = match layer {
             Layer::Causal => attention(Mask::Causal),
             Layer::Window(size) => attention(Mask::Window(*size)),
@@ -58,7 +66,7 @@ pub struct FakeStore {
     pub memory: HashMap<u32, Contents>,
     pub disk: Option<Disk>,
     pub reads_left: usize,
-pub disk_checkpoints: Disk,
+    pub disk_checkpoints: Disk,
 }
 
 impl FakeStore {
@@ -69,9 +77,15 @@ impl FakeStore {
         for (group, table) in states.iter().enumerate() {
             let (before, after) = table.split_at(table.len() / 2);
             for (index, (before, after)) in before.iter().zip(after).enumerate() {
-                let state = |len: usize| [hashes[len - 1] ^ prefix.owner ^ (64 * group + index) as u64; BLOCK_TOKENS];
+                let state = |len: usize| {
+                    [hashes[len - 1] ^ prefix.owner ^ (64 * group + index) as u64; BLOCK_TOKENS]
+                };
                 if computed > 0 {
-                    assert_eq!(self.memory[before], state(computed), "sequence {id} has another's state");
+                    assert_eq!(
+                        self.memory[before],
+                        state(computed),
+                        "sequence {id} has another's state"
+                    );
                 }
                 assert_eq!(cache.pool.holders(*after), 1, "a shared state is written");
                 self.memory.insert(*after, state(hashes.len()));
@@ -134,15 +148,32 @@ impl BlockStore for FakeStore {
 
     fn save_checkpoint(&mut self, state: &[GroupBlock], prefix: Prefix) {
         if self.disk.is_some() {
-            let contents = state.iter().map(|entry| self.memory[&entry.block]).collect();
-            self.disk_checkpoints.insert((prefix.owner, prefix.tokens.to_vec()), contents);
+            let contents = state
+                .iter()
+                .map(|entry| self.memory[&entry.block])
+                .collect();
+            self.disk_checkpoints
+                .insert((prefix.owner, prefix.tokens.to_vec()), contents);
         }
     }
 
-    fn restore_checkpoint(&mut self, state: &[GroupBlock], prefix: Prefix, have: usize) -> Restored {
+    fn restore_checkpoint(
+        &mut self,
+        state: &[GroupBlock],
+        prefix: Prefix,
+        have: usize,
+    ) -> Restored {
         for len in (have + 1..=prefix.tokens.len()).rev() {
-            if let Some(saved) = self.disk_checkpoints.get(&(prefix.owner, prefix.tokens[..len].to_vec())) {
-                self.memory.extend(state.iter().map(|entry| entry.block).zip(saved.iter().copied()));
+            if let Some(saved) = self
+                .disk_checkpoints
+                .get(&(prefix.owner, prefix.tokens[..len].to_vec()))
+            {
+                self.memory.extend(
+                    state
+                        .iter()
+                        .map(|entry| entry.block)
+                        .zip(saved.iter().copied()),
+                );
                 return Restored::UpTo(len);
             }
         }

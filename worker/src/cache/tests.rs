@@ -1,6 +1,5 @@
 //! Commits, sliding windows and checkpoints. The scheduler's property test covers the rest.
 
-
 use super::testing::Layer::{self, Causal, Recurrent, Window};
 use super::testing::{FakeStore, layout};
 use super::*;
@@ -20,8 +19,8 @@ struct World {
     store: FakeStore,
     /// The most bytes that sequences have held.
     peak_bytes: usize,
-/// Of the sequences to come.
-fork_points: Vec<usize>,
+    /// Of the sequences to come.
+    fork_points: Vec<usize>,
 }
 
 fn prefix(tokens: &[u32]) -> Prefix<'_> {
@@ -41,15 +40,20 @@ impl World {
             cache,
             store: FakeStore::default(),
             peak_bytes: 0,
-fork_points: Vec::new(),
+            fork_points: Vec::new(),
         }
     }
 
     fn admit(&mut self, id: u64, prompt: &[u32]) -> usize {
         let found = self.cache.match_prefix(prefix(&prompt[..prompt.len() - 1]));
         assert!(self.cache.has_room(&found, prompt.len()));
-        self.cache
-            .admit(id, prefix(prompt), &self.fork_points, &found, &mut self.store);
+        self.cache.admit(
+            id,
+            prefix(prompt),
+            &self.fork_points,
+            &found,
+            &mut self.store,
+        );
         found.reusable
     }
 
@@ -74,8 +78,8 @@ fork_points: Vec::new(),
                 computed + 1
             };
             assert!(self.cache.reserve(1, end));
-let end = end.min(self.cache.reserved_tokens(1));
-self.step(1, &all[..end], computed, end);
+            let end = end.min(self.cache.reserved_tokens(1));
+            self.step(1, &all[..end], computed, end);
             computed = end;
         }
         self.cache.release(1, prefix(all), &mut self.store);

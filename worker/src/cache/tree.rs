@@ -28,8 +28,8 @@ pub enum Parent {
 /// In this order, the node that shares the most with some tokens is a neighbour of their own key.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Key {
-is_checkpoint: bool,
-parent: Parent,
+    is_checkpoint: bool,
+    parent: Parent,
     tokens: [u32; BLOCK_TOKENS],
     node: NodeId,
 }
@@ -38,11 +38,19 @@ impl Key {
     fn new(parent: Parent, tokens: &[u32], node: NodeId) -> Self {
         let mut padded = [NO_TOKEN; BLOCK_TOKENS];
         padded[..tokens.len()].copy_from_slice(tokens);
-        Self { is_checkpoint: false, parent, tokens: padded, node }
+        Self {
+            is_checkpoint: false,
+            parent,
+            tokens: padded,
+            node,
+        }
     }
 
     fn of_checkpoint(parent: Parent, tokens: &[u32], node: NodeId) -> Self {
-        Self { is_checkpoint: true, ..Self::new(parent, tokens, node) }
+        Self {
+            is_checkpoint: true,
+            ..Self::new(parent, tokens, node)
+        }
     }
 
     fn is_sibling_of(&self, other: &Self) -> bool {
@@ -124,7 +132,10 @@ impl PrefixTree {
         }
         (1..=tokens.len()).rev().find_map(|len| {
             let node = self.checkpoint_after(parent, &tokens[..len])?;
-            self.blocks(node).iter().all(Option::is_some).then_some((node, len))
+            self.blocks(node)
+                .iter()
+                .all(Option::is_some)
+                .then_some((node, len))
         })
     }
 
@@ -150,7 +161,7 @@ impl PrefixTree {
             None => self.nodes.push(node),
         }
         self.keys.insert(key);
-self.hold(key.parent);
+        self.hold(key.parent);
         id
     }
 

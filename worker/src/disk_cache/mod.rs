@@ -46,14 +46,14 @@ pub struct DiskCache {
 
 impl DiskCache {
     /// `arithmetic_id` must change with anything that changes the bits of a block. `backlog` blocks may
-/// wait to be written.
+    /// wait to be written.
     pub fn open(
         root: &Path,
         cap: u64,
         arithmetic_id: &str,
         block_bytes: usize,
-backlog: usize,
-) -> io::Result<Self> {
+        backlog: usize,
+    ) -> io::Result<Self> {
         let space = DiskBudget::open(root, cap)?;
         let entries = Entries::new(root, arithmetic_id);
         let (jobs, queue) = mpsc::sync_channel(backlog);
@@ -254,11 +254,9 @@ mod tests {
 
     fn read(root: &Path, id: &str, tokens: &[u32]) -> Option<(usize, u8)> {
         let mut block = [0; BLOCK];
-        let covered = DiskCache::open(root, u64::MAX, id, BLOCK, 16).unwrap().read(
-            Prefix { owner: 0, tokens },
-            block_start(tokens),
-            &mut block,
-        )?;
+        let covered = DiskCache::open(root, u64::MAX, id, BLOCK, 16)
+            .unwrap()
+            .read(Prefix { owner: 0, tokens }, block_start(tokens), &mut block)?;
         Some((covered, block[0]))
     }
 

@@ -61,7 +61,9 @@ impl Engine {
         }
         if plan.batch.tokens < plan.wanted_tokens {
             let tokens = plan.batch.tokens;
-            tracing::info!("-host-mem has room for steps of only {tokens} tokens, which slows long prompts");
+            tracing::info!(
+                "-host-mem has room for steps of only {tokens} tokens, which slows long prompts"
+            );
         }
         let cpu = CpuSettings {
             cpu: Cpu::select().map_err(Error::Setting)?,

@@ -238,7 +238,7 @@ impl Engine {
         };
         let id = format!("{} {}", self.runner.arithmetic_id(), self.settings.model_id);
         match DiskTier::open(folder, *cap, &id, &self.runner.program.kv) {
-Ok(tier) => self.runner.disk = Some(tier),
+            Ok(tier) => self.runner.disk = Some(tier),
             Err(error) => tracing::warn!("{error}"),
         }
     }

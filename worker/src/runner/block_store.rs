@@ -102,8 +102,12 @@ impl<W: PagedWeights> ModelRunner<W> {
         let len = cache.last_ending(prefix, have)?;
         cache.read(prefix.first(len), len - 1, entry)?;
         progress::mark();
-        let mut places = state.iter().zip(entry.chunks_exact(entry.len() / state.len()));
-        places.all(|(block, place)| self.write_blocks(&[*block], place).is_ok()).then_some(len)
+        let mut places = state
+            .iter()
+            .zip(entry.chunks_exact(entry.len() / state.len()));
+        places
+            .all(|(block, place)| self.write_blocks(&[*block], place).is_ok())
+            .then_some(len)
     }
 
     /// Blocks that are reused from memory are never computed again, so nothing else would bring
@@ -142,8 +146,14 @@ impl<W: PagedWeights> BlockStore for ModelRunner<W> {
         self.with_disk(|runner, disk| runner.write_checkpoint(disk, state, prefix));
     }
 
-    fn restore_checkpoint(&mut self, state: &[GroupBlock], prefix: Prefix, have: usize) -> Restored {
-        let covered = self.with_disk(|runner, disk| runner.read_checkpoint(disk, state, prefix, have));
+    fn restore_checkpoint(
+        &mut self,
+        state: &[GroupBlock],
+        prefix: Prefix,
+        have: usize,
+    ) -> Restored {
+        let covered =
+            self.with_disk(|runner, disk| runner.read_checkpoint(disk, state, prefix, have));
         covered.flatten().map_or(Restored::Miss, Restored::UpTo)
     }
 

@@ -75,7 +75,12 @@ impl<W: PagedWeights> ModelRunner<W> {
             gpu_times: Vec::new(),
             limits,
             placement: Placement::default(),
-            activations: Activations::new(limits.tokens, program.width, widths.token_inputs, widths.logits),
+            activations: Activations::new(
+                limits.tokens,
+                program.width,
+                widths.token_inputs,
+                widths.logits,
+            ),
             past_counts: Counts::default(),
             program,
         })

@@ -94,7 +94,10 @@ fn mixed_model() -> ModelSpec {
     spec.layers[2].norms.placement = NormPlacement::Stream;
     // With all in use, no rounding can change which are chosen.
     let experts = Experts { count: 3, used: 3 };
-    let expert = MlpSpec { width: 70, ..*spec.layers[3].ffn.mlp() };
+    let expert = MlpSpec {
+        width: 70,
+        ..*spec.layers[3].ffn.mlp()
+    };
     spec.layers[3].ffn = FeedForward::Moe(MoeSpec::new(experts, Routing::SoftmaxOverUsed, expert));
     spec
 }

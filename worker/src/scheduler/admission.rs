@@ -166,7 +166,13 @@ impl Scheduler {
 
     fn start(&mut self, mut sequence: Sequence, found: &PrefixMatch, store: &mut impl BlockStore) {
         let all = sequence.prefix(sequence.len());
-self.cache.admit(sequence.id(), all, &sequence.request.fork_points, found, store);
+        self.cache.admit(
+            sequence.id(),
+            all,
+            &sequence.request.fork_points,
+            found,
+            store,
+        );
         sequence.computed = found.reusable;
         sequence.matched = found.matched;
         sequence.urgency = (sequence.request.priority, sequence.remaining());

@@ -18,8 +18,8 @@ pub struct Request {
     /// The prompt, and then what an earlier worker generated for it.
     pub tokens: Vec<u32>,
     pub prompt_len: usize,
-/// The positions in the prompt, in order, at which later prompts are likely to part from it.
-pub fork_points: Vec<usize>,
+    /// The positions in the prompt, in order, at which later prompts are likely to part from it.
+    pub fork_points: Vec<usize>,
     pub max_tokens: usize,
     pub ignore_eos: bool,
     /// Whether to report the log-probability of each prompt token but the first.

@@ -71,7 +71,7 @@ impl World {
             owner: self.owner,
             priority,
             prompt_len: prompt.len(),
-fork_points: (1..prompt.len()).filter(|point| point % 47 == 0).collect(),
+            fork_points: (1..prompt.len()).filter(|point| point % 47 == 0).collect(),
             tokens: prompt,
             max_tokens,
             ignore_eos: false,
@@ -250,9 +250,9 @@ fn action() -> impl Strategy<Value = Action> {
 }
 
 const MODELS: [&[Layer]; 8] = [
-&[Recurrent],
-&[Recurrent, Causal],
-&[Causal, Recurrent, Recurrent, Recurrent],
+    &[Recurrent],
+    &[Recurrent, Causal],
+    &[Causal, Recurrent, Recurrent, Recurrent],
     &[Causal],
     &[Window(37)],
     &[Window(64), Window(64), Causal],

@@ -126,7 +126,11 @@ fn decode_submit(submit: Submit, grammar: Option<Grammar>) -> Command {
         priority: submit.priority,
         logits: LogitsTracker::new(&submit.prompt, settings.bias, penalties, grammar).map(Box::new),
         prompt_len: submit.prompt.len(),
-fork_points: submit.fork_points.iter().map(|point| *point as usize).collect(),
+        fork_points: submit
+            .fork_points
+            .iter()
+            .map(|point| *point as usize)
+            .collect(),
         tokens: [submit.prompt, submit.generated].concat(),
         max_tokens: submit.max_tokens as usize,
         ignore_eos: submit.ignore_eos,

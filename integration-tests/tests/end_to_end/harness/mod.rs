@@ -1,6 +1,7 @@
 //! Runs the real programs on tiny models. Most tests start with `Server::tiny(flags)`.
 
 mod bodies;
+pub mod family;
 mod gpu;
 mod http;
 mod process;

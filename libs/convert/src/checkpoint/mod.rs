@@ -9,6 +9,7 @@ mod text;
 mod tokenizer;
 mod weights;
 
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use jitllm_container::TextSpec;
@@ -17,9 +18,9 @@ use jitllm_model::{HeadOutput, ModelSpec, names};
 use crate::Error;
 use crate::config::Json;
 use crate::family::Family;
-use crate::family::rules::plain_name;
+use crate::family::rules::{is_in_layers, plain_name};
 use crate::rename::rename;
-use crate::source_model::SourceModel;
+use crate::source_model::{ONLY_TEXT, SourceModel};
 use crate::tensors::{SourceTensors, complete_spec, match_tensors};
 
 pub(crate) use pooling::settings_file as pooling_file;
@@ -91,6 +92,9 @@ impl Settings {
 
     pub fn read_text(mut self) -> Result<Description, Error> {
         let mut warnings = Vec::new();
+        if self.file.fields.contains_key("text_config") {
+            warnings.push(ONLY_TEXT.into());
+        }
         if let Some(pooling) = pooling::read(&self.folder, &self.file, &self.spec, &mut warnings)? {
             self.spec.head.output = HeadOutput::Embedding(pooling);
         }
@@ -131,9 +135,11 @@ impl Description {
             .map(|name| folder.join(name))
             .collect();
         let tensors = weights::read(&files, &Quantization::read(&config)?)?;
+        let ahead = layers_that_predict_ahead(&config, &spec)?;
         let used = tensors
             .into_iter()
-            .filter_map(|(name, tensor)| Some((plain_name(&name)?.to_owned(), tensor)));
+            .filter_map(|(name, tensor)| Some((plain_name(&name)?.to_owned(), tensor)))
+            .filter(|(name, _)| !is_in_layers(name, "layers.", &ahead));
         let mut tensors = rename(&spec, family.checkpoint_tensors, used)?;
         (family.prepare_tensors)(&config, &spec, &mut tensors)?;
 
@@ -167,6 +173,14 @@ impl Description {
             warnings,
         })
     }
+}
+
+/// They follow the model's last layer, and guess the tokens after the next. No op uses them.
+fn layers_that_predict_ahead(config: &Json, spec: &ModelSpec) -> Result<Range<usize>, Error> {
+    let count: Option<usize> = config
+        .get("num_nextn_predict_layers")?
+        .or(config.get("num_mtp_layers")?);
+    Ok(spec.layers.len()..spec.layers.len().saturating_add(count.unwrap_or(0)))
 }
 
 /// A tied matrix may have been saved under either of its names, or under both.

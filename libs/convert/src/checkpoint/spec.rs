@@ -24,13 +24,18 @@ const UNSUPPORTED_SETTINGS: [(&str, &str); 9] = [
 /// The family, and the language model's settings under Llama's keys.
 pub(super) fn find_family(file: &Json) -> Result<(&'static Family, Json), Error> {
     let model_type: String = file.require("model_type")?;
-    let (family, is_multimodal) = Family::of_model_type(&file.path, &model_type)?;
-    let mut fields: Map<String, Value> = serde_json::from_str(family.defaults).unwrap_or_default();
-    if is_multimodal {
-        fields.extend(file.require::<Map<String, Value>>("text_config")?);
-    } else {
-        fields.extend(file.fields.clone());
+    let (mut family, is_multimodal) = Family::of_model_type(&file.path, &model_type)?;
+    let mut own = file.fields.clone();
+    if let Some(text) = file.object("text_config")?.filter(|_| is_multimodal) {
+        let text_type: Option<String> = text.get("model_type")?;
+        if let Some(text_type) = text_type.filter(|text_type| *text_type != model_type) {
+            (family, _) = Family::of_model_type(&file.path, &text_type)?;
+        }
+        own = text.fields;
     }
+    refuse_other_tasks(file)?;
+    let mut fields: Map<String, Value> = serde_json::from_str(family.defaults).unwrap_or_default();
+    fields.extend(own);
     if let Some(value) = file.fields.get("quantization_config") {
         fields.insert("quantization_config".into(), value.clone());
     }
@@ -52,11 +57,11 @@ pub(super) fn find_family(file: &Json) -> Result<(&'static Family, Json), Error>
 pub(super) fn read(config: &Json, family: &Family, name: String) -> Result<ModelSpec, Error> {
     let mut spec = config::read_llama(config, name)?;
     spec.architecture = family.architecture.into();
-    refuse_unsupported(config)?;
+    refuse_unsupported(config, family)?;
     (family.describe)(&mut spec);
     config::read_activation(config, &mut spec)?;
-    config::rope::read(config, &mut spec)?;
     (family.read_config)(config, &mut spec)?;
+    config::rope::read(config, &mut spec)?;
 
     let lacks = |feature: &str| {
         let model_type = family.model_type;
@@ -79,11 +84,31 @@ pub(super) fn read(config: &Json, family: &Family, name: String) -> Result<Model
     Ok(spec)
 }
 
-fn refuse_unsupported(config: &Json) -> Result<(), Error> {
+/// Such a checkpoint has a supported model with another head.
+fn refuse_other_tasks(file: &Json) -> Result<(), Error> {
+    let tasks = [
+        "SequenceClassification",
+        "TokenClassification",
+        "QuestionAnswering",
+    ];
+    let classes: Vec<String> = file.get("architectures")?.unwrap_or_default();
+    match classes
+        .iter()
+        .find(|class| tasks.iter().any(|task| class.ends_with(task)))
+    {
+        Some(class) => Err(Error::unsupported(
+            &file.path,
+            format!("the classification head of {class:?}"),
+        )),
+        None => Ok(()),
+    }
+}
+
+fn refuse_unsupported(config: &Json, family: &Family) -> Result<(), Error> {
     super::Quantization::read(config)?;
     for (key, harmless) in UNSUPPORTED_SETTINGS {
         let value: Option<Value> = config.get(key)?;
-        if value.is_some() && value != harmless.parse().ok() {
+        if !family.own_keys.contains(&key) && value.is_some() && value != harmless.parse().ok() {
             return Err(Error::unsupported(
                 &config.path,
                 format!("the setting {key}"),

@@ -3,7 +3,7 @@
 pub(crate) mod json;
 pub(crate) mod rope;
 
-use jitllm_model::{Activation, Experts, LlamaShape, ModelSpec, Rope, RopePairing, Routing};
+use jitllm_model::{Activation, Experts, LlamaShape, Mixer, ModelSpec, Rope, RopePairing, Routing};
 pub(crate) use json::Json;
 
 use crate::Error;
@@ -65,6 +65,58 @@ pub(crate) fn read_experts(config: &Json, spec: &mut ModelSpec) -> Result<(), Er
         Some(true) | None => Routing::SoftmaxOverUsed,
     };
     spec.use_experts(experts, routing);
+    Ok(())
+}
+
+/// A list with one of the `known` names for each layer.
+pub(crate) fn layer_types(
+    config: &Json,
+    key: &str,
+    spec: &ModelSpec,
+    known: &[&str],
+) -> Result<Option<Vec<String>>, Error> {
+    let Some(types) = config.get::<Vec<String>>(key)? else {
+        return Ok(None);
+    };
+    if let Some(other) = types.iter().find(|name| !known.contains(&name.as_str())) {
+        return Err(Error::unsupported(
+            &config.path,
+            format!("a layer of the type {other:?}"),
+        ));
+    }
+    if types.len() < spec.layers.len() {
+        return Err(Error::damaged(
+            &config.path,
+            format!("{key} has too few entries"),
+        ));
+    }
+    Ok(Some(types))
+}
+
+/// Gives `mixer` to the layers that `layer_types` says are recurrent, or else that `otherwise` does.
+pub(crate) fn read_recurrent_layers(
+    config: &Json,
+    spec: &mut ModelSpec,
+    mixer: Mixer,
+    otherwise: impl Fn(usize) -> bool,
+) -> Result<(), Error> {
+    let known = [
+        "full_attention",
+        "attention",
+        "linear_attention",
+        "mamba",
+        "conv",
+    ];
+    let types = layer_types(config, "layer_types", spec, &known)?;
+    for (index, layer) in spec.layers.iter_mut().enumerate() {
+        let is_recurrent = match &types {
+            Some(types) => known[2..].contains(&types[index].as_str()),
+            None => otherwise(index),
+        };
+        if is_recurrent {
+            layer.mixer = mixer;
+        }
+    }
     Ok(())
 }
 

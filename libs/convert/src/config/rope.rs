@@ -1,6 +1,6 @@
 //! RoPE in config.json. transformers 5 moved the scaling, and theta with it, to `rope_parameters`.
 
-use jitllm_model::{LongRope, ModelSpec};
+use jitllm_model::{LongRope, ModelSpec, Rope};
 use serde_json::Map;
 
 use super::Json;
@@ -9,21 +9,47 @@ use crate::rope::{Scaling, Yarn, yarn_magnitude};
 
 const SECTIONS: [&str; 2] = ["rope_parameters", "rope_scaling"];
 
-/// Sets the one RoPE of a checked spec. A model without any is left alone.
+/// No config has this key, so it holds only for a family that has an alias for it.
+pub(crate) const ROTATED_SIZE: &str = "rotated values";
+
+/// Sets the first RoPE, and checks the spec. A model without any is left alone.
 pub(crate) fn read(config: &Json, spec: &mut ModelSpec) -> Result<(), Error> {
-    let head_size = spec
+    let first = spec
         .attentions()
-        .next()
-        .map_or(0, |attention| attention.head_size);
+        .find(|attention| attention.rope == Some(0));
+    let head_size = first.or(spec.attentions().next()).map_or(2, |attention| {
+        attention
+            .latent
+            .map_or(attention.head_size, |latent| latent.rope_size)
+    });
     let Some(rope) = spec.ropes.first_mut() else {
         return Ok(());
     };
     let settings = gather(config)?;
     rope.theta = settings.get("rope_theta")?.unwrap_or(10_000.0);
-    rope.dims = (head_size as f64 * settings.get("partial_rotary_factor")?.unwrap_or(1.0)) as usize;
+    let share: Option<f64> = settings.get("partial_rotary_factor")?;
+    let rotated = match share {
+        Some(share) => (head_size as f64 * share) as usize,
+        None => config.get(ROTATED_SIZE)?.unwrap_or(head_size),
+    };
+    // Its pairs and their frequencies are those of the whole head, but only the first ones turn.
+    let is_proportional = settings.get::<String>("rope_type")?.as_deref() == Some("proportional");
+    rope.dims = if is_proportional { head_size } else { rotated };
     spec.check()
         .map_err(|why| Error::invalid(&config.path, &why))?;
-    scale(&settings, spec)
+    if !is_proportional {
+        return scale(&settings, spec);
+    }
+    let factor = settings.get("factor")?.unwrap_or(1.0);
+    let divisor = |pair| {
+        if pair < rotated / 2 {
+            factor
+        } else {
+            Rope::STILL
+        }
+    };
+    spec.ropes[0].divisors = (0..head_size / 2).map(divisor).collect();
+    Ok(())
 }
 
 /// The theta of the layers with a sliding window, for families in which they have their own.
@@ -49,7 +75,7 @@ pub(crate) fn sliding_theta(config: &Json) -> Result<f32, Error> {
 }
 
 /// All of RoPE's settings as one object, in which the more specific place wins.
-fn gather(config: &Json) -> Result<Json, Error> {
+pub(crate) fn gather(config: &Json) -> Result<Json, Error> {
     let mut fields = Map::new();
     let outer = |key: &str| {
         let value = config.fields.get(key).filter(|value| !value.is_null())?;

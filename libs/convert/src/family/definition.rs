@@ -15,7 +15,8 @@ pub(crate) struct Family {
     pub architecture: &'static str,
     /// `model_type` in config.json.
     pub model_type: &'static str,
-    /// The `model_type` of checkpoints that have this family's settings in their `text_config`.
+    /// The `model_type` of checkpoints that have this family's settings in their `text_config`,
+    /// unless that names another.
     pub multimodal_type: Option<&'static str>,
     /// Makes the changes that hold for all of the family's models, whatever their source.
     pub describe: fn(&mut ModelSpec),
@@ -26,6 +27,9 @@ pub(crate) struct Family {
     pub aliases: &'static [(&'static str, &'static str)],
     /// Reads the family's own keys of config.json.
     pub read_config: fn(&Json, &mut ModelSpec) -> Result<(), Error>,
+    /// Keys of config.json and of a GGUF that the readers refuse for other families, since they
+    /// change the arithmetic.
+    pub own_keys: &'static [&'static str],
     /// Which layers config.json's `sliding_window` is for. With `None`, that key is refused.
     pub sliding_layers: Option<SlidingRule>,
     pub checkpoint_tensors: &'static [&'static [Rule]],
@@ -39,4 +43,6 @@ pub(crate) struct Family {
     pub read_gguf: fn(&GgufKeys, &mut ModelSpec) -> Result<(), Error>,
     /// Beside those that all families share.
     pub gguf_tensors: &'static [Rule],
+    /// Changes a GGUF's tensors, once they have been renamed.
+    pub prepare_gguf_tensors: fn(&ModelSpec, &mut SourceTensors),
 }

@@ -10,10 +10,11 @@ use crate::Error;
 use crate::config::{self, Json};
 use crate::gguf_keys::GgufKeys;
 use crate::rename::Rule;
+use crate::rope::Scaling;
 use crate::tensors::{SourceTensors, Transform};
 
 /// Every layer whose number, counted from 1, is a multiple of this attends to all positions.
-const FULL_ATTENTION_PERIOD: usize = 6;
+pub(super) const FULL_ATTENTION_PERIOD: usize = 6;
 
 pub(super) const GEMMA3: Family = Family {
     architecture: "gemma3",
@@ -42,13 +43,13 @@ pub(super) const GEMMA3: Family = Family {
     ..LLAMA
 };
 
-const NORMS: &[Rule] = &[
+pub(super) const NORMS: &[Rule] = &[
     Rule::Layer("layers.#.post_attention_layernorm", POST_ATTN_NORM),
     Rule::Layer("layers.#.pre_feedforward_layernorm", FFN_NORM),
     Rule::Layer("layers.#.post_feedforward_layernorm", POST_FFN_NORM),
 ];
 
-fn describe(spec: &mut ModelSpec) {
+pub(super) fn describe(spec: &mut ModelSpec) {
     spec.embedding.scale = (spec.width as f32).sqrt();
     for attention in spec.attentions_mut() {
         attention.qk_norm = Some(QkNorm::PerHead);
@@ -96,9 +97,16 @@ fn read_gguf(keys: &GgufKeys, spec: &mut ModelSpec) -> Result<(), Error> {
             attention.scale = 1.0 / ((width / attention.heads) as f32).sqrt();
         }
     }
+    // Some of Ollama's files leave out the scaling that the models with a long context have.
+    let is_from_ollama = keys.has_other_media()
+        || !keys.states("rope.freq_base")
+        || !keys.states("attention.layer_norm_rms_epsilon");
+    if is_from_ollama && spec.context >= 131_072 && spec.ropes[0].divisors.is_empty() {
+        Scaling::Linear { factor: 8.0 }.apply(&mut spec.ropes[0], &mut spec.context);
+    }
     if let Some(window) = keys.window(spec.layers.len(), FULL_ATTENTION_PERIOD)? {
         window.apply(spec);
-        window.use_own_rope(spec, keys.get("rope.freq_base_swa")?.unwrap_or(10_000.0));
+        window.use_own_rope(spec, keys.require("rope.freq_base_swa")?);
     }
     Ok(())
 }

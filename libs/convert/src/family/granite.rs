@@ -28,7 +28,7 @@ pub(super) const GRANITE_MOE: Family = Family {
     ..GRANITE
 };
 
-fn read_config(config: &Json, spec: &mut ModelSpec) -> Result<(), Error> {
+pub(super) fn read_config(config: &Json, spec: &mut ModelSpec) -> Result<(), Error> {
     let factor = |key| config.get::<f32>(key).map(|factor| factor.unwrap_or(1.0));
     spec.embedding.scale = factor("embedding_multiplier")?;
     spec.residual_scale = factor("residual_multiplier")?;
@@ -40,13 +40,31 @@ fn read_config(config: &Json, spec: &mut ModelSpec) -> Result<(), Error> {
     Ok(())
 }
 
-fn read_gguf(keys: &GgufKeys, spec: &mut ModelSpec) -> Result<(), Error> {
+pub(super) fn read_gguf(keys: &GgufKeys, spec: &mut ModelSpec) -> Result<(), Error> {
     spec.embedding.scale = keys.factor("embedding_scale")?.unwrap_or(1.0);
     spec.residual_scale = keys.factor("residual_scale")?.unwrap_or(1.0);
     divide_logits(spec, keys.factor("logit_scale")?.unwrap_or(1.0));
     // Granite's files use this key to switch RoPE off.
-    let key = "rope.scaling.finetuned";
-    keys.refuse_if(key, keys.get(key)? == Some(false))
+    if keys.get("rope.scaling.finetuned")? == Some(false) {
+        remove_rope(spec);
+    }
+    // Without experts, Granite 4 has only the shared one.
+    if let Some(width) = keys
+        .get("expert_shared_feed_forward_length")?
+        .filter(|_| spec.experts().is_none())
+    {
+        for layer in &mut spec.layers {
+            layer.ffn.mlp_mut().width = width;
+        }
+    }
+    Ok(())
+}
+
+pub(super) fn remove_rope(spec: &mut ModelSpec) {
+    spec.ropes.clear();
+    for attention in spec.attentions_mut() {
+        attention.rope = None;
+    }
 }
 
 fn divide_logits(spec: &mut ModelSpec, divisor: f32) {

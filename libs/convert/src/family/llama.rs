@@ -13,6 +13,7 @@ pub(super) const LLAMA: Family = Family {
     defaults: "{}",
     aliases: &[],
     read_config: |_, _| Ok(()),
+    own_keys: &[],
     sliding_layers: None,
     checkpoint_tensors: &[DECODER, FEED_FORWARD],
     prepare_tensors: |_, _, _| Ok(()),
@@ -20,4 +21,5 @@ pub(super) const LLAMA: Family = Family {
     gguf_epsilon_key: "attention.layer_norm_rms_epsilon",
     read_gguf: |_, _| Ok(()),
     gguf_tensors: &[],
+    prepare_gguf_tensors: |_, _| {},
 };

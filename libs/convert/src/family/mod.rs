@@ -1,14 +1,24 @@
 //! The model families that can be converted. ARCHITECTURE.md explains how to add one.
 
 mod bert;
+mod deepseek;
 mod definition;
 mod gemma3;
+mod gemma4;
+mod glm;
+mod gpt_oss;
 mod granite;
+mod granite_hybrid;
+mod lacking;
+mod layouts;
+mod lfm2;
 mod llama;
+mod minimax;
 mod mistral;
 mod olmo2;
 mod phi3;
 mod qwen;
+mod qwen_hybrid;
 pub(crate) mod rules;
 mod smollm3;
 
@@ -24,13 +34,27 @@ const FAMILIES: &[Family] = &[
     llama::LLAMA,
     mistral::MISTRAL,
     mistral::MIXTRAL,
+    mistral::MINISTRAL3,
     qwen::QWEN2,
     qwen::QWEN3,
     qwen::QWEN3_MOE,
+    qwen_hybrid::QWEN3_5,
+    qwen_hybrid::QWEN3_5_MOE,
+    qwen_hybrid::QWEN3_NEXT,
     gemma3::GEMMA3,
+    gemma4::GEMMA4,
+    gemma4::GEMMA4_UNIFIED,
+    gpt_oss::GPT_OSS,
+    glm::GLM4_MOE,
+    deepseek::DEEPSEEK_V3,
+    glm::GLM4_MOE_LITE,
+    minimax::MINIMAX_M2,
+    lfm2::LFM2,
+    lfm2::LFM2_MOE,
     phi3::PHI3,
     granite::GRANITE,
     granite::GRANITE_MOE,
+    granite_hybrid::GRANITE_HYBRID,
     smollm3::SMOLLM3,
     olmo2::OLMO2,
     bert::BERT,
@@ -41,6 +65,12 @@ const FAMILIES: &[Family] = &[
 
 impl Family {
     pub fn of_architecture(path: &Path, architecture: &str) -> Result<&'static Self, Error> {
+        let architecture = match architecture {
+            // Ollama's own names.
+            "gptoss" => "gpt-oss",
+            "glm4moelite" => "deepseek2",
+            name => name,
+        };
         find(path, architecture, |family| family.architecture)
     }
 
@@ -67,9 +97,14 @@ fn find(
         .ok_or_else(|| {
             let known: BTreeSet<_> = FAMILIES.iter().map(key).collect();
             let known = Vec::from_iter(known).join(", ");
+            let lacking =
+                lacking::building_block(name).map(|block| format!(", since jitllm lacks {block}"));
             Error::refused(
                 path,
-                format!("architecture not supported: {name:?}"),
+                format!(
+                    "architecture not supported: {name:?}{}",
+                    lacking.unwrap_or_default()
+                ),
                 format!("choose a model of one of these: {known}"),
             )
         })

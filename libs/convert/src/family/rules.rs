@@ -1,5 +1,7 @@
 //! The tensor names that many families share.
 
+use std::ops::Range;
+
 use jitllm_model::names::*;
 
 use crate::rename::Rule::{self, *};
@@ -12,10 +14,19 @@ const WRAPPERS: [&str; 5] = [
     "roberta.",
     "distilbert.",
 ];
-/// Parts for other tasks, and buffers that transformers computes afresh.
-const UNUSED: [&str; 8] = [
+/// The parts of a checkpoint that take in images or sound.
+const OTHER_MEDIA: [&str; 7] = [
     "vision_tower.",
+    "vision_embedder.",
+    "visual.",
+    "audio_tower.",
+    "embed_vision.",
+    "embed_audio.",
     "multi_modal_projector.",
+];
+/// Parts for other tasks, and buffers that transformers computes afresh.
+const UNUSED: [&str; 7] = [
+    "mtp.",
     "pooler.",
     "cls.",
     "vocab_",
@@ -32,9 +43,22 @@ pub(crate) fn plain_name(mut name: &str) -> Option<&str> {
     {
         name = rest;
     }
-    let is_unused = UNUSED.iter().any(|start| name.starts_with(start))
+    let is_unused = UNUSED
+        .iter()
+        .chain(&OTHER_MEDIA)
+        .any(|start| name.starts_with(start))
         || name.ends_with(".rotary_emb.inv_freq");
     (!is_unused).then_some(name)
+}
+
+/// Whether a tensor belongs to one of these layers. Its name starts with `prefix`, and then has the layer's number.
+pub(crate) fn is_in_layers(name: &str, prefix: &str, layers: &Range<usize>) -> bool {
+    let number = name
+        .strip_prefix(prefix)
+        .and_then(|rest| rest.split('.').next());
+    number
+        .and_then(|number| number.parse().ok())
+        .is_some_and(|layer| layers.contains(&layer))
 }
 
 const QKV: &[&str] = &[ATTN_Q, ATTN_K, ATTN_V];
@@ -80,11 +104,29 @@ pub(super) const EXPERTS: &[Rule] = &[
     Stacked("layers.#.block_sparse_moe.experts.down_proj", &[FFN_DOWN]),
     Stacked("layers.#.mlp.experts.gate_up_proj", GATE_UP),
     Stacked("layers.#.mlp.experts.down_proj", &[FFN_DOWN]),
+    Bias(
+        "layers.#.mlp.gate.e_score_correction_bias",
+        ROUTER_CORRECTION,
+    ),
+    Layer("layers.#.mlp.shared_experts.gate_proj", SHARED_GATE),
+    Layer("layers.#.mlp.shared_experts.up_proj", SHARED_UP),
+    Layer("layers.#.mlp.shared_experts.down_proj", SHARED_DOWN),
 ];
+
+/// For the GGUF files that give this name to the norm before the feed-forward network.
+pub(super) const POST_ATTENTION_IS_FFN_NORM: Rule = Layer("blk.#.post_attention_norm", FFN_NORM);
 
 /// A `.jlm` file's names are GGUF's, so few need rules.
 pub(crate) const GGUF: &[Rule] = &[
     Fused("blk.#.attn_qkv", QKV),
+    Layer("blk.#.ffn_gate", FFN_GATE),
+    Layer("blk.#.ffn_up", FFN_UP),
+    Layer("blk.#.ffn_down", FFN_DOWN),
+    Bias("blk.#.exp_probs_b", ROUTER_CORRECTION),
+    Bias("blk.#.ssm_dt", SSM_STEP),
+    Layer("blk.#.ssm_a", SSM_RATE),
+    Layer("blk.#.ssm_d", SSM_SKIP),
+    Rearranged("blk.#.ssm_conv1d", super::layouts::convolution),
     Stacked("blk.#.ffn_gate_exps", &[FFN_GATE]),
     Stacked("blk.#.ffn_up_exps", &[FFN_UP]),
     Stacked("blk.#.ffn_gate_up_exps", GATE_UP),

@@ -12,18 +12,20 @@ use jitllm_container::TextSpec;
 
 use crate::Error;
 use crate::family::Family;
-use crate::family::rules::GGUF;
+use crate::family::rules::{GGUF, is_in_layers};
+use crate::gguf_keys::metadata::{Metadata, Value};
+use crate::gguf_keys::{GgufKeys, is_for_other_media};
 use crate::input::Input;
 use crate::rename::rename;
-use crate::source_model::{SourceModel, check_text};
+use crate::source_model::{ONLY_TEXT, SourceModel, check_text};
 use crate::tensors::{SourceTensors, complete_spec, match_tensors};
 use header::Header;
 pub(crate) use split::shard_names;
 
 pub(crate) fn open(path: &Path) -> Result<SourceModel, Error> {
-    let shards = split::read_shards(path)?;
-    let metadata = &shards[0].metadata;
-    let family = Family::of_architecture(path, metadata.require("general.architecture")?)?;
+    let mut shards = split::read_shards(path)?;
+    let family =
+        Family::of_architecture(path, shards[0].metadata.require("general.architecture")?)?;
     let mut tensors = SourceTensors::new();
     shards
         .iter()
@@ -35,7 +37,18 @@ pub(crate) fn open(path: &Path) -> Result<SourceModel, Error> {
             "choose a GGUF of a whole model",
         ));
     }
-    let mut spec = spec::read(metadata, family, &mut tensors)?;
+    let keys = keys_of(&shards[0].metadata, family, &tensors)?;
+    let mut spec = spec::read(&keys, family)?;
+    let mut warnings = Vec::from_iter(keys.has_other_media().then(|| ONLY_TEXT.into()));
+    let ahead = spec::layers_that_predict_ahead(&keys)?;
+    tensors.retain(|name, _| {
+        !is_for_other_media(name)
+            && !name.starts_with("mtp.")
+            && !is_in_layers(name, "blk.", &ahead)
+    });
+    spec::take_rope_factors(&mut spec, &mut tensors)?;
+    drop_markers_without_embedding(&mut shards[0].metadata, spec.vocab_size)?;
+    let metadata = &shards[0].metadata;
     let mut text = text::read(metadata)?;
     text.closing = text.closing.filter(|_| spec.pooling().is_some());
     let tokens = text::token_count(metadata)?;
@@ -46,11 +59,11 @@ pub(crate) fn open(path: &Path) -> Result<SourceModel, Error> {
         ));
     }
     check_text(path, &text)?;
-    let mut warnings = Vec::new();
     if metadata.get("tokenizer.ggml.add_eos_token")? == Some(true) && text.closing.is_none() {
         warnings.push("tokenizer.ggml.add_eos_token is set, but prompts get no end token".into());
     }
     let mut tensors = rename(&spec, &[family.gguf_tensors, GGUF], tensors)?;
+    (family.prepare_gguf_tensors)(&spec, &mut tensors);
     complete_spec(path, &mut spec, &mut tensors)?;
     let tensors = match_tensors(path, &spec, tensors)?;
     let files = shards
@@ -66,6 +79,37 @@ pub(crate) fn open(path: &Path) -> Result<SourceModel, Error> {
     })
 }
 
+fn keys_of<'a>(
+    metadata: &'a Metadata,
+    family: &Family,
+    tensors: &'a SourceTensors,
+) -> Result<GgufKeys<'a>, Error> {
+    Ok(GgufKeys {
+        metadata,
+        prefix: metadata.require("general.architecture")?,
+        architecture: family.architecture,
+        tensors,
+    })
+}
+
+/// Ollama's files may list tokens that stand for images, after all that the text model knows.
+fn drop_markers_without_embedding(metadata: &mut Metadata, vocab_size: usize) -> Result<(), Error> {
+    const ORDINARY: i64 = 1;
+    let types: Vec<i64> = metadata
+        .get("tokenizer.ggml.token_type")?
+        .unwrap_or_default();
+    if types.len() <= vocab_size || types[vocab_size..].contains(&ORDINARY) {
+        return Ok(());
+    }
+    for list in ["tokens", "scores", "token_type"] {
+        if let Some(Value::List(items)) = metadata.values.get_mut(&format!("tokenizer.ggml.{list}"))
+        {
+            items.truncate(vocab_size);
+        }
+    }
+    Ok(())
+}
+
 /// Looks for a refusal in the header of a file that may be partly downloaded, and lists its tensors.
 pub(crate) fn preview(input: Input) -> Result<SourceTensors, Error> {
     let header = Header::of(input)?;
@@ -75,11 +119,18 @@ pub(crate) fn preview(input: Input) -> Result<SourceTensors, Error> {
         .metadata
         .get("general.architecture")?
         .filter(|_| header.metadata.values.contains_key("tokenizer.ggml.model"));
-    architecture
+    let family = architecture
         .map(|name| Family::of_architecture(path, name))
         .transpose()?;
     let mut tensors = SourceTensors::new();
     header.add_tensors(&mut tensors)?;
+    // What seems damaged may only be in another file of a split model.
+    if let Some(family) = family
+        && let Err(refusal @ Error::Refused { .. }) =
+            spec::read(&keys_of(&header.metadata, family, &tensors)?, family)
+    {
+        return Err(refusal);
+    }
     architecture
         .map(|_| check_text(path, &text::read(&header.metadata)?))
         .transpose()?;

@@ -1,32 +1,34 @@
 //! Makes a model's spec from GGUF keys: a Llama first, and then what its family changes.
 
+use std::ops::Range;
+
 use jitllm_model::{
-    Experts, HeadOutput, LlamaShape, LongRope, ModelSpec, Pooling, Rope, Routing, names,
+    Experts, FeedForward, HeadOutput, LlamaShape, LongRope, ModelSpec, MoeSpec, Pooling, Rope,
+    Routing, SharedExpert, names,
 };
 
 use crate::Error;
 use crate::family::Family;
 use crate::gguf_keys::GgufKeys;
-use crate::gguf_keys::metadata::Metadata;
+
 use crate::rope::{Scaling, Yarn, yarn_magnitude};
 use crate::tensors::SourceTensors;
 
-/// Removes from `tensors` those that are settings rather than weights.
-pub(super) fn read(
-    metadata: &Metadata,
-    family: &Family,
-    tensors: &mut SourceTensors,
-) -> Result<ModelSpec, Error> {
-    let keys = GgufKeys {
-        metadata,
-        architecture: family.architecture,
-    };
-    let mut spec = read_llama(&keys, family, tensors)?;
+const HEADS: &str = "attention.head_count";
+const KV_HEADS: &str = "attention.head_count_kv";
+/// Tensors that hold RoPE's divisors.
+const PLAIN_FACTORS: &str = "rope_freqs.weight";
+const SHORT_FACTORS: &str = "rope_factors_short.weight";
+const LONG_FACTORS: &str = "rope_factors_long.weight";
+
+/// It reads no tensor's values, so it works on a header. [`take_rope_factors`] completes it.
+pub(super) fn read(keys: &GgufKeys, family: &Family) -> Result<ModelSpec, Error> {
+    let mut spec = read_llama(keys, family)?;
     spec.architecture = family.architecture.into();
     (family.describe)(&mut spec);
-    refuse_unsupported(&keys, &spec)?;
-    read_pooling(&keys, &mut spec)?;
-    read_rope_scaling(&keys, &mut spec, tensors)?;
+    refuse_unsupported(keys, family, &spec)?;
+    read_pooling(keys, &mut spec)?;
+    read_rope_scaling(keys, &mut spec)?;
     if let Some(scale) = keys.factor("attention.scale")? {
         for attention in spec.attentions_mut() {
             attention.scale = scale;
@@ -38,54 +40,65 @@ pub(super) fn read(
         keys.refuse_if("attention.sliding_window", !spec.is_causal())?;
         window.apply(&mut spec);
     }
-    (family.read_gguf)(&keys, &mut spec)?;
-    spec.check()
-        .map_err(|why| Error::invalid(&metadata.path, &why))?;
+    (family.read_gguf)(keys, &mut spec)?;
+
+    let path = &keys.metadata.path;
+    for key in [HEADS, KV_HEADS] {
+        let counts = keys.per_layer(key, spec.layers.len())?.unwrap_or_default();
+        if spec
+            .layers
+            .iter()
+            .zip(counts)
+            .any(|(layer, count)| count == 0 && layer.attention().is_some())
+        {
+            return Err(Error::unsupported(path, "a layer without attention"));
+        }
+    }
+    spec.check().map_err(|why| Error::invalid(path, &why))?;
     Ok(spec)
 }
 
+/// The layers after the model's last, which guess the tokens after the next. No op uses them.
+pub(super) fn layers_that_predict_ahead(keys: &GgufKeys) -> Result<Range<usize>, Error> {
+    let all: usize = keys.require("block_count")?;
+    Ok(all.saturating_sub(keys.get("nextn_predict_layers")?.unwrap_or(0))..all)
+}
+
 /// A checked Llama of the file's sizes, with its experts.
-fn read_llama(
-    keys: &GgufKeys,
-    family: &Family,
-    tensors: &SourceTensors,
-) -> Result<ModelSpec, Error> {
+fn read_llama(keys: &GgufKeys, family: &Family) -> Result<ModelSpec, Error> {
     let path = &keys.metadata.path;
+    let invalid = |why| Error::invalid(path, &why);
+    let layers = layers_that_predict_ahead(keys)?.start;
+    ModelSpec::check_layer_count(layers).map_err(invalid)?;
     let width: usize = keys.require("embedding_length")?;
-    let heads: usize = keys.require("attention.head_count")?;
+    let heads = match keys.per_layer(HEADS, layers)? {
+        Some(heads) => heads,
+        None => keys.require(HEADS)?,
+    };
+    let most_heads = heads.iter().copied().max().unwrap_or(0);
+    // With latent attention, the plain key has the size of what is cached.
     let head_size = keys
-        .get("attention.key_length")?
-        .unwrap_or(width / heads.max(1));
-    let Some(embedding) = tensors.get(names::EMBEDDING) else {
+        .get("attention.key_length_mla")?
+        .or(keys.get("attention.key_length")?);
+    let head_size = head_size.unwrap_or(width / most_heads.max(1));
+    let Some(embedding) = keys.tensors.get(names::EMBEDDING) else {
         return Err(Error::damaged(
             path,
             format!("tensor {} is missing", names::EMBEDDING),
         ));
     };
-    // Mixtral's architecture is `llama`, so any family may have experts.
-    let experts = match keys.get("expert_count")? {
-        None | Some(0) => None,
-        Some(count) => Some(Experts {
-            count,
-            used: keys.require("expert_used_count")?,
-        }),
-    };
-    let ffn_width = match keys.get("expert_feed_forward_length")? {
-        Some(expert_width) if experts.is_some() => expert_width,
-        _ => keys.require("feed_forward_length")?,
-    };
     let shape = LlamaShape {
-        layers: keys.require("block_count")?,
+        layers,
         width,
-        ffn_width,
-        heads,
-        kv_heads: keys.get("attention.head_count_kv")?.unwrap_or(heads),
+        ffn_width: 0,
+        heads: most_heads,
+        kv_heads: most_heads,
         head_size,
         vocab_size: embedding.shape.first().map_or(0, |rows| *rows as usize),
         context: keys.require("context_length")?,
         norm_epsilon: keys.require(family.gguf_epsilon_key)?,
         rope: Rope::plain(
-            keys.get("rope.freq_base")?.unwrap_or(10_000.0),
+            keys.require("rope.freq_base")?,
             keys.get("rope.dimension_count")?
                 .unwrap_or(head_size / 2 * 2),
             family.gguf_pairing,
@@ -98,33 +111,77 @@ fn read_llama(
             .into_owned()
     };
     let name = keys.metadata.get("general.name")?.unwrap_or_else(file_stem);
-    let invalid = |why| Error::invalid(path, &why);
-    ModelSpec::check_layer_count(shape.layers).map_err(invalid)?;
     let mut spec = ModelSpec::llama(name, shape);
-    if let Some(experts) = experts {
-        spec.use_experts(experts, Routing::SoftmaxOverUsed);
+    let kv_heads = keys.per_layer(KV_HEADS, layers)?.unwrap_or(heads.clone());
+    for (layer, attention) in spec.attentions_mut().enumerate() {
+        // A layer without heads is left for its family to replace.
+        if heads[layer] > 0 && kv_heads[layer] > 0 {
+            attention.heads = heads[layer];
+            attention.kv_heads = kv_heads[layer];
+        }
     }
+    read_networks(keys, &mut spec)?;
     spec.check().map_err(invalid)?;
     Ok(spec)
 }
 
-fn refuse_unsupported(keys: &GgufKeys, spec: &ModelSpec) -> Result<(), Error> {
+/// Mixtral's architecture is `llama`, so any family may have experts.
+fn read_networks(keys: &GgufKeys, spec: &mut ModelSpec) -> Result<(), Error> {
+    let layers = spec.layers.len();
+    let count = keys.get("expert_count")?.unwrap_or(0);
+    let dense_layers = match count {
+        0 => layers,
+        _ => keys.get("leading_dense_block_count")?.unwrap_or(0),
+    };
+    let widths = keys.per_layer("feed_forward_length", layers)?;
+    let expert_widths = keys.per_layer("expert_feed_forward_length", layers)?;
+    for (index, layer) in spec.layers.iter_mut().enumerate() {
+        let is_dense = index < dense_layers;
+        let mlp = layer.ffn.mlp_mut();
+        mlp.width = match expert_widths
+            .as_ref()
+            .filter(|_| !is_dense)
+            .or(widths.as_ref())
+        {
+            Some(widths) => widths[index],
+            None => keys.require("feed_forward_length")?,
+        };
+        if is_dense {
+            continue;
+        }
+        let used = keys.require("expert_used_count")?;
+        let shared = keys
+            .rows_of(index, names::SHARED_UP)
+            .map(|width| SharedExpert {
+                width,
+                is_weighed: keys.rows_of(index, names::SHARED_ROUTER).is_some(),
+            });
+        layer.ffn = FeedForward::Moe(MoeSpec {
+            shared,
+            ..MoeSpec::new(Experts { count, used }, Routing::SoftmaxOverUsed, *mlp)
+        });
+    }
+    Ok(())
+}
+
+fn refuse_unsupported(keys: &GgufKeys, family: &Family, spec: &ModelSpec) -> Result<(), Error> {
+    let refuse_if = |key, applies| keys.refuse_if(key, applies && !family.own_keys.contains(&key));
     let key = "attention.value_length";
     if let Some(size) = keys.get::<usize>(key)? {
-        keys.refuse_if(
+        refuse_if(
             key,
             spec.attentions()
                 .any(|attention| attention.head_size != size),
         )?;
     }
     let key = "attention.causal";
-    keys.refuse_if(key, keys.get(key)? == Some(!spec.is_causal()))?;
+    refuse_if(key, keys.get(key)? == Some(!spec.is_causal()))?;
     for key in [
         "final_logit_softcapping",
         "attn_logit_softcapping",
         "rope.scaling.yarn_log_multiplier",
     ] {
-        keys.refuse_if(key, keys.factor(key)?.is_some())?;
+        refuse_if(key, keys.factor(key)?.is_some())?;
     }
     Ok(())
 }
@@ -144,8 +201,8 @@ fn read_pooling(keys: &GgufKeys, spec: &mut ModelSpec) -> Result<(), Error> {
     Ok(())
 }
 
-fn read_rope_scaling(
-    keys: &GgufKeys,
+/// Moves the tensors that hold RoPE's divisors into the spec.
+pub(super) fn take_rope_factors(
     spec: &mut ModelSpec,
     tensors: &mut SourceTensors,
 ) -> Result<(), Error> {
@@ -153,22 +210,34 @@ fn read_rope_scaling(
         return Ok(());
     };
     let pairs = rope.dims / 2;
-    let mut divisors = |name: &str| {
+    let mut take = |name| {
         tensors
             .remove(name)
             .map(|tensor| tensor.read_vector(pairs))
             .transpose()
     };
-    let plain = divisors("rope_freqs.weight")?;
-    let short = divisors("rope_factors_short.weight")?;
-    let long = divisors("rope_factors_long.weight")?;
+    if let Some(factors) = take(PLAIN_FACTORS)?.or(take(SHORT_FACTORS)?) {
+        rope.divisors.resize(pairs, 1.0);
+        for (divisor, factor) in rope.divisors.iter_mut().zip(factors) {
+            *divisor *= factor;
+        }
+    }
+    if let Some((long, factors)) = rope.long.as_mut().zip(take(LONG_FACTORS)?) {
+        long.divisors = factors;
+    }
+    Ok(())
+}
+
+fn read_rope_scaling(keys: &GgufKeys, spec: &mut ModelSpec) -> Result<(), Error> {
+    let Some(rope) = spec.ropes.first_mut() else {
+        return Ok(());
+    };
     let original_context = keys
         .get("rope.scaling.original_context_length")?
         .unwrap_or(spec.context);
-    rope.divisors = plain.or(short).unwrap_or_default();
-    rope.long = long.map(|divisors| LongRope {
+    rope.long = keys.tensors.contains_key(LONG_FACTORS).then_some(LongRope {
         original_context,
-        divisors,
+        divisors: Vec::new(),
     });
     rope.magnitude = keys.factor("rope.scaling.attn_factor")?;
 
@@ -176,8 +245,14 @@ fn read_rope_scaling(
         .factor("rope.scaling.factor")?
         .or(keys.factor("rope.scale_linear")?);
     let factor = factor.map_or(1.0, f64::from);
-    let scaling = match keys.get("rope.scaling.type")?.unwrap_or("linear") {
-        "none" => return Ok(()),
+    // Ollama's files of gpt-oss do not name the type.
+    let usual = if keys.architecture == "gpt-oss" {
+        "yarn"
+    } else {
+        "linear"
+    };
+    let scaling = match keys.get("rope.scaling.type")?.unwrap_or(usual) {
+        "none" | "default" | "" => return Ok(()),
         "longrope" if rope.long.is_some() => return Ok(()),
         "linear" | "yarn" if factor == 1.0 => return Ok(()),
         "linear" => Scaling::Linear { factor },

@@ -28,6 +28,10 @@ impl Quant {
         use WeightType::*;
         let is_head =
             plan.name == names::OUTPUT || plan.name == names::EMBEDDING && spec.has_tied_output();
+        // These are small, and an error in a decay adds up over all later tokens.
+        let sets_decays = [names::SSM_STEP, names::SSM_STRENGTH]
+            .iter()
+            .any(|part| plan.name.contains(part));
         let layers = spec.layers.len();
         let is_sensitive = |layer: usize| {
             let is_outer = layer < layers / 8 || layer >= 7 * layers / 8;
@@ -37,7 +41,7 @@ impl Quant {
                 && (is_outer || (layer - layers / 8) % 3 == 2)
         };
         let choices: &[_] = match self {
-            Self::Q4_0 | Self::Q4_K if is_head => &[Q6_K, Q8_0],
+            Self::Q4_0 | Self::Q4_K if is_head || sets_decays => &[Q6_K, Q8_0],
             Self::Q4_K
                 if plan
                     .group

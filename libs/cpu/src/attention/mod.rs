@@ -62,10 +62,10 @@ struct Task {
     first_token: usize,
     kv_head: usize,
     rows: Range<usize>,
-/// Those of the first wave.
-spans: Range<usize>,
-/// After the last span that any of its rows sees.
-end: usize,
+    /// Those of the first wave.
+    spans: Range<usize>,
+    /// After the last span that any of its rows sees.
+    end: usize,
 }
 
 /// The plan and the results of one step's attention.
@@ -94,10 +94,10 @@ impl Attention {
             tasks: Vec::new(),
             tokens: Vec::new(),
             partials: Vec::new(),
-wave_spans: 0,
-waves: 0,
-merged: Vec::new(),
-}
+            wave_spans: 0,
+            waves: 0,
+            merged: Vec::new(),
+        }
     }
 
     /// The most memory that steps of `tokens` tokens within `context` positions use.
@@ -109,7 +109,7 @@ merged: Vec::new(),
         context: usize,
     ) -> usize {
         let spans = context.div_ceil(SPAN).min(WAVE_SPANS + 1);
-let shared_rows = threads * TILES_PER_THREAD * MAX_TILE_ROWS * spans;
+        let shared_rows = threads * TILES_PER_THREAD * MAX_TILE_ROWS * spans;
         let rows = (tokens * spec.heads).max(shared_rows);
         4 * rows * partial_len(spec.kv_shape()) + threads * size_of::<Scratch>()
     }
@@ -130,7 +130,9 @@ let shared_rows = threads * TILES_PER_THREAD * MAX_TILE_ROWS * spans;
         let tiles = shape.kv_heads * chunks.iter().map(tiles_of).sum::<usize>();
         let threads = self.scratch.len();
         let splits_spans = threads > 1 && tiles < threads * TILES_PER_THREAD;
-        let all_rows = shape.kv_heads * heads_per_kv_head * chunks.iter().map(|chunk| chunk.len).sum::<usize>();
+        let all_rows = shape.kv_heads
+            * heads_per_kv_head
+            * chunks.iter().map(|chunk| chunk.len).sum::<usize>();
         self.wave_spans = threads * TILES_PER_THREAD * MAX_TILE_ROWS * WAVE_SPANS / all_rows.max(1);
         self.waves = 1;
         self.tasks.clear();
@@ -157,7 +159,10 @@ let shared_rows = threads * TILES_PER_THREAD * MAX_TILE_ROWS * spans;
                             chunk: index,
                             first_token,
                             kv_head,
-                            rows, spans, end });
+                            rows,
+                            spans,
+                            end,
+                        });
                     }
                 }
             }
@@ -188,7 +193,7 @@ let shared_rows = threads * TILES_PER_THREAD * MAX_TILE_ROWS * spans;
         queries: &Rows,
     ) {
         let shape = spec.kv_shape();
-assert!(shape.head_size <= MAX_HEAD_SIZE);
+        assert!(shape.head_size <= MAX_HEAD_SIZE);
         let heads_per_kv_head = spec.heads_per_kv_head();
         let geometry = Geometry {
             shape,
@@ -209,16 +214,24 @@ assert!(shape.head_size <= MAX_HEAD_SIZE);
     fn merge_wave(&mut self, pool: &mut Pool, wave: usize, geometry: Geometry) {
         let heads = geometry.shape.kv_heads * geometry.heads_per_kv_head;
         let sums = self.merged.chunks_exact_mut(partial_len(geometry.shape));
-        pool.for_each(sums.take(self.tokens.len() * heads).enumerate(), |(row, sum), _| {
-            let token = &self.tokens[row / heads];
-            let parts = token.parts.saturating_sub(wave * self.wave_spans);
-            let parts = token.parts_of(&self.partials, geometry, row % heads, parts.min(self.wave_spans));
-            self.cpu.run(MergeWave {
-                parts,
-                is_first: wave == 0,
-                sum,
-            });
-        });
+        pool.for_each(
+            sums.take(self.tokens.len() * heads).enumerate(),
+            |(row, sum), _| {
+                let token = &self.tokens[row / heads];
+                let parts = token.parts.saturating_sub(wave * self.wave_spans);
+                let parts = token.parts_of(
+                    &self.partials,
+                    geometry,
+                    row % heads,
+                    parts.min(self.wave_spans),
+                );
+                self.cpu.run(MergeWave {
+                    parts,
+                    is_first: wave == 0,
+                    sum,
+                });
+            },
+        );
     }
 
     fn run_wave(
@@ -231,7 +244,11 @@ assert!(shape.head_size <= MAX_HEAD_SIZE);
         queries: &Rows,
     ) {
         let Some(geometry) = self.planned else { return };
-        let Geometry { shape, heads_per_kv_head, .. } = geometry;
+        let Geometry {
+            shape,
+            heads_per_kv_head,
+            ..
+        } = geometry;
         let skipped = wave * self.wave_spans;
         let mut rest = &mut self.partials[..];
         let tasks = self.tasks.iter().map(|task| {

@@ -67,16 +67,30 @@ impl Kernel for Read<'_> {
 
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
-        let Self { geometry, partials, token, sinks, out } = self;
+        let Self {
+            geometry,
+            partials,
+            token,
+            sinks,
+            out,
+        } = self;
         let len = partial_len(geometry.shape);
         let mut merged = [0.0; MAX_HEAD_SIZE + 2];
-        for (head, out) in out.chunks_exact_mut(geometry.shape.value_size()).enumerate() {
+        for (head, out) in out
+            .chunks_exact_mut(geometry.shape.value_size())
+            .enumerate()
+        {
             let mut parts = token.parts_of(partials, geometry, head, token.parts);
             let sum = if token.parts == 1 {
                 parts.next().unwrap_or_default()
             } else {
                 let sum = &mut merged[..len];
-                MergeWave { parts, is_first: true, sum }.run(s);
+                MergeWave {
+                    parts,
+                    is_first: true,
+                    sum,
+                }
+                .run(s);
                 &merged[..len]
             };
             let mut weight = sum[len - 1];

@@ -151,7 +151,7 @@ impl<const R: usize> Attend<'_, R> {
             for (scaled, value) in row.iter_mut().zip(query) {
                 *scaled = value * scale;
             }
-row[query.len()..query.len().next_multiple_of(LANES)].fill(0.0);
+            row[query.len()..query.len().next_multiple_of(LANES)].fill(0.0);
         }
         let Scratch {
             queries,
@@ -224,8 +224,8 @@ row[query.len()..query.len().next_multiple_of(LANES)].fill(0.0);
                             .start
                             .saturating_sub(block * BLOCK_TOKENS)
                             .min(BLOCK_TOKENS);
-                        let keys =
-                            cache.whole((first_block + SPAN / BLOCK_TOKENS + block).min(last_block));
+                        let keys = cache
+                            .whole((first_block + SPAN / BLOCK_TOKENS + block).min(last_block));
                         let next = [&keys[slab * BLOCK_TOKENS..]];
                         sums = add_strips(
                             s,

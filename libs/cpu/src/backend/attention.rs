@@ -28,7 +28,8 @@ impl<W> Step<'_, W> {
             let (cos, rest) = inputs.row(index)[rotation.table_offset..].split_at(rotation.dims);
             let (sin, rest) = rest.split_at(rotation.dims);
             let rotate = |heads: &mut [f32]| {
-                self.cpu.rotate(heads, head_size, rotation.start, cos, sin, adjacent);
+                self.cpu
+                    .rotate(heads, head_size, rotation.start, cos, sin, adjacent);
             };
             rotate(&mut row[..attention.query_width()]);
             if attention.kv_from.is_none() {

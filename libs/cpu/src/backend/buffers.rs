@@ -17,7 +17,7 @@ pub struct Buffers {
     pub split_input: Input,
     pub hidden: Rows,
     pub output: Rows,
-pub side: Rows,
+    pub side: Rows,
     pub attention: Attention,
     pub routes: Routes,
     /// One for each thread.
@@ -29,12 +29,14 @@ impl Buffers {
         let widths = program.buffer_widths();
         let routed_rows = widths.routed_rows(settings.tokens);
         let rows = settings.tokens.max(routed_rows);
-let hidden = Rows::largest(&widths.hidden_shapes(settings.tokens));
+        let hidden = Rows::largest(&widths.hidden_shapes(settings.tokens));
         Self {
             input: Input::new(settings.tokens, widths.input),
-            split_input: Input::for_shapes(&widths.split_input_shapes(settings.tokens, program.width)),
-hidden: Rows::new(hidden.rows, hidden.width),
-side: Rows::new(settings.tokens, widths.side),
+            split_input: Input::for_shapes(
+                &widths.split_input_shapes(settings.tokens, program.width),
+            ),
+            hidden: Rows::new(hidden.rows, hidden.width),
+            side: Rows::new(settings.tokens, widths.side),
             output: Rows::new(rows, program.width),
             attention: Attention::new(settings.cpu, settings.threads),
             routes: Routes::default(),
@@ -53,11 +55,18 @@ mod tests {
     /// The planner reserves this memory without depending on this crate.
     #[test]
     fn the_planner_knows_their_size() {
-        let dense = jitllm_container::seeded::llama("1b").unwrap();
+        let dense = jitllm_container::seeded::shape("1b").unwrap();
         let mut mixture = dense.clone();
         mixture.use_experts(Experts { count: 8, used: 3 }, Routing::SoftmaxOverUsed);
-        let [hybrid, latent] = ["hybrid", "latent"].map(|name| jitllm_container::seeded::shape(name).unwrap());
-for (spec, tokens, threads) in [(&dense, 1, 64), (&dense, 300, 2), (&mixture, 37, 5), (&hybrid, 99, 3), (&latent, 99, 3)] {
+        let [hybrid, latent] =
+            ["hybrid", "latent"].map(|name| jitllm_container::seeded::shape(name).unwrap());
+        for (spec, tokens, threads) in [
+            (&dense, 1, 64),
+            (&dense, 300, 2),
+            (&mixture, 37, 5),
+            (&hybrid, 99, 3),
+            (&latent, 99, 3),
+        ] {
             let program = Program::new(spec, 5000);
             let widths = program.buffer_widths();
             let settings = CpuSettings {
@@ -68,14 +77,15 @@ for (spec, tokens, threads) in [(&dense, 1, 64), (&dense, 300, 2), (&mixture, 37
             };
             let buffers = Buffers::new(&program, settings);
             let attention = spec.attentions().next().unwrap();
-            let bytes = Activations::bytes(tokens, program.width, widths.token_inputs, widths.logits)
-                + buffers.input.allocated_bytes()
-                + buffers.split_input.allocated_bytes()
-+ buffers.side.allocated_bytes()
-                + buffers.hidden.allocated_bytes()
-                + buffers.output.allocated_bytes()
-                + Attention::most_bytes(attention, threads, tokens, program.context)
-                + threads * Sampler::most_bytes(widths.logits);
+            let bytes =
+                Activations::bytes(tokens, program.width, widths.token_inputs, widths.logits)
+                    + buffers.input.allocated_bytes()
+                    + buffers.split_input.allocated_bytes()
+                    + buffers.side.allocated_bytes()
+                    + buffers.hidden.allocated_bytes()
+                    + buffers.output.allocated_bytes()
+                    + Attention::most_bytes(attention, threads, tokens, program.context)
+                    + threads * Sampler::most_bytes(widths.logits);
             assert_eq!(
                 jitllm_planner::cpu_scratch_bytes(&program, tokens, threads),
                 bytes

@@ -24,18 +24,32 @@ impl<W: PagedWeights> Step<'_, W> {
         let table = self.tensors.matrix(op.table);
         let inputs = &mut self.activations.token_inputs;
         let scale = op.table_scale * op.scale;
-        look_up(self.pool, self.pages, table, &ids, scale, (inputs, op.column))?;
+        look_up(
+            self.pool,
+            self.pages,
+            table,
+            &ids,
+            scale,
+            (inputs, op.column),
+        )?;
         let hidden = &self.buffers.hidden;
-        self.pool.for_each(inputs.first_mut(self.rows).enumerate(), |(row, inputs), _| {
-            let inputs = &mut inputs[op.column..][..op.width];
-            self.cpu.add_scaled(inputs, hidden.row(row), op.scale);
-        });
+        self.pool.for_each(
+            inputs.first_mut(self.rows).enumerate(),
+            |(row, inputs), _| {
+                let inputs = &mut inputs[op.column..][..op.width];
+                self.cpu.add_scaled(inputs, hidden.row(row), op.scale);
+            },
+        );
         self.profile.charge("embed");
         Ok(())
     }
 
     fn token_ids(&self) -> Vec<usize> {
-        self.batch.tokens.iter().map(|token| *token as usize).collect()
+        self.batch
+            .tokens
+            .iter()
+            .map(|token| *token as usize)
+            .collect()
     }
 
     pub fn add_positions(
@@ -50,7 +64,9 @@ impl<W: PagedWeights> Step<'_, W> {
             self.pages,
             self.tensors.matrix(table),
             &positions,
-            1.0, (vectors, 0))?;
+            1.0,
+            (vectors, 0),
+        )?;
         let rows = self.activations.stream.first_mut(self.rows).enumerate();
         self.pool.for_each(rows, |(row, x), _| {
             let x = &mut x[..self.program.width];
@@ -99,8 +115,8 @@ fn look_up(
             let mut encoded = vec![0; ty.row_bytes(cols)];
             unpack_row(ty, panel, row % PANEL_ROWS, &mut encoded);
             let out = &mut out[column..][..cols];
-ty.dequantise(&encoded, out);
-for value in out {
+            ty.dequantise(&encoded, out);
+            for value in out {
                 *value *= scale;
             }
         });

@@ -90,12 +90,20 @@ impl<W: PagedWeights> Step<'_, W> {
         let row_experts = rows_by_expert
             .iter()
             .flat_map(|(expert, rows)| rows.clone().map(|_| *expert));
-        let rows = row_experts.zip(hidden.first_mut(tokens.len())).collect::<Vec<_>>();
+        let rows = row_experts
+            .zip(hidden.first_mut(tokens.len()))
+            .collect::<Vec<_>>();
         let width = bank.activate.width;
-        split_input.fill((cpu, self.pool), width, types, rows.into_iter(), |(expert, row), out| {
-            apply_epilogues(cpu, tensors, &bank.gate_up[expert], expert, row);
-            activate_row(cpu, &bank.activate, row, None, out);
-        });
+        split_input.fill(
+            (cpu, self.pool),
+            width,
+            types,
+            rows.into_iter(),
+            |(expert, row), out| {
+                apply_epilogues(cpu, tensors, &bank.gate_up[expert], expert, row);
+                activate_row(cpu, &bank.activate, row, None, out);
+            },
+        );
         self.profile.charge("activate");
 
         let down = rows_by_expert.iter().flat_map(|(expert, rows)| {

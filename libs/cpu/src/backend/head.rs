@@ -16,7 +16,7 @@ impl<W: PagedWeights> Step<'_, W> {
         &mut self,
         norm: &Norm,
         logits: &Projection,
-scaling: LogitScaling,
+        scaling: LogitScaling,
     ) -> Result<(), BackendError> {
         let tensors = self.tensors;
         for start in (0..self.rows).step_by(Activations::LOGIT_ROWS) {

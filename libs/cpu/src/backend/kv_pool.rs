@@ -79,7 +79,9 @@ impl KvPool {
         let mut uses = Vec::new();
         for (index, chunk) in chunks.iter().enumerate() {
             let first = if chunk.position == 0 { blocks } else { 0 };
-            uses.extend((first..2 * blocks).map(|entry| (chunk.tables[group][entry], index, entry)));
+            uses.extend(
+                (first..2 * blocks).map(|entry| (chunk.tables[group][entry], index, entry)),
+            );
         }
         uses.sort_unstable();
 
@@ -135,7 +137,9 @@ fn cut_into_pieces<'a>(
     piece_lines: usize,
     wanted: Range<usize>,
 ) -> Vec<Piece<'a>> {
-    let before = before.iter().flat_map(|part| part.chunks_exact(piece_lines));
+    let before = before
+        .iter()
+        .flat_map(|part| part.chunks_exact(piece_lines));
     let mut before = before.skip(wanted.start);
     let after = after
         .iter_mut()
@@ -144,5 +148,9 @@ fn cut_into_pieces<'a>(
         before: before.next(),
         after,
     };
-    after.take(wanted.end).skip(wanted.start).map(piece).collect()
+    after
+        .take(wanted.end)
+        .skip(wanted.start)
+        .map(piece)
+        .collect()
 }

@@ -195,7 +195,8 @@ impl<W: PagedWeights> Backend for CpuBackend<W> {
     fn write_blocks(&mut self, blocks: &[GroupBlock], contents: &[u8]) -> Result<(), BackendError> {
         for part in self.program.kv.parts(blocks, 0..self.layers) {
             self.kv
-                .part_mut(&part).copy_from_slice(&contents[part.bytes]);
+                .part_mut(&part)
+                .copy_from_slice(&contents[part.bytes]);
         }
         Ok(())
     }

@@ -60,7 +60,12 @@ impl<W> Step<'_, W> {
     pub fn add_experts(&mut self, op: &ExpertSum) {
         let Self { cpu, tensors, .. } = *self;
         let width = self.program.width;
-        let Buffers { output, routes, side, .. } = &*self.buffers;
+        let Buffers {
+            output,
+            routes,
+            side,
+            ..
+        } = &*self.buffers;
         let rows = self.activations.stream.first_mut(self.rows);
         self.pool.for_each(rows.enumerate(), |(row, x), _| {
             let mut sum = vec![0.0; width];

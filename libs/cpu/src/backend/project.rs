@@ -29,14 +29,21 @@ impl<W: PagedWeights> Step<'_, W> {
         let Self { cpu, tensors, .. } = *self;
         let Buffers {
             input,
-            hidden, output, side, .. } = self.buffers;
+            hidden,
+            output,
+            side,
+            ..
+        } = self.buffers;
         let out = match projection.kind.target() {
             Target::Hidden => {
                 hidden.set_width(projection.stride);
                 hidden
             }
             Target::Output => output,
-Target::Side => { side.set_width(self.program.width); side }
+            Target::Side => {
+                side.set_width(self.program.width);
+                side
+            }
             Target::Logits => &mut self.activations.logits,
         };
         multiply(
@@ -59,10 +66,18 @@ Target::Side => { side.set_width(self.program.width); side }
     pub fn activate(&mut self, op: &Activate, types: impl Iterator<Item = WeightType>) {
         let Buffers { input, hidden, .. } = self.buffers;
         let inputs = &self.activations.token_inputs;
-        input.fill((self.cpu, self.pool), op.width, types, 0..self.rows, |row, out| {
-            let factors = op.input_column.map(|column| &inputs.row(row)[column..][..op.width]);
-            activate_row(self.cpu, op, hidden.row(row), factors, out);
-        });
+        input.fill(
+            (self.cpu, self.pool),
+            op.width,
+            types,
+            0..self.rows,
+            |row, out| {
+                let factors = op
+                    .input_column
+                    .map(|column| &inputs.row(row)[column..][..op.width]);
+                activate_row(self.cpu, op, hidden.row(row), factors, out);
+            },
+        );
         self.profile.charge("activate");
     }
 }
@@ -151,7 +166,13 @@ pub fn apply_epilogues(
     expert: usize,
     row: &mut [f32],
 ) {
-    for Matrix { rows, column, epilogue, .. } in &projection.matrices {
+    for Matrix {
+        rows,
+        column,
+        epilogue,
+        ..
+    } in &projection.matrices
+    {
         let results = &mut row[*column..][..*rows];
         if let Some(bias) = epilogue.bias {
             cpu.add_scaled(results, &tensors.vector(bias)[expert * rows..], 1.0);
@@ -170,7 +191,13 @@ pub fn normalise_results(cpu: Cpu, tensors: &Tensors, norm: &ResultNorm, results
 }
 
 /// `factors` are for an op that does not find its own in the row.
-pub fn activate_row(cpu: Cpu, op: &Activate, row: &[f32], factors: Option<&[f32]>, out: &mut [f32]) {
+pub fn activate_row(
+    cpu: Cpu,
+    op: &Activate,
+    row: &[f32],
+    factors: Option<&[f32]>,
+    out: &mut [f32],
+) {
     let factors = op.up_column.map(|column| &row[column..]).or(factors);
     cpu.activate(op.activation, row, factors, out);
     if let Some(column) = op.weight_column {

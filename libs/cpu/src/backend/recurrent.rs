@@ -30,24 +30,31 @@ impl<W> Step<'_, W> {
             .kv
             .pieces(layout, op.layer, &self.chunks, shape.convolution_pieces());
         let (values, stride) = hidden.flat_mut(self.rows);
-        let mut all = OutputTile::whole(values, stride).split_off_vectors(op.channels.div_ceil(LANES));
+        let mut all =
+            OutputTile::whole(values, stride).split_off_vectors(op.channels.div_ceil(LANES));
         let mut tasks = Vec::new();
         for (chunk, pieces) in self.chunks.iter().zip(states) {
             let mut rows = all.split_off_rows(chunk.len);
-            tasks.extend(pieces.into_iter().enumerate().map(|(index, piece)| Convolve {
-                piece,
-                tile: rows.split_off_vectors(shape.piece_vectors),
-                first_channel: index * shape.piece_vectors * LANES,
-                weights: tensors.vector(op.weights),
-                bias: op.bias.map(|bias| tensors.vector(bias)),
-                taps: op.taps,
-                activation: match op.is_activated {
-                    true => Activation::Silu,
-                    false => Activation::Identity,
-                },
-            }));
+            tasks.extend(
+                pieces
+                    .into_iter()
+                    .enumerate()
+                    .map(|(index, piece)| Convolve {
+                        piece,
+                        tile: rows.split_off_vectors(shape.piece_vectors),
+                        first_channel: index * shape.piece_vectors * LANES,
+                        weights: tensors.vector(op.weights),
+                        bias: op.bias.map(|bias| tensors.vector(bias)),
+                        taps: op.taps,
+                        activation: match op.is_activated {
+                            true => Activation::Silu,
+                            false => Activation::Identity,
+                        },
+                    }),
+            );
         }
-        self.pool.for_each(tasks.into_iter(), |task, _| cpu.run(task));
+        self.pool
+            .for_each(tasks.into_iter(), |task, _| cpu.run(task));
         self.profile.charge("convolution");
     }
 
@@ -64,7 +71,9 @@ impl<W> Step<'_, W> {
         });
 
         let tiles = op.spec.tiles();
-        let states = self.kv.pieces(&self.program.kv, op.layer, &self.chunks, 0..tiles);
+        let states = self
+            .kv
+            .pieces(&self.program.kv, op.layer, &self.chunks, 0..tiles);
         side.set_width(tiles * LANES);
         let (values, stride) = side.flat_mut(self.rows);
         let mut all = OutputTile::whole(values, stride);
@@ -94,7 +103,8 @@ impl<W> Step<'_, W> {
                 }));
             }
         }
-        self.pool.for_each(tasks.into_iter(), |task, _| cpu.run(task));
+        self.pool
+            .for_each(tasks.into_iter(), |task, _| cpu.run(task));
 
         let width = op.spec.value_width();
         input.fill((cpu, self.pool), width, types, 0..self.rows, |row, out| {
@@ -137,7 +147,12 @@ fn prepare(cpu: Cpu, tensors: &Tensors, op: &Scan, row: &mut [f32]) {
         let size = spec.key_size as f32;
         for (column, weight) in [(columns.queries, size), (columns.keys, size.sqrt())] {
             let heads = &mut row[column..][..spec.key_width()];
-            cpu.rms_scale_each(heads, spec.key_size, weight.recip(), Scan::LENGTH_EPSILON / size);
+            cpu.rms_scale_each(
+                heads,
+                spec.key_size,
+                weight.recip(),
+                Scan::LENGTH_EPSILON / size,
+            );
         }
     }
 }

@@ -26,8 +26,8 @@ pub struct Routes {
     tokens: Vec<usize>,
     /// Where each expert's rows end.
     ends: Vec<usize>,
-/// What one token's experts are ranked by, where that is not their scores.
-ranks: Vec<f32>,
+    /// What one token's experts are ranked by, where that is not their scores.
+    ranks: Vec<f32>,
 }
 
 impl Routes {
@@ -66,9 +66,15 @@ impl Routes {
         }
     }
 
-    fn add_by_sigmoid(&mut self, scores: &[f32], routing: SigmoidRouting, correction: Option<&[f32]>) {
+    fn add_by_sigmoid(
+        &mut self,
+        scores: &[f32],
+        routing: SigmoidRouting,
+        correction: Option<&[f32]>,
+    ) {
         self.ranks.clear();
-        self.ranks.extend(scores.iter().map(|score| sigmoid(*score)));
+        self.ranks
+            .extend(scores.iter().map(|score| sigmoid(*score)));
         for (rank, bias) in self.ranks.iter_mut().zip(correction.unwrap_or_default()) {
             *rank += bias;
         }
@@ -133,11 +139,21 @@ impl Routes {
 fn add_best<'a>(routes: &'a mut Vec<Route>, scores: &[f32], count: usize) -> &'a mut [Route] {
     let first = routes.len();
     for (expert, &weight) in scores.iter().enumerate() {
-        if routes.get(first + count - 1).is_some_and(|last| last.weight >= weight) {
+        if routes
+            .get(first + count - 1)
+            .is_some_and(|last| last.weight >= weight)
+        {
             continue;
         }
         let rank = routes[first..].partition_point(|route| route.weight >= weight);
-        routes.insert(first + rank, Route { expert, weight, row: 0 });
+        routes.insert(
+            first + rank,
+            Route {
+                expert,
+                weight,
+                row: 0,
+            },
+        );
         routes.truncate(first + count);
     }
     &mut routes[first..]
@@ -149,7 +165,12 @@ fn keep_best_groups(ranks: &mut [f32], groups: Experts) {
     let mut best = Vec::new();
     let mut sums = Vec::new();
     for group in ranks.chunks(size) {
-        sums.push(add_best(&mut best, group, 2).iter().map(|route| route.weight).sum());
+        sums.push(
+            add_best(&mut best, group, 2)
+                .iter()
+                .map(|route| route.weight)
+                .sum(),
+        );
     }
     let kept = add_best(&mut best, &sums, groups.used);
     for (index, group) in ranks.chunks_mut(size).enumerate() {

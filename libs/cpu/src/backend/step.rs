@@ -41,17 +41,21 @@ impl<W: PagedWeights> Step<'_, W> {
             Op::AddPositions { table, token_type } => self.add_positions(*table, *token_type)?,
             Op::RopeAngles(tables) => self.rope_angles(tables),
             Op::EmbedLayers(inputs) => self.embed_layers(inputs)?,
-Op::Norm(norm) => self.norm(norm.as_ref(), 0..self.rows, types),
+            Op::Norm(norm) => self.norm(norm.as_ref(), 0..self.rows, types),
             Op::Project(projection) => self.project(projection, self.rows)?,
             Op::ProjectHeads(heads) => self.project_heads(heads)?,
-Op::Select(heads) => self.select(heads, types),
-Op::Rope {
+            Op::Select(heads) => self.select(heads, types),
+            Op::Rope {
                 attention,
                 rotation,
             } => self.rope(attention, rotation),
             Op::StoreKv { layer, attention } => self.store_kv(*layer, attention),
             Op::KeepOutputs => self.keep_outputs(),
-            Op::Attend { layer, attention, sinks } => self.attend(*layer, attention, *sinks, types),
+            Op::Attend {
+                layer,
+                attention,
+                sinks,
+            } => self.attend(*layer, attention, *sinks, types),
             Op::Convolve(convolution) => self.convolve(convolution),
             Op::Scan(scan) => self.scan(scan, types),
             Op::Activate(activate) => self.activate(activate, types),
@@ -59,7 +63,11 @@ Op::Rope {
             Op::Experts(bank) => self.experts(bank)?,
             Op::AddResidual(residual) => self.pending = Some(*residual),
             Op::AddExperts(sum) => self.add_experts(sum),
-Op::Sample { norm, logits, scaling } => self.sample(norm, logits, *scaling)?,
+            Op::Sample {
+                norm,
+                logits,
+                scaling,
+            } => self.sample(norm, logits, *scaling)?,
             Op::Pool { norm, pooling } => self.pool(norm, *pooling),
         }
         Ok(())

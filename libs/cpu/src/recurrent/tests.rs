@@ -51,7 +51,10 @@ fn in_every_way(
 
 fn assert_near(found: f32, expected: f64) {
     let error = (f64::from(found) - expected).abs();
-    assert!(error < 1e-4 * expected.abs().max(1.0), "{found} for {expected}");
+    assert!(
+        error < 1e-4 * expected.abs().max(1.0),
+        "{found} for {expected}"
+    );
 }
 
 #[test]
@@ -87,7 +90,12 @@ fn the_convolution_follows_its_formula() {
 
 #[test]
 fn scans_follow_their_formulas() {
-    for (size, width, skip) in [(8, 16, None), (7, 5, None), (9, 11, Some(0.5)), (1, 1, None)] {
+    for (size, width, skip) in [
+        (8, 16, None),
+        (7, 5, None),
+        (9, 11, Some(0.5)),
+        (1, 1, None),
+    ] {
         let inputs = random_rows(2 * size + width + 2);
         let columns = TileColumns {
             query: 2,

@@ -149,7 +149,10 @@ impl GpuBackend {
         let loader = Loader {
             device: &self.device,
             buffers: &self.buffers,
-            program, weights, inputs_width: self.plan_shape.inputs_width };
+            program,
+            weights,
+            inputs_width: self.plan_shape.inputs_width,
+        };
         for index in program.segments_of(layers.clone()) {
             if !self.segments.contains_key(&index) {
                 let ops = load_segment(&loader, &program.segments[index])?;
@@ -161,7 +164,9 @@ impl GpuBackend {
             && let [
                 Op::Sample {
                     norm,
-                    logits, scaling },
+                    logits,
+                    scaling,
+                },
             ] = &program.segments[program.head()].ops[..]
         {
             self.head = Some(Head::load(&loader, norm, logits, *scaling)?);
@@ -191,7 +196,7 @@ impl GpuBackend {
     }
 
     /// Runs every kernel once, since some drivers compile on first use. This overwrites the first
-/// blocks.
+    /// blocks.
     pub fn warm_up(&mut self) -> Result<(), Error> {
         let mut activations =
             Activations::new(2, self.program.width, self.plan_shape.inputs_width, 0);

@@ -54,7 +54,10 @@ fn check(ty: WeightType) {
         let loader = Loader {
             device: &device,
             buffers: &buffers,
-            program, weights: &weights, inputs_width: 0 };
+            program,
+            weights: &weights,
+            inputs_width: 0,
+        };
         let product = Product::load(&loader, &projection).unwrap();
         assert_eq!(product.weights().count(), 2, "the matrix is split");
         let readers = weights_of(std::slice::from_ref(&projection));

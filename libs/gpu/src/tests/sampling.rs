@@ -4,9 +4,9 @@ use jitllm_model::{LANES, Output, SampleRequest, SamplingParams};
 use jitllm_planner::gpu::{LOGIT_ROWS, RESULT_BYTES};
 
 use super::*;
-use jitllm_model::ops::LogitScaling;
 use crate::head::{bind_sample, decode_result, encode_request};
 use crate::recorder::Recorder;
+use jitllm_model::ops::LogitScaling;
 
 const LOGIT_SCALE: f32 = 2.0;
 const PLAIN: SamplingParams = SamplingParams {
@@ -60,8 +60,18 @@ fn with_sampler(features: Features, test: impl Fn(&dyn Fn(&[f32], &[Draw]) -> Ve
     let loader = Loader {
         device: &device,
         buffers: &buffers,
-        program, weights: &weights, inputs_width: 0 };
-    let kernel = bind_sample(&loader, LogitScaling { scale: LOGIT_SCALE, cap: None }).unwrap();
+        program,
+        weights: &weights,
+        inputs_width: 0,
+    };
+    let kernel = bind_sample(
+        &loader,
+        LogitScaling {
+            scale: LOGIT_SCALE,
+            cap: None,
+        },
+    )
+    .unwrap();
     let sample = |draws: &[Draw]| -> Vec<Output> {
         let words = draws
             .iter()

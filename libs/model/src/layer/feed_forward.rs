@@ -70,7 +70,10 @@ pub enum Activation {
     Identity,
     /// gpt-oss's `gate * sigmoid(alpha * gate) * (up + 1)`, after `gate` has been cut off at
     /// `limit`, and `up` at plus and minus that.
-    ClampedSwiglu { alpha: f32, limit: f32 },
+    ClampedSwiglu {
+        alpha: f32,
+        limit: f32,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -152,4 +155,3 @@ impl SigmoidRouting {
         scale: 1.0,
     };
 }
-

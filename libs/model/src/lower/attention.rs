@@ -47,7 +47,11 @@ impl Lowering<'_> {
         if attention.is_gated {
             linears.push(Linear::new(name(names::ATTN_GATE), queries, biases.query));
         }
-        let mut ops = vec![Op::Project(self.projection(ProjectionKind::Qkv, width, linears))];
+        let mut ops = vec![Op::Project(self.projection(
+            ProjectionKind::Qkv,
+            width,
+            linears,
+        ))];
         ops.extend(self.attend(layer, attention, 0));
         let output = Linear::new(name(names::ATTN_OUTPUT), width, biases.output);
         ops.extend(self.mixer_output(layer, output, queries));
@@ -110,14 +114,22 @@ impl Lowering<'_> {
         };
         let queries = linear(names::ATTN_Q, attention.heads * attention.head_size);
         let mut first = vec![
-            normalised(names::ATTN_KV_LATENT, names::ATTN_KV_LATENT_NORM, latent.kv_rank),
+            normalised(
+                names::ATTN_KV_LATENT,
+                names::ATTN_KV_LATENT_NORM,
+                latent.kv_rank,
+            ),
             linear(names::ATTN_K_ROTATED, latent.rope_size),
         ];
         let Some(rank) = latent.query_rank else {
             first.push(queries);
             return vec![project(width, columns.keys, first)];
         };
-        first.push(normalised(names::ATTN_Q_LATENT, names::ATTN_Q_LATENT_NORM, rank));
+        first.push(normalised(
+            names::ATTN_Q_LATENT,
+            names::ATTN_Q_LATENT_NORM,
+            rank,
+        ));
         vec![
             project(width, columns.keys, first),
             Op::Select(HeadColumns {

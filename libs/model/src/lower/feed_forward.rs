@@ -170,10 +170,14 @@ impl Lowering<'_> {
         let width = self.spec.width;
         let count = moe.experts.count;
         // Backends copy vectors when they start, which must not make them read every expert.
-        let (gate_up, down) = linears(&moe.expert, width, DENSE, |part| names::in_layer(layer, part));
+        let (gate_up, down) = linears(&moe.expert, width, DENSE, |part| {
+            names::in_layer(layer, part)
+        });
         let mut bias_for = |linear: &Linear| {
             let name = names::bias_of(&linear.name);
-            linear.has_bias.then(|| self.vector(name, count * linear.rows))
+            linear
+                .has_bias
+                .then(|| self.vector(name, count * linear.rows))
         };
         let biases: Vec<_> = gate_up.iter().chain([&down]).map(&mut bias_for).collect();
 

@@ -73,8 +73,8 @@ struct Linear {
 }
 
 struct NormOfResults {
-/// Of its weights, if it has any.
-name: Option<String>,
+    /// Of its weights, if it has any.
+    name: Option<String>,
     len: usize,
     epsilon: f32,
 }
@@ -182,13 +182,16 @@ impl Lowering<'_> {
                     kind: ProjectionKind::Logits,
                     cols: spec.width,
                     matrices: vec![matrix],
-stride: spec.vocab_size.next_multiple_of(LANES),
+                    stride: spec.vocab_size.next_multiple_of(LANES),
                 };
                 Op::Sample {
                     norm,
                     logits,
-scaling: LogitScaling { scale, cap: spec.head.logit_cap },
-}
+                    scaling: LogitScaling {
+                        scale,
+                        cap: spec.head.logit_cap,
+                    },
+                }
             }
         };
         vec![op]
@@ -225,11 +228,15 @@ scaling: LogitScaling { scale, cap: spec.head.logit_cap },
 
     fn output_norm(&self, name: String, norms: Norms) -> Option<NormOfResults> {
         let norm = self.whole_norm(name, norms);
-norms.placement.normalises_output().then_some(norm)
-}
+        norms.placement.normalises_output().then_some(norm)
+    }
 
-fn whole_norm(&self, name: String, norms: Norms) -> NormOfResults {
-NormOfResults { name: Some(name), len: self.spec.width, epsilon: norms.epsilon }
+    fn whole_norm(&self, name: String, norms: Norms) -> NormOfResults {
+        NormOfResults {
+            name: Some(name),
+            len: self.spec.width,
+            epsilon: norms.epsilon,
+        }
     }
 
     fn norm(&mut self, name: String, kind: NormKind, epsilon: f32) -> Norm {
@@ -247,7 +254,7 @@ NormOfResults { name: Some(name), len: self.spec.width, epsilon: norms.epsilon }
         kind: ProjectionKind,
         cols: usize,
         linears: impl IntoIterator<Item = Linear>,
-        ) -> Projection {
+    ) -> Projection {
         self.projection_at(kind, cols, 0, linears)
     }
 
@@ -313,4 +320,3 @@ NormOfResults { name: Some(name), len: self.spec.width, epsilon: norms.epsilon }
         TensorId(self.tensors.len() - 1)
     }
 }
-

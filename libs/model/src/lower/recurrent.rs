@@ -59,7 +59,11 @@ impl Lowering<'_> {
             norm_weights: self.vector(name(names::SSM_NORM), norm_len),
             epsilon: self.spec.layers[layer].norms.epsilon,
         };
-        let mut ops = vec![Op::Project(inputs), Op::Convolve(convolution), Op::Scan(scan)];
+        let mut ops = vec![
+            Op::Project(inputs),
+            Op::Convolve(convolution),
+            Op::Scan(scan),
+        ];
         let output = Linear::new(name(names::SSM_OUT), width, false);
         ops.extend(self.mixer_output(layer, output, spec.value_width()));
         ops
@@ -78,7 +82,11 @@ impl Lowering<'_> {
             up_column: Some(inputs.matrices[1].column),
             ..Activate::of_first(&inputs, Activation::Identity)
         };
-        let mut ops = vec![Op::Project(inputs), Op::Convolve(convolution), Op::Activate(gate)];
+        let mut ops = vec![
+            Op::Project(inputs),
+            Op::Convolve(convolution),
+            Op::Activate(gate),
+        ];
         ops.extend(self.mixer_output(layer, linear(names::SSM_OUT), width));
         ops
     }
