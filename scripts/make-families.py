@@ -67,7 +67,7 @@ class Family:
     has_gguf: bool = True
     sizes: dict[str, Any] = field(default_factory=lambda: {**SIZES, "num_key_value_heads": 1})
     positions: int = POSITIONS
-    # With it, no router has a tie so near that keeping KV in f16 would decide it.
+    # With it, keeping KV in f16 decides no tie of a router, and moves no result by the tests' tolerance.
     seed: int = 2
 
 
@@ -167,7 +167,7 @@ FAMILIES = {
     ),
     "qwen35": longer("qwen3_5_text", DELTA, [*DELTA_BREAKS, "in_proj_b"]),
     "qwen35-moe": longer("qwen3_5_moe_text", {**DELTA, **SHARED}, ["shared_expert_gate", "shared_expert.up"]),
-    "qwen3-next": longer("qwen3_next", {**DELTA, **SHARED}, [*DELTA_BREAKS, "in_proj_ba"]),
+    "qwen3-next": longer("qwen3_next", {**DELTA, **SHARED}, [*DELTA_BREAKS, "in_proj_ba"], seed=4),
     "gemma4-edge": longer(
         "gemma4_text",
         {
@@ -176,12 +176,14 @@ FAMILIES = {
             "hidden_size_per_layer_input": 7,
         },
         ["embed_tokens_per_layer", "per_layer_model_projection", {"final_logit_softcapping": None}, NO_WINDOW],
+        seed=8,
     ),
     "gemma4": longer("gemma4_text", {**GEMMA4, **KEYS_AS_VALUES}, [{"final_logit_softcapping": 30.0}, NO_WINDOW]),
     "gemma4-moe": longer(
         "gemma4_text",
         {**GEMMA4, **KEYS_AS_VALUES, "enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 22},
         ["per_expert_scale", "router.scale", "layernorm_1"],
+        seed=5,
     ),
     "gpt-oss": longer(
         "gpt_oss",
@@ -197,6 +199,7 @@ FAMILIES = {
         "deepseek_v3",
         {**SIGMOID, **LATENT, "n_routed_experts": 9, "n_group": 3, "topk_group": 2, "num_experts_per_tok": 3, "n_shared_experts": 2, "rope_parameters": WEIGHTED_YARN},
         [*SIGMOID_BREAKS, {"topk_group": 3}, {"norm_topk_prob": False}, YARN],
+        seed=3,
     ),
     "minimax-m2": longer(
         "minimax_m2",
@@ -232,26 +235,27 @@ def randomise(model: Any) -> None:
         if weight.ndim > 1:
             is_router = "router" in name or name.endswith(".gate.weight")
             weight.normal_(0, (4 if is_router else 1) * weight.shape[-1] ** -0.5)
-            # Large enough to be clamped.
-            if model.config.model_type == "gpt_oss" and name.endswith("gate_up_proj"):
-                weight.mul_(5)
+            # Large enough to be clamped, with results of the usual size.
+            if model.config.model_type == "gpt_oss" and ".experts." in name:
+                weight.mul_(5 if name.endswith("gate_up_proj") else 1 if name.endswith("bias") else 0.04)
         elif name.endswith("A_log"):
             # Some heads forget within a few tokens, and others take hundreds.
             weight.uniform_(-6, 0)
-        elif name.endswith("bias") or adds_one(model.config.model_type, name):
+        elif name.endswith("bias") or model.config.model_type == "gemma3_text":
             weight.uniform_(-0.5, 0.5)
+        elif model.config.model_type.startswith(("qwen3_5", "qwen3_next")) and "linear_attn" not in name:
+            # llama.cpp's converter adds one to these norms in f16, which must not round them.
+            weight.uniform_(-0.5, 0.5).mul_(512).round_().div_(512)
         else:
             weight.uniform_(0.5, 1.5)
+            # Gemma 4 has no other scale for its scores, and its trained weights are as small.
+            if model.config.model_type == "gemma4_text" and "k_norm" in name:
+                weight.mul_(len(weight) ** -0.5)
     for name, buffer in model.named_buffers():
         if name.endswith("bias"):
             buffer.uniform_(-0.3, 0.3)
         elif name.endswith("layer_scalar"):
             buffer.uniform_(0.5, 1.5)
-
-
-def adds_one(model_type: str, name: str) -> bool:
-    is_hybrid_qwen = model_type.startswith(("qwen3_5", "qwen3_next"))
-    return model_type == "gemma3_text" or (is_hybrid_qwen and "linear_attn" not in name)
 
 
 def write_tokenizer(folder: Path, family: Family) -> None:

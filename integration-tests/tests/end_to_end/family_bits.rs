@@ -25,7 +25,10 @@ fn check(family: &str) {
     assert!(number(&assert_same(&server, "batched")["joint_steps"]) > 0.0);
     assert_same(&server, "cached");
     assert_eq!(restored(&server.generate(&bodies[0])), 171);
-    assert_same(&sandbox.serve("-max-batch-tokens 7"), "in small chunks");
+    assert_same(
+        &sandbox.serve("-load tiny -max-batch-tokens 7"),
+        "in small chunks",
+    );
 
     // Two sequences can start, and only one can finish.
     let pool = sandbox.kv_bytes(600) + 4 * sandbox.info("tiny", "checkpoint_bytes");
@@ -40,7 +43,7 @@ fn check(family: &str) {
     assert!(number(&crowded.idle_stats()["preemptions"]) > 0.0);
 
     let least = sandbox.info("tiny", "least_bytes");
-    let paged = sandbox.serve(&format!("-maxmem {least}"));
+    let paged = sandbox.serve(&format!("-load tiny -maxmem {least}"));
     assert_eq!(assert_same(&paged, "paged")["fits"], false);
 
     for tier in sandbox.cpu_tiers() {

@@ -38,7 +38,7 @@ fn each_turn_of_a_chat_computes_little_more_than_what_changed() {
         let reply = server.generate(&body);
         let ids = |reply: &Value| reply["choices"][0]["token_ids"].clone();
         assert_eq!(ids(&reply), ids(&uncached.generate(&body)));
-        let prompt = list(&reply["prompt_token_ids"])
+        let prompt = list(&reply["choices"][0]["prompt_token_ids"])
             .iter()
             .map(|id| number(id) as usize);
         let prompt: Vec<_> = prompt.collect();

@@ -66,16 +66,7 @@ fn products(criterion: &mut Criterion) {
 
 fn attention(criterion: &mut Criterion) {
     let (cpu, mut pool) = machine();
-    let spec = AttentionSpec {
-        heads: 15,
-        kv_heads: 5,
-        head_size: 64,
-        scale: 0.125,
-        mask: Mask::Causal,
-        rope: None,
-        qk_norm: None,
-        biases: Default::default(),
-    };
+    let spec = AttentionSpec::plain(15, 5, 64);
     let layer_bytes = spec.kv_shape().host_bytes();
     let block_bytes = 128 * layer_bytes;
     let mut memory = Mapping::anonymous(MEMORY_BYTES).unwrap();

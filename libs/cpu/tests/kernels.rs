@@ -8,7 +8,7 @@ use jitllm_container::{WeightType, layout};
 use jitllm_cpu::Cpu;
 use jitllm_cpu::attention::{Attention, LayerCache};
 use jitllm_cpu::matmul::{Input, Product};
-use jitllm_model::{Activation, AttentionSpec, BLOCK_TOKENS, Chunk, Mask, NO_BLOCK, Rows};
+use jitllm_model::{Activation, AttentionSpec, BLOCK_TOKENS, Chunk, Latent, Mask, NO_BLOCK, Rows};
 use jitllm_sys::pool::Pool;
 
 fn random_rows(rows: usize, cols: usize, seed: u64) -> Vec<Vec<f32>> {
@@ -231,7 +231,11 @@ fn attend(
         attention.begin_step();
         attention.run(&mut pool, &chunks, spec, cache, &rows);
         for index in 0..tokens.len() {
-            attention.read(index, results.push_mut(vec![0.0; queries]));
+            attention.read(
+                index,
+                None,
+                results.push_mut(vec![0.0; spec.result_width()]),
+            );
         }
     }
     results
@@ -248,14 +252,9 @@ fn attention_is_right_and_has_the_same_bits_for_every_tier_chunking_and_thread_c
         (2, 1, 8, Some(1)),
     ] {
         let spec = AttentionSpec {
-            heads,
-            kv_heads,
-            head_size,
             scale: 0.3,
             mask: window.map_or(Mask::Causal, Mask::Window),
-            rope: None,
-            qk_norm: None,
-            biases: Default::default(),
+            ..AttentionSpec::plain(heads, kv_heads, head_size)
         };
         let mut tokens = random_rows(530, (heads + 2 * kv_heads) * head_size, 3);
         tokens
@@ -300,6 +299,70 @@ fn attention_is_right_and_has_the_same_bits_for_every_tier_chunking_and_thread_c
                 );
             }
         }
+    }
+}
+
+#[test]
+fn latent_attention_is_plain_attention_whose_values_are_its_keys() {
+    for (heads, kv_rank, rope_size) in [(5, 512, 64), (3, 21, 6), (13, 40, 18)] {
+        let latent = Latent {
+            query_rank: None,
+            kv_rank,
+            rope_size,
+            value_size: 8,
+        };
+        let spec = AttentionSpec {
+            latent: Some(latent),
+            ..AttentionSpec::plain(heads, 1, 100)
+        };
+        let size = spec.kv_shape().head_size;
+        let plain = AttentionSpec {
+            scale: spec.scale,
+            ..AttentionSpec::plain(heads, 1, size)
+        };
+        assert!(spec.kv_shape().host_bytes() <= BLOCK_TOKENS * 2 * size.next_multiple_of(32));
+        let mut tokens = random_rows(270, (heads + 1) * size, 3);
+        for token in &mut tokens {
+            token.extend_from_within(heads * size..);
+        }
+        let found = attend(Cpu::PORTABLE, 1, &spec, &tokens, 270);
+        for (found, expected) in found
+            .iter()
+            .zip(attend(Cpu::PORTABLE, 1, &plain, &tokens, 270))
+        {
+            let expected = expected.chunks(size).flat_map(|head| &head[..kv_rank]);
+            assert!(
+                found
+                    .iter()
+                    .zip(expected)
+                    .all(|(a, b)| (a - b).abs() < 1e-4)
+            );
+        }
+        for cpu in Cpu::available() {
+            for (threads, step) in [(2, 1), (3, 7)] {
+                let results = attend(cpu, threads, &spec, &tokens, step);
+                assert!(
+                    bits(&results) == bits(&found),
+                    "{}, {step} at a time",
+                    cpu.name()
+                );
+            }
+        }
+    }
+}
+
+/// With two threads and 90 query rows, a wave has 17 spans.
+#[test]
+fn a_context_of_several_waves_has_the_bits_of_one() {
+    let cpu = Cpu::select().unwrap();
+    for mask in [Mask::Causal, Mask::Window(4500)] {
+        let spec = AttentionSpec {
+            mask,
+            ..AttentionSpec::plain(3, 1, 4)
+        };
+        let tokens = random_rows(9000, 5 * 4, 3);
+        let in_waves = attend(cpu, 2, &spec, &tokens, 30);
+        assert!(bits(&in_waves) == bits(&attend(cpu, 1, &spec, &tokens, 500)));
     }
 }
 

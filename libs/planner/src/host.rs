@@ -205,3 +205,28 @@ impl HostPlan {
         self.program.kv.blocks_for(tokens, self.batch.chunk_tokens)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_trained_context_on_many_threads_keeps_whole_steps() {
+        let spec = jitllm_container::seeded::shape("hybrid").unwrap();
+        let plan = |context| {
+            let limits = WorkerLimits {
+                threads: 64,
+                context,
+                max_batch: 64,
+                max_batch_tokens: None,
+                kv_bytes: None,
+                has_disk_cache: false,
+                maxmem_bytes: None,
+                pin: false,
+            };
+            HostPlan::new(&spec, limits, 8 << 30)
+        };
+        assert_eq!(plan(256 << 10).batch.tokens, 64 + 256);
+        assert_eq!(plan(256 << 10).fixed_bytes, plan(4 << 10).fixed_bytes);
+    }
+}

@@ -19,7 +19,14 @@ const ALIASES: &[(&str, &str)] = &[
 /// younger than the files that lack it. A wrong one would make a model worse without any error.
 const DEFAULTS: &[(&[&str], &str, Value)] = &[
     (
-        &["llama", "phi3", "bert", "granitehybrid"],
+        &[
+            "llama",
+            "phi3",
+            "bert",
+            "granite",
+            "granitemoe",
+            "granitehybrid",
+        ],
         "rope.freq_base",
         Float(1e4),
     ),

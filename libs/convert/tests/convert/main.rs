@@ -2,6 +2,7 @@
 
 mod bad_files;
 mod checkpoint;
+mod families;
 mod gguf;
 mod hub;
 mod published;

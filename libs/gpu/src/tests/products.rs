@@ -36,7 +36,7 @@ fn check(ty: WeightType) {
         kind: ProjectionKind::GateUp,
         ..logits.clone()
     };
-    let stride = projection.width();
+    let stride = projection.stride;
     let x: Vec<_> = (0..TOKENS)
         .map(|token| random(cols, 100 + token as u64))
         .collect();
