@@ -54,6 +54,16 @@ pub enum Vocabulary {
         kinds: Vec<TokenKind>,
         merges: Vec<String>,
         pre: String,
+        /// Whether the file asks for Unicode's NFC. Some values of `pre` imply that too.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        nfc: bool,
+    },
+    /// GGUF's `gemma4` model. It merges characters, spells a space as `▁`, and has a token such as
+    /// `<0x0A>` for each byte of a character that it lacks.
+    CharBpe {
+        tokens: Vec<String>,
+        kinds: Vec<TokenKind>,
+        merges: Vec<String>,
     },
     /// GGUF's `llama` model, or a `tokenizer.model`.
     SentencePiece {

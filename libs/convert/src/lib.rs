@@ -6,6 +6,7 @@
 mod checkpoint;
 mod config;
 mod destination;
+mod end_tokens;
 mod error;
 mod family;
 mod gguf;

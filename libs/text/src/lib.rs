@@ -18,4 +18,4 @@ pub use reply::{
     CallFormat, Fragment, GrammarError, ReplyConstraints, ReplyReader, Thinking, Tool, is_marker,
 };
 pub use stream::{TextDelta, TextStream};
-pub use tokenizer::{ChatPrompt, EncodeOptions, Tokenizer};
+pub use tokenizer::{ChatPrompt, EncodeOptions, Tokenizer, spell_bytes};

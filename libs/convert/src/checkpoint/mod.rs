@@ -4,6 +4,7 @@ mod pooling;
 mod safetensors;
 mod sentencepiece;
 mod spec;
+mod tekken;
 mod text;
 mod tokenizer;
 
@@ -23,17 +24,18 @@ use crate::tensors::{SourceTensors, complete_spec, match_tensors};
 pub(crate) use pooling::settings_file as pooling_file;
 pub(crate) use safetensors::{INDEX, SINGLE_FILE, shard_names};
 pub(crate) use text::TEMPLATE_FOLDER;
-pub(crate) use tokenizer::{TOKENIZER_JSON, TOKENIZER_MODEL, WORD_LIST};
+pub(crate) use tokenizer::TOKENIZER_FILES;
 
 pub(crate) const CONFIG: &str = "config.json";
 /// Read if they are there.
-pub(crate) const OPTIONAL_FILES: [&str; 7] = [
+pub(crate) const OPTIONAL_FILES: [&str; 8] = [
     pooling::MODULES,
     pooling::LIMITS,
     text::TOKENIZER_CONFIG,
     text::SPECIAL_TOKENS,
     text::GENERATION_CONFIG,
     text::TEMPLATE,
+    text::PROCESSOR_TEMPLATE,
     tokenizer::ADDED_TOKENS,
 ];
 
@@ -146,13 +148,10 @@ impl Description {
             );
         }
         let tensors = match_tensors(&folder, &spec, tensors)?;
-        let small_files = OPTIONAL_FILES.iter().chain(&[
-            CONFIG,
-            INDEX,
-            TOKENIZER_JSON,
-            TOKENIZER_MODEL,
-            WORD_LIST,
-        ]);
+        let small_files = OPTIONAL_FILES
+            .iter()
+            .chain(&TOKENIZER_FILES)
+            .chain(&[CONFIG, INDEX]);
         files.extend(small_files.map(|name| folder.join(name)));
         Ok(SourceModel {
             spec,

@@ -10,6 +10,7 @@ use serde::Deserialize;
 use super::tokenizer::TokenizerFile;
 use crate::Error;
 use crate::config::json::Json;
+use crate::end_tokens::EndTokens;
 use crate::input::{self, clean_template};
 use crate::source_model::check_text;
 
@@ -17,6 +18,8 @@ pub(super) const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 pub(super) const SPECIAL_TOKENS: &str = "special_tokens_map.json";
 pub(super) const GENERATION_CONFIG: &str = "generation_config.json";
 pub(super) const TEMPLATE: &str = "chat_template.jinja";
+/// Where older multimodal checkpoints keep their template.
+pub(super) const PROCESSOR_TEMPLATE: &str = "chat_template.json";
 pub(crate) const TEMPLATE_FOLDER: &str = "additional_chat_templates";
 
 const SAMPLING_KEYS: [&str; 5] = [
@@ -89,7 +92,10 @@ pub(super) fn read(
             .chain(token_ids(configs[1], key)?);
         Ok(all.filter(|id| (*id as usize) < vocab_size).collect())
     };
-    let ends = candidates(&token_names(naming_files, "eos_token")?, "eos_token_id")?;
+    let mut eos_names = token_names(naming_files, "eos_token")?;
+    eos_names.extend(tokenizer.usual_eos.map(str::to_owned));
+    let mut ends = candidates(&eos_names, "eos_token_id")?;
+    ends.extend(candidates(&[], "eos_token_ids")?);
     let leading = &tokenizer.framing.leading;
     let bos = candidates(
         &[if embeds { leading } else { &bos_names }, &leading[..]].concat(),
@@ -118,11 +124,13 @@ pub(super) fn read(
     }
 
     let mut named_templates = templates(folder, &tokenizer_config)?;
+    let mut end_tokens = end_tokens(&ends, &tokenizer, &named_templates);
+    end_tokens.retain(|id| (*id as usize) < vocab_size);
     let setting = |key: &&str| Some((key.to_string(), generation.fields.get(*key)?.as_f64()?));
     let text = TextSpec {
         bos,
         eos: ends.first().copied(),
-        end_tokens: BTreeSet::from_iter(ends).into_iter().collect(),
+        end_tokens,
         add_bos: !leading.is_empty() && bos.is_some(),
         template_owns_bos: true,
         closing: closing.flatten().filter(|_| embeds),
@@ -134,6 +142,26 @@ pub(super) fn read(
     };
     check_text(&tokenizer.path, &text)?;
     Ok(text)
+}
+
+/// Adds the tokens with which the templates end a turn. Some checkpoints leave them out, such as
+/// gpt-oss's first, which ran on after each call of a tool.
+fn end_tokens(
+    stated: &[u32],
+    tokenizer: &TokenizerFile,
+    templates: &BTreeMap<String, String>,
+) -> Vec<u32> {
+    let known = EndTokens::of(|text| tokenizer.ids.contains_key(text));
+    let is_written = |token: &str| templates.values().any(|template| template.contains(token));
+    let mut ends = BTreeSet::from_iter(stated.iter().copied());
+    for (token, id) in &tokenizer.ids {
+        if known.only_ends_message(token) {
+            ends.remove(id);
+        } else if known.ends_turn(token) && is_written(token) {
+            ends.insert(*id);
+        }
+    }
+    ends.into_iter().collect()
 }
 
 fn check_size(
@@ -188,7 +216,11 @@ fn token_ids(file: &Json, key: &str) -> Result<Vec<u32>, Error> {
 
 /// Template files take precedence over tokenizer_config.json.
 fn templates(folder: &Path, config: &Json) -> Result<BTreeMap<String, String>, Error> {
-    let mut templates = match config.get("chat_template")? {
+    let stated = match config.get("chat_template")? {
+        None => Json::read_optional(&folder.join(PROCESSOR_TEMPLATE))?.get("chat_template")?,
+        stated => stated,
+    };
+    let mut templates = match stated {
         Some(Templates::One(template)) => [("default".into(), template)].into(),
         Some(Templates::Many(list)) => list
             .into_iter()

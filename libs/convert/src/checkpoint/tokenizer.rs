@@ -8,12 +8,16 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::sentencepiece::SentencePieceModel;
+use super::tekken;
 use crate::config::json::{self, Json};
 use crate::{Error, input, word_piece};
 
-pub(crate) const TOKENIZER_JSON: &str = "tokenizer.json";
-pub(crate) const TOKENIZER_MODEL: &str = "tokenizer.model";
-pub(crate) const WORD_LIST: &str = "vocab.txt";
+const TOKENIZER_JSON: &str = "tokenizer.json";
+const TOKENIZER_MODEL: &str = "tokenizer.model";
+const TEKKEN: &str = "tekken.json";
+const WORD_LIST: &str = "vocab.txt";
+/// The first of these that a checkpoint has is read.
+pub(crate) const TOKENIZER_FILES: [&str; 4] = [TOKENIZER_JSON, TOKENIZER_MODEL, TEKKEN, WORD_LIST];
 pub(super) const ADDED_TOKENS: &str = "added_tokens.json";
 
 pub(super) struct TokenizerFile {
@@ -24,6 +28,8 @@ pub(super) struct TokenizerFile {
     pub base_len: usize,
     pub framing: Framing,
     pub eat_spaces: Vec<u32>,
+    /// The end token that this kind of file implies, so that no other file has to name it.
+    pub usual_eos: Option<&'static str>,
 }
 
 /// The tokens that surround a raw prompt.
@@ -99,6 +105,13 @@ impl TokenizerFile {
             Ok(file)
         } else if folder.join(TOKENIZER_MODEL).exists() {
             Self::read_sentencepiece(folder, config, by_flags()?)
+        } else if folder.join(TEKKEN).exists() {
+            let text = tekken::tokenizer_json(&folder.join(TEKKEN))?;
+            Ok(Self {
+                framing: by_flags()?,
+                usual_eos: Some("</s>"),
+                ..Self::of_json(folder.join(TEKKEN), text)?
+            })
         } else if folder.join(WORD_LIST).exists() {
             let words = input::read_text(&folder.join(WORD_LIST))?;
             let words = words
@@ -118,7 +131,8 @@ impl TokenizerFile {
                 ..file
             })
         } else {
-            let cause = format!("it has neither {TOKENIZER_JSON} nor {TOKENIZER_MODEL}");
+            let cause =
+                format!("it has neither {TOKENIZER_JSON} nor {TOKENIZER_MODEL} nor {TEKKEN}");
             Err(Error::refused(
                 folder,
                 cause,
@@ -153,6 +167,7 @@ impl TokenizerFile {
             base_len,
             framing,
             eat_spaces: Vec::new(),
+            usual_eos: None,
         })
     }
 
@@ -214,6 +229,7 @@ impl TokenizerFile {
             base_len,
             framing,
             eat_spaces,
+            usual_eos: None,
         })
     }
 }

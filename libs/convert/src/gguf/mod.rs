@@ -2,6 +2,7 @@
 
 mod header;
 
+mod pre_tokenizer;
 mod spec;
 mod split;
 mod text;

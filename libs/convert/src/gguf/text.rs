@@ -4,24 +4,33 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use jitllm_container::{TextSpec, TokenKind, Vocabulary};
 
+use super::pre_tokenizer;
+use crate::end_tokens::EndTokens;
 use crate::gguf_keys::metadata::Metadata;
 use crate::input::clean_template;
 use crate::{Error, word_piece};
 
-/// GGUF has room for few end tokens, so llama.cpp also stops on these, and files rely on that.
-const END_OF_TURN: &[&str] = &[
-    "<|endoftext|>",
-    "<|end_of_text|>",
-    "<|im_end|>",
-    "<|eot_id|>",
-    "<|eom_id|>",
+const START_OF_TURN: &[&str] = &["<start_of_turn>", "<|im_start|>"];
+
+/// Gemma 4's and Harmony's. Files give them a type that llama.cpp prints, but any text that spells
+/// a token of that type would become it.
+const STRUCTURE: &[&str] = &[
+    "<|turn>",
+    "<|channel>",
+    "<channel|>",
+    "<|tool_call>",
+    "<tool_call|>",
+    "<tool_response|>",
+    "<|\"|>",
+    "<|start|>",
+    "<|channel|>",
+    "<|constrain|>",
+    "<|message|>",
     "<|end|>",
-    "<end_of_turn>",
-    "<|EOT|>",
-    "<EOT>",
 ];
 
-const START_OF_TURN: &[&str] = &["<start_of_turn>", "<|im_start|>"];
+/// Each `tokenizer.ggml.NAME_token_id` that names an end token.
+const END_KEYS: [&str; 6] = ["eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep"];
 
 /// Pre-tokenizers that start with BOS unless the file says otherwise.
 const BOS_BY_DEFAULT: &[&str] = &[
@@ -29,6 +38,8 @@ const BOS_BY_DEFAULT: &[&str] = &[
     "llama-v3",
     "llama-bpe",
     "falcon3",
+    "falcon-h1",
+    "lfm2",
     "pixtral",
     "tekken",
     "roberta-bpe",
@@ -49,14 +60,22 @@ pub(super) fn token_count(metadata: &Metadata) -> Result<usize, Error> {
         .len())
 }
 
-pub(super) fn read(metadata: &Metadata) -> Result<TextSpec, Error> {
-    let model: &str = metadata.require("tokenizer.ggml.model")?;
-    if !["llama", "gpt2", "bert"].contains(&model) {
-        return Err(Error::unsupported(
+fn tokenizer_model(metadata: &Metadata) -> Result<&str, Error> {
+    let has_merges = metadata.values.contains_key("tokenizer.ggml.merges");
+    let is_gemma4 = metadata.get("general.architecture")? == Some("gemma4");
+    match metadata.require("tokenizer.ggml.model")? {
+        // This is how Ollama labels it.
+        "llama" if is_gemma4 && has_merges => Ok("gemma4"),
+        model @ ("llama" | "gpt2" | "gemma4" | "bert") => Ok(model),
+        model => Err(Error::unsupported(
             &metadata.path,
             format!("the tokenizer model {model:?}"),
-        ));
+        )),
     }
+}
+
+pub(super) fn read(metadata: &Metadata) -> Result<TextSpec, Error> {
+    let model = tokenizer_model(metadata)?;
     let tokens: Vec<String> = metadata.require("tokenizer.ggml.tokens")?;
     let count = tokens.len();
     let kinds = per_token(
@@ -78,14 +97,19 @@ pub(super) fn read(metadata: &Metadata) -> Result<TextSpec, Error> {
         .map(kind)
         .collect::<Result<_, _>>()
         .map_err(|why| Error::damaged(&metadata.path, why))?;
-    // Some published files have these as plain tokens, which no text would then give.
-    let markers = if model == "bert" {
-        word_piece::MARKERS.to_vec()
-    } else {
-        [END_OF_TURN, START_OF_TURN].concat()
+    let known_ends = EndTokens::of(|text| tokens.iter().any(|token| token == text));
+    // Some published files have markers as plain tokens, which no text would then give.
+    let is_control = |token: &str, kind| match (model, kind) {
+        ("bert", TokenKind::Normal) => word_piece::MARKERS.contains(&token),
+        (_, TokenKind::Normal | TokenKind::UserDefined) => {
+            known_ends.ends_turn(token)
+                || START_OF_TURN.contains(&token)
+                || STRUCTURE.contains(&token)
+        }
+        _ => false,
     };
     for (token, kind) in tokens.iter().zip(&mut kinds) {
-        if *kind == TokenKind::Normal && markers.contains(&token.as_str()) {
+        if is_control(token, *kind) {
             *kind = TokenKind::Control;
         }
     }
@@ -116,27 +140,30 @@ pub(super) fn read(metadata: &Metadata) -> Result<TextSpec, Error> {
         },
     )?;
     let eos = id("eos", is_sentencepiece.then_some(2))?;
-    let mut end_tokens: BTreeSet<u32> = [eos, id("eot", None)?, id("eom", None)?]
-        .into_iter()
-        .flatten()
-        .collect();
-    end_tokens.extend(
-        (0..)
-            .zip(tokens.iter().zip(&kinds))
-            .filter_map(|(id, (token, kind))| {
-                (matches!(kind, TokenKind::Control | TokenKind::UserDefined)
-                    && END_OF_TURN.contains(&token.as_str()))
-                .then_some(id)
-            }),
-    );
+    let mut end_tokens = BTreeSet::from_iter(eos);
+    for name in END_KEYS {
+        end_tokens.extend(id(name, None)?);
+    }
+    let listed: Option<Vec<i64>> = metadata.get("tokenizer.ggml.eos_token_ids")?;
+    let listed = BTreeSet::from_iter(listed.unwrap_or_default());
+    for (id, token) in (0..).zip(&tokens) {
+        if known_ends.only_ends_message(token) {
+            end_tokens.remove(&id);
+        } else if listed.contains(&id.into()) || !is_bert && known_ends.ends_text(token) {
+            end_tokens.insert(id);
+        }
+    }
 
-    let pre = metadata.get("tokenizer.ggml.pre")?.unwrap_or("default");
-    // SmolLM3 has Llama 3's tokenizer, which llama.cpp's converter takes for a relative that splits
-    // known words.
-    let is_smollm3 = pre == "smaug-bpe" && metadata.get("general.architecture")? == Some("smollm3");
-    let add_bos = metadata
-        .get("tokenizer.ggml.add_bos_token")?
-        .unwrap_or(is_sentencepiece || is_bert || BOS_BY_DEFAULT.contains(&pre));
+    let pre = match model {
+        "gpt2" => pre_tokenizer::read(metadata, &tokens)?,
+        _ => "",
+    };
+    // SmolLM3 has Llama 3's tokenizer, but not its BOS.
+    let is_smollm3 = metadata.get("general.architecture")? == Some("smollm3");
+    let stated_bos = metadata.get("tokenizer.ggml.add_bos_token")?;
+    let usual_bos = is_sentencepiece || is_bert || BOS_BY_DEFAULT.contains(&pre) && !is_smollm3;
+    // Early files of Gemma 4 wrongly say that it needs none.
+    let add_bos = model == "gemma4" || stated_bos.unwrap_or(usual_bos);
     // The key is misspelt in the format.
     let closing = if is_bert {
         id("seperator", named("[SEP]"))?
@@ -189,12 +216,21 @@ pub(super) fn read(metadata: &Metadata) -> Result<TextSpec, Error> {
             scores,
             add_space_prefix,
         }
+    } else if model == "gemma4" {
+        Vocabulary::CharBpe {
+            tokens,
+            kinds,
+            merges: metadata.require("tokenizer.ggml.merges")?,
+        }
     } else {
         Vocabulary::ByteBpe {
             tokens,
             kinds,
             merges: metadata.require("tokenizer.ggml.merges")?,
-            pre: if is_smollm3 { "llama-bpe" } else { pre }.into(),
+            pre: pre.into(),
+            nfc: metadata
+                .get("tokenizer.ggml.normalizer.nfc")?
+                .unwrap_or(false),
         }
     };
     Ok(TextSpec {

@@ -10,8 +10,7 @@ use super::download::{PartialFile, download};
 use super::listing::{Listing, RemoteFile};
 use super::staging::Staging;
 use crate::checkpoint::{
-    self, CONFIG, INDEX, OPTIONAL_FILES, SINGLE_FILE, TEMPLATE_FOLDER, TOKENIZER_JSON,
-    TOKENIZER_MODEL, WORD_LIST,
+    self, CONFIG, INDEX, OPTIONAL_FILES, SINGLE_FILE, TEMPLATE_FOLDER, TOKENIZER_FILES,
 };
 use crate::source_model::SourceModel;
 use crate::{Error, Progress, gguf};
@@ -132,12 +131,7 @@ impl Repository<'_> {
             |file: &&RemoteFile| Path::new(&file.name).parent() == Some(Path::new(TEMPLATE_FOLDER));
         self.download(OPTIONAL_FILES.into_iter().filter_map(find), staging)?;
         self.download(self.listing.files.iter().filter(is_template), staging)?;
-        self.download(
-            find(TOKENIZER_JSON)
-                .or(find(TOKENIZER_MODEL))
-                .or(find(WORD_LIST)),
-            staging,
-        )?;
+        self.download(TOKENIZER_FILES.into_iter().find_map(find), staging)?;
         self.download(
             checkpoint::pooling_file(&staging.folder)?.and_then(|name| self.listing.find(&name)),
             staging,

@@ -5,3 +5,4 @@ mod checkpoint;
 mod gguf;
 mod hub;
 mod support;
+mod text;

@@ -26,8 +26,9 @@ const BYTES: [Option<u8>; 512] = {
     bytes
 };
 
-pub fn encode(text: &str) -> String {
-    text.bytes().map(|byte| CHARS[usize::from(byte)]).collect()
+/// Spells bytes as a byte-level vocabulary does, such as a space as `Ġ`.
+pub fn spell_bytes(bytes: &[u8]) -> String {
+    bytes.iter().map(|&byte| CHARS[usize::from(byte)]).collect()
 }
 
 /// A token with a character outside the alphabet stands for itself.

@@ -4,7 +4,7 @@ use std::panic::catch_unwind;
 
 use jitllm_container::TokenKind;
 use tokenizers::pre_tokenizers::metaspace::PrependScheme;
-use tokenizers::pre_tokenizers::split::SplitPattern;
+use tokenizers::pre_tokenizers::split::{Split, SplitPattern};
 use tokenizers::{
     ModelWrapper, NormalizedString, Normalizer, PreTokenizerWrapper, SplitDelimiterBehavior,
 };
@@ -36,6 +36,7 @@ pub(super) fn load(text: &str) -> Result<LoadedVocabulary, Error> {
     let mut verbatim = Vec::new();
     let mut normalized = Vec::new();
     for (id, token) in library.get_added_tokens_decoder() {
+        let control = is_control(&token);
         let mut text = NormalizedString::from(token.content);
         if let Some(normalizer) = library.get_normalizer().filter(|_| token.normalized) {
             normalizer.normalize(&mut text).map_err(Error::vocabulary)?;
@@ -48,7 +49,7 @@ pub(super) fn load(text: &str) -> Result<LoadedVocabulary, Error> {
         group.push(AddedToken {
             id,
             text: text.get().to_owned(),
-            control: token.special,
+            control,
             single_word: token.single_word,
             strips_space_before: token.lstrip,
             strips_space_after: token.rstrip,
@@ -114,13 +115,8 @@ fn push_steps(pre_tokenizer: &PreTokenizerWrapper, steps: &mut Vec<PipelineStage
             );
             steps.push(PipelineStage::BytesToChars);
         }
-        PreTokenizerWrapper::Split(split) if split.behavior == SplitDelimiterBehavior::Isolated => {
-            steps.push(match &split.pattern {
-                SplitPattern::Regex(pattern) => {
-                    Splitter::new(pattern).map_or_else(unchanged, PipelineStage::Split)
-                }
-                SplitPattern::String(_) => unchanged(),
-            });
+        PreTokenizerWrapper::Split(split) => {
+            steps.push(split_stage(split).unwrap_or_else(unchanged));
         }
         PreTokenizerWrapper::Metaspace(metaspace)
             if metaspace.get_prepend_scheme() == PrependScheme::First =>
@@ -134,6 +130,29 @@ fn push_steps(pre_tokenizer: &PreTokenizerWrapper, steps: &mut Vec<PipelineStage
         }
         _ => steps.push(unchanged()),
     }
+}
+
+/// `None` if the library's own way is good enough.
+fn split_stage(split: &Split) -> Option<PipelineStage> {
+    let SplitPattern::Regex(pattern) = &split.pattern else {
+        return None;
+    };
+    match (split.behavior, Splitter::new(pattern)) {
+        (SplitDelimiterBehavior::Isolated, Some(splitter)) => Some(PipelineStage::Split(splitter)),
+        (SplitDelimiterBehavior::Removed, Some(splitter)) => {
+            Some(PipelineStage::Split(splitter.removing(split.invert)))
+        }
+        (SplitDelimiterBehavior::Removed, None) if split.invert => {
+            Some(PipelineStage::BacktrackingMatches(split.clone().into()))
+        }
+        _ => None,
+    }
+}
+
+/// DeepSeek does not declare its role tokens, such as `<｜User｜>`, as special. A client could then
+/// write turns of its own.
+fn is_control(token: &tokenizers::AddedToken) -> bool {
+    token.special || token.content.starts_with("<｜") && token.content.ends_with("｜>")
 }
 
 fn build_table(library: &tokenizers::Tokenizer, byte_level: bool) -> Result<TokenTable, Error> {
@@ -150,7 +169,7 @@ fn build_table(library: &tokenizers::Tokenizer, byte_level: bool) -> Result<Toke
         .get_added_tokens_decoder()
         .into_iter()
         .map(|(id, token)| {
-            let kind = if token.special {
+            let kind = if is_control(&token) {
                 TokenKind::Control
             } else {
                 TokenKind::UserDefined

@@ -2,8 +2,8 @@
 //! own algorithm, such as BPE.
 
 mod added;
-mod byte_bpe;
 mod byte_chars;
+mod gguf_bpe;
 mod json;
 mod loaded;
 mod pipeline;
@@ -15,6 +15,8 @@ mod table;
 use std::ops::Range;
 
 use jitllm_container::{TextSpec, TokenKind, Vocabulary};
+
+pub use self::byte_chars::spell_bytes;
 
 use self::added::{AddedTokens, AllowControl, Segment};
 use self::loaded::{LoadedVocabulary, Model};
@@ -67,7 +69,13 @@ impl Tokenizer {
                 kinds,
                 merges,
                 pre,
-            } => byte_bpe::load(tokens, kinds, merges, pre)?,
+                nfc,
+            } => gguf_bpe::load_bytes(tokens, kinds, merges, pre, *nfc)?,
+            Vocabulary::CharBpe {
+                tokens,
+                kinds,
+                merges,
+            } => gguf_bpe::load_chars(tokens, kinds, merges)?,
             Vocabulary::SentencePiece {
                 tokens,
                 kinds,

@@ -12,6 +12,7 @@ use tokenizers::{
 
 use super::added::{AddedTokens, AllowControl, Segment};
 use super::byte_chars;
+use super::sentence_piece::SPACE;
 use super::splitter::Splitter;
 use super::table::TokenTable;
 use crate::Error;
@@ -21,6 +22,10 @@ pub enum PipelineStage {
     Split(Splitter),
     PrefixSpace,
     BytesToChars,
+    /// Spells each space as `▁`.
+    MarkSpaces,
+    /// A `Split` that keeps only the matches of a pattern that needs backtracking.
+    BacktrackingMatches(PreTokenizerWrapper),
     Library(PreTokenizerWrapper),
     /// Treats the very start of the prompt differently from the rest.
     ByPosition {
@@ -135,17 +140,49 @@ fn for_each_word(
         PipelineStage::Split(splitter) => return splitter.split(text, next),
         PipelineStage::PrefixSpace if text.starts_with(' ') => return next(text),
         PipelineStage::PrefixSpace => return next(&format!(" {text}")),
-        PipelineStage::BytesToChars => return next(&byte_chars::encode(text)),
+        PipelineStage::BytesToChars => return next(&byte_chars::spell_bytes(text.as_bytes())),
+        PipelineStage::MarkSpaces => return next(&text.replace(' ', SPACE)),
+        PipelineStage::BacktrackingMatches(split) => return for_each_match(split, text, &mut next),
         PipelineStage::Library(pre_tokenizer) => pre_tokenizer,
         PipelineStage::ByPosition { at_start, .. } if starts_prompt => at_start,
         PipelineStage::ByPosition { later, .. } => later,
     };
+    pre_tokenize(pre_tokenizer, text)?
+        .get_splits(OffsetReferential::Original, OffsetType::None)
+        .iter()
+        .try_for_each(|word| next(word.0))
+}
+
+/// The backtracking engine gives up on a very long run without saying so, and all that follows then
+/// counts as unmatched. So a long unmatched end is searched again, in halves.
+fn for_each_match(
+    split: &PreTokenizerWrapper,
+    text: &str,
+    visit: &mut dyn FnMut(&str) -> Result<(), Error>,
+) -> Result<(), Error> {
+    const SAFE_BYTES: usize = 4096;
+    let mut covered = 0;
+    let words = pre_tokenize(split, text)?;
+    for (word, (_, end), _) in words.get_splits(OffsetReferential::Original, OffsetType::Byte) {
+        visit(word)?;
+        covered = end;
+    }
+    let rest = &text[covered..];
+    if rest.len() > SAFE_BYTES {
+        let (first, second) = rest.split_at(rest.floor_char_boundary(rest.len() / 2));
+        for_each_match(split, first, visit)?;
+        for_each_match(split, second, visit)?;
+    }
+    Ok(())
+}
+
+fn pre_tokenize(
+    pre_tokenizer: &PreTokenizerWrapper,
+    text: &str,
+) -> Result<PreTokenizedString, Error> {
     let mut words = PreTokenizedString::from(text);
     pre_tokenizer
         .pre_tokenize(&mut words)
         .map_err(Error::encode)?;
-    words
-        .get_splits(OffsetReferential::Original, OffsetType::None)
-        .iter()
-        .try_for_each(|word| next(word.0))
+    Ok(words)
 }

@@ -8,7 +8,7 @@ pub struct PreTokenizer {
     pub ignore_merges: bool,
 }
 
-/// These models' `tokenizer.json` has an NFC normaliser, which their GGUF files do not mention.
+/// These models' `tokenizer.json` has an NFC normaliser, which older GGUF files do not mention.
 pub const WITH_NFC: [&str; 3] = ["qwen2", "deepseek-r1-qwen", "qwen35"];
 
 pub fn find(name: &str) -> Option<&'static PreTokenizer> {
@@ -78,6 +78,7 @@ const PRE_TOKENIZERS: &[PreTokenizer] = &[
             "falcon-h1",
             "lfm2",
             "glm4",
+            "glm5",
         ],
         &[LLAMA3],
     ),
@@ -94,7 +95,7 @@ const PRE_TOKENIZERS: &[PreTokenizer] = &[
     ),
     merging(&["qwen35"], &[QWEN35]),
     whole_words(&["tekken", "pixtral"], &[TEKKEN]),
-    merging(&["gpt-4o", "llama4"], &[GPT4O]),
+    merging(&["gpt-4o", "llama4", "minimax-m2"], &[GPT4O]),
     merging(
         &["deepseek-coder"],
         &[

@@ -8,7 +8,7 @@ use jitllm_container::TokenKind;
 
 use crate::Error;
 
-const SPACE: &str = "\u{2581}";
+pub const SPACE: &str = "\u{2581}";
 
 pub struct SentencePiece {
     pieces: HashMap<String, Piece>,

@@ -10,7 +10,11 @@ use regex_automata::{Anchored, Input};
 /// A run of whitespace, less its last character when a word follows.
 const SPACE_BRANCHES: &str = r"|\s+(?!\S)|\s+";
 
-pub struct Splitter(Regex);
+pub struct Splitter {
+    regex: Regex,
+    keeps_matches: bool,
+    keeps_gaps: bool,
+}
 
 impl Splitter {
     /// `None` if the pattern needs a backtracking engine.
@@ -30,10 +34,23 @@ impl Splitter {
             .syntax(syntax::Config::new().multi_line(true))
             .build_many(&patterns)
             .ok()
-            .map(Self)
+            .map(|regex| Self {
+                regex,
+                keeps_matches: true,
+                keeps_gaps: true,
+            })
     }
 
-    /// Visits each match and each gap between matches, in order.
+    /// Drops the matches, or if `inverted` the gaps between them.
+    pub fn removing(self, inverted: bool) -> Self {
+        Self {
+            keeps_matches: inverted,
+            keeps_gaps: !inverted,
+            ..self
+        }
+    }
+
+    /// Visits each match and each gap between matches that is kept, in order.
     pub fn split<E>(
         &self,
         text: &str,
@@ -45,8 +62,8 @@ impl Splitter {
             let input = Input::new(text).range(searched..);
             // Most matches start where the last one ended, and an anchored search needs no backward
             // pass.
-            let anchored = self.0.search(&input.clone().anchored(Anchored::Yes));
-            let Some(found) = anchored.or_else(|| self.0.search(&input)) else {
+            let anchored = self.regex.search(&input.clone().anchored(Anchored::Yes));
+            let Some(found) = anchored.or_else(|| self.regex.search(&input)) else {
                 break;
             };
             let start = found.start();
@@ -55,8 +72,9 @@ impl Splitter {
                 let last = text.floor_char_boundary(end - 1);
                 end = if last > start { last } else { end };
             }
-            for word in [&text[covered..start], &text[start..end]] {
-                if !word.is_empty() {
+            let gap = (&text[covered..start], self.keeps_gaps);
+            for (word, is_kept) in [gap, (&text[start..end], self.keeps_matches)] {
+                if is_kept && !word.is_empty() {
                     visit(word)?;
                 }
             }
@@ -67,7 +85,7 @@ impl Splitter {
                 end
             };
         }
-        if covered < text.len() {
+        if self.keeps_gaps && covered < text.len() {
             visit(&text[covered..])
         } else {
             Ok(())

@@ -213,3 +213,87 @@ fn broken_vocabularies_are_refused_with_their_cause() {
     assert!(refusal(&bpe).contains("<|assistant|> whole"));
     assert!(refusal(&spm).contains("271 scores"));
 }
+
+#[test]
+fn gemmas_vocabulary_merges_characters_and_falls_back_to_bytes() {
+    let Vocabulary::SentencePiece { tokens, kinds, .. } = sentence_piece(false).vocabulary else {
+        unreachable!()
+    };
+    let merges = ["a b", "b c", "▁ ▁", "▁ a", "< s", "<s >"]
+        .map(String::from)
+        .into();
+    let spec = TextSpec {
+        vocabulary: Vocabulary::CharBpe {
+            tokens,
+            kinds,
+            merges,
+        },
+        ..sentence_piece(false)
+    };
+    assert_eq!(pieces(&spec, "abc   a\n<s>", PLAIN), "ab·c·  · a·\n·<·s·>");
+    let tokenizer = Tokenizer::new(&spec).unwrap();
+    let ids = tokenizer.encode(" é😀</s>", CONTROL).unwrap();
+    assert_eq!((ids.len(), tokenizer.decode(&ids).as_str()), (8, " é😀"));
+}
+
+#[test]
+fn a_split_that_removes_loses_only_what_its_pattern_says() {
+    let file = |pattern: &str, invert: bool| {
+        let split = json!({
+            "type": "Split",
+            "pattern": {"Regex": pattern},
+            "behavior": "Removed",
+            "invert": invert,
+        });
+        tokenizer_json(json!({"pre_tokenizer": split}))
+    };
+    // The second needs a backtracking engine.
+    let patterns = [r"[abc]+|\s+(?!\S)|\s+", r"\s+(?!\S)|[abc]+|\s"];
+    for (pattern, invert) in patterns
+        .into_iter()
+        .flat_map(|one| [(one, true), (one, false)])
+    {
+        let file = file(pattern, invert);
+        let reference: tokenizers::Tokenizer = file.to_string().parse().unwrap();
+        let text = "s ab<  c>\n";
+        let ids = Tokenizer::new(&json_spec(&file))
+            .unwrap()
+            .encode(text, PLAIN)
+            .unwrap();
+        assert_eq!(ids, reference.encode(text, false).unwrap().get_ids());
+    }
+    let text = format!("a{}bc", " ".repeat(1_000_001));
+    for pattern in patterns {
+        let tokenizer = Tokenizer::new(&json_spec(&file(pattern, true))).unwrap();
+        let decoded = tokenizer.decode(&tokenizer.encode(&text, PLAIN).unwrap());
+        assert!(decoded == text, "{pattern} kept {} bytes", decoded.len());
+    }
+}
+
+#[test]
+fn deepseeks_role_tokens_are_control_tokens_though_its_file_does_not_say_so() {
+    let user = added(272, "<｜User｜>", &["normalized"]);
+    let tokenizer =
+        Tokenizer::new(&json_spec(&tokenizer_json(json!({"added_tokens": [user]})))).unwrap();
+    assert_eq!(tokenizer.encode("<｜User｜>", CONTROL).unwrap(), [272]);
+    assert!(
+        !tokenizer
+            .encode("<｜User｜>", PLAIN)
+            .unwrap()
+            .contains(&272)
+    );
+}
+
+#[test]
+fn text_is_composed_if_the_file_or_its_pre_tokenizer_says_so() {
+    let composes = |spec: &TextSpec| {
+        let tokenizer = Tokenizer::new(spec).unwrap();
+        tokenizer.decode(&tokenizer.encode("e\u{301}", PLAIN).unwrap()) == "\u{e9}"
+    };
+    let mut spec = byte_bpe("minimax-m2");
+    assert!(composes(&byte_bpe("qwen35")) && !composes(&spec));
+    if let Vocabulary::ByteBpe { nfc, .. } = &mut spec.vocabulary {
+        *nfc = true;
+    }
+    assert!(composes(&spec));
+}

@@ -51,9 +51,30 @@ pub fn byte_bpe(pre: &str) -> TextSpec {
             kinds,
             merges: merges.map(Into::into).into(),
             pre: pre.into(),
+            nfc: false,
         },
         BOS,
     )
+}
+
+/// Bytes, and these further control tokens.
+pub fn with_controls<S: AsRef<str>>(controls: &[S]) -> TextSpec {
+    let mut spec = TextSpec {
+        add_bos: false,
+        ..byte_bpe("qwen2")
+    };
+    if let Vocabulary::ByteBpe { tokens, kinds, .. } = &mut spec.vocabulary {
+        for control in controls.iter().map(AsRef::as_ref) {
+            match tokens.iter().position(|token| token == control) {
+                Some(id) => kinds[id] = Control,
+                None => {
+                    tokens.push(control.into());
+                    kinds.push(Control);
+                }
+            }
+        }
+    }
+    spec
 }
 
 /// Earlier pieces score higher. Merges could reach "<s>".
