@@ -67,7 +67,7 @@ pub struct ModelFlags {
     /// Compute every prompt from its start
     #[arg(long)]
     no_prefix_cache: bool,
-    /// A Jinja template to use in place of the model's own
+    /// A Jinja template, or a JSON file that holds one, to use in place of the model's own
     #[arg(long, value_name = "FILE")]
     chat_template: Option<PathBuf>,
     /// A label for this version of the model and its settings, which every reply carries

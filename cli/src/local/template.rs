@@ -7,7 +7,7 @@ use anyhow::{anyhow, bail};
 use clap::{Args, Subcommand};
 use jitllm_container::ModelFile;
 use jitllm_text::gate::{self, Difference};
-use jitllm_text::{ChatTemplate, Tokenizer};
+use jitllm_text::{ChatTemplate, TemplateFile, Tokenizer};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -44,7 +44,7 @@ pub enum Template {
 pub struct TemplateSource {
     #[arg(value_name = "MODEL.jlm")]
     model: PathBuf,
-    /// A Jinja template to use in place of the model's own
+    /// A Jinja template, or a JSON file that holds one, to use in place of the model's own
     #[arg(long, value_name = "FILE")]
     chat_template: Option<PathBuf>,
     #[arg(long)]
@@ -80,12 +80,14 @@ impl TemplateSource {
             .get("tool_use")
             .filter(|_| has_tools)
             .or(text.chat_template.as_ref());
-        let source = self
-            .chat_template
-            .as_deref()
-            .map(read_text)
-            .transpose()?
-            .or(own.cloned());
+        let source = match &self.chat_template {
+            Some(path) => {
+                let file = TemplateFile::parse(&read_text(path)?)
+                    .map_err(|why| anyhow!("-chat-template {}: {why}", path.display()))?;
+                Some(file.tool_use.filter(|_| has_tools).unwrap_or(file.default))
+            }
+            None => own.cloned(),
+        };
         let source = source.ok_or_else(|| {
             anyhow!(
                 "{} has no chat template; give one with -chat-template",

@@ -94,8 +94,8 @@ pub fn prepare(
         };
         ApiError::invalid_schema(field, why.to_string())
     })?;
-    if let Some(conversation) = conversation
-        && conversation.ending == Ending::Unfinished
+    let continued = conversation.filter(|conversation| conversation.ending == Ending::Unfinished);
+    if let Some(conversation) = continued
         && (demand.schema.is_some() || demand.must_call)
     {
         let message = format!(
@@ -113,7 +113,8 @@ pub fn prepare(
         ));
     }
 
-    let strips_space = chat.is_some() && model.tokenizer.adds_space_prefix();
+    // In a turn that is continued, the first word's space parts it from the words before.
+    let strips_space = chat.is_some() && continued.is_none() && model.tokenizer.adds_space_prefix();
     let mut text = TextStream::new(&request.stop, strips_space);
     if grammar.is_some() || format.is_some() || thinking != Thinking::Off {
         text = text.showing(is_marker);

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use jitllm_container::ModelFile;
 use jitllm_model::ModelSpec;
 use jitllm_proto::worker::{Sampling, Vocabulary};
-use jitllm_text::{ChatTemplate, Tokenizer, is_marker};
+use jitllm_text::{ChatTemplate, TemplateFile, Tokenizer, is_marker};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::config::ModelConfig;
@@ -74,7 +74,19 @@ impl ModelInfo {
         let given = &settings.text;
         let tokenizer = Tokenizer::new(&text)
             .map_err(|error| broken(format!("{}: {error}", path.display())))?;
-        let template_text = given.chat_template.as_ref().or(text.chat_template.as_ref());
+        let given_file = given
+            .chat_template
+            .as_deref()
+            .map(TemplateFile::parse)
+            .transpose();
+        let given_file = given_file.map_err(|why| broken(format!("-chat-template: {why}")))?;
+        let (template_text, for_tools) = match &given_file {
+            Some(file) => (Some(&file.default), file.tool_use.as_ref()),
+            None => (
+                text.chat_template.as_ref(),
+                text.named_templates.get("tool_use"),
+            ),
+        };
         let compile = |jinja: &String| ChatTemplate::new(jinja, &text, &tokenizer);
         let template = template_text.map(|jinja| compile(jinja).map_err(|error| error.to_string()));
         match &template {
@@ -96,11 +108,12 @@ impl ModelInfo {
         {
             tracing::warn!("{id}: {drift}; see `jitllm template check`");
         }
-        let for_tools = text
-            .named_templates
-            .get("tool_use")
-            .filter(|_| given.chat_template.is_none());
-        let tool_template = for_tools.and_then(|jinja| compile(jinja).ok());
+        let tool_template = match for_tools.map(compile).transpose() {
+            Err(why) if given_file.is_some() => {
+                return Err(broken(format!("-chat-template: `tool_use`: {why}")));
+            }
+            compiled => compiled.ok().flatten(),
+        };
         let spec = file.spec().clone();
         let context = settings.worker.context(file.spec().context);
         if settings

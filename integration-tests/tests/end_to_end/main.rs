@@ -3,6 +3,7 @@
 mod access;
 mod admission;
 mod cancellation;
+mod chat_text;
 mod clients;
 mod completions;
 mod config;

@@ -127,6 +127,34 @@ fn a_forced_call_follows_its_schema_in_every_format_streamed_or_not() {
 }
 
 #[test]
+fn a_named_call_is_forced_in_the_formats_that_are_not_json_objects() {
+    let sandbox = Sandbox::with(&tiny());
+    for example in [
+        "<tool_call>NAME<arg_key>",
+        "<minimax:tool_call>",
+        "<｜tool▁call▁begin｜>NAME",
+        "<｜tool▁call▁begin｜>NAME```json",
+        "<|tool_call>call:",
+        "<|tool_call_start|>",
+    ] {
+        let server = serve(&sandbox, example, "", "");
+        let named =
+            asking(json!({"tool_choice": {"type": "function", "function": {"name": "weather"}}}));
+        let found = calls(&server.generate(&named));
+        let arguments: Value = found[0].1.parse().unwrap();
+        assert!(
+            ["Oslo", "Lima"].contains(&string(&arguments["city"])),
+            "{example}"
+        );
+        assert!(
+            (1.0..=9.0).contains(&number(&arguments["hours"])),
+            "{example}"
+        );
+        assert_eq!(found, streamed_calls(&server, &named));
+    }
+}
+
+#[test]
 fn strict_tools_leave_a_reply_free_until_it_calls() {
     let sandbox = Sandbox::with(&tiny());
     for example in EXAMPLES {

@@ -16,6 +16,10 @@ pub enum Error {
     Encode(String),
     #[error("the chat template does not compile: {0}; supply a corrected template")]
     TemplateSyntax(String),
+    #[error(
+        "the file {0}; give the model's chat_template.jinja, or a JSON file that holds a template"
+    )]
+    TemplateFile(String),
     /// The template called `raise_exception`, with this message.
     #[error("the chat template refused the request: {0}; change the messages to suit it")]
     TemplateRefused(String),

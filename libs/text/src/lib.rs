@@ -10,7 +10,7 @@ mod stop_matcher;
 mod stream;
 mod tokenizer;
 
-pub use chat::ChatTemplate;
+pub use chat::{ChatTemplate, TemplateFile};
 pub use error::Error;
 pub use parts::{Part, PartMap};
 pub use prompt::{Chat, Rendered};

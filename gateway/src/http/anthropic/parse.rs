@@ -83,6 +83,17 @@ pub fn conversation(body: &mut Fields) -> Result<(Conversation, Vec<String>), Ap
     if is_prefilled {
         conversation.ending = Ending::Unfinished;
     }
+    // The rest of `output_config` is read later, and not by every route.
+    if let Some(effort) = body
+        .get("output_config")
+        .and_then(|config| config.get("effort"))
+        .filter(|effort| effort.is_string())
+    {
+        conversation
+            .variables
+            .entry("reasoning_effort")
+            .or_insert(effort.clone());
+    }
     let mut thinks = false;
     if let Some(mut thinking) = body.object("thinking")? {
         thinks = match thinking
@@ -99,6 +110,13 @@ pub fn conversation(body: &mut Fields) -> Result<(Conversation, Vec<String>), Ap
                 ));
             }
         };
+        if !thinks {
+            // gpt-oss has no switch, so the least effort comes closest.
+            conversation
+                .variables
+                .entry("reasoning_effort")
+                .or_insert("none".into());
+        }
         if thinking.take("budget_tokens").is_some() {
             warnings.push("`thinking.budget_tokens` is not enforced; `max_tokens` is".into());
         }

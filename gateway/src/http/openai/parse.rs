@@ -131,10 +131,10 @@ fn message(mut fields: Fields) -> Result<Value, ApiError> {
         message["tool_calls"] = calls.into();
     }
     let reasoning = fields.string("reasoning_content")?;
-    let other_spelling = match fields.take("reasoning") {
-        Some(Value::String(text)) => Some(text),
-        _ => None,
-    };
+    // vLLM and OpenRouter say `reasoning`, and Ollama and gpt-oss's template say `thinking`.
+    let other_spelling = ["reasoning", "thinking"]
+        .into_iter()
+        .find_map(|key| Some(fields.take(key)?.as_str()?.to_owned()));
     if let Some(reasoning) = reasoning.or(other_spelling) {
         message["reasoning_content"] = reasoning.into();
     }

@@ -3,6 +3,8 @@
 use serde_json::{Value, json};
 
 use super::capabilities::Capabilities;
+use super::jinja::python_json;
+use super::tool_text;
 use crate::error::Error;
 use crate::prompt::Chat;
 use crate::reply::CallFormat;
@@ -27,14 +29,10 @@ fn join(first: &str, second: &str) -> Value {
 }
 
 impl Capabilities {
-    /// A chat that the template renders whole is left as it is.
+    /// A chat that the template renders whole is left as it is. The chat must have been escaped.
     pub fn adapt(&self, chat: &mut Chat) -> Result<(), Error> {
-        if !chat.tools.is_empty() && !self.tools && self.xml_tools {
-            chat.variables
-                .insert("xml_tools".into(), chat.tools.clone().into());
-        } else if !chat.tools.is_empty() && !self.tools {
-            return Err(Error::NoTools("the chat template does not render tools"));
-        }
+        self.place_tools(chat)?;
+        self.translate_variables(chat);
         if !self.tool_results
             && chat
                 .messages
@@ -74,21 +72,62 @@ impl Capabilities {
         Ok(())
     }
 
+    fn place_tools(&self, chat: &mut Chat) -> Result<(), Error> {
+        if self.tools && !self.tools_without_description {
+            for function in chat
+                .tools
+                .iter_mut()
+                .filter_map(|tool| tool.get_mut("function")?.as_object_mut())
+            {
+                function.entry("description").or_insert("".into());
+            }
+        }
+        if self.tools || chat.tools.is_empty() {
+            return Ok(());
+        }
+        let functions: Vec<_> = chat.tools.iter().map(|tool| &tool["function"]).collect();
+        if self.xml_tools {
+            chat.variables
+                .insert("xml_tools".into(), chat.tools.clone().into());
+        } else if self.system_turn_tools {
+            let list = python_json(&functions.into_iter().cloned().collect());
+            system_turn(&mut chat.messages, "You are a helpful assistant.")["tools"] = list.into();
+        } else if let Some(section) = tool_text::system_section(self.call_format, &functions) {
+            let system = system_turn(&mut chat.messages, "");
+            system["content"] = join(text(system), &section);
+        } else {
+            return Err(Error::NoTools("the chat template does not render tools"));
+        }
+        Ok(())
+    }
+
+    /// Requests say `enable_thinking` and `reasoning_effort`, whatever the template reads.
+    fn translate_variables(&self, chat: &mut Chat) {
+        if self.thinking_variable
+            && let Some(switch) = chat.variables.get("enable_thinking").cloned()
+        {
+            chat.variables.entry("thinking").or_insert(switch);
+        }
+        // gpt-oss knows three efforts, and always reasons.
+        if self.call_format == Some(CallFormat::Harmony)
+            && let Some(effort) = chat.variables.get_mut("reasoning_effort")
+        {
+            match effort.as_str() {
+                Some("none" | "minimal") => *effort = "low".into(),
+                Some("xhigh" | "max") => *effort = "high".into(),
+                _ => {}
+            }
+        }
+    }
+
     /// Moves a turn's calls into its content, for a template that ignores `tool_calls`.
     fn write_calls_as_text(&self, message: &mut Value) {
-        let list: Vec<_> = calls(message)
+        let functions: Vec<_> = calls(message)
             .iter()
-            .map(|call| call["function"].to_string())
+            .map(|call| &call["function"])
             .collect();
-        if !list.is_empty() {
-            let written = match self.call_format {
-                Some(CallFormat::Hermes) => list
-                    .iter()
-                    .map(|call| format!("<tool_call>\n{call}\n</tool_call>"))
-                    .collect::<Vec<_>>()
-                    .join("\n"),
-                _ => format!("<tool_call>[{}]", list.join(", ")),
-            };
+        if !functions.is_empty() {
+            let written = tool_text::calls(self.call_format, &functions);
             message["content"] = join(text(message), &written);
             if let Some(fields) = message.as_object_mut() {
                 fields.shift_remove("tool_calls");
@@ -130,6 +169,17 @@ impl Capabilities {
     }
 }
 
+/// The chat's opening system turn. If there is none, one with `content` is added.
+fn system_turn<'a>(messages: &'a mut Vec<Value>, content: &str) -> &'a mut Value {
+    if messages
+        .first()
+        .is_none_or(|first| first["role"] != "system")
+    {
+        messages.insert(0, json!({"role": "system", "content": content}));
+    }
+    &mut messages[0]
+}
+
 /// Mistral's templates refuse any id that is not nine letters and digits.
 fn shorten_ids(message: &mut Value) {
     let shorten = |id: &mut Value| {
@@ -164,8 +214,13 @@ fn split_parallel_calls(messages: Vec<Value>) -> Vec<Value> {
                 .map(Some)
                 .collect();
         for (index, call) in calls(&message).iter().enumerate() {
-            let content = if index == 0 { text(&message) } else { "" };
-            spread.push(json!({"role": "assistant", "content": content, "tool_calls": [call]}));
+            // The text and the reasoning stay with the first call.
+            let mut turn = match index {
+                0 => message.clone(),
+                _ => json!({"role": "assistant", "content": ""}),
+            };
+            turn["tool_calls"] = json!([call]);
+            spread.push(turn);
             spread.extend(
                 results.iter_mut().find_map(|result| {
                     result.take_if(|result| result["tool_call_id"] == call["id"])

@@ -2,13 +2,10 @@
 
 use serde_json::{Value, json};
 
-use super::probe_chats::{self, call_turn, result_turn, tool};
+use super::probe_chats::{self, NEEDLE, call_turn, result_turn, tool};
+use super::reply_shape::ReplyShape;
 use crate::prompt::Chat;
 use crate::reply::CallFormat;
-
-/// A word that no template writes by itself. If it is in the output, the part that held it was
-/// rendered.
-const NEEDLE: &str = "zq7431";
 
 /// Each flag says that the template renders that kind of content, and neither drops nor refuses it.
 #[derive(Clone, Copy, Debug, Default)]
@@ -25,15 +22,27 @@ pub struct Capabilities {
     /// Tools in the variable `xml_tools`, which is the only place where SmolLM3's first template
     /// looks.
     pub xml_tools: bool,
+    /// Tools as JSON text in the system turn's field `tools`, where Phi-4-mini's template looks.
+    pub system_turn_tools: bool,
+    pub tools_without_description: bool,
     pub tool_calls: bool,
     pub parallel_tool_calls: bool,
     pub tool_results: bool,
+    /// Reasoning is switched by the variable `thinking`, and not by `enable_thinking`.
+    pub thinking_variable: bool,
     pub call_format: Option<CallFormat>,
+    pub reply_shape: ReplyShape,
 }
 
 impl Capabilities {
     /// `render` returns `None` if the template refuses a chat.
     pub fn detect(source: &str, render: impl Fn(&Chat) -> Option<String>) -> Self {
+        let reply_shape = ReplyShape::detect(&render);
+        let render = |chat: &Chat| {
+            let mut chat = chat.clone();
+            reply_shape.apply(&mut chat);
+            render(&chat)
+        };
         let turn = |role: &str, content: &str| json!({"role": role, "content": content});
         let user = || turn("user", "a");
         let system = || turn("system", NEEDLE);
@@ -42,9 +51,9 @@ impl Capabilities {
         let shows_with_tool =
             |messages: &[Value]| has_needle(&probe_chats::chat(messages.to_vec(), vec![tool("f")]));
         // Some templates render calls and results only when the chat has tools.
-        let shows_calls = |argument: &str, count: usize, result: &str| {
-            let mut messages = vec![user(), call_turn(argument, count)];
-            messages.extend(vec![result_turn(result); count]);
+        let shows_calls = |arguments: &[&str], result: &str| {
+            let mut messages = vec![user(), call_turn(arguments)];
+            messages.extend(vec![result_turn(result); arguments.len()]);
             shows(&messages) || shows_with_tool(&messages[..3])
         };
 
@@ -66,14 +75,26 @@ impl Capabilities {
             .variables
             .insert("xml_tools".into(), json!([tool(NEEDLE)]));
         let two_users = [user(), turn("user", NEEDLE)];
-        let system_and_result = [system(), user(), call_turn("c", 1), result_turn("c")];
+        let system_and_result = [system(), user(), call_turn(&["c"]), result_turn("c")];
         let user_after_result = [
             user(),
-            call_turn("c", 1),
+            call_turn(&["c"]),
             result_turn("c"),
             turn("user", NEEDLE),
         ];
-        let tool_results = shows_calls("c", 1, NEEDLE);
+        let tool_results = shows_calls(&["c"], NEEDLE);
+        let system_with_tools = json!({"role": "system", "content": "s", "tools": NEEDLE});
+        let parameters = tool("f")["function"]["parameters"].take();
+        let undescribed =
+            json!({"type": "function", "function": {"name": NEEDLE, "parameters": parameters}});
+        let is_switched_by = |variable: &str| {
+            let [off, on] = [false, true].map(|flag| {
+                let mut chat = probe_chats::chat(vec![user()], vec![]);
+                chat.variables.insert(variable.into(), flag.into());
+                render(&chat)
+            });
+            off != on
+        };
         Self {
             system_turn_first: shows(&[system(), user()]),
             system_turn_later,
@@ -82,10 +103,18 @@ impl Capabilities {
             user_turn_after_result: shows_with_tool(&user_after_result),
             tools: has_needle(&probe_chats::chat(vec![user()], vec![tool(NEEDLE)])),
             xml_tools: has_needle(&with_xml_tools),
-            tool_calls: shows_calls(NEEDLE, 1, "c"),
-            parallel_tool_calls: shows_calls(NEEDLE, 2, "c"),
+            system_turn_tools: shows(&[system_with_tools, user()]),
+            tools_without_description: has_needle(&probe_chats::chat(
+                vec![user()],
+                vec![undescribed],
+            )),
+            tool_calls: shows_calls(&[NEEDLE], "c"),
+            // gpt-oss's template drops all calls but the first without a word.
+            parallel_tool_calls: shows_calls(&["c", NEEDLE], "c"),
             tool_results,
+            thinking_variable: is_switched_by("thinking") && !is_switched_by("enable_thinking"),
             call_format: CallFormat::of_template(source),
+            reply_shape,
         }
     }
 }

@@ -10,7 +10,11 @@ use std::borrow::Cow;
 use std::collections::BTreeSet;
 use std::ops::Range;
 
+use serde_json::{Map, Value};
+
 use crate::Tokenizer;
+use crate::prompt::Chat;
+use crate::reply::THINKING_MARKERS;
 
 const OPEN: char = '\u{fdd0}';
 const CLOSE: char = '\u{fdd1}';
@@ -18,10 +22,14 @@ const CLOSE: char = '\u{fdd1}';
 const ASSEMBLED: char = '\u{fdd2}';
 /// Followed by a digit, stands for that entry of `MARKS`.
 const ESCAPE: char = '\u{fdd3}';
-const MARKS: [char; 4] = [OPEN, CLOSE, ASSEMBLED, ESCAPE];
+pub const MARKS: [char; 4] = [OPEN, CLOSE, ASSEMBLED, ESCAPE];
+
+pub fn has_marks(text: &str) -> bool {
+    MARKS.iter().any(|&mark| text.contains(mark))
+}
 
 pub fn escape(text: &str) -> Cow<'_, str> {
-    if !MARKS.iter().any(|&mark| text.contains(mark)) {
+    if !has_marks(text) {
         return text.into();
     }
     let mut escaped = String::with_capacity(text.len());
@@ -36,6 +44,47 @@ pub fn escape(text: &str) -> Cow<'_, str> {
         }
     }
     escaped.into()
+}
+
+/// All client data passes through here before it reaches a template.
+pub fn escape_chat(chat: &mut Chat) {
+    chat.messages
+        .iter_mut()
+        .chain(&mut chat.tools)
+        .for_each(escape_value);
+    escape_fields(&mut chat.variables);
+}
+
+fn escape_value(value: &mut Value) {
+    match value {
+        Value::String(text) if has_marks(text) => *text = escape(text).into_owned(),
+        Value::Array(items) => items.iter_mut().for_each(escape_value),
+        Value::Object(fields) => escape_fields(fields),
+        _ => {}
+    }
+}
+
+fn escape_fields(fields: &mut Map<String, Value>) {
+    fields.values_mut().for_each(escape_value);
+    if fields.keys().any(|key| has_marks(key)) {
+        let escape_key = |(key, value): (String, _)| (escape(&key).into_owned(), value);
+        *fields = std::mem::take(fields).into_iter().map(escape_key).collect();
+    }
+}
+
+/// Marks a token that the server writes into an escaped chat, in the template's stead.
+pub fn marked(token: &str) -> String {
+    format!("{OPEN}{token}{CLOSE}")
+}
+
+/// The plain text of a marked token that opens or closes reasoning. Templates search earlier
+/// replies for those, to drop their reasoning, and a client's text has no marks.
+pub fn reasoning_marker(marked: &str) -> Option<&str> {
+    let token = marked.strip_prefix(OPEN)?.strip_suffix(CLOSE)?;
+    let mut markers = THINKING_MARKERS.as_flattened().iter();
+    markers
+        .any(|marker| marker.starts_with(token))
+        .then_some(token)
 }
 
 /// Marks each control token in a template's source, and each start of an `assembled` one.

@@ -4,11 +4,11 @@ use std::collections::BTreeSet;
 use std::error::Error as _;
 
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::{Kwargs, StringInput, ValueKind};
+use minijinja::value::{Kwargs, StringInput};
 use minijinja::{AutoEscape, Environment, ErrorKind, Value};
 use serde_json::Value as Json;
 
-use super::{control_marks, tojson};
+use super::{control_marks, python, tojson};
 use crate::error::Error;
 use crate::prompt::Chat;
 
@@ -35,26 +35,26 @@ impl CompiledTemplate {
         let syntax = SyntaxConfig::builder()
             .trim_blocks(true)
             .lstrip_blocks(true)
-            .build();
-        environment.set_syntax(syntax.map_err(syntax_error)?);
+            .build()
+            .map_err(syntax_error)?;
+        let source = python::rewrite_operators(&replace_generation_tags(source), &syntax);
+        environment.set_syntax(syntax);
         environment.set_debug(false);
         environment.set_auto_escape_callback(|_| AutoEscape::None);
-        environment
-            .set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         environment.add_filter("tojson", tojson::filter);
         environment.add_filter("indent", indent);
         environment.add_function("raise_exception", raise_exception);
-        follow_python_types(&mut environment);
+        python::follow(&mut environment);
         for (name, text) in globals {
             environment.add_global(*name, text.as_str());
         }
         environment
-            .add_template_owned(NAME, replace_generation_tags(source))
+            .add_template_owned(NAME, source)
             .map_err(syntax_error)?;
         Ok(Self { environment })
     }
 
-    /// The output still holds the marks around control tokens.
+    /// The chat must have been escaped. The output still holds the marks around control tokens.
     pub fn run(&self, chat: &Chat) -> Result<String, Error> {
         let mut value_count = 0;
         let mut context = vec![("documents", Value::from(()))];
@@ -96,26 +96,6 @@ impl CompiledTemplate {
     }
 }
 
-/// Overrides the tests of types in which minijinja differs from Jinja in ways that templates rely
-/// on.
-fn follow_python_types(environment: &mut Environment) {
-    use ValueKind::{Bool, Iterable, Map, Number, Seq, String, Undefined};
-    let is_collection =
-        |value: &Value| matches!(value.kind(), Undefined | String | Seq | Map | Iterable);
-    environment.add_test("iterable", is_collection);
-    environment.add_test("sequence", is_collection);
-    environment.add_test("number", |value: &Value| {
-        matches!(value.kind(), Number | Bool)
-    });
-    environment.add_filter("length", |value: &Value| {
-        if value.is_undefined() {
-            Ok(0)
-        } else {
-            minijinja::filters::length(value)
-        }
-    });
-}
-
 /// `{% generation %}` only labels text for training, so a block with no effect stands in for it.
 fn replace_generation_tags(source: &str) -> String {
     let mut pieces = source.split("{%");
@@ -134,8 +114,7 @@ fn replace_generation_tags(source: &str) -> String {
     replaced
 }
 
-/// All client data enters the template here, so every string and key is escaped. It also counts the
-/// values, which sets the template's fuel.
+/// It also counts the values, which sets the template's fuel.
 fn to_template_value(json: &Json, value_count: &mut u64) -> Value {
     *value_count += 1;
     match json {
@@ -144,17 +123,16 @@ fn to_template_value(json: &Json, value_count: &mut u64) -> Value {
         Json::Number(number) => number
             .as_i128()
             .map_or_else(|| number.as_f64().into(), Value::from),
-        Json::String(text) => control_marks::escape(text).into(),
+        Json::String(text) => text.as_str().into(),
         Json::Array(items) => items
             .iter()
             .map(|item| to_template_value(item, value_count))
             .collect(),
-        Json::Object(fields) => Value::from_pairs(fields.iter().map(|(key, field)| {
-            (
-                control_marks::escape(key),
-                to_template_value(field, value_count),
-            )
-        })),
+        Json::Object(fields) => Value::from_pairs(
+            fields
+                .iter()
+                .map(|(key, field)| (key.as_str(), to_template_value(field, value_count))),
+        ),
     }
 }
 
@@ -206,4 +184,11 @@ fn classify(error: &minijinja::Error) -> Error {
 
 fn without_marks(error: &dyn std::error::Error) -> String {
     control_marks::unmark(&error.to_string(), &BTreeSet::new()).0
+}
+
+/// Writes JSON as Python's `json.dumps` does, for text that the server puts into a chat.
+pub fn python_json(json: &Json) -> String {
+    let options = Kwargs::from_iter(Vec::<(&str, Value)>::new());
+    tojson::filter(&to_template_value(json, &mut 0), None, None, options)
+        .unwrap_or_else(|_| json.to_string())
 }

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use serde_json::Value;
 
+use super::control_marks::MARKS;
 use crate::parts::Part;
 use crate::prompt::{Chat, Rendered};
 
@@ -32,13 +33,12 @@ pub fn parts(rendered: &Rendered, chat: &Chat) -> Vec<(Range<usize>, Part)> {
     for (index, message) in chat.messages.iter().enumerate() {
         let mut strings = Vec::new();
         push_strings(&message["reasoning_content"], &mut strings);
+        let content = &message["content"];
+        let content = content.as_str().or(content[1]["text"].as_str());
         // Templates drop the reasoning of earlier turns, so the two halves are sought separately.
-        strings.extend(
-            message["content"]
-                .as_str()
-                .unwrap_or_default()
-                .splitn(2, "</think>"),
-        );
+        for half in content.unwrap_or_default().splitn(2, "</think>") {
+            strings.extend(half.split(MARKS));
+        }
         for call in message["tool_calls"].as_array().into_iter().flatten() {
             push_strings(call.get("function").unwrap_or(call), &mut strings);
         }

@@ -7,7 +7,11 @@ mod forks;
 mod jinja;
 mod locate;
 mod probe_chats;
+mod python;
+mod reply_shape;
+mod template_file;
 mod tojson;
+mod tool_text;
 
 use std::collections::BTreeSet;
 
@@ -16,10 +20,14 @@ use serde_json::Value;
 
 use self::capabilities::Capabilities;
 use self::jinja::CompiledTemplate;
+pub use self::template_file::TemplateFile;
 use crate::error::Error;
 use crate::prompt::{Chat, Rendered};
 use crate::reply::{CallFormat, Thinking};
 use crate::tokenizer::Tokenizer;
+
+/// Follows the text of a message that is to be continued, to show where the prompt must end.
+const CONTINUE_HERE: &str = "\u{fdd4}";
 
 pub struct ChatTemplate {
     program: CompiledTemplate,
@@ -80,38 +88,48 @@ impl ChatTemplate {
 
     /// Renders a client's chat so that nothing in it is lost, or refuses it. With `continues`, the
     /// prompt ends within the last message, so that the model goes on with that message.
-    pub fn prompt(&self, mut chat: Chat, continues: bool) -> Result<(Rendered, Thinking), Error> {
-        const END: &str = "\u{fdd4}";
+    pub fn prompt(&self, chat: Chat, continues: bool) -> Result<(Rendered, Thinking), Error> {
+        let mut rendered = self.render_escaped(&self.adapt(chat, continues)?)?;
+        if continues {
+            let end = rendered.text.rfind(CONTINUE_HERE);
+            rendered.text.truncate(end.ok_or(Error::CannotContinue)?);
+        }
+        let thinking = Thinking::after(&rendered.text, continues, &self.source, self.call_format());
+        Ok((rendered, thinking))
+    }
+
+    fn adapt(&self, mut chat: Chat, continues: bool) -> Result<Chat, Error> {
+        control_marks::escape_chat(&mut chat);
         self.capabilities.adapt(&mut chat)?;
         if continues
             && let Some(message) = chat.messages.last_mut()
             && let Some(Value::String(last)) = message.get_mut("content")
         {
-            last.push_str(END);
+            last.push_str(CONTINUE_HERE);
         }
-        let mut rendered = self.render(&chat)?;
-        if continues {
-            rendered
-                .text
-                .truncate(rendered.text.rfind(END).ok_or(Error::CannotContinue)?);
-        }
-        let thinking = Thinking::after(&rendered.text, &self.source);
-        Ok((rendered, thinking))
+        self.capabilities.reply_shape.apply(&mut chat);
+        Ok(chat)
     }
 
     /// How many bytes of `prompt`, which `chat` gave, each of its likely successors starts with: a
     /// new conversation, another last question, the next question, and the next call of a tool.
     pub fn shared_with_successors(&self, chat: &Chat, prompt: &Rendered) -> Vec<usize> {
-        let shared = |mut successor: Chat| {
-            self.capabilities.adapt(&mut successor).ok()?;
-            let marked = self.program.run(&successor).ok()?;
+        let shared = |successor| {
+            let marked = self.program.run(&self.adapt(successor, false).ok()?).ok()?;
             let (text, _) = control_marks::unmark(&marked, &self.assembled);
             Some(forks::shared_bytes(&prompt.text, &text))
         };
         forks::likely_successors(chat).filter_map(shared).collect()
     }
 
+    /// Renders a chat just as it is, even if the template then drops a part of it.
     pub fn render(&self, chat: &Chat) -> Result<Rendered, Error> {
+        let mut chat = chat.clone();
+        control_marks::escape_chat(&mut chat);
+        self.render_escaped(&chat)
+    }
+
+    fn render_escaped(&self, chat: &Chat) -> Result<Rendered, Error> {
         let (text, controls) = control_marks::unmark(&self.program.run(chat)?, &self.assembled);
         let mut rendered = Rendered {
             text,

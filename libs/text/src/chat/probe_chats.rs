@@ -7,6 +7,10 @@ use crate::prompt::Chat;
 /// The content of each message in [`chats`].
 pub const CONTENT: &str = "1234";
 
+/// A word that no template writes by itself. If it is in the output, the part that held it was
+/// rendered.
+pub const NEEDLE: &str = "zq7431";
+
 pub fn tool(name: &str) -> Value {
     let x = json!({"type": "string", "description": "text"});
     let parameters = json!({"type": "object", "properties": {"x": x}, "required": ["x"]});
@@ -16,18 +20,20 @@ pub fn tool(name: &str) -> Value {
     })
 }
 
-/// An assistant's turn with `count` calls of the tool `f`.
-pub fn call_turn(argument: &str, count: usize) -> Value {
-    let call = json!({
-        "id": "call12345",
-        "type": "function",
-        "function": {"name": "f", "arguments": {"x": argument}},
-    });
+/// An assistant's turn that calls the tool `f` once with each of `arguments`.
+pub fn call_turn(arguments: &[&str]) -> Value {
+    let call = |argument| {
+        json!({
+            "id": "call12345",
+            "type": "function",
+            "function": {"name": "f", "arguments": {"x": argument}},
+        })
+    };
     json!({
         "role": "assistant",
         "content": "",
         "reasoning_content": "text",
-        "tool_calls": vec![call; count],
+        "tool_calls": arguments.iter().map(call).collect::<Value>(),
     })
 }
 
@@ -58,7 +64,7 @@ pub fn chats() -> Vec<Chat> {
         (
             vec![
                 user.clone(),
-                call_turn("y", 1),
+                call_turn(&["y"]),
                 result_turn("text"),
                 assistant,
                 user,

@@ -4,6 +4,8 @@
 use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Error, ErrorKind, Value};
 
+use super::python;
+
 /// A Jinja namespace can contain itself, so the recursion needs a limit.
 const MAX_DEPTH: usize = 200;
 const MAX_INDENT: i64 = 64;
@@ -135,23 +137,13 @@ fn scalar(value: &Value) -> Result<String, Error> {
         ValueKind::None | ValueKind::Undefined => Ok("null".to_owned()),
         ValueKind::Bool => Ok(value.is_true().to_string()),
         ValueKind::Number if value.is_integer() => Ok(value.to_string()),
-        ValueKind::Number => Ok(float(f64::try_from(value.clone())?)),
+        ValueKind::Number => {
+            let text = python::float(f64::try_from(value.clone())?);
+            Ok(text.replace("inf", "Infinity").replace("nan", "NaN"))
+        }
         kind => Err(Error::new(
             ErrorKind::InvalidOperation,
             format!("tojson: JSON has no {kind}"),
         )),
-    }
-}
-
-/// Rust's `Debug` switches to exponents where Python's `repr` does, but neither signs nor pads
-/// them.
-fn float(number: f64) -> String {
-    let text = format!("{number:?}");
-    match text
-        .split_once('e')
-        .and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?)))
-    {
-        Some((digits, exponent)) => format!("{digits}e{exponent:+03}"),
-        None => text.replace("inf", "Infinity"),
     }
 }

@@ -1,34 +1,8 @@
-//! The ways in which models mark reasoning and tool calls, and how a template reveals which it
-//! uses.
+//! The ways in which models write tool calls, and how a template reveals which it uses.
 
 use serde_json::Value;
 
-/// The pairs that open and close reasoning.
-pub(super) const THINKING_MARKERS: [[&str; 2]; 2] =
-    [["<think>", "</think>"], ["[THINK]", "[/THINK]"]];
-pub(super) const HERMES_CALL_END: &str = "</tool_call>";
-pub(super) const MISTRAL_CALLS: &str = "[TOOL_CALLS]";
-/// The markers that come before or after a call.
-pub(super) const AROUND_CALL_MARKERS: [&str; 6] = [
-    "<tool_call>",
-    HERMES_CALL_END,
-    "<|tool_call|>",
-    "<|/tool_call|>",
-    MISTRAL_CALLS,
-    "<|python_tag|>",
-];
-const WITHIN_CALL_MARKERS: [&str; 2] = ["[CALL_ID]", "[ARGS]"];
-
-/// Whether a control token with this text is part of a reply's structure. Readers and grammars take
-/// those as text, so that it does not matter whether a model writes the token or spells it out.
-pub fn is_marker(token: &[u8]) -> bool {
-    THINKING_MARKERS
-        .as_flattened()
-        .iter()
-        .chain(&AROUND_CALL_MARKERS)
-        .chain(&WITHIN_CALL_MARKERS)
-        .any(|marker| marker.as_bytes() == token)
-}
+use super::markers::{deepseek, gemma, harmony, hermes, lfm, minimax, mistral, phi};
 
 #[derive(Clone, Debug)]
 pub struct Tool {
@@ -44,7 +18,7 @@ pub enum CallFormat {
     /// `<tool_call>{"name": ..., "arguments": ...}</tool_call>`, also Qwen's, SmolLM3's and Granite
     /// 4's.
     Hermes,
-    /// Qwen3-Coder's
+    /// Qwen3-Coder's and Qwen3.5's
     /// `<tool_call><function=NAME><parameter=KEY>VALUE</parameter></function></tool_call>`.
     Xml,
     /// `{"name": ..., "parameters": ...}` as the whole reply.
@@ -55,6 +29,31 @@ pub enum CallFormat {
     Mistral,
     /// `<|tool_call|>[{"name": ..., "arguments": ...}]`
     Granite,
+    /// `<|tool_call|>[{"name": ..., "arguments": ...}]<|/tool_call|>`
+    Phi,
+    /// `<tool_call>NAME<arg_key>KEY</arg_key><arg_value>VALUE</arg_value></tool_call>`. Before
+    /// GLM-4.7, each element has a line of its own.
+    Glm { breaks_lines: bool },
+    /// `<minimax:tool_call><invoke name="NAME"><parameter name="KEY">VALUE</parameter></invoke>`
+    MiniMax,
+    /// `<｜tool▁call▁begin｜>function<｜tool▁sep｜>NAME`, and the arguments in a Markdown fence.
+    DeepSeekV3,
+    /// `<｜tool▁call▁begin｜>NAME<｜tool▁sep｜>{...}<｜tool▁call▁end｜>`
+    DeepSeekV31,
+    /// `<|tool_call>call:NAME{KEY:<|"|>TEXT<|"|>}<tool_call|>`
+    Gemma,
+    /// LFM2's `<|tool_call_start|>[NAME(KEY="TEXT")]<|tool_call_end|>`
+    Pythonic,
+    /// gpt-oss's `<|channel|>commentary to=functions.NAME<|message|>{...}`
+    Harmony,
+}
+
+/// What stands around a tool's name, in formats that have it outside of JSON.
+pub(super) struct CallHead {
+    pub before_name: &'static str,
+    pub after_name: &'static str,
+    /// The arguments must start with one of these, if there are any.
+    pub arguments: &'static [&'static str],
 }
 
 impl CallFormat {
@@ -62,57 +61,97 @@ impl CallFormat {
     pub fn of_template(source: &str) -> Option<Self> {
         let has = |text: &str| source.contains(text);
         let writes_key = |key: &str| has(&format!("\"{key}\"")) || has(&format!("\"{key}\\\""));
-        if has("<function=") && has("<parameter=") && has("<tool_call>") {
-            Some(Self::Xml)
-        } else if has(MISTRAL_CALLS) && has("[ARGS]") {
-            Some(Self::Mistral)
-        } else if has(MISTRAL_CALLS) {
-            Some(Self::MistralList)
-        } else if has("<|tool_call|>") {
-            Some(Self::Granite)
-        } else if has("<tool_call>") && writes_key("arguments") && !has("<arg_key>") {
-            Some(Self::Hermes)
+        let format = if has(harmony::CHANNEL) && has(harmony::MESSAGE) {
+            Self::Harmony
+        } else if has(gemma::CALL) {
+            Self::Gemma
+        } else if has(minimax::CALLS) {
+            Self::MiniMax
+        } else if has(deepseek::CALL) && has("```json") {
+            Self::DeepSeekV3
+        } else if has(deepseek::CALL) {
+            Self::DeepSeekV31
+        } else if has(lfm::CALLS) || has("<|tool_list_start|>") || has("List of tools: [") {
+            // Most of LFM2's templates list the tools, and never write a call.
+            Self::Pythonic
+        } else if has("<function=") && has("<parameter=") && has(hermes::CALL) {
+            Self::Xml
+        } else if has(hermes::CALL) && has("<arg_key>") {
+            let breaks_lines = has("</arg_key>\n") || has("</arg_key>\\n");
+            Self::Glm { breaks_lines }
+        } else if has(mistral::CALLS) && has("[ARGS]") {
+            Self::Mistral
+        } else if has(mistral::CALLS) {
+            Self::MistralList
+        } else if has("<|/tool|>") {
+            Self::Phi
+        } else if has(phi::CALLS) {
+            Self::Granite
+        } else if has(hermes::CALL) && writes_key("arguments") {
+            Self::Hermes
         } else if has("<|start_header_id|>") && writes_key("parameters") && !has("<function=") {
-            Some(Self::Llama)
+            Self::Llama
         } else {
-            None
-        }
+            return None;
+        };
+        Some(format)
     }
 
     /// The markers that may begin calls. The first is the usual one.
     pub(super) fn openers(self) -> &'static [&'static str] {
         match self {
-            Self::Hermes => &["<tool_call>"],
+            Self::Hermes | Self::Glm { .. } => &[hermes::CALL],
             // These two models often leave out or misspell their first marker.
-            Self::Xml => &["<tool_call>", "<function="],
-            Self::Granite => &["<|tool_call|>", "<tool_call>"],
+            Self::Xml => &[hermes::CALL, "<function="],
+            Self::Granite => &[phi::CALLS, hermes::CALL],
+            Self::Phi => &[phi::CALLS],
             Self::Llama => &["<|python_tag|>"],
-            Self::MistralList | Self::Mistral => &[MISTRAL_CALLS],
+            Self::MistralList | Self::Mistral => &[mistral::CALLS],
+            Self::MiniMax => &[minimax::CALLS],
+            Self::DeepSeekV3 | Self::DeepSeekV31 => &[deepseek::CALLS],
+            Self::Gemma => &[gemma::CALL],
+            Self::Pythonic => &[lfm::CALLS],
+            Self::Harmony => &[harmony::CHANNEL],
         }
     }
-}
 
-/// Whether a reply starts with reasoning.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Thinking {
-    /// The template knows no reasoning, or has closed it.
-    Off,
-    /// The model may open it, with these markers.
-    May([&'static str; 2]),
-    /// The prompt has opened it.
-    Open([&'static str; 2]),
-}
-
-impl Thinking {
-    pub(crate) fn after(prompt: &str, template_source: &str) -> Self {
-        let prompt = prompt.trim_end();
-        match THINKING_MARKERS
-            .into_iter()
-            .find(|[open, close]| template_source.contains(open) || template_source.contains(close))
-        {
-            Some(markers) if prompt.ends_with(markers[0]) => Self::Open(markers),
-            Some(markers) if !prompt.ends_with(markers[1]) => Self::May(markers),
-            _ => Self::Off,
+    /// The marker after which the reply is content again.
+    pub(super) fn closer(self) -> &'static str {
+        match self {
+            Self::Phi => phi::CALLS_END,
+            Self::MiniMax => minimax::CALLS_END,
+            Self::DeepSeekV3 | Self::DeepSeekV31 => deepseek::CALLS_END,
+            Self::Gemma => gemma::CALL_END,
+            Self::Pythonic => lfm::CALLS_END,
+            _ => hermes::CALL_END,
         }
+    }
+
+    /// Further markers that may stand between calls.
+    pub(super) fn separators(self) -> &'static [&'static str] {
+        match self {
+            Self::DeepSeekV3 | Self::DeepSeekV31 => &[deepseek::CALL, deepseek::CALL_END, "```"],
+            Self::Granite => &[phi::CALLS_END],
+            _ => &[],
+        }
+    }
+
+    pub(super) fn head(self) -> Option<CallHead> {
+        let (before_name, after_name, arguments): (_, _, &[_]) = match self {
+            // Models that are asked for Hermes's format sometimes answer in Qwen3-Coder's.
+            Self::Xml | Self::Hermes => ("<function=", ">", &[]),
+            Self::MiniMax => ("<invoke name=", ">", &[]),
+            Self::Glm { .. } => ("", "", &["<arg_key>", hermes::CALL_END]),
+            Self::DeepSeekV3 => ("function<｜tool▁sep｜>", "```json", &["{"]),
+            Self::DeepSeekV31 => ("", deepseek::SEPARATOR, &["{"]),
+            Self::Gemma => ("call:", "", &["{"]),
+            Self::Pythonic => ("", "", &["("]),
+            _ => return None,
+        };
+        Some(CallHead {
+            before_name,
+            after_name,
+            arguments,
+        })
     }
 }

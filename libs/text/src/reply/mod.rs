@@ -5,14 +5,14 @@
 
 mod format;
 mod grammar;
-mod grammar_error;
-mod json_scan;
-mod lark;
+mod markers;
 mod reader;
+mod thinking;
 mod xml;
-mod xml_grammar;
 
-pub use format::{CallFormat, Thinking, Tool, is_marker};
-pub use grammar::ReplyConstraints;
-pub use grammar_error::GrammarError;
+pub use format::{CallFormat, Tool};
+pub use grammar::{GrammarError, ReplyConstraints};
+pub use markers::is_marker;
+pub(crate) use markers::{THINKING_MARKERS, deepseek, lfm, phi};
 pub use reader::{Fragment, ReplyReader};
+pub use thinking::Thinking;

@@ -40,11 +40,11 @@ pub fn chat(turns: &[(&str, &str)]) -> Chat {
     }
 }
 
-fn render(source: &str, chat: &Chat) -> Result<Rendered, Error> {
+pub fn render(source: &str, chat: &Chat) -> Result<Rendered, Error> {
     ChatTemplate::new(source, &byte_bpe("qwen2"), &TOKENIZER)?.render(chat)
 }
 
-fn evaluate(source: &str, x: Value) -> String {
+pub fn evaluate(source: &str, x: Value) -> String {
     let mut chat = chat(&[]);
     chat.variables.insert("x".into(), x);
     render(source, &chat).unwrap().text

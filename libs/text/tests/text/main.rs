@@ -2,6 +2,10 @@
 
 mod chat;
 mod forks;
+mod grammar;
+mod history;
+mod matcher;
+mod python;
 mod reply;
 mod stream;
 mod tokenizer;

@@ -11,6 +11,8 @@ pub enum GrammarError {
     XmlStringKeyword(String),
     #[error("`{0}` cannot be enforced on the parameters of this model's XML calls")]
     XmlParametersKeyword(String),
+    #[error("`{0}` cannot be enforced in this model's calls, which are not JSON")]
+    LiteralKeyword(String),
     #[error(transparent)]
     Json(#[from] serde_json::Error),
 }
@@ -21,7 +23,7 @@ impl GrammarError {
     pub fn is_about_tools(&self) -> bool {
         matches!(
             self,
-            Self::XmlStringKeyword(_) | Self::XmlParametersKeyword(_)
+            Self::XmlStringKeyword(_) | Self::XmlParametersKeyword(_) | Self::LiteralKeyword(_)
         )
     }
 }

@@ -1,0 +1,80 @@
+//! Writes literals and JSON schemas in llguidance's Lark syntax.
+
+use serde_json::{Value, json};
+
+use super::schema::unlimited_types;
+
+/// The white space that is allowed between the tokens of JSON: one space, or one line break and its
+/// indentation.
+const JSON_SPACE: &str = r"\x20|\x0A[\x20\x09]{0,40}";
+
+pub fn literal(text: &str) -> String {
+    Value::from(text).to_string()
+}
+
+pub fn json_rule(schema: &Value) -> String {
+    let mut schema = if schema.is_object() {
+        schema.clone()
+    } else {
+        json!({"allOf": [schema]})
+    };
+    schema["x-guidance"] = json!({"whitespace_pattern": JSON_SPACE});
+    format!("%json {schema}")
+}
+
+/// Matches any one of `choices`.
+pub fn any_of(choices: &[String]) -> String {
+    format!("({})", choices.join(" | "))
+}
+
+/// Adds a rule under a new name, and returns that name.
+pub fn define(body: &str, rules: &mut String) -> String {
+    let name = format!("rule_{}", rules.len());
+    *rules += &format!("{name}: {body}\n");
+    name
+}
+
+/// Matches `schema` as JSON, where it is a part of the schema `root`.
+pub fn json_part(
+    schema: &Value,
+    root: &Value,
+    rules: &mut String,
+) -> Result<String, serde_json::Error> {
+    const REFERENCE: &str = r##""$ref":"#"##;
+    if !schema.to_string().contains(REFERENCE) {
+        return Ok(define(&json_rule(schema), rules));
+    }
+    // References are relative to the whole schema, so that is included as a definition, and they
+    // are redirected to it.
+    let whole = json!({"allOf": [schema], "$defs": {"root": root}})
+        .to_string()
+        .replace(REFERENCE, r##""$ref":"#/$defs/root"##);
+    Ok(define(&json_rule(&serde_json::from_str(&whole)?), rules))
+}
+
+/// Python's spellings of the constants that `schema` allows.
+pub fn python_constants(schema: &Value) -> Vec<String> {
+    let types = unlimited_types(schema);
+    [("boolean", "True"), ("boolean", "False"), ("null", "None")]
+        .into_iter()
+        .filter(|(name, _)| types.contains(name))
+        .map(|(_, constant)| literal(constant))
+        .collect()
+}
+
+/// The quantifier for the characters of a string that `schema` allows, such as `{1,8}`.
+pub fn length_range(schema: &Value) -> String {
+    let min = schema["minLength"].as_u64().unwrap_or(0);
+    let max = schema["maxLength"].as_u64().map(|max| max.to_string());
+    format!("{{{min},{}}}", max.unwrap_or_default())
+}
+
+/// Matches a string without quotes or escapes, as long as `schema` allows, and then `padding` and
+/// `end`. The string cannot hold `end`.
+pub fn bare_string(schema: &Value, padding: &str, end: &str, rules: &mut String) -> String {
+    let range = length_range(schema);
+    let name = format!("STRING_{}", rules.len());
+    let text = format!("/(?s:.{range})/ & ~(TEXT {} TEXT)", literal(end));
+    *rules += &format!("{name}: ({text}) {}\n", literal(&[padding, end].concat()));
+    name
+}
