@@ -10,7 +10,7 @@ mod stop_matcher;
 mod stream;
 mod tokenizer;
 
-pub use chat::ChatTemplate;
+pub use chat::{ChatTemplate, TemplateFile};
 pub use error::Error;
 pub use parts::{Part, PartMap};
 pub use prompt::{Chat, Rendered};
@@ -18,4 +18,4 @@ pub use reply::{
     CallFormat, Fragment, GrammarError, ReplyConstraints, ReplyReader, Thinking, Tool, is_marker,
 };
 pub use stream::{TextDelta, TextStream};
-pub use tokenizer::{ChatPrompt, EncodeOptions, Tokenizer};
+pub use tokenizer::{ChatPrompt, EncodeOptions, Tokenizer, spell_bytes};

@@ -7,3 +7,4 @@ mod gguf;
 mod hub;
 mod published;
 mod support;
+mod text;
