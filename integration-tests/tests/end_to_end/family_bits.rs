@@ -31,7 +31,7 @@ fn check(family: &str) {
     );
 
     // Two sequences can start, and only one can finish.
-    let pool = sandbox.kv_bytes(600) + 4 * sandbox.info("tiny", "checkpoint_bytes");
+    let pool = sandbox.kv_bytes(640) + 4 * sandbox.info("tiny", "checkpoint_bytes");
     let crowded = sandbox.serve(&format!("-load tiny -kv-mem {pool} -max-batch-tokens 40"));
     let long = bodies
         .iter()

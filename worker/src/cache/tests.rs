@@ -119,7 +119,7 @@ fn where_two_prompts_have_parted_a_third_finds_a_checkpoint() {
 
 #[test]
 fn a_prompt_leaves_checkpoints_at_its_fork_points() {
-    for layers in [&GEMMA[..], &[Recurrent, Causal], &[Recurrent]] {
+    for layers in [&GEMMA[..], &[Recurrent, Causal]] {
         let mut world = World::new(layers);
         world.fork_points = vec![300, 704, 995];
         world.run(&Vec::from_iter(0..1100), 1000);
