@@ -120,9 +120,9 @@ def serve(*command: object) -> Iterator[Server]:
 def serve_ours(
     ours: Path, model: Path, threads: int, *flags: object
 ) -> contextlib.AbstractContextManager[Server]:
-    return serve(
-        ours / "jitllmd", "serve", "-addr", "127.0.0.1:{port}", "-load", model, "-threads", threads, *flags
-    )
+    # Synthetic prompts would flatter drafts. A later flag overrides this one.
+    usual = ["-addr", "127.0.0.1:{port}", "-speculate", "off"]
+    return serve(ours / "jitllmd", "serve", *usual, "-load", model, "-threads", threads, *flags)
 
 
 def is_ready(server: Server) -> bool:

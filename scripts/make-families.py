@@ -17,7 +17,9 @@ from typing import Any
 
 import numpy
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer, BertTokenizer
+from transformers.modeling_layers import MtpModel
 
 ROOT = Path(__file__).parent.parent
 OUT = ROOT / "integration-tests/families"
@@ -69,6 +71,8 @@ class Family:
     positions: int = POSITIONS
     # With it, keeping KV in f16 decides no tie of a router, and moves no result by the tests' tolerance.
     seed: int = 2
+    # The settings of a model whose only layer is like the prediction head's.
+    head: dict[str, Any] | None = None
 
 
 def longer(model_type: str, settings: dict[str, Any], breaks: list[dict[str, Any] | str], seed: int = 2) -> Family:
@@ -124,6 +128,7 @@ MAMBA = {
     **GRANITE, "num_hidden_layers": 4, "layer_types": ["mamba", "mamba", "attention", "mamba"], "mamba_n_heads": 4,
     "mamba_n_groups": 2, "mamba_d_state": 7, "shared_intermediate_size": 26, "position_embedding_type": "nope",
 }  # fmt: skip
+ALL_EXPERTS = {"first_k_dense_replace": 0}
 FAMILIES = {
     "llama2": Family("llama", {**rope("linear", factor=4.0), "attention_bias": True, "mlp_bias": True}, [PLAIN, "up_proj.bias", "o_proj.bias"]),
     "llama3": Family("llama", {**LLAMA3, "tie_word_embeddings": True}, [PLAIN]),
@@ -217,6 +222,11 @@ FAMILIES = {
     ),
     "granite4": longer("granitemoehybrid", {**MAMBA, "num_local_experts": 0, "num_experts_per_tok": 0}, ["A_log", "dt_bias", "mamba.D", "conv1d.bias", {"position_embedding_type": "rope"}]),
     "granite4-moe": longer("granitemoehybrid", {**MAMBA, "num_local_experts": 5}, ["shared_mlp"]),
+    "qwen35-mtp": Family(
+        "qwen3_5_text", {**DELTA, "num_hidden_layers": 4, "layer_types": ["linear_attention", "full_attention"] * 2, "mtp_num_hidden_layers": 1}, [], head={"layer_types": ["full_attention"]}
+    ),
+    "glm4-moe-mtp": Family("glm4_moe", {**SIGMOID, "head_dim": 20, "attention_bias": True, "use_qk_norm": True}, [], head=ALL_EXPERTS),
+    "deepseek-v3-mtp": Family("deepseek_v3", {**SIGMOID, **LATENT, "n_group": 1, "topk_group": 1}, [], head=ALL_EXPERTS),
     "qwen3-embedding": Family("qwen3", {"head_dim": 20}, ["q_norm"], "lasttoken"),
     "bert": Family("bert", {}, ["token_type", "LayerNorm.bias", {"hidden_act": "silu"}], "mean_tokens", sizes=SIZES),
     "roberta": Family("roberta", {"max_position_embeddings": 514}, [{"pad_token_id": 0}], "cls_token", False, SIZES),
@@ -292,8 +302,7 @@ def write_gguf(folder: Path, family: Family, out: Path) -> None:
         # It knows the layers by the names that published checkpoints have for them.
         write_json(folder / "config.json", {**config, "layer_types": family.settings["layer_types"]})
     kind = conversion.get_model_class(config["architectures"][0])
-    # The tiny models have no layer for predicting further tokens.
-    kind.no_mtp = True
+    kind.no_mtp = family.head is None
     converter = kind(folder, gguf.LlamaFileType.MOSTLY_F16, out)
     converter = getattr(converter, "impl", converter)
     # It knows only published tokenizers, and expects each family's own.
@@ -309,6 +318,48 @@ def write_gguf(folder: Path, family: Family, out: Path) -> None:
 def logprobs(model: Any, tokens: list[int]) -> list[float]:
     scores = model(torch.tensor([tokens])).logits[0].log_softmax(-1)
     return [round(float(scores[position, token]), 4) for position, token in enumerate(tokens[1:])]
+
+
+def add_head(folder: Path, family: Family) -> None:
+    """Adds a prediction head to the checkpoint, under the names that published ones have."""
+    settings = {**family.sizes, **family.settings, **(family.head or {}), "num_hidden_layers": 1}
+    donor = AutoModelForCausalLM.from_config(AutoConfig.for_model(family.model_type, **settings))
+    randomise(donor)
+    donor.to(torch.float16).save_pretrained(folder / "donor")
+    own = load_file(folder / "donor/model.safetensors")
+    shutil.rmtree(folder / "donor")
+    tensors = load_file(folder / "model.safetensors")
+    width = family.sizes["hidden_size"]
+    norm = own["model.norm.weight"]
+    parts = [norm.roll(1), norm.roll(2), (torch.randn(width, 2 * width) * (2 * width) ** -0.5).half(), norm]
+    if family.model_type.startswith("qwen"):
+        start, layer = "mtp.", "mtp.layers.0."
+        names = ["pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm"]
+    else:
+        start = layer = f"model.layers.{family.settings['num_hidden_layers']}."
+        names = ["enorm", "hnorm", "eh_proj", "shared_head.norm", "embed_tokens", "shared_head.head"]
+        parts += [tensors["model.embed_tokens.weight"].clone(), tensors["lm_head.weight"].clone()]
+    tensors |= {f"{start}{name}.weight": part for name, part in zip(names, parts, strict=True)}
+    tensors |= {name.replace("model.layers.0.", layer): own[name] for name in own if ".layers." in name}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+def draft_logprobs(model: Any, tokens: list[int]) -> list[float]:
+    """Of each token from the third on. The last comes from the head's own state, as a second guess does."""
+    model.config.num_mtp_layers = 1
+    if getattr(model.config, "layer_types", None):
+        model.config.mtp_layer_types = ["full_attention"]
+    model._keys_to_ignore_on_load_unexpected = [r"^mtp\.", rf"layers\.{model.config.num_hidden_layers}\."]
+    head = MtpModel.from_pretrained(model)
+
+    def follow(states: Any) -> Any:
+        positions = torch.arange(1, states.shape[1] + 1)[None]
+        return head.forward_layer(0, states, positions, None, input_ids=torch.tensor(tokens)[positions])
+
+    states = model.model(torch.tensor([tokens[:-3]])).last_hidden_state
+    states = torch.cat([states, follow(states)[:, -1:]], 1)
+    scores = model.lm_head(follow(states))[0].log_softmax(-1)
+    return [round(float(scores[position, token]), 4) for position, token in enumerate(tokens[2:])]
 
 
 def embeddings(source: str, pooling: str) -> dict[str, Any]:
@@ -333,6 +384,8 @@ def make(name: str, family: Family, folder: Path) -> None:
     model = (AutoModel if is_encoder else AutoModelForCausalLM).from_config(config)
     randomise(model)
     model.to(torch.float16).save_pretrained(folder)
+    if family.head is not None:
+        add_head(folder, family)
     write_tokenizer(folder, family)
     if family.pooling:
         write_json(
@@ -350,6 +403,8 @@ def make(name: str, family: Family, folder: Path) -> None:
             "logprobs": logprobs(model, tokens),
             "early": logprobs(model, tokens[: ORIGINAL - 1]),
         }
+        if family.head is not None:
+            expected["draft_logprobs"] = draft_logprobs(model, tokens)
     shutil.rmtree(OUT / name, ignore_errors=True)
     shared = [] if family.pooling else ["tokenizer*"]
     shutil.copytree(folder, OUT / name, ignore=shutil.ignore_patterns("generation_config.json", *shared))

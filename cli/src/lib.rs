@@ -9,6 +9,7 @@ mod key_file;
 mod local;
 mod model_flags;
 mod output;
+mod speculation_flags;
 
 use std::process::ExitCode;
 

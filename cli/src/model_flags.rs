@@ -1,7 +1,7 @@
 //! The flags that concern one model. On `serve` they are the defaults for all models, and the
 //! config file and `models -load` set them for one.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::Args;
@@ -11,6 +11,7 @@ use jitllm_planner::DeviceSettings;
 use jitllm_sys::units::{parse_duration, parse_size};
 
 use crate::args::{self, MAX_THREADS, between};
+use crate::speculation_flags::{Mode, SpeculationFlags};
 
 /// The flags whose value is a path.
 pub const PATH_FLAGS: [&str; 2] = ["chat-template", "kv-cache"];
@@ -58,6 +59,8 @@ pub struct ModelFlags {
     /// steps]
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     itl_target: Option<Duration>,
+    #[command(flatten)]
+    speculation: SpeculationFlags,
     /// Also keep the prefix cache in this folder, across restarts
     #[arg(long, value_name = "DIR", conflicts_with = "no_prefix_cache")]
     kv_cache: Option<PathBuf>,
@@ -154,7 +157,8 @@ fn up_to(most: f32, text: &str) -> Result<f32, String> {
 }
 
 impl ModelFlags {
-    pub fn settings(self) -> Result<ModelSettings, String> {
+    /// `folder` holds the models that flags may name.
+    pub fn settings(self, folder: &Path) -> Result<ModelSettings, String> {
         let read = |path: PathBuf| {
             std::fs::read_to_string(&path).map_err(|error| {
                 format!("-chat-template {}: {error}; check the path", path.display())
@@ -176,6 +180,7 @@ impl ModelFlags {
                 max_batch_tokens: self.max_batch_tokens,
                 itl_target: self.itl_target,
                 stall_timeout: self.stall_timeout,
+                speculation: self.speculation.settings(Mode::Auto, folder)?,
                 prefix_cache: !self.no_prefix_cache,
                 disk_cache: self.kv_cache.map(|folder| DiskCache {
                     folder,

@@ -40,6 +40,7 @@ pub use error::ApiError;
 pub use generation::choice::Finish;
 pub use generation::{Delta, Generation};
 pub use http::render_prompt::render_prompt;
+pub use jitllm_proto::worker::Speculate;
 pub use observe::{Observer, Sink};
 pub use pager::PagerLink;
 pub use registry::Registry;
@@ -49,5 +50,5 @@ pub use request::{Arrival, Conversation, Ending, Prompt, Request, SamplingOption
 pub use server::Server;
 pub use settings::{
     Alias, ConfigLoader, DiskCache, HttpSettings, ModelEntry, ModelSettings, PagerSource,
-    ServerConfig, TextSettings, WorkerSettings,
+    ServerConfig, Speculation, TextSettings, WorkerSettings,
 };

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,7 +11,7 @@ use jitllm_model::ModelSpec;
 use jitllm_planner::{DeviceSettings, HostPlan, WorkerLimits};
 use jitllm_proto::PROTOCOL;
 use jitllm_proto::pager::WeightLimits;
-use jitllm_proto::worker::Load;
+use jitllm_proto::worker::{Load, Speculate};
 
 use crate::access::Access;
 use crate::request::SamplingOptions;
@@ -38,6 +38,30 @@ pub struct DiskCache {
     pub max_bytes: u64,
 }
 
+/// These say what drafts tokens for speculative decoding.
+#[derive(Clone, Default, PartialEq)]
+pub struct Speculation {
+    pub mode: Speculate,
+    pub draft: Option<PathBuf>,
+    pub draft_tokens: Option<u32>,
+}
+
+impl Speculation {
+    /// As `-speculate` spells it.
+    pub fn mode_name(&self) -> String {
+        self.mode
+            .as_str_name()
+            .trim_start_matches("SPECULATE_")
+            .to_ascii_lowercase()
+    }
+
+    /// A model that makes embeddings has nothing to draft.
+    pub(crate) fn draft_for(&self, spec: &ModelSpec) -> Option<&Path> {
+        let is_used = self.mode != Speculate::Off && spec.pooling().is_none();
+        self.draft.as_deref().filter(|_| is_used)
+    }
+}
+
 /// A worker is started with these, so a change needs a new worker.
 #[derive(Clone, PartialEq)]
 pub struct WorkerSettings {
@@ -50,6 +74,7 @@ pub struct WorkerSettings {
     pub prefix_cache: bool,
     pub disk_cache: Option<DiskCache>,
     pub stall_timeout: Duration,
+    pub speculation: Speculation,
 }
 
 impl WorkerSettings {
@@ -124,6 +149,14 @@ impl ModelSettings {
             patience_seconds: self.queue_timeout.as_secs_f64(),
             place: Some((&self.devices).into()),
             heartbeat_seconds: worker.stall_timeout.as_secs_f64() / 4.0,
+            speculate: worker.speculation.mode.into(),
+            draft_tokens: worker.speculation.draft_tokens,
+            draft: worker.speculation.draft_for(spec).map(|path| {
+                Box::new(Load {
+                    path: path.as_os_str().as_bytes().to_vec(),
+                    ..Load::default()
+                })
+            }),
             ..Load::default()
         }
     }

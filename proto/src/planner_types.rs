@@ -4,7 +4,7 @@ use jitllm_devices::Candidate;
 use jitllm_planner::{DeviceMemory, DeviceSettings, PlacementReport, WorkerLimits};
 
 use crate::pager::{DeviceView, Room};
-use crate::worker::{DeviceLayers, LayerPlacement, Load, Place};
+use crate::worker::{DeviceLayers, LayerPlacement, Load, Place, Speculate};
 
 impl From<&Load> for WorkerLimits {
     fn from(load: &Load) -> Self {
@@ -17,6 +17,8 @@ impl From<&Load> for WorkerLimits {
             has_disk_cache: load.disk_cache.is_some(),
             maxmem_bytes: load.maxmem_bytes,
             pin: load.pin,
+            uses_prediction_head: load.draft.is_none()
+                && matches!(load.speculate(), Speculate::Auto | Speculate::Mtp),
         }
     }
 }

@@ -7,8 +7,8 @@ use jitllm_container::ModelFile;
 use jitllm_cpu::{Cpu, CpuSettings};
 use jitllm_gpu::GpuBackend;
 use jitllm_model::{
-    BLOCK_TOKENS, Batch, BatchLimits, BlockTable, KvGroup, Output, Program, SampleRequest,
-    SamplingParams,
+    BLOCK_TOKENS, Batch, BatchLimits, BlockTable, KvGroup, ModelSpec, Output, Program,
+    SampleRequest, SamplingParams,
 };
 use jitllm_planner::gpu::GpuFootprint;
 use jitllm_planner::{DeviceSettings, PlacementReport, Placer, chunk_tokens, cpu_scratch_bytes};
@@ -65,7 +65,11 @@ impl Bench {
                 "{path} makes embeddings and no text; name another model"
             )));
         }
-        let program = Arc::new(Program::new(file.spec(), context));
+        let spec = ModelSpec {
+            prediction_layer: None,
+            ..file.spec().clone()
+        };
+        let program = Arc::new(Program::new(&spec, context));
         let chunk_tokens = chunk_tokens(file.spec());
         let limits = BatchLimits {
             tokens: chunk_tokens.max(streams),
@@ -96,7 +100,7 @@ impl Bench {
             maxmem_bytes,
             pin: false,
             reserve_bytes: cpu_scratch_bytes(&program, limits.tokens, threads) as u64 + kv_bytes,
-            threads,
+            threads: Some(threads),
             patience: Duration::ZERO,
         };
         let (frames, _) = pager.open(file, options)?;

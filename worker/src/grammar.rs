@@ -17,6 +17,8 @@ const MAX_ITEMS: usize = 4096;
 /// How far one sequence has come in a grammar. An error says why it cannot be enforced.
 pub struct Grammar {
     parser: TokenParser,
+    /// As it was before the first token.
+    original: Arc<TokenParser>,
     /// The end tokens that came after the parser had finished, and that it has not seen.
     trailing_ends: usize,
 }
@@ -33,11 +35,29 @@ fn cause(error: impl std::fmt::Display) -> String {
 }
 
 impl Grammar {
-    fn new(parser: TokenParser) -> Self {
+    fn new(original: Arc<TokenParser>) -> Self {
         Self {
-            parser,
+            parser: original.deep_clone(),
+            original,
             trailing_ends: 0,
         }
+    }
+
+    pub fn at_start(&self) -> Self {
+        Self::new(self.original.clone())
+    }
+
+    /// If all allowed tokens are starts of one text, the longest. Models mostly choose that one.
+    pub fn forced_token(&self, allowed: &SimpleVob) -> Option<u32> {
+        let trie = self.parser.token_env.tok_trie();
+        if allowed.num_set() > trie.max_token_len() {
+            return None;
+        }
+        let longest = allowed
+            .iter()
+            .max_by_key(|token| trie.token(*token).len())?;
+        let is_start = |token| trie.token(longest).starts_with(trie.token(token));
+        (allowed.iter().all(is_start) && !trie.is_special_token(longest)).then_some(longest)
     }
 
     pub fn consume(&mut self, token: u32) -> Result<(), String> {
@@ -67,20 +87,24 @@ impl Grammar {
 
     /// The tokens that may come next.
     pub fn allowed(&mut self) -> Result<SimpleVob, String> {
-        if self.parser.stop_reason() != StopReason::NotStopped {
-            return Ok(self.parser.token_env.tok_trie().eos_token_set());
-        }
-        contain(|| self.parser.compute_mask())?.map_err(|error| match self.parser.stop_reason() {
-            StopReason::NoExtensionBias => "no value can satisfy it".into(),
-            _ => cause(error),
-        })
+        next_tokens(&mut self.parser)
     }
+}
+
+fn next_tokens(parser: &mut TokenParser) -> Result<SimpleVob, String> {
+    if parser.stop_reason() != StopReason::NotStopped {
+        return Ok(parser.token_env.tok_trie().eos_token_set());
+    }
+    contain(|| parser.compute_mask())?.map_err(|error| match parser.stop_reason() {
+        StopReason::NoExtensionBias => "no value can satisfy it".into(),
+        _ => cause(error),
+    })
 }
 
 pub struct Compiler {
     factory: Result<ParserFactory, String>,
     /// By their source, the most recently used first.
-    recent: VecDeque<(String, Grammar)>,
+    recent: VecDeque<(String, Arc<TokenParser>)>,
 }
 
 fn factory(mut tokens: Vec<Vec<u8>>, end_tokens: &[u32]) -> Result<ParserFactory, String> {
@@ -122,13 +146,13 @@ impl Compiler {
             Some(known) => known,
             None => (lark.to_owned(), self.compile_anew(lark)?),
         };
-        let grammar = Grammar::new(original.parser.deep_clone());
+        let grammar = Grammar::new(original.clone());
         self.recent.truncate(KEPT - 1);
         self.recent.push_front((source, original));
         Ok(grammar)
     }
 
-    fn compile_anew(&self, lark: &str) -> Result<Grammar, String> {
+    fn compile_anew(&self, lark: &str) -> Result<Arc<TokenParser>, String> {
         let factory = self.factory.as_ref().map_err(String::clone)?;
         let mut parser =
             contain(|| factory.create_parser(TopLevelGrammar::from_lark(lark.into())))?
@@ -138,9 +162,9 @@ impl Compiler {
             parser.check_stop()
         })?
         .map_err(cause)?;
-        let mut grammar = Grammar::new(parser);
+
         // This refuses a grammar that nothing satisfies before any step is spent on it.
-        grammar.allowed()?;
-        Ok(grammar)
+        next_tokens(&mut parser)?;
+        Ok(Arc::new(parser))
     }
 }

@@ -17,7 +17,9 @@ mod progress;
 mod runner;
 mod scheduler;
 mod service;
+mod speculation;
 mod step_cost;
+mod step_curve;
 
 pub use error::Error;
 pub use service::serve;

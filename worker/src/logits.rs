@@ -32,14 +32,21 @@ pub struct LogitsTracker {
     grammar: Option<Grammar>,
     /// The generated tokens that it has taken in.
     generated: Vec<u32>,
+    prompt_len: usize,
+    /// The grammar has failed on a draft, which must not cost the sequence anything.
+    shuns_drafts: bool,
 }
 
 /// The part that sampling threads share.
 struct Adjustments {
     penalties: Penalties,
     tokens: BTreeMap<u32, TokenState>,
-    /// What the grammar allows next.
-    allowed: Option<SimpleVob>,
+    /// The position of the next token.
+    position: usize,
+    /// Guesses at the tokens from there on. The grammar has taken them in, and `tokens` has not.
+    ahead: Vec<u32>,
+    /// What the grammar allows next, and after each of those.
+    allowed: Vec<SimpleVob>,
 }
 
 #[derive(Default)]
@@ -72,29 +79,103 @@ impl LogitsTracker {
         let adjustments = Adjustments {
             penalties,
             tokens,
-            allowed: None,
+            position: prompt.len(),
+            ahead: Vec::new(),
+            allowed: Vec::new(),
         };
         Some(Self {
             adjustments,
             grammar,
             generated: Vec::new(),
+            prompt_len: prompt.len(),
+            shuns_drafts: false,
         })
     }
 
     /// Gets ready for the token after `generated`. Tokens that it took in before, and that are no
     /// longer there, are rewound. It fails if the grammar is too complex to follow.
     pub fn seek(&mut self, generated: &[u32]) -> Result<(), String> {
+        self.follow(&mut Vec::new())?;
         let kept = common_prefix(&self.generated, generated);
         self.rewind_to(kept)?;
         for token in &generated[kept..] {
             self.push(*token)?;
         }
+        self.adjustments.position = self.prompt_len + generated.len();
         if let Some(grammar) = &mut self.grammar
-            && self.adjustments.allowed.is_none()
+            && self.adjustments.allowed.is_empty()
         {
-            self.adjustments.allowed = Some(grammar.allowed()?);
+            self.adjustments.allowed.push(grammar.allowed()?);
         }
         Ok(())
+    }
+
+    /// After a seek: takes in up to `most` tokens whose text the grammar leaves no choice about.
+    pub fn look_ahead(&mut self, most: usize) -> Result<(), String> {
+        while self.ahead().len() < most
+            && let Some((grammar, allowed)) =
+                self.grammar.as_ref().zip(self.adjustments.allowed.last())
+            && let Some(token) = grammar.forced_token(allowed)
+            && self.push_guess(token)?
+        {}
+        Ok(())
+    }
+
+    pub fn ahead(&self) -> &[u32] {
+        &self.adjustments.ahead
+    }
+
+    /// After a seek: gets ready for the token after each of a draft's too. It cuts the draft where
+    /// the grammar forbids it.
+    pub fn follow(&mut self, draft: &mut Vec<u32>) -> Result<(), String> {
+        let kept = common_prefix(self.ahead(), draft);
+        let dropped = self.adjustments.ahead.split_off(kept).len();
+        self.adjustments.allowed.truncate(kept + 1);
+        if let Some(grammar) = self.grammar.as_mut().filter(|_| dropped > 0)
+            && grammar.rewind(dropped).is_err()
+        {
+            self.start_over()?;
+        }
+        while let Some(token) = draft.get(self.ahead().len())
+            && self.push_guess(*token)?
+        {}
+        draft.truncate(self.ahead().len());
+        Ok(())
+    }
+
+    /// False if the token cannot come next.
+    fn push_guess(&mut self, token: u32) -> Result<bool, String> {
+        let allowed = &mut self.adjustments.allowed;
+        if let Some(grammar) = &mut self.grammar {
+            let is_allowed =
+                |mask: &SimpleVob| (token as usize) < mask.len() && mask.is_allowed(token);
+            if self.shuns_drafts || !allowed.last().is_some_and(is_allowed) {
+                return Ok(false);
+            }
+            match grammar.consume(token).and_then(|()| grammar.allowed()) {
+                Ok(next) => allowed.push(next),
+                Err(_) => return self.start_over().map(|()| false),
+            }
+        }
+        if self.adjustments.penalties != Penalties::NONE {
+            self.adjustments.tokens.entry(token).or_default();
+        }
+        self.adjustments.ahead.push(token);
+        Ok(true)
+    }
+
+    /// A parser that has failed cannot be rewound, so a new one reads the generated tokens.
+    fn start_over(&mut self) -> Result<(), String> {
+        self.shuns_drafts = true;
+        self.adjustments.ahead.clear();
+        self.adjustments.allowed.truncate(1);
+        let Some(grammar) = &mut self.grammar else {
+            return Ok(());
+        };
+        *grammar = grammar.at_start();
+        self.generated
+            .iter()
+            .try_for_each(|token| grammar.consume(*token))
     }
 
     pub fn processor(&self) -> &dyn LogitsProcessor {
@@ -103,7 +184,7 @@ impl LogitsTracker {
 
     fn push(&mut self, token: u32) -> Result<(), String> {
         self.generated.push(token);
-        self.adjustments.allowed = None;
+        self.adjustments.allowed.clear();
         if self.adjustments.penalties != Penalties::NONE {
             self.adjustments
                 .tokens
@@ -121,7 +202,7 @@ impl LogitsTracker {
         if dropped.is_empty() {
             return Ok(());
         }
-        self.adjustments.allowed = None;
+        self.adjustments.allowed.clear();
         if self.adjustments.penalties != Penalties::NONE {
             for token in &dropped {
                 self.adjustments
@@ -138,7 +219,8 @@ impl LogitsTracker {
 }
 
 impl LogitsProcessor for Adjustments {
-    fn apply(&self, logits: &mut [f32]) {
+    fn apply(&self, position: usize, logits: &mut [f32]) {
+        let guessed = &self.ahead[..position - self.position];
         let Penalties {
             presence,
             frequency,
@@ -148,7 +230,9 @@ impl LogitsProcessor for Adjustments {
             let Some(logit) = logits.get_mut(*id as usize) else {
                 continue;
             };
-            let is_generated = token.times_generated > 0;
+            let times = token.times_generated as usize
+                + guessed.iter().filter(|guess| *guess == id).count();
+            let is_generated = times > 0;
             if token.is_in_prompt || is_generated {
                 *logit = if *logit > 0.0 {
                     *logit / repetition
@@ -157,9 +241,11 @@ impl LogitsProcessor for Adjustments {
                 };
             }
             let presence = if is_generated { presence } else { 0.0 };
-            *logit += token.bias - presence - frequency * token.times_generated as f32;
+            *logit += token.bias - presence - frequency * times as f32;
         }
-        let Some(allowed) = &self.allowed else { return };
+        let Some(allowed) = self.allowed.get(guessed.len()) else {
+            return;
+        };
         let words = allowed.as_slice().iter().chain(std::iter::repeat(&0));
         for (logits, word) in logits.chunks_mut(32).zip(words) {
             for (bit, logit) in logits.iter_mut().enumerate() {
@@ -190,7 +276,9 @@ mod tests {
         mut logits: [f32; N],
     ) -> [f32; N] {
         tracker.seek(generated).unwrap();
-        tracker.processor().apply(&mut logits);
+        tracker
+            .processor()
+            .apply(tracker.adjustments.position, &mut logits);
         logits
     }
 
@@ -201,6 +289,42 @@ mod tests {
         let logits = logits_after(&mut tracker, &[2, 2, 1], [4.0, -4.0, 4.0, 4.0, 4.0]);
         assert_eq!(logits, [2.0, -8.75, 1.0, 9.0, 4.0]);
         assert!(LogitsTracker::new(&[0], [], Penalties::NONE, None).is_none());
+    }
+
+    fn text(tokens: &[u32]) -> String {
+        tokens.iter().map(|token| *token as u8 as char).collect()
+    }
+
+    #[test]
+    fn each_row_of_a_draft_gets_what_it_would_alone() {
+        let mut compiler = Compiler::new((0..128).map(|byte| vec![byte]).collect(), &[0]);
+        let lark = r#"start: /[ab]+/ ":key=" /[0-9]+/"#;
+        let mut fresh =
+            || LogitsTracker::new(&[98], [], PENALTIES, compiler.compile(lark).ok()).unwrap();
+        let mut tracker = fresh();
+        let tokens = |text: &str| Vec::from_iter(text.bytes().map(u32::from));
+        for (generated, forced, guessed, kept) in [
+            ("", "", "aba:kx", "aba:k"),
+            ("ab", "", "?", ""),
+            ("ab:", "key=", "ke", "ke"),
+            ("ab:key", "=", "=77a", "=77"),
+        ] {
+            let generated = tokens(generated);
+            tracker.seek(&generated).unwrap();
+            tracker.look_ahead(8).unwrap();
+            assert_eq!(text(tracker.ahead()), forced);
+            let mut draft = tokens(guessed);
+            tracker.follow(&mut draft).unwrap();
+            assert_eq!(text(&draft), kept);
+            for row in 0..=draft.len() {
+                let mut logits = [4.0; 128];
+                tracker
+                    .processor()
+                    .apply(1 + generated.len() + row, &mut logits);
+                let alone = [&generated, &draft[..row]].concat();
+                assert_eq!(logits, logits_after(&mut fresh(), &alone, [4.0; 128]));
+            }
+        }
     }
 
     #[test]

@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use jitllm_model::{Group, Program, TensorShape};
 
+use crate::step_curve::StepCurve;
+
 /// Without `-itl-target`, a step with prompt work may take this many plain decode steps.
 const DEFAULT_STRETCH: f64 = 3.0;
 /// Steps vary, so aim below the target.
@@ -89,7 +91,16 @@ impl StepCosts {
     /// The prompt work that may run beside this much decoding.
     pub fn allowance(&self, decode_work: f64) -> f64 {
         let alone = self.decode_seconds(decode_work);
-        (MARGIN * self.target.unwrap_or(DEFAULT_STRETCH * alone) - alone) / self.marginal
+        (self.longest_step(alone) - alone) / self.marginal
+    }
+
+    /// How long prompts or drafts may make a step that would take `alone` seconds without them.
+    pub fn longest_step(&self, alone: f64) -> f64 {
+        MARGIN * self.target.unwrap_or(DEFAULT_STRETCH * alone)
+    }
+
+    pub fn first_curve(&self) -> StepCurve {
+        StepCurve::new(self.decode_seconds(1.0), self.marginal)
     }
 
     pub fn record(&mut self, decode_work: f64, prefill_work: f64, time: StepTime) {

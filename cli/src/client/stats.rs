@@ -72,6 +72,21 @@ fn print(stats: &Stats) {
     }
 }
 
+fn drafts_line(model: &ModelStats) -> String {
+    let drafted = model.drafted_tokens;
+    let accepted = model.accepted_tokens;
+    let percent = |whole: u64| 100 * accepted / whole.max(1);
+    let resident = model
+        .draft_resident_bytes
+        .map(|bytes| format!("   draft model {} resident", size(bytes)));
+    format!(
+        "  drafts   {accepted} of {drafted} tok accepted ({}%), {}% of those generated{}",
+        percent(drafted),
+        percent(model.tokens_generated),
+        resident.unwrap_or_default()
+    )
+}
+
 fn print_model(model: &ModelStats) {
     let resident = size(model.resident_bytes);
     let budget = size(model.budget_bytes);
@@ -121,6 +136,7 @@ fn print_model(model: &ModelStats) {
             "  kv       {kv_used} in use, {kv_cached} cached of {kv_budget}   {tokens_restored} \
              tok restored, {preemptions} preemption(s)"
         ),
+        drafts_line(model),
         format!(
             "  requests {} held   {} completed, {} cancelled, {} refused, {} failed",
             model.requests_in_flight,

@@ -20,7 +20,9 @@ const LIST_KEYS: [&str; 7] = [
 ];
 
 /// Keys that people are likely to guess, and the keys that they mean.
-const COMMON_MISTAKES: [(&str, &str); 8] = [
+const COMMON_MISTAKES: [(&str, &str); 10] = [
+    ("model-draft", "draft"),
+    ("draft-max", "draft-tokens"),
     ("device", "devices"),
     ("n-gpu-layers", "gpu-layers"),
     ("template", "chat-template"),
@@ -161,7 +163,7 @@ fn resolve_path(name: &str, text: String, folder: &Path) -> OsString {
     let path = folder.join(&text);
     let is_path = match name {
         // A value that is not a path is the name of a model under -models.
-        "file" | "load" => text.contains('/') || path.is_file(),
+        "file" | "load" | "draft" => text.contains('/') || path.is_file(),
         "pager" => !text.starts_with('@'),
         "models" | "models-dir" | "state" | "api-key-file" | "admin-key-file" => true,
         _ => PATH_FLAGS.contains(&name),

@@ -104,7 +104,7 @@ impl ServeConfig {
         let parsed = flags::parse::<ModelFlags>(&flags);
         parsed
             .map_err(|why| format!("{why}; `jitllmd serve -help` lists the flags for each model"))?
-            .settings()
+            .settings(&self.folder())
     }
 
     /// The ids and files of `-load` and `-pull`.

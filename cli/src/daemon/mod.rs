@@ -3,7 +3,7 @@
 mod access_flags;
 mod config_file;
 mod configuration;
-mod model_files;
+pub mod model_files;
 mod otlp;
 pub mod process;
 mod pull;

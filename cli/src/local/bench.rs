@@ -7,15 +7,20 @@ use clap::Args;
 use jitllm_api::LayerSplit;
 use jitllm_container::ModelFile;
 use jitllm_devices::{Adapter, Kind, Survey};
+use jitllm_gateway::Speculate;
 use jitllm_worker::Error;
 use jitllm_worker::bench::{Bench, Timing};
 use serde::Serialize;
 use serde_json::{Map, Value};
 
 use super::Resources;
+use super::private_server::PrivateServer;
+use super::speculative_bench::{SpeculativeRate, SpeculativeTest};
 use super::synthetic::Shape;
 use crate::args::{UsageError, between};
+use crate::daemon::model_files::default_models_folder;
 use crate::output;
+use crate::speculation_flags::{Mode, SpeculationFlags, flattery};
 
 #[derive(Args)]
 pub struct Benchmark {
@@ -41,6 +46,8 @@ pub struct Benchmark {
     r: usize,
     #[command(flatten)]
     resources: Resources,
+    #[command(flatten)]
+    speculation: SpeculationFlags,
     #[arg(long)]
     json: bool,
 }
@@ -58,6 +65,9 @@ struct Results {
     adapters: Vec<Adapter>,
     prefill: Option<Rate>,
     decode: Option<Rate>,
+    /// The same test with -speculate.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    speculative_decode: Option<SpeculativeRate>,
     /// The weights and KV that decoding reads in a second, over what the devices can. Only with no
     /// layer on the host.
     bandwidth_share: Option<f64>,
@@ -151,6 +161,10 @@ impl Benchmark {
             )
             .into());
         }
+        let speculation = self
+            .speculation
+            .settings(Mode::Off, &default_models_folder())
+            .map_err(UsageError)?;
         let check = |most: usize| match context > most {
             true => Err(UsageError(format!(
                 "the tests need {context} positions, and the model has {most}; lower -p, -n or -depth"
@@ -177,6 +191,22 @@ impl Benchmark {
             ),
         };
         check(file.spec().context)?;
+        let mut speculative_decode = None;
+        if speculation.mode != Speculate::Off && self.n > 0 {
+            let test = SpeculativeTest {
+                depth: self.depth,
+                tokens: self.n,
+                repeats: self.r,
+                vocab_size: file.spec().vocab_size,
+            };
+            speculative_decode = Some(test.measure(PrivateServer {
+                model: file.path(),
+                resources: &self.resources,
+                speculation,
+                streams: self.streams,
+                prefix_cache: false,
+            })?);
+        }
         let mut results = self
             .resources
             .with_bench(&file, self.streams, context, |bench| {
@@ -185,6 +215,13 @@ impl Benchmark {
                 self.measure(bench, &file)
             })?;
         self.compare_with_bandwidth(&mut results, &file);
+        if let Some(warning) = speculative_decode
+            .as_ref()
+            .and_then(|rate| flattery(rate.accepted_tokens, rate.tokens))
+        {
+            output::note(format_args!("warning: {warning}"));
+        }
+        results.speculative_decode = speculative_decode;
         output::report(self.json, &results, |results| self.print(results))
     }
 
@@ -227,6 +264,7 @@ impl Benchmark {
             prefill,
             decode,
             bandwidth_share: None,
+            speculative_decode: None,
         })
     }
 
@@ -297,5 +335,11 @@ impl Benchmark {
             .decode
             .iter()
             .for_each(|rate| rate.print(&title, results.bandwidth_share));
+        if let Some(rate) = &results.speculative_decode {
+            output::line(format_args!(
+                "{title} with drafts: {:.1} tokens/s, {} of {} accepted",
+                rate.tokens_per_second, rate.accepted_tokens, rate.drafted_tokens
+            ));
+        }
     }
 }

@@ -83,7 +83,7 @@ impl Doctor {
         let mut problems = check_host(&cpu);
         let budget = args::budget_or_default(self.host_mem);
         let defaults = flags::parse(&flags::Flags::new())
-            .and_then(ModelFlags::settings)
+            .and_then(|flags: ModelFlags| flags.settings(Path::new("")))
             .map_err(|why| anyhow!(why))?;
         let settings = ModelSettings {
             devices: self.devices.settings().map_err(args::UsageError)?,

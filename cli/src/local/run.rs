@@ -2,18 +2,19 @@
 
 use std::io::IsTerminal;
 use std::path::PathBuf;
-use std::time::Duration;
 
 use clap::Args;
 use jitllm_gateway::{
-    Arrival, Conversation, Finish, Generation, ModelEntry, ModelSettings, Prompt, Registry,
-    Request, SamplingOptions, ServerConfig, TextSettings, WorkerSettings,
+    Arrival, Conversation, Finish, Generation, Prompt, Registry, Request, SamplingOptions,
 };
 use serde_json::{Value, json};
 
 use super::Resources;
+use super::private_server::PrivateServer;
 use crate::args::{UsageError, between};
+use crate::daemon::model_files::default_models_folder;
 use crate::output;
+use crate::speculation_flags::{Mode, SpeculationFlags};
 
 #[derive(Args)]
 pub struct Run {
@@ -39,6 +40,8 @@ pub struct Run {
     system: Option<String>,
     #[command(flatten)]
     resources: Resources,
+    #[command(flatten)]
+    speculation: SpeculationFlags,
     /// Print the text, the tokens and the timings as JSON
     #[arg(long)]
     json: bool,
@@ -53,7 +56,11 @@ impl Run {
             ))
             .into());
         }
-        let devices = self.resources.devices.settings().map_err(UsageError)?;
+        self.resources.devices.settings().map_err(UsageError)?;
+        let speculation = self
+            .speculation
+            .settings(Mode::Auto, &default_models_folder())
+            .map_err(UsageError)?;
         let file = jitllm_container::ModelFile::open(&self.model)?;
         if self.chat && file.read_text()?.chat_template.is_none() {
             anyhow::bail!(
@@ -66,66 +73,19 @@ impl Run {
         let text = (!converses)
             .then(|| super::text_or_stdin(self.prompt.take()))
             .transpose()?;
-        let worker = WorkerSettings {
-            threads: self.resources.threads() as u32,
-            max_seq: None,
-            kv_bytes: None,
-            max_batch: 1,
-            max_batch_tokens: None,
-            itl_target: None,
+        let server = PrivateServer {
+            model: &self.model,
+            resources: &self.resources,
+            speculation,
+            streams: 1,
             prefix_cache: converses,
-            disk_cache: None,
-            stall_timeout: Duration::from_secs(600),
         };
-        let settings = ModelSettings {
-            worker,
-            devices,
-            text: TextSettings::default(),
-            maxmem: self.resources.maxmem.0,
-            pin: false,
-            idle_unload: None,
-            max_queue: 1,
-            queue_timeout: Duration::MAX,
-        };
-        let id = self
-            .model
-            .file_stem()
-            .unwrap_or_default()
-            .to_string_lossy()
-            .into_owned();
-        let models = [(
-            id.clone(),
-            ModelEntry {
-                path: self.model.clone(),
-                settings: settings.clone(),
-            },
-        )]
-        .into();
-        let setup = ServerConfig {
-            folder: None,
-            defaults: settings,
-            models,
-            aliases: Default::default(),
-            access: Default::default(),
-        };
-        crate::runtime()?.block_on(async {
-            let registry = Registry::new(
-                setup,
-                self.resources.start_pager().await?,
-                jitllm_gateway::Observer::new(None, None),
-            );
-            let result = match (registry.load(&id).await, text) {
-                (Err(error), _) => Err(error.into()),
-                (_, Some(text)) => self.generate(&registry, &id, text).await,
-                (_, None) => {
-                    super::chat::converse(&registry, self.opening(), |prompt| {
-                        self.request(&id, prompt)
-                    })
+        server.serve(async |registry, id| match text {
+            Some(text) => self.generate(registry, id, text).await,
+            None => {
+                super::chat::converse(registry, self.opening(), |prompt| self.request(id, prompt))
                     .await
-                }
-            };
-            registry.stop().await;
-            result
+            }
         })
     }
 

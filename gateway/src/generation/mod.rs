@@ -61,6 +61,8 @@ pub struct Generation {
     pending: std::vec::IntoIter<(u32, Token)>,
     times: StageTimes,
     preemptions: u32,
+    drafted_tokens: usize,
+    accepted_tokens: usize,
     has_moved: bool,
     longest_gap: Duration,
     kv_wait_seconds: f64,
@@ -168,6 +170,8 @@ impl Generation {
             generated_tokens: 0,
             reasoning_tokens: 0,
             preemptions: 0,
+            drafted_tokens: 0,
+            accepted_tokens: 0,
             has_moved: false,
             shortened_to: prepared.shortened_to,
             stops: prepared.stops,
@@ -213,7 +217,7 @@ impl Generation {
             }
             match self.handle.next().await {
                 Event::Tokens { step, tokens } => {
-                    self.count_step(step);
+                    self.count_step(step, &tokens);
                     self.pending = tokens.into_iter();
                 }
                 Event::Preempted => self.preemptions += 1,
@@ -232,6 +236,8 @@ impl Generation {
         let was_thinking = choice.is_thinking();
         let (fragments, finish) = choice.push(&token, &self.loaded.model.tokenizer, &self.stops);
         self.generated_tokens += usize::from(token.embedding.is_empty());
+        self.drafted_tokens += token.drafted as usize;
+        self.accepted_tokens += usize::from(token.was_drafted);
         self.reasoning_tokens += usize::from(was_thinking || choice.is_thinking());
         if let Some(finish) = &finish {
             self.end(index, finish);

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use jitllm_journal::{Outcome, Record, Timings};
-use jitllm_proto::worker::Counters;
+use jitllm_proto::worker::{Counters, Token};
 
 use super::{Generation, StageTimes};
 use crate::model::events::{PromptStart, StepInfo};
@@ -38,13 +38,19 @@ impl Generation {
         }
     }
 
-    pub(super) fn count_step(&mut self, step: StepInfo) {
+    pub(super) fn count_step(&mut self, step: StepInfo, tokens: &[(u32, Token)]) {
         if self.times.first_token.is_none() {
             self.loaded.metrics.ttft.record(step.at - self.arrival.at);
             self.times.first_token = Some(step);
         } else if self.generated_tokens > 0 {
             let gap = step.at - self.times.last_token.at;
-            self.loaded.metrics.itl.record(gap);
+            // Tokens that come together share the gap, as they would if they came evenly.
+            let groups = tokens.chunk_by(|a, b| a.0 == b.0).map(<[_]>::len);
+            let group = groups.max().unwrap_or(1);
+            self.loaded
+                .metrics
+                .itl
+                .record_many(gap / group as u32, group);
             self.longest_gap = self.longest_gap.max(gap);
         }
         self.has_moved |= step.device_layers != self.times.last_token.device_layers;
@@ -104,6 +110,8 @@ impl Generation {
             bytes_per_token: self.loaded.model.bytes_per_token,
             client_stall_ms: ms(self.handle.stalled),
             preemptions: self.preemptions,
+            drafted_tokens: self.drafted_tokens,
+            accepted_tokens: self.accepted_tokens,
             warnings: self.warnings.iter().cloned().chain(moved).collect(),
             paging_ms: ms(paging),
             revision: self.loaded.model.revision.clone(),

@@ -11,6 +11,7 @@ impl ModelConfig {
         let settings = &self.settings;
         let or_default = |value: Option<String>| value.unwrap_or("default".into());
         let worker = &settings.worker;
+        let speculation = &worker.speculation;
         let time = |time: std::time::Duration| format!("{time:?}");
         let flags = [
             ("-threads", worker.threads.to_string()),
@@ -33,6 +34,20 @@ impl ModelConfig {
                         .as_ref()
                         .map(|cache| cache.folder.display().to_string()),
                 ),
+            ),
+            ("-speculate", speculation.mode_name()),
+            (
+                "-draft",
+                or_default(
+                    speculation
+                        .draft
+                        .as_ref()
+                        .map(|path| path.display().to_string()),
+                ),
+            ),
+            (
+                "-draft-tokens",
+                or_default(speculation.draft_tokens.map(|most| most.to_string())),
             ),
             ("-max-queue", settings.max_queue.to_string()),
             ("-queue-timeout", time(settings.queue_timeout)),

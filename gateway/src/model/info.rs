@@ -13,6 +13,7 @@ use jitllm_text::{ChatTemplate, TemplateFile, Tokenizer, is_marker};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::config::ModelConfig;
+use super::draft::DraftInfo;
 use crate::error::{ApiError, ErrorCode};
 use crate::request::SamplingOptions;
 use crate::task::blocking;
@@ -22,6 +23,7 @@ pub struct ModelInfo {
     pub id: String,
     pub spec: ModelSpec,
     pub digest: String,
+    pub draft: Option<DraftInfo>,
     /// The device and inode show when another file has taken this one's place.
     inode: Option<(u64, u64)>,
     pub context: usize,
@@ -74,6 +76,8 @@ impl ModelInfo {
         let given = &settings.text;
         let tokenizer = Tokenizer::new(&text)
             .map_err(|error| broken(format!("{}: {error}", path.display())))?;
+        let draft =
+            DraftInfo::read(&settings.worker.speculation, &file, &tokenizer).map_err(broken)?;
         let given_file = given
             .chat_template
             .as_deref()
@@ -133,6 +137,7 @@ impl ModelInfo {
             configured_sampling: given.sampling,
             spec,
             digest: file.digest().to_string(),
+            draft,
             inode: inode(file.file().metadata()),
             context,
             weight_bytes: file.weight_bytes(),
@@ -150,6 +155,12 @@ impl ModelInfo {
 
     pub(super) fn is_replaced_at(&self, path: &Path) -> bool {
         inode(path.metadata()).is_some_and(|now| Some(now) != self.inode)
+    }
+
+    /// Those of the files that its worker reads.
+    pub fn digests(&self) -> Vec<String> {
+        let draft = self.draft.iter().map(|draft| draft.digest.clone());
+        [self.digest.clone()].into_iter().chain(draft).collect()
     }
 
     pub fn embeds(&self) -> bool {

@@ -76,11 +76,14 @@ impl Worker {
         let (commands, outgoing) = mpsc::channel(256);
         let digest = model.digest.clone();
         let end_tokens = model.end_tokens.clone();
-        let load = Load {
+        let mut load = Load {
             digest,
             end_tokens,
             ..config.load_command(&model.spec)
         };
+        if let Some(draft) = &model.draft {
+            draft.complete(&mut load, &config.settings.devices);
+        }
         let _ = commands.try_send(Command {
             kind: Some(Kind::Load(load)),
         });

@@ -23,14 +23,14 @@ const TOKENS_BUCKETS: [f64; 12] = [
 /// The exporter keeps every sample until it is asked to sum them up.
 const SAMPLES_KEPT: usize = 16_384;
 
-const HELP: [(&str, &str); 30] = [
+const HELP: [(&str, &str); 32] = [
     (
         "time_to_first_token_seconds",
         "From a request's arrival to its first token.",
     ),
     (
         "inter_token_latency_seconds",
-        "Each gap between a request's tokens.",
+        "Each gap between a request's tokens. Tokens that come together share theirs.",
     ),
     (
         "request_time_per_output_token_seconds",
@@ -79,6 +79,14 @@ const HELP: [(&str, &str); 30] = [
         "Prompt tokens of requests that have started, reused ones included.",
     ),
     ("generation_tokens_total", "Tokens generated."),
+    (
+        "spec_decode_num_draft_tokens_total",
+        "Drafted tokens that steps have verified.",
+    ),
+    (
+        "spec_decode_num_accepted_tokens_total",
+        "Drafted tokens that were accepted.",
+    ),
     (
         "prefix_cache_queries_total",
         "Prompt tokens looked for in the prefix cache.",

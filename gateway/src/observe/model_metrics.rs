@@ -90,6 +90,8 @@ pub struct ModelMetrics {
     pub prefix_hits: Counter,
     generated: Counter,
     preemptions: Counter,
+    drafted: Counter,
+    accepted: Counter,
     fallbacks: Counter,
     /// The library's counters are whole numbers, so those of seconds are gauges that only rise.
     stall: Gauge,
@@ -126,6 +128,8 @@ impl ModelMetrics {
             prefix_hits: counter("prefix_cache_hits_total"),
             generated: counter("generation_tokens_total"),
             preemptions: counter("num_preemptions_total"),
+            drafted: counter("spec_decode_num_draft_tokens_total"),
+            accepted: counter("spec_decode_num_accepted_tokens_total"),
             fallbacks: counter("device_fallbacks_total"),
             stall: gauge("pager_stall_seconds_total"),
             busy: Mutex::default(),
@@ -175,6 +179,8 @@ impl ModelMetrics {
         let growth = |count: fn(&Counters) -> u64| count(now).saturating_sub(count(before));
         self.generated.increment(growth(|all| all.tokens_generated));
         self.preemptions.increment(growth(|all| all.preemptions));
+        self.drafted.increment(growth(|all| all.tokens_drafted));
+        self.accepted.increment(growth(|all| all.tokens_accepted));
         self.fallbacks.increment(growth(|all| all.device_fallbacks));
         let stalled = now.paging_seconds - before.paging_seconds;
         self.stall.increment(stalled.max(0.0));

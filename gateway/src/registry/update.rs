@@ -105,6 +105,11 @@ impl Registry {
                 };
                 if wanted != old.settings.weight_limits() {
                     weight_limits.insert(loaded.ready.pager_session, wanted);
+                    let for_draft = WeightLimits {
+                        maxmem_bytes: None,
+                        ..wanted
+                    };
+                    weight_limits.extend(loaded.ready.draft_session.map(|id| (id, for_draft)));
                 }
             }
             let what = match &update {
@@ -153,7 +158,7 @@ impl Registry {
         let same_weights = loaded
             .as_ref()
             .zip(info.as_ref())
-            .is_none_or(|(old, new)| old.model.digest == new.digest);
+            .is_none_or(|(old, new)| old.model.digests() == new.digests());
         if same_worker && same_weights {
             let checked = loaded
                 .zip(info)

@@ -39,6 +39,8 @@ mod request_log;
 mod same_bits;
 mod server_verbs;
 mod sliding_window;
+mod speculation;
+mod speculation_bits;
 mod template_gate;
 mod tools;
 mod usage;

@@ -29,6 +29,13 @@ pub struct ModelStats {
     pub tokens_generated: u64,
     pub tokens_prefilled: u64,
     pub tokens_restored: u64,
+    #[serde(default)]
+    pub drafted_tokens: u64,
+    #[serde(default)]
+    pub accepted_tokens: u64,
+    /// The weights of its draft model that are in memory, if it has one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub draft_resident_bytes: Option<u64>,
     pub weight_bytes: u64,
     pub resident_bytes: u64,
     pub budget_bytes: u64,

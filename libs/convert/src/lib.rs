@@ -15,6 +15,7 @@ mod hub;
 mod input;
 mod location;
 mod notice;
+mod prediction;
 mod progress;
 mod published;
 mod quant;

@@ -8,7 +8,7 @@ use jitllm_container::{WeightType, layout};
 use jitllm_cpu::Cpu;
 use jitllm_cpu::attention::{Attention, LayerCache};
 use jitllm_cpu::matmul::{Input, Product};
-use jitllm_model::{AttentionSpec, BLOCK_TOKENS, Chunk, Mask, Rows};
+use jitllm_model::{AttentionSpec, BLOCK_TOKENS, Chunk, Rows};
 use jitllm_sys::{host, mapping::Mapping, pool::Pool};
 
 /// Kernels cycle through this much memory, so that they read it as a model does, and not from a

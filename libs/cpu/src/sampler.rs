@@ -75,7 +75,7 @@ impl Sampler {
     ) -> Option<u32> {
         let mut processed = std::mem::take(&mut self.processed);
         logits.clone_into(&mut processed);
-        request.processor?.apply(&mut processed);
+        request.processor?.apply(request.position, &mut processed);
         let top = cpu.max_finite(&processed);
         let has_choice = top.is_finite() && top > FORBIDDEN_LOGIT;
         let id = if has_choice {

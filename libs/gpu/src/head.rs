@@ -25,13 +25,13 @@ pub struct Head {
 impl Head {
     pub fn load(
         loader: &Loader,
-        norm: &Norm,
+        norm: Option<&Norm>,
         logits: &Projection,
         scaling: LogitScaling,
     ) -> Result<Self, Error> {
         Ok(Self {
             logits: Product::load(loader, logits)?,
-            norm: NormKernel::load(loader, Some(norm), weights_of(std::slice::from_ref(logits)))?,
+            norm: NormKernel::load(loader, norm, weights_of(std::slice::from_ref(logits)))?,
             sample: bind_sample(loader, scaling)?,
         })
     }

@@ -1,7 +1,7 @@
 //! Turns the ops of a layer into weights and kernels on a device, and records their dispatches.
 
+use jitllm_model::Op;
 use jitllm_model::ops::{Residual, input_readers};
-use jitllm_model::{Op, Segment};
 use wgpu::Buffer;
 
 use crate::Error;
@@ -33,11 +33,11 @@ pub enum LoadedOp {
     AddExperts(ExpertSumKernel),
 }
 
-pub fn load_segment(loader: &Loader, segment: &Segment) -> Result<Vec<LoadedOp>, Error> {
+pub fn load_ops(loader: &Loader, ops: &[Op]) -> Result<Vec<LoadedOp>, Error> {
     let mut loaded = Vec::new();
     let mut pending_rotation = None;
-    for (index, op) in segment.ops.iter().enumerate() {
-        let readers = input_readers(&segment.ops[index + 1..]);
+    for (index, op) in ops.iter().enumerate() {
+        let readers = input_readers(&ops[index + 1..]);
         loaded.push(match op {
             Op::Norm(norm) => LoadedOp::Norm(NormKernel::load(loader, norm.as_ref(), readers)?),
             Op::Project(projection) => LoadedOp::Project(Product::load(loader, projection)?),
@@ -70,6 +70,8 @@ pub fn load_segment(loader: &Loader, segment: &Segment) -> Result<Vec<LoadedOp>,
             | Op::AddPositions { .. }
             | Op::RopeAngles(_)
             | Op::EmbedLayers(_)
+            | Op::JoinStates { .. }
+            | Op::SaveStates
             | Op::Sample { .. }
             | Op::Pool { .. } => {
                 return Err(Error::DeviceFailed(

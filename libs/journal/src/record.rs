@@ -33,6 +33,9 @@ pub struct Timings {
     pub paging_ms: f64,
     pub client_stall_ms: f64,
     pub preemptions: u32,
+    /// The guesses that speculative decoding verified, and those of them that became tokens.
+    pub drafted_tokens: usize,
+    pub accepted_tokens: usize,
     pub worker_restarts: u32,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub revision: Option<String>,

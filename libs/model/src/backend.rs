@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use crate::batch::Batch;
 use crate::kv_layout::GroupBlock;
+use crate::program::Program;
 use crate::rows::Rows;
 use crate::sampling::Output;
 
@@ -33,6 +34,9 @@ pub struct Activations {
     pub stream: Rows,
     /// What layers need to know of each token: its RoPE tables, and then any inputs for each layer.
     pub token_inputs: Rows,
+    /// With a prediction head: each row's state after the last norm. The model writes them, and the
+    /// head reads them and writes those of its own output rows.
+    pub states: Rows,
     /// A few rows of logits at a time, before their scale.
     pub logits: Rows,
     /// For each row of `logits` that a GPU has left to the host, the index of its request.
@@ -45,21 +49,25 @@ impl Activations {
     /// The rows of `logits`. A row is as wide as the vocabulary, so a whole batch would be large.
     pub const LOGIT_ROWS: usize = 32;
 
-    /// With room for `tokens` rows of the given widths.
-    pub fn new(tokens: usize, width: usize, inputs_width: usize, logits_width: usize) -> Self {
+    /// With room for `tokens` rows.
+    pub fn new(program: &Program, tokens: usize) -> Self {
+        let widths = program.buffer_widths();
         Self {
-            stream: Rows::new(tokens, width),
-            token_inputs: Rows::new(tokens, inputs_width),
-            logits: Rows::new(tokens.min(Self::LOGIT_ROWS), logits_width),
+            stream: Rows::new(tokens, program.width),
+            token_inputs: Rows::new(tokens, widths.token_inputs),
+            states: Rows::new(tokens, widths.states),
+            logits: Rows::new(tokens.min(Self::LOGIT_ROWS), widths.logits),
             unsampled: Vec::new(),
             outputs: Vec::new(),
         }
     }
 
-    pub fn bytes(tokens: usize, width: usize, inputs_width: usize, logits_width: usize) -> usize {
-        Rows::bytes(tokens, width)
-            + Rows::bytes(tokens, inputs_width)
-            + Rows::bytes(tokens.min(Self::LOGIT_ROWS), logits_width)
+    pub fn bytes(program: &Program, tokens: usize) -> usize {
+        let widths = program.buffer_widths();
+        Rows::bytes(tokens, program.width)
+            + Rows::bytes(tokens, widths.token_inputs)
+            + Rows::bytes(tokens, widths.states)
+            + Rows::bytes(tokens.min(Self::LOGIT_ROWS), widths.logits)
     }
 
     /// Call this before the first backend of a step.

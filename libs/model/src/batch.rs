@@ -38,8 +38,18 @@ impl Chunk<'_> {
     }
 }
 
+/// Which of a program's ops a batch goes through.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Part {
+    #[default]
+    Model,
+    /// The prediction head. A row has the final state at its position, and the token after that.
+    Prediction,
+}
+
 #[derive(Default)]
 pub struct Batch<'a> {
+    pub part: Part,
     pub chunks: Vec<Chunk<'a>>,
     /// The chunks' tokens, end to end. A token's index here is its row in every buffer.
     pub tokens: Vec<u32>,

@@ -66,6 +66,16 @@ impl ModelSpec {
 
     /// Call this on a spec from outside before lowering it. It bounds every product of its sizes.
     pub fn check(&self) -> Checked {
+        if let Some(layer) = &self.prediction_layer {
+            refuse_if(
+                self.layers.is_empty()
+                    || layer.attention().is_none_or(|own| own.kv_from.is_some())
+                    || self.pooling().is_some()
+                    || self.embedding.layer_input_size.is_some(),
+                "its prediction head needs a model that makes text, and attention of its own",
+            )?;
+            return self.with_all_layers().check();
+        }
         Self::check_layer_count(self.layers.len())?;
         size("the width", self.width, 1 << 16)?;
         size("the vocabulary size", self.vocab_size, 1 << 22)?;

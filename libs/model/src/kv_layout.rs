@@ -35,6 +35,8 @@ pub struct KvLayout {
     owner_of_layer: Vec<usize>,
     whole_block: KvSlots,
     context: usize,
+    /// The index of a prediction head's layer, which lies wherever the one before it does.
+    prediction_layer: Option<usize>,
 }
 
 /// One layer's part of a block that backends exchange.
@@ -66,6 +68,8 @@ pub struct KvSlots {
 impl KvLayout {
     /// `context` is the longest sequence that will be served.
     pub fn new(spec: &ModelSpec, context: usize) -> Self {
+        let prediction_layer = spec.prediction_layer.map(|_| spec.layers.len());
+        let spec = &spec.with_all_layers();
         let kinds = layers_by_state(spec, context);
         let slots_of = |kind: &KvGroup| kind.layers.len().div_ceil(kind.layers_per_slot);
         let fewest = kinds.iter().map(slots_of).min().unwrap_or(1);
@@ -100,6 +104,7 @@ impl KvLayout {
             owner_of_layer,
             whole_block: KvSlots::default(),
             context,
+            prediction_layer,
         };
         layout.whole_block = layout.slots(0..spec.layers.len(), StateSpec::host_bytes);
         layout
@@ -152,6 +157,7 @@ impl KvLayout {
 
     /// The slots for these layers, where `layer_bytes` is the size of one layer's part of a block.
     pub fn slots(&self, layers: Range<usize>, layer_bytes: fn(StateSpec) -> usize) -> KvSlots {
+        let layers = self.with_prediction_layer(layers);
         let mut slots = KvSlots {
             first_layer: layers.start,
             ..KvSlots::default()
@@ -176,6 +182,11 @@ impl KvLayout {
             slots.places.push((slot, offset));
         }
         slots
+    }
+
+    fn with_prediction_layer(&self, layers: Range<usize>) -> Range<usize> {
+        let has_last = !layers.is_empty() && Some(layers.end) == self.prediction_layer;
+        layers.start..layers.end + usize::from(has_last)
     }
 
     /// The slots of a whole block, which is the form in which backends exchange blocks.
@@ -212,6 +223,7 @@ impl KvLayout {
 
     /// The parts that `layers` have of these blocks, if the whole blocks lie end to end.
     pub fn parts(&self, blocks: &[GroupBlock], layers: Range<usize>) -> Vec<BlockPart> {
+        let layers = self.with_prediction_layer(layers);
         let block_bytes = self.whole_block.block_bytes();
         let mut parts = Vec::new();
         for (index, &GroupBlock { group, block }) in blocks.iter().enumerate() {

@@ -20,7 +20,7 @@ mod state;
 mod tensor;
 
 pub use backend::{Activations, Backend, BackendError};
-pub use batch::{Batch, BatchLimits, BlockTable, Chunk, NO_BLOCK};
+pub use batch::{Batch, BatchLimits, BlockTable, Chunk, NO_BLOCK, Part};
 pub use check::{InvalidSpec, MAX_CACHED_HEAD_SIZE};
 pub use kv_layout::{BlockPart, GroupBlock, KvGroup, KvLayout, KvSlots};
 pub use layer::*;

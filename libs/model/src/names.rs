@@ -71,6 +71,13 @@ pub const LAYER_INPUT_GATE: &str = "inp_gate";
 pub const LAYER_INPUT_DOWN: &str = "proj";
 pub const POST_LAYER_INPUT_NORM: &str = "post_norm";
 
+// A prediction head, beside its layer: the norms of its two inputs, the matrix that joins them, and
+// the norm of its result.
+pub const PREDICTION_EMBEDDING_NORM: &str = "nextn.enorm";
+pub const PREDICTION_HIDDEN_NORM: &str = "nextn.hnorm";
+pub const PREDICTION_INPUT: &str = "nextn.eh_proj";
+pub const PREDICTION_NORM: &str = "nextn.shared_head_norm";
+
 /// The bias that goes with a matrix or a norm.
 pub fn bias_of(name: &str) -> String {
     format!("{}.bias", name.strip_suffix(".weight").unwrap_or(name))

@@ -27,6 +27,9 @@ pub enum Op {
     RopeAngles(RopeTables),
     /// Makes each token's inputs for all layers, from its row of a table and from `hidden`.
     EmbedLayers(LayerInputs),
+    /// Sets `input` to the norms of `stream` and of each row's final state, side by side, and then
+    /// empties `stream`. This starts a prediction head.
+    JoinStates { stream: Norm, states: Norm },
     /// Sets `input` to the norm of `stream`, or with `None` to `stream` itself.
     Norm(Option<Norm>),
     /// Multiplies `input` by some matrices, into `hidden`, `output` or `side`.
@@ -68,9 +71,11 @@ pub enum Op {
     AddResidual(Residual),
     /// Adds the experts' `output` to `stream`, where a shared expert or a norm comes in between.
     AddExperts(ExpertSum),
+    /// Copies `stream` to the rows' final states, for a prediction head.
+    SaveStates,
     /// Computes logits from `stream` for each requested row, and samples a token from them.
     Sample {
-        norm: Norm,
+        norm: Option<Norm>,
         logits: Projection,
         scaling: LogitScaling,
     },
@@ -354,7 +359,12 @@ pub fn input_readers(ops: &[Op]) -> impl Iterator<Item = TensorId> {
     let keeps_input = |op: &&Op| {
         !matches!(
             op,
-            Op::Norm(_) | Op::Select(_) | Op::Attend { .. } | Op::Scan(_) | Op::Activate(_)
+            Op::JoinStates { .. }
+                | Op::Norm(_)
+                | Op::Select(_)
+                | Op::Attend { .. }
+                | Op::Scan(_)
+                | Op::Activate(_)
         )
     };
     ops.iter().take_while(keeps_input).flat_map(|op| {

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use crate::batch::Part;
 use crate::kv_layout::KvLayout;
 use crate::layer::{AttentionSpec, Experts};
 use crate::ops::{LogitScaling, Op, Target};
@@ -25,6 +26,17 @@ pub struct Program {
 #[derive(Clone, Debug)]
 pub struct Segment {
     pub ops: Vec<Op>,
+    /// The prediction head starts with the embedding, and then runs where the last layer is.
+    pub prediction_ops: Vec<Op>,
+}
+
+impl Segment {
+    pub fn ops_of(&self, part: Part) -> &[Op] {
+        match part {
+            Part::Model => &self.ops,
+            Part::Prediction => &self.prediction_ops,
+        }
+    }
 }
 
 /// The widest rows that a program's ops put in each buffer.
@@ -34,6 +46,8 @@ pub struct BufferWidths {
     pub hidden: usize,
     pub side: usize,
     pub token_inputs: usize,
+    /// Zero without a prediction head.
+    pub states: usize,
     /// Zero for a model that makes embeddings.
     pub logits: usize,
     pub experts: Option<Experts>,
@@ -83,6 +97,11 @@ impl Program {
         self.segments.len() - 1
     }
 
+    /// Whether it runs a prediction head, and so keeps the final state of every row.
+    pub fn predicts(&self) -> bool {
+        !self.segments[0].prediction_ops.is_empty()
+    }
+
     /// `None` if its outputs are embeddings.
     pub fn logit_scaling(&self) -> Option<LogitScaling> {
         self.segments[self.head()]
@@ -108,7 +127,9 @@ impl Program {
     }
 
     pub fn ops(&self) -> impl Iterator<Item = &Op> {
-        self.segments.iter().flat_map(|segment| &segment.ops)
+        self.segments
+            .iter()
+            .flat_map(|segment| segment.ops.iter().chain(&segment.prediction_ops))
     }
 
     pub fn attentions(&self) -> impl Iterator<Item = &AttentionSpec> {
@@ -146,6 +167,7 @@ impl Program {
                     widths.expert_input = widths.expert_input.max(bank.activate.width);
                     widths.expert_hidden = widths.expert_hidden.max(bank.activate.stride);
                 }
+                Op::SaveStates => widths.states = self.width,
                 Op::Sample { .. } => widths.logits = self.vocab_size,
                 _ => {}
             }

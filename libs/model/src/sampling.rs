@@ -40,7 +40,8 @@ impl SamplingParams {
 
 /// Changes logits before they are sampled: biases, penalties and grammars.
 pub trait LogitsProcessor: Sync {
-    fn apply(&self, logits: &mut [f32]);
+    /// `position` is that of the token to be sampled.
+    fn apply(&self, position: usize, logits: &mut [f32]);
 }
 
 /// How to get a token from one row of logits.

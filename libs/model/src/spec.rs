@@ -25,6 +25,10 @@ pub struct ModelSpec {
     /// Multiplies the output of each mixer and feed-forward network before it is added.
     pub residual_scale: f32,
     pub head: HeadSpec,
+    /// The layer of a prediction head, which guesses the token after the next from the last hidden
+    /// state and the next token. Its tensors are named as if it followed the other layers.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub prediction_layer: Option<LayerSpec>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -128,7 +132,20 @@ impl ModelSpec {
                 },
                 logit_cap: None,
             },
+            prediction_layer: None,
         }
+    }
+
+    /// The same model with its prediction layer, if it has one, as the last of `layers`.
+    pub fn with_all_layers(&self) -> Self {
+        let mut all = self.clone();
+        all.layers.extend(all.prediction_layer.take());
+        all
+    }
+
+    /// Whether a tensor is of use only to the prediction head.
+    pub fn is_for_prediction(&self, name: &str) -> bool {
+        self.prediction_layer.is_some() && name.starts_with(&format!("blk.{}.", self.layers.len()))
     }
 
     /// The attention of each layer that has one.

@@ -9,6 +9,8 @@ use crate::WeightLayout;
 
 /// While memory is short, an idle worker trims its KV cache to the budget divided by this.
 pub const IDLE_KV_DIVISOR: u64 = 8;
+/// A worker is admitted beside others only if the budget divided by this is left for its KV cache.
+pub const HEADROOM_DIVISOR: u64 = 16;
 
 /// Memory that the pager can get back only by ending a worker.
 #[derive(Clone, Copy)]

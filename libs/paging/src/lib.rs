@@ -15,7 +15,7 @@ mod plan;
 pub mod turns;
 mod weight_layout;
 
-pub use claim::{Claim, IDLE_KV_DIVISOR, claimed_bytes};
+pub use claim::{Claim, HEADROOM_DIVISOR, IDLE_KV_DIVISOR, claimed_bytes};
 pub use frame_map::{FrameLocation, FrameMap};
 pub use lease_table::{Activity, LeaseTable};
 pub use plan::{FramePlan, MAX_RING_FRAMES};

@@ -50,11 +50,18 @@ pub struct WeightLayout {
 
 impl WeightLayout {
     pub fn of(file: &ModelFile) -> Self {
-        Self::new(
-            file.pages(),
-            file.spec().has_tied_output(),
-            file.spec().experts(),
-        )
+        let spec = file.spec();
+        let last = spec.layers.len() as u32 - 1;
+        // A prediction head is read only if it is used, and goes wherever the last layer does.
+        let mut pages = file.pages().to_vec();
+        for page in &mut pages {
+            match &mut page.group {
+                Group::Layer(layer) if *layer > last => page.group = Group::LayerInputs,
+                Group::Expert { layer, .. } => *layer = last.min(*layer),
+                _ => {}
+            }
+        }
+        Self::new(&pages, spec.has_tied_output(), spec.experts())
     }
 
     pub fn new(pages: &[Page], tied_output: bool, experts: Option<Experts>) -> Self {

@@ -26,7 +26,7 @@ pub fn cpu_scratch_bytes(program: &Program, tokens: usize, threads: usize) -> us
         let floats = attention.kv_shape().value_size().next_multiple_of(STRIP) + 2;
         4 * floats * span_rows.max(tokens * attention.heads)
     };
-    Activations::bytes(tokens, program.width, widths.token_inputs, widths.logits)
+    Activations::bytes(program, tokens)
         + input_bytes(&[input])
         + input_bytes(&widths.split_input_shapes(tokens, program.width))
         + Rows::bytes(hidden.rows, hidden.width)

@@ -113,6 +113,7 @@ impl BufferSizes {
         let stream = 4 * tokens * stream_width(program);
         let logit_row = 4 * widths.logits.next_multiple_of(LANES);
         let results = tokens * RESULT_BYTES;
+        let states = if program.predicts() { stream } else { 0 };
         let groups = program.kv.groups().iter();
         let all_layers = groups.map(|group| group.layers.len() * kv_layer_bytes(group.state));
         Self {
@@ -134,7 +135,7 @@ impl BufferSizes {
             ],
             upload: stream + plan,
             read_back: stream
-                .max(results + tokens.min(HOST_LOGIT_ROWS) * logit_row)
+                .max(results + states + tokens.min(HOST_LOGIT_ROWS) * logit_row)
                 .max(all_layers.sum()),
             tokens,
             kv_groups: program.kv.groups().len(),
@@ -186,6 +187,11 @@ impl GpuFootprint {
             // Vectors are padded on the device.
             let bytes = tensor.bytes().next_multiple_of(128);
             match tensor.plan.group {
+                Group::Layer(layer) | Group::Expert { layer, .. }
+                    if layer as usize == layers.len() =>
+                {
+                    head += if program.predicts() { bytes } else { 0 }
+                }
                 Group::Layer(layer) | Group::Expert { layer, .. } => {
                     layers[layer as usize] += bytes
                 }

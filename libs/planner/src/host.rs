@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use jitllm_container::ModelFile;
 use jitllm_model::{BLOCK_TOKENS, BatchLimits, KvLayout, ModelSpec, Program};
-use jitllm_paging::WeightLayout;
+use jitllm_paging::{Claim, HEADROOM_DIVISOR, WeightLayout, claimed_bytes};
 use jitllm_sys::units::size;
 
 use crate::cpu::cpu_scratch_bytes;
@@ -30,12 +30,21 @@ pub struct WorkerLimits {
     pub has_disk_cache: bool,
     pub maxmem_bytes: Option<u64>,
     pub pin: bool,
+    /// Whether it drafts with the model's prediction head, if that has one.
+    pub uses_prediction_head: bool,
 }
 
 impl WorkerLimits {
+    fn part_in_use(&self, spec: &ModelSpec) -> ModelSpec {
+        let mut spec = spec.clone();
+        spec.prediction_layer
+            .take_if(|_| !self.uses_prediction_head);
+        spec
+    }
+
     /// Refuses a KV pool in which not even one token would fit.
     pub fn check(&self, spec: &ModelSpec) -> Result<(), String> {
-        let layout = KvLayout::new(spec, self.context);
+        let layout = KvLayout::new(&self.part_in_use(spec), self.context);
         let least = (layout.least_blocks() * layout.whole_block().block_bytes()) as u64;
         if self.kv_bytes.is_some_and(|bytes| bytes < least) {
             let least = size(least.next_multiple_of(1 << 10));
@@ -96,10 +105,36 @@ pub fn predict_placement(
     placer.report(&placer.best(0), 0)
 }
 
+/// Refuses a draft model that could never be in memory together with its model.
+pub fn check_draft_room(
+    models: [(&ModelFile, WorkerLimits); 2],
+    budget: u64,
+) -> Result<(), String> {
+    let claims = models.map(|(file, limits)| {
+        let reserved = HostPlan::new(file.spec(), limits, budget).fixed_bytes;
+        let room = budget.saturating_sub(reserved);
+        Claim {
+            digest: file.digest(),
+            floor: WeightLayout::of(file).floor(limits.maxmem_bytes, limits.pin, room),
+            reserved,
+        }
+    });
+    let needed = claimed_bytes(claims) + budget / HEADROOM_DIVISOR;
+    if needed <= budget {
+        return Ok(());
+    }
+    Err(format!(
+        "the model and its -draft need {} together, and the budget is {}; raise -host-mem, lower \
+         -maxmem, or leave out -draft",
+        size(needed),
+        size(budget)
+    ))
+}
+
 impl HostPlan {
     /// `budget` is `-host-mem`.
     pub fn new(spec: &ModelSpec, limits: WorkerLimits, budget: u64) -> Self {
-        let program = Program::new(spec, limits.context);
+        let program = Program::new(&limits.part_in_use(spec), limits.context);
         let scratch_bytes = |tokens| cpu_scratch_bytes(&program, tokens, limits.threads);
         // An encoder takes each text in one step.
         let least = if spec.is_causal() { 1 } else { limits.context };
@@ -223,6 +258,7 @@ mod tests {
                 has_disk_cache: false,
                 maxmem_bytes: None,
                 pin: false,
+                uses_prediction_head: false,
             };
             HostPlan::new(&spec, limits, 8 << 30)
         };

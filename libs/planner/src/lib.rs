@@ -13,7 +13,7 @@ mod split;
 
 pub use cpu::cpu_scratch_bytes;
 pub use host::{
-    HostPlan, WorkerLimits, checkpoint_backlog, chunk_tokens, disk_cache_backlog,
+    HostPlan, WorkerLimits, check_draft_room, checkpoint_backlog, chunk_tokens, disk_cache_backlog,
     kv_bytes_per_token, predict_placement,
 };
 pub use placer::{DeviceFailure, DeviceMemory, Placer};

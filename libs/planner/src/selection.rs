@@ -30,6 +30,15 @@ impl DeviceSettings {
         }
     }
 
+    /// A draft model takes what its model leaves of the same devices.
+    pub fn for_draft(&self) -> Self {
+        Self {
+            devices: self.devices.clone(),
+            gpu_layers: self.gpu_layers.filter(|layers| *layers == 0),
+            require_gpu: false,
+        }
+    }
+
     pub(crate) fn uses_gpus(&self) -> bool {
         self.devices != Choice::Cpu && self.gpu_layers != Some(0)
     }

@@ -6,13 +6,13 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use jitllm_paging::turns::MAX_TURN_SLOTS;
-use jitllm_paging::{Claim, LeaseTable, claimed_bytes};
+use jitllm_paging::{Claim, HEADROOM_DIVISOR, LeaseTable, claimed_bytes};
 use jitllm_proto::pager::OpenReply;
 use jitllm_sys::socket::send_descriptors;
 use tonic::Status;
 
 use super::session::{ModelNeeds, Session};
-use super::{Ledger, Model, ModelId, PREFIX_CACHE_DIVISOR, SessionId, session_ended};
+use super::{Ledger, Model, ModelId, SessionId, session_ended};
 use crate::frame_store::FrameStore;
 use crate::weight_file::WeightFile;
 
@@ -43,7 +43,7 @@ impl Ledger {
     /// Includes room for the KV cache to grow. Two workers that only just fit together would each
     /// wait for the other's KV memory.
     pub(super) fn claim_with_headroom(&self, needs: &ModelNeeds) -> Claim {
-        let headroom = self.budget / PREFIX_CACHE_DIVISOR;
+        let headroom = self.budget / HEADROOM_DIVISOR;
         needs.claim(self.budget, needs.fixed_bytes + headroom)
     }
 

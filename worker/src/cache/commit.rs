@@ -15,7 +15,7 @@ impl CacheManager {
     /// Declares the keys and values of `accepted` valid. Other sequences can reuse them from now
     /// on, and windows free what they have left behind. What the step wrote beyond is ignored.
     ///
-    /// A recurrent state is that at the end of the step, so with one, all of the step is accepted.
+    /// Unless it [can cut steps](Self::can_cut_steps), that must be all of the step.
     pub fn commit(&mut self, id: u64, accepted: Prefix, store: &mut impl BlockStore) {
         self.advance(id, accepted, |blocks, prefix| store.save(blocks, prefix));
         self.accept_state(id);

@@ -104,6 +104,21 @@ impl CacheManager {
         true
     }
 
+    /// Reserves up to `wanted` positions beyond a sequence's `len`, and returns how many it has.
+    /// It leaves each running sequence its next blocks.
+    pub fn reserve_spare(&mut self, id: u64, len: usize, wanted: usize) -> usize {
+        let for_each = self.layout.paged_groups().len() * (1 + wanted.div_ceil(BLOCK_TOKENS));
+        if self.pool.available() >= for_each * self.sequences.len() {
+            self.reserve(id, len + wanted);
+        }
+        self.reserved_tokens(id).saturating_sub(len).min(wanted)
+    }
+
+    /// Whether a commit may leave out the end of a step. A recurrent state cannot be cut back.
+    pub fn can_cut_steps(&self) -> bool {
+        self.layout.checkpoint_blocks() == 0
+    }
+
     /// A step may compute the sequence's tokens up to here.
     pub fn reserved_tokens(&self, id: u64) -> usize {
         let Some(state) = self.sequences.get(&id) else {

@@ -56,7 +56,11 @@ impl Engine {
         if self.scheduler.cache.total_blocks() >= self.growth.most_blocks {
             return Ok(());
         }
-        let shortage = self.scheduler.shortage();
+        let mut shortage = self.scheduler.shortage();
+        // No model has to leave, and no request waits, for the sake of a draft.
+        if self.is_drafter() {
+            shortage.required = 0;
+        }
         if shortage.required == 0 {
             self.growth.starved_since = None;
         }

@@ -30,18 +30,19 @@ impl Engine {
         limits.check(spec).map_err(Error::Setting)?;
         let settings = read_settings(&load, &file);
 
-        let mut pager = PagerSession::connect(runtime, &load.pager)?;
+        let mut pager = PagerSession::connect(runtime.clone(), &load.pager)?;
         let plan = HostPlan::new(spec, limits, pager.budget);
         let options = OpenOptions {
             maxmem_bytes: limits.maxmem_bytes,
             pin: limits.pin,
             reserve_bytes: plan.fixed_bytes,
-            threads: limits.threads,
+            threads: (!reporter.is_none()).then_some(limits.threads),
             patience: settings.patience,
         };
         let (frames, floor_bytes) = pager.open(&file, options)?;
         let device_settings = load
             .place
+            .clone()
             .unwrap_or_default()
             .try_into()
             .map_err(Error::Setting)?;
@@ -77,14 +78,15 @@ impl Engine {
             chunk_tokens: plan.batch.chunk_tokens,
             whole_prompts: !spec.is_causal(),
             position_work: position_work(&plan.program),
-            end_tokens: load.end_tokens,
+            end_tokens: load.end_tokens.clone(),
         };
-        let ready = Ready {
+        let mut ready = Ready {
             kv_tokens: layout.tokens_in(most_blocks, plan.batch.chunk_tokens) as u64,
             kv_bytes,
             cpu_tier: cpu.cpu.name().into(),
             width: scheduler_limits.max_batch as u32,
             pager_session: pager.id,
+            draft_session: None,
         };
         let cache = CacheManager::new(layout.clone(), plan.batch.chunk_tokens, load.prefix_cache);
         let mut engine = Self {
@@ -97,6 +99,7 @@ impl Engine {
             )?,
             scheduler: Scheduler::new(scheduler_limits, cache),
             costs: StepCosts::default(),
+            drafting: Default::default(),
             devices: DeviceManager::new(plan.placer(&file, selection, most_blocks)),
             growth: PoolGrowth::new(most_blocks, layout.least_blocks()),
             placement: PlacementReport::default(),
@@ -106,6 +109,8 @@ impl Engine {
             reporter,
         };
         engine.place_first()?;
+        engine.start_drafting(runtime, &load, &file)?;
+        ready.draft_session = engine.draft_engine().map(|draft| draft.pager.id);
         engine.runner.pages().end_loading();
         Ok((engine, ready))
     }
@@ -115,7 +120,7 @@ fn path(bytes: &[u8]) -> &Path {
     Path::new(OsStr::from_bytes(bytes))
 }
 
-fn open_model(load: &Load) -> Result<ModelFile, Error> {
+pub(super) fn open_model(load: &Load) -> Result<ModelFile, Error> {
     let file = ModelFile::open(path(&load.path))?;
     if file.digest().to_string() != load.digest {
         return Err(Error::Setting(format!(

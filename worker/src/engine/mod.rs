@@ -1,5 +1,7 @@
 //! The worker's loop. It takes the gateway's commands, and runs steps while there is work.
 
+mod draft_model;
+mod drafting;
 mod kv_pool;
 mod load;
 mod placement;
@@ -46,6 +48,7 @@ pub struct Engine {
     runner: ModelRunner<Frames>,
     scheduler: Scheduler,
     costs: StepCosts,
+    drafting: drafting::Drafting,
     pub pager: PagerSession,
     devices: DeviceManager,
     growth: kv_pool::PoolGrowth,
@@ -75,17 +78,18 @@ impl Engine {
             let command = match commands.try_recv() {
                 Ok(command) => Some(command),
                 Err(TryRecvError::Empty) if self.scheduler.has_work() => {
-                    self.runner.pages().set_demand(self.scheduler.demand());
+                    self.set_demand(self.scheduler.demand());
                     if reclaim_at <= Instant::now() {
-                        self.reclaim_devices()?;
+                        self.on_both(Self::reclaim_devices)?;
                         reclaim_at = Instant::now() + RECLAIM_PAUSE;
                     }
                     self.step()?;
                     continue;
                 }
                 Err(TryRecvError::Empty) => {
-                    self.trim_pool()?;
-                    self.runner.pages().set_demand(0);
+                    self.forget_ended();
+                    self.on_both(Self::trim_pool)?;
+                    self.set_demand(0);
                     self.report();
                     reclaim_at = Instant::now();
                     progress::while_waiting(Duration::MAX, || commands.blocking_recv())
@@ -97,6 +101,20 @@ impl Engine {
             };
             self.execute(command)?;
         }
+    }
+
+    /// Tells the pager how many sequences want work. A draft model is as busy as its model.
+    fn set_demand(&mut self, sequences: usize) {
+        self.runner.pages().set_demand(sequences);
+        if let Some(draft) = self.draft_engine() {
+            draft.set_demand(sequences);
+        }
+    }
+
+    /// On this engine, and then on its draft model.
+    fn on_both(&mut self, work: fn(&mut Self) -> Result<(), Error>) -> Result<(), Error> {
+        work(self)?;
+        self.draft_engine().map_or(Ok(()), work)
     }
 
     fn execute(&mut self, command: Command) -> Result<(), Error> {
@@ -116,12 +134,18 @@ impl Engine {
                 settings,
                 evict_idle,
             } => {
-                self.change_devices(settings, evict_idle)?;
+                // Idle models give way only to one that is busy.
+                self.set_demand(self.scheduler.demand().max(evict_idle.into()));
+                let for_draft = settings.for_draft();
+                self.change_devices(settings)?;
+                if let Some(draft) = self.draft_engine() {
+                    draft.change_devices(for_draft)?;
+                }
                 self.report_moved();
             }
             Command::Reconsider => {
-                self.runner.pages().set_demand(self.scheduler.demand());
-                self.reconsider()?;
+                self.set_demand(self.scheduler.demand());
+                self.on_both(Self::reconsider)?;
             }
             Command::Wake => {}
         }

@@ -38,17 +38,10 @@ impl Engine {
         Ok(())
     }
 
-    pub(super) fn change_devices(
-        &mut self,
-        settings: DeviceSettings,
-        evict_idle: bool,
-    ) -> Result<(), Error> {
+    pub(super) fn change_devices(&mut self, settings: DeviceSettings) -> Result<(), Error> {
         let selection = progress::while_waiting(DRIVER_PATIENCE, || devices::select(settings));
         self.devices.set_selection(selection);
-        // Idle models give way only to one that is busy.
-        self.runner
-            .pages()
-            .set_demand(self.scheduler.demand().max(evict_idle.into()));
+
         self.reconsider()
     }
 
@@ -217,6 +210,10 @@ impl Engine {
         let many = self.time_step(tokens)?;
         let one = self.time_step(1)?;
         self.costs = StepCosts::new(self.settings.itl_target_seconds, one, tokens, many);
+        self.runner.gpu_times.clear();
+        if let Some(speculator) = &mut self.drafting.speculator {
+            speculator.start_over(&self.costs);
+        }
         Ok(())
     }
 

@@ -12,8 +12,10 @@ use super::Engine;
 use crate::scheduler::{Event, EventKind, Failure, Finish, StepPlan};
 use crate::step_cost::StepTime;
 
+#[derive(Default)]
 pub struct Reporter {
-    reports: Sender<Result<Report, Status>>,
+    /// `None` for a draft model, whose events stay with its scheduler.
+    reports: Option<Sender<Result<Report, Status>>>,
     /// What the gateway was last told.
     sent_counters: Counters,
     sent_placement: Option<PlacementReport>,
@@ -26,12 +28,17 @@ pub struct Reporter {
 impl Reporter {
     pub fn new(reports: Sender<Result<Report, Status>>) -> Self {
         Self {
-            reports,
-            sent_counters: Counters::default(),
-            sent_placement: None,
-            times: Counters::default(),
-            busy: Vec::new(),
+            reports: Some(reports),
+            ..Self::none()
         }
+    }
+
+    pub(super) fn none() -> Self {
+        Self::default()
+    }
+
+    pub(super) fn is_none(&self) -> bool {
+        self.reports.is_none()
     }
 }
 
@@ -57,6 +64,9 @@ impl Engine {
     }
 
     fn send(&mut self, mut report: Report) {
+        let Some(reports) = self.reporter.reports.clone() else {
+            return self.reporter.busy.clear();
+        };
         let counters = self.counters();
         let reporter = &mut self.reporter;
         report.events = self
@@ -75,12 +85,17 @@ impl Engine {
         reporter.sent_counters = counters;
         report.counters = Some(counters);
         report.busy = std::mem::take(&mut reporter.busy);
-        let _ = reporter.reports.blocking_send(Ok(report));
+        let _ = reports.blocking_send(Ok(report));
     }
 
     fn counters(&self) -> Counters {
         let totals = self.scheduler.totals;
         let gpus = self.runner.gpu_counts();
+        let draft = self.drafting.model.as_ref().map(|model| &model.engine);
+        let paging = [self]
+            .into_iter()
+            .chain(draft)
+            .map(|engine| engine.runner.pages().paging_time());
         Counters {
             steps: totals.steps,
             joint_steps: totals.joint_steps,
@@ -88,6 +103,8 @@ impl Engine {
             tokens_prefilled: totals.tokens_prefilled,
             tokens_restored: totals.tokens_restored,
             preemptions: totals.preemptions,
+            tokens_drafted: totals.tokens_drafted,
+            tokens_accepted: totals.tokens_accepted,
             live: self.scheduler.running_count() as u32,
             waiting: self.scheduler.waiting_count() as u32,
             kv_used_bytes: self.scheduler.cache.used_bytes() as u64,
@@ -95,7 +112,7 @@ impl Engine {
             decode_step_seconds: self.costs.decode_step_seconds(),
             prefill_token_seconds: self.costs.prefill_token_seconds(),
             token_compute_seconds: self.costs.token_compute_seconds(),
-            paging_seconds: self.runner.pages().paging_time().as_secs_f64(),
+            paging_seconds: paging.sum::<Duration>().as_secs_f64(),
             device_submissions: gpus.submissions,
             device_read_backs: gpus.read_backs,
             device_allocations: gpus.allocations,
@@ -120,10 +137,8 @@ impl Engine {
             times.decode_rows += plan.decode_rows as u64;
             times.interference_seconds += on_prompts;
         }
-        let on_gpus = &self.runner.gpu_times;
-        let on_host = time
-            .computing
-            .saturating_sub(on_gpus.iter().map(|(_, time)| *time).sum());
+        let on_gpus = std::mem::take(&mut self.runner.gpu_times);
+        let on_host = time.computing.saturating_sub(on_gpus.values().sum());
         times.turn_seconds += time.turns.as_secs_f64();
         times.cpu_wait_seconds += on_host.saturating_sub(time.on_core).as_secs_f64();
         times.kv_full_seconds += if plan.is_kv_full { took } else { 0.0 };
@@ -137,10 +152,9 @@ impl Engine {
             }
         };
         for (adapter, time) in on_gpus {
-            self.reporter.busy.push(split(Some(*adapter as u32), *time));
+            self.reporter.busy.push(split(Some(adapter as u32), time));
         }
         self.reporter.busy.push(split(None, on_host));
-        self.costs.record(plan.decode_work, plan.prefill_work, time);
     }
 }
 
@@ -158,7 +172,16 @@ fn encode_event(Event { sequence, kind }: Event) -> proto::Event {
                 .map(|token| encode_token(token, None))
                 .collect(),
         }),
-        EventKind::Token { token, finish } => Kind::Token(encode_token(token, finish)),
+        EventKind::Token {
+            token,
+            finish,
+            drafted,
+            was_drafted,
+        } => Kind::Token(proto::Token {
+            drafted: drafted as u32,
+            was_drafted,
+            ..encode_token(token, finish)
+        }),
         EventKind::Embedding(embedding) => Kind::Token(proto::Token {
             embedding,
             finish: Some(proto::Finish::Length.into()),
@@ -191,6 +214,6 @@ fn encode_token(token: SampledToken, finish: Option<Finish>) -> proto::Token {
         logprob: token.logprob,
         alternatives: alternatives.collect(),
         finish: finish.map(Into::into),
-        embedding: Vec::new(),
+        ..proto::Token::default()
     }
 }

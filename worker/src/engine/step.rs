@@ -1,11 +1,12 @@
 //! One step of the engine: schedule, run, commit.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use jitllm_model::BackendError;
 
 use super::Engine;
-use crate::scheduler::{Failure, Request, StepPlan};
+use crate::logits::LogitsTracker;
+use crate::scheduler::{Failure, StepPlan};
 use crate::{Error, progress};
 
 /// The pause between steps, while the only work is waiting for memory.
@@ -15,6 +16,7 @@ const MIN_READ_SECONDS: f64 = 0.002;
 
 impl Engine {
     pub(super) fn step(&mut self) -> Result<(), Error> {
+        self.forget_ended();
         self.grow_pool()?;
         if !self.may_compute()? {
             return Ok(());
@@ -27,25 +29,64 @@ impl Engine {
             return Ok(());
         }
         let stopwatch = self.runner.pages().stopwatch();
-        if !self.prepare_logits() {
+        let most_tokens = self.most_draft_tokens(&plan);
+        if !self.update_logits(|logits, generated, _| {
+            logits.seek(generated)?;
+            logits.look_ahead(most_tokens)
+        }) {
             return Ok(());
         }
-        match self.run_and_commit(&plan) {
-            Ok(()) => {}
-            Err(Error::Weights(BackendError::WeightsUnreadable(_))) => {
-                return self.run_one_by_one(&plan);
+        let mut drafting = None;
+        if most_tokens > 0 {
+            let began = Instant::now();
+            match self.draft(&plan) {
+                Ok(has_asked_model) => drafting = has_asked_model.then(|| began.elapsed()),
+                Err(error) => return self.recover(&plan, error),
             }
-            Err(error) => return self.fall_back(error),
+            if !self.update_logits(|logits, _, draft| logits.follow(draft)) {
+                return Ok(());
+            }
         }
-        self.record_time(&plan, self.runner.pages().lap(stopwatch));
+        let draft_work = self.scheduler.draft_work();
+        if let Err(error) = self.run_and_commit(&plan) {
+            return self.recover(&plan, error);
+        }
+        let mut time = self.runner.pages().lap(stopwatch);
+        // A draft model's own waits must not pass for a want of cores.
+        time.on_core += drafting.unwrap_or_default();
+        self.record_time(&plan, time);
+        if draft_work == 0.0 && drafting.is_none() {
+            self.costs.record(plan.decode_work, plan.prefill_work, time);
+        }
         self.report();
         Ok(())
     }
 
     fn run_and_commit(&mut self, plan: &StepPlan) -> Result<(), Error> {
+        let stopwatch = self.runner.pages().stopwatch();
         let outputs = self.runner.forward(&self.scheduler.batch(plan))?;
+        if let Some(speculator) = &mut self.drafting.speculator
+            && plan.decode_rows == plan.sequences.len()
+        {
+            let time = self.runner.pages().lap(stopwatch);
+            let work = plan.decode_work + self.scheduler.draft_work();
+            speculator.record_step(work, time.whole.saturating_sub(time.turns).as_secs_f64());
+        }
+        if let Some(head) = &mut self.drafting.head {
+            head.follow(
+                &self.scheduler.accepted_rows(plan, &outputs),
+                &mut self.runner,
+            )?;
+        }
         self.scheduler.commit(plan, outputs, &mut self.runner);
         Ok(())
+    }
+
+    fn recover(&mut self, plan: &StepPlan, error: Error) -> Result<(), Error> {
+        match error {
+            Error::Weights(BackendError::WeightsUnreadable(_)) => self.run_one_by_one(plan),
+            error => self.fall_back(error),
+        }
     }
 
     fn schedule(&mut self) -> StepPlan {
@@ -65,31 +106,28 @@ impl Engine {
         }
     }
 
-    /// Brings penalties and grammars up to date, on all threads. False if a sequence had to be
-    /// ended, which spoils the step's plan.
-    fn prepare_logits(&mut self) -> bool {
+    /// Brings penalties and grammars up to date with each sequence's generated tokens and draft, on
+    /// all threads. False if a sequence had to be ended, which spoils the step's plan.
+    fn update_logits(
+        &mut self,
+        update: impl Fn(&mut LogitsTracker, &[u32], &mut Vec<u32>) -> Result<(), String> + Sync,
+    ) -> bool {
         let requests = self
             .scheduler
             .running_requests()
-            .filter(|request| request.logits.is_some());
-        let mut work: Vec<_> = requests.map(|request| (request, Ok(()))).collect();
-        self.runner
-            .cpu
-            .thread_pool()
-            .for_each(work.iter_mut(), |(request, result), _| {
-                let Request {
-                    logits,
-                    tokens,
-                    prompt_len,
-                    ..
-                } = request;
-                if let Some(logits) = logits {
-                    *result = logits.seek(&tokens[*prompt_len..]);
-                }
-            });
+            .filter(|(request, _)| request.logits.is_some());
+        let mut work: Vec<_> = requests
+            .map(|(request, draft)| (request, draft, Ok(())))
+            .collect();
+        let pool = self.runner.cpu.thread_pool();
+        pool.for_each(work.iter_mut(), |(request, draft, result), _| {
+            if let Some(logits) = &mut request.logits {
+                *result = update(logits, &request.tokens[request.prompt_len..], draft);
+            }
+        });
         let failures = work
             .into_iter()
-            .filter_map(|(request, result)| Some((request.id, result.err()?)));
+            .filter_map(|(request, _, result)| Some((request.id, result.err()?)));
         let failures: Vec<_> = failures.collect();
         let is_intact = failures.is_empty();
         for (id, why) in failures {
@@ -102,6 +140,9 @@ impl Engine {
     /// After weights could not be read, this finds the sequences that need them. It also gives the
     /// disk a second try.
     fn run_one_by_one(&mut self, plan: &StepPlan) -> Result<(), Error> {
+        // A wrong guess may have needed experts that its sequence does not.
+        self.scheduler
+            .set_drafts(plan, vec![Vec::new(); plan.sequences.len()]);
         // Backwards, so that a removal moves no sequence that is still to come.
         for &sequence in plan.sequences.iter().rev() {
             match self.run_and_commit(&StepPlan::of_one(sequence)) {

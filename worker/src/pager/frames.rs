@@ -63,8 +63,7 @@ impl Frames {
         file: &ModelFile,
         [memory, frame_map, lease_table, turns]: [OwnedFd; 4],
         socket: UnixStream,
-        turn_slot: Option<u32>,
-        threads: usize,
+        slot_and_threads: Option<(u32, usize)>,
     ) -> io::Result<Self> {
         let weight_layout = WeightLayout::of(file);
         let mut pages = Vec::new();
@@ -74,7 +73,7 @@ impl Frames {
                 .map(|page| page.offset - unit.offset);
             pages.extend(within.map(|offset| (index, offset as usize)));
         }
-        let turn = turn_slot.map(|turn_slot| {
+        let turn = slot_and_threads.map(|(turn_slot, threads)| {
             Turn::open(turns, turn_slot as usize, threads, &host::allowed_cores())
         });
         let frames = Self {

@@ -35,7 +35,8 @@ pub struct OpenOptions {
     pub maxmem_bytes: Option<u64>,
     pub pin: bool,
     pub reserve_bytes: u64,
-    pub threads: usize,
+    /// `None` for a model that computes within the turns of another.
+    pub threads: Option<usize>,
     /// How long it waits for other models to make room.
     pub patience: Duration,
 }
@@ -130,8 +131,7 @@ impl PagerSession {
                 file,
                 descriptors,
                 self.socket.try_clone()?,
-                reply.turn_slot,
-                threads,
+                reply.turn_slot.zip(threads),
             )
         };
         let frames =

@@ -5,7 +5,7 @@ mod placement;
 #[cfg(test)]
 mod tests;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -14,7 +14,7 @@ use jitllm_container::Tensor;
 use jitllm_cpu::{CpuBackend, CpuSettings, PagedWeights};
 use jitllm_gpu::{Counts, GpuBackend};
 use jitllm_model::{
-    Activations, Backend, BackendError, Batch, BatchLimits, GroupBlock, Output, Program,
+    Activations, Backend, BackendError, Batch, BatchLimits, GroupBlock, Output, Program, Rows,
 };
 use jitllm_planner::Placement;
 
@@ -26,8 +26,8 @@ pub struct ModelRunner<W> {
     /// One for each stage of the placement.
     pub gpus: Vec<GpuBackend>,
     pub disk: Option<DiskTier>,
-    /// Each adapter's time in the last step.
-    pub gpu_times: Vec<(usize, Duration)>,
+    /// Each adapter's time since this was last emptied.
+    pub gpu_times: BTreeMap<usize, Duration>,
     limits: BatchLimits,
     placement: Placement,
     activations: Activations,
@@ -67,20 +67,15 @@ impl<W: PagedWeights> ModelRunner<W> {
             .iter()
             .map(|wanted| by_name[&wanted.name].clone())
             .collect();
-        let widths = program.buffer_widths();
+
         Ok(Self {
             cpu: CpuBackend::new(program.clone(), tensors, pages, settings)?,
             gpus: Vec::new(),
             disk: None,
-            gpu_times: Vec::new(),
+            gpu_times: BTreeMap::new(),
             limits,
             placement: Placement::default(),
-            activations: Activations::new(
-                limits.tokens,
-                program.width,
-                widths.token_inputs,
-                widths.logits,
-            ),
+            activations: Activations::new(&program, limits.tokens),
             past_counts: Counts::default(),
             program,
         })
@@ -90,12 +85,16 @@ impl<W: PagedWeights> ModelRunner<W> {
         self.cpu.pages()
     }
 
+    /// What a prediction head reads for each row.
+    pub fn states(&mut self) -> &mut Rows {
+        &mut self.activations.states
+    }
+
     /// Writes the batch's keys and values, and returns an output for each of its requests.
     pub fn forward(&mut self, batch: &Batch) -> Result<Vec<Output>, Error> {
         let activations = &mut self.activations;
         let end = self.program.segments.len();
         activations.begin(batch);
-        self.gpu_times.clear();
 
         let mut done = self.gpus.first().map_or(end, |gpu| gpu.segments().start);
         self.cpu.run(0..done, batch, activations)?;
@@ -106,7 +105,7 @@ impl<W: PagedWeights> ModelRunner<W> {
                 .pages()
                 .lend_cores(|| gpu.run(gpu.segments(), batch, activations));
             result.map_err(|error| gpu_error(gpu, error))?;
-            self.gpu_times.push((gpu.adapter().index, began.elapsed()));
+            *self.gpu_times.entry(gpu.adapter().index).or_default() += began.elapsed();
             done = gpu.segments().end;
             // A GPU leaves the rows that have a logits processor to the CPU, a few at a time.
             while !activations.unsampled.is_empty() {

@@ -1,4 +1,5 @@
-//! A model whose layers all differ, which no family has yet, on the CPU and on a GPU.
+//! What no reply shows, on the CPU and on a GPU: a model whose layers all differ, which no family
+//! has yet, and the logits of prediction heads.
 
 use std::fs;
 
@@ -221,5 +222,89 @@ fn layers_that_all_differ_give_one_result_wherever_they_run() {
             largest < 0.02 && found != expected,
             "{step} at a time: off by {largest}"
         );
+    }
+}
+
+/// The head's log-probability of each token from the third on. The last is a second guess.
+fn draft_scores(runner: &mut ModelRunner<Pages>, tokens: &[u32]) -> Vec<f32> {
+    let mut blocks = 0..;
+    let mut table = |group: &KvGroup| match group.state.state_blocks() {
+        0 => blocks.by_ref().take(10).collect(),
+        each => blocks.by_ref().take(2 * each).collect(),
+    };
+    let mut tables: Vec<BlockTable> = runner.program.kv.groups().iter().map(&mut table).collect();
+    let mut scores = Vec::new();
+    let mut predict =
+        |runner: &mut ModelRunner<Pages>, tables: &[BlockTable], start: usize, len: usize| {
+            let mut batch = Batch {
+                part: Part::Prediction,
+                ..Batch::default()
+            };
+            batch.push(&tokens[start + 1..][..len], start, tables);
+            // Not all rows, so that the CPU drops some.
+            for row in (0..len).filter(|row| len == 1 || (start + row).is_multiple_of(2)) {
+                let mut request = SampleRequest::GREEDY;
+                request.params.logprobs = Some(0);
+                request.given = Some(tokens[start + row + 2]);
+                batch.request(row, request);
+            }
+
+            scores.extend(
+                runner
+                    .forward(&batch)
+                    .unwrap()
+                    .into_iter()
+                    .map(|output| match output {
+                        Output::Token(token) => token.logprob,
+                        other => panic!("{other:?}"),
+                    }),
+            );
+        };
+    let known = tokens.len() - 3;
+    for start in (0..known).step_by(99) {
+        let mut batch = Batch::default();
+        batch.push(&tokens[start..][..99], start, &tables);
+        runner.forward(&batch).unwrap();
+        predict(runner, &tables, start, 99);
+        for table in &mut tables[runner.program.kv.paged_groups().len()..] {
+            let half = table.len() / 2;
+            table.rotate_left(half);
+        }
+    }
+    runner.states().copy_row(98, 0);
+    predict(runner, &tables, known, 1);
+    scores
+}
+
+#[test]
+fn prediction_heads_give_the_logits_of_transformers() {
+    for family in ["qwen35-mtp", "glm4-moe-mtp", "deepseek-v3-mtp"] {
+        let folder = tempfile::tempdir().unwrap();
+        jitllm_testkit::copy_family(family, folder.path());
+        let expected = fs::read(folder.path().join("expected.json")).unwrap();
+        let mut expected: serde_json::Value = serde_json::from_slice(&expected).unwrap();
+        let tokens: Vec<u32> = serde_json::from_value(expected["tokens"].take()).unwrap();
+        let all: Vec<f32> = serde_json::from_value(expected["draft_logprobs"].take()).unwrap();
+        let expected: Vec<_> = all.iter().step_by(2).chain(all.last()).collect();
+
+        for source in [folder.path().to_owned(), folder.path().join("model.gguf")] {
+            let path = folder.path().join("tiny.jlm");
+            jitllm_convert::convert(source.to_str().unwrap(), &path, None, &()).unwrap();
+            let file = ModelFile::open(&path).unwrap();
+            let layers = file.spec().layers.len();
+            let mut runner = runner(&file);
+            for placement in [
+                Placement::default(),
+                on_gpu(0..layers),
+                on_gpu(layers - 1..layers),
+            ] {
+                runner.set_placement(placement).unwrap();
+                let found = draft_scores(&mut runner, &tokens);
+                assert_eq!(found.len(), expected.len());
+                let errors = found.iter().zip(&expected).map(|(a, b)| (a - *b).abs());
+                let largest = errors.fold(0.0, f32::max);
+                assert!(largest < 0.01, "{source:?} of {family}: off by {largest}");
+            }
+        }
     }
 }

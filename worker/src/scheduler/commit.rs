@@ -18,60 +18,78 @@ impl Scheduler {
         self.totals.steps += 1;
         self.totals.joint_steps += u64::from(plan.sequences.len() > 1);
         // Backwards, so that a removal moves no sequence that is still to come.
-        for &ScheduledSeq { id, index, len } in plan.sequences.iter().rev() {
-            let sequence = &mut self.running[index];
-            let next = if len == sequence.remaining() {
-                outputs.pop()
-            } else {
-                None
-            };
-            let scores = outputs.split_off(outputs.len() - sequence.scored_tokens(len));
-            let first_scored = sequence.computed + 1;
-            if !sequence.is_decoding() {
-                self.totals.tokens_prefilled += len as u64;
-            }
-            sequence.computed += len;
-            self.cache
-                .commit(id, sequence.prefix(sequence.computed), store);
-
-            let kind = match next {
-                None => EventKind::Prefilled(sequence.computed),
-                Some(Output::Token(token)) => self.append(index, token),
-                Some(Output::Embedding(embedding)) => EventKind::Embedding(embedding),
-                Some(Output::NotFinite) => EventKind::Failed(Failure::NotFinite),
-            };
-            if !matches!(
-                kind,
-                EventKind::Prefilled(_) | EventKind::Token { finish: None, .. }
-            ) {
-                self.retire(index, store);
-            }
+        for &scheduled in plan.sequences.iter().rev() {
+            let sequence = &self.running[scheduled.index];
+            let samples = outputs.split_off(outputs.len() - sequence.samples(scheduled.len));
+            let scores = outputs.split_off(outputs.len() - sequence.scored_tokens(scheduled.len));
             if !scores.is_empty() {
+                let position = sequence.computed + 1;
                 let tokens = scores.into_iter().map(score).collect();
-                self.emit(
-                    id,
-                    EventKind::Scored {
-                        position: first_scored,
-                        tokens,
-                    },
-                );
+                self.emit(scheduled.id, EventKind::Scored { position, tokens });
             }
-            self.emit(id, kind);
+            self.commit_one(scheduled, samples, store);
         }
     }
 
-    fn append(&mut self, index: usize, token: SampledToken) -> EventKind {
+    fn commit_one(
+        &mut self,
+        ScheduledSeq { id, index, len }: ScheduledSeq,
+        mut samples: Vec<Output>,
+        store: &mut impl BlockStore,
+    ) {
+        let sequence = &mut self.running[index];
+        if !sequence.is_decoding() {
+            self.totals.tokens_prefilled += len as u64;
+        }
+        let accepted = sequence.accepted(&samples);
+        let drafted = std::mem::take(&mut sequence.draft).len();
+        let valid = sequence.computed + len + accepted;
+        self.totals.tokens_drafted += drafted as u64;
+        self.totals.tokens_accepted += accepted as u64;
+        if samples.is_empty() {
+            self.emit(id, EventKind::Prefilled(valid));
+        }
+
+        // The samples after a wrong guess follow a text that never was.
+        samples.truncate(accepted + 1);
+        let mut has_ended = false;
+        for (rank, sample) in samples.into_iter().enumerate() {
+            let kind = match sample {
+                Output::Token(token) => EventKind::Token {
+                    finish: self.append(index, &token),
+                    token,
+                    drafted: if rank == 0 { drafted } else { 0 },
+                    was_drafted: rank < accepted,
+                },
+                Output::Embedding(embedding) => EventKind::Embedding(embedding),
+                Output::NotFinite => EventKind::Failed(Failure::NotFinite),
+            };
+            has_ended = !matches!(kind, EventKind::Token { finish: None, .. });
+            self.emit(id, kind);
+        }
+
+        let sequence = &mut self.running[index];
+        if accepted == drafted || self.cache.can_cut_steps() {
+            sequence.computed = valid;
+            self.cache.commit(id, sequence.prefix(valid), store);
+        }
+        sequence.replayed = valid - sequence.computed;
+        if has_ended {
+            self.end(index, store);
+        }
+    }
+
+    fn append(&mut self, index: usize, token: &SampledToken) -> Option<Finish> {
         self.totals.tokens_generated += 1;
         let request = &mut self.running[index].request;
         request.tokens.push(token.id);
-        let finish = if !request.ignore_eos && self.limits.end_tokens.contains(&token.id) {
+        if !request.ignore_eos && self.limits.end_tokens.contains(&token.id) {
             Some(Finish::EndToken)
         } else if request.tokens.len() >= request.prompt_len + request.max_tokens {
             Some(Finish::Length)
         } else {
             None
-        };
-        EventKind::Token { token, finish }
+        }
     }
 }
 

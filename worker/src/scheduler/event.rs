@@ -25,6 +25,10 @@ pub enum EventKind {
     Token {
         token: SampledToken,
         finish: Option<Finish>,
+        /// On the first token of a step: the length of the draft that it verified.
+        drafted: usize,
+        /// Whether the draft had this token.
+        was_drafted: bool,
     },
     /// It ends the sequence.
     Embedding(Vec<f32>),

@@ -5,6 +5,7 @@
 
 mod admission;
 mod commit;
+mod drafts;
 mod event;
 mod plan;
 mod sequence;
@@ -13,6 +14,7 @@ mod tests;
 
 use std::collections::BTreeMap;
 
+pub use drafts::AcceptedRows;
 pub use event::{Event, EventKind, Failure, Finish};
 pub use plan::StepPlan;
 pub use sequence::Request;
@@ -34,6 +36,13 @@ pub struct Limits {
     pub end_tokens: Vec<u32>,
 }
 
+impl Limits {
+    /// In passes of one token through the weights.
+    fn token_work(&self, position: usize) -> f64 {
+        1.0 + position as f64 * self.position_work
+    }
+}
+
 /// Since the worker started.
 #[derive(Clone, Copy, Default)]
 pub struct Totals {
@@ -44,6 +53,8 @@ pub struct Totals {
     pub tokens_prefilled: u64,
     pub tokens_restored: u64,
     pub preemptions: u64,
+    pub tokens_drafted: u64,
+    pub tokens_accepted: u64,
 }
 
 pub struct Scheduler {
@@ -54,6 +65,7 @@ pub struct Scheduler {
     running: Vec<Sequence>,
     waiting: BTreeMap<Rank, Sequence>,
     events: Vec<Event>,
+    ended: Vec<Request>,
 }
 
 impl Scheduler {
@@ -65,6 +77,7 @@ impl Scheduler {
             running: Vec::new(),
             waiting: BTreeMap::new(),
             events: Vec::new(),
+            ended: Vec::new(),
         }
     }
 
@@ -76,9 +89,10 @@ impl Scheduler {
     /// A sequence that has already ended is ignored.
     pub fn cancel(&mut self, id: u64, store: &mut impl BlockStore) {
         if let Some(index) = self.running.iter().position(|sequence| sequence.id() == id) {
-            self.retire(index, store);
+            self.end(index, store);
         } else if let Some(rank) = self.waiting_rank(id) {
-            self.waiting.remove(&rank);
+            self.ended
+                .extend(self.waiting.remove(&rank).map(|sequence| sequence.request));
         }
     }
 
@@ -103,11 +117,7 @@ impl Scheduler {
     }
 
     pub fn set_paused(&mut self, id: u64, is_paused: bool) {
-        let sequence = match self.waiting_rank(id) {
-            Some(rank) => self.waiting.get_mut(&rank),
-            None => self.running.iter_mut().find(|sequence| sequence.id() == id),
-        };
-        if let Some(sequence) = sequence {
+        if let Some(sequence) = self.find(id) {
             sequence.is_paused = is_paused;
         }
     }
@@ -122,6 +132,11 @@ impl Scheduler {
 
     pub fn take_events(&mut self) -> Vec<Event> {
         std::mem::take(&mut self.events)
+    }
+
+    /// The requests that have ended since the last call, with all their tokens.
+    pub fn take_ended(&mut self) -> Vec<Request> {
+        std::mem::take(&mut self.ended)
     }
 
     pub fn running_count(&self) -> usize {
@@ -157,10 +172,18 @@ impl Scheduler {
         )
     }
 
-    pub fn running_requests(&mut self) -> impl Iterator<Item = &mut Request> {
+    /// Each with its draft.
+    pub fn running_requests(&mut self) -> impl Iterator<Item = (&mut Request, &mut Vec<u32>)> {
         self.running
             .iter_mut()
-            .map(|sequence| &mut sequence.request)
+            .map(|sequence| (&mut sequence.request, &mut sequence.draft))
+    }
+
+    fn find(&mut self, id: u64) -> Option<&mut Sequence> {
+        match self.waiting_rank(id) {
+            Some(rank) => self.waiting.get_mut(&rank),
+            None => self.running.iter_mut().find(|sequence| sequence.id() == id),
+        }
     }
 
     fn sequences(&self) -> impl Iterator<Item = &Sequence> {
@@ -203,7 +226,14 @@ impl Scheduler {
         self.cache
             .release(sequence.id(), sequence.prefix(sequence.computed), store);
         sequence.computed = 0;
+        sequence.replayed = 0;
+        sequence.draft.clear();
         sequence
+    }
+
+    fn end(&mut self, index: usize, store: &mut impl BlockStore) {
+        let sequence = self.retire(index, store);
+        self.ended.push(sequence.request);
     }
 
     fn preempt(&mut self, index: usize, store: &mut impl BlockStore) {

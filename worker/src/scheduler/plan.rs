@@ -26,7 +26,9 @@ pub struct StepPlan {
     /// In passes of one token through the weights.
     pub decode_work: f64,
     pub prefill_work: f64,
+    /// The sequences that decode, and their tokens without any drafts.
     pub decode_rows: usize,
+    pub decode_tokens: usize,
     /// Why some sequence is left waiting.
     pub is_kv_full: bool,
     pub is_batch_full: bool,
@@ -55,6 +57,9 @@ impl Scheduler {
         store: &mut impl BlockStore,
         allowance: impl FnOnce(f64) -> f64,
     ) -> StepPlan {
+        for sequence in &mut self.running {
+            sequence.draft.clear();
+        }
         self.reserve_for_running(store);
         self.admit_waiting(store);
         self.restore_from_disk(store);
@@ -65,7 +70,7 @@ impl Scheduler {
             tokens: self
                 .limits
                 .chunk_tokens
-                .min(self.limits.step_tokens - plan.decode_rows),
+                .min(self.limits.step_tokens - plan.decode_tokens),
             work: if plan.decode_rows == 0 {
                 f64::INFINITY
             } else {
@@ -93,7 +98,8 @@ impl Scheduler {
         for &ScheduledSeq { id, index, len } in &plan.sequences {
             let sequence = &self.running[index];
             let tokens = &sequence.request.tokens[sequence.computed..];
-            let rows = batch.push(&tokens[..len], sequence.computed, self.cache.tables(id));
+            let own = [&tokens[..len], &sequence.draft].concat();
+            let rows = batch.push(&own, sequence.computed, self.cache.tables(id));
             let plain = SampleRequest {
                 params: sequence.request.params,
                 ..SampleRequest::GREEDY
@@ -110,16 +116,15 @@ impl Scheduler {
                     },
                 );
             }
-            if len == sequence.remaining() {
-                let processor = sequence
-                    .request
-                    .logits
-                    .as_ref()
-                    .map(|logits| logits.processor());
+            let logits = sequence.request.logits.as_ref();
+            let processor = logits.map(|logits| logits.processor());
+            for (row, position) in
+                (rows.end - sequence.samples(len)..rows.end).zip(sequence.len()..)
+            {
                 batch.request(
-                    rows.end - 1,
+                    row,
                     SampleRequest {
-                        position: sequence.len(),
+                        position,
                         processor,
                         ..plain
                     },
@@ -137,12 +142,16 @@ impl Scheduler {
         // Sequences that were resumed can make the batch wider than admission did.
         for (index, sequence) in ready.take(self.limits.max_batch) {
             let id = sequence.id();
+            let len = sequence.remaining();
             if !sequence.is_decoding() {
                 prompts.push(ScheduledSeq { id, index, len: 0 });
-            } else if self.cache.reserved_tokens(id) > sequence.computed {
-                plan.sequences.push(ScheduledSeq { id, index, len: 1 });
-                plan.decode_work += self.token_work(sequence.computed);
+            } else if self.cache.reserved_tokens(id) >= sequence.len()
+                && plan.decode_tokens + len <= self.limits.step_tokens
+            {
+                plan.sequences.push(ScheduledSeq { id, index, len });
+                plan.decode_work += len as f64 * self.limits.token_work(sequence.computed);
                 plan.decode_rows += 1;
+                plan.decode_tokens += len;
             }
         }
         prompts
@@ -190,7 +199,7 @@ impl Scheduler {
         }
         let end = sequence.len().min(self.cache.reserved_tokens(prompt.id));
         while sequence.computed + prompt.len < end && spent.tokens < budget.tokens {
-            let work = self.token_work(sequence.computed + prompt.len);
+            let work = self.limits.token_work(sequence.computed + prompt.len);
             if spent.work + work > budget.work && spent.tokens >= least {
                 break;
             }
@@ -198,10 +207,6 @@ impl Scheduler {
             spent.tokens += 1;
             spent.work += work;
         }
-    }
-
-    fn token_work(&self, position: usize) -> f64 {
-        1.0 + position as f64 * self.limits.position_work
     }
 
     fn announce_starts(&mut self, plan: &StepPlan) {

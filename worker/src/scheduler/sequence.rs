@@ -28,11 +28,35 @@ pub struct Request {
     pub logits: Option<Box<LogitsTracker>>,
 }
 
+impl Request {
+    /// A greedy one that goes on until it is cancelled.
+    pub fn new(id: u64, tokens: Vec<u32>) -> Self {
+        Self {
+            id,
+            owner: 0,
+            priority: 0,
+            prompt_len: tokens.len(),
+            tokens,
+            fork_points: Vec::new(),
+            max_tokens: u32::MAX as usize,
+            ignore_eos: true,
+            scores_prompt: false,
+            params: SamplingParams::GREEDY,
+            logits: None,
+        }
+    }
+}
+
 pub struct Sequence {
     /// Its tokens grow as they are generated.
     pub request: Request,
     /// The tokens whose keys and values are committed.
     pub computed: usize,
+    /// Guesses at its next tokens, which this step verifies.
+    pub(super) draft: Vec<u32>,
+    /// Accepted tokens that the next step computes again. A recurrent state exists only where a
+    /// step ends, so it stays behind after a rejected guess.
+    pub(super) replayed: usize,
     /// Its client is not reading.
     pub(super) is_paused: bool,
     pub(super) has_started: bool,
@@ -59,6 +83,8 @@ impl Sequence {
         Self {
             request,
             computed: 0,
+            draft: Vec::new(),
+            replayed: 0,
             is_paused: false,
             has_started: false,
             is_restoring: false,
@@ -86,13 +112,22 @@ impl Sequence {
     }
 
     pub(super) fn is_decoding(&self) -> bool {
-        self.remaining() == 1 && self.len() > self.request.prompt_len
+        self.remaining() == 1 + self.replayed && self.len() > self.request.prompt_len
     }
 
     /// How many of the next `len` tokens have a prompt token after them that is to be scored.
     pub(super) fn scored_tokens(&self, len: usize) -> usize {
         if self.is_scoring() {
             len.min(self.remaining() - 1)
+        } else {
+            0
+        }
+    }
+
+    /// How many tokens a step samples that has `len` of its known ones.
+    pub(super) fn samples(&self, len: usize) -> usize {
+        if len == self.remaining() {
+            1 + self.draft.len()
         } else {
             0
         }

@@ -28,6 +28,8 @@ struct World {
     submitted: u64,
     /// Of the sequences to come.
     owner: u64,
+    /// The most tokens to draft.
+    draft_tokens: usize,
 }
 
 impl World {
@@ -59,6 +61,7 @@ impl World {
             answered: Vec::new(),
             submitted: 0,
             owner: 0,
+            draft_tokens: 0,
         }
     }
 
@@ -82,24 +85,46 @@ impl World {
         self.submitted
     }
 
+    /// A quarter of the guesses are wrong.
+    fn draft(&mut self, plan: &StepPlan) {
+        let mut spare_rows = self.scheduler.limits.step_tokens - plan.decode_tokens;
+        let mut drafts = Vec::new();
+        for slot in self.scheduler.draft_slots(plan, self.draft_tokens).0 {
+            let mut tokens = slot.request.tokens.clone();
+            let len = slot.room.min(spare_rows);
+            spare_rows -= len;
+            for _ in 0..len {
+                let is_wrong = hashes(&tokens)[tokens.len() - 1].is_multiple_of(4);
+                tokens.push(next_token(&tokens) + u32::from(is_wrong));
+            }
+            drafts.push(tokens.split_off(tokens.len() - len));
+        }
+        self.scheduler.set_drafts(plan, drafts);
+    }
+
     /// Schedules a step and runs it, but does not commit it.
     fn run(&mut self) -> (StepPlan, Vec<Output>) {
         self.store.reads_left = 2;
         let plan = self.scheduler.schedule(&mut self.store, |_| 16.0);
         assert!(plan.sequences.len() <= self.scheduler.limits.max_batch);
+        if plan.prefill_work == 0.0 {
+            self.draft(&plan);
+        }
         assert!(self.scheduler.batch(&plan).tokens.len() <= self.scheduler.limits.step_tokens);
         let mut outputs = Vec::new();
         for scheduled in &plan.sequences {
             let sequence = &self.scheduler.running[scheduled.index];
-            let prefix = sequence.prefix(sequence.computed + scheduled.len);
+            let known = sequence.prefix(sequence.computed + scheduled.len);
+            let tokens = &[known.tokens, &sequence.draft].concat();
+            let prefix = Prefix { tokens, ..known };
             self.store.compute(
                 &self.scheduler.cache,
                 scheduled.id,
                 prefix,
                 sequence.computed,
             );
-            if scheduled.len == sequence.remaining() {
-                let id = next_token(prefix.tokens);
+            for row in 0..sequence.samples(scheduled.len) {
+                let id = next_token(&tokens[..sequence.len() + row]);
                 outputs.push(Output::Token(SampledToken {
                     id,
                     ..SampledToken::default()
@@ -117,7 +142,7 @@ impl World {
                 !matches!(kind, EventKind::Failed(_)),
                 "sequence {sequence} failed"
             );
-            let EventKind::Token { token, finish } = kind else {
+            let EventKind::Token { token, finish, .. } = kind else {
                 continue;
             };
             let (tokens, end) = self
@@ -275,17 +300,35 @@ proptest! {
         max_batch in 1..9usize,
         step_tokens in 1..80usize,
         caches in 0..3,
+        draft_tokens in prop_oneof![Just(0), 1..4usize, 1..40usize],
         actions in prop::collection::vec(action(), 1..60),
     ) {
         let least = layout(layers).blocks_for(LONGEST, CHUNK_TOKENS.min(step_tokens));
         let blocks = least + spare_blocks;
         let mut world = World::of_layers(layers, blocks, max_batch, step_tokens, caches > 0);
         world.store.disk = (caches > 1).then(HashMap::new);
+        world.draft_tokens = draft_tokens;
         for action in actions {
             world.act(action);
         }
         world.finish();
         world.act(Action::Shrink(0));
+    }
+}
+
+#[test]
+fn drafts_save_steps_with_every_kind_of_state() {
+    for layers in MODELS {
+        let mut world = World::of_layers(layers, 300, 8, 512, true);
+        world.draft_tokens = 3;
+        world.submit(prompt(1, 10, 0, 0), 300, 0);
+        world.finish();
+        let totals = world.scheduler.totals;
+        assert_eq!(totals.steps + totals.tokens_accepted, 300);
+        assert!(
+            (120..totals.tokens_drafted).contains(&totals.tokens_accepted),
+            "{layers:?}"
+        );
     }
 }
 

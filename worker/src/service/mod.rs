@@ -82,14 +82,17 @@ impl Worker for Service {
                         || Engine::load(runtime.clone(), load, Reporter::new(reports.clone()));
                     let (mut engine, ready) =
                         progress::while_waiting(progress::DRIVER_PATIENCE, start)?;
-                    let notices = engine.pager.notices().map_err(pager_lost)?;
+                    let mut notices = vec![engine.pager.notices()];
+                    notices.extend(engine.draft_engine().map(|draft| draft.pager.notices()));
                     engine.report_ready(ready);
-                    runtime.spawn(forward_notices(
-                        notices,
-                        weak_commands,
-                        reports.downgrade(),
-                        ended.clone(),
-                    ));
+                    for notices in notices {
+                        runtime.spawn(forward_notices(
+                            notices.map_err(pager_lost)?,
+                            weak_commands.clone(),
+                            reports.downgrade(),
+                            ended.clone(),
+                        ));
+                    }
                     engine.run(queue)
                 };
                 match serve() {

@@ -71,6 +71,37 @@ impl Exchange {
         Ok(exchange)
     }
 
+    /// The time before each chunk but the first. Drafted tokens arrive together with another, after
+    /// the shortest gaps, and such a group shares its time evenly.
+    pub fn gaps(&self) -> Vec<Duration> {
+        let mut gaps: Vec<_> = self
+            .arrivals
+            .array_windows()
+            .map(|[a, b]| *b - *a)
+            .collect();
+        let tokens = self.output_tokens.unwrap_or(0).max(1) as usize;
+        let accepted = self
+            .timings
+            .as_ref()
+            .map_or(0, |timings| timings.accepted_tokens);
+        let mut by_length: Vec<_> = (0..gaps.len()).collect();
+        by_length.sort_by_key(|index| gaps[*index]);
+        let mut joins_group = vec![false; gaps.len()];
+        // A token that ends within a character has no chunk.
+        for index in by_length
+            .into_iter()
+            .take(accepted * self.arrivals.len() / tokens)
+        {
+            joins_group[index] = true;
+        }
+        let mut rest = &mut gaps[..];
+        for group in joins_group.chunk_by(|_, next| *next) {
+            let group = rest.split_off_mut(..group.len()).unwrap_or_default();
+            group.fill(group.iter().sum::<Duration>() / group.len() as u32);
+        }
+        gaps
+    }
+
     fn add_event(&mut self, event: &Value, at: Duration) -> Result<(), Failure> {
         if let error @ (Value::Object(_) | Value::String(_)) = &event["error"] {
             return Err(Failure::Error(
@@ -105,5 +136,30 @@ impl Exchange {
             self.timings = Timings::deserialize(&event["jitllm"]).ok();
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn tokens_that_arrive_together_share_their_gap() {
+        let gaps = |accepted_tokens| {
+            let exchange = Exchange {
+                arrivals: [5, 45, 104, 105, 105, 145]
+                    .map(Duration::from_millis)
+                    .into(),
+                output_tokens: Some(6),
+                timings: Some(Timings {
+                    accepted_tokens,
+                    ..Timings::default()
+                }),
+                ..Exchange::default()
+            };
+            Vec::from_iter(exchange.gaps().iter().map(Duration::as_millis))
+        };
+        assert_eq!(gaps(0), [40, 59, 1, 0, 40]);
+        assert_eq!(gaps(2), [40, 20, 20, 20, 40]);
     }
 }

@@ -147,6 +147,9 @@ impl Loadtest {
 
         let summary = Summary::of(&target.model, &results, began.elapsed());
         output::report(self.connection.json, &summary, Summary::print)?;
+        if let Some(warning) = &summary.warning {
+            output::note(format_args!("warning: {warning}"));
+        }
         if let Some(error) = &summary.first_error {
             bail!(
                 "{} of {count} requests failed, the first with: {error}",

@@ -59,6 +59,12 @@ pub struct Summary {
     prompt_tokens: u64,
     cached_tokens: u64,
     output_tokens: u64,
+    /// Of those, the ones that speculative decoding had drafted.
+    accepted_tokens: usize,
+    /// The longest wait for a chunk after the first, however many tokens it brought.
+    longest_gap_ms: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub warning: Option<String>,
     requests_per_second: f64,
     prompt_tokens_per_second: f64,
     output_tokens_per_second: f64,
@@ -96,7 +102,15 @@ impl Summary {
             .iter()
             .map(|e| e.output_tokens.unwrap_or(e.arrivals.len() as u64))
             .sum();
+        let timings = done.iter().filter_map(|e| e.timings.as_ref());
+        let accepted_tokens = timings.map(|timings| timings.accepted_tokens).sum();
+        let gaps = done
+            .iter()
+            .flat_map(|e| e.arrivals.array_windows().map(|[a, b]| ms(*b - *a)));
         Self {
+            accepted_tokens,
+            longest_gap_ms: gaps.fold(0.0, f64::max),
+            warning: crate::speculation_flags::flattery(accepted_tokens, output_tokens as usize),
             model: model.to_owned(),
             seconds,
             completed: done.len(),
@@ -114,10 +128,7 @@ impl Summary {
                     done.iter()
                         .filter_map(|e| e.arrivals.first().copied().map(ms)),
                 ),
-                itl_ms: Percentiles::of(
-                    done.iter()
-                        .flat_map(|e| e.arrivals.array_windows().map(|[a, b]| ms(*b - *a))),
-                ),
+                itl_ms: Percentiles::of(done.iter().flat_map(|e| e.gaps()).map(ms)),
                 total_ms: Percentiles::of(done.iter().map(|e| ms(e.total))),
                 queued_ms: None,
                 refusal_ms: Percentiles::of(refusals.into_iter()),

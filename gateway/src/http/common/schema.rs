@@ -171,6 +171,8 @@ pub struct TimingsSchema {
     paging_ms: f64,
     client_stall_ms: f64,
     preemptions: u32,
+    drafted_tokens: usize,
+    accepted_tokens: usize,
     worker_restarts: u32,
     revision: Option<String>,
     template_hash: Option<String>,

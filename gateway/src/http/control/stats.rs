@@ -19,6 +19,8 @@ fn model_stats(snapshot: Snapshot, pager: &StatsReply) -> Option<ModelStats> {
     let outcomes = snapshot.outcomes;
     let paging = loaded.paging_stats(pager).unwrap_or_default();
     let model = &loaded.model;
+    let draft = model.draft.as_ref();
+    let draft = draft.and_then(|draft| pager.models.iter().find(|one| one.digest == draft.digest));
     Some(ModelStats {
         id: model.id.clone(),
         worker_pid: loaded.worker_pid,
@@ -26,6 +28,9 @@ fn model_stats(snapshot: Snapshot, pager: &StatsReply) -> Option<ModelStats> {
         tokens_generated: counters.tokens_generated,
         tokens_prefilled: counters.tokens_prefilled,
         tokens_restored: counters.tokens_restored,
+        drafted_tokens: counters.tokens_drafted,
+        accepted_tokens: counters.tokens_accepted,
+        draft_resident_bytes: draft.map(|draft| draft.resident_bytes),
         weight_bytes: model.weight_bytes,
         resident_bytes: paging.resident_bytes,
         budget_bytes: paging.budget_bytes,

@@ -183,13 +183,15 @@ impl Actor {
         };
         tracing::info!("unloading {} {reason}", self.config.id);
         let pager = self.config.pager.clone();
-        let digest = worker.loaded.model.digest.clone();
+        let digests = worker.loaded.model.digests();
         self.queue.end_worker();
         self.crashes = CrashPolicy::default();
         self.state = WorkerState::Stopping(tokio::spawn(async move {
             worker.stop().await;
             if !keeps_frames {
-                pager.forget(digest).await;
+                for digest in digests {
+                    pager.forget(digest).await;
+                }
             }
         }));
     }

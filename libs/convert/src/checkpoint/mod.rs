@@ -19,10 +19,11 @@ use jitllm_model::{HeadOutput, ModelSpec, names};
 use crate::Error;
 use crate::config::Json;
 use crate::family::Family;
-use crate::family::rules::{is_in_layers, plain_name};
+use crate::family::rules::plain_name;
+use crate::prediction::Divided;
 use crate::rename::rename;
 use crate::source_model::{ONLY_TEXT, SourceModel};
-use crate::tensors::{SourceTensors, complete_spec, match_tensors};
+use crate::tensors::{SourceTensors, complete_spec};
 
 pub(crate) use pooling::settings_file as pooling_file;
 pub(crate) use quantization::Quantization;
@@ -140,25 +141,32 @@ impl Description {
         let ahead = layers_that_predict_ahead(&config, &spec)?;
         let used = tensors
             .into_iter()
-            .filter_map(|(name, tensor)| Some((plain_name(&name)?.to_owned(), tensor)))
-            .filter(|(name, _)| !is_in_layers(name, "layers.", &ahead));
-        let mut tensors = rename(&spec, family.checkpoint_tensors, used)?;
-        (family.prepare_tensors)(&config, &spec, &mut tensors)?;
-
+            .filter_map(|(name, tensor)| Some((plain_name(&name)?.to_owned(), tensor)));
         let said_tied = config
             .get("tie_word_embeddings")?
             .filter(|_| spec.pooling().is_none());
-        if said_tied == Some(true) {
-            merge_tied(&mut tensors)?;
-        }
-        complete_spec(&folder, &mut spec, &mut tensors)?;
+        let convert = |spec: &mut ModelSpec, tensors| {
+            let mut tensors = rename(spec, family.checkpoint_tensors, tensors)?;
+            (family.prepare_tensors)(&config, spec, &mut tensors)?;
+            if said_tied == Some(true) {
+                merge_tied(&mut tensors)?;
+            }
+            complete_spec(&folder, spec, &mut tensors)?;
+            Ok(tensors)
+        };
+        let tensors = Divided::new(used, "layers.", ahead)?.convert(
+            &folder,
+            &mut spec,
+            &mut warnings,
+            convert,
+        )?;
         if said_tied.is_some_and(|said| said != spec.has_tied_output()) {
             warnings.push(
                 "tie_word_embeddings in config.json contradicts the weights, which were followed"
                     .into(),
             );
         }
-        let tensors = match_tensors(&folder, &spec, tensors)?;
+
         let small_files = OPTIONAL_FILES
             .iter()
             .chain(&TOKENIZER_FILES)
@@ -174,7 +182,7 @@ impl Description {
     }
 }
 
-/// They follow the model's last layer, and guess the tokens after the next. No op uses them.
+/// They follow the model's last layer, and guess the tokens after the next.
 fn layers_that_predict_ahead(config: &Json, spec: &ModelSpec) -> Result<Range<usize>, Error> {
     let count: Option<usize> = config
         .get("num_nextn_predict_layers")?

@@ -25,8 +25,7 @@ const OTHER_MEDIA: [&str; 7] = [
     "multi_modal_projector.",
 ];
 /// Parts for other tasks, and buffers that transformers computes afresh.
-const UNUSED: [&str; 7] = [
-    "mtp.",
+const UNUSED: [&str; 6] = [
     "pooler.",
     "cls.",
     "vocab_",

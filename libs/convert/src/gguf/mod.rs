@@ -13,14 +13,16 @@ use jitllm_container::TextSpec;
 
 use crate::Error;
 use crate::family::Family;
-use crate::family::rules::{GGUF, is_in_layers};
+use crate::family::rules::GGUF;
 use crate::gguf_keys::metadata::{Metadata, Value};
 use crate::gguf_keys::{GgufKeys, is_for_other_media};
 use crate::input::Input;
+use crate::prediction::Divided;
 use crate::rename::rename;
 use crate::source_model::{ONLY_TEXT, SourceModel, check_text};
-use crate::tensors::{SourceTensors, complete_spec, match_tensors};
+use crate::tensors::{SourceTensors, complete_spec};
 use header::Header;
+use jitllm_model::ModelSpec;
 pub(crate) use split::shard_names;
 
 pub(crate) fn open(path: &Path) -> Result<SourceModel, Error> {
@@ -42,11 +44,7 @@ pub(crate) fn open(path: &Path) -> Result<SourceModel, Error> {
     let mut spec = spec::read(&keys, family)?;
     let mut warnings = Vec::from_iter(keys.has_other_media().then(|| ONLY_TEXT.into()));
     let ahead = spec::layers_that_predict_ahead(&keys)?;
-    tensors.retain(|name, _| {
-        !is_for_other_media(name)
-            && !name.starts_with("mtp.")
-            && !is_in_layers(name, "blk.", &ahead)
-    });
+    tensors.retain(|name, _| !is_for_other_media(name));
     spec::take_rope_factors(&mut spec, &mut tensors)?;
     drop_markers_without_embedding(&mut shards[0].metadata, spec.vocab_size)?;
     let metadata = &shards[0].metadata;
@@ -63,10 +61,14 @@ pub(crate) fn open(path: &Path) -> Result<SourceModel, Error> {
     if metadata.get("tokenizer.ggml.add_eos_token")? == Some(true) && text.closing.is_none() {
         warnings.push("tokenizer.ggml.add_eos_token is set, but prompts get no end token".into());
     }
-    let mut tensors = rename(&spec, &[family.gguf_tensors, GGUF], tensors)?;
-    (family.prepare_gguf_tensors)(&spec, &mut tensors);
-    complete_spec(path, &mut spec, &mut tensors)?;
-    let tensors = match_tensors(path, &spec, tensors)?;
+    let convert = |spec: &mut ModelSpec, tensors| {
+        let mut tensors = rename(spec, &[family.gguf_tensors, GGUF], tensors)?;
+        (family.prepare_gguf_tensors)(spec, &mut tensors);
+        complete_spec(path, spec, &mut tensors)?;
+        Ok(tensors)
+    };
+    let tensors =
+        Divided::new(tensors, "blk.", ahead)?.convert(path, &mut spec, &mut warnings, convert)?;
     let files = shards
         .iter()
         .map(|shard| shard.input.path.clone())

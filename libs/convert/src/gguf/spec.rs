@@ -58,7 +58,7 @@ pub(super) fn read(keys: &GgufKeys, family: &Family) -> Result<ModelSpec, Error>
     Ok(spec)
 }
 
-/// The layers after the model's last, which guess the tokens after the next. No op uses them.
+/// The layers after the model's last, which guess the tokens after the next.
 pub(super) fn layers_that_predict_ahead(keys: &GgufKeys) -> Result<Range<usize>, Error> {
     let all: usize = keys.require("block_count")?;
     Ok(all.saturating_sub(keys.get("nextn_predict_layers")?.unwrap_or(0))..all)

@@ -77,15 +77,14 @@ mod tests {
             };
             let buffers = Buffers::new(&program, settings);
             let attention = spec.attentions().next().unwrap();
-            let bytes =
-                Activations::bytes(tokens, program.width, widths.token_inputs, widths.logits)
-                    + buffers.input.allocated_bytes()
-                    + buffers.split_input.allocated_bytes()
-                    + buffers.side.allocated_bytes()
-                    + buffers.hidden.allocated_bytes()
-                    + buffers.output.allocated_bytes()
-                    + Attention::most_bytes(attention, threads, tokens, program.context)
-                    + threads * Sampler::most_bytes(widths.logits);
+            let bytes = Activations::bytes(&program, tokens)
+                + buffers.input.allocated_bytes()
+                + buffers.split_input.allocated_bytes()
+                + buffers.side.allocated_bytes()
+                + buffers.hidden.allocated_bytes()
+                + buffers.output.allocated_bytes()
+                + Attention::most_bytes(attention, threads, tokens, program.context)
+                + threads * Sampler::most_bytes(widths.logits);
             assert_eq!(
                 jitllm_planner::cpu_scratch_bytes(&program, tokens, threads),
                 bytes

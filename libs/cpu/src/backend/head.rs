@@ -14,7 +14,7 @@ impl<W: PagedWeights> Step<'_, W> {
     /// The stream has just the output rows by now, so a row's index is also its request's.
     pub fn sample(
         &mut self,
-        norm: &Norm,
+        norm: Option<&Norm>,
         logits: &Projection,
         scaling: LogitScaling,
     ) -> Result<(), BackendError> {
@@ -22,7 +22,7 @@ impl<W: PagedWeights> Step<'_, W> {
         for start in (0..self.rows).step_by(Activations::LOGIT_ROWS) {
             let rows = start..self.rows.min(start + Activations::LOGIT_ROWS);
             let types = tensors.types(weights_of(std::slice::from_ref(logits)));
-            self.norm(Some(norm), rows.clone(), types);
+            self.norm(norm, rows.clone(), types);
             self.project(logits, rows.len())?;
             self.sample_logits(&Vec::from_iter(rows), scaling);
         }

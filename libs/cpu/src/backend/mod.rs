@@ -8,6 +8,7 @@ mod head;
 mod kv_pool;
 mod latent;
 mod norm;
+mod prediction;
 mod profile;
 mod project;
 mod recurrent;
@@ -168,8 +169,9 @@ impl<W: PagedWeights> Backend for CpuBackend<W> {
             if takes_turns {
                 step.pages.take_turn();
             }
-            for (index, op) in segment.ops.iter().enumerate() {
-                step.run(op, &segment.ops[index + 1..])?;
+            let ops = segment.ops_of(batch.part);
+            for (index, op) in ops.iter().enumerate() {
+                step.run(op, &ops[index + 1..])?;
                 if step.rows == 0 {
                     return Ok(());
                 }

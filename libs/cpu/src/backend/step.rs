@@ -41,6 +41,7 @@ impl<W: PagedWeights> Step<'_, W> {
             Op::AddPositions { table, token_type } => self.add_positions(*table, *token_type)?,
             Op::RopeAngles(tables) => self.rope_angles(tables),
             Op::EmbedLayers(inputs) => self.embed_layers(inputs)?,
+            Op::JoinStates { stream, states } => self.join_states(stream, states, types),
             Op::Norm(norm) => self.norm(norm.as_ref(), 0..self.rows, types),
             Op::Project(projection) => self.project(projection, self.rows)?,
             Op::ProjectHeads(heads) => self.project_heads(heads)?,
@@ -63,11 +64,12 @@ impl<W: PagedWeights> Step<'_, W> {
             Op::Experts(bank) => self.experts(bank)?,
             Op::AddResidual(residual) => self.pending = Some(*residual),
             Op::AddExperts(sum) => self.add_experts(sum),
+            Op::SaveStates => self.save_states(),
             Op::Sample {
                 norm,
                 logits,
                 scaling,
-            } => self.sample(norm, logits, *scaling)?,
+            } => self.sample(norm.as_ref(), logits, *scaling)?,
             Op::Pool { norm, pooling } => self.pool(norm, *pooling),
         }
         Ok(())

@@ -2,14 +2,14 @@
 
 mod step;
 
-use std::collections::BTreeMap;
+use std::collections::btree_map::{BTreeMap, Entry};
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
 use jitllm_devices::Adapter;
 use jitllm_model::{
-    Activations, Backend, Batch, BatchLimits, GroupBlock, Op, Program, SampleRequest,
+    Activations, Backend, Batch, BatchLimits, GroupBlock, Op, Part, Program, SampleRequest,
 };
 use jitllm_planner::gpu::BufferSizes;
 use step::HostLogits;
@@ -22,7 +22,7 @@ use crate::head::Head;
 use crate::kv_pool::KvPool;
 use crate::loader::{Loader, WeightReader};
 use crate::norm::NormKernel;
-use crate::ops::{LoadedOp, load_segment};
+use crate::ops::{LoadedOp, load_ops};
 use crate::plan::PlanShape;
 use crate::product::WIDTHS;
 use crate::recorder::Timer;
@@ -39,7 +39,7 @@ pub struct GpuBackend {
     read_back: Buffer,
     layers: Range<usize>,
     /// By their index in the program.
-    segments: BTreeMap<usize, Vec<LoadedOp>>,
+    segments: BTreeMap<(Part, usize), Vec<LoadedOp>>,
     head: Option<Head>,
     /// Adds the last pending output, for a residual stream that goes on elsewhere.
     last_addition: Option<NormKernel>,
@@ -126,7 +126,7 @@ impl GpuBackend {
         let kept = self.program.segments_of(layers.clone());
         for (_, ops) in self
             .segments
-            .extract_if(.., |index, _| !kept.contains(index))
+            .extract_if(.., |(_, index), _| !kept.contains(index))
         {
             for buffer in ops.iter().flat_map(LoadedOp::weights) {
                 device.free(buffer);
@@ -154,14 +154,16 @@ impl GpuBackend {
             inputs_width: self.plan_shape.inputs_width,
         };
         for index in program.segments_of(layers.clone()) {
-            if !self.segments.contains_key(&index) {
-                let ops = load_segment(&loader, &program.segments[index])?;
-                self.segments.insert(index, ops);
+            for part in [Part::Model, Part::Prediction] {
+                if let Entry::Vacant(entry) = self.segments.entry((part, index)) {
+                    entry.insert(load_ops(&loader, program.segments[index].ops_of(part))?);
+                }
             }
         }
         if layers.end == program.layers()
             && self.head.is_none()
             && let [
+                ..,
                 Op::Sample {
                     norm,
                     logits,
@@ -169,7 +171,7 @@ impl GpuBackend {
                 },
             ] = &program.segments[program.head()].ops[..]
         {
-            self.head = Some(Head::load(&loader, norm, logits, *scaling)?);
+            self.head = Some(Head::load(&loader, norm.as_ref(), logits, *scaling)?);
         }
         self.last_addition = Some(NormKernel::load(&loader, None, std::iter::empty())?);
         self.layers = layers;
@@ -198,8 +200,7 @@ impl GpuBackend {
     /// Runs every kernel once, since some drivers compile on first use. This overwrites the first
     /// blocks.
     pub fn warm_up(&mut self) -> Result<(), Error> {
-        let mut activations =
-            Activations::new(2, self.program.width, self.plan_shape.inputs_width, 0);
+        let mut activations = Activations::new(&self.program, 2);
         let tables = self.program.kv.trial_tables();
         self.copy_block(0, 0);
         for kernel in 0..WIDTHS.len() {
@@ -214,6 +215,10 @@ impl GpuBackend {
             batch.request(0, SampleRequest::GREEDY);
             activations.begin(&batch);
             self.step(self.segments(), &batch, &mut activations, Some(kernel))?;
+            if self.program.predicts() {
+                batch.part = Part::Prediction;
+                self.step(self.segments(), &batch, &mut activations, Some(kernel))?;
+            }
         }
         Ok(())
     }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use jitllm_model::ops::Residual;
-use jitllm_model::{Activations, Batch, LANES, Rows};
+use jitllm_model::{Activations, Batch, LANES, Part, Rows};
 use jitllm_planner::gpu::{HOST_LOGIT_ROWS, RESULT_BYTES, stream_width};
 use wgpu::CommandEncoder;
 
@@ -58,21 +58,21 @@ impl GpuBackend {
             order,
             done: on_device,
         };
-        self.record(&mut encoder, segments, forced_kernel)?;
+        self.record(&mut encoder, batch.part, segments, forced_kernel)?;
 
         let stride = stream_width(&self.program);
-        let (result, result_bytes) = match samples {
-            true => ("results", on_device.max(1) * RESULT_BYTES),
-            false => ("stream", 4 * batch.tokens.len() * stride),
-        };
-        encoder.copy_buffer_to_buffer(
-            self.buffers.get(result),
-            0,
-            &self.read_back,
-            0,
-            result_bytes as u64,
+        let result_bytes = usize::from(samples) * on_device.max(1) * RESULT_BYTES;
+        let has_stream = !samples || self.program.predicts();
+        let stream_bytes = usize::from(has_stream) * 4 * batch.tokens.len() * stride;
+        let logit_bytes = self.logit_bytes();
+        let bytes = self.copy_back(
+            &mut encoder,
+            &[
+                ("results", result_bytes),
+                ("stream", stream_bytes),
+                ("logits", logit_bytes),
+            ],
         );
-        let bytes = result_bytes + self.copy_logits(&mut encoder, result_bytes);
         let upload = &self.pool.as_ref().ok_or_else(not_loaded)?.upload;
         self.device.submit(
             encoder,
@@ -81,10 +81,12 @@ impl GpuBackend {
 
         let vocab_size = self.program.vocab_size;
         self.device.read(&self.read_back, bytes, |bytes| {
-            let (result, logits) = bytes.split_at(result_bytes);
+            let (result, rest) = bytes.split_at(result_bytes);
+            let (stream, logits) = rest.split_at(stream_bytes);
             if !samples {
-                return copy_rows(result, stride, &mut activations.stream, self.program.width);
+                return copy_rows(stream, stride, &mut activations.stream, self.program.width);
             }
+            copy_rows(stream, stride, &mut activations.states, self.program.width);
             let answered = &self.host_logits.order[..on_device];
             for (index, result) in answered.iter().zip(result.chunks_exact(RESULT_BYTES)) {
                 activations.outputs[*index] =
@@ -114,7 +116,7 @@ impl GpuBackend {
         };
         head.record_logits(&mut pass, rows);
         drop(pass);
-        let bytes = self.copy_logits(&mut encoder, 0);
+        let bytes = self.copy_back(&mut encoder, &[("logits", self.logit_bytes())]);
         self.device.submit(encoder, &[(&self.read_back, bytes)])?;
         self.device.read(&self.read_back, bytes, |logits| {
             hand_over(
@@ -179,6 +181,7 @@ impl GpuBackend {
     fn record(
         &mut self,
         encoder: &mut CommandEncoder,
+        part: Part,
         segments: Range<usize>,
         forced_kernel: Option<usize>,
     ) -> Result<(), Error> {
@@ -192,7 +195,7 @@ impl GpuBackend {
         pool.record_copies(&mut pass.recorder);
         for op in self
             .segments
-            .range(segments.clone())
+            .range((part, segments.start)..(part, segments.end))
             .flat_map(|(_, ops)| ops)
         {
             op.record(&mut pass);
@@ -216,20 +219,20 @@ impl GpuBackend {
         Ok(())
     }
 
-    /// Copies the host's next rows of logits to `offset` in the read-back. Returns their size.
-    fn copy_logits(&self, encoder: &mut CommandEncoder, offset: usize) -> usize {
-        let row_bytes = 4 * self.program.vocab_size.next_multiple_of(LANES);
-        let bytes = self.host_logits.next_rows().len() * row_bytes;
-        if bytes > 0 {
-            encoder.copy_buffer_to_buffer(
-                self.buffers.get("logits"),
-                0,
-                &self.read_back,
-                offset as u64,
-                bytes as u64,
-            );
+    /// The size of the host's next rows of logits.
+    fn logit_bytes(&self) -> usize {
+        self.host_logits.next_rows().len() * 4 * self.program.vocab_size.next_multiple_of(LANES)
+    }
+
+    /// Copies the starts of some buffers to the read-back, end to end. Returns their size.
+    fn copy_back(&self, encoder: &mut CommandEncoder, parts: &[(&str, usize)]) -> usize {
+        let mut offset = 0;
+        for &(name, bytes) in parts.iter().filter(|(_, bytes)| *bytes > 0) {
+            let source = self.buffers.get(name);
+            encoder.copy_buffer_to_buffer(source, 0, &self.read_back, offset as u64, bytes as u64);
+            offset += bytes;
         }
-        bytes
+        offset
     }
 }
 

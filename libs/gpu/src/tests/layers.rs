@@ -28,7 +28,7 @@ fn batch_of<'a>(chunks: &[Chunk<'a>]) -> Batch<'a> {
 /// With the RoPE tables of the batch.
 fn activations_for(spec: &ModelSpec, batch: &Batch) -> Activations {
     let tables = RopeTables::new(&spec.ropes, spec.context);
-    let mut activations = Activations::new(batch.tokens.len(), spec.width, tables.width(), 0);
+    let mut activations = Activations::new(&Program::new(spec, spec.context), batch.tokens.len());
     for (row, position) in batch.positions().enumerate() {
         tables.fill(position, activations.token_inputs.row_mut(row));
     }

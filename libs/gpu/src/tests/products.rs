@@ -61,7 +61,7 @@ fn check(ty: WeightType) {
         let product = Product::load(&loader, &projection).unwrap();
         assert_eq!(product.weights().count(), 2, "the matrix is split");
         let readers = weights_of(std::slice::from_ref(&projection));
-        let norm = NormKernel::load(&loader, Some(norm), readers).unwrap();
+        let norm = NormKernel::load(&loader, norm.as_ref(), readers).unwrap();
         for (token, x) in x.iter().enumerate() {
             let offset = 4 * token * stream_width(program);
             device

@@ -11,6 +11,8 @@ use super::signals::{Window, is_invalid, waited_ms};
 use crate::code::{CACHE_OFF, CONTEXT_LENGTH_EXCEEDED, NO_CHECKPOINT, TEMPLATE_CHANGE};
 use crate::record::{Change, Outcome, Record};
 
+const DRAFT_FLAGS: [&str; 3] = ["-speculate", "-draft", "-draft-tokens"];
+
 /// A latency that has risen, or `errors`.
 pub struct Symptom {
     pub name: &'static str,
@@ -56,6 +58,7 @@ pub fn find(before: Window, after: Window, symptoms: &[Symptom], changes: &[Chan
         .errors()
         .or_else(|| comparison.waits())
         .or_else(|| comparison.more_work(itl_rose, changes))
+        .or_else(|| comparison.fewer_drafts(itl_rose, changes))
         .or_else(|| comparison.overload(itl_rose))
         .unwrap_or_else(|| Verdict {
             cause: "unknown",
@@ -159,6 +162,28 @@ impl Comparison<'_> {
             return self.verdict("longer_outputs", &[OutputTokens], advice);
         }
         None
+    }
+
+    /// Each step yields fewer tokens. Drafts also fade in a fuller batch, and stop beside prompts,
+    /// and then that is the cause.
+    fn fewer_drafts(&self, itl_rose: bool, changes: &[Change]) -> Option<Verdict> {
+        let arrivals_rose = self.worse(BatchSize) || self.worse(Interference);
+        if !itl_rose || !self.worse(FromDrafts) || arrivals_rose {
+            return None;
+        }
+        let is_about_drafts = |change: &&Change| DRAFT_FLAGS.contains(&change.setting.as_str());
+        let advice = match changes.iter().rfind(is_about_drafts) {
+            Some(change) => {
+                format!("Fewer drafted tokens are accepted since {change}. Roll that back.")
+            }
+            None => {
+                "Fewer drafted tokens are accepted, so replies take more steps. They repeat less \
+                     of their prompts, or their temperature has risen. For new text, give the \
+                     model a -draft."
+                    .into()
+            }
+        };
+        self.verdict("drafts_rejected", &[FromDrafts, Rejected], &advice)
     }
 
     /// There is more traffic than the KV cache, the queue or the batch has room for.

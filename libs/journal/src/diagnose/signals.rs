@@ -30,6 +30,8 @@ pub enum Signal {
     OtherModel,
     CpuWait,
     SlowClient,
+    FromDrafts,
+    Rejected,
 }
 
 /// A signal has become worse if it rose by at least the first number, and is at least the second
@@ -37,7 +39,7 @@ pub enum Signal {
 type Threshold = (f64, f64);
 
 /// Each signal with its name in reports, in the order of the enum.
-pub const SIGNALS: [(Signal, &str, Threshold); 24] = [
+pub const SIGNALS: [(Signal, &str, Threshold); 26] = [
     (Signal::Failures, "failed share", (0.03, 2.0)),
     (
         Signal::Restarts,
@@ -98,6 +100,12 @@ pub const SIGNALS: [(Signal, &str, Threshold); 24] = [
         (0.2, 1.0),
     ),
     (Signal::SlowClient, "slow client ms, mean", (5.0, 2.0)),
+    (
+        Signal::FromDrafts,
+        "share of tokens from drafts",
+        (0.15, 1.0),
+    ),
+    (Signal::Rejected, "share of drafts rejected", (0.15, 1.0)),
 ];
 
 /// Consecutive requests, in order of arrival.
@@ -191,6 +199,14 @@ impl<'a> Window<'a> {
             ),
             Signal::OtherModel => share_of_work(|r| r.other_model_ms),
             Signal::CpuWait => share_of_work(|r| r.cpu_wait_ms),
+            Signal::FromDrafts => self.ratio(
+                |r| r.timings.accepted_tokens as f64,
+                |r| r.generated_tokens as f64,
+            ),
+            Signal::Rejected => self.ratio(
+                |r| r.timings.drafted_tokens as f64 - r.timings.accepted_tokens as f64,
+                |r| r.timings.drafted_tokens as f64,
+            ),
             Signal::SlowClient => {
                 self.mean(|r| r.timings.client_stall_ms + r.end_ms() - r.timings.total_ms)
             }
@@ -220,7 +236,7 @@ impl<'a> Window<'a> {
             signal,
             Signal::Failures | Signal::Restarts | Signal::RefusedAsBusy
         ) && new * (self.0.len() as f64) < 2.5;
-        if signal == Signal::HitRate {
+        if matches!(signal, Signal::HitRate | Signal::FromDrafts) {
             old - new >= min_rise
         } else {
             new - old >= min_rise && new >= min_factor * old && !is_rare

@@ -2,6 +2,7 @@
 
 mod attention;
 mod feed_forward;
+mod prediction;
 mod recurrent;
 
 use std::f32::consts::FRAC_1_SQRT_2;
@@ -20,39 +21,62 @@ impl Program {
     /// `spec` must have passed its check. `context` is the longest sequence that will be served.
     pub fn new(spec: &ModelSpec, context: usize) -> Self {
         let mut lowering = Lowering {
-            spec,
+            spec: &spec.with_all_layers(),
             ropes: RopeTables::new(&spec.ropes, context),
             tensors: Vec::new(),
             group: Group::Embedding,
         };
+        let layers = spec.layers.len();
+        let predicts = spec.prediction_layer.is_some();
         let table = lowering.matrix(names::EMBEDDING.into(), spec.vocab_size, spec.width);
-        let mut segments = vec![lowering.embedding(table)];
-        // Pooling may need any row, but sampling needs only those that were asked for.
+        let mut segments = vec![Segment::of(lowering.embedding(table))];
+        if predicts {
+            lowering.start_prediction(layers, &mut segments[0]);
+        }
+        // Pooling and a prediction head may need any row, but sampling needs only those that were
+        // asked for.
         let last_with_state = spec
             .layers
             .iter()
             .rposition(|layer| layer.attention().is_none_or(|own| own.kv_from.is_none()))
-            .filter(|_| spec.pooling().is_none());
-        for index in 0..spec.layers.len() {
+            .filter(|_| spec.pooling().is_none() && !predicts);
+        for index in 0..layers {
             let mut mixer = lowering.mixer(index);
             if last_with_state == Some(index) {
-                let stored = mixer.iter().position(|op| matches!(op, Op::StoreKv { .. }));
-                mixer.insert(stored.map_or(mixer.len(), |at| at + 1), Op::KeepOutputs);
+                keep_only_outputs(&mut mixer);
             }
-            segments.push(mixer);
-            segments.push(lowering.feed_forward(index));
+            segments.push(Segment::of(mixer));
+            segments.push(Segment::of(lowering.feed_forward(index)));
         }
         lowering.group = Group::Head;
-        segments.push(lowering.head(table));
+        segments.push(Segment::of(lowering.head(table)));
+        if let (true, [.., last, head]) = (predicts, &mut segments[..]) {
+            lowering.end_prediction(layers, last, head);
+        }
         Self {
             width: spec.width,
             vocab_size: spec.vocab_size,
             context,
-            segments: segments.into_iter().map(|ops| Segment { ops }).collect(),
+            segments,
             tensors: lowering.tensors,
             kv: KvLayout::new(spec, context),
         }
     }
+}
+
+impl Segment {
+    fn of(ops: Vec<Op>) -> Self {
+        Self {
+            ops,
+            prediction_ops: Vec::new(),
+        }
+    }
+}
+
+/// Drops the rows that have no output, as soon as the mixer has written its state.
+fn keep_only_outputs(mixer: &mut Vec<Op>) {
+    let stored = mixer.iter().position(|op| matches!(op, Op::StoreKv { .. }));
+    mixer.insert(stored.map_or(mixer.len(), |at| at + 1), Op::KeepOutputs);
 }
 
 /// Declares each tensor as an op comes to need it, which makes that the order of a file's pages.
@@ -185,7 +209,7 @@ impl Lowering<'_> {
                     stride: spec.vocab_size.next_multiple_of(LANES),
                 };
                 Op::Sample {
-                    norm,
+                    norm: Some(norm),
                     logits,
                     scaling: LogitScaling {
                         scale,

@@ -1,0 +1,76 @@
+//! The flags of speculative decoding, which `serve`, `run` and `bench` share.
+
+use std::path::{Path, PathBuf};
+
+use clap::{Args, ValueEnum};
+use jitllm_gateway::{Speculate, Speculation};
+
+use crate::args::between;
+use crate::daemon::model_files;
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Mode {
+    Auto,
+    Off,
+    Ngram,
+    Draft,
+    Mtp,
+}
+
+#[derive(Args)]
+pub struct SpeculationFlags {
+    /// What drafts tokens, which never changes a reply. auto is n-grams, and -draft or the model's
+    /// prediction head [default: auto, but off for bench]
+    #[arg(long, value_name = "MODE", value_enum, ignore_case = true)]
+    speculate: Option<Mode>,
+    /// A smaller model with the same vocabulary, to draft for this one
+    #[arg(long, value_name = "MODEL")]
+    draft: Option<PathBuf>,
+    /// The most tokens to draft in a step. If -speculate names one drafter, it always drafts that
+    /// many [default: as many as pay]
+    #[arg(long, value_name = "N", value_parser = between::<u32>(1, 64))]
+    draft_tokens: Option<u32>,
+}
+
+impl SpeculationFlags {
+    /// `folder` is where a draft model's name is looked up. Naming one turns drafting on.
+    pub fn settings(&self, usual: Mode, folder: &Path) -> Result<Speculation, String> {
+        let is_asked_for = self.draft.is_some() || self.draft_tokens.is_some();
+        let mode = self
+            .speculate
+            .unwrap_or(if is_asked_for { Mode::Auto } else { usual });
+        let mode = match (mode, &self.draft) {
+            (Mode::Draft, None) => {
+                return Err("-speculate is draft, but no model is named; add -draft MODEL".into());
+            }
+            (Mode::Ngram | Mode::Mtp, Some(_)) => {
+                return Err(
+                    "-draft is set, but -speculate names another drafter; use auto or draft".into(),
+                );
+            }
+            (Mode::Auto, _) => Speculate::Auto,
+            (Mode::Off, _) => Speculate::Off,
+            (Mode::Ngram, _) => Speculate::Ngram,
+            (Mode::Draft, _) => Speculate::Draft,
+            (Mode::Mtp, _) => Speculate::Mtp,
+        };
+        let find = |name: &PathBuf| {
+            model_files::resolve(name, folder).map_err(|why| format!("-draft: {why}"))
+        };
+        Ok(Speculation {
+            mode,
+            draft: self.draft.as_ref().map(find).transpose()?,
+            draft_tokens: self.draft_tokens,
+        })
+    }
+}
+
+/// The warning for a rate that was measured on made-up prompts, if drafts helped it.
+pub fn flattery(accepted: usize, generated: usize) -> Option<String> {
+    (accepted > 0).then(|| {
+        format!(
+            "{accepted} of {generated} tokens were accepted drafts. Synthetic prompts make a model \
+             loop, so real text will be slower; measure with -speculate off"
+        )
+    })
+}
