@@ -132,6 +132,7 @@ pub fn prepare(
         logits: Some(LogitsSettings {
             grammar,
             repetition_penalty,
+            bias: model.biases(request.logits.bias),
             ..request.logits
         }),
         score_prompt: request.score_prompt,

@@ -232,3 +232,22 @@ fn a_list_of_prompts_gives_each_one_its_own_choices() {
         (&json!(43), &json!(3))
     );
 }
+
+#[test]
+fn a_token_that_the_checkpoint_suppresses_comes_only_if_it_is_asked_for() {
+    let sandbox = family::sandbox_of("qwen3", json!({}));
+    let body = greedy("Once", 1);
+    let first =
+        |body: &Value| sandbox.serve("").generate(body)["choices"][0]["token_ids"][0].take();
+    let usual = first(&body);
+    let config = json!({"suppress_tokens": [usual]}).to_string();
+    std::fs::write(sandbox.path("checkpoint/generation_config.json"), config).unwrap();
+    sandbox
+        .run("jitllm convert checkpoint models/tiny.jlm")
+        .ok();
+    assert_ne!(first(&body), usual);
+    assert_eq!(
+        first(&with(&body, json!({"logit_bias": {usual.to_string(): 0}}))),
+        usual
+    );
+}

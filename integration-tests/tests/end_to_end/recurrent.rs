@@ -69,6 +69,38 @@ fn each_turn_of_a_chat_computes_little_more_than_what_changed() {
 }
 
 #[test]
+fn a_reply_that_comes_back_with_its_call_respelled_is_reused_up_to_the_call() {
+    const CALL: usize = 1;
+    let sandbox = hybrid();
+    let path = sandbox.path("checkpoint/tokenizer.json");
+    fs::write(
+        &path,
+        fs::read_to_string(&path)
+            .unwrap()
+            .replace("<|im_start|>", "<tool_call>"),
+    )
+    .unwrap();
+    sandbox
+        .run("jitllm convert checkpoint models/tiny.jlm")
+        .ok();
+    let uncached = sandbox.serve("-no-prefix-cache");
+    let prompt = tokens(1, 50);
+    // The penalty wears the other two down, until the call is the likeliest token.
+    let steering =
+        json!({"logit_bias": {"40": 100, "41": 100, CALL.to_string(): 40}, "frequency_penalty": 2});
+    for flags in ["-speculate off", "-speculate ngram -draft-tokens 5"] {
+        let server = sandbox.serve(flags);
+        let first =
+            all_tokens(&server.generate(&with(&greedy(prompt.clone(), 100), steering.clone())));
+        let call = first.iter().position(|token| *token == CALL).unwrap();
+        assert!(call > prompt.len() + 40);
+        let respelled = seeded([&first[..=call], &tokens(2, 30)].concat(), 5);
+        let reused = restored(&generate(&server, &uncached, &respelled));
+        assert!(reused + 16 >= call, "{flags}: {reused} of {call}");
+    }
+}
+
+#[test]
 fn a_prompt_goes_on_from_the_last_checkpoint_and_a_miss_is_explained() {
     let sandbox = hybrid();
     let server = sandbox.serve("");

@@ -42,6 +42,7 @@ pub fn write(
         template_owns_bos: false,
         closing: None,
         eat_spaces: Vec::new(),
+        suppressed_tokens: Vec::new(),
         chat_template: None,
         named_templates: Default::default(),
         sampling_defaults: Default::default(),

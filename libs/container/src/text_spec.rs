@@ -23,6 +23,9 @@ pub struct TextSpec {
     /// Added tokens that swallow the white space after them. A `tokenizer.json` says that itself.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub eat_spaces: Vec<u32>,
+    /// Tokens that the model's authors forbid in replies, such as the markers of images and sound.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub suppressed_tokens: Vec<u32>,
     pub chat_template: Option<String>,
     /// Further templates by name, such as `tool_use`.
     pub named_templates: BTreeMap<String, String>,

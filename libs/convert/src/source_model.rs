@@ -16,6 +16,8 @@ use crate::{Error, Progress, Quant, Report, destination, notice, quant};
 /// Weights decoded at once when a type changes: few enough to stay in the CPU's cache.
 const CHUNK_WEIGHTS: usize = 1 << 16;
 
+/// Their tensors look ordinary, so nothing else would stop them.
+pub(crate) const ROTATED_WEIGHTS: &str = "a Hadamard rotation that is folded into the weights";
 pub(crate) const ONLY_TEXT: &str =
     "this model also takes images or sound, but only its text model is converted";
 

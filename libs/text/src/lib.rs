@@ -15,7 +15,8 @@ pub use error::Error;
 pub use parts::{Part, PartMap};
 pub use prompt::{Chat, Rendered};
 pub use reply::{
-    CallFormat, Fragment, GrammarError, ReplyConstraints, ReplyReader, Thinking, Tool, is_marker,
+    CallFormat, Fragment, GrammarError, ReplyConstraints, ReplyReader, Thinking, Tool,
+    is_fork_marker, is_marker,
 };
 pub use stream::{TextDelta, TextStream};
 pub use tokenizer::{ChatPrompt, EncodeOptions, Tokenizer, spell_bytes};

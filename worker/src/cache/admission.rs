@@ -122,6 +122,7 @@ impl CacheManager {
             committed: full * BLOCK_TOKENS,
             len,
             restored: found.reusable,
+            reply_checkpoints: 0,
             cursor: self.reuses_prefixes.then_some(Cursor {
                 last_full,
                 partial: None,

@@ -11,6 +11,9 @@ use super::{CacheManager, Cursor};
 /// Chat templates often write the end of a prompt differently once the reply has become history.
 const CHECKPOINT_SLACK: usize = 256;
 
+/// A reply that loops must not fill the pool with its checkpoints.
+const MAX_REPLY_CHECKPOINTS: usize = 4;
+
 impl CacheManager {
     /// Declares the keys and values of `accepted` valid. Other sequences can reuse them from now
     /// on, and windows free what they have left behind. What the step wrote beyond is ignored.
@@ -26,6 +29,18 @@ impl CacheManager {
             .is_some_and(|state| state.checkpoints.contains(&end))
         {
             self.make_checkpoint(id, accepted, store);
+        }
+    }
+
+    /// Keeps a checkpoint within a reply, after its committed tokens.
+    pub fn mark_fork(&mut self, id: u64, committed: Prefix, store: &mut impl BlockStore) {
+        let Some(state) = self.sequences.get_mut(&id) else {
+            return;
+        };
+        if state.reply_checkpoints < MAX_REPLY_CHECKPOINTS {
+            state.reply_checkpoints += 1;
+            state.checkpoints.push(state.committed);
+            self.make_checkpoint(id, committed, store);
         }
     }
 

@@ -52,6 +52,8 @@ struct SequenceState {
     cursor: Option<Cursor>,
     /// Positions from which a later sequence is likely to go on.
     checkpoints: Vec<usize>,
+    /// How many of those were added while it generated.
+    reply_checkpoints: usize,
 }
 
 /// The sequence holds both nodes.
@@ -107,11 +109,21 @@ impl CacheManager {
     /// Reserves up to `wanted` positions beyond a sequence's `len`, and returns how many it has.
     /// It leaves each running sequence its next blocks.
     pub fn reserve_spare(&mut self, id: u64, len: usize, wanted: usize) -> usize {
-        let for_each = self.layout.paged_groups().len() * (1 + wanted.div_ceil(BLOCK_TOKENS));
-        if self.pool.available() >= for_each * self.sequences.len() {
+        if self.pool.available() >= self.blocks_for_drafts(wanted) {
             self.reserve(id, len + wanted);
         }
         self.reserved_tokens(id).saturating_sub(len).min(wanted)
+    }
+
+    /// By how much the pool should grow so that each sequence can have a draft of `tokens`.
+    pub fn shortage_for_drafts(&self, tokens: usize) -> usize {
+        self.blocks_for_drafts(tokens)
+            .saturating_sub(self.pool.available())
+    }
+
+    fn blocks_for_drafts(&self, tokens: usize) -> usize {
+        let for_each = self.layout.paged_groups().len() * (1 + tokens.div_ceil(BLOCK_TOKENS));
+        for_each * self.sequences.len()
     }
 
     /// Whether a commit may leave out the end of a step. A recurrent state cannot be cut back.

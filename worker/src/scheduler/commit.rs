@@ -74,8 +74,12 @@ impl Scheduler {
             self.cache.commit(id, sequence.prefix(valid), store);
         }
         sequence.replayed = valid - sequence.computed;
+        let is_fork = |token: &u32| self.limits.fork_tokens.contains(token);
         if has_ended {
             self.end(index, store);
+        } else if sequence.is_decoding() && sequence.request.tokens.last().is_some_and(is_fork) {
+            self.cache
+                .mark_fork(id, sequence.prefix(sequence.computed), store);
         }
     }
 

@@ -34,11 +34,13 @@ pub struct Limits {
     /// 1.
     pub position_work: f64,
     pub end_tokens: Vec<u32>,
+    /// A reply leaves a checkpoint before each of these.
+    pub fork_tokens: Vec<u32>,
 }
 
 impl Limits {
     /// In passes of one token through the weights.
-    fn token_work(&self, position: usize) -> f64 {
+    pub fn token_work(&self, position: usize) -> f64 {
         1.0 + position as f64 * self.position_work
     }
 }

@@ -51,6 +51,7 @@ impl World {
             whole_prompts: false,
             position_work: 0.001,
             end_tokens: vec![],
+            fork_tokens: vec![1],
         };
         let mut cache = CacheManager::new(layout(layers), limits.chunk_tokens, prefix_cache);
         cache.grow(blocks);

@@ -22,7 +22,7 @@ use crate::family::Family;
 use crate::family::rules::plain_name;
 use crate::prediction::Divided;
 use crate::rename::rename;
-use crate::source_model::{ONLY_TEXT, SourceModel};
+use crate::source_model::{ONLY_TEXT, ROTATED_WEIGHTS, SourceModel};
 use crate::tensors::{SourceTensors, complete_spec};
 
 pub(crate) use pooling::settings_file as pooling_file;
@@ -33,8 +33,10 @@ pub(crate) use tokenizer::TOKENIZER_FILES;
 pub(crate) use weights::join as join_tensors;
 
 pub(crate) const CONFIG: &str = "config.json";
+const ROTATIONS: &str = "hadamard_packing.json";
 /// Read if they are there.
-pub(crate) const OPTIONAL_FILES: [&str; 8] = [
+pub(crate) const OPTIONAL_FILES: [&str; 9] = [
+    ROTATIONS,
     pooling::MODULES,
     pooling::LIMITS,
     text::TOKENIZER_CONFIG,
@@ -94,6 +96,12 @@ impl Settings {
     }
 
     pub fn read_text(mut self) -> Result<Description, Error> {
+        if self.folder.join(ROTATIONS).exists() {
+            return Err(Error::unsupported(
+                &self.folder.join(ROTATIONS),
+                ROTATED_WEIGHTS,
+            ));
+        }
         let mut warnings = Vec::new();
         if self.file.fields.contains_key("text_config") {
             warnings.push(ONLY_TEXT.into());

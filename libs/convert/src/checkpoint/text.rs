@@ -7,7 +7,7 @@ use jitllm_container::TextSpec;
 use jitllm_model::ModelSpec;
 use serde::Deserialize;
 
-use super::tokenizer::TokenizerFile;
+use super::tokenizer::{TEKKEN, TokenizerFile};
 use crate::Error;
 use crate::config::json::Json;
 use crate::end_tokens::EndTokens;
@@ -124,6 +124,9 @@ pub(super) fn read(
     }
 
     let mut named_templates = templates(folder, &tokenizer_config)?;
+    if named_templates.is_empty() && tokenizer.path.ends_with(TEKKEN) {
+        warnings.push("it has no chat template, since Mistral keeps that in its own library; to chat, serve it with -chat-template FILE".into());
+    }
     let mut end_tokens = end_tokens(&ends, &tokenizer, &named_templates);
     end_tokens.retain(|id| (*id as usize) < vocab_size);
     let setting = |key: &&str| Some((key.to_string(), generation.fields.get(*key)?.as_f64()?));
@@ -135,6 +138,7 @@ pub(super) fn read(
         template_owns_bos: true,
         closing: closing.flatten().filter(|_| embeds),
         eat_spaces: tokenizer.eat_spaces,
+        suppressed_tokens: token_ids(&generation, "suppress_tokens")?,
         chat_template: named_templates.remove("default"),
         named_templates,
         sampling_defaults: SAMPLING_KEYS.iter().filter_map(setting).collect(),

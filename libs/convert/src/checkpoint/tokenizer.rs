@@ -14,7 +14,7 @@ use crate::{Error, input, word_piece};
 
 const TOKENIZER_JSON: &str = "tokenizer.json";
 const TOKENIZER_MODEL: &str = "tokenizer.model";
-const TEKKEN: &str = "tekken.json";
+pub(super) const TEKKEN: &str = "tekken.json";
 const WORD_LIST: &str = "vocab.txt";
 /// The first of these that a checkpoint has is read.
 pub(crate) const TOKENIZER_FILES: [&str; 4] = [TOKENIZER_JSON, TOKENIZER_MODEL, TEKKEN, WORD_LIST];

@@ -149,7 +149,7 @@ fn read_gguf(keys: &GgufKeys, spec: &mut ModelSpec) -> Result<(), Error> {
         query_rank: keys.get("attention.q_lora_rank")?.filter(|rank| *rank > 0),
         kv_rank: keys.require("attention.kv_lora_rank")?,
         rope_size: spec.ropes[0].dims,
-        value_size: match keys.get("attention.value_length_mla")? {
+        value_size: match keys.head_size("attention.value_length")? {
             Some(size) => size,
             None => keys.require("attention.value_length")?,
         },

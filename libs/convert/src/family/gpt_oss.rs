@@ -73,6 +73,14 @@ fn read_config(config: &Json, spec: &mut ModelSpec) -> Result<(), Error> {
 }
 
 fn read_gguf(keys: &GgufKeys, spec: &mut ModelSpec) -> Result<(), Error> {
+    // Its rows alternate, and its MXFP4 codes may be in a checkpoint's order, which nothing shows.
+    if keys.tensors.contains_key("blk.0.ffn_gate_up_exps.bias") {
+        return Err(Error::refused(
+            &keys.metadata.path,
+            "its experts are fused in ffn_gate_up_exps, as in Ollama's first files of gpt-oss",
+            "convert the checkpoint, or a GGUF that llama.cpp made",
+        ));
+    }
     let activation = Activation::ClampedSwiglu {
         alpha: SWIGLU_ALPHA,
         limit: SWIGLU_LIMIT,

@@ -140,10 +140,14 @@ impl Header {
         }
         let stored = WeightType::ALL.map(|ty| ty.to_string()).join(", ");
         let converted = IqType::ALL.map(|ty| ty.to_string()).join(", ");
+        let fix = match type_name.as_str() {
+            "f8_e4m3" => "convert its checkpoint instead, or make the GGUF with --fp8-as-q8".into(),
+            _ => format!("choose a GGUF made only of {stored}, {converted}"),
+        };
         Err(Error::refused(
             &self.input.path,
             format!("weight type {type_name}, of tensor {name:?}, is not supported"),
-            format!("choose a GGUF made only of {stored}, {converted}"),
+            fix,
         ))
     }
 

@@ -10,6 +10,7 @@ use jitllm_model::{
 use crate::Error;
 use crate::family::Family;
 use crate::gguf_keys::GgufKeys;
+use crate::source_model::ROTATED_WEIGHTS;
 
 use crate::rope::{Scaling, Yarn, yarn_magnitude};
 use crate::tensors::SourceTensors;
@@ -76,10 +77,7 @@ fn read_llama(keys: &GgufKeys, family: &Family) -> Result<ModelSpec, Error> {
         None => keys.require(HEADS)?,
     };
     let most_heads = heads.iter().copied().max().unwrap_or(0);
-    // With latent attention, the plain key has the size of what is cached.
-    let head_size = keys
-        .get("attention.key_length_mla")?
-        .or(keys.get("attention.key_length")?);
+    let head_size = keys.head_size("attention.key_length")?;
     let head_size = head_size.unwrap_or(width / most_heads.max(1));
     let Some(embedding) = keys.tensors.get(names::EMBEDDING) else {
         return Err(Error::damaged(
@@ -173,6 +171,9 @@ fn refuse_unsupported(keys: &GgufKeys, family: &Family, spec: &ModelSpec) -> Res
             spec.attentions()
                 .any(|attention| attention.head_size != size),
         )?;
+    }
+    if keys.metadata.values.contains_key("prism.hadamard.version") {
+        return Err(Error::unsupported(&keys.metadata.path, ROTATED_WEIGHTS));
     }
     let key = "attention.causal";
     refuse_if(key, keys.get(key)? == Some(!spec.is_causal()))?;

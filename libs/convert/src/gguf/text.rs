@@ -242,6 +242,9 @@ pub(super) fn read(metadata: &Metadata) -> Result<TextSpec, Error> {
         template_owns_bos: false,
         closing,
         eat_spaces,
+        suppressed_tokens: metadata
+            .get("tokenizer.ggml.suppress_tokens")?
+            .unwrap_or_default(),
         chat_template: metadata
             .get("tokenizer.chat_template")?
             .filter(|text: &&str| !text.is_empty())

@@ -19,14 +19,7 @@ const ALIASES: &[(&str, &str)] = &[
 /// younger than the files that lack it. A wrong one would make a model worse without any error.
 const DEFAULTS: &[(&[&str], &str, Value)] = &[
     (
-        &[
-            "llama",
-            "phi3",
-            "bert",
-            "granite",
-            "granitemoe",
-            "granitehybrid",
-        ],
+        &["llama", "phi3", "bert", "granitehybrid"],
         "rope.freq_base",
         Float(1e4),
     ),
@@ -65,7 +58,15 @@ pub(super) fn alias(key: &str) -> Option<&'static str> {
         .map(|(_, alias)| *alias)
 }
 
-pub(super) fn default(architecture: &str, key: &str) -> Option<&'static Value> {
+pub(super) fn default(
+    architecture: &str,
+    is_byte_level: bool,
+    key: &str,
+) -> Option<&'static Value> {
+    // Llama 3 and Phi-4 came with such vocabularies, and with other bases.
+    if is_byte_level && key == "rope.freq_base" && ["llama", "phi3"].contains(&architecture) {
+        return None;
+    }
     let applies = |(architectures, own, _): &&(&[&str], &str, Value)| {
         *own == key && architectures.contains(&architecture)
     };

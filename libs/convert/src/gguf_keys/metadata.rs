@@ -59,6 +59,12 @@ impl FromValue<'_> for usize {
     }
 }
 
+impl FromValue<'_> for u32 {
+    fn from_value(value: &Value) -> Option<Self> {
+        i64::from_value(value)?.try_into().ok()
+    }
+}
+
 impl FromValue<'_> for f32 {
     fn from_value(value: &Value) -> Option<Self> {
         match *value {

@@ -43,13 +43,24 @@ impl<'a> GgufKeys<'a> {
         let name = absent::alias(key)
             .filter(|_| !self.states(key))
             .unwrap_or(key);
-        let default = || absent::default(self.architecture, key).and_then(T::from_value);
+        let is_byte_level = self.metadata.get("tokenizer.ggml.model")? == Some("gpt2");
+        let default =
+            || absent::default(self.architecture, is_byte_level, key).and_then(T::from_value);
         Ok(self.metadata.get(&self.full(name))?.or_else(default))
     }
 
     pub fn require<T: FromValue<'a>>(&self, key: &str) -> Result<T, Error> {
         self.get(key)?
             .map_or_else(|| self.metadata.require(&self.full(key)), Ok)
+    }
+
+    /// `key` is the length of a head's keys or values. With latent attention, llama.cpp gives it the
+    /// size of what is cached and adds another key for the head's. Ollama's GLM has those reversed.
+    pub fn head_size(&self, key: &str) -> Result<Option<usize>, Error> {
+        let latent = self
+            .get(&format!("{key}_mla"))?
+            .filter(|_| self.prefix != "glm4moelite");
+        Ok(latent.or(self.get(key)?))
     }
 
     /// A key that has one number, or a number for each layer.

@@ -159,8 +159,13 @@ impl Repository<'_> {
         )?;
         let description = settings.read_text()?;
 
-        self.download(find(SINGLE_FILE).or(find(INDEX)), staging)?;
-        let shards = checkpoint::shard_names(&staging.folder)?
+        let names = if find(SINGLE_FILE).is_some() {
+            [SINGLE_FILE.into()].into()
+        } else {
+            self.download(find(INDEX), staging)?;
+            checkpoint::shard_names(&staging.folder)?
+        };
+        let shards = names
             .iter()
             .map(|name| self.require(name))
             .collect::<Result<Vec<_>, _>>()?;

@@ -113,6 +113,35 @@ fn an_ollama_blob_gets_its_own_architectures_defaults_or_is_refused() {
     // Published Qwen3 models have three different bases.
     let qwen = as_architecture(with_head_norms, "qwen3");
     scratch.assert_refused(&scratch.gguf(&qwen), r#""qwen3.rope.freq_base" is missing"#);
+    let mut llama3 = small().gguf();
+    llama3.set("tokenizer.ggml.model", Text("gpt2".into()));
+    scratch.assert_refused(
+        &scratch.gguf(&llama3),
+        r#""llama.rope.freq_base" is missing"#,
+    );
+}
+
+#[test]
+fn weights_with_a_rotation_folded_in_are_refused() {
+    let scratch = Scratch::new();
+    let mut gguf = small().gguf();
+    gguf.set("prism.hadamard.version", U32(1));
+    scratch.assert_refused(&scratch.gguf(&gguf), "Hadamard");
+    let folder = scratch.checkpoint(&small());
+    fs::write(folder.join("hadamard_packing.json"), "{}").unwrap();
+    scratch.assert_refused(&folder, "Hadamard");
+}
+
+#[test]
+fn a_gguf_keeps_its_suppressed_tokens() {
+    let scratch = Scratch::new();
+    let mut gguf = small().gguf();
+    gguf.set(
+        "tokenizer.ggml.suppress_tokens",
+        List(vec![I32(7), I32(300)]),
+    );
+    let text = scratch.convert(&scratch.gguf(&gguf)).read_text().unwrap();
+    assert_eq!(text.suppressed_tokens, [7, 300]);
 }
 
 #[test]

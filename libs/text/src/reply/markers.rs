@@ -102,3 +102,20 @@ pub fn is_marker(token: &[u8]) -> bool {
     let mut markers = THINKING_MARKERS.as_flattened().iter().chain(TOKENS);
     markers.any(|marker| marker.as_bytes() == token)
 }
+
+/// Whether this token ends reasoning or opens calls. A template that gets the reply back may spell
+/// what follows in another way, such as `[1, 2]` for `[1,2]`.
+pub fn is_fork_marker(token: &[u8]) -> bool {
+    let calls = [
+        hermes::CALL,
+        mistral::CALLS,
+        phi::CALLS,
+        minimax::CALLS,
+        deepseek::CALLS,
+        gemma::CALL,
+        lfm::CALLS,
+    ];
+    let closings = THINKING_MARKERS.map(|[_, closing]| closing);
+    let mut markers = calls.iter().chain(&closings).chain(&[harmony::END]);
+    markers.any(|marker| marker.as_bytes() == token)
+}

@@ -12,7 +12,7 @@ mod xml;
 
 pub use format::{CallFormat, Tool};
 pub use grammar::{GrammarError, ReplyConstraints};
-pub use markers::is_marker;
 pub(crate) use markers::{THINKING_MARKERS, deepseek, lfm, phi};
+pub use markers::{is_fork_marker, is_marker};
 pub use reader::{Fragment, ReplyReader};
 pub use thinking::Thinking;

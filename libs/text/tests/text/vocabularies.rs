@@ -15,6 +15,7 @@ fn spec(vocabulary: Vocabulary, bos: u32) -> TextSpec {
         template_owns_bos: false,
         closing: None,
         eat_spaces: Vec::new(),
+        suppressed_tokens: Vec::new(),
         chat_template: None,
         named_templates: Default::default(),
         sampling_defaults: Default::default(),
