@@ -70,7 +70,8 @@ impl Manage {
             let mut sent_flags = Map::new();
             for (name, values) in &flags.0 {
                 if let Some(value) = values.last() {
-                    let is_path = PATH_FLAGS.contains(&name.as_str());
+                    let is_path = PATH_FLAGS.contains(&name.as_str())
+                        || name == "draft" && std::path::Path::new(value).is_file();
                     sent_flags.insert(name.clone(), for_server(OsStr::new(value), is_path).into());
                 }
             }

@@ -90,6 +90,15 @@ impl ServeConfig {
             {
                 flags.retain(|name, _| !["gpu-layers", "require-gpu"].contains(&name.as_str()));
             }
+            // Nor does one that names another drafter inherit a draft model.
+            let mode = overrides.get("speculate").and_then(|values| values.last());
+            if mode.is_some_and(|mode| {
+                ["ngram", "mtp"]
+                    .iter()
+                    .any(|other| mode.eq_ignore_ascii_case(other))
+            }) {
+                flags.remove("draft");
+            }
             flags.extend(overrides);
         }
         let for_models = flags::only::<ModelFlags>(flags.clone());

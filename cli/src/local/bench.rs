@@ -172,6 +172,9 @@ impl Benchmark {
             false => self.resources.devices.settings().map_err(UsageError),
         };
         let (file, folder) = match &self.synthetic {
+            Some(_) if speculation.mode != Speculate::Off => {
+                return Err(UsageError("-synthetic weights write no text to draft; name a model, or leave out -speculate and -draft".into()).into());
+            }
             Some(shape) => {
                 let wanted = check(shape.spec.context)?;
                 if wanted.require_gpu

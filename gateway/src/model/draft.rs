@@ -3,11 +3,11 @@
 use std::path::Path;
 
 use jitllm_container::ModelFile;
-use jitllm_planner::DeviceSettings;
+use jitllm_planner::{DeviceSettings, share_with_draft};
 use jitllm_proto::worker::{Load, Speculate};
 use jitllm_text::Tokenizer;
 
-use crate::settings::Speculation;
+use crate::settings::{ModelSettings, Speculation};
 
 /// A draft model pays only in small batches, so its steps and their buffers can be small.
 const MAX_BATCH: u32 = 32;
@@ -54,10 +54,14 @@ impl DraftInfo {
                  the draft and {ours:?} in the model; choose a smaller model of the same family"
             ));
         }
-        Ok(Some(Self {
+        Ok(Some(Self::of(&file)))
+    }
+
+    fn of(file: &ModelFile) -> Self {
+        Self {
             digest: file.digest().to_string(),
             context: file.spec().context,
-        }))
+        }
     }
 
     /// Fills in the draft's part of a model's load command.
@@ -73,12 +77,30 @@ impl DraftInfo {
             max_batch_tokens: Some(MAX_BATCH_TOKENS),
             kv_bytes: None,
             disk_cache: None,
+            fork_tokens: Vec::new(),
             maxmem_bytes: None,
             place: Some((&devices.for_draft()).into()),
             speculate: Speculate::Off.into(),
             ..load.clone()
         }));
     }
+}
+
+/// Refuses a draft model that could never be in memory together with its model.
+pub fn check_draft_room(
+    model: &ModelFile,
+    settings: &ModelSettings,
+    budget: u64,
+) -> Result<(), String> {
+    let path = settings.worker.speculation.draft_for(model.spec());
+    // A file that does not open is reported when its vocabulary is checked.
+    let Some(Ok(draft)) = path.map(ModelFile::open) else {
+        return Ok(());
+    };
+    let mut load = settings.load_command(model.spec());
+    DraftInfo::of(&draft).complete(&mut load, &settings.devices);
+    let own = load.draft.as_deref().unwrap_or(&load);
+    share_with_draft([(model, (&load).into()), (&draft, own.into())], budget).map(drop)
 }
 
 fn open(path: &Path) -> Result<(ModelFile, Tokenizer), String> {

@@ -1,15 +1,15 @@
 //! Reads what the gateway needs from a model's file: its shape, tokenizer and chat template.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fs::Metadata;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
 
 use jitllm_container::ModelFile;
-use jitllm_model::ModelSpec;
+use jitllm_model::{FORBIDDEN_LOGIT, ModelSpec};
 use jitllm_proto::worker::{Sampling, Vocabulary};
-use jitllm_text::{ChatTemplate, TemplateFile, Tokenizer, is_marker};
+use jitllm_text::{ChatTemplate, TemplateFile, Tokenizer, is_fork_marker, is_marker};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::config::ModelConfig;
@@ -31,6 +31,9 @@ pub struct ModelInfo {
     pub bytes_per_token: u64,
     pub tokenizer: Tokenizer,
     pub end_tokens: Vec<u32>,
+    /// They open a tool call or end reasoning.
+    pub fork_tokens: Vec<u32>,
+    suppressed_tokens: Vec<u32>,
     pub revision: Option<String>,
     pub template_hash: Option<String>,
     pub(super) longest_token_bytes: usize,
@@ -145,8 +148,12 @@ impl ModelInfo {
             longest_token_bytes: (0..tokenizer.vocab_size() as u32)
                 .map(|id| tokenizer.token_bytes(id).len())
                 .fold(1, usize::max),
+            fork_tokens: (0..tokenizer.vocab_size() as u32)
+                .filter(|id| is_fork_marker(tokenizer.token_bytes(*id)))
+                .collect(),
             tokenizer,
             end_tokens: text.end_tokens,
+            suppressed_tokens: text.suppressed_tokens,
             template,
             tool_template,
             sampling_defaults: text.sampling_defaults,
@@ -182,6 +189,15 @@ impl ModelInfo {
             self.id
         );
         Err(ApiError::new(ErrorCode::NoChatTemplate, message).with_param("messages"))
+    }
+
+    /// A request's own bias for a suppressed token stands.
+    pub fn biases(&self, asked: HashMap<u32, f32>) -> HashMap<u32, f32> {
+        let suppressed = self
+            .suppressed_tokens
+            .iter()
+            .map(|id| (*id, FORBIDDEN_LOGIT));
+        suppressed.chain(asked).collect()
     }
 
     pub fn default_repetition_penalty(&self) -> Option<f32> {

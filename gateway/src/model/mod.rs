@@ -8,7 +8,7 @@ mod change_log;
 pub mod commands;
 pub mod config;
 mod crash_policy;
-mod draft;
+pub mod draft;
 pub mod events;
 pub mod handle;
 pub mod info;

@@ -79,6 +79,7 @@ impl Worker {
         let mut load = Load {
             digest,
             end_tokens,
+            fork_tokens: model.fork_tokens.clone(),
             ..config.load_command(&model.spec)
         };
         if let Some(draft) = &model.draft {

@@ -7,6 +7,7 @@ use jitllm_paging::{Claim, WeightLayout};
 
 use super::directory::Directory;
 use crate::error::ApiError;
+use crate::model::draft::check_draft_room;
 use crate::settings::{ModelEntry, ModelSettings};
 
 struct Needs {
@@ -26,6 +27,8 @@ pub fn check_memory(directory: &Directory, others: &[String], budget: u64) -> Re
         let Ok(file) = ModelFile::open(&path) else {
             continue;
         };
+        check_draft_room(&file, &settings, budget)
+            .map_err(|why| ApiError::no_memory(format!("{id}: {why}")))?;
         let weight_layout = WeightLayout::of(&file);
         let reserved = settings.scratch_bytes(file.spec(), budget);
         let floor = weight_layout.floor(

@@ -36,6 +36,7 @@ fn random_request(rng: &mut Rng) -> Value {
         ),
         (20, json!({"repetition_penalty": 0.8})),
         (20, json!({"n": 3})),
+        (15, json!({"echo": true})),
         (20, json!({"stop": ["HH", "ee", "t "]})),
         (20, json!({"ignore_eos": false})),
         (25, with_schema(&json!({"stop": null}), schema)),
@@ -72,8 +73,9 @@ fn check(family: &str, seed: u64) {
     let hardships = [
         "-threads 2".to_owned(),
         format!("-kv-mem {pool} -max-batch-tokens 23"),
-        format!("-maxmem {least} -max-batch 3"),
+        format!("-maxmem {least} -max-batch 3 -kv-cache cache"),
     ];
+    let mut preemptions = 0.0;
     for drafter in drafters {
         for hardship in &hardships {
             let how = format!("-load tiny {drafter} {hardship}");
@@ -94,11 +96,13 @@ fn check(family: &str, seed: u64) {
             if drafter.contains("-draft-tokens") {
                 assert!(0.0 < accepted && accepted < drafted, "{how}: {stats}");
             }
+            preemptions += number(&stats["preemptions"]);
             if hardship == &hardships[0] {
                 survives_a_crash(&server, &plain);
             }
         }
     }
+    assert!(preemptions > 0.0);
 }
 
 fn survives_a_crash(server: &Server, plain: &Server) {

@@ -105,11 +105,12 @@ pub fn predict_placement(
     placer.report(&placer.best(0), 0)
 }
 
-/// Refuses a draft model that could never be in memory together with its model.
-pub fn check_draft_room(
+/// Divides the budget between a model and its draft model, so that neither can starve the other.
+/// Returns what each must leave alone: the other's claim, and its share of the room for KV.
+pub fn share_with_draft(
     models: [(&ModelFile, WorkerLimits); 2],
     budget: u64,
-) -> Result<(), String> {
+) -> Result<[u64; 2], String> {
     let claims = models.map(|(file, limits)| {
         let reserved = HostPlan::new(file.spec(), limits, budget).fixed_bytes;
         let room = budget.saturating_sub(reserved);
@@ -119,9 +120,16 @@ pub fn check_draft_room(
             reserved,
         }
     });
-    let needed = claimed_bytes(claims) + budget / HEADROOM_DIVISOR;
+    let claimed = claimed_bytes(claims);
+    let needed = claimed + budget / HEADROOM_DIVISOR;
     if needed <= budget {
-        return Ok(());
+        // Both then hold about the same number of tokens.
+        let weights = models.map(|(file, _)| kv_bytes_per_token(file.spec()).max(1));
+        let each_token = (budget - claimed) / (weights[0] + weights[1]);
+        let own = |index: usize| {
+            claims[index].floor + claims[index].reserved + each_token * weights[index]
+        };
+        return Ok([0, 1].map(|index| budget.saturating_sub(own(index))));
     }
     Err(format!(
         "the model and its -draft need {} together, and the budget is {}; raise -host-mem, lower \

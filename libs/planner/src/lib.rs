@@ -13,8 +13,8 @@ mod split;
 
 pub use cpu::cpu_scratch_bytes;
 pub use host::{
-    HostPlan, WorkerLimits, check_draft_room, checkpoint_backlog, chunk_tokens, disk_cache_backlog,
-    kv_bytes_per_token, predict_placement,
+    HostPlan, WorkerLimits, checkpoint_backlog, chunk_tokens, disk_cache_backlog,
+    kv_bytes_per_token, predict_placement, share_with_draft,
 };
 pub use placer::{DeviceFailure, DeviceMemory, Placer};
 pub use report::{DeviceLayers, PlacementReport};

@@ -38,6 +38,14 @@ impl DraftModel {
         }
     }
 
+    pub fn attempt(&mut self, work: impl FnOnce(&mut Engine) -> Result<(), Error>) {
+        if !self.has_failed
+            && let Err(error) = work(&mut self.engine)
+        {
+            self.give_up(&error.to_string());
+        }
+    }
+
     /// Gives a twin the tokens that it lacks.
     fn update_twin(&mut self, request: &Request) {
         let scheduler = &mut self.engine.scheduler;
@@ -66,9 +74,16 @@ impl DraftModel {
                 self.update_twin(draft.request);
             }
         }
+        let longest = drafts.iter().map(|draft| draft.request.tokens.len()).max();
+        let token_work = self
+            .engine
+            .scheduler
+            .limits
+            .token_work(longest.unwrap_or(0));
         while self.engine.scheduler.has_work() {
             let seconds = spare_seconds - began.elapsed().as_secs_f64();
-            let tokens = (seconds / self.engine.costs.prefill_token_seconds()) as usize;
+            let tokens =
+                (seconds / self.engine.costs.prefill_token_seconds() / token_work) as usize;
             self.engine.scheduler.limits.chunk_tokens =
                 tokens.max(MIN_CHUNK).min(self.chunk_tokens);
             self.engine.step()?;

@@ -1,12 +1,12 @@
 //! Sets up an engine's drafters, and brings them into its steps.
 
 use jitllm_container::ModelFile;
-use jitllm_planner::check_draft_room;
+
 use jitllm_proto::worker::{Load, Speculate};
 use tokio::runtime::Handle;
 
 use super::draft_model::DraftModel;
-use super::load::open_model;
+
 use super::{Engine, Reporter};
 use crate::Error;
 use crate::scheduler::StepPlan;
@@ -37,6 +37,7 @@ impl Engine {
         runtime: Handle,
         load: &Load,
         file: &ModelFile,
+        drafts_others_bytes: u64,
     ) -> Result<(), Error> {
         let mode = load.speculate();
         if mode == Speculate::Off || file.spec().pooling().is_some() {
@@ -57,10 +58,12 @@ impl Engine {
             self.drafting.head = Some(PredictionHead::new(step, row));
         }
         if let Some(draft) = &load.draft {
-            let draft_file = open_model(draft)?;
-            let both = [(file, load.into()), (&draft_file, (&**draft).into())];
-            check_draft_room(both, self.pager.budget).map_err(Error::Setting)?;
-            let (engine, _) = Self::load(runtime, (**draft).clone(), Reporter::none())?;
+            let (engine, _) = Self::load_beside(
+                runtime,
+                (**draft).clone(),
+                Reporter::none(),
+                drafts_others_bytes,
+            )?;
             self.drafting.model = Some(Box::new(DraftModel::new(engine)));
         }
         Ok(())
@@ -73,6 +76,13 @@ impl Engine {
 
     pub fn draft_engine(&mut self) -> Option<&mut Self> {
         self.drafting.model.as_mut().map(|model| &mut model.engine)
+    }
+
+    /// The model goes on if its draft model fails.
+    pub(super) fn on_draft(&mut self, work: impl FnOnce(&mut Self) -> Result<(), Error>) {
+        if let Some(model) = &mut self.drafting.model {
+            model.attempt(work);
+        }
     }
 
     /// Beside a prompt no row is free, and streams must stay smooth, so such a step has no drafts.

@@ -57,6 +57,13 @@ impl Engine {
             return Ok(());
         }
         let mut shortage = self.scheduler.shortage();
+        if let Some(speculator) = &self.drafting.speculator {
+            let for_drafts = self
+                .scheduler
+                .cache
+                .shortage_for_drafts(speculator.most_tokens());
+            shortage.wanted = shortage.wanted.max(for_drafts);
+        }
         // No model has to leave, and no request waits, for the sake of a draft.
         if self.is_drafter() {
             shortage.required = 0;

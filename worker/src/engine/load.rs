@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use jitllm_container::ModelFile;
 use jitllm_cpu::{Cpu, CpuSettings};
-use jitllm_planner::{HostPlan, PlacementReport, WorkerLimits};
+use jitllm_planner::{HostPlan, PlacementReport, WorkerLimits, share_with_draft};
 use jitllm_proto::worker::{Load, Ready};
 use jitllm_sys::units::size;
 use tokio::runtime::Handle;
@@ -24,6 +24,16 @@ use crate::step_cost::{StepCosts, position_work};
 
 impl Engine {
     pub fn load(runtime: Handle, load: Load, reporter: Reporter) -> Result<(Self, Ready), Error> {
+        Self::load_beside(runtime, load, reporter, 0)
+    }
+
+    /// `others_bytes` is the part of the budget that belongs to the model that this one drafts for.
+    pub(super) fn load_beside(
+        runtime: Handle,
+        load: Load,
+        reporter: Reporter,
+        others_bytes: u64,
+    ) -> Result<(Self, Ready), Error> {
         let file = open_model(&load)?;
         let spec = file.spec();
         let limits = WorkerLimits::from(&load);
@@ -32,6 +42,13 @@ impl Engine {
 
         let mut pager = PagerSession::connect(runtime.clone(), &load.pager)?;
         let plan = HostPlan::new(spec, limits, pager.budget);
+        let [others_bytes, drafts_others] = match &load.draft {
+            Some(draft) => {
+                let both = [(&file, limits), (&open_model(draft)?, (&**draft).into())];
+                share_with_draft(both, pager.budget).map_err(Error::Setting)?
+            }
+            None => [others_bytes, 0],
+        };
         let options = OpenOptions {
             maxmem_bytes: limits.maxmem_bytes,
             pin: limits.pin,
@@ -49,7 +66,7 @@ impl Engine {
         let selection = devices::select(device_settings);
 
         let layout = &plan.program.kv;
-        let most_blocks = plan.most_blocks(&file, floor_bytes, &selection);
+        let most_blocks = plan.most_blocks(&file, floor_bytes + others_bytes, &selection);
         let kv_bytes = (most_blocks * layout.whole_block().block_bytes()) as u64;
         if plan
             .stated_blocks()
@@ -79,6 +96,7 @@ impl Engine {
             whole_prompts: !spec.is_causal(),
             position_work: position_work(&plan.program),
             end_tokens: load.end_tokens.clone(),
+            fork_tokens: load.fork_tokens.clone(),
         };
         let mut ready = Ready {
             kv_tokens: layout.tokens_in(most_blocks, plan.batch.chunk_tokens) as u64,
@@ -109,7 +127,7 @@ impl Engine {
             reporter,
         };
         engine.place_first()?;
-        engine.start_drafting(runtime, &load, &file)?;
+        engine.start_drafting(runtime, &load, &file, drafts_others)?;
         ready.draft_session = engine.draft_engine().map(|draft| draft.pager.id);
         engine.runner.pages().end_loading();
         Ok((engine, ready))

@@ -114,7 +114,8 @@ impl Engine {
     /// On this engine, and then on its draft model.
     fn on_both(&mut self, work: fn(&mut Self) -> Result<(), Error>) -> Result<(), Error> {
         work(self)?;
-        self.draft_engine().map_or(Ok(()), work)
+        self.on_draft(work);
+        Ok(())
     }
 
     fn execute(&mut self, command: Command) -> Result<(), Error> {
@@ -138,9 +139,7 @@ impl Engine {
                 self.set_demand(self.scheduler.demand().max(evict_idle.into()));
                 let for_draft = settings.for_draft();
                 self.change_devices(settings)?;
-                if let Some(draft) = self.draft_engine() {
-                    draft.change_devices(for_draft)?;
-                }
+                self.on_draft(|draft| draft.change_devices(for_draft));
                 self.report_moved();
             }
             Command::Reconsider => {

@@ -69,12 +69,13 @@ impl Scheduler {
         (slots, &mut self.cache)
     }
 
-    /// `drafts` has one for each slot. A draft stops before an end token, whose row has no use.
+    /// `drafts` has one for each slot. A draft stops before an end token, whose row has no use,
+    /// and before a fork token, where a step has to end.
     pub fn set_drafts(&mut self, plan: &StepPlan, drafts: Vec<Vec<u32>>) {
         for (scheduled, mut draft) in plan.sequences.iter().zip(drafts) {
-            let end = draft
-                .iter()
-                .position(|token| self.limits.end_tokens.contains(token));
+            let end = draft.iter().position(|token| {
+                self.limits.end_tokens.contains(token) || self.limits.fork_tokens.contains(token)
+            });
             draft.truncate(end.unwrap_or(usize::MAX));
             self.running[scheduled.index].draft = draft;
         }

@@ -16,6 +16,8 @@ const PATIENCE: u32 = 100;
 #[derive(Default)]
 pub struct Rounds {
     next_try: Option<Instant>,
+    /// The last try gave no guess. A prediction head needs a step to start again.
+    is_retry: bool,
 }
 
 impl Rounds {
@@ -63,9 +65,12 @@ impl Rounds {
             )?;
             let seconds = drafter.round_seconds(growing.len());
             step.drafting_seconds += seconds;
+            let took = began.elapsed().max(Duration::from_secs_f64(seconds));
+            // Catching up with a prompt is no part of a round's cost, but it is of the gap.
+            step.most_seconds -= took.as_secs_f64() - seconds;
             if is_try {
-                let took = began.elapsed().max(Duration::from_secs_f64(seconds));
-                self.next_try = Some(began + PATIENCE * took);
+                self.is_retry = !self.is_retry && candidates[any].modelled.guesses.is_empty();
+                self.next_try = (!self.is_retry).then(|| began + PATIENCE * took);
             }
             growing.retain(|&index| {
                 let draft = &candidates[index].modelled;
