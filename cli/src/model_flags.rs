@@ -157,6 +157,12 @@ fn up_to(most: f32, text: &str) -> Result<f32, String> {
 }
 
 impl ModelFlags {
+    /// Refuses flags that contradict each other, without reading any file.
+    pub fn check_usage(&self) -> Result<(), String> {
+        self.devices.settings()?;
+        self.speculation.mode(Mode::Auto).map(drop)
+    }
+
     /// `folder` holds the models that flags may name.
     pub fn settings(self, folder: &Path) -> Result<ModelSettings, String> {
         let read = |path: PathBuf| {

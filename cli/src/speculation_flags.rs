@@ -33,32 +33,34 @@ pub struct SpeculationFlags {
 }
 
 impl SpeculationFlags {
-    /// `folder` is where a draft model's name is looked up. Naming one turns drafting on.
-    pub fn settings(&self, usual: Mode, folder: &Path) -> Result<Speculation, String> {
+    /// Naming a draft model or a length turns drafting on.
+    pub fn mode(&self, usual: Mode) -> Result<Speculate, String> {
         let is_asked_for = self.draft.is_some() || self.draft_tokens.is_some();
         let mode = self
             .speculate
             .unwrap_or(if is_asked_for { Mode::Auto } else { usual });
-        let mode = match (mode, &self.draft) {
+        match (mode, &self.draft) {
             (Mode::Draft, None) => {
-                return Err("-speculate is draft, but no model is named; add -draft MODEL".into());
+                Err("-speculate is draft, but no model is named; add -draft MODEL".into())
             }
             (Mode::Ngram | Mode::Mtp, Some(_)) => {
-                return Err(
-                    "-draft is set, but -speculate names another drafter; use auto or draft".into(),
-                );
+                Err("-draft is set, but -speculate names another drafter; use auto or draft".into())
             }
-            (Mode::Auto, _) => Speculate::Auto,
-            (Mode::Off, _) => Speculate::Off,
-            (Mode::Ngram, _) => Speculate::Ngram,
-            (Mode::Draft, _) => Speculate::Draft,
-            (Mode::Mtp, _) => Speculate::Mtp,
-        };
+            (Mode::Auto, _) => Ok(Speculate::Auto),
+            (Mode::Off, _) => Ok(Speculate::Off),
+            (Mode::Ngram, _) => Ok(Speculate::Ngram),
+            (Mode::Draft, _) => Ok(Speculate::Draft),
+            (Mode::Mtp, _) => Ok(Speculate::Mtp),
+        }
+    }
+
+    /// `folder` is where a draft model's name is looked up.
+    pub fn settings(&self, usual: Mode, folder: &Path) -> Result<Speculation, String> {
         let find = |name: &PathBuf| {
             model_files::resolve(name, folder).map_err(|why| format!("-draft: {why}"))
         };
         Ok(Speculation {
-            mode,
+            mode: self.mode(usual)?,
             draft: self.draft.as_ref().map(find).transpose()?,
             draft_tokens: self.draft_tokens,
         })

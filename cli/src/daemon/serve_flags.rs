@@ -80,7 +80,7 @@ fn listen_address(text: &str) -> Result<SocketAddr, String> {
 
 impl ServeFlags {
     pub fn check_usage(&self) -> Result<(), UsageError> {
-        self.model.devices.settings().map_err(UsageError)?;
+        self.model.check_usage().map_err(UsageError)?;
         if self.id.is_some() && self.load.len() + self.pull.len() != 1 {
             return Err(UsageError(
                 "-id names one model; give exactly one -load or -pull with it".into(),

@@ -80,7 +80,7 @@ fn a_warm_step_has_one_submission_and_one_read_back_for_each_device_and_allocate
         ("-devices vulkan:0", 1.0),
         ("-devices vulkan:0,vulkan:1 -gpu-layers 3", 2.0),
     ] {
-        let server = sandbox.serve(&format!("-load tiny {flags}"));
+        let server = sandbox.serve(&format!("-load tiny -speculate off {flags}"));
         let before = server.idle_stats();
         // Prompt chunks, joint steps, a KV block copied for its prefix, and sampling.
         server.burst(&[

@@ -157,7 +157,7 @@ fn a_running_sequence_takes_its_state_to_a_gpu_and_back() {
         let sandbox = sandbox_of(family, json!({}));
         let cpu = sandbox.serve("");
         let on_gpu = sandbox.with_adapters(1).env("JITLLM_GPU_FEATURES", "-f16");
-        let server = on_gpu.serve("-load tiny -devices vulkan:0 -gpu-layers 0");
+        let server = on_gpu.serve("-load tiny -devices vulkan:0 -gpu-layers 0 -speculate off");
         let body = greedy(tokens(1, 100), 1200);
         let call = server.send_until("moving", &body, "decode");
         server.cli("place -model tiny -gpu-layers 99").ok();

@@ -64,7 +64,7 @@ fn in_a_batch() {
             assert_eq!(bits(reply), *expected);
         }
         // With one rival, any joint step is a step of the request under test.
-        let server = subject.sandbox.serve("-no-prefix-cache");
+        let server = subject.sandbox.serve("-no-prefix-cache -speculate off");
         let _rival = server.send_until("rival", &endless(), "decode");
         subject.check(&server);
         assert!(number(&server.stats()["joint_steps"]) >= (2 * OUTPUT) as f64);
@@ -75,7 +75,8 @@ fn in_a_batch() {
 fn with_any_chunk_size() {
     for subject in Subject::all() {
         for chunk in [1, 3, 16, 33] {
-            let server = subject.sandbox.serve(&format!("-max-batch-tokens {chunk}"));
+            let flags = format!("-max-batch-tokens {chunk} -speculate off");
+            let server = subject.sandbox.serve(&flags);
             subject.check(&server);
             assert_eq!(
                 server.stats()["steps"],

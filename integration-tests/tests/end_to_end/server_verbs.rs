@@ -32,7 +32,7 @@ fn models_place_and_devices_show_what_is_loaded() {
 
 #[test]
 fn stats_count_the_work_and_can_be_watched() {
-    let server = Server::tiny("");
+    let server = Server::tiny("-speculate off");
     let watch = server.cli("stats -watch -json");
     wait_for(
         || watch.stdout(),

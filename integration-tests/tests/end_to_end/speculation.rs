@@ -45,8 +45,7 @@ fn replies_stats_and_metrics_count_drafts_and_every_token_has_a_gap() {
 
 #[test]
 fn a_reply_is_drafted_from_for_its_own_key_only() {
-    let server =
-        Server::tiny("-api-key one=secret-one,two=secret-two -speculate ngram -draft-tokens 8");
+    let server = Server::tiny("-api-key secret-one,secret-two -speculate ngram -draft-tokens 8");
     let accepted = |key: &str| {
         let header = format!("Authorization: Bearer {key}");
         let body = varied(1).to_string();
@@ -87,7 +86,7 @@ fn a_drafter_that_cannot_work_is_refused_by_name() {
         ("-speculate mtp", 1, &["no prediction head"]),
         ("-speculate draft", 2, &["add -draft"]),
         ("-speculate ngram -draft other", 2, &["another drafter"]),
-        ("-draft missing", 2, &["-draft", "missing"]),
+        ("-draft missing", 1, &["-draft", "missing"]),
         ("-draft-tokens 0", 2, &["draft-tokens"]),
     ] {
         sandbox

@@ -55,7 +55,9 @@ fn check(family: &str, seed: u64) {
     let draft = sandbox_of(family, json!({"rms_norm_eps": 0.01}));
     std::fs::copy(draft.path("models/tiny.jlm"), sandbox.path("draft.jlm")).unwrap();
     let mut rng = Rng::with_seed(seed);
-    let bodies: Vec<_> = (0..REQUESTS).map(|_| random_request(&mut rng)).collect();
+    let mut bodies: Vec<_> = (0..REQUESTS).map(|_| random_request(&mut rng)).collect();
+    // In the small pool they can all start, and only one can finish.
+    bodies.extend((5..8).map(|seed| with(&seeded(tokens(seed, 20), 380), json!({"top_k": 2}))));
     let plain = sandbox.serve("-speculate off -no-prefix-cache");
     let expected: Vec<_> = bodies.iter().map(|body| plain.generate(body)).collect();
     assert_eq!(plain.stats()["drafted_tokens"], 0);

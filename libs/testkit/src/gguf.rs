@@ -60,6 +60,7 @@ impl Gguf {
             set("attention.value_length", size(model.head_size));
         }
         if let Some((count, used)) = model.experts {
+            set("rope.freq_base", F32(1e4));
             set("expert_count", size(count));
             set("expert_used_count", size(used));
             set("embedding_scale", F32(EMBEDDING_MULTIPLIER));

@@ -283,6 +283,7 @@ fn an_unknown_pre_tokenizer_is_refused() {
     gguf.set("tokenizer.ggml.model", Text("gpt2".into()));
     gguf.set("tokenizer.ggml.merges", GgufValue::List(Vec::new()));
     gguf.set("tokenizer.ggml.pre", Text("novel".into()));
+    gguf.set("llama.rope.freq_base", F32(1e4));
     scratch.assert_refused(&scratch.gguf(&gguf), r#"pre-tokenizer "novel""#);
 }
 
