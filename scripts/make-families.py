@@ -226,7 +226,7 @@ FAMILIES = {
         "qwen3_5_text", {**DELTA, "num_hidden_layers": 4, "layer_types": ["linear_attention", "full_attention"] * 2, "mtp_num_hidden_layers": 1}, [], head={"layer_types": ["full_attention"]}
     ),
     "glm4-moe-mtp": Family("glm4_moe", {**SIGMOID, "head_dim": 20, "attention_bias": True, "use_qk_norm": True}, [], head=ALL_EXPERTS),
-    "deepseek-v3-mtp": Family("deepseek_v3", {**SIGMOID, **LATENT, "n_group": 1, "topk_group": 1}, [], head=ALL_EXPERTS),
+    "deepseek-v3-mtp": Family("deepseek_v3", {**SIGMOID, **LATENT, "n_group": 1, "topk_group": 1}, [], has_gguf=False, head=ALL_EXPERTS),
     "qwen3-embedding": Family("qwen3", {"head_dim": 20}, ["q_norm"], "lasttoken"),
     "bert": Family("bert", {}, ["token_type", "LayerNorm.bias", {"hidden_act": "silu"}], "mean_tokens", sizes=SIZES),
     "roberta": Family("roberta", {"max_position_embeddings": 514}, [{"pad_token_id": 0}], "cls_token", False, SIZES),

@@ -89,10 +89,7 @@ fn a_reply_says_that_its_layers_moved() {
     let call = server.send_until("moving", &greedy("One", 600), "decode");
     let frozen = Frozen::new(server.worker_pid());
     let place = server.cli("place -model tiny -gpu-layers 2");
-    wait_for(
-        || std::fs::exists(server.sandbox.path(".local/state/jitllm/models.json")).unwrap(),
-        |is_saved| *is_saved,
-    );
+    server.wait_for_saved_placement();
     drop(frozen);
     assert_contains(
         &place.ok(),

@@ -160,7 +160,12 @@ fn a_running_sequence_takes_its_state_to_a_gpu_and_back() {
         let server = on_gpu.serve("-load tiny -devices vulkan:0 -gpu-layers 0 -speculate off");
         let body = greedy(tokens(1, 100), 1200);
         let call = server.send_until("moving", &body, "decode");
-        server.cli("place -model tiny -gpu-layers 99").ok();
+        // A fast CPU would otherwise finish the reply first.
+        let frozen = Frozen::new(server.worker_pid());
+        let place = server.cli("place -model tiny -gpu-layers 99");
+        server.wait_for_saved_placement();
+        drop(frozen);
+        place.ok();
         server.cli("place -model tiny -gpu-layers 2").ok();
         let reply = call.reply().ok();
         assert_contains(string(&reply["jitllm"]["warnings"][0]), &["blocks moved"]);

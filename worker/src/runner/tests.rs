@@ -5,6 +5,7 @@ use std::fs;
 
 use jitllm_container::{Extent, ModelFile, WeightType, seeded};
 use jitllm_cpu::{Cpu, PageLease};
+use jitllm_gpu::FEATURES_VARIABLE;
 use jitllm_model::*;
 use jitllm_planner::Stage;
 
@@ -278,13 +279,12 @@ fn draft_scores(runner: &mut ModelRunner<Pages>, tokens: &[u32]) -> Vec<f32> {
 
 /// Runs the current test again in a process whose GPU has no f16 products, unless this is one.
 fn passed_without_f16() -> bool {
-    const VARIABLE: &str = "JITLLM_GPU_FEATURES";
-    if std::env::var_os(VARIABLE).is_some() {
+    if std::env::var_os(FEATURES_VARIABLE).is_some() {
         return false;
     }
     let output = std::process::Command::new(std::env::current_exe().unwrap())
         .args(["--exact", std::thread::current().name().unwrap()])
-        .env(VARIABLE, "-f16")
+        .env(FEATURES_VARIABLE, "-f16")
         .output()
         .unwrap();
     let report = String::from_utf8_lossy(&output.stdout);
@@ -307,7 +307,9 @@ fn prediction_heads_give_the_logits_of_transformers() {
         let all: Vec<f32> = serde_json::from_value(expected["draft_logprobs"].take()).unwrap();
         let expected: Vec<_> = all.iter().step_by(2).chain(all.last()).collect();
 
-        for source in [folder.path().to_owned(), folder.path().join("model.gguf")] {
+        // llama.cpp's converter leaves DeepSeek's head out.
+        let gguf = (family != "deepseek-v3-mtp").then(|| folder.path().join("model.gguf"));
+        for source in gguf.into_iter().chain([folder.path().to_owned()]) {
             let path = folder.path().join("tiny.jlm");
             jitllm_convert::convert(source.to_str().unwrap(), &path, None, &()).unwrap();
             let file = ModelFile::open(&path).unwrap();

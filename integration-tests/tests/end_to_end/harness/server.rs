@@ -57,6 +57,12 @@ impl Server {
         call
     }
 
+    /// Returns once the first `place` has been taken, which a frozen worker does not hold up.
+    pub fn wait_for_saved_placement(&self) {
+        let state = self.sandbox.path(".local/state/jitllm/models.json");
+        wait_for(|| state.exists(), |is_saved| *is_saved);
+    }
+
     /// Queues all `bodies`, in order, before the worker can start on any.
     pub fn burst(&self, bodies: &[Value]) -> Vec<Value> {
         let frozen = Frozen::new(self.worker_pid());
