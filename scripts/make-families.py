@@ -75,7 +75,9 @@ class Family:
     head: dict[str, Any] | None = None
 
 
-def longer(model_type: str, settings: dict[str, Any], breaks: list[dict[str, Any] | str], seed: int = 2) -> Family:
+def longer(
+    model_type: str, settings: dict[str, Any], breaks: list[dict[str, Any] | str], seed: int = 2
+) -> Family:
     settings = {"max_position_embeddings": 1024, **settings}
     return Family(model_type, settings, breaks, positions=MORE_POSITIONS, seed=seed)
 
@@ -106,7 +108,12 @@ DELTA = {
     "linear_key_head_dim": 11, "linear_value_head_dim": 19, "linear_conv_kernel_dim": 4,
 }  # fmt: skip
 DELTA_BREAKS: list[dict[str, Any] | str] = ["A_log", "dt_bias", rope("default", partial_rotary_factor=0.5)]
-SHARED = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 22, "shared_expert_intermediate_size": 26}
+SHARED = {
+    "num_experts": 5,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 22,
+    "shared_expert_intermediate_size": 26,
+}
 GEMMA4 = {
     "num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2, "head_dim": 10,
     "global_head_dim": 24, "sliding_window": WINDOW, "final_logit_softcapping": 4.0,
