@@ -70,7 +70,11 @@ fn check(family: &str, seed: u64) {
     if family.ends_with("mtp") {
         drafters.extend(["-speculate mtp -draft-tokens 3", "-speculate auto"]);
     }
-    let pool = sandbox.kv_bytes(448) + 4 * sandbox.info("tiny", "checkpoint_bytes");
+    let pool = match family {
+        // Six of its seven layers keep only a window, so a sequence needs far less.
+        "gemma3" => sandbox.kv_bytes(192),
+        _ => sandbox.kv_bytes(448) + 4 * sandbox.info("tiny", "checkpoint_bytes"),
+    };
     let least = sandbox.info("tiny", "least_bytes");
     let hardships = [
         "-threads 2".to_owned(),
