@@ -17,7 +17,7 @@ def test_the_page_shows_the_incident_and_takes_a_prompt():
         expect(page.locator("#verdict")).to_contain_text("prefix_cache_broken")
         expect(page.locator("#blocks")).to_contain_text("12 on cpu")
         expect(page.locator("#changes")).to_contain_text("chat template")
-        assert page.locator("#charts .change").count() >= page.locator("#charts svg[role=img]").count() == 5
+        assert page.locator("#charts .change").count() >= page.locator("#charts svg[role=img]").count() == 6
         assert page.locator("#requests .bar").count() == 20
 
         page.fill("#prompt", "Hello")
