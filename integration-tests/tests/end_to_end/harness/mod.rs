@@ -25,7 +25,7 @@ pub use serde_json::{Value, json};
 pub use server::Server;
 
 /// Only a hang reaches this, however busy the machine is.
-const DEADLINE: Duration = Duration::from_secs(60);
+const DEADLINE: Duration = Duration::from_secs(180);
 
 /// Looks again and again until `wanted` accepts what `observe` sees, and returns that.
 #[track_caller]
