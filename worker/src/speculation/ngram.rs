@@ -101,21 +101,29 @@ impl Ngrams {
         let replies = replies.map_or(&[][..], |(_, replies)| replies);
         let known = Match::longest(replies, tokens, own);
         let mut next: Vec<u32> = Vec::new();
-        if known.len > own.len {
-            let rest = replies[known.end..].iter().take(room);
-            next.extend(rest.take_while(|token| **token != BOUNDARY));
-        } else if own.len > 0 {
-            if own.len > 3 {
-                self.sources.insert(request.id, own.end);
-            }
+        if own.len > 0 {
             // A match that runs into the sequence's end is a loop.
             next.extend(tokens[own.end..].iter().cycle().take(room));
+        }
+        let mut len = own.len;
+        if known.len > own.len {
+            let rest = replies[known.end..].iter().take(room).copied();
+            let from_reply: Vec<_> = rest.take_while(|token| *token != BOUNDARY).collect();
+            if !from_reply.is_empty() {
+                len = known.len;
+            }
+            // A reply that ends soon after the match must not cut short a draft that it agrees with.
+            if !next.starts_with(&from_reply) {
+                next = from_reply;
+            }
+        } else if own.len > 3 {
+            self.sources.insert(request.id, own.end);
         }
         let guess = |(len, token)| Guess {
             token,
             evidence: Evidence::Repeat(len),
         };
-        (known.len..).zip(next).map(guess).collect()
+        (len..).zip(next).map(guess).collect()
     }
 }
 
@@ -213,6 +221,14 @@ mod tests {
                 expected
             );
         }
+    }
+
+    #[test]
+    fn a_loop_goes_on_past_the_end_of_an_earlier_reply() {
+        let mut ngrams = Ngrams::new(true);
+        ngrams.forget(&request(0, 1, "x", "ababababa"));
+        assert_eq!(guess(&mut ngrams, &request(1, 1, "y", "abab")), "ababab");
+        assert_eq!(guess(&mut ngrams, &request(2, 1, "y", "ababa")), "bababa");
     }
 
     #[test]
