@@ -1,5 +1,5 @@
-ARG BUILD_IMAGE=rust:1.95-bookworm
-ARG BASE_IMAGE=debian:bookworm-slim
+ARG BUILD_IMAGE=rust:1.95-trixie
+ARG BASE_IMAGE=debian:trixie-slim
 
 FROM ${BUILD_IMAGE} AS build
 COPY . /source

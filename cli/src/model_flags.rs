@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::Args;
-use jitllm_devices::Choice;
+use jitllm_devices::{Choice, CpuExperts};
 use jitllm_gateway::{DiskCache, ModelSettings, SamplingOptions, TextSettings, WorkerSettings};
 use jitllm_planner::DeviceSettings;
 use jitllm_sys::units::{parse_duration, parse_size};
@@ -99,7 +99,10 @@ pub struct DeviceFlags {
     /// The most blocks to put on GPUs, or all that fit
     #[arg(long, value_name = "N", default_value = "all", value_parser = gpu_layers)]
     gpu_layers: GpuLayers,
-    /// Fail, instead of running those blocks on the host
+    /// Blocks whose routed experts stay on the host: auto, all, none, or so many of the first
+    #[arg(long, value_name = "N", default_value = "auto")]
+    cpu_experts: CpuExperts,
+    /// Fail, instead of running more on the host than those flags ask for
     #[arg(long)]
     require_gpu: bool,
 }
@@ -109,6 +112,7 @@ impl DeviceFlags {
         let settings = DeviceSettings {
             devices: self.devices.clone(),
             gpu_layers: self.gpu_layers.0,
+            cpu_experts: self.cpu_experts,
             require_gpu: self.require_gpu,
         };
         settings.check().map(|()| settings)

@@ -14,8 +14,8 @@ services:
     build:
       context: ../..
       args:
-        BUILD_IMAGE: ${BUILD_IMAGE:-rust:1.95-bookworm}
-        BASE_IMAGE: ${BASE_IMAGE:-debian:bookworm-slim}
+        BUILD_IMAGE: ${BUILD_IMAGE:-rust:1.95-trixie}
+        BASE_IMAGE: ${BASE_IMAGE:-debian:trixie-slim}
     command: [pager, -socket, /run/jitllm/pager.sock]
     environment:
       JITLLM_HOST_MEM: ${JITLLM_HOST_MEM:-}

@@ -17,6 +17,7 @@ pub fn layer_split(placement: &LayerPlacement) -> LayerSplit {
     LayerSplit {
         device_layers: devices.iter().map(|device| device.layers).sum(),
         host_layers: placement.host_layers as usize,
+        host_expert_layers: placement.host_expert_layers as usize,
         placement_note: placement.note.clone(),
         devices,
     }

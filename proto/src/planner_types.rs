@@ -28,6 +28,7 @@ impl From<&DeviceSettings> for Place {
         Self {
             devices: settings.devices.to_string(),
             gpu_layers: settings.gpu_layers,
+            cpu_experts: settings.cpu_experts.to_string(),
             require_gpu: settings.require_gpu,
         }
     }
@@ -40,6 +41,7 @@ impl TryFrom<Place> for DeviceSettings {
         Ok(Self {
             devices: place.devices.parse()?,
             gpu_layers: place.gpu_layers,
+            cpu_experts: place.cpu_experts.parse()?,
             require_gpu: place.require_gpu,
         })
     }
@@ -81,6 +83,7 @@ impl From<PlacementReport> for LayerPlacement {
         });
         Self {
             host_layers: report.host_layers as u32,
+            host_expert_layers: report.host_expert_layers as u32,
             devices: devices.collect(),
             note: report.note,
             is_short: report.is_short,

@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 
 use jitllm_container::ModelFile;
 use jitllm_cpu::{Cpu, CpuSettings};
-use jitllm_gpu::GpuBackend;
+use jitllm_devices::KernelChecks;
+use jitllm_gpu::{GpuBackend, Purpose};
 use jitllm_model::{
     BLOCK_TOKENS, Batch, BatchLimits, BlockTable, KvGroup, ModelSpec, Output, Program,
     SampleRequest, SamplingParams,
@@ -27,6 +28,7 @@ pub struct Setup {
     pub devices: DeviceSettings,
     pub streams: usize,
     pub context: usize,
+    pub purpose: Purpose,
 }
 
 pub struct Timing {
@@ -117,6 +119,7 @@ impl Bench {
             kv_blocks,
         );
         let mut runner = ModelRunner::new(program, file.tensors(), frames, limits, settings)?;
+        runner.purpose = setup.purpose;
         let placement = place(&mut runner, &mut pager, placer, kv_blocks)?;
         let on_host = (kv_blocks * runner.cpu.block_bytes()) as u64;
         if !pager.resize(&mut kv_bytes, on_host)? {
@@ -159,6 +162,12 @@ impl Bench {
             }
         }
         Ok(totals)
+    }
+
+    /// By the name of each device in use.
+    pub fn kernel_checks(&self) -> impl Iterator<Item = (String, &KernelChecks)> {
+        let gpus = self.runner.gpus.iter();
+        gpus.map(|gpu| (gpu.adapter().id(), &gpu.checks))
     }
 
     pub fn cpu_tier(&self) -> &'static str {

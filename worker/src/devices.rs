@@ -63,7 +63,7 @@ impl DeviceManager {
         self.query(pager)?;
         loop {
             let mut best = self.placer.best(needed_blocks);
-            let gains_nothing = !self.has_new_settings && best.gpu_layers() <= current.gpu_layers();
+            let gains_nothing = !self.has_new_settings && !self.placer.is_faster(&best, current);
             let is_as_good = best.stages == current.stages || gains_nothing;
             let holds_kv = current.stages.is_empty() || needed_blocks <= current.kv_blocks;
             if is_as_good && holds_kv && self.placer.fits(current) {
@@ -120,6 +120,7 @@ impl DeviceManager {
             bytes,
             grown_bytes,
             host_layers: self.placer.host_layers(placement),
+            host_expert_layers: placement.host_expert_layers(),
             would_use_more: self.placer.may_gain(placement),
             is_required: self.placer.selection.settings.require_gpu,
         })

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use jitllm_model::{FORBIDDEN_LOGIT, LogitsProcessor};
+use jitllm_model::{LogitEdit, LogitsProcessor};
 use llguidance::toktrie::SimpleVob;
 
 use crate::cache::common_prefix;
@@ -219,7 +219,7 @@ impl LogitsTracker {
 }
 
 impl LogitsProcessor for Adjustments {
-    fn apply(&self, position: usize, logits: &mut [f32]) {
+    fn edits(&self, position: usize, each: &mut dyn FnMut(LogitEdit)) {
         let guessed = &self.ahead[..position - self.position];
         let Penalties {
             presence,
@@ -227,40 +227,29 @@ impl LogitsProcessor for Adjustments {
             repetition,
         } = self.penalties;
         for (id, token) in &self.tokens {
-            let Some(logit) = logits.get_mut(*id as usize) else {
-                continue;
-            };
             let times = token.times_generated as usize
                 + guessed.iter().filter(|guess| *guess == id).count();
             let is_generated = times > 0;
-            if token.is_in_prompt || is_generated {
-                *logit = if *logit > 0.0 {
-                    *logit / repetition
-                } else {
-                    *logit * repetition
-                };
-            }
+            let is_repeated = token.is_in_prompt || is_generated;
             let presence = if is_generated { presence } else { 0.0 };
-            *logit += token.bias - presence - frequency * times as f32;
+            each(LogitEdit {
+                id: *id,
+                repetition: if is_repeated { repetition } else { 1.0 },
+                shift: token.bias - presence - frequency * times as f32,
+            });
         }
-        let Some(allowed) = self.allowed.get(guessed.len()) else {
-            return;
-        };
-        let words = allowed.as_slice().iter().chain(std::iter::repeat(&0));
-        for (logits, word) in logits.chunks_mut(32).zip(words) {
-            for (bit, logit) in logits.iter_mut().enumerate() {
-                *logit = if word >> bit & 1 == 1 {
-                    *logit
-                } else {
-                    FORBIDDEN_LOGIT
-                };
-            }
-        }
+    }
+
+    fn allowed(&self, position: usize) -> Option<&[u32]> {
+        let mask = self.allowed.get(position - self.position);
+        mask.map(SimpleVob::as_slice)
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use jitllm_model::FORBIDDEN_LOGIT;
+
     use super::*;
     use crate::grammar::Compiler;
 

@@ -4,7 +4,7 @@ use clap::Args;
 use jitllm_api::{
     ModelName, NumberOrText, Placement, PlacementRequest, Placements, Prediction, UnloadedBudget,
 };
-use jitllm_devices::Choice;
+use jitllm_devices::{Choice, CpuExperts};
 use jitllm_sys::units::size;
 
 use super::connection::Connection;
@@ -28,6 +28,9 @@ pub struct Place {
     /// The most blocks to put on GPUs, or all that fit
     #[arg(long, value_name = "N", requires = "model", value_parser = gpu_layers)]
     gpu_layers: Option<GpuLayers>,
+    /// Blocks whose routed experts stay on the host: auto, all, none, or so many of the first
+    #[arg(long, value_name = "N", requires = "model")]
+    cpu_experts: Option<CpuExperts>,
     /// Divide host and GPU memory by recent demand, among the loaded models that have no -maxmem or
     /// pin
     #[arg(long)]
@@ -46,6 +49,7 @@ impl Place {
             maxmem,
             devices,
             gpu_layers,
+            cpu_experts,
             rebalance,
             dry_run,
             connection,
@@ -53,6 +57,7 @@ impl Place {
         let places: Placements = if maxmem.is_some()
             || devices.is_some()
             || gpu_layers.is_some()
+            || cpu_experts.is_some()
             || rebalance
             || dry_run
         {
@@ -62,6 +67,7 @@ impl Place {
                 devices,
                 gpu_layers: gpu_layers
                     .map(|GpuLayers(count)| number_or(count.map(u64::from), "all")),
+                cpu_experts: cpu_experts.map(|experts| NumberOrText::Text(experts.to_string())),
                 rebalance,
                 dry_run,
             };

@@ -58,6 +58,10 @@ pub fn print_devices(split: &LayerSplit) {
         let bytes = size(device.bytes);
         output::line(format_args!("  {id} {layers} block(s) in {bytes}   {name}"));
     }
+    if split.host_expert_layers > 0 {
+        let count = split.host_expert_layers;
+        output::line(format_args!("  cpu      the experts of {count} block(s)"));
+    }
     if let Some(note) = &split.placement_note {
         output::line(format_args!("  note     {note}"));
     }

@@ -20,11 +20,13 @@ const LIST_KEYS: [&str; 7] = [
 ];
 
 /// Keys that people are likely to guess, and the keys that they mean.
-const COMMON_MISTAKES: [(&str, &str); 10] = [
+const COMMON_MISTAKES: [(&str, &str); 12] = [
     ("model-draft", "draft"),
     ("draft-max", "draft-tokens"),
     ("device", "devices"),
     ("n-gpu-layers", "gpu-layers"),
+    ("cpu-moe", "cpu-experts"),
+    ("n-cpu-moe", "cpu-experts"),
     ("template", "chat-template"),
     ("context", "max-seq"),
     ("budget", "maxmem"),

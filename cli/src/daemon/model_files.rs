@@ -3,15 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use jitllm_container::ModelFile;
-
-fn xdg_folder(variable: &str, under_home: &str) -> PathBuf {
-    let named = std::env::var_os(variable)
-        .map(PathBuf::from)
-        .filter(|folder| folder.is_absolute());
-    named
-        .unwrap_or_else(|| std::env::home_dir().unwrap_or_default().join(under_home))
-        .join("jitllm")
-}
+use jitllm_sys::host::xdg_folder;
 
 pub fn default_models_folder() -> PathBuf {
     xdg_folder("XDG_DATA_HOME", ".local/share").join("models")

@@ -107,10 +107,18 @@ impl Worker {
 pub struct Probe {
     #[arg(long)]
     measure: bool,
+    /// Print the checks of this adapter's kernels instead
+    #[arg(long)]
+    check: Option<usize>,
 }
 
 impl Probe {
     pub fn run(self) -> anyhow::Result<()> {
+        if let Some(adapter) = self.check {
+            let checks = jitllm_gpu::check_kernels(adapter).map_err(|error| error.to_string());
+            crate::output::line(serde_json::to_string(&checks)?);
+            return Ok(());
+        }
         let mut adapters = jitllm_gpu::adapters();
         for adapter in adapters.iter_mut().filter(|_| self.measure) {
             adapter.read_bytes_per_second = jitllm_gpu::read_bandwidth(adapter.index).ok();

@@ -1,19 +1,22 @@
 //! The `bench` verb, which measures prefill and decode speed.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
 use jitllm_api::LayerSplit;
 use jitllm_container::ModelFile;
-use jitllm_devices::{Adapter, Kind, Survey};
+use jitllm_devices::{Adapter, KernelChecks, Kind, Survey};
 use jitllm_gateway::Speculate;
+use jitllm_gpu::Purpose;
 use jitllm_worker::Error;
 use jitllm_worker::bench::{Bench, Timing};
 use serde::Serialize;
 use serde_json::{Map, Value};
 
 use super::Resources;
+use super::bench_report::Report;
 use super::private_server::PrivateServer;
 use super::speculative_bench::{SpeculativeRate, SpeculativeTest};
 use super::synthetic::Shape;
@@ -22,9 +25,11 @@ use crate::daemon::model_files::default_models_folder;
 use crate::output;
 use crate::speculation_flags::{Mode, SpeculationFlags, flattery};
 
+const DEFAULT_REPORT: &str = "jitllm-report.json";
+
 #[derive(Args)]
 pub struct Benchmark {
-    #[arg(value_name = "MODEL.jlm", required_unless_present = "synthetic")]
+    #[arg(value_name = "MODEL.jlm", required_unless_present_any = ["synthetic", "report"])]
     model: Option<PathBuf>,
     /// Measure seeded weights instead: 1b, 8b, hybrid, moe or latent, and a weight type, as in 8b-q4_k
     #[arg(long, value_name = "SHAPE", conflicts_with = "model")]
@@ -48,6 +53,9 @@ pub struct Benchmark {
     resources: Resources,
     #[command(flatten)]
     speculation: SpeculationFlags,
+    /// Write the machine, its GPUs' kernel checks and all times to a file, for a bug report
+    #[arg(long, value_name = "FILE", num_args = 0..=1, default_missing_value = DEFAULT_REPORT)]
+    report: Option<PathBuf>,
     #[arg(long)]
     json: bool,
 }
@@ -63,6 +71,8 @@ struct Results {
     layers: LayerSplit,
     /// Those that have layers, with their measured bandwidth.
     adapters: Vec<Adapter>,
+    /// By device.
+    gpu_kernels: BTreeMap<String, KernelChecks>,
     prefill: Option<Rate>,
     decode: Option<Rate>,
     /// The same test with -speculate.
@@ -153,7 +163,27 @@ impl Rate {
 }
 
 impl Benchmark {
-    pub fn run(self) -> anyhow::Result<()> {
+    pub fn run(mut self) -> anyhow::Result<()> {
+        // In `bench -report chat.jlm`, the name is the model's.
+        if self.model.is_none() && self.synthetic.is_none() {
+            let named = self.report.replace(DEFAULT_REPORT.into());
+            let model = named.filter(|path| path.extension() == Some("jlm".as_ref()));
+            let missing = || {
+                UsageError(
+                    "there is nothing to measure; name a model, or add -synthetic 1b-q4_k".into(),
+                )
+            };
+            self.model = Some(model.ok_or_else(missing)?);
+        }
+        let report = self.report.as_deref().map(Report::prepare).transpose()?;
+        let results = self.results();
+        if let Some(report) = report {
+            report.write(&results)?;
+        }
+        output::report(self.json, &results?, |results| self.print(results))
+    }
+
+    fn results(&self) -> anyhow::Result<Results> {
         let context = self.depth + self.p.max(self.n);
         if context == self.depth {
             return Err(UsageError(
@@ -210,13 +240,13 @@ impl Benchmark {
                 prefix_cache: false,
             })?);
         }
-        let mut results = self
-            .resources
-            .with_bench(&file, self.streams, context, |bench| {
-                // The pager has the file open, so that even a killed run leaves nothing behind.
-                drop(folder);
-                self.measure(bench, &file)
-            })?;
+        let mut results =
+            self.resources
+                .with_bench(&file, self.streams, context, Purpose::Timing, |bench| {
+                    // The pager has the file open, so that even a killed run leaves nothing behind.
+                    drop(folder);
+                    self.measure(bench, &file)
+                })?;
         self.compare_with_bandwidth(&mut results, &file);
         if let Some(warning) = speculative_decode
             .as_ref()
@@ -225,7 +255,7 @@ impl Benchmark {
             output::note(format_args!("warning: {warning}"));
         }
         results.speculative_decode = speculative_decode;
-        output::report(self.json, &results, |results| self.print(results))
+        Ok(results)
     }
 
     fn measure(&self, bench: &mut Bench, file: &ModelFile) -> Result<Results, Error> {
@@ -264,6 +294,10 @@ impl Benchmark {
             bytes_per_token: file.bytes_per_token(),
             layers: jitllm_gateway::to_api::layer_split(&bench.placement.clone().into()),
             adapters: Vec::new(),
+            gpu_kernels: bench
+                .kernel_checks()
+                .map(|(device, checks)| (device, checks.clone()))
+                .collect(),
             prefill,
             decode,
             bandwidth_share: None,
@@ -302,7 +336,7 @@ impl Benchmark {
             });
         let least_step = seconds
             .sum::<Option<f64>>()
-            .filter(|least| *least > 0.0 && layers.host_layers == 0);
+            .filter(|least| *least > 0.0 && layers.host_layers + layers.host_expert_layers == 0);
         results.bandwidth_share = decode
             .as_ref()
             .zip(least_step)
@@ -328,6 +362,13 @@ impl Benchmark {
                 adapter.id(),
                 super::hardware::describe_adapter(adapter)
             ));
+            if let Some(checks) = results.gpu_kernels.get(&adapter.id()) {
+                let chosen = checks.chosen.iter();
+                let names: Vec<_> = chosen
+                    .map(|(kernel, variant)| format!("{kernel}:{variant}"))
+                    .collect();
+                output::line(format_args!("  variants {}", names.join(", ")));
+            }
         }
         results
             .prefill

@@ -1,5 +1,6 @@
 //! The `doctor` verb, which checks this machine and a model for problems.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{anyhow, bail};
@@ -7,7 +8,7 @@ use clap::Args;
 use jitllm_api::LayerSplit;
 use jitllm_container::ModelFile;
 use jitllm_cpu::{Cpu, TIER_VARIABLE};
-use jitllm_devices::Survey;
+use jitllm_devices::{KernelChecks, Survey};
 use jitllm_gateway::{ModelSettings, to_api};
 use jitllm_paging::WeightLayout;
 use jitllm_planner::{DeviceMemory, DeviceSelection, predict_placement};
@@ -91,6 +92,7 @@ impl Doctor {
         };
         let survey = Survey::take(false);
         problems.extend(check_devices(&settings, &survey));
+        let kernels = check_kernels(&settings, &survey, &mut problems);
         let check = |path: &PathBuf| match check_file(path, &mut problems) {
             Ok(file) => Some(check_fit(&file, &settings, &survey, budget, &mut problems)),
             Err(problem) => {
@@ -115,7 +117,7 @@ impl Doctor {
         let runtime = host::container();
         let mut report = json!({
             "status": status, "host": describe_host(cpu.ok()), "memory": memory,
-            "devices": to_api::device_list(budget, survey, &[]).devices,
+            "devices": to_api::device_list(budget, survey, &[]).devices, "gpu_kernels": kernels,
             "container": {"detected": runtime.is_some(), "runtime": runtime, "memory_limit_bytes": memory.cgroup_limit_bytes},
             "model": fit, "problems": problems, "next": next,
         });
@@ -189,6 +191,40 @@ fn check_devices(settings: &ModelSettings, survey: &Survey) -> Option<Problem> {
     Some(Problem::new(gpu_severity(settings), "gpu_unusable", why))
 }
 
+/// Of each GPU that a model would use, by its name.
+fn check_kernels(
+    settings: &ModelSettings,
+    survey: &Survey,
+    problems: &mut Vec<Problem>,
+) -> BTreeMap<String, KernelChecks> {
+    let selection = DeviceSelection::new(settings.devices.clone(), || survey.clone());
+    let mut all = BTreeMap::new();
+    for candidate in selection.candidates() {
+        let device = candidate.adapter.id();
+        let _spinner = output::spinner("checking GPU kernels");
+        let checks = KernelChecks::of(candidate.adapter.index);
+        match checks
+            .as_ref()
+            .map_or_else(|why| Some(why.clone()), KernelChecks::failure)
+        {
+            Some(why) => {
+                let text = format!(
+                    "{device} fails its check: {why}; update its driver, or use -devices cpu"
+                );
+                problems.push(Problem::new(gpu_severity(settings), "gpu_unusable", text));
+            }
+            None => {
+                let warnings = checks.iter().flat_map(|checks| checks.warnings(&device));
+                problems.extend(
+                    warnings.map(|text| Problem::new("warning", "gpu_kernel_dropped", text)),
+                );
+            }
+        }
+        all.extend(checks.map(|checks| (device, checks)));
+    }
+    all
+}
+
 fn check_placement(
     file: &ModelFile,
     settings: &ModelSettings,
@@ -208,11 +244,13 @@ fn check_placement(
     let limits = settings.worker_limits(file.spec());
     let placement = predict_placement(file, limits, budget, selection, &memory);
     if placement.is_short && !memory.is_empty() {
-        let text = format!(
-            "{} block(s) would run on the host, as {}",
-            placement.host_layers,
-            placement.note.as_deref().unwrap_or_default()
-        );
+        let part = match (placement.host_layers, placement.host_expert_layers) {
+            (layers, 0) => format!("{layers} block(s)"),
+            (0, experts) => format!("the experts of {experts} block(s)"),
+            (layers, experts) => format!("{layers} block(s) and the experts of {experts} more"),
+        };
+        let why = placement.note.as_deref().unwrap_or_default();
+        let text = format!("{part} would run on the host, as {why}");
         problems.push(Problem::new(gpu_severity(settings), "blocks_on_host", text));
     }
     Ok(to_api::layer_split(&placement.into()))
@@ -226,7 +264,8 @@ fn check_fit(
     problems: &mut Vec<Problem>,
 ) -> anyhow::Result<Fit> {
     let layers = check_placement(file, settings, survey, budget, problems)?;
-    let weight_layout = WeightLayout::of(file).with_host_layers(layers.host_layers as u32);
+    let weight_layout = WeightLayout::of(file)
+        .with_host_layers(layers.host_layers as u32, layers.host_expert_layers as u32);
     let scratch_bytes = settings.scratch_bytes(file.spec(), budget);
     let weight_bytes = weight_layout.host_bytes;
     let least_bytes = weight_layout.least_bytes();

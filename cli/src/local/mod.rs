@@ -1,6 +1,7 @@
 //! The `jitllm` program, whose verbs need no server.
 
 mod bench;
+mod bench_report;
 mod chat;
 pub mod convert;
 mod doctor;
@@ -22,6 +23,7 @@ use anyhow::anyhow;
 use clap::Parser;
 use jitllm_container::ModelFile;
 use jitllm_gateway::{PagerLink, PagerSource};
+use jitllm_gpu::Purpose;
 use jitllm_worker::bench::{Bench, Setup};
 
 use crate::Program;
@@ -130,6 +132,7 @@ impl Resources {
         file: &ModelFile,
         streams: usize,
         context: usize,
+        purpose: Purpose,
         work: impl FnOnce(&mut Bench) -> Result<T, jitllm_worker::Error>,
     ) -> anyhow::Result<T> {
         let devices = self.devices.settings().map_err(UsageError)?;
@@ -141,6 +144,7 @@ impl Resources {
             devices,
             streams,
             context,
+            purpose,
         };
         let result = Bench::open(runtime.handle().clone(), pager.address(), file, setup).and_then(
             |mut bench| {

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use anyhow::{anyhow, bail};
 use clap::Args;
 use jitllm_container::ModelFile;
+use jitllm_gpu::Purpose;
 use jitllm_text::{EncodeOptions, Tokenizer};
 use serde_json::json;
 
@@ -72,16 +73,18 @@ impl Perplexity {
                 "the text has token {token}, for which the model has no weights; use another text"
             );
         }
-        let scores = self.resources.with_bench(&model, 1, context, |bench| {
-            let bar = output::bar("scoring", chunks as u64, "{pos}/{len}");
-            let score = |chunk: &mut [u32]| {
-                chunk[0] = spec.bos.filter(|_| spec.add_bos).unwrap_or(chunk[0]);
-                bench.score(chunk, context / 2)
-            };
-            bar.wrap_iter(tokens.chunks_exact_mut(context).take(chunks))
-                .map(score)
-                .collect::<Result<Vec<_>, _>>()
-        })?;
+        let scores = self
+            .resources
+            .with_bench(&model, 1, context, Purpose::Answers, |bench| {
+                let bar = output::bar("scoring", chunks as u64, "{pos}/{len}");
+                let score = |chunk: &mut [u32]| {
+                    chunk[0] = spec.bos.filter(|_| spec.add_bos).unwrap_or(chunk[0]);
+                    bench.score(chunk, context / 2)
+                };
+                bar.wrap_iter(tokens.chunks_exact_mut(context).take(chunks))
+                    .map(score)
+                    .collect::<Result<Vec<_>, _>>()
+            })?;
         let scores: Vec<_> = scores.into_iter().flatten().map(f64::from).collect();
         let count = scores.len() as f64;
         let mean = scores.iter().sum::<f64>() / count;

@@ -58,6 +58,7 @@ impl ModelConfig {
                 "-gpu-layers",
                 or_default(settings.devices.gpu_layers.map(|limit| limit.to_string())),
             ),
+            ("-cpu-experts", settings.devices.cpu_experts.to_string()),
         ];
         let others = [
             (

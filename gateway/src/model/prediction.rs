@@ -1,7 +1,7 @@
 //! Predicts how fast a model would decode with some settings.
 
 use jitllm_api::Prediction;
-use jitllm_container::ModelFile;
+use jitllm_container::{Group, ModelFile};
 use jitllm_devices::{Choice, Survey};
 use jitllm_paging::WeightLayout;
 use jitllm_proto::worker::LayerPlacement;
@@ -19,6 +19,16 @@ fn layers_by_device(placement: &LayerPlacement) -> Vec<(&str, u32)> {
         .collect()
 }
 
+/// What a token reads of the experts that are on the host, though their layers are not.
+fn host_expert_bytes(file: &ModelFile, placement: &LayerPlacement) -> f64 {
+    let layers = placement.host_layers..placement.host_layers + placement.host_expert_layers;
+    let tensors = file.tensors().iter().filter(
+        |tensor| matches!(tensor.plan.group, Group::Expert { layer, .. } if layers.contains(&layer)),
+    );
+    let bytes: u64 = tensors.map(|tensor| tensor.bytes()).sum();
+    bytes as f64 * WeightLayout::of(file).routed_share()
+}
+
 /// Decoding is bound by memory, so a layer takes as long as its device needs to read it.
 async fn estimate_compute_seconds(
     file: &ModelFile,
@@ -31,11 +41,14 @@ async fn estimate_compute_seconds(
         survey_devices(true).await?.adapters
     };
     let layer_bytes = file.bytes_per_token() as f64 / file.spec().layers.len() as f64;
-    let mut seconds = 0.0;
+    let expert_bytes = host_expert_bytes(file, placement);
+    let device_layers = file.spec().layers.len() as f64 - f64::from(placement.host_layers);
+    let device_layer_bytes = layer_bytes - expert_bytes / device_layers.max(1.0);
+    let mut seconds = expert_bytes / host_bytes_per_second;
     for (id, layers) in layers_by_device(placement) {
         let adapter = adapters.iter().find(|adapter| adapter.id() == id);
         let rate = adapter.and_then(|adapter| adapter.read_bytes_per_second);
-        seconds += f64::from(layers) * layer_bytes / rate.unwrap_or(host_bytes_per_second);
+        seconds += f64::from(layers) * device_layer_bytes / rate.unwrap_or(host_bytes_per_second);
     }
     Ok(seconds + f64::from(placement.host_layers) * layer_bytes / host_bytes_per_second)
 }
@@ -54,11 +67,13 @@ pub async fn predict_speed(
     };
     let placement = config.plan_placement(&file, loaded, survey).await?;
 
-    let weight_layout = WeightLayout::of(&file).with_host_layers(placement.host_layers);
+    let weight_layout = WeightLayout::of(&file)
+        .with_host_layers(placement.host_layers, placement.host_expert_layers);
     let read_bytes_per_token =
         weight_layout.read_per_token(&weight_layout.plan(rates.budget_bytes));
-    let is_measured =
-        loaded.is_some() && layers_by_device(&placement) == layers_by_device(&snapshot.placement);
+    let is_measured = loaded.is_some()
+        && layers_by_device(&placement) == layers_by_device(&snapshot.placement)
+        && placement.host_expert_layers == snapshot.placement.host_expert_layers;
     let compute = if is_measured {
         snapshot.counters.token_compute_seconds
     } else {

@@ -6,7 +6,7 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::PathBuf;
 
-use jitllm_devices::Choice;
+use jitllm_devices::{Choice, CpuExperts};
 use jitllm_planner::DeviceSettings;
 use serde::{Deserialize, Serialize};
 
@@ -27,6 +27,8 @@ pub struct Overrides {
 pub struct DeviceChoice {
     pub devices: Choice,
     pub gpu_layers: Option<u32>,
+    #[serde(default, skip_serializing_if = "CpuExperts::is_auto")]
+    pub cpu_experts: CpuExperts,
 }
 
 impl From<&DeviceSettings> for DeviceChoice {
@@ -34,6 +36,7 @@ impl From<&DeviceSettings> for DeviceChoice {
         Self {
             devices: settings.devices.clone(),
             gpu_layers: settings.gpu_layers,
+            cpu_experts: settings.cpu_experts,
         }
     }
 }
@@ -50,6 +53,7 @@ impl DeviceOverride {
         DeviceSettings {
             devices: self.set.devices.clone(),
             gpu_layers: self.set.gpu_layers,
+            cpu_experts: self.set.cpu_experts,
             ..*settings
         }
     }

@@ -100,6 +100,14 @@ fn check(family: &str) {
         // Decoding has kernels of its own, and a small -max-seq chooses LongRoPE's other factors.
         let body = to("checkpoint", &greedy(&tokens[..250], 12));
         assert!(gpu.difference_from(&body, &server.generate(&body)) <= TOLERANCE);
+        if sandbox
+            .run("jitllm info -json models/checkpoint.jlm")
+            .json()["experts"]
+            .is_object()
+        {
+            let shared = on_gpu.serve("-devices vulkan:0 -require-gpu -cpu-experts all");
+            assert!(difference(&shared, "checkpoint", &expected) <= TOLERANCE);
+        }
         let early = scores(&sandbox.serve("-max-seq 64"), "checkpoint", &tokens[..63]);
         assert!(largest_difference(&early, &expected["early"]) <= TOLERANCE);
     }

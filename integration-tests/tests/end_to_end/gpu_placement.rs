@@ -7,18 +7,6 @@ fn sandbox() -> Sandbox {
     Sandbox::with(&model()).with_adapters(2)
 }
 
-fn token_ids(chunks: &[Value]) -> Vec<Value> {
-    chunks
-        .iter()
-        .flat_map(|chunk| {
-            chunk["choices"][0]["token_ids"]
-                .as_array()
-                .cloned()
-                .unwrap_or_default()
-        })
-        .collect()
-}
-
 #[test]
 fn a_stream_goes_on_with_its_kv_through_moves_each_way() {
     let sandbox = Sandbox::with(&TinyModel {
@@ -29,7 +17,6 @@ fn a_stream_goes_on_with_its_kv_through_moves_each_way() {
     let server = sandbox.serve("-load tiny -devices vulkan:0");
     let body = greedy(ids(1, 70), 200_000);
     let mut stream = server.send("moving", &streamed(&body)).reply();
-    let mut chunks = Vec::new();
     for (flags, expected) in [
         ("-devices vulkan:0 -gpu-layers 1", (1, 3)),
         ("-devices vulkan:1,vulkan:0", (4, 0)),
@@ -50,9 +37,7 @@ fn a_stream_goes_on_with_its_kv_through_moves_each_way() {
         );
     }
     let generated = number(&server.held("moving")["generated_tokens"]) as usize;
-    while token_ids(&chunks).len() < generated + 5 {
-        chunks.extend(stream.event());
-    }
+    let so_far = stream.completion_so_far(ids(1, 70), generated + 5);
     let stats = server.stats();
     assert!(
         stats["preemptions"] == 0 && stats["tokens_prefilled"] == 70,
@@ -61,15 +46,8 @@ fn a_stream_goes_on_with_its_kv_through_moves_each_way() {
     drop(stream);
 
     // Wrong KV would give other log-probabilities from the move on.
-    let logprobs = chunks
-        .iter()
-        .flat_map(|chunk| list(&chunk["choices"][0]["logprobs"]["token_logprobs"]).to_vec());
-    let choice = json!({
-        "prompt_token_ids": ids(1, 70), "token_ids": token_ids(&chunks),
-        "logprobs": {"token_logprobs": logprobs.collect::<Vec<_>>()},
-    });
     let on_cpu = server.sandbox.serve("-state other");
-    assert!(on_cpu.difference_from(&body, &json!({"choices": [choice]})) < 0.02);
+    assert!(on_cpu.difference_from(&body, &so_far) < 0.02);
     // Nothing that a device computed is reused on the CPU.
     let short = greedy(ids(1, 70), 10);
     assert_eq!(

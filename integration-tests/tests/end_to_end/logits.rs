@@ -102,7 +102,7 @@ fn processed_requests_give_the_same_bits_alone_batched_and_preempted() {
 }
 
 #[test]
-fn a_device_leaves_rows_with_processors_to_the_host() {
+fn a_device_samples_with_penalties_biases_and_grammars() {
     let sandbox = Sandbox::with(&tiny()).with_adapters(1);
     let bodies = bodies_with_processors();
     let on_cpu = sandbox.serve("");

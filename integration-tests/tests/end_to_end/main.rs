@@ -17,6 +17,8 @@ mod errors;
 mod families;
 mod family_bits;
 mod gpu;
+mod gpu_checks;
+mod gpu_experts;
 mod gpu_placement;
 mod harness;
 mod limits;

@@ -39,6 +39,9 @@ pub struct LayerSplit {
     pub device_layers: usize,
     #[serde(rename = "host_blocks")]
     pub host_layers: usize,
+    /// So many of the devices' first layers have their routed experts on the host.
+    #[serde(rename = "host_expert_blocks")]
+    pub host_expert_layers: usize,
     pub devices: Vec<DeviceShare>,
     /// This says why layers are not on a GPU, and what to do.
     pub placement_note: Option<String>,
@@ -67,6 +70,10 @@ impl LayerSplit {
         }
         for device in &self.devices {
             parts.push(format!("{} block(s) on {}", device.layers, device.id));
+        }
+        if self.host_expert_layers > 0 {
+            let count = self.host_expert_layers;
+            parts.push(format!("the experts of {count} block(s) on {host}"));
         }
         parts.join(", ")
     }

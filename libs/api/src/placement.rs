@@ -21,6 +21,10 @@ pub struct PlacementRequest {
     /// A count or `all`.
     #[schema(inline)]
     pub gpu_layers: Option<NumberOrText>,
+    /// A count, `auto`, `all` or `none`.
+    #[schema(inline)]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cpu_experts: Option<NumberOrText>,
     #[serde(default)]
     pub rebalance: bool,
     #[serde(default)]
@@ -72,6 +76,8 @@ pub struct UnloadedBudget {
     #[serde(default)]
     pub devices: String,
     pub gpu_layers: Option<u32>,
+    #[serde(default)]
+    pub cpu_experts: String,
 }
 
 /// A prediction is for one stream, while no other model is busy.

@@ -1,13 +1,12 @@
 //! The adapters of this machine, as a short-lived process found them.
 
 use std::fmt;
-use std::io::{self, Read};
 use std::path::Path;
-use std::process::Stdio;
-use std::sync::mpsc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+
+use crate::probe::probe;
 
 const PROBE_DEADLINE: Duration = Duration::from_secs(30);
 /// Left to the driver, the desktop and the allocator's rounding: this part of the memory, or
@@ -44,7 +43,7 @@ pub struct Adapter {
     pub free_bytes: Option<u64>,
     /// The largest buffer that a kernel can read.
     pub binding_bytes: u64,
-    /// Those of `subgroups`, `f16` and `int8` that kernels use.
+    /// Those of `subgroups`, `f16`, `int8` and `coop` that kernels may use.
     pub features: Vec<String>,
     /// Only if the probe was asked to measure it.
     pub read_bytes_per_second: Option<f64>,
@@ -94,10 +93,9 @@ impl Survey {
             .filter(|adapter| adapter.kind != Kind::Software || self.obstacle.is_none())
     }
 
-    /// Runs this program's `probe` verb, so that a driver can neither crash nor swell the caller.
-    /// It blocks.
+    /// It blocks, while another process asks the drivers.
     pub fn take(measure: bool) -> Self {
-        match probe(measure) {
+        match probe::<Vec<Adapter>>(measure.then_some("--measure").as_slice(), PROBE_DEADLINE) {
             Ok(adapters) => {
                 let has_gpu = adapters
                     .iter()
@@ -125,40 +123,4 @@ impl Survey {
             }
         }
     }
-}
-
-fn probe(measure: bool) -> io::Result<Vec<Adapter>> {
-    let mut command = jitllm_sys::process::tied_child();
-    command.arg("probe").args(measure.then_some("--measure"));
-    let mut child = command
-        .stdin(Stdio::null())
-        .stdout(Stdio::piped())
-        .stderr(Stdio::null())
-        .spawn()?;
-    let mut stdout = child.stdout.take();
-    let (sender, output) = mpsc::sync_channel(1);
-    std::thread::Builder::new().spawn(move || {
-        let mut text = String::new();
-        let _ = sender.send(
-            stdout
-                .as_mut()
-                .map(|stdout| stdout.read_to_string(&mut text))
-                .map(|_| text),
-        );
-    })?;
-    let Ok(text) = output.recv_timeout(PROBE_DEADLINE) else {
-        // A process that is stuck in a driver may not end even now, so it is not waited for.
-        let _ = child.kill();
-        return Err(io::Error::other(format!(
-            "it did not answer in {PROBE_DEADLINE:?}"
-        )));
-    };
-    let status = child.wait()?;
-    // Drivers may print too.
-    let found = text
-        .unwrap_or_default()
-        .lines()
-        .rev()
-        .find_map(|line| serde_json::from_str(line).ok());
-    found.ok_or_else(|| io::Error::other(format!("its probe ended with {status}")))
 }

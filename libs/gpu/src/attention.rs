@@ -10,6 +10,8 @@ use crate::cache_kernel::CacheKernel;
 use crate::kernel::{BoundKernel, Variables, float, variables};
 use crate::loader::{Loader, input_workgroups};
 use crate::pass::Pass;
+use crate::plan::Records;
+use crate::variants::{KernelKind, Variant};
 
 pub struct AttentionLayer {
     spec: AttentionSpec,
@@ -57,8 +59,24 @@ impl AttentionLayer {
         let merge = loader.bind("merge", merging.concat(), &own)?;
 
         let shared = [heads, rotation_variables(rotation)].concat();
-        let attend = TaskShape::of(&spec).rows.map(|rows| {
+        let device = loader.device;
+        let task_shape = TaskShape::of(&spec);
+        let coop_side = task_shape.coop_side(device.coop_side(KernelKind::Attention));
+        let [decode_rows, prompt_rows] = task_shape.rows(coop_side);
+        let kernels = [
+            (decode_rows, Variant::Plain),
+            (
+                prompt_rows,
+                coop_side.map_or(Variant::Plain, |_| Variant::Coop),
+            ),
+        ];
+        let attend = kernels.map(|(rows, variant)| {
+            let name = match variant {
+                Variant::Coop => "attend_coop",
+                _ => "attend",
+            };
             let own = variables![
+                is_planted = device.faults.is_planted(KernelKind::Attention, variant),
                 rows = rows,
                 chunk_lanes = shape
                     .value_size()
@@ -70,7 +88,7 @@ impl AttentionLayer {
                 bidirectional = spec.mask == Mask::Bidirectional,
                 attention_scale = float(spec.scale),
             ];
-            CacheKernel::new(loader, "attend", layer, [shared.clone(), own].concat())
+            CacheKernel::new(loader, name, layer, [shared.clone(), own].concat())
         });
         let stores = spec.kv_from.is_none();
         Ok(Self {
@@ -88,21 +106,22 @@ impl AttentionLayer {
         let tokens = pass.plan.tokens;
         if let Some(store) = &self.store {
             let vectors = spec.kv_heads * spec.kv_shape().head_size.div_ceil(VECTOR_VALUES);
-            store.record(pass, "rope_store", 0, [vectors.div_ceil(64), tokens]);
+            store.record(
+                pass,
+                "rope_store",
+                Records::default(),
+                [vectors.div_ceil(64), tokens],
+            );
         }
-        for (kernel, tasks) in self.attend.iter().zip(pass.plan.tasks_for(spec)) {
-            if tasks.count > 0 {
-                kernel.record(
-                    pass,
-                    "attention",
-                    tasks.first_word,
-                    [tasks.count, spec.kv_heads],
-                );
+        let tasks = pass.plan.tasks_for(spec).clone();
+        for (kernel, dispatches) in self.attend.iter().zip(tasks.dispatches) {
+            for records in dispatches {
+                kernel.record(pass, "attention", records, [records.count, spec.kv_heads]);
             }
         }
         let workgroups = [input_workgroups(spec.result_width(), 64), tokens];
         pass.recorder
-            .run("attention_merge", &self.merge, &[], workgroups);
+            .run("attention_merge", &self.merge, &[tasks.parts], workgroups);
     }
 }
 

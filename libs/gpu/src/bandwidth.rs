@@ -1,7 +1,5 @@
 //! Measures how fast a device reads its own memory, which is the limit of decoding.
 
-use std::time::{Duration, Instant};
-
 use crate::Error;
 use crate::device::Device;
 use crate::recorder::Recorder;
@@ -10,7 +8,7 @@ use crate::recorder::Recorder;
 const BUFFER_BYTES: u64 = 1 << 30;
 const GROUP_BYTES: usize = 16 * 256 * 16;
 /// A run must last this long for the submission not to count.
-const TELLING_TIME: Duration = Duration::from_millis(100);
+const TELLING_SECONDS: f64 = 0.1;
 
 /// Bytes a second that a kernel reads from the memory of the adapter with this index.
 pub fn read_bandwidth(index: usize) -> Result<f64, Error> {
@@ -22,18 +20,11 @@ pub fn read_bandwidth(index: usize) -> Result<f64, Error> {
     let weights = device.storage(groups * GROUP_BYTES)?;
     let out = device.storage(16)?;
     let kernel = device.bind("read", Vec::new(), &[("weights", &weights), ("out", &out)])?;
-    let time = |passes: usize| {
-        let mut encoder = device.encoder();
-        let began = Instant::now();
-        let mut recorder = Recorder::new(&mut encoder, None);
-        for _ in 0..passes {
-            recorder.run("read", &kernel, &[], [groups, 1]);
-        }
-        drop(recorder);
-        device.submit(encoder, &[]).map(|()| began.elapsed())
-    };
+    let mut recorder = Recorder::default();
+    recorder.run("read", &kernel, &[], [groups, 1]);
+    let time = |passes| recorder.time(&device, passes);
     time(1)?;
-    let passes = (TELLING_TIME.div_duration_f64(time(1)?).ceil() as usize).clamp(1, 1000);
+    let passes = ((TELLING_SECONDS / time(1)?).ceil() as usize).clamp(1, 150);
     let best = time(passes)?.min(time(passes)?).min(time(passes)?);
-    Ok((passes * groups * GROUP_BYTES) as f64 / best.as_secs_f64())
+    Ok((groups * GROUP_BYTES) as f64 / best)
 }

@@ -9,6 +9,7 @@ use crate::kernel::{BoundKernel, Variables, variables};
 use crate::kv_pool::KvPool;
 use crate::loader::Loader;
 use crate::pass::Pass;
+use crate::plan::Records;
 
 pub struct CacheKernel {
     name: &'static str,
@@ -48,20 +49,21 @@ impl CacheKernel {
         self.own.iter().map(|(_, buffer)| buffer)
     }
 
-    /// `records` is where the plan lists its tasks or its chunks.
+    /// `records` are its tasks or its chunks in the plan.
     pub fn record(
         &self,
         pass: &mut Pass,
         label: &'static str,
-        records: usize,
-        workgroups: [usize; 2],
+        records: Records,
+        [x, y]: [usize; 2],
     ) {
         let kernel = self
             .bound
             .as_ref()
             .expect("a pool, which a step has checked for");
         let [group, groups] = self.group;
+        let arguments = [group, groups, records.first_word];
         pass.recorder
-            .run(label, kernel, &[group, groups, records], workgroups);
+            .run_counted(label, kernel, &arguments, [x, y, 1], records.flop);
     }
 }

@@ -3,20 +3,24 @@
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use jitllm_devices::{Adapter, Kind};
+use jitllm_planner::gpu::FILLING_WORKGROUPS;
 use jitllm_sys::panics::contain;
 use wgpu::{Buffer, BufferUsages as Usage, MapMode};
 
 use crate::Error;
 use crate::adapter::{self, Features};
+use crate::faults::Faults;
+use crate::variants::{KernelKind, Variant, Variants};
+use crate::vulkan;
 
-/// For drills: `lose=N` destroys a device at its Nth step, and `memory=SIZE` fails allocations
-/// beyond that.
-pub const FAULT_VARIABLE: &str = "JITLLM_GPU_FAULT";
+/// For each submission.
 const DEADLINE: Duration = Duration::from_secs(60);
 const SOFTWARE_DEADLINE: Duration = Duration::from_secs(3600);
+/// A software driver has few cores to fill, and pays for each workgroup.
+const SOFTWARE_WORKGROUPS: usize = 16;
 /// Writes wait in host memory until they are submitted, so no more than this may pile up.
 const MAX_STAGED: u64 = 16 << 20;
 /// Anything larger gets an allocation of its own, so that freeing it returns the memory.
@@ -55,7 +59,13 @@ pub struct Device {
     pub queue: wgpu::Queue,
     pub adapter: Adapter,
     pub features: Features,
-    pub least_subgroup: u32,
+    /// They are set before any kernel is bound.
+    pub variants: Variants,
+    pub faults: Faults,
+    /// Work of fewer workgroups than this is split.
+    pub filling_workgroups: usize,
+    /// Starts the names of its pipelines, as a driver's tools show them.
+    pub label_prefix: &'static str,
     /// By template and variables.
     pub kernels: RefCell<HashMap<String, Kernel>>,
     /// The first error. wgpu reports them to a callback, and later ones only follow from it.
@@ -64,32 +74,26 @@ pub struct Device {
     staged: Cell<u64>,
     allocated: Cell<u64>,
     steps: Cell<u64>,
-    memory_fault: Option<u64>,
-    loss_fault: Option<u64>,
-}
-
-fn fault(name: &str) -> Option<u64> {
-    let faults = std::env::var(FAULT_VARIABLE).ok()?;
-    jitllm_sys::units::parse_size(
-        faults
-            .split(',')
-            .find_map(|fault| fault.strip_prefix(name))?,
-    )
-    .ok()
+    /// Submissions that nobody has waited for yet.
+    running: RefCell<Vec<wgpu::SubmissionIndex>>,
 }
 
 impl Device {
+    /// With the plain variants.
     pub fn open(index: usize) -> Result<Self, Error> {
-        let adapters = adapter::enumerate();
-        let found = adapters
-            .get(index)
-            .ok_or_else(|| Error::DeviceFailed("it has gone".into()))?;
-        let wanted = wgpu::Features::SUBGROUP
+        let found = &adapter::find(index)?;
+        let features = Features::of(found);
+        let mut wanted = wgpu::Features::SUBGROUP
             | wgpu::Features::SHADER_F16
             | wgpu::Features::TIMESTAMP_QUERY
             | wgpu::Features::TIMESTAMP_QUERY_INSIDE_PASSES;
+        wanted.set(
+            wgpu::Features::EXPERIMENTAL_COOPERATIVE_MATRIX,
+            features.coop_side.is_some(),
+        );
         let request = found.request_device(&wgpu::DeviceDescriptor {
             required_features: found.features() & wanted | wgpu::Features::IMMEDIATES,
+            experimental_features: vulkan::experimental_features(),
             required_limits: found.limits(),
             memory_hints: wgpu::MemoryHints::Manual {
                 suballocated_device_memory_block_size: SHARED_ALLOCATION_BYTES
@@ -123,12 +127,18 @@ impl Device {
             });
         });
 
+        let adapter = adapter::describe(index, found);
         Ok(Self {
-            adapter: adapter::describe(index, found),
-            features: Features::of(found),
-            least_subgroup: found.get_info().subgroup_min_size,
-            memory_fault: fault("memory="),
-            loss_fault: fault("lose="),
+            filling_workgroups: match adapter.kind {
+                Kind::Software => SOFTWARE_WORKGROUPS,
+                _ => FILLING_WORKGROUPS,
+            },
+            adapter,
+            features,
+            variants: Variants::PLAIN,
+            faults: Faults::asked(),
+            label_prefix: "",
+            running: RefCell::default(),
             raw,
             queue,
             kernels: RefCell::default(),
@@ -138,6 +148,12 @@ impl Device {
             allocated: Cell::new(0),
             steps: Cell::new(0),
         })
+    }
+
+    /// The side of the cooperative matrices that this kind of kernel uses, if it does.
+    pub fn coop_side(&self, kind: KernelKind) -> Option<usize> {
+        let is_used = self.variants.of(kind) == Variant::Coop;
+        self.features.coop_side.filter(|_| is_used)
     }
 
     pub fn check(&self) -> Result<(), Error> {
@@ -161,7 +177,7 @@ impl Device {
 
     pub fn count_step(&self) {
         self.steps.update(|steps| steps + 1);
-        if Some(self.steps.get()) == self.loss_fault {
+        if Some(self.steps.get()) == self.faults.lost_at_step {
             self.raw.destroy();
             let _ = contain(|| self.raw.poll(wgpu::PollType::Poll));
         }
@@ -170,7 +186,8 @@ impl Device {
     pub fn allocate(&self, bytes: usize, usage: Usage) -> Result<Buffer, Error> {
         let size = (bytes as u64).next_multiple_of(16).max(16);
         if self
-            .memory_fault
+            .faults
+            .memory_bytes
             .is_some_and(|most| self.allocated.get() + size > most)
         {
             return Err(self.fail(Error::OutOfMemory));
@@ -218,19 +235,36 @@ impl Device {
         self.raw.create_command_encoder(&Default::default())
     }
 
-    /// Waits until the commands have run, and so many bytes of each of `maps` are mapped.
-    pub fn submit(
-        &self,
-        encoder: wgpu::CommandEncoder,
-        maps: &[(&Buffer, usize)],
-    ) -> Result<(), Error> {
+    /// Starts the commands, and leaves the wait to the next [`Self::submit`].
+    pub fn start(&self, commands: wgpu::CommandBuffer) -> Result<(), Error> {
         self.check()?;
         self.counts.update(|counts| Counts {
             submissions: counts.submissions + 1,
             ..counts
         });
         self.staged.set(0);
-        self.queue.submit([encoder.finish()]);
+        let index = self.queue.submit([commands]);
+        let index = index.ok_or_else(|| self.fail(Error::DeviceFailed("it was lost".into())))?;
+        self.running.borrow_mut().push(index);
+        Ok(())
+    }
+
+    /// How long the commands take, without the host's time for recording them.
+    pub fn time(&self, encoder: wgpu::CommandEncoder) -> Result<Duration, Error> {
+        let commands = encoder.finish();
+        let began = Instant::now();
+        self.start(commands)?;
+        self.wait().map(|()| began.elapsed())
+    }
+
+    /// Waits until all commands have run, and so many bytes of each of `maps` are mapped.
+    pub fn submit(
+        &self,
+        encoder: wgpu::CommandEncoder,
+        maps: &[(&Buffer, usize)],
+    ) -> Result<(), Error> {
+        self.check()?;
+        self.start(encoder.finish())?;
         for (buffer, bytes) in maps {
             let mode = if buffer.usage().contains(Usage::MAP_READ) {
                 MapMode::Read
@@ -240,6 +274,15 @@ impl Device {
             // A failure shows when the range is asked for.
             buffer.map_async(mode, ..*bytes as u64, |_| {});
         }
+        self.wait()
+    }
+
+    fn wait(&self) -> Result<(), Error> {
+        let running = self.running.take();
+        running.into_iter().try_for_each(|one| self.wait_for(one))
+    }
+
+    fn wait_for(&self, submission: wgpu::SubmissionIndex) -> Result<(), Error> {
         let deadline = if self.adapter.kind == Kind::Software {
             SOFTWARE_DEADLINE
         } else {
@@ -248,7 +291,7 @@ impl Device {
         // wgpu panics if the device is lost during the wait.
         match contain(|| {
             self.raw.poll(wgpu::PollType::Wait {
-                submission_index: None,
+                submission_index: Some(submission),
                 timeout: Some(deadline),
             })
         }) {
@@ -279,6 +322,18 @@ impl Device {
         );
         buffer.unmap();
         Ok(result)
+    }
+
+    /// The first floats of a buffer. It allocates, and so is not for steps.
+    pub fn download(&self, buffer: &Buffer, count: usize) -> Result<Vec<f32>, Error> {
+        let bytes = 4 * count;
+        let readable = self.allocate(bytes, Usage::MAP_READ | Usage::COPY_DST)?;
+        let mut encoder = self.encoder();
+        encoder.copy_buffer_to_buffer(buffer, 0, &readable, 0, bytes as u64);
+        self.submit(encoder, &[(&readable, bytes)])?;
+        self.read(&readable, bytes, |bytes| {
+            bytemuck::cast_slice(bytes).to_vec()
+        })
     }
 
     /// Fills the start of a buffer that [`Self::submit`] has mapped, and unmaps it.

@@ -9,21 +9,20 @@ use crate::activate::ActivateKernel;
 use crate::kernel::{BoundKernel, float, variables};
 use crate::loader::Loader;
 use crate::pass::Pass;
-use crate::product::{Product, WIDTHS, Work};
+use crate::product::Product;
+use crate::work::Work;
 
 /// The experts' products have a row for each pair of a token and one of its experts.
 fn routed_work(pass: &Pass, experts: Experts) -> Work {
-    Work::new(
-        pass.plan.tokens * experts.used,
-        experts.count,
-        pass.forced_kernel,
-    )
+    let pairs = pass.plan.tokens * experts.used;
+    pass.tiling.work(pairs, experts.count)
 }
 
 pub struct RouteKernels {
     experts: Experts,
     choose: BoundKernel,
-    group: BoundKernel,
+    /// The host groups the tokens for its own experts.
+    group: Option<BoundKernel>,
     pub weights: Vec<Buffer>,
 }
 
@@ -55,7 +54,9 @@ impl RouteKernels {
             experts,
             choose,
             weights,
-            group: loader.bind("group", variables![experts = experts.count], &[])?,
+            group: (!loader.has_host_experts)
+                .then(|| loader.bind("group", variables![experts = experts.count], &[]))
+                .transpose()?,
         })
     }
 
@@ -63,12 +64,10 @@ impl RouteKernels {
         let work = routed_work(pass, self.experts);
         pass.recorder
             .run("route", &self.choose, &[], [pass.plan.tokens, 1]);
-        pass.recorder.run(
-            "route",
-            &self.group,
-            &[work.rows, WIDTHS[work.kernel], work.jobs],
-            [1, 1],
-        );
+        if let Some(group) = &self.group {
+            let arguments = [work.rows, work.job_rows, work.jobs];
+            pass.recorder.run("route", group, &arguments, [1, 1]);
+        }
     }
 }
 
@@ -109,6 +108,7 @@ impl ExpertSumKernel {
         let variables = variables![
             cols = loader.program.width,
             uses = op.residual.experts_used,
+            is_summed = loader.has_host_experts,
             has_side = op.has_side,
             experts_epsilon = epsilon(op.experts_norm),
             sum_epsilon = epsilon(op.norm),

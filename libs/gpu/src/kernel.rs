@@ -3,11 +3,13 @@
 //! A template declares each buffer as a line `var<storage, ACCESS> NAME: TYPE;`, and is given
 //! buffers by name.
 
+use jitllm_planner::gpu::TOKEN_WORDS;
 use minijinja::syntax::SyntaxConfig;
 use minijinja::{Environment, UndefinedBehavior, Value};
 use wgpu::Buffer;
 
 use crate::device::{Device, Kernel};
+use crate::variants::{KernelKind, Variant};
 use crate::{Error, vulkan};
 
 macro_rules! templates {
@@ -16,18 +18,21 @@ macro_rules! templates {
     };
 }
 
-const TEMPLATES: [(&str, &str); 27] = templates!(
+pub const TEMPLATES: [(&str, &str); 33] = templates!(
     "activate",
     "add_experts",
     "attend",
+    "attend_coop",
     "cache",
     "convolve",
+    "coop",
     "copy",
     "emit",
     "epilogue",
     "group",
     "heads",
     "matmul",
+    "matmul_coop",
     "matvec",
     "merge",
     "norm",
@@ -43,9 +48,12 @@ const TEMPLATES: [(&str, &str); 27] = templates!(
     "select",
     "state",
     "store",
+    "sum",
+    "task",
+    "tile",
     "weights"
 );
-pub const ARGUMENT_WORDS: usize = 8;
+pub const ARGUMENT_WORDS: usize = 9;
 
 pub type Variables = Vec<(&'static str, Value)>;
 
@@ -61,6 +69,7 @@ pub fn float(value: f32) -> String {
 }
 
 /// A kernel that is ready to be dispatched.
+#[derive(Clone)]
 pub struct BoundKernel {
     pub pipeline: wgpu::ComputePipeline,
     pub group: wgpu::BindGroup,
@@ -128,9 +137,14 @@ impl Device {
     }
 
     fn compile(&self, name: &str, mut variables: Variables) -> Result<Kernel, Error> {
+        let reduce = self.variants.of(KernelKind::Reduce);
         variables.extend(variables![
-            subgroups = self.features.subgroups,
-            least_subgroup = self.least_subgroup
+            subgroups = reduce == Variant::Subgroups,
+            is_reduce_planted = self.faults.is_planted(KernelKind::Reduce, reduce),
+            least_subgroup = self.features.least_subgroup,
+            most_subgroup = self.features.most_subgroup,
+            coop_side = self.features.coop_side,
+            token_words = TOKEN_WORDS,
         ]);
         let rendered = render(name, variables)
             .map_err(|error| Error::DeviceFailed(format!("the kernel {name}: {error}")))?;
@@ -161,7 +175,8 @@ impl Device {
             }
             source.extend([line, "\n"]);
         }
-        let label = Some(name);
+        let name = &format!("{}{name}", self.label_prefix);
+        let label = Some(name.as_str());
         let layout = self
             .raw
             .create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor {

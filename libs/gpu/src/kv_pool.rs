@@ -118,7 +118,7 @@ impl KvPool {
         }
     }
 
-    /// Brings these parts to their places in `out`, in one submission.
+    /// Brings these parts to their places in `out`.
     pub fn read(
         &mut self,
         device: &Device,
@@ -127,7 +127,9 @@ impl KvPool {
         out: &mut [u8],
     ) -> Result<(), Error> {
         let mut encoder = device.encoder();
-        self.record_copies(&mut Recorder::new(&mut encoder, None));
+        let mut recorder = Recorder::default();
+        self.record_copies(&mut recorder);
+        recorder.encode(device, &mut encoder, None)?;
         let mut total = 0;
         for part in parts {
             let (buffer, offset) = self.locate(part);
@@ -168,9 +170,9 @@ impl KvPool {
     ) -> Result<(), Error> {
         // A write takes effect before the next submission, and so would overtake these copies.
         if !self.copies.is_empty() {
-            let mut encoder = device.encoder();
-            self.record_copies(&mut Recorder::new(&mut encoder, None));
-            device.submit(encoder, &[])?;
+            let mut recorder = Recorder::default();
+            self.record_copies(&mut recorder);
+            recorder.submit(device)?;
         }
         for part in parts {
             let on_host = contents[part.bytes.clone()].as_chunks().0;

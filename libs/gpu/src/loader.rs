@@ -1,14 +1,16 @@
 //! What every op needs in order to upload its weights and bind its kernels.
 
 use jitllm_container::layout::RUN_LEN;
-use jitllm_container::{Extent, Tensor, WeightType};
-use jitllm_model::{Program, TensorId};
+use jitllm_container::{Extent, Tensor};
+use jitllm_model::{Group, Program, TensorId};
 use wgpu::Buffer;
 
 use crate::Error;
 use crate::buffers::Buffers;
 use crate::device::Device;
 use crate::kernel::{BoundKernel, Variables, variables};
+use crate::variants::{KernelKind, Variant};
+use crate::work::Width;
 
 /// Where a model's bytes come from.
 pub trait WeightReader {
@@ -30,9 +32,30 @@ pub struct Loader<'a> {
     pub weights: &'a dyn WeightReader,
     /// The floats that the plan has for each token.
     pub inputs_width: usize,
+    /// Products get a kernel for each of these.
+    pub widths: &'a [Width],
+    /// Whether routed experts stay on the host.
+    pub has_host_experts: bool,
 }
 
-impl Loader<'_> {
+impl<'a> Loader<'a> {
+    pub fn new(
+        device: &'a Device,
+        buffers: &'a Buffers,
+        program: &'a Program,
+        weights: &'a dyn WeightReader,
+    ) -> Self {
+        Self {
+            device,
+            buffers,
+            program,
+            weights,
+            inputs_width: program.buffer_widths().token_inputs,
+            widths: &Width::ALL,
+            has_host_experts: false,
+        }
+    }
+
     /// Binds a kernel to the step's buffers and to its `own`.
     pub fn bind(
         &self,
@@ -86,19 +109,22 @@ impl Loader<'_> {
         cols: usize,
         readers: impl Iterator<Item = TensorId>,
     ) -> Variables {
-        let form = |id| is_packed(self.device, self.weights.tensor(id).plan.ty);
-        let forms: Vec<_> = readers.map(form).collect();
+        let variants_of = |id| {
+            let plan = &self.weights.tensor(id).plan;
+            let is_on_host = self.has_host_experts && matches!(plan.group, Group::Expert { .. });
+            [KernelKind::Matvec, KernelKind::Matmul].map(|kind| match is_on_host {
+                true => Variant::Plain,
+                false => self.device.variants.for_weights(kind, plan.ty),
+            })
+        };
+        let used: Vec<_> = readers.flat_map(variants_of).collect();
         variables![
             cols = cols,
-            packed = forms.contains(&true),
-            floats = forms.contains(&false)
+            floats = used.contains(&Variant::Plain),
+            halves = used.contains(&Variant::F16) || used.contains(&Variant::Coop),
+            packed = used.contains(&Variant::Int8),
         ]
     }
-}
-
-/// Whether weights of this type are multiplied with activations that are rounded to bytes.
-pub fn is_packed(device: &Device, ty: WeightType) -> bool {
-    device.features.int8 && ty.is_quantised()
 }
 
 /// The workgroups of `threads` that write a row of `input`, with four values for each thread.

@@ -1,7 +1,7 @@
 //! Turns the ops of a layer into weights and kernels on a device, and records their dispatches.
 
 use jitllm_model::Op;
-use jitllm_model::ops::{Residual, input_readers};
+use jitllm_model::ops::{ExpertBank, Residual, input_readers};
 use wgpu::Buffer;
 
 use crate::Error;
@@ -12,7 +12,7 @@ use crate::experts::{ExpertKernels, ExpertSumKernel, RouteKernels};
 use crate::loader::Loader;
 use crate::norm::NormKernel;
 use crate::pass::Pass;
-use crate::product::{Product, Work};
+use crate::product::Product;
 use crate::recurrent::{ConvolveKernel, ScanKernels};
 use crate::select::{HeadKernels, SelectKernel};
 
@@ -29,6 +29,8 @@ pub enum LoadedOp {
     Activate(ActivateKernel),
     Route(RouteKernels),
     Experts(Box<ExpertKernels>),
+    /// It has no dispatch. The step waits for the host here.
+    HostExperts(ExpertBank),
     AddResidual(Residual),
     AddExperts(ExpertSumKernel),
 }
@@ -63,8 +65,13 @@ pub fn load_ops(loader: &Loader, ops: &[Op]) -> Result<Vec<LoadedOp>, Error> {
             Op::Scan(op) => LoadedOp::Scan(Box::new(ScanKernels::load(loader, op, readers)?)),
             Op::Activate(op) => LoadedOp::Activate(ActivateKernel::load(loader, op, readers)?),
             Op::Route(router) => LoadedOp::Route(RouteKernels::load(loader, router)?),
+            Op::Experts(bank) if loader.has_host_experts => LoadedOp::HostExperts(bank.clone()),
             Op::Experts(bank) => LoadedOp::Experts(Box::new(ExpertKernels::load(loader, bank)?)),
-            Op::AddResidual(residual) => LoadedOp::AddResidual(*residual),
+            Op::AddResidual(residual) => LoadedOp::AddResidual(Residual {
+                // The host has weighed and summed its experts already.
+                experts_used: residual.experts_used.filter(|_| !loader.has_host_experts),
+                ..*residual
+            }),
             Op::AddExperts(sum) => LoadedOp::AddExperts(ExpertSumKernel::load(loader, sum)?),
             Op::Embed { .. }
             | Op::AddPositions { .. }
@@ -92,7 +99,8 @@ impl LoadedOp {
                 pass.pending = None;
             }
             Self::Project(product) => {
-                product.record(&mut pass.recorder, Work::new(tokens, 1, pass.forced_kernel))
+                let work = pass.work(tokens);
+                product.record(&mut pass.recorder, work);
             }
             Self::ProjectHeads(heads) => heads.record(pass),
             Self::Select(select) => select.record(pass),
@@ -102,6 +110,7 @@ impl LoadedOp {
             Self::Activate(activate) => activate.record(pass, tokens),
             Self::Route(route) => route.record(pass),
             Self::Experts(experts) => experts.record(pass),
+            Self::HostExperts(_) => {}
             Self::AddResidual(residual) => pass.pending = Some(*residual),
             Self::AddExperts(sum) => sum.record(pass),
         }
@@ -134,7 +143,9 @@ impl LoadedOp {
                 .chain(experts.down.weights())
                 .collect(),
             Self::AddExperts(sum) => sum.weights.iter().collect(),
-            Self::Select(_) | Self::Activate(_) | Self::AddResidual(_) => Vec::new(),
+            Self::Select(_) | Self::Activate(_) | Self::HostExperts(_) | Self::AddResidual(_) => {
+                Vec::new()
+            }
         }
     }
 }

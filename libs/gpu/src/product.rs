@@ -2,55 +2,21 @@
 
 use std::ops::Range;
 
-use jitllm_container::layout::{GroupShape, PANEL_ROWS, panel_bytes};
+use jitllm_container::layout::{GroupShape, PANEL_ROWS, RUN_LEN, panel_bytes};
 use jitllm_container::{IQ4_LEVELS, Tensor, WeightType};
 use jitllm_model::ops::{Projection, Target};
-use jitllm_planner::gpu::stream_width;
+use jitllm_planner::gpu::{MOST_FLOP, stream_width};
 use wgpu::Buffer;
 
 use crate::Error;
 use crate::epilogue::EpilogueKernel;
 use crate::kernel::{BoundKernel, variables};
-use crate::loader::{Loader, is_packed};
+use crate::loader::Loader;
 use crate::recorder::Recorder;
+use crate::variants::{KernelKind, Variant};
+use crate::work::{Tiling, Width, Work};
 
-/// The tokens that a workgroup of each kernel takes. The last is the tiled one.
-pub const WIDTHS: [usize; 4] = [1, 4, 8, 64];
-const TILED: usize = WIDTHS.len() - 1;
-const TILE_PANELS: usize = 4;
-/// Up to here, reading the weights again from the cache costs less than a tile that is mostly
-/// empty.
-const MAX_UNTILED: usize = 24;
 const MAX_WORKGROUPS: usize = 65535;
-
-/// The rows that a product is for.
-#[derive(Clone, Copy)]
-pub struct Work {
-    pub rows: usize,
-    /// An index into [`WIDTHS`].
-    pub kernel: usize,
-    /// Workgroups along the rows.
-    pub jobs: usize,
-}
-
-impl Work {
-    /// `rows` are spread over `experts`, which is one for an ordinary matrix.
-    pub fn new(rows: usize, experts: usize, forced_kernel: Option<usize>) -> Self {
-        let each = (rows + experts / 2) / experts;
-        let fitting = WIDTHS[..TILED].iter().position(|width| each <= *width);
-        let otherwise = if each <= MAX_UNTILED {
-            TILED - 1
-        } else {
-            TILED
-        };
-        let kernel = forced_kernel.or(fitting).unwrap_or(otherwise);
-        Self {
-            rows,
-            kernel,
-            jobs: rows.min(rows.div_ceil(WIDTHS[kernel]) + experts - 1),
-        }
-    }
-}
 
 /// Consecutive panels of one type. `first` counts over all matrices of a projection.
 #[derive(Clone, Copy, PartialEq)]
@@ -65,8 +31,14 @@ struct Shard {
     range: PanelRange,
     experts: Range<usize>,
     buffer: Buffer,
-    /// One for each of [`WIDTHS`].
-    kernels: Vec<BoundKernel>,
+    kernels: Vec<ProductKernel>,
+}
+
+struct ProductKernel {
+    width: Width,
+    /// Those that a workgroup takes.
+    panels: usize,
+    bound: BoundKernel,
 }
 
 /// Which of several matrices a row of the input meets.
@@ -87,8 +59,12 @@ pub struct Product {
     stride: usize,
     /// Where the results start in that row.
     column: usize,
+    cols: usize,
     choice: Choice,
     shards: Vec<Shard>,
+    /// Adds the parts of a split product, for which there is room for so many floats. Experts and
+    /// heads have workgroups enough.
+    sum: Option<(BoundKernel, usize)>,
     epilogues: Vec<EpilogueKernel>,
 }
 
@@ -127,7 +103,14 @@ impl Product {
             Target::Logits => ("logits", first.stride),
         };
         let target = loader.buffers.get(target);
+        let sum = match choice {
+            Choice::None => Some(loader.bind("sum", Vec::new(), &[("out", target)])?),
+            _ => None,
+        };
+        let room = loader.buffers.get("split_sums").size() as usize / 4;
         let mut product = Self {
+            cols: first.cols,
+            sum: sum.map(|kernel| (kernel, room)),
             label: first.kind.label(),
             stride,
             column: first.matrices[0].column,
@@ -204,34 +187,60 @@ impl Product {
         matrices.chain(self.epilogues.iter().flat_map(|epilogue| &epilogue.weights))
     }
 
-    pub fn record(&self, recorder: &mut Recorder, Work { rows, kernel, jobs }: Work) {
-        for Shard {
-            range,
-            experts,
-            kernels,
-            ..
-        } in &self.shards
-        {
+    pub fn record(&self, recorder: &mut Recorder, work: Work) {
+        for shard in &self.shards {
+            self.record_shard(recorder, shard, work);
+        }
+        for epilogue in &self.epilogues {
+            epilogue.record(recorder, work.rows);
+        }
+    }
+
+    fn record_shard(&self, recorder: &mut Recorder, shard: &Shard, work: Work) {
+        let Shard { range, experts, .. } = shard;
+        let kernel = shard.kernels.iter().find(|one| one.width == work.width);
+        let kernel = kernel.expect("a width that was loaded");
+        let tiles = range.panels.div_ceil(kernel.panels);
+        let results = range.panels * PANEL_ROWS;
+        let splits = self.sum.as_ref().map_or(1, |(_, room)| {
+            let wanted = work.splits(tiles, self.cols.div_ceil(RUN_LEN));
+            wanted.min(room / (work.rows * results)).max(1)
+        });
+        let column = self.column / 4 + 4 * range.first;
+        let uses = match self.choice {
+            Choice::None => 1,
+            Choice::Expert { rows_per_input } => rows_per_input,
+            Choice::Head { step, .. } => step / 4,
+        };
+        let job_flop = 2 * work.job_rows.min(work.rows) * results * self.cols;
+        let most_jobs = (MOST_FLOP / job_flop).clamp(1, MAX_WORKGROUPS);
+        let each = work.jobs.div_ceil(work.jobs.div_ceil(most_jobs));
+        for first_job in (0..work.jobs).step_by(each) {
+            let jobs = each.min(work.jobs - first_job);
             let arguments = [
-                rows,
+                work.rows,
                 range.panels,
-                self.column / 4 + 4 * range.first,
+                column,
                 self.stride / 4,
                 experts.start,
                 experts.len(),
-                match self.choice {
-                    Choice::None => 1,
-                    Choice::Expert { rows_per_input } => rows_per_input,
-                    Choice::Head { step, .. } => step / 4,
-                },
+                uses,
+                first_job,
+                splits,
             ];
-            let workgroups = range
-                .panels
-                .div_ceil(if kernel == TILED { TILE_PANELS } else { 1 });
-            recorder.run(self.label, &kernels[kernel], &arguments, [workgroups, jobs]);
+            let workgroups = [tiles, jobs, splits];
+            recorder.run_counted(
+                self.label,
+                &kernel.bound,
+                &arguments,
+                workgroups,
+                jobs * job_flop,
+            );
         }
-        for epilogue in &self.epilogues {
-            epilogue.record(recorder, rows);
+        if let Some((sum, _)) = self.sum.as_ref().filter(|_| splits > 1) {
+            let arguments = [work.rows, results / 4, column, self.stride / 4, splits];
+            let workgroups = [(results / 4).div_ceil(64), work.rows];
+            recorder.run("sum", sum, &arguments, workgroups);
         }
     }
 }
@@ -288,8 +297,8 @@ fn allocate(
                 let experts = first..end.min(first + most);
                 let buffer = loader.device.storage(experts.len() * bytes)?;
                 let own = [("weights", &buffer), ("out", target)];
-                let bind = |kernel| bind(loader, range.ty, cols, kernel, choice, &own);
-                let kernels = (0..WIDTHS.len()).map(bind).collect::<Result<_, _>>()?;
+                let bind = |width: &Width| bind(loader, range.ty, cols, *width, choice, &own);
+                let kernels = loader.widths.iter().map(bind).collect::<Result<_, _>>()?;
                 shards.push(Shard {
                     range,
                     experts,
@@ -307,13 +316,17 @@ fn bind(
     loader: &Loader,
     ty: WeightType,
     cols: usize,
-    kernel: usize,
+    width: Width,
     choice: Choice,
     own: &[(&str, &Buffer)],
-) -> Result<BoundKernel, Error> {
-    let packed = is_packed(loader.device, ty);
-    // f16 lacks the precision of F32 weights, and the range of BF16 ones.
-    let fits_f16 = !matches!(ty, WeightType::F32 | WeightType::BF16);
+) -> Result<ProductKernel, Error> {
+    let device = loader.device;
+    let variant = device.variants.for_weights(width.kind(), ty);
+    let (name, panels) = match (width.kind(), device.features.coop_side) {
+        (KernelKind::Matvec, _) => ("matvec", 1),
+        (_, Some(side)) if variant == Variant::Coop => ("matmul_coop", 8 * side / PANEL_ROWS),
+        _ => ("matmul", 4),
+    };
     let level_bytes = IQ4_LEVELS.map(|level| level as u8);
     let levels: Vec<_> = level_bytes
         .as_chunks()
@@ -326,15 +339,18 @@ fn bind(
         ty = ty.to_string(),
         quantised = ty.is_quantised(),
         cols = cols,
-        tokens = WIDTHS[kernel],
+        tokens = Tiling::of(device).tokens(width),
+        tile_panels = panels,
         routed = matches!(choice, Choice::Expert { .. }),
         heads = match choice {
             Choice::Head { count, .. } => count,
             _ => 0,
         },
-        packed = packed,
-        halves = loader.device.features.f16 && !packed && fits_f16,
+        variant = variant.name(),
+        is_planted = device.faults.is_planted(width.kind(), variant),
         bits = ty.bits(),
+        // Its codes are unsigned.
+        has_offset = ty.has_minimum() || matches!(ty, WeightType::Q4_0 | WeightType::Q5_0),
         two_scales = ty.scales_per_run() == 2,
         levels = levels,
     ];
@@ -346,9 +362,9 @@ fn bind(
             run_bytes = shape.run_bytes,
         ]);
     }
-    loader.bind(
-        if kernel == TILED { "matmul" } else { "matvec" },
-        variables,
-        own,
-    )
+    Ok(ProductKernel {
+        width,
+        panels,
+        bound: loader.bind(name, variables, own)?,
+    })
 }

@@ -1,124 +1,136 @@
-//! Records a step's dispatches, and on request the time that each takes.
+//! Lists dispatches, and hands them to the device in submissions of bounded work.
 
-use std::time::Duration;
-
-use wgpu::{Buffer, BufferUsages as Usage};
+use jitllm_planner::gpu::MOST_FLOP;
+use wgpu::CommandEncoder;
 
 use crate::Error;
 use crate::device::Device;
 use crate::kernel::{ARGUMENT_WORDS, BoundKernel};
+use crate::timer::Timer;
 
-/// The most that a query set holds.
-const STAMPS: u32 = 4096;
+const MOST_DISPATCHES: usize = 150;
+/// The device is idle while the first submission is recorded, so that one is short. Each next one
+/// is twice as long.
+const FIRST_DISPATCHES: usize = 24;
+/// A step of no more than this is not worth a second submission.
+const UNSPLIT_DISPATCHES: usize = 64;
 
-pub struct Recorder<'a> {
-    pass: wgpu::ComputePass<'a>,
-    timer: Option<&'a mut Timer>,
-    pub dispatches: usize,
+pub struct Dispatch {
+    pub label: &'static str,
+    kernel: BoundKernel,
+    arguments: [u32; ARGUMENT_WORDS],
+    pub workgroups: [usize; 3],
+    /// Only products and attention count theirs.
+    pub flop: usize,
 }
 
-impl<'a> Recorder<'a> {
-    pub fn new(encoder: &'a mut wgpu::CommandEncoder, timer: Option<&'a mut Timer>) -> Self {
-        let mut recorder = Self {
-            pass: encoder.begin_compute_pass(&Default::default()),
-            timer,
-            dispatches: 0,
-        };
-        recorder.stamp("");
-        recorder
-    }
+#[derive(Default)]
+pub struct Recorder {
+    pub dispatches: Vec<Dispatch>,
+}
 
+impl Recorder {
     pub fn run(
         &mut self,
-        name: &'static str,
+        label: &'static str,
         kernel: &BoundKernel,
         arguments: &[usize],
         [x, y]: [usize; 2],
     ) {
-        let words: [u32; ARGUMENT_WORDS] =
-            std::array::from_fn(|word| arguments.get(word).map_or(0, |value| *value as u32));
-        self.pass.set_pipeline(&kernel.pipeline);
-        self.pass.set_bind_group(0, &kernel.group, &[]);
-        self.pass.set_immediates(0, bytemuck::cast_slice(&words));
-        self.pass.dispatch_workgroups(x as u32, y as u32, 1);
-        self.dispatches += 1;
-        self.stamp(name);
+        self.run_counted(label, kernel, arguments, [x, y, 1], 0);
     }
 
-    fn stamp(&mut self, name: &'static str) {
-        if let Some(timer) = self
-            .timer
-            .as_mut()
-            .filter(|timer| timer.names.len() < STAMPS as usize)
-        {
-            self.pass
-                .write_timestamp(&timer.queries, timer.names.len() as u32);
-            timer.names.push(name);
-        }
+    pub fn run_counted(
+        &mut self,
+        label: &'static str,
+        kernel: &BoundKernel,
+        arguments: &[usize],
+        workgroups: [usize; 3],
+        flop: usize,
+    ) {
+        let word = |index| arguments.get(index).map_or(0, |value| *value as u32);
+        self.dispatches.push(Dispatch {
+            label,
+            kernel: kernel.clone(),
+            arguments: std::array::from_fn(word),
+            workgroups,
+            flop,
+        });
     }
-}
 
-pub struct Timer {
-    queries: wgpu::QuerySet,
-    resolved: Buffer,
-    readable: Buffer,
-    /// What ended at each stamp of the step.
-    names: Vec<&'static str>,
-    pub totals: Vec<(&'static str, Duration)>,
-}
-
-impl Timer {
-    /// `None` if the device has no clock that a pass can read.
-    pub fn new(device: &Device) -> Result<Option<Self>, Error> {
-        if !device
-            .raw
-            .features()
-            .contains(wgpu::Features::TIMESTAMP_QUERY_INSIDE_PASSES)
-        {
-            return Ok(None);
-        }
-        let descriptor = wgpu::QuerySetDescriptor {
-            label: None,
-            ty: wgpu::QueryType::Timestamp,
-            count: STAMPS,
+    pub fn submissions(&self) -> Vec<&[Dispatch]> {
+        let mut all = Vec::new();
+        let mut rest = &self.dispatches[..];
+        let mut most = match rest.len() {
+            ..=UNSPLIT_DISPATCHES => UNSPLIT_DISPATCHES,
+            _ => FIRST_DISPATCHES,
         };
-        Ok(Some(Self {
-            queries: device.raw.create_query_set(&descriptor),
-            resolved: device
-                .allocate(8 * STAMPS as usize, Usage::QUERY_RESOLVE | Usage::COPY_SRC)?,
-            readable: device.allocate(8 * STAMPS as usize, Usage::MAP_READ | Usage::COPY_DST)?,
-            names: Vec::new(),
-            totals: Vec::new(),
-        }))
+        while !rest.is_empty() {
+            let mut flop = 0;
+            let fitting = rest.iter().take(most).take_while(|dispatch| {
+                flop += dispatch.flop;
+                flop <= MOST_FLOP
+            });
+            let (own, later) = rest.split_at(fitting.count().max(1));
+            all.push(own);
+            rest = later;
+            most = MOST_DISPATCHES.min(2 * most);
+        }
+        all
     }
 
-    /// Adds the step that has just run to the totals.
-    pub fn collect(&mut self, device: &Device) -> Result<(), Error> {
-        let mut encoder = device.encoder();
-        let names = std::mem::take(&mut self.names);
-        let bytes = 8 * names.len();
-        encoder.resolve_query_set(&self.queries, 0..names.len() as u32, &self.resolved, 0);
-        encoder.copy_buffer_to_buffer(&self.resolved, 0, &self.readable, 0, bytes as u64);
-        device.submit(encoder, &[(&self.readable, bytes)])?;
-        let ticks: Vec<u64> = device.read(&self.readable, bytes, |bytes| {
-            bytes
-                .as_chunks()
-                .0
-                .iter()
-                .copied()
-                .map(u64::from_le_bytes)
-                .collect()
-        })?;
-        let nanoseconds = f64::from(device.queue.get_timestamp_period());
-        for (name, ticks) in names[1..].iter().zip(ticks.windows(2)) {
-            let time = Duration::from_nanos(
-                (ticks[1].saturating_sub(ticks[0]) as f64 * nanoseconds) as u64,
-            );
-            match self.totals.iter_mut().find(|(known, _)| known == name) {
-                Some((_, total)) => *total += time,
-                None => self.totals.push((name, time)),
+    /// Follows the commands in `encoder`. Each submission runs while the next is recorded, and the
+    /// last is left in `encoder` for the caller to submit.
+    pub fn encode(
+        &mut self,
+        device: &Device,
+        encoder: &mut CommandEncoder,
+        mut timer: Option<&mut Timer>,
+    ) -> Result<(), Error> {
+        for (index, dispatches) in self.submissions().into_iter().enumerate() {
+            if index > 0 {
+                device.start(std::mem::replace(encoder, device.encoder()).finish())?;
             }
+            encode_pass(dispatches, encoder, timer.as_deref_mut());
         }
+        self.dispatches.clear();
         Ok(())
+    }
+
+    /// Runs them, and waits.
+    pub fn submit(&mut self, device: &Device) -> Result<(), Error> {
+        let mut encoder = device.encoder();
+        self.encode(device, &mut encoder, None)?;
+        device.submit(encoder, &[])
+    }
+
+    /// The seconds that they take on the device, each time of `repeats` in one submission.
+    pub fn time(&self, device: &Device, repeats: usize) -> Result<f64, Error> {
+        let mut encoder = device.encoder();
+        for _ in 0..repeats {
+            encode_pass(&self.dispatches, &mut encoder, None);
+        }
+        Ok(device.time(encoder)?.as_secs_f64() / repeats as f64)
+    }
+}
+
+fn encode_pass(
+    dispatches: &[Dispatch],
+    encoder: &mut CommandEncoder,
+    mut timer: Option<&mut Timer>,
+) {
+    let mut pass = encoder.begin_compute_pass(&Default::default());
+    if let Some(timer) = &mut timer {
+        timer.stamp(&mut pass, None);
+    }
+    for dispatch in dispatches {
+        let [x, y, z] = dispatch.workgroups.map(|count| count as u32);
+        pass.set_pipeline(&dispatch.kernel.pipeline);
+        pass.set_bind_group(0, &dispatch.kernel.group, &[]);
+        pass.set_immediates(0, bytemuck::cast_slice(&dispatch.arguments));
+        pass.dispatch_workgroups(x, y, z);
+        if let Some(timer) = &mut timer {
+            timer.stamp(&mut pass, Some(dispatch.label));
+        }
     }
 }

@@ -53,8 +53,7 @@ impl ConvolveKernel {
     pub fn record(&self, pass: &mut Pass) {
         let chunks = pass.plan.chunks;
         let workgroups = [self.channels.div_ceil(64), chunks.count];
-        self.kernel
-            .record(pass, "convolution", chunks.first_word, workgroups);
+        self.kernel.record(pass, "convolution", chunks, workgroups);
     }
 }
 
@@ -128,12 +127,8 @@ impl ScanKernels {
         };
         pass.recorder
             .run("scan", &self.inputs, &[], [spec.key_heads, tokens]);
-        self.scan.record(
-            pass,
-            "scan",
-            chunks.first_word,
-            [spec.tiles(), chunks.count],
-        );
+        self.scan
+            .record(pass, "scan", chunks, [spec.tiles(), chunks.count]);
         pass.recorder
             .run("scan", &self.results, &[], [norms, tokens]);
         self.select.record(pass);

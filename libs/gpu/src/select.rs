@@ -7,7 +7,7 @@ use crate::Error;
 use crate::kernel::{BoundKernel, Variables, variables};
 use crate::loader::{Loader, input_workgroups};
 use crate::pass::Pass;
-use crate::product::{Product, Work};
+use crate::product::Product;
 
 const THREADS: usize = 64;
 
@@ -86,7 +86,7 @@ impl HeadKernels {
 
     pub fn record(&self, pass: &mut Pass) {
         self.select.record(pass);
-        let mut work = Work::new(pass.plan.tokens, 1, pass.forced_kernel);
+        let mut work = pass.work(pass.plan.tokens);
         work.jobs *= self.heads;
         self.product.record(&mut pass.recorder, work);
     }

@@ -58,17 +58,27 @@ pub fn facts(adapter: &wgpu::Adapter) -> DriverProperties {
     }
 }
 
-/// Compiles without the counter that wgpu adds to every loop, which stops drivers from unrolling
-/// any.
+/// Lets a device have cooperative matrices, which wgpu calls experimental.
+pub fn experimental_features() -> wgpu::ExperimentalFeatures {
+    // SAFETY: only this crate's kernels use them, and only after they have passed the first-use check.
+    unsafe { wgpu::ExperimentalFeatures::enabled() }
+}
+
+/// Compiles without the checks that wgpu adds to every index, division and loop. They lengthen
+/// inner loops, and stop drivers from unrolling them.
 pub fn compile(device: &wgpu::Device, name: &str, source: &str) -> wgpu::ShaderModule {
     let descriptor = wgpu::ShaderModuleDescriptor {
         label: Some(name),
         source: wgpu::ShaderSource::Wgsl(source.into()),
     };
     let checks = wgpu::ShaderRuntimeChecks {
+        bounds_checks: false,
+        int_div_checks: false,
         force_loop_bounding: false,
         ..wgpu::ShaderRuntimeChecks::checked()
     };
-    // SAFETY: the sources are this crate's own, and each of their loops counts up to a bound.
+    // SAFETY: the sources are this crate's own. Each loop counts up to a bound, no divisor is zero,
+    // and no index into workgroup memory comes from outside. Vulkan's robust access, which wgpu
+    // turns on, keeps all others within their buffers.
     unsafe { device.create_shader_module_trusted(descriptor, checks) }
 }

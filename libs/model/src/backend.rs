@@ -39,8 +39,6 @@ pub struct Activations {
     pub states: Rows,
     /// A few rows of logits at a time, before their scale.
     pub logits: Rows,
-    /// For each row of `logits` that a GPU has left to the host, the index of its request.
-    pub unsampled: Vec<usize>,
     /// One for each request of the batch.
     pub outputs: Vec<Output>,
 }
@@ -57,7 +55,6 @@ impl Activations {
             token_inputs: Rows::new(tokens, widths.token_inputs),
             states: Rows::new(tokens, widths.states),
             logits: Rows::new(tokens.min(Self::LOGIT_ROWS), widths.logits),
-            unsampled: Vec::new(),
             outputs: Vec::new(),
         }
     }
@@ -72,10 +69,19 @@ impl Activations {
 
     /// Call this before the first backend of a step.
     pub fn begin(&mut self, batch: &Batch) {
-        self.unsampled.clear();
         self.outputs.clear();
         self.outputs.resize(batch.requests.len(), Output::NotFinite);
     }
+}
+
+/// Tokens that a GPU has routed, for experts that are on the host.
+pub struct RoutedRows<'a> {
+    /// Each token's input, which the host replaces with the weighted sum of its experts' results.
+    pub rows: &'a mut [f32],
+    /// The floats in each of those rows.
+    pub stride: usize,
+    /// For each token, its experts from best to worst, with their weights.
+    pub routes: &'a [(usize, f32)],
 }
 
 #[derive(Clone, Debug, thiserror::Error)]

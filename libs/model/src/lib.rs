@@ -19,7 +19,7 @@ mod spec;
 mod state;
 mod tensor;
 
-pub use backend::{Activations, Backend, BackendError};
+pub use backend::{Activations, Backend, BackendError, RoutedRows};
 pub use batch::{Batch, BatchLimits, BlockTable, Chunk, NO_BLOCK, Part};
 pub use check::{InvalidSpec, MAX_CACHED_HEAD_SIZE};
 pub use kv_layout::{BlockPart, GroupBlock, KvGroup, KvLayout, KvSlots};
@@ -29,7 +29,7 @@ pub use program::{BufferWidths, Program, Segment};
 pub use rope::{LongRope, QueryGrowth, Rope, RopePairing, RopeTables};
 pub use rows::{LANES, RowShape, Rows};
 pub use sampling::{
-    Alternative, FORBIDDEN_LOGIT, LogitsProcessor, Output, SampleRequest, SampledToken,
+    Alternative, FORBIDDEN_LOGIT, LogitEdit, LogitsProcessor, Output, SampleRequest, SampledToken,
     SamplingParams,
 };
 pub use spec::{EmbeddingSpec, HeadOutput, HeadSpec, LlamaShape, ModelSpec, Pooling};

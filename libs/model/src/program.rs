@@ -5,7 +5,7 @@ use std::ops::Range;
 use crate::batch::Part;
 use crate::kv_layout::KvLayout;
 use crate::layer::{AttentionSpec, Experts};
-use crate::ops::{LogitScaling, Op, Target};
+use crate::ops::{Op, Target};
 use crate::rows::{LANES, RowShape};
 use crate::tensor::{TensorId, TensorShape, TensorSpec};
 
@@ -100,17 +100,6 @@ impl Program {
     /// Whether it runs a prediction head, and so keeps the final state of every row.
     pub fn predicts(&self) -> bool {
         !self.segments[0].prediction_ops.is_empty()
-    }
-
-    /// `None` if its outputs are embeddings.
-    pub fn logit_scaling(&self) -> Option<LogitScaling> {
-        self.segments[self.head()]
-            .ops
-            .iter()
-            .find_map(|op| match op {
-                Op::Sample { scaling, .. } => Some(*scaling),
-                _ => None,
-            })
     }
 
     pub fn tensor(&self, id: TensorId) -> &TensorSpec {

@@ -38,10 +38,49 @@ impl SamplingParams {
     }
 }
 
-/// Changes logits before they are sampled: biases, penalties and grammars.
+/// What a bias and the penalties do to one token's logit.
+#[derive(Clone, Copy)]
+pub struct LogitEdit {
+    pub id: u32,
+    /// Divides a positive logit, and multiplies any other.
+    pub repetition: f32,
+    /// Is added after that.
+    pub shift: f32,
+}
+
+/// Changes logits before they are sampled: biases, penalties and grammars. It describes the changes
+/// as data, so that a GPU can make them too. `position` is that of the token to be sampled.
 pub trait LogitsProcessor: Sync {
-    /// `position` is that of the token to be sampled.
-    fn apply(&self, position: usize, logits: &mut [f32]);
+    /// At most one for each token.
+    fn edits(&self, position: usize, each: &mut dyn FnMut(LogitEdit));
+
+    /// A bit for each token that may be chosen. Tokens past its end may not.
+    fn allowed(&self, position: usize) -> Option<&[u32]>;
+
+    fn apply(&self, position: usize, logits: &mut [f32]) {
+        self.edits(position, &mut |edit| {
+            if let Some(logit) = logits.get_mut(edit.id as usize) {
+                let penalised = match *logit > 0.0 {
+                    true => *logit / edit.repetition,
+                    false => *logit * edit.repetition,
+                };
+                *logit = penalised + edit.shift;
+            }
+        });
+        let Some(allowed) = self.allowed(position) else {
+            return;
+        };
+        let words = allowed.iter().chain(std::iter::repeat(&0));
+        for (logits, word) in logits.chunks_mut(32).zip(words) {
+            for (bit, logit) in logits.iter_mut().enumerate() {
+                *logit = if word >> bit & 1 == 1 {
+                    *logit
+                } else {
+                    FORBIDDEN_LOGIT
+                };
+            }
+        }
+    }
 }
 
 /// How to get a token from one row of logits.

@@ -202,7 +202,7 @@ mod tests {
 
     #[test]
     fn layers_on_a_device_need_only_the_ring() {
-        let weight_layout = dense().with_host_layers(3);
+        let weight_layout = dense().with_host_layers(3, 0);
         assert_eq!(weight_layout.host_bytes, (80 + 3 * 37 + 2 * 8) * MIB);
         assert_eq!(
             weight_layout.read_per_token(&weight_layout.plan(weight_layout.host_bytes)),
@@ -213,7 +213,7 @@ mod tests {
             MIN_RING_FRAMES
         );
         assert_eq!(
-            dense().with_host_layers(24).host_bytes,
+            dense().with_host_layers(24, 0).host_bytes,
             weight_layout.weight_bytes
         );
     }

@@ -137,8 +137,8 @@ impl WeightLayout {
     }
 
     /// The same model with only its first layers on the host, and the rest and the output head on
-    /// GPUs.
-    pub fn with_host_layers(&self, host_layers: u32) -> Self {
+    /// GPUs. Of those on GPUs, the first `host_expert_layers` leave their experts on the host.
+    pub fn with_host_layers(&self, host_layers: u32, host_expert_layers: u32) -> Self {
         if self
             .units
             .iter()
@@ -148,7 +148,8 @@ impl WeightLayout {
         }
         let mut split = self.clone();
         for (index, unit) in split.units.iter_mut().enumerate() {
-            let stays = unit.layer.is_some_and(|layer| layer < host_layers);
+            let end = host_layers + u32::from(unit.is_expert()) * host_expert_layers;
+            let stays = unit.layer.is_some_and(|layer| layer < end);
             unit.on_device = !stays && index >= self.embedding_units;
             if !stays && !unit.is_expert() {
                 unit.role = ReadPattern::Lookup;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use jitllm_devices::{Adapter, Candidate};
+use jitllm_devices::{Adapter, Candidate, CpuExperts};
 
 use crate::gpu::GpuFootprint;
 use crate::selection::DeviceSelection;
@@ -64,10 +64,37 @@ impl Placer {
         }
     }
 
-    /// The placement with the most layers on GPUs, while sequences need `needed_blocks` of KV.
+    /// The fastest placement, while sequences need `needed_blocks` of KV.
     pub fn best(&self, needed_blocks: usize) -> Placement {
-        self.splitter(&self.offers)
-            .split(self.wanted_layers(), self.pool_blocks(needed_blocks))
+        self.best_of(&self.offers, needed_blocks)
+    }
+
+    fn best_of(&self, offers: &[Offer], needed_blocks: usize) -> Placement {
+        let splitter = self.splitter(offers);
+        let layers = self.wanted_layers();
+        let blocks = self.pool_blocks(needed_blocks);
+        match self.stated_host_experts() {
+            Some(host_experts) => splitter.split(layers, blocks, host_experts),
+            None => splitter.fastest_split(layers, blocks),
+        }
+    }
+
+    pub fn is_faster(&self, placement: &Placement, other: &Placement) -> bool {
+        match self.stated_host_experts() {
+            Some(_) => placement.gpu_layers() > other.gpu_layers(),
+            None => self.footprint.host_cost(placement) < self.footprint.host_cost(other),
+        }
+    }
+
+    /// How many of the model's first layers have their experts on the host, unless that is left open.
+    pub(crate) fn stated_host_experts(&self) -> Option<usize> {
+        let settings = &self.selection.settings;
+        match settings.cpu_experts {
+            _ if !self.footprint.has_experts() => Some(0),
+            CpuExperts::Auto => settings.require_gpu.then_some(0),
+            CpuExperts::All => Some(self.footprint.layers()),
+            CpuExperts::First(count) => Some(count as usize),
+        }
     }
 
     /// Whether the devices can hold this placement, if need be by other models giving way.
@@ -89,18 +116,16 @@ impl Placer {
     /// Whether, with this memory, only other models keep layers on the host.
     pub fn is_blocked_by_others(&self, memory: &[DeviceMemory], needed_blocks: usize) -> bool {
         let offers = self.offers_from(memory);
-        let best = self
-            .splitter(&offers)
-            .split(self.wanted_layers(), self.pool_blocks(needed_blocks));
-        !self.is_short(&best)
+        !self.is_short(&self.best_of(&offers, needed_blocks))
             && offers
                 .iter()
                 .any(|offer| offer.free_bytes < offer.attainable_bytes)
     }
 
-    /// Whether fewer layers are on GPUs than was asked for.
+    /// Whether less is on GPUs than was asked for.
     pub fn is_short(&self, placement: &Placement) -> bool {
         placement.gpu_layers() < self.wanted_layers()
+            || self.stated_host_experts().is_none() && placement.host_expert_layers() > 0
     }
 
     /// Whether more free memory would move layers to GPUs.
@@ -127,11 +152,7 @@ impl Placer {
                 .selection
                 .adapters()
                 .find(|adapter| adapter.index == stage.adapter)?;
-            Some((
-                adapter,
-                self.footprint
-                    .bytes(stage.layers.clone(), placement.kv_blocks),
-            ))
+            Some((adapter, self.footprint.bytes(stage, placement.kv_blocks)))
         })
     }
 

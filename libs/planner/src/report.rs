@@ -4,16 +4,18 @@ use jitllm_devices::{Adapter, Kind, NO_GPU};
 use jitllm_sys::units::size;
 
 use crate::placer::Placer;
-use crate::split::Placement;
+use crate::split::{Placement, Stage};
 
 #[derive(Clone, Default, PartialEq)]
 pub struct PlacementReport {
     /// These come first, and then each device's.
     pub host_layers: usize,
+    /// So many of the devices' first layers have their experts on the host.
+    pub host_expert_layers: usize,
     pub devices: Vec<DeviceLayers>,
     /// Why layers are on the host although a GPU exists, and what to do.
     pub note: Option<String>,
-    /// Whether fewer layers are on GPUs than was asked for.
+    /// Whether less is on GPUs than was asked for.
     pub is_short: bool,
 }
 
@@ -37,6 +39,7 @@ impl Placer {
         let notes = self.notes(placement, needed_blocks);
         PlacementReport {
             host_layers: self.host_layers(placement),
+            host_expert_layers: placement.host_expert_layers(),
             devices: devices.collect(),
             note: (!notes.is_empty()).then(|| notes.join(". Also, ")),
             is_short: self.is_short(placement),
@@ -92,7 +95,9 @@ impl Placer {
         }
         let wanted = self.wanted_layers();
         let end = self.footprint.layers();
-        let needed = size(self.footprint.bytes(end - wanted..end, kv_blocks));
+        let host_experts = self.stated_host_experts().unwrap_or(0);
+        let stage = Stage::new(0, end - wanted..end, host_experts);
+        let needed = size(self.footprint.bytes(&stage, kv_blocks));
         let tokens = self.footprint.tokens_in(kv_blocks);
         let offers = self.offers.iter().map(|offer| {
             format!(

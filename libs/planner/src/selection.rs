@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use jitllm_devices::{Adapter, Candidate, Choice, Selection, Survey};
+use jitllm_devices::{Adapter, Candidate, Choice, CpuExperts, Selection, Survey};
 
 /// Where a model's layers are to run. A worker can change it while it serves.
 #[derive(Clone, PartialEq)]
@@ -10,6 +10,7 @@ pub struct DeviceSettings {
     pub devices: Choice,
     /// `None` is all that fit.
     pub gpu_layers: Option<u32>,
+    pub cpu_experts: CpuExperts,
     pub require_gpu: bool,
 }
 
@@ -35,6 +36,7 @@ impl DeviceSettings {
         Self {
             devices: self.devices.clone(),
             gpu_layers: self.gpu_layers.filter(|layers| *layers == 0),
+            cpu_experts: CpuExperts::Auto,
             require_gpu: false,
         }
     }

@@ -10,6 +10,23 @@ use crate::gpu::GpuFootprint;
 pub struct Stage {
     pub adapter: usize,
     pub layers: Range<usize>,
+    /// So many of its first layers leave their routed experts on the host.
+    pub host_experts: usize,
+}
+
+impl Stage {
+    /// In a model whose first `host_experts` layers have their experts on the host.
+    pub(crate) fn new(adapter: usize, layers: Range<usize>, host_experts: usize) -> Self {
+        Self {
+            adapter,
+            host_experts: host_experts.clamp(layers.start, layers.end) - layers.start,
+            layers,
+        }
+    }
+
+    pub fn host_expert_layers(&self) -> Range<usize> {
+        self.layers.start..self.layers.start + self.host_experts
+    }
 }
 
 /// Where the layers run. Those before the first stage's are on the CPU.
@@ -24,6 +41,11 @@ pub struct Placement {
 impl Placement {
     pub fn gpu_layers(&self) -> usize {
         self.stages.iter().map(|stage| stage.layers.len()).sum()
+    }
+
+    /// So many of the first layers on GPUs have their experts on the host.
+    pub fn host_expert_layers(&self) -> usize {
+        self.stages.iter().map(|stage| stage.host_experts).sum()
     }
 }
 
@@ -67,7 +89,7 @@ impl Splitter<'_> {
             .iter()
             .find(|offer| offer.adapter == stage.adapter);
         offer.is_some_and(|offer| {
-            self.footprint.bytes(stage.layers.clone(), blocks) <= offer.bytes(room)
+            self.footprint.bytes(stage, blocks) <= offer.bytes(room)
                 && self.footprint.binding_bytes(blocks) <= offer.binding_bytes
         })
     }
@@ -93,12 +115,30 @@ impl Splitter<'_> {
         fitting
     }
 
-    /// As many of `layers` as fit. No other model has to give way unless that gains a layer.
-    pub fn split(&self, layers: usize, blocks: usize) -> Placement {
+    /// Of whole layers on the host, and of as few experts there as will do, whichever is faster.
+    pub fn fastest_split(&self, layers: usize, blocks: usize) -> Placement {
+        let whole = self.split(layers, blocks, 0);
+        if whole.gpu_layers() == layers || !self.footprint.has_experts() {
+            return whole;
+        }
+        let counts = Vec::from_iter(0..=self.footprint.layers());
+        let fitting = |host_experts| self.split(layers, blocks, host_experts).gpu_layers();
+        let most = fitting(self.footprint.layers());
+        let fewest = counts.partition_point(|count| fitting(*count) < most);
+        let shared = self.split(layers, blocks, fewest);
+        match self.footprint.host_cost(&shared) < self.footprint.host_cost(&whole) {
+            true => shared,
+            false => whole,
+        }
+    }
+
+    /// As many of `layers` as fit, without the experts of the model's first `host_experts`. No other
+    /// model has to give way unless that gains a layer.
+    pub fn split(&self, layers: usize, blocks: usize, host_experts: usize) -> Placement {
         let mut best = Placement::default();
         for room in [RoomToUse::Free, RoomToUse::Attainable] {
             for evenly in [self.spread, false] {
-                let placement = self.fill(layers, blocks, room, evenly);
+                let placement = self.fill(layers, blocks, host_experts, room, evenly);
                 if placement.gpu_layers() > best.gpu_layers() {
                     best = placement;
                 }
@@ -108,7 +148,14 @@ impl Splitter<'_> {
     }
 
     /// From the last layer backwards, since that one brings the head.
-    fn fill(&self, layers: usize, blocks: usize, room: RoomToUse, evenly: bool) -> Placement {
+    fn fill(
+        &self,
+        layers: usize,
+        blocks: usize,
+        host_experts: usize,
+        room: RoomToUse,
+        evenly: bool,
+    ) -> Placement {
         let mut offers: Vec<_> = self
             .offers
             .iter()
@@ -129,10 +176,7 @@ impl Splitter<'_> {
                 .max(1)
                 .min(left);
             let most = if evenly { even_share } else { left };
-            let stage_of = |count| Stage {
-                adapter: offer.adapter,
-                layers: end - count..end,
-            };
+            let stage_of = |count| Stage::new(offer.adapter, end - count..end, host_experts);
             let mut largest_first = (1..=most)
                 .rev()
                 .map(stage_of)
@@ -158,15 +202,23 @@ mod tests {
 
     const GIB: u64 = 1 << 30;
 
-    /// Twelve layers and a head of 1 GiB each. Each device has some free and attainable GiB, and a
+    const LIMITS: BatchLimits = BatchLimits {
+        tokens: 8,
+        chunk_tokens: 8,
+    };
+
+    /// Twelve layers, and a head of 1 GiB. Each device has some free and attainable GiB, and a
     /// little more for buffers.
-    fn shares(memory: &[(u64, u64)], spread: bool, layers: usize) -> Vec<(usize, usize)> {
-        let program = Program::new(&jitllm_container::seeded::shape("1b").unwrap(), 64);
-        let limits = BatchLimits {
-            tokens: 8,
-            chunk_tokens: 8,
-        };
-        let footprint = GpuFootprint::with_weights(&program, limits, vec![GIB; 12], GIB);
+    fn fastest(
+        shape: &str,
+        layer_bytes: [u64; 2],
+        memory: &[(u64, u64)],
+        spread: bool,
+        layers: usize,
+    ) -> Placement {
+        let program = Program::new(&jitllm_container::seeded::shape(shape).unwrap(), 64);
+        let weights = layer_bytes.map(|bytes| vec![bytes; 12]);
+        let footprint = GpuFootprint::with_weights(&program, LIMITS, weights, GIB);
         let offer = |(adapter, (free, attainable)): (usize, &(u64, u64))| Offer {
             adapter,
             free_bytes: free * GIB + GIB / 8,
@@ -179,7 +231,12 @@ mod tests {
             offers: &offers,
             spread,
         };
-        let stages = splitter.split(layers, 2).stages;
+        splitter.fastest_split(layers, 2)
+    }
+
+    /// Of dense layers of 1 GiB each.
+    fn shares(memory: &[(u64, u64)], spread: bool, layers: usize) -> Vec<(usize, usize)> {
+        let stages = fastest("1b", [GIB, 0], memory, spread, layers).stages;
         assert!(
             stages
                 .windows(2)
@@ -199,6 +256,19 @@ mod tests {
         assert_eq!(shares(&[(2, 24)], false, 12), [(0, 12)]);
         assert_eq!(shares(&[(4, 4), (6, 6)], false, 12), [(0, 4), (1, 5)]);
         assert_eq!(shares(&[(1, 1)], false, 12), []);
+    }
+
+    #[test]
+    fn experts_stay_on_the_host_only_where_that_is_faster() {
+        let counts = |dense: u64, room: u64| {
+            let placement = fastest("moe", [dense, GIB], &[(room, room)], false, 12);
+            (placement.gpu_layers(), placement.host_expert_layers())
+        };
+        assert_eq!(counts(GIB / 12, 14), (12, 0));
+        assert_eq!(counts(GIB / 12, 7), (12, 7));
+        assert_eq!(counts(GIB / 12, 2), (12, 12));
+        // A round trip costs more than reading the rest of such a layer.
+        assert_eq!(counts(1 << 20, 7), (6, 0));
     }
 
     #[test]

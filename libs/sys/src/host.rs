@@ -161,6 +161,16 @@ fn read(path: impl AsRef<Path>) -> String {
     fs::read_to_string(path).unwrap_or_default()
 }
 
+/// Our own folder in the one that `variable` names, or else in its default.
+pub fn xdg_folder(variable: &str, under_home: &str) -> PathBuf {
+    let named = std::env::var_os(variable)
+        .map(PathBuf::from)
+        .filter(|folder| folder.is_absolute());
+    named
+        .unwrap_or_else(|| std::env::home_dir().unwrap_or_default().join(under_home))
+        .join("jitllm")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

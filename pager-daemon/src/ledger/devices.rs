@@ -195,7 +195,9 @@ impl Ledger {
         session.devices.is_moving = false;
         session.devices.wants_more = request.is_short;
         session.devices.is_required = request.is_required;
-        let weight_layout = session.full_geometry.with_host_layers(request.host_layers);
+        let weight_layout = session
+            .full_geometry
+            .with_host_layers(request.host_layers, request.host_expert_layers);
         if weight_layout.host_bytes != session.needs.weight_layout.host_bytes {
             session.needs.weight_layout = Arc::new(weight_layout);
         }

@@ -63,6 +63,7 @@ pub struct DeviceCommit {
     /// The part by which its KV pool has grown.
     pub grown_bytes: HashMap<String, u64>,
     pub host_layers: usize,
+    pub host_expert_layers: usize,
     pub would_use_more: bool,
     pub is_required: bool,
 }
@@ -233,6 +234,7 @@ impl PagerSession {
             }),
             grown_bytes: commit.grown_bytes,
             host_layers: commit.host_layers as u32,
+            host_expert_layers: commit.host_expert_layers as u32,
             is_short: commit.would_use_more,
             is_required: commit.is_required,
         };

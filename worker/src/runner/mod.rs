@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 pub use block_store::DiskTier;
 use jitllm_container::Tensor;
 use jitllm_cpu::{CpuBackend, CpuSettings, PagedWeights};
-use jitllm_gpu::{Counts, GpuBackend};
+use jitllm_gpu::{Counts, GpuBackend, Purpose};
 use jitllm_model::{
     Activations, Backend, BackendError, Batch, BatchLimits, GroupBlock, Output, Program, Rows,
 };
@@ -28,6 +28,7 @@ pub struct ModelRunner<W> {
     pub disk: Option<DiskTier>,
     /// Each adapter's time since this was last emptied.
     pub gpu_times: BTreeMap<usize, Duration>,
+    pub purpose: Purpose,
     limits: BatchLimits,
     placement: Placement,
     activations: Activations,
@@ -73,6 +74,7 @@ impl<W: PagedWeights> ModelRunner<W> {
             gpus: Vec::new(),
             disk: None,
             gpu_times: BTreeMap::new(),
+            purpose: Purpose::Answers,
             limits,
             placement: Placement::default(),
             activations: Activations::new(&program, limits.tokens),
@@ -100,19 +102,21 @@ impl<W: PagedWeights> ModelRunner<W> {
         self.cpu.run(0..done, batch, activations)?;
         for gpu in &mut self.gpus {
             let began = Instant::now();
-            let result = self
-                .cpu
-                .pages()
-                .lend_cores(|| gpu.run(gpu.segments(), batch, activations));
+            let mut on_host = Duration::ZERO;
+            let result = if gpu.stage().host_experts == 0 {
+                let run = || gpu.run(gpu.segments(), batch, activations);
+                self.cpu.pages().lend_cores(run)
+            } else {
+                gpu.run_with_host(batch, activations, &mut |bank, routed, activations| {
+                    let began = Instant::now();
+                    let result = self.cpu.run_experts(bank, routed, batch, activations);
+                    on_host += began.elapsed();
+                    result
+                })
+            };
             result.map_err(|error| gpu_error(gpu, error))?;
-            *self.gpu_times.entry(gpu.adapter().index).or_default() += began.elapsed();
+            *self.gpu_times.entry(gpu.adapter().index).or_default() += began.elapsed() - on_host;
             done = gpu.segments().end;
-            // A GPU leaves the rows that have a logits processor to the CPU, a few at a time.
-            while !activations.unsampled.is_empty() {
-                self.cpu.sample_remaining(batch, activations);
-                gpu.next_logits(activations)
-                    .map_err(|error| gpu_error(gpu, error))?;
-            }
         }
         // Embeddings are pooled on the CPU, wherever the last layer is.
         if done < end {

@@ -29,7 +29,7 @@ impl<W: PagedWeights> ModelRunner<W> {
                 .stages
                 .iter()
                 .find(|stage| stage.adapter == gpu.adapter().index);
-            if stage.is_some_and(|stage| gpu.keep(stage.layers.clone()).is_ok()) {
+            if stage.is_some_and(|stage| gpu.keep(stage).is_ok()) {
                 kept.push(gpu);
             } else {
                 self.past_counts = self.past_counts.plus(gpu.counts());
@@ -45,24 +45,36 @@ impl<W: PagedWeights> ModelRunner<W> {
         result
     }
 
-    fn load_stage(
-        &mut self,
-        Stage { adapter, layers }: Stage,
-        kept: &mut Vec<GpuBackend>,
-    ) -> Result<(), Error> {
-        let gpu =
-            match kept.iter().position(|gpu| gpu.adapter().index == adapter) {
-                Some(index) => kept.remove(index),
-                None => GpuBackend::open(adapter, self.program.clone(), self.limits).map_err(
-                    |error| Error::Device {
-                        adapter,
-                        allocated: 0,
-                        error,
-                    },
-                )?,
-            };
+    fn open_gpu(&self, adapter: usize) -> Result<GpuBackend, Error> {
+        let opened = GpuBackend::open(adapter, self.program.clone(), self.limits, self.purpose);
+        let gpu = opened.map_err(|error| Error::Device {
+            adapter,
+            allocated: 0,
+            error,
+        })?;
+        let device = gpu.adapter().id();
+        match gpu.checks.failure() {
+            Some(why) => {
+                tracing::warn!("{device} computes wrongly, so its times mean little: {why}")
+            }
+            None => gpu
+                .checks
+                .warnings(&device)
+                .for_each(|one| tracing::warn!("{one}")),
+        }
+        Ok(gpu)
+    }
+
+    fn load_stage(&mut self, stage: Stage, kept: &mut Vec<GpuBackend>) -> Result<(), Error> {
+        let gpu = match kept
+            .iter()
+            .position(|gpu| gpu.adapter().index == stage.adapter)
+        {
+            Some(index) => kept.remove(index),
+            None => self.open_gpu(stage.adapter)?,
+        };
         let gpu = self.gpus.push_mut(gpu);
-        gpu.load(&HostWeights(&self.cpu), layers)
+        gpu.load(&HostWeights(&self.cpu), stage)
             .and_then(|()| gpu.grow_pool(self.placement.kv_blocks))
             .and_then(|()| gpu.warm_up())
             .map_err(|error| gpu_error(gpu, error))
@@ -96,11 +108,13 @@ impl<W: PagedWeights> ModelRunner<W> {
         for gpu in &self.gpus {
             let adapter = gpu.adapter();
             id += &format!(
-                ", {:?} on {} {} {:?}",
+                ", {:?} less {} on {} {} {:?} {:?}",
                 gpu.layers(),
+                gpu.stage().host_experts,
                 adapter.name,
                 adapter.driver,
-                adapter.features
+                adapter.features,
+                gpu.checks.chosen
             );
         }
         id

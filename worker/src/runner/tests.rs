@@ -130,9 +130,18 @@ fn runner(file: &ModelFile) -> ModelRunner<Pages> {
 
 fn on_gpu(layers: std::ops::Range<usize>) -> Placement {
     Placement {
-        stages: vec![Stage { adapter: 0, layers }],
+        stages: vec![Stage {
+            adapter: 0,
+            layers,
+            host_experts: 0,
+        }],
         kv_blocks: 64,
     }
+}
+
+fn with_host_experts(mut placement: Placement) -> Placement {
+    placement.stages[0].host_experts = placement.gpu_layers();
+    placement
 }
 
 /// The log-probabilities of some tokens, `step` at a time. `halfway` may move the layers.
@@ -214,6 +223,7 @@ fn layers_that_all_differ_give_one_result_wherever_they_run() {
     for (step, placement) in [
         (50, on_gpu(0..4)),
         (1, on_gpu(1..4)),
+        (30, with_host_experts(on_gpu(1..4))),
         (75, Placement::default()),
     ] {
         let found = scores(&mut runner, step, Some(placement));
@@ -319,6 +329,7 @@ fn prediction_heads_give_the_logits_of_transformers() {
                 Placement::default(),
                 on_gpu(0..layers),
                 on_gpu(layers - 1..layers),
+                with_host_experts(on_gpu(0..layers)),
             ] {
                 runner.set_placement(placement).unwrap();
                 let found = draft_scores(&mut runner, &tokens);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use axum::Json;
 use axum::extract::State;
 use jitllm_api::{ModelName, Placement, PlacementRequest, Placements, UnloadedBudget};
-use jitllm_devices::Choice;
+use jitllm_devices::{Choice, CpuExperts};
 use jitllm_planner::DeviceSettings;
 use jitllm_proto::pager::{PlaceRequest, StatsReply};
 use jitllm_sys::units::parse_size;
@@ -70,6 +70,7 @@ async fn current_placements(
         pinned: entry.settings.pin,
         devices: entry.settings.devices.devices.to_string(),
         gpu_layers: entry.settings.devices.gpu_layers,
+        cpu_experts: entry.settings.devices.cpu_experts.to_string(),
     });
     Placements {
         pager: pager_stats(pager),
@@ -107,11 +108,21 @@ fn parse_gpu_layers(value: Value) -> Result<Option<u32>, ApiError> {
     }
 }
 
+fn parse_cpu_experts(value: Value) -> Result<CpuExperts, ApiError> {
+    let parsed = match &value {
+        Value::String(text) => text.parse(),
+        other => other.to_string().parse(),
+    };
+    let wanted = "a number of blocks, \"auto\", \"all\" or \"none\"";
+    parsed.map_err(|_| expected("cpu_experts", wanted, &value))
+}
+
 /// A request asks these of one model. `None` leaves a setting as it is.
 struct Changes {
     maxmem: Option<Option<u64>>,
     devices: Option<Choice>,
     gpu_layers: Option<Option<u32>>,
+    cpu_experts: Option<CpuExperts>,
 }
 
 impl Changes {
@@ -120,7 +131,7 @@ impl Changes {
     }
 
     fn moves_layers(&self) -> bool {
-        self.devices.is_some() || self.gpu_layers.is_some()
+        self.devices.is_some() || self.gpu_layers.is_some() || self.cpu_experts.is_some()
     }
 
     /// Returns the model's config with these changes, and refuses what cannot work.
@@ -141,13 +152,16 @@ impl Changes {
             .configured(&config.id)
             .devices
             .gpu_layers;
-        // A count that was set for other devices does not carry over.
-        let gpu_layers = self
-            .gpu_layers
-            .unwrap_or(configured.filter(|_| self.devices != Some(Choice::Cpu)));
+        let unchanged = match self.devices {
+            None => old.gpu_layers,
+            Some(Choice::Cpu) => None,
+            // A count that was set for other devices does not carry over.
+            Some(_) => configured,
+        };
         config.settings.devices = DeviceSettings {
             devices: self.devices.clone().unwrap_or(old.devices),
-            gpu_layers,
+            gpu_layers: self.gpu_layers.unwrap_or(unchanged),
+            cpu_experts: self.cpu_experts.unwrap_or(old.cpu_experts),
             ..old
         };
         config
@@ -186,6 +200,10 @@ pub fn parse_placement_request(mut body: Fields) -> Result<PlacementTask, ApiErr
             maxmem: body.take("maxmem").map(parse_maxmem).transpose()?,
             devices: body.string("devices")?.map(choice).transpose()?,
             gpu_layers: body.take("gpu_layers").map(parse_gpu_layers).transpose()?,
+            cpu_experts: body
+                .take("cpu_experts")
+                .map(parse_cpu_experts)
+                .transpose()?,
         },
         rebalance: body.flag("rebalance")? == Some(true),
         dry_run: body.flag("dry_run")? == Some(true),

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
-use super::{Sandbox, Server, list, number, with};
+use super::{Reply, Sandbox, Server, list, number, with};
 
 /// Limits the loader to the drivers that it names.
 pub const DRIVERS: &str = "VK_ICD_FILENAMES";
@@ -41,6 +41,16 @@ impl Sandbox {
         sandbox
     }
 
+    /// The same folder, with one adapter that has cooperative matrices and uses them.
+    pub fn with_coop_adapter(&self) -> Option<Self> {
+        let Ok(driver) = std::env::var("JITLLM_TEST_NEW_DRIVER") else {
+            super::skip("there is no driver with cooperative matrices; scripts/test installs one");
+            return None;
+        };
+        let sandbox = self.with_adapters(1).env(DRIVERS, &driver);
+        Some(sandbox.env("JITLLM_GPU_FEATURES", "+coop"))
+    }
+
     /// The same folder, with so many adapters. The loader shows a driver once for each file that
     /// names it.
     pub fn with_adapters(&self, count: usize) -> Self {
@@ -52,8 +62,10 @@ impl Sandbox {
                 .unwrap()
         };
         let drivers = (0..count).map(copy).collect::<Vec<_>>().join(":");
+        // With one cache, shaders are compiled and checked once for all tests.
         let cache = Path::new(env!("CARGO_TARGET_TMPDIR")).join("shaders");
         self.env(DRIVERS, &drivers)
+            .env("XDG_CACHE_HOME", cache.to_str().unwrap())
             .env("MESA_SHADER_CACHE_DIR", cache.to_str().unwrap())
     }
 }
@@ -95,5 +107,21 @@ impl Server {
             }
         }
         largest
+    }
+}
+
+impl Reply {
+    /// Reads a stream until it has had `count` tokens, as a reply for [`Server::difference_from`].
+    pub fn completion_so_far(&mut self, prompt: impl Into<Value>, count: usize) -> Value {
+        let mut tokens = Vec::new();
+        let mut logprobs = Vec::new();
+        while tokens.len() < count {
+            let choice = &self.event().expect("a stream that goes on")["choices"][0];
+            tokens.extend_from_slice(list(&choice["token_ids"]));
+            logprobs.extend_from_slice(list(&choice["logprobs"]["token_logprobs"]));
+        }
+        json!({"choices": [{
+            "prompt_token_ids": prompt.into(), "token_ids": tokens, "logprobs": {"token_logprobs": logprobs},
+        }]})
     }
 }

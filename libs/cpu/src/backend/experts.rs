@@ -1,7 +1,7 @@
 //! The ops of a mixture of experts, whose weights may still be on the disk when they are chosen.
 
-use jitllm_model::BackendError;
 use jitllm_model::ops::{ExpertBank, Router, weights_of};
+use jitllm_model::{BackendError, RoutedRows};
 
 use super::buffers::Buffers;
 use super::project::{activate_row, apply_epilogues, has_epilogues, multiply, tasks};
@@ -36,6 +36,34 @@ impl<W: PagedWeights> Step<'_, W> {
         if has_epilogues(&bank.down[0]) {
             self.add_down_biases(bank);
         }
+        Ok(())
+    }
+
+    pub fn experts_for_gpu(
+        &mut self,
+        bank: &ExpertBank,
+        routed: RoutedRows,
+    ) -> Result<(), BackendError> {
+        let cpu = self.cpu;
+        let width = self.program.width;
+        self.buffers.routes.set(bank.experts, routed.routes);
+        self.buffers.input.fill(
+            (cpu, self.pool),
+            width,
+            self.tensors.types(weights_of(&bank.gate_up)),
+            routed.rows.chunks_exact(routed.stride),
+            |row, out| out.copy_from_slice(&row[..width]),
+        );
+        self.experts(bank)?;
+        let Buffers { output, routes, .. } = &*self.buffers;
+        let rows = routed.rows.chunks_exact_mut(routed.stride).enumerate();
+        self.pool.for_each(rows, |(token, sum), _| {
+            sum.fill(0.0);
+            for route in routes.of_token(token) {
+                cpu.add_scaled(&mut sum[..width], output.row(route.row), route.weight);
+            }
+        });
+        self.profile.charge("down");
         Ok(())
     }
 

@@ -24,18 +24,18 @@ impl<W: PagedWeights> Step<'_, W> {
             let types = tensors.types(weights_of(std::slice::from_ref(logits)));
             self.norm(norm, rows.clone(), types);
             self.project(logits, rows.len())?;
-            self.sample_logits(&Vec::from_iter(rows), scaling);
+            self.sample_logits(rows, scaling);
         }
         Ok(())
     }
 
     /// Answers the requests with these indexes, each from the next row of logits.
-    pub fn sample_logits(&mut self, requests: &[usize], scaling: LogitScaling) {
+    fn sample_logits(&mut self, requests: Range<usize>, scaling: LogitScaling) {
         let samplers = &self.buffers.samplers;
-        let mut outputs = vec![Output::NotFinite; requests.len()];
+        let outputs = &mut self.activations.outputs[requests.clone()];
         let rows = self.activations.logits.first_mut(requests.len());
         self.pool.for_each(
-            rows.zip(requests).zip(&mut outputs),
+            rows.zip(requests).zip(outputs),
             |((logits, index), output), thread| {
                 let logits = &mut logits[..self.program.vocab_size];
                 if scaling.scale != 1.0 {
@@ -47,15 +47,11 @@ impl<W: PagedWeights> Step<'_, W> {
                 let mut sampler = samplers[thread]
                     .lock()
                     .unwrap_or_else(PoisonError::into_inner);
-                if let Some(token) = sampler.sample(self.cpu, logits, &self.batch.requests[*index])
-                {
+                if let Some(token) = sampler.sample(self.cpu, logits, &self.batch.requests[index]) {
                     *output = Output::Token(token);
                 }
             },
         );
-        for (index, output) in requests.iter().zip(outputs) {
-            self.activations.outputs[*index] = output;
-        }
         self.profile.charge("sample");
     }
 

@@ -24,7 +24,8 @@ use std::time::Duration;
 
 use buffers::Buffers;
 use jitllm_container::Tensor;
-use jitllm_model::{Activations, Backend, BackendError, Batch, GroupBlock, Program};
+use jitllm_model::ops::ExpertBank;
+use jitllm_model::{Activations, Backend, BackendError, Batch, GroupBlock, Program, RoutedRows};
 use jitllm_sys::pool::Pool;
 use kv_pool::KvPool;
 use profile::Profile;
@@ -117,14 +118,16 @@ impl<W: PagedWeights> CpuBackend<W> {
         self.kv.free_after(count);
     }
 
-    /// Samples the rows of logits that a GPU has left to the host.
-    pub fn sample_remaining(&mut self, batch: &Batch, activations: &mut Activations) {
-        let Some(scaling) = self.program.logit_scaling() else {
-            return;
-        };
-        let requests = std::mem::take(&mut activations.unsampled);
-        self.step(batch, activations)
-            .sample_logits(&requests, scaling);
+    /// Runs a layer's experts for a GPU that has the rest of the layer.
+    pub fn run_experts(
+        &mut self,
+        bank: &ExpertBank,
+        routed: RoutedRows,
+        batch: &Batch,
+        activations: &mut Activations,
+    ) -> Result<(), BackendError> {
+        self.pages.take_turn();
+        self.step(batch, activations).experts_for_gpu(bank, routed)
     }
 
     /// The time spent in each kind of work since the previous call.

@@ -51,6 +51,19 @@ impl Routes {
         self.sort_by_expert(router.experts.count);
     }
 
+    /// Takes over routes that were chosen elsewhere.
+    pub fn set(&mut self, experts: Experts, routes: &[(usize, f32)]) {
+        let route = |&(expert, weight): &(usize, f32)| Route {
+            expert,
+            weight,
+            row: 0,
+        };
+        self.used = experts.used;
+        self.routes.clear();
+        self.routes.extend(routes.iter().map(route));
+        self.sort_by_expert(experts.count);
+    }
+
     fn add_by_softmax(&mut self, scores: &[f32], is_over_all: bool) {
         let routes = add_best(&mut self.routes, scores, self.used);
         let best = routes[0].weight;

@@ -1,22 +1,27 @@
 //! Some consecutive layers on one device: loading them, and keeping their KV blocks.
 
 mod step;
+mod transfer;
 
 use std::collections::btree_map::{BTreeMap, Entry};
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use jitllm_devices::Adapter;
+use jitllm_devices::{Adapter, KernelChecks};
+use jitllm_model::ops::ExpertBank;
 use jitllm_model::{
-    Activations, Backend, Batch, BatchLimits, GroupBlock, Op, Part, Program, SampleRequest,
+    Activations, Backend, Batch, BatchLimits, GroupBlock, Op, Part, Program, RoutedRows,
+    SampleRequest,
 };
+use jitllm_planner::Stage;
 use jitllm_planner::gpu::BufferSizes;
-use step::HostLogits;
+use transfer::Staging;
 use wgpu::{Buffer, BufferUsages as Usage};
 
 use crate::Error;
 use crate::buffers::Buffers;
+use crate::check::{check_kernels, variants_in_use};
 use crate::device::{Counts, Device};
 use crate::head::Head;
 use crate::kv_pool::KvPool;
@@ -24,10 +29,21 @@ use crate::loader::{Loader, WeightReader};
 use crate::norm::NormKernel;
 use crate::ops::{LoadedOp, load_ops};
 use crate::plan::PlanShape;
-use crate::product::WIDTHS;
-use crate::recorder::Timer;
+use crate::timer::Timer;
+use crate::work::Width;
 
 const CLOSE_DEADLINE: Duration = Duration::from_secs(5);
+
+/// Runs a layer's routed experts on the host, in the middle of a step.
+pub type ExpertHost<'a> =
+    dyn FnMut(&ExpertBank, RoutedRows, &mut Activations) -> Result<(), Error> + 'a;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose {
+    Answers,
+    /// Only times count, so a device that computes wrongly is used all the same.
+    Timing,
+}
 
 /// After a failure of the device, it only returns that error, and is to be closed.
 pub struct GpuBackend {
@@ -37,16 +53,15 @@ pub struct GpuBackend {
     plan_shape: PlanShape,
     buffers: Buffers,
     read_back: Buffer,
-    layers: Range<usize>,
+    stage: Stage,
     /// By their index in the program.
     segments: BTreeMap<(Part, usize), Vec<LoadedOp>>,
     head: Option<Head>,
     /// Adds the last pending output, for a residual stream that goes on elsewhere.
     last_addition: Option<NormKernel>,
     pool: Option<KvPool>,
-    /// What goes to the device in a step.
-    words: Vec<u32>,
-    host_logits: HostLogits,
+    staging: Staging,
+    pub checks: KernelChecks,
     timer: Option<Timer>,
     /// In the last step.
     pub dispatches: usize,
@@ -58,9 +73,24 @@ fn not_loaded() -> Error {
 }
 
 impl GpuBackend {
-    /// Opens the adapter with this index, with no layers yet.
-    pub fn open(index: usize, program: Arc<Program>, limits: BatchLimits) -> Result<Self, Error> {
-        Self::on(Device::open(index)?, program, limits)
+    /// Opens the adapter with this index, with no layers yet. On its first use, that checks its
+    /// kernels.
+    pub fn open(
+        index: usize,
+        program: Arc<Program>,
+        limits: BatchLimits,
+        purpose: Purpose,
+    ) -> Result<Self, Error> {
+        let checks = check_kernels(index)?;
+        if let Some(why) = checks.failure().filter(|_| purpose == Purpose::Answers) {
+            return Err(Error::DeviceFailed(why));
+        }
+        let mut device = Device::open(index)?;
+        device.variants = variants_in_use(&checks, device.features);
+        Ok(Self {
+            checks,
+            ..Self::on(device, program, limits)?
+        })
     }
 
     pub(crate) fn on(
@@ -70,16 +100,20 @@ impl GpuBackend {
     ) -> Result<Self, Error> {
         let sizes = BufferSizes::new(&program, limits);
         Ok(Self {
-            plan_shape: PlanShape::of(&program),
+            plan_shape: PlanShape::of(&program, &device),
             buffers: Buffers::new(&device, &sizes)?,
             read_back: device.allocate(sizes.read_back, Usage::MAP_READ | Usage::COPY_DST)?,
-            layers: 0..0,
+            stage: Stage {
+                adapter: device.adapter.index,
+                layers: 0..0,
+                host_experts: 0,
+            },
             segments: BTreeMap::new(),
             head: None,
             last_addition: None,
             pool: None,
-            words: Vec::new(),
-            host_logits: HostLogits::default(),
+            staging: Staging::default(),
+            checks: KernelChecks::default(),
             timer: None,
             dispatches: 0,
             program,
@@ -94,7 +128,11 @@ impl GpuBackend {
     }
 
     pub fn layers(&self) -> Range<usize> {
-        self.layers.clone()
+        self.stage.layers.clone()
+    }
+
+    pub fn stage(&self) -> &Stage {
+        &self.stage
     }
 
     /// The program's segments that it has: its layers', and the head if that samples.
@@ -119,15 +157,22 @@ impl GpuBackend {
         let _ = closed.recv_timeout(CLOSE_DEADLINE);
     }
 
-    /// Frees the KV pool, and the weights of all layers but these.
-    pub fn keep(&mut self, layers: Range<usize>) -> Result<(), Error> {
+    /// Frees the KV pool, and all weights that are not the same in this stage.
+    pub fn keep(&mut self, stage: &Stage) -> Result<(), Error> {
         let device = &self.device;
         device.check()?;
+        let layers = &stage.layers;
         let kept = self.program.segments_of(layers.clone());
-        for (_, ops) in self
-            .segments
-            .extract_if(.., |(_, index), _| !kept.contains(index))
-        {
+        let on_host = self.program.segments_of(stage.host_expert_layers());
+        let must_go = |(_, index): &(Part, usize), ops: &mut Vec<LoadedOp>| {
+            let is_misplaced = |op: &LoadedOp| match op {
+                LoadedOp::Experts(_) => on_host.contains(index),
+                LoadedOp::HostExperts(_) => !on_host.contains(index),
+                _ => false,
+            };
+            !kept.contains(index) || ops.iter().any(is_misplaced)
+        };
+        for (_, ops) in self.segments.extract_if(.., must_go) {
             for buffer in ops.iter().flat_map(LoadedOp::weights) {
                 device.free(buffer);
             }
@@ -143,17 +188,14 @@ impl GpuBackend {
         device.submit(device.encoder(), &[])
     }
 
-    /// Uploads those of these layers that it lacks. The model's last layer brings the head.
-    pub fn load(&mut self, weights: &dyn WeightReader, layers: Range<usize>) -> Result<(), Error> {
+    /// Uploads what it lacks of the stage. The model's last layer brings the head.
+    pub fn load(&mut self, weights: &dyn WeightReader, stage: Stage) -> Result<(), Error> {
         let program = &self.program;
-        let loader = Loader {
-            device: &self.device,
-            buffers: &self.buffers,
-            program,
-            weights,
-            inputs_width: self.plan_shape.inputs_width,
-        };
+        let layers = &stage.layers;
+        let on_host = program.segments_of(stage.host_expert_layers());
+        let mut loader = Loader::new(&self.device, &self.buffers, program, weights);
         for index in program.segments_of(layers.clone()) {
+            loader.has_host_experts = on_host.contains(&index);
             for part in [Part::Model, Part::Prediction] {
                 if let Entry::Vacant(entry) = self.segments.entry((part, index)) {
                     entry.insert(load_ops(&loader, program.segments[index].ops_of(part))?);
@@ -174,7 +216,7 @@ impl GpuBackend {
             self.head = Some(Head::load(&loader, norm.as_ref(), logits, *scaling)?);
         }
         self.last_addition = Some(NormKernel::load(&loader, None, std::iter::empty())?);
-        self.layers = layers;
+        self.stage = stage;
         Ok(())
     }
 
@@ -203,9 +245,10 @@ impl GpuBackend {
         let mut activations = Activations::new(&self.program, 2);
         let tables = self.program.kv.trial_tables();
         self.copy_block(0, 0);
-        for kernel in 0..WIDTHS.len() {
+        let host: &mut ExpertHost = &mut |_, _, _| Ok(());
+        for width in Width::ALL {
             // Two tokens take attention's kernel for prompts.
-            let len = if kernel == 1 {
+            let len = if width == Width::Four {
                 self.limits.tokens.min(2)
             } else {
                 1
@@ -214,13 +257,24 @@ impl GpuBackend {
             batch.push(&[0, 0][..len], 0, &tables);
             batch.request(0, SampleRequest::GREEDY);
             activations.begin(&batch);
-            self.step(self.segments(), &batch, &mut activations, Some(kernel))?;
+            self.step(self.segments(), &batch, &mut activations, host, Some(width))?;
             if self.program.predicts() {
                 batch.part = Part::Prediction;
-                self.step(self.segments(), &batch, &mut activations, Some(kernel))?;
+                self.step(self.segments(), &batch, &mut activations, host, Some(width))?;
             }
         }
         Ok(())
+    }
+
+    /// Runs all of its segments, where some layers have their experts on the host.
+    pub fn run_with_host(
+        &mut self,
+        batch: &Batch,
+        activations: &mut Activations,
+        host: &mut ExpertHost,
+    ) -> Result<(), Error> {
+        self.device.count_step();
+        self.step(self.segments(), batch, activations, host, None)
     }
 
     /// Times each kernel from now on, if the device can. That slows steps down.
@@ -238,7 +292,6 @@ impl GpuBackend {
 }
 
 impl Backend for GpuBackend {
-    /// A request with a logits processor is left to the host, in `activations.unsampled`.
     fn run(
         &mut self,
         segments: Range<usize>,
@@ -246,7 +299,9 @@ impl Backend for GpuBackend {
         activations: &mut Activations,
     ) -> Result<(), Error> {
         self.device.count_step();
-        self.step(segments, batch, activations, None)
+        let no_host: &mut ExpertHost =
+            &mut |_, _, _| Err(Error::DeviceFailed("its experts are on the host".into()));
+        self.step(segments, batch, activations, no_host, None)
     }
 
     fn copy_block(&mut self, from: u32, to: u32) {

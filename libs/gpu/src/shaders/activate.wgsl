@@ -41,7 +41,7 @@ fn main(@builtin(global_invocation_id) id: vec3u) {
 {% endif %}
 {% if input_column is not none %}
     for (var i = 0u; i < 4u; i++) {
-        values[i] *= plan[id.y * {{ 4 + inputs_width }}u + {{ 4 + input_column }}u + min(4u * index + i, COLS - 1u)];
+        values[i] *= plan[id.y * {{ token_words + inputs_width }}u + {{ token_words + input_column }}u + min(4u * index + i, COLS - 1u)];
     }
 {% endif %}
 {% if weight_column is not none %}

@@ -3,12 +3,15 @@
 
 const COLS = {{ cols }}u;
 const STRIDE = (COLS + 31u) / 32u * 32u;
-const USES = {{ uses }}u;
+// The host has weighed and summed its experts already.
+const USES = {{ 1 if is_summed else uses }}u;
 
 var<storage, read_write> stream: array<f32>;
 // The row of a token's first expert holds the sum meanwhile.
 var<storage, read_write> output: array<f32>;
+{% if not is_summed %}
 var<storage, read> routes: array<vec2u>;
+{% endif %}
 {% if has_side %}
 var<storage, read> side: array<f32>;
 {% endif %}
@@ -28,7 +31,7 @@ fn main(ids: Ids) {
     for (var col = thread; col < COLS; col += THREADS) {
         var sum = 0.0;
         for (var pair = token * USES; pair < (token + 1u) * USES; pair++) {
-            sum += bitcast<f32>(routes[pair].y) * output[pair * STRIDE + col];
+            sum += {{ "" if is_summed else "bitcast<f32>(routes[pair].y) * " }}output[pair * STRIDE + col];
         }
         output[sums + col] = sum;
         squares += sum * sum;

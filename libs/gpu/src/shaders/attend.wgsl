@@ -1,165 +1,165 @@
-// Some query rows of one KV head over a span of positions, with an online softmax. Row `r` of a chunk of the batch
-// is head `r % GROUP` of its token `r / GROUP`. Each round takes one position for each thread.
-{% include "rotate.wgsl" %}
-{% include "cache.wgsl" %}
+// A task of attention, with an online softmax. Each round takes one position for each thread, whose key meets all
+// rows. Rows go in fours, which are the components of every score here.
+{% include "task.wgsl" %}
 
 const THREADS = 128u;
-const GROUP = HEADS / KV_HEADS;
-const ROWS = {{ rows }}u;
-// Threads that share the softmax of a row.
-const SHARERS = THREADS / ROWS;
-// For the values, a thread takes one chunk of every `ROW_LANES`th row.
+const FOURS = ROWS / 4u;
+// The threads of four rows. For the values, each takes one chunk of every `LANES`th position.
+const SHARERS = THREADS / FOURS;
 const CHUNK_LANES = {{ chunk_lanes }}u;
-const ROW_LANES = THREADS / CHUNK_LANES;
-{% set own_rows = (rows * chunk_lanes + 127) // 128 %}
-const MASKED = -1e30;
-// Odd, so that a column does not fall into one bank.
-const SCORES = THREADS + 1u;
-
-struct Args { kv_group: u32, kv_groups: u32, tasks: u32 }
-var<immediate> args: Args;
+const LANES = SHARERS / CHUNK_LANES;
 
 var<storage, read> cache: array<vec4u>;
-var<storage, read_write> partials: array<vec4f>;
 
 var<workgroup> queries: array<vec4f, ROWS * 2u * CHUNKS>;
-var<workgroup> scores: array<f32, ROWS * SCORES>;
-var<workgroup> exchange: array<f32, THREADS>;
-var<workgroup> fading: array<f32, ROWS>;
+var<workgroup> scores: array<vec4f, FOURS * THREADS>;
+var<workgroup> exchange: array<vec4f, 2u * THREADS>;
 var<workgroup> value_rows: array<u32, THREADS>;
-
-struct Task { token: u32, position: u32, first_row: u32, rows: u32, sequence: u32, begin: u32, end: u32, part: u32 }
 
 fn widen(a: u32, b: u32) -> vec4f {
     return vec4f(unpack2x16float(a), unpack2x16float(b));
 }
 
-// The position after the last that a row sees, and the first.
-fn end_of(task: Task, row: u32) -> u32 {
-    return {{ "task.end" if bidirectional else "task.position + (task.first_row + row) / GROUP + 1u" }};
+fn bounds_of_four(task: Task, first_row: u32) -> array<vec4u, 2> {
+    return array(
+        vec4u({% for r in range(4) %}start_of(task, first_row + {{ r }}u), {% endfor %}),
+        min(vec4u({% for r in range(4) %}end_of(task, first_row + {{ r }}u), {% endfor %}), vec4u(task.end)),
+    );
 }
 
-fn start_of(task: Task, row: u32) -> u32 {
-{% if window %}
-    return max(end_of(task, row), {{ window }}u) - {{ window }}u;
-{% else %}
-    return 0u;
-{% endif %}
+fn score_position(task: Task, kv_head: u32, table: u32, wanted: u32, thread: u32) {
+    // Positions past the end may hold anything, so they are never read.
+    let position = min(wanted, task.end - 1u);
+    let at = head_at(table, position, kv_head);
+    value_rows[thread] = at + KEY_VECTORS + position % 32u * CHUNKS;
+{% for r in range(rows) %}
+    var score{{ r }} = 0.0;
+{% endfor %}
+    // It is zero. AMD's compiler would move each value from an address that it knew to be shared into a scalar register.
+    let own_zero = position >> 31u;
+    if wanted < task.end {
+        for (var index = 0u; index < CHUNKS; index++) {
+            let keys = cache[at + {{ "position % 32u * CHUNKS + index" if latent else "32u * index + position % 32u" }}];
+            let halves = array(widen(keys.x, keys.y), widen(keys.z, keys.w));
+{% for r in range(rows) %}
+{% for half in range(2) %}
+            {
+                let query = queries[own_zero + 2u * ({{ r }}u * CHUNKS + index) + {{ half }}u];
+{% for i in range(4) %}
+                score{{ r }} += halves[{{ half }}][{{ i }}] * query[{{ i }}];
+{% endfor %}
+            }
+{% endfor %}
+{% endfor %}
+        }
+    }
+{% for first_row in range(0, rows, 4) %}
+    {
+        let bounds = bounds_of_four(task, {{ first_row }}u);
+        let found = vec4f({% for r in range(4) %}score{{ first_row + r }}, {% endfor %});
+        let is_seen = (vec4u(wanted) >= bounds[0]) & (vec4u(wanted) < bounds[1]);
+        scores[{{ first_row // 4 }}u * THREADS + thread] = select(vec4f(MASKED), found, is_seen);
+    }
+{% endfor %}
 }
 
-fn partial_at(task: Task, kv_head: u32, row: u32) -> u32 {
-    let part = token_of(task.token + (task.first_row + row) / GROUP).first_part + task.part;
-    return (part * HEADS + kv_head * GROUP + (task.first_row + row) % GROUP) * PARTIAL;
+{% for name, pair in [("largest", "max(a, b)"), ("total", "a + b")] %}
+// Over the threads of four rows. All threads call this together.
+fn {{ name }}(thread: u32, own: vec4f) -> vec4f {
+    exchange[thread] = own;
+    workgroupBarrier();
+    var a = own;
+    if thread % SHARERS < 8u {
+        for (var other = 8u; other < SHARERS; other += 8u) {
+            let b = exchange[thread + other];
+            a = {{ pair }};
+        }
+        exchange[THREADS + thread] = a;
+    }
+    workgroupBarrier();
+    let first = THREADS + thread / SHARERS * SHARERS;
+    a = exchange[first];
+    for (var other = 1u; other < 8u; other++) {
+        let b = exchange[first + other];
+        a = {{ pair }};
+    }
+    return a;
 }
+{% endfor %}
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
-    let words = args.tasks + 8u * group.x;
-    let task = Task({% for word in range(8) %}plan[words + {{ word }}u], {% endfor %});
+    let task = task_of(group.x);
     let kv_head = group.y;
+    if task.begin >= task.end {
+        put_weight(task, kv_head, thread, MASKED, 0.0);
+        return;
+    }
     let table = table_of(task.sequence);
     for (var index = thread; index < ROWS * 2u * CHUNKS; index += THREADS) {
-        let row = task.first_row + min(index / (2u * CHUNKS), task.rows - 1u);
-        let column = (kv_head * GROUP + row % GROUP) * HEAD;
-        var query = vec4f();
-        for (var i = 0u; i < 4u; i++) {
-            query[i] = rotated(task.token + row / GROUP, column, index % (2u * CHUNKS) * 4u + i);
-        }
-{% if scales_queries %}
-        query *= bitcast<f32>(plan[record_of(task.token + row / GROUP) + 4u + {{ rope_table }}u + 2u * ROTATED]);
-{% endif %}
-        queries[index] = query * {{ attention_scale }};
+        queries[index] = query_of(task, kv_head, index / (2u * CHUNKS), index % (2u * CHUNKS) * 4u);
     }
     workgroupBarrier();
 
-    let shared_row = thread / SHARERS;
-    let chunk = thread % CHUNK_LANES;
-    let lane = thread / CHUNK_LANES;
-    var top = MASKED;
-    var weight = 0.0;
-{% for r in range(own_rows) %}
-    let row{{ r }} = min(lane + {{ r }}u * ROW_LANES, ROWS - 1u);
+    let first_row = thread / SHARERS * 4u;
+    let own_scores = thread / SHARERS * THREADS;
+    let sharer = thread % SHARERS;
+    let chunk = sharer % CHUNK_LANES;
+    let lane = sharer / CHUNK_LANES;
+    let ends = bounds_of_four(task, first_row)[1];
+    var top = vec4f(MASKED);
+    var weight = vec4f();
+{% for r in range(4) %}
     var low{{ r }} = vec4f();
     var high{{ r }} = vec4f();
 {% endfor %}
-    for (var first = max(task.begin, start_of(task, 0u)); first < task.end; first += THREADS) {
-        // Positions past the end may hold anything, so they are never read.
-        let position = min(first + thread, task.end - 1u);
-        let at = head_at(table, position, kv_head);
-        value_rows[thread] = at + KEY_VECTORS + position % 32u * CHUNKS;
-{% for r in range(rows) %}
-        var score{{ r }} = 0.0;
-{% endfor %}
-        if first + thread < task.end {
-            for (var index = 0u; index < CHUNKS; index++) {
-                let keys = cache[at + {{ "position % 32u * CHUNKS + index" if latent else "32u * index + position % 32u" }}];
-                let low = widen(keys.x, keys.y);
-                let high = widen(keys.z, keys.w);
-{% for r in range(rows) %}
-                score{{ r }} += dot(low, queries[2u * ({{ r }}u * CHUNKS + index)])
-                    + dot(high, queries[2u * ({{ r }}u * CHUNKS + index) + 1u]);
-{% endfor %}
-            }
-        }
-{% for r in range(rows) %}
-        scores[{{ r }}u * SCORES + thread] = select(
-            MASKED, score{{ r }},
-            first + thread >= start_of(task, {{ r }}u) && first + thread < min(task.end, end_of(task, {{ r }}u)),
-        );
-{% endfor %}
+    for (var first = task.begin; first < task.end; first += THREADS) {
+        score_position(task, kv_head, table, first + thread, thread);
         workgroupBarrier();
 
-        let own_scores = shared_row * SCORES + thread % SHARERS;
         var new_top = top;
-        for (var i = 0u; i < ROWS; i++) {
-            new_top = max(new_top, scores[own_scores + i * SHARERS]);
+        for (var one = 0u; one < THREADS; one += SHARERS) {
+            new_top = max(new_top, scores[own_scores + sharer + one]);
         }
-        exchange[thread] = new_top;
-        workgroupBarrier();
-        for (var i = 0u; i < SHARERS; i++) {
-            new_top = max(new_top, exchange[shared_row * SHARERS + i]);
-        }
-        let fade = exp(max(top - new_top, -100.0));
+        new_top = largest(thread, new_top);
+        let fade = exp(max(top - new_top, vec4f(-100.0)));
         top = new_top;
         weight *= fade;
-        for (var i = 0u; i < ROWS; i++) {
-            let score = scores[own_scores + i * SHARERS];
-            let share = select(exp(max(score - top, -100.0)), 0.0, score == MASKED);
-            scores[own_scores + i * SHARERS] = share;
+        for (var one = 0u; one < THREADS; one += SHARERS) {
+            let score = scores[own_scores + sharer + one];
+            let share = select(exp(max(score - top, vec4f(-100.0))), vec4f(), score == vec4f(MASKED));
+            scores[own_scores + sharer + one] = share;
             weight += share;
-        }
-        if thread % SHARERS == 0u {
-            fading[shared_row] = fade;
         }
         workgroupBarrier();
 
-        if chunk < VALUE_CHUNKS && lane < task.rows {
-{% for r in range(own_rows) %}
-            low{{ r }} *= fading[row{{ r }}];
-            high{{ r }} *= fading[row{{ r }}];
+        if chunk < VALUE_CHUNKS {
+{% for r in range(4) %}
+            low{{ r }} *= fade[{{ r }}];
+            high{{ r }} *= fade[{{ r }}];
 {% endfor %}
-            let count = min(THREADS, task.end - first);
-            let seen_by_all = min(count, max(end_of(task, 0u), first) - first) / 4u * 4u;
-            for (var four = 0u; four < seen_by_all; four += 4u) {
+            let seen_by_all = min(THREADS, max(ends.x, first) - first);
+            var one = lane;
+            for (; one + 3u * LANES < seen_by_all; one += 4u * LANES) {
 {% for i in range(4) %}
                 {
-                    let values = cache[value_rows[four + {{ i }}u] + chunk];
-{% for r in range(own_rows) %}
-                    let share{{ r }} = scores[row{{ r }} * SCORES + four + {{ i }}u];
-                    low{{ r }} += share{{ r }} * widen(values.x, values.y);
-                    high{{ r }} += share{{ r }} * widen(values.z, values.w);
+                    let values = cache[value_rows[one + {{ i }}u * LANES] + chunk];
+                    let shares = scores[own_scores + one + {{ i }}u * LANES];
+{% for r in range(4) %}
+                    low{{ r }} += shares[{{ r }}] * widen(values.x, values.y);
+                    high{{ r }} += shares[{{ r }}] * widen(values.z, values.w);
 {% endfor %}
                 }
 {% endfor %}
             }
             // A share of zero would not keep a later token's NaN out of a prefix that others may reuse.
-            for (var one = seen_by_all; one < count; one++) {
+            for (; one < min(THREADS, task.end - first); one += LANES) {
                 let values = cache[value_rows[one] + chunk];
-{% for r in range(own_rows) %}
-                if first + one < end_of(task, row{{ r }}) {
-                    let share = scores[row{{ r }} * SCORES + one];
-                    low{{ r }} += share * widen(values.x, values.y);
-                    high{{ r }} += share * widen(values.z, values.w);
+                let shares = scores[own_scores + one];
+{% for r in range(4) %}
+                if first + one < ends[{{ r }}] {
+                    low{{ r }} += shares[{{ r }}] * widen(values.x, values.y);
+                    high{{ r }} += shares[{{ r }}] * widen(values.z, values.w);
                 }
 {% endfor %}
             }
@@ -167,20 +167,26 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
         workgroupBarrier();
     }
 
-    exchange[thread] = weight;
-    workgroupBarrier();
-    if thread % SHARERS == 0u && shared_row < task.rows {
-        var sum = 0.0;
-        for (var i = 0u; i < SHARERS; i++) {
-            sum += exchange[thread + i];
-        }
-        partials[partial_at(task, kv_head, shared_row) + 2u * VALUE_CHUNKS] = vec4f(top, sum, 0.0, 0.0);
+    weight = total(thread, weight);
+{% for r in range(4) %}
+    if sharer == 0u {
+        put_weight(task, kv_head, first_row + {{ r }}u, top[{{ r }}], weight[{{ r }}]);
     }
-{% for r in range(own_rows) %}
-    if chunk < VALUE_CHUNKS && lane + {{ r }}u * ROW_LANES < task.rows {
-        let at = partial_at(task, kv_head, row{{ r }}) + 2u * chunk;
-        partials[at] = low{{ r }};
-        partials[at + 1u] = high{{ r }};
-    }
+    put_sums(task, kv_head, first_row + {{ r }}u, thread, low{{ r }}, high{{ r }});
 {% endfor %}
+}
+
+// Adds up a row's lanes. All threads call this together.
+fn put_sums(task: Task, kv_head: u32, row: u32, thread: u32, low: vec4f, high: vec4f) {
+    workgroupBarrier();
+    exchange[2u * thread] = low;
+    exchange[2u * thread + 1u] = high;
+    workgroupBarrier();
+    for (var index = thread % SHARERS; index < 2u * VALUE_CHUNKS && row < task.rows; index += SHARERS) {
+        var sum = vec4f();
+        for (var lane = 0u; lane < LANES; lane++) {
+            sum += exchange[2u * (thread / SHARERS * SHARERS + lane * CHUNK_LANES) + index];
+        }
+        partials[partial_at(task, kv_head, row) + index] = sum;
+    }
 }

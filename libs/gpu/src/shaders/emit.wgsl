@@ -1,10 +1,13 @@
-// Writes activations as the next product reads them: as floats, as bytes with a scale for each run, or both.
+// Writes activations as the next product reads them: as floats, as f16, and as bytes with a scale for each run.
 
 const COLS = {{ cols }}u;
 const VECTORS = (COLS + 31u) / 32u * 8u;
 
 {% if floats %}
 var<storage, read_write> input: array<vec4f>;
+{% endif %}
+{% if halves %}
+var<storage, read_write> input_halves: array<vec2u>;
 {% endif %}
 {% if packed %}
 var<storage, read_write> input_codes: array<u32>;
@@ -23,6 +26,12 @@ fn emit(row: u32, index: u32, given: vec4f) {
 {% if floats %}
     if index < VECTORS {
         input[at] = values;
+    }
+{% endif %}
+{% if halves %}
+    if index < VECTORS {
+        let bounded = clamp(values, vec4f(-65504.0), vec4f(65504.0));
+        input_halves[at] = vec2u(pack2x16float(bounded.xy), pack2x16float(bounded.zw));
     }
 {% endif %}
 {% if packed %}

@@ -14,13 +14,13 @@ const PARTIAL = 2u * VALUE_CHUNKS + 1u;
 
 var<storage, read> plan: array<u32>;
 
-struct Token { sequence: u32, position: u32, first_part: u32, parts: u32 }
-
-fn record_of(token: u32) -> u32 {
-    return token * (4u + {{ inputs_width }}u);
-}
+struct Token { sequence: u32, position: u32 }
 
 fn token_of(token: u32) -> Token {
-    let at = record_of(token);
-    return Token(plan[at], plan[at + 1u], plan[at + 2u], plan[at + 3u]);
+    let at = token * {{ token_words + inputs_width }}u;
+    return Token(plan[at], plan[at + 1u]);
+}
+
+fn token_input(token: u32, index: u32) -> f32 {
+    return bitcast<f32>(plan[token * {{ token_words + inputs_width }}u + {{ token_words }}u + index]);
 }

@@ -3,16 +3,17 @@
 
 const THREADS = {{ 256 if tokens == 1 and cols >= 4096 else 128 }}u;
 
-var<workgroup> partial: array<vec4f, THREADS / {{ least_subgroup if subgroups else 4 }}u * 4u * TOKENS>;
+var<workgroup> partial: array<vec4f, THREADS / {{ [least_subgroup, 16] | min if subgroups else 4 }}u * 4u * TOKENS>;
 
 @compute @workgroup_size(THREADS)
 fn main(
     @builtin(workgroup_id) group: vec3u,
 {% if subgroups %}
-    @builtin(subgroup_id) team: u32, @builtin(subgroup_size) team_size: u32,
+    @builtin(subgroup_id) team: u32, @builtin(num_subgroups) teams: u32,
     @builtin(subgroup_invocation_id) member: u32,
 ) {
-    // Nothing says how subgroups lie in a workgroup, so threads are numbered by them.
+    // Nothing says how subgroups lie in a workgroup, so threads are numbered by them. Some drivers overstate their size.
+    let team_size = THREADS / teams;
     let thread = team * team_size + member;
 {% else %}
     @builtin(local_invocation_index) thread: u32,
@@ -21,7 +22,7 @@ fn main(
     let team = thread / team_size;
     let member = thread % team_size;
 {% endif %}
-    let job = job_of(group.y);
+    let job = job_of(args.first_job + group.y);
     if job.count == 0u {
         return;
     }
@@ -32,9 +33,10 @@ fn main(
     var sum{{ t }} = vec4f();
 {% endfor %}
 
-    for (var run = thread / 4u; run < RUNS; run += THREADS / 4u) {
+    let end = first_run_of(group.z + 1u);
+    for (var run = first_run_of(group.z) + thread / 4u; run < end; run += THREADS / 4u) {
         let scales = scales_of(panel, run, quad);
-{% if packed %}
+{% if variant == "int8" %}
         let codes = array({% for word in range(8) %}codes_of(panel, run, quad, {{ word }}u), {% endfor %});
 {% for t in range(tokens) %}
         let at{{ t }} = start{{ t }} + run;
@@ -70,6 +72,6 @@ fn main(
         for (var other = 0u; other < THREADS / team_size; other++) {
             sum += partial[other * TOKENS * 4u + thread];
         }
-        out[output_at(job, thread / 4u) + group.x * 4u + quad] = sum;
+        put(job, group.z, thread / 4u, group.x * 4u + quad, sum);
     }
 }

@@ -36,7 +36,7 @@ fn main(ids: Ids) {
         sum += dot(values, vec4f(1.0));
         squares += dot(values, values);
     }
-{% if floats or packed or replaces_stream %}
+{% if floats or halves or packed or replaces_stream %}
 {% if centred %}
     let mean = total(sum) / f32(COLS);
     squares = 0.0;

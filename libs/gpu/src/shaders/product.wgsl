@@ -1,17 +1,34 @@
-// What both matrix products share: their buffers, and which rows a workgroup multiplies.
+// What all matrix products share: their buffers, and which rows and runs a workgroup multiplies.
 {% include "weights.wgsl" %}
 
 const TOKENS = {{ tokens }}u;
 
-// `column` and `stride` are those of the output, in vectors. `uses` output rows share an input row.
-// With a matrix for each head, `uses` is the distance between their results, and the experts are heads.
-struct Args { rows: u32, panels: u32, column: u32, stride: u32, first_expert: u32, experts: u32, uses: u32 }
+struct Args {
+    rows: u32,
+    panels: u32,
+    // Those of the output, in vectors.
+    column: u32,
+    stride: u32,
+    // With a matrix for each head, the experts are heads.
+    first_expert: u32,
+    experts: u32,
+    // So many output rows share an input row. For heads, it is the distance between their results.
+    uses: u32,
+    first_job: u32,
+    // So many workgroups share out the runs, and `sum.wgsl` adds their results.
+    splits: u32,
+}
 var<immediate> args: Args;
 
 var<storage, read_write> out: array<vec4f>;
-{% if packed %}
+{% if not routed and not heads %}
+var<storage, read_write> split_sums: array<vec4f>;
+{% endif %}
+{% if variant == "int8" %}
 var<storage, read> input_codes: array<vec4u>;
 var<storage, read> input_scales: array<vec2f>;
+{% elif variant in ["f16", "coop"] %}
+var<storage, read> input_halves: array<vec4<f16>>;
 {% else %}
 var<storage, read> input: array<vec4f>;
 {% endif %}
@@ -53,6 +70,18 @@ fn first_input_run(job: Job, token: u32) -> u32 {
 }
 {% endif %}
 
-fn output_at(job: Job, token: u32) -> u32 {
-    return output_row(job, token) * args.stride + args.column + job.head * args.uses;
+fn first_run_of(split: u32) -> u32 {
+    return RUNS * split / args.splits;
+}
+
+// Writes four results. `quad` counts from the first panel of this dispatch.
+fn put(job: Job, split: u32, token: u32, quad: u32, sum: vec4f) {
+    let values = sum{{ " * 1.25" if is_planted else "" }};
+{% if not routed and not heads %}
+    if args.splits > 1u {
+        split_sums[(split * args.rows + job.first + token) * 4u * args.panels + quad] = values;
+        return;
+    }
+{% endif %}
+    out[output_row(job, token) * args.stride + args.column + job.head * args.uses + quad] = values;
 }

@@ -35,7 +35,7 @@ fn {{ name }}(value: f32) -> f32 {
         let b = gathered[other];
         a = {{ pair }};
     }
-    return a;
+    return a{{ " * 1.25" if is_reduce_planted else "" }};
 {% else %}
     gathered[thread] = value;
     for (var distance = THREADS / 2u; distance > 0u; distance /= 2u) {
@@ -47,7 +47,7 @@ fn {{ name }}(value: f32) -> f32 {
         }
     }
     workgroupBarrier();
-    return gathered[0];
+    return gathered[0]{{ " * 1.25" if is_reduce_planted else "" }};
 {% endif %}
 }
 {% endfor %}

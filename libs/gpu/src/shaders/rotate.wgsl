@@ -21,8 +21,8 @@ fn rotated(token: u32, column: u32, dim: u32) -> f32 {
         return value;
     }
     let partner = plain(token, column, ROTATED_FROM + {{ "(turn ^ 1u)" if adjacent else "(turn + ROTATED / 2u) % ROTATED" }});
-    let at = record_of(token) + 4u + {{ rope_table }}u + turn;
-    return value * bitcast<f32>(plan[at]) + partner * bitcast<f32>(plan[at + ROTATED]);
+    let at = {{ rope_table }}u + turn;
+    return value * token_input(token, at) + partner * token_input(token, at + ROTATED);
 {% else %}
     return value;
 {% endif %}

@@ -1,6 +1,6 @@
 // Finds a token's best experts, in order, and weighs them. Each thread ranks some experts.
 
-const THREADS = 64u;
+const THREADS = {{ 64 if experts <= 64 else 256 }}u;
 const EXPERTS = {{ experts }}u;
 const USES = {{ uses }}u;
 {% set grouped = sigmoid and groups_used < groups %}

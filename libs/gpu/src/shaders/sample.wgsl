@@ -9,13 +9,16 @@ const LOWEST = -3e38;
 const LAST_KEY = 0xffffffu;
 // Probabilities are counted in these parts, so that atomics can add them.
 const WHOLE = 2147483648.0;
+const FORBIDDEN = {{ forbidden_logit }};
 
-// Where the first row's settings are in the plan, and its number among the step's outputs.
-struct Args { settings: u32, first: u32 }
+// Where the first row's request is, and its number among the step's outputs.
+struct Args { request: u32, first: u32 }
 var<immediate> args: Args;
 
-var<storage, read> logits: array<vec4f>;
-var<storage, read> plan: array<u32>;
+// Not vectors, since a store to one component of a vector may rewrite the others.
+var<storage, read_write> logits: array<array<f32, 4>>;
+// The requests, and what they point to. An edit is a token, its repetition penalty and its shift.
+var<storage, read_write> requests: array<u32>;
 // For each output, pairs of a token and the bits of its log-probability: the choice, then its alternatives.
 var<storage, read_write> results: array<vec2u>;
 
@@ -24,6 +27,10 @@ var<workgroup> buckets: array<atomic<u32>, THREADS>;
 var<workgroup> verdict: vec2u;
 
 var<private> row: u32;
+// Whether the row has been rewritten with its scale and its cap.
+var<private> is_scaled = false;
+// Where the bits of the allowed tokens are, while they apply.
+var<private> mask = NONE;
 var<private> top: f32;
 var<private> key_scale: f32;
 var<private> coldness: f32;
@@ -32,15 +39,72 @@ fn ids_of(index: u32) -> vec4u {
     return 4u * index + vec4u(0u, 1u, 2u, 3u);
 }
 
-fn logits_of(index: u32) -> vec4f {
-    var values = logits[row * VECTORS + index] * {{ logit_scale }};
+// By their bits, since a compiler may assume that floats are finite.
+fn are_finite(values: vec4f) -> vec4<bool> {
+    return (bitcast<vec4u>(values) & vec4u(0x7f800000u)) != vec4u(0x7f800000u);
+}
+
+fn scaled(given: vec4f) -> vec4f {
+    let values = given * {{ logit_scale }};
 {% if logit_cap %}
     // A value that is not finite stays so, to be noticed.
     let growth = 1.0 + exp(clamp(2.0 * values / {{ logit_cap }}, vec4f(-80.0), vec4f(80.0)));
-    let is_finite = (bitcast<vec4u>(values) & vec4u(0x7f800000u)) != vec4u(0x7f800000u);
-    values = select(values, {{ logit_cap }} * (1.0 - 2.0 / growth), is_finite);
+    return select(values, {{ logit_cap }} * (1.0 - 2.0 / growth), are_finite(values));
+{% else %}
+    return values;
 {% endif %}
-    return select(vec4f(LOWEST), values, ids_of(index) < vec4u(VOCABULARY));
+}
+
+fn logits_of(index: u32) -> vec4f {
+    let four = logits[row * VECTORS + index];
+    var values = vec4f(four[0], four[1], four[2], four[3]);
+    if !is_scaled {
+        values = scaled(values);
+    }
+    var counts = ids_of(index) < vec4u(VOCABULARY);
+    if mask != NONE {
+        counts &= (vec4u(requests[mask + index / 8u] >> (index % 8u * 4u)) & vec4u(1u, 2u, 4u, 8u)) != vec4u();
+    }
+    return select(vec4f(LOWEST), values, counts);
+}
+
+// Each edit then keeps the model's own logit in the place of its shift.
+fn apply_edits(first: u32, count: u32) {
+    for (var index = thread; index < VECTORS; index += THREADS) {
+        let values = logits_of(index);
+        logits[row * VECTORS + index] = array(values.x, values.y, values.z, values.w);
+    }
+    is_scaled = true;
+    storageBarrier();
+    for (var edit = first + 3u * thread; edit < first + 3u * count; edit += 3u * THREADS) {
+        let id = requests[edit];
+        let own = logits[row * VECTORS + id / 4u][id % 4u];
+        let repetition = bitcast<f32>(requests[edit + 1u]);
+        let edited = select(own * repetition, own / repetition, own > 0.0) + bitcast<f32>(requests[edit + 2u]);
+        logits[row * VECTORS + id / 4u][id % 4u] = select(edited, LOWEST, edited <= FORBIDDEN);
+        requests[edit + 2u] = bitcast<u32>(own);
+    }
+    storageBarrier();
+}
+
+fn undo_edits(first: u32, count: u32) {
+    storageBarrier();
+    for (var edit = first + 3u * thread; edit < first + 3u * count; edit += 3u * THREADS) {
+        let id = requests[edit];
+        logits[row * VECTORS + id / 4u][id % 4u] = bitcast<f32>(requests[edit + 2u]);
+    }
+    storageBarrier();
+}
+
+// Minus the lowest logit, or `-LOWEST` if any is not finite.
+fn depth_of_row() -> f32 {
+    var depth = LOWEST;
+    for (var index = thread; index < VECTORS; index += THREADS) {
+        let values = logits_of(index);
+        let depths = select(vec4f(-LOWEST), select(vec4f(LOWEST), -values, values > vec4f(LOWEST)), are_finite(values));
+        depth = max(depth, max(max(depths.x, depths.y), max(depths.z, depths.w)));
+    }
+    return largest(depth);
 }
 
 fn keys_of(values: vec4f) -> vec4u {
@@ -152,53 +216,67 @@ fn draw(point: f32, limit: u32, floor: f32) -> u32 {
     return workgroupUniformLoad(&verdict).x;
 }
 
+fn choose(request: u32, best: Candidate, depth: f32) -> u32 {
+    let temperature = bitcast<f32>(requests[request]);
+    let top_k = requests[request + 1u];
+    let top_p = bitcast<f32>(requests[request + 2u]);
+    if temperature == 0.0 {
+        return best.id;
+    }
+    top = best.logit;
+    key_scale = f32(LAST_KEY) / max(top + depth, 1e-6);
+    coldness = 1.0 / temperature;
+    var limit = LAST_KEY;
+    if top_k > 0u {
+        limit = limit_for(top_k, 0.0, limit);
+    }
+    if top_p < 1.0 {
+        limit = limit_for(u32(top_p * WHOLE), WHOLE / total(own_weight(limit, 0.0)), limit);
+    }
+    return draw(bitcast<f32>(requests[request + 4u]), limit, bitcast<f32>(requests[request + 3u]));
+}
+
 @compute @workgroup_size(THREADS)
 fn main(ids: Ids) {
     join(ids);
     row = ids.group.x;
-    let settings = args.settings + 8u * row;
-    let temperature = bitcast<f32>(plan[settings]);
-    let top_k = plan[settings + 1u];
-    let top_p = bitcast<f32>(plan[settings + 2u]);
+    let request = args.request + {{ request_words }}u * row;
+    let alternatives = requests[request + 5u];
+    let first_edit = requests[request + 7u];
+    let edits = requests[request + 8u];
+    let is_processed = edits > 0u || requests[request + 9u] != NONE;
     let result = (args.first + row) * {{ result_pairs }}u;
 
-    var depth = LOWEST;
-    for (var index = thread; index < VECTORS; index += THREADS) {
-        let values = logits_of(index);
-        // By their bits, since a compiler may assume that floats are finite.
-        let broken = (bitcast<vec4u>(values) & vec4u(0x7f800000u)) == vec4u(0x7f800000u);
-        let depths = select(select(vec4f(LOWEST), -values, values > vec4f(LOWEST)), vec4f(-LOWEST), broken);
-        depth = max(depth, max(max(depths.x, depths.y), max(depths.z, depths.w)));
+    var depth = depth_of_row();
+    if is_processed && depth != -LOWEST {
+        if edits > 0u {
+            apply_edits(first_edit, edits);
+        }
+        mask = requests[request + 9u];
+        depth = depth_of_row();
     }
-    depth = largest(depth);
-    if depth == -LOWEST {
+    var best = next_after(Candidate(NONE, -LOWEST));
+    if depth == -LOWEST || best.id == NONE {
         results[result] = vec2u(NONE, 0u);
         return;
     }
-    var best = next_after(Candidate(NONE, -LOWEST));
-    top = best.logit;
-    key_scale = f32(LAST_KEY) / max(top + depth, 1e-6);
-
-    var id = best.id;
-    if plan[settings + 6u] != NONE {
-        id = plan[settings + 6u];
-    } else if temperature > 0.0 {
-        coldness = 1.0 / temperature;
-        var limit = LAST_KEY;
-        if top_k > 0u {
-            limit = limit_for(top_k, 0.0, limit);
-        }
-        if top_p < 1.0 {
-            limit = limit_for(u32(top_p * WHOLE), WHOLE / total(own_weight(limit, 0.0)), limit);
-        }
-        id = draw(bitcast<f32>(plan[settings + 4u]), limit, bitcast<f32>(plan[settings + 3u]));
+    var id = requests[request + 6u];
+    if id == NONE {
+        id = choose(request, best, depth);
     }
 
-    let alternatives = plan[settings + 5u];
-    var shift = top;
+    var logprob = 0.0;
     if alternatives != NONE {
+        if is_processed {
+            mask = NONE;
+            undo_edits(first_edit, edits);
+            best = next_after(Candidate(NONE, -LOWEST));
+        }
+        top = best.logit;
+        key_scale = 0.0;
         coldness = 1.0;
-        shift += log(total(own_weight(LAST_KEY, 0.0)));
+        let shift = top + log(total(own_weight(LAST_KEY, 0.0)));
+        logprob = logits_of(id / 4u)[id % 4u] - shift;
         for (var rank = 1u; rank <= alternatives; rank++) {
             if thread == 0u {
                 results[result + rank] = vec2u(best.id, bitcast<u32>(best.logit - shift));
@@ -207,6 +285,6 @@ fn main(ids: Ids) {
         }
     }
     if thread == 0u {
-        results[result] = vec2u(id, bitcast<u32>(logits_of(id / 4u)[id % 4u] - shift));
+        results[result] = vec2u(id, bitcast<u32>(logprob));
     }
 }

@@ -161,7 +161,8 @@ fn codes_of(panel: u32, run: u32, quad: u32, word: u32) -> vec4u {
 }
 
 fn columns_of(panel: u32, run: u32, quad: u32, word: u32, scales: Scales) -> mat4x4f {
-    let codes = bitcast<vec4i>(codes_of(panel, run, quad, word));
+    // Converting an unsigned byte takes one instruction less.
+    let codes = bitcast<{{ "vec4u" if has_offset else "vec4i" }}>(codes_of(panel, run, quad, word));
     let scale = select(scales.first, scales.second, word >= 4u);
     let offset = scales.offset{{ " + f32(word >= 4u) * scales.further" if ty == "q2_k" else "" }};
     return mat4x4f(

@@ -1,9 +1,10 @@
 //! Whole layers against the reference, and what a step costs.
 
 use half::f16;
+use jitllm_container::TensorPlan;
 use jitllm_model::{
-    Activations, Backend, Batch, BatchLimits, Chunk, Experts, GroupBlock, Output, RopeTables,
-    Routing, SampleRequest,
+    Activations, Backend, Batch, BatchLimits, Chunk, Experts, GroupBlock, LogitEdit,
+    LogitsProcessor, Output, Program, Rope, RopePairing, RopeTables, Routing, SampleRequest,
 };
 use jitllm_planner::gpu::GpuFootprint;
 
@@ -57,15 +58,15 @@ fn read_block(gpu: &mut GpuBackend, block: u32, contents: &mut [f16]) {
 fn check(
     spec: &ModelSpec,
     types: &[WeightType],
-    features: Features,
+    variants: Variants,
     binding_bytes: u64,
     tolerance: f32,
 ) {
     let weights = Weights::new(spec, types);
-    let mut device = open(features);
+    let mut device = open(variants);
     device.adapter.binding_bytes = binding_bytes;
     let mut gpu = GpuBackend::on(device, weights.program.clone(), LIMITS).unwrap();
-    gpu.load(&weights, 0..1).unwrap();
+    gpu.load(&weights, stage(1)).unwrap();
     gpu.grow_pool(BLOCKS - 4).unwrap();
     let mut reference = Reference::new(spec, &weights, BLOCKS);
     for block in 0..BLOCKS as u32 - 4 {
@@ -110,7 +111,7 @@ fn check(
             let error = error(activations.stream.row(row), expected);
             assert!(
                 error < tolerance,
-                "{features:?}, step {number}, token {row}: {error}"
+                "{variants:?}, step {number}, token {row}: {error}"
             );
         }
     }
@@ -128,21 +129,21 @@ fn layers_match_at_awkward_sizes() {
     check(
         &partly,
         &[WeightType::F32, WeightType::BF16],
-        FEATURES[0],
+        VARIANTS[0],
         1 << 20,
         2e-3,
     );
     check(
         &spec(33, 17, [18, 1, 72]),
         &[WeightType::F16],
-        FEATURES[1],
+        VARIANTS[1],
         1 << 20,
         1e-2,
     );
     check(
         &spec(96, 64, [2, 2, 272]),
         &[WeightType::Q8_0, WeightType::F32],
-        FEATURES[2],
+        VARIANTS[2],
         1 << 20,
         0.1,
     );
@@ -156,15 +157,35 @@ fn experts_are_routed_as_in_the_reference() {
     check(
         &few,
         &[WeightType::F32, WeightType::BF16],
-        FEATURES[0],
+        VARIANTS[0],
         6000,
         2e-3,
     );
     let many = with_experts(spec(33, 20, [2, 1, 8]), 70, 3);
-    check(&many, &[WeightType::F32], FEATURES[1], 200_000, 2e-3);
+    check(&many, &[WeightType::F32], VARIANTS[1], 200_000, 2e-3);
     let all_used = with_experts(spec(64, 96, [2, 1, 16]), 3, 3);
-    check(&all_used, &[WeightType::Q4_0], FEATURES[3], 1 << 20, 0.1);
-    check(&all_used, &[WeightType::MXFP4], FEATURES[3], 1 << 20, 0.1);
+    check(&all_used, &[WeightType::Q4_0], VARIANTS[3], 1 << 20, 0.1);
+    check(&all_used, &[WeightType::MXFP4], VARIANTS[3], 1 << 20, 0.1);
+}
+
+#[test]
+fn layers_match_at_each_subgroup_size() {
+    // The driver has no more than 16 lanes, so the last is a size that it only claims.
+    if on_new_driver(&[4, 8, 16, 64]) {
+        let all_used = with_experts(spec(64, 96, [4, 2, 16]), 3, 3);
+        check(&all_used, &[WeightType::Q4_0], VARIANTS[2], 1 << 20, 0.1);
+        check(&all_used, &[WeightType::F32], VARIANTS[1], 1 << 20, 2e-3);
+    }
+}
+
+#[test]
+fn layers_match_with_cooperative_matrices() {
+    if on_new_driver(&[8]) {
+        let types = [WeightType::Q8_0, WeightType::BF16];
+        check(&spec(96, 172, [6, 2, 10]), &types, COOP, 1 << 20, 1e-2);
+        let all_used = with_experts(spec(64, 96, [2, 1, 16]), 3, 3);
+        check(&all_used, &types, COOP, 1 << 20, 1e-2);
+    }
 }
 
 fn planned_bytes(weights: &Weights) -> u64 {
@@ -179,7 +200,8 @@ fn planned_bytes(weights: &Weights) -> u64 {
     };
     let layers = [0, 1].map(|layer| bytes(&|plan| plan.group.layer() == Some(layer)));
     let head = bytes(&|plan| plan.name.starts_with("output"));
-    GpuFootprint::with_weights(&weights.program, LIMITS, layers.into(), head).bytes(0..2, BLOCKS)
+    GpuFootprint::with_weights(&weights.program, LIMITS, [layers.into(), vec![0; 2]], head)
+        .bytes(&stage(2), BLOCKS)
 }
 
 #[test]
@@ -187,8 +209,8 @@ fn a_warm_step_allocates_nothing_and_submits_and_reads_once() {
     let dense = spec(40, 50, [2, 1, 8]);
     for (spec, layer_dispatches) in [(with_experts(dense.clone(), 4, 2), 13), (dense, 10)] {
         let weights = Weights::new(&spec, &[WeightType::F32]);
-        let mut gpu = GpuBackend::on(open(FEATURES[1]), weights.program.clone(), LIMITS).unwrap();
-        gpu.load(&weights, 0..2).unwrap();
+        let mut gpu = GpuBackend::on(open(VARIANTS[1]), weights.program.clone(), LIMITS).unwrap();
+        gpu.load(&weights, stage(2)).unwrap();
         gpu.grow_pool(BLOCKS).unwrap();
         gpu.warm_up().unwrap();
         let planned = planned_bytes(&weights);
@@ -228,5 +250,49 @@ fn a_warm_step_allocates_nothing_and_submits_and_reads_once() {
                 2 * (layer_dispatches + 1) + 3 * tokens.div_ceil(64)
             );
         }
+    }
+}
+
+/// It has an edit for every token, which makes the one at the position's number the best.
+struct Favourite;
+
+impl LogitsProcessor for Favourite {
+    fn edits(&self, position: usize, each: &mut dyn FnMut(LogitEdit)) {
+        for id in 0..1031 {
+            each(LogitEdit {
+                id,
+                repetition: 1.5,
+                shift: if id as usize == position { 99.0 } else { 0.0 },
+            });
+        }
+    }
+
+    fn allowed(&self, _: usize) -> Option<&[u32]> {
+        None
+    }
+}
+
+#[test]
+fn requests_with_more_edits_than_their_buffer_holds_are_all_answered() {
+    let spec = spec(40, 50, [2, 1, 8]);
+    let weights = Weights::new(&spec, &[WeightType::F32]);
+    let mut gpu = GpuBackend::on(open(VARIANTS[1]), weights.program.clone(), LIMITS).unwrap();
+    gpu.load(&weights, stage(2)).unwrap();
+    gpu.grow_pool(BLOCKS).unwrap();
+    let tables = [vec![0]];
+    let mut batch = Batch::default();
+    for row in batch.push(&[0; 20], 0, &tables) {
+        let request = SampleRequest {
+            position: 50 * row,
+            processor: Some(&Favourite),
+            ..SampleRequest::GREEDY
+        };
+        batch.request(row, request);
+    }
+    let mut activations = activations_for(&spec, &batch);
+    gpu.run(gpu.segments(), &batch, &mut activations).unwrap();
+    assert!(gpu.counts().read_backs > 1);
+    for (row, output) in activations.outputs.iter().enumerate() {
+        assert!(matches!(output, Output::Token(token) if token.id as usize == 50 * row));
     }
 }

@@ -1,208 +1,98 @@
 //! The kernels against plain arithmetic, on the first adapter. `scripts/test` installs a software
-//! one.
+//! one, and a newer one with cooperative matrices.
 
+mod attention;
+mod dispatches;
 mod layers;
 mod products;
 mod reference;
 mod sampling;
 
-use std::collections::HashMap;
-use std::sync::Arc;
+use std::process::Command;
 
-use jitllm_container::seeded::random_blocks;
-use jitllm_container::{Extent, Layout, Tensor, TensorPlan, WeightType, layout};
-use jitllm_model::{BatchLimits, LlamaShape, ModelSpec, Program, Rope, RopePairing, TensorId};
-use jitllm_planner::gpu::BufferSizes;
-use wgpu::{Buffer, BufferUsages};
+use jitllm_container::WeightType;
+use jitllm_model::ModelSpec;
+use jitllm_planner::Stage;
 
-use crate::buffers::Buffers;
+use crate::check::seeded::{Weights, error, llama, random};
 use crate::device::Device;
-use crate::loader::Loader;
-use crate::{Error, Features, WeightReader};
+use crate::variants::Variant::{Coop, F16, Int8, Plain, Subgroups};
+use crate::variants::{KernelKind, Variants};
 
-/// Each kernel that asks about a feature is built with it and without.
-const FEATURES: [Features; 4] = [
-    Features {
-        subgroups: false,
-        f16: false,
-        int8: false,
-    },
-    Features {
-        subgroups: true,
-        f16: true,
-        int8: false,
-    },
-    Features {
-        subgroups: true,
-        f16: false,
-        int8: true,
-    },
-    Features {
-        subgroups: false,
-        f16: true,
-        int8: true,
-    },
+/// Between them, each kernel is built in each way that the older driver can.
+const VARIANTS: [Variants; 4] = [
+    Variants::PLAIN,
+    Variants([Subgroups, Plain, F16, Plain]),
+    Variants([Subgroups, Int8, Int8, Plain]),
+    Variants([Plain, Int8, F16, Plain]),
 ];
+const COOP: Variants = Variants([Subgroups, Plain, Coop, Coop]);
+/// Names the manifest of the newer driver.
+const NEW_DRIVER: &str = "JITLLM_TEST_NEW_DRIVER";
+const IS_CHILD: &str = "JITLLM_TEST_CHILD";
 
-fn open(features: Features) -> Device {
+fn open(variants: Variants) -> Device {
     let mut device = Device::open(0).expect("a Vulkan driver, such as mesa-vulkan-drivers");
+    // Every driver can imitate packed dot products.
+    let can_run = |variant: &_| *variant == Int8 || device.features.allow(*variant);
     assert!(
-        device.features.subgroups && device.features.f16,
-        "{:?} cannot run every variant",
+        variants.0.iter().all(can_run),
+        "{:?} cannot run {variants:?}",
         device.adapter
     );
-    device.features = features;
+    device.variants = variants;
     device
 }
 
-fn download(device: &Device, buffer: &Buffer) -> Vec<f32> {
-    let bytes = buffer.size() as usize;
-    let readable = device
-        .allocate(bytes, BufferUsages::MAP_READ | BufferUsages::COPY_DST)
-        .unwrap();
-    let mut encoder = device.encoder();
-    encoder.copy_buffer_to_buffer(buffer, 0, &readable, 0, None);
-    device.submit(encoder, &[(&readable, bytes)]).unwrap();
-    device
-        .read(&readable, bytes, |bytes| {
-            bytemuck::cast_slice(bytes).to_vec()
-        })
-        .unwrap()
-}
-
-fn random(len: usize, seed: u64) -> Vec<f32> {
-    let mut rng = fastrand::Rng::with_seed(seed);
-    (0..len).map(|_| 4.0 * rng.f32() - 2.0).collect()
-}
-
-/// The largest difference, over the root mean square of what was expected.
-fn error(found: &[f32], expected: &[f32]) -> f32 {
-    assert!(
-        found.len() >= expected.len()
-            && found[..expected.len()]
-                .iter()
-                .all(|value| value.is_finite())
-    );
-    let largest = found
-        .iter()
-        .zip(expected)
-        .map(|(a, b)| (a - b).abs())
-        .fold(0.0, f32::max);
-    largest
-        / (expected.iter().map(|value| value * value).sum::<f32>() / expected.len() as f32).sqrt()
-}
-
-fn buffers_for(device: &Device, program: &Program, tokens: usize) -> Buffers {
-    let limits = BatchLimits {
-        tokens,
-        chunk_tokens: tokens,
+/// Runs the current test again on the newer driver, once for each of these subgroup sizes. True
+/// only in those runs.
+fn on_new_driver(subgroup_sizes: &[u32]) -> bool {
+    if let Ok(size) = std::env::var(IS_CHILD) {
+        assert_eq!(
+            open(Variants::PLAIN).features.most_subgroup.to_string(),
+            size
+        );
+        return true;
+    }
+    let Some(driver) = std::env::var_os(NEW_DRIVER) else {
+        assert!(
+            std::env::var_os("CI").is_none(),
+            "{NEW_DRIVER} is not set; run scripts/test"
+        );
+        eprintln!("skipped: {NEW_DRIVER} is not set");
+        return false;
     };
-    Buffers::new(device, &BufferSizes::new(program, limits)).unwrap()
+    for size in subgroup_sizes {
+        let output = Command::new(std::env::current_exe().unwrap())
+            .args(["--exact", std::thread::current().name().unwrap()])
+            .env("VK_DRIVER_FILES", &driver)
+            .env("LP_NATIVE_VECTOR_WIDTH", (32 * size).to_string())
+            .env(IS_CHILD, size.to_string())
+            .output()
+            .unwrap();
+        let report = String::from_utf8_lossy(&output.stdout);
+        assert!(
+            report.contains("ok. 1 passed"),
+            "subgroups of {size}: {report}"
+        );
+    }
+    false
 }
 
-fn spec(width: usize, ffn_width: usize, [heads, kv_heads, head_size]: [usize; 3]) -> ModelSpec {
-    let shape = LlamaShape {
-        layers: 2,
-        width,
-        ffn_width,
-        heads,
-        kv_heads,
-        head_size,
-        vocab_size: 1031,
-        context: 4096,
-        norm_epsilon: 1e-5,
-        rope: Rope::plain(1e4, head_size, RopePairing::Adjacent),
-    };
+fn spec(width: usize, ffn_width: usize, heads: [usize; 3]) -> ModelSpec {
+    let mut spec = llama(width, ffn_width, heads);
+    spec.layers.extend_from_within(..);
     ModelSpec {
         residual_scale: 0.75,
-        ..ModelSpec::llama(String::new(), shape)
+        vocab_size: 1031,
+        ..spec
     }
 }
 
-/// Seeded weights, cut into extents of 32 rows with a page each.
-struct Weights {
-    program: Arc<Program>,
-    tensors: Vec<Tensor>,
-    values: HashMap<String, Vec<f32>>,
-    pages: Vec<Vec<u8>>,
-}
-
-impl Weights {
-    /// The matrices take turns among `types`, and fall back on F16.
-    fn new(spec: &ModelSpec, types: &[WeightType]) -> Self {
-        let mut weights = Self {
-            program: Arc::new(Program::new(spec, spec.context)),
-            tensors: Vec::new(),
-            values: HashMap::new(),
-            pages: Vec::new(),
-        };
-        for (seed, mut plan) in TensorPlan::all(spec).enumerate() {
-            let mut values = random(plan.rows * plan.cols, seed as u64);
-            let mut extents = Vec::new();
-            let mut add = |rows, page| {
-                extents.push(Extent {
-                    page: weights.pages.len(),
-                    offset: 0,
-                    rows,
-                });
-                weights.pages.push(page);
-            };
-            if plan.layout == Layout::Vector {
-                add(1, bytemuck::cast_slice(&values).to_vec());
-            } else {
-                let ty = types[seed / 2 % types.len()];
-                plan.ty = if plan.cols.is_multiple_of(ty.block_len()) {
-                    ty
-                } else {
-                    WeightType::F16
-                };
-                let blocks = random_blocks(plan.ty, plan.rows, plan.cols, seed as u64);
-                plan.ty.dequantise(&blocks, &mut values);
-                for blocks in blocks.chunks(32 * plan.ty.row_bytes(plan.cols)) {
-                    let rows = blocks.len() / plan.ty.row_bytes(plan.cols);
-                    let mut page = vec![0; plan.stored_bytes(rows)];
-                    layout::pack(plan.ty, plan.cols, blocks, &mut page);
-                    add(rows, page);
-                }
-            }
-            weights.values.insert(plan.name.clone(), values);
-            weights.tensors.push(Tensor { plan, extents });
-        }
-        weights
-    }
-
-    fn times(&self, name: &str, x: &[f32]) -> Vec<f32> {
-        self.values[name]
-            .chunks(x.len())
-            .map(|row| dot(row, x))
-            .collect()
-    }
-
-    fn norm(&self, name: &str, x: &[f32]) -> Vec<f32> {
-        let scale = (dot(x, x) / x.len() as f32 + 1e-5).sqrt().recip();
-        x.iter()
-            .zip(&self.values[name])
-            .map(|(x, weight)| x * scale * weight)
-            .collect()
-    }
-}
-
-fn dot(a: &[f32], b: &[f32]) -> f32 {
-    let products = a.iter().zip(b).map(|(a, b)| f64::from(*a) * f64::from(*b));
-    products.sum::<f64>() as f32
-}
-
-impl WeightReader for Weights {
-    fn tensor(&self, id: TensorId) -> &Tensor {
-        &self.tensors[id.0]
-    }
-
-    fn read(
-        &self,
-        extent: Extent,
-        len: usize,
-        take: &mut dyn FnMut(&[u8]) -> Result<(), Error>,
-    ) -> Result<(), Error> {
-        take(&self.pages[extent.page][..len])
+fn stage(layers: usize) -> Stage {
+    Stage {
+        adapter: 0,
+        layers: 0..layers,
+        host_experts: 0,
     }
 }

@@ -2,7 +2,7 @@
 
 use half::f16;
 use jitllm_model::names::*;
-use jitllm_model::{AttentionSpec, BLOCK_TOKENS, Chunk, ModelSpec, Rope, RopePairing};
+use jitllm_model::{AttentionSpec, BLOCK_TOKENS, Chunk, ModelSpec, Rope, RopePairing, TensorId};
 
 use super::Weights;
 
@@ -35,9 +35,9 @@ impl<'a> Reference<'a> {
                 .map(|position| (&chunk.tables[0], position))
         });
         for ((table, position), x) in places.zip(stream) {
-            let input = self.weights.norm(&in_layer(0, ATTN_NORM), x);
+            let input = self.weights.norm(self.id(&in_layer(0, ATTN_NORM)), x);
             let [mut queries, mut keys, values] =
-                [ATTN_Q, ATTN_K, ATTN_V].map(|part| self.weights.times(&in_layer(0, part), &input));
+                [ATTN_Q, ATTN_K, ATTN_V].map(|part| self.times(&in_layer(0, part), &input));
             for heads in [&mut queries, &mut keys] {
                 for head in heads.chunks_mut(self.attention.head_size) {
                     rotate(&self.spec.ropes[0], position, head);
@@ -48,13 +48,18 @@ impl<'a> Reference<'a> {
             let heads: Vec<_> = heads
                 .flat_map(|(head, query)| self.attend(table, position, head, query))
                 .collect();
-            self.add(
-                x,
-                &self.weights.times(&in_layer(0, ATTN_OUTPUT), &heads),
-                1.0,
-            );
+            self.add(x, &self.times(&in_layer(0, ATTN_OUTPUT), &heads), 1.0);
             self.feed_forward(x);
         }
+    }
+
+    fn id(&self, name: &str) -> TensorId {
+        let mut tensors = self.weights.tensors.iter();
+        TensorId(tensors.position(|tensor| tensor.plan.name == name).unwrap())
+    }
+
+    fn times(&self, name: &str, x: &[f32]) -> Vec<f32> {
+        self.weights.times(self.id(name), x)
     }
 
     fn store(&mut self, table: &[u32], position: usize, keys: &[f32], values: &[f32]) {
@@ -92,11 +97,11 @@ impl<'a> Reference<'a> {
     }
 
     fn feed_forward(&self, x: &mut [f32]) {
-        let input = self.weights.norm(&in_layer(0, FFN_NORM), x);
+        let input = self.weights.norm(self.id(&in_layer(0, FFN_NORM)), x);
         let Some(experts) = self.spec.experts() else {
             return self.add(x, &self.mlp(&input, |part| in_layer(0, part)), 1.0);
         };
-        let scores = self.weights.times(&in_layer(0, FFN_ROUTER), &input);
+        let scores = self.times(&in_layer(0, FFN_ROUTER), &input);
         let mut chosen: Vec<_> = scores.into_iter().map(f32::exp).enumerate().collect();
         chosen.sort_by(|a, b| b.1.total_cmp(&a.1));
         chosen.truncate(experts.used);
@@ -111,14 +116,14 @@ impl<'a> Reference<'a> {
     }
 
     fn mlp(&self, input: &[f32], name: impl Fn(&str) -> String) -> Vec<f32> {
-        let gate = self.weights.times(&name(FFN_GATE), input);
-        let up = self.weights.times(&name(FFN_UP), input);
+        let gate = self.times(&name(FFN_GATE), input);
+        let up = self.times(&name(FFN_UP), input);
         let hidden: Vec<_> = gate
             .iter()
             .zip(up)
             .map(|(gate, up)| gate / (1.0 + (-gate).exp()) * up)
             .collect();
-        self.weights.times(&name(FFN_DOWN), &hidden)
+        self.times(&name(FFN_DOWN), &hidden)
     }
 
     fn add(&self, x: &mut [f32], output: &[f32], weight: f32) {

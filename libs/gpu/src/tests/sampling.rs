@@ -1,12 +1,18 @@
 //! The sampling kernel against distributions that are found by sorting.
 
-use jitllm_model::{LANES, Output, SampleRequest, SamplingParams};
+use jitllm_model::ops::LogitScaling;
+use jitllm_model::{
+    FORBIDDEN_LOGIT, LANES, LogitEdit, LogitsProcessor, Output, SampleRequest, SamplingParams,
+};
 use jitllm_planner::gpu::{LOGIT_ROWS, RESULT_BYTES};
 
 use super::*;
-use crate::head::{bind_sample, decode_result, encode_request};
+use crate::buffers::Buffers;
+use crate::check::seeded::sizes_for;
+use crate::head::bind_sample;
+use crate::loader::Loader;
 use crate::recorder::Recorder;
-use jitllm_model::ops::LogitScaling;
+use crate::requests::{decode_result, write_requests};
 
 const LOGIT_SCALE: f32 = 2.0;
 const PLAIN: SamplingParams = SamplingParams {
@@ -51,19 +57,13 @@ fn chances(logits: &[f32], params: SamplingParams) -> Vec<f64> {
     chances.into_iter().map(|chance| chance / total).collect()
 }
 
-fn with_sampler(features: Features, test: impl Fn(&dyn Fn(&[f32], &[Draw]) -> Vec<Output>)) {
+fn with_sampler(variants: Variants, test: impl Fn(&dyn Fn(&[f32], &[Draw]) -> Vec<Output>)) {
     let weights = Weights::new(&spec(32, 32, [1, 1, 8]), &[WeightType::F32]);
     let program = &weights.program;
     let vocab_size = program.vocab_size;
-    let device = open(features);
-    let buffers = buffers_for(&device, program, LOGIT_ROWS);
-    let loader = Loader {
-        device: &device,
-        buffers: &buffers,
-        program,
-        weights: &weights,
-        inputs_width: 0,
-    };
+    let device = open(variants);
+    let buffers = Buffers::new(&device, &sizes_for(program, LOGIT_ROWS)).unwrap();
+    let loader = Loader::new(&device, &buffers, program, &weights);
     let kernel = bind_sample(
         &loader,
         LogitScaling {
@@ -72,21 +72,22 @@ fn with_sampler(features: Features, test: impl Fn(&dyn Fn(&[f32], &[Draw]) -> Ve
         },
     )
     .unwrap();
-    let sample = |draws: &[Draw]| -> Vec<Output> {
-        let words = draws
-            .iter()
-            .flat_map(|(request, uniform)| encode_request(request, *uniform, vocab_size));
-        device
-            .write(
-                buffers.get("plan"),
-                0,
-                bytemuck::cast_slice(&Vec::from_iter(words)),
-            )
-            .unwrap();
-        let mut encoder = device.encoder();
-        Recorder::new(&mut encoder, None).run("", &kernel, &[0, 0], [draws.len(), 1]);
-        device.submit(encoder, &[]).unwrap();
-        let results = download(&device, buffers.get("results"));
+    let sample = |row: &[f32], draws: &[Draw]| -> Vec<Output> {
+        let mut words = Vec::new();
+        let requests = draws.iter().map(|(request, uniform)| (request, *uniform));
+        let room = buffers.get("requests").size() as usize / 4;
+        assert_eq!(
+            write_requests(requests, vocab_size, room, &mut words),
+            draws.len()
+        );
+        let write = |name, bytes: &[u8]| device.write(buffers.get(name), 0, bytes).unwrap();
+        write("requests", bytemuck::cast_slice(&words));
+        write("logits", bytemuck::cast_slice(&row.repeat(LOGIT_ROWS)));
+        let mut recorder = Recorder::default();
+        recorder.run("", &kernel, &[0, 0], [draws.len(), 1]);
+        recorder.submit(&device).unwrap();
+        let floats = draws.len() * RESULT_BYTES / 4;
+        let results = device.download(buffers.get("results"), floats).unwrap();
         let results = draws
             .iter()
             .zip(bytemuck::cast_slice(&results).chunks(RESULT_BYTES));
@@ -98,14 +99,8 @@ fn with_sampler(features: Features, test: impl Fn(&dyn Fn(&[f32], &[Draw]) -> Ve
         // The padding is larger than any logit.
         let mut row: Vec<_> = logits.iter().map(|logit| logit / LOGIT_SCALE).collect();
         row.resize(vocab_size.next_multiple_of(LANES), 99.0);
-        device
-            .write(
-                buffers.get("logits"),
-                0,
-                bytemuck::cast_slice(&row.repeat(LOGIT_ROWS)),
-            )
-            .unwrap();
-        draws.chunks(LOGIT_ROWS).flat_map(sample).collect()
+        let batches = draws.chunks(LOGIT_ROWS);
+        batches.flat_map(|draws| sample(&row, draws)).collect()
     });
 }
 
@@ -114,6 +109,18 @@ fn token(output: &Output) -> &jitllm_model::SampledToken {
         panic!("{output:?} is no token")
     };
     token
+}
+
+/// Evenly spaced draws give each token its share to within one.
+fn assert_shares(counts: &[f64], chances: &[f64], params: SamplingParams) {
+    let draws: f64 = counts.iter().sum();
+    for (id, (count, chance)) in counts.iter().zip(chances).enumerate() {
+        let room = if *chance == 0.0 { 0.0 } else { 1.6 };
+        assert!(
+            (count - chance * draws).abs() <= room,
+            "{params:?}: {id} came {count} times, at {chance}"
+        );
+    }
 }
 
 #[test]
@@ -150,10 +157,9 @@ fn each_setting_gives_its_distribution() {
             ..PLAIN
         },
     ];
-    for features in &FEATURES[..2] {
-        with_sampler(*features, |sample| {
+    for variants in &VARIANTS[..2] {
+        with_sampler(*variants, |sample| {
             for params in cases {
-                // Evenly spaced draws give each token its share to within one.
                 let draws: Vec<_> = (0..DRAWS)
                     .map(|index| draw(params, (index as f64 + 0.5) / DRAWS as f64))
                     .collect();
@@ -161,15 +167,7 @@ fn each_setting_gives_its_distribution() {
                 for output in sample(&logits, &draws) {
                     counts[token(&output).id as usize] += 1.0;
                 }
-                for (id, (count, chance)) in
-                    counts.into_iter().zip(chances(&logits, params)).enumerate()
-                {
-                    let room = if chance == 0.0 { 0.0 } else { 1.6 };
-                    assert!(
-                        (count - chance * DRAWS as f64).abs() <= room,
-                        "{params:?}: {id} came {count} times, at {chance}"
-                    );
-                }
+                assert_shares(&counts, &chances(&logits, params), params);
             }
         });
     }
@@ -203,8 +201,8 @@ fn log_probabilities_ignore_the_settings_and_nan_is_refused() {
         },
         0.0,
     );
-    for features in &FEATURES[..2] {
-        with_sampler(*features, |sample| {
+    for variants in &VARIANTS[..2] {
+        with_sampler(*variants, |sample| {
             let outputs = sample(&logits, &[greedy, hot, given]);
             assert_eq!([token(&outputs[0]).id, token(&outputs[2]).id], [1030, 77]);
             for token in outputs.iter().map(token) {
@@ -224,4 +222,72 @@ fn log_probabilities_ignore_the_settings_and_nan_is_refused() {
             }
         });
     }
+}
+
+/// Some edits, and perhaps a mask.
+struct Processor(&'static [(u32, f32, f32)], Option<&'static [u32]>);
+
+impl LogitsProcessor for Processor {
+    fn edits(&self, _: usize, each: &mut dyn FnMut(LogitEdit)) {
+        for &(id, repetition, shift) in self.0 {
+            each(LogitEdit {
+                id,
+                repetition,
+                shift,
+            });
+        }
+    }
+
+    fn allowed(&self, _: usize) -> Option<&[u32]> {
+        self.1
+    }
+}
+
+#[test]
+fn edits_and_masks_decide_the_token_and_leave_its_log_probability_alone() {
+    const DRAWS: usize = 256;
+    const EDITS: &[(u32, f32, f32)] = &[
+        (0, 1.0, FORBIDDEN_LOGIT),
+        (1, 2.0, 0.0),
+        (2, 2.0, 7.0),
+        (3, 1.0, 3.5),
+        (40, 1.0, 4.0),
+        (5000, 1.0, 99.0),
+    ];
+    static PROCESSORS: [Processor; 3] = [
+        Processor(EDITS, None),
+        Processor(EDITS, Some(&[0xf0f7, 1 << 8])),
+        Processor(&[], Some(&[0, 0xff00])),
+    ];
+    static NOTHING_ALLOWED: Processor = Processor(EDITS, Some(&[1]));
+    let mut logits = random(1031, 3);
+    logits[..3].copy_from_slice(&[9.0, 8.0, -1.5]);
+    let own = chances(&logits, PLAIN);
+    let params = SamplingParams {
+        top_k: 6,
+        logprobs: Some(1),
+        ..PLAIN
+    };
+    let processed = |processor: &'static Processor, uniform| {
+        let mut draw = draw(params, uniform);
+        draw.0.processor = Some(processor);
+        draw
+    };
+    with_sampler(VARIANTS[1], |sample| {
+        for processor in &PROCESSORS {
+            let evenly = |index| processed(processor, (index as f64 + 0.5) / DRAWS as f64);
+            let mut counts = vec![0.0; logits.len()];
+            for output in sample(&logits, &Vec::from_iter((0..DRAWS).map(evenly))) {
+                let token = token(&output);
+                counts[token.id as usize] += 1.0;
+                assert!((f64::from(token.logprob) - own[token.id as usize].ln()).abs() < 1e-4);
+                assert_eq!(token.alternatives[0].id, 0);
+            }
+            let mut edited = logits.clone();
+            processor.apply(0, &mut edited);
+            assert_shares(&counts, &chances(&edited, params), params);
+        }
+        let refused = sample(&logits, &[processed(&NOTHING_ALLOWED, 0.5)]);
+        assert_eq!(refused, [Output::NotFinite]);
+    });
 }

@@ -1,0 +1,238 @@
+//! On the first use of a device and driver: tries each variant of each kernel against plain
+//! arithmetic, times the right ones, and chooses the fastest.
+
+pub mod attention;
+pub mod products;
+mod saved;
+pub mod seeded;
+
+use std::time::Instant;
+
+use attention::AttentionCase;
+use jitllm_container::WeightType;
+use jitllm_devices::{KernelChecks, Trial};
+use products::{ProductCase, runs_of};
+use saved::SavedChecks;
+
+use crate::Error;
+use crate::adapter::{self, Features, is_asked};
+use crate::device::Device;
+use crate::faults::Faults;
+use crate::recorder::Recorder;
+use crate::variants::{KernelKind, Variant, Variants};
+
+/// A variant is dropped when the driver has failed on it, or ended the process, so many times.
+const ATTEMPTS: u32 = 2;
+/// Between them they have each way of scaling and of packing that popular files use.
+const TYPES: [WeightType; 3] = [WeightType::Q4_K, WeightType::Q6_K, WeightType::Q8_0];
+/// The width of an 8B model and a bit, so that no split is even.
+const COLS: usize = 4352;
+/// A job that ends sooner says little about a device's speed, so a larger one is timed.
+const TELLING_SECONDS: f64 = 0.005;
+const MOST_REPEATS: usize = 30;
+
+/// The saved checks of the adapter with this index, with those that are missing made now.
+pub fn check_kernels(index: usize) -> Result<KernelChecks, Error> {
+    match check_all(index) {
+        // What little memory there is may still hold some layers.
+        Err(Error::OutOfMemory) => Ok(KernelChecks {
+            chosen: KernelKind::ALL
+                .map(|kind| (kind.name(), Variant::Plain.name()))
+                .into(),
+            ..KernelChecks::default()
+        }),
+        result => result,
+    }
+}
+
+fn check_all(index: usize) -> Result<KernelChecks, Error> {
+    let found = adapter::find(index)?;
+    let features = Features::of(&found);
+    let mut saved = SavedChecks::open(&adapter::describe(index, &found), features);
+    let mut cases = None;
+    let mut variants = Variants::PLAIN;
+    let mut checks = KernelChecks::default();
+    for kind in KernelKind::ALL {
+        let mut right = Vec::new();
+        for variant in kind.variants(features) {
+            let trial = saved_or_new(&mut saved, kind, variant, |trial| {
+                let cases = cases.get_or_insert_with(Cases::new);
+                cases.try_variant(index, variants.with(kind, variant), kind, trial)
+            })?;
+            if trial.problem.is_none() {
+                right.push((variant, trial.gflop_per_second.unwrap_or(0.0)));
+            }
+            checks.trials.push(trial);
+        }
+        let forced = right.iter().rfind(|(variant, _)| is_asked('+', *variant));
+        let fastest = right.iter().max_by(|a, b| a.1.total_cmp(&b.1));
+        if let Some((variant, _)) = forced.or(fastest) {
+            variants = variants.with(kind, *variant);
+            checks.chosen.insert(kind.name(), variant.name());
+        }
+    }
+    checks.seconds = saved.record.seconds;
+    // A device of no use may only be in trouble for now.
+    if checks.failure().is_some() {
+        saved.discard();
+    }
+    Ok(checks)
+}
+
+/// Where none is right, it is the variant that is usually the fastest.
+pub fn variants_in_use(checks: &KernelChecks, features: Features) -> Variants {
+    Variants(KernelKind::ALL.map(|kind| {
+        let chosen = checks.chosen.get(&kind.name());
+        let is_wanted = |variant: &Variant| chosen.is_none_or(|name| *name == variant.name());
+        let wanted = kind.variants(features).filter(is_wanted);
+        wanted.last().unwrap_or(Variant::Plain)
+    }))
+}
+
+/// An attempt is saved before it starts, since a driver may take the process down with it.
+fn saved_or_new(
+    saved: &mut SavedChecks,
+    kind: KernelKind,
+    variant: Variant,
+    mut attempt: impl FnMut(&mut Trial) -> Result<(), Error>,
+) -> Result<Trial, Error> {
+    let mut trial = Trial {
+        kernel: kind.name(),
+        variant: variant.name(),
+        error: None,
+        gflop_per_second: None,
+        problem: Some("the process ended while it was tried".into()),
+    };
+    let mut known = saved.record.trials.iter();
+    if let Some(old) =
+        known.find(|old| (&old.kernel, &old.variant) == (&trial.kernel, &trial.variant))
+    {
+        return Ok(old.clone());
+    }
+    let began = Instant::now();
+    while saved.record.attempts < ATTEMPTS {
+        saved.record.attempts += 1;
+        saved.write();
+        match attempt(&mut trial) {
+            Ok(()) => break,
+            // Other programs may hold the memory, which says nothing about the variant.
+            Err(Error::OutOfMemory) => {
+                saved.record.attempts -= 1;
+                saved.write();
+                return Err(Error::OutOfMemory);
+            }
+            Err(error) => trial.problem = Some(format!("the device failed on it ({error})")),
+        }
+    }
+    saved.record.attempts = 0;
+    saved.record.seconds += began.elapsed().as_secs_f64();
+    saved.record.trials.push(trial.clone());
+    saved.write();
+    Ok(trial)
+}
+
+/// The inputs of all trials, with the right results.
+struct Cases {
+    products: [ProductCase; 3],
+    large_product: Option<ProductCase>,
+    attention: AttentionCase,
+}
+
+impl Cases {
+    fn new() -> Self {
+        Self {
+            products: TYPES.map(|ty| ProductCase::new(ty, 75, COLS)),
+            large_product: None,
+            attention: AttentionCase::usual(),
+        }
+    }
+
+    /// Each has a device of its own, which a failure leaves useless.
+    fn try_variant(
+        &mut self,
+        index: usize,
+        variants: Variants,
+        kind: KernelKind,
+        trial: &mut Trial,
+    ) -> Result<(), Error> {
+        let mut device = Device::open(index)?;
+        device.variants = variants;
+        device.label_prefix = "check_";
+        device.faults = Faults {
+            wrong: device.faults.wrong,
+            ..Faults::default()
+        };
+        let error = self.error(&device, kind)?;
+        let tolerance = tolerance(kind, variants.of(kind));
+        trial.error = error.is_finite().then_some(error);
+        trial.problem = match trial.error {
+            None => Some("its results are not finite".into()),
+            Some(error) => (error > tolerance).then(|| {
+                format!(
+                    "its results are off by {error:.3} of their size, where {tolerance} is allowed"
+                )
+            }),
+        };
+        if trial.problem.is_none() {
+            trial.gflop_per_second = Some(self.rate(&device, kind)? / 1e9);
+        }
+        Ok(())
+    }
+
+    fn error(&self, device: &Device, kind: KernelKind) -> Result<f32, Error> {
+        let others = match kind {
+            KernelKind::Attention => return self.attention.error(device),
+            KernelKind::Reduce => &[],
+            KernelKind::Matvec | KernelKind::Matmul => &self.products[1..],
+        };
+        let runs = runs_of(kind);
+        let mut largest = self.products[0].error(device, runs)?;
+        // All widths decode weights alike, and compiling takes most of the check's time.
+        for case in others {
+            largest = largest.max(case.error(device, &runs[..1])?);
+        }
+        Ok(largest)
+    }
+
+    fn rate(&mut self, device: &Device, kind: KernelKind) -> Result<f64, Error> {
+        let small = match kind {
+            KernelKind::Attention => self.attention.timed_job(device, false)?,
+            _ => self.products[0].timed_job(device, kind, false)?,
+        };
+        let (rate, seconds) = measure(device, &small)?;
+        if seconds >= TELLING_SECONDS {
+            return Ok(rate);
+        }
+        let large = match kind {
+            KernelKind::Attention => self.attention.timed_job(device, true),
+            _ => self
+                .large_product
+                .get_or_insert_with(|| ProductCase::unchecked(TYPES[0], 2048, COLS))
+                .timed_job(device, kind, true),
+        };
+        match large {
+            Err(Error::OutOfMemory) => Ok(rate),
+            large => Ok(measure(device, &large?)?.0),
+        }
+    }
+}
+
+/// The largest error of a right variant, several times over.
+pub fn tolerance(kind: KernelKind, variant: Variant) -> f32 {
+    match (kind, variant) {
+        (_, Variant::Plain | Variant::Subgroups) => 1e-3,
+        (_, Variant::Int8) | (KernelKind::Attention, _) => 0.06,
+        (_, Variant::F16 | Variant::Coop) => 0.02,
+    }
+}
+
+/// The best rate in FLOP a second, and the seconds that the job then takes.
+fn measure(device: &Device, job: &Recorder) -> Result<(f64, f64), Error> {
+    let flop: usize = job.dispatches.iter().map(|dispatch| dispatch.flop).sum();
+    let mut best = job.time(device, 1)?;
+    for _ in 0..3 {
+        let repeats = ((4.0 * TELLING_SECONDS / best) as usize).clamp(1, MOST_REPEATS);
+        best = best.min(job.time(device, repeats)?);
+    }
+    Ok((flop as f64 / best, best))
+}
