@@ -209,7 +209,7 @@ fn check_kernels(
         {
             Some(why) => {
                 let text = format!(
-                    "{device} fails its check: {why}; update its driver, or use -devices cpu"
+                    "{device} cannot be used: {why}; update its driver, or use -devices cpu"
                 );
                 problems.push(Problem::new(gpu_severity(settings), "gpu_unusable", text));
             }

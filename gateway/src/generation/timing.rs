@@ -53,7 +53,8 @@ impl Generation {
                 .record_many(gap / group as u32, group);
             self.longest_gap = self.longest_gap.max(gap);
         }
-        self.has_moved |= step.device_layers != self.times.last_token.device_layers;
+        let place = |step: StepInfo| (step.device_layers, step.host_expert_layers);
+        self.has_moved |= place(step) != place(self.times.last_token);
         self.times.last_token = step;
     }
 
@@ -81,9 +82,18 @@ impl Generation {
         let at_first = self.times.started.device_layers;
         let device_layers = last_token.device_layers as usize;
         let moved = self.has_moved.then(|| {
+            let experts = match (
+                self.times.started.host_expert_layers,
+                last_token.host_expert_layers,
+            ) {
+                (0, 0) => String::new(),
+                (first, last) => {
+                    format!(", of which {first} and then {last} had their experts on the host")
+                }
+            };
             format!(
                 "blocks moved during this request: {at_first} were on a GPU at its start, and \
-                 {device_layers} at its end"
+                 {device_layers} at its end{experts}"
             )
         });
         Timings {
@@ -107,6 +117,7 @@ impl Generation {
             },
             device_layers,
             host_layers: self.loaded.model.spec.layers.len() - device_layers,
+            host_expert_layers: last_token.host_expert_layers as usize,
             bytes_per_token: self.loaded.model.bytes_per_token,
             client_stall_ms: ms(self.handle.stalled),
             preemptions: self.preemptions,

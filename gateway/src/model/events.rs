@@ -32,6 +32,7 @@ pub struct StepInfo {
     pub at: Instant,
     pub counters: Counters,
     pub device_layers: u32,
+    pub host_expert_layers: u32,
 }
 
 /// The worker has started on one of a request's prompts.

@@ -98,7 +98,7 @@ fn a_device_without_a_right_variant_is_not_used_and_bench_reports_it() {
     assert_eq!(layer_split(&stats), (0, 4));
     assert_contains(
         string(&stats["placement_note"]),
-        &["no variant of its attention kernel"],
+        &["its plain attention kernel does not pass"],
     );
 
     sandbox
@@ -124,7 +124,7 @@ fn a_report_never_overwrites_a_model_and_tells_of_a_failed_benchmark() {
         .fails(1, &["cannot write absent/report.json"]);
     sandbox
         .run("jitllm bench models/tiny.jlm -require-gpu -report report.json")
-        .fails(1, &["wrote report.json"]);
+        .fails(1, &["no GPU was found"]);
     let report = fs::read_to_string(sandbox.path("report.json")).unwrap();
     assert_contains(&report, &["\"error\"", "\"cpu_tier\""]);
 }

@@ -48,10 +48,17 @@ fn they_give_the_cpus_answer_whole_or_paged() {
             (layer_split(&stats), host_experts(&stats)),
             (layers, experts)
         );
+        assert_eq!(
+            host_experts(&server.generate(&greedy("One", 1))["jitllm"]),
+            experts
+        );
         assert_eq!(stats["fits"], !flags.contains("-maxmem"), "{flags}");
         held.push(number(&stats["devices"][0]["bytes"]) as u64);
     }
     assert!(held[0] - held[1] > weights * 3 / 4, "{held:?} of {weights}");
+    // The first of two chunks ends with the host's experts, and has nothing more to time.
+    let bench = "jitllm bench -devices vulkan:0 -cpu-experts all -p 520 -n 0 -r 1 models/tiny.jlm";
+    sandbox.run(bench).ok();
 }
 
 #[test]

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::probe::probe;
 
 /// Far more than the check takes, since it may have to wait for another process's.
-const DEADLINE: Duration = Duration::from_secs(180);
+const DEADLINE: Duration = Duration::from_secs(90);
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct KernelChecks {
@@ -36,18 +36,26 @@ pub struct Trial {
 impl KernelChecks {
     /// From the saved check of an adapter, or else from a new one in a short-lived process.
     pub fn of(adapter: usize) -> Result<Self, String> {
-        probe(&["--check", &adapter.to_string()], DEADLINE).map_err(|error| error.to_string())?
+        let ask = || probe(&["--check", &adapter.to_string()], DEADLINE);
+        // A variant that crashes the driver is dropped after the second time.
+        let answer = ask().or_else(|_| ask()).or_else(|_| ask());
+        answer.map_err(|error| error.to_string())?
     }
 
-    /// Why the device cannot be used, if some kernel has no right variant.
+    /// Why the device cannot be used. Some weights and some shapes of attention have only the plain
+    /// variant, so that must be right too.
     pub fn failure(&self) -> Option<String> {
-        let mut trials = self.trials.iter();
-        let trial = trials.find(|trial| !self.chosen.contains_key(&trial.kernel))?;
-        Some(format!(
-            "no variant of its {} kernel is right, as {}",
-            trial.kernel,
-            trial.problem.as_deref().unwrap_or_default()
-        ))
+        let is_needed = |trial: &&Trial| {
+            !self.chosen.contains_key(&trial.kernel)
+                || trial.variant == "plain" && trial.kernel != "reduce"
+        };
+        self.trials.iter().filter(is_needed).find_map(|trial| {
+            let why = trial.problem.as_ref()?;
+            Some(format!(
+                "its plain {} kernel does not pass the check, as {why}",
+                trial.kernel
+            ))
+        })
     }
 
     /// One for each dropped variant, or one that there was no check.

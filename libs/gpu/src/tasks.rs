@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use jitllm_model::{BLOCK_TOKENS, Chunk, Mask};
 use jitllm_planner::gpu::{
-    FILLING_WORKGROUPS, MOST_FLOP, SPREAD_WORKGROUPS, TASK_WORDS, TaskShape,
+    FILLING_WORKGROUPS, MOST_FLOP, MOST_PROMPT_WORKGROUPS, SPREAD_WORKGROUPS, TASK_WORDS, TaskShape,
 };
 
 use crate::plan::Records;
@@ -102,9 +102,12 @@ impl TaskWriter {
         }
         let spread = SPREAD_WORKGROUPS[kind] * self.filling_workgroups / FILLING_WORKGROUPS;
         let span = work.div_ceil(spread.max(1)).max(LEAST_SPREAD_SPAN);
+        let longest = work
+            .div_ceil(MOST_PROMPT_WORKGROUPS)
+            .max(self.shape.longest_span());
         (
             self.filling_workgroups.div_ceil(workgroups.max(1)),
-            span.min(self.shape.longest_span()),
+            span.min(longest),
         )
     }
 
@@ -220,7 +223,7 @@ mod tests {
     #[test]
     fn each_dispatch_fills_a_large_device_and_fits_in_a_submission() {
         for_each_writer(&["8b"], |writer, _| {
-            for depth in [0, 4096, CONTEXT - 512] {
+            for depth in [0, 4096, 48 << 10] {
                 for rows in (1..=512)
                     .step_by(if depth == 0 { 1 } else { 17 })
                     .chain([512])
@@ -243,6 +246,10 @@ mod tests {
         for_each_writer(&["1b", "8b", "hybrid", "latent"], |writer, sizes| {
             let mut rng = fastrand::Rng::with_seed(1);
             let size = |name| sizes.storage.iter().find(|one| one.0 == name).unwrap().1;
+            assert!(
+                size("partials") < 128 << 20,
+                "the least that a device can bind"
+            );
             for _ in 0..60 {
                 let mut chunks = Vec::new();
                 let mut left = rng.choice([2, 9, 70, TOKENS, TOKENS]).unwrap();
@@ -256,7 +263,7 @@ mod tests {
                 let mut words = Vec::new();
                 let list = writer.write(&chunks, &mut words);
                 let shape = writer.shape;
-                assert!(words.len() <= 2 * TOKENS + shape.most_tasks(TOKENS, CONTEXT) * TASK_WORDS);
+                assert!(words.len() <= 2 * TOKENS + shape.most_tasks(TOKENS) * TASK_WORDS);
                 let rows = list.all_parts * shape.kv_heads * shape.heads_per_kv_head;
                 assert!(rows * shape.part_bytes() <= size("partials"));
             }

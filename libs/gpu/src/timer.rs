@@ -53,6 +53,9 @@ impl Timer {
 
     /// Adds what has just run to the totals.
     pub fn collect(&mut self, device: &Device) -> Result<(), Error> {
+        if self.names.is_empty() {
+            return Ok(());
+        }
         let mut encoder = device.encoder();
         let names = std::mem::take(&mut self.names);
         let bytes = 8 * names.len();

@@ -29,6 +29,8 @@ pub struct Timings {
     pub device_layers: usize,
     #[serde(rename = "host_blocks")]
     pub host_layers: usize,
+    #[serde(rename = "host_expert_blocks")]
+    pub host_expert_layers: usize,
     pub bytes_per_token: u64,
     pub paging_ms: f64,
     pub client_stall_ms: f64,

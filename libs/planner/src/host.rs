@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use jitllm_container::ModelFile;
-use jitllm_model::{BLOCK_TOKENS, BatchLimits, KvLayout, ModelSpec, Program};
+use jitllm_model::{BLOCK_TOKENS, BatchLimits, Group, KvLayout, ModelSpec, Program};
 use jitllm_paging::{Claim, HEADROOM_DIVISOR, WeightLayout, claimed_bytes};
 use jitllm_sys::units::size;
 
@@ -139,6 +139,16 @@ pub fn share_with_draft(
     ))
 }
 
+/// The experts that are on the host, or would go there to make room for KV.
+fn movable_expert_bytes(file: &ModelFile, devices: &DeviceSelection) -> u64 {
+    let layers = devices.settings.stated_host_experts().unwrap_or(usize::MAX);
+    let is_movable =
+        |group| matches!(group, Group::Expert { layer, .. } if (layer as usize) < layers);
+    let tensors = file.tensors().iter();
+    let movable = tensors.filter(|tensor| is_movable(tensor.plan.group));
+    movable.map(|tensor| tensor.bytes()).sum()
+}
+
 impl HostPlan {
     /// `budget` is `-host-mem`.
     pub fn new(spec: &ModelSpec, limits: WorkerLimits, budget: u64) -> Self {
@@ -204,7 +214,8 @@ impl HostPlan {
             self.blocks_in(bytes) + self.program.kv.least_blocks()
         };
         let unclaimed = beside(floor_bytes);
-        let on_devices = self.blocks_in(devices.own_bytes().saturating_sub(file.weight_bytes()));
+        let device_weights = file.weight_bytes() - movable_expert_bytes(file, devices);
+        let on_devices = self.blocks_in(devices.own_bytes().saturating_sub(device_weights));
         if let Some(stated) = self.stated_blocks() {
             return stated.min(on_devices.max(unclaimed));
         }

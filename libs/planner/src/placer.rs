@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use jitllm_devices::{Adapter, Candidate, CpuExperts};
+use jitllm_devices::{Adapter, Candidate};
 
 use crate::gpu::GpuFootprint;
 use crate::selection::DeviceSelection;
@@ -86,14 +86,10 @@ impl Placer {
         }
     }
 
-    /// How many of the model's first layers have their experts on the host, unless that is left open.
     pub(crate) fn stated_host_experts(&self) -> Option<usize> {
-        let settings = &self.selection.settings;
-        match settings.cpu_experts {
-            _ if !self.footprint.has_experts() => Some(0),
-            CpuExperts::Auto => settings.require_gpu.then_some(0),
-            CpuExperts::All => Some(self.footprint.layers()),
-            CpuExperts::First(count) => Some(count as usize),
+        match self.footprint.has_experts() {
+            true => self.selection.settings.stated_host_experts(),
+            false => Some(0),
         }
     }
 

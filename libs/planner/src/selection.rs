@@ -41,6 +41,15 @@ impl DeviceSettings {
         }
     }
 
+    /// How many of a model's first layers have their experts on the host, unless that is left open.
+    pub(crate) fn stated_host_experts(&self) -> Option<usize> {
+        match self.cpu_experts {
+            CpuExperts::Auto => self.require_gpu.then_some(0),
+            CpuExperts::All => Some(usize::MAX),
+            CpuExperts::First(count) => Some(count as usize),
+        }
+    }
+
     pub(crate) fn uses_gpus(&self) -> bool {
         self.devices != Choice::Cpu && self.gpu_layers != Some(0)
     }

@@ -167,6 +167,8 @@ pub struct TimingsSchema {
     device_layers: usize,
     #[serde(rename = "host_blocks")]
     host_layers: usize,
+    #[serde(rename = "host_expert_blocks")]
+    host_expert_layers: usize,
     bytes_per_token: u64,
     paging_ms: f64,
     client_stall_ms: f64,

@@ -48,6 +48,7 @@ impl Queue {
             at: now,
             counters: self.totals(),
             device_layers: devices.map(|device| device.layers).sum(),
+            host_expert_layers: self.placement.host_expert_layers,
         };
         let mut with_tokens = Vec::new();
         for event in report.events {

@@ -36,10 +36,6 @@ struct LoadedCase {
 }
 
 impl AttentionCase {
-    pub fn usual() -> Self {
-        Self::new([8, 2, 64], Mask::Causal)
-    }
-
     /// `shape` is the heads, the KV heads and their size.
     pub fn new(shape: [usize; 3], mask: Mask) -> Self {
         let mut model = llama(RUN_LEN, RUN_LEN, shape);

@@ -10,7 +10,8 @@ use std::time::Instant;
 
 use attention::AttentionCase;
 use jitllm_container::WeightType;
-use jitllm_devices::{KernelChecks, Trial};
+use jitllm_devices::{KernelChecks, Kind, Trial};
+use jitllm_model::Mask;
 use products::{ProductCase, runs_of};
 use saved::SavedChecks;
 
@@ -23,6 +24,9 @@ use crate::variants::{KernelKind, Variant, Variants};
 
 /// A variant is dropped when the driver has failed on it, or ended the process, so many times.
 const ATTEMPTS: u32 = 2;
+const DEVICE_FAILED: &str = "the device failed on it";
+/// A race between a card's threads may not show at once.
+const ROUNDS: usize = 3;
 /// Between them they have each way of scaling and of packing that popular files use.
 const TYPES: [WeightType; 3] = [WeightType::Q4_K, WeightType::Q6_K, WeightType::Q8_0];
 /// The width of an 8B model and a bit, so that no split is even.
@@ -48,7 +52,8 @@ pub fn check_kernels(index: usize) -> Result<KernelChecks, Error> {
 fn check_all(index: usize) -> Result<KernelChecks, Error> {
     let found = adapter::find(index)?;
     let features = Features::of(&found);
-    let mut saved = SavedChecks::open(&adapter::describe(index, &found), features);
+    let adapter = adapter::describe(index, &found);
+    let mut saved = SavedChecks::open(&adapter, features);
     let mut cases = None;
     let mut variants = Variants::PLAIN;
     let mut checks = KernelChecks::default();
@@ -56,7 +61,7 @@ fn check_all(index: usize) -> Result<KernelChecks, Error> {
         let mut right = Vec::new();
         for variant in kind.variants(features) {
             let trial = saved_or_new(&mut saved, kind, variant, |trial| {
-                let cases = cases.get_or_insert_with(Cases::new);
+                let cases = cases.get_or_insert_with(|| Cases::new(adapter.kind == Kind::Software));
                 cases.try_variant(index, variants.with(kind, variant), kind, trial)
             })?;
             if trial.problem.is_none() {
@@ -72,9 +77,16 @@ fn check_all(index: usize) -> Result<KernelChecks, Error> {
         }
     }
     checks.seconds = saved.record.seconds;
-    // A device of no use may only be in trouble for now.
     if checks.failure().is_some() {
-        saved.discard();
+        // A device that fails on what it cannot do without may only be in trouble for now.
+        let may_pass = |trial: &Trial| {
+            trial
+                .problem
+                .as_ref()
+                .is_some_and(|why| why.starts_with(DEVICE_FAILED))
+        };
+        saved.record.trials.retain(|trial| !may_pass(trial));
+        saved.write();
     }
     Ok(checks)
 }
@@ -121,7 +133,7 @@ fn saved_or_new(
                 saved.write();
                 return Err(Error::OutOfMemory);
             }
-            Err(error) => trial.problem = Some(format!("the device failed on it ({error})")),
+            Err(error) => trial.problem = Some(format!("{DEVICE_FAILED} ({error})")),
         }
     }
     saved.record.attempts = 0;
@@ -135,15 +147,24 @@ fn saved_or_new(
 struct Cases {
     products: [ProductCase; 3],
     large_product: Option<ProductCase>,
-    attention: AttentionCase,
+    /// The first is the one that is timed.
+    attention: Vec<AttentionCase>,
+    rounds: usize,
 }
 
 impl Cases {
-    fn new() -> Self {
+    /// A software driver gets fewer, since it compiles far more slowly than a card's.
+    fn new(is_software: bool) -> Self {
+        let heads = [[8, 2, 64], [4, 1, 128], [2, 1, 256]];
+        let heads = &heads[..if is_software { 1 } else { heads.len() }];
         Self {
             products: TYPES.map(|ty| ProductCase::new(ty, 75, COLS)),
             large_product: None,
-            attention: AttentionCase::usual(),
+            attention: heads
+                .iter()
+                .map(|shape| AttentionCase::new(*shape, Mask::Causal))
+                .collect(),
+            rounds: if is_software { 1 } else { ROUNDS },
         }
     }
 
@@ -162,7 +183,7 @@ impl Cases {
             wrong: device.faults.wrong,
             ..Faults::default()
         };
-        let error = self.error(&device, kind)?;
+        let error = largest((0..self.rounds).map(|_| self.error(&device, kind)))?;
         let tolerance = tolerance(kind, variants.of(kind));
         trial.error = error.is_finite().then_some(error);
         trial.problem = match trial.error {
@@ -180,23 +201,27 @@ impl Cases {
     }
 
     fn error(&self, device: &Device, kind: KernelKind) -> Result<f32, Error> {
-        let others = match kind {
-            KernelKind::Attention => return self.attention.error(device),
-            KernelKind::Reduce => &[],
-            KernelKind::Matvec | KernelKind::Matmul => &self.products[1..],
+        let cases = match kind {
+            KernelKind::Attention => {
+                return largest(self.attention.iter().map(|case| case.error(device)));
+            }
+            KernelKind::Reduce => &self.products[..1],
+            KernelKind::Matvec | KernelKind::Matmul => &self.products[..],
         };
         let runs = runs_of(kind);
-        let mut largest = self.products[0].error(device, runs)?;
         // All widths decode weights alike, and compiling takes most of the check's time.
-        for case in others {
-            largest = largest.max(case.error(device, &runs[..1])?);
-        }
-        Ok(largest)
+        let each = [runs, &runs[..1], &runs[..1]];
+        largest(
+            cases
+                .iter()
+                .zip(each)
+                .map(|(case, runs)| case.error(device, runs)),
+        )
     }
 
     fn rate(&mut self, device: &Device, kind: KernelKind) -> Result<f64, Error> {
         let small = match kind {
-            KernelKind::Attention => self.attention.timed_job(device, false)?,
+            KernelKind::Attention => self.attention[0].timed_job(device, false)?,
             _ => self.products[0].timed_job(device, kind, false)?,
         };
         let (rate, seconds) = measure(device, &small)?;
@@ -204,7 +229,7 @@ impl Cases {
             return Ok(rate);
         }
         let large = match kind {
-            KernelKind::Attention => self.attention.timed_job(device, true),
+            KernelKind::Attention => self.attention[0].timed_job(device, true),
             _ => self
                 .large_product
                 .get_or_insert_with(|| ProductCase::unchecked(TYPES[0], 2048, COLS))
@@ -217,8 +242,12 @@ impl Cases {
     }
 }
 
+fn largest(mut errors: impl Iterator<Item = Result<f32, Error>>) -> Result<f32, Error> {
+    errors.try_fold(0.0, |largest, error| Ok(error?.max(largest)))
+}
+
 /// The largest error of a right variant, several times over.
-pub fn tolerance(kind: KernelKind, variant: Variant) -> f32 {
+fn tolerance(kind: KernelKind, variant: Variant) -> f32 {
     match (kind, variant) {
         (_, Variant::Plain | Variant::Subgroups) => 1e-3,
         (_, Variant::Int8) | (KernelKind::Attention, _) => 0.06,

@@ -27,13 +27,13 @@ pub type Run = (Width, usize, bool);
 /// One for each width of this kind of kernel.
 pub fn runs_of(kind: KernelKind) -> &'static [Run] {
     match kind {
-        KernelKind::Matvec => &[
+        KernelKind::Matmul => &[(Width::NarrowTile, 35, true), (Width::WideTile, 135, false)],
+        // These also sum across threads, and a driver may give each another size of subgroup.
+        _ => &[
             (Width::One, 2, false),
             (Width::Four, 7, true),
             (Width::Eight, 13, false),
         ],
-        KernelKind::Matmul => &[(Width::NarrowTile, 35, true), (Width::WideTile, 70, false)],
-        KernelKind::Reduce | KernelKind::Attention => &[(Width::One, 1, false)],
     }
 }
 
@@ -145,7 +145,7 @@ impl ProductCase {
             KernelKind::Matvec => &[(Width::One, 1, false), (Width::Eight, 8, false)],
             KernelKind::Matmul if is_large => &[(Width::WideTile, 256, true)],
             KernelKind::Matmul => &[(Width::WideTile, 128, false)],
-            KernelKind::Reduce | KernelKind::Attention => runs_of(kind),
+            KernelKind::Reduce | KernelKind::Attention => &[(Width::One, 1, false)],
         };
         let widths: Vec<_> = runs.iter().map(|run| run.0).collect();
         let case = self.load(device, &widths, runs[runs.len() - 1].1)?;

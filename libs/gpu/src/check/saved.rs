@@ -57,11 +57,6 @@ impl SavedChecks {
             let _ = serde_json::to_writer_pretty(file, &self.record);
         }
     }
-
-    pub fn discard(mut self) {
-        self.record = Record::default();
-        self.write();
-    }
 }
 
 fn open_locked(folder: PathBuf, key: u64) -> Option<File> {

@@ -34,6 +34,10 @@ var<private> mask = NONE;
 var<private> top: f32;
 var<private> key_scale: f32;
 var<private> coldness: f32;
+// Only tokens with a key in this range, and with at least this weight, can be drawn.
+var<private> least_key = 0u;
+var<private> last_key = LAST_KEY;
+var<private> least_weight = 0.0;
 
 fn ids_of(index: u32) -> vec4u {
     return 4u * index + vec4u(0u, 1u, 2u, 3u);
@@ -111,18 +115,20 @@ fn keys_of(values: vec4f) -> vec4u {
     return vec4u(min((top - values) * key_scale, vec4f(f32(LAST_KEY))));
 }
 
-// The likeliest token weighs one. Those past `limit` or under `floor` weigh nothing.
-fn weights_of(values: vec4f, limit: u32, floor: f32) -> vec4f {
+// The likeliest token weighs one, and those that cannot be drawn nothing.
+fn weights_of(values: vec4f) -> vec4f {
     let weights = exp(max((values - top) * coldness, vec4f(-100.0)));
-    return select(vec4f(), weights, (values > vec4f(LOWEST)) & (keys_of(values) <= vec4u(limit)) & (weights >= vec4f(floor)));
+    let keys = keys_of(values);
+    let is_in_range = (values > vec4f(LOWEST)) & (keys >= vec4u(least_key)) & (keys <= vec4u(last_key));
+    return select(vec4f(), weights, is_in_range & (weights >= vec4f(least_weight)));
 }
 
-fn own_weight(limit: u32, floor: f32) -> f32 {
+fn total_weight() -> f32 {
     var sums = vec4f();
     for (var index = thread; index < VECTORS; index += THREADS) {
-        sums += weights_of(logits_of(index), limit, floor);
+        sums += weights_of(logits_of(index));
     }
-    return dot(sums, vec4f(1.0));
+    return total(dot(sums, vec4f(1.0)));
 }
 
 struct Candidate { id: u32, logit: f32 }
@@ -151,8 +157,9 @@ fn next_after(last: Candidate) -> Candidate {
     return Candidate(atomicLoad(&winner), logit);
 }
 
-// The least key up to which tokens add up to `goal`. Each counts one, or with `unit` its weight times that.
-fn limit_for(goal: u32, unit: f32, limit: u32) -> u32 {
+// The least key up to which tokens add up to `goal`, and how much of that is left for its own tokens. Each counts
+// one, or with `unit` its weight times that.
+fn key_for(goal: u32, unit: f32) -> vec2u {
     var found = vec2u(0u, goal);
     for (var shift = 24u; shift > 0u; shift -= 8u) {
         atomicStore(&buckets[thread], 0u);
@@ -162,7 +169,7 @@ fn limit_for(goal: u32, unit: f32, limit: u32) -> u32 {
             let keys = keys_of(values);
             var amounts = vec4u(values > vec4f(LOWEST));
             if unit > 0.0 {
-                amounts = vec4u(round(weights_of(values, limit, 0.0) * unit));
+                amounts = vec4u(round(weights_of(values) * unit));
             }
 {% for i in range(4) %}
             if keys[{{ i }}] >> shift == found.x && amounts[{{ i }}] > 0u {
@@ -181,18 +188,25 @@ fn limit_for(goal: u32, unit: f32, limit: u32) -> u32 {
         }
         found = workgroupUniformLoad(&verdict);
     }
-    return min(found.x, limit);
+    return vec2u(min(found.x, last_key), found.y);
 }
 
-// Finds the thread in whose tokens `point` falls, which then finds the token.
-fn draw(point: f32, limit: u32, floor: f32) -> u32 {
-    let own = own_weight(limit, floor);
+// The token at which the weights pass `share * their sum + offset`, in the order of ids. It finds the thread in whose
+// tokens that is, which then finds the token.
+fn draw(share: f32, offset: f32) -> u32 {
+    const OWN = (VECTORS + THREADS - 1u) / THREADS;
+    let end = min((thread + 1u) * OWN, VECTORS);
+    var own = 0.0;
+    for (var index = thread * OWN; index < end; index++) {
+        own += dot(weights_of(logits_of(index)), vec4f(1.0));
+    }
     let sum = total(own);
     workgroupBarrier();
     gathered[thread] = own;
     workgroupBarrier();
     if thread == 0u {
-        var left = point * sum;
+        verdict.x = NONE;
+        var left = share * sum + offset;
         for (var other = 0u; other < THREADS && left >= 0.0; other++) {
             if gathered[other] > 0.0 {
                 verdict = vec2u(other, bitcast<u32>(left));
@@ -203,8 +217,8 @@ fn draw(point: f32, limit: u32, floor: f32) -> u32 {
     let owner = workgroupUniformLoad(&verdict);
     if thread == owner.x {
         var left = bitcast<f32>(owner.y);
-        for (var index = thread; index < VECTORS && left >= 0.0; index += THREADS) {
-            let weights = weights_of(logits_of(index), limit, floor);
+        for (var index = thread * OWN; index < end && left >= 0.0; index++) {
+            let weights = weights_of(logits_of(index));
 {% for i in range(4) %}
             if weights[{{ i }}] > 0.0 && left >= 0.0 {
                 verdict.x = 4u * index + {{ i }}u;
@@ -216,6 +230,8 @@ fn draw(point: f32, limit: u32, floor: f32) -> u32 {
     return workgroupUniformLoad(&verdict).x;
 }
 
+// It lines the tokens up as the CPU does, so that one seed mostly gives one token on both: with top-k or top-p the
+// likeliest comes first, and otherwise the lowest id.
 fn choose(request: u32, best: Candidate, depth: f32) -> u32 {
     let temperature = bitcast<f32>(requests[request]);
     let top_k = requests[request + 1u];
@@ -226,14 +242,26 @@ fn choose(request: u32, best: Candidate, depth: f32) -> u32 {
     top = best.logit;
     key_scale = f32(LAST_KEY) / max(top + depth, 1e-6);
     coldness = 1.0 / temperature;
-    var limit = LAST_KEY;
     if top_k > 0u {
-        limit = limit_for(top_k, 0.0, limit);
+        last_key = key_for(top_k, 0.0).x;
     }
     if top_p < 1.0 {
-        limit = limit_for(u32(top_p * WHOLE), WHOLE / total(own_weight(limit, 0.0)), limit);
+        last_key = key_for(u32(top_p * WHOLE), WHOLE / total_weight()).x;
     }
-    return draw(bitcast<f32>(requests[request + 4u]), limit, bitcast<f32>(requests[request + 3u]));
+    least_weight = bitcast<f32>(requests[request + 3u]);
+    var share = bitcast<f32>(requests[request + 4u]);
+    var offset = 0.0;
+    if top_k > 0u || top_p < 1.0 {
+        let unit = WHOLE / total_weight();
+        let found = key_for(u32(share * WHOLE) + 1u, unit);
+        least_key = found.x;
+        last_key = found.x;
+        share = 0.0;
+        offset = f32(found.y - 1u) / unit;
+    }
+    let id = draw(share, offset);
+    // Rounding may leave the point just past the last token.
+    return select(id, best.id, id == NONE);
 }
 
 @compute @workgroup_size(THREADS)
@@ -273,9 +301,11 @@ fn main(ids: Ids) {
             best = next_after(Candidate(NONE, -LOWEST));
         }
         top = best.logit;
-        key_scale = 0.0;
+        least_key = 0u;
+        last_key = LAST_KEY;
+        least_weight = 0.0;
         coldness = 1.0;
-        let shift = top + log(total(own_weight(LAST_KEY, 0.0)));
+        let shift = top + log(total_weight());
         logprob = logits_of(id / 4u)[id % 4u] - shift;
         for (var rank = 1u; rank <= alternatives; rank++) {
             if thread == 0u {

@@ -164,9 +164,17 @@ fn each_setting_gives_its_distribution() {
                     .map(|index| draw(params, (index as f64 + 0.5) / DRAWS as f64))
                     .collect();
                 let mut counts = vec![0.0; logits.len()];
-                for output in sample(&logits, &draws) {
-                    counts[token(&output).id as usize] += 1.0;
-                }
+                let drawn = sample(&logits, &draws);
+                let ids: Vec<_> = drawn
+                    .iter()
+                    .map(|output| token(output).id as usize)
+                    .collect();
+                ids.iter().for_each(|id| counts[*id] += 1.0);
+                // They are lined up as on the CPU.
+                assert!(match params.top_k > 0 || params.top_p < 1.0 {
+                    true => ids.is_sorted_by(|a, b| logits[*a] >= logits[*b]),
+                    false => ids.is_sorted(),
+                });
                 assert_shares(&counts, &chances(&logits, params), params);
             }
         });

@@ -119,7 +119,8 @@ impl Comparison<'_> {
             return self.verdict("slow_client", &[SlowClient], advice);
         }
         if self.worse(HostLayers) {
-            let advice = "Blocks have left the GPU. `jitllm-cli models` says why, and what to do.";
+            let advice = "Blocks have left the GPU, or their experts have. `jitllm-cli models` says why, \
+                          and what to do.";
             return self.verdict("host_placement", &[HostLayers], advice);
         }
         if self.wait_is_the_cause(Paging) {

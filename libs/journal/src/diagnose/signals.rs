@@ -194,7 +194,7 @@ impl<'a> Window<'a> {
             Signal::Interference => self.ratio(|r| r.interference_ms, |r| r.timings.decode_ms),
             Signal::Paging => share_of_work(|r| r.timings.paging_ms),
             Signal::HostLayers => self.ratio(
-                |r| r.timings.host_layers as f64,
+                |r| (r.timings.host_layers + r.timings.host_expert_layers) as f64,
                 |r| (r.timings.host_layers + r.timings.device_layers) as f64,
             ),
             Signal::OtherModel => share_of_work(|r| r.other_model_ms),

@@ -75,7 +75,7 @@ impl BufferSizes {
         let mut plan_words = tokens * (TOKEN_WORDS + widths.token_inputs + CHUNK_WORDS + 1);
         for shape in TaskShape::distinct(program) {
             partials = partials.max(shape.partial_bytes(tokens, program.context));
-            plan_words += 2 * tokens + shape.most_tasks(tokens, program.context) * TASK_WORDS;
+            plan_words += 2 * tokens + shape.most_tasks(tokens) * TASK_WORDS;
         }
         let plan = 4 * plan_words;
         // Any one request fits, and so do all with a mask each. More take further submissions.

@@ -8,6 +8,8 @@ pub const TASK_WORDS: usize = 9;
 /// The workgroups that long contexts are spread over: for decoding, which waits for memory, and
 /// for prompts.
 pub const SPREAD_WORKGROUPS: [usize; 2] = [8 * FILLING_WORKGROUPS, FILLING_WORKGROUPS];
+/// A very long prompt gets up to this many, since it takes several dispatches. Each costs memory.
+pub const MOST_PROMPT_WORKGROUPS: usize = 4 * FILLING_WORKGROUPS;
 /// The most query rows in a task.
 const MOST_ROWS: usize = 64;
 /// The queries of a larger head would not fit in registers.
@@ -82,28 +84,26 @@ impl TaskShape {
     }
 
     /// The most tasks in a step of `tokens`.
-    pub fn most_tasks(&self, tokens: usize, context: usize) -> usize {
-        let for_filling = SPREAD_WORKGROUPS.iter().sum::<usize>() + 2 * FILLING_WORKGROUPS;
-        let unsplit = tokens * self.heads_per_kv_head.div_ceil(4);
-        for_filling.div_ceil(self.kv_heads) + unsplit * self.most_own_parts(context)
+    pub fn most_tasks(&self, tokens: usize) -> usize {
+        let for_filling = SPREAD_WORKGROUPS[0] + MOST_PROMPT_WORKGROUPS + 2 * FILLING_WORKGROUPS;
+        for_filling.div_ceil(self.kv_heads) + tokens * self.heads_per_kv_head.div_ceil(4)
     }
 
     /// The most that such a step's tasks write.
     pub(super) fn partial_bytes(&self, tokens: usize, context: usize) -> usize {
-        let rows = self.rows(Some(MOST_ROWS / 4));
-        let for_filling = |kind: usize| rows[kind] * (SPREAD_WORKGROUPS[kind] + FILLING_WORKGROUPS);
+        let [decode_rows, prompt_rows] = self.rows(Some(MOST_ROWS / 4));
         let unsplit = tokens * self.kv_heads * self.heads_per_kv_head;
-        let all_rows = for_filling(0) + for_filling(1) + unsplit * self.most_own_parts(context);
-        all_rows * self.part_bytes()
+        let of_decoding = decode_rows * (SPREAD_WORKGROUPS[0] + FILLING_WORKGROUPS);
+        let of_long_prompts = usize::min(
+            prompt_rows * MOST_PROMPT_WORKGROUPS,
+            prompt_rows * SPREAD_WORKGROUPS[1] + unsplit * (context / self.longest_span()),
+        );
+        let of_prompts = of_long_prompts + prompt_rows * FILLING_WORKGROUPS;
+        (unsplit + of_decoding + of_prompts) * self.part_bytes()
     }
 
     /// The result of one row over one span.
     pub fn part_bytes(&self) -> usize {
         16 * (2 * self.value_size.div_ceil(VECTOR_VALUES) + 1)
-    }
-
-    /// The spans that a row can have beyond its share of those that fill the device.
-    fn most_own_parts(&self, context: usize) -> usize {
-        1 + context / self.longest_span()
     }
 }
