@@ -362,7 +362,9 @@ impl Benchmark {
                 adapter.id(),
                 super::hardware::describe_adapter(adapter)
             ));
-            if let Some(checks) = results.gpu_kernels.get(&adapter.id()) {
+            if let Some(checks) = results.gpu_kernels.get(&adapter.id())
+                && !checks.chosen.is_empty()
+            {
                 let chosen = checks.chosen.iter();
                 let names: Vec<_> = chosen
                     .map(|(kernel, variant)| format!("{kernel}:{variant}"))
