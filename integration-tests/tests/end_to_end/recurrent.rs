@@ -139,8 +139,9 @@ fn checkpoints_outlast_a_worker_on_the_disk_and_a_damaged_one_is_a_miss() {
         for folder in fs::read_dir(sandbox.path("cache")).unwrap().flatten() {
             for file in fs::read_dir(folder.path()).into_iter().flatten().flatten() {
                 let mut bytes = fs::read(file.path()).unwrap();
-                // An entry lists its tokens, so these are the late ones.
-                if bytes.len() >= 32 + 4 * 529 + sandbox.info("tiny", "checkpoint_bytes") as usize {
+                // A name has six digits for each token of the entry's own block.
+                let is_last = file.path().file_stem().unwrap().len() == 6 * (529 % 32);
+                if is_last && bytes.len() as u64 >= sandbox.info("tiny", "checkpoint_bytes") {
                     *bytes.last_mut().unwrap() ^= 1;
                     fs::write(file.path(), bytes).unwrap();
                 }

@@ -175,8 +175,8 @@ impl HostPlan {
         let least_kv = layout.least_blocks() * layout.whole_block().block_bytes();
         let mut fixed_bytes = scratch_bytes(tokens) + program.vector_bytes() + least_kv;
         if limits.has_disk_cache {
-            // An entry also lists its tokens. A few more are being read or written.
-            let waiting = |backlog: usize, bytes| (backlog + 4) * (bytes + 8 * limits.context);
+            // An entry waits with all tokens up to it. A few more are being read or written.
+            let waiting = |backlog: usize, bytes| (backlog + 4) * (bytes + 4 * limits.context);
             let entry = layout.paged_bytes();
             fixed_bytes += waiting(disk_cache_backlog(entry), entry);
             let checkpoint = layout.checkpoint_bytes();

@@ -15,9 +15,7 @@ use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, SystemTime};
 
-use entry::{Entries, block_start};
-use jitllm_model::BLOCK_TOKENS;
-
+use entry::{Entries, History, block_start};
 use space::DiskBudget;
 
 use crate::cache::Prefix;
@@ -40,6 +38,7 @@ enum DiskJob {
 pub struct DiskCache {
     entries: Entries,
     buffer: Vec<u8>,
+    history: History,
     loss: Arc<AtomicBool>,
     writer: Option<(SyncSender<DiskJob>, JoinHandle<()>)>,
 }
@@ -65,6 +64,7 @@ impl DiskCache {
         Ok(Self {
             entries,
             buffer: Vec::new(),
+            history: History::default(),
             loss,
             writer: Some((jobs, thread)),
         })
@@ -96,13 +96,14 @@ impl DiskCache {
             path = shared.max().filter(|(shared, _)| start + shared > have)?.1;
         }
         self.buffer.clear();
-        let longest = block.len() + 4 * (start + BLOCK_TOKENS) + 32;
+        let longest = block.len() + entry::OVERHEAD_BYTES;
         File::open(&path)
             .ok()?
             .take(longest as u64)
             .read_to_end(&mut self.buffer)
             .ok()?;
-        let Some((contents, covered)) = entries.decode(&self.buffer, tokens, block.len()) else {
+        let decoded = entries.decode(&self.buffer, tokens, &mut self.history, block.len());
+        let Some((contents, covered)) = decoded else {
             tracing::warn!(
                 "{} is damaged, so its tokens are computed again",
                 path.display()
@@ -198,6 +199,7 @@ fn write_behind(
         failing = result.is_err();
     };
     note(space.recount());
+    let mut history = History::default();
     for job in jobs {
         match job {
             DiskJob::Write {
@@ -210,19 +212,20 @@ fn write_behind(
                 let is_sound = path
                     .metadata()
                     .is_ok_and(|found| found.len() == file.len() as u64)
-                    && fs::read(&path)
-                        .is_ok_and(|found| entries.decode(&found, &tokens, block_bytes).is_some());
+                    && fs::read(&path).is_ok_and(|found| {
+                        entries
+                            .decode(&found, &tokens, &mut history, block_bytes)
+                            .is_some()
+                    });
                 if !is_sound {
-                    entry::seal(&mut file);
+                    entry::seal(&mut file, &tokens, &mut history);
                     note(space.add(&path, &file));
                 }
             }
             // Later blocks are made older, because a block is of no use without those before it.
             DiskJob::Refresh { entries, tokens } => {
                 let now = SystemTime::now();
-                for block in 0..tokens.len().div_ceil(BLOCK_TOKENS) {
-                    let path =
-                        entries.path(&tokens[..tokens.len().min((block + 1) * BLOCK_TOKENS)]);
+                for (block, path) in entries.all_paths(&tokens).enumerate() {
                     match File::open(path) {
                         Ok(file) => {
                             _ = file.set_modified(now - Duration::from_micros(block as u64))
@@ -237,6 +240,8 @@ fn write_behind(
 
 #[cfg(test)]
 mod tests {
+    use jitllm_model::BLOCK_TOKENS;
+
     use super::*;
 
     const BLOCK: usize = 4000;
@@ -278,6 +283,31 @@ mod tests {
         let entries = Entries::new(root, "id").of(0);
         fs::rename(entries.folder(&tokens), entries.folder(&other)).unwrap();
         assert_eq!(read(root, "id", &other), None);
+    }
+
+    #[test]
+    fn an_entry_is_as_small_at_the_end_of_a_long_sequence_as_at_its_start() {
+        let root = tempfile::tempdir().unwrap();
+        let tokens = (0..9000).collect::<Vec<u32>>();
+        let cache = DiskCache::open(root.path(), u64::MAX, "id", BLOCK, 16).unwrap();
+        let ends = [8992, 32, 4096];
+        for end in ends {
+            cache.write(
+                Prefix {
+                    owner: 0,
+                    tokens: &tokens[..end],
+                },
+                &[7; BLOCK],
+            );
+        }
+        drop(cache);
+        let entries = Entries::new(root.path(), "id").of(0);
+        let paths: Vec<_> = entries.all_paths(&tokens).collect();
+        for end in ends {
+            let bytes = paths[end / BLOCK_TOKENS - 1].metadata().unwrap().len();
+            assert_eq!(bytes as usize, BLOCK + entry::OVERHEAD_BYTES);
+            assert_eq!(read(root.path(), "id", &tokens[..end]), Some((end, 7)));
+        }
     }
 
     #[test]
