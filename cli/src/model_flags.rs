@@ -36,7 +36,7 @@ pub struct ModelFlags {
     /// The longest sequence, prompt and reply together [default: the model's]
     #[arg(long, value_name = "N", value_parser = between::<u32>(2, u32::MAX.into()))]
     max_seq: Option<u32>,
-    /// Compute threads [default: the CPUs that affinity and quota allow]
+    /// Compute threads [default: one for each core that affinity and quota allow]
     #[arg(long, value_name = "N", value_parser = between::<usize>(1, MAX_THREADS))]
     threads: Option<usize>,
     /// Sequences in one step

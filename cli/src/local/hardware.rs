@@ -4,6 +4,7 @@ use anyhow::anyhow;
 use clap::Args;
 use jitllm_cpu::Cpu;
 use jitllm_devices::{Adapter, Survey};
+use jitllm_sys::cores::Cores;
 use jitllm_sys::host::{self, Memory};
 use jitllm_sys::pool::Pool;
 use jitllm_sys::units::size;
@@ -17,7 +18,7 @@ const BANDWIDTH_BYTES: u64 = 1 << 30;
 
 #[derive(Args)]
 pub struct Hardware {
-    /// Threads that measure the bandwidth [default: all]
+    /// Threads that measure the bandwidth [default: one for each core]
     #[arg(long, value_parser = between::<usize>(1, MAX_THREADS))]
     threads: Option<usize>,
     #[arg(long)]
@@ -25,9 +26,11 @@ pub struct Hardware {
 }
 
 pub fn describe_host(cpu: Option<Cpu>) -> Value {
+    let cores = Cores::now();
     json!({
         "os": "linux", "kernel": host::kernel(), "arch": std::env::consts::ARCH, "cpu": host::cpu_name(),
         "threads": host::threads(), "cpu_tier": cpu.map(Cpu::name), "cpu_tiers": tier_names(),
+        "compute_threads": cores.compute_threads(), "compute_threads_reason": cores.reason(),
     })
 }
 
@@ -75,10 +78,15 @@ impl Hardware {
                 .cgroup_limit_bytes
                 .map(|limit| format!(", cgroup limit {}", size(limit)))
                 .unwrap_or_default();
+            let cores = Cores::now();
             let rows = [
                 (
                     "cpu",
                     format!("{}, {} threads", host::cpu_name(), host::threads()),
+                ),
+                (
+                    "compute",
+                    format!("{} threads: {}", cores.compute_threads(), cores.reason()),
                 ),
                 (
                     "kernels",

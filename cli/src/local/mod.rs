@@ -103,7 +103,7 @@ fn text_or_stdin(text: Option<String>) -> anyhow::Result<String> {
 /// The flags of the verbs that run a model, with a pager of their own.
 #[derive(clap::Args)]
 struct Resources {
-    /// Compute threads [default: all]
+    /// Compute threads [default: one for each core]
     #[arg(long, value_parser = between::<usize>(1, MAX_THREADS))]
     threads: Option<usize>,
     /// The cap on weights, KV and scratch [default: 80% of what is available]

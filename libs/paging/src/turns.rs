@@ -85,10 +85,12 @@ pub struct Turn {
 }
 
 impl Turn {
+    /// Only workers that may use the same `cores` take turns.
     pub fn open(
         fd: OwnedFd,
         turn_slot: usize,
         threads: usize,
+        spare_cores: usize,
         cores: &[usize],
     ) -> io::Result<Self> {
         let turns = Turns(SharedAtomics::open(fd)?);
@@ -98,11 +100,10 @@ impl Turn {
             .store(xxhash_rust::xxh3::xxh3_64(&listed), SeqCst);
         slot.threads.store(threads as u64, SeqCst);
         turns.0.words()[SLOTS_USED].fetch_max(turn_slot as u64 + 1, SeqCst);
-        let spare_cores = cores.len().saturating_sub(threads) as u64;
         Ok(Self {
             turns,
             turn_slot,
-            spare_cores,
+            spare_cores: spare_cores as u64,
             ticket: Cell::new(0),
             slice_ends_at: Cell::new(Instant::now()),
         })
@@ -172,8 +173,8 @@ mod tests {
     /// The threads that a second worker finds ahead of it, now and after the deadline.
     fn ahead(first_cores: &[usize], prepare: impl Fn(&Turn)) -> [u64; 2] {
         let (_turns, fd) = Turns::create().unwrap();
-        let first = Turn::open(fd.try_clone().unwrap(), 0, 2, first_cores).unwrap();
-        let second = Turn::open(fd, 1, 2, &[0, 1]).unwrap();
+        let first = Turn::open(fd.try_clone().unwrap(), 0, 2, 0, first_cores).unwrap();
+        let second = Turn::open(fd, 1, 2, 0, &[0, 1]).unwrap();
         let before = uptime();
         first.take();
         prepare(&first);

@@ -13,8 +13,8 @@ pub fn threads() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
 }
 
-/// The cores in the affinity mask.
-pub fn allowed_cores() -> Vec<usize> {
+/// The hardware threads in the affinity mask.
+pub(crate) fn allowed_cores() -> Vec<usize> {
     let Ok(mask) = sched_getaffinity(nix::unistd::Pid::from_raw(0)) else {
         return (0..threads()).collect();
     };
@@ -130,7 +130,9 @@ fn cgroup_folders(root: &Path) -> Vec<PathBuf> {
 /// A cgroup's limit, and what it uses apart from the file cache.
 fn limit_and_use(folder: &Path) -> Option<(u64, u64)> {
     let number = |name| read(folder.join(name)).trim().parse::<u64>().ok();
-    let limit = number("memory.max").or_else(|| number("memory.limit_in_bytes"))?;
+    // Above `memory.high`, the kernel throttles a process to a crawl.
+    let limits = ["memory.max", "memory.high", "memory.limit_in_bytes"];
+    let limit = limits.into_iter().filter_map(number).min()?;
     let used = number("memory.current")
         .or_else(|| number("memory.usage_in_bytes"))
         .unwrap_or(0);
@@ -202,6 +204,8 @@ mod tests {
             ),
         ];
         assert_eq!(memory(&v2), (7000, Some(10000)));
+        let throttled = [&v2[..], &[("sys/fs/cgroup/a/memory.high", "8000\n")]].concat();
+        assert_eq!(memory(&throttled), (5000, Some(8000)));
     }
 
     #[test]

@@ -2,6 +2,7 @@
 
 pub mod bandwidth;
 pub mod cache_folder;
+pub mod cores;
 pub mod doorbell;
 pub mod host;
 pub mod mapping;

@@ -12,6 +12,7 @@ use jitllm_cpu::{PageLease, PagedWeights};
 use jitllm_model::BackendError;
 use jitllm_paging::turns::Turn;
 use jitllm_paging::{FrameLocation, FrameMap, LeaseTable, ReadPattern, WeightLayout};
+use jitllm_sys::cores::Cores;
 use jitllm_sys::host;
 use jitllm_sys::mapping::ReadOnlyMapping;
 
@@ -74,7 +75,15 @@ impl Frames {
             pages.extend(within.map(|offset| (index, offset as usize)));
         }
         let turn = slot_and_threads.map(|(turn_slot, threads)| {
-            Turn::open(turns, turn_slot as usize, threads, &host::allowed_cores())
+            let cores = Cores::now();
+            let spare_cores = cores.compute_threads().saturating_sub(threads);
+            Turn::open(
+                turns,
+                turn_slot as usize,
+                threads,
+                spare_cores,
+                &cores.allowed,
+            )
         });
         let frames = Self {
             memory: ReadOnlyMapping::map(memory)?,
