@@ -129,19 +129,19 @@ fn checkpoints_outlast_a_worker_on_the_disk_and_a_damaged_one_is_a_miss() {
         server.stop();
         let body = greedy([all_tokens(&first), tokens(2, 40)].concat(), 20);
         let server = sandbox.serve("-kv-cache cache");
-        assert_eq!(
-            restored(&generate(&server, &uncached, &body)),
-            529,
-            "{family}"
-        );
+        let second = generate(&server, &uncached, &body);
+        assert_eq!(restored(&second), 529, "{family}");
         server.stop();
 
+        // An entry is named by the tokens of its own block.
+        let late = all_tokens(&second).split_off(512);
+        let late: String = late.iter().map(|token| format!("{token:06x}")).collect();
+        let checkpoint_bytes = sandbox.info("tiny", "checkpoint_bytes") as usize;
         for folder in fs::read_dir(sandbox.path("cache")).unwrap().flatten() {
             for file in fs::read_dir(folder.path()).into_iter().flatten().flatten() {
                 let mut bytes = fs::read(file.path()).unwrap();
-                // A name has six digits for each token of the entry's own block.
-                let is_last = file.path().file_stem().unwrap().len() == 6 * (529 % 32);
-                if is_last && bytes.len() as u64 >= sandbox.info("tiny", "checkpoint_bytes") {
+                let name = file.file_name().into_string().unwrap();
+                if late.contains(name.trim_end_matches(".kv")) && bytes.len() >= checkpoint_bytes {
                     *bytes.last_mut().unwrap() ^= 1;
                     fs::write(file.path(), bytes).unwrap();
                 }
