@@ -1,6 +1,7 @@
 import json
 import os
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from helpers import Chat, long_reply, run, succeeds, wait_for
@@ -94,8 +95,11 @@ def test_it_serves_on_the_software_vulkan_device():
 def test_a_restart_of_the_gateway_drains_and_leaves_the_weights(reference):
     configure()
     stream, before = chat(len(reference)), stats()
-    inside(f"systemctl restart {GATEWAY}")
-    tokens, timing = stream.finish()
+    # The restart waits for the reply, and a long reply waits for its reader.
+    with ThreadPoolExecutor() as pool:
+        reply = pool.submit(stream.finish)
+        inside(f"systemctl restart {GATEWAY}")
+    tokens, timing = reply.result()
     assert (tokens, timing["worker_restarts"]) == (reference, 0)
     chat(1).finish()
     after = stats()
