@@ -1,7 +1,7 @@
 //! Predicts how fast a model would decode with some settings.
 
 use jitllm_api::Prediction;
-use jitllm_container::{Group, ModelFile};
+use jitllm_container::ModelFile;
 use jitllm_devices::{Choice, Survey};
 use jitllm_paging::WeightLayout;
 use jitllm_proto::worker::LayerPlacement;
@@ -21,11 +21,8 @@ fn layers_by_device(placement: &LayerPlacement) -> Vec<(&str, u32)> {
 
 /// What a token reads of the experts that are on the host, though their layers are not.
 fn host_expert_bytes(file: &ModelFile, placement: &LayerPlacement) -> f64 {
-    let layers = placement.host_layers..placement.host_layers + placement.host_expert_layers;
-    let tensors = file.tensors().iter().filter(
-        |tensor| matches!(tensor.plan.group, Group::Expert { layer, .. } if layers.contains(&layer)),
-    );
-    let bytes: u64 = tensors.map(|tensor| tensor.bytes()).sum();
+    let first = placement.host_layers as usize;
+    let bytes = file.expert_bytes(first..first + placement.host_expert_layers as usize);
     bytes as f64 * WeightLayout::of(file).routed_share()
 }
 

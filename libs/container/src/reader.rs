@@ -3,6 +3,7 @@
 use std::fmt;
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
@@ -116,6 +117,19 @@ impl ModelFile {
     /// The size of all pages.
     pub fn weight_bytes(&self) -> u64 {
         self.pages().iter().map(|page| page.len as u64).sum()
+    }
+
+    /// The size of these layers' routed experts.
+    pub fn expert_bytes(&self, layers: Range<usize>) -> u64 {
+        let is_wanted = |tensor: &&Tensor| match tensor.plan.group {
+            Group::Expert { layer, .. } => layers.contains(&(layer as usize)),
+            _ => false,
+        };
+        self.tensors()
+            .iter()
+            .filter(is_wanted)
+            .map(Tensor::bytes)
+            .sum()
     }
 
     /// Weight bytes that one token reads: routed experts only, and one row of an untied embedding.

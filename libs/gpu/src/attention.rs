@@ -107,16 +107,17 @@ impl AttentionLayer {
         if let Some(store) = &self.store {
             let vectors = spec.kv_heads * spec.kv_shape().head_size.div_ceil(VECTOR_VALUES);
             store.record(
-                pass,
+                &mut pass.recorder,
                 "rope_store",
                 Records::default(),
                 [vectors.div_ceil(64), tokens],
             );
         }
-        let tasks = pass.plan.tasks_for(spec).clone();
-        for (kernel, dispatches) in self.attend.iter().zip(tasks.dispatches) {
-            for records in dispatches {
-                kernel.record(pass, "attention", records, [records.count, spec.kv_heads]);
+        let tasks = pass.plan.tasks_for(spec);
+        for (kernel, dispatches) in self.attend.iter().zip(&tasks.dispatches) {
+            for &records in dispatches {
+                let workgroups = [records.count, spec.kv_heads];
+                kernel.record(&mut pass.recorder, "attention", records, workgroups);
             }
         }
         let workgroups = [input_workgroups(spec.result_width(), 64), tokens];

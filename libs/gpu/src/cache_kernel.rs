@@ -8,8 +8,8 @@ use crate::device::Device;
 use crate::kernel::{BoundKernel, Variables, variables};
 use crate::kv_pool::KvPool;
 use crate::loader::Loader;
-use crate::pass::Pass;
 use crate::plan::Records;
+use crate::recorder::Recorder;
 
 pub struct CacheKernel {
     name: &'static str,
@@ -52,7 +52,7 @@ impl CacheKernel {
     /// `records` are its tasks or its chunks in the plan.
     pub fn record(
         &self,
-        pass: &mut Pass,
+        recorder: &mut Recorder,
         label: &'static str,
         records: Records,
         [x, y]: [usize; 2],
@@ -63,7 +63,6 @@ impl CacheKernel {
             .expect("a pool, which a step has checked for");
         let [group, groups] = self.group;
         let arguments = [group, groups, records.first_word];
-        pass.recorder
-            .run_counted(label, kernel, &arguments, [x, y, 1], records.flop);
+        recorder.run_counted(label, kernel, &arguments, [x, y, 1], records.flop);
     }
 }

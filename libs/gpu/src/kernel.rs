@@ -18,7 +18,7 @@ macro_rules! templates {
     };
 }
 
-pub const TEMPLATES: [(&str, &str); 33] = templates!(
+pub const TEMPLATES: [(&str, &str); 34] = templates!(
     "activate",
     "add_experts",
     "attend",
@@ -50,10 +50,13 @@ pub const TEMPLATES: [(&str, &str); 33] = templates!(
     "store",
     "sum",
     "task",
+    "threads",
     "tile",
     "weights"
 );
 pub const ARGUMENT_WORDS: usize = 9;
+/// Along one dimension of a dispatch.
+pub const MAX_WORKGROUPS: usize = 65535;
 
 pub type Variables = Vec<(&'static str, Value)>;
 

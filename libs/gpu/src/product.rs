@@ -10,13 +10,11 @@ use wgpu::Buffer;
 
 use crate::Error;
 use crate::epilogue::EpilogueKernel;
-use crate::kernel::{BoundKernel, variables};
+use crate::kernel::{BoundKernel, MAX_WORKGROUPS, variables};
 use crate::loader::Loader;
 use crate::recorder::Recorder;
 use crate::variants::{KernelKind, Variant};
 use crate::work::{Tiling, Width, Work};
-
-const MAX_WORKGROUPS: usize = 65535;
 
 /// Consecutive panels of one type. `first` counts over all matrices of a projection.
 #[derive(Clone, Copy, PartialEq)]

@@ -53,7 +53,8 @@ impl ConvolveKernel {
     pub fn record(&self, pass: &mut Pass) {
         let chunks = pass.plan.chunks;
         let workgroups = [self.channels.div_ceil(64), chunks.count];
-        self.kernel.record(pass, "convolution", chunks, workgroups);
+        self.kernel
+            .record(&mut pass.recorder, "convolution", chunks, workgroups);
     }
 }
 
@@ -127,8 +128,9 @@ impl ScanKernels {
         };
         pass.recorder
             .run("scan", &self.inputs, &[], [spec.key_heads, tokens]);
+        let workgroups = [spec.tiles(), chunks.count];
         self.scan
-            .record(pass, "scan", chunks, [spec.tiles(), chunks.count]);
+            .record(&mut pass.recorder, "scan", chunks, workgroups);
         pass.recorder
             .run("scan", &self.results, &[], [norms, tokens]);
         self.select.record(pass);

@@ -7,14 +7,13 @@ use jitllm_planner::gpu::{
     FILLING_WORKGROUPS, MOST_FLOP, MOST_PROMPT_WORKGROUPS, SPREAD_WORKGROUPS, TASK_WORDS, TaskShape,
 };
 
+use crate::kernel::MAX_WORKGROUPS;
 use crate::plan::Records;
 
 /// A long context is spread over more workgroups, but not into spans shorter than this.
 const LEAST_SPREAD_SPAN: usize = 128;
-const MAX_WORKGROUPS: usize = 65535;
 
 /// The tasks of all layers of one shape.
-#[derive(Clone)]
 pub struct TaskList {
     /// For decoding, and for prompts.
     pub dispatches: [Vec<Records>; 2],

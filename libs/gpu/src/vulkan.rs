@@ -60,7 +60,8 @@ pub fn facts(adapter: &wgpu::Adapter) -> DriverProperties {
 
 /// Lets a device have cooperative matrices, which wgpu calls experimental.
 pub fn experimental_features() -> wgpu::ExperimentalFeatures {
-    // SAFETY: only this crate's kernels use them, and only after they have passed the first-use check.
+    // SAFETY: only this crate's kernels use them, and they serve no request until they have passed
+    // the first-use check.
     unsafe { wgpu::ExperimentalFeatures::enabled() }
 }
 

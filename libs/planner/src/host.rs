@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use jitllm_container::ModelFile;
-use jitllm_model::{BLOCK_TOKENS, BatchLimits, Group, KvLayout, ModelSpec, Program};
+use jitllm_model::{BLOCK_TOKENS, BatchLimits, KvLayout, ModelSpec, Program};
 use jitllm_paging::{Claim, HEADROOM_DIVISOR, WeightLayout, claimed_bytes};
 use jitllm_sys::units::size;
 
@@ -142,11 +142,7 @@ pub fn share_with_draft(
 /// The experts that are on the host, or would go there to make room for KV.
 fn movable_expert_bytes(file: &ModelFile, devices: &DeviceSelection) -> u64 {
     let layers = devices.settings.stated_host_experts().unwrap_or(usize::MAX);
-    let is_movable =
-        |group| matches!(group, Group::Expert { layer, .. } if (layer as usize) < layers);
-    let tensors = file.tensors().iter();
-    let movable = tensors.filter(|tensor| is_movable(tensor.plan.group));
-    movable.map(|tensor| tensor.bytes()).sum()
+    file.expert_bytes(0..layers)
 }
 
 impl HostPlan {

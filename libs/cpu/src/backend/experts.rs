@@ -59,9 +59,7 @@ impl<W: PagedWeights> Step<'_, W> {
         let rows = routed.rows.chunks_exact_mut(routed.stride).enumerate();
         self.pool.for_each(rows, |(token, sum), _| {
             sum.fill(0.0);
-            for route in routes.of_token(token) {
-                cpu.add_scaled(&mut sum[..width], output.row(route.row), route.weight);
-            }
+            routes.add_results(cpu, output, token, 1.0, &mut sum[..width]);
         });
         self.profile.charge("down");
         Ok(())

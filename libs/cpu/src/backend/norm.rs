@@ -69,9 +69,7 @@ impl<W> Step<'_, W> {
         let rows = self.activations.stream.first_mut(self.rows);
         self.pool.for_each(rows.enumerate(), |(row, x), _| {
             let mut sum = vec![0.0; width];
-            for route in routes.of_token(row) {
-                cpu.add_scaled(&mut sum, output.row(route.row), route.weight);
-            }
+            routes.add_results(cpu, output, row, 1.0, &mut sum);
             if let Some(norm) = &op.experts_norm {
                 normalise_results(cpu, tensors, norm, &mut sum);
             }
@@ -119,10 +117,7 @@ fn add_residual(
     if residual.experts_used.is_none() {
         cpu.add_scaled(x, output.row(row), residual.scale);
     } else {
-        // In the token's own order of experts, so that the sum does not depend on the batch.
-        for route in routes.of_token(row) {
-            cpu.add_scaled(x, output.row(route.row), route.weight * residual.scale);
-        }
+        routes.add_results(cpu, output, row, residual.scale, x);
     }
     if residual.stream_scale != 1.0 {
         cpu.scale(x, residual.stream_scale);

@@ -6,6 +6,7 @@ use jitllm_model::ops::Router;
 use jitllm_model::{Experts, Routing, Rows, SigmoidRouting};
 
 use super::weights::Tensors;
+use crate::Cpu;
 use crate::vector::sigmoid;
 
 /// One token's use of one expert.
@@ -128,7 +129,15 @@ impl Routes {
         }
     }
 
-    pub fn of_token(&self, token: usize) -> &[Route] {
+    /// Adds a token's results to `sum` in its own order of experts, so that the sum does not depend
+    /// on the batch.
+    pub fn add_results(&self, cpu: Cpu, results: &Rows, token: usize, scale: f32, sum: &mut [f32]) {
+        for route in self.of_token(token) {
+            cpu.add_scaled(sum, results.row(route.row), route.weight * scale);
+        }
+    }
+
+    fn of_token(&self, token: usize) -> &[Route] {
         &self.routes[token * self.used..][..self.used]
     }
 

@@ -47,10 +47,10 @@ pub struct ProductCase {
     expected: Vec<Vec<f32>>,
 }
 
-struct LoadedCase {
+pub struct LoadedCase {
     buffers: Buffers,
     norm: NormKernel,
-    product: Product,
+    pub product: Product,
 }
 
 impl ProductCase {
@@ -90,7 +90,12 @@ impl ProductCase {
         case
     }
 
-    fn load(&self, device: &Device, widths: &[Width], tokens: usize) -> Result<LoadedCase, Error> {
+    pub fn load(
+        &self,
+        device: &Device,
+        widths: &[Width],
+        tokens: usize,
+    ) -> Result<LoadedCase, Error> {
         let program = &self.weights.program;
         let buffers = Buffers::new(device, &sizes_for(program, tokens))?;
         let loader = Loader {

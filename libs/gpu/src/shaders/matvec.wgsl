@@ -8,16 +8,8 @@ var<workgroup> partial: array<vec4f, THREADS / {{ [least_subgroup, 16] | min if 
 @compute @workgroup_size(THREADS)
 fn main(
     @builtin(workgroup_id) group: vec3u,
-{% if subgroups %}
-    @builtin(subgroup_id) team: u32, @builtin(num_subgroups) teams: u32,
-    @builtin(subgroup_invocation_id) member: u32,
-) {
-    // Nothing says how subgroups lie in a workgroup, so threads are numbered by them. Some drivers overstate their size.
-    let team_size = THREADS / teams;
-    let thread = team * team_size + member;
-{% else %}
-    @builtin(local_invocation_index) thread: u32,
-) {
+{% with by_subgroups = subgroups %}{% include "threads.wgsl" %}{% endwith %}
+{% if not subgroups %}
     let team_size = 4u;
     let team = thread / team_size;
     let member = thread % team_size;

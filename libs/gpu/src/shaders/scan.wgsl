@@ -56,17 +56,7 @@ fn four_of(head: u32, dim: u32) -> vec4f {
 @compute @workgroup_size(THREADS)
 fn main(
     @builtin(workgroup_id) group: vec3u,
-{% if shuffles %}
-    @builtin(subgroup_id) team: u32, @builtin(num_subgroups) teams: u32,
-    @builtin(subgroup_invocation_id) member: u32,
-) {
-    // Nothing says how subgroups lie in a workgroup, so threads are numbered by them. Some drivers overstate their size.
-    let team_size = THREADS / teams;
-    let thread = team * team_size + member;
-{% else %}
-    @builtin(local_invocation_index) thread: u32,
-) {
-{% endif %}
+{% with by_subgroups = shuffles %}{% include "threads.wgsl" %}{% endwith %}
     let chunk = chunk_of(group.y, group.x);
     let head = group.x / {{ tiles_per_head }}u;
     let own_column = thread / 8u;

@@ -27,8 +27,10 @@ fn check(ty: WeightType, all_variants: &[Variants]) {
             }
             tried.push(build);
             let mut device = open(*variants);
-            // So the matrices are in two buffers.
             device.adapter.binding_bytes = 7 * panel_bytes(ty, cols) as u64;
+            let (width, ..) = runs_of(kind)[0];
+            let product = case.load(&device, &[width], 1).unwrap().product;
+            assert_eq!(product.weights().count(), 2, "the matrix is split");
             let tolerance = match variant {
                 Int8 => 0.04,
                 F16 | Coop => 0.006,
