@@ -1,12 +1,13 @@
 //! The server listens, serves until a signal, and then drains its requests.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use jitllm_api::Reloaded;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 
 use crate::error::ApiError;
 use crate::http;
@@ -16,7 +17,7 @@ use crate::registry::operator::Operator;
 use crate::registry::overrides::OverridesFile;
 use crate::settings::{ConfigLoader, HttpSettings};
 
-/// The last replies get this long to reach their clients.
+/// Replies get this long to reach their clients even after the drain's end.
 const FLUSH_DEADLINE: Duration = Duration::from_secs(1);
 
 pub struct Server {
@@ -91,14 +92,29 @@ impl Server {
                 sleep(Duration::from_millis(20)).await;
             }
         };
-        tokio::select! {
-            () = drained => {}
-            () = sleep(drain) => {}
-            () = signal() => {}
-        }
+        let mut end = pin!(async {
+            tokio::select! {
+                () = sleep(drain) => {}
+                () = signal() => {}
+            }
+        });
+        let has_time_left = tokio::select! {
+            () = drained => true,
+            () = &mut end => false,
+        };
         registry.stop().await;
         drop(close);
-        let _ = timeout(FLUSH_DEADLINE, http).await;
+        // A slow client may still be reading a reply that its model has finished.
+        let out_of_time = async {
+            if has_time_left {
+                end.await;
+            }
+            sleep(FLUSH_DEADLINE).await;
+        };
+        tokio::select! {
+            _ = http => {}
+            () = out_of_time => {}
+        }
         tokio::task::block_in_place(|| registry.observer.flush());
     }
 

@@ -158,12 +158,16 @@ async fn serve_connection(
             .max_buf_size(MAX_HEADER_BYTES)
             .serve_connection(socket, service)
     );
-    let mut overdue = pin!(overdue(phases));
+    let mut overdue = pin!(overdue(phases.clone()));
     let mut is_closing = false;
     loop {
         tokio::select! {
             _ = &mut connection => return None,
             _ = closing.changed(), if !is_closing => {
+                // Only a reply is worth waiting for.
+                if matches!(*phases.borrow(), Phase::New | Phase::Headers) {
+                    return None;
+                }
                 is_closing = true;
                 connection.as_mut().graceful_shutdown();
             }

@@ -3,6 +3,7 @@
 
 use std::fs;
 use std::path::Path;
+use std::time::Duration;
 
 use crate::harness::*;
 
@@ -52,6 +53,28 @@ fn a_request_that_outlasts_the_drain_is_told_so() {
     let running = server.send_until("running", &endless(), "decode");
     server.stop();
     running.reply().error(503, &["shutting down"]);
+}
+
+#[test]
+fn the_drain_waits_for_a_slow_reader_but_not_for_a_connection_without_a_reply() {
+    let server = Server::tiny("-drain 10m");
+    let children = [server.worker_pid(), server.pager_pid()];
+    let _unused = Call::raw(&server.address, b"");
+    let _unfinished = Call::raw(&server.address, b"GET /health HTTP/1.1\r\n");
+    // Far more than the sockets' buffers hold.
+    let large = json!({"n": 16, "logprobs": 20, "temperature": 1});
+    let unread = server
+        .send("slow", &with(&greedy("The", 2000), large))
+        .reply();
+    signal(server.process.pid(), Signal::SIGTERM);
+    wait_for(
+        || children.map(is_running),
+        |running| *running == [false; 2],
+    );
+    std::thread::sleep(Duration::from_secs(2));
+    assert!(is_running(server.process.pid()));
+    assert_eq!(unread.ok()["usage"]["completion_tokens"], 16 * 2000);
+    server.process.ok();
 }
 
 #[test]
