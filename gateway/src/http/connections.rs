@@ -4,6 +4,8 @@ use std::convert::Infallible;
 use std::io;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -23,6 +25,8 @@ const HEADERS_DEADLINE: Duration = Duration::from_secs(10);
 const IDLE_DEADLINE: Duration = Duration::from_secs(120);
 /// A little above the time after which an unread reply is cancelled.
 const UNREAD_DEADLINE: Duration = Duration::from_secs(660);
+/// When the server closes, a request has this long to get its reply begun.
+const LAST_REPLY_DEADLINE: Duration = Duration::from_secs(1);
 const LINGER: Duration = Duration::from_secs(2);
 /// Checked between reads, so headers that are somewhat larger may pass.
 const MAX_HEADER_BYTES: usize = 128 << 10;
@@ -139,7 +143,9 @@ async fn serve_connection(
         socket,
         phase: phase.clone(),
     });
+    let has_reply = &AtomicBool::new(false);
     let service = hyper::service::service_fn(move |request| {
+        has_reply.store(false, Relaxed);
         phase.send_replace(Phase::Busy);
         let replying = ReplyGuard(phase.clone());
         let response = router.clone().oneshot(request);
@@ -149,7 +155,9 @@ async fn serve_connection(
                 let _guard = &replying;
                 error
             };
-            Ok::<_, Infallible>(response.await?.map(|body| body.map_err(keep)))
+            let response = response.await?;
+            has_reply.store(true, Relaxed);
+            Ok::<_, Infallible>(response.map(|body| body.map_err(keep)))
         }
     });
     let mut builder = hyper::server::conn::http1::Builder::new();
@@ -158,18 +166,20 @@ async fn serve_connection(
             .max_buf_size(MAX_HEADER_BYTES)
             .serve_connection(socket, service)
     );
-    let mut overdue = pin!(overdue(phases.clone()));
+    let mut overdue = pin!(overdue(phases));
     let mut is_closing = false;
     loop {
         tokio::select! {
             _ = &mut connection => return None,
             _ = closing.changed(), if !is_closing => {
-                // Only a reply is worth waiting for.
-                if matches!(*phases.borrow(), Phase::New | Phase::Headers) {
-                    return None;
-                }
                 is_closing = true;
                 connection.as_mut().graceful_shutdown();
+            }
+            () = sleep(LAST_REPLY_DEADLINE), if is_closing => {
+                // A slow reader is worth waiting for, and a stalled upload is not.
+                if !has_reply.load(Relaxed) {
+                    return None;
+                }
             }
             phase = &mut overdue => return (phase == Phase::Headers).then(headers_timeout),
         }

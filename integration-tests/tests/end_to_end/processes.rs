@@ -59,8 +59,9 @@ fn a_request_that_outlasts_the_drain_is_told_so() {
 fn the_drain_waits_for_a_slow_reader_but_not_for_a_connection_without_a_reply() {
     let server = Server::tiny("-drain 10m");
     let children = [server.worker_pid(), server.pager_pid()];
-    let _unused = Call::raw(&server.address, b"");
-    let _unfinished = Call::raw(&server.address, b"GET /health HTTP/1.1\r\n");
+    let unfinished = Call::raw(&server.address, b"GET /health HTTP/1.1\r\n");
+    let head = "POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n";
+    let stalled = Call::raw(&server.address, head.as_bytes());
     // Far more than the sockets' buffers hold.
     let large = json!({"n": 16, "logprobs": 20, "temperature": 1});
     let unread = server
@@ -71,7 +72,10 @@ fn the_drain_waits_for_a_slow_reader_but_not_for_a_connection_without_a_reply() 
         || children.map(is_running),
         |running| *running == [false; 2],
     );
-    std::thread::sleep(Duration::from_secs(2));
+    assert_eq!(stalled.rest(), b"");
+    // Its own deadline may come first, on a busy machine.
+    unfinished.rest();
+    std::thread::sleep(Duration::from_secs(1));
     assert!(is_running(server.process.pid()));
     assert_eq!(unread.ok()["usage"]["completion_tokens"], 16 * 2000);
     server.process.ok();

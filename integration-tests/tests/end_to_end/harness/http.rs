@@ -31,6 +31,13 @@ impl Call {
         Self(socket)
     }
 
+    /// All that comes until the server closes the connection.
+    pub fn rest(mut self) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        self.0.read_to_end(&mut bytes).unwrap();
+        bytes
+    }
+
     /// Waits for the reply's headers.
     pub fn reply(self) -> Reply {
         let mut socket = BufReader::new(self.0);
