@@ -7,10 +7,12 @@ use std::time::Duration;
 use clap::Args;
 use jitllm_devices::{Choice, CpuExperts};
 use jitllm_gateway::{DiskCache, ModelSettings, SamplingOptions, TextSettings, WorkerSettings};
+use jitllm_model::KvType;
 use jitllm_planner::DeviceSettings;
+use jitllm_sys::cores::Cores;
 use jitllm_sys::units::{parse_duration, parse_size};
 
-use crate::args::{self, MAX_THREADS, between};
+use crate::args::{MAX_THREADS, between};
 use crate::speculation_flags::{Mode, SpeculationFlags};
 
 /// The flags whose value is a path.
@@ -33,6 +35,8 @@ pub struct ModelFlags {
     /// Its KV pool [default: a share of -host-mem]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     kv_mem: Option<u64>,
+    #[command(flatten)]
+    kv: KvTypeFlag,
     /// The longest sequence, prompt and reply together [default: the model's]
     #[arg(long, value_name = "N", value_parser = between::<u32>(2, u32::MAX.into()))]
     max_seq: Option<u32>,
@@ -88,6 +92,13 @@ pub struct ModelFlags {
     /// Sample from tokens with at least this share of the likeliest one's probability
     #[arg(long, value_name = "X", value_parser = |text: &str| up_to(1.0, text))]
     min_p: Option<f32>,
+}
+
+#[derive(Args)]
+pub struct KvTypeFlag {
+    /// How keys and values are cached: f16, or q8_0, which takes 53% of the bytes
+    #[arg(long, value_name = "TYPE", default_value = "f16")]
+    pub kv_type: KvType,
 }
 
 #[derive(Args)]
@@ -181,11 +192,16 @@ impl ModelFlags {
             min_p,
             ..
         } = self;
+        // A reload follows a quota that has changed.
+        let threads = self
+            .threads
+            .unwrap_or_else(|| Cores::now().compute_threads());
         Ok(ModelSettings {
             worker: WorkerSettings {
-                threads: args::threads_or_default(self.threads) as u32,
+                threads: threads as u32,
                 max_seq: self.max_seq,
                 kv_bytes: self.kv_mem,
+                kv_type: self.kv.kv_type,
                 max_batch: self.max_batch,
                 max_batch_tokens: self.max_batch_tokens,
                 itl_target: self.itl_target,

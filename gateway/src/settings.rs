@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use jitllm_model::ModelSpec;
+use jitllm_model::{KvType, ModelSpec};
 
 use jitllm_planner::{DeviceSettings, HostPlan, WorkerLimits};
 use jitllm_proto::PROTOCOL;
@@ -68,6 +68,7 @@ pub struct WorkerSettings {
     pub threads: u32,
     pub max_seq: Option<u32>,
     pub kv_bytes: Option<u64>,
+    pub kv_type: KvType,
     pub max_batch: u32,
     pub max_batch_tokens: Option<u32>,
     pub itl_target: Option<Duration>,
@@ -134,6 +135,7 @@ impl ModelSettings {
             max_batch: worker.max_batch,
             max_batch_tokens: worker.max_batch_tokens,
             kv_bytes: worker.kv_bytes,
+            kv_type: worker.kv_type.to_string(),
             itl_target_seconds: worker.itl_target.map(|target| target.as_secs_f64()),
             prefix_cache: worker.prefix_cache,
             disk_cache: worker

@@ -14,6 +14,7 @@ impl From<&Load> for WorkerLimits {
             max_batch: load.max_batch as usize,
             max_batch_tokens: load.max_batch_tokens.map(|tokens| tokens as usize),
             kv_bytes: load.kv_bytes,
+            kv_type: load.kv_type.parse().unwrap_or_default(),
             has_disk_cache: load.disk_cache.is_some(),
             maxmem_bytes: load.maxmem_bytes,
             pin: load.pin,

@@ -8,7 +8,7 @@ use jitllm_cpu::{Cpu, CpuSettings};
 use jitllm_devices::KernelChecks;
 use jitllm_gpu::{GpuBackend, Purpose};
 use jitllm_model::{
-    BLOCK_TOKENS, Batch, BatchLimits, BlockTable, KvGroup, ModelSpec, Output, Program,
+    BLOCK_TOKENS, Batch, BatchLimits, BlockTable, KvGroup, KvType, ModelSpec, Output, Program,
     SampleRequest, SamplingParams,
 };
 use jitllm_planner::gpu::GpuFootprint;
@@ -25,6 +25,7 @@ use crate::runner::{ModelRunner, gpu_error};
 pub struct Setup {
     pub threads: usize,
     pub maxmem_bytes: Option<u64>,
+    pub kv_type: KvType,
     pub devices: DeviceSettings,
     pub streams: usize,
     pub context: usize,
@@ -69,7 +70,7 @@ impl Bench {
         }
         let spec = ModelSpec {
             prediction_layer: None,
-            ..file.spec().clone()
+            ..file.spec().with_kv_type(setup.kv_type)
         };
         let program = Arc::new(Program::new(&spec, context));
         let chunk_tokens = chunk_tokens(file.spec());

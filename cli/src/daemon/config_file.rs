@@ -20,7 +20,10 @@ const LIST_KEYS: [&str; 7] = [
 ];
 
 /// Keys that people are likely to guess, and the keys that they mean.
-const COMMON_MISTAKES: [(&str, &str); 12] = [
+const COMMON_MISTAKES: [(&str, &str); 15] = [
+    ("cache-type-k", "kv-type"),
+    ("cache-type-v", "kv-type"),
+    ("kv-cache-dtype", "kv-type"),
     ("model-draft", "draft"),
     ("draft-max", "draft-tokens"),
     ("device", "devices"),

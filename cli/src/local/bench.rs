@@ -67,6 +67,8 @@ struct Results {
     depth: usize,
     streams: usize,
     bytes_per_token: u64,
+    kv_type: String,
+    kv_bytes_per_token: u64,
     #[serde(flatten)]
     layers: LayerSplit,
     /// Those that have layers, with their measured bandwidth.
@@ -286,12 +288,15 @@ impl Benchmark {
                 bench.decode(depth, n)
             })?);
         }
+        let kv_type = self.resources.kv.kv_type;
         Ok(Results {
             cpu_tier: bench.cpu_tier(),
             threads: self.resources.threads(),
             depth,
             streams,
             bytes_per_token: file.bytes_per_token(),
+            kv_type: kv_type.to_string(),
+            kv_bytes_per_token: jitllm_planner::kv_bytes_per_token(file.spec(), kv_type),
             layers: jitllm_gateway::to_api::layer_split(&bench.placement.clone().into()),
             adapters: Vec::new(),
             gpu_kernels: bench
@@ -310,6 +315,7 @@ impl Benchmark {
             layers,
             adapters,
             decode,
+            kv_bytes_per_token,
             ..
         } = results;
         if layers.devices.is_empty() {
@@ -322,9 +328,7 @@ impl Benchmark {
                 .iter()
                 .filter_map(|device| all.iter().find(|one| one.id() == device.id).cloned()),
         );
-        let kv_bytes = jitllm_planner::kv_bytes_per_token(file.spec()) as usize
-            * self.streams
-            * (self.depth + self.n / 2);
+        let kv_bytes = *kv_bytes_per_token as usize * self.streams * (self.depth + self.n / 2);
         let layer_bytes =
             (file.bytes_per_token() as f64 + kv_bytes as f64) / file.spec().layers.len() as f64;
         let seconds = layers

@@ -21,7 +21,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::hardware::describe_host;
-use crate::model_flags::{DeviceFlags, ModelFlags};
+use crate::model_flags::{DeviceFlags, KvTypeFlag, ModelFlags};
 use crate::{args, flags, output};
 
 #[derive(Args)]
@@ -33,6 +33,8 @@ pub struct Doctor {
     host_mem: Option<u64>,
     #[command(flatten)]
     devices: DeviceFlags,
+    #[command(flatten)]
+    kv: KvTypeFlag,
     /// The output is always JSON
     #[arg(long)]
     json: bool,
@@ -86,10 +88,11 @@ impl Doctor {
         let defaults = flags::parse(&flags::Flags::new())
             .and_then(|flags: ModelFlags| flags.settings(Path::new("")))
             .map_err(|why| anyhow!(why))?;
-        let settings = ModelSettings {
+        let mut settings = ModelSettings {
             devices: self.devices.settings().map_err(args::UsageError)?,
             ..defaults
         };
+        settings.worker.kv_type = self.kv.kv_type;
         let survey = Survey::take(false);
         problems.extend(check_devices(&settings, &survey));
         let kernels = check_kernels(&settings, &survey, &mut problems);
@@ -283,7 +286,7 @@ fn check_fit(
                 .unwrap_or(bytes),
         )
     };
-    let kv_bytes = jitllm_planner::kv_bytes_per_token(file.spec());
+    let kv_bytes = jitllm_planner::kv_bytes_per_token(file.spec(), settings.worker.kv_type);
     let context = file.spec().context as u64;
     let kv_bytes = (kv_bytes / file.spec().layers.len() as u64 * layers.host_layers as u64).max(1);
     let weights = size(weight_bytes);

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 use jitllm_container::{ModelFile, Traits};
-use jitllm_model::{AttentionSpec, KvLayout};
+use jitllm_model::{AttentionSpec, KvLayout, KvType};
 use jitllm_sys::units::{size, size_at_least};
 use serde_json::json;
 
@@ -40,7 +40,7 @@ impl Info {
         for tensor in file.tensors() {
             *types.entry(tensor.plan.ty).or_insert(0) += tensor.bytes();
         }
-        let kv_bytes = jitllm_planner::kv_bytes_per_token(spec);
+        let kv_bytes = jitllm_planner::kv_bytes_per_token(spec, KvType::F16);
         let least_bytes = jitllm_paging::WeightLayout::of(&file).least_bytes();
         let info = json!({
             "name": spec.name, "architecture": spec.architecture, "digest": file.digest().to_string(),

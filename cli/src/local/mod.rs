@@ -29,7 +29,7 @@ use jitllm_worker::bench::{Bench, Setup};
 use crate::Program;
 use crate::args::{self, MAX_THREADS, UsageError, between};
 use crate::daemon::process;
-use crate::model_flags::{Budget, DeviceFlags, budget};
+use crate::model_flags::{Budget, DeviceFlags, KvTypeFlag, budget};
 
 /// Converts, inspects and runs models, with no server. Flags take one dash or two.
 #[derive(Parser)]
@@ -113,6 +113,8 @@ struct Resources {
     #[arg(long, value_name = "SIZE", default_value = "auto", value_parser = budget)]
     maxmem: Budget,
     #[command(flatten)]
+    kv: KvTypeFlag,
+    #[command(flatten)]
     devices: DeviceFlags,
 }
 
@@ -141,6 +143,7 @@ impl Resources {
         let setup = Setup {
             threads: self.threads(),
             maxmem_bytes: self.maxmem.0,
+            kv_type: self.kv.kv_type,
             devices,
             streams,
             context,

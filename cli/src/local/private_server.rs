@@ -29,6 +29,7 @@ impl PrivateServer<'_> {
             threads: self.resources.threads() as u32,
             max_seq: None,
             kv_bytes: None,
+            kv_type: self.resources.kv.kv_type,
             max_batch: self.streams as u32,
             max_batch_tokens: None,
             itl_target: None,

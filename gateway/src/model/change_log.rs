@@ -25,6 +25,7 @@ impl ModelConfig {
                 or_default(worker.max_batch_tokens.map(|limit| limit.to_string())),
             ),
             ("-itl-target", or_default(worker.itl_target.map(time))),
+            ("-kv-type", worker.kv_type.to_string()),
             ("-no-prefix-cache", (!worker.prefix_cache).to_string()),
             (
                 "-kv-cache",

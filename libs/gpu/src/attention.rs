@@ -1,7 +1,7 @@
 //! The kernels of attention. They rotate queries and keys as they read them.
 
 use jitllm_model::ops::Rotation;
-use jitllm_model::{AttentionSpec, Mask, RopePairing, TensorId};
+use jitllm_model::{AttentionSpec, KvType, Mask, RopePairing, TensorId};
 use jitllm_planner::gpu::{TaskShape, VECTOR_VALUES};
 use wgpu::Buffer;
 
@@ -40,6 +40,8 @@ impl AttentionLayer {
             head_size = shape.head_size,
             value_size = shape.value_size(),
             latent = spec.latent.is_some(),
+            quantised = shape.kv_type == KvType::Q8_0,
+            largest = float(shape.kv_type.largest()),
             inputs_width = loader.inputs_width,
             keys_column = columns.keys,
             values_column = columns.values,

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use jitllm_model::{BLOCK_TOKENS, BlockPart, KvShape, KvSlots, Program};
+use jitllm_model::{BLOCK_TOKENS, BlockPart, KvShape, KvSlots, KvType, Program, StateSpec};
 use jitllm_planner::gpu::{BufferSizes, VECTOR_VALUES, kv_layer_bytes};
 use wgpu::{Buffer, BufferUsages as Usage};
 
@@ -27,7 +27,7 @@ pub struct KvPool {
 
     /// Blocks to copy at the start of the next submission.
     copies: Vec<[u32; 2]>,
-    /// For each shape of layer: where each f16 of a block is on the host, and where on the device.
+    /// For each shape of layer: where each value of a block is on the host, and where on the device.
     index_pairs: Vec<(KvShape, Vec<[u32; 2]>)>,
     pub tables: Buffer,
     /// Mapped between steps. The queue's own writes would allocate a buffer each time.
@@ -153,11 +153,9 @@ impl KvPool {
                     on_host.copy_from_slice(on_device);
                     continue;
                 };
-                let on_device = on_device.as_chunks::<2>().0;
-                let on_host = on_host.as_chunks_mut().0;
-                for [host, device] in self.index_pairs(shape) {
-                    on_host[*host as usize] = on_device[*device as usize];
-                }
+                let pairs = self.index_pairs(shape).iter();
+                let pairs = pairs.map(|&[host, device]| [device, host]);
+                rearrange(shape.kv_type, pairs, on_device, on_host);
             }
         })
     }
@@ -175,18 +173,17 @@ impl KvPool {
             recorder.submit(device)?;
         }
         for part in parts {
-            let on_host = contents[part.bytes.clone()].as_chunks().0;
-            let mut on_device = vec![[0; 2]; kv_layer_bytes(part.state) / 2];
+            let on_host = &contents[part.bytes.clone()];
+            let mut on_device = vec![0; kv_layer_bytes(part.state)];
             match part.state.kv_shape() {
                 None => on_device.copy_from_slice(on_host),
                 Some(shape) => {
-                    for [host, device] in self.index_pairs(shape) {
-                        on_device[*device as usize] = on_host[*host as usize];
-                    }
+                    let pairs = self.index_pairs(shape).iter().copied();
+                    rearrange(shape.kv_type, pairs, on_host, &mut on_device);
                 }
             }
             let (buffer, offset) = self.locate(part);
-            device.write(buffer, offset, on_device.as_flattened())?;
+            device.write(buffer, offset, &on_device)?;
         }
         Ok(())
     }
@@ -215,25 +212,51 @@ impl KvPool {
 /// `shaders/cache.wgsl` describes the device's form.
 fn pair_indexes(shape: KvShape) -> Vec<[u32; 2]> {
     let padded = shape.head_size.next_multiple_of(VECTOR_VALUES);
-    let key_rows = if shape.latent_size.is_some() {
-        0
-    } else {
-        BLOCK_TOKENS
-    };
+    let is_latent = shape.latent_size.is_some();
+    let key_rows = if is_latent { 0 } else { BLOCK_TOKENS };
+    let value_bytes = shape.kv_type.value_bytes();
+    let head_bytes = kv_layer_bytes(StateSpec::Full(shape)) / shape.kv_heads;
+    let scales = (key_rows + BLOCK_TOKENS) * padded * value_bytes;
     let mut pairs = Vec::new();
     for head in 0..shape.kv_heads {
-        let start = head * (key_rows + BLOCK_TOKENS) * padded;
+        let mut pair = |host: usize, within_head: usize| {
+            let device = head * head_bytes + within_head;
+            pairs.push([host, device].map(|offset| (offset / value_bytes) as u32));
+        };
         for token in 0..BLOCK_TOKENS {
             for dim in 0..shape.head_size {
                 let key_vector = dim / VECTOR_VALUES * BLOCK_TOKENS + token;
-                let key = start + key_vector * VECTOR_VALUES + dim % VECTOR_VALUES;
-                let value = start + (key_rows + token) * padded + dim;
-                if key_rows > 0 {
-                    pairs.push([shape.key_index(head, token, dim) as u32, key as u32]);
+                let key = key_vector * VECTOR_VALUES + dim % VECTOR_VALUES;
+                let value = (key_rows + token) * padded + dim;
+                if !is_latent {
+                    pair(shape.key_offset(head, token, dim), key * value_bytes);
                 }
-                pairs.push([shape.value_index(head, token, dim) as u32, value as u32]);
+                pair(shape.value_offset(head, token, dim), value * value_bytes);
+            }
+            for slab in 0..shape.scaled_slabs() {
+                let (word, half) = match is_latent {
+                    true => (slab / 2, slab % 2),
+                    false => (slab % shape.key_slabs(), slab / shape.key_slabs()),
+                };
+                let device = scales + 4 * (word * BLOCK_TOKENS + token) + 2 * half;
+                for byte in 0..2 {
+                    pair(shape.scale_offset(head, token, slab) + byte, device + byte);
+                }
             }
         }
     }
     pairs
+}
+
+/// For each pair, moves the value at its first index in `from` to its second index in `to`.
+fn rearrange(kv_type: KvType, pairs: impl Iterator<Item = [u32; 2]>, from: &[u8], to: &mut [u8]) {
+    fn each<T: Copy>(pairs: impl Iterator<Item = [u32; 2]>, from: &[T], to: &mut [T]) {
+        for [source, target] in pairs {
+            to[target as usize] = from[source as usize];
+        }
+    }
+    match kv_type {
+        KvType::F16 => each(pairs, from.as_chunks::<2>().0, to.as_chunks_mut().0),
+        KvType::Q8_0 => each(pairs, from, to),
+    }
 }

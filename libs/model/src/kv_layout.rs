@@ -10,8 +10,9 @@
 use std::ops::Range;
 
 use crate::batch::{BlockTable, NO_BLOCK};
+use crate::kv_shape::{BLOCK_TOKENS, KvShape};
 use crate::spec::ModelSpec;
-use crate::state::{BLOCK_TOKENS, KvShape, StateShape, StateSpec};
+use crate::state::{StateShape, StateSpec};
 
 /// A rare kind of layer does not split the others into more groups than this.
 const MAX_SPLITS: usize = 16;

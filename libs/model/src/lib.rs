@@ -7,6 +7,7 @@ mod backend;
 mod batch;
 mod check;
 mod kv_layout;
+mod kv_shape;
 mod layer;
 mod lower;
 pub mod names;
@@ -23,6 +24,7 @@ pub use backend::{Activations, Backend, BackendError, RoutedRows};
 pub use batch::{Batch, BatchLimits, BlockTable, Chunk, NO_BLOCK, Part};
 pub use check::{InvalidSpec, MAX_CACHED_HEAD_SIZE};
 pub use kv_layout::{BlockPart, GroupBlock, KvGroup, KvLayout, KvSlots};
+pub use kv_shape::{BLOCK_TOKENS, KvShape, KvType, SLAB_SCALE_BYTES, STRIP};
 pub use layer::*;
 pub use ops::Op;
 pub use program::{BufferWidths, Program, Segment};
@@ -33,5 +35,5 @@ pub use sampling::{
     SamplingParams,
 };
 pub use spec::{EmbeddingSpec, HeadOutput, HeadSpec, LlamaShape, ModelSpec, Pooling};
-pub use state::{BLOCK_TOKENS, KvShape, STRIP, StateShape, StateSpec};
+pub use state::{StateShape, StateSpec};
 pub use tensor::{Group, TensorId, TensorShape, TensorSpec};

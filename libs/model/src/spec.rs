@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::kv_shape::KvType;
 use crate::layer::*;
 use crate::rope::Rope;
 
@@ -141,6 +142,18 @@ impl ModelSpec {
         let mut all = self.clone();
         all.layers.extend(all.prediction_layer.take());
         all
+    }
+
+    /// An encoder keeps nothing between steps, so it has nothing to save and stays with f16.
+    pub fn with_kv_type(&self, kv_type: KvType) -> Self {
+        let mut spec = self.clone();
+        if spec.is_causal() {
+            let layers = spec.layers.iter_mut().chain(&mut spec.prediction_layer);
+            for attention in layers.filter_map(LayerSpec::attention_mut) {
+                attention.kv_type = kv_type;
+            }
+        }
+        spec
     }
 
     /// Whether a tensor is of use only to the prediction head.

@@ -1,13 +1,9 @@
-//! What a layer remembers of a sequence, and the form in which the host stores it.
+//! What a layer remembers of a sequence.
 
 use std::ops::Range;
 
+use crate::kv_shape::{BLOCK_TOKENS, KvShape};
 use crate::rows::LANES;
-
-/// The positions in one KV block, which is the unit in which the KV cache is allocated and shared.
-pub const BLOCK_TOKENS: usize = 32;
-/// A strip is this many f16 values, which is one cache line.
-pub const STRIP: usize = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum StateSpec {
@@ -69,65 +65,6 @@ impl StateSpec {
             // The state that a step reads, and the one that it writes.
             Self::Recurrent(shape) => 2 * shape.blocks(),
         }
-    }
-}
-
-/// The keys and values of one layer.
-///
-/// In host memory and on disk, a layer's part of a KV block holds one KV head after another. A
-/// head starts with its keys, as a strip of the 32 positions for each dimension. Its values follow
-/// in slabs of 32 dimensions, with a strip for each position. Attention can then form both its
-/// scores and its results as weighted sums of strips.
-///
-/// A latent head is its own key and value, and has only the slabs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct KvShape {
-    pub kv_heads: usize,
-    pub head_size: usize,
-    /// For latent attention: how many of a key's first dimensions are also its value.
-    pub latent_size: Option<usize>,
-}
-
-impl KvShape {
-    #[inline]
-    pub fn value_size(self) -> usize {
-        self.latent_size.unwrap_or(self.head_size)
-    }
-
-    /// The slabs that a result is summed from.
-    #[inline]
-    pub fn value_slabs(self) -> usize {
-        self.value_size().div_ceil(STRIP)
-    }
-
-    #[inline]
-    pub fn key_strips(self) -> usize {
-        match self.latent_size {
-            None => self.head_size,
-            Some(_) => 0,
-        }
-    }
-
-    #[inline]
-    pub fn head_strips(self) -> usize {
-        self.key_strips() + self.head_size.div_ceil(STRIP) * BLOCK_TOKENS
-    }
-
-    /// The size of the layer's part of a KV block.
-    #[inline]
-    pub fn host_bytes(self) -> usize {
-        self.kv_heads * self.head_strips() * STRIP * 2
-    }
-
-    /// Where one dimension of a key lies, counted in f16 values. `token` counts within the block.
-    pub fn key_index(self, head: usize, token: usize, dim: usize) -> usize {
-        (head * self.head_strips() + dim) * STRIP + token
-    }
-
-    /// The same for a value.
-    pub fn value_index(self, head: usize, token: usize, dim: usize) -> usize {
-        let strip = self.key_strips() + dim / STRIP * BLOCK_TOKENS + token;
-        (head * self.head_strips() + strip) * STRIP + dim % STRIP
     }
 }
 

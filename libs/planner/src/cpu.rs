@@ -6,9 +6,9 @@ use jitllm_model::{Activations, AttentionSpec, Program, RowShape, Rows, STRIP};
 const SPAN: usize = 256;
 /// The query rows that attention may keep results for, for each thread and span.
 const SPAN_ROWS_PER_THREAD: usize = 96;
-/// It keeps results for at most this many spans, however long the context.
-const KEPT_SPANS: usize = 9;
-const ATTENTION_BYTES_PER_THREAD: usize = 85_248;
+/// It keeps results for at most this many spans, however long the context, and their merged one.
+const KEPT_SPANS: usize = 8;
+const ATTENTION_BYTES_PER_THREAD: usize = 113_664;
 const SAMPLER_BYTES_PER_LOGIT: usize = 16;
 
 /// For steps of up to `tokens` tokens.
@@ -16,7 +16,8 @@ pub fn cpu_scratch_bytes(program: &Program, tokens: usize, threads: usize) -> us
     let widths = program.buffer_widths();
     let routed_rows = widths.routed_rows(tokens);
     let rows = tokens.max(routed_rows);
-    let span_rows = threads * SPAN_ROWS_PER_THREAD * program.context.div_ceil(SPAN).min(KEPT_SPANS);
+    let merged_rows = threads * SPAN_ROWS_PER_THREAD;
+    let span_rows = merged_rows * program.context.div_ceil(SPAN).min(KEPT_SPANS);
     let hidden = Rows::largest(&widths.hidden_shapes(tokens));
     let input = RowShape {
         rows: tokens,
@@ -24,7 +25,7 @@ pub fn cpu_scratch_bytes(program: &Program, tokens: usize, threads: usize) -> us
     };
     let partial_bytes = |attention: &AttentionSpec| {
         let floats = attention.kv_shape().value_size().next_multiple_of(STRIP) + 2;
-        4 * floats * span_rows.max(tokens * attention.heads)
+        4 * floats * (span_rows.max(tokens * attention.heads) + merged_rows)
     };
     Activations::bytes(program, tokens)
         + input_bytes(&[input])

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use jitllm_container::ModelFile;
-use jitllm_model::{BLOCK_TOKENS, BatchLimits, KvLayout, ModelSpec, Program};
+use jitllm_model::{BLOCK_TOKENS, BatchLimits, KvLayout, KvType, ModelSpec, Program};
 use jitllm_paging::{Claim, HEADROOM_DIVISOR, WeightLayout, claimed_bytes};
 use jitllm_sys::units::size;
 
@@ -27,6 +27,7 @@ pub struct WorkerLimits {
     pub max_batch_tokens: Option<usize>,
     /// `-kv-mem`.
     pub kv_bytes: Option<u64>,
+    pub kv_type: KvType,
     pub has_disk_cache: bool,
     pub maxmem_bytes: Option<u64>,
     pub pin: bool,
@@ -36,7 +37,7 @@ pub struct WorkerLimits {
 
 impl WorkerLimits {
     fn part_in_use(&self, spec: &ModelSpec) -> ModelSpec {
-        let mut spec = spec.clone();
+        let mut spec = spec.with_kv_type(self.kv_type);
         spec.prediction_layer
             .take_if(|_| !self.uses_prediction_head);
         spec
@@ -74,8 +75,8 @@ pub fn chunk_tokens(spec: &ModelSpec) -> usize {
 }
 
 /// What one position takes in the KV cache, until a sliding window leaves it behind.
-pub fn kv_bytes_per_token(spec: &ModelSpec) -> u64 {
-    KvLayout::new(spec, spec.context).bytes_per_token() as u64
+pub fn kv_bytes_per_token(spec: &ModelSpec, kv_type: KvType) -> u64 {
+    KvLayout::new(&spec.with_kv_type(kv_type), spec.context).bytes_per_token() as u64
 }
 
 /// How many entries of this size may wait for the disk. More are dropped, so no stream waits.
@@ -124,7 +125,8 @@ pub fn share_with_draft(
     let needed = claimed + budget / HEADROOM_DIVISOR;
     if needed <= budget {
         // Both then hold about the same number of tokens.
-        let weights = models.map(|(file, _)| kv_bytes_per_token(file.spec()).max(1));
+        let weights =
+            models.map(|(file, limits)| kv_bytes_per_token(file.spec(), limits.kv_type).max(1));
         let each_token = (budget - claimed) / (weights[0] + weights[1]);
         let own = |index: usize| {
             claims[index].floor + claims[index].reserved + each_token * weights[index]
@@ -270,6 +272,7 @@ mod tests {
                 max_batch: 64,
                 max_batch_tokens: None,
                 kv_bytes: None,
+                kv_type: KvType::F16,
                 has_disk_cache: false,
                 maxmem_bytes: None,
                 pin: false,

@@ -1,5 +1,6 @@
 //! Attention over paged keys and values, with one algorithm for prompts and for decoding.
 
+mod cache;
 mod partials;
 mod span;
 mod store;
@@ -8,17 +9,19 @@ use std::array::from_fn;
 use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 
+use cache::HeadCache;
 use jitllm_model::{AttentionSpec, Chunk, KvShape, Mask};
 use jitllm_sys::pool::Pool;
 use partials::{MergeWave, Read, TokenPartials};
-use span::{Attend, HeadCache, MAX_HEAD_SIZE, MAX_TILE_ROWS, SPAN, Scratch, partial_len};
-use store::Strip;
+use span::{Attend, MAX_HEAD_SIZE, MAX_TILE_ROWS, SPAN, Scratch, Span, partial_len};
 
 use crate::simd::{Kernel, Simd, with_const};
 use crate::{Cpu, Rows};
 
 /// With fewer tiles than this for each thread, the tiles' spans become tasks of their own.
 const TILES_PER_THREAD: usize = 8;
+/// The most query rows that this leaves for each thread.
+const SPLIT_ROWS_PER_THREAD: usize = TILES_PER_THREAD * MAX_TILE_ROWS;
 /// Spans that are tasks of their own are taken in waves of at least this many, so that the room for
 /// their results does not grow with the context.
 const WAVE_SPANS: usize = 8;
@@ -64,8 +67,6 @@ struct Task {
     rows: Range<usize>,
     /// Those of the first wave.
     spans: Range<usize>,
-    /// After the last span that any of its rows sees.
-    end: usize,
 }
 
 /// The plan and the results of one step's attention.
@@ -81,7 +82,9 @@ pub struct Attention {
     /// The spans in a wave, and the number of waves.
     wave_spans: usize,
     waves: usize,
-    /// With several waves: for each token and head, the partial of those so far.
+    /// Whether some row's spans are in several tasks.
+    needs_merging: bool,
+    /// If so: for each token and head, the partial of the waves so far.
     merged: Vec<f32>,
 }
 
@@ -96,6 +99,7 @@ impl Attention {
             partials: Vec::new(),
             wave_spans: 0,
             waves: 0,
+            needs_merging: false,
             merged: Vec::new(),
         }
     }
@@ -108,9 +112,9 @@ impl Attention {
         tokens: usize,
         context: usize,
     ) -> usize {
-        let spans = context.div_ceil(SPAN).min(WAVE_SPANS + 1);
-        let shared_rows = threads * TILES_PER_THREAD * MAX_TILE_ROWS * spans;
-        let rows = (tokens * spec.heads).max(shared_rows);
+        let merged_rows = threads * SPLIT_ROWS_PER_THREAD;
+        let span_rows = merged_rows * context.div_ceil(SPAN).min(WAVE_SPANS);
+        let rows = (tokens * spec.heads).max(span_rows) + merged_rows;
         4 * rows * partial_len(spec.kv_shape()) + threads * size_of::<Scratch>()
     }
 
@@ -133,7 +137,7 @@ impl Attention {
         let all_rows = shape.kv_heads
             * heads_per_kv_head
             * chunks.iter().map(|chunk| chunk.len).sum::<usize>();
-        self.wave_spans = threads * TILES_PER_THREAD * MAX_TILE_ROWS * WAVE_SPANS / all_rows.max(1);
+        self.wave_spans = threads * SPLIT_ROWS_PER_THREAD * WAVE_SPANS / all_rows.max(1);
         self.waves = 1;
         self.tasks.clear();
         self.tokens.clear();
@@ -149,8 +153,8 @@ impl Attention {
                 self.waves = self.waves.max(spans.div_ceil(self.wave_spans));
             }
             let tile_rows = rows.div_ceil(tiles_of(chunk));
-            for kv_head in 0..shape.kv_heads {
-                for part in 0..parts {
+            for part in 0..parts {
+                for kv_head in 0..shape.kv_heads {
                     for start in (0..rows).step_by(tile_rows) {
                         let rows = start..rows.min(start + tile_rows);
                         let end = spans_of((rows.end - 1) / heads_per_kv_head);
@@ -161,7 +165,6 @@ impl Attention {
                             kv_head,
                             rows,
                             spans,
-                            end,
                         });
                     }
                 }
@@ -169,14 +172,15 @@ impl Attention {
             self.tokens
                 .extend((0..chunk.len).map(|token| TokenPartials {
                     first: used + token * heads_per_kv_head,
-                    part_stride: rows,
-                    head_stride: parts * rows,
+                    part_stride: shape.kv_heads * rows,
+                    head_stride: rows,
                     parts: if splits_spans { spans_of(token) } else { 1 },
                 }));
             used += shape.kv_heads * parts * rows;
         }
         grow(&mut self.partials, used * partial_len(shape));
-        if self.waves > 1 {
+        self.needs_merging = self.tokens.iter().any(|token| token.parts > 1);
+        if self.needs_merging {
             grow(&mut self.merged, all_rows * partial_len(shape));
         }
         self.planned = Some(geometry);
@@ -205,7 +209,7 @@ impl Attention {
         }
         for wave in 0..self.waves {
             self.run_wave(pool, wave, chunks, spec, cache, queries);
-            if self.waves > 1 {
+            if self.needs_merging {
                 self.merge_wave(pool, wave, geometry);
             }
         }
@@ -250,23 +254,36 @@ impl Attention {
             ..
         } = geometry;
         let skipped = wave * self.wave_spans;
+        let window = spec.window().unwrap_or(usize::MAX);
+        let head_cache = |task: &Task| HeadCache {
+            shape,
+            memory: cache.memory,
+            table: &chunks[task.chunk].tables[cache.group],
+            block_bytes: cache.block_bytes,
+            offset: cache.offset + task.kv_head * shape.head_bytes(),
+        };
+        // The positions that some row of a task sees, and its spans of this wave among them.
+        let reach = |task: &Task| {
+            let visible = |row| geometry.visible(&chunks[task.chunk], row / heads_per_kv_head);
+            let seen = visible(task.rows.start).saturating_sub(window)..visible(task.rows.end - 1);
+            let first = (task.spans.start + skipped).max(seen.start / SPAN);
+            let end = (task.spans.end + skipped).min(seen.end.div_ceil(SPAN));
+            (seen, first..end)
+        };
         let mut rest = &mut self.partials[..];
-        let tasks = self.tasks.iter().map(|task| {
+        let tasks = self.tasks.iter().enumerate().map(|(index, task)| {
             let out = rest.split_off_mut(..task.rows.len() * partial_len(shape));
-            (task, out.unwrap_or_default())
+            (task, self.tasks.get(index + 1), out.unwrap_or_default())
         });
-        pool.for_each(tasks, |(task, out), thread| {
+        pool.for_each(tasks, |(task, next, out), thread| {
             let mut scratch = self.scratch[thread]
                 .lock()
                 .unwrap_or_else(PoisonError::into_inner);
             let chunk = &chunks[task.chunk];
-            let head_cache = HeadCache {
-                shape,
-                memory: cache.memory.as_chunks().0,
-                table: &chunk.tables[cache.group],
-                block_strips: cache.block_bytes / size_of::<Strip>(),
-                offset: cache.offset / size_of::<Strip>() + task.kv_head * shape.head_strips(),
-            };
+            let then = next.and_then(|next| {
+                let (seen, mut spans) = reach(next);
+                Some(Span::new(spans.next()?, seen).of(head_cache(next)))
+            });
             let token_of = |r: usize| (task.rows.start + r) / heads_per_kv_head;
             let query = |r: usize| {
                 let head =
@@ -276,12 +293,13 @@ impl Attention {
             };
             with_const!(R = task.rows.len(), [1 2 3 4 5 6 7 8 9 10 11 12], {
                 self.cpu.run(Attend::<R> {
-                    cache: head_cache,
+                    cache: head_cache(task),
                     queries: from_fn(query),
                     visible: from_fn(|r| geometry.visible(chunk, token_of(r))),
-                    window: spec.window().unwrap_or(usize::MAX),
+                    window,
                     scale: spec.scale,
-                    spans: task.spans.start + skipped..task.end.min(task.spans.end + skipped),
+                    spans: reach(task).1,
+                    then,
                     out,
                     scratch: &mut scratch,
                 });
@@ -299,9 +317,9 @@ impl Attention {
             head_stride: geometry.heads_per_kv_head,
             parts: 1,
         };
-        let (partials, token) = match self.waves {
-            1 => (&self.partials, &self.tokens[token]),
-            _ => (&self.merged, &merged),
+        let (partials, token) = match self.needs_merging {
+            true => (&self.merged, &merged),
+            false => (&self.partials, &self.tokens[token]),
         };
         self.cpu.run(Read {
             geometry,

@@ -1,7 +1,7 @@
 //! Merges the partial results of a token's spans, always in their order, into each head's result.
 
 use super::Geometry;
-use super::span::{MAX_HEAD_SIZE, merge, partial_len};
+use super::span::{merge, partial_len};
 use crate::simd::{Kernel, Simd};
 
 /// Where a token's partial results are, counted in partials.
@@ -53,6 +53,7 @@ impl<'a, Parts: Iterator<Item = &'a [f32]>> Kernel for MergeWave<'_, Parts> {
     }
 }
 
+/// Turns a token's merged partials into its result.
 pub(super) struct Read<'a> {
     pub geometry: Geometry,
     pub partials: &'a [f32],
@@ -75,24 +76,12 @@ impl Kernel for Read<'_> {
             out,
         } = self;
         let len = partial_len(geometry.shape);
-        let mut merged = [0.0; MAX_HEAD_SIZE + 2];
         for (head, out) in out
             .chunks_exact_mut(geometry.shape.value_size())
             .enumerate()
         {
-            let mut parts = token.parts_of(partials, geometry, head, token.parts);
-            let sum = if token.parts == 1 {
-                parts.next().unwrap_or_default()
-            } else {
-                let sum = &mut merged[..len];
-                MergeWave {
-                    parts,
-                    is_first: true,
-                    sum,
-                }
-                .run(s);
-                &merged[..len]
-            };
+            let mut parts = token.parts_of(partials, geometry, head, 1);
+            let sum = parts.next().unwrap_or_default();
             let mut weight = sum[len - 1];
             if let Some(sinks) = sinks {
                 weight += s.to_array(s.exp(s.splat(sinks[head] - sum[len - 2])))[0];

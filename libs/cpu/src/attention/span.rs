@@ -4,11 +4,12 @@
 //! its spans in order. So it makes no difference whether one task takes them all or several share
 //! them.
 
+use std::marker::PhantomData;
 use std::ops::Range;
 
-use jitllm_model::{BLOCK_TOKENS, KvShape, MAX_CACHED_HEAD_SIZE, STRIP};
+use jitllm_model::{BLOCK_TOKENS, KvShape, KvType, MAX_CACHED_HEAD_SIZE, STRIP};
 
-use super::store::Strip;
+use super::cache::{ByteStrip, F16Strip, HeadBlock, HeadBlocks, HeadCache, Strip};
 use crate::LANES;
 use crate::simd::{Kernel, Simd, prefetch};
 
@@ -41,53 +42,18 @@ pub(super) fn merge<S: Simd>(s: S, sum: &mut [f32], next: &[f32]) {
     *weight = *weight * keep + next_weight * take;
 }
 
-/// One KV head of one layer of one sequence.
-#[derive(Clone, Copy)]
-pub(super) struct HeadCache<'a> {
-    pub shape: KvShape,
-    pub memory: &'a [Strip],
-    pub table: &'a [u32],
-    pub block_strips: usize,
-    /// Strips from the start of a block to this head.
-    pub offset: usize,
-}
-
-impl<'a> HeadCache<'a> {
-    #[inline(always)]
-    fn strips(self, block: usize, skip: usize, count: usize) -> &'a [Strip] {
-        &self.memory[self.table[block] as usize * self.block_strips + self.offset + skip..][..count]
-    }
-
-    #[inline(always)]
-    fn keys(self, block: usize) -> &'a [Strip] {
-        self.strips(block, 0, self.shape.key_strips())
-    }
-
-    /// All of the head's strips.
-    #[inline(always)]
-    fn whole(self, block: usize) -> &'a [Strip] {
-        self.strips(block, 0, self.shape.head_strips())
-    }
-
-    #[inline(always)]
-    fn values(self, block: usize, slab: usize) -> &'a [Strip] {
-        self.strips(
-            block,
-            self.shape.key_strips() + slab * BLOCK_TOKENS,
-            BLOCK_TOKENS,
-        )
-    }
-}
-
 pub(super) struct Attend<'a, const R: usize> {
     pub cache: HeadCache<'a>,
     pub queries: [&'a [f32]; R],
-    /// The position after the last that each row sees, in rising order, and the most that a row
-    /// sees.
+    /// The position after the last that each row sees, in rising order.
     pub visible: [usize; R],
+    /// The most positions that a row sees.
     pub window: usize,
     pub scale: f32,
+    /// Some row sees a part of each.
     pub spans: Range<usize>,
+    /// What this thread will probably attend to afterwards.
+    pub then: Option<HeadBlocks<'a>>,
     /// A partial for each row.
     pub out: &'a mut [f32],
     pub scratch: &'a mut Scratch,
@@ -102,6 +68,8 @@ type Row = [f32; MAX_HEAD_SIZE + LANES];
 pub(super) struct Scratch {
     queries: [Row; MAX_TILE_ROWS],
     scores: [Row; MAX_TILE_ROWS],
+    /// The scores times the scales of one slab of values.
+    scaled: [Row; MAX_TILE_ROWS],
     partials: [Row; MAX_TILE_ROWS],
 }
 
@@ -111,6 +79,7 @@ impl Default for Scratch {
         Self {
             queries: rows,
             scores: rows,
+            scaled: rows,
             partials: rows,
         }
     }
@@ -121,184 +90,186 @@ impl<const R: usize> Kernel for Attend<'_, R> {
 
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
+        match self.cache.shape.kv_type {
+            KvType::F16 => s.enter(Typed::<F16Strip, R>(self, PhantomData)),
+            KvType::Q8_0 => s.enter(Typed::<ByteStrip, R>(self, PhantomData)),
+        }
+    }
+}
+
+struct Typed<'a, E, const R: usize>(Attend<'a, R>, PhantomData<E>);
+
+impl<E: Strip, const R: usize> Kernel for Typed<'_, E, R> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self, s: S) {
         // Both halves of a strip at once where the registers allow, and else one after the other.
-        if 2 * R < S::ACCUMULATORS || S::ACCUMULATORS >= 2 * MAX_TILE_ROWS {
-            self.attend::<S, 2>(s);
-        } else if R <= S::ACCUMULATORS {
-            self.attend::<S, 1>(s);
+        if const { 2 * R < S::ACCUMULATORS || S::ACCUMULATORS >= 2 * MAX_TILE_ROWS } {
+            self.0.attend::<S, E, 2>(s);
+        } else if const { R <= S::ACCUMULATORS } {
+            self.0.attend::<S, E, 1>(s);
         } else {
             unreachable!();
         }
     }
 }
 
-impl<const R: usize> Attend<'_, R> {
+/// The part of a span that some row of a tile sees.
+pub(super) struct Span {
+    /// Its first position.
+    start: usize,
+    /// The positions up to the last that is seen.
+    len: usize,
+    /// Counted within the span.
+    blocks: Range<usize>,
+}
+
+impl Span {
+    /// What no row sees adds exact zeros, so skipping it changes no bit.
     #[inline(always)]
-    fn attend<S: Simd, const V: usize>(self, s: S) {
-        let Self {
+    pub fn new(index: usize, seen: Range<usize>) -> Self {
+        let start = index * SPAN;
+        let len = (seen.end - start).min(SPAN);
+        let skipped = seen.start.saturating_sub(start) / BLOCK_TOKENS;
+        Self {
+            start,
+            len,
+            blocks: skipped..len.div_ceil(BLOCK_TOKENS),
+        }
+    }
+
+    #[inline(always)]
+    pub fn of<'a>(&self, cache: HeadCache<'a>) -> HeadBlocks<'a> {
+        let first = self.start / BLOCK_TOKENS;
+        HeadBlocks {
             cache,
-            queries,
-            visible,
-            window,
-            scale,
-            spans,
-            out,
-            scratch,
-        } = self;
-        let len = partial_len(cache.shape);
-        let slabs = cache.shape.value_slabs();
-        for (row, query) in scratch.queries.iter_mut().zip(queries) {
-            for (scaled, value) in row.iter_mut().zip(query) {
-                *scaled = value * scale;
-            }
-            row[query.len()..query.len().next_multiple_of(LANES)].fill(0.0);
-        }
-        let Scratch {
-            queries,
-            scores,
-            partials,
-        } = scratch;
-        let last_block = (visible[R - 1] - 1) / BLOCK_TOKENS;
-        // What a row does not see adds exact zeros, so skipping it where no row does changes no
-        // bit.
-        let start = visible[0].saturating_sub(window);
-        let spans = spans.start.max(start / SPAN)..spans.end;
-        if spans.is_empty() {
-            for out in out.chunks_exact_mut(len) {
-                out.fill(0.0);
-                out[len - 2] = f32::MIN;
-            }
-        }
-        for span in spans.clone() {
-            let skipped = start.saturating_sub(span * SPAN) / BLOCK_TOKENS;
-            let count = (visible[R - 1] - span * SPAN).min(SPAN);
-            let first_block = span * SPAN / BLOCK_TOKENS;
-            let blocks = count.div_ceil(BLOCK_TOKENS);
-            for block in skipped..blocks {
-                if cache.shape.latent_size.is_some() {
-                    let tokens = (count - block * BLOCK_TOKENS).min(BLOCK_TOKENS);
-                    let latents = Latents {
-                        slabs: cache.whole(first_block + block),
-                        next: cache.whole((first_block + block + 1).min(last_block)),
-                        vectors: cache.shape.head_size.div_ceil(LANES),
-                    };
-                    latents.score::<S, R, V>(s, queries, tokens, block * BLOCK_TOKENS, scores);
-                    continue;
-                }
-                let keys = cache.keys(first_block + block);
-                // Values are fetched during the keys, and the next span's keys during the values.
-                // Nothing has fetched the first span's keys, so they stay one block ahead of
-                // themselves.
-                let values = cache.values(first_block + block, 0);
-                let next = [
-                    values,
-                    if span == 0 {
-                        cache.keys((block + 1).min(last_block))
-                    } else {
-                        values
-                    },
-                ];
-                for half in (0..2).step_by(V) {
-                    let sums = add_strips(s, [[s.splat(0.0); V]; R], queries, 0, keys, half, next);
-                    for (scores, sums) in scores.iter_mut().zip(sums) {
-                        for (v, sum) in sums.into_iter().enumerate() {
-                            scores.as_chunks_mut().0[2 * block + half + v] = s.to_array(sum);
-                        }
-                    }
-                }
-            }
-            for r in 0..R {
-                let within = |position: usize| position.saturating_sub(span * SPAN).min(SPAN);
-                let hidden = within(visible[r].saturating_sub(window));
-                let seen = within(visible[r]);
-                [partials[r][len - 2], partials[r][len - 1]] =
-                    softmax(s, &mut scores[r], hidden..seen, count);
-            }
-            // The positions that only the later rows see.
-            let late = visible[0].saturating_sub(span * SPAN).min(count)..count;
-            for slab in 0..slabs {
-                for half in (0..2).step_by(V) {
-                    let mut sums = [[s.splat(0.0); V]; R];
-                    for block in skipped..blocks {
-                        let filled = late
-                            .start
-                            .saturating_sub(block * BLOCK_TOKENS)
-                            .min(BLOCK_TOKENS);
-                        let keys = cache
-                            .whole((first_block + SPAN / BLOCK_TOKENS + block).min(last_block));
-                        let next = [&keys[slab * BLOCK_TOKENS..]];
-                        sums = add_strips(
-                            s,
-                            sums,
-                            scores,
-                            block * BLOCK_TOKENS,
-                            &cache.values(first_block + block, slab)[..filled],
-                            half,
-                            next,
-                        );
-                    }
-                    // A weight of zero would not keep a later token's NaN out of a prefix that
-                    // others may reuse.
-                    for at in late.clone() {
-                        let strip =
-                            &cache.values(first_block + at / BLOCK_TOKENS, slab)[at % BLOCK_TOKENS];
-                        for r in 0..R {
-                            if span * SPAN + at < visible[r] {
-                                for (v, sum) in sums[r].iter_mut().enumerate() {
-                                    let lanes = s.load_f16(&strip.as_chunks().0[(half + v) % 2]);
-                                    *sum = s.fma(lanes, s.splat(scores[r][at]), *sum);
-                                }
-                            }
-                        }
-                    }
-                    for (partial, sums) in partials.iter_mut().zip(sums) {
-                        for (v, sum) in sums.into_iter().enumerate() {
-                            partial.as_chunks_mut().0[2 * slab + half + v] = s.to_array(sum);
-                        }
-                    }
-                }
-            }
-            for (r, out) in out.chunks_exact_mut(len).enumerate() {
-                if span == spans.start {
-                    out.copy_from_slice(&partials[r][..len]);
-                } else if visible[r] > span * SPAN {
-                    merge(s, out, &partials[r][..len]);
-                }
-            }
+            blocks: first + self.blocks.start..first + self.blocks.end,
         }
     }
 }
 
-/// A block of latent attention, whose keys lie in the form of values.
-struct Latents<'a> {
-    slabs: &'a [Strip],
-    /// The block to prefetch.
-    next: &'a [Strip],
-    /// The vectors in a key.
-    vectors: usize,
-}
-
-impl Latents<'_> {
-    /// Writes each row's scores for the block's first `tokens`, from `first` on. It takes `V`
-    /// tokens at a time, with a lane for each sixteenth dimension.
+impl<'a, const R: usize> Attend<'a, R> {
     #[inline(always)]
-    fn score<S: Simd, const R: usize, const V: usize>(
-        &self,
+    fn attend<S: Simd, E: Strip, const V: usize>(mut self, s: S) {
+        let len = partial_len(self.cache.shape);
+        for (row, query) in self.scratch.queries.iter_mut().zip(self.queries) {
+            for (scaled, value) in row.iter_mut().zip(query) {
+                *scaled = value * self.scale;
+            }
+            row[query.len()..query.len().next_multiple_of(LANES)].fill(0.0);
+        }
+        let seen = self.visible[0].saturating_sub(self.window)..self.visible[R - 1];
+        let spans = self.spans.clone();
+        if spans.is_empty() {
+            for out in self.out.chunks_exact_mut(len) {
+                out.fill(0.0);
+                out[len - 2] = f32::MIN;
+            }
+        }
+        for index in spans.clone() {
+            let span = Span::new(index, seen.clone());
+            let start = span.start;
+            // Values are prefetched during the keys, and the next span's keys during the values.
+            let ahead = if index + 1 < spans.end {
+                Span::new(index + 1, seen.clone()).of(self.cache)
+            } else {
+                self.then.take().unwrap_or(span.of(self.cache))
+            };
+            for block in span.blocks.clone() {
+                match self.cache.shape.latent_size {
+                    None => self.score_keys::<S, E, V>(s, &span, block),
+                    Some(_) => self.score_latents::<S, E, V>(s, &span, block),
+                }
+            }
+            for (r, visible) in self.visible.into_iter().enumerate() {
+                let within = |position: usize| position.saturating_sub(start).min(SPAN);
+                let seen = within(visible.saturating_sub(self.window))..within(visible);
+                let totals = softmax(s, &mut self.scratch.scores[r], seen, span.len);
+                self.scratch.partials[r][len - 2..len].copy_from_slice(&totals);
+            }
+            for slab in 0..self.cache.shape.value_slabs() {
+                self.sum_values::<S, E, V>(s, &span, slab, &ahead);
+            }
+            for (r, out) in self.out.chunks_exact_mut(len).enumerate() {
+                let partial = &self.scratch.partials[r][..len];
+                if index == spans.start {
+                    out.copy_from_slice(partial);
+                } else if self.visible[r] > start {
+                    merge(s, out, partial);
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn block<E: Strip>(&self, span: &Span, block: usize) -> HeadBlock<'a, E> {
+        self.cache.block(span.start / BLOCK_TOKENS + block)
+    }
+
+    /// Writes each row's scores for one block.
+    #[inline(always)]
+    fn score_keys<S: Simd, E: Strip, const V: usize>(&mut self, s: S, span: &Span, block: usize) {
+        let own = self.block::<E>(span, block);
+        let Scratch {
+            queries, scores, ..
+        } = self.scratch;
+        let dims_at_once = if E::IS_SCALED { STRIP } else { MAX_HEAD_SIZE };
+        for half in (0..2).step_by(V) {
+            for (slab, keys) in own.keys().chunks(dims_at_once).enumerate() {
+                let dim = slab * dims_at_once;
+                let next = own.values(0).as_ptr().wrapping_add(dim);
+                let sums = add_strips(s, [[s.splat(0.0); V]; R], queries, dim, keys, half, next);
+                for (scores, sums) in scores.iter_mut().zip(sums) {
+                    for (v, mut sum) in sums.into_iter().enumerate() {
+                        let out = &mut scores.as_chunks_mut().0[2 * block + half + v];
+                        if E::IS_SCALED {
+                            let earlier = if slab == 0 { s.splat(0.0) } else { s.load(out) };
+                            sum = s.fma(sum, own.scales[slab].load(s, half + v), earlier);
+                        }
+                        *out = s.to_array(sum);
+                    }
+                }
+            }
+        }
+    }
+
+    /// The same for latent attention, whose keys lie in the form of values. It takes `V` tokens at
+    /// a time, with a lane for each sixteenth dimension.
+    #[inline(always)]
+    fn score_latents<S: Simd, E: Strip, const V: usize>(
+        &mut self,
         s: S,
-        queries: &[Row; MAX_TILE_ROWS],
-        tokens: usize,
-        first: usize,
-        scores: &mut [Row; MAX_TILE_ROWS],
+        span: &Span,
+        block: usize,
     ) {
-        assert!(self.vectors <= MAX_HEAD_SIZE / LANES);
-        for token in (0..tokens).step_by(V) {
+        let own = self.block::<E>(span, block);
+        let next = self.block::<E>(span, (block + 1).min(span.blocks.end - 1));
+        let next = next.strips.as_ptr();
+        let Scratch {
+            queries,
+            scores,
+            scaled: [scales, ..],
+            ..
+        } = self.scratch;
+        for (out, slab) in scales.as_chunks_mut().0.chunks_mut(2).zip(own.scales) {
+            out[0] = s.to_array(slab.load(s, 0));
+            out[1] = s.to_array(slab.load(s, 1));
+        }
+        let vectors = self.cache.shape.head_size.div_ceil(LANES);
+        assert!(vectors <= MAX_HEAD_SIZE / LANES);
+        let first = block * BLOCK_TOKENS;
+        for token in (0..(span.len - first).min(BLOCK_TOKENS)).step_by(V) {
             let mut sums = [[s.splat(0.0); V]; R];
-            for vector in 0..self.vectors {
+            for vector in 0..vectors {
                 let at = vector / 2 * BLOCK_TOKENS + token;
-                prefetch(self.next.as_ptr().wrapping_add(at + vector % V).cast());
+                prefetch(next.wrapping_add(at + vector % V).cast());
                 let mut keys = [s.splat(0.0); V];
-                for (key, strip) in keys.iter_mut().zip(&self.slabs[at..][..V]) {
-                    *key = s.load_f16(&strip.as_chunks().0[vector % 2]);
+                for (v, strip) in own.strips[at..][..V].iter().enumerate() {
+                    keys[v] = strip.load(s, vector);
+                    if E::IS_SCALED {
+                        keys[v] = s.mul(keys[v], s.splat(scales[at + v]));
+                    }
                 }
                 for r in 0..R {
                     let query = s.load(&queries[r].as_chunks().0[vector]);
@@ -314,28 +285,93 @@ impl Latents<'_> {
             }
         }
     }
+
+    /// Writes each row's weighted sum of one slab of the values.
+    #[inline(always)]
+    fn sum_values<S: Simd, E: Strip, const V: usize>(
+        &mut self,
+        s: S,
+        span: &Span,
+        slab: usize,
+        ahead: &HeadBlocks,
+    ) {
+        if E::IS_SCALED {
+            self.scale_weights::<S, E>(s, span, slab);
+        }
+        // The positions that only the later rows see.
+        let late = self.visible[0].saturating_sub(span.start).min(span.len)..span.len;
+        for half in (0..2).step_by(V) {
+            let Scratch { scores, scaled, .. } = &*self.scratch;
+            let weights = if E::IS_SCALED { scaled } else { scores };
+            let mut sums = [[s.splat(0.0); V]; R];
+            for block in span.blocks.clone() {
+                let first = block * BLOCK_TOKENS;
+                let filled = late.start.saturating_sub(first).min(BLOCK_TOKENS);
+                let values = &self.block::<E>(span, block).values(slab)[..filled];
+                let next = ahead.nth::<E>(block - span.blocks.start);
+                if let Some(scales) = next.scales.chunks(2).nth(slab) {
+                    scales.iter().for_each(|line| prefetch(line.as_ptr()));
+                }
+                let next = next.strips.as_ptr().wrapping_add(slab * STRIP);
+                sums = add_strips(s, sums, weights, first, values, half, next);
+            }
+            // A weight of zero would not keep a later token's NaN out of a prefix that others may
+            // reuse.
+            for at in late.clone() {
+                let values = self.block::<E>(span, at / BLOCK_TOKENS).values(slab);
+                for r in 0..R {
+                    if span.start + at < self.visible[r] {
+                        for (v, sum) in sums[r].iter_mut().enumerate() {
+                            let lanes = values[at % BLOCK_TOKENS].load(s, half + v);
+                            *sum = s.fma(lanes, s.splat(weights[r][at]), *sum);
+                        }
+                    }
+                }
+            }
+            for (partial, sums) in self.scratch.partials.iter_mut().zip(sums) {
+                for (v, sum) in sums.into_iter().enumerate() {
+                    partial.as_chunks_mut().0[2 * slab + half + v] = s.to_array(sum);
+                }
+            }
+        }
+    }
+
+    /// Scaling each position's weight costs a thirty-second of scaling its values.
+    #[inline(always)]
+    fn scale_weights<S: Simd, E: Strip>(&mut self, s: S, span: &Span, slab: usize) {
+        for block in span.blocks.clone() {
+            let scales = self.block::<E>(span, block).value_scales(slab);
+            let Scratch { scores, scaled, .. } = self.scratch;
+            for half in 0..2 {
+                let scales = scales.load(s, half);
+                for r in 0..R {
+                    let weights = s.load(&scores[r].as_chunks().0[2 * block + half]);
+                    scaled[r].as_chunks_mut().0[2 * block + half] =
+                        s.to_array(s.mul(weights, scales));
+                }
+            }
+        }
+    }
 }
 
 /// Adds `factors[r][first + k] * strips[k]` to row `r`'s sums, for each `k` in order, and
-/// prefetches `next`.
+/// prefetches as many strips from `next` on.
 #[inline(always)]
-fn add_strips<S: Simd, const R: usize, const V: usize, const N: usize>(
+fn add_strips<S: Simd, E: Strip, const R: usize, const V: usize>(
     s: S,
     mut sums: [[S::F; V]; R],
     factors: &[Row; MAX_TILE_ROWS],
     first: usize,
-    strips: &[Strip],
+    strips: &[E],
     half: usize,
-    next: [&[Strip]; N],
+    next: *const E,
 ) -> [[S::F; V]; R] {
-    assert!(first <= SPAN && strips.len() <= MAX_HEAD_SIZE - first);
+    assert!(first <= MAX_HEAD_SIZE && strips.len() <= MAX_HEAD_SIZE - first);
     for (k, strip) in strips.iter().enumerate() {
-        for next in next {
-            prefetch(next.as_ptr().wrapping_add(k).cast());
-        }
+        prefetch(next.wrapping_add(k).cast());
         let mut lanes = [s.splat(0.0); V];
         for (v, lanes) in lanes.iter_mut().enumerate() {
-            *lanes = s.load_f16(&strip.as_chunks().0[(half + v) % 2]);
+            *lanes = strip.load(s, half + v);
         }
         for r in 0..R {
             let factor = s.splat(factors[r][first + k]);

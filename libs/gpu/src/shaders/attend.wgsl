@@ -9,16 +9,45 @@ const SHARERS = THREADS / FOURS;
 const CHUNK_LANES = {{ chunk_lanes }}u;
 const LANES = SHARERS / CHUNK_LANES;
 
-var<storage, read> cache: array<vec4u>;
-
 var<workgroup> queries: array<vec4f, ROWS * 2u * CHUNKS>;
 var<workgroup> scores: array<vec4f, FOURS * THREADS>;
 var<workgroup> exchange: array<vec4f, 2u * THREADS>;
 var<workgroup> value_rows: array<u32, THREADS>;
 
-fn widen(a: u32, b: u32) -> vec4f {
-    return vec4f(unpack2x16float(a), unpack2x16float(b));
+// `widen` gives a chunk of a key or of a value. `value_row` is what `values_of` needs to know of a position.
+{% if quantised %}
+var<storage, read> cache: array<vec2u>;
+
+fn widen(vector: u32, head: u32, position: u32, chunk: u32, is_value: bool) -> array<vec4f, 2> {
+    let word = scales_at(head, position, chunk);
+    let scale = own_scales(cache[word / 2u][word % 2u], chunk)[u32(is_value)];
+    let codes = cache[vector];
+    return array(vec4f(unpack4xI8(codes.x)) * scale, vec4f(unpack4xI8(codes.y)) * scale);
 }
+
+fn value_row(head: u32, position: u32) -> u32 {
+    return head;
+}
+
+fn values_of(row: u32, position: u32, chunk: u32) -> array<vec4f, 2> {
+    return widen(row + KEY_VECTORS + position % 32u * CHUNKS + chunk, row, position, chunk, true);
+}
+{% else %}
+var<storage, read> cache: array<vec4u>;
+
+fn widen(vector: u32, head: u32, position: u32, chunk: u32, is_value: bool) -> array<vec4f, 2> {
+    let pairs = cache[vector];
+    return array(vec4f(unpack2x16float(pairs.x), unpack2x16float(pairs.y)), vec4f(unpack2x16float(pairs.z), unpack2x16float(pairs.w)));
+}
+
+fn value_row(head: u32, position: u32) -> u32 {
+    return head + KEY_VECTORS + position % 32u * CHUNKS;
+}
+
+fn values_of(row: u32, position: u32, chunk: u32) -> array<vec4f, 2> {
+    return widen(row + chunk, row, position, chunk, true);
+}
+{% endif %}
 
 fn bounds_of_four(task: Task, first_row: u32) -> array<vec4u, 2> {
     return array(
@@ -31,7 +60,7 @@ fn score_position(task: Task, kv_head: u32, table: u32, wanted: u32, thread: u32
     // Positions past the end may hold anything, so they are never read.
     let position = min(wanted, task.end - 1u);
     let at = head_at(table, position, kv_head);
-    value_rows[thread] = at + KEY_VECTORS + position % 32u * CHUNKS;
+    value_rows[thread] = value_row(at, position);
 {% for r in range(rows) %}
     var score{{ r }} = 0.0;
 {% endfor %}
@@ -39,8 +68,8 @@ fn score_position(task: Task, kv_head: u32, table: u32, wanted: u32, thread: u32
     let own_zero = position >> 31u;
     if wanted < task.end {
         for (var index = 0u; index < CHUNKS; index++) {
-            let keys = cache[at + {{ "position % 32u * CHUNKS + index" if latent else "32u * index + position % 32u" }}];
-            let halves = array(widen(keys.x, keys.y), widen(keys.z, keys.w));
+            let vector = at + {{ "position % 32u * CHUNKS + index" if latent else "32u * index + position % 32u" }};
+            let halves = widen(vector, at, position, index, false);
 {% for r in range(rows) %}
 {% for half in range(2) %}
             {
@@ -143,23 +172,23 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
             for (; one + 3u * LANES < seen_by_all; one += 4u * LANES) {
 {% for i in range(4) %}
                 {
-                    let values = cache[value_rows[one + {{ i }}u * LANES] + chunk];
+                    let values = values_of(value_rows[one + {{ i }}u * LANES], first + one + {{ i }}u * LANES, chunk);
                     let shares = scores[own_scores + one + {{ i }}u * LANES];
 {% for r in range(4) %}
-                    low{{ r }} += shares[{{ r }}] * widen(values.x, values.y);
-                    high{{ r }} += shares[{{ r }}] * widen(values.z, values.w);
+                    low{{ r }} += shares[{{ r }}] * values[0];
+                    high{{ r }} += shares[{{ r }}] * values[1];
 {% endfor %}
                 }
 {% endfor %}
             }
             // A share of zero would not keep a later token's NaN out of a prefix that others may reuse.
             for (; one < min(THREADS, task.end - first); one += LANES) {
-                let values = cache[value_rows[one] + chunk];
+                let values = values_of(value_rows[one], first + one, chunk);
                 let shares = scores[own_scores + one];
 {% for r in range(4) %}
                 if first + one < ends[{{ r }}] {
-                    low{{ r }} += shares[{{ r }}] * widen(values.x, values.y);
-                    high{{ r }} += shares[{{ r }}] * widen(values.z, values.w);
+                    low{{ r }} += shares[{{ r }}] * values[0];
+                    high{{ r }} += shares[{{ r }}] * values[1];
                 }
 {% endfor %}
             }

@@ -26,8 +26,21 @@ const KEY_PITCH = 8u * SLICES + 2u;
 const PITCH = 10u;
 const SCORE_PITCH = 9u;
 
-// Two of these are one of the cache's vectors.
+// Two of its elements are one of the cache's vectors.
+{% if quantised %}
+var<storage, read> cache: array<u32>;
+
+fn four_at(index: u32, block: u32, position: u32, chunk: u32, is_value: bool) -> Four {
+    let scale = own_scales(cache[scales_at(block, position, chunk)], chunk)[u32(is_value)];
+    return Four(vec4f(unpack4xI8(cache[index])) * scale);
+}
+{% else %}
 var<storage, read> cache: array<Four>;
+
+fn four_at(index: u32, block: u32, position: u32, chunk: u32, is_value: bool) -> Four {
+    return cache[index];
+}
+{% endif %}
 
 // It has a block's keys by position, and then its values by dimension.
 var<workgroup> tile: array<Four, 32u * SLICES * PITCH>;
@@ -50,11 +63,12 @@ fn stage_keys(block: u32, thread: u32) {
     for (var first = 0u; first < 128u * SLICES; first += THREADS) {
         let index = first + thread;
         if 128u * SLICES % THREADS == 0u || index < 128u * SLICES {
-            let source = 2u * (block + min(index, KEY_VECTORS - 1u));
+            let vector = min(index, KEY_VECTORS - 1u);
+            let source = 2u * (block + vector);
             let at = index % 32u * KEY_PITCH + index / 32u * 2u;
             let is_padding = 4u * SLICES > CHUNKS && index >= KEY_VECTORS;
-            tile[at] = select(cache[source], Four(), is_padding);
-            tile[at + 1u] = select(cache[source + 1u], Four(), is_padding);
+            tile[at] = select(four_at(source, block, vector, vector / 32u, false), Four(), is_padding);
+            tile[at + 1u] = select(four_at(source + 1u, block, vector, vector / 32u, false), Four(), is_padding);
         }
     }
 }
@@ -64,9 +78,10 @@ fn stage_keys(block: u32, thread: u32) {
 fn stage_values(block: u32, has_masked: bool, thread: u32) {
     for (var index = thread; index < 64u * SLICES; index += THREADS) {
         let four = index / 8u;
-        let source = 2u * (block + KEY_VECTORS + index % 8u * 4u * CHUNKS) + min(four, 2u * CHUNKS - 1u);
+        let within = min(four, 2u * CHUNKS - 1u);
+        let source = 2u * (block + KEY_VECTORS + index % 8u * 4u * CHUNKS) + within;
 {% for i in range(4) %}
-        var values{{ i }} = cache[source + {{ 2 * i }}u * CHUNKS];
+        var values{{ i }} = four_at(source + {{ 2 * i }}u * CHUNKS, block, index % 8u * 4u + {{ i }}u, within / 2u, true);
 {% endfor %}
         if has_masked {
 {% for i in range(4) %}

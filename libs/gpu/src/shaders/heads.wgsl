@@ -3,7 +3,7 @@
 const HEADS = {{ heads }}u;
 const KV_HEADS = {{ kv_heads }}u;
 const HEAD = {{ head_size }}u;
-// A chunk is eight values of a head: one vector of f16.
+// A chunk is eight values of a head: one vector of the KV pool.
 const CHUNKS = (HEAD + 7u) / 8u;
 // The values of latent attention are the start of its keys.
 const VALUE = {{ value_size }}u;

@@ -1,9 +1,8 @@
 //! Whole layers against the reference, and what a step costs.
 
-use half::f16;
 use jitllm_container::TensorPlan;
 use jitllm_model::{
-    Activations, Backend, Batch, BatchLimits, Chunk, Experts, GroupBlock, LogitEdit,
+    Activations, Backend, Batch, BatchLimits, Chunk, Experts, GroupBlock, KvType, LogitEdit,
     LogitsProcessor, Output, Program, Rope, RopePairing, RopeTables, Routing, SampleRequest,
 };
 use jitllm_planner::gpu::GpuFootprint;
@@ -37,22 +36,14 @@ fn activations_for(spec: &ModelSpec, batch: &Batch) -> Activations {
     activations
 }
 
-fn write_block(gpu: &mut GpuBackend, block: u32, contents: &[f16]) {
-    let bytes: Vec<_> = contents
-        .iter()
-        .flat_map(|value| value.to_le_bytes())
-        .collect();
-    gpu.write_blocks(&[GroupBlock { group: 0, block }], &bytes)
+fn write_block(gpu: &mut GpuBackend, block: u32, contents: &[u8]) {
+    gpu.write_blocks(&[GroupBlock { group: 0, block }], contents)
         .unwrap();
 }
 
-fn read_block(gpu: &mut GpuBackend, block: u32, contents: &mut [f16]) {
-    let mut bytes = vec![0; 2 * contents.len()];
-    gpu.read_blocks(&[GroupBlock { group: 0, block }], &mut bytes)
+fn read_block(gpu: &mut GpuBackend, block: u32, contents: &mut [u8]) {
+    gpu.read_blocks(&[GroupBlock { group: 0, block }], contents)
         .unwrap();
-    for (value, bytes) in contents.iter_mut().zip(bytes.as_chunks().0) {
-        *value = f16::from_le_bytes(*bytes);
-    }
 }
 
 fn check(
@@ -120,6 +111,25 @@ fn check(
 fn with_experts(mut spec: ModelSpec, count: usize, used: usize) -> ModelSpec {
     spec.use_experts(Experts { count, used }, Routing::SoftmaxOverUsed);
     spec
+}
+
+#[test]
+fn layers_match_with_quantised_keys_and_values() {
+    for shape in [[6, 2, 10], [2, 1, 64], [2, 2, 100]] {
+        let spec = spec(64, 64, shape).with_kv_type(KvType::Q8_0);
+        // A value near a tie may round the other way, which moves it by 1% of its slab's largest.
+        check(&spec, &[WeightType::F32], VARIANTS[0], 1 << 20, 0.01);
+    }
+}
+
+#[test]
+fn layers_match_with_quantised_keys_and_values_and_cooperative_matrices() {
+    if on_new_driver(&[8]) {
+        for shape in [[6, 2, 40], [2, 1, 200]] {
+            let spec = spec(64, 64, shape).with_kv_type(KvType::Q8_0);
+            check(&spec, &[WeightType::F32], COOP, 1 << 20, 0.02);
+        }
+    }
 }
 
 #[test]

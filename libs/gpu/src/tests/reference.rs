@@ -2,7 +2,9 @@
 
 use half::f16;
 use jitllm_model::names::*;
-use jitllm_model::{AttentionSpec, BLOCK_TOKENS, Chunk, ModelSpec, Rope, RopePairing, TensorId};
+use jitllm_model::{
+    AttentionSpec, BLOCK_TOKENS, Chunk, KvType, ModelSpec, Rope, RopePairing, STRIP, TensorId,
+};
 
 use super::Weights;
 
@@ -11,14 +13,14 @@ pub struct Reference<'a> {
     attention: AttentionSpec,
     weights: &'a Weights,
     /// The layer's part of each KV block, as the host lays it out.
-    pub blocks: Vec<Vec<f16>>,
+    pub blocks: Vec<Vec<u8>>,
 }
 
 impl<'a> Reference<'a> {
     /// The blocks start as NaN, so that reading a position too many shows.
     pub fn new(spec: &'a ModelSpec, weights: &'a Weights, blocks: usize) -> Self {
         let attention = *spec.attentions().next().unwrap();
-        let block = vec![f16::NAN; attention.kv_shape().host_bytes() / 2];
+        let block = vec![0xff; attention.kv_shape().host_bytes()];
         Self {
             spec,
             attention,
@@ -62,26 +64,53 @@ impl<'a> Reference<'a> {
         self.weights.times(self.id(name), x)
     }
 
-    fn store(&mut self, table: &[u32], position: usize, keys: &[f32], values: &[f32]) {
+    /// Where one dimension of a key or of a value lies, and where its scale does if it has one.
+    fn locate(&self, is_key: bool, head: usize, token: usize, dim: usize) -> [usize; 2] {
         let shape = self.attention.kv_shape();
-        let block = &mut self.blocks[table[position / BLOCK_TOKENS] as usize];
-        for (index, (key, value)) in keys.iter().zip(values).enumerate() {
-            let head = index / shape.head_size;
-            let dim = index % shape.head_size;
-            block[shape.key_index(head, position % BLOCK_TOKENS, dim)] = f16::from_f32(*key);
-            block[shape.value_index(head, position % BLOCK_TOKENS, dim)] = f16::from_f32(*value);
+        let (offset, first_slab) = match is_key {
+            true => (shape.key_offset(head, token, dim), 0),
+            false => (shape.value_offset(head, token, dim), shape.key_slabs()),
+        };
+        let scale = shape.scale_offset(head, token, first_slab + dim / STRIP);
+        [offset, scale]
+    }
+
+    fn store(&mut self, table: &[u32], position: usize, keys: &[f32], values: &[f32]) {
+        let size = self.attention.head_size;
+        for (is_key, floats) in [(true, keys), (false, values)] {
+            for (index, value) in floats.iter().enumerate() {
+                let (head, dim) = (index / size, index % size);
+                let [at, scale_at] = self.locate(is_key, head, position % BLOCK_TOKENS, dim);
+                let block = &mut self.blocks[table[position / BLOCK_TOKENS] as usize];
+                if self.attention.kv_type == KvType::F16 {
+                    block[at..][..2].copy_from_slice(&f16::from_f32(*value).to_le_bytes());
+                    continue;
+                }
+                let slab = floats[head * size..][..size].chunks(STRIP).nth(dim / STRIP);
+                let reach = slab.unwrap().iter().fold(0.0, |top, x| x.abs().max(top));
+                let scale = f16::from_f32(reach / 127.0);
+                block[scale_at..][..2].copy_from_slice(&scale.to_le_bytes());
+                block[at] = (value / scale.to_f32()).round() as i8 as u8;
+            }
+        }
+    }
+
+    fn load(&self, block: &[u8], [at, scale_at]: [usize; 2]) -> f32 {
+        let half = |at: usize| f16::from_le_bytes([block[at], block[at + 1]]).to_f32();
+        match self.attention.kv_type {
+            KvType::F16 => half(at),
+            KvType::Q8_0 => f32::from(block[at] as i8) * half(scale_at),
         }
     }
 
     fn attend(&self, table: &[u32], position: usize, head: usize, query: &[f32]) -> Vec<f32> {
-        let shape = self.attention.kv_shape();
         let kv_head = head / self.attention.heads_per_kv_head();
         let mut sums = vec![0.0; query.len()];
         let mut total = 0.0;
         for earlier in 0..=position {
             let block = &self.blocks[table[earlier / BLOCK_TOKENS] as usize];
             let token = earlier % BLOCK_TOKENS;
-            let key = |dim| block[shape.key_index(kv_head, token, dim)].to_f32();
+            let key = |dim| self.load(block, self.locate(true, kv_head, token, dim));
             let score: f32 = query
                 .iter()
                 .enumerate()
@@ -90,7 +119,8 @@ impl<'a> Reference<'a> {
             let weight = f64::from(score * self.attention.scale).exp();
             total += weight;
             for (dim, sum) in sums.iter_mut().enumerate() {
-                *sum += weight * block[shape.value_index(kv_head, token, dim)].to_f64();
+                *sum +=
+                    weight * f64::from(self.load(block, self.locate(false, kv_head, token, dim)));
             }
         }
         sums.into_iter().map(|sum| (sum / total) as f32).collect()

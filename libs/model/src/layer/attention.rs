@@ -2,8 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::kv_shape::{KvShape, KvType};
 use crate::rows::LANES;
-use crate::state::KvShape;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -32,6 +32,9 @@ pub struct AttentionSpec {
     pub kv_from: Option<usize>,
     #[serde(default)]
     pub latent: Option<Latent>,
+    /// A setting of the server, so no file stores it.
+    #[serde(skip)]
+    pub kv_type: KvType,
 }
 
 /// Latent attention, as in DeepSeek V3. All heads' keys and values are projections of one short
@@ -110,6 +113,7 @@ impl AttentionSpec {
             has_sinks: false,
             kv_from: None,
             latent: None,
+            kv_type: KvType::F16,
         }
     }
 
@@ -139,6 +143,7 @@ impl AttentionSpec {
             kv_heads: self.kv_heads,
             head_size: self.latent.map_or(self.head_size, padded),
             latent_size: self.latent.map(|latent| latent.kv_rank),
+            kv_type: self.kv_type,
         }
     }
 

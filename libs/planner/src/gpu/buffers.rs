@@ -20,7 +20,7 @@ pub const EDIT_WORDS: usize = 3;
 pub const LEAST_SPLIT_RUNS: usize = 4;
 /// The results of the largest workgroup of a product.
 const LARGEST_TILE: usize = 128 * 128;
-/// The f16 values of a head in one 16-byte vector.
+/// The values of a head in one vector of the KV pool.
 pub const VECTOR_VALUES: usize = 8;
 
 /// The size of one layer's part of a KV block on a device.
@@ -30,7 +30,10 @@ pub fn kv_layer_bytes(state: StateSpec) -> usize {
     };
     // A latent head is its own key and value.
     let halves = if shape.latent_size.is_some() { 1 } else { 2 };
-    shape.kv_heads * halves * BLOCK_TOKENS * shape.head_size.div_ceil(VECTOR_VALUES) * 16
+    let values = halves * shape.head_size.next_multiple_of(VECTOR_VALUES);
+    // Scales lie in pairs, because a shader writes no less than a word.
+    let scale_bytes = 4 * shape.scaled_slabs().div_ceil(2);
+    shape.kv_heads * BLOCK_TOKENS * (values * shape.kv_type.value_bytes() + scale_bytes)
 }
 
 /// The floats in a row of the residual stream.
