@@ -166,5 +166,5 @@ pub fn budget_or_default(asked: Option<u64>) -> u64 {
 }
 
 pub fn threads_or_default(asked: Option<usize>) -> usize {
-    asked.unwrap_or_else(|| jitllm_sys::cores::Cores::now().compute_threads())
+    asked.unwrap_or_else(|| jitllm_sys::cores::Cores::of_process().compute_threads())
 }

@@ -1,13 +1,16 @@
 //! Owns one model's shared memory, and the threads that read weights into it and free it again.
 
 use std::io;
+use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use jitllm_paging::{FrameMap, LeaseTable, WeightLayout};
 use jitllm_proto::pager::ModelStats;
+use jitllm_sys::cores::Cores;
 use jitllm_sys::mapping::SharedMemory;
+use jitllm_sys::numa;
 use tokio::sync::Notify;
 
 use crate::frame_table::{Action, FrameTable, ReadJob};
@@ -245,7 +248,12 @@ impl Inner {
 
     /// Returns the bytes that it read.
     fn run_job(&self, job: &ReadJob, file: &WeightFile) -> Result<u64, String> {
-        let Action::Read { unit, huge } = &job.action else {
+        let Action::Read {
+            unit,
+            huge,
+            is_first,
+        } = &job.action
+        else {
             let refused = |error| {
                 format!("cannot give memory back: {error}; check the sandbox's system calls")
             };
@@ -255,14 +263,42 @@ impl Inner {
                 .map(|()| 0)
                 .map_err(refused);
         };
-        if !huge.is_empty() {
-            let _alone = self.making_huge.lock();
-            self.memory.make_huge(huge.clone());
+        if *is_first {
+            self.allocate(job.memory.clone(), huge.clone());
         }
         let unit = &self.weight_layout.units[*unit];
         file.read(unit, &self.memory, job.memory.start)
             .map(|()| unit.len)
             .map_err(|error| error.to_string())
+    }
+
+    /// Memory comes from the node of the thread that first touches it, so this thread visits each
+    /// stripe's. Setting a memory policy instead is forbidden in Docker.
+    fn allocate(&self, frame: Range<usize>, huge: Range<usize>) {
+        let Cores {
+            nodes,
+            allowed,
+            stripe_order,
+            ..
+        } = Cores::of_process();
+        let visit = |stripe: &Range<usize>| {
+            if !nodes.is_empty() {
+                numa::run_on(&nodes[stripe_order.node_of(stripe.start)].cpus);
+            }
+        };
+        let alone = (!huge.is_empty()).then(|| self.making_huge.lock());
+        for stripe in numa::stripes(huge) {
+            visit(&stripe);
+            self.memory.make_huge(stripe);
+        }
+        drop(alone);
+        if !nodes.is_empty() {
+            for stripe in numa::stripes(frame) {
+                visit(&stripe);
+                self.memory.populate(stripe);
+            }
+            numa::run_on(allowed);
+        }
     }
 
     fn finish(&self, job: ReadJob, result: Result<u64, String>) {

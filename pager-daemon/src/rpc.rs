@@ -205,7 +205,7 @@ async fn measure_memory(service: &Service) -> Result<f64, Status> {
         ledger.probe_bytes.max(MIN_PROBE_BYTES)
     });
     run_blocking(move || {
-        let mut pool = Pool::new(jitllm_sys::cores::Cores::now().compute_threads())?;
+        let mut pool = Pool::new(jitllm_sys::cores::Cores::of_process().compute_threads())?;
         Ok(read_bandwidth(&mut pool, bytes as usize)?)
     })
     .await

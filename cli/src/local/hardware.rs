@@ -26,11 +26,12 @@ pub struct Hardware {
 }
 
 pub fn describe_host(cpu: Option<Cpu>) -> Value {
-    let cores = Cores::now();
+    let cores = Cores::of_process();
     json!({
         "os": "linux", "kernel": host::kernel(), "arch": std::env::consts::ARCH, "cpu": host::cpu_name(),
         "threads": host::threads(), "cpu_tier": cpu.map(Cpu::name), "cpu_tiers": tier_names(),
         "compute_threads": cores.compute_threads(), "compute_threads_reason": cores.reason(),
+        "numa_nodes": cores.nodes.len().max(1), "numa_reason": cores.numa_reason(cores.compute_threads()),
     })
 }
 
@@ -78,7 +79,7 @@ impl Hardware {
                 .cgroup_limit_bytes
                 .map(|limit| format!(", cgroup limit {}", size(limit)))
                 .unwrap_or_default();
-            let cores = Cores::now();
+            let cores = Cores::of_process();
             let rows = [
                 (
                     "cpu",
@@ -88,6 +89,7 @@ impl Hardware {
                     "compute",
                     format!("{} threads: {}", cores.compute_threads(), cores.reason()),
                 ),
+                ("numa", cores.numa_reason(cores.compute_threads())),
                 (
                     "kernels",
                     format!("{} (this CPU runs {})", cpu.name(), tier_names().join(", ")),

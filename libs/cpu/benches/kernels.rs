@@ -53,6 +53,7 @@ fn products(criterion: &mut Criterion) {
                     let product = Product {
                         ty,
                         panels: copies.next().unwrap(),
+                        offset: 0,
                         tokens: 0..tokens,
                         row: 0,
                         column: 0,

@@ -18,4 +18,4 @@ use jitllm_model::{LANES, Rows};
 pub use tier::{Cpu, TIER_VARIABLE};
 
 /// Part of the disk cache's key. Raise it with any change to the bits that a kernel produces.
-pub const KERNEL_VERSION: u32 = 2;
+pub const KERNEL_VERSION: u32 = 3;

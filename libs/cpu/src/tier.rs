@@ -14,6 +14,10 @@ enum Tier {
     Avx512(simd::Avx512),
     #[cfg(target_arch = "x86_64")]
     Amx(simd::Amx),
+    #[cfg(target_arch = "aarch64")]
+    Neon(simd::Neon),
+    #[cfg(target_arch = "aarch64")]
+    I8mm(simd::I8mm),
 }
 
 /// A set of kernels that this CPU can run. It exists only after detection, so its methods are safe.
@@ -33,6 +37,10 @@ impl Cpu {
             simd::Avx512::detect().map(Tier::Avx512),
             #[cfg(target_arch = "x86_64")]
             simd::Amx::detect().map(Tier::Amx),
+            #[cfg(target_arch = "aarch64")]
+            simd::Neon::detect().map(Tier::Neon),
+            #[cfg(target_arch = "aarch64")]
+            simd::I8mm::detect().map(Tier::I8mm),
         ];
         tiers.into_iter().flatten().map(Self).collect()
     }
@@ -65,6 +73,10 @@ impl Cpu {
             Tier::Avx512(_) => "avx512",
             #[cfg(target_arch = "x86_64")]
             Tier::Amx(_) => "amx",
+            #[cfg(target_arch = "aarch64")]
+            Tier::Neon(_) => "neon",
+            #[cfg(target_arch = "aarch64")]
+            Tier::I8mm(_) => "i8mm",
         }
     }
 
@@ -78,6 +90,10 @@ impl Cpu {
             Tier::Avx512(simd) => simd.enter(kernel),
             #[cfg(target_arch = "x86_64")]
             Tier::Amx(amx) => amx.0.enter(kernel),
+            #[cfg(target_arch = "aarch64")]
+            Tier::Neon(simd) => simd.enter(kernel),
+            #[cfg(target_arch = "aarch64")]
+            Tier::I8mm(i8mm) => i8mm.0.enter(kernel),
         }
     }
 
@@ -85,6 +101,15 @@ impl Cpu {
     pub(crate) fn amx(self) -> Option<simd::Amx> {
         if let Tier::Amx(amx) = self.0 {
             Some(amx)
+        } else {
+            None
+        }
+    }
+
+    #[cfg(target_arch = "aarch64")]
+    pub(crate) fn i8mm(self) -> Option<simd::I8mm> {
+        if let Tier::I8mm(i8mm) = self.0 {
+            Some(i8mm)
         } else {
             None
         }

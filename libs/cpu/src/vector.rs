@@ -2,7 +2,7 @@
 
 use jitllm_model::Activation;
 
-use crate::simd::{Kernel, Simd};
+use crate::simd::{Kernel, Simd, prefetch};
 use crate::{Cpu, LANES};
 
 /// Loads up to sixteen values, and fills the other lanes with `padding`.
@@ -14,6 +14,13 @@ pub(crate) fn load_padded<S: Simd>(s: S, values: &[f32], padding: f32) -> S::F {
     let mut lanes = [padding; LANES];
     lanes[..values.len()].copy_from_slice(values);
     s.load(&lanes)
+}
+
+/// A prompt's products leave their results in the last-level cache, and a loop with this much
+/// arithmetic does not look far enough ahead to hide that.
+#[inline(always)]
+fn prefetch_row(values: &[f32]) {
+    prefetch(values.as_ptr().wrapping_add(64 * LANES).cast());
 }
 
 #[inline(always)]
@@ -191,8 +198,10 @@ kernel! {
     /// `out = activation(x)`, times `factors` if there are any.
     fn activate(s, activation: Activation, x: &'a [f32], factors: Option<&'a [f32]>, out: &'a mut [f32]) -> () {
         for (index, (out, x)) in out.chunks_mut(LANES).zip(x.chunks(LANES)).enumerate() {
+            prefetch_row(x);
             let mut values = activated(s, activation, load_padded(s, x, 0.0));
             if let Some(factors) = factors {
+                prefetch_row(&factors[index * LANES..]);
                 let mut factors = load_padded(s, &factors[index * LANES..], 0.0);
                 if let Activation::ClampedSwiglu { limit, .. } = activation {
                     factors = s.min(s.splat(limit), s.max(s.splat(-limit), factors));
@@ -214,6 +223,7 @@ kernel! {
             let head = &mut head[start..][..cos.len()];
             if adjacent {
                 for ((out, cos), sin) in head.chunks_mut(LANES).zip(cos.chunks(LANES)).zip(sin.chunks(LANES)) {
+                    prefetch_row(out);
                     let x = load_padded(s, out, 0.0);
                     let turned = s.mul(s.swap::<1>(x), load_padded(s, sin, 0.0));
                     store_some(s, s.add(s.mul(x, load_padded(s, cos, 0.0)), turned), out);

@@ -8,7 +8,9 @@ use jitllm_container::{WeightType, layout};
 use jitllm_cpu::Cpu;
 use jitllm_cpu::attention::{Attention, LayerCache};
 use jitllm_cpu::matmul::{Input, Product};
-use jitllm_model::{Activation, AttentionSpec, BLOCK_TOKENS, Chunk, Latent, Mask, NO_BLOCK, Rows};
+use jitllm_model::{
+    Activation, AttentionSpec, BLOCK_TOKENS, Chunk, KvType, Latent, Mask, NO_BLOCK, Rows,
+};
 use jitllm_sys::pool::Pool;
 
 fn random_rows(rows: usize, cols: usize, seed: u64) -> Vec<Vec<f32>> {
@@ -52,6 +54,7 @@ fn multiply(
         &[Product {
             ty,
             panels: &panels,
+            offset: 0,
             tokens: 0..x.len(),
             row: 0,
             column: 0,
@@ -88,11 +91,11 @@ fn check_products(
 fn products_are_right_and_have_the_same_bits_for_every_tier_tile_and_thread_count() {
     for ty in WeightType::ALL {
         let widths = if ty.is_quantised() {
-            [1, 3, 10].map(|blocks| blocks * ty.block_len())
+            [1, 3, 19].map(|blocks| blocks * ty.block_len())
         } else {
             [1, 33, 172]
         };
-        for (rows, cols) in [1, 83, 32].into_iter().zip(widths) {
+        for (rows, cols) in [1, 83, 40].into_iter().zip(widths) {
             let weights = random_blocks(ty, rows, cols, 1);
             let x = random_rows(130, cols, 2);
             let expected = multiply(Cpu::PORTABLE, 1, ty, &weights, &x);
@@ -241,27 +244,68 @@ fn attend(
     results
 }
 
+fn round_as_cached(kv_type: KvType, head: &mut [f32]) {
+    for slab in head.chunks_mut(32) {
+        let reach = slab.iter().fold(0.0, |top, value| value.abs().max(top));
+        let scale = f16::from_f32(reach / 127.0).to_f32();
+        for value in slab {
+            *value = match kv_type {
+                KvType::F16 => f16::from_f32(*value).to_f32(),
+                KvType::Q8_0 => (*value * (1.0 / scale)).round_ties_even() * scale,
+            };
+        }
+    }
+}
+
+#[test]
+fn cached_values_saturate_and_a_nan_reaches_only_later_tokens() {
+    for kv_type in [KvType::F16, KvType::Q8_0] {
+        let spec = AttentionSpec {
+            kv_type,
+            ..AttentionSpec::plain(1, 1, 2)
+        };
+        let first = |cpu, values: [f32; 2]| {
+            let tokens = [values, [f32::NAN, 1.0]].map(|values| [&[0.0; 4], &values[..]].concat());
+            let results = attend(cpu, 1, &spec, &tokens, 2);
+            assert!(results[1][0].is_nan());
+            results[0].clone()
+        };
+        for cpu in Cpu::available() {
+            let largest = kv_type.largest();
+            assert_eq!(first(cpu, [f32::INFINITY, -1e9]), [largest, -largest]);
+            assert_eq!(first(cpu, [0.0, 1e-20]), [0.0; 2]);
+            let small = first(cpu, [1e-5, -1e-5]);
+            assert!(small[0] > 7e-6 && small[1] == -small[0], "{small:?}");
+        }
+    }
+}
+
 #[test]
 fn attention_is_right_and_has_the_same_bits_for_every_tier_chunking_and_thread_count() {
-    for (heads, kv_heads, head_size, window) in [
-        (3, 1, 64, None),
-        (4, 2, 8, None),
-        (2, 2, 40, None),
-        (3, 1, 8, Some(37)),
-        (1, 1, 8, Some(260)),
-        (2, 1, 8, Some(1)),
+    for (heads, kv_heads, head_size, window, kv_type) in [
+        (3, 1, 64, None, KvType::F16),
+        (4, 2, 8, None, KvType::F16),
+        (2, 2, 40, None, KvType::F16),
+        (3, 1, 8, Some(37), KvType::F16),
+        (1, 1, 8, Some(260), KvType::F16),
+        (2, 1, 8, Some(1), KvType::F16),
+        (3, 1, 64, None, KvType::Q8_0),
+        (2, 2, 41, None, KvType::Q8_0),
+        (3, 1, 8, Some(37), KvType::Q8_0),
     ] {
         let spec = AttentionSpec {
+            kv_type,
             scale: 0.3,
             mask: window.map_or(Mask::Causal, Mask::Window),
             ..AttentionSpec::plain(heads, kv_heads, head_size)
         };
         let mut tokens = random_rows(530, (heads + 2 * kv_heads) * head_size, 3);
-        tokens
-            .iter_mut()
-            .flatten()
-            .for_each(|value| *value = f16::from_f32(*value).to_f32());
         let expected = attend(Cpu::PORTABLE, 1, &spec, &tokens, 530);
+        let given = tokens.clone();
+        for token in &mut tokens {
+            let cached = token[spec.query_width()..].chunks_mut(head_size);
+            cached.for_each(|head| round_as_cached(kv_type, head));
+        }
         for (position, head) in [0, 1, 31, 32, 255, 256, 529]
             .into_iter()
             .zip((0..heads).cycle())
@@ -291,7 +335,7 @@ fn attention_is_right_and_has_the_same_bits_for_every_tier_chunking_and_thread_c
         }
         for cpu in Cpu::available() {
             for (threads, step) in [(1, 1), (2, 1), (2, 3), (3, 7), (2, 100)] {
-                let results = attend(cpu, threads, &spec, &tokens, step);
+                let results = attend(cpu, threads, &spec, &given, step);
                 assert!(
                     bits(&results) == bits(&expected),
                     "{}, {threads} threads, {step} at a time",
@@ -304,7 +348,13 @@ fn attention_is_right_and_has_the_same_bits_for_every_tier_chunking_and_thread_c
 
 #[test]
 fn latent_attention_is_plain_attention_whose_values_are_its_keys() {
-    for (heads, kv_rank, rope_size) in [(5, 512, 64), (3, 21, 6), (13, 40, 18)] {
+    for (heads, kv_rank, rope_size, kv_type) in [
+        (5, 512, 64, KvType::F16),
+        (3, 21, 6, KvType::F16),
+        (13, 40, 18, KvType::F16),
+        (2, 512, 64, KvType::Q8_0),
+        (13, 40, 18, KvType::Q8_0),
+    ] {
         let latent = Latent {
             query_rank: None,
             kv_rank,
@@ -313,11 +363,13 @@ fn latent_attention_is_plain_attention_whose_values_are_its_keys() {
         };
         let spec = AttentionSpec {
             latent: Some(latent),
+            kv_type,
             ..AttentionSpec::plain(heads, 1, 100)
         };
         let size = spec.kv_shape().head_size;
         let plain = AttentionSpec {
             scale: spec.scale,
+            kv_type,
             ..AttentionSpec::plain(heads, 1, size)
         };
         assert!(spec.kv_shape().host_bytes() <= BLOCK_TOKENS * 2 * size.next_multiple_of(32));

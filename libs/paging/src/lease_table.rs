@@ -18,6 +18,8 @@ const SEQUENCES: usize = 1;
 const UPDATED_AT: usize = 2;
 const RECENT_DEMAND: usize = 3;
 const LEASES: usize = 8;
+/// A flag above a unit's count.
+const EXPECTED: u64 = 1 << 32;
 
 const DEMAND_HALF_LIFE: Duration = Duration::from_secs(300);
 
@@ -56,7 +58,22 @@ impl LeaseTable {
     }
 
     pub fn leases(&self, unit: usize) -> bool {
-        self.word(LEASES + unit).load(SeqCst) != 0
+        self.word(LEASES + unit).load(SeqCst) & !EXPECTED != 0
+    }
+
+    /// Says that an expert will probably be leased soon. Unlike a lease, that binds the pager to
+    /// nothing.
+    pub fn set_expected(&self, unit: usize, is_expected: bool) {
+        let word = self.word(LEASES + unit);
+        if is_expected {
+            word.fetch_or(EXPECTED, SeqCst);
+        } else {
+            word.fetch_and(!EXPECTED, SeqCst);
+        }
+    }
+
+    pub fn expects(&self, unit: usize) -> bool {
+        self.word(LEASES + unit).load(SeqCst) & EXPECTED != 0
     }
 
     /// The position in the cycle that a busy worker has reached.

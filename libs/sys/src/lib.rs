@@ -6,6 +6,7 @@ pub mod cores;
 pub mod doorbell;
 pub mod host;
 pub mod mapping;
+pub mod numa;
 pub mod panics;
 pub mod pool;
 pub mod process;

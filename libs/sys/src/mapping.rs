@@ -19,15 +19,26 @@ const PUNCH_TRIES: usize = 100;
 
 /// Asks for a cache line ahead of its use. The address need not be valid.
 #[inline(always)]
-pub(crate) fn prefetch(address: *const u8) {
+pub fn prefetch(address: *const u8) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: SSE is part of x86-64, and a prefetch never faults.
     unsafe {
         use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
         _mm_prefetch::<_MM_HINT_T1>(address.cast());
     }
-    #[cfg(not(target_arch = "x86_64"))]
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: the instruction is in every AArch64 CPU, and never faults.
+    unsafe {
+        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address.addr(), options(nomem, nostack, preserves_flags));
+    }
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
     let _ = address;
+}
+
+/// The kernel's unit of memory: 4 KiB on x86, and up to 64 KiB on Arm.
+fn page_bytes() -> usize {
+    // SAFETY: the call takes no pointer.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
 }
 
 struct Region {
@@ -46,7 +57,7 @@ impl Region {
         let too_large = || io::Error::from(io::ErrorKind::OutOfMemory);
         let len = len
             .max(1)
-            .checked_next_multiple_of(4096)
+            .checked_next_multiple_of(page_bytes())
             .ok_or_else(too_large)?;
         let padded = len.checked_add(HUGE_PAGE).ok_or_else(too_large)?;
         let private = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
@@ -111,7 +122,7 @@ impl Mapping {
 
     /// Frees everything after the first `len` bytes. That part then reads as zeros.
     pub fn release_after(&mut self, len: usize) {
-        let tail = len.next_multiple_of(4096).min(self.0.len)..self.0.len;
+        let tail = len.next_multiple_of(page_bytes()).min(self.0.len)..self.0.len;
         // SAFETY: the range is within this mapping, which is borrowed exclusively.
         unsafe { libc::madvise(self.0.at(&tail).cast(), tail.len(), libc::MADV_DONTNEED) };
     }
@@ -176,17 +187,26 @@ impl SharedMemory {
     pub fn make_huge(&self, range: Range<usize>) {
         for start in range.step_by(HUGE_PAGE) {
             // The kernel makes a huge page only of a range in which some memory is allocated.
-            self.region
-                .advise(start..start + 4096, libc::MADV_POPULATE_WRITE);
+            self.populate(start..start + 1);
             self.region.advise(start..start + HUGE_PAGE, MADV_COLLAPSE);
         }
     }
 
-    /// Gives a range back to the system. It then reads as zeros.
+    /// Allocates the range's memory now. It comes from the calling thread's NUMA node.
+    pub fn populate(&self, range: Range<usize>) {
+        let start = range.start - range.start % page_bytes();
+        self.region
+            .advise(start..range.end, libc::MADV_POPULATE_WRITE);
+    }
+
+    /// Gives a range back to the system, but for a page that it shares with its neighbour.
     pub fn punch_hole(&self, range: Range<usize>) -> io::Result<()> {
         let flags = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
-        let start = range.start as i64;
-        let end = range.end as i64;
+        let start = range.start.next_multiple_of(page_bytes()) as i64;
+        let end = (range.end - range.end % page_bytes()) as i64;
+        if start >= end {
+            return Ok(());
+        }
         // The kernel frees part of a huge page by splitting it. That fails while anybody else
         // refers to it, as a worker does during a page fault. The kernel then only zeroes the part
         // and reports success, so check that the hole exists, and try again if not.

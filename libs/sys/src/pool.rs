@@ -10,6 +10,8 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 use std::{hint, io, ptr};
 
+use crate::cores::Cores;
+use crate::numa::{self, StripeOrder};
 use crate::process::{current_core, leave_core};
 
 /// How long an idle thread spins before it sleeps. That bridges the serial parts of a step, and
@@ -85,6 +87,35 @@ impl WaitableCounter {
 #[repr(align(128))]
 struct Unclaimed(AtomicU32);
 
+/// How much a thread gets done, as a share of an even part. An efficiency core, or one that another
+/// process uses too, finds that out here and takes less at a time, so that nobody waits for it.
+struct Pace(f32);
+
+impl Pace {
+    const FULL: Self = Self(1.0);
+    const LEAST: f32 = 0.125;
+    /// Smaller parts say little about a thread's speed.
+    const TELLING_PART: u32 = 4;
+
+    /// Half of what it expects still to do, so that all threads finish together. Beyond that it
+    /// takes a little at a time, since others may be helping with the same part.
+    fn claim(&self, left: u32, finished: u32, even_part: u32) -> u32 {
+        let expected = self.0 * even_part as f32;
+        let wanted = ((expected - finished as f32) / 2.0).max(expected / 16.0);
+        (wanted.ceil() as u32).clamp(1, left.div_ceil(2))
+    }
+
+    fn note(&mut self, finished: u32, even_part: u32) {
+        // A thread that came too late for any item may only have been asleep.
+        if even_part >= Self::TELLING_PART && finished > 0 {
+            let share = finished as f32 / even_part as f32;
+            // Too large a claim holds up all threads, and too small a one costs next to nothing.
+            let weight = if share < self.0 { 0.5 } else { 0.125 };
+            self.0 = (self.0 + (share - self.0) * weight).clamp(Self::LEAST, 1.0);
+        }
+    }
+}
+
 #[derive(Default)]
 struct PoolState {
     /// Counts the jobs so far. Helpers wait for it to change.
@@ -93,6 +124,8 @@ struct PoolState {
     unfinished: WaitableCounter,
     parts: Vec<Unclaimed>,
     job: AtomicPtr<()>,
+    /// The items in each part. It only sizes claims, so an earlier job's does no harm.
+    even_part: AtomicU32,
     caller_core: AtomicI32,
     panicked: AtomicBool,
     stopped: AtomicBool,
@@ -104,25 +137,31 @@ impl PoolState {
     }
 
     /// A thread works through its own part, which keeps its reads of memory in one run, and then
-    /// helps with the others'. Each claim takes half of what is left, so that all finish together.
-    fn work(&self, thread: usize) {
-        let share = |left: u32| left.div_ceil(2);
+    /// helps with the others'.
+    fn work(&self, thread: usize, pace: &mut Pace) {
         let mut finished = 0;
+        let even_part = self.even_part.load(Relaxed);
         for part in (thread..self.parts.len()).chain(0..thread) {
-            let claim = |left| (left > 0).then(|| left - share(left));
-            while let Ok(left) = self.parts[part].0.fetch_update(SeqCst, Relaxed, claim) {
+            let unclaimed = &self.parts[part].0;
+            loop {
+                let share = |left| pace.claim(left, finished, even_part);
+                let claim = |left| (left > 0).then(|| left - share(left));
+                let Ok(left) = unclaimed.fetch_update(SeqCst, Relaxed, claim) else {
+                    break;
+                };
                 // SAFETY: `split` stores the job before it offers items, and keeps it alive until
                 // every claimed item is counted as finished. We hold a claim, and use `job` only
                 // until then.
                 let job = unsafe { &*self.job.load(Acquire).cast::<Job>() };
                 let first = self.part_end(job.items, part) - left as usize;
                 let items = first..first + share(left) as usize;
+                finished += items.len() as u32;
                 if catch_unwind(AssertUnwindSafe(|| (job.work)(items, thread))).is_err() {
                     self.panicked.store(true, SeqCst);
                 }
-                finished += share(left);
             }
         }
+        pace.note(finished, even_part);
         if finished > 0 && self.unfinished.value.fetch_sub(finished, SeqCst) == finished {
             self.unfinished.wake();
         }
@@ -130,6 +169,7 @@ impl PoolState {
 
     fn run_helper(&self, thread: usize) {
         let mut moved_at = Instant::now();
+        let mut pace = Pace::FULL;
         loop {
             let seen = self.jobs_offered.value.load(SeqCst);
             if self.stopped.load(SeqCst) {
@@ -140,7 +180,7 @@ impl PoolState {
                 leave_core();
                 moved_at = Instant::now();
             }
-            self.work(thread);
+            self.work(thread, &mut pace);
             self.jobs_offered.wait_until(|offered| offered != seen);
         }
     }
@@ -154,25 +194,43 @@ impl PoolState {
 pub struct Pool {
     state: Arc<PoolState>,
     helpers: Vec<JoinHandle<()>>,
+    /// The caller's.
+    pace: Pace,
+    stripe_order: Option<&'static StripeOrder>,
 }
 
 impl Pool {
-    /// `threads` counts the caller.
+    /// `threads` counts the caller. On several NUMA nodes, each thread is kept on one of them: the
+    /// caller too, until it drops the pool.
     pub fn new(threads: usize) -> io::Result<Self> {
         let parts = (0..threads.max(1)).map(|_| Unclaimed::default()).collect();
         let state = Arc::new(PoolState {
             parts,
             ..PoolState::default()
         });
+        let cores = Cores::of_process();
+        let nodes = cores.thread_nodes(threads);
         let mut pool = Self {
             state,
             helpers: Vec::new(),
+            pace: Pace::FULL,
+            stripe_order: (!nodes.is_empty()).then_some(&cores.stripe_order),
         };
+        if let Some(node) = nodes.first() {
+            numa::run_on(&node.cpus);
+        }
         for index in 1..threads {
             let state = Arc::clone(&pool.state);
+            let node = nodes.get(index).copied();
+            let run = move || {
+                if let Some(node) = node {
+                    numa::run_on(&node.cpus);
+                }
+                state.run_helper(index);
+            };
             let helper = thread::Builder::new()
                 .name(format!("kernel-{index}"))
-                .spawn(move || state.run_helper(index))?;
+                .spawn(run)?;
             pool.helpers.push(helper);
         }
         Ok(pool)
@@ -180,6 +238,11 @@ impl Pool {
 
     pub fn threads(&self) -> usize {
         self.state.parts.len()
+    }
+
+    /// `None` unless its threads are kept on NUMA nodes. A job's items then go to those in order.
+    pub fn stripe_order(&self) -> Option<&'static StripeOrder> {
+        self.stripe_order
     }
 
     /// Calls `work(range, thread)` on disjoint ranges that cover `0..items`. It waits for the
@@ -200,6 +263,8 @@ impl Pool {
             .job
             .store(ptr::from_ref(&job).cast_mut().cast(), Relaxed);
         state.unfinished.value.store(job.items, Relaxed);
+        let even_part = job.items / state.parts.len() as u32;
+        state.even_part.store(even_part, Relaxed);
         let mut start = 0;
         for (part, unclaimed) in state.parts.iter().enumerate() {
             let end = state.part_end(job.items, part);
@@ -207,7 +272,7 @@ impl Pool {
             start = end;
         }
         state.offer();
-        state.work(0);
+        state.work(0, &mut self.pace);
         state.unfinished.wait_until(|left| left == 0);
         assert!(!state.panicked.swap(false, SeqCst), "a kernel panicked");
     }
@@ -244,6 +309,9 @@ impl Drop for Pool {
         for helper in self.helpers.drain(..) {
             let _ = helper.join();
         }
+        if self.stripe_order.is_some() {
+            numa::run_on(&Cores::of_process().allowed);
+        }
     }
 }
 
@@ -270,6 +338,40 @@ mod tests {
             pool.for_each(counts.iter_mut(), |count, _| *count += 1);
             assert_eq!(counts, vec![1; items]);
         }
+    }
+
+    /// Plays one job of 200 items for each thread, and returns its time over the least possible.
+    fn play(speeds: &[f32], paces: &mut [Pace]) -> f32 {
+        const PART: u32 = 200;
+        let threads = speeds.len();
+        let mut left = vec![PART; threads];
+        let mut finished = vec![0; threads];
+        let clock = |finished: &[u32], thread: usize| finished[thread] as f32 / speeds[thread];
+        loop {
+            let earlier = |a: &_, b: &_| clock(&finished, *a).total_cmp(&clock(&finished, *b));
+            let thread = (0..threads).min_by(earlier).unwrap();
+            let mut parts = (thread..threads).chain(0..thread);
+            let Some(part) = parts.find(|part| left[*part] > 0) else {
+                break;
+            };
+            let claim = paces[thread].claim(left[part], finished[thread], PART);
+            left[part] -= claim;
+            finished[thread] += claim;
+        }
+        for (pace, finished) in paces.iter_mut().zip(&finished) {
+            pace.note(*finished, PART);
+        }
+        let ends = (0..threads).map(|thread| clock(&finished, thread));
+        ends.fold(0.0, f32::max) * speeds.iter().sum::<f32>() / (PART as f32 * threads as f32)
+    }
+
+    #[test]
+    fn slow_cores_soon_stop_holding_up_a_job() {
+        let speeds = [1.0, 1.0, 1.0, 1.0, 1.0, 1.0, 0.25, 0.25];
+        let mut paces = speeds.map(|_| Pace::FULL);
+        let times: Vec<_> = (0..40).map(|_| play(&speeds, &mut paces)).collect();
+        assert!(times[0] > 1.5, "{times:?}");
+        assert!(times[10..].iter().all(|time| *time < 1.06), "{times:?}");
     }
 
     #[test]

@@ -41,7 +41,12 @@ pub struct ReadJob {
 #[derive(Debug)]
 pub enum Action {
     /// Backs the range `huge` with huge pages, and then reads the unit.
-    Read { unit: usize, huge: Range<usize> },
+    Read {
+        unit: usize,
+        huge: Range<usize>,
+        /// Whether the frame's memory is still to be allocated.
+        is_first: bool,
+    },
     /// Returns the frame's memory to the system.
     Free,
 }
@@ -329,12 +334,18 @@ impl FrameTable {
         self.frame_of[unit] = Some(frame);
         self.reads_in_flight += 1;
         self.charge(frame);
-        let huge = if self.frames[frame].filled {
-            0..0
-        } else {
+        let is_first = !self.frames[frame].filled;
+        let huge = if is_first {
             self.charge_huge_pages(frame)
+        } else {
+            0..0
         };
-        self.begin(frame, Action::Read { unit, huge })
+        let action = Action::Read {
+            unit,
+            huge,
+            is_first,
+        };
+        self.begin(frame, action)
     }
 
     /// Returns the huge pages that overlap this frame and lie wholly within planned frames. Making

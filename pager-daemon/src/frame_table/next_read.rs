@@ -9,6 +9,9 @@ use super::FrameTable;
 /// The ring is read ahead with one read for this many frames. Reads that start together also end
 /// together, so if the whole ring were read at once, the disk and the worker would take turns.
 const FRAMES_PER_READ_AHEAD: usize = 3;
+/// A guess is read only while fewer reads than this are under way. That keeps the disk busy, and an
+/// expert that nobody guessed does not queue behind many that may be wrong.
+const READS_BESIDE_GUESSES: usize = 2;
 
 impl FrameTable {
     /// Returns a unit to read, and an empty frame for it.
@@ -23,6 +26,7 @@ impl FrameTable {
         }
         self.awaited_read(&cursors)
             .or_else(|| self.read_ahead(&cursors))
+            .or_else(|| self.expected_read(&cursors))
             .or_else(|| self.fill_vacant_home())
     }
 
@@ -59,6 +63,27 @@ impl FrameTable {
             }
         }
         None
+    }
+
+    /// An expert that a worker will probably choose in its next layers.
+    fn expected_read(&mut self, cursors: &[usize]) -> Option<(usize, usize)> {
+        if self.reads_in_flight >= READS_BESIDE_GUESSES {
+            return None;
+        }
+        for unit in 0..self.frame_of.len() {
+            if self.needs_reading(unit)
+                && self.is_expected(unit)
+                && let Some(frame) = self.frame_for(unit, cursors, Some(0))
+            {
+                return Some((unit, frame));
+            }
+        }
+        None
+    }
+
+    fn is_expected(&self, unit: usize) -> bool {
+        let mut tables = self.lease_tables.iter();
+        tables.any(|lease_table| lease_table.expects(unit))
     }
 
     /// The owner of an empty home frame, or for an expert's frame the most used expert that fits
@@ -115,6 +140,7 @@ impl FrameTable {
                 .iter()
                 .map(|at| (position + cycle - at % cycle) % cycle)
                 .min(),
+            ReadPattern::Expert { .. } if self.is_expected(unit) => Some(0),
             ReadPattern::Lookup | ReadPattern::Expert { .. } => Some(usize::MAX),
         };
         let ready = candidates

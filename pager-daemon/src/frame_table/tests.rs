@@ -99,7 +99,7 @@ impl Simulation {
                     self.cells.remove(&cell);
                 }
             }
-            Action::Read { unit, huge } => {
+            Action::Read { unit, huge, .. } => {
                 assert!(self.table.weight_layout.units[*unit].len <= job.memory.len() as u64);
                 for cell in cells(huge) {
                     self.cells.entry(cell).or_default();
@@ -175,6 +175,7 @@ enum Event {
     Budget(u64),
     Lease(usize, usize),
     Release(usize),
+    Expect(usize, usize, bool),
     Cursor(usize, usize),
     Begin,
     Finish(usize),
@@ -186,6 +187,7 @@ fn event() -> impl Strategy<Value = Event> {
         3 => (0..2usize, 0..1000usize).prop_map(|(worker, unit)| Event::Lease(worker, unit)),
         3 => (0..1000usize).prop_map(Event::Release),
         2 => (0..2usize, 0..1000usize).prop_map(|(worker, at)| Event::Cursor(worker, at)),
+        2 => (0..2usize, 0..1000usize, any::<bool>()).prop_map(|(worker, at, on)| Event::Expect(worker, at, on)),
         10 => Just(Event::Begin),
         10 => (0..1000usize).prop_map(Event::Finish),
     ]
@@ -223,6 +225,12 @@ proptest! {
                 Event::Lease(worker, unit) => simulation.lease(worker, unit % units),
                 Event::Release(index) if !simulation.leases.is_empty() => {
                     simulation.release(index % simulation.leases.len());
+                }
+                Event::Expect(worker, index, is_expected) => {
+                    let experts = simulation.table.weight_layout.expert_classes.concat();
+                    if let Some(unit) = experts.get(index % experts.len().max(1)) {
+                        simulation.table.lease_tables[worker].set_expected(*unit, is_expected);
+                    }
                 }
                 Event::Cursor(worker, position) => {
                     simulation.table.lease_tables[worker].set_sequences(1);
@@ -299,4 +307,29 @@ fn a_favourite_expert_outlasts_a_sweep_of_the_others() {
         simulation.table.frame_map.place(*favourite).is_some()
             && simulation.table.counters.evictions > 6
     );
+}
+
+#[test]
+fn expected_experts_are_read_while_they_fit_and_give_way_to_a_chosen_one() {
+    let mut simulation = Simulation::new(weight_layout(1, &[1], true, 12));
+    let weight_layout = simulation.table.weight_layout.clone();
+    simulation.set_budget(weight_layout.weight_bytes - 8 * CELL as u64);
+    simulation.run_until_idle();
+    let experts = &weight_layout.expert_classes[0];
+    let present = |simulation: &Simulation| -> Vec<usize> {
+        let has_place = |index: &usize| simulation.table.frame_map.place(experts[*index]).is_some();
+        (0..12).filter(has_place).collect()
+    };
+    assert_eq!(present(&simulation), [0, 1, 2, 3]);
+
+    simulation.lease(0, experts[0]);
+    for unit in &experts[6..] {
+        simulation.table.lease_tables[0].set_expected(*unit, true);
+    }
+    simulation.run_until_idle();
+    assert_eq!(present(&simulation), [0, 6, 7, 8]);
+
+    simulation.lease(0, experts[5]);
+    simulation.run_until_idle();
+    assert_eq!(present(&simulation)[..2], [0, 5]);
 }

@@ -1,6 +1,6 @@
 //! A model's pages, in memory that the pager owns, and the leases that keep them there.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
@@ -21,6 +21,8 @@ use crate::step_cost::StepTime;
 
 const PAGE_DEADLINE: Duration = Duration::from_secs(60);
 const PAGER_CHECKS: Duration = Duration::from_secs(1);
+/// Experts count as paging until this many in a row have been in memory.
+const QUIET_EXPERTS: u32 = 1024;
 
 /// Time that a worker spent on something other than computing.
 #[derive(Clone, Copy, Default)]
@@ -49,6 +51,10 @@ pub struct Frames {
     ring_unit: Cell<Option<usize>>,
     /// The count of arrivals when all units were last mapped.
     mapped_at: Cell<Option<u32>>,
+    /// How many experts in a row have been in memory when they were chosen.
+    expert_hits: Cell<u32>,
+    /// The units of the latest guess at experts.
+    expected: RefCell<Vec<usize>>,
     waits: Cell<Waits>,
 }
 
@@ -75,7 +81,7 @@ impl Frames {
             pages.extend(within.map(|offset| (index, offset as usize)));
         }
         let turn = slot_and_threads.map(|(turn_slot, threads)| {
-            let cores = Cores::now();
+            let cores = Cores::of_process();
             let spare_cores = cores.compute_threads().saturating_sub(threads);
             Turn::open(
                 turns,
@@ -92,6 +98,8 @@ impl Frames {
             turn: turn.transpose()?,
             ring_unit: Cell::new(None),
             mapped_at: Cell::new(None),
+            expert_hits: Cell::new(QUIET_EXPERTS),
+            expected: RefCell::default(),
             waits: Cell::default(),
             socket,
             weight_layout,
@@ -236,7 +244,30 @@ impl PagedWeights for Frames {
         self.frame_map
             .uses(self.pages[page].0)
             .fetch_add(1, Relaxed);
-        self.request(page)
+        let lease = self.request(page);
+        let hits = self.expert_hits.get().saturating_add(1);
+        self.expert_hits
+            .set(if lease.is_ready() { hits } else { 0 });
+        lease
+    }
+
+    fn is_paging_experts(&self) -> bool {
+        self.expert_hits.get() < QUIET_EXPERTS
+    }
+
+    fn expect_experts(&self, pages: &[usize]) {
+        let mut expected = self.expected.borrow_mut();
+        for unit in expected.drain(..) {
+            self.lease_table.set_expected(unit, false);
+        }
+        expected.extend(pages.iter().map(|page| self.pages[*page].0));
+        for unit in expected.iter() {
+            self.lease_table.set_expected(*unit, true);
+        }
+        let is_absent = |unit: &usize| self.frame_map.place(*unit).is_none();
+        if expected.iter().any(is_absent) {
+            self.wake_pager();
+        }
     }
 
     fn advance_to(&self, page: usize) {
@@ -308,17 +339,21 @@ impl PageLease for Lease<'_> {
             && self.frames.pages[page].0 != self.unit
     }
 
-    fn bytes(&self, Extent { page, offset, .. }: Extent, len: usize) -> &[u8] {
+    fn offset(&self, Extent { page, offset, .. }: Extent) -> usize {
         let (unit, within) = self.frames.pages[page];
         let place = self
             .place
             .get()
             .filter(|_| unit == self.unit)
             .expect("a lease on this page");
-        if place.in_ring {
-            self.frames.ring_unit.set(Some(unit));
+        place.offset as usize + within + offset
+    }
+
+    fn bytes(&self, extent: Extent, len: usize) -> &[u8] {
+        if self.place.get().is_some_and(|place| place.in_ring) {
+            self.frames.ring_unit.set(Some(self.unit));
         }
-        let start = place.offset as usize + within + offset;
+        let start = self.offset(extent);
         self.frames.memory.get(start..start + len)
     }
 }

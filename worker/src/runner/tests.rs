@@ -41,6 +41,11 @@ impl PagedWeights for Pages {
         wait()
     }
 
+    fn is_paging_experts(&self) -> bool {
+        false
+    }
+
+    fn expect_experts(&self, _: &[usize]) {}
     fn advance_to(&self, _: usize) {}
     fn wake_pager(&self) {}
     fn take_turn(&self) {}
@@ -53,6 +58,10 @@ impl PageLease for Lease<'_> {
 
     fn should_end_before(&self, _: usize) -> bool {
         false
+    }
+
+    fn offset(&self, extent: Extent) -> usize {
+        extent.offset
     }
 
     fn bytes(&self, extent: Extent, len: usize) -> &[u8] {

@@ -20,6 +20,8 @@ pub struct Buffers {
     pub side: Rows,
     pub attention: Attention,
     pub routes: Routes,
+    /// Of a later layer.
+    pub guessed_routes: Routes,
     /// One for each thread.
     pub samplers: Vec<Mutex<Sampler>>,
 }
@@ -40,6 +42,7 @@ impl Buffers {
             output: Rows::new(rows, program.width),
             attention: Attention::new(settings.cpu, settings.threads),
             routes: Routes::default(),
+            guessed_routes: Routes::default(),
             samplers: (0..settings.threads).map(|_| Mutex::default()).collect(),
         }
     }

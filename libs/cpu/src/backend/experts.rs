@@ -17,12 +17,14 @@ impl<W: PagedWeights> Step<'_, W> {
     /// Asks for all chosen experts at once, and computes each as soon as it is there.
     pub fn experts(&mut self, bank: &ExpertBank) -> Result<(), BackendError> {
         let pages = self.pages;
-        let mut awaited = Vec::new();
-        for (expert, gate_up) in bank.gate_up.iter().enumerate() {
-            if !self.buffers.routes.rows_of(expert).is_empty() {
-                let page = self.tensors.matrix(gate_up.matrices[0].weights).extents[0].page;
-                awaited.push((expert, pages.request_expert(page)));
-            }
+        let request = |expert| {
+            let page = self.tensors.first_page(bank, expert);
+            (expert, pages.request_expert(page))
+        };
+        let mut awaited: Vec<_> = self.buffers.routes.chosen().map(request).collect();
+        if pages.is_paging_experts() {
+            pages.wake_pager();
+            self.guess_next_experts();
         }
         while !awaited.is_empty() {
             pages.wait_until(|| awaited.iter().any(|(_, lease)| lease.is_ready()))?;

@@ -3,6 +3,7 @@
 mod attention;
 mod buffers;
 mod embed;
+mod expert_guess;
 mod experts;
 mod head;
 mod kv_pool;
@@ -152,6 +153,7 @@ impl<W: PagedWeights> CpuBackend<W> {
             rows: batch.tokens.len(),
             chunks: Cow::Borrowed(&batch.chunks),
             pending: None,
+            later_segments: &[],
         }
     }
 }
@@ -168,7 +170,8 @@ impl<W: PagedWeights> Backend for CpuBackend<W> {
         let mut step = self.step(batch, activations);
         let program = step.program;
         let reaches_head = segments.contains(&program.head());
-        for segment in &program.segments[segments] {
+        step.later_segments = &program.segments[segments];
+        while let Some(segment) = step.later_segments.split_off_first() {
             if takes_turns {
                 step.pages.take_turn();
             }

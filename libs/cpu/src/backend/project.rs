@@ -141,11 +141,16 @@ pub fn multiply<'a>(
 }
 
 impl PendingProduct<'_> {
-    fn product<'a>(&self, lease: &'a impl PageLease) -> Product<'a> {
+    pub fn page(&self) -> usize {
+        self.extent.page
+    }
+
+    pub fn product<'a>(&self, lease: &'a impl PageLease) -> Product<'a> {
         let plan = &self.tensor.plan;
         Product {
             ty: plan.ty,
             panels: lease.bytes(self.extent, plan.stored_bytes(self.extent.rows)),
+            offset: lease.offset(self.extent),
             tokens: self.input_rows.clone(),
             row: self.out_row,
             column: self.out_column,

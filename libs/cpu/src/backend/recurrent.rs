@@ -158,7 +158,12 @@ fn prepare(cpu: Cpu, tensors: &Tensors, op: &Scan, row: &mut [f32]) {
 }
 
 fn softplus(x: f32) -> f32 {
-    if x > 20.0 { x } else { x.exp().ln_1p() }
+    // The C library's `log1pf` works in f32, where its last bit may differ between x86 and Arm.
+    if x > 20.0 {
+        x
+    } else {
+        f64::from(x.exp()).ln_1p() as f32
+    }
 }
 
 /// From a token's padded `results` to the input of the mixer's last matrix.

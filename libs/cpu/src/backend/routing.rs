@@ -141,6 +141,11 @@ impl Routes {
         &self.routes[token * self.used..][..self.used]
     }
 
+    /// The experts that some token goes to.
+    pub fn chosen(&self) -> impl Iterator<Item = usize> {
+        (0..self.ends.len()).filter(|expert| !self.rows_of(*expert).is_empty())
+    }
+
     pub fn expert_of(&self, row: usize) -> usize {
         self.ends.partition_point(|end| *end <= row)
     }

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use jitllm_model::ops::{Residual, input_readers};
-use jitllm_model::{Activations, BackendError, Batch, Chunk, Op, Program};
+use jitllm_model::{Activations, BackendError, Batch, Chunk, Op, Program, Segment};
 use jitllm_sys::pool::Pool;
 
 use super::buffers::Buffers;
@@ -29,6 +29,8 @@ pub struct Step<'a, W> {
     pub chunks: Cow<'a, [Chunk<'a>]>,
     /// An [`Op::AddResidual`] that the next norm will carry out, while it has the row in cache.
     pub pending: Option<Residual>,
+    /// Those that this backend runs after the current one.
+    pub later_segments: &'a [Segment],
 }
 
 impl<W: PagedWeights> Step<'_, W> {

@@ -1,6 +1,7 @@
 //! Finds the program's tensors in pages of weights, which a pager may take away between leases.
 
 use jitllm_container::{Extent, Layout, Tensor, WeightType};
+use jitllm_model::ops::ExpertBank;
 use jitllm_model::{BackendError, TensorId};
 
 /// The pages of one model. Never wait for one page while holding a lease on another: with few
@@ -15,6 +16,13 @@ pub trait PagedWeights {
 
     /// The same for a page of an expert that a router has chosen.
     fn request_expert(&self, page: usize) -> Self::Lease<'_>;
+
+    /// Whether a chosen expert has lately had to come from the disk.
+    fn is_paging_experts(&self) -> bool;
+
+    /// Says which experts will probably be chosen next, by a page of each, in place of the last
+    /// such guess.
+    fn expect_experts(&self, pages: &[usize]);
 
     /// Says that the step has reached this page, so that those before it may be replaced.
     fn advance_to(&self, page: usize);
@@ -46,7 +54,11 @@ pub trait PageLease {
     /// Whether this lease holds up the reading of `page`, and so must end before that is requested.
     fn should_end_before(&self, page: usize) -> bool;
 
-    /// The extent must lie in what was leased, and that must be ready.
+    /// Where an extent is in the pager's memory. It must lie in what was leased, and that must be
+    /// ready.
+    fn offset(&self, extent: Extent) -> usize;
+
+    /// The bytes at that place.
     fn bytes(&self, extent: Extent, len: usize) -> &[u8];
 }
 
@@ -77,6 +89,12 @@ impl Tensors {
 
     pub fn matrix(&self, id: TensorId) -> &Tensor {
         &self.tensors[id.0]
+    }
+
+    pub fn first_page(&self, bank: &ExpertBank, expert: usize) -> usize {
+        self.matrix(bank.gate_up[expert].matrices[0].weights)
+            .extents[0]
+            .page
     }
 
     pub fn vector(&self, id: TensorId) -> &[f32] {

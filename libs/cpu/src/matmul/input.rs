@@ -7,34 +7,12 @@ use jitllm_container::layout::RUN_LEN;
 use jitllm_model::RowShape;
 use jitllm_sys::pool::Pool;
 
-use crate::simd::{Aligned, Kernel, MAGIC, Simd};
+use super::quantise::{Quantise, Run, wants_powers_of_two};
+use crate::simd::Aligned;
 use crate::{Cpu, LANES, Rows};
 
 /// A tile may read this many rows past the last token.
 const SPARE_ROWS: usize = 16;
-
-/// Thirty-two activations of one token as bytes, with all that any weight type needs to know about
-/// them.
-#[derive(Clone, Copy, Default, bytemuck::NoUninit)]
-#[repr(C, align(64))]
-pub(super) struct Run {
-    /// Four signed bytes each. For weights of a whole byte, neighbours add up to at most 128 in
-    /// magnitude, so that two products with full unsigned bytes fit in i16, and AVX2 needs no
-    /// handling of signs.
-    pub quads: [i32; 8],
-    pub scale: f32,
-    /// Minus the sum of the activations, for types with a minimum.
-    pub negated_sum: f32,
-    /// Where a sum of products starts, for weights stored plus 8, plus 16 and plus 128:
-    /// the bits of [`MAGIC`], less that offset times the sum of the bytes.
-    pub start_8: i32,
-    pub start_16: i32,
-    pub start_128: i32,
-    /// The same for each half of the run, for weights stored plus 32.
-    pub half_start_32: [i32; 2],
-    /// Minus the sum of the second half.
-    pub negated_late_sum: f32,
-}
 
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C, align(64))]
@@ -47,6 +25,7 @@ struct InputForms {
     bytes: bool,
     /// See [`Run::quads`].
     paired: bool,
+    powers_of_two: bool,
 }
 
 impl InputForms {
@@ -55,6 +34,7 @@ impl InputForms {
             floats: needs.floats || !ty.is_quantised(),
             bytes: needs.bytes || ty.is_quantised(),
             paired: needs.paired || ty == WeightType::Q8_0 || ty.has_levels(),
+            powers_of_two: needs.powers_of_two || wants_powers_of_two(ty),
         })
     }
 }
@@ -131,6 +111,7 @@ impl Input {
                     floats,
                     runs,
                     paired: needs.paired,
+                    powers_of_two: needs.powers_of_two,
                 });
             }
         });
@@ -184,6 +165,12 @@ impl Input {
         &self.floats.row(token)[..self.cols]
     }
 
+    /// What a token's sums of quantised products are finally multiplied by.
+    #[inline(always)]
+    pub(super) fn unit(&self, token: usize) -> f32 {
+        self.runs[(token + 1) * run_stride(self.cols) - 1].scale
+    }
+
     /// The runs of `count` tokens, each followed by zero runs to complete its last group, and how
     /// many runs apart the tokens are.
     #[inline(always)]
@@ -200,64 +187,9 @@ pub(super) fn run_count(cols: usize) -> usize {
     cols.div_ceil(2 * RUN_LEN) * 2
 }
 
-/// One run more than a row has, so that tokens fall into different cache sets.
+/// One run more than a row has, so that tokens fall into different cache sets. Its scale is the
+/// token's unit.
 #[inline(always)]
 fn run_stride(cols: usize) -> usize {
     run_count(cols) + 1
-}
-
-struct Quantise<'a> {
-    floats: &'a [f32],
-    runs: &'a mut [Run],
-    /// Whether the sums of neighbours must fit too.
-    paired: bool,
-}
-
-impl Kernel for Quantise<'_> {
-    type Output = ();
-
-    #[inline(always)]
-    fn run<S: Simd>(self, s: S) {
-        let magic = MAGIC.to_bits() as i32;
-        let halves = self.floats.as_chunks::<LANES>().0.as_chunks::<2>().0;
-        let (runs, padding) = self.runs.split_at_mut(halves.len());
-        // The scales come first, for the whole row, so that their long chains of latency overlap.
-        for (run, [low, high]) in runs.iter_mut().zip(halves) {
-            let low = s.load(low);
-            let high = s.load(high);
-            let mut reach = s.max(s.abs(low), s.abs(high));
-            if self.paired {
-                let low = s.add(low, s.swap::<1>(low));
-                let high = s.add(high, s.swap::<1>(high));
-                reach = s.max(reach, s.max(s.abs(low), s.abs(high)));
-            }
-            run.scale = s.largest(reach) / 127.0;
-        }
-        for (run, halves) in runs.iter_mut().zip(halves) {
-            let inverse = s.splat(if run.scale > 1e-30 {
-                1.0 / run.scale
-            } else {
-                0.0
-            });
-            let mut sums = [0; 2];
-            for half in 0..2 {
-                let rounded = s.fma(s.load(&halves[half]), inverse, s.splat(MAGIC));
-                let bytes = s.to_i8(s.add_int(s.to_bits(rounded), s.splat_int(-magic)));
-                for (quad, bytes) in run.quads[4 * half..].iter_mut().zip(bytes.as_chunks().0) {
-                    *quad = i32::from_le_bytes(*bytes);
-                }
-                // Summed as unsigned bytes, which is one instruction.
-                sums[half] = bytes.iter().map(|byte| i32::from(byte ^ 0x80)).sum::<i32>()
-                    - 128 * LANES as i32;
-            }
-            let sum = sums[0] + sums[1];
-            run.negated_sum = -sum as f32 * run.scale;
-            run.negated_late_sum = -sums[1] as f32 * run.scale;
-            run.start_8 = magic - 8 * sum;
-            run.start_16 = magic - 16 * sum;
-            run.start_128 = magic - 128 * sum;
-            run.half_start_32 = [magic - 32 * sums[0], magic - 32 * sums[1]];
-        }
-        padding.fill(Run::default());
-    }
 }

@@ -2,6 +2,7 @@
 //! together, a run at a time. A Zen 3 core reads three streams a tenth or more faster than one,
 //! however that is prefetched.
 
+use std::array::from_mut;
 use std::marker::PhantomData;
 
 use jitllm_container::layout::{LINE_BYTES, panel_bytes};
@@ -62,23 +63,20 @@ impl<Q: Quant, const T: usize> Kernel for Interleaved<'_, Q, T> {
                         }
                         let run = &group[Q::SHAPE.head_bytes + within * Q::SHAPE.run_bytes..]
                             [..Q::SHAPE.run_bytes];
-                        if Q::SHAPE.runs > 2 {
-                            add_run::<S, Q, Q, T>(s, sums, run, &x, scales[within].as_ref());
+                        let own = factors::<S, Q>(s, group, within % 2);
+                        let factors = if Q::SHAPE.runs > 2 {
+                            &scales[within]
                         } else {
-                            add_run::<S, Q, Q, T>(
-                                s,
-                                sums,
-                                run,
-                                &x,
-                                factors::<S, Q>(s, group, within).as_ref(),
-                            );
-                        }
+                            &own
+                        };
+                        add_run::<S, Q, Q, 1, T>(s, from_mut(sums), [run], &x, [factors]);
                     }
                 }
             }
             for (stream, sums) in sums.iter().enumerate() {
                 for (t, sum) in sums.iter().enumerate() {
-                    *out.at(t, first + stream * length) = s.to_array(*sum);
+                    let unit = s.splat(input.unit(tokens.start + t));
+                    *out.at(t, first + stream * length) = s.to_array(s.mul(*sum, unit));
                 }
             }
         }

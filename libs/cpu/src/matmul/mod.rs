@@ -4,10 +4,14 @@ mod float;
 mod input;
 mod interleaved;
 mod quant;
+mod quantise;
 mod read_ahead;
 #[cfg(target_arch = "x86_64")]
 mod tiled;
+#[cfg(target_arch = "aarch64")]
+mod token_pairs;
 mod unpacked;
+mod work;
 
 use std::marker::PhantomData;
 use std::ops::Range;
@@ -15,61 +19,17 @@ use std::ops::Range;
 use float::FloatTile;
 pub use input::Input;
 use interleaved::Interleaved;
-use jitllm_container::WeightType::{self, BF16, F16, F32, Q8_0};
+use jitllm_container::WeightType::{self, BF16, F16, F32};
 use jitllm_container::layout::panel_bytes;
 use jitllm_sys::pool::Pool;
 use quant::{QuantTile, with_quant};
 use read_ahead::ReadAhead;
 use unpacked::Unpacking;
+pub use work::Product;
+use work::Work;
 
 use crate::simd::{Kernel, OutputTile, SharedOutput, Simd, with_const};
-use crate::{Cpu, LANES, Rows};
-
-/// Activations that one sweep of the weights keeps in the second-level cache.
-const SWEEP_BYTES: usize = 384 << 10;
-
-/// Whole panels of weights, the tokens that they multiply, and the row and column from which the
-/// results go.
-#[derive(Clone)]
-pub struct Product<'a> {
-    pub ty: WeightType,
-    pub panels: &'a [u8],
-    pub tokens: Range<usize>,
-    pub row: usize,
-    pub column: usize,
-}
-
-impl Product<'_> {
-    fn rows(&self) -> Range<usize> {
-        self.row..self.row + self.tokens.len()
-    }
-
-    fn panel_count(&self, cols: usize) -> usize {
-        self.panels.len() / panel_bytes(self.ty, cols)
-    }
-
-    /// Tokens are cut into sweeps of this many, each of which reads the weights once.
-    fn sweep_tokens(&self, cols: usize) -> usize {
-        let token_bytes = if self.ty.is_quantised() {
-            2 * cols
-        } else {
-            4 * cols
-        };
-        let sweeps = self
-            .tokens
-            .len()
-            .div_ceil((SWEEP_BYTES / token_bytes).max(48));
-        self.tokens
-            .len()
-            .div_ceil(sweeps.max(1))
-            .next_multiple_of(16)
-            .max(16)
-    }
-
-    fn units(&self, cols: usize) -> usize {
-        self.panel_count(cols) * self.tokens.len().div_ceil(self.sweep_tokens(cols))
-    }
-}
+use crate::{Cpu, Rows};
 
 impl Cpu {
     /// Computes all products in one parallel region. Each must follow the one before it: in later
@@ -78,49 +38,26 @@ impl Cpu {
     pub fn multiply(self, pool: &mut Pool, input: &Input, products: &[Product], out: &mut Rows) {
         let cols = input.cols();
         assert!(products.array_windows().all(|[a, b]| {
-            a.rows().end <= b.row
-                || a.rows() == b.rows() && a.column + LANES * a.panel_count(cols) <= b.column
+            a.rows().end <= b.row || a.rows() == b.rows() && a.columns(cols).end <= b.column
         }));
         let (values, stride) =
             out.flat_mut(products.last().map_or(0, |product| product.rows().end));
         let out = SharedOutput::new(values, stride);
-        // A unit is one panel of one sweep. Threads never share a sum.
-        pool.split(
-            products.iter().map(|product| product.units(cols)).sum(),
-            |units, _| {
-                let mut first_unit = 0;
-                for product in products {
-                    let count = product.panel_count(cols);
-                    let sweep = product.sweep_tokens(cols);
-                    for start in product.tokens.clone().step_by(sweep) {
-                        let panels = units.start.saturating_sub(first_unit)
-                            ..(units.end - first_unit).min(count);
-                        if !panels.is_empty() {
-                            let tokens = start..product.tokens.end.min(start + sweep);
-                            let columns = product.column + LANES * panels.start
-                                ..product.column + LANES * panels.end;
-                            let row = product.row + start - product.tokens.start;
-                            // SAFETY: products do not overlap, as asserted, and the pool gives a
-                            // unit to one thread.
-                            let out = unsafe { out.tile(row..row + tokens.len(), columns) };
-                            let bytes = panel_bytes(product.ty, cols);
-                            let panels = &product.panels[panels.start * bytes..panels.end * bytes];
-                            self.sweep(Sweep {
-                                ty: product.ty,
-                                panels,
-                                input,
-                                tokens,
-                                out,
-                            });
-                        }
-                        first_unit += count;
-                        if first_unit >= units.end {
-                            return;
-                        }
-                    }
-                }
-            },
-        );
+        let work = Work::new(products, cols, pool.stripe_order());
+        pool.split(work.units(), |units, _| {
+            for part in work.parts(units) {
+                // SAFETY: products do not overlap, as asserted, and the pool gives a unit to one
+                // thread.
+                let out = unsafe { out.tile(part.rows(), part.columns(cols)) };
+                self.sweep(Sweep {
+                    ty: part.ty,
+                    panels: part.panels,
+                    input,
+                    tokens: part.tokens,
+                    out,
+                });
+            }
+        });
     }
 
     fn sweep(self, sweep: Sweep) {
@@ -130,6 +67,13 @@ impl Cpu {
             && sweep.tokens.len() >= tiled::MIN_TOKENS
         {
             return tiled::sweep(amx, sweep);
+        }
+        #[cfg(target_arch = "aarch64")]
+        if let Some(i8mm) = self.i8mm()
+            && sweep.ty.is_quantised()
+            && sweep.tokens.len() >= token_pairs::MIN_TOKENS
+        {
+            return token_pairs::sweep(i8mm, sweep);
         }
         self.run(sweep);
     }
@@ -167,10 +111,7 @@ impl Kernel for Sweep<'_> {
                 with_quant!(Q = self.ty, s.enter(Interleaved::<Q, T>(self, PhantomData)))
             );
         }
-        if self.ty.is_quantised()
-            && self.ty != Q8_0
-            && unpacked::is_worthwhile::<S>(self.tokens.len())
-        {
+        if self.ty.is_quantised() && unpacked::is_worthwhile::<S>(self.ty, self.tokens.len()) {
             return with_quant!(Q = self.ty, s.enter(Unpacking::<Q>(self, PhantomData)));
         }
         let cols = self.input.cols();

@@ -1,5 +1,6 @@
 //! One panel of quantised weights times a few tokens.
 
+use std::array::from_mut;
 use std::marker::PhantomData;
 
 use jitllm_container::WeightType::{self, *};
@@ -7,7 +8,7 @@ use jitllm_container::layout::{GroupShape, LINE_BYTES};
 use jitllm_container::{IQ4_LEVELS, MXFP4_LEVELS};
 
 use super::Tile;
-use super::input::Run;
+use super::quantise::{Run, wants_powers_of_two};
 use crate::LANES;
 use crate::simd::{Aligned, Column, Kernel, MAGIC, Simd};
 
@@ -32,7 +33,7 @@ const fn with_offset(levels: [i8; 16], offset: u8) -> [u8; 16] {
 /// A weight type known at compile time.
 pub(super) trait Quant {
     /// A run's scales, and then as many minimums if it has those. A second minimum is given less
-    /// the first.
+    /// the first, and divided by 32.
     type Factors: Copy + AsRef<[Factor]> + AsMut<[Factor]>;
     const NO_FACTORS: Self::Factors;
 
@@ -40,6 +41,15 @@ pub(super) trait Quant {
     const SHAPE: GroupShape = GroupShape::of(Self::TYPE);
     const SCALES: usize = Self::TYPE.scales_per_run();
     const HAS_MINIMUM: bool = Self::TYPE.has_minimum();
+    const POWERS_OF_TWO: bool = wants_powers_of_two(Self::TYPE);
+    /// What [`codes`] adds to each weight's level, to make it unsigned.
+    const OFFSET: u8 = match Self::TYPE {
+        Q4_0 => 8,
+        Q5_0 | MXFP4 => 16,
+        Q3_K | Q6_K => 32,
+        Q8_0 | IQ4_NL | IQ4_XS => 128,
+        _ => 0,
+    };
     /// How many quads' products can be summed in i16. Whole bytes rely on [`Run::quads`]' bound for
     /// pairs.
     const QUADS_PER_CARRY: usize = match Self::TYPE {
@@ -194,7 +204,7 @@ pub(super) fn factors<S: Simd, Q: Quant>(s: S, head: &[u8], run: usize) -> Q::Fa
                 s.mul(d, s.to_float(bits(s, words, at, 0, 15))),
                 s.mul(d, s.to_float(bits(s, words, at + 8, 0, 15))),
                 s.mul(dmin, early),
-                s.mul(dmin, s.sub(late, early)),
+                s.mul(s.mul(dmin, s.splat(1.0 / 32.0)), s.sub(late, early)),
             ]
         }
         IQ4_XS => {
@@ -247,7 +257,7 @@ impl<Q: Quant, const T: usize> Kernel for QuantTile<'_, '_, Q, T> {
 
     #[inline(always)]
     fn run<S: Simd>(self, s: S) {
-        if T > S::QUANT_TOKENS {
+        if const { T > S::QUANT_TOKENS } {
             unreachable!();
         }
         let Tile {
@@ -266,94 +276,148 @@ impl<Q: Quant, const T: usize> Kernel for QuantTile<'_, '_, Q, T> {
             for (within, run) in Q::runs(group).enumerate() {
                 ahead.advance(Q::RUN_SHARE);
                 let x = Column::new(&rows[index * Q::SHAPE.runs + within..], stride);
-                if Q::SHAPE.runs > 2 {
-                    add_run::<S, Q, Q, T>(s, &mut sums, run, &x, scales[within].as_ref());
+                let own = factors::<S, Q>(s, group, within % 2);
+                let factors = if Q::SHAPE.runs > 2 {
+                    &scales[within]
                 } else {
-                    add_run::<S, Q, Q, T>(
-                        s,
-                        &mut sums,
-                        run,
-                        &x,
-                        factors::<S, Q>(s, group, within).as_ref(),
-                    );
-                }
+                    &own
+                };
+                add_run::<S, Q, Q, 1, T>(s, from_mut(&mut sums), [run], &x, [factors]);
             }
         }
         for (t, sum) in sums.into_iter().enumerate() {
-            *out.at(out_row + t, out_vector) = s.to_array(sum);
+            let unit = s.splat(input.unit(first_token + t));
+            *out.at(out_row + t, out_vector) = s.to_array(s.mul(sum, unit));
         }
     }
 }
 
-/// Adds one run of `Q`, whose codes are packed as those of `Packing`, to each token's sums.
+/// Adds one run of each of `P` panels to each token's sums. The codes are `Q`'s, packed as those of
+/// `Packing`.
 #[inline(always)]
-pub(super) fn add_run<S: Simd, Q: Quant, Packing: Quant, const T: usize>(
+pub(super) fn add_run<S: Simd, Q: Quant, Packing: Quant, const P: usize, const T: usize>(
     s: S,
-    sums: &mut [S::F; T],
-    run: &[u8],
+    sums: &mut [[S::F; T]; P],
+    runs: [&[u8]; P],
     x: &Column<Run, T>,
-    factors: &[Factor],
+    factors: [&Q::Factors; P],
 ) {
-    if Q::SCALES == 2 {
-        let low = dots::<S, Q, Packing, T, 4>(s, run, x, [0, 1, 2, 3]);
-        add_scaled::<S, Q, T>(s, sums, low, x, factors, 0);
-        let high = dots::<S, Q, Packing, T, 4>(s, run, x, [4, 5, 6, 7]);
-        add_scaled::<S, Q, T>(s, sums, high, x, factors, 1);
+    macro_rules! add_part {
+        ($part:literal, $quads:expr) => {
+            let dots = dots::<S, Q, Packing, P, T, _>(s, runs, &x.afresh(), $quads);
+            let x = &x.afresh();
+            for panel in 0..P {
+                let factors = factors[panel].as_ref();
+                add_scaled::<S, Q, T>(s, &mut sums[panel], dots[panel], x, factors, $part);
+            }
+        };
+    }
+    if const { Q::SCALES == 2 } {
+        add_part!(0, [0, 1, 2, 3]);
+        add_part!(1, [4, 5, 6, 7]);
     } else {
         // Both nibbles of a line are used while it is at hand.
-        let dots = dots::<S, Q, Packing, T, 8>(s, run, x, [0, 4, 1, 5, 2, 6, 3, 7]);
-        add_scaled::<S, Q, T>(s, sums, dots, x, factors, 0);
+        add_part!(0, [0, 4, 1, 5, 2, 6, 3, 7]);
     }
 }
 
-/// The bits of [`MAGIC`], less what the codes' offset adds to a sum of products.
+/// The float whose bits a sum of products with signed codes starts from.
 #[inline(always)]
-fn start<Q: Quant>(x: &Run, half: usize) -> i32 {
-    match Q::TYPE {
-        Q4_0 => x.start_8,
-        Q5_0 | MXFP4 => x.start_16,
-        Q8_0 | IQ4_NL | IQ4_XS => x.start_128,
-        Q3_K | Q6_K => x.half_start_32[half],
-        _ => MAGIC.to_bits() as i32,
+pub(super) fn magic<Q: Quant>(x: &Run) -> f32 {
+    if Q::POWERS_OF_TWO {
+        x.scaled_magic
+    } else {
+        MAGIC
     }
 }
 
-/// For each token, the exact sum of products over the given quads.
+/// The bits of [`magic`], less what the codes' offset adds to a sum of products.
 #[inline(always)]
-fn dots<S: Simd, Q: Quant, Packing: Quant, const T: usize, const N: usize>(
+fn start<S: Simd, Q: Quant>(x: &Run, half: usize) -> i32 {
+    match Q::OFFSET {
+        8 => x.start_8,
+        16 => x.start_16,
+        32 => x.half_start_32[half],
+        128 if !S::SIGNED_CODES => x.start_128,
+        _ => magic::<Q>(x).to_bits() as i32,
+    }
+}
+
+/// For each panel and token, the bits of [`magic`] plus the exact sum of products over the given
+/// quads.
+#[inline(always)]
+fn dots<S: Simd, Q: Quant, Packing: Quant, const P: usize, const T: usize, const N: usize>(
     s: S,
-    run: &[u8],
+    runs: [&[u8]; P],
     x: &Column<Run, T>,
     quads: [usize; N],
-) -> [S::Dot; T] {
-    let mut dots = [s.dot_begin(0); T];
-    for (t, dot) in dots.iter_mut().enumerate() {
-        *dot = s.dot_begin(start::<Q>(x.get(t), quads[0] / 4));
+) -> [[S::I; T]; P] {
+    let mut starts = [s.dot_begin(0); T];
+    for (t, dot) in starts.iter_mut().enumerate() {
+        *dot = s.dot_begin(start::<S, Q>(x.get(t), quads[0] / 4));
     }
+    let mut dots = [starts; P];
     // Spelt out, because the shifts must be constants and the compiler would keep a loop this
     // large.
     macro_rules! each_quad {
         ($($i:literal)*) => {$(
             if let Some(&quad) = quads.get($i) {
-                let codes = codes::<S, Packing>(s, run, quad);
-                for (t, dot) in dots.iter_mut().enumerate() {
-                    *dot = s.dot(*dot, codes, x.get(t).quads[quad]);
-                    if Q::QUADS_PER_CARRY < 8 && usize::is_multiple_of($i + 1, Q::QUADS_PER_CARRY) {
-                        *dot = s.dot_carry(*dot);
-                    }
-                }
+                let carries =
+                    Q::QUADS_PER_CARRY < 8 && usize::is_multiple_of($i + 1, Q::QUADS_PER_CARRY);
+                add_quad::<S, Q, Packing, P, T>(s, &mut dots, runs, x, quad, carries);
             }
         )*};
     }
     each_quad!(0 1 2 3 4 5 6 7);
-    dots
+    let mut ends = [[s.splat_int(0); T]; P];
+    for (ends, dots) in ends.iter_mut().zip(dots) {
+        for t in 0..T {
+            ends[t] = s.dot_end(dots[t], start::<S, Q>(x.get(t), quads[0] / 4));
+        }
+    }
+    ends
+}
+
+/// Each token's four activations are broadcast once for all panels.
+#[inline(always)]
+fn add_quad<S: Simd, Q: Quant, Packing: Quant, const P: usize, const T: usize>(
+    s: S,
+    dots: &mut [[S::Dot; T]; P],
+    runs: [&[u8]; P],
+    x: &Column<Run, T>,
+    quad: usize,
+    carries: bool,
+) {
+    let mut lines = [s.splat_int(0); P];
+    for (line, run) in lines.iter_mut().zip(runs) {
+        *line = codes::<S, Packing>(s, run, quad);
+        if S::SIGNED_CODES && Q::OFFSET == 128 {
+            *line = signed::<S, Q>(s, *line);
+        }
+    }
+    for t in 0..T {
+        for (dots, line) in dots.iter_mut().zip(lines) {
+            dots[t] = s.dot(dots[t], line, x.get(t).quads[quad]);
+            if carries {
+                dots[t] = s.dot_carry(dots[t]);
+            }
+        }
+    }
+}
+
+/// The codes without their offset, as signed bytes.
+#[inline(always)]
+pub(super) fn signed<S: Simd, Q: Quant>(s: S, codes: S::I) -> S::I {
+    // Raising the offset to 128 carries into no other byte, and flipping the top bit removes it.
+    let raise = s.splat_int(i32::from_le_bytes([128 - Q::OFFSET; 4]));
+    s.xor(s.add_int(codes, raise), s.splat_int(0x8080_8080u32 as i32))
 }
 
 #[inline(always)]
-fn add_scaled<S: Simd, Q: Quant, const T: usize>(
+pub(super) fn add_scaled<S: Simd, Q: Quant, const T: usize>(
     s: S,
     sums: &mut [S::F; T],
-    dots: [S::Dot; T],
+    dots: [S::I; T],
     x: &Column<Run, T>,
     factors: &[Factor],
     half: usize,
@@ -364,23 +428,23 @@ fn add_scaled<S: Simd, Q: Quant, const T: usize>(
     let cancel = s.mul(scale, s.splat(-MAGIC));
     for (t, sum) in sums.iter_mut().enumerate() {
         let x = x.get(t);
-        let dot = dots[t];
-        let scaled = s.fma(
-            s.of_bits(s.dot_end(dot, start::<Q>(x, half))),
-            scale,
-            cancel,
-        );
-        *sum = s.fma(scaled, s.splat(x.scale), *sum);
+        let dot = s.of_bits(dots[t]);
+        *sum = if Q::POWERS_OF_TWO {
+            // Many CPUs subtract on other ports than those that multiply.
+            s.fma(s.sub(dot, s.splat(x.scaled_magic)), scale, *sum)
+        } else {
+            s.fma(s.fma(dot, scale, cancel), s.splat(x.scale), *sum)
+        };
         if Q::HAS_MINIMUM {
-            *sum = s.fma(
-                minimum,
-                s.splat(if half == 0 {
-                    x.negated_sum
-                } else {
-                    x.negated_late_sum
-                }),
-                *sum,
-            );
+            let negated_sum = match half {
+                0 => s.splat(x.negated_sum),
+                // That of the second half, times 32.
+                _ => s.sub(
+                    s.of_bits(s.splat_int(x.half_start_32[1])),
+                    s.splat(x.scaled_magic),
+                ),
+            };
+            *sum = s.fma(minimum, negated_sum, *sum);
         }
     }
 }

@@ -39,6 +39,20 @@ impl ReadAhead {
         }
     }
 
+    /// For one of many passes, whose step is seldom more than a line.
+    #[inline(always)]
+    pub fn advance_a_little(&mut self) {
+        let mut line = self.next;
+        self.next = line.wrapping_add(self.step_bytes);
+        loop {
+            prefetch(line);
+            line = line.wrapping_add(LINE_BYTES);
+            if line >= self.next {
+                break;
+            }
+        }
+    }
+
     /// `most_bytes` is a constant: the step of a single pass, whose prefetches need no loop.
     #[inline(always)]
     pub fn advance(&mut self, most_bytes: usize) {

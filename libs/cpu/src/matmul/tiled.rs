@@ -6,9 +6,9 @@ use std::marker::PhantomData;
 use jitllm_container::WeightType::{self, MXFP4, Q4_0, Q4_K, Q5_0, Q6_K, Q8_0};
 
 use super::Sweep;
-use super::input::Run;
 use super::quant::{Quant, with_quant};
-use super::unpacked::{Operands, Pass, sweep_unpacked};
+use super::quantise::Run;
+use super::unpacked::{CodeForm, Operands, Pass, sweep_unpacked};
 use crate::simd::{Aligned, Amx, Column, Kernel, Simd, Tiles, with_const};
 
 /// With fewer tokens, unpacking for the tiles costs more than they save.
@@ -45,7 +45,7 @@ impl<Q: Quant, const T: usize, const QUADS: usize> Kernel for Tiled<'_, Q, T, QU
             tiles: Tiles::configure(self.0),
             dots: Aligned([[[0; 64]; T]; 2]),
         };
-        sweep_unpacked::<S, Q, T, _>(s, self.1, pass);
+        sweep_unpacked::<S, Q, 1, T, T>(s, self.1, pass);
     }
 }
 
@@ -55,18 +55,20 @@ struct OnTiles<const T: usize, const QUADS: usize> {
     dots: Aligned<[[[u8; 64]; T]; 2]>,
 }
 
-impl<const T: usize, const QUADS: usize> Pass<T> for OnTiles<T, QUADS> {
+impl<const T: usize, const QUADS: usize> CodeForm for OnTiles<T, QUADS> {
     const SIGNED: bool = true;
+}
 
+impl<const T: usize, const QUADS: usize> Pass<1, T> for OnTiles<T, QUADS> {
     /// While one step's sums are scaled, the next one's are stored, and those after it are
     /// multiplied.
     #[inline(always)]
     fn add<S: Simd, Q: Quant>(
         &mut self,
         s: S,
-        mut sums: [S::F; T],
-        operands: Operands<Q>,
-    ) -> [S::F; T] {
+        [sums]: &mut [[S::F; T]; 1],
+        operands: Operands<Q, 1>,
+    ) {
         let steps = operands.weights.len() * 8 / QUADS;
         self.multiply::<0>(&operands, 0);
         self.multiply::<1>(&operands, 1);
@@ -78,7 +80,7 @@ impl<const T: usize, const QUADS: usize> Pass<T> for OnTiles<T, QUADS> {
                 self.multiply::<0>(&operands, step + 2);
             }
             self.tiles.store::<1>(&mut self.dots.0[1]);
-            self.add_scaled::<S, Q, 0>(s, &mut sums, &operands, step);
+            self.add_scaled::<S, Q, 0>(s, sums, &operands, step);
             if QUADS == 8 {
                 operands.ahead.advance(Q::RUN_SHARE);
             }
@@ -86,9 +88,8 @@ impl<const T: usize, const QUADS: usize> Pass<T> for OnTiles<T, QUADS> {
                 self.multiply::<1>(&operands, step + 3);
                 self.tiles.store::<0>(&mut self.dots.0[0]);
             }
-            self.add_scaled::<S, Q, 1>(s, &mut sums, &operands, step + 1);
+            self.add_scaled::<S, Q, 1>(s, sums, &operands, step + 1);
         }
-        sums
     }
 }
 
@@ -105,7 +106,7 @@ impl<const T: usize, const QUADS: usize> OnTiles<T, QUADS> {
         &mut self,
         Operands {
             x, stride, weights, ..
-        }: &Operands<impl Quant>,
+        }: &Operands<impl Quant, 1>,
         step: usize,
     ) {
         let (run, part) = Self::locate::<SLOT>(step);
@@ -113,7 +114,7 @@ impl<const T: usize, const QUADS: usize> OnTiles<T, QUADS> {
         self.tiles.multiply::<SLOT>(
             activations,
             stride * size_of::<Run>(),
-            &weights[run].quads.as_chunks().0[part],
+            &weights[run][0].quads.as_chunks().0[part],
         );
     }
 
@@ -122,17 +123,22 @@ impl<const T: usize, const QUADS: usize> OnTiles<T, QUADS> {
         &self,
         s: S,
         sums: &mut [S::F; T],
-        operands: &Operands<Q>,
+        operands: &Operands<Q, 1>,
         step: usize,
     ) {
         let (run, part) = Self::locate::<SLOT>(step);
-        let factors = operands.weights[run].factors.as_ref();
+        let factors = operands.weights[run][0].factors.as_ref();
         let scale = s.load(&factors[part].0);
         let minimum = s.load(&factors[factors.len() - 1].0);
         let x = Column::<Run, T>::new(&operands.x[run..], operands.stride);
         for (t, sum) in sums.iter_mut().enumerate() {
-            let scaled = s.mul(s.to_float(s.load_line(&self.dots.0[SLOT][t])), scale);
-            *sum = s.fma(scaled, s.splat(x.get(t).scale), *sum);
+            let dot = s.to_float(s.load_line(&self.dots.0[SLOT][t]));
+            let token_scale = s.splat(x.get(t).scale);
+            *sum = if Q::POWERS_OF_TWO {
+                s.fma(s.mul(dot, token_scale), scale, *sum)
+            } else {
+                s.fma(s.mul(dot, scale), token_scale, *sum)
+            };
             if matches!(Q::TYPE, Q4_K) {
                 *sum = s.fma(minimum, s.splat(x.get(t).negated_sum), *sum);
             }

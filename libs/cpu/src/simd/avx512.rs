@@ -26,6 +26,7 @@ impl Simd for Avx512 {
 
     const ACCUMULATORS: usize = 24;
     const QUANT_TOKENS: usize = 8;
+    const PAIRS_PANELS: bool = true;
 
     #[inline(always)]
     fn enter<K: Kernel>(self, kernel: K) -> K::Output {

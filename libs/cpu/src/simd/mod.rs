@@ -8,14 +8,21 @@ mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
 mod column;
+#[cfg(target_arch = "aarch64")]
+mod i8mm;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod output;
 mod portable;
 
 pub use column::Column;
+pub use jitllm_sys::mapping::prefetch;
 pub use output::{OutputTile, SharedOutput};
 pub use portable::Portable;
 #[cfg(target_arch = "x86_64")]
 pub use {amx::Amx, amx::Tiles, avx2::Avx2, avx512::Avx512};
+#[cfg(target_arch = "aarch64")]
+pub use {i8mm::I8mm, neon::Neon};
 
 use crate::LANES;
 
@@ -50,6 +57,10 @@ pub trait Simd: Copy {
     const QUANT_TOKENS: usize;
     /// Up to this many tokens, a quantised product reads several panels at once.
     const INTERLEAVED_TOKENS: usize = 0;
+    /// Whether a prompt's tile has room for two panels, which then share each broadcast.
+    const PAIRS_PANELS: bool = false;
+    /// Whether [`Simd::dot`] reads its unsigned bytes as signed ones, and so wants them below 128.
+    const SIGNED_CODES: bool = false;
 
     /// Runs a kernel in a function of its own, compiled for this instruction set.
     fn enter<K: Kernel>(self, kernel: K) -> K::Output;
@@ -148,21 +159,24 @@ pub trait Simd: Copy {
     }
 }
 
-/// Asks for a cache line ahead of its use. The address need not be valid.
+/// Of sixteen signed bytes. Left to itself, the compiler may take them out of x86's register one by
+/// one.
 #[inline(always)]
-pub fn prefetch(address: *const u8) {
+pub fn sum_bytes(bytes: [u8; LANES]) -> i32 {
     #[cfg(target_arch = "x86_64")]
-    // SAFETY: SSE is part of x86-64, and a prefetch never faults.
+    // SAFETY: SSE2 is part of x86-64, and the load reads exactly the array.
     unsafe {
-        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
-        _mm_prefetch::<_MM_HINT_T1>(address.cast());
+        use std::arch::x86_64::*;
+        let unsigned = _mm_xor_si128(_mm_loadu_si128(bytes.as_ptr().cast()), _mm_set1_epi8(-128));
+        let halves = _mm_sad_epu8(unsigned, _mm_setzero_si128());
+        _mm_cvtsi128_si32(_mm_add_epi32(halves, _mm_srli_si128::<8>(halves))) - 128 * LANES as i32
     }
     #[cfg(not(target_arch = "x86_64"))]
-    let _ = address;
+    bytes.iter().map(|byte| i32::from(*byte as i8)).sum()
 }
 
 /// Defines [`Simd`] methods whose bodies are intrinsics.
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! intrinsics {
     ($(fn $name:ident($($arg:ident: $ty:ty),*) -> $out:ty = $body:expr;)*) => {$(
         #[inline(always)]
@@ -173,7 +187,7 @@ macro_rules! intrinsics {
         }
     )*};
 }
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 use intrinsics;
 
 /// Evaluates `$body` with `$name` as a constant equal to `$value`, which must be one of those
