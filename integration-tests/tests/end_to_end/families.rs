@@ -22,7 +22,7 @@ fn largest_difference(found: &[Value], expected: &Value) -> f64 {
         .fold(0.0, f64::max)
 }
 
-fn scores(server: &Server, model: &str, tokens: &[Value]) -> Vec<Value> {
+pub fn scores(server: &Server, model: &str, tokens: &[Value]) -> Vec<Value> {
     let reply = server.generate(
         &json!({"model": model, "prompt": tokens, "max_tokens": 0, "echo": true, "logprobs": 0}),
     );

@@ -2,6 +2,7 @@
 
 mod access;
 mod admission;
+mod arm;
 mod cancellation;
 mod chat_text;
 mod clients;
@@ -21,6 +22,7 @@ mod gpu_checks;
 mod gpu_experts;
 mod gpu_placement;
 mod harness;
+mod kv_type;
 mod limits;
 mod loadtest;
 mod local_verbs;
@@ -28,6 +30,7 @@ mod logits;
 mod many_models;
 mod metrics;
 mod models;
+mod numa;
 mod paging;
 mod prefix_cache;
 mod processes;
