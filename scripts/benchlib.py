@@ -21,17 +21,22 @@ ROOT = Path(__file__).resolve().parent.parent
 OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
-def run(*command: object) -> str:
+def run(*command: object, with_stderr: bool = False, folder: str | None = None) -> str:
     try:
         done = subprocess.run(
-            [str(word) for word in command], check=False, capture_output=True, text=True, errors="replace"
+            [str(word) for word in command],
+            check=False,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            cwd=folder,
         )
     except OSError as error:
         sys.exit(f"cannot run {command[0]}: {error.strerror}; check the path")
     if done.returncode != 0:
         last = (done.stderr.strip().splitlines() or ["no message"])[-1]
         sys.exit(f"{Path(str(command[0])).name} ended with status {done.returncode}: {last}")
-    return done.stdout
+    return done.stdout + done.stderr if with_stderr else done.stdout
 
 
 def note(text: str) -> None:
