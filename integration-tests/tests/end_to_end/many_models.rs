@@ -126,9 +126,11 @@ fn rebalancing_follows_recent_demand() {
     let demand = |index: usize| {
         number(&server.get("/jitllm/v1/place").ok()["models"][index]["recent_demand_seconds"])
     };
-    let running = server.send_until("a", &to("a", &with(&endless(), json!({"n": 8}))), "decode");
-    wait_for(|| demand(0), |seconds| *seconds > 5.0);
-    drop(running);
+    // One request would end with the KV pool, which on a fast CPU is too soon.
+    wait_for(
+        || server.generate(&to("a", &with(&greedy("The", 20), json!({"n": 8})))),
+        |_| demand(0) > 5.0,
+    );
     wait_for(
         || server.generate(&to("b", &greedy("The", 1))),
         |_| server.stats_of("b")["fits"] == true,

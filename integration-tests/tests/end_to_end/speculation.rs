@@ -153,7 +153,12 @@ fn run_and_bench_take_the_flags() {
 
 #[test]
 fn diagnose_names_drafts_that_are_no_longer_accepted() {
-    let server = Sandbox::with(&deep()).serve("-state state -speculate ngram -draft-tokens 8");
+    // On a fast CPU, a smaller model's gaps would rise by less than `diagnose` heeds.
+    let model = TinyModel {
+        layers: 48,
+        ..deep()
+    };
+    let server = Sandbox::with(&model).serve("-state state -speculate ngram -draft-tokens 8");
     let looping = with(
         &varied(0),
         json!({"temperature": 0, "logit_bias": {"300": 100}}),
