@@ -7,6 +7,7 @@ pub mod doorbell;
 pub mod host;
 pub mod mapping;
 pub mod numa;
+mod pace;
 pub mod panics;
 pub mod pool;
 pub mod process;
