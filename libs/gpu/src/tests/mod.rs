@@ -11,6 +11,7 @@ mod sampling;
 use std::process::Command;
 
 use jitllm_container::WeightType;
+use jitllm_devices::Kind;
 use jitllm_model::ModelSpec;
 use jitllm_planner::Stage;
 
@@ -45,13 +46,14 @@ fn open(variants: Variants) -> Device {
 }
 
 /// Runs the current test again on the newer driver, once for each of these subgroup sizes. True
-/// only in those runs.
+/// only in those runs, or at once on a real card that has cooperative matrices.
 fn on_new_driver(subgroup_sizes: &[u32]) -> bool {
+    let first = open(Variants::PLAIN);
+    if first.adapter.kind != Kind::Software && first.features.allow(Coop) {
+        return true;
+    }
     if let Ok(size) = std::env::var(IS_CHILD) {
-        assert_eq!(
-            open(Variants::PLAIN).features.most_subgroup.to_string(),
-            size
-        );
+        assert_eq!(first.features.most_subgroup.to_string(), size);
         return true;
     }
     let Some(driver) = std::env::var_os(NEW_DRIVER) else {
