@@ -67,3 +67,25 @@ tests:
         exp_alerts:
           - exp_labels: {model: m, severity: warning}
             exp_annotations: {summary: "Workers keep ending, and streams pause each time. See the server's log."}
+  - interval: 1m
+    input_series:
+      - series: >-
+          jitllm_incident_info{instance="box:4242",model="m",cause="queueing",key="batch",
+          verdict="ttft rose for all clients of model m. Cause: queueing in key batch."}
+        values: _x10 1x10 stale
+    alert_rule_test:
+      - {alertname: JitllmIncident, eval_time: 11m, exp_alerts: []}
+      - alertname: JitllmIncident
+        eval_time: 13m
+        exp_alerts:
+          - exp_labels:
+              instance: box:4242
+              model: m
+              cause: queueing
+              key: batch
+              verdict: "ttft rose for all clients of model m. Cause: queueing in key batch."
+              severity: warning
+            exp_annotations:
+              summary: "ttft rose for all clients of model m. Cause: queueing in key batch."
+              page: http://box:4242/ui
+      - {alertname: JitllmIncident, eval_time: 23m, exp_alerts: []}

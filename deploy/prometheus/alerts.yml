@@ -59,3 +59,11 @@ groups:
         for: 0m
         labels: {severity: warning}
         annotations: {summary: "Workers keep ending, and streams pause each time. See the server's log."}
+      # The server's own diagnosis. It needs no history in Prometheus.
+      - alert: JitllmIncident
+        expr: jitllm_incident_info == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.verdict }}"
+          page: "http://{{ $labels.instance }}/ui"

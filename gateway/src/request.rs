@@ -1,7 +1,7 @@
 //! Every route translates its body into the one [`Request`] defined here.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 use jitllm_proto::worker::LogitsSettings;
@@ -17,6 +17,8 @@ pub struct Arrival {
     pub id: String,
     pub at: Instant,
     pub time: Timestamp,
+    /// How long its body took to come, once it has.
+    pub(crate) upload: Duration,
     pub(crate) trace: Trace,
     pub(crate) key: Option<Arc<Key>>,
     pub(crate) is_proxied: bool,
@@ -29,9 +31,20 @@ impl Arrival {
             id,
             at: Instant::now(),
             time: Timestamp::now(),
+            upload: Duration::ZERO,
             trace: Trace::default(),
             key: None,
             is_proxied: false,
+        }
+    }
+
+    /// A body that comes with its headers has no stage of its own.
+    pub(crate) fn note_upload(&mut self) {
+        let micros = self.at.elapsed().as_micros() as u64;
+        if micros >= 1000 {
+            self.upload = Duration::from_micros(micros);
+            self.trace
+                .note(|record, _| record.timings.upload_ms = micros as f64 / 1e3);
         }
     }
 

@@ -12,6 +12,7 @@ use tokio::time::sleep;
 use crate::error::ApiError;
 use crate::http;
 use crate::http::state::AppState;
+use crate::observe::incident;
 use crate::registry::Registry;
 use crate::registry::operator::Operator;
 use crate::registry::overrides::OverridesFile;
@@ -72,8 +73,10 @@ impl Server {
             max_connections,
             closing,
         ));
+        let watching = tokio::spawn(incident::watch(registry.observer.clone()));
 
         signal().await;
+        watching.abort();
         self.app.start_draining();
         let in_flight = async || {
             let snapshots = registry.snapshots().await;

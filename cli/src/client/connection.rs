@@ -14,7 +14,7 @@ use crate::args::DEFAULT_ADDRESS;
 
 const CALL_DEADLINE: Duration = Duration::from_secs(30);
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 pub struct Connection {
     /// The server: HOST:PORT or a URL
     #[arg(long, env = "JITLLM_ADDR", default_value = DEFAULT_ADDRESS, value_parser = base_url)]
@@ -37,7 +37,7 @@ pub struct Connection {
 }
 
 /// Also takes what an OpenAI client is given, which ends in `/v1`.
-fn base_url(text: &str) -> Result<Url, String> {
+pub fn base_url(text: &str) -> Result<Url, String> {
     let text = match text {
         "" => DEFAULT_ADDRESS,
         text => text.trim_end_matches('/').trim_end_matches("/v1"),
@@ -67,6 +67,23 @@ fn secret(given: Option<&str>, file: Option<&OsString>) -> anyhow::Result<Option
 }
 
 impl Connection {
+    /// To another server, which gets none of this one's keys.
+    pub fn to(addr: Url, api_key: Option<String>) -> Self {
+        Self {
+            addr,
+            api_key,
+            admin_key: None,
+            api_key_file: None,
+            admin_key_file: None,
+            json: false,
+        }
+    }
+
+    /// Without any password that the URL has.
+    pub fn address(&self) -> String {
+        self.addr.origin().ascii_serialization()
+    }
+
     pub fn client(&self) -> anyhow::Result<reqwest::Client> {
         jitllm_convert::install_tls_provider();
         let mut builder = reqwest::Client::builder().connect_timeout(CALL_DEADLINE);

@@ -3,28 +3,42 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{anyhow, bail};
+use anyhow::bail;
 use clap::Args;
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
-use jitllm_api::History;
-use jitllm_journal::{Diagnosis, DiagnosisQuery, REQUESTS, Record, Role};
+use jitllm_journal::{Diagnosis, DiagnosisQuery, Scope};
 use jitllm_sys::units::parse_duration;
-use serde_json::Value;
 
 use super::connection::Connection;
+use super::evidence;
+use super::stored_log::{earlier, last_arrival, unreadable};
 use crate::output;
+
+const HOUR: Duration = Duration::from_secs(3600);
 
 #[derive(Args)]
 pub struct Diagnose {
     /// Only this model [default: the one that has fared worst]
     #[arg(long, value_name = "ID")]
     model: Option<String>,
-    /// How far to look back; with -state, from the log's last request
-    #[arg(long, value_name = "DURATION", default_value = "1h", value_parser = parse_duration)]
-    since: Duration,
-    /// Where the baseline ends: RFC 3339, 14:05, or 10m (ago) [default: the latest change, else the
-    /// clearest change point]
+    /// Only the requests of this API key
+    #[arg(long, value_name = "LABEL")]
+    key: Option<String>,
+    /// Only the requests to this route, such as /v1/messages
+    #[arg(long)]
+    route: Option<String>,
+    /// Only the requests that this revision served
+    #[arg(long, value_name = "LABEL")]
+    revision: Option<String>,
+    /// Exit with 1 while an incident lasts
+    #[arg(long)]
+    check: bool,
+    /// How far to look back; with -state, from the log's last request [default: 1h, and a day for
+    /// what began earlier]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    since: Option<Duration>,
+    /// Where the baseline ends: RFC 3339, 14:05, or 10m (ago) [default: where the rise began]
     #[arg(long, value_name = "TIME", value_parser = parse_time)]
     split: Option<Timestamp>,
     /// Read this state folder, and ask no server
@@ -32,12 +46,6 @@ pub struct Diagnose {
     state: Option<PathBuf>,
     #[command(flatten)]
     connection: Connection,
-}
-
-fn earlier(time: Timestamp, by: Duration) -> Timestamp {
-    time.checked_sub(by)
-        .unwrap_or(Timestamp::UNIX_EPOCH)
-        .max(Timestamp::UNIX_EPOCH)
 }
 
 fn parse_time(text: &str) -> Result<Timestamp, String> {
@@ -70,74 +78,44 @@ fn parse_time(text: &str) -> Result<Timestamp, String> {
 
 impl Diagnose {
     pub async fn run(self) -> anyhow::Result<()> {
-        // A split that is further back gets a baseline too.
-        let start = |end: Timestamp| {
-            let start = earlier(end, self.since);
-            self.split
-                .filter(|split| *split <= start)
-                .map_or(start, |split| earlier(split, self.since))
+        let filter = Scope {
+            key: self.key.clone(),
+            model: self.model.clone(),
+            revision: self.revision.clone(),
+            route: self.route.clone(),
         };
-        let diagnosis = if let Some(folder) = &self.state {
-            let unreadable = |error| anyhow!("cannot read the request log: {error}; check -state");
-            let is_wanted = |record: &Record| {
-                self.model
-                    .as_ref()
-                    .is_none_or(|model| *model == record.model)
+        let diagnosis: Diagnosis = if let Some(folder) = &self.state {
+            let now = last_arrival(folder, &filter)?;
+            let query = DiagnosisQuery {
+                filter,
+                since: self.start(now),
+                split: self.split,
+                now,
             };
-            let last = REQUESTS
-                .read(folder, 1, "", is_wanted)
-                .map_err(unreadable)?
-                .pop();
-            if !folder.join("requests.jsonl").exists() && last.is_none() {
-                bail!(
-                    "{} holds no requests.jsonl; name the server's -state folder",
-                    folder.display()
-                );
-            }
-            let since = start(last.unwrap_or_default().timings.received_at);
-            let history =
-                History::read(folder, since, self.model.as_deref()).map_err(unreadable)?;
-            jitllm_journal::diagnose(
-                history.requests,
-                &history.changes,
-                &DiagnosisQuery {
-                    model: None,
-                    split: self.split,
-                },
-            )
+            query.answer(folder).map_err(unreadable)?
         } else {
-            let query = [
-                ("model", self.model.clone()),
-                ("since", Some(start(Timestamp::now()).to_string())),
-                ("split", self.split.map(|split| split.to_string())),
-            ];
-            self.connection
-                .control_with_query(
-                    "diagnose",
-                    &query
-                        .into_iter()
-                        .filter_map(|(name, value)| Some((name, value?)))
-                        .collect::<Vec<_>>(),
-                )
-                .await?
+            let times = [("since", self.start(Timestamp::now())), ("split", self.split)];
+            let times = times.into_iter();
+            let query: Vec<_> = times
+                .filter_map(|(name, time)| Some((name, time?.to_string())))
+                .chain(filter.values().map(|(name, value)| (name, value.into())))
+                .collect();
+            let asking = self.connection.control_with_query("diagnose", &query);
+            asking.await?
         };
-        output::report(self.connection.json, &diagnosis, print)
+        output::report(self.connection.json, &diagnosis, print)?;
+        if self.check && diagnosis.ongoing {
+            bail!("there is an incident: {}", diagnosis.why());
+        }
+        Ok(())
     }
-}
 
-fn cell(value: &Value) -> String {
-    match value.as_f64() {
-        Some(number) => format!(
-            "{number:.*}",
-            if number >= 100.0 {
-                0
-            } else if number >= 10.0 {
-                1
-            } else {
-                2
-            }
-        ),
-        None => value.as_str().unwrap_or_default().into(),
+    /// A split that is further back gets a baseline too.
+    fn start(&self, end: Timestamp) -> Option<Timestamp> {
+        let length = self.since.or(self.split.map(|_| HOUR))?;
+        let start = earlier(end, length);
+        let early_split = self.split.filter(|split| *split <= start);
+        Some(early_split.map_or(start, |split| earlier(split, length)))
     }
 }
 
@@ -145,107 +123,52 @@ fn local_time(time: Timestamp) -> String {
     format!("{:.0}", TimeZone::system().to_datetime(time)).replace('T', " ")
 }
 
+fn print_verdict(diagnosis: &Diagnosis) {
+    let Diagnosis { symptom, rise, .. } = diagnosis;
+    output::line(format!("symptom  {symptom}   {rise}").trim_end());
+    if let Some(began) = diagnosis.split.filter(|_| diagnosis.is_incident()) {
+        let how = diagnosis.how_it_began();
+        output::line(format_args!("since    {}, {how}", local_time(began)));
+        output::line(format_args!("for      {}", diagnosis.for_whom()));
+    }
+    output::line(format_args!("cause    {}", diagnosis.why()));
+    output::line(format_args!("next     {}", diagnosis.next));
+}
+
 fn print(diagnosis: &Diagnosis) {
-    let Diagnosis {
-        symptom,
-        cause,
-        model,
-        ..
-    } = diagnosis;
+    print_verdict(diagnosis);
     let [before, after] = diagnosis.requests;
     let split = diagnosis
         .split
         .map(|split| format!(" {}", local_time(split)))
         .unwrap_or_default();
+    let model = &diagnosis.model;
     output::line(format_args!(
-        "model {model}   {before} requests before{split}, {after} after\nsymptom  {symptom}\n\
-         cause    {cause}"
+        "\nmodel {model}   {before} requests before{split}, {after} after"
     ));
-    let titles = |names: [&str; 4]| names.map(String::from);
     if let Some(recovery) = &diagnosis.recovery {
         output::line(format_args!(
             "\nsince {}, which began at {}",
             recovery.cause,
             local_time(recovery.began_at)
         ));
-        let rows = recovery.signals.iter().map(|one| {
-            [
-                one.signal.clone(),
-                cell(&one.baseline),
-                cell(&one.incident),
-                cell(&one.now),
-                if one.recovered {
-                    "recovered"
-                } else {
-                    "NOT recovered"
-                }
-                .into(),
-            ]
-        });
-        output::table(
-            "  ",
-            [["signal", "baseline", "incident", "now", ""].map(String::from)]
-                .into_iter()
-                .chain(rows),
-        );
+        evidence::print_recovery(recovery);
     } else if !diagnosis.evidence.is_empty() {
-        let mut evidence: Vec<_> = diagnosis.evidence.iter().collect();
-        evidence.sort_by_key(|one| one.role);
-        let role = |role| match role {
-            Role::Cause => "CAUSE",
-            Role::Symptom => "symptom",
-            Role::RuledOut => "ruled out",
-        };
         output::line("");
-        let rows = evidence.iter().map(|one| {
-            [
-                one.signal.clone(),
-                cell(&one.before),
-                cell(&one.after),
-                role(one.role).into(),
-            ]
-        });
-        output::table(
-            "  ",
-            [titles(["signal", "before", "after", ""])]
-                .into_iter()
-                .chain(rows),
-        );
+        evidence::print_signals(&diagnosis.evidence, ["before", "after"]);
     }
     if !diagnosis.groups.is_empty() {
-        let pair = |[before, after]: [f64; 2]| {
-            format!("{} -> {}", cell(&before.into()), cell(&after.into()))
-        };
-        let rows = diagnosis.groups.iter().map(|group| {
-            let counts = [group.requests, group.errors]
-                .map(|[before, after]| format!("{before} -> {after}"));
-            [
-                format!("{} {}", group.by, group.value),
-                counts[0].clone(),
-                counts[1].clone(),
-                pair(group.ttft_p95_ms),
-                pair(group.itl_p95_ms),
-            ]
-        });
         output::line("");
-        output::table(
-            "  ",
-            [["by", "requests", "errors", "ttft ms, p95", "itl ms, p95"].map(String::from)]
-                .into_iter()
-                .chain(rows),
-        );
+        evidence::print_groups(&diagnosis.groups);
     }
     output::line(if diagnosis.changes.is_empty() {
         "\nchanged  nothing that the server records"
     } else {
         "\nchanged"
     });
+    let changes = diagnosis.changes.iter();
     output::table(
         "  ",
-        diagnosis
-            .changes
-            .iter()
-            .map(|change| [local_time(change.at), change.to_string()]),
+        changes.map(|change| [local_time(change.at), change.to_string()]),
     );
-    output::line(format_args!("next     {}", diagnosis.next));
 }

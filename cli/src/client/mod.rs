@@ -1,8 +1,10 @@
 //! `jitllm-cli` talks to a running server, with one module for each verb.
 
+mod compare;
 mod connection;
 mod devices;
 mod diagnose;
+mod evidence;
 mod health;
 mod loadtest;
 mod models;
@@ -10,6 +12,7 @@ mod place;
 mod reload;
 mod requests;
 mod stats;
+mod stored_log;
 
 use clap::Parser;
 
@@ -35,6 +38,8 @@ pub enum Client {
     Health(health::Health),
     /// Say why latency has changed
     Diagnose(diagnose::Diagnose),
+    /// Exit with 1 if a canary is worse than the stable model or revision
+    Compare(compare::Compare),
     /// Put load on any OpenAI-compatible server, and report its latency
     Loadtest(loadtest::Loadtest),
 }
@@ -51,6 +56,7 @@ impl Program for Client {
                 Self::Reload(verb) => verb.run().await,
                 Self::Health(verb) => verb.run().await,
                 Self::Diagnose(verb) => verb.run().await,
+                Self::Compare(verb) => verb.run().await,
                 Self::Loadtest(verb) => verb.run().await,
             }
         })

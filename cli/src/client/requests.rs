@@ -98,6 +98,7 @@ fn print_ended(record: &Record) {
             .join(", ")
     };
     let stages = [
+        ("upload", timings.upload_ms),
         ("load", timings.load_ms),
         ("tokenize", timings.tokenize_ms),
         ("queued", timings.queued_ms),

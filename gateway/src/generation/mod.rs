@@ -139,7 +139,7 @@ impl Generation {
         let loaded = wait_until_loaded(&mut handle).await?;
         let loaded_at = Instant::now();
         arrival.trace.note(|record, now| {
-            record.timings.load_ms = now;
+            record.timings.load_ms = now - record.timings.upload_ms;
             record.timings.revision = loaded.model.revision.clone();
         });
 
@@ -150,7 +150,7 @@ impl Generation {
         let choice_count = job.prompts.len() * job.choices as usize;
         let prompts: Vec<_> = job.prompts.iter().map(|one| one.tokens.clone()).collect();
         arrival.trace.note(|record, now| {
-            record.timings.tokenize_ms = now - record.timings.load_ms;
+            record.timings.tokenize_ms = now - record.timings.upload_ms - record.timings.load_ms;
             record.prompt_tokens = prompts.iter().map(Vec::len).sum();
         });
 

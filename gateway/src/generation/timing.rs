@@ -99,7 +99,8 @@ impl Generation {
         Timings {
             request_id: self.arrival.id.clone(),
             received_at: self.arrival.time,
-            load_ms: ms(loaded),
+            upload_ms: ms(self.arrival.upload),
+            load_ms: ms(loaded.saturating_sub(self.arrival.upload)),
             tokenize_ms: ms(tokenized - loaded),
             queued_ms: ms(started - tokenized),
             prefill_ms: ms(first - started),

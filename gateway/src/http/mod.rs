@@ -35,6 +35,7 @@ pub fn router(app: Arc<AppState>) -> Router {
         .route("/models/enable", post(models::enable))
         .route("/reload", post(models::reload))
         .route("/diagnose", get(history::diagnose))
+        .route("/compare", get(history::compare))
         .route("/history", get(history::history))
         .route("/stats", get(stats::stats))
         .route("/devices", get(stats::devices))

@@ -1,17 +1,21 @@
 //! Records what the server does: metrics, the request log and the change log.
 
+pub mod incident;
 pub mod metrics;
 pub mod model_metrics;
 pub mod trace;
 mod writer;
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::io;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use jiff::Timestamp;
 use jitllm_journal::{Change, Record};
+use incident::Incident;
 use metrics::Metrics;
+use tokio::sync::Semaphore;
 use writer::{LogEntry, Writer};
 
 /// A sink is told of each request that ends, with its `traceparent`. It must not block.
@@ -19,7 +23,8 @@ pub type Sink = Box<dyn Fn(&Record, Option<&str>) + Send + Sync>;
 
 pub struct Observer {
     pub(crate) metrics: Metrics,
-    pub(crate) folder: Option<PathBuf>,
+    pub(crate) incident: Incident,
+    folder: Option<PathBuf>,
     writer: Option<Writer>,
     sink: Option<Sink>,
     /// This has the last value of each setting by model and name, also from before a restart.
@@ -41,6 +46,7 @@ impl Observer {
         );
         Arc::new(Self {
             metrics: Metrics::new(),
+            incident: Incident::default(),
             writer: folder.clone().and_then(Writer::start),
             folder,
             sink,
@@ -90,6 +96,23 @@ impl Observer {
         if has_changed {
             self.write(LogEntry::Settings(last_settings.clone()));
         }
+    }
+
+    /// Calls `read` with the state folder, once that is up to date. Readers take turns, since each
+    /// holds a part of the log in memory.
+    pub(crate) async fn read_logs<T: Send + 'static>(
+        self: &Arc<Self>,
+        read: impl FnOnce(&Path) -> io::Result<T> + Send + 'static,
+    ) -> io::Result<T> {
+        static READERS: Semaphore = Semaphore::const_new(1);
+        let observer = self.clone();
+        let turn = READERS.acquire().await;
+        let reading = tokio::task::spawn_blocking(move || {
+            let _turn = turn;
+            observer.flush();
+            read(observer.folder.as_deref().unwrap_or("".as_ref()))
+        });
+        reading.await?
     }
 
     /// Waits a little for all that has ended so far to be on the disk. It blocks.

@@ -77,6 +77,7 @@ impl Drop for PendingRecord {
             // The stage that it was in gets the rest of its time.
             timings.total_ms = self.began.elapsed().as_micros() as f64 / 1e3;
             let rest = timings.total_ms
+                - timings.upload_ms
                 - timings.load_ms
                 - timings.tokenize_ms
                 - timings.queued_ms
@@ -96,6 +97,7 @@ impl Drop for PendingRecord {
         // A warning may quote the request.
         timings.warnings.clear();
         self.observer.metrics.count(&record);
+        self.observer.incident.note_request();
         if let Some(sink) = &self.observer.sink {
             sink(&record, self.parent.as_deref());
         }

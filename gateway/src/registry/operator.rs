@@ -127,6 +127,7 @@ impl Operator {
             .await
             .map_err(unchanged)?;
         *loader = configuration;
+        self.record_additions(&changes, "reload");
         self.save_or_warn(lapsed).await;
         drop(loader);
 
@@ -141,6 +142,19 @@ impl Operator {
             }
         }
         Ok(Reloaded { changes, warnings })
+    }
+
+    /// A model's other changes are recorded when it loads. A new one has no earlier settings.
+    fn record_additions(&self, changes: &[ModelChange], by: &str) {
+        for ModelChange { name, change } in changes {
+            let kind = match change.as_str() {
+                "added" => jitllm_journal::code::MODEL_ADDED,
+                "removed" => "model_removed",
+                _ => continue,
+            };
+            let observer = &self.registry.observer;
+            observer.record_change(kind, name, by, String::new(), change.clone());
+        }
     }
 
     /// Returns the id.
@@ -177,10 +191,12 @@ impl Operator {
             next.added.insert(id.clone(), entry);
         }
         let lapsed = drop_lapsed_overrides(&mut next);
-        self.registry
+        let (changes, _) = self
+            .registry
             .change_to(next, [id.clone()].into())
             .await
             .map_err(ApiError::into_invalid_setting)?;
+        self.record_additions(&changes, "load");
         self.save_or_warn(lapsed).await;
         drop(loader);
 

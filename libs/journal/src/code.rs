@@ -10,7 +10,9 @@ pub const QUEUE_TIMEOUT: &str = "queue_timeout";
 
 // Values of `PrefixCache::ended`.
 pub const CACHE_OFF: &str = "off";
+pub const EVICTED: &str = "evicted";
 pub const NO_CHECKPOINT: &str = "no_checkpoint";
 
-/// A value of `Change::kind`.
+// Values of `Change::kind`.
+pub const MODEL_ADDED: &str = "model_added";
 pub const TEMPLATE_CHANGE: &str = "template";

@@ -3,13 +3,16 @@
 
 pub mod code;
 mod diagnose;
+mod folder;
 mod log;
 mod record;
 mod request_sample;
 
 pub use diagnose::{
-    Diagnosis, DiagnosisQuery, Distribution, Evidence, Group, Recovery, Role, diagnose,
+    CAUSE_NAMES, CauseShare, Comparison, Diagnosis, Distribution, Evidence, Group, Onset, Recovery,
+    Role, Scope, compare_canary, diagnose,
 };
+pub use folder::{DiagnosisQuery, compare_in_folder, earlier, read_changes};
 pub use log::{CHANGES, Log, REQUESTS};
 pub use record::{Change, Outcome, PrefixCache, Record, Timings};
-pub use request_sample::read_requests;
+pub use request_sample::{MAX_SAMPLE, Period, Sample, read_requests};

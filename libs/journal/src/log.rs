@@ -19,6 +19,8 @@ pub const CHANGES: Log = Log {
     files: 2,
 };
 
+const PIECE_BYTES: u64 = 1 << 20;
+
 #[derive(Clone, Copy)]
 pub struct Log {
     name: &'static str,
@@ -72,27 +74,17 @@ impl Log {
     }
 
     /// Calls `visit` with each line, from the newest back, until it returns false.
-    pub(crate) fn scan(self, folder: &Path, mut visit: impl FnMut(&str) -> bool) -> io::Result<()> {
+    pub(crate) fn scan(self, folder: &Path, mut visit: impl FnMut(&[u8]) -> bool) -> io::Result<()> {
         for path in self.paths(folder) {
-            let bytes = match fs::read(&path) {
-                Err(error)
-                    if matches!(
-                        error.kind(),
-                        io::ErrorKind::NotFound | io::ErrorKind::NotADirectory
-                    ) =>
-                {
-                    continue;
-                }
-                other => other.map_err(|error| {
-                    io::Error::new(error.kind(), format!("{}: {error}", path.display()))
-                })?,
-            };
-            if !String::from_utf8_lossy(&bytes)
-                .lines()
-                .rev()
-                .all(|line| visit(line.trim_start_matches('\u{feff}')))
-            {
-                break;
+            match File::open(&path).and_then(|file| scan_file(&file, &mut visit)) {
+                Ok(true) => {}
+                Ok(false) => break,
+                Err(error) => match error.kind() {
+                    io::ErrorKind::NotFound | io::ErrorKind::NotADirectory => {}
+                    kind => {
+                        return Err(io::Error::new(kind, format!("{}: {error}", path.display())));
+                    }
+                },
             }
         }
         Ok(())
@@ -108,9 +100,10 @@ impl Log {
         wanted: impl Fn(&T) -> bool,
     ) -> io::Result<Vec<T>> {
         let mut found = Vec::new();
+        let needle = memchr::memmem::Finder::new(substring);
         self.scan(folder, |line| {
-            if line.contains(substring)
-                && let Ok(entry) = serde_json::from_str(line)
+            if needle.find(line).is_some()
+                && let Some(entry) = parse_line(line)
                 && wanted(&entry)
             {
                 found.push(entry);
@@ -120,6 +113,37 @@ impl Log {
         found.reverse();
         Ok(found)
     }
+}
+
+/// `None` for a damaged line.
+pub(crate) fn parse_line<T: DeserializeOwned>(line: &[u8]) -> Option<T> {
+    serde_json::from_str(String::from_utf8_lossy(line).trim_start_matches('\u{feff}')).ok()
+}
+
+/// Goes backwards in pieces, since logs that were joined by hand can be of any size. Returns
+/// whether `visit` wants more.
+fn scan_file(file: &File, visit: &mut impl FnMut(&[u8]) -> bool) -> io::Result<bool> {
+    let mut piece = Vec::new();
+    let mut end = file.metadata()?.len();
+    while end > 0 {
+        let start = end.saturating_sub(PIECE_BYTES);
+        piece.resize((end - start) as usize, 0);
+        file.read_exact_at(&mut piece, start)?;
+        let mut line_end = piece.len();
+        for line_break in memchr::memrchr_iter(b'\n', &piece) {
+            let line = &piece[line_break + 1..line_end];
+            line_end = line_break;
+            if !line.is_empty() && !visit(line) {
+                return Ok(false);
+            }
+        }
+        if start == 0 {
+            return Ok(line_end == 0 || visit(&piece[..line_end]));
+        }
+        // The rest starts in the next piece. A line that fills a whole one is no entry.
+        end = start + (line_end % piece.len()) as u64;
+    }
+    Ok(true)
 }
 
 #[cfg(test)]

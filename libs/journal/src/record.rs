@@ -6,12 +6,13 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-/// Where a request's time went. The five stages are consecutive, and add up to `total_ms`.
+/// Where a request's time went. The six stages are consecutive, and add up to `total_ms`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Timings {
     pub request_id: String,
     pub received_at: Timestamp,
+    pub upload_ms: f64,
     pub load_ms: f64,
     pub tokenize_ms: f64,
     pub queued_ms: f64,
@@ -147,6 +148,24 @@ impl Record {
     pub fn end_ms(&self) -> f64 {
         self.timings.total_ms.max(self.last_flush_ms)
     }
+
+    /// The time in which the reply waited for its client to read it.
+    pub fn client_ms(&self) -> f64 {
+        self.timings.client_stall_ms + self.end_ms() - self.timings.total_ms
+    }
+
+    /// Those of the prompt that did not come from the cache.
+    pub fn computed_tokens(&self) -> usize {
+        self.prompt_tokens
+            .saturating_sub(self.timings.restored_tokens)
+    }
+
+    /// Those of the prompt that were computed although a recent prompt had them too.
+    pub fn repeated_tokens(&self) -> usize {
+        let cache = self.timings.prefix_cache.as_ref();
+        let missed = cache.filter(|cache| !["cold", "extended"].contains(&cache.ended.as_str()));
+        missed.map_or(0, |cache| cache.repeated_tokens)
+    }
 }
 
 /// One line of the change log.
@@ -154,7 +173,8 @@ impl Record {
 #[serde(default)]
 pub struct Change {
     pub at: Timestamp,
-    /// `start`, `flags`, `template`, `model_file`, `budget`, `placement` or `worker_restart`.
+    /// `start`, `flags`, `template`, `model_file`, `budget`, `placement`, `worker_restart`,
+    /// `model_added` or `model_removed`.
     pub kind: String,
     /// Empty for the whole server.
     pub model: String,

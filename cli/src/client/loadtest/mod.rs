@@ -3,21 +3,25 @@
 mod exchange;
 mod prompts;
 mod replay;
+mod slo;
 mod summary;
+mod sweep;
+mod target;
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use anyhow::{anyhow, bail};
+use anyhow::bail;
 use clap::Args;
-use exchange::{Exchange, Failure};
-use futures_util::{StreamExt, stream};
+use jitllm_journal::Record;
 use jitllm_sys::units::parse_duration;
 use prompts::{PromptFormat, Prompts};
-use reqwest::Method;
-use serde_json::{Value, json};
+use serde::Serialize;
+use slo::Slo;
 use summary::Summary;
+use sweep::Sweep;
+use target::{Plan, Target};
 
-use super::connection::Connection;
+use super::connection::{Connection, base_url};
 use crate::args::{UsageError, between};
 use crate::output;
 
@@ -54,6 +58,25 @@ pub struct Loadtest {
     #[arg(long, value_name = "LOG")]
     #[arg(conflicts_with_all = ["rate", "prompt_tokens", "output_tokens", "shared_prefix", "chat"])]
     replay: Option<std::path::PathBuf>,
+    /// Play that log so many times as fast
+    #[arg(long, value_name = "FACTOR", requires = "replay")]
+    speed: Option<f64>,
+    /// Find the highest rate that meets -slo; -requests is then for each rate that is tried
+    #[arg(long, requires = "slo", conflicts_with_all = ["rate", "concurrency", "replay"])]
+    sweep: bool,
+    /// Targets for the 95th percentiles, such as ttft=2s,itl=100ms,total=30s. Without -sweep, a
+    /// run that misses one exits with 1
+    #[arg(long, value_name = "TARGETS")]
+    slo: Option<Slo>,
+    /// Then send the same traffic to this server too, which may be of any make
+    #[arg(long, value_name = "ADDR", value_parser = base_url)]
+    compare: Option<reqwest::Url>,
+    /// The model to ask that server for [default: the same, or else the first that it lists]
+    #[arg(long, value_name = "ID", requires = "compare")]
+    compare_model: Option<String>,
+    /// That server's API key. It gets no other
+    #[arg(long, value_name = "KEY", requires = "compare")]
+    compare_api_key: Option<String>,
     /// Repeats a run's prompts and arrivals [default: new ones, which no cache holds]
     #[arg(long)]
     seed: Option<u64>,
@@ -64,199 +87,157 @@ pub struct Loadtest {
     connection: Connection,
 }
 
-struct Target<'a> {
-    test: &'a Loadtest,
-    client: reqwest::Client,
-    model: String,
-}
-
-/// Each request has its time, its prompt and its reply's length. They are made one by one, since a
-/// long run's prompts would not fit in memory.
-type Plan = Box<dyn ExactSizeIterator<Item = (Duration, Value, usize)>>;
-
-fn replayed_plan(
-    mut records: Vec<jitllm_journal::Record>,
-    model: &str,
-    format: PromptFormat,
-    mut rng: fastrand::Rng,
-) -> anyhow::Result<Plan> {
-    if matches!(format, PromptFormat::Words { .. }) {
-        bail!("-replay sends token ids, and this server takes none; replay against another");
-    }
-    if records.iter().any(|record| record.model == model) {
-        records.retain(|record| record.model == model);
-    }
-    let plan = replay::plan(&records, &mut rng).into_iter();
-    Ok(Box::new(plan.map(|(at, prompt, tokens)| {
-        (at, prompt[..].into(), tokens)
-    })))
+/// What `-compare -json` prints for each server.
+#[derive(Serialize)]
+struct OfServer<'a, T> {
+    addr: String,
+    #[serde(flatten)]
+    result: &'a T,
 }
 
 impl Loadtest {
     pub async fn run(self) -> anyhow::Result<()> {
-        if self.shared_prefix > self.prompt_tokens {
-            return Err(UsageError(
-                "-shared-prefix is part of the prompt; make -prompt-tokens at least as large"
-                    .into(),
-            )
-            .into());
-        } else if self.rate.is_some_and(|rate| !(0.001..=1e6).contains(&rate)) {
-            return Err(UsageError(
-                "-rate is in requests a second; use a number from 0.001 to 1000000".into(),
-            )
-            .into());
-        }
+        self.check().map_err(|why| UsageError(why.into()))?;
         jitllm_sys::process::raise_open_file_limit();
         let logged = self
             .replay
             .as_ref()
             .map(|log| replay::read(log, self.model.as_deref(), self.requests.unwrap_or(100_000)))
             .transpose()?;
-        let target = Target {
-            test: &self,
-            client: self.connection.client()?,
-            model: self.choose_model(logged.as_deref()).await?,
-        };
-        let rng = fastrand::Rng::with_seed(self.seed.unwrap_or_else(|| fastrand::u64(..)));
-        let format = target.find_prompt_format().await?;
-        let plan = match logged {
-            Some(records) => replayed_plan(records, &target.model, format, rng)?,
-            None => self.random_plan(format, rng),
-        };
-        let count = plan.len();
-        let in_flight =
-            self.concurrency
-                .unwrap_or(if self.rate.is_some() || self.replay.is_some() {
-                    count
-                } else {
-                    1
-                });
-        let bar = output::bar("requests", count as u64, "{pos}/{len}");
-        let began = Instant::now();
-        let arrivals = stream::iter(plan).then(|(at, prompt, tokens)| async move {
-            if began + at > Instant::now() {
-                tokio::time::sleep_until((began + at).into()).await;
-            }
-            (prompt, tokens)
-        });
-        let exchanges = arrivals
-            .map(|(prompt, tokens)| target.send(prompt, tokens))
-            .buffer_unordered(in_flight);
-        let results: Vec<_> = exchanges.inspect(|_| bar.inc(1)).collect().await;
-        drop(bar);
-
-        let summary = Summary::of(&target.model, &results, began.elapsed());
-        output::report(self.connection.json, &summary, Summary::print)?;
-        if let Some(warning) = &summary.warning {
-            output::note(format_args!("warning: {warning}"));
+        let targets = self.open_targets(logged.as_deref()).await?;
+        let seed = self.seed.unwrap_or_else(|| fastrand::u64(..));
+        match self.slo.as_ref().filter(|_| self.sweep) {
+            Some(slo) => self.sweep_each(&targets, slo, seed).await,
+            None => self.run_each(&targets, logged, seed).await,
         }
-        if let Some(error) = &summary.first_error {
-            bail!(
-                "{} of {count} requests failed, the first with: {error}",
-                summary.failed
-            );
+    }
+
+    fn check(&self) -> Result<(), &'static str> {
+        let is_outside = |value: Option<f64>| value.is_some_and(|one| !(0.001..=1e6).contains(&one));
+        if self.shared_prefix > self.prompt_tokens {
+            Err("-shared-prefix is part of the prompt; make -prompt-tokens at least as large")
+        } else if is_outside(self.rate) {
+            Err("-rate is in requests a second; use a number from 0.001 to 1000000")
+        } else if is_outside(self.speed) {
+            Err("-speed is a factor, such as 2; use a number from 0.001 to 1000000")
+        } else {
+            Ok(())
+        }
+    }
+
+    async fn open_targets(&self, logged: Option<&[Record]>) -> anyhow::Result<Vec<Target>> {
+        let last_model = logged.and_then(<[_]>::last).map(|one| &one.model[..]);
+        let connection = self.connection.clone();
+        let model = self.model.clone();
+        let first = Target::open(connection, model, last_model, self.chat, self.timeout).await?;
+        let Some(addr) = self.compare.clone() else {
+            return Ok(vec![first]);
+        };
+        let connection = Connection::to(addr, self.compare_api_key.clone());
+        let model = self.compare_model.clone();
+        let second = Target::open(connection, model, Some(&first.model), self.chat, self.timeout);
+        let second = second.await.map_err(|error| error.context("-compare"))?;
+        let mut both = vec![first, second];
+        // If one takes only text, both get the same text.
+        let mut formats = both.iter().map(|target| target.format);
+        if let Some(words) = formats.find(|format| !matches!(format, PromptFormat::Ids)) {
+            both.iter_mut().for_each(|target| target.format = words);
+        }
+        Ok(both)
+    }
+
+    async fn run_each(
+        &self,
+        targets: &[Target],
+        mut logged: Option<Vec<Record>>,
+        seed: u64,
+    ) -> anyhow::Result<()> {
+        let is_own = |record: &Record| record.model == targets[0].model;
+        if let Some(records) = logged.as_mut().filter(|all| all.iter().any(is_own)) {
+            records.retain(is_own);
+        }
+        let is_open_loop = self.rate.is_some() || logged.is_some();
+        let in_flight = self.concurrency.or((!is_open_loop).then_some(1));
+        let usual_count = (4 * self.concurrency.unwrap_or(1)).max(16);
+        let mut summaries = Vec::new();
+        for target in targets {
+            let plan = match &logged {
+                Some(all) => replay::plan(all, self.speed.unwrap_or(1.0), target.format, seed),
+                None => {
+                    let count = self.requests.unwrap_or(usual_count);
+                    self.random_plan(target.format, self.rate, count, seed)
+                }
+            };
+            summaries.push(target.run(plan, in_flight, "requests").await);
+        }
+        self.report(targets, &summaries, Summary::print)?;
+        if let ([first, second], false) = (&summaries[..], self.connection.json) {
+            second.print_ratios_to(first);
+        }
+        for summary in &summaries {
+            if let Some(warning) = &summary.warning {
+                output::note(format_args!("warning: {warning}"));
+            }
+            summary.check_failures()?;
+        }
+        let missed = self.slo.iter().flat_map(|slo| slo.misses(&summaries[0]));
+        match Vec::from_iter(missed).join(", ") {
+            missed if missed.is_empty() => Ok(()),
+            missed => bail!("the run missed -slo: {missed}"),
+        }
+    }
+
+    async fn sweep_each(&self, targets: &[Target], slo: &Slo, seed: u64) -> anyhow::Result<()> {
+        let mut sweeps = Vec::new();
+        for target in targets {
+            sweeps.push(Sweep::run(self, target, slo, seed).await?);
+        }
+        self.report(targets, &sweeps, |sweep| sweep.print(slo))?;
+        if sweeps[0].rate.is_none() {
+            bail!("no rate meets -slo; loosen it, or shorten the requests");
         }
         Ok(())
     }
 
-    fn random_plan(&self, format: PromptFormat, mut rng: fastrand::Rng) -> Plan {
-        let count = self
-            .requests
-            .unwrap_or((4 * self.concurrency.unwrap_or(1)).max(16));
+    /// One result as it is, or a list with each server's.
+    fn report<T: Serialize>(
+        &self,
+        targets: &[Target],
+        results: &[T],
+        print: impl Fn(&T),
+    ) -> anyhow::Result<()> {
+        if let [only] = results {
+            return output::report(self.connection.json, only, print);
+        }
+        let of_server = |(target, result): (&Target, _)| OfServer {
+            addr: target.connection.address(),
+            result,
+        };
+        let all: Vec<_> = targets.iter().zip(results).map(of_server).collect();
+        output::report(self.connection.json, &all, |all| {
+            for one in all {
+                output::line(&one.addr);
+                print(one.result);
+                output::line("");
+            }
+        })
+    }
+
+    fn random_plan(&self, format: PromptFormat, rate: Option<f64>, count: usize, seed: u64) -> Plan {
+        let mut rng = fastrand::Rng::with_seed(seed);
         let mut prompts = Prompts::new(format, self.shared_prefix, rng.fork());
+        let gap = |rng: &mut fastrand::Rng| -(1.0 - rng.f64()).ln();
+        // The gaps are scaled to their mean, or a short run's rate could be a fifth off.
+        let mut ahead = rng.clone();
+        let total: f64 = (0..count).map(|_| gap(&mut ahead)).sum();
+        let scale = rate.map_or(0.0, |rate| count as f64 / rate / total.max(1e-9));
         let mut due = Duration::ZERO;
-        let rate = self.rate;
         let prompt_tokens = self.prompt_tokens;
         let output_tokens = self.output_tokens;
         Box::new((0..count).map(move |_| {
             let at = due;
-            if let Some(rate) = rate {
-                due += Duration::from_secs_f64(-(1.0 - rng.f64()).ln() / rate);
-            }
+            due += Duration::from_secs_f64(scale * gap(&mut rng));
             (at, prompts.next(prompt_tokens), output_tokens)
         }))
-    }
-
-    /// A log's last model comes first, if the server has it.
-    async fn choose_model(
-        &self,
-        logged: Option<&[jitllm_journal::Record]>,
-    ) -> anyhow::Result<String> {
-        if let Some(model) = &self.model {
-            return Ok(model.clone());
-        }
-        let models: Value = self.connection.call(Method::GET, "v1/models", None).await?;
-        let last = logged
-            .and_then(<[_]>::last)
-            .map(|record| record.model.as_str());
-        let listed = models["data"]
-            .as_array()
-            .into_iter()
-            .flatten()
-            .find(|model| model["id"].as_str() == last);
-        listed.unwrap_or(&models["data"][0])["id"]
-            .as_str()
-            .map(str::to_owned)
-            .ok_or_else(|| anyhow!("the server lists no model; name one with -model"))
-    }
-}
-
-impl Target<'_> {
-    async fn send(&self, prompt: Value, max_tokens: usize) -> Result<Exchange, Failure> {
-        let Loadtest {
-            connection,
-            chat,
-            timeout,
-            ..
-        } = self.test;
-        let mut body = json!({
-            "model": self.model,
-            "max_tokens": max_tokens,
-            "temperature": 0,
-            "ignore_eos": true,
-            "stream": true,
-            "stream_options": {"include_usage": true},
-        });
-        if *chat {
-            body["messages"] = json!([{"role": "user", "content": prompt}]);
-        } else {
-            body["prompt"] = prompt;
-        }
-        let path = if *chat {
-            "v1/chat/completions"
-        } else {
-            "v1/completions"
-        };
-        let request = connection
-            .request(&self.client, Method::POST, path)
-            .map_err(|e| Failure::Error(e.to_string()))?;
-        Exchange::run(connection, request.timeout(*timeout).json(&body)).await
-    }
-
-    /// Token ids give exact lengths. For a server that wants text, two probes tell how many tokens
-    /// a word takes. The probes also load the model, so that the run does not.
-    async fn find_prompt_format(&self) -> anyhow::Result<PromptFormat> {
-        let probe = |format, len| {
-            self.send(
-                Prompts::new(format, 0, fastrand::Rng::with_seed(0)).next(len),
-                1,
-            )
-        };
-        if !self.test.chat && !matches!(probe(PromptFormat::Ids, 2).await, Err(Failure::Error(_))) {
-            return Ok(PromptFormat::Ids);
-        }
-        let count = async |words| match probe(PromptFormat::Words { tokens_each: 1.0 }, words).await
-        {
-            Ok(exchange) => Ok(exchange.prompt_tokens),
-            Err(Failure::Refused(_)) => Ok(None),
-            Err(Failure::Error(message)) => Err(anyhow!(message)),
-        };
-        let extra = count(1)
-            .await?
-            .zip(count(49).await?)
-            .and_then(|(few, many)| many.checked_sub(few));
-        Ok(PromptFormat::Words {
-            tokens_each: extra.map_or(1.0, |tokens| (tokens as f64 / 48.0).max(0.1)),
-        })
     }
 }

@@ -17,6 +17,24 @@ pub enum PromptFormat {
     Words { tokens_each: f64 },
 }
 
+impl PromptFormat {
+    /// The ids or words that make so many tokens.
+    pub fn units(self, tokens: usize) -> usize {
+        match self {
+            Self::Ids => tokens,
+            Self::Words { tokens_each } => (tokens as f64 / tokens_each).ceil() as usize,
+        }
+    }
+
+    pub fn spell(self, ids: &[u32]) -> Value {
+        let words = ids.iter().map(|id| WORDS[*id as usize % WORDS.len()]);
+        match self {
+            Self::Ids => ids.into(),
+            Self::Words { .. } => Vec::from_iter(words).join(" ").into(),
+        }
+    }
+}
+
 pub struct Prompts {
     format: PromptFormat,
     shared: Vec<u32>,
@@ -35,10 +53,7 @@ impl Prompts {
     }
 
     fn extended(&mut self, tokens: usize) -> Vec<u32> {
-        let len = match self.format {
-            PromptFormat::Ids => tokens,
-            PromptFormat::Words { tokens_each } => (tokens as f64 / tokens_each).ceil() as usize,
-        };
+        let len = self.format.units(tokens);
         self.shared
             .iter()
             .copied()
@@ -49,14 +64,6 @@ impl Prompts {
 
     pub fn next(&mut self, tokens: usize) -> Value {
         let ids = self.extended(tokens);
-        match self.format {
-            PromptFormat::Ids => ids.into(),
-            PromptFormat::Words { .. } => ids
-                .iter()
-                .map(|id| WORDS[*id as usize % WORDS.len()])
-                .collect::<Vec<_>>()
-                .join(" ")
-                .into(),
-        }
+        self.format.spell(&ids)
     }
 }

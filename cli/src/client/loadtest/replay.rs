@@ -8,13 +8,11 @@ use std::time::Duration;
 use anyhow::{anyhow, bail};
 use jitllm_journal::{REQUESTS, Record};
 
-use super::prompts::IDS;
+use super::prompts::{IDS, PromptFormat};
+use super::target::Plan;
 
 /// Longer pauses are cut to this, since they would only be a night or a restart.
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
-
-/// This is when a request is sent, its prompt, and the length of its reply.
-pub type Planned = (Duration, Rc<[u32]>, usize);
 
 /// Returns the last `limit` requests that had been tokenized, and only the model's if it has any.
 /// `path` is a state folder or one file of its log.
@@ -51,7 +49,8 @@ pub fn read(path: &Path, model: Option<&str>, limit: usize) -> anyhow::Result<Ve
     Ok(records.split_off(records.len().saturating_sub(limit)))
 }
 
-pub fn plan(records: &[Record], rng: &mut fastrand::Rng) -> Vec<Planned> {
+pub fn plan(records: &[Record], speed: f64, format: PromptFormat, seed: u64) -> Plan {
+    let mut rng = fastrand::Rng::with_seed(seed);
     let mut prompts = HashMap::<&str, Rc<[u32]>>::new();
     let mut due = Duration::ZERO;
     let mut last = None;
@@ -70,17 +69,19 @@ pub fn plan(records: &[Record], rng: &mut fastrand::Rng) -> Vec<Planned> {
             .map_or(Duration::ZERO, |last| {
                 timings.received_at.duration_since(last).unsigned_abs()
             })
-            .min(LONGEST_PAUSE);
+            .min(LONGEST_PAUSE)
+            .div_f64(speed);
         let (earlier, shared) = shares_prefix
             .as_ref()
-            .and_then(|(id, shared)| Some((&prompts.get(id.as_str())?[..], *shared)))
+            .and_then(|(id, shared)| Some((&prompts.get(id.as_str())?[..], format.units(*shared))))
             .unwrap_or_default();
         let start = earlier.iter().copied().take(shared);
         let own = std::iter::repeat_with(|| rng.u32(IDS))
             .skip_while(|id| earlier.get(shared) == Some(id));
-        let prompt: Rc<[u32]> = start.chain(own).take(*prompt_tokens).collect();
+        let prompt: Rc<[u32]> = start.chain(own).take(format.units(*prompt_tokens)).collect();
         prompts.insert(&timings.request_id, prompt.clone());
         plan.push((due, prompt, (generated_tokens / choices.max(&1)).max(1)));
     }
-    plan
+    let spell = move |(at, prompt, tokens): (_, Rc<[u32]>, _)| (at, format.spell(&prompt), tokens);
+    Box::new(plan.into_iter().map(spell))
 }

@@ -6,6 +6,7 @@ use jitllm_api::Timings;
 use serde::Serialize;
 
 use super::exchange::{Exchange, Failure};
+use super::slo::Metric;
 use crate::output;
 
 #[derive(Serialize)]
@@ -53,9 +54,9 @@ pub struct Summary {
     model: String,
     seconds: f64,
     completed: usize,
-    refused: usize,
-    pub failed: usize,
-    pub first_error: Option<String>,
+    pub refused: usize,
+    failed: usize,
+    first_error: Option<String>,
     prompt_tokens: u64,
     cached_tokens: u64,
     output_tokens: u64,
@@ -65,11 +66,35 @@ pub struct Summary {
     longest_gap_ms: f64,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub warning: Option<String>,
-    requests_per_second: f64,
+    pub requests_per_second: f64,
     prompt_tokens_per_second: f64,
     output_tokens_per_second: f64,
     client: Latencies,
     server: Latencies,
+    #[serde(skip)]
+    pub stages: Option<Stages>,
+}
+
+/// Sums over all requests, of what only jitllm tells.
+#[derive(Default)]
+pub struct Stages {
+    pub queued_ms: f64,
+    pub prefill_ms: f64,
+    pub decode_ms: f64,
+    pub paging_ms: f64,
+    pub preemptions: u32,
+}
+
+impl Stages {
+    fn plus(self, timings: &Timings) -> Self {
+        Self {
+            queued_ms: self.queued_ms + timings.queued_ms,
+            prefill_ms: self.prefill_ms + timings.prefill_ms,
+            decode_ms: self.decode_ms + timings.decode_ms,
+            paging_ms: self.paging_ms + timings.paging_ms,
+            preemptions: self.preemptions + timings.preemptions,
+        }
+    }
 }
 
 fn ms(time: Duration) -> f64 {
@@ -103,11 +128,15 @@ impl Summary {
             .map(|e| e.output_tokens.unwrap_or(e.arrivals.len() as u64))
             .sum();
         let timings = done.iter().filter_map(|e| e.timings.as_ref());
+        let stages = timings.clone().fold(None, |sum: Option<Stages>, timings| {
+            Some(sum.unwrap_or_default().plus(timings))
+        });
         let accepted_tokens = timings.map(|timings| timings.accepted_tokens).sum();
         let gaps = done
             .iter()
             .flat_map(|e| e.arrivals.array_windows().map(|[a, b]| ms(*b - *a)));
         Self {
+            stages,
             accepted_tokens,
             longest_gap_ms: gaps.fold(0.0, f64::max),
             warning: crate::speculation_flags::flattery(accepted_tokens, output_tokens as usize),
@@ -141,6 +170,41 @@ impl Summary {
                 refusal_ms: None,
             },
         }
+    }
+
+    /// As the client saw it.
+    pub fn p95_ms(&self, metric: Metric) -> Option<f64> {
+        let client = &self.client;
+        let percentiles = match metric {
+            Metric::Ttft => &client.ttft_ms,
+            Metric::Itl => &client.itl_ms,
+            Metric::Total => &client.total_ms,
+        };
+        percentiles.as_ref().map(|all| all.p95)
+    }
+
+    pub fn check_failures(&self) -> anyhow::Result<()> {
+        let count = self.completed + self.refused + self.failed;
+        match &self.first_error {
+            Some(error) => anyhow::bail!(
+                "{} of {count} requests failed, the first with: {error}",
+                self.failed
+            ),
+            None => Ok(()),
+        }
+    }
+
+    pub fn print_ratios_to(&self, first: &Self) {
+        let rate = self.output_tokens_per_second / first.output_tokens_per_second;
+        let mut ratios = vec![format!("output tokens/s {rate:.2}x")];
+        for metric in Metric::ALL {
+            let both = self.p95_ms(metric).zip(first.p95_ms(metric));
+            ratios.extend(both.map(|(own, other)| format!("p95 {metric} {:.2}x", own / other)));
+        }
+        output::line(format_args!(
+            "the second over the first: {}",
+            ratios.join(", ")
+        ));
     }
 
     pub fn print(&self) {

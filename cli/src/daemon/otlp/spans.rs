@@ -8,7 +8,7 @@ use opentelemetry::trace::{
 };
 use opentelemetry::{Context, KeyValue, SpanId, TraceFlags, TraceId};
 
-const STAGES: usize = 5;
+const STAGES: usize = 6;
 pub const MAX_SPANS_PER_REQUEST: usize = 1 + STAGES;
 
 /// The spans join the caller's trace if `traceparent` is valid, and otherwise start a new trace.
@@ -34,6 +34,7 @@ pub fn emit(tracer: &impl Tracer, record: &Record, traceparent: Option<&str>) {
     request.end_with_timestamp(time_at(record.end_ms()));
 
     let stages: [_; STAGES] = [
+        ("upload", timings.upload_ms),
         ("load", timings.load_ms),
         ("tokenize", timings.tokenize_ms),
         ("queued", timings.queued_ms),

@@ -150,6 +150,7 @@ pub struct TimingsSchema {
     request_id: String,
     #[schema(format = DateTime)]
     received_at: String,
+    upload_ms: f64,
     load_ms: f64,
     tokenize_ms: f64,
     queued_ms: f64,

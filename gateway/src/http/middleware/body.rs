@@ -16,6 +16,7 @@ use tokio::task::JoinSet;
 
 use crate::error::{ApiError, ErrorCode};
 use crate::http::state::CONTROL_PREFIX;
+use crate::request::Arrival;
 
 const MAX_BYTES: usize = 32 << 20;
 /// Only routes that take a prompt accept more.
@@ -121,7 +122,7 @@ fn check_shape(json: &[u8]) -> Result<usize, ApiError> {
 }
 
 pub async fn read_body(request: Request, next: Next) -> Result<Response, ApiError> {
-    let (parts, body) = request.into_parts();
+    let (mut parts, body) = request.into_parts();
     let mut memory = MemoryPermit::default();
     let takes_prompts =
         parts.method == Method::POST && !parts.uri.path().starts_with(CONTROL_PREFIX);
@@ -136,9 +137,11 @@ pub async fn read_body(request: Request, next: Next) -> Result<Response, ApiErro
         LARGE_BODY_BYTES
     };
     let reading = read(body, limit, &mut memory);
-    let bytes = tokio::time::timeout(BODY_DEADLINE, reading)
-        .await
-        .map_err(late)??;
+    let read = tokio::time::timeout(BODY_DEADLINE, reading).await;
+    if let Some(arrival) = parts.extensions.get_mut::<Arrival>() {
+        arrival.note_upload();
+    }
+    let bytes = read.map_err(late)??;
     let is_large = bytes.len() > LARGE_BODY_BYTES;
     let answer = async move {
         let values = check_shape(&bytes)?;

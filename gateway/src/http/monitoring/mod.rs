@@ -138,7 +138,7 @@ pub async fn metrics(State(app): State<Arc<AppState>>) -> impl IntoResponse {
     let pager = pager.ok().and_then(Result::ok);
     let snapshots = registry.snapshots().await;
     let read = |id: &str| gauge_values(id, &snapshots, pager.as_ref());
-    let text = registry.observer.metrics.render(read);
+    let text = registry.observer.metrics.render(read) + &registry.observer.incident.render();
     let content_type = "text/plain; version=0.0.4; charset=utf-8";
     ([(header::CONTENT_TYPE, content_type)], text)
 }

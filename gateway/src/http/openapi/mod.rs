@@ -50,6 +50,7 @@ use crate::error::ErrorBody;
         control::requests::list,
         control::requests::cancel,
         control::history::diagnose,
+        control::history::compare,
         control::history::history,
     ),
     components(schemas(ErrorBody))

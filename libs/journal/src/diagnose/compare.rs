@@ -2,10 +2,11 @@
 
 use serde_json::Value;
 
-use super::cause::{self, Symptom, Verdict};
+use super::account::{Account, Finding};
 use super::groups;
-use super::report::{Diagnosis, Evidence, NONE, Role, TOO_FEW_REQUESTS};
-use super::signals::{SIGNALS, Window};
+use super::report::{CauseShare, Diagnosis, Evidence, NONE, Onset, Role, TOO_FEW_REQUESTS};
+use super::signals::{SIGNALS, Signal, Window, is_error};
+use super::symptom::{Latency, Symptom, Timing};
 use crate::record::Change;
 
 /// Each side of a comparison needs this many requests.
@@ -19,7 +20,7 @@ const BATCH_CAUSES: [&str; 4] = [
     "unknown",
 ];
 
-pub fn compare(before: Window, after: Window, changes: Vec<Change>) -> Diagnosis {
+pub fn compare(before: Window, after: Window, timing: Timing, changes: Vec<Change>) -> Diagnosis {
     let early = before.0.len();
     let late = after.0.len();
     let mut diagnosis = Diagnosis {
@@ -40,35 +41,91 @@ pub fn compare(before: Window, after: Window, changes: Vec<Change>) -> Diagnosis
         return diagnosis;
     }
 
-    let symptoms = cause::symptoms(before, after);
-    let mut verdict = None;
-    if let Some(worst) = symptoms.first() {
-        let found = verdict.insert(cause::find(before, after, &symptoms, &diagnosis.changes));
-        diagnosis.symptom = worst.name.into();
-        diagnosis.severity = worst.factor;
-        diagnosis.cause = found.cause.into();
-        diagnosis.next = found.advice.clone();
-    }
-    diagnosis.evidence = latency_evidence(before, after, &symptoms);
+    let account = Account::of(before, after, timing);
+    diagnosis.groups = groups::compare(before, after);
+    diagnosis.evidence = latency_evidence(before, after, &account.symptoms);
     diagnosis
         .evidence
-        .extend(signal_evidence(before, after, verdict.as_ref()));
+        .extend(signal_evidence(before, after, &account.findings));
+    if let (Some(worst), Some(first)) = (account.symptoms.first(), account.findings.first()) {
+        let [early, late] = account.seen_in.sides(before, after);
+        let advice = |finding| advice(finding, before, after, &diagnosis.changes);
+        diagnosis.next = Vec::from_iter(account.findings.iter().map(advice)).join(" ");
+        diagnosis.symptom = worst.name.into();
+        diagnosis.severity = worst.factor;
+        diagnosis.rise = describe_rise(worst, Window(&early), Window(&late));
+        diagnosis.affected_keys = affected_keys(worst, &account, before, after);
+        diagnosis.moved = account.symptoms.iter().map(|one| one.name.into()).collect();
+        diagnosis.cause = first.cause.name().into();
+        diagnosis.scope = first.scope.clone();
+        diagnosis.causes = account.findings.iter().map(share_of).collect();
+        diagnosis.onset = Some(Onset::Step);
+    }
     diagnosis
         .evidence
         .push(batch_evidence(&diagnosis.changes, &diagnosis.cause));
-    diagnosis.moved = symptoms.iter().map(|symptom| symptom.name.into()).collect();
-    diagnosis.groups = groups::compare(before, after);
     diagnosis
 }
 
+fn share_of(finding: &Finding) -> CauseShare {
+    CauseShare {
+        cause: finding.cause.name().into(),
+        share: (finding.weight * 1e3).round() / 1e3,
+        scope: finding.scope.clone(),
+    }
+}
+
+fn advice(finding: &Finding, before: Window, after: Window, changes: &[Change]) -> String {
+    let Finding { cause, scope, .. } = finding;
+    let [early, late] = scope.sides(before, after);
+    let advice = cause.advice(Window(&early), Window(&late), changes);
+    if scope.is_whole() || !cause.comes_with_load() {
+        return advice;
+    }
+    let [old, new] = [(early, before), (late, after)]
+        .map(|(own, all)| all.arrival_rate() * own.len() as f64 / all.0.len() as f64);
+    format!(
+        "Requests of {scope} went from {old:.2} to {new:.2} a second. Slow that client down, or \
+         lower its key's limits. {advice}"
+    )
+}
+
+fn describe_rise(symptom: &Symptom, before: Window, after: Window) -> String {
+    let Some(latency) = Latency::named(symptom.name) else {
+        let [old, new] =
+            [before, after].map(|side| 100.0 * side.count(is_error) as f64 / side.0.len() as f64);
+        return format!("{old:.1}% -> {new:.1}% of requests fail or are refused");
+    };
+    let [early, late] = [before, after].map(|side| latency.distribution(side));
+    let figures = [("median", 50), ("p95", 95)].map(|(name, percent)| {
+        let [old, new] = [&early, &late].map(|side| side.percentile(percent));
+        let digits = usize::from(old < 100.0);
+        let ratio = late.ratio_to(&early, percent);
+        format!("{name} {old:.digits$} -> {new:.digits$} ms ({ratio:.1}x)")
+    });
+    figures.join(", ")
+}
+
+fn affected_keys(worst: &Symptom, account: &Account, before: Window, after: Window) -> Vec<String> {
+    let suffers = |key: &String, [early, late]: &[Vec<_>; 2]| {
+        let [early, late] = [Window(early), Window(late)];
+        account.seen_in.key.as_ref() == Some(key)
+            || match Latency::named(worst.name) {
+                Some(latency) => latency.has_grown(early, late, 2.5),
+                None => late.count(is_error) * early.0.len() > early.count(is_error) * late.0.len(),
+            }
+    };
+    let by_key = groups::split(before, after, |record| record.key.clone());
+    let keys = by_key.into_iter();
+    keys.filter_map(|(key, sides)| key.filter(|key| suffers(key, &sides)))
+        .collect()
+}
+
 fn latency_evidence(before: Window, after: Window, symptoms: &[Symptom]) -> Vec<Evidence> {
-    let latencies = [
-        ("ttft", before.ttft(), after.ttft()),
-        ("itl", before.itl(), after.itl()),
-        ("e2e", before.e2e(), after.e2e()),
-    ];
     let mut evidence = Vec::new();
-    for (name, early, late) in latencies {
+    for latency in Latency::ALL {
+        let name = latency.name();
+        let [early, late] = [before, after].map(|side| latency.distribution(side));
         let has_risen = symptoms.iter().any(|symptom| symptom.name == name);
         for percent in [50, 95] {
             evidence.push(Evidence {
@@ -86,13 +143,21 @@ fn latency_evidence(before: Window, after: Window, symptoms: &[Symptom]) -> Vec<
     evidence
 }
 
-fn signal_evidence(before: Window, after: Window, verdict: Option<&Verdict>) -> Vec<Evidence> {
+/// Those of all requests. The groups show how the keys differ.
+fn signal_evidence(before: Window, after: Window, findings: &[Finding]) -> Vec<Evidence> {
     let mut evidence = Vec::new();
     for (signal, name, _) in SIGNALS {
-        let role = match verdict {
-            Some(verdict) if verdict.signals.contains(&signal) => Role::Cause,
-            Some(_) if after.is_worse_than(before, signal) => Role::Symptom,
-            _ => Role::RuledOut,
+        let is_worse = after.is_worse_than(before, signal);
+        let shows = |finding: &Finding| {
+            let signals = finding.cause.signals();
+            let defines = signals[0] == signal && signal != Signal::RefusedAsInvalid;
+            let has_other = || signals.iter().any(|one| after.is_worse_than(before, *one));
+            signals.contains(&signal) && is_worse || defines && !has_other()
+        };
+        let role = match findings.iter().any(shows) {
+            true => Role::Cause,
+            false if is_worse && !findings.is_empty() => Role::Symptom,
+            false => Role::RuledOut,
         };
         evidence.push(Evidence {
             signal: name.into(),

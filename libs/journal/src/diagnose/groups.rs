@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::signals::Window;
-use crate::record::{Outcome, Record};
+use super::signals::{Window, is_error};
+use super::symptom::Latency;
+use crate::record::Record;
 
 /// The requests that have one `value` of the property `by`. Each pair holds the figure before the
 /// split and the figure after it.
@@ -44,27 +45,33 @@ const KEYS: [(&str, Key); 5] = [
     }),
 ];
 
+/// The requests of both windows, by some property.
+pub(super) fn split<'a, K: Ord>(
+    before: Window<'a>,
+    after: Window<'a>,
+    key: impl Fn(&Record) -> K,
+) -> BTreeMap<K, [Vec<&'a Record>; 2]> {
+    let mut members = BTreeMap::<_, [Vec<_>; 2]>::new();
+    for (side, window) in [before, after].into_iter().enumerate() {
+        for record in window.records() {
+            members.entry(key(record)).or_default()[side].push(record);
+        }
+    }
+    members
+}
+
 pub(super) fn compare(before: Window, after: Window) -> Vec<Group> {
     let mut groups = Vec::new();
     for (by, key) in KEYS {
-        let mut members = BTreeMap::<_, [Vec<Record>; 2]>::new();
-        for (side, window) in [before, after].into_iter().enumerate() {
-            for record in window.0 {
-                members.entry(key(record)).or_default()[side].push(record.clone());
-            }
-        }
+        let members = split(before, after, key);
         groups.extend(members.into_iter().map(|((_, value), sides)| {
             let sides = sides.each_ref().map(|side| Window(side));
             Group {
                 by: by.into(),
                 value,
                 requests: sides.map(|side| side.0.len()),
-                errors: sides.map(|side| {
-                    side.count(|record| {
-                        matches!(record.outcome, Outcome::Failed | Outcome::Refused)
-                    })
-                }),
-                ttft_p95_ms: sides.map(|side| side.ttft().percentile(95)),
+                errors: sides.map(|side| side.count(is_error)),
+                ttft_p95_ms: sides.map(|side| Latency::Ttft.distribution(side).percentile(95)),
                 itl_p95_ms: sides.map(|side| side.itl().percentile(95)),
             }
         }));

@@ -1,69 +1,84 @@
 //! Explains why latency or errors have risen, as a pure function of the two logs.
 //!
-//! `timeline` chooses a baseline and a later window of requests, and `compare` measures both.
-//! `cause` then decides which of the signals that became worse is the cause of the others.
+//! Each model has a `timeline`. `leads` finds the points in it at which some `series` rose, and
+//! `compare` measures the requests before and after such a point. `account` then names the causes
+//! of the rise, the `scope` of each, and its share.
 
-mod cause;
+mod account;
+mod canary;
+mod causes;
 mod compare;
 mod groups;
+mod indicator;
+mod leads;
+mod load;
 mod report;
+mod rules;
+mod scope;
+mod series;
 mod signals;
 mod statistics;
+mod symptom;
 mod timeline;
+mod verdict;
 
 use std::collections::BTreeMap;
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 
 use crate::record::{Change, Record};
+pub use canary::{Comparison, compare_canary};
+pub use causes::CAUSE_NAMES;
 pub use groups::Group;
-use report::TOO_FEW_REQUESTS;
-pub use report::{Diagnosis, Evidence, Recovery, Role};
+use report::{NONE, TOO_FEW_REQUESTS};
+pub use report::{CauseShare, Diagnosis, Evidence, Onset, Recovery, Role};
+pub use scope::Scope;
 use signals::Window;
 pub use statistics::Distribution;
+use symptom::Timing;
 use timeline::Timeline;
 
-#[derive(Default)]
-pub struct DiagnosisQuery {
-    /// Without one, the answer is about the model that has fared worst, or else the busiest.
-    pub model: Option<String>,
-    /// Where the baseline ends. Without one, it is found from the changes and the requests.
-    pub split: Option<Timestamp>,
+/// A model is out of use after so long without a request, or after 20 of its usual gaps.
+const LEAST_SILENCE: SignedDuration = SignedDuration::from_mins(5);
+
+type Requests<'a> = BTreeMap<&'a str, Vec<&'a Record>>;
+
+/// The answer is about the model that has fared worst, or else the busiest. `split` is where the
+/// baseline ends. Without one, that is found from the changes and the requests.
+pub fn diagnose(records: Vec<Record>, changes: &[Change], split: Option<Timestamp>) -> Diagnosis {
+    let now = records.iter().map(|one| one.timings.received_at).max();
+    diagnose_until(records, changes, split, None, now.unwrap_or_default())
 }
 
-pub fn diagnose(mut records: Vec<Record>, changes: &[Change], query: &DiagnosisQuery) -> Diagnosis {
+/// With `model`, the others' requests serve only as the past of a new one.
+pub(crate) fn diagnose_until(
+    mut records: Vec<Record>,
+    changes: &[Change],
+    split: Option<Timestamp>,
+    model: Option<&str>,
+    now: Timestamp,
+) -> Diagnosis {
     records.sort_by_key(|record| record.timings.received_at);
-    let mut by_model = BTreeMap::<String, Vec<Record>>::new();
-    for record in records {
-        let is_asked_for = query
-            .model
-            .as_ref()
-            .is_none_or(|model| *model == record.model);
-        if is_asked_for && !record.model.is_empty() {
-            by_model
-                .entry(record.model.clone())
-                .or_default()
-                .push(record);
-        }
+    let mut by_model = Requests::new();
+    for record in records.iter().filter(|record| !record.model.is_empty()) {
+        by_model.entry(&record.model).or_default().push(record);
     }
-
-    let mut all = Vec::new();
-    for (model, records) in by_model {
-        let changes = changes
-            .iter()
-            .filter(|change| change.model.is_empty() || change.model == model)
-            .collect();
-        let timeline = Timeline {
-            records: &records,
-            changes,
-        };
-        all.push(Diagnosis {
-            model,
-            ..timeline.diagnose(query.split)
-        });
-    }
+    let mut all: Vec<_> = by_model
+        .iter()
+        .filter(|(id, _)| model.is_none_or(|model| model == **id))
+        .map(|(id, own)| {
+            let found = diagnose_model(id, &by_model, changes, split);
+            Diagnosis {
+                model: (*id).into(),
+                ongoing: found.is_incident() && is_in_use(own, now),
+                ..found
+            }
+        })
+        .collect();
     all.sort_by_key(|one| {
         (
+            one.ongoing,
+            one.has_own_cause(),
             (100.0 * one.severity) as u64,
             one.recovery.is_some(),
             one.cause != TOO_FEW_REQUESTS,
@@ -71,15 +86,68 @@ pub fn diagnose(mut records: Vec<Record>, changes: &[Change], query: &DiagnosisQ
         )
     });
     let mut worst = all.pop().unwrap_or_else(|| Diagnosis {
-        next: "The log has no such request. Check the name after -model, or use a longer -since."
+        next: "The log has no such request. Check the names after -model, -key, -route and \
+               -revision, or use a longer -since."
             .into(),
-        ..compare::compare(Window(&[]), Window(&[]), Vec::new())
+        ..compare::compare(Window(&[]), Window(&[]), Timing::InTurn, Vec::new())
     });
-    let other_models = all
-        .into_iter()
-        .flat_map(|other| other.groups)
-        .filter(|group| group.by == "model");
-    worst.groups.extend(other_models);
+    name_model_if_alone(&mut worst, &all, &by_model);
+    let other_models = all.into_iter().flat_map(|other| other.groups);
+    for group in other_models.filter(|group| group.by == "model") {
+        worst.groups.retain(|own| (&own.by, &own.value) != (&group.by, &group.value));
+        worst.groups.push(group);
+    }
     worst.groups.sort_by(|a, b| a.by.cmp(&b.by));
+    worst.write_verdict();
     worst
+}
+
+fn diagnose_model(
+    id: &str,
+    by_model: &Requests,
+    changes: &[Change],
+    split: Option<Timestamp>,
+) -> Diagnosis {
+    let is_own = |change: &&Change| change.model.is_empty() || change.model == id;
+    let timeline = Timeline {
+        records: &by_model[id],
+        changes: changes.iter().filter(is_own).collect(),
+    };
+    let found = timeline.diagnose(split);
+    if found.has_own_cause() {
+        return found;
+    }
+    let mut elders: Vec<_> = by_model.values().collect();
+    elders.sort_by_key(|records| std::cmp::Reverse(records.len()));
+    // A canary stands beside a busy model, and each try costs a diagnosis.
+    elders
+        .into_iter()
+        .take(3)
+        .find_map(|elder| canary::diagnose_newcomer(elder, &by_model[id], changes))
+        .unwrap_or(found)
+}
+
+fn is_in_use(records: &[&Record], now: Timestamp) -> bool {
+    let recent = &records[records.len().saturating_sub(21)..];
+    let [first, last] = [0, recent.len() - 1].map(|index| recent[index].timings.received_at);
+    now.duration_since(last) <= last.duration_since(first).max(LEAST_SILENCE)
+}
+
+/// A cause's scope includes the model if the same clients use another one, which is spared.
+fn name_model_if_alone(worst: &mut Diagnosis, others: &[Diagnosis], by_model: &Requests) {
+    for found in &mut worst.causes {
+        let is_spared = |other: &Diagnosis| {
+            let is_used = Window(&by_model[&other.model[..]]).count(|one| found.scope.contains(one));
+            let is_judged = other.cause == NONE || other.is_incident();
+            is_judged
+                && is_used >= compare::MIN_REQUESTS
+                && other.causes.iter().all(|one| one.cause != found.cause)
+        };
+        if others.iter().any(is_spared) {
+            found.scope.model = Some(worst.model.clone());
+        }
+    }
+    if let Some(first) = worst.causes.first() {
+        worst.scope = first.scope.clone();
+    }
 }

@@ -5,12 +5,13 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::groups::Group;
+use super::scope::Scope;
 use crate::record::Change;
 
 /// The symptom and the cause when nothing has become worse.
-pub(super) const NONE: &str = "none";
+pub const NONE: &str = "none";
 /// The cause when one side of the split has too few requests to judge.
-pub(super) const TOO_FEW_REQUESTS: &str = "too_few_requests";
+pub const TOO_FEW_REQUESTS: &str = "too_few_requests";
 
 /// What a signal has to do with the slowdown.
 #[derive(Clone, Copy, PartialEq, PartialOrd, Eq, Ord, Serialize, Deserialize)]
@@ -48,8 +49,25 @@ pub struct Recovered {
     pub recovered: bool,
 }
 
+/// One of an incident's causes.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct CauseShare {
+    pub cause: String,
+    /// Its part of the rise, from 0 to 1.
+    pub share: f64,
+    pub scope: Scope,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Onset {
+    Step,
+    Gradual,
+}
+
 /// A comparison of the requests before a point in time, the *split*, with those after it.
 #[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Diagnosis {
     pub symptom: String,
     pub cause: String,
@@ -65,6 +83,19 @@ pub struct Diagnosis {
     pub moved: Vec<String>,
     pub groups: Vec<Group>,
     pub recovery: Option<Recovery>,
+    /// The largest first. `cause` is the first of them.
+    pub causes: Vec<CauseShare>,
+    /// The traffic in which the first cause lies.
+    pub scope: Scope,
+    pub onset: Option<Onset>,
+    /// How much worse the symptom is, in words.
+    pub rise: String,
+    /// The keys whose requests have the symptom. It is empty if there are no keys.
+    pub affected_keys: Vec<String>,
+    /// Whether there is an incident, and its model still gets requests.
+    pub ongoing: bool,
+    /// All that matters, in one paragraph.
+    pub verdict: String,
     /// How many times worse the worst symptom has become.
     #[serde(skip)]
     pub(super) severity: f64,

@@ -2,6 +2,7 @@
 //! requests.
 
 use super::statistics::Distribution;
+use super::symptom::Latency;
 use crate::record::{Outcome, Record};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -32,6 +33,7 @@ pub enum Signal {
     SlowClient,
     FromDrafts,
     Rejected,
+    Upload,
 }
 
 /// A signal has become worse if it rose by at least the first number, and is at least the second
@@ -39,7 +41,7 @@ pub enum Signal {
 type Threshold = (f64, f64);
 
 /// Each signal with its name in reports, in the order of the enum.
-pub const SIGNALS: [(Signal, &str, Threshold); 26] = [
+pub const SIGNALS: [(Signal, &str, Threshold); 27] = [
     (Signal::Failures, "failed share", (0.03, 2.0)),
     (
         Signal::Restarts,
@@ -106,41 +108,36 @@ pub const SIGNALS: [(Signal, &str, Threshold); 26] = [
         (0.15, 1.0),
     ),
     (Signal::Rejected, "share of drafts rejected", (0.15, 1.0)),
+    (Signal::Upload, "upload ms, mean", (5.0, 2.0)),
 ];
 
-/// Consecutive requests, in order of arrival.
+/// Some requests, in order of arrival.
 #[derive(Clone, Copy)]
-pub struct Window<'a>(pub &'a [Record]);
+pub struct Window<'a>(pub &'a [&'a Record]);
 
 impl<'a> Window<'a> {
-    pub fn completed(self) -> impl Iterator<Item = &'a Record> {
-        self.0
-            .iter()
-            .filter(|record| record.outcome == Outcome::Completed)
+    pub fn records(self) -> impl Iterator<Item = &'a Record> + Clone {
+        self.0.iter().copied()
     }
 
-    /// Completed requests, and those whose client left, because that is what happens to the
-    /// slowest.
     pub fn served(self) -> impl Iterator<Item = &'a Record> + Clone {
-        self.0
-            .iter()
-            .filter(|record| matches!(record.outcome, Outcome::Completed | Outcome::Cancelled))
+        self.records().filter(|record| is_served(record))
     }
 
-    pub fn ttft(self) -> Distribution {
-        Distribution::of(self.served().map(waited_ms))
+    pub fn select(self, is_wanted: impl Fn(&Record) -> bool) -> Vec<&'a Record> {
+        self.records().filter(|record| is_wanted(record)).collect()
+    }
+
+    pub fn series(self, value: impl Fn(&Record) -> Option<f64>) -> Vec<f64> {
+        self.records().filter_map(value).collect()
     }
 
     pub fn itl(self) -> Distribution {
-        Distribution::of(self.served().filter_map(Record::itl_ms))
-    }
-
-    pub fn e2e(self) -> Distribution {
-        Distribution::of(self.completed().map(Record::end_ms))
+        Latency::Itl.distribution(self)
     }
 
     pub fn count(self, counts: impl Fn(&Record) -> bool) -> usize {
-        self.0.iter().filter(|record| counts(record)).count()
+        self.records().filter(|record| counts(record)).count()
     }
 
     fn ratio(self, part: impl Fn(&Record) -> f64, whole: impl Fn(&Record) -> f64) -> f64 {
@@ -152,19 +149,9 @@ impl<'a> Window<'a> {
     }
 
     pub fn measure(self, signal: Signal) -> f64 {
-        let share_of_work = |part: fn(&Record) -> f64| {
-            self.ratio(part, |r| r.timings.prefill_ms + r.timings.decode_ms)
-        };
-        let share_repeated_after = |endings: &[&str]| {
-            let cache = |r: &Record| {
-                r.timings
-                    .prefix_cache
-                    .as_ref()
-                    .filter(|cache| endings.contains(&cache.ended.as_str()))
-                    .map(|cache| cache.repeated_tokens)
-            };
-            self.ratio(|r| cache(r).unwrap_or(0) as f64, |r| r.prompt_tokens as f64)
-        };
+        let share_of_work = |part: fn(&Record) -> f64| self.ratio(part, work_ms);
+        let share_of_prompts =
+            |part: fn(&Record) -> f64| self.ratio(part, |r| r.prompt_tokens as f64);
         match signal {
             Signal::Failures => {
                 self.count(|r| r.outcome == Outcome::Failed) as f64 / self.0.len().max(1) as f64
@@ -178,12 +165,12 @@ impl<'a> Window<'a> {
                 Distribution::of(self.served().map(|r| r.prompt_tokens as f64)).percentile(50)
             }
             Signal::OutputTokens => self.mean(|r| r.generated_tokens as f64),
-            Signal::HitRate => self.ratio(
-                |r| r.timings.restored_tokens as f64,
-                |r| r.prompt_tokens as f64,
-            ),
-            Signal::Recomputed => share_repeated_after(&["diverged", "no_checkpoint", "off"]),
-            Signal::Evicted => share_repeated_after(&["evicted"]),
+            Signal::HitRate => share_of_prompts(|r| r.timings.restored_tokens as f64),
+            Signal::Recomputed => share_of_prompts(recomputed_tokens),
+            Signal::Evicted => {
+                share_of_prompts(|r| r.repeated_tokens() as f64 - recomputed_tokens(r))
+            }
+            Signal::Upload => self.mean(|r| r.timings.upload_ms),
             Signal::Load => self.mean(|r| r.timings.load_ms),
             Signal::Queued => self.mean(|r| r.timings.queued_ms),
             Signal::Prefill => self.mean(|r| r.timings.prefill_ms),
@@ -207,14 +194,12 @@ impl<'a> Window<'a> {
                 |r| r.timings.drafted_tokens as f64 - r.timings.accepted_tokens as f64,
                 |r| r.timings.drafted_tokens as f64,
             ),
-            Signal::SlowClient => {
-                self.mean(|r| r.timings.client_stall_ms + r.end_ms() - r.timings.total_ms)
-            }
+            Signal::SlowClient => self.mean(Record::client_ms),
         }
     }
 
     /// Requests a second. The longest pause is left out, because that may be a deploy or the night.
-    fn arrival_rate(self) -> f64 {
+    pub fn arrival_rate(self) -> f64 {
         let gaps = self.0.windows(2).map(|pair| {
             pair[1]
                 .timings
@@ -244,6 +229,28 @@ impl<'a> Window<'a> {
     }
 }
 
+/// Completed requests, and those whose client left, because that is what happens to the slowest.
+pub fn is_served(record: &Record) -> bool {
+    matches!(record.outcome, Outcome::Completed | Outcome::Cancelled)
+}
+
+pub fn is_error(record: &Record) -> bool {
+    !is_served(record)
+}
+
+pub fn work_ms(record: &Record) -> f64 {
+    record.timings.prefill_ms + record.timings.decode_ms
+}
+
+/// The repeated tokens that a larger cache would not have saved.
+pub fn recomputed_tokens(record: &Record) -> f64 {
+    let cache = record.timings.prefix_cache.as_ref();
+    match cache.is_some_and(|cache| cache.ended == crate::code::EVICTED) {
+        true => 0.0,
+        false => record.repeated_tokens() as f64,
+    }
+}
+
 fn is_abandoned(record: &Record) -> bool {
     record.outcome == Outcome::Cancelled && record.generated_tokens == 0
 }
@@ -263,7 +270,7 @@ pub fn is_invalid(record: &Record) -> bool {
         && record.code.as_deref() != Some(crate::code::DRAINING)
 }
 
-fn is_busy(record: &Record) -> bool {
+pub fn is_busy(record: &Record) -> bool {
     matches!(
         record.code.as_deref(),
         Some(crate::code::QUEUE_FULL | crate::code::QUEUE_TIMEOUT)

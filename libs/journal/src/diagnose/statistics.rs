@@ -2,9 +2,7 @@
 
 /// A difference in ranks is significant at this many standard deviations. The bar is high because
 /// many comparisons are made.
-pub const SIGNIFICANT: f64 = 3.3;
-/// A median must grow by this factor, because latency drifts by less on any machine.
-const MIN_RATIO: f64 = 1.4;
+pub const SIGNIFICANT_RANKS: f64 = 3.3;
 
 /// Measured values, in rising order.
 pub struct Distribution(Vec<f64>);
@@ -29,7 +27,7 @@ impl Distribution {
     }
 
     /// The Mann-Whitney statistic, in standard deviations.
-    fn mann_whitney_z(&self, other: &Self) -> f64 {
+    pub(super) fn mann_whitney_z(&self, other: &Self) -> f64 {
         let below = |value: &f64| {
             other.0.partition_point(|one| one < value) + other.0.partition_point(|one| one <= value)
         };
@@ -39,29 +37,20 @@ impl Distribution {
         (wins - m * n / 2.0) / (m * n * (m + n + 1.0) / 12.0).sqrt().max(1e-9)
     }
 
-    /// The factor by which these values exceed `before`, if the median or the tail has risen
-    /// significantly and by at least `min_rise`.
-    pub fn rise_from(&self, before: &Self, min_rise: f64) -> Option<f64> {
-        let ratio = |percent| self.percentile(percent) / before.percentile(percent).max(1e-9);
-        if self.mann_whitney_z(before) >= SIGNIFICANT
-            && ratio(50) >= MIN_RATIO
-            && self.percentile(50) - before.percentile(50) >= min_rise
-        {
-            return Some(ratio(50).max(ratio(95)));
-        }
-        let tail_start = (2.0 * before.percentile(95)).max(before.percentile(95) + 5.0 * min_rise);
-        let share = |distribution: &Self| {
-            distribution
-                .0
-                .iter()
-                .filter(|value| **value > tail_start)
-                .count() as f64
-                / distribution.0.len().max(1) as f64
-        };
+    pub(super) fn ratio_to(&self, before: &Self, percent: usize) -> f64 {
+        self.percentile(percent) / before.percentile(percent).max(1e-9)
+    }
+
+    /// Values above this are far slower than these, and by several times `least`.
+    pub(super) fn tail_start(&self, least: f64) -> f64 {
+        (2.0 * self.percentile(95)).max(self.percentile(95) + 5.0 * least)
+    }
+
+    pub(super) fn has_heavier_tail(&self, before: &Self, tail_start: f64) -> bool {
+        let count = |all: &Self| all.0.iter().filter(|value| **value > tail_start).count();
+        let share = |all: &Self| count(all) as f64 / all.0.len().max(1) as f64;
         // Slow requests come in clusters, so a few are no evidence.
-        let has_heavier_tail =
-            share(self) * self.0.len() as f64 >= 5.0 && share(self) >= 0.05 + 2.0 * share(before);
-        (has_heavier_tail && !before.0.is_empty()).then(|| ratio(95))
+        count(self) >= 5 && share(self) >= 0.05 + 2.0 * share(before) && !before.is_empty()
     }
 }
 

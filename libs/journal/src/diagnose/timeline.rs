@@ -5,19 +5,24 @@ use std::ops::Range;
 use jiff::Timestamp;
 use serde_json::Value;
 
+use super::causes::Cause;
 use super::compare::{MIN_REQUESTS, compare};
-use super::report::{Diagnosis, NONE, Recovered, Recovery, Role};
+use super::leads::{self, Lead, Subject};
+use super::report::{Diagnosis, NONE, Onset, Recovered, Recovery, Role};
 use super::signals::{Window, waited_ms};
 use super::statistics;
+use super::symptom::Timing;
 use crate::record::{Change, Outcome, Record};
 
 /// How many earlier changes an incident may have outlasted.
 const MAX_CHANGES_BACK: usize = 8;
+/// Of those that are only symptoms or are over, since each costs a comparison.
+const MAX_LEADS: usize = 3;
 
 /// One model's requests in order of arrival, and the changes that concern that model. Points in
 /// time are given as indexes of requests.
 pub struct Timeline<'a> {
-    pub records: &'a [Record],
+    pub records: &'a [&'a Record],
     pub changes: Vec<&'a Change>,
 }
 
@@ -53,33 +58,50 @@ impl Timeline<'_> {
             .unwrap_or(0)
     }
 
-    /// Compares the requests in `window` with the baseline that ends at `baseline_end`. The result
+    /// Compares the requests in `window` with the baseline. The result is dated from `began`, and
     /// lists the changes from shortly before that point on.
-    fn compare(&self, baseline_end: usize, window: Range<usize>) -> Diagnosis {
-        let first = baseline_end.saturating_sub(MIN_REQUESTS - 1).max(1);
+    fn compare(&self, baseline: Range<usize>, began: usize, window: Range<usize>) -> Diagnosis {
+        let first = began.saturating_sub(MIN_REQUESTS - 1).max(1);
         let near = first..window.end.max(window.start + 1);
         let changes = self
             .changes
             .iter()
             .filter(|change| near.contains(&self.index(change.at)));
         let changes = changes.take(50).map(|change| (*change).clone()).collect();
-        let baseline = self.baseline_start(baseline_end)..baseline_end;
-        compare(
-            Window(&self.records[baseline]),
-            Window(&self.records[window]),
-            changes,
-        )
+        // Only a slow rise has a baseline that reaches into it.
+        let timing = match baseline.end > began {
+            true => Timing::FarApart,
+            false => Timing::InTurn,
+        };
+        let [before, after] = [baseline, window].map(|range| Window(&self.records[range]));
+        let found = compare(before, after, timing, changes);
+        match found.is_incident() {
+            true => Diagnosis {
+                split: Some(self.records[began].timings.received_at),
+                ..found
+            },
+            false => found,
+        }
+    }
+
+    fn baseline_before(&self, split: usize) -> Range<usize> {
+        self.baseline_start(split)..split
     }
 
     /// If there was an incident in `period`, says whether the requests since `split` have
     /// recovered.
-    fn since_incident(&self, period: Range<usize>, split: usize) -> Option<Diagnosis> {
+    fn since_incident(
+        &self,
+        baseline: Range<usize>,
+        period: Range<usize>,
+        split: usize,
+    ) -> Option<Diagnosis> {
         let began = period.start;
-        let incident = self.compare(began, period);
+        let incident = self.compare(baseline.clone(), began, period);
         if incident.symptom == NONE {
             return None;
         }
-        let now = self.compare(began, split..self.records.len());
+        let now = self.compare(baseline, began, split..self.records.len());
         let was_bad = incident
             .evidence
             .into_iter()
@@ -125,7 +147,7 @@ impl Timeline<'_> {
 
     /// Compares the requests since `split` with those before it.
     fn diagnose_at(&self, split: usize) -> Diagnosis {
-        let latest = self.compare(split, split..self.records.len());
+        let latest = self.compare(self.baseline_before(split), split, split..self.records.len());
         if latest.cause != NONE {
             return latest;
         }
@@ -148,7 +170,9 @@ impl Timeline<'_> {
                 beginnings
                     .into_iter()
                     .flatten()
-                    .find_map(|began| self.since_incident(began..end, split))
+                    .find_map(|began| {
+                        self.since_incident(self.baseline_before(began), began..end, split)
+                    })
             });
         earlier.unwrap_or(latest)
     }
@@ -158,8 +182,8 @@ impl Timeline<'_> {
     fn diagnose_incident_from(&self, split: usize) -> Diagnosis {
         let fall = self
             .change_point(split, self.records.len(), -1.0)
-            .filter(|(significance, _)| *significance >= statistics::SIGNIFICANT);
-        let ended = fall.and_then(|(_, end)| self.since_incident(split..end, end));
+            .filter(|(significance, _)| *significance >= statistics::SIGNIFICANT_RANKS);
+        let ended = fall.and_then(|(_, end)| self.since_incident(self.baseline_before(split), split..end, end));
         ended
             .filter(|now| now.cause == NONE)
             .unwrap_or_else(|| self.diagnose_at(split))
@@ -188,15 +212,92 @@ impl Timeline<'_> {
             .map(|(significance, point)| (significance, start + point))
     }
 
-    /// Without a `split`, it tries the last change by an operator, and then the clearest rise
-    /// since.
+    /// A lull before a burst would be a poor baseline for latency, so that goes further back.
+    fn baseline_of(&self, lead: &Lead) -> Range<usize> {
+        let Range { start, end } = lead.rise.baseline;
+        match lead.cause() {
+            Some(_) if start + MIN_REQUESTS <= end => start..end,
+            _ => start.min(self.baseline_start(end))..end,
+        }
+    }
+
+    /// The incident that one or more leads point to, if it is one. It began with the first of them.
+    fn follow(&self, leads: &[&Lead]) -> Option<Diagnosis> {
+        let first = leads.iter().min_by_key(|lead| lead.rise.began)?;
+        let baseline = self.baseline_of(first);
+        let began = first.rise.began;
+        let raised = leads.iter().map(|lead| lead.rise.raised.start).max()?;
+        let mut found = self.compare(baseline.clone(), began, raised..self.records.len());
+        if !found.is_incident() {
+            return None;
+        }
+        let main = leads.iter().find(|lead| lead.cause().map(Cause::name) == Some(&found.cause));
+        if main.unwrap_or(first).rise.is_gradual {
+            found.onset = Some(Onset::Gradual);
+        } else if let Some(&last) = self.splits().last().filter(|last| **last > raised)
+            && let Some(since) = self.since_incident(baseline, began..last, last)
+        {
+            found.recovery = since.recovery;
+            if since.cause == found.cause {
+                found.next = since.next;
+            }
+        }
+        Some(found)
+    }
+
+    /// An incident that lasts, or else one with a clear cause that is over.
+    fn follow_leads(&self) -> Option<Diagnosis> {
+        let leads = leads::find(self.records, &self.splits());
+        let (lasting, over): (Vec<_>, Vec<_>) = leads
+            .iter()
+            .partition(|lead| lead.rise.raised.end == self.records.len());
+        let (symptoms, mut reasons): (Vec<&Lead>, Vec<_>) = lasting
+            .into_iter()
+            .partition(|lead| lead.subject == Subject::Symptom);
+        // Clients take turns through the day, so only a sudden rise in traffic is a lead.
+        reasons.retain(|lead| lead.subject != Subject::Traffic || !lead.rise.is_gradual);
+        let mut clearest: Vec<&Lead> = Vec::new();
+        for lead in reasons {
+            if clearest.iter().all(|known| known.subject != lead.subject) {
+                clearest.push(lead);
+            }
+        }
+        let follow = |lead| Some((lead, self.follow(&[lead])?));
+        let mut borne_out: Vec<_> = clearest.into_iter().filter_map(follow).collect();
+        borne_out.retain(|(lead, found)| bears_out(found, lead));
+        let leads: Vec<_> = borne_out.iter().map(|(lead, _)| *lead).collect();
+        let together = Some(leads).filter(|leads| leads.len() > 1);
+        let together = together.and_then(|leads| self.follow(&leads));
+        let alone = borne_out.into_iter().next().map(|(_, found)| found);
+        let by_symptom = || {
+            let mut leads = symptoms.into_iter().take(MAX_LEADS);
+            leads.find_map(|lead| self.follow(&[lead]))
+        };
+        together.or(alone).or_else(by_symptom).or_else(|| {
+            let with_cause = over.into_iter().filter(|lead| lead.cause().is_some());
+            with_cause.take(MAX_LEADS).find_map(|lead| {
+                let period = lead.rise.raised.clone();
+                let since = self.since_incident(self.baseline_of(lead), period.clone(), period.end);
+                since.filter(|now| now.cause == NONE)
+            })
+        })
+    }
+
     pub fn diagnose(&self, split: Option<Timestamp>) -> Diagnosis {
-        if let Some(split) = split {
-            return Diagnosis {
+        match split {
+            Some(split) => Diagnosis {
                 split: Some(split),
                 ..self.diagnose_at(self.index(split))
-            };
+            },
+            None => self
+                .follow_leads()
+                .unwrap_or_else(|| self.diagnose_without_leads()),
         }
+    }
+
+    /// Few requests give no leads. This tries the last change by an operator, and then the clearest
+    /// rise since.
+    fn diagnose_without_leads(&self) -> Diagnosis {
         let last = self
             .splits()
             .last()
@@ -221,9 +322,17 @@ impl Timeline<'_> {
     }
 }
 
+/// A comparison at any point may find something. Only what a lead pointed to is dated by it.
+fn bears_out(found: &Diagnosis, lead: &Lead) -> bool {
+    found.causes.iter().any(|one| match lead.cause() {
+        Some(cause) => one.cause == cause.name(),
+        None => !one.scope.is_whole() && Cause::OF_LOAD.iter().any(|load| one.cause == load.name()),
+    })
+}
+
 #[cfg(test)]
 mod tests {
-    use crate::{Change, DiagnosisQuery, Outcome, PrefixCache, Record, Timings, diagnose};
+    use crate::{Change, Outcome, PrefixCache, Record, Timings, diagnose};
 
     /// Takes words like `slow:60` for requests, and `change`.
     fn verdict(story: &str) -> String {
@@ -280,7 +389,7 @@ mod tests {
                 });
             }
         }
-        let found = diagnose(records, &changes, &DiagnosisQuery::default());
+        let found = diagnose(records, &changes, None);
         assert!(!found.next.contains("token 470"), "{}", found.next);
         format!(
             "{} {}{}",
