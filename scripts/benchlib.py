@@ -19,6 +19,9 @@ from typing import Any
 ROOT = Path(__file__).resolve().parent.parent
 # Loopback needs no proxy, whatever the environment says.
 OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+# A server that has keys takes this one on its control routes, and the others ignore it.
+ADMIN_KEY = "operator"
+OPENER.addheaders = [("x-api-key", ADMIN_KEY)]
 
 
 def run(*command: object, with_stderr: bool = False, folder: str | None = None) -> str:

@@ -34,7 +34,10 @@ pub struct Compare {
 impl Compare {
     pub async fn run(self) -> anyhow::Result<()> {
         if self.stable == self.canary {
-            let why = format!("{} is named twice; name the stable one, and then the canary", self.stable);
+            let why = format!(
+                "{} is named twice; name the stable one, and then the canary",
+                self.stable
+            );
             return Err(UsageError(why).into());
         }
         let found: Comparison = if let Some(folder) = &self.state {

@@ -94,7 +94,10 @@ impl Diagnose {
             };
             query.answer(folder).map_err(unreadable)?
         } else {
-            let times = [("since", self.start(Timestamp::now())), ("split", self.split)];
+            let times = [
+                ("since", self.start(Timestamp::now())),
+                ("split", self.split),
+            ];
             let times = times.into_iter();
             let query: Vec<_> = times
                 .filter_map(|(name, time)| Some((name, time?.to_string())))

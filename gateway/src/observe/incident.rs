@@ -29,7 +29,8 @@ impl Incident {
     fn update(&self, found: Diagnosis) {
         let identity = |one: &Diagnosis| {
             let causes = one.causes.iter();
-            let mut causes = Vec::from_iter(causes.map(|one| format!("{} {}", one.cause, one.scope)));
+            let mut causes =
+                Vec::from_iter(causes.map(|one| format!("{} {}", one.cause, one.scope)));
             causes.sort();
             (one.model.clone(), causes)
         };
@@ -56,7 +57,7 @@ impl Incident {
             let value = u8::from(causes.any(|one| one.cause == cause));
             let _ = writeln!(text, "jitllm_incident{{cause=\"{cause}\"}} {value}");
         }
-        if let Some(found) = &*ongoing {
+        let info = ongoing.as_ref().map_or(" 0".into(), |found| {
             let labels = [
                 ("model", &found.model[..]),
                 ("cause", &found.cause),
@@ -65,14 +66,14 @@ impl Incident {
             ];
             let labels =
                 labels.map(|(name, value)| format!("{name}=\"{}\"", sanitize_label_value(value)));
-            let _ = writeln!(
-                text,
-                "# HELP jitllm_incident_info The incident in words.\n\
-                 # TYPE jitllm_incident_info gauge\n\
-                 jitllm_incident_info{{{}}} 1",
-                labels.join(",")
-            );
-        }
+            format!("{{{}}} 1", labels.join(","))
+        });
+        let _ = writeln!(
+            text,
+            "# HELP jitllm_incident_info 1 during an incident, whose verdict is a label.\n\
+             # TYPE jitllm_incident_info gauge\n\
+             jitllm_incident_info{info}"
+        );
         text
     }
 }

@@ -11,9 +11,9 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use incident::Incident;
 use jiff::Timestamp;
 use jitllm_journal::{Change, Record};
-use incident::Incident;
 use metrics::Metrics;
 use tokio::sync::Semaphore;
 use writer::{LogEntry, Writer};

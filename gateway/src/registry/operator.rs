@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use jitllm_api::{ModelChange, Reloaded};
+use jitllm_journal::code::{ALIAS_CHANGE, MODEL_ADDED};
 use jitllm_planner::DeviceSettings;
 use tokio::sync::Mutex;
 
@@ -131,6 +132,11 @@ impl Operator {
         self.save_or_warn(lapsed).await;
         drop(loader);
 
+        for ModelChange { name, change } in &aliases {
+            let setting = format!("alias {name}");
+            let observer = &self.registry.observer;
+            observer.record_change(ALIAS_CHANGE, "", &setting, String::new(), change.clone());
+        }
         changes.extend(aliases);
         if has_new_keys {
             changes.push(ModelChange::new("keys", "changed"));
@@ -148,7 +154,7 @@ impl Operator {
     fn record_additions(&self, changes: &[ModelChange], by: &str) {
         for ModelChange { name, change } in changes {
             let kind = match change.as_str() {
-                "added" => jitllm_journal::code::MODEL_ADDED,
+                "added" => MODEL_ADDED,
                 "removed" => "model_removed",
                 _ => continue,
             };

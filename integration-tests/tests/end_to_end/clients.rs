@@ -61,6 +61,7 @@ fn the_page_shows_an_incident_in_chromium() {
         "test_ui.py",
         &[
             ("URL", crate::diagnosis::in_an_incident().0),
+            ("KEYS_URL", crate::diagnosis::with_a_guilty_key()),
             ("LOCKED_URL", locked),
         ],
     );

@@ -14,5 +14,6 @@ pub const EVICTED: &str = "evicted";
 pub const NO_CHECKPOINT: &str = "no_checkpoint";
 
 // Values of `Change::kind`.
+pub const ALIAS_CHANGE: &str = "alias";
 pub const MODEL_ADDED: &str = "model_added";
 pub const TEMPLATE_CHANGE: &str = "template";

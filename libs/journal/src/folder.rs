@@ -36,6 +36,12 @@ pub fn read_changes(folder: &Path, since: Timestamp) -> io::Result<Vec<Change>> 
 
 impl DiagnosisQuery {
     pub fn answer(&self, folder: &Path) -> io::Result<Diagnosis> {
+        let mut found = self.search(folder)?;
+        found.confine_to(&self.filter);
+        Ok(found)
+    }
+
+    fn search(&self, folder: &Path) -> io::Result<Diagnosis> {
         let since = self.since.unwrap_or(earlier(self.now, HOUR));
         let (recent, has_older) = self.answer_since(folder, since)?;
         if self.since.is_some() || self.split.is_some() || !has_older {
@@ -47,7 +53,11 @@ impl DiagnosisQuery {
             false => recent.recovery.is_none(),
         };
         // Load differs from hour to hour by itself, so over a day it does not count.
-        Ok(if says_more && longer.has_own_cause() { longer } else { recent })
+        Ok(if says_more && longer.has_own_cause() {
+            longer
+        } else {
+            recent
+        })
     }
 
     /// Also says whether the log goes further back.
@@ -59,7 +69,11 @@ impl DiagnosisQuery {
         let mut sample = read_requests(folder, period, &self.filter, MAX_SAMPLE)?;
         let model = self.filter.model.as_deref();
         // A model that is new in this period is judged by the others' earlier requests.
-        if let Some(first) = sample.records.iter().map(|one| one.timings.received_at).min()
+        if let Some(first) = sample
+            .records
+            .iter()
+            .map(|one| one.timings.received_at)
+            .min()
             && model.is_some()
         {
             let others = Scope {

@@ -74,7 +74,11 @@ impl Log {
     }
 
     /// Calls `visit` with each line, from the newest back, until it returns false.
-    pub(crate) fn scan(self, folder: &Path, mut visit: impl FnMut(&[u8]) -> bool) -> io::Result<()> {
+    pub(crate) fn scan(
+        self,
+        folder: &Path,
+        mut visit: impl FnMut(&[u8]) -> bool,
+    ) -> io::Result<()> {
         for path in self.paths(folder) {
             match File::open(&path).and_then(|file| scan_file(&file, &mut visit)) {
                 Ok(true) => {}

@@ -174,7 +174,7 @@ impl Record {
 pub struct Change {
     pub at: Timestamp,
     /// `start`, `flags`, `template`, `model_file`, `budget`, `placement`, `worker_restart`,
-    /// `model_added` or `model_removed`.
+    /// `model_added`, `model_removed` or `alias`.
     pub kind: String,
     /// Empty for the whole server.
     pub model: String,

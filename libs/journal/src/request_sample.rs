@@ -55,9 +55,7 @@ pub fn read_requests(
         // A line stays in the sample for this many halvings: half of the lines for at least one, a
         // quarter for at least two, and so on.
         let survives = line_number.wrapping_mul(GOLDEN_FRACTION).leading_zeros();
-        let may_be_wanted = survives >= halvings
-            && !is_skimming
-            && needle.find(line).is_some();
+        let may_be_wanted = survives >= halvings && !is_skimming && needle.find(line).is_some();
         if !may_be_wanted && survives < CLOCK_HALVINGS {
             return true;
         }

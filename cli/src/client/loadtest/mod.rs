@@ -113,7 +113,8 @@ impl Loadtest {
     }
 
     fn check(&self) -> Result<(), &'static str> {
-        let is_outside = |value: Option<f64>| value.is_some_and(|one| !(0.001..=1e6).contains(&one));
+        let is_outside =
+            |value: Option<f64>| value.is_some_and(|one| !(0.001..=1e6).contains(&one));
         if self.shared_prefix > self.prompt_tokens {
             Err("-shared-prefix is part of the prompt; make -prompt-tokens at least as large")
         } else if is_outside(self.rate) {
@@ -135,7 +136,13 @@ impl Loadtest {
         };
         let connection = Connection::to(addr, self.compare_api_key.clone());
         let model = self.compare_model.clone();
-        let second = Target::open(connection, model, Some(&first.model), self.chat, self.timeout);
+        let second = Target::open(
+            connection,
+            model,
+            Some(&first.model),
+            self.chat,
+            self.timeout,
+        );
         let second = second.await.map_err(|error| error.context("-compare"))?;
         let mut both = vec![first, second];
         // If one takes only text, both get the same text.
@@ -223,7 +230,13 @@ impl Loadtest {
         })
     }
 
-    fn random_plan(&self, format: PromptFormat, rate: Option<f64>, count: usize, seed: u64) -> Plan {
+    fn random_plan(
+        &self,
+        format: PromptFormat,
+        rate: Option<f64>,
+        count: usize,
+        seed: u64,
+    ) -> Plan {
         let mut rng = fastrand::Rng::with_seed(seed);
         let mut prompts = Prompts::new(format, self.shared_prefix, rng.fork());
         let gap = |rng: &mut fastrand::Rng| -(1.0 - rng.f64()).ln();

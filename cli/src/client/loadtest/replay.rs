@@ -78,7 +78,10 @@ pub fn plan(records: &[Record], speed: f64, format: PromptFormat, seed: u64) -> 
         let start = earlier.iter().copied().take(shared);
         let own = std::iter::repeat_with(|| rng.u32(IDS))
             .skip_while(|id| earlier.get(shared) == Some(id));
-        let prompt: Rc<[u32]> = start.chain(own).take(format.units(*prompt_tokens)).collect();
+        let prompt: Rc<[u32]> = start
+            .chain(own)
+            .take(format.units(*prompt_tokens))
+            .collect();
         prompts.insert(&timings.request_id, prompt.clone());
         plan.push((due, prompt, (generated_tokens / choices.max(&1)).max(1)));
     }

@@ -49,7 +49,9 @@ impl FromStr for Slo {
             }
             targets.push((metric, limit.as_secs_f64() * 1e3));
         }
-        (!targets.is_empty()).then_some(Self(targets)).ok_or_else(usage)
+        (!targets.is_empty())
+            .then_some(Self(targets))
+            .ok_or_else(usage)
     }
 }
 

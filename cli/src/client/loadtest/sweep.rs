@@ -62,7 +62,9 @@ impl Search<'_> {
         count: usize,
     ) -> anyhow::Result<Summary> {
         let format = self.target.format;
-        let plan = self.test.random_plan(format, rate, count, self.seeds.u64(..));
+        let plan = self
+            .test
+            .random_plan(format, rate, count, self.seeds.u64(..));
         let title = rate.map_or("probing".into(), |rate| format!("{rate} requests/s"));
         let summary = self.target.run(plan, in_flight, &title).await;
         summary.check_failures().map(|()| summary)

@@ -131,6 +131,12 @@ pub async fn compare(
 /// Leaves at most [`MAX_SHOWN`] requests, which are oldest first.
 type Pick = fn(&mut Vec<Record>);
 
+fn keep_highest(all: &mut Vec<Record>, value: fn(&Record) -> f64) {
+    all.sort_by(|a, b| value(b).total_cmp(&value(a)));
+    all.truncate(MAX_SHOWN);
+    all.sort_by_key(|record| record.timings.received_at);
+}
+
 fn pick_param(query: &HashMap<String, String>) -> Result<Pick, ApiError> {
     match query.get("pick").map_or("latest", String::as_str) {
         "latest" => Ok(|all| drop(all.drain(..all.len().saturating_sub(MAX_SHOWN)))),
@@ -138,12 +144,12 @@ fn pick_param(query: &HashMap<String, String>) -> Result<Pick, ApiError> {
             let step = all.len().div_ceil(MAX_SHOWN).max(1);
             *all = std::mem::take(all).into_iter().step_by(step).collect();
         }),
-        "slowest" => Ok(|all| {
-            all.sort_by(|a, b| b.end_ms().total_cmp(&a.end_ms()));
-            all.truncate(MAX_SHOWN);
-            all.sort_by_key(|record| record.timings.received_at);
-        }),
-        _ => Err(ApiError::invalid("pick", "must be latest, even or slowest")),
+        "slowest" => Ok(|all| keep_highest(all, Record::end_ms)),
+        "slowest_start" => Ok(|all| keep_highest(all, |record| record.timings.ttft_ms)),
+        _ => Err(ApiError::invalid(
+            "pick",
+            "must be latest, even, slowest or slowest_start",
+        )),
     }
 }
 
@@ -156,7 +162,7 @@ fn pick_param(query: &HashMap<String, String>) -> Result<Pick, ApiError> {
         ("route" = Option<String>, Query),
         ("since" = Option<String>, Query, format = DateTime),
         ("until" = Option<String>, Query, format = DateTime),
-        ("pick" = Option<String>, Query, pattern = "^(latest|even|slowest)$"),
+        ("pick" = Option<String>, Query, pattern = "^(latest|even|slowest|slowest_start)$"),
     ),
     responses((status = 200, body = History)),
 )]

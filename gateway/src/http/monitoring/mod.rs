@@ -23,6 +23,26 @@ use crate::registry::Registry;
 /// A pager that hangs must not take the other metrics with it.
 const PAGER_DEADLINE: Duration = Duration::from_secs(2);
 
+/// It is one reply, so it needs no other open route, and works behind any path prefix.
+const PAGE: &str = concat!(
+    "<!doctype html>\n<html lang=\"en\">\n<meta charset=\"utf-8\">\n<title>jitllm</title>\n",
+    "<meta name=\"viewport\" content=\"width=device-width, initial-scale=1\">\n",
+    "<link rel=\"icon\" href=\"data:,\">\n<style>\n",
+    include_str!("ui/style.css"),
+    "</style>\n",
+    include_str!("ui/page.html"),
+    "<script>\n",
+    include_str!("ui/elements.js"),
+    include_str!("ui/view.js"),
+    include_str!("ui/charts.js"),
+    include_str!("ui/requests.js"),
+    include_str!("ui/diagnosis.js"),
+    include_str!("ui/markdown.js"),
+    include_str!("ui/chat.js"),
+    include_str!("ui/main.js"),
+    "</script>\n</html>\n",
+);
+
 #[derive(Serialize, ToSchema)]
 pub struct Health {
     status: &'static str,
@@ -149,6 +169,6 @@ pub async fn metrics(State(app): State<Arc<AppState>>) -> impl IntoResponse {
 pub async fn status_page() -> impl IntoResponse {
     let policy = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; \
         connect-src 'self'; img-src data:";
-    let page = Html(include_str!("ui.html"));
+    let page = Html(PAGE);
     ([(header::CONTENT_SECURITY_POLICY, policy)], page)
 }

@@ -36,6 +36,7 @@ impl Account {
         let rules = Rules { before, after };
         let found = |indicator| indicated(indicator, &rules);
         let mut findings: Vec<_> = INDICATORS.iter().filter_map(found).collect();
+        drop_side_effects(&mut findings);
         if timing == Timing::InTurn {
             add_load(&mut findings, &rules, !symptoms.is_empty());
         }
@@ -122,6 +123,19 @@ fn indicated(indicator: &Indicator, rules: &Rules) -> Option<Finding> {
         latency: indicator.latency,
         scope,
     })
+}
+
+/// A small finding beside a large one, in the same requests and the same latency, is part of it.
+fn drop_side_effects(findings: &mut Vec<Finding>) {
+    let all: Vec<_> = findings
+        .iter()
+        .map(|one| (one.scope.clone(), one.latency, one.weight))
+        .collect();
+    findings.retain(|own| {
+        !all.iter().any(|(scope, latency, weight)| {
+            (scope, latency) == (&own.scope, &own.latency) && own.weight < 0.15 * weight
+        })
+    });
 }
 
 /// More work makes everyone wait. More requests and costlier ones share that wait, by how much

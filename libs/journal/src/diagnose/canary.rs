@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use jiff::SignedDuration;
 use serde::{Deserialize, Serialize};
 
 use super::causes::Cause;
@@ -11,7 +12,11 @@ use super::scope::Scope;
 use super::signals::Window;
 use super::symptom::Timing;
 use super::timeline::Timeline;
+use crate::code::ALIAS_CHANGE;
 use crate::record::{Change, Record};
+
+/// A change that came longer before a model's first request did not bring it in.
+const LONGEST_WAIT: SignedDuration = SignedDuration::from_mins(10);
 
 /// What `jitllm-cli compare -json` prints.
 #[derive(Serialize, Deserialize)]
@@ -102,7 +107,11 @@ pub(super) fn diagnose_newcomer(
 ) -> Option<Diagnosis> {
     let first = newcomer.first()?;
     let first_used = first.timings.received_at;
-    let added = changes.iter().rfind(|one| one.model == first.model && one.at <= first_used);
+    let added = changes.iter().rfind(|one| {
+        let waited = first_used.duration_since(one.at);
+        (one.model == first.model || one.kind == ALIAS_CHANGE)
+            && (SignedDuration::ZERO..LONGEST_WAIT).contains(&waited)
+    });
     let joined = added.map_or(first_used, |change| change.at);
     let past = &elder[..elder.partition_point(|record| record.timings.received_at < joined)];
     let clients: BTreeSet<_> = past.iter().map(|one| (&one.key, &one.route)).collect();
@@ -121,8 +130,11 @@ pub(super) fn diagnose_newcomer(
         records: &[past, newcomer].concat(),
         changes: changes.iter().filter(is_own).collect(),
     };
-    let found = timeline.diagnose(None);
+    let mut found = timeline.diagnose(None);
     let is_fault = faults.iter().any(|fault| fault.name() == found.cause);
     let near_start = past[past.len() - MIN_REQUESTS / 2].timings.received_at;
+    for cause in &mut found.causes {
+        cause.scope.model = Some(first.model.clone());
+    }
     (is_fault && found.split >= Some(near_start)).then_some(found)
 }

@@ -159,7 +159,9 @@ fn wait_cost(before: Window, after: Window, wait: fn(&Record) -> f64) -> f64 {
 /// A computed token of a prompt also holds up the streams that share its step.
 fn prompt_token_ms(window: Window) -> f64 {
     let time = window.mean(|record| record.timings.prefill_ms + record.interference_ms);
-    time / window.mean(|record| record.computed_tokens() as f64).max(1.0)
+    time / window
+        .mean(|record| record.computed_tokens() as f64)
+        .max(1.0)
 }
 
 impl Indicator {
@@ -189,7 +191,8 @@ impl Indicator {
     pub fn shift(&self, before: Window, after: Window) -> Option<Shift> {
         let values = self.values(&[before.0, after.0].concat());
         let (early, late) = values.split_at(before.0.len());
-        let [early, late] = [early, late].map(|side| Vec::from_iter(side.iter().flatten().copied()));
+        let [early, late] =
+            [early, late].map(|side| Vec::from_iter(side.iter().flatten().copied()));
         Shift::between(&early, &late)
     }
 }

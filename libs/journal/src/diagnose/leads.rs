@@ -64,12 +64,16 @@ pub fn find(records: &[&Record], changes: &[usize]) -> Vec<Lead> {
         }
     }
     for part in parts.iter().filter(|part| part.revision.is_none()) {
-        search.follow_all(Subject::Traffic, LEAST_FLOOD_SHARE, |record| membership(part, record));
+        search.follow_all(Subject::Traffic, LEAST_FLOOD_SHARE, |record| {
+            membership(part, record)
+        });
     }
     for latency in Latency::ALL {
         search.follow_all(Subject::Symptom, 0.2, |record| latency.logarithm(record));
     }
-    search.follow_all(Subject::Symptom, 0.03, |record| Some(f64::from(is_error(record))));
+    search.follow_all(Subject::Symptom, 0.03, |record| {
+        Some(f64::from(is_error(record)))
+    });
     let mut leads = search.leads;
     leads.sort_by(|a, b| b.rise.significance.total_cmp(&a.rise.significance));
     leads
@@ -130,6 +134,9 @@ impl Search<'_> {
         if found.raised.end - last > MISSED_REQUESTS * spacing {
             found.raised.end = last + 1;
         }
-        self.leads.push(Lead { rise: found, subject });
+        self.leads.push(Lead {
+            rise: found,
+            subject,
+        });
     }
 }

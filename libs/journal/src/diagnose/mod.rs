@@ -30,8 +30,8 @@ use crate::record::{Change, Record};
 pub use canary::{Comparison, compare_canary};
 pub use causes::CAUSE_NAMES;
 pub use groups::Group;
-use report::{NONE, TOO_FEW_REQUESTS};
 pub use report::{CauseShare, Diagnosis, Evidence, Onset, Recovery, Role};
+use report::{NONE, TOO_FEW_REQUESTS};
 pub use scope::Scope;
 use signals::Window;
 pub use statistics::Distribution;
@@ -94,7 +94,9 @@ pub(crate) fn diagnose_until(
     name_model_if_alone(&mut worst, &all, &by_model);
     let other_models = all.into_iter().flat_map(|other| other.groups);
     for group in other_models.filter(|group| group.by == "model") {
-        worst.groups.retain(|own| (&own.by, &own.value) != (&group.by, &group.value));
+        worst
+            .groups
+            .retain(|own| (&own.by, &own.value) != (&group.by, &group.value));
         worst.groups.push(group);
     }
     worst.groups.sort_by(|a, b| a.by.cmp(&b.by));
@@ -137,7 +139,8 @@ fn is_in_use(records: &[&Record], now: Timestamp) -> bool {
 fn name_model_if_alone(worst: &mut Diagnosis, others: &[Diagnosis], by_model: &Requests) {
     for found in &mut worst.causes {
         let is_spared = |other: &Diagnosis| {
-            let is_used = Window(&by_model[&other.model[..]]).count(|one| found.scope.contains(one));
+            let is_used =
+                Window(&by_model[&other.model[..]]).count(|one| found.scope.contains(one));
             let is_judged = other.cause == NONE || other.is_incident();
             is_judged
                 && is_used >= compare::MIN_REQUESTS

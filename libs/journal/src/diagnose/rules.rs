@@ -45,7 +45,10 @@ impl Rules<'_> {
         let rules = [
             (Cause::ColdLoad, is_much_of(Load, 0.3, waited_ms)),
             (Cause::SlowUpload, is_much_of(Upload, 0.3, waited_ms)),
-            (Cause::SlowClient, is_much_of(SlowClient, 0.4, Record::end_ms)),
+            (
+                Cause::SlowClient,
+                is_much_of(SlowClient, 0.4, Record::end_ms),
+            ),
             (Cause::HostPlacement, self.worse(HostLayers)),
             (Cause::Paging, self.wait_is_the_cause(Paging)),
             (Cause::OtherModel, self.wait_is_the_cause(OtherModel)),

@@ -71,7 +71,9 @@ impl Scope {
     pub fn needle(&self) -> &str {
         let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_. ".contains(&byte);
         let mut values = self.values().map(|(_, value)| value);
-        values.find(|value| value.bytes().all(is_plain)).unwrap_or("")
+        values
+            .find(|value| value.bytes().all(is_plain))
+            .unwrap_or("")
     }
 
     pub fn is_whole(&self) -> bool {
@@ -148,7 +150,10 @@ impl Scope {
         };
         let shift_beside = |scope: &Self, part: &Self| {
             let is_rest = |record: &Record| scope.contains(record) && !part.contains(record);
-            shift(Window(&before.select(is_rest)), Window(&after.select(is_rest)))
+            shift(
+                Window(&before.select(is_rest)),
+                Window(&after.select(is_rest)),
+            )
         };
         let mut scope = Self::default();
         let mut has_risen = shift_in(&scope).is_some_and(|all| all.reaches(least, SIGNIFICANT));

@@ -35,7 +35,10 @@ fn noise(values: &[f64]) -> f64 {
         // The largest may be the very step that is sought. Leaving it out lowers the rest a little.
         let largest = (0..squares.len()).max_by(|a, b| squares[*a].total_cmp(&squares[*b]));
         let is_apart = |i: &usize| largest.is_some_and(|largest| i.abs_diff(largest) >= block);
-        let rest: Vec<_> = (0..squares.len()).filter(is_apart).map(|i| squares[i]).collect();
+        let rest: Vec<_> = (0..squares.len())
+            .filter(is_apart)
+            .map(|i| squares[i])
+            .collect();
         1.15 * mean(&rest) / (2 * block) as f64
     };
     let blocks = [1, values.len() / 128, values.len() / 32];
@@ -213,7 +216,10 @@ impl Series {
         let lasts = |first: &usize| {
             let base = means[first - 1];
             let least_kept = (least / 2.0).max((means[*first] - base) / 4.0);
-            now >= base + least && means[*first..].iter().all(|mean| *mean >= base + least_kept)
+            now >= base + least
+                && means[*first..]
+                    .iter()
+                    .all(|mean| *mean >= base + least_kept)
         };
         match (1..levels.len()).find(lasts) {
             Some(first) => Some(self.lasting_rise(&levels[first - 1..], &means[first - 1..])),

@@ -41,10 +41,15 @@ pub struct Symptom {
 
 impl Timing {
     /// Whether a value's rise is beyond what bursts of traffic bring. Side by side, they hit both.
-    fn is_news(self, before: Window, after: Window, value: &dyn Fn(&Record) -> Option<f64>) -> bool {
+    fn is_news(
+        self,
+        before: Window,
+        after: Window,
+        value: &dyn Fn(&Record) -> Option<f64>,
+    ) -> bool {
         let [early, late] = [before, after].map(|side| side.series(value));
-        let is_significant =
-            Shift::between(&early, &late).is_none_or(|shift| shift.reaches(0.0, LEAST_SIGNIFICANCE));
+        let is_significant = Shift::between(&early, &late)
+            .is_none_or(|shift| shift.reaches(0.0, LEAST_SIGNIFICANCE));
         self == Self::SideBySide
             || is_significant && stands_out(&early, &late) && is_sustained(&early, &late)
     }

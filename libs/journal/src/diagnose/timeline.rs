@@ -147,7 +147,11 @@ impl Timeline<'_> {
 
     /// Compares the requests since `split` with those before it.
     fn diagnose_at(&self, split: usize) -> Diagnosis {
-        let latest = self.compare(self.baseline_before(split), split, split..self.records.len());
+        let latest = self.compare(
+            self.baseline_before(split),
+            split,
+            split..self.records.len(),
+        );
         if latest.cause != NONE {
             return latest;
         }
@@ -167,12 +171,9 @@ impl Timeline<'_> {
                     Some(start),
                     self.change_point(start, end, 1.0).map(|(_, point)| point),
                 ];
-                beginnings
-                    .into_iter()
-                    .flatten()
-                    .find_map(|began| {
-                        self.since_incident(self.baseline_before(began), began..end, split)
-                    })
+                beginnings.into_iter().flatten().find_map(|began| {
+                    self.since_incident(self.baseline_before(began), began..end, split)
+                })
             });
         earlier.unwrap_or(latest)
     }
@@ -183,7 +184,8 @@ impl Timeline<'_> {
         let fall = self
             .change_point(split, self.records.len(), -1.0)
             .filter(|(significance, _)| *significance >= statistics::SIGNIFICANT_RANKS);
-        let ended = fall.and_then(|(_, end)| self.since_incident(self.baseline_before(split), split..end, end));
+        let ended = fall
+            .and_then(|(_, end)| self.since_incident(self.baseline_before(split), split..end, end));
         ended
             .filter(|now| now.cause == NONE)
             .unwrap_or_else(|| self.diagnose_at(split))
@@ -231,7 +233,9 @@ impl Timeline<'_> {
         if !found.is_incident() {
             return None;
         }
-        let main = leads.iter().find(|lead| lead.cause().map(Cause::name) == Some(&found.cause));
+        let main = leads
+            .iter()
+            .find(|lead| lead.cause().map(Cause::name) == Some(&found.cause));
         if main.unwrap_or(first).rise.is_gradual {
             found.onset = Some(Onset::Gradual);
         } else if let Some(&last) = self.splits().last().filter(|last| **last > raised)

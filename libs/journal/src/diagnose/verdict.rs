@@ -2,6 +2,7 @@
 
 use super::causes::Cause;
 use super::report::{Diagnosis, NONE, Onset, TOO_FEW_REQUESTS};
+use super::scope::Scope;
 
 /// A longer list of keys is cut.
 const MOST_KEYS: usize = 6;
@@ -46,7 +47,10 @@ impl Diagnosis {
         match keys.len() {
             1 => format!("key {named} of model {model}"),
             ..=MOST_KEYS => format!("keys {named} of model {model}"),
-            count => format!("keys {named} and {} more, of model {model}", count - MOST_KEYS),
+            count => format!(
+                "keys {named} and {} more, of model {model}",
+                count - MOST_KEYS
+            ),
         }
     }
 
@@ -63,6 +67,17 @@ impl Diagnosis {
             true => self.cause.clone(),
             false => Vec::from_iter(causes).join("; "),
         }
+    }
+
+    /// Where only some clients were looked at, a cause that all of them have lies in just those.
+    pub(crate) fn confine_to(&mut self, filter: &Scope) {
+        let scopes = self.causes.iter_mut().map(|one| &mut one.scope);
+        for scope in scopes.chain(self.onset.map(|_| &mut self.scope)) {
+            scope.key = filter.key.clone().or(scope.key.take());
+            scope.revision = filter.revision.clone().or(scope.revision.take());
+            scope.route = filter.route.clone().or(scope.route.take());
+        }
+        self.write_verdict();
     }
 
     pub(super) fn write_verdict(&mut self) {

@@ -28,7 +28,11 @@ struct Sequence {
 
 impl Sequence {
     fn of(request: &Request) -> Self {
-        let restored = if request.is_reusable { request.shared } else { 5 };
+        let restored = if request.is_reusable {
+            request.shared
+        } else {
+            5
+        };
         let cache = PrefixCache {
             ended: "diverged".into(),
             at_token: restored,

@@ -28,7 +28,9 @@ pub enum Fault {
     Flood,
     SlowUpload,
     /// A second model takes a tenth of the traffic.
-    Canary { is_bad: bool },
+    Canary {
+        is_bad: bool,
+    },
 }
 
 #[derive(Clone, Copy, Debug)]
