@@ -48,16 +48,14 @@ impl DiagnosisQuery {
             return Ok(recent);
         }
         let (longer, _) = self.answer_since(folder, earlier(self.now, DAY))?;
-        let says_more = match recent.is_incident() {
+        let has_ended = recent.recovery.as_ref().map(|was| &was.cause) == Some(&longer.cause);
+        let says_more = match recent.has_own_cause() {
             true => longer.onset == Some(Onset::Gradual) && longer.cause == recent.cause,
-            false => recent.recovery.is_none(),
+            false => !has_ended,
         };
         // Load differs from hour to hour by itself, so over a day it does not count.
-        Ok(if says_more && longer.has_own_cause() {
-            longer
-        } else {
-            recent
-        })
+        let is_better = says_more && longer.has_own_cause();
+        Ok(if is_better { longer } else { recent })
     }
 
     /// Also says whether the log goes further back.

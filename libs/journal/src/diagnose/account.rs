@@ -5,6 +5,7 @@ use super::indicator::{INDICATORS, Indicator, unqueued_ttft_ms};
 use super::load;
 use super::rules::Rules;
 use super::scope::Scope;
+use super::series::LEAST_VALUES;
 use super::signals::{Signal, Window, is_error, waited_ms, work_ms};
 use super::symptom::{ERRORS, Latency, Symptom, Timing, symptoms};
 use crate::record::Record;
@@ -28,6 +29,8 @@ pub struct Account {
     pub findings: Vec<Finding>,
     /// The traffic in which the symptoms were seen.
     pub seen_in: Scope,
+    /// Whether latency has risen, but only with the traffic's usual bursts or its daily swell.
+    pub is_busy: bool,
 }
 
 impl Account {
@@ -37,6 +40,9 @@ impl Account {
         let found = |indicator| indicated(indicator, &rules);
         let mut findings: Vec<_> = INDICATORS.iter().filter_map(found).collect();
         drop_side_effects(&mut findings);
+        if timing == Timing::InTurn && findings.is_empty() {
+            findings.extend(costly_newcomer(&rules, !symptoms.is_empty()));
+        }
         if timing == Timing::InTurn {
             add_load(&mut findings, &rules, !symptoms.is_empty());
         }
@@ -59,7 +65,10 @@ impl Account {
             let may_be_sudden = timing == Timing::FarApart || cause == Cause::Unknown;
             let is_swell = !has(ERRORS) && load::is_daily_swell(before, after, may_be_sudden);
             if timing != Timing::SideBySide && (is_burst || is_swell) {
-                return Self::default();
+                return Self {
+                    is_busy: true,
+                    ..Self::default()
+                };
             }
             findings.push(by_rule(cause, &rules));
         }
@@ -71,7 +80,7 @@ impl Account {
         let mut account = Self {
             symptoms,
             findings,
-            seen_in: Scope::default(),
+            ..Self::default()
         };
         account.look_closer(&rules, timing);
         account
@@ -125,6 +134,39 @@ fn indicated(indicator: &Indicator, rules: &Rules) -> Option<Finding> {
     })
 }
 
+/// A new key has no past to differ from. It is a cause if its requests cost far more than the
+/// others', and latency has risen since it came.
+fn costly_newcomer(rules: &Rules, is_slower: bool) -> Option<Finding> {
+    let Rules { before, after } = *rules;
+    let is_new = |part: &Scope| {
+        let count = |side: Window| side.count(|record| part.contains(record));
+        part.key.is_some() && count(before) < LEAST_VALUES && count(after) >= 2 * LEAST_VALUES
+    };
+    let mut newcomers = Scope::default().parts(after.0).into_iter().filter(is_new);
+    newcomers.find_map(|scope| {
+        let own = after.select(|record| scope.contains(record));
+        let others = after.select(|record| !scope.contains(record));
+        let [own, others] = [Window(&own), Window(&others)];
+        let extra = |signal| own.measure(signal) - others.measure(signal);
+        let cause = if extra(Signal::Recomputed) >= 0.3 {
+            Cause::PrefixCacheBroken
+        } else if extra(Signal::PromptTokens) >= 2.0 * others.measure(Signal::PromptTokens) {
+            Cause::LongerPrompts
+        } else {
+            return None;
+        };
+        let hurts = |latency: Latency| latency.has_grown(before, others, 3.0);
+        let prefill_ms = |side: Window| side.mean(|record| record.timings.prefill_ms);
+        let added_ms = prefill_ms(own) - prefill_ms(before);
+        (added_ms > 0.0 && (is_slower || Latency::ALL.into_iter().any(hurts))).then(|| Finding {
+            cause,
+            scope,
+            weight: added_ms * own.0.len() as f64 / after.0.len() as f64,
+            latency: Latency::Ttft,
+        })
+    })
+}
+
 /// A small finding beside a large one, in the same requests and the same latency, is part of it.
 fn drop_side_effects(findings: &mut Vec<Finding>) {
     let all: Vec<_> = findings
@@ -144,7 +186,10 @@ fn add_load(findings: &mut Vec<Finding>, rules: &Rules, is_slower: bool) {
     let Rules { before, after } = *rules;
     // By itself, a surge of all traffic is left to the rules.
     let is_second_cause = is_slower && !findings.is_empty() && load::has_surged(before, after);
-    let flood = load::flood(before, after, is_slower);
+    // A client that is a cause already is a flood too only if it brings most of the requests.
+    let is_named = |scope: &Scope| findings.iter().any(|finding| finding.scope == *scope);
+    let flood = load::flood(before, after, is_slower)
+        .filter(|scope| !is_named(scope) || load::rate_ratio(before, after) >= 2.0);
     let Some(scope) = flood.or(is_second_cause.then(Scope::default)) else {
         return;
     };

@@ -3,10 +3,12 @@
 use serde_json::Value;
 
 use super::account::{Account, Finding};
+use super::causes::Cause;
 use super::groups;
 use super::report::{CauseShare, Diagnosis, Evidence, NONE, Onset, Role, TOO_FEW_REQUESTS};
+use super::scope::Scope;
 use super::signals::{SIGNALS, Signal, Window, is_error};
-use super::symptom::{Latency, Symptom, Timing};
+use super::symptom::{ERRORS, Latency, Symptom, Timing};
 use crate::record::Change;
 
 /// Each side of a comparison needs this many requests.
@@ -42,6 +44,12 @@ pub fn compare(before: Window, after: Window, timing: Timing, changes: Vec<Chang
     }
 
     let account = Account::of(before, after, timing);
+    if account.is_busy {
+        diagnosis.next =
+            "Latency is higher, but only with more traffic, as in its usual bursts or \
+                          its daily swell. Look again in five minutes."
+                .into();
+    }
     diagnosis.groups = groups::compare(before, after);
     diagnosis.evidence = latency_evidence(before, after, &account.symptoms);
     diagnosis
@@ -54,7 +62,7 @@ pub fn compare(before: Window, after: Window, timing: Timing, changes: Vec<Chang
         diagnosis.symptom = worst.name.into();
         diagnosis.severity = worst.factor;
         diagnosis.rise = describe_rise(worst, Window(&early), Window(&late));
-        diagnosis.affected_keys = affected_keys(worst, &account, before, after);
+        diagnosis.affected_keys = affected_keys(&account, before, after);
         diagnosis.moved = account.symptoms.iter().map(|one| one.name.into()).collect();
         diagnosis.cause = first.cause.name().into();
         diagnosis.scope = first.scope.clone();
@@ -65,6 +73,35 @@ pub fn compare(before: Window, after: Window, timing: Timing, changes: Vec<Chang
         .evidence
         .push(batch_evidence(&diagnosis.changes, &diagnosis.cause));
     diagnosis
+}
+
+/// Failures need no baseline. This finds a model that has failed for as long as the log goes back.
+pub fn failing_throughout(records: Window, changes: Vec<Change>) -> Option<Diagnosis> {
+    let latest = Window(
+        records
+            .0
+            .get(records.0.len().checked_sub(MIN_REQUESTS)?..)?,
+    );
+    let share = |window: Window| window.measure(Signal::Failures);
+    if share(records).min(share(latest)) < 0.5 {
+        return None;
+    }
+    let cause = Cause::EngineFailures;
+    Some(Diagnosis {
+        symptom: ERRORS.into(),
+        moved: vec![ERRORS.into()],
+        severity: f64::INFINITY,
+        rise: format!("{:.1}% of requests fail", 100.0 * share(records)),
+        cause: cause.name().into(),
+        causes: vec![CauseShare {
+            cause: cause.name().into(),
+            share: 1.0,
+            scope: Scope::default(),
+        }],
+        onset: Some(Onset::Step),
+        next: cause.advice(Window(&[]), records, &changes),
+        ..compare(Window(&[]), records, Timing::InTurn, changes)
+    })
 }
 
 fn share_of(finding: &Finding) -> CauseShare {
@@ -96,24 +133,28 @@ fn describe_rise(symptom: &Symptom, before: Window, after: Window) -> String {
             [before, after].map(|side| 100.0 * side.count(is_error) as f64 / side.0.len() as f64);
         return format!("{old:.1}% -> {new:.1}% of requests fail or are refused");
     };
-    let [early, late] = [before, after].map(|side| latency.distribution(side));
+    let is_hidden = symptom.factor < 1.05;
+    let [early, late] = [before, after].map(|side| match is_hidden {
+        true => latency.without_queueing(side),
+        false => latency.distribution(side),
+    });
     let figures = [("median", 50), ("p95", 95)].map(|(name, percent)| {
         let [old, new] = [&early, &late].map(|side| side.percentile(percent));
         let digits = usize::from(old < 100.0);
         let ratio = late.ratio_to(&early, percent);
         format!("{name} {old:.digits$} -> {new:.digits$} ms ({ratio:.1}x)")
     });
-    figures.join(", ")
+    figures.join(", ") + if is_hidden { " without queueing" } else { "" }
 }
 
-fn affected_keys(worst: &Symptom, account: &Account, before: Window, after: Window) -> Vec<String> {
+fn affected_keys(account: &Account, before: Window, after: Window) -> Vec<String> {
     let suffers = |key: &String, [early, late]: &[Vec<_>; 2]| {
         let [early, late] = [Window(early), Window(late)];
-        account.seen_in.key.as_ref() == Some(key)
-            || match Latency::named(worst.name) {
-                Some(latency) => latency.has_grown(early, late, 2.5),
-                None => late.count(is_error) * early.0.len() > early.count(is_error) * late.0.len(),
-            }
+        let has = |symptom: &Symptom| match Latency::named(symptom.name) {
+            Some(latency) => latency.has_grown(early, late, 2.5),
+            None => late.count(is_error) * early.0.len() > early.count(is_error) * late.0.len(),
+        };
+        account.seen_in.key.as_ref() == Some(key) || account.symptoms.iter().any(has)
     };
     let by_key = groups::split(before, after, |record| record.key.clone());
     let keys = by_key.into_iter();

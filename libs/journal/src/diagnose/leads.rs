@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::causes::Cause;
 use super::indicator::INDICATORS;
-use super::load::{LEAST_FLOOD_SHARE, membership};
+use super::load::membership;
 use super::scope::Scope;
 use super::series::{Rise, Series};
 use super::signals::is_error;
@@ -14,6 +14,8 @@ use crate::record::Record;
 
 /// A client has stopped when so many of its requests would have come by now.
 const MISSED_REQUESTS: usize = 20;
+/// A new key of this share can already be costly.
+const LEAST_TRAFFIC_SHARE: f64 = 0.03;
 
 /// What has risen.
 #[derive(Clone, Copy, PartialEq)]
@@ -64,7 +66,7 @@ pub fn find(records: &[&Record], changes: &[usize]) -> Vec<Lead> {
         }
     }
     for part in parts.iter().filter(|part| part.revision.is_none()) {
-        search.follow_all(Subject::Traffic, LEAST_FLOOD_SHARE, |record| {
+        search.follow_all(Subject::Traffic, LEAST_TRAFFIC_SHARE, |record| {
             membership(part, record)
         });
     }

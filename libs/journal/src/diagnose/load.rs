@@ -10,7 +10,7 @@ use super::symptom::Latency;
 use crate::record::Record;
 
 /// The least rise in one client's share of the requests that can be a flood.
-pub const LEAST_FLOOD_SHARE: f64 = 0.1;
+const LEAST_FLOOD_SHARE: f64 = 0.1;
 
 /// A lower ratio of two arrival rates is the same traffic.
 const MORE_TRAFFIC: f64 = 1.15;
@@ -41,6 +41,18 @@ pub fn rate_ratio(before: Window, after: Window) -> f64 {
     after.arrival_rate() / before.arrival_rate().max(1e-9)
 }
 
+/// Whether a part's requests come at least twice as fast right after the split as right before it.
+/// The start of a client's working day is slower than that.
+fn leaps(part: &Scope, before: Window, after: Window) -> bool {
+    let near = ((before.0.len() + after.0.len()) / 16).max(SPARSE_REQUESTS);
+    let last = Window(&before.0[before.0.len().saturating_sub(near)..]);
+    let first = Window(&after.0[..after.0.len().min(near)]);
+    let [old, new] = [last, first].map(|side| {
+        side.arrival_rate() * side.count(|one| part.contains(one)) as f64 / side.0.len() as f64
+    });
+    new >= 2.0 * old
+}
+
 /// The key or route whose requests have surged, if that has made anyone wait.
 pub fn flood(before: Window, after: Window, is_slower: bool) -> Option<Scope> {
     let ratio = rate_ratio(before, after);
@@ -56,7 +68,8 @@ pub fn flood(before: Window, after: Window, is_slower: bool) -> Option<Scope> {
         };
         let [old, new] = [early, late].map(|side| side.iter().sum::<f64>() / side.len() as f64);
         let brings_most = new * ratio - old >= 0.6 * (ratio - 1.0);
-        if brings_most && best.as_ref().is_none_or(|one| significance > 1.05 * one.0) {
+        let is_flood = brings_most && leaps(&part, before, after);
+        if is_flood && best.as_ref().is_none_or(|one| significance > 1.05 * one.0) {
             best = Some((significance, part));
         }
     }
@@ -81,14 +94,46 @@ fn duration(window: Window) -> SignedDuration {
     })
 }
 
-/// Sparse traffic may have bursts that its few requests do not show.
-fn has_bursts(window: Window) -> bool {
-    let is_sparse = window.0.len() < SPARSE_REQUESTS && duration(window) > 2 * LONGEST_BURST;
-    is_sparse || is_clustered(&pace(window))
+fn is_long(window: Window) -> bool {
+    duration(window) > 2 * LONGEST_BURST
 }
 
+/// Whether arrivals or waits come in spells. Sparse traffic may have bursts that it does not show.
+fn has_bursts(window: Window) -> bool {
+    let has_slow_spells = || is_clustered(&window.series(|one| Latency::Ttft.logarithm(one)));
+    is_clustered(&pace(window))
+        || is_long(window) && (window.0.len() < SPARSE_REQUESTS || has_slow_spells())
+}
+
+/// Even steady traffic may have its first burst. One that is refused for minutes on end is worth a
+/// page all the same.
 fn may_be_a_burst(before: Window, after: Window) -> bool {
-    duration(after) < LONGEST_BURST && has_bursts(before)
+    let is_severe = 4 * after.count(is_busy) >= after.0.len();
+    match has_bursts(before) {
+        true if !is_severe => duration(after) < LONGEST_BURST,
+        is_bursty => (is_bursty || is_long(before)) && duration(after) < LONGEST_BURST / 2,
+    }
+}
+
+/// Whether waits were back to normal for a quarter of the time, or are by now. Bursts have most of
+/// the requests, so this goes by the clock.
+fn has_lulls(before: Window, after: Window) -> bool {
+    const SLICES: i32 = 8;
+    let usual = [Latency::Ttft, Latency::Itl].map(|one| one.distribution(before).percentile(85));
+    let Some(start) = after.0.first().map(|first| first.timings.received_at) else {
+        return false;
+    };
+    let slice = duration(after) / SLICES;
+    let is_lull = |index: i32| {
+        let own = after.select(|record| {
+            let at = record.timings.received_at.duration_since(start);
+            (slice * index..=slice * (index + 1)).contains(&at)
+        });
+        let now = [Latency::Ttft, Latency::Itl].map(|one| one.distribution(Window(&own)));
+        let is_usual = |(now, usual): (&Distribution, f64)| now.percentile(50) <= usual;
+        Window(&own).count(is_busy) == 0 && now.iter().zip(usual).all(is_usual)
+    };
+    is_lull(SLICES - 1) || (0..SLICES).filter(|index| is_lull(*index)).count() >= 2
 }
 
 /// Whether an overload is just one burst, or a few that came close together.
@@ -97,7 +142,7 @@ pub fn is_only_bursts(before: Window, after: Window) -> bool {
         && rate_ratio(before, after) >= MORE_TRAFFIC
         && !has_surged(before, after)
         && after.count(is_busy) == 0;
-    is_bad_luck || may_be_a_burst(before, after)
+    is_bad_luck || may_be_a_burst(before, after) || is_long(before) && has_lulls(before, after)
 }
 
 /// Whether traffic has only swelled, as it does each day, and the server keeps up with it.

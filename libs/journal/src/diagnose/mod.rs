@@ -119,6 +119,10 @@ fn diagnose_model(
     if found.has_own_cause() {
         return found;
     }
+    let own_changes = changes.iter().filter(is_own).take(50).cloned().collect();
+    if let Some(failing) = compare::failing_throughout(Window(&by_model[id]), own_changes) {
+        return failing;
+    }
     let mut elders: Vec<_> = by_model.values().collect();
     elders.sort_by_key(|records| std::cmp::Reverse(records.len()));
     // A canary stands beside a busy model, and each try costs a diagnosis.

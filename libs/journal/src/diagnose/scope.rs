@@ -69,7 +69,7 @@ impl Scope {
     /// Text that all of its lines in the log hold, which spares parsing the others. Only a value
     /// without escapes is sure to stand there as it is.
     pub fn needle(&self) -> &str {
-        let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_. ".contains(&byte);
+        let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_./ ".contains(&byte);
         let mut values = self.values().map(|(_, value)| value);
         values
             .find(|value| value.bytes().all(is_plain))

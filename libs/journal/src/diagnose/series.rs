@@ -96,11 +96,13 @@ pub fn is_clustered(values: &[f64]) -> bool {
     noise(values) >= 2.5 * variance(values)
 }
 
-/// Whether every quarter of `after` is raised, and not just some burst in it.
+/// Whether every quarter of `after` is raised, and its end too, and not just some burst in it.
 pub fn is_sustained(before: &[f64], after: &[f64]) -> bool {
     let least = mean(before) + (mean(after) - mean(before)) / 4.0;
     let quarter = (after.len() / 4).max(LEAST_VALUES);
-    after.rchunks_exact(quarter).all(|part| mean(part) >= least)
+    let latest = &after[after.len().saturating_sub((quarter / 2).max(LEAST_VALUES))..];
+    let mut parts = after.rchunks_exact(quarter).chain([latest]);
+    parts.all(|part| mean(part) >= least)
 }
 
 /// Whether much of the rise happens right where the two meet.
@@ -293,7 +295,7 @@ impl Series {
             .filter(|ramp| ramp.len() > 1)
             .map(|ramp| (self.ramp_fit(range, &ramp), ramp));
         let (fit, ramp) = fits.max_by(|a, b| a.0.total_cmp(&b.0))?;
-        let is_long = ramp.len() >= range.len() / 8;
+        let is_long = ramp.len() >= (range.len() / 8).max(2 * LEAST_VALUES);
         (is_long && fit >= step.powi(2) + RAMP_MARGIN).then_some((fit, ramp))
     }
 

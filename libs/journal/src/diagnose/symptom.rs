@@ -94,10 +94,18 @@ impl Latency {
         Shift::between(&early, &late).is_some_and(|shift| shift.reaches(0.1, significance))
     }
 
-    /// Whether it agrees with a cause that has been found. The lower quartile is hardly touched by
-    /// queueing, so it shows more work even when the server is less busy than it was.
+    /// It shows more work even when the server is less busy than it was, or is saturated anyway.
+    pub fn without_queueing(self, window: Window) -> Distribution {
+        let unqueued = |record: &Record| match self {
+            Self::Itl => self.of(record),
+            Self::Ttft | Self::E2e => Some(self.of(record)? - record.timings.queued_ms),
+        };
+        Distribution::of(window.records().filter_map(unqueued))
+    }
+
+    /// Whether it agrees with a cause that has been found.
     pub fn has_moved(self, before: Window, after: Window) -> bool {
-        let [early, late] = [before, after].map(|side| self.distribution(side));
+        let [early, late] = [before, after].map(|side| self.without_queueing(side));
         [25, 50, 95].into_iter().any(|percent| {
             let old = early.percentile(percent);
             late.percentile(percent) - old >= (0.03 * old).max(self.least_ms())

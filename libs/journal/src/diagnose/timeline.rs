@@ -266,9 +266,10 @@ impl Timeline<'_> {
                 clearest.push(lead);
             }
         }
+        let suspects: Vec<_> = clearest.iter().filter_map(|lead| lead.cause()).collect();
         let follow = |lead| Some((lead, self.follow(&[lead])?));
         let mut borne_out: Vec<_> = clearest.into_iter().filter_map(follow).collect();
-        borne_out.retain(|(lead, found)| bears_out(found, lead));
+        borne_out.retain(|(lead, found)| bears_out(found, lead, &suspects));
         let leads: Vec<_> = borne_out.iter().map(|(lead, _)| *lead).collect();
         let together = Some(leads).filter(|leads| leads.len() > 1);
         let together = together.and_then(|leads| self.follow(&leads));
@@ -326,11 +327,12 @@ impl Timeline<'_> {
     }
 }
 
-/// A comparison at any point may find something. Only what a lead pointed to is dated by it.
-fn bears_out(found: &Diagnosis, lead: &Lead) -> bool {
+/// A comparison at any point may find something. Only what a lead pointed to is dated by it. A rise
+/// in traffic points to a client, with any cause but the `suspects` that have leads of their own.
+fn bears_out(found: &Diagnosis, lead: &Lead, suspects: &[Cause]) -> bool {
     found.causes.iter().any(|one| match lead.cause() {
         Some(cause) => one.cause == cause.name(),
-        None => !one.scope.is_whole() && Cause::OF_LOAD.iter().any(|load| one.cause == load.name()),
+        None => !one.scope.is_whole() && suspects.iter().all(|cause| one.cause != cause.name()),
     })
 }
 
@@ -361,6 +363,7 @@ mod tests {
                 let outcome = match kind {
                     "left" => Outcome::Cancelled,
                     "long" => Outcome::Refused,
+                    "failed" => Outcome::Failed,
                     _ => Outcome::Completed,
                 };
                 let code = (kind == "long").then(|| "context_length_exceeded".into());
@@ -427,6 +430,8 @@ mod tests {
             ("ok:60 change left:60", "ttft prefix_cache_broken"),
             ("ok:60 change long:60", "errors longer_prompts"),
             ("ok:60 change ok:300", "none none"),
+            ("ok:20 slow:1", "none too_few_requests"),
+            ("failed:60", "errors engine_failures"),
         ] {
             assert_eq!(verdict(story), expected, "{story}");
         }
