@@ -1,5 +1,7 @@
 //! Finds the adapters, and what each offers.
 
+use std::sync::OnceLock;
+
 use jitllm_devices::{Adapter, Kind};
 
 use crate::variants::Variant;
@@ -7,6 +9,10 @@ use crate::{Error, vulkan};
 
 /// `-NAME` turns a feature off, and `+NAME` uses it even where it is slower, as in `-coop,+int8`.
 pub const FEATURES_VARIABLE: &str = "JITLLM_GPU_FEATURES";
+
+/// Keeps the drivers loaded. NVIDIA's cannot be loaded again after a process has unloaded it about
+/// 30 times.
+static KEPT_INSTANCE: OnceLock<wgpu::Instance> = OnceLock::new();
 
 /// What kernels may use.
 #[derive(Clone, Copy, Debug)]
@@ -18,6 +24,8 @@ pub struct Features {
     pub coop_side: Option<usize>,
     pub least_subgroup: u32,
     pub most_subgroup: u32,
+    /// In a workgroup. It is a power of two.
+    pub most_threads: usize,
 }
 
 /// Whether [`FEATURES_VARIABLE`] has this sign before the variant's name.
@@ -45,6 +53,7 @@ impl Features {
                 .filter(|_| subgroups && f16 && !is_asked('-', Variant::Coop)),
             least_subgroup: info.subgroup_min_size,
             most_subgroup: info.subgroup_max_size,
+            most_threads: most_threads(adapter),
         }
     }
 
@@ -57,6 +66,14 @@ impl Features {
             Variant::Coop => self.coop_side.is_some(),
         }
     }
+}
+
+fn most_threads(adapter: &wgpu::Adapter) -> usize {
+    let limits = adapter.limits();
+    let allowed = limits
+        .max_compute_invocations_per_workgroup
+        .min(limits.max_compute_workgroup_size_x);
+    1 << allowed.min(1024).ilog2()
 }
 
 fn coop_side(adapter: &wgpu::Adapter) -> Option<usize> {
@@ -72,7 +89,7 @@ fn coop_side(adapter: &wgpu::Adapter) -> Option<usize> {
         // Attention gives each row from one to eight threads.
         is_offered && needed_memory <= memory && (side..=4 * side).contains(&subgroup)
     };
-    let (side, _) = [(16, 40 << 10), (8, 28 << 10)].into_iter().find(suits)?;
+    let (side, _) = [(16, 48 << 10), (8, 28 << 10)].into_iter().find(suits)?;
     let is_usable = adapter
         .features()
         .contains(wgpu::Features::EXPERIMENTAL_COOPERATIVE_MATRIX);
@@ -97,6 +114,9 @@ fn enumerate() -> Vec<wgpu::Adapter> {
         ..wgpu::InstanceDescriptor::new_without_display_handle()
     });
     let mut adapters = pollster::block_on(instance.enumerate_adapters(wgpu::Backends::VULKAN));
+    if adapters.iter().any(|one| kind(one) != Kind::Software) {
+        KEPT_INSTANCE.get_or_init(|| instance);
+    }
     adapters.sort_by_cached_key(|adapter| (kind(adapter), adapter.get_info().device_pci_bus_id));
     adapters
 }

@@ -13,13 +13,19 @@ use crate::pass::Pass;
 use crate::plan::Records;
 use crate::variants::{KernelKind, Variant};
 
+/// The vectors that a workgroup merges, and the threads for each: for few spans, and for many.
+const MERGE_SHAPES: [(usize, usize); 2] = [(64, 1), (8, 16)];
+/// Up to so many spans for each token are few.
+const FEW_SPANS: usize = 4;
+
 pub struct AttentionLayer {
     spec: AttentionSpec,
     /// `None` for a layer that reads another's keys and values.
     pub store: Option<CacheKernel>,
     /// For decoding, and for prompts.
     pub attend: [CacheKernel; 2],
-    merge: BoundKernel,
+    /// One for each of [`MERGE_SHAPES`].
+    merge: [BoundKernel; 2],
     pub sinks: Option<Buffer>,
 }
 
@@ -58,7 +64,11 @@ impl AttentionLayer {
                 gate_column = columns.rest
             ],
         ];
-        let merge = loader.bind("merge", merging.concat(), &own)?;
+        let [for_few, for_many] = MERGE_SHAPES.map(|(width, lanes)| {
+            let shape = variables![width = width, lanes = lanes];
+            loader.bind("merge", [merging.concat(), shape].concat(), &own)
+        });
+        let merge = [for_few?, for_many?];
 
         let shared = [heads, rotation_variables(rotation)].concat();
         let device = loader.device;
@@ -66,19 +76,21 @@ impl AttentionLayer {
         let coop_side = task_shape.coop_side(device.coop_side(KernelKind::Attention));
         let [decode_rows, prompt_rows] = task_shape.rows(coop_side);
         let kernels = [
-            (decode_rows, Variant::Plain),
+            (true, decode_rows, Variant::Plain),
             (
+                false,
                 prompt_rows,
                 coop_side.map_or(Variant::Plain, |_| Variant::Coop),
             ),
         ];
-        let attend = kernels.map(|(rows, variant)| {
+        let attend = kernels.map(|(decodes, rows, variant)| {
             let name = match variant {
                 Variant::Coop => "attend_coop",
                 _ => "attend",
             };
             let own = variables![
                 is_planted = device.faults.is_planted(KernelKind::Attention, variant),
+                decodes = decodes,
                 rows = rows,
                 chunk_lanes = shape
                     .value_size()
@@ -122,9 +134,12 @@ impl AttentionLayer {
                 kernel.record(&mut pass.recorder, "attention", records, workgroups);
             }
         }
-        let workgroups = [input_workgroups(spec.result_width(), 64), tokens];
+        let kind = usize::from(tasks.all_parts > FEW_SPANS * tokens);
+        let (width, _) = MERGE_SHAPES[kind];
+        let workgroups = [input_workgroups(spec.result_width(), width), tokens];
+        let merge = &self.merge[kind];
         pass.recorder
-            .run("attention_merge", &self.merge, &[tasks.parts], workgroups);
+            .run("attention_merge", merge, &[tasks.parts], workgroups);
     }
 }
 

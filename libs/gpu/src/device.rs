@@ -2,6 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -336,12 +337,24 @@ impl Device {
         })
     }
 
-    /// Fills the start of a buffer that [`Self::submit`] has mapped, and unmaps it.
-    pub fn fill(&self, buffer: &Buffer, bytes: &[u8]) -> Result<(), Error> {
-        let view = buffer.get_mapped_range_mut(..bytes.len() as u64);
-        view.map_err(|error| self.unmappable(error))?
-            .copy_from_slice(bytes);
-        buffer.unmap();
+    /// Writes rows, `stride` bytes apart, to a part of a buffer that [`Self::submit`] has mapped.
+    pub fn fill<'r>(
+        &self,
+        buffer: &Buffer,
+        part: Range<usize>,
+        rows: impl IntoIterator<Item = &'r [u8]>,
+        stride: usize,
+    ) -> Result<(), Error> {
+        if part.is_empty() {
+            return Ok(());
+        }
+        let view = buffer.get_mapped_range_mut(part.start as u64..part.end as u64);
+        let mut view = view.map_err(|error| self.unmappable(error))?;
+        for (index, row) in rows.into_iter().enumerate() {
+            let start = index * stride;
+            view.slice(start..start + row.len()).copy_from_slice(row);
+            view.slice(start + row.len()..start + stride).fill(0);
+        }
         Ok(())
     }
 

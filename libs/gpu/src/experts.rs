@@ -64,7 +64,7 @@ impl RouteKernels {
         let work = routed_work(pass, self.experts);
         pass.recorder
             .run("route", &self.choose, &[], [pass.plan.tokens, 1]);
-        if let Some(group) = &self.group {
+        if let Some(group) = self.group.as_ref().filter(|_| pass.plan.tokens > 1) {
             let arguments = [work.rows, work.job_rows, work.jobs];
             pass.recorder.run("route", group, &arguments, [1, 1]);
         }
@@ -106,6 +106,7 @@ impl ExpertSumKernel {
         let epsilon = |norm: Option<ResultNorm>| norm.map(|norm| float(norm.epsilon));
         let weights = |norm: Option<ResultNorm>| norm.and_then(|norm| norm.weights);
         let variables = variables![
+            threads = loader.row_threads(loader.program.width),
             cols = loader.program.width,
             uses = op.residual.experts_used,
             is_summed = loader.has_host_experts,

@@ -54,6 +54,8 @@ impl Head {
 
 pub fn bind_sample(loader: &Loader, scaling: LogitScaling) -> Result<BoundKernel, Error> {
     let variables = variables![
+        // It has a thread for each of 256 buckets.
+        threads = loader.row_threads(loader.program.vocab_size).max(256),
         vocabulary = loader.program.vocab_size,
         logit_scale = float(scaling.scale),
         logit_cap = scaling.cap.map(float),

@@ -12,6 +12,9 @@ use crate::kernel::{BoundKernel, Variables, variables};
 use crate::variants::{KernelKind, Variant};
 use crate::work::Width;
 
+/// No subgroup is larger.
+const LEAST_ROW_THREADS: usize = 128;
+
 /// Where a model's bytes come from.
 pub trait WeightReader {
     fn tensor(&self, id: TensorId) -> &Tensor;
@@ -100,6 +103,13 @@ impl<'a> Loader<'a> {
                 })?;
         }
         Ok(buffer)
+    }
+
+    /// The threads of a workgroup that has a row of `cols` to itself. The row's time is that of
+    /// one thread's instructions, so each gets as little as can be.
+    pub fn row_threads(&self, cols: usize) -> usize {
+        let wanted = cols.div_ceil(4).next_power_of_two().max(LEAST_ROW_THREADS);
+        wanted.min(self.device.features.most_threads)
     }
 
     /// The variables with which a kernel writes `cols` values of `input`, in the forms that

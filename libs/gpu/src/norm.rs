@@ -29,6 +29,7 @@ impl NormKernel {
         let weights = norm.map(upload).transpose()?;
         let mut variables = loader.input_variables(loader.program.width, readers);
         variables.extend(variables![
+            threads = loader.row_threads(loader.program.width),
             normalised = norm.is_some(),
             centred = norm.is_some_and(|norm| norm.bias.is_some()),
             replaces_stream = norm.is_some_and(|norm| norm.replaces_stream),

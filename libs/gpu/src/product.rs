@@ -14,7 +14,7 @@ use crate::kernel::{BoundKernel, MAX_WORKGROUPS, variables};
 use crate::loader::Loader;
 use crate::recorder::Recorder;
 use crate::variants::{KernelKind, Variant};
-use crate::work::{Tiling, Width, Work};
+use crate::work::{CoopTile, Tiling, Width, Work, matvec_threads};
 
 /// Consecutive panels of one type. `first` counts over all matrices of a projection.
 #[derive(Clone, Copy, PartialEq)]
@@ -320,10 +320,17 @@ fn bind(
 ) -> Result<ProductKernel, Error> {
     let device = loader.device;
     let variant = device.variants.for_weights(width.kind(), ty);
-    let (name, panels) = match (width.kind(), device.features.coop_side) {
-        (KernelKind::Matvec, _) => ("matvec", 1),
-        (_, Some(side)) if variant == Variant::Coop => ("matmul_coop", 8 * side / PANEL_ROWS),
-        _ => ("matmul", 4),
+    let tiling = Tiling::of(device);
+    let (name, panels, shape) = match (width.kind(), variant) {
+        (KernelKind::Matvec, _) => {
+            let threads = matvec_threads(width, cols).min(device.features.most_threads);
+            ("matvec", 1, variables![threads = threads])
+        }
+        (_, Variant::Coop) => {
+            let tile = CoopTile::of(device.features, width);
+            ("matmul_coop", tile.panels, tile.variables())
+        }
+        _ => ("matmul", 4, Vec::new()),
     };
     let level_bytes = IQ4_LEVELS.map(|level| level as u8);
     let levels: Vec<_> = level_bytes
@@ -337,7 +344,7 @@ fn bind(
         ty = ty.to_string(),
         quantised = ty.is_quantised(),
         cols = cols,
-        tokens = Tiling::of(device).tokens(width),
+        tokens = tiling.tokens(width),
         tile_panels = panels,
         routed = matches!(choice, Choice::Expert { .. }),
         heads = match choice {
@@ -352,6 +359,7 @@ fn bind(
         two_scales = ty.scales_per_run() == 2,
         levels = levels,
     ];
+    variables.extend(shape);
     if ty.is_quantised() {
         let shape = GroupShape::of(ty);
         variables.extend(variables![

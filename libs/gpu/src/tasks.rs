@@ -20,7 +20,6 @@ pub struct TaskList {
     /// Where the plan has each token's first part, and how many it has.
     pub parts: usize,
     /// Those of all tokens together.
-    #[cfg(test)]
     pub all_parts: usize,
 }
 
@@ -55,7 +54,11 @@ impl TaskWriter {
         let mut first_part = 0;
         for (index, chunk) in chunks.iter().enumerate() {
             let (least_parts, span) = rules[kind_of(chunk)];
-            let parts = least_parts.max(self.positions(chunk, 0..chunk.len).len().div_ceil(span));
+            let positions = self.positions(chunk, 0..chunk.len).len();
+            // A span of less than a block would cost more to merge than to compute.
+            let parts = least_parts
+                .min(positions.div_ceil(BLOCK_TOKENS))
+                .max(positions.div_ceil(span));
             split.push(SplitChunk {
                 chunk,
                 index,
@@ -80,7 +83,6 @@ impl TaskWriter {
         TaskList {
             dispatches,
             parts: parts_word,
-            #[cfg(test)]
             all_parts: first_part,
         }
     }
@@ -231,7 +233,8 @@ mod tests {
                         let list = writer.write(&chunks, &mut Vec::new());
                         for one in list.dispatches.iter().flatten() {
                             let workgroups = one.count * writer.shape.kv_heads;
-                            assert!(workgroups >= 256, "{workgroups} for {rows} at {depth}");
+                            let is_full = workgroups >= 256 || depth == 0;
+                            assert!(is_full, "{workgroups} for {rows} at {depth}");
                             assert!(one.flop <= 200_000_000_000, "{rows} at {depth}");
                         }
                     }

@@ -1,8 +1,11 @@
 //! How a product is shared out among workgroups.
 
+use jitllm_container::layout::PANEL_ROWS;
 use jitllm_planner::gpu::LEAST_SPLIT_RUNS;
 
+use crate::adapter::Features;
 use crate::device::Device;
+use crate::kernel::{Variables, variables};
 use crate::variants::KernelKind;
 
 /// Up to here, reading the weights again from the cache costs less than a tile that is mostly
@@ -38,6 +41,42 @@ impl Width {
             Self::One | Self::Four | Self::Eight => KernelKind::Matvec,
             Self::NarrowTile | Self::WideTile => KernelKind::Matmul,
         }
+    }
+}
+
+/// The threads that share a panel's runs. Matrices with long rows have few, so each takes more.
+pub fn matvec_threads(width: Width, cols: usize) -> usize {
+    match (width, cols) {
+        (Width::One, 8192..) => 512,
+        (Width::One | Width::Four, 4096..) | (_, 8192..) => 256,
+        _ => 128,
+    }
+}
+
+/// How a workgroup with cooperative matrices shares out its tile among its subgroups.
+pub struct CoopTile {
+    pub panels: usize,
+    row_teams: usize,
+    token_teams: usize,
+}
+
+impl CoopTile {
+    pub fn of(features: Features, width: Width) -> Self {
+        let side = features.coop_side.unwrap_or(PANEL_ROWS);
+        let (fragments, row_teams, token_teams) = match (width, features.most_subgroup) {
+            (Width::WideTile, ..=32) => (8, 4, 2),
+            (Width::WideTile, _) => (8, 2, 2),
+            _ => (4, 4, 1),
+        };
+        Self {
+            panels: fragments * side / PANEL_ROWS,
+            row_teams,
+            token_teams,
+        }
+    }
+
+    pub fn variables(&self) -> Variables {
+        variables![row_teams = self.row_teams, token_teams = self.token_teams]
     }
 }
 

@@ -16,7 +16,6 @@ use jitllm_model::{
 };
 use jitllm_planner::Stage;
 use jitllm_planner::gpu::BufferSizes;
-use transfer::Staging;
 use wgpu::{Buffer, BufferUsages as Usage};
 
 use crate::Error;
@@ -60,7 +59,7 @@ pub struct GpuBackend {
     /// Adds the last pending output, for a residual stream that goes on elsewhere.
     last_addition: Option<NormKernel>,
     pool: Option<KvPool>,
-    staging: Staging,
+    staging: Vec<u32>,
     pub checks: KernelChecks,
     timer: Option<Timer>,
     /// In the last step.
@@ -112,7 +111,7 @@ impl GpuBackend {
             head: None,
             last_addition: None,
             pool: None,
-            staging: Staging::default(),
+            staging: Vec::new(),
             checks: KernelChecks::default(),
             timer: None,
             dispatches: 0,

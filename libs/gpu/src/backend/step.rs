@@ -54,10 +54,10 @@ impl GpuBackend {
         };
         pass.plan = transfer.send(self.buffers.get("plan"), |words| {
             Plan::write(&self.plan_shape, &input, words)
-        });
+        })?;
         transfer.send(&pool.tables, |words| {
             write_tables(&program.kv, &batch.chunks, words);
-        });
+        })?;
         let mut step = Step {
             program,
             batch,
@@ -65,7 +65,7 @@ impl GpuBackend {
             pass,
             transfer,
         };
-        step.send_stream();
+        step.send_stream()?;
 
         let own = (batch.part, segments.start)..(batch.part, segments.end);
         for op in self.segments.range(own).flat_map(|(_, ops)| ops) {
@@ -91,15 +91,12 @@ impl Step<'_> {
         4 * self.batch.tokens.len() * stream_width(self.program)
     }
 
-    fn send_stream(&mut self) {
+    fn send_stream(&mut self) -> Result<(), Error> {
         let stream = self.transfer.buffers.get("stream");
-        self.transfer.send(stream, |words| {
-            for row in 0..self.batch.tokens.len() {
-                let values = &self.activations.stream.row(row)[..self.program.width];
-                words.extend(bytemuck::cast_slice::<_, u32>(values));
-                words.resize((row + 1) * stream_width(self.program), 0);
-            }
-        });
+        let row = |index| &self.activations.stream.row(index)[..self.program.width];
+        let rows = (0..self.batch.tokens.len()).map(row);
+        self.transfer
+            .send_rows(stream, rows, stream_width(self.program))
     }
 
     /// Takes the input and the routes to the host, and the experts' sums back as the output.
@@ -128,10 +125,8 @@ impl Step<'_> {
         };
         host(bank, routed, self.activations)?;
         let output = self.transfer.buffers.get("output");
-        self.transfer.send(output, |words| {
-            words.extend(bytemuck::cast_slice::<_, u32>(&rows));
-        });
-        Ok(())
+        let stride = stream_width(self.program);
+        self.transfer.send_rows(output, rows.chunks(stride), stride)
     }
 
     /// Requests with more edits than their buffer holds take a wait for each filling.
@@ -150,7 +145,7 @@ impl Step<'_> {
             let rest = requests[done..].iter().map(|one| (one, one.uniform()));
             let count = self.transfer.send(buffer, |words| {
                 write_requests(rest, program.vocab_size, room, words)
-            });
+            })?;
             head.record(&mut self.pass, done..done + count);
             done += count;
         }

@@ -10,22 +10,15 @@ use crate::device::Device;
 use crate::recorder::Recorder;
 use crate::timer::Timer;
 
-/// Host memory that is kept from step to step.
-#[derive(Default)]
-pub struct Staging {
-    /// All that is waiting to be sent.
-    words: Vec<u32>,
-    part: Vec<u32>,
-}
-
 pub struct Transfer<'a> {
     device: &'a Device,
     pub buffers: &'a Buffers,
     upload: &'a Buffer,
     read_back: &'a Buffer,
-    staging: &'a mut Staging,
+    /// Host memory that is kept from step to step.
+    words: &'a mut Vec<u32>,
     timer: Option<&'a mut Timer>,
-    /// Which of the staged words go to which buffer.
+    /// Which bytes of `upload` go to which buffer.
     parts: Vec<(Range<usize>, &'a Buffer)>,
     /// All that have run.
     pub dispatches: usize,
@@ -36,16 +29,15 @@ impl<'a> Transfer<'a> {
         device: &'a Device,
         buffers: &'a Buffers,
         [upload, read_back]: [&'a Buffer; 2],
-        staging: &'a mut Staging,
+        words: &'a mut Vec<u32>,
         timer: Option<&'a mut Timer>,
     ) -> Self {
-        staging.words.clear();
         Self {
             device,
             buffers,
             upload,
             read_back,
-            staging,
+            words,
             timer,
             parts: Vec::new(),
             dispatches: 0,
@@ -53,14 +45,37 @@ impl<'a> Transfer<'a> {
     }
 
     /// What `write` makes will be at the start of `buffer` before the next run's first dispatch.
-    pub fn send<T>(&mut self, buffer: &'a Buffer, write: impl FnOnce(&mut Vec<u32>) -> T) -> T {
-        let Staging { words, part } = self.staging;
-        part.clear();
-        let result = write(part);
-        self.parts
-            .push((words.len()..words.len() + part.len(), buffer));
-        words.extend_from_slice(part);
-        result
+    pub fn send<T>(
+        &mut self,
+        buffer: &'a Buffer,
+        write: impl FnOnce(&mut Vec<u32>) -> T,
+    ) -> Result<T, Error> {
+        self.words.clear();
+        let result = write(self.words);
+        let part = self.add_part(buffer, 4 * self.words.len());
+        let bytes = bytemuck::cast_slice(self.words);
+        self.device.fill(self.upload, part, [bytes], bytes.len())?;
+        Ok(result)
+    }
+
+    /// The same for rows that start `stride` floats apart there. A prompt's are megabytes, so they
+    /// are copied only once.
+    pub fn send_rows<'r>(
+        &mut self,
+        buffer: &'a Buffer,
+        rows: impl ExactSizeIterator<Item = &'r [f32]>,
+        stride: usize,
+    ) -> Result<(), Error> {
+        let part = self.add_part(buffer, 4 * stride * rows.len());
+        let rows = rows.map(bytemuck::cast_slice);
+        self.device.fill(self.upload, part, rows, 4 * stride)
+    }
+
+    fn add_part(&mut self, buffer: &'a Buffer, bytes: usize) -> Range<usize> {
+        let end = self.parts.last().map_or(0, |(part, _)| part.end);
+        let start = end.next_multiple_of(wgpu::MAP_ALIGNMENT as usize);
+        self.parts.push((start..start + bytes, buffer));
+        start..start + bytes
     }
 
     /// Runs what has been recorded. `take` gets so many bytes of each wanted buffer, end to end.
@@ -72,10 +87,9 @@ impl<'a> Transfer<'a> {
     ) -> Result<T, Error> {
         let device = self.device;
         let mut encoder = device.encoder();
-        device.fill(self.upload, bytemuck::cast_slice(&self.staging.words))?;
-        self.staging.words.clear();
-        for (words, buffer) in self.parts.drain(..) {
-            let [start, len] = [words.start, words.len()].map(|words| 4 * words as u64);
+        self.upload.unmap();
+        for (part, buffer) in self.parts.drain(..) {
+            let [start, len] = [part.start, part.len()].map(|bytes| bytes as u64);
             encoder.copy_buffer_to_buffer(self.upload, start, buffer, 0, len);
         }
         self.dispatches += recorder.dispatches.len();

@@ -33,6 +33,8 @@ const TYPES: [WeightType; 3] = [WeightType::Q4_K, WeightType::Q6_K, WeightType::
 const COLS: usize = 4352;
 /// A job that ends sooner says little about a device's speed, so a larger one is timed.
 const TELLING_SECONDS: f64 = 0.005;
+/// A variant with this share of the best rate ties with it, and the one that is usually faster wins.
+const TIE: f64 = 0.95;
 const MOST_REPEATS: usize = 30;
 
 /// The saved checks of the adapter with this index, with those that are missing made now.
@@ -70,7 +72,8 @@ fn check_all(index: usize) -> Result<KernelChecks, Error> {
             checks.trials.push(trial);
         }
         let forced = right.iter().rfind(|(variant, _)| is_asked('+', *variant));
-        let fastest = right.iter().max_by(|a, b| a.1.total_cmp(&b.1));
+        let best = right.iter().map(|(_, rate)| *rate).fold(0.0, f64::max);
+        let fastest = right.iter().rfind(|(_, rate)| *rate >= TIE * best);
         if let Some((variant, _)) = forced.or(fastest) {
             variants = variants.with(kind, *variant);
             checks.chosen.insert(kind.name(), variant.name());
@@ -155,15 +158,16 @@ struct Cases {
 impl Cases {
     /// A software driver gets fewer, since it compiles far more slowly than a card's.
     fn new(is_software: bool) -> Self {
-        let heads = [[8, 2, 64], [4, 1, 128], [2, 1, 256]];
-        let heads = &heads[..if is_software { 1 } else { heads.len() }];
+        let causal = |shape| AttentionCase::new(shape, Mask::Causal);
+        let mut attention = vec![causal([8, 2, 64])];
+        if !is_software {
+            attention.extend([[4, 1, 128], [2, 1, 256]].map(causal));
+            attention.push(AttentionCase::latent(5, 512, 64));
+        }
         Self {
             products: TYPES.map(|ty| ProductCase::new(ty, 75, COLS)),
             large_product: None,
-            attention: heads
-                .iter()
-                .map(|shape| AttentionCase::new(*shape, Mask::Causal))
-                .collect(),
+            attention,
             rounds: if is_software { 1 } else { ROUNDS },
         }
     }

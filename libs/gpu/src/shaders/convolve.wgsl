@@ -24,18 +24,24 @@ fn main(@builtin(global_invocation_id) id: vec3u) {
 {% for tap in range(taps - 1) %}
     var input{{ tap }} = state_before(chunk, first + {{ 16 * tap }}u);
 {% endfor %}
-    for (var token = chunk.first_token; token < chunk.end_token; token++) {
-        let at = token * {{ stride }}u + channel;
-        let input{{ taps - 1 }} = hidden[at]{{ " * hidden[at + " ~ factor_column ~ "u]" if factor_column else "" }};
-        var sum = {{ "bias[channel]" if biased else "0.0" }};
-{% for tap in range(taps) %}
-        sum += weight{{ tap }} * input{{ tap }};
+    let offset = {{ "bias[channel]" if biased else "0.0" }};
+    var token = chunk.first_token;
+    // Several at a time, since no load starts before the store above it.
+{% for count in [16, 1] %}
+    for (; token + {{ count }}u <= chunk.end_token; token += {{ count }}u) {
+{% for t in range(count) %}
+        let at{{ t }} = (token + {{ t }}u) * {{ stride }}u + channel;
+        let input{{ taps - 1 + t }} = hidden[at{{ t }}]{{ " * hidden[at" ~ t ~ " + " ~ factor_column ~ "u]" if factor_column else "" }};
+{% endfor %}
+{% for t in range(count) %}
+        let sum{{ t }} = offset{% for tap in range(taps) %} + weight{{ tap }} * input{{ t + tap }}{% endfor %};
+        hidden[at{{ t }}] = sum{{ t }}{{ " / (1.0 + exp(min(-sum" ~ t ~ ", 80.0)))" if activated else "" }};
 {% endfor %}
 {% for tap in range(taps - 1) %}
-        input{{ tap }} = input{{ tap + 1 }};
+        input{{ tap }} = input{{ tap + count }};
 {% endfor %}
-        hidden[at] = sum{{ " / (1.0 + exp(min(-sum, 80.0)))" if activated else "" }};
     }
+{% endfor %}
 {% for tap in range(taps - 1) %}
     cache[chunk.after + first + {{ 16 * tap }}u] = input{{ tap }};
 {% endfor %}

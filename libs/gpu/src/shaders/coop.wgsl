@@ -1,12 +1,13 @@
-// Cooperative matrices, of which a subgroup holds one together. Four subgroups, called teams, share a workgroup's work.
+// Cooperative matrices, of which a subgroup holds one together. A workgroup's subgroups are called teams.
 enable f16;
 enable wgpu_cooperative_matrix;
 // The compiler cannot see that a loop's counter is the same in all threads.
 diagnostic(off, derivative_uniformity);
 
 const SIDE = {{ coop_side }}u;
-// A driver may choose smaller subgroups. Those after the fourth then repeat the work of the first four.
-const THREADS = {{ 4 * most_subgroup }}u;
+const TEAMS = {{ teams }}u;
+// A driver may choose smaller subgroups. The further teams then repeat the work of the first.
+const THREADS = TEAMS * {{ most_subgroup }}u;
 
 alias Left = coop_mat{{ coop_side }}x{{ coop_side }}<f16, A>;
 alias Right = coop_mat{{ coop_side }}x{{ coop_side }}<f16, B>;

@@ -12,7 +12,8 @@ var<storage, read_write> input_halves: array<vec2u>;
 {% if packed %}
 var<storage, read_write> input_codes: array<u32>;
 var<storage, read_write> input_scales: array<vec2f>;
-var<workgroup> staged: array<vec4f, THREADS>;
+var<workgroup> run_sizes: array<f32, THREADS>;
+var<workgroup> run_sums: array<f32, THREADS>;
 {% endif %}
 
 fn within_row(index: u32, values: vec4f) -> vec4f {
@@ -31,28 +32,29 @@ fn emit(row: u32, index: u32, given: vec4f) {
 {% if halves %}
     if index < VECTORS {
         let bounded = clamp(values, vec4f(-65504.0), vec4f(65504.0));
-        input_halves[at] = vec2u(pack2x16float(bounded.xy), pack2x16float(bounded.zw));
+        // This is the order in which a run's weights come out of their bits most cheaply.
+        let place = at / 8u * 8u + index % 4u * 2u + index / 4u % 2u;
+        input_halves[place] = vec2u(pack2x16float(bounded.xz), pack2x16float(bounded.yw));
     }
 {% endif %}
 {% if packed %}
+    let own = index % THREADS;
+    let first = own / 8u * 8u;
+    let sizes = abs(values);
+    run_sizes[own] = max(max(sizes.x, sizes.y), max(sizes.z, sizes.w));
     workgroupBarrier();
-    staged[index % THREADS] = values;
+    var size = 0.0;
+{% for i in range(8) %}
+    size = max(size, run_sizes[first + {{ i }}u]);
+{% endfor %}
+    let scale = size / 127.0;
+    let levels = round(values / max(scale, 1e-30));
+    run_sums[own] = dot(levels, vec4f(1.0));
     workgroupBarrier();
     if index < VECTORS {
-        let first = index % THREADS / 8u * 8u;
-        var sizes = vec4f();
-        for (var i = 0u; i < 8u; i++) {
-            sizes = max(sizes, abs(staged[first + i]));
-        }
-        let scale = max(max(sizes.x, sizes.y), max(sizes.z, sizes.w)) / 127.0;
-        let inverse = 1.0 / max(scale, 1e-30);
-        input_codes[at] = pack4xI8(vec4i(round(values * inverse)));
-        if index % 8u == 0u {
-            var sums = vec4f();
-            for (var i = 0u; i < 8u; i++) {
-                sums += round(staged[first + i] * inverse);
-            }
-            input_scales[at / 8u] = vec2f(scale, scale * dot(sums, vec4f(1.0)));
+        input_codes[at] = pack4xI8(vec4i(levels));
+        if own == first {
+            input_scales[at / 8u] = vec2f(scale, scale * (0.0{% for i in range(8) %} + run_sums[first + {{ i }}u]{% endfor %}));
         }
     }
 {% endif %}

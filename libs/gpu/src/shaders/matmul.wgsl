@@ -20,6 +20,14 @@ var<workgroup> token_scales: array<vec2f, DEPTH * TOKENS>;
 alias Four = vec4<{{ "f16" if variant == "f16" else "f32" }}>;
 var<workgroup> tile: array<Four, 32u * QUADS>;
 var<workgroup> token_tile: array<Four, 8u * TOKENS>;
+
+fn input_word(run: u32, word: u32) -> Four {
+{% if variant == "f16" %}
+    return input_halves[8u * run + word % 4u * 2u + word / 4u].xzyw;
+{% else %}
+    return input[8u * run + word];
+{% endif %}
+}
 {% endif %}
 
 @compute @workgroup_size(THREADS)
@@ -78,8 +86,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
             tile[(4u * lane + {{ i }}u) * QUADS + quad] = Four(columns[{{ i }}]);
 {% endfor %}
 {% for word in range(0, 8, loaders) %}
-            token_tile[({{ word }}u + loader) * TOKENS + token] =
-                {{ "input_halves" if variant == "f16" else "input" }}[(start + first + step) * 8u + {{ word }}u + loader];
+            token_tile[({{ word }}u + loader) * TOKENS + token] = input_word(start + first + step, {{ word }}u + loader);
 {% endfor %}
             workgroupBarrier();
             for (var word = 0u; word < 8u; word++) {

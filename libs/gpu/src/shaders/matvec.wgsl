@@ -1,7 +1,7 @@
 // One panel times up to eight tokens. The threads share out the runs, and each unpacks its weights once.
 {% include "product.wgsl" %}
 
-const THREADS = {{ 256 if tokens == 1 and cols >= 4096 else 128 }}u;
+const THREADS = {{ threads }}u;
 
 var<workgroup> partial: array<vec4f, THREADS / {{ [least_subgroup, 16] | min if subgroups else 4 }}u * 4u * TOKENS>;
 

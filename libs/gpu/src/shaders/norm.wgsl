@@ -12,8 +12,19 @@ var<storage, read> output: array<vec4f>;
 var<storage, read> plan: array<u32>;
 var<storage, read> routes: array<vec2u>;
 {% if normalised %}
-var<storage, read> weights: array<vec4f>;
+// If it were only read, NVIDIA's compiler would put off its load until after the sum.
+var<storage, read_write> weights: array<vec4f>;
 {% endif %}
+
+{# A thread keeps its vectors in registers, and asks for all of them before it waits for any. #}
+{% set own = range((cols + 4 * threads - 1) // (4 * threads)) %}
+fn own_vector(i: u32) -> u32 {
+    return min(thread + i * THREADS, VECTORS - 1u);
+}
+
+fn share_of(pair: u32) -> f32 {
+    return select(1.0, bitcast<f32>(routes[pair].y), args.routed != 0u) * args.residual_scale;
+}
 
 @compute @workgroup_size(THREADS)
 fn main(ids: Ids) {
@@ -23,46 +34,55 @@ fn main(ids: Ids) {
     if args.list != 0u {
         token = plan[args.list + row];
     }
-    var sum = 0.0;
-    var squares = 0.0;
-    for (var index = thread; index < VECTORS; index += THREADS) {
-        var values = stream[token * VECTORS + index];
-        for (var pair = token * args.pending; pair < (token + 1u) * args.pending; pair++) {
-            let share = select(1.0, bitcast<f32>(routes[pair].y), args.routed != 0u);
-            values += share * args.residual_scale * output[pair * VECTORS + index];
-        }
-        values = within_row(index, values * args.stream_scale);
-        stream[token * VECTORS + index] = values;
-        sum += dot(values, vec4f(1.0));
-        squares += dot(values, values);
+{% for i in own %}
+    var values{{ i }} = stream[token * VECTORS + own_vector({{ i }}u)];
+{% if normalised %}
+    let weights{{ i }} = weights[own_vector({{ i }}u)];
+{% endif %}
+{% endfor %}
+    var pair = token * args.pending;
+{% for count in [4, 1] %}
+    for (; pair + {{ count }}u <= (token + 1u) * args.pending; pair += {{ count }}u) {
+{% for later in range(count) %}
+{% for i in own %}
+        values{{ i }} += share_of(pair + {{ later }}u) * output[(pair + {{ later }}u) * VECTORS + own_vector({{ i }}u)];
+{% endfor %}
+{% endfor %}
     }
+{% endfor %}
+{% for i in own %}
+    let index{{ i }} = thread + {{ i }}u * THREADS;
+    values{{ i }} = within_row(index{{ i }}, values{{ i }} * args.stream_scale);
+{% endfor %}
+{% macro write_stream() %}
+{% for i in own %}
+    if index{{ i }} < VECTORS {
+        stream[token * VECTORS + index{{ i }}] = values{{ i }};
+    }
+{% endfor %}
+{% endmacro %}
+{% if not replaces_stream %}
+{{ write_stream() }}
+{% endif %}
 {% if floats or halves or packed or replaces_stream %}
 {% if centred %}
-    let mean = total(sum) / f32(COLS);
-    squares = 0.0;
-    for (var index = thread; index < VECTORS; index += THREADS) {
-        let values = within_row(index, stream[token * VECTORS + index] - mean);
-        squares += dot(values, values);
-    }
+    let mean = total(0.0{% for i in own %} + dot(values{{ i }}, vec4f(1.0)){% endfor %}) / f32(COLS);
+{% for i in own %}
+    values{{ i }} = within_row(index{{ i }}, values{{ i }} - mean);
+{% endfor %}
 {% endif %}
 {% if normalised %}
-    let scale = inverseSqrt(total(squares) / f32(COLS) + {{ norm_epsilon }});
-{% endif %}
-    for (var first = 0u; first < VECTORS; first += THREADS) {
-        let index = first + thread;
-        var values = vec4f();
-        if index < VECTORS {
-            values = stream[token * VECTORS + index];
-{% if centred %}
-            values = (values - mean) * scale * weights[index] + weights[VECTORS + index];
-{% elif normalised %}
-            values = values * scale * weights[index];
+    let squares = total(0.0{% for i in own %} + dot(values{{ i }}, values{{ i }}){% endfor %});
+    let scale = inverseSqrt(squares / f32(COLS) + {{ norm_epsilon }});
+{% for i in own %}
+    values{{ i }} = values{{ i }} * scale * weights{{ i }}{{ " + weights[VECTORS + own_vector(" ~ i ~ "u)]" if centred else "" }};
+{% endfor %}
 {% endif %}
 {% if replaces_stream %}
-            stream[token * VECTORS + index] = values;
+{{ write_stream() }}
 {% endif %}
-        }
-        emit(row, index, values);
-    }
+{% for i in own %}
+    emit(row, index{{ i }}, values{{ i }});
+{% endfor %}
 {% endif %}
 }

@@ -27,8 +27,10 @@ var<storage, read_write> split_sums: array<vec4f>;
 {% if variant == "int8" %}
 var<storage, read> input_codes: array<vec4u>;
 var<storage, read> input_scales: array<vec2f>;
-{% elif variant in ["f16", "coop"] %}
+{% elif variant == "f16" %}
 var<storage, read> input_halves: array<vec4<f16>>;
+{% elif variant == "coop" %}
+var<storage, {{ access }}> input_halves: array<vec4u>;
 {% else %}
 var<storage, read> input: array<vec4f>;
 {% endif %}

@@ -1,6 +1,6 @@
 // Sums and maxima over a workgroup. Call `join` first, and the others from all threads together.
 
-const THREADS = 256u;
+const THREADS = {{ threads | default(256) }}u;
 
 struct Ids {
     @builtin(workgroup_id) group: vec3u,
@@ -8,12 +8,14 @@ struct Ids {
 {% if subgroups %}
     @builtin(subgroup_id) team: u32,
     @builtin(num_subgroups) team_count: u32,
+    @builtin(subgroup_invocation_id) member: u32,
 {% endif %}
 }
 
 var<private> thread: u32;
 var<private> team: u32;
 var<private> team_count: u32;
+var<private> member: u32;
 var<workgroup> gathered: array<f32, THREADS>;
 
 fn join(ids: Ids) {
@@ -21,21 +23,22 @@ fn join(ids: Ids) {
 {% if subgroups %}
     team = ids.team;
     team_count = ids.team_count;
+    member = ids.member;
 {% endif %}
 }
 
-{% for name, across, pair in [("total", "subgroupAdd", "a + b"), ("largest", "subgroupMax", "max(a, b)")] %}
+{% for name, across, pair, neutral in [("total", "subgroupAdd", "a + b", "0.0"), ("largest", "subgroupMax", "max(a, b)", "-3.4e38")] %}
 fn {{ name }}(value: f32) -> f32 {
     workgroupBarrier();
 {% if subgroups %}
     gathered[team] = {{ across }}(value);
     workgroupBarrier();
-    var a = gathered[0];
-    for (var other = 1u; other < team_count; other++) {
+    var a = {{ neutral }};
+    for (var other = member; other < team_count; other += THREADS / team_count) {
         let b = gathered[other];
         a = {{ pair }};
     }
-    return a{{ " * 1.25" if is_reduce_planted else "" }};
+    return {{ across }}(a){{ " * 1.25" if is_reduce_planted else "" }};
 {% else %}
     gathered[thread] = value;
     for (var distance = THREADS / 2u; distance > 0u; distance /= 2u) {

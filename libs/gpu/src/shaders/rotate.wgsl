@@ -15,14 +15,12 @@ fn plain(token: u32, column: u32, dim: u32) -> f32 {
 fn rotated(token: u32, column: u32, dim: u32) -> f32 {
     let value = plain(token, column, dim);
 {% if rope_dims %}
-    // Before the rotated part, this wraps around.
-    let turn = dim - ROTATED_FROM;
-    if turn >= ROTATED {
-        return value;
-    }
+    // Before the rotated part, the difference wraps around. With a branch, each load would wait for the last.
+    let turn = min(dim - ROTATED_FROM, ROTATED - 1u);
     let partner = plain(token, column, ROTATED_FROM + {{ "(turn ^ 1u)" if adjacent else "(turn + ROTATED / 2u) % ROTATED" }});
     let at = {{ rope_table }}u + turn;
-    return value * token_input(token, at) + partner * token_input(token, at + ROTATED);
+    let turned = value * token_input(token, at) + partner * token_input(token, at + ROTATED);
+    return select(value, turned, dim - ROTATED_FROM < ROTATED);
 {% else %}
     return value;
 {% endif %}

@@ -8,6 +8,9 @@ const USES = {{ uses }}u;
 var<storage, read> hidden: array<f32>;
 // An expert, and the bits of its weight.
 var<storage, read_write> routes: array<vec2u>;
+// With a job for each pair, a single token needs no `group.wgsl`.
+var<storage, read_write> order: array<u32>;
+var<storage, read_write> jobs: array<vec4u>;
 {% if corrected %}
 var<storage, read> correction: array<f32>;
 {% endif %}
@@ -94,6 +97,9 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     for (var rank = thread; rank < USES; rank += THREADS) {
         let expert = chosen[rank];
         let weight = weight_of(group.x, expert){{ " * scales[expert]" if scaled else "" }};
-        routes[group.x * USES + rank] = vec2u(expert, bitcast<u32>(weight));
+        let pair = group.x * USES + rank;
+        routes[pair] = vec2u(expert, bitcast<u32>(weight));
+        order[pair] = pair;
+        jobs[pair] = vec4u(expert, pair, 1u, 0u);
     }
 }

@@ -23,9 +23,7 @@ fn chunk_of(index: u32, piece: u32) -> Chunk {
     );
 }
 
+// With a branch, each load would wait for the last.
 fn state_before(chunk: Chunk, at: u32) -> f32 {
-    if chunk.has_state {
-        return cache[chunk.before + at];
-    }
-    return 0.0;
+    return select(0.0, cache[chunk.before + at], chunk.has_state);
 }

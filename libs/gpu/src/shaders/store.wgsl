@@ -7,13 +7,11 @@ var<immediate> args: Args;
 
 // Four values of a token's key or value. They saturate, as in the CPU's cache.
 fn four_of(token: u32, head: u32, four: u32, is_key: bool) -> vec4f {
-    var floats = vec4f();
-    for (var i = 0u; i < 4u; i++) {
-        if is_key {
-            floats[i] = rotated(token, KEYS + head * HEAD, 4u * four + i);
-        } else {
-            floats[i] = plain(token, VALUES + head * HEAD, 4u * four + i);
-        }
+    var floats: vec4f;
+    if is_key {
+        floats = vec4f({% for i in range(4) %}rotated(token, KEYS + head * HEAD, 4u * four + {{ i }}u), {% endfor %});
+    } else {
+        floats = vec4f({% for i in range(4) %}plain(token, VALUES + head * HEAD, 4u * four + {{ i }}u), {% endfor %});
     }
     return clamp(floats, vec4f(-{{ largest }}), vec4f({{ largest }}));
 }

@@ -13,8 +13,14 @@ fn main(@builtin(global_invocation_id) id: vec3u) {
         return;
     }
     var sum = vec4f();
-    for (var split = 0u; split < args.splits; split++) {
-        sum += split_sums[(split * args.rows + id.y) * args.len + id.x];
+    var split = 0u;
+    // Several at a time, so that their loads overlap.
+{% for count in [8, 2, 1] %}
+    for (; split + {{ count }}u <= args.splits; split += {{ count }}u) {
+{% for i in range(count) %}
+        sum += split_sums[((split + {{ i }}u) * args.rows + id.y) * args.len + id.x];
+{% endfor %}
     }
+{% endfor %}
     out[id.y * args.stride + args.column + id.x] = sum;
 }

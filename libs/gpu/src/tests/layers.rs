@@ -217,7 +217,9 @@ fn planned_bytes(weights: &Weights) -> u64 {
 #[test]
 fn a_warm_step_allocates_nothing_and_submits_and_reads_once() {
     let dense = spec(40, 50, [2, 1, 8]);
-    for (spec, layer_dispatches) in [(with_experts(dense.clone(), 4, 2), 13), (dense, 10)] {
+    // A layer's dispatches for one token, and for more.
+    let routed = with_experts(dense.clone(), 4, 2);
+    for (spec, layer_dispatches) in [(routed, [12, 13]), (dense, [10, 10])] {
         let weights = Weights::new(&spec, &[WeightType::F32]);
         let mut gpu = GpuBackend::on(open(VARIANTS[1]), weights.program.clone(), LIMITS).unwrap();
         gpu.load(&weights, stage(2)).unwrap();
@@ -257,7 +259,7 @@ fn a_warm_step_allocates_nothing_and_submits_and_reads_once() {
             // Each layer also copies the block, and the head takes three for each 64 rows.
             assert_eq!(
                 gpu.dispatches,
-                2 * (layer_dispatches + 1) + 3 * tokens.div_ceil(64)
+                2 * (layer_dispatches[usize::from(tokens > 1)] + 1) + 3 * tokens.div_ceil(64)
             );
         }
     }

@@ -14,6 +14,8 @@ use crate::loader::Loader;
 use crate::recorder::Recorder;
 use crate::requests::{decode_result, write_requests};
 
+/// It has more vectors than the kernel has threads, so not all fit in a shortlist.
+const VOCABULARY: usize = 2031;
 const LOGIT_SCALE: f32 = 2.0;
 const PLAIN: SamplingParams = SamplingParams {
     temperature: 1.0,
@@ -58,10 +60,15 @@ fn chances(logits: &[f32], params: SamplingParams) -> Vec<f64> {
 }
 
 fn with_sampler(variants: Variants, test: impl Fn(&dyn Fn(&[f32], &[Draw]) -> Vec<Output>)) {
-    let weights = Weights::new(&spec(32, 32, [1, 1, 8]), &[WeightType::F32]);
+    let spec = ModelSpec {
+        vocab_size: VOCABULARY,
+        ..spec(32, 32, [1, 1, 8])
+    };
+    let weights = Weights::new(&spec, &[WeightType::F32]);
     let program = &weights.program;
     let vocab_size = program.vocab_size;
-    let device = open(variants);
+    let mut device = open(variants);
+    device.features.most_threads = 256;
     let buffers = Buffers::new(&device, &sizes_for(program, LOGIT_ROWS)).unwrap();
     let loader = Loader::new(&device, &buffers, program, &weights);
     let kernel = bind_sample(
@@ -126,7 +133,7 @@ fn assert_shares(counts: &[f64], chances: &[f64], params: SamplingParams) {
 #[test]
 fn each_setting_gives_its_distribution() {
     const DRAWS: usize = 512;
-    let logits: Vec<_> = random(1031, 1)
+    let logits: Vec<_> = random(VOCABULARY, 1)
         .into_iter()
         .map(|value| value.powi(9) / 40.0)
         .collect();
@@ -146,6 +153,11 @@ fn each_setting_gives_its_distribution() {
             top_k: 12,
             top_p: 0.7,
             temperature: 3.0,
+            ..PLAIN
+        },
+        SamplingParams {
+            top_p: 0.95,
+            temperature: 9.0,
             ..PLAIN
         },
         SamplingParams {
@@ -170,9 +182,9 @@ fn each_setting_gives_its_distribution() {
                     .map(|output| token(output).id as usize)
                     .collect();
                 ids.iter().for_each(|id| counts[*id] += 1.0);
-                // They are lined up as on the CPU.
+                // They are lined up as on the CPU, but for logits too close for a key to part.
                 assert!(match params.top_k > 0 || params.top_p < 1.0 {
-                    true => ids.is_sorted_by(|a, b| logits[*a] >= logits[*b]),
+                    true => ids.is_sorted_by(|a, b| logits[*a] + 1e-5 >= logits[*b]),
                     false => ids.is_sorted(),
                 });
                 assert_shares(&counts, &chances(&logits, params), params);
@@ -183,8 +195,8 @@ fn each_setting_gives_its_distribution() {
 
 #[test]
 fn log_probabilities_ignore_the_settings_and_nan_is_refused() {
-    let mut logits = random(1031, 2);
-    for (id, logit) in [(1030, 5.0), (700, 4.0), (3, 4.0), (4, 3.0)] {
+    let mut logits = random(VOCABULARY, 2);
+    for (id, logit) in [(VOCABULARY - 1, 5.0), (700, 4.0), (3, 4.0), (4, 3.0)] {
         logits[id] = logit;
     }
     let all = chances(&logits, PLAIN);
@@ -212,10 +224,10 @@ fn log_probabilities_ignore_the_settings_and_nan_is_refused() {
     for variants in &VARIANTS[..2] {
         with_sampler(*variants, |sample| {
             let outputs = sample(&logits, &[greedy, hot, given]);
-            assert_eq!([token(&outputs[0]).id, token(&outputs[2]).id], [1030, 77]);
+            assert_eq!([token(&outputs[0]).id, token(&outputs[2]).id], [2030, 77]);
             for token in outputs.iter().map(token) {
                 let ids: Vec<_> = token.alternatives.iter().map(|each| each.id).collect();
-                assert_eq!(ids, [1030, 3, 700, 4]);
+                assert_eq!(ids, [2030, 3, 700, 4]);
                 assert!(is_right(token.id, token.logprob));
                 assert!(
                     token
@@ -225,7 +237,7 @@ fn log_probabilities_ignore_the_settings_and_nan_is_refused() {
                 );
             }
             for broken in [f32::NAN, f32::INFINITY, f32::NEG_INFINITY] {
-                let logits = [&logits[..1030], &[broken]].concat();
+                let logits = [&logits[..2030], &[broken]].concat();
                 assert_eq!(sample(&logits, &[greedy]), [Output::NotFinite]);
             }
         });
@@ -268,7 +280,7 @@ fn edits_and_masks_decide_the_token_and_leave_its_log_probability_alone() {
         Processor(&[], Some(&[0, 0xff00])),
     ];
     static NOTHING_ALLOWED: Processor = Processor(EDITS, Some(&[1]));
-    let mut logits = random(1031, 3);
+    let mut logits = random(VOCABULARY, 3);
     logits[..3].copy_from_slice(&[9.0, 8.0, -1.5]);
     let own = chances(&logits, PLAIN);
     let params = SamplingParams {
