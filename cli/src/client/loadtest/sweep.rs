@@ -15,6 +15,7 @@ const PRECISION: f64 = 1.1;
 /// Near the edge, whether a run passes is luck. The answer lies this far below it.
 const MARGIN: f64 = 1.13;
 const MOST_STEPS: usize = 14;
+const MOST_WIDENINGS: i32 = 7;
 /// A queue takes a while to build, so a short run passes at rates that a long one would not.
 const LEAST_SECONDS: f64 = 20.0;
 const LEAST_REQUESTS: usize = 100;
@@ -32,7 +33,7 @@ struct Step {
 
 #[derive(Serialize)]
 pub struct Sweep {
-    /// Requests a second. `None` if even the lowest rate that was tried misses.
+    /// Requests a second. `None` if even very low rates miss.
     pub rate: Option<f64>,
     /// What gives out first above that.
     limit: String,
@@ -106,14 +107,14 @@ impl Search<'_> {
             return Ok(passing);
         };
         rate = (low * high).sqrt();
-        for _ in 0..3 {
-            rate = rounded(rate / MARGIN);
+        // Where the answer misses after all, the machine is erratic, and the margin must be wider.
+        for widening in 1..=MOST_WIDENINGS {
+            rate = rounded(rate / MARGIN.powi(widening));
             if self.meets(rate).await? {
                 return Ok(Some(rate));
             }
         }
-        let lower = self.steps.iter().filter(|one| one.meets && one.rate < rate);
-        Ok(lower.map(|step| step.rate).reduce(f64::max))
+        Ok(None)
     }
 }
 

@@ -1,13 +1,14 @@
 //! Explains why latency or errors have risen, as a pure function of the two logs.
 //!
 //! Each model has a `timeline`. `leads` finds the points in it at which some `series` rose, and
-//! `compare` measures the requests before and after such a point. `account` then names the causes
-//! of the rise, the `scope` of each, and its share.
+//! `follow` has `compare` measure the requests before and after such a point. `account` then names
+//! the causes of the rise, the `scope` of each, and its share.
 
 mod account;
 mod canary;
 mod causes;
 mod compare;
+mod follow;
 mod groups;
 mod indicator;
 mod leads;
