@@ -89,7 +89,7 @@ fn coop_side(adapter: &wgpu::Adapter) -> Option<usize> {
         // Attention gives each row from one to eight threads.
         is_offered && needed_memory <= memory && (side..=4 * side).contains(&subgroup)
     };
-    let (side, _) = [(16, 48 << 10), (8, 28 << 10)].into_iter().find(suits)?;
+    let (side, _) = [(16, 44 << 10), (8, 28 << 10)].into_iter().find(suits)?;
     let is_usable = adapter
         .features()
         .contains(wgpu::Features::EXPERIMENTAL_COOPERATIVE_MATRIX);

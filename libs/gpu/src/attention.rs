@@ -76,21 +76,19 @@ impl AttentionLayer {
         let coop_side = task_shape.coop_side(device.coop_side(KernelKind::Attention));
         let [decode_rows, prompt_rows] = task_shape.rows(coop_side);
         let kernels = [
-            (true, decode_rows, Variant::Plain),
+            (decode_rows, Variant::Plain),
             (
-                false,
                 prompt_rows,
                 coop_side.map_or(Variant::Plain, |_| Variant::Coop),
             ),
         ];
-        let attend = kernels.map(|(decodes, rows, variant)| {
+        let attend = kernels.map(|(rows, variant)| {
             let name = match variant {
                 Variant::Coop => "attend_coop",
                 _ => "attend",
             };
             let own = variables![
                 is_planted = device.faults.is_planted(KernelKind::Attention, variant),
-                decodes = decodes,
                 rows = rows,
                 chunk_lanes = shape
                     .value_size()

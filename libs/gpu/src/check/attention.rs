@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use jitllm_container::WeightType;
 use jitllm_container::layout::RUN_LEN;
-use jitllm_model::{AttentionSpec, BLOCK_TOKENS, Chunk, LANES, Latent, Mask, Rows, TensorId};
+use jitllm_model::{AttentionSpec, BLOCK_TOKENS, Chunk, Mask, Rows, TensorId};
 
 use super::seeded::{Weights, dot, error, llama, random, sizes_for};
 use crate::Error;
@@ -38,25 +38,10 @@ struct LoadedCase {
 impl AttentionCase {
     /// `shape` is the heads, the KV heads and their size.
     pub fn new(shape: [usize; 3], mask: Mask) -> Self {
-        Self::of(shape, |attention| attention.mask = mask)
-    }
-
-    /// With values of `kv_rank`, and keys that are longer by `rope_size`.
-    pub fn latent(heads: usize, kv_rank: usize, rope_size: usize) -> Self {
-        Self::of([heads, 1, 2 * rope_size], |attention| {
-            attention.latent = Some(Latent {
-                query_rank: None,
-                kv_rank,
-                rope_size,
-                value_size: LANES,
-            });
-            attention.scale = (kv_rank as f32).sqrt().recip();
-        })
-    }
-
-    fn of(shape: [usize; 3], change: impl Fn(&mut AttentionSpec)) -> Self {
         let mut model = llama(RUN_LEN, RUN_LEN, shape);
-        model.attentions_mut().for_each(change);
+        model
+            .attentions_mut()
+            .for_each(|attention| attention.mask = mask);
         let spec = *model.attentions().next().expect("a Llama's attention");
         let columns = spec.columns();
         // All are exact in f16. Later keys are larger, so that the top score keeps rising.
@@ -65,7 +50,7 @@ impl AttentionCase {
             row.iter_mut()
                 .for_each(|value| *value = (*value * 32.0).round() / 32.0);
             let growth = (1 + position / BLOCK_TOKENS) as f32;
-            row[columns.keys..][..spec.kv_heads * spec.kv_shape().head_size]
+            row[columns.keys..columns.values]
                 .iter_mut()
                 .for_each(|key| *key *= growth);
             row
@@ -78,7 +63,7 @@ impl AttentionCase {
         };
         for step in STEPS {
             for position in step.clone() {
-                let seen = match spec.mask {
+                let seen = match mask {
                     Mask::Causal => 0..position + 1,
                     Mask::Window(len) => (position + 1).saturating_sub(len)..position + 1,
                     Mask::Bidirectional => 0..step.end,
@@ -92,11 +77,11 @@ impl AttentionCase {
     }
 
     fn attend(&self, position: usize, head: usize, seen: Range<usize>) -> Vec<f32> {
-        let size = self.spec.kv_shape().head_size;
+        let size = self.spec.head_size;
         let columns = self.spec.columns();
         let kv_head = head / self.spec.heads_per_kv_head() * size;
         let query = &self.rows[position][head * size..][..size];
-        let mut sums = vec![0.0; self.spec.kv_shape().value_size()];
+        let mut sums = vec![0.0; size];
         let mut total = 0.0;
         for row in &self.rows[seen] {
             let weight =
@@ -170,14 +155,11 @@ impl AttentionCase {
 
     pub fn error(&self, device: &Device) -> Result<f32, Error> {
         let case = self.load(device, STEPS[0].len(), STEPS[2].end)?;
-        let (results, stride) = match self.spec.latent {
-            Some(_) => ("hidden", self.spec.columns().end),
-            None => ("input", self.spec.result_width().next_multiple_of(RUN_LEN)),
-        };
+        let stride = self.spec.result_width().next_multiple_of(RUN_LEN);
         let mut largest = 0f32;
         for step in STEPS {
             self.prepare(device, &case, step.clone())?.submit(device)?;
-            let found = device.download(case.buffers.get(results), step.len() * stride)?;
+            let found = device.download(case.buffers.get("input"), step.len() * stride)?;
             for (found, expected) in found.chunks(stride).zip(&self.expected[step]) {
                 largest = largest.max(error(found, expected));
             }

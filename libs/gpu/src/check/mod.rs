@@ -162,7 +162,6 @@ impl Cases {
         let mut attention = vec![causal([8, 2, 64])];
         if !is_software {
             attention.extend([[4, 1, 128], [2, 1, 256]].map(causal));
-            attention.push(AttentionCase::latent(5, 512, 64));
         }
         Self {
             products: TYPES.map(|ty| ProductCase::new(ty, 75, COLS)),

@@ -12,32 +12,42 @@ const LANES = SHARERS / CHUNK_LANES;
 var<workgroup> queries: array<vec4f, ROWS * 2u * CHUNKS>;
 var<workgroup> scores: array<vec4f, FOURS * THREADS>;
 var<workgroup> exchange: array<vec4f, 2u * THREADS>;
-// Where the KV head of each of the round's positions is.
-var<workgroup> heads: array<u32, THREADS>;
+var<workgroup> value_rows: array<u32, THREADS>;
 
-{# So many chunks are asked for together. The first of a round are asked for well before their use. #}
-{% set key_batch = [64 // rows, (head_size + 7) // 8] | min %}
-{% set value_batch = [64 // rows, rows // 4 * chunk_lanes] | min %}
-const KEY_BATCH = {{ key_batch }}u;
-const VALUE_BATCH = {{ value_batch }}u;
-var<private> keys: array<vec4u, KEY_BATCH>;
-var<private> values: array<vec4u, VALUE_BATCH>;
+// `widen` gives a chunk of a key or of a value. `value_row` is what `values_of` needs to know of a position.
+{% if quantised %}
+var<storage, read> cache: array<vec2u>;
 
-fn load_keys(head: u32, position: u32, first_chunk: u32) {
-{% for i in range(key_batch) %}
-    keys[{{ i }}] = load_key(head, position, min(first_chunk + {{ i }}u, CHUNKS - 1u));
-{% endfor %}
+fn widen(vector: u32, head: u32, position: u32, chunk: u32, is_value: bool) -> array<vec4f, 2> {
+    let word = scales_at(head, position, chunk);
+    let scale = own_scales(cache[word / 2u][word % 2u], chunk)[u32(is_value)];
+    let codes = cache[vector];
+    return array(vec4f(unpack4xI8(codes.x)) * scale, vec4f(unpack4xI8(codes.y)) * scale);
 }
 
-// Of the round's positions from `one` on. Those past `count` may hold anything, so they are never read.
-fn load_values(first: u32, one: u32, count: u32, chunk: u32) {
-{% for i in range(value_batch) %}
-    {
-        let own = min(one + {{ i }}u * LANES, count - 1u);
-        values[{{ i }}] = load_value(heads[own], first + own, min(chunk, VALUE_CHUNKS - 1u));
-    }
-{% endfor %}
+fn value_row(head: u32, position: u32) -> u32 {
+    return head;
 }
+
+fn values_of(row: u32, position: u32, chunk: u32) -> array<vec4f, 2> {
+    return widen(row + KEY_VECTORS + position % 32u * CHUNKS + chunk, row, position, chunk, true);
+}
+{% else %}
+var<storage, read> cache: array<vec4u>;
+
+fn widen(vector: u32, head: u32, position: u32, chunk: u32, is_value: bool) -> array<vec4f, 2> {
+    let pairs = cache[vector];
+    return array(vec4f(unpack2x16float(pairs.x), unpack2x16float(pairs.y)), vec4f(unpack2x16float(pairs.z), unpack2x16float(pairs.w)));
+}
+
+fn value_row(head: u32, position: u32) -> u32 {
+    return head + KEY_VECTORS + position % 32u * CHUNKS;
+}
+
+fn values_of(row: u32, position: u32, chunk: u32) -> array<vec4f, 2> {
+    return widen(row + chunk, row, position, chunk, true);
+}
+{% endif %}
 
 fn bounds_of_four(task: Task, first_row: u32) -> array<vec4u, 2> {
     return array(
@@ -46,28 +56,35 @@ fn bounds_of_four(task: Task, first_row: u32) -> array<vec4u, 2> {
     );
 }
 
-// The first of its keys have been loaded.
-fn score_position(task: Task, head: u32, wanted: u32, thread: u32) {
+// `at` is the head that has the position.
+fn score_position(task: Task, at: u32, wanted: u32, thread: u32) {
+    // Positions past the end may hold anything, so they are never read.
+    let position = min(wanted, task.end - 1u);
+    value_rows[thread] = value_row(at, position);
 {% for r in range(rows) %}
     var score{{ r }} = 0.0;
 {% endfor %}
     // It is zero. AMD's compiler would move each value from an address that it knew to be shared into a scalar register.
-    let own_zero = wanted >> 31u;
-    for (var first = 0u; first < CHUNKS && wanted < task.end; first += KEY_BATCH) {
-        if first > 0u {
-            load_keys(head, wanted, first);
-        }
-{% for c in range(key_batch) %}
-        if CHUNKS % KEY_BATCH == 0u || first + {{ c }}u < CHUNKS {
-{% for half in range(2) %}
-            let key{{ half }} = floats_of(keys[{{ c }}], {{ half }}u, first + {{ c }}u, false);
+    let own_zero = position >> 31u;
+    if wanted < task.end {
+        var index = 0u;
+        // Several at a time, so that their loads overlap.
+{% for count in [32 // rows, 1] %}
+        for (; index + {{ count }}u <= CHUNKS; index += {{ count }}u) {
+{% for c in range(count) %}
+            let vector{{ c }} = at + {{ "position % 32u * CHUNKS + " if latent else "position % 32u + 32u * " }}(index + {{ c }}u);
+            let halves{{ c }} = widen(vector{{ c }}, at, position, index + {{ c }}u, false);
+{% endfor %}
+{% for c in range(count) %}
 {% for r in range(rows) %}
+{% for half in range(2) %}
             {
-                let query = queries[own_zero + 2u * ({{ r }}u * CHUNKS + first + {{ c }}u) + {{ half }}u];
+                let query = queries[own_zero + 2u * ({{ r }}u * CHUNKS + index + {{ c }}u) + {{ half }}u];
 {% for i in range(4) %}
-                score{{ r }} += key{{ half }}[{{ i }}] * query[{{ i }}];
+                score{{ r }} += halves{{ c }}[{{ half }}][{{ i }}] * query[{{ i }}];
 {% endfor %}
             }
+{% endfor %}
 {% endfor %}
 {% endfor %}
         }
@@ -120,6 +137,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     for (var index = thread; index < ROWS * 2u * CHUNKS; index += THREADS) {
         queries[index] = query_of(task, kv_head, index / (2u * CHUNKS), index % (2u * CHUNKS) * 4u);
     }
+    workgroupBarrier();
 
     let first_row = thread / SHARERS * 4u;
     let own_scores = thread / SHARERS * THREADS;
@@ -134,14 +152,9 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     var high{{ r }} = vec4f();
 {% endfor %}
     for (var first = task.begin; first < task.end; first += THREADS) {
-        let count = min(THREADS, task.end - first);
         let head = next_head;
-        load_keys(head, first + min(thread, count - 1u), 0u);
-        heads[thread] = head;
-        workgroupBarrier();
-        score_position(task, head, first + thread, thread);
-        load_values(first, lane, count, chunk);
         next_head = head_at(table, min(first + THREADS + thread, task.end - 1u), kv_head);
+        score_position(task, head, first + thread, thread);
         workgroupBarrier();
 
         var new_top = top;
@@ -160,28 +173,42 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
         }
         workgroupBarrier();
 
+        if chunk < VALUE_CHUNKS {
 {% for r in range(4) %}
-        low{{ r }} *= fade[{{ r }}];
-        high{{ r }} *= fade[{{ r }}];
+            low{{ r }} *= fade[{{ r }}];
+            high{{ r }} *= fade[{{ r }}];
 {% endfor %}
-        for (var one = lane; one < count; one += VALUE_BATCH * LANES) {
-            if one > lane {
-                load_values(first, one, count, chunk);
-            }
-{% for i in range(value_batch) %}
-            if one + {{ i }}u * LANES < count {
-                let shares = scores[own_scores + one + {{ i }}u * LANES];
-                let early = floats_of(values[{{ i }}], 0u, chunk, true);
-                let late = floats_of(values[{{ i }}], 1u, chunk, true);
+            let seen_by_all = min(THREADS, max(ends.x, first) - first);
+            var one = lane;
+            for (; one + 7u * LANES < seen_by_all; one += 8u * LANES) {
+{% for i in range(8) %}
+                let values{{ i }} = values_of(value_rows[one + {{ i }}u * LANES], first + one + {{ i }}u * LANES, chunk);
+{% endfor %}
+{% for i in range(8) %}
+                let shares{{ i }} = scores[own_scores + one + {{ i }}u * LANES];
 {% for r in range(4) %}
-                // A share of zero would not keep a later token's NaN out of a prefix that others may reuse.
-                if {{ "true" if decodes else "first + one + " ~ i ~ "u * LANES < ends[" ~ r ~ "]" }} {
-                    low{{ r }} += shares[{{ r }}] * early;
-                    high{{ r }} += shares[{{ r }}] * late;
+                low{{ r }} += shares{{ i }}[{{ r }}] * values{{ i }}[0];
+                high{{ r }} += shares{{ i }}[{{ r }}] * values{{ i }}[1];
+{% endfor %}
+{% endfor %}
+            }
+            // A share of zero would not keep a later token's NaN out of a prefix that others may reuse.
+            let count = min(THREADS, task.end - first);
+            for (; one < count; one += 4u * LANES) {
+{% for i in range(4) %}
+                let one{{ i }} = min(one + {{ i }}u * LANES, count - 1u);
+                let values{{ i }} = values_of(value_rows[one{{ i }}], first + one{{ i }}, chunk);
+{% endfor %}
+{% for i in range(4) %}
+                let shares{{ i }} = scores[own_scores + one{{ i }}];
+{% for r in range(4) %}
+                if one + {{ i }}u * LANES < count && first + one{{ i }} < ends[{{ r }}] {
+                    low{{ r }} += shares{{ i }}[{{ r }}] * values{{ i }}[0];
+                    high{{ r }} += shares{{ i }}[{{ r }}] * values{{ i }}[1];
                 }
 {% endfor %}
-            }
 {% endfor %}
+            }
         }
         workgroupBarrier();
     }

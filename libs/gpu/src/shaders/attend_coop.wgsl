@@ -1,5 +1,5 @@
 // A task of attention with cooperative matrices. Each team has a fragment of rows, and each round takes one KV block.
-// A large head would not fit in a team's registers, so two or four teams then take a part of it each.
+// A large head would not fit in a team's registers, so two teams then take half of it each.
 //
 // A fragment's elements are out of reach, so fading the sums takes them through workgroup memory. That is rarely
 // done: a row keeps its `top` until some score in the workgroup exceeds its own row's by `HEADROOM`.
@@ -7,117 +7,110 @@
 {% include "coop.wgsl" %}
 {% include "task.wgsl" %}
 
-{# A slice is 32 of a head's values, which is as wide as a round's scores. #}
-{% set threads = teams * most_subgroup %}
-{% set parts = 4 * coop_side // rows %}
-{% set slices = (value_size + 32 * parts - 1) // (32 * parts) %}
+{# A slice is 32 values of a head, which is as wide as a round's scores. #}
+{% set halves = 4 * coop_side // rows %}
+{% set slices = (head_size + 32 * halves - 1) // (32 * halves) %}
 {% set each = 32 // coop_side %}
-{% set key_fragments = [(head_size + coop_side * parts - 1) // (coop_side * parts), slices * each] | max %}
-{% set key_chunks = parts * key_fragments * coop_side // 8 %}
-const PARTS = {{ parts }}u;
+const HALVES = {{ halves }}u;
 const TEAM_SLICES = {{ slices }}u;
-const SLICES = PARTS * TEAM_SLICES;
-// With the padding that makes whole fragments.
-const KEY_CHUNKS = {{ key_chunks }}u;
+const SLICES = HALVES * TEAM_SLICES;
 // A line is one row in one team.
 const LINES = 4u * SIDE;
 // The threads that share a row's softmax, and the vectors of scores that each has.
-const SHARERS = min(THREADS / ROWS, 8u);
+const SHARERS = THREADS / ROWS;
 const OWN = 8u / SHARERS;
 // Scores are in powers of two.
 const LOG2_E = 1.442695;
 const HEADROOM = 8.0;
 // Each has some padding, which keeps neighbours out of each other's banks.
-const KEY_PITCH = 2u * KEY_CHUNKS + 2u;
+const KEY_PITCH = 8u * SLICES + 2u;
 const PITCH = 10u;
 const SCORE_PITCH = 9u;
 
-// It first has the queries. Then it has a block's keys by position, and its values by dimension. Latent values are the
-// start of their keys, and are read where those lie.
-var<workgroup> tile: array<Four, max(max(ROWS, 32u) * KEY_PITCH, {{ 0 if latent else 32 }}u * SLICES * PITCH)>;
-var<workgroup> shares: array<Four, ROWS * PITCH>;
+// A chunk as it was loaded, which for q8_0 is its codes and the word with its scale.
+{% if quantised %}
+var<storage, read> cache: array<vec2u>;
+
+fn load_chunk(vector: u32, block: u32, position: u32, chunk: u32) -> vec4u {
+    let word = scales_at(block, position, chunk);
+    return vec4u(cache[vector], cache[word / 2u][word % 2u], 0u);
+}
+
+fn half_of(loaded: vec4u, half: u32, chunk: u32, is_value: bool) -> Four {
+    return Four(vec4f(unpack4xI8(loaded[half])) * own_scales(loaded.z, chunk)[u32(is_value)]);
+}
+{% else %}
+var<storage, read> cache: array<vec4u>;
+
+fn load_chunk(vector: u32, block: u32, position: u32, chunk: u32) -> vec4u {
+    return cache[vector];
+}
+
+fn half_of(loaded: vec4u, half: u32, chunk: u32, is_value: bool) -> Four {
+    return bitcast<Four>(select(loaded.xy, loaded.zw, half == 1u));
+}
+{% endif %}
+
+// It has a block's keys by position, and then its values by dimension.
+var<workgroup> tile: array<Four, 32u * SLICES * PITCH>;
+var<workgroup> shares: array<Four, LINES * PITCH>;
 var<workgroup> scores: array<vec4f, LINES * SCORE_PITCH>;
 var<workgroup> exchange: array<f32, THREADS>;
 // The last round in which a score was too high.
 var<workgroup> alarm: u32;
 
 fn row_of(line: u32) -> u32 {
-    return line / (PARTS * SIDE) * SIDE + line % SIDE;
+    return line / (HALVES * SIDE) * SIDE + line % SIDE;
 }
 
 // Where a team's own `slice` starts in the head, in fours.
 fn slice_start(team: u32, slice: u32) -> u32 {
-    return 8u * (team % PARTS * TEAM_SLICES + slice);
-}
-
-fn half_of(loaded: vec4u, half: u32, chunk: u32, is_value: bool) -> Four {
-{% if quantised %}
-    return Four(floats_of(loaded, half, chunk, is_value));
-{% else %}
-    return bitcast<Four>(select(loaded.xy, loaded.zw, half == 1u));
-{% endif %}
-}
-
-// A masked position may hold anything, and a share of zero would not keep its NaN out of the sum.
-fn finite(values: Four) -> Four {
-    return select(Four(), values, abs(values) <= Four(65504.0));
+    return 8u * (team % HALVES * TEAM_SLICES + slice);
 }
 
 // The next block's keys and values wait in registers while this one is multiplied.
-{% set key_pieces = range((32 * key_chunks + threads - 1) // threads) %}
+{% set threads = teams * most_subgroup %}
+{% set key_pieces = range((128 * halves * slices + threads - 1) // threads) %}
+{% set value_pieces = range((32 * halves * slices + threads - 1) // threads) %}
 var<private> next_keys: array<vec4u, {{ key_pieces | length }}>;
-
-// The position and the chunk of a thread's piece, in the cache's own order.
-fn key_place(piece: u32, thread: u32) -> vec2u {
-    let index = (piece * THREADS + thread) % (32u * KEY_CHUNKS);
-    return {{ "vec2u(index / KEY_CHUNKS, index % KEY_CHUNKS)" if latent else "vec2u(index % 32u, index / 32u)" }};
-}
+var<private> next_values: array<vec4u, {{ 4 * (value_pieces | length) }}>;
 
 fn load_keys(block: u32, thread: u32) {
 {% for piece in key_pieces %}
     {
-        let place = key_place({{ piece }}u, thread);
-        next_keys[{{ piece }}] = load_key(block, place.x, min(place.y, CHUNKS - 1u));
+        let vector = min({{ piece }}u * THREADS + thread, KEY_VECTORS - 1u);
+        next_keys[{{ piece }}] = load_chunk(block + vector, block, vector, vector / 32u);
     }
 {% endfor %}
 }
 
-fn stage_keys(has_masked: bool, thread: u32) {
-{% if latent and not quantised %}
-    if has_masked {
+fn stage_keys(thread: u32) {
 {% for piece in key_pieces %}
-        next_keys[{{ piece }}] = vec4u(
-            bitcast<vec2u>(finite(bitcast<Four>(next_keys[{{ piece }}].xy))), bitcast<vec2u>(finite(bitcast<Four>(next_keys[{{ piece }}].zw))),
-        );
-{% endfor %}
-    }
-{% endif %}
-{% for piece in key_pieces %}
+    if {{ piece + 1 }}u * THREADS <= 128u * SLICES || {{ piece }}u * THREADS + thread < 128u * SLICES {
+        let index = {{ piece }}u * THREADS + thread;
+        let at = index % 32u * KEY_PITCH + index / 32u * 2u;
+        let is_padding = 4u * SLICES > CHUNKS && index >= KEY_VECTORS;
 {% for half in range(2) %}
-    {
-        let place = key_place({{ piece }}u, thread);
-        let four = half_of(next_keys[{{ piece }}], {{ half }}u, min(place.y, CHUNKS - 1u), false);
-        let is_padding = KEY_CHUNKS > CHUNKS && place.y >= CHUNKS;
-        tile[place.x * KEY_PITCH + 2u * place.y + {{ half }}u] = select({{ "finite(four)" if latent and quantised else "four" }}, Four(), is_padding);
+        tile[at + {{ half }}u] = select(half_of(next_keys[{{ piece }}], {{ half }}u, index / 32u, false), Four(), is_padding);
+{% endfor %}
     }
 {% endfor %}
-{% endfor %}
 }
-
-{% if not latent %}
-{% set value_pieces = range((32 * parts * slices + threads - 1) // threads) %}
-var<private> next_values: array<vec4u, {{ 4 * (value_pieces | length) }}>;
 
 // A thread takes one chunk of four positions.
 fn load_values(block: u32, thread: u32) {
 {% for piece in value_pieces %}
 {% for i in range(4) %}
-    next_values[{{ 4 * piece + i }}] = load_value(block, thread % 8u * 4u + {{ i }}u, min(({{ piece }}u * THREADS + thread) / 8u, CHUNKS - 1u));
+    {
+        let chunk = min(({{ piece }}u * THREADS + thread) / 8u, CHUNKS - 1u);
+        let position = thread % 8u * 4u + {{ i }}u;
+        next_values[{{ 4 * piece + i }}] = load_chunk(block + KEY_VECTORS + position * CHUNKS + chunk, block, position, chunk);
+    }
 {% endfor %}
 {% endfor %}
 }
 
-// It transposes them, which AMD's fragments would otherwise do value by value.
+// It transposes them. A masked position may hold anything, and a share of zero would not keep its NaN out of the sum.
 fn stage_values(has_masked: bool, thread: u32) {
 {% for piece in value_pieces %}
 {% for half in range(2) %}
@@ -128,7 +121,7 @@ fn stage_values(has_masked: bool, thread: u32) {
 {% endfor %}
         if has_masked {
 {% for i in range(4) %}
-            values{{ i }} = finite(values{{ i }});
+            values{{ i }} = select(Four(), values{{ i }}, abs(values{{ i }}) <= Four(65504.0));
 {% endfor %}
         }
 {% for dim in range(4) %}
@@ -138,20 +131,15 @@ fn stage_values(has_masked: bool, thread: u32) {
 {% endfor %}
 {% endfor %}
 }
-{% endif %}
 
-// Four at a time, so that their loads overlap.
-fn stage_queries(task: Task, kv_head: u32, thread: u32) {
-    const FOURS = 2u * KEY_CHUNKS;
-    for (var first = thread; first < ROWS * FOURS; first += 4u * THREADS) {
-{% for i in range(4) %}
-        let index{{ i }} = min(first + {{ i }}u * THREADS, ROWS * FOURS - 1u);
-        let query{{ i }} = query_of(task, kv_head, index{{ i }} / FOURS, index{{ i }} % FOURS * 4u) * LOG2_E;
-{% endfor %}
-{% for i in range(4) %}
-        tile[index{{ i }} / FOURS * KEY_PITCH + index{{ i }} % FOURS] = Four(clamp(query{{ i }}, vec4f(-65504.0), vec4f(65504.0)));
-{% endfor %}
+fn stage_queries(task: Task, kv_head: u32, slice: u32, thread: u32) {
+    workgroupBarrier();
+    for (var index = thread; index < 8u * LINES; index += THREADS) {
+        let four = slice_start(index / 8u / SIDE, slice) + index % 8u;
+        let query = query_of(task, kv_head, row_of(index / 8u), 4u * four) * LOG2_E;
+        shares[index / 8u * PITCH + index % 8u] = Four(clamp(query, vec4f(-65504.0), vec4f(65504.0)));
     }
+    workgroupBarrier();
 }
 
 @compute @workgroup_size(THREADS)
@@ -165,51 +153,44 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     let table = table_of(task.sequence);
     let team_shares = row_of(team % 4u * SIDE) * PITCH;
     let team_start = slice_start(team, 0u);
-    let team_keys = team % PARTS * 2u * KEY_CHUNKS / PARTS;
     let team_scores = team % 4u * SIDE * SCORE_PITCH;
-    // Where there are more threads than the rows can use, the further ones repeat the first.
-    let row = thread / SHARERS % ROWS;
+    let row = thread / SHARERS;
     let first_own = thread % SHARERS * OWN;
-    let own_scores = (row / SIDE * PARTS * SIDE + row % SIDE) * SCORE_PITCH + first_own;
+    let own_scores = (row / SIDE * HALVES * SIDE + row % SIDE) * SCORE_PITCH + first_own;
     let start = max(start_of(task, row), task.begin);
     let seen = max(min(end_of(task, row), task.end), start) - start;
     if thread == 0u {
         alarm = task.end;
     }
-    var next_block = head_at(table, min(task.begin + 32u, task.end - 1u), kv_head);
-    let first_block = head_at(table, task.begin, kv_head);
-    stage_queries(task, kv_head, thread);
-    load_keys(first_block, thread);
-{% if not latent %}
-    load_values(first_block, thread);
-{% endif %}
-    workgroupBarrier();
-{% for d in range(key_fragments) %}
-    let query{{ d }} = coopLoadT<Left>(&tile[row_of(team % 4u * SIDE) * KEY_PITCH + team_keys + {{ d }}u * SIDE / 4u], KEY_PITCH);
+{% for slice in range(slices) %}
+    stage_queries(task, kv_head, {{ slice }}u, thread);
+{% for i in range(each) %}
+    let query{{ slice * each + i }} = coopLoadT<Left>(&shares[team % 4u * SIDE * PITCH + {{ i }}u * SIDE / 4u], PITCH);
+    var sum{{ slice * each + i }} = Sum();
 {% endfor %}
-{% for d in range(slices * each) %}
-    var sum{{ d }} = Sum();
 {% endfor %}
-    workgroupBarrier();
 
     var top = MASKED;
     var weight = 0.0;
+    let first_block = head_at(table, task.begin, kv_head);
+    var next_block = head_at(table, min(task.begin + 32u, task.end - 1u), kv_head);
+    load_keys(first_block, thread);
+    load_values(first_block, thread);
     for (var first = task.begin / 32u * 32u; first < task.end; first += 32u) {
         let block = next_block;
-        let has_masked = first + 32u > end_of(task, 0u);
-        stage_keys(has_masked, thread);
+        next_block = head_at(table, min(first + 64u, task.end - 1u), kv_head);
+        stage_keys(thread);
         load_keys(block, thread);
-        let later_entry = tables[table + min(first + 64u, task.end - 1u) / 32u];
         workgroupBarrier();
         // Both uses of a query's fragment are side by side, or AMD's compiler would keep a copy of each in between.
         for (var position = 0u; position < 32u; position += 2u * SIDE) {
             var found0 = Sum();
             var found1 = Sum();
-{% for d in range(key_fragments) %}
+{% for d in range(slices * each) %}
 {% for p in range(2) %}
             found{{ p }} = coopMultiplyAdd(
                 query{{ d }},
-                coopLoad<Right>(&tile[(position + {{ p }}u * SIDE) * KEY_PITCH + team_keys + {{ d }}u * SIDE / 4u], KEY_PITCH),
+                coopLoad<Right>(&tile[(position + {{ p }}u * SIDE) * KEY_PITCH + team_start + {{ d }}u * SIDE / 4u], KEY_PITCH),
                 found{{ p }},
             );
 {% endfor %}
@@ -219,16 +200,14 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
         }
         workgroupBarrier();
 
-{% if not latent %}
-        stage_values(has_masked, thread);
+        stage_values(first + 32u > end_of(task, 0u), thread);
         load_values(block, thread);
-{% endif %}
         var own: array<vec4f, OWN>;
         var tops = vec4f(MASKED);
         for (var i = 0u; i < OWN; i++) {
             // Before the start, this wraps around.
             let distances = first + 4u * (first_own + i) - start + vec4u(0u, 1u, 2u, 3u);
-            let found = scores[own_scores + i]{% for part in range(1, parts) %} + scores[own_scores + {{ part }}u * SIDE * SCORE_PITCH + i]{% endfor %};
+            let found = scores[own_scores + i]{{ " + scores[own_scores + SIDE * SCORE_PITCH + i]" if halves == 2 else "" }};
             own[i] = select(vec4f(MASKED), found, distances < vec4u(seen));
             tops = max(tops, own[i]);
         }
@@ -249,9 +228,9 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
                 coopStoreT(sum{{ slice * each + i }}, &scores[team_scores + {{ i }}u * SIDE / 4u], SCORE_PITCH);
 {% endfor %}
                 workgroupBarrier();
-                for (var i = 0u; i < OWN && thread < ROWS * SHARERS; i++) {
-{% for part in range(parts) %}
-                    scores[own_scores + {{ part }}u * SIDE * SCORE_PITCH + i] *= fade;
+                for (var i = 0u; i < OWN; i++) {
+{% for half in range(halves) %}
+                    scores[own_scores + {{ half }}u * SIDE * SCORE_PITCH + i] *= fade;
 {% endfor %}
                 }
                 workgroupBarrier();
@@ -272,15 +251,9 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
         for (var position = 0u; position < 32u; position += SIDE) {
             let share = coopLoadT<Left>(&shares[team_shares + position / 4u], PITCH);
 {% for d in range(slices * each) %}
-{% if latent %}
-            let values{{ d }} = coopLoadT<Right>(&tile[position * KEY_PITCH + team_start + {{ d }}u * SIDE / 4u], KEY_PITCH);
-{% else %}
-            let values{{ d }} = coopLoad<Right>(&tile[(4u * team_start + {{ d }}u * SIDE) * PITCH + position / 4u], PITCH);
-{% endif %}
-            sum{{ d }} = coopMultiplyAdd(share, values{{ d }}, sum{{ d }});
+            sum{{ d }} = coopMultiplyAdd(share, coopLoad<Right>(&tile[(4u * team_start + {{ d }}u * SIDE) * PITCH + position / 4u], PITCH), sum{{ d }});
 {% endfor %}
         }
-        next_block = head_in(later_entry, kv_head);
         workgroupBarrier();
     }
 

@@ -24,8 +24,7 @@ fn own_scales(word: u32, chunk: u32) -> vec2f {
 const HEAD_VECTORS = SCALES;
 {% endif %}
 
-// As with the cache, this access keeps an early load early.
-var<storage, read_write> tables: array<u32>;
+var<storage, read> tables: array<u32>;
 
 // Where the layer's block table starts, for one of the step's sequences. Adding to it may wrap around.
 fn table_of(sequence: u32) -> u32 {
@@ -34,10 +33,6 @@ fn table_of(sequence: u32) -> u32 {
 
 // A block has, for each KV head, the keys by chunk and then position, and the values by position and then chunk.
 // Any scales follow, by word and then position.
-fn head_in(block: u32, head: u32) -> u32 {
-    return block * BLOCK_VECTORS + {{ layer_offset // vector_bytes }}u + head * HEAD_VECTORS;
-}
-
 fn head_at(table: u32, position: u32, head: u32) -> u32 {
-    return head_in(tables[table + position / 32u], head);
+    return tables[table + position / 32u] * BLOCK_VECTORS + {{ layer_offset // vector_bytes }}u + head * HEAD_VECTORS;
 }

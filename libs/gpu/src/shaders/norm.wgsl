@@ -12,8 +12,7 @@ var<storage, read> output: array<vec4f>;
 var<storage, read> plan: array<u32>;
 var<storage, read> routes: array<vec2u>;
 {% if normalised %}
-// If it were only read, NVIDIA's compiler would put off its load until after the sum.
-var<storage, read_write> weights: array<vec4f>;
+var<storage, read> weights: array<vec4f>;
 {% endif %}
 
 {# A thread keeps its vectors in registers, and asks for all of them before it waits for any. #}

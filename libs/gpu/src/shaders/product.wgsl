@@ -30,7 +30,7 @@ var<storage, read> input_scales: array<vec2f>;
 {% elif variant == "f16" %}
 var<storage, read> input_halves: array<vec4<f16>>;
 {% elif variant == "coop" %}
-var<storage, {{ access }}> input_halves: array<vec4u>;
+var<storage, read> input_halves: array<vec4u>;
 {% else %}
 var<storage, read> input: array<vec4f>;
 {% endif %}

@@ -57,37 +57,3 @@ fn put_weight(task: Task, kv_head: u32, row: u32, top: f32, weight: f32) {
         partials[partial_at(task, kv_head, row) + 2u * VALUE_CHUNKS] = vec4f(top, total, 0.0, 0.0);
     }
 }
-
-// A chunk as it was loaded, which for q8_0 is its codes and the word with its scale. Nothing here writes the cache,
-// but NVIDIA's compiler would move a load from a buffer that is only read down to its first use.
-{% if quantised %}
-var<storage, read_write> cache: array<vec2u>;
-
-fn load_chunk(vector: u32, head: u32, position: u32, chunk: u32) -> vec4u {
-    let word = scales_at(head, position, chunk);
-    return vec4u(cache[vector], cache[word / 2u][word % 2u], 0u);
-}
-
-fn floats_of(loaded: vec4u, half: u32, chunk: u32, is_value: bool) -> vec4f {
-    return vec4f(unpack4xI8(loaded[half])) * own_scales(loaded.z, chunk)[u32(is_value)];
-}
-{% else %}
-var<storage, read_write> cache: array<vec4u>;
-
-fn load_chunk(vector: u32, head: u32, position: u32, chunk: u32) -> vec4u {
-    return cache[vector];
-}
-
-fn floats_of(loaded: vec4u, half: u32, chunk: u32, is_value: bool) -> vec4f {
-    return vec4f(unpack2x16float(loaded[2u * half]), unpack2x16float(loaded[2u * half + 1u]));
-}
-{% endif %}
-
-// `head` is from `head_at`.
-fn load_key(head: u32, position: u32, chunk: u32) -> vec4u {
-    return load_chunk(head + {{ "position % 32u * CHUNKS + chunk" if latent else "32u * chunk + position % 32u" }}, head, position, chunk);
-}
-
-fn load_value(head: u32, position: u32, chunk: u32) -> vec4u {
-    return load_chunk(head + KEY_VECTORS + position % 32u * CHUNKS + chunk, head, position, chunk);
-}

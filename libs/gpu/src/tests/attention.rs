@@ -6,19 +6,21 @@ use super::*;
 use crate::check::attention::AttentionCase;
 
 fn check(variants: Variants, tolerance: f32) {
-    let cases = [
-        AttentionCase::new([6, 2, 10], Mask::Causal),
-        AttentionCase::new([2, 2, 64], Mask::Window(37)),
-        AttentionCase::new([18, 1, 40], Mask::Bidirectional),
-        AttentionCase::new([2, 1, 200], Mask::Causal),
-        AttentionCase::latent(3, 48, 16),
-    ];
-    for (index, case) in cases.iter().enumerate() {
+    for (shape, mask) in [
+        ([6, 2, 10], Mask::Causal),
+        ([2, 2, 64], Mask::Window(37)),
+        ([18, 1, 40], Mask::Bidirectional),
+        ([2, 1, 200], Mask::Causal),
+    ] {
+        let case = AttentionCase::new(shape, mask);
         let mut device = open(variants);
         for workgroups in [1, 256] {
             device.filling_workgroups = workgroups;
             let error = case.error(&device).unwrap();
-            assert!(error < tolerance, "case {index} in {workgroups}: {error}");
+            assert!(
+                error < tolerance,
+                "{shape:?} {mask:?} in {workgroups}: {error}"
+            );
         }
     }
 }

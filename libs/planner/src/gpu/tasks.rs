@@ -14,8 +14,6 @@ pub const MOST_PROMPT_WORKGROUPS: usize = 4 * FILLING_WORKGROUPS;
 const MOST_ROWS: usize = 64;
 /// The queries of a larger head would not fit in registers.
 const LARGEST_COOP_HEAD: usize = 256;
-/// The width of a latent head whose block still fits in workgroup memory, in fragments.
-const LATENT_FRAGMENTS: usize = 36;
 
 /// All that attention's tasks depend on, so layers that agree in it share one list of them.
 #[derive(Clone, Copy, PartialEq)]
@@ -54,10 +52,7 @@ impl TaskShape {
 
     /// Of the side of the device's cooperative matrices, if this shape's prompts can use them.
     pub fn coop_side(&self, offered: Option<usize>) -> Option<usize> {
-        offered.filter(|side| match self.is_latent {
-            true => self.head_size <= LATENT_FRAGMENTS * side,
-            false => self.head_size <= LARGEST_COOP_HEAD,
-        })
+        offered.filter(|_| self.head_size <= LARGEST_COOP_HEAD && !self.is_latent)
     }
 
     /// The query rows in a task: for decoding, and for prompts.
@@ -68,12 +63,8 @@ impl TaskShape {
             (_, ..=512) => 8,
             _ => 4,
         };
-        // Two of the four subgroups share the rows of a large head, and all those of a latent one.
-        let fragments = match self.head_size {
-            _ if self.is_latent => 1,
-            ..=128 => 4,
-            _ => 2,
-        };
+        // Two of the four subgroups share the rows of a large head.
+        let fragments = if self.head_size <= 128 { 4 } else { 2 };
         [
             self.heads_per_kv_head.next_power_of_two().clamp(4, most),
             self.coop_side(coop_side)
