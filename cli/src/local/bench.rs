@@ -26,6 +26,8 @@ use crate::output;
 use crate::speculation_flags::{Mode, SpeculationFlags, flattery};
 
 const DEFAULT_REPORT: &str = "jitllm-report.json";
+/// A card that has idled while its kernels compiled runs at a third of its speed at first.
+const GPU_WARM_UP: Duration = Duration::from_secs(1);
 
 #[derive(Args)]
 pub struct Benchmark {
@@ -164,6 +166,18 @@ impl Rate {
     }
 }
 
+/// Runs a test unmeasured, which takes the page faults of its buffers.
+fn warm_up(
+    bench: &mut Bench,
+    test: impl Fn(&mut Bench) -> Result<Timing, Error>,
+) -> Result<(), Error> {
+    let mut spent = test(bench)?.elapsed;
+    while bench.kernel_checks().next().is_some() && spent < GPU_WARM_UP {
+        spent += test(bench)?.elapsed;
+    }
+    Ok(())
+}
+
 impl Benchmark {
     pub fn run(mut self) -> anyhow::Result<()> {
         // In `bench -report chat.jlm`, the name is the model's.
@@ -275,15 +289,14 @@ impl Benchmark {
         }
         let mut prefill = None;
         let mut decode = None;
-        // Each test first runs once unmeasured, which takes the page faults of its buffers.
         if p > 0 {
-            bench.prefill(0, depth, p)?;
+            warm_up(bench, |bench| bench.prefill(0, depth, p))?;
             prefill = Some(Rate::measure(bench, p, r, |bench| {
                 bench.prefill(0, depth, p)
             })?);
         }
         if n > 0 {
-            bench.decode(depth, 1)?;
+            warm_up(bench, |bench| bench.decode(depth, 1))?;
             decode = Some(Rate::measure(bench, n * streams, r, |bench| {
                 bench.decode(depth, n)
             })?);

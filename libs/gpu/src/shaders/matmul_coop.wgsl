@@ -1,6 +1,7 @@
 // A tile of rows times a tile of tokens, with cooperative matrices of f16 that are summed in f32.
 //
-// It goes along the rows in stages of `DEPTH` runs. The next stage is loaded into registers while this one is multiplied.
+// It goes along the rows in sweeps of eight runs, and each sweep in stages of `DEPTH` runs. A load from memory takes
+// about a microsecond, so all weights of the next sweep are asked for at once, before this one's last stage is multiplied.
 {% set teams = row_teams * token_teams %}
 {% set depth = 2 %}
 {% include "coop.wgsl" %}
@@ -12,17 +13,20 @@
 {# A piece is two words of a quad, or of a token. These are the first of each that a thread loads. #}
 {% set weight_pieces = range(0, 16 * tile_panels * depth, threads) %}
 {% set token_pieces = range(0, 4 * tokens * depth, threads) %}
+{% set scale_pieces = range(0, 32 * tile_panels, threads) if quantised else [] %}
+{% set stages = 8 // depth %}
+{# A narrow tile has registers for a whole sweep of its tokens too. #}
+{% set token_stages = stages if token_pieces | length * stages <= 8 else 1 %}
 {% set scale_sets = 2 if two_scales else 1 %}
 {% set together = 2 if row_fragments > 1 and teams <= 4 else 1 %}
 const TOKEN_TEAMS = {{ token_teams }}u;
 const QUADS = {{ 4 * tile_panels }}u;
 const TILE_ROWS = 4u * QUADS;
 const DEPTH = {{ depth }}u;
-const STAGES = (RUNS + DEPTH - 1u) / DEPTH;
+const SWEEPS = (RUNS + 7u) / 8u;
 // A run of one row or token is eight entries. Two more keep neighbours out of each other's banks.
 const PITCH = 8u * DEPTH + 2u;
-const SCALED_RUNS = 8u;
-const SCALE_SET = SCALED_RUNS * QUADS;
+const SCALE_SET = 8u * QUADS;
 // The vectors of one token's results in the fragments that a team stores together.
 const RESULTS = {{ together }}u * SIDE / 4u;
 
@@ -41,22 +45,11 @@ fn narrowed(scale: vec4f, offset: vec4f) -> vec4f {
     return vec4f(bitcast<vec2f>(Four(scale)), bitcast<vec2f>(Four(offset)));
 }
 
-// All threads call this together.
-fn stage_scales(job: Job, tile: u32, first_run: u32, thread: u32) {
-{% for first in range(0, 32 * tile_panels, threads) %}
-    let index{{ first }} = ({{ first }}u + thread) % SCALE_SET;
-    let scales{{ first }} = scales_of(
-        panel_of(job, tile, index{{ first }} % QUADS), min(first_run + index{{ first }} / QUADS, RUNS - 1u), thread % 4u,
-    );
-{% endfor %}
-{% for first in range(0, 32 * tile_panels, threads) %}
-    tile_scales[index{{ first }}] = narrowed(scales{{ first }}.first, scales{{ first }}.offset);
+fn stage_scales(index: u32, scales: Scales) {
+    tile_scales[index] = narrowed(scales.first, scales.offset);
 {% if two_scales %}
-    tile_scales[SCALE_SET + index{{ first }}] =
-        narrowed(scales{{ first }}.second, scales{{ first }}.offset{{ " + scales" ~ first ~ ".further" if ty == "q2_k" else "" }});
+    tile_scales[SCALE_SET + index] = narrowed(scales.second, scales.offset{{ " + scales.further" if ty == "q2_k" else "" }});
 {% endif %}
-{% endfor %}
-    workgroupBarrier();
 }
 
 // Under the bits of 1024, a byte is an f16 of that much more. So two codes take one instruction, and no conversion.
@@ -89,15 +82,31 @@ fn rows_of(packed: Packed, half: u32, line: u32, scales_at: u32) -> array<Four, 
 {% endif %}
 }
 
-{% macro load(run) %}
-{% for first in weight_pieces %}
-{% for half in range(2) %}
-        packed{{ first }}_{{ half }} =
-            packed_of(panel{{ first }}, min({{ run }} + step{{ first }}, RUNS - 1u), quad{{ first }} % 4u, {{ half }}u, line);
-{% endfor %}
-{% endfor %}
+{% macro load_tokens(run) %}
+{% for stage in range(token_stages) %}
 {% for first in token_pieces %}
-        values{{ first }} = input_halves[source{{ first }} + min(4u * {{ run }} + piece, 4u * RUNS - 1u)];
+        values{{ first }}_{{ stage }} =
+            input_halves[source{{ first }} + min(4u * ({{ run }} + {{ stage * depth }}u) + piece, 4u * RUNS - 1u)];
+{% endfor %}
+{% endfor %}
+{% endmacro %}
+
+{% macro load_weights(sweep) %}
+{% for first in scale_pieces %}
+        head{{ first }} = head_of(
+            panel_of(job, group.x, scaled{{ first }} % QUADS), min(8u * {{ sweep }} + scaled{{ first }} / QUADS, RUNS - 1u), line,
+        );
+{% endfor %}
+{% for stage in range(stages) %}
+{% for first in weight_pieces %}
+        {
+            let run = 8u * {{ sweep }} + {{ stage * depth }}u + step{{ first }};
+{% for half in range(2) %}
+            packed{{ first }}_{{ stage }}[{{ half }}] =
+                packed_of(panel{{ first }}, {{ "run" if cols % 256 == 0 else "min(run, RUNS - 1u)" }}, quad{{ first }} % 4u, {{ half }}u, line);
+{% endfor %}
+        }
+{% endfor %}
 {% endfor %}
 {% endmacro %}
 
@@ -116,64 +125,87 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     let quad{{ first }} = ({{ first }}u + thread) / 4u % QUADS;
     let step{{ first }} = ({{ first }}u + thread) / TILE_ROWS % DEPTH;
     let panel{{ first }} = panel_of(job, group.x, quad{{ first }});
-    var packed{{ first }}_0: Packed;
-    var packed{{ first }}_1: Packed;
+{% for stage in range(stages) %}
+    var packed{{ first }}_{{ stage }}: array<Packed, 2>;
+{% endfor %}
+{% endfor %}
+{% for first in scale_pieces %}
+    let scaled{{ first }} = ({{ first }}u + thread) % SCALE_SET;
+    var head{{ first }}: Head;
 {% endfor %}
 {% for first in token_pieces %}
     let token{{ first }} = ({{ first }}u + thread) / (4u * DEPTH) % TOKENS;
     let source{{ first }} = 4u * first_input_run(job, token{{ first }});
-    var values{{ first }}: vec4u;
+{% for stage in range(token_stages) %}
+    var values{{ first }}_{{ stage }}: vec4u;
+{% endfor %}
 {% endfor %}
 {% for i in range(row_fragments * token_fragments) %}
     var sum{{ i }} = Sum();
 {% endfor %}
 
-    let begin = STAGES * group.z / args.splits * DEPTH;
-    let end = STAGES * (group.z + 1u) / args.splits * DEPTH;
-{{ load("begin") }}
-    for (var run = begin; run < end; run += DEPTH) {
-        let scaled = (run - begin) % SCALED_RUNS;
-{% if quantised %}
-        if scaled == 0u {
-            stage_scales(job, group.x, run, thread);
-        }
-{% endif %}
-{% for first in weight_pieces %}
-        {
-            let scales_at = (scaled + step{{ first }}) * QUADS + quad{{ first }};
-            let early = rows_of(packed{{ first }}_0, 0u, line, scales_at);
-            let late = rows_of(packed{{ first }}_1, 1u, line, scales_at);
-            let at = 4u * quad{{ first }} * PITCH + 8u * step{{ first }} + 2u * line;
-{% for row in range(4) %}
-            tile[at + {{ row }}u * PITCH] = early[{{ row }}];
-            tile[at + {{ row }}u * PITCH + 1u] = late[{{ row }}];
+    let begin = SWEEPS * group.z / args.splits;
+    let end = SWEEPS * (group.z + 1u) / args.splits;
+{{ load_tokens("8u * begin") }}
+{{ load_weights("begin") }}
+    for (var sweep = begin; sweep < end; sweep++) {
+        let next = min(sweep + 1u, end - 1u);
+{% for first in scale_pieces %}
+        stage_scales(scaled{{ first }}, scales_from(head{{ first }}, min(8u * sweep + scaled{{ first }} / QUADS, RUNS - 1u), line));
 {% endfor %}
-        }
+{% if quantised %}
+        workgroupBarrier();
+{% endif %}
+        for (var ahead = 0u; ahead < 8u; ahead += DEPTH) {
+{% for first in weight_pieces %}
+            {
+                let scales_at = (ahead + step{{ first }}) * QUADS + quad{{ first }};
+                let early = rows_of(packed{{ first }}_0[0], 0u, line, scales_at);
+                let late = rows_of(packed{{ first }}_0[1], 1u, line, scales_at);
+                let at = 4u * quad{{ first }} * PITCH + 8u * step{{ first }} + 2u * line;
+{% for row in range(4) %}
+                tile[at + {{ row }}u * PITCH] = early[{{ row }}];
+                tile[at + {{ row }}u * PITCH + 1u] = late[{{ row }}];
+{% endfor %}
+{% for stage in range(1, stages) %}
+                packed{{ first }}_{{ stage - 1 }} = packed{{ first }}_{{ stage }};
+{% endfor %}
+            }
 {% endfor %}
 {% for first in token_pieces %}
-        {
-            let values = select(values{{ first }}, vec4u(), RUNS % DEPTH != 0u && run + piece / 4u >= RUNS);
-            let at = (TILE_ROWS + token{{ first }}) * PITCH + 2u * piece;
-            tile[at] = bitcast<Four>(values.xy);
-            tile[at + 1u] = bitcast<Four>(values.zw);
-        }
+            {
+                let is_past_end = RUNS % 8u != 0u && 8u * sweep + ahead + piece / 4u >= RUNS;
+                let values = select(values{{ first }}_0, vec4u(), is_past_end);
+                let at = (TILE_ROWS + token{{ first }}) * PITCH + 2u * piece;
+                tile[at] = bitcast<Four>(values.xy);
+                tile[at + 1u] = bitcast<Four>(values.zw);
+{% for stage in range(1, token_stages) %}
+                values{{ first }}_{{ stage - 1 }} = values{{ first }}_{{ stage }};
 {% endfor %}
-{{ load("(run + DEPTH)") }}
-        workgroupBarrier();
+            }
+{% endfor %}
+            if (ahead + DEPTH) % {{ token_stages * depth }}u == 0u {
+{{ load_tokens("8u * sweep + ahead + DEPTH") }}
+            }
+            if ahead + DEPTH == 8u {
+{{ load_weights("next") }}
+            }
+            workgroupBarrier();
 {% for word in range(0, 8 * depth, coop_side // 4) %}
-        {
+            {
 {% for r in range(row_fragments) %}
-            let rows{{ r }} = coopLoadT<Left>(&tile[(own_row + {{ r }}u * SIDE) * PITCH + {{ word }}u], PITCH);
+                let rows{{ r }} = coopLoadT<Left>(&tile[(own_row + {{ r }}u * SIDE) * PITCH + {{ word }}u], PITCH);
 {% endfor %}
 {% for t in range(token_fragments) %}
-            let tokens{{ t }} = coopLoad<Right>(&tile[(TILE_ROWS + own_token + {{ t }}u * SIDE) * PITCH + {{ word }}u], PITCH);
+                let tokens{{ t }} = coopLoad<Right>(&tile[(TILE_ROWS + own_token + {{ t }}u * SIDE) * PITCH + {{ word }}u], PITCH);
 {% for r in range(row_fragments) %}
-            sum{{ t * row_fragments + r }} = coopMultiplyAdd(rows{{ r }}, tokens{{ t }}, sum{{ t * row_fragments + r }});
+                sum{{ t * row_fragments + r }} = coopMultiplyAdd(rows{{ r }}, tokens{{ t }}, sum{{ t * row_fragments + r }});
 {% endfor %}
 {% endfor %}
+            }
+{% endfor %}
+            workgroupBarrier();
         }
-{% endfor %}
-        workgroupBarrier();
     }
 
     // A fragment cannot be stored in part, nor to the scattered rows of an expert.

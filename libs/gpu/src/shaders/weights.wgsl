@@ -71,59 +71,87 @@ fn group_at(panel: u32, run: u32) -> u32 {
     return (panel * GROUPS + run / GROUP_RUNS) * (HEAD_SIZE + GROUP_RUNS * RUN_SIZE);
 }
 
-fn half_scales(at: u32, quad: u32) -> vec4f {
-    let eight = weights[at + quad / 2u];
-    return widen(select(eight.xy, eight.zw, quad % 2u == 1u));
+{# Where the vectors with a run's scales are, from the start of its group. #}
+{% set six_bit_lines = [
+    "4u + quad + 2u * index / 5u * 4u", "4u + quad + (2u * index + 1u) / 5u % 3u * 4u", "8u + quad",
+] %}
+{% set head_places = {
+    "q2_k": ["quad / 2u", "2u + quad / 2u", "4u + index / 2u * 4u + quad"],
+    "q3_k": six_bit_lines + ["quad / 2u"],
+    "q4_k": six_bit_lines + ["quad / 2u", "2u + quad / 2u"],
+    "q5_k": six_bit_lines + ["quad / 2u", "2u + quad / 2u"],
+    "q6_k": ["quad / 2u", "4u + 2u * index", "5u + 2u * index"],
+    "iq4_xs": ["quad / 2u", "2u + quad / 2u", "4u + quad"],
+    "mxfp4": ["quad / 2u"],
+    "q4_1": ["4u * index + quad / 2u", "4u * index + 2u + quad / 2u"],
+    "q5_1": ["4u * index + quad / 2u", "4u * index + 2u + quad / 2u"],
+}[ty] | default(["2u * index + quad / 2u"]) %}
+// Those vectors, as they were loaded. No branch lies between their loads, so one wait brings them all.
+alias Head = array<vec4u, {{ head_places | length }}>;
+
+fn head_of(panel: u32, run: u32, quad: u32) -> Head {
+    let at = group_at(panel, run);
+    let index = run % GROUP_RUNS;
+    return Head({% for place in head_places %}weights[at + {{ place }}], {% endfor %});
+}
+
+// A vector has the 16-bit values of two quads.
+fn own_halves(eight: vec4u, quad: u32) -> vec2u {
+    return select(eight.xy, eight.zw, quad % 2u == 1u);
+}
+
+fn half_scales(eight: vec4u, quad: u32) -> vec4f {
+    return widen(own_halves(eight, quad));
 }
 
 {% if ty in ["q3_k", "q4_k", "q5_k"] %}
-fn six_bits(at: u32, index: u32) -> vec4f {
-    if index == 15u {
-        let top = vec4u(30u);
-        return vec4f((weights[at] >> top) | (weights[at + 4u] >> top) * 4u | (weights[at + 8u] >> top) * 16u);
-    }
-    return vec4f((weights[at + index / 5u * 4u] >> vec4u(index % 5u * 6u)) & vec4u(63u));
+// A run's two values. Three lines have five each, and the last of the sixteen is in their top bits.
+fn six_bit_pair(head: Head, index: u32) -> array<vec4f, 2> {
+    let top = vec4u(30u);
+    let last = (head[1] >> top) | (head[2] >> top) * 4u | (head[0] >> top) * 16u;
+    let second = (head[1] >> vec4u((2u * index + 1u) % 5u * 6u)) & vec4u(63u);
+    return array(vec4f((head[0] >> vec4u(2u * index % 5u * 6u)) & vec4u(63u)), vec4f(select(second, last, index == 7u)));
 }
 {% endif %}
 
 fn scales_of(panel: u32, run: u32, quad: u32) -> Scales {
-    let head = group_at(panel, run);
+    return scales_from(head_of(panel, run, quad), run, quad);
+}
+
+fn scales_from(head: Head, run: u32, quad: u32) -> Scales {
     let index = run % GROUP_RUNS;
 {% if ty in ["q4_k", "q5_k"] %}
-    let scale = half_scales(head, quad) * six_bits(head + 4u + quad, 2u * index);
-    return Scales(scale, scale, half_scales(head + 2u, quad) * six_bits(head + 4u + quad, 2u * index + 1u));
+    let pair = six_bit_pair(head, index);
+    let scale = half_scales(head[3], quad) * pair[0];
+    return Scales(scale, scale, half_scales(head[4], quad) * pair[1]);
 {% elif ty == "q6_k" %}
-    let scale = half_scales(head, quad);
-    let first = vec4f(unpack4xI8(weights[head + 4u + 2u * index][quad]));
-    let second = vec4f(unpack4xI8(weights[head + 5u + 2u * index][quad]));
-    return Scales(scale * first, scale * second, vec4f());
+    let scale = half_scales(head[0], quad);
+    return Scales(scale * vec4f(unpack4xI8(head[1][quad])), scale * vec4f(unpack4xI8(head[2][quad])), vec4f());
 {% elif ty == "q3_k" %}
-    let scale = half_scales(head, quad);
-    let first = six_bits(head + 4u + quad, 2u * index) - 32.0;
-    return Scales(scale * first, scale * (six_bits(head + 4u + quad, 2u * index + 1u) - 32.0), vec4f());
+    let pair = six_bit_pair(head, index);
+    let scale = half_scales(head[3], quad);
+    return Scales(scale * (pair[0] - 32.0), scale * (pair[1] - 32.0), vec4f());
 {% elif ty == "q2_k" %}
-    let scale = half_scales(head, quad);
-    let minimum = half_scales(head + 2u, quad);
-    let packed = weights[head + 4u + index / 2u * 4u + quad] >> vec4u(index % 2u * 16u);
+    let scale = half_scales(head[0], quad);
+    let minimum = half_scales(head[1], quad);
+    let packed = head[2] >> vec4u(index % 2u * 16u);
     let parts = array({% for part in range(4) %}vec4f(extractBits(packed, {{ 4 * part }}u, 4u)), {% endfor %});
     return Scales(scale * parts[0], scale * parts[2], minimum * parts[1], minimum * (parts[3] - parts[1]));
 {% elif ty == "iq4_xs" %}
-    let eight = weights[head + 2u + quad / 2u];
-    let high = select(eight.xxyy, eight.zzww, quad % 2u == 1u) >> (vec4u(0u, 16u, 0u, 16u) + 2u * index);
-    let low = extractBits(weights[head + 4u + quad], 4u * index, 4u);
-    let scale = half_scales(head, quad) * (vec4f(low | (high & vec4u(3u)) * 16u) - 32.0);
+    let high = own_halves(head[1], quad).xxyy >> (vec4u(0u, 16u, 0u, 16u) + 2u * index);
+    let low = extractBits(head[2], 4u * index, 4u);
+    let scale = half_scales(head[0], quad) * (vec4f(low | (high & vec4u(3u)) * 16u) - 32.0);
     return Scales(scale, scale, vec4f());
 {% elif ty == "mxfp4" %}
     // Moved to a float's exponent, a byte is the block's scale. It is halved, since the levels are doubled.
-    let eight = weights[head + quad / 2u];
-    let exponents = select(eight.xxyy, eight.zzww, quad % 2u == 1u) >> (vec4u(0u, 16u, 0u, 16u) + 8u * index);
+    let exponents = own_halves(head[0], quad).xxyy >> (vec4u(0u, 16u, 0u, 16u) + 8u * index);
     let scale = bitcast<vec4f>((exponents & vec4u(255u)) << vec4u(23u)) * 0.5;
     return Scales(scale, scale, vec4f());
 {% elif ty in ["q4_1", "q5_1"] %}
-    let scale = half_scales(head + 4u * index, quad);
-    return Scales(scale, scale, -half_scales(head + 4u * index + 2u, quad));
+    let scale = half_scales(head[0], quad);
+    return Scales(scale, scale, -half_scales(head[1], quad));
 {% else %}
-    let scale = half_scales(head + 2u * index, quad);
+    let scale = half_scales(head[0], quad);
     return Scales(scale, scale, scale * {{ {"q8_0": 0, "q4_0": 8, "q5_0": 16, "iq4_nl": 0}[ty] }}.0);
 {% endif %}
 }

@@ -34,7 +34,7 @@ fn check(variants: Variants) {
         for dispatch in recorder.dispatches.iter().filter(|one| one.flop > 0) {
             let workgroups: usize = dispatch.workgroups.iter().product();
             assert!(
-                workgroups >= 256,
+                workgroups >= 128,
                 "{workgroups} in {} of {rows} rows",
                 dispatch.label
             );

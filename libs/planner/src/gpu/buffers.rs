@@ -17,7 +17,7 @@ pub const CHUNK_WORDS: usize = 4;
 pub const REQUEST_WORDS: usize = 10;
 pub const EDIT_WORDS: usize = 3;
 /// A product is not split into parts of fewer runs than this.
-pub const LEAST_SPLIT_RUNS: usize = 4;
+pub const LEAST_SPLIT_RUNS: usize = 8;
 /// The results of the largest workgroup of a product.
 const LARGEST_TILE: usize = 128 * 128;
 /// The values of a head in one vector of the KV pool.
