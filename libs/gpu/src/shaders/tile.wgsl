@@ -1,4 +1,4 @@
-// What the tiled products share. They unpack the scales of eight runs at a time, each once, outside their inner loop.
+// The scales of a tile in `matmul.wgsl`. Those of eight runs are unpacked at a time, each once, outside the inner loop.
 {% include "product.wgsl" %}
 
 const QUADS = {{ 4 * tile_panels }}u;
@@ -12,8 +12,8 @@ fn panel_of(job: Job, tile: u32, quad: u32) -> u32 {
 {% set parts = ["first"] + (["second"] if two_scales else []) + (["offset"] if has_offset else [])
     + (["further"] if ty == "q2_k" else []) if quantised else [] %}
 const PART = SCALED_RUNS * QUADS;
-// It has those parts of `Scales` that this type uses. The results of cooperative matrices pass through it in the end.
-var<workgroup> tile_scales: array<vec4f, {{ [parts | length, 2 if variant == "coop" else 1] | max }}u * PART>;
+// It has those parts of `Scales` that this type uses.
+var<workgroup> tile_scales: array<vec4f, {{ [parts | length, 1] | max }}u * PART>;
 
 // All threads call this together.
 fn stage_scales(job: Job, tile: u32, first_run: u32, thread: u32) {

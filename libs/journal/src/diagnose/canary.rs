@@ -125,11 +125,8 @@ pub(super) fn diagnose_newcomer(
     if is_same_file {
         faults.extend([Cause::LongerPrompts, Cause::LongerOutputs]);
     }
-    let is_own = |change: &&Change| change.model.is_empty() || change.model == first.model;
-    let timeline = Timeline {
-        records: &[past, newcomer].concat(),
-        changes: changes.iter().filter(is_own).collect(),
-    };
+    let records = [past, newcomer].concat();
+    let timeline = Timeline::new(&records, changes, &first.model);
     let mut found = timeline.diagnose(None);
     let is_fault = faults.iter().any(|fault| fault.name() == found.cause);
     let near_start = past[past.len() - MIN_REQUESTS / 2].timings.received_at;

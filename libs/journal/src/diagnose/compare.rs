@@ -119,8 +119,8 @@ fn advice(finding: &Finding, before: Window, after: Window, changes: &[Change]) 
     if scope.is_whole() || !cause.comes_with_load() {
         return advice;
     }
-    let [old, new] = [(early, before), (late, after)]
-        .map(|(own, all)| all.arrival_rate() * own.len() as f64 / all.0.len() as f64);
+    let [old, new] =
+        [(early, before), (late, after)].map(|(own, all)| all.arrival_rate_of(own.len()));
     format!(
         "Requests of {scope} went from {old:.2} to {new:.2} a second. Slow that client down, or \
          lower its key's limits. {advice}"

@@ -47,9 +47,8 @@ fn leaps(part: &Scope, before: Window, after: Window) -> bool {
     let near = ((before.0.len() + after.0.len()) / 16).max(SPARSE_REQUESTS);
     let last = Window(&before.0[before.0.len().saturating_sub(near)..]);
     let first = Window(&after.0[..after.0.len().min(near)]);
-    let [old, new] = [last, first].map(|side| {
-        side.arrival_rate() * side.count(|one| part.contains(one)) as f64 / side.0.len() as f64
-    });
+    let [old, new] =
+        [last, first].map(|side| side.arrival_rate_of(side.count(|one| part.contains(one))));
     new >= 2.0 * old
 }
 

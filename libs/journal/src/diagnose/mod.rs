@@ -111,16 +111,12 @@ fn diagnose_model(
     changes: &[Change],
     split: Option<Timestamp>,
 ) -> Diagnosis {
-    let is_own = |change: &&Change| change.model.is_empty() || change.model == id;
-    let timeline = Timeline {
-        records: &by_model[id],
-        changes: changes.iter().filter(is_own).collect(),
-    };
+    let timeline = Timeline::new(&by_model[id], changes, id);
     let found = timeline.diagnose(split);
     if found.has_own_cause() {
         return found;
     }
-    let own_changes = changes.iter().filter(is_own).take(50).cloned().collect();
+    let own_changes = timeline.changes.into_iter().take(50).cloned().collect();
     if let Some(failing) = compare::failing_throughout(Window(&by_model[id]), own_changes) {
         return failing;
     }

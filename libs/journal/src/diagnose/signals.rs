@@ -212,6 +212,11 @@ impl<'a> Window<'a> {
         arrivals as f64 / seconds.max(1e-3)
     }
 
+    /// That of a part of it, which has so many of its requests.
+    pub fn arrival_rate_of(self, requests: usize) -> f64 {
+        self.arrival_rate() * requests as f64 / self.0.len() as f64
+    }
+
     pub fn is_worse_than(self, before: Self, signal: Signal) -> bool {
         let (.., (min_rise, min_factor)) = SIGNALS[signal as usize];
         let old = before.measure(signal);

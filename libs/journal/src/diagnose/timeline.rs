@@ -22,7 +22,16 @@ pub struct Timeline<'a> {
     pub changes: Vec<&'a Change>,
 }
 
-impl Timeline<'_> {
+impl<'a> Timeline<'a> {
+    /// Of `changes`, it keeps the model's own and the whole server's.
+    pub fn new(records: &'a [&'a Record], changes: &'a [Change], model: &str) -> Self {
+        let is_own = |change: &&Change| change.model.is_empty() || change.model == model;
+        Self {
+            records,
+            changes: changes.iter().filter(is_own).collect(),
+        }
+    }
+
     fn index(&self, at: Timestamp) -> usize {
         self.records
             .partition_point(|record| record.timings.received_at < at)
