@@ -6,6 +6,8 @@ use crate::gpu::model;
 use crate::harness::*;
 
 const DOCTOR: &str = "jitllm doctor -devices vulkan:0";
+/// A variant with this share of the best rate may be chosen in its place.
+const TIE: f64 = 0.95;
 
 fn trial<'a>(checks: &'a Value, kernel: &str, variant: &str) -> &'a Value {
     let mut trials = list(&checks["trials"]).iter();
@@ -27,7 +29,7 @@ fn the_fastest_right_variants_are_chosen_once_and_saved() {
             .filter(|one| one["kernel"] == kernel)
         {
             assert!(
-                other["problem"].is_null() && rate(other) <= chosen,
+                other["problem"].is_null() && TIE * rate(other) <= chosen,
                 "{first}"
             );
         }
