@@ -44,6 +44,14 @@ pub fn parse<P: Parser>(args: impl Iterator<Item = OsString>) -> anyhow::Result<
             let _ = error.print();
             "a verb is needed".to_owned()
         }
+        ErrorKind::InvalidSubcommand
+            if verb.is_none()
+                && let Some(typed) = error.get(ContextKind::InvalidSubcommand)
+                && let Some(meant) = crate::other_verbs::meant_by(&typed.to_string()) =>
+        {
+            let why = format!("this program has no verb `{typed}`; run `{meant}`");
+            return Err(UsageError(why).into());
+        }
         _ => reason(&error),
     };
     let help = [command.get_name()]

@@ -5,7 +5,7 @@ use std::path::Path;
 /// The lines that hold a key, with their numbers. A file without any is an error, since it would
 /// let everybody in.
 pub fn lines(path: &Path) -> Result<Vec<(usize, String)>, String> {
-    let text = std::fs::read_to_string(path).map_err(|error| format!("{error}; check the path"))?;
+    let text = crate::text_file::read(path)?;
     let lines = (1..).zip(text.trim_start_matches('\u{feff}').lines().map(str::trim));
     let keys: Vec<_> = lines
         .filter(|(_, line)| !line.is_empty() && !line.starts_with('#'))

@@ -2,14 +2,18 @@
 
 mod args;
 mod client;
+mod conversation;
 mod conversion;
 mod daemon;
 mod flags;
 mod key_file;
 mod local;
 mod model_flags;
+mod models_folder;
+mod other_verbs;
 mod output;
 mod speculation_flags;
+mod text_file;
 
 use std::process::ExitCode;
 

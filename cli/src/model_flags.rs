@@ -181,9 +181,8 @@ impl ModelFlags {
     /// `folder` holds the models that flags may name.
     pub fn settings(self, folder: &Path) -> Result<ModelSettings, String> {
         let read = |path: PathBuf| {
-            std::fs::read_to_string(&path).map_err(|error| {
-                format!("-chat-template {}: {error}; check the path", path.display())
-            })
+            crate::text_file::read(&path)
+                .map_err(|why| format!("-chat-template {}: {why}", path.display()))
         };
         let Self {
             temperature,

@@ -4,6 +4,8 @@ use std::fmt::Display;
 use std::io::{self, Write};
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use jiff::Timestamp;
+use jiff::tz::TimeZone;
 use serde::Serialize;
 
 pub fn write(text: impl Display) {
@@ -56,6 +58,10 @@ pub fn table<const N: usize>(indent: &str, rows: impl IntoIterator<Item = [Strin
             .collect();
         line(format_args!("{indent}{}", cells.join("   ").trim_end()));
     }
+}
+
+pub fn local_time(time: Timestamp) -> String {
+    format!("{:.0}", TimeZone::system().to_datetime(time)).replace('T', " ")
 }
 
 /// Shown only on a terminal. `counter` is an indicatif template for the right-hand side.

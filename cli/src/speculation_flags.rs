@@ -6,7 +6,7 @@ use clap::{Args, ValueEnum};
 use jitllm_gateway::{Speculate, Speculation};
 
 use crate::args::between;
-use crate::daemon::model_files;
+use crate::models_folder;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Mode {
@@ -57,7 +57,7 @@ impl SpeculationFlags {
     /// `folder` is where a draft model's name is looked up.
     pub fn settings(&self, usual: Mode, folder: &Path) -> Result<Speculation, String> {
         let find = |name: &PathBuf| {
-            model_files::resolve(name, folder).map_err(|why| format!("-draft: {why}"))
+            models_folder::resolve(name, folder).map_err(|why| format!("-draft: {why}"))
         };
         Ok(Speculation {
             mode: self.mode(usual)?,

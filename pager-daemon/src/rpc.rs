@@ -1,6 +1,7 @@
 //! Answers the gRPC calls of `pager.proto`.
 
 use std::ffi::OsStr;
+use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -219,12 +220,15 @@ async fn open_model(
     let path = PathBuf::from(OsStr::from_bytes(path));
     run_blocking(move || {
         let model = ModelFile::open(&path).map_err(|error| Status::data_loss(error.to_string()))?;
+        // Where the file system has no locks, serve without one.
+        let in_use = File::open(&path).and_then(|file| file.lock_shared().map(|()| file));
         let needs = ModelNeeds {
             name: path.display().to_string(),
             digest: model.digest(),
             weight_layout: Arc::new(WeightLayout::of(&model)),
             limits: limits.unwrap_or_default(),
             fixed_bytes,
+            _in_use: in_use.ok().map(Arc::new),
         };
         Ok((needs, Arc::new(WeightFile::new(model))))
     })

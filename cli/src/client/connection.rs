@@ -234,11 +234,17 @@ impl Connection {
 
 /// Returns the server's own words for a refusal.
 pub async fn error_message(response: Response) -> String {
+    read_error(response).await.0
+}
+
+/// Also returns the refusal's code.
+pub async fn read_error(response: Response) -> (String, Value) {
     let status = response.status();
     let url = response.url().clone();
     let body: Value = response.json().await.unwrap_or_default();
-    body["error"]["message"].as_str().map_or_else(
+    let message = body["error"]["message"].as_str().map_or_else(
         || format!("{url} answered {status}; check -addr"),
         str::to_owned,
-    )
+    );
+    (message, body["error"]["code"].clone())
 }

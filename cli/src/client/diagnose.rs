@@ -13,7 +13,7 @@ use jitllm_sys::units::parse_duration;
 use super::connection::Connection;
 use super::evidence;
 use super::stored_log::{earlier, last_arrival, unreadable};
-use crate::output;
+use crate::output::{self, local_time};
 
 const HOUR: Duration = Duration::from_secs(3600);
 
@@ -120,10 +120,6 @@ impl Diagnose {
         let early_split = self.split.filter(|split| *split <= start);
         Some(early_split.map_or(start, |split| earlier(split, length)))
     }
-}
-
-fn local_time(time: Timestamp) -> String {
-    format!("{:.0}", TimeZone::system().to_datetime(time)).replace('T', " ")
 }
 
 fn print_verdict(diagnosis: &Diagnosis) {

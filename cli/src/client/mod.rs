@@ -1,9 +1,11 @@
 //! `jitllm-cli` talks to a running server, with one module for each verb.
 
+mod chat;
 mod compare;
 mod connection;
 mod devices;
 mod diagnose;
+mod events;
 mod evidence;
 mod health;
 mod loadtest;
@@ -22,6 +24,8 @@ use crate::Program;
 #[derive(Parser)]
 #[command(name = "jitllm-cli", version, args_override_self = true)]
 pub enum Client {
+    /// Talk to a model in the terminal
+    Chat(chat::Chat),
     /// List the models, or load, unload, disable or enable one
     Models(models::Manage),
     /// Show each model's counters
@@ -48,6 +52,7 @@ impl Program for Client {
     fn run(self) -> anyhow::Result<()> {
         crate::runtime()?.block_on(async {
             match self {
+                Self::Chat(verb) => verb.run().await,
                 Self::Models(verb) => verb.run().await,
                 Self::Stats(verb) => verb.run().await,
                 Self::Devices(verb) => verb.run().await,

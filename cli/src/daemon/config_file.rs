@@ -55,8 +55,7 @@ pub struct ModelTable {
 
 impl ConfigFile {
     pub fn read(path: &Path) -> Result<Self, String> {
-        let text = std::fs::read_to_string(path)
-            .map_err(|error| format!("cannot read it: {error}; check the path"))?;
+        let text = crate::text_file::read(path)?;
         let text = text.trim_start_matches('\u{feff}');
         let mut table: Table = text.parse().map_err(|error: toml::de::Error| {
             let line = text

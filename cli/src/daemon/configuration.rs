@@ -8,11 +8,10 @@ use jitllm_devices::Choice;
 use jitllm_gateway::{Alias, ConfigLoader, ModelEntry, ModelSettings, ServerConfig, model_files};
 
 use super::config_file::{ConfigFile, ModelTable};
-use super::model_files::{default_models_folder, resolve};
-use super::pull::pulled_path;
 use super::serve_flags::ServeFlags;
 use crate::flags::{self, Flags};
 use crate::model_flags::ModelFlags;
+use crate::models_folder::{self, resolve, stored};
 
 /// The server's flags, from the config file and from the command line, which overrides it.
 pub struct ServeConfig {
@@ -56,7 +55,7 @@ impl ServeConfig {
             self.serve
                 .models
                 .clone()
-                .unwrap_or_else(default_models_folder),
+                .unwrap_or_else(models_folder::default),
         )
     }
 
@@ -121,12 +120,12 @@ impl ServeConfig {
         let folder = self.folder();
         let mut models = Vec::<(String, PathBuf)>::new();
         let loaded = self.serve.load.iter().map(|name| self.locate(name));
-        let pulled = self
-            .serve
-            .pull
-            .iter()
-            .map(|source| pulled_path(source, &folder).map_err(|why| why.0));
-        for found in loaded.chain(pulled.map(|path| path.map(|path| (stem(&path), path)))) {
+        let sources = self.serve.sources().map_err(|why| why.0)?;
+        let pulled = sources.iter().map(|source| {
+            let id = source.model_id();
+            Ok((id.clone(), stored::model_path(&id, &folder)))
+        });
+        for found in loaded.chain(pulled) {
             let (usual_id, path) = found?;
             let id = self.serve.id.clone().unwrap_or(usual_id);
             if let Some((_, other)) = models

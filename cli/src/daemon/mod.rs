@@ -3,16 +3,13 @@
 mod access_flags;
 mod config_file;
 mod configuration;
-pub mod model_files;
 mod otlp;
 pub mod process;
-mod pull;
 mod serve;
 mod serve_flags;
 mod systemd;
 
 use clap::Parser;
-pub use model_files::default_models_folder;
 
 use crate::Program;
 use crate::flags::GivenFlags;

@@ -8,19 +8,20 @@ use anyhow::anyhow;
 use jitllm_gateway::{
     HttpSettings, Observer, OverridesFile, PagerLink, PagerSource, Registry, Server, model_files,
 };
+use jitllm_sys::host::xdg_folder;
 use jitllm_sys::units::size;
 use tokio::net::TcpSocket;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::access_flags::AccessFlags;
 use super::configuration::ServeConfig;
-use super::model_files::default_state_folder;
 use super::otlp::TraceExporter;
 use super::process::stop_signals;
 use super::serve_flags::ServeFlags;
-use super::{pull, systemd};
+use super::systemd;
 use crate::args;
 use crate::flags::Flags;
+use crate::models_folder::{pull, stored};
 
 /// Descriptors that connections must leave for workers, files and refusals.
 const SPARE_DESCRIPTORS: u64 = 384;
@@ -34,10 +35,7 @@ pub fn run(given: &Flags) -> anyhow::Result<()> {
     serve.check_usage()?;
     serve.access.read(serve.addr).map_err(|why| anyhow!(why))?;
     jitllm_cpu::Cpu::select().map_err(|why| anyhow!(why))?;
-    let mut pulled = Vec::new();
-    for source in &serve.pull {
-        pulled.push(pull::pulled_path(source, &folder)?);
-    }
+    let sources = serve.sources()?;
     let to_load = config.models_to_load().map_err(|why| anyhow!(why))?;
     let load = to_load.into_iter().map(|(id, _)| id).collect();
     // Binding now makes a taken port fail at once. The socket listens only when the models are
@@ -50,14 +48,16 @@ pub fn run(given: &Flags) -> anyhow::Result<()> {
     };
     let socket = bind(serve.addr).map_err(cannot_listen)?;
 
-    for (source, path) in serve.pull.iter().zip(&pulled) {
-        pull::pull(source, serve.quant, path)?;
+    for source in &sources {
+        let path = stored::model_path(&source.model_id(), &folder);
+        pull::pull(source, serve.quant, &path)?;
     }
     let setup = config.setup().map_err(|why| anyhow!(why))?;
     AccessFlags::warn_of_empty_keys();
+    setup.access.keys.warn_of_quotes();
     if setup.models.is_empty() && model_files(&folder).is_empty() {
         tracing::warn!(
-            "{} has no model yet; add one with `jitllm convert`, or use -pull",
+            "{} has no model yet; add one with `jitllm pull` or `jitllm convert`",
             folder.display()
         );
     }
@@ -70,7 +70,10 @@ pub fn run(given: &Flags) -> anyhow::Result<()> {
         },
     };
     let overrides = OverridesFile {
-        folder: serve.state.clone().unwrap_or_else(default_state_folder),
+        folder: serve
+            .state
+            .clone()
+            .unwrap_or_else(|| xdg_folder("XDG_STATE_HOME", ".local/state")),
     };
     let exporter = serve.otlp.clone().map(TraceExporter::start).transpose()?;
     let observer = Observer::new(

@@ -5,12 +5,13 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
-use jitllm_convert::Quant;
+use jitllm_convert::{HubName, Quant};
 use jitllm_sys::units::{parse_duration, parse_size};
 
 use super::access_flags::AccessFlags;
 use crate::args::{self, DEFAULT_ADDRESS, UsageError};
 use crate::model_flags::ModelFlags;
+use crate::models_folder::pull::parse_source;
 
 #[derive(Args)]
 pub struct ServeFlags {
@@ -27,7 +28,7 @@ pub struct ServeFlags {
     #[arg(long, value_name = "FILE")]
     pub load: Vec<PathBuf>,
     /// Download and convert a model once, then load it. Repeatable
-    #[arg(long, value_name = "OWNER/REPO")]
+    #[arg(long, value_name = "OWNER/REPO[:QUANT]")]
     pub pull: Vec<String>,
     /// The weight type for -pull: f16, q8_0, q4_0 or q4_k [default: q8_0]
     #[arg(long)]
@@ -92,6 +93,14 @@ impl ServeFlags {
             ));
         }
         self.access.check_usage(self.addr).map_err(UsageError)
+    }
+
+    /// What `-pull` names.
+    pub fn sources(&self) -> Result<Vec<HubName>, UsageError> {
+        let parse = |typed: &String| {
+            parse_source(typed).map_err(|why| UsageError(format!("-pull {typed}: {why}")))
+        };
+        self.pull.iter().map(parse).collect()
     }
 
     /// The first flag that differs, of those that only a restart can change.

@@ -21,7 +21,7 @@ use super::private_server::PrivateServer;
 use super::speculative_bench::{SpeculativeRate, SpeculativeTest};
 use super::synthetic::Shape;
 use crate::args::{UsageError, between};
-use crate::daemon::model_files::default_models_folder;
+use crate::models_folder::ModelsFlag;
 use crate::output;
 use crate::speculation_flags::{Mode, SpeculationFlags, flattery};
 
@@ -31,8 +31,11 @@ const GPU_WARM_UP: Duration = Duration::from_secs(1);
 
 #[derive(Args)]
 pub struct Benchmark {
-    #[arg(value_name = "MODEL.jlm", required_unless_present_any = ["synthetic", "report"])]
+    /// A name or a .jlm file
+    #[arg(value_name = "MODEL", required_unless_present_any = ["synthetic", "report"])]
     model: Option<PathBuf>,
+    #[command(flatten)]
+    models: ModelsFlag,
     /// Measure seeded weights instead: 1b, 8b, hybrid, moe or latent, and a weight type, as in 8b-q4_k
     #[arg(long, value_name = "SHAPE", conflicts_with = "model")]
     synthetic: Option<Shape>,
@@ -209,7 +212,7 @@ impl Benchmark {
         }
         let speculation = self
             .speculation
-            .settings(Mode::Off, &default_models_folder())
+            .settings(Mode::Off, &self.models.folder())
             .map_err(UsageError)?;
         let check = |most: usize| match context > most {
             true => Err(UsageError(format!(
@@ -235,7 +238,11 @@ impl Benchmark {
                 shape.write().map(|(file, folder)| (file, Some(folder)))?
             }
             None => (
-                ModelFile::open(self.model.as_deref().unwrap_or("".as_ref()))?,
+                ModelFile::open(
+                    &self
+                        .models
+                        .find(self.model.as_deref().unwrap_or("".as_ref()))?,
+                )?,
                 None,
             ),
         };

@@ -12,7 +12,7 @@ use crate::output;
 
 #[derive(Args)]
 pub struct Convert {
-    /// A GGUF file, a checkpoint folder, OWNER/REPO or OWNER/REPO/FILE.gguf
+    /// A GGUF file, a checkpoint folder, OWNER/REPO[:QUANT][@REVISION] or OWNER/REPO/FILE.gguf
     #[arg(value_name = "SRC")]
     source: String,
     #[arg(value_name = "DST.jlm")]
@@ -31,7 +31,9 @@ impl Convert {
             bytes,
             notices,
             warnings,
-        } = with_progress(&self.source, &self.destination, self.quant)?;
+        } = with_progress(|progress| {
+            jitllm_convert::convert(&self.source, &self.destination, self.quant, progress)
+        })?;
         let file = self.destination.display().to_string();
         let summary = json!({
             "file": file, "file_bytes": bytes, "architecture": spec.architecture, "blocks": spec.layers.len(), "warnings": warnings,

@@ -22,12 +22,16 @@ use serde_json::json;
 
 use super::hardware::describe_host;
 use crate::model_flags::{DeviceFlags, KvTypeFlag, ModelFlags};
+use crate::models_folder::ModelsFlag;
 use crate::{args, flags, output};
 
 #[derive(Args)]
 pub struct Doctor {
-    #[arg(value_name = "MODEL.jlm")]
+    /// A name or a .jlm file
+    #[arg(value_name = "MODEL")]
     model: Option<PathBuf>,
+    #[command(flatten)]
+    models: ModelsFlag,
     /// Judge the model against this budget [default: 80% of what is available]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     host_mem: Option<u64>,
@@ -96,6 +100,18 @@ impl Doctor {
         let survey = Survey::take(false);
         problems.extend(check_devices(&settings, &survey));
         let kernels = check_kernels(&settings, &survey, &mut problems);
+        let model = match self
+            .model
+            .as_ref()
+            .map(|model| self.models.find(model))
+            .transpose()
+        {
+            Ok(model) => model,
+            Err(error) => {
+                problems.push(Problem::new("error", "model_file", error));
+                None
+            }
+        };
         let check = |path: &PathBuf| match check_file(path, &mut problems) {
             Ok(file) => Some(check_fit(&file, &settings, &survey, budget, &mut problems)),
             Err(problem) => {
@@ -103,15 +119,12 @@ impl Doctor {
                 None
             }
         };
-        let fit = self.model.as_ref().and_then(check).transpose()?;
+        let fit = model.as_ref().and_then(check).transpose()?;
         problems.sort_by_key(|problem| problem.severity);
-        let next = match (problems.first(), &self.model) {
+        let next = match (problems.first(), &model) {
             (Some(problem), _) => problem.next.clone(),
             (None, Some(path)) => format!("jitllmd serve -load {}", path.display()),
-            (None, None)
-                if jitllm_gateway::model_files(&crate::daemon::default_models_folder())
-                    .is_empty() =>
-            {
+            (None, None) if jitllm_gateway::model_files(&self.models.folder()).is_empty() => {
                 "jitllmd serve -pull HuggingFaceTB/SmolLM2-360M-Instruct".into()
             }
             (None, None) => "jitllmd serve".into(),

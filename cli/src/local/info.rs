@@ -9,19 +9,23 @@ use jitllm_model::{AttentionSpec, KvLayout, KvType};
 use jitllm_sys::units::{size, size_at_least};
 use serde_json::json;
 
+use crate::models_folder::ModelsFlag;
 use crate::output;
 
 #[derive(Args)]
 pub struct Info {
-    #[arg(value_name = "MODEL.jlm")]
+    /// A name or a .jlm file
+    #[arg(value_name = "MODEL")]
     model: PathBuf,
+    #[command(flatten)]
+    models: ModelsFlag,
     #[arg(long)]
     json: bool,
 }
 
 impl Info {
     pub fn run(self) -> anyhow::Result<()> {
-        let file = ModelFile::open(&self.model)?;
+        let file = ModelFile::open(&self.models.find(&self.model)?)?;
         let spec = file.spec();
         // The summary has one size of each kind: that of the first attention, and of the last
         // feed-forward network, since those before it may lack its experts.

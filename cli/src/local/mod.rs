@@ -2,14 +2,16 @@
 
 mod bench;
 mod bench_report;
-mod chat;
 pub mod convert;
 mod doctor;
 mod hardware;
 mod info;
+mod list;
 mod manual;
 mod perplexity;
 mod private_server;
+mod pull;
+mod remove;
 mod run;
 mod speculative_bench;
 mod synthetic;
@@ -31,16 +33,23 @@ use crate::args::{self, MAX_THREADS, UsageError, between};
 use crate::daemon::process;
 use crate::model_flags::{Budget, DeviceFlags, KvTypeFlag, budget};
 
-/// Converts, inspects and runs models, with no server. Flags take one dash or two.
+/// Gets, converts, inspects and runs models, with no server. Flags take one dash or two.
 #[derive(Parser)]
 #[command(name = "jitllm", version, args_override_self = true)]
 #[allow(clippy::large_enum_variant, reason = "there is only ever one")]
 pub enum Local {
+    /// Get a model from Hugging Face, to use by its name
+    Pull(pull::Pull),
+    /// List the models that have names
+    #[command(alias = "ls")]
+    List(list::List),
+    /// Remove a model, and what an unfinished pull left
+    Rm(remove::Remove),
     /// Make a .jlm from a GGUF file, a checkpoint folder or a hub repository
     Convert(convert::Convert),
-    /// Describe a .jlm
+    /// Describe a model
     Info(info::Info),
-    /// Check every byte of a .jlm against its checksums
+    /// Check every byte of a model against its checksums
     Verify(verify::Verify),
     /// Print the token ids of a text, as a JSON array
     Tokenize(tokenize::Tokenize),
@@ -71,6 +80,9 @@ pub enum Local {
 impl Program for Local {
     fn run(self) -> anyhow::Result<()> {
         match self {
+            Self::Pull(verb) => verb.run(),
+            Self::List(verb) => verb.run(),
+            Self::Rm(verb) => verb.run(),
             Self::Convert(verb) => verb.run(),
             Self::Info(verb) => verb.run(),
             Self::Verify(verb) => verb.run(),

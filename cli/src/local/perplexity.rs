@@ -11,12 +11,16 @@ use serde_json::json;
 
 use super::Resources;
 use crate::args::{UsageError, between};
+use crate::models_folder::ModelsFlag;
 use crate::output;
 
 #[derive(Args)]
 pub struct Perplexity {
-    #[arg(value_name = "MODEL.jlm")]
+    /// A name or a .jlm file
+    #[arg(value_name = "MODEL")]
     model: PathBuf,
+    #[command(flatten)]
+    models: ModelsFlag,
     /// A text file [default: standard input]
     file: Option<PathBuf>,
     /// Tokens in each chunk, of which the second half is scored
@@ -35,7 +39,7 @@ impl Perplexity {
     /// Cuts and scores the text as `llama-perplexity` does, so that the two figures can be
     /// compared.
     pub fn run(self) -> anyhow::Result<()> {
-        let model = ModelFile::open(&self.model)?;
+        let model = ModelFile::open(&self.models.find(&self.model)?)?;
         let context = self.context;
         if context > model.spec().context {
             return Err(UsageError(format!(

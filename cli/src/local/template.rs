@@ -11,6 +11,7 @@ use jitllm_text::{ChatTemplate, TemplateFile, Tokenizer};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use crate::models_folder::ModelsFlag;
 use crate::output;
 
 const LOCK_VERSION: u32 = 1;
@@ -42,8 +43,11 @@ pub enum Template {
 
 #[derive(Args)]
 pub struct TemplateSource {
-    #[arg(value_name = "MODEL.jlm")]
+    /// A name or a .jlm file
+    #[arg(value_name = "MODEL")]
     model: PathBuf,
+    #[command(flatten)]
+    models: ModelsFlag,
     /// A Jinja template, or a JSON file that holds one, to use in place of the model's own
     #[arg(long, value_name = "FILE")]
     chat_template: Option<PathBuf>,
@@ -67,14 +71,13 @@ struct Locked {
 }
 
 fn read_text(path: &Path) -> anyhow::Result<String> {
-    let text = std::fs::read_to_string(path)
-        .map_err(|error| anyhow!("{}: {error}; check the path", path.display()))?;
+    let text = crate::text_file::read(path).map_err(|why| anyhow!("{}: {why}", path.display()))?;
     Ok(text.trim_start_matches('\u{feff}').into())
 }
 
 impl TemplateSource {
     fn open(&self, has_tools: bool) -> anyhow::Result<(ChatTemplate, Tokenizer)> {
-        let text = ModelFile::open(&self.model)?.read_text()?;
+        let text = ModelFile::open(&self.models.find(&self.model)?)?.read_text()?;
         let own = text
             .named_templates
             .get("tool_use")

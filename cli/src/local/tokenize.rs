@@ -7,12 +7,15 @@ use clap::Args;
 use jitllm_container::{Error, ModelFile, Problem};
 use jitllm_text::{EncodeOptions, Tokenizer};
 
+use crate::models_folder::ModelsFlag;
 use crate::output;
 
 #[derive(Args)]
 pub struct Tokenize {
-    /// A .jlm or GGUF file
+    /// A name, or a .jlm or GGUF file
     model: PathBuf,
+    #[command(flatten)]
+    models: ModelsFlag,
     /// The text [default: standard input]
     #[arg(allow_negative_numbers = true)]
     text: Option<String>,
@@ -26,13 +29,12 @@ pub struct Tokenize {
 
 impl Tokenize {
     pub fn run(self) -> anyhow::Result<()> {
-        let spec = match ModelFile::open(&self.model) {
+        let path = self.models.find(&self.model)?;
+        let spec = match ModelFile::open(&path) {
             Err(Error {
                 problem: Problem::IsGguf,
                 ..
-            }) => {
-                jitllm_convert::read_gguf_text(&self.model).map_err(|error| anyhow!("{error}"))?
-            }
+            }) => jitllm_convert::read_gguf_text(&path).map_err(|error| anyhow!("{error}"))?,
             file => file?.read_text()?,
         };
         let tokenizer =

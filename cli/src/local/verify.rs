@@ -9,19 +9,23 @@ use jitllm_sys::units::size;
 use jitllm_text::{ChatTemplate, Tokenizer};
 use serde_json::json;
 
+use crate::models_folder::ModelsFlag;
 use crate::output;
 
 #[derive(Args)]
 pub struct Verify {
-    #[arg(value_name = "MODEL.jlm")]
+    /// A name or a .jlm file
+    #[arg(value_name = "MODEL")]
     model: PathBuf,
+    #[command(flatten)]
+    models: ModelsFlag,
     #[arg(long)]
     json: bool,
 }
 
 impl Verify {
     pub fn run(self) -> anyhow::Result<()> {
-        let file = ModelFile::open(&self.model)?;
+        let file = ModelFile::open(&self.models.find(&self.model)?)?;
         let name = self.model.display();
         let text = file.read_text()?;
         let tokenizer =

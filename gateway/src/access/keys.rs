@@ -11,10 +11,14 @@ const MAX_LABEL_BYTES: usize = 64;
 const SETTINGS: [&str; 3] = ["label", "max-requests", "min-priority"];
 const SYNTAX: &str =
     "write KEY [label=NAME] [max-requests=N] [min-priority=N], with no space in KEY";
+/// A shell would remove these, but a key file, Docker's env file and a word processor do not.
+const QUOTES: [char; 7] = ['"', '\'', '`', '“', '”', '‘', '’'];
 
 #[derive(PartialEq)]
 pub struct Key {
     digest: [u8; 32],
+    /// It admits nobody, and serves only to explain a refusal.
+    unquoted_digest: [u8; 32],
     pub label: String,
     pub max_requests: Option<usize>,
     pub(crate) min_priority: i32,
@@ -24,8 +28,25 @@ fn digest(secret: &[u8]) -> [u8; 32] {
     Sha256::digest(secret).into()
 }
 
+fn unquoted_digest(secret: &[u8]) -> [u8; 32] {
+    digest(
+        String::from_utf8_lossy(secret)
+            .trim_matches(QUOTES)
+            .as_bytes(),
+    )
+}
+
 impl Key {
     pub fn parse(line: &str) -> Result<Self, String> {
+        Self::parse_words(line).map_err(|why| match line.trim_start().starts_with(QUOTES) {
+            true => format!(
+                "the key is in quotes, which count as part of it; remove them, and {SYNTAX}"
+            ),
+            false => why,
+        })
+    }
+
+    fn parse_words(line: &str) -> Result<Self, String> {
         let secret = jitllm_api::key_secret(line);
         if secret.is_empty() || !secret.bytes().all(|byte| byte.is_ascii_graphic()) {
             return Err(
@@ -44,6 +65,7 @@ impl Key {
         let label = format!("key-{:02x}{:02x}{:02x}", digest[29], digest[30], digest[31]);
         let mut key = Self {
             digest,
+            unquoted_digest: unquoted_digest(secret.as_bytes()),
             label,
             max_requests: None,
             min_priority: i32::MIN,
@@ -83,6 +105,10 @@ impl Key {
         Ok(key)
     }
 
+    fn is_quoted(&self) -> bool {
+        self.digest != self.unquoted_digest
+    }
+
     /// Identifies the key to the prefix cache, which keeps each key's prompts apart.
     pub(crate) fn owner(&self) -> u64 {
         u64::from_le_bytes(std::array::from_fn(|index| self.digest[index]))
@@ -113,6 +139,30 @@ fn invalid_key(message: &str) -> ApiError {
     ApiError::new(ErrorCode::InvalidApiKey, message)
 }
 
+/// Refuses a key that is none of `keys`, and says so if it differs from one only by quotes.
+fn unknown_key<'a>(
+    keys: impl Iterator<Item = &'a Arc<Key>>,
+    offered: &[&[u8]],
+    otherwise: &str,
+) -> ApiError {
+    let digests: Vec<_> = offered
+        .iter()
+        .map(|secret| unquoted_digest(secret))
+        .collect();
+    let is_near = |key: &&Arc<Key>| {
+        digests
+            .iter()
+            .any(|digest| key.unquoted_digest.ct_eq(digest).into())
+    };
+    invalid_key(match keys.filter(is_near).last() {
+        Some(key) if key.is_quoted() => {
+            "the server was given this key in quotes, which count as part of it; remove them there"
+        }
+        Some(_) => "this key was sent in quotes, which count as part of it; remove them",
+        None => otherwise,
+    })
+}
+
 impl Keys {
     pub fn new(api: Vec<Key>, admin: Vec<Key>) -> Result<Self, String> {
         for (index, key) in api.iter().enumerate() {
@@ -132,6 +182,21 @@ impl Keys {
         })
     }
 
+    /// Such a key is no error, since clients that send the quotes too are let in.
+    pub fn warn_of_quotes(&self) {
+        for key in self
+            .api
+            .iter()
+            .chain(&self.admin)
+            .filter(|key| key.is_quoted())
+        {
+            tracing::warn!(
+                "the key `{}` is in quotes, which count as part of it; remove them, unless clients send them too",
+                key.label
+            );
+        }
+    }
+
     pub fn is_empty(&self) -> bool {
         self.api.is_empty() && self.admin.is_empty()
     }
@@ -143,7 +208,9 @@ impl Keys {
             None if offered.is_empty() => Err(invalid_key(
                 "an API key is needed; send `Authorization: Bearer KEY` or `x-api-key: KEY`",
             )),
-            None => Err(invalid_key(
+            None => Err(unknown_key(
+                self.api.iter().chain(&self.admin),
+                offered,
                 "this API key is not known; send one that the server has from -api-key or \
                  -api-key-file",
             )),
@@ -158,7 +225,9 @@ impl Keys {
                 "the control API needs an admin key, and this server has none; give it -admin-key \
                  or -admin-key-file",
             )),
-            None => Err(invalid_key(
+            None => Err(unknown_key(
+                self.admin.iter(),
+                offered,
                 "the control API needs the admin key; send it as a bearer token, or give \
                  `jitllm-cli` -admin-key",
             )),

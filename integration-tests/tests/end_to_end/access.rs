@@ -289,3 +289,23 @@ fn sockets_state_and_the_disk_cache_are_private() {
     .unwrap();
     run();
 }
+
+#[test]
+fn a_key_in_quotes_is_named_as_the_cause() {
+    let sandbox = Sandbox::new();
+    let server = sandbox.serve("-api-key \"quoted\" -api-key plain -admin-key 'boss'");
+    assert_contains(&server.process.stderr(), &["is in quotes"]);
+    let ask = |key: &str| server.call("GET /v1/models", &[&format!("x-api-key: {key}")], b"");
+    ask("\"quoted\"").ok();
+    ask("quoted").error(401, &["server was given this key in quotes"]);
+    ask("'plain'").error(401, &["was sent in quotes"]);
+    ask("'other'").error(401, &["not known"]);
+    server.cli("stats -admin-key boss").fails(1, &["in quotes"]);
+
+    for line in ["\"secret label=web\"", "“secret”"] {
+        std::fs::write(sandbox.path("keys"), line).unwrap();
+        sandbox
+            .try_serve("-api-key-file keys")
+            .fails(1, &["line 1", "in quotes"]);
+    }
+}

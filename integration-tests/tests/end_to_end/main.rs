@@ -30,6 +30,7 @@ mod logits;
 mod many_models;
 mod metrics;
 mod models;
+mod models_by_name;
 mod numa;
 mod paging;
 mod prefix_cache;

@@ -65,6 +65,50 @@ fn bad_usage_exits_2_and_names_the_fault() {
 }
 
 #[test]
+fn a_verb_of_another_program_points_to_that_program() {
+    let sandbox = Sandbox::new();
+    for (typed, meant) in [
+        ("jitllm serve -load tiny", "`jitllmd serve`"),
+        ("jitllm chat", "`jitllm-cli chat`"),
+        ("jitllm ps", "`jitllm-cli models`"),
+        ("jitllmd pull acme/tiny", "`jitllm pull`"),
+        ("jitllm-cli ls", "`jitllm list`"),
+    ] {
+        sandbox.run(typed).fails(2, &[meant]);
+    }
+}
+
+#[test]
+fn a_file_that_is_saved_as_utf16_is_named_as_that() {
+    let sandbox = Sandbox::with(&tiny());
+    let units = |text: &'static str| text.encode_utf16();
+    let encodings: [Vec<u8>; 3] = [
+        units("\u{feff}secret\r\n")
+            .flat_map(u16::to_le_bytes)
+            .collect(),
+        units("\u{feff}secret\r\n")
+            .flat_map(u16::to_be_bytes)
+            .collect(),
+        units("secret").flat_map(u16::to_le_bytes).collect(),
+    ];
+    for bytes in encodings {
+        std::fs::write(sandbox.path("wide"), bytes).unwrap();
+        let cause = ["wide", "UTF-16", "save it as UTF-8"];
+        for flag in [
+            "-api-key-file",
+            "-admin-key-file",
+            "-config",
+            "-chat-template",
+        ] {
+            sandbox.try_serve(&format!("{flag} wide")).fails(1, &cause);
+        }
+        sandbox
+            .run("jitllm-cli stats -addr 127.0.0.1:0 -admin-key-file wide")
+            .fails(1, &cause);
+    }
+}
+
+#[test]
 fn failures_exit_1_and_name_the_cause() {
     let sandbox = Sandbox::new();
     let taken = TcpListener::bind("127.0.0.1:0").unwrap();

@@ -4,6 +4,8 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
+use jitllm_sys::units::size;
+
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(
@@ -24,6 +26,16 @@ pub enum Error {
         path: PathBuf,
         cause: String,
         fix: String,
+    },
+    #[error(
+        "{}: downloading and converting the model needs at least {} of disk space, and {} is free; \
+         make room, or choose a smaller quant or a folder on another disk",
+        folder.display(), size(*needed), size(*free)
+    )]
+    NoRoom {
+        folder: PathBuf,
+        needed: u64,
+        free: u64,
     },
     #[error("{}: writing it would overwrite the source; choose another destination", path.display())]
     SameFile { path: PathBuf },

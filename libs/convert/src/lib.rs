@@ -32,8 +32,10 @@ use std::path::Path;
 use jitllm_container::TextSpec;
 use jitllm_model::ModelSpec;
 
+pub use destination::work_paths;
 pub use error::Error;
-pub use hub::{HubSettings, install_tls_provider, root_cause};
+use hub::Wanted;
+pub use hub::{HubName, HubSettings, id_with_quant, install_tls_provider, root_cause};
 use location::Location;
 pub use progress::Progress;
 pub use quant::Quant;
@@ -49,8 +51,7 @@ pub struct Report {
     pub warnings: Vec<String>,
 }
 
-/// Converts a GGUF file, a checkpoint folder, `OWNER/REPO` or `OWNER/REPO/FILE.gguf`. An existing
-/// path wins.
+/// Converts a GGUF file, a checkpoint folder, or a [`HubName`]. An existing path wins.
 ///
 /// This blocks, so async code must call it on a thread of its own.
 pub fn convert(
@@ -76,15 +77,38 @@ pub fn convert_with(
     progress: &dyn Progress,
     hub: &HubSettings,
 ) -> Result<Report, Error> {
-    let source = Location::resolve(source)?;
+    let source = Location::resolve(source, &hub.endpoint)?;
     destination::check_writable(destination)?;
     match source {
         Location::Gguf(path) => gguf::open(&path)?.write(destination, quant, progress),
         Location::Checkpoint(folder) => {
             checkpoint::open(&folder)?.write(destination, quant, progress)
         }
-        Location::Hub(name) => hub::convert(&name, hub, destination, quant, progress),
+        Location::Hub(name) => {
+            let wanted = Wanted {
+                quant,
+                has_default: false,
+            };
+            hub::convert(&name, hub, destination, wanted, progress)
+        }
     }
+}
+
+/// Converts a model from the hub. Unlike in [`convert`], a name without a quant gets the usual
+/// one: Q8_0 from a checkpoint, and Q4_K_M among GGUF files.
+pub fn pull(
+    name: &HubName,
+    destination: &Path,
+    quant: Option<Quant>,
+    progress: &dyn Progress,
+    hub: &HubSettings,
+) -> Result<Report, Error> {
+    destination::check_writable(destination)?;
+    let wanted = Wanted {
+        quant,
+        has_default: true,
+    };
+    hub::convert(name, hub, destination, wanted, progress)
 }
 
 /// Reads only a GGUF's vocabulary and templates, whatever its architecture and weights.
@@ -92,8 +116,12 @@ pub fn read_gguf_text(path: &Path) -> Result<TextSpec, Error> {
     gguf::read_text(path)
 }
 
-/// The model id of a hub source: its repository, or its file's stem. `None` if it is not a hub
-/// name.
+/// Parses a name, or an address at Hugging Face or at `HF_ENDPOINT`.
+pub fn hub_name(source: &str) -> Option<HubName> {
+    HubName::parse(source, &HubSettings::from_environment().endpoint)
+}
+
+/// The model id of a hub source. `None` if it is not a hub name.
 pub fn repository_name(source: &str) -> Option<String> {
-    hub::HubName::parse(source).map(|name| name.model_id().to_owned())
+    hub_name(source).map(|name| name.model_id())
 }

@@ -13,13 +13,14 @@ pub(crate) enum Location {
 }
 
 impl Location {
-    pub fn resolve(source: &str) -> Result<Self, Error> {
+    pub fn resolve(source: &str, endpoint: &str) -> Result<Self, Error> {
         let path = PathBuf::from(source);
         match path.metadata() {
             Ok(found) if found.is_dir() => Ok(Self::Checkpoint(path)),
             Ok(_) => Ok(Self::Gguf(path)),
             Err(e) if matches!(e.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
-                let name = HubName::parse(source).filter(|_| !starts_in_a_local_folder(source));
+                let name =
+                    HubName::parse(source, endpoint).filter(|_| !starts_in_a_local_folder(source));
                 name.map(Self::Hub).ok_or(Error::NoSuchFile { path })
             }
             Err(e) => Err(Error::read(&path, e)),

@@ -23,6 +23,15 @@ impl Sizes {
     }
 }
 
+fn weight_count(tensor: &SourceTensor) -> u64 {
+    let blocks = tensor.bytes / tensor.ty.block_bytes() as u64;
+    blocks.saturating_mul(tensor.ty.block_len() as u64)
+}
+
+pub(crate) fn stored_bytes(tensor: &SourceTensor, stored: WeightType) -> u64 {
+    (weight_count(tensor) / stored.block_len() as u64).saturating_mul(stored.block_bytes() as u64)
+}
+
 /// A line for each change of type and one for the whole model, from each tensor and the type that
 /// it will have. There are none if only `-quant` changes anything.
 pub(crate) fn describe<'a>(
@@ -31,13 +40,10 @@ pub(crate) fn describe<'a>(
     let mut changes = BTreeMap::<_, Sizes>::new();
     let mut total = Sizes::default();
     for (tensor, stored) in tensors {
-        let blocks = tensor.bytes / tensor.ty.block_bytes() as u64;
-        let weights = blocks.saturating_mul(tensor.ty.block_len() as u64);
-        let after =
-            (weights / stored.block_len() as u64).saturating_mul(stored.block_bytes() as u64);
+        let after = stored_bytes(tensor, stored);
         match tensor.input.published() {
             Some(published) => {
-                let before = published.bytes(weights);
+                let before = published.bytes(weight_count(tensor));
                 changes
                     .entry((published, stored))
                     .or_default()
@@ -73,20 +79,14 @@ fn describe_change(published: Published, stored: WeightType, sizes: &Sizes) -> S
     )
 }
 
-/// [`describe`] from the headers alone, before a download. The tensors do not have their places in
-/// the model yet, so each matrix counts as one that `quant` gives its main type.
-pub(crate) fn forecast<'a>(
-    tensors: impl IntoIterator<Item = &'a SourceTensor>,
-    quant: Option<Quant>,
-) -> Vec<String> {
-    describe(tensors.into_iter().map(|tensor| {
-        let cols = tensor.shape.last().map_or(1, |cols| *cols as usize);
-        let chosen = quant.filter(|_| !tensor.ty.is_quantised());
-        let stored = match chosen.and_then(|quant| quant.main_type(cols)) {
-            _ if tensor.shape.len() < 2 => WeightType::F32,
-            Some(ty) => ty,
-            None => crate::source_model::default_type(tensor, cols),
-        };
-        (tensor, stored)
-    }))
+/// The type that a tensor will have, from the headers alone. It has no place in the model yet, so
+/// a matrix counts as one that `quant` gives its main type.
+pub(crate) fn forecast_type(tensor: &SourceTensor, quant: Option<Quant>) -> WeightType {
+    let cols = tensor.shape.last().map_or(1, |cols| *cols as usize);
+    let chosen = quant.filter(|_| !tensor.ty.is_quantised());
+    match chosen.and_then(|quant| quant.main_type(cols)) {
+        _ if tensor.shape.len() < 2 => WeightType::F32,
+        Some(ty) => ty,
+        None => crate::source_model::default_type(tensor, cols),
+    }
 }

@@ -6,8 +6,8 @@ pub trait Progress: Sync {
     fn start(&self, what: &str, total_bytes: u64);
     /// Adds to the bytes done in this stage.
     fn advance(&self, bytes: u64);
-    /// A line about weights whose size or values will change. All such lines come before the
-    /// weights are downloaded or converted.
+    /// A line about a download that resumes or waits, or about weights whose size or values will
+    /// change. Those of the last kind come before the weights are downloaded or converted.
     fn notice(&self, line: &str);
 }
 

@@ -74,7 +74,7 @@ impl SourceModel {
         })
     }
 
-    fn choose_types(&mut self, quant: Option<Quant>) -> Result<Vec<TensorPlan>, Error> {
+    pub fn choose_types(&mut self, quant: Option<Quant>) -> Result<Vec<TensorPlan>, Error> {
         let mut plans = Vec::new();
         let mut left_float = Vec::new();
         for (plan, source) in &self.tensors {

@@ -1,10 +1,11 @@
-//! Finds out which cores and how much memory this machine and its container allow.
+//! Finds out which cores and how much memory and disk this machine and its container allow.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use nix::sched::{CpuSet, sched_getaffinity};
+use nix::sys::statvfs::statvfs;
 use nix::time::{ClockId, clock_gettime};
 use serde::Serialize;
 
@@ -171,6 +172,13 @@ pub fn xdg_folder(variable: &str, under_home: &str) -> PathBuf {
     named
         .unwrap_or_else(|| std::env::home_dir().unwrap_or_default().join(under_home))
         .join("jitllm")
+}
+
+/// What an ordinary user may still write on the file system that holds `path`. `None` if that does
+/// not say, as some mounts of object stores do not.
+pub fn free_disk_bytes(path: &Path) -> Option<u64> {
+    let disk = statvfs(path).ok().filter(|disk| disk.blocks() > 0)?;
+    Some(disk.blocks_available().saturating_mul(disk.fragment_size()))
 }
 
 #[cfg(test)]

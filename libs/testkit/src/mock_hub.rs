@@ -1,4 +1,5 @@
-//! A Hugging Face hub on loopback that serves one folder as one repository.
+//! A Hugging Face hub on loopback that serves one folder as one repository, at the revisions
+//! `main` and `refs/pr/1`.
 
 use std::collections::VecDeque;
 use std::fs;
@@ -26,6 +27,8 @@ pub enum Fault {
     /// Sends the whole file, whatever was asked for.
     IgnoreRange,
     Status(u16),
+    /// Answers 429 with this header line, such as `retry-after: 1`.
+    Throttle(&'static str),
     /// Redirects to the same path at another endpoint.
     RedirectTo(String),
 }
@@ -48,6 +51,8 @@ struct State {
     faults: VecDeque<Fault>,
     required_token: Option<String>,
     bare_listing: bool,
+    /// Listed in place of the size of each weights file.
+    claimed_size: Option<u64>,
     stopped: bool,
 }
 
@@ -94,6 +99,11 @@ impl MockHub {
     /// Like some mirrors, lists only names, and gives sizes and checksums in answer to HEAD.
     pub fn list_only_names(&self) {
         self.shared.state().bare_listing = true;
+    }
+
+    /// Lists each weights file as this large.
+    pub fn claim_size(&self, bytes: u64) {
+        self.shared.state().claimed_size = Some(bytes);
     }
 
     /// Each fault spoils one of the next requests for weights.
@@ -159,7 +169,11 @@ impl Shared {
             return Ok(());
         };
         self.state().requests.push(request.summary());
-        if request.path == format!("/api/models/{}/revision/main", self.repository) {
+        let revisions = format!("/api/models/{}/revision/", self.repository);
+        if let Some(revision) = request.path.strip_prefix(&revisions) {
+            if !["main", "refs%2Fpr%2F1", COMMIT].contains(&revision) {
+                return refuse(stream, 404, "Invalid rev id");
+            }
             let listing = self.listing()?;
             return send(stream, 200, "", listing.len(), listing.as_bytes());
         }
@@ -203,22 +217,31 @@ impl Shared {
 
     fn listing(&self) -> io::Result<String> {
         let mut files = Vec::new();
-        for entry in self
-            .folder
-            .read_dir()?
-            .flatten()
-            .filter(|entry| entry.path().is_file())
-        {
-            let name = entry.file_name().to_string_lossy().into_owned();
-            let bytes = fs::read(entry.path())?;
+        for path in files_below(&self.folder)? {
+            let name = path.strip_prefix(&self.folder).expect("it is below");
+            let name = name.to_string_lossy();
+            let bytes = fs::read(&path)?;
+            let claimed = self.state().claimed_size.filter(|_| is_weights(&name));
+            let size = claimed.unwrap_or(bytes.len() as u64);
             let lfs = is_weights(&name).then(|| json!({"sha256": sha256(&bytes)}));
             files.push(match self.state().bare_listing {
                 true => json!({"rfilename": name}),
-                false => json!({"rfilename": name, "size": bytes.len(), "lfs": lfs}),
+                false => json!({"rfilename": name, "size": size, "lfs": lfs}),
             });
         }
         Ok(json!({"sha": COMMIT, "siblings": files}).to_string())
     }
+}
+
+fn files_below(folder: &Path) -> io::Result<Vec<PathBuf>> {
+    let mut files = Vec::new();
+    for entry in folder.read_dir()? {
+        match entry?.path() {
+            path if path.is_dir() => files.extend(files_below(&path)?),
+            path => files.push(path),
+        }
+    }
+    Ok(files)
 }
 
 fn sha256(bytes: &[u8]) -> String {
@@ -243,6 +266,9 @@ fn send_file(
     let mut limit = bytes.len();
     match &fault {
         Some(Fault::Status(status)) => return refuse(stream, *status, "Injected fault"),
+        Some(Fault::Throttle(header)) => {
+            return send(stream, 429, &format!("{header}\r\n"), 0, &[]);
+        }
         Some(Fault::RedirectTo(endpoint)) => {
             return send(
                 stream,

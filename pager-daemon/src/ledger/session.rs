@@ -1,5 +1,6 @@
 //! What the ledger knows about one worker.
 
+use std::fs::File;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -31,6 +32,9 @@ pub struct ModelNeeds {
     pub limits: WeightLimits,
     /// Scratch memory and the first KV block, which the worker holds for as long as it runs.
     pub fixed_bytes: u64,
+    /// The file under a shared lock, which tells `jitllm rm` that it is in use. The session holds
+    /// it, because frames and their descriptor stay cached after their last worker has left.
+    pub _in_use: Option<Arc<File>>,
 }
 
 impl ModelNeeds {

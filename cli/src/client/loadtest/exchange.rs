@@ -8,6 +8,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use crate::client::connection::{Connection, error_message};
+use crate::client::events::{self, EventReader};
 
 pub enum Failure {
     /// The server answered 429 after this long.
@@ -32,7 +33,7 @@ impl Exchange {
     pub async fn run(connection: &Connection, request: RequestBuilder) -> Result<Self, Failure> {
         let began = Instant::now();
         let mut exchange = Self::default();
-        let mut buffer = Vec::new();
+        let mut reader = EventReader::default();
         let broken = |error| Failure::Error(connection.unreachable(&error).to_string());
         let mut response = request.send().await.map_err(broken)?;
         match response.status() {
@@ -47,26 +48,13 @@ impl Exchange {
         }
         while let Some(bytes) = response.chunk().await.map_err(broken)? {
             let at = began.elapsed();
-            buffer.extend_from_slice(&bytes);
-            let whole = buffer
-                .iter()
-                .rposition(|byte| *byte == b'\n')
-                .map_or(0, |end| end + 1);
-            for data in buffer[..whole]
-                .split(|byte| *byte == b'\n')
-                .filter_map(|line| line.strip_prefix(b"data:"))
-            {
-                if let Ok(event) = serde_json::from_slice(data) {
-                    exchange.add_event(&event, at)?;
-                }
+            for event in reader.push(&bytes) {
+                exchange.add_event(&event, at)?;
             }
-            buffer.drain(..whole);
         }
         exchange.total = began.elapsed();
         if !exchange.finished {
-            return Err(Failure::Error(
-                "a stream ended with no finish reason; see the server's log".into(),
-            ));
+            return Err(Failure::Error(events::UNFINISHED.into()));
         }
         Ok(exchange)
     }
@@ -103,12 +91,8 @@ impl Exchange {
     }
 
     fn add_event(&mut self, event: &Value, at: Duration) -> Result<(), Failure> {
-        if let error @ (Value::Object(_) | Value::String(_)) = &event["error"] {
-            return Err(Failure::Error(
-                error["message"]
-                    .as_str()
-                    .map_or_else(|| error.to_string(), str::to_owned),
-            ));
+        if let Some(message) = events::error_in(event) {
+            return Err(Failure::Error(message));
         }
         let choice = &event["choices"][0];
         let usage = &event["usage"];

@@ -26,7 +26,7 @@ use crate::source_model::{ONLY_TEXT, ROTATED_WEIGHTS, SourceModel};
 use crate::tensors::{SourceTensors, complete_spec};
 
 pub(crate) use pooling::settings_file as pooling_file;
-pub(crate) use quantization::Quantization;
+use quantization::Quantization;
 pub(crate) use safetensors::{INDEX, SINGLE_FILE, list_tensors, shard_names};
 pub(crate) use text::TEMPLATE_FOLDER;
 pub(crate) use tokenizer::TOKENIZER_FILES;
@@ -128,25 +128,28 @@ impl Description {
         Quantization::read(&self.settings.config)
     }
 
-    pub fn open_weights(self) -> Result<SourceModel, Error> {
-        let Self {
-            settings:
-                Settings {
-                    folder,
-                    config,
-                    family,
-                    mut spec,
-                    ..
-                },
-            text,
-            mut warnings,
-        } = self;
-        let mut files: Vec<_> = safetensors::shard_names(&folder)?
+    pub fn open_weights(&self) -> Result<SourceModel, Error> {
+        let folder = &self.settings.folder;
+        let shards: Vec<_> = safetensors::shard_names(folder)?
             .iter()
             .map(|name| folder.join(name))
             .collect();
-        let tensors = weights::read(&files, &Quantization::read(&config)?)?;
-        let ahead = layers_that_predict_ahead(&config, &spec)?;
+        let mut model = self.with_tensors(weights::read(&shards, &self.quantization()?)?)?;
+        model.files.extend(shards);
+        Ok(model)
+    }
+
+    /// The model's `files` lack those that hold the tensors.
+    pub fn with_tensors(&self, tensors: SourceTensors) -> Result<SourceModel, Error> {
+        let Settings {
+            folder,
+            config,
+            family,
+            ..
+        } = &self.settings;
+        let mut spec = self.settings.spec.clone();
+        let mut warnings = self.warnings.clone();
+        let ahead = layers_that_predict_ahead(config, &spec)?;
         let used = tensors
             .into_iter()
             .filter_map(|(name, tensor)| Some((plain_name(&name)?.to_owned(), tensor)));
@@ -155,15 +158,15 @@ impl Description {
             .filter(|_| spec.pooling().is_none());
         let convert = |spec: &mut ModelSpec, tensors| {
             let mut tensors = rename(spec, family.checkpoint_tensors, tensors)?;
-            (family.prepare_tensors)(&config, spec, &mut tensors)?;
+            (family.prepare_tensors)(config, spec, &mut tensors)?;
             if said_tied == Some(true) {
                 merge_tied(&mut tensors)?;
             }
-            complete_spec(&folder, spec, &mut tensors)?;
+            complete_spec(folder, spec, &mut tensors)?;
             Ok(tensors)
         };
         let tensors = Divided::new(used, "layers.", ahead)?.convert(
-            &folder,
+            folder,
             &mut spec,
             &mut warnings,
             convert,
@@ -179,12 +182,11 @@ impl Description {
             .iter()
             .chain(&TOKENIZER_FILES)
             .chain(&[CONFIG, INDEX]);
-        files.extend(small_files.map(|name| folder.join(name)));
         Ok(SourceModel {
             spec,
-            text,
+            text: self.text.clone(),
             tensors,
-            files,
+            files: small_files.map(|name| folder.join(name)).collect(),
             warnings,
         })
     }

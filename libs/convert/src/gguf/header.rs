@@ -27,7 +27,7 @@ const TYPE_NAMES: [&str; 44] = [
     "nvfp4", "q1_0", "q2_0", "f8_e4m3",
 ];
 
-pub(super) struct Header {
+pub(crate) struct Header {
     pub input: Rc<Input>,
     pub metadata: Metadata,
     entries: Vec<TensorEntry>,

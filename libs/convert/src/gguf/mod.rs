@@ -23,10 +23,14 @@ use crate::source_model::{ONLY_TEXT, SourceModel, check_text};
 use crate::tensors::{SourceTensors, complete_spec};
 use header::Header;
 use jitllm_model::ModelSpec;
-pub(crate) use split::shard_names;
+pub(crate) use split::{model_stem, shard_names};
 
 pub(crate) fn open(path: &Path) -> Result<SourceModel, Error> {
-    let mut shards = split::read_shards(path)?;
+    describe(path, split::read_shards(path)?)
+}
+
+/// `shards` has the header of each of the model's files, in order. There is at least one.
+pub(crate) fn describe(path: &Path, mut shards: Vec<Header>) -> Result<SourceModel, Error> {
     let family =
         Family::of_architecture(path, shards[0].metadata.require("general.architecture")?)?;
     let mut tensors = SourceTensors::new();
@@ -114,7 +118,7 @@ fn drop_markers_without_embedding(metadata: &mut Metadata, vocab_size: usize) ->
 }
 
 /// Looks for a refusal in the header of a file that may be partly downloaded, and lists its tensors.
-pub(crate) fn preview(input: Input) -> Result<SourceTensors, Error> {
+pub(crate) fn preview(input: Input) -> Result<(Header, SourceTensors), Error> {
     let header = Header::of(input)?;
     let path = &header.input.path;
     // Of a split model's files, only the first has settings.
@@ -137,7 +141,7 @@ pub(crate) fn preview(input: Input) -> Result<SourceTensors, Error> {
     architecture
         .map(|_| check_text(path, &text::read(&header.metadata)?))
         .transpose()?;
-    Ok(tensors)
+    Ok((header, tensors))
 }
 
 pub(crate) fn read_text(path: &Path) -> Result<TextSpec, Error> {

@@ -23,6 +23,16 @@ pub(crate) fn shard_names(name: &str) -> Option<Vec<String>> {
     )
 }
 
+/// The name without `.gguf`, and without the numbers of a shard.
+pub(crate) fn model_stem(name: &str) -> &str {
+    let ending = match shard_names(name) {
+        Some(_) => "-00001-of-00003.gguf",
+        None => ".gguf",
+    };
+    name.get(..name.len().saturating_sub(ending.len()))
+        .unwrap_or(name)
+}
+
 /// Reads, in order, every shard of the model that `path` belongs to. There is at least one.
 pub(super) fn read_shards(path: &Path) -> Result<Vec<Header>, Error> {
     let named = Header::read(path)?;

@@ -3,23 +3,29 @@
 
 use std::io::Read;
 use std::thread;
+use std::time::Duration;
 
 use reqwest::blocking::Response;
 use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderValue, LOCATION, RANGE};
 use reqwest::{Method, Url, redirect};
 
+use super::retry_after;
 use super::settings::HubSettings;
-use crate::Error;
+use crate::{Error, Progress};
 
 const MAX_REDIRECTS: usize = 10;
 /// A download is given up after this many retries in a row that bring no new bytes.
 const MAX_RETRIES: u32 = 4;
+/// Nor is a hub obeyed for ever when it says to come back later.
+const MAX_WAITS: u32 = 20;
+const LONGEST_WAIT: Duration = Duration::from_secs(3600);
 
 pub(super) struct Client<'a> {
     http: reqwest::blocking::Client,
     endpoint: Url,
     authorization: Option<HeaderValue>,
     settings: &'a HubSettings,
+    progress: &'a dyn Progress,
 }
 
 pub(super) struct Reply {
@@ -33,6 +39,11 @@ pub(super) enum Failure {
     Transient {
         cause: String,
         made_progress: bool,
+    },
+    /// The hub has said when to try again.
+    Busy {
+        cause: String,
+        wait: Duration,
     },
     Final(Error),
 }
@@ -53,7 +64,11 @@ impl From<Error> for Failure {
 }
 
 impl<'a> Client<'a> {
-    pub fn new(name: &str, settings: &'a HubSettings) -> Result<Self, Error> {
+    pub fn new(
+        name: &str,
+        settings: &'a HubSettings,
+        progress: &'a dyn Progress,
+    ) -> Result<Self, Error> {
         let endpoint = Url::parse(&settings.endpoint)
             .ok()
             .filter(|url| ["http", "https"].contains(&url.scheme()));
@@ -100,6 +115,7 @@ impl<'a> Client<'a> {
             endpoint,
             authorization,
             settings,
+            progress,
         })
     }
 
@@ -118,14 +134,28 @@ impl<'a> Client<'a> {
         mut attempt: impl FnMut() -> Result<T, Failure>,
     ) -> Result<T, Error> {
         let mut retries = 0;
+        let mut waits = 0;
         loop {
             match attempt() {
                 Ok(value) => return Ok(value),
                 Err(Failure::Final(error)) => return Err(error),
+                Err(Failure::Busy { cause, wait }) => {
+                    let seconds = wait.as_secs_f64().ceil();
+                    let cause = format!("{cause}, and asks for a wait of {seconds} s");
+                    if waits == MAX_WAITS || wait > LONGEST_WAIT {
+                        let fix =
+                            "run this again later to resume, or set HF_TOKEN for a higher limit";
+                        return Err(Error::hub(name, cause, fix));
+                    }
+                    self.progress.notice(&format!("{cause}; waiting"));
+                    thread::sleep(wait.max(self.settings.retry_pause));
+                    waits += 1;
+                    continue;
+                }
                 Err(Failure::Transient {
                     made_progress: true,
                     ..
-                }) => retries = 0,
+                }) => (retries, waits) = (0, 0),
                 Err(Failure::Transient { cause, .. }) if retries == MAX_RETRIES => {
                     let cause = format!(
                         "cannot download it from {}: {cause}",
@@ -215,12 +245,19 @@ impl<'a> Client<'a> {
 
     fn explain(&self, name: &str, response: Response) -> Failure {
         let status = response.status();
+        let reset = retry_after::reset_in(response.headers()).filter(|_| status == 429);
+        let wait = retry_after::wait_in(response.headers()).or(reset);
         let said = hub_message(response)
             .map(|message| format!(" ({message:?})"))
             .unwrap_or_default();
         let cause = format!("the hub answered {status}{said}");
         let fix = match (status.as_u16(), self.authorization.is_some()) {
-            (408 | 429 | 500.., _) => return Failure::transient(cause),
+            (408 | 429 | 500.., _) => {
+                return match wait {
+                    Some(wait) => Failure::Busy { cause, wait },
+                    None => Failure::transient(cause),
+                };
+            }
             (401, false) => {
                 "check the spelling; if the repository is private or gated, set HF_TOKEN"
             }

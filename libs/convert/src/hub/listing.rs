@@ -6,7 +6,7 @@ use std::io::Read;
 use serde::Deserialize;
 
 use super::client::{Client, Failure, root_cause};
-use super::name::stays_inside;
+use super::name::{HubName, stays_inside};
 use crate::Error;
 
 const MAX_LISTING_BYTES: u64 = 64 << 20;
@@ -34,11 +34,16 @@ pub(super) struct Lfs {
 }
 
 impl Listing {
-    pub fn fetch(client: &Client, repository: &str) -> Result<Self, Error> {
-        let mut url = client.url(&format!("api/models/{repository}/revision/main"));
+    pub fn fetch(client: &Client, name: &HubName) -> Result<Self, Error> {
+        let repository = &name.repository;
+        let mut url = client.url(&format!("api/models/{repository}/revision"));
+        // A revision is one segment, even with slashes in it.
+        if let Ok(mut segments) = url.path_segments_mut() {
+            segments.push(&name.revision);
+        }
         url.set_query(Some("blobs=true"));
         let body = client.with_retries(repository, || {
-            let response = client.get(repository, url.clone(), 0)?.response;
+            let response = client.get(&name.to_string(), url.clone(), 0)?.response;
             let mut body = Vec::new();
             response
                 .take(MAX_LISTING_BYTES)
@@ -61,6 +66,10 @@ impl Listing {
         listing.files.retain(|file| stays_inside(&file.name));
         (!listing.commit.is_empty() && listing.commit.bytes().all(|b| b.is_ascii_hexdigit()))
             .then_some(listing)
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.files.iter().map(|file| &*file.name)
     }
 
     pub fn find(&self, name: &str) -> Option<&RemoteFile> {

@@ -5,14 +5,16 @@ use std::cell::Cell;
 use std::fs;
 use std::path::Path;
 
+use jitllm_container::WeightType;
+
 use super::cache::HubCache;
+use super::choice::list_files;
 use super::client::Client;
 use super::download::{PartialFile, download};
 use super::listing::{Listing, RemoteFile};
 use super::staging::Staging;
 use crate::checkpoint::{
-    self, CONFIG, INDEX, OPTIONAL_FILES, Quantization, SINGLE_FILE, TEMPLATE_FOLDER,
-    TOKENIZER_FILES,
+    self, CONFIG, INDEX, OPTIONAL_FILES, SINGLE_FILE, TEMPLATE_FOLDER, TOKENIZER_FILES,
 };
 use crate::input::Input;
 use crate::source_model::SourceModel;
@@ -21,9 +23,9 @@ use crate::{Error, Progress, Quant, gguf, notice};
 
 /// How much of a file is fetched to see its header. Each try that falls short takes four times as
 /// much.
-const FIRST_GGUF_PREVIEW_BYTES: u64 = 2 << 20;
-/// A shard's header has no vocabulary, and a checkpoint may have hundreds of shards.
-const FIRST_SHARD_PREVIEW_BYTES: u64 = 128 << 10;
+const FIRST_PREVIEW_BYTES: u64 = 2 << 20;
+/// A checkpoint's shards share that amount, since there may be hundreds, but each gets this much.
+const MIN_SHARD_PREVIEW_BYTES: u64 = 128 << 10;
 
 pub(super) struct Repository<'a> {
     pub name: &'a str,
@@ -75,12 +77,17 @@ impl Repository<'_> {
 
     /// Every file's header is checked before any file's weights are fetched.
     pub fn fetch_gguf(&self, files: &[&RemoteFile], staging: &Staging) -> Result<(), Error> {
+        staging.check_room(self.missing_bytes(files, staging), 0)?;
+        let mut headers = Vec::new();
         let mut tensors = Vec::new();
         for file in files {
-            let listed = self.preview(file, staging, FIRST_GGUF_PREVIEW_BYTES, gguf::preview)?;
+            let (header, listed) =
+                self.preview(file, staging, FIRST_PREVIEW_BYTES, gguf::preview)?;
+            headers.push(header);
             tensors.extend(listed.into_values());
         }
-        self.announce(&tensors);
+        let model = gguf::describe(&staging.folder.join(&files[0].name), headers);
+        self.check_before_download(model, &tensors, files, staging)?;
         self.download(files.iter().copied(), staging)
     }
 
@@ -101,27 +108,54 @@ impl Repository<'_> {
         read_header(Input::open(&staging.folder.join(&file.name))?)
     }
 
-    fn announce<'t>(&self, tensors: impl IntoIterator<Item = &'t SourceTensor>) {
-        for line in notice::forecast(tensors, self.quant) {
+    /// What is still to be downloaded of these files.
+    fn missing_bytes(&self, files: &[&RemoteFile], staging: &Staging) -> u64 {
+        files
+            .iter()
+            .filter(|file| self.cache.find(&self.listing.commit, file).is_none())
+            .map(|file| {
+                file.size
+                    .unwrap_or(0)
+                    .saturating_sub(staging.bytes_of(&file.name))
+            })
+            .fold(0, u64::saturating_add)
+    }
+
+    /// Refuses a model that would not convert or not fit on the disk, and says which weights will
+    /// change. `model` and `tensors` come from the headers of `files`.
+    fn check_before_download(
+        &self,
+        model: Result<SourceModel, Error>,
+        tensors: &[SourceTensor],
+        files: &[&RemoteFile],
+        staging: &Staging,
+    ) -> Result<(), Error> {
+        let forecast = || {
+            let typed = |tensor| (tensor, notice::forecast_type(tensor, self.quant));
+            tensors.iter().map(typed)
+        };
+        let model_bytes = match model {
+            Ok(mut model) => {
+                let plans = model.choose_types(self.quant)?;
+                let sources = model.tensors.iter().map(|(_, source)| source);
+                total_bytes(sources.zip(plans.iter().map(|plan| plan.ty)))
+            }
+            // A few settings, such as RoPE's divisors, lie among the weights.
+            Err(error) if error.is_early_end() => total_bytes(forecast()),
+            Err(error) => return Err(error),
+        };
+        staging.check_room(self.missing_bytes(files, staging), model_bytes)?;
+        for line in notice::describe(forecast()) {
             self.progress.notice(&line);
             self.announced.set(true);
         }
+        Ok(())
     }
 
     fn require(&self, file: &str) -> Result<&RemoteFile, Error> {
         self.listing.find(file).ok_or_else(|| {
-            let ggufs = self
-                .listing
-                .files
-                .iter()
-                .map(|file| &*file.name)
-                .filter(|name| name.ends_with(".gguf"));
-            let fix = match ggufs.take(30).collect::<Vec<_>>().join(", ") {
-                ggufs if ggufs.is_empty() => {
-                    "choose a repository with a safetensors checkpoint or GGUF files".into()
-                }
-                ggufs => format!("name one of its GGUF files as {}/FILE: {ggufs}", self.name),
-            };
+            let ggufs = self.listing.names().filter(|name| name.ends_with(".gguf"));
+            let fix = list_files(self.name, ggufs);
             Error::hub(self.name, format!("the repository has no {file}"), fix)
         })
     }
@@ -169,15 +203,27 @@ impl Repository<'_> {
             .iter()
             .map(|name| self.require(name))
             .collect::<Result<Vec<_>, _>>()?;
-        if let quantization @ Quantization::Fp8(_) = description.quantization()? {
-            let mut listed = Vec::new();
-            for shard in &shards {
-                let limit = FIRST_SHARD_PREVIEW_BYTES;
-                listed.extend(self.preview(shard, staging, limit, checkpoint::list_tensors)?);
-            }
-            self.announce(checkpoint::join_tensors(listed, &quantization)?.values());
+        staging.check_room(self.missing_bytes(&shards, staging), 0)?;
+        let limit = (FIRST_PREVIEW_BYTES / shards.len().max(1) as u64).max(MIN_SHARD_PREVIEW_BYTES);
+        let mut listed = Vec::new();
+        for shard in &shards {
+            listed.extend(self.preview(shard, staging, limit, checkpoint::list_tensors)?);
         }
+        let by_name = checkpoint::join_tensors(listed, &description.quantization()?)?;
+        let tensors: Vec<_> = by_name.values().cloned().collect();
+        self.check_before_download(
+            description.with_tensors(by_name),
+            &tensors,
+            &shards,
+            staging,
+        )?;
         self.download(shards, staging)?;
         description.open_weights()
     }
+}
+
+fn total_bytes<'t>(tensors: impl Iterator<Item = (&'t SourceTensor, WeightType)>) -> u64 {
+    tensors
+        .map(|(tensor, stored)| notice::stored_bytes(tensor, stored))
+        .fold(0, u64::saturating_add)
 }

@@ -38,7 +38,8 @@ impl HubSettings {
         let token = variable("HF_TOKEN").or_else(|| fs::read_to_string(token_file()?).ok());
         Self {
             token: token
-                .map(|token| token.trim().to_owned())
+                // An env file that no shell reads leaves its quotes in.
+                .map(|token| token.trim().trim_matches(['"', '\'']).to_owned())
                 .filter(|token| !token.is_empty()),
             cache: ["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"]
                 .into_iter()

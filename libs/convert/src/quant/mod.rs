@@ -22,6 +22,8 @@ pub enum Quant {
 }
 
 impl Quant {
+    pub(crate) const ALL: [Self; 4] = [Self::F16, Self::Q8_0, Self::Q4_0, Self::Q4_K];
+
     /// The type for a matrix, if one fits its width. The four-bit mixes have the sizes of
     /// llama.cpp's Q4_0 and Q4_K_M.
     pub(crate) fn type_for(self, spec: &ModelSpec, plan: &TensorPlan) -> Option<WeightType> {

@@ -1,13 +1,13 @@
 //! Downloads from a mock hub.
 
 use std::fs;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use jitllm_convert::{Error, HubSettings, Report, convert_with, repository_name};
 use jitllm_testkit::{Fault, GgufValue, MockHub, TinyModel};
 use serde_json::json;
 
-use crate::support::{Scratch, patch, shard, small, unpack};
+use crate::support::{Scratch, edit_header, patch, shard, small, unpack};
 
 struct Served {
     scratch: Scratch,
@@ -125,6 +125,60 @@ fn a_large_gguf_is_judged_by_its_header_and_then_resumed() {
         [1, 2]
     );
     assert_eq!(served.scratch.outputs(), ["model.jlm"]);
+}
+
+#[test]
+fn a_reranker_that_only_its_tensors_give_away_is_refused_from_its_headers() {
+    let served = Served::new();
+    let large = TinyModel {
+        width: 512,
+        ffn_width: 1024,
+        ..small()
+    };
+    let folder = served.scratch.checkpoint(&large);
+    let weights = folder.join("model.safetensors");
+    edit_header(&weights, &weights, |header| {
+        header.insert("score.weight".into(), header["model.norm.weight"].clone());
+    });
+    let mut gguf = large.gguf();
+    let mut head = gguf.tensors[0].clone();
+    head.name = "cls.output.weight".into();
+    gguf.tensors.push(head);
+    gguf.write(&folder.join("ranker.gguf"));
+    for (source, file, tensor) in [
+        ("acme/tiny", "model.safetensors", "score.weight"),
+        ("acme/tiny/ranker.gguf", "ranker.gguf", "cls.output.weight"),
+    ] {
+        // The rest of the file would take a second request.
+        served.hub.inject([Fault::CutAfter(3 << 20)]);
+        let message = served.failure(source);
+        assert!(
+            message.contains(tensor) && message.contains("not supported"),
+            "{message}"
+        );
+        assert_eq!(served.requests_for(file), [""]);
+        assert!(served.scratch.outputs().is_empty());
+    }
+}
+
+#[test]
+fn a_busy_hub_is_waited_for_as_long_as_it_asks() {
+    let served = Served::new();
+    let past = Fault::Throttle("retry-after: Sun, 06 Nov 1994 08:49:37 GMT");
+    served.hub.inject(vec![past; 6]);
+    served
+        .hub
+        .inject(["retry-after: 1", r#"ratelimit: "resolvers";r=0;t=1"#].map(Fault::Throttle));
+    let began = Instant::now();
+    served.pull("acme/tiny").unwrap();
+    assert!(began.elapsed() >= Duration::from_secs(2));
+
+    served.hub.inject([Fault::Throttle("retry-after: 86400")]);
+    assert!(
+        served
+            .failure("acme/tiny")
+            .contains("86400 s; run this again later")
+    );
 }
 
 #[test]

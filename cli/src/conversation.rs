@@ -1,9 +1,9 @@
-//! A conversation in the terminal.
+//! A conversation in the terminal, for `jitllm run` and `jitllm-cli chat`.
 
+use std::fmt;
 use std::io::{IsTerminal, Write};
 
 use jitllm_api::Timings;
-use jitllm_gateway::{ApiError, Arrival, Conversation, Generation, Prompt, Registry, Request};
 use jitllm_text::Fragment;
 use rustyline::DefaultEditor;
 use rustyline::error::ReadlineError;
@@ -17,6 +17,31 @@ const HELP: &str = "\
 /undo         take back the last exchange
 /exit         leave, as does Ctrl-D
 Ctrl-C stops a reply. End a line with \\ to go on in the next.";
+
+/// The server's refusal of a chat that does not fit in the context.
+#[derive(Debug)]
+pub struct TooLong(pub String);
+
+impl fmt::Display for TooLong {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for TooLong {}
+
+/// Parses `-temp`.
+pub fn temperature(text: &str) -> Result<f32, String> {
+    let value = text
+        .parse()
+        .ok()
+        .filter(|value| (0.0..=100.0).contains(value));
+    value.ok_or_else(|| "use a number from 0 to 100".into())
+}
+
+pub fn message(role: &str, content: &str) -> Value {
+    json!({"role": role, "content": content})
+}
 
 /// On stderr, so that a pipe gets only the answer.
 fn write_faintly(text: &str) {
@@ -60,10 +85,13 @@ impl Printer {
             Fragment::Call(_) | Fragment::Arguments(_) => {}
         }
     }
+
+    pub fn end_line(&self) {
+        self.shows.then(|| output::line(""));
+    }
 }
 
 pub fn sum_up(tokens: usize, timings: &Timings) {
-    output::line("");
     timings.warnings.iter().for_each(output::note);
     let first = timings.ttft_ms;
     let rate = timings.decode_tokens_per_second;
@@ -91,45 +119,49 @@ fn read_message(editor: &mut DefaultEditor) -> anyhow::Result<Option<String>> {
     }
 }
 
-/// `opening` is the system message, if there is one.
+/// `reply` answers the messages through the printer. Without a terminal, each line of stdin is a
+/// message, and a failure ends the conversation.
 pub async fn converse(
-    registry: &Registry,
-    mut opening: Vec<Value>,
-    request: impl Fn(Prompt) -> Request,
+    model: &str,
+    system: Option<&str>,
+    reply: impl AsyncFn(Vec<Value>, &mut Printer) -> anyhow::Result<()>,
 ) -> anyhow::Result<()> {
+    let is_interactive = std::io::stdin().is_terminal();
     let mut editor = DefaultEditor::new()?;
+    let mut opening = Vec::from_iter(system.map(|text| message("system", text)));
     let mut turns = Vec::new();
-    write_faintly("/help lists the commands, and Ctrl-D leaves.\n");
-    while let Some(message) = read_message(&mut editor)? {
-        match message
-            .trim()
-            .split_once(' ')
-            .unwrap_or((message.trim(), ""))
-        {
+    if is_interactive {
+        write_faintly(&format!(
+            "This is {model}. /help lists the commands, and Ctrl-D leaves.\n"
+        ));
+    }
+    while let Some(typed) = read_message(&mut editor)? {
+        match typed.trim().split_once(' ').unwrap_or((typed.trim(), "")) {
             ("/exit" | "/quit" | "/bye", _) => break,
             ("/clear", _) => turns.clear(),
             ("/undo", _) => turns.truncate(turns.len().saturating_sub(2)),
             ("/system", text) => {
-                (opening, turns) = (
-                    Vec::from_iter(
-                        (!text.is_empty()).then(|| json!({"role": "system", "content": text})),
-                    ),
-                    Vec::new(),
-                )
+                opening = Vec::from_iter((!text.is_empty()).then(|| message("system", text)));
+                turns.clear();
             }
             (word, "") if word.starts_with('/') && !word[1..].contains('/') => output::note(HELP),
             _ => {
-                turns.push(json!({"role": "user", "content": message}));
+                turns.push(message("user", &typed));
                 let mut printer = Printer::new(true);
-                tokio::select! {
-                    result = reply(registry, &opening, &mut turns, &request, &mut printer) => result.unwrap_or_else(output::note),
-                    _ = tokio::signal::ctrl_c() => output::line(""),
+                let answer = reply_within_context(&opening, &mut turns, &reply, &mut printer);
+                if is_interactive {
+                    tokio::select! {
+                        result = answer => result.unwrap_or_else(output::note),
+                        _ = tokio::signal::ctrl_c() => output::line(""),
+                    }
+                    output::line("");
+                } else {
+                    answer.await?;
                 }
                 match printer.content.is_empty() {
                     true => _ = turns.pop(),
-                    false => turns.push(json!({"role": "assistant", "content": printer.content})),
+                    false => turns.push(message("assistant", &printer.content)),
                 }
-                output::line("");
             }
         }
     }
@@ -137,37 +169,24 @@ pub async fn converse(
 }
 
 /// Forgets the oldest exchanges if the context is full.
-async fn reply(
-    registry: &Registry,
+async fn reply_within_context(
     opening: &[Value],
     turns: &mut Vec<Value>,
-    request: &impl Fn(Prompt) -> Request,
+    reply: &impl AsyncFn(Vec<Value>, &mut Printer) -> anyhow::Result<()>,
     printer: &mut Printer,
-) -> Result<(), ApiError> {
+) -> anyhow::Result<()> {
     let mut forgotten = 0;
-    let mut tokens = 0;
-    let mut generation = loop {
-        let prompt = Prompt::Chat(Conversation::of([opening, &turns[forgotten..]].concat()));
-        match Generation::start(registry, Arrival::now(None), request(prompt)).await {
-            Err(error) if error.is_too_long() && forgotten + 2 < turns.len() => {
-                forgotten += (turns.len() - forgotten - 1).div_ceil(4) * 2
-            }
-            started => break started?,
+    while let Err(error) = reply([opening, &turns[forgotten..]].concat(), printer).await {
+        if !error.is::<TooLong>() || forgotten + 2 >= turns.len() {
+            return Err(error);
         }
-    };
+        forgotten += (turns.len() - forgotten - 1).div_ceil(4) * 2;
+    }
     if turns.drain(..forgotten).count() > 0 {
         write_faintly(&format!(
             "The context is full, so {} early exchange(s) are forgotten.\n",
             forgotten / 2
         ));
     }
-    while let Some(delta) = generation.next().await? {
-        delta
-            .fragments
-            .into_iter()
-            .for_each(|fragment| printer.take(fragment));
-        tokens += 1;
-    }
-    sum_up(tokens, &generation.timings());
     Ok(())
 }
