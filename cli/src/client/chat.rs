@@ -18,7 +18,7 @@ use crate::models_folder::names;
 #[derive(Args)]
 #[command(mut_arg("json", |flag| flag.hide(true)))]
 pub struct Chat {
-    /// [default: the server's only model, or the only one that is loaded]
+    /// A model of the server [default: its only model, or the only one that is loaded]
     model: Option<String>,
     /// The system message
     #[arg(long, value_name = "TEXT")]

@@ -138,7 +138,8 @@ fn print(listing: &Listing) {
     }
     for name in &listing.unfinished {
         output::note(format_args!(
-            "note: {name} is unfinished; pull it again to resume, or clear it with `jitllm rm {name}`"
+            "note: {name} is unfinished; pull it again to resume, or clear it with \
+             `jitllm rm {name}`"
         ));
     }
 }

@@ -12,8 +12,8 @@ use crate::output;
 
 #[derive(Args)]
 pub struct Pull {
-    /// Or OWNER/REPO/FILE.gguf, or the address of either. QUANT chooses among GGUF files [default:
-    /// Q4_K_M], or is the type that safetensors become [default: Q8_0]
+    /// A repository, one GGUF file in it, or the address of either. QUANT chooses among GGUF files
+    /// [default: Q4_K_M], or is the type that safetensors become [default: Q8_0]
     #[arg(value_name = "OWNER/REPO[:QUANT][@REVISION]")]
     source: String,
     /// The model's name [default: REPO, or REPO-QUANT]

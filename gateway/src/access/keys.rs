@@ -191,7 +191,8 @@ impl Keys {
             .filter(|key| key.is_quoted())
         {
             tracing::warn!(
-                "the key `{}` is in quotes, which count as part of it; remove them, unless clients send them too",
+                "the key `{}` is in quotes, which count as part of it; remove them, unless \
+                 clients send them too",
                 key.label
             );
         }

@@ -138,10 +138,9 @@ fn variants<'a>(files: &[&'a str]) -> Vec<Variant<'a>> {
 /// Image projectors, prediction heads and importance matrices are GGUF files too.
 fn is_model(file: &str) -> bool {
     let name = file.rsplit('/').next().unwrap_or(file).to_ascii_lowercase();
-    file.ends_with(".gguf")
-        && !name.contains("mmproj")
-        && !name.starts_with("mtp-")
-        && !(name.contains("imatrix") && quant_in(&name).is_none())
+    let is_imatrix = name.contains("imatrix") && quant_in(&name).is_none();
+    let is_companion = name.contains("mmproj") || name.starts_with("mtp-") || is_imatrix;
+    file.ends_with(".gguf") && !is_companion
 }
 
 /// `Q4_K_XL` also finds Unsloth's `UD-Q4_K_XL`, unless there is a plain one.
@@ -178,10 +177,9 @@ fn quant_in(path: &str) -> Option<String> {
 
 fn begins_like_quant(word: &str) -> bool {
     let kind = word.split('_').next().unwrap_or(word);
-    let bits = ["Q", "IQ", "TQ", "F", "FP", "BF", "MXFP", "NVFP"]
+    ["Q", "IQ", "TQ", "F", "FP", "BF", "MXFP", "NVFP"]
         .iter()
-        .filter_map(|start| kind.strip_prefix(start));
-    bits.into_iter()
+        .filter_map(|start| kind.strip_prefix(start))
         .any(|bits| matches!(bits.parse::<u8>(), Ok(1..=8 | 16 | 32)))
 }
 

@@ -4,7 +4,7 @@ use std::fs;
 use std::time::{Duration, Instant};
 
 use jitllm_convert::{Error, HubSettings, Report, convert_with, repository_name};
-use jitllm_testkit::{Fault, GgufValue, MockHub, TinyModel};
+use jitllm_testkit::{Fault, GgufValue, MockHub, Tensor, TinyModel};
 use serde_json::json;
 
 use crate::support::{Scratch, edit_header, patch, shard, small, unpack};
@@ -159,6 +159,22 @@ fn a_reranker_that_only_its_tensors_give_away_is_refused_from_its_headers() {
         assert_eq!(served.requests_for(file), [""]);
         assert!(served.scratch.outputs().is_empty());
     }
+}
+
+#[test]
+fn a_setting_that_lies_behind_the_weights_does_not_stop_a_download() {
+    let served = Served::new();
+    let mut gguf = TinyModel {
+        ffn_width: 4096,
+        ..small()
+    }
+    .gguf();
+    gguf.tensors
+        .push(Tensor::vector("rope_freqs.weight", &[1.0, 1.0, 3.0, 8.0]));
+    gguf.write(&served.scratch.path("tiny/late.gguf"));
+    let report = served.pull("acme/tiny/late.gguf").unwrap();
+    assert_eq!(report.spec.ropes[0].divisors, [1.0, 1.0, 3.0, 8.0]);
+    assert_eq!(served.requests_for("late.gguf").len(), 2);
 }
 
 #[test]
