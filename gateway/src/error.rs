@@ -103,6 +103,8 @@ pub struct ApiError {
     message: String,
     param: Option<String>,
     retry_seconds: Option<u64>,
+    /// The tokens of a prompt that is too long, and the most that it may have.
+    overflow: Option<(usize, usize)>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -128,6 +130,7 @@ impl ApiError {
             message: message.into(),
             param: None,
             retry_seconds: None,
+            overflow: None,
         }
     }
 
@@ -197,6 +200,13 @@ impl ApiError {
         }
     }
 
+    pub(crate) fn with_overflow(self, tokens: usize, most: usize) -> Self {
+        Self {
+            overflow: Some((tokens, most)),
+            ..self
+        }
+    }
+
     pub(crate) fn retry_after(self, seconds: u64) -> Self {
         Self {
             retry_seconds: Some(seconds),
@@ -207,6 +217,16 @@ impl ApiError {
     pub(crate) fn prefixed(self, prefix: &str) -> Self {
         Self {
             message: format!("{prefix}: {}", self.message),
+            ..self
+        }
+    }
+
+    /// Says which item of a field's list the error is about.
+    pub(crate) fn about_item(self, field: &str, index: usize) -> Self {
+        let whole = format!("`{field}`");
+        let item = format!("`{field}[{index}]`");
+        Self {
+            message: self.message.replacen(&whole, &item, 1),
             ..self
         }
     }
@@ -247,11 +267,12 @@ impl ApiError {
             500.. => "api_error",
             _ => "invalid_request_error",
         };
-        // Agents look for these words before they shorten a conversation.
-        let prefix = if self.is_too_long() {
-            "prompt is too long: "
-        } else {
-            ""
+        // Agents look for these words, and shorten a conversation by these numbers.
+        let prefix = match self.overflow {
+            Some((tokens, most)) => {
+                format!("prompt is too long: {tokens} tokens > {most} maximum; ")
+            }
+            None => String::new(),
         };
         let error = json!({
             "type": kind,
@@ -260,6 +281,10 @@ impl ApiError {
             "code": self.code.name(),
         });
         json!({"type": "error", "error": error})
+    }
+
+    pub(crate) fn ollama_body(&self) -> Value {
+        json!({"error": self.message})
     }
 
     /// Writes a whole HTTP response, for a connection that is closed before it has a request.
@@ -303,7 +328,7 @@ impl IntoResponse for ApiError {
         let challenge =
             (status == StatusCode::UNAUTHORIZED).then_some([(header::WWW_AUTHENTICATE, "Bearer")]);
         let body = Json(self.openai_body());
-        // The extension lets a middleware log the error, and rewrite it for Anthropic's clients.
+        // The extension lets a middleware log the error, and rewrite it for other APIs' clients.
         (status, retry, challenge, Extension(self), body).into_response()
     }
 }

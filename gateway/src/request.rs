@@ -1,11 +1,12 @@
 //! Every route translates its body into the one [`Request`] defined here.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 use jitllm_proto::worker::LogitsSettings;
-use jitllm_text::{Chat, Tool};
+use jitllm_text::{Chat, Infill, Tool};
 use serde_json::{Map, Value};
 
 use crate::access::keys::Key;
@@ -58,6 +59,7 @@ pub enum Prompt {
     Text(String),
     Tokens(Vec<u32>),
     Chat(Conversation),
+    Infill(Infill),
 }
 
 impl Prompt {
@@ -78,6 +80,12 @@ pub struct Conversation {
     pub tools: ToolSettings,
     pub variables: Map<String, Value>,
     pub ending: Ending,
+    /// The reasoning is closed after this many tokens.
+    pub reasoning_budget: Option<u32>,
+    /// These come before the rendered messages.
+    pub earlier_tokens: Vec<u32>,
+    /// A model without a template gets the messages' text as it is.
+    pub may_be_plain: bool,
 }
 
 impl Conversation {
@@ -99,7 +107,18 @@ impl Conversation {
             tools: ToolSettings::default(),
             variables: Map::new(),
             ending: Ending::Reply,
+            reasoning_budget: None,
+            earlier_tokens: Vec::new(),
+            may_be_plain: false,
         }
+    }
+
+    /// What the request has set for the template itself stands.
+    pub(crate) fn set_effort(&mut self, effort: &str) {
+        let thinks = effort != "none";
+        let variables = &mut self.variables;
+        variables.entry("enable_thinking").or_insert(thinks.into());
+        variables.entry("reasoning_effort").or_insert(effort.into());
     }
 }
 
@@ -120,6 +139,17 @@ pub struct ToolSettings {
     pub callable: Arc<[Tool]>,
     pub must_call: bool,
     pub one_call: bool,
+    /// The namespace and the own name of each tool that has both, by the name that the model uses.
+    pub namespaced: HashMap<String, (String, String)>,
+}
+
+/// These end a completion at the start of a line.
+#[derive(Clone, Copy)]
+pub struct LineLimits {
+    /// In spaces and tabs.
+    pub least_indentation: usize,
+    /// From the first token on.
+    pub time: Option<Duration>,
 }
 
 /// `None` takes the model's recommendation, or else leaves the distribution alone.
@@ -132,20 +162,35 @@ pub struct SamplingOptions {
     pub seed: Option<u64>,
 }
 
+impl SamplingOptions {
+    pub(crate) fn or(self, other: Self) -> Self {
+        Self {
+            temperature: self.temperature.or(other.temperature),
+            top_k: self.top_k.or(other.top_k),
+            top_p: self.top_p.or(other.top_p),
+            min_p: self.min_p.or(other.min_p),
+            seed: self.seed.or(other.seed),
+        }
+    }
+}
+
 pub struct Request {
     pub model: String,
     /// A chat comes alone.
     pub prompts: Vec<Prompt>,
     pub sampling: SamplingOptions,
+    /// These apply where neither the server nor the model has a setting.
+    pub default_sampling: SamplingOptions,
     /// The grammar is added later, since it depends on the model.
     pub logits: LogitsSettings,
     /// The reply must follow this JSON schema, which came in the named field.
     pub schema: Option<(&'static str, Value)>,
-    /// `None` runs to the end of the context.
+    /// `None` runs to the end of the context, and 0 only fills the cache.
     pub max_tokens: Option<u32>,
     /// Each prompt gets this many choices.
     pub choices: u32,
     pub stop: Vec<String>,
+    pub line_limits: Option<LineLimits>,
     pub ignore_eos: bool,
     /// This many alternatives are reported beside each token's log-probability.
     pub logprobs: Option<u32>,
@@ -153,6 +198,10 @@ pub struct Request {
     pub score_prompt: bool,
     /// This asks for embeddings, which must have at least so many values.
     pub embedding_dimensions: Option<usize>,
+    /// A text to embed is cut to this many tokens, or to the context.
+    pub truncate: Option<usize>,
+    /// The model is unloaded when it has been idle for this long, whatever `-idle-unload` says.
+    pub keep_alive: Option<Duration>,
     /// Lower goes first.
     pub priority: i32,
     /// These say what the route has left out.
@@ -176,15 +225,19 @@ impl Request {
             model,
             prompts,
             sampling: SamplingOptions::default(),
+            default_sampling: SamplingOptions::default(),
             logits: LogitsSettings::default(),
             schema: None,
             max_tokens: None,
             choices: 1,
             stop: Vec::new(),
+            line_limits: None,
             ignore_eos: false,
             logprobs: None,
             score_prompt: false,
             embedding_dimensions: None,
+            truncate: None,
+            keep_alive: None,
             priority: 0,
             warnings: Vec::new(),
         }

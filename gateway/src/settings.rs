@@ -26,7 +26,7 @@ pub enum PagerSource {
 #[derive(Clone, Copy)]
 pub struct HttpSettings {
     pub max_connections: usize,
-    /// A stream gets a comment after this much silence. Zero turns that off.
+    /// A stream gets a comment or an event after this much silence. Zero turns that off.
     pub keep_alive: Duration,
     /// Requests in flight get this long to finish at shutdown.
     pub drain: Duration,

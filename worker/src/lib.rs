@@ -14,6 +14,7 @@ mod grammar;
 mod logits;
 mod pager;
 mod progress;
+mod reasoning_budget;
 mod runner;
 mod scheduler;
 mod service;

@@ -1,4 +1,4 @@
-//! Biases, penalties and grammars: what a sequence does to its logits before it samples.
+//! Biases, penalties, grammars and budgets: what a sequence does to its logits before it samples.
 
 use std::collections::BTreeMap;
 
@@ -7,6 +7,7 @@ use llguidance::toktrie::SimpleVob;
 
 use crate::cache::common_prefix;
 use crate::grammar::Grammar;
+use crate::reasoning_budget::ReasoningBudget;
 
 #[derive(Clone, Copy, PartialEq)]
 pub struct Penalties {
@@ -15,6 +16,8 @@ pub struct Penalties {
     pub frequency: f32,
     /// This one counts the prompt too.
     pub repetition: f32,
+    /// It counts only so many of the last tokens.
+    pub repetition_window: usize,
 }
 
 impl Penalties {
@@ -22,6 +25,7 @@ impl Penalties {
         presence: 0.0,
         frequency: 0.0,
         repetition: 1.0,
+        repetition_window: usize::MAX,
     };
 }
 
@@ -30,6 +34,7 @@ impl Penalties {
 pub struct LogitsTracker {
     adjustments: Adjustments,
     grammar: Option<Grammar>,
+    budget: Option<ReasoningBudget>,
     /// The generated tokens that it has taken in.
     generated: Vec<u32>,
     prompt_len: usize,
@@ -47,13 +52,15 @@ struct Adjustments {
     ahead: Vec<u32>,
     /// What the grammar allows next, and after each of those.
     allowed: Vec<SimpleVob>,
+    /// The positions at which the reasoning budget leaves only one token.
+    forced: BTreeMap<usize, SimpleVob>,
 }
 
 #[derive(Default)]
 struct TokenState {
     bias: f32,
-    is_in_prompt: bool,
-    times_generated: u32,
+    last_in_prompt: Option<usize>,
+    generated_at: Vec<usize>,
 }
 
 impl LogitsTracker {
@@ -63,17 +70,23 @@ impl LogitsTracker {
         biases: impl IntoIterator<Item = (u32, f32)>,
         penalties: Penalties,
         grammar: Option<Grammar>,
+        budget: Option<ReasoningBudget>,
     ) -> Option<Self> {
         let mut tokens: BTreeMap<u32, TokenState> = BTreeMap::new();
         for (id, bias) in biases {
             tokens.entry(id).or_default().bias = bias;
         }
-        if tokens.is_empty() && penalties == Penalties::NONE && grammar.is_none() {
+        if tokens.is_empty()
+            && penalties == Penalties::NONE
+            && grammar.is_none()
+            && budget.is_none()
+        {
             return None;
         }
         if penalties.repetition != 1.0 {
-            for id in prompt {
-                tokens.entry(*id).or_default().is_in_prompt = true;
+            let first = prompt.len().saturating_sub(penalties.repetition_window);
+            for (position, id) in prompt.iter().enumerate().skip(first) {
+                tokens.entry(*id).or_default().last_in_prompt = Some(position);
             }
         }
         let adjustments = Adjustments {
@@ -82,10 +95,12 @@ impl LogitsTracker {
             position: prompt.len(),
             ahead: Vec::new(),
             allowed: Vec::new(),
+            forced: BTreeMap::new(),
         };
         Some(Self {
             adjustments,
             grammar,
+            budget,
             generated: Vec::new(),
             prompt_len: prompt.len(),
             shuns_drafts: false,
@@ -107,7 +122,27 @@ impl LogitsTracker {
         {
             self.adjustments.allowed.push(grammar.allowed()?);
         }
+        self.apply_budget();
         Ok(())
+    }
+
+    fn apply_budget(&mut self) {
+        let Some(budget) = &self.budget else {
+            return;
+        };
+        let adjustments = &mut self.adjustments;
+        adjustments.forced.clear();
+        for row in 0..=adjustments.ahead.len() {
+            let forced = budget.forced_after(&self.generated, &adjustments.ahead[..row]);
+            let by_grammar = adjustments.allowed.get(row);
+            if let Some(token) = forced
+                && by_grammar.is_none_or(|mask| mask.is_allowed(token))
+            {
+                let mut mask = SimpleVob::alloc(budget.vocabulary.len());
+                mask.allow_token(token);
+                adjustments.forced.insert(adjustments.position + row, mask);
+            }
+        }
     }
 
     /// After a seek: takes in up to `most` tokens whose text the grammar leaves no choice about.
@@ -140,6 +175,7 @@ impl LogitsTracker {
             && self.push_guess(*token)?
         {}
         draft.truncate(self.ahead().len());
+        self.apply_budget();
         Ok(())
     }
 
@@ -183,6 +219,7 @@ impl LogitsTracker {
     }
 
     fn push(&mut self, token: u32) -> Result<(), String> {
+        let position = self.prompt_len + self.generated.len();
         self.generated.push(token);
         self.adjustments.allowed.clear();
         if self.adjustments.penalties != Penalties::NONE {
@@ -190,7 +227,8 @@ impl LogitsTracker {
                 .tokens
                 .entry(token)
                 .or_default()
-                .times_generated += 1;
+                .generated_at
+                .push(position);
         }
         self.grammar
             .as_mut()
@@ -209,7 +247,8 @@ impl LogitsTracker {
                     .tokens
                     .entry(*token)
                     .or_default()
-                    .times_generated -= 1;
+                    .generated_at
+                    .pop();
             }
         }
         self.grammar
@@ -225,12 +264,16 @@ impl LogitsProcessor for Adjustments {
             presence,
             frequency,
             repetition,
+            repetition_window,
         } = self.penalties;
         for (id, token) in &self.tokens {
-            let times = token.times_generated as usize
-                + guessed.iter().filter(|guess| *guess == id).count();
+            let guessed_at = (self.position..).zip(guessed);
+            let guessed_at = guessed_at.filter_map(|(at, guess)| (guess == id).then_some(at));
+            let times = token.generated_at.len() + guessed_at.clone().count();
             let is_generated = times > 0;
-            let is_repeated = token.is_in_prompt || is_generated;
+            let earlier = token.generated_at.last().copied().or(token.last_in_prompt);
+            let last = guessed_at.last().or(earlier);
+            let is_repeated = last.is_some_and(|last| position - last <= repetition_window);
             let presence = if is_generated { presence } else { 0.0 };
             each(LogitEdit {
                 id: *id,
@@ -241,7 +284,8 @@ impl LogitsProcessor for Adjustments {
     }
 
     fn allowed(&self, position: usize) -> Option<&[u32]> {
-        let mask = self.allowed.get(position - self.position);
+        let by_grammar = self.allowed.get(position - self.position);
+        let mask = self.forced.get(&position).or(by_grammar);
         mask.map(SimpleVob::as_slice)
     }
 }
@@ -257,6 +301,7 @@ mod tests {
         presence: 0.5,
         frequency: 0.25,
         repetition: 2.0,
+        repetition_window: usize::MAX,
     };
 
     fn logits_after<const N: usize>(
@@ -273,11 +318,33 @@ mod tests {
 
     #[test]
     fn each_penalty_counts_its_own_tokens() {
-        let mut tracker = LogitsTracker::new(&[0, 1], [(3, 5.0)], PENALTIES, None).unwrap();
+        let mut tracker = LogitsTracker::new(&[0, 1], [(3, 5.0)], PENALTIES, None, None).unwrap();
         tracker.seek(&[2]).unwrap();
         let logits = logits_after(&mut tracker, &[2, 2, 1], [4.0, -4.0, 4.0, 4.0, 4.0]);
         assert_eq!(logits, [2.0, -8.75, 1.0, 9.0, 4.0]);
-        assert!(LogitsTracker::new(&[0], [], Penalties::NONE, None).is_none());
+        assert!(LogitsTracker::new(&[0], [], Penalties::NONE, None, None).is_none());
+    }
+
+    #[test]
+    fn a_window_limits_the_repetition_penalty() {
+        let penalties = Penalties {
+            repetition: 2.0,
+            repetition_window: 2,
+            ..Penalties::NONE
+        };
+        let mut tracker = LogitsTracker::new(&[0, 1, 2], [], penalties, None, None).unwrap();
+        assert_eq!(
+            logits_after(&mut tracker, &[], [4.0; 4]),
+            [4.0, 2.0, 2.0, 4.0]
+        );
+        assert_eq!(
+            logits_after(&mut tracker, &[3, 0], [4.0; 4]),
+            [2.0, 4.0, 4.0, 2.0]
+        );
+        assert_eq!(
+            logits_after(&mut tracker, &[3], [4.0; 4]),
+            [4.0, 4.0, 2.0, 2.0]
+        );
     }
 
     fn text(tokens: &[u32]) -> String {
@@ -289,7 +356,7 @@ mod tests {
         let mut compiler = Compiler::new((0..128).map(|byte| vec![byte]).collect(), &[0]);
         let lark = r#"start: /[ab]+/ ":key=" /[0-9]+/"#;
         let mut fresh =
-            || LogitsTracker::new(&[98], [], PENALTIES, compiler.compile(lark).ok()).unwrap();
+            || LogitsTracker::new(&[98], [], PENALTIES, compiler.compile(lark).ok(), None).unwrap();
         let mut tracker = fresh();
         let tokens = |text: &str| Vec::from_iter(text.bytes().map(u32::from));
         for (generated, forced, guessed, kept) in [
@@ -324,7 +391,7 @@ mod tests {
         let lark = r#"start: lead ("ab" | "ac" /[0-9]{1,2}/ "!")
 lead[lazy]: /[x-z]*/ ":""#;
         let mut fresh =
-            || LogitsTracker::new(&[98], [], PENALTIES, compiler.compile(lark).ok()).unwrap();
+            || LogitsTracker::new(&[98], [], PENALTIES, compiler.compile(lark).ok(), None).unwrap();
         let mut rewound = fresh();
         let texts = [
             "xy:ac12!", "xy:ab", "xy:ac1", "xy:ac12", "", "zz", "z:ab\0", "z:a", "zzx", "z:ac7!",

@@ -52,7 +52,7 @@ pub struct ServeFlags {
     /// Time to finish held requests on SIGTERM
     #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = parse_duration)]
     pub drain: Duration,
-    /// Send a comment in a stream that has been silent for this long, or never with 0
+    /// Send a comment or an empty event in a stream that has been silent for this long, or never with 0
     #[arg(long, value_name = "DURATION", default_value = "15s", value_parser = parse_duration)]
     pub keep_alive: Duration,
     /// Open connections; beyond it, 503

@@ -1,7 +1,9 @@
 //! Turns one choice's tokens into text, and that into reasoning, content and tool calls.
 
 use jitllm_proto::worker::{self, Token};
-use jitllm_text::{Fragment, ReplyReader, TextStream, Tokenizer};
+use jitllm_text::{Fragment, ReplyReader, StopFilter, TextStream, Tokenizer};
+
+use super::lines::LineFilter;
 
 #[derive(Clone, PartialEq)]
 pub enum Finish {
@@ -28,6 +30,33 @@ pub struct Detokenizer {
     pub text: TextStream,
     /// Only a chat's reply is parsed.
     pub reader: Option<ReplyReader>,
+    /// These see a chat's content, and neither its reasoning nor its calls.
+    pub content_stops: StopFilter,
+    pub lines: Option<LineFilter>,
+    pub reasoning_tokens: usize,
+}
+
+/// Cuts the fragments at a stop string in their content, and returns that string.
+fn filter_content(stops: &mut StopFilter, fragments: &mut Vec<Fragment>) -> Option<String> {
+    for fragment in std::mem::take(fragments) {
+        let Fragment::Content(text) = fragment else {
+            push_content(fragments, stops.finish());
+            fragments.push(fragment);
+            continue;
+        };
+        let piece = stops.push(&text);
+        push_content(fragments, piece.text);
+        if piece.stopped_by.is_some() {
+            return piece.stopped_by;
+        }
+    }
+    None
+}
+
+fn push_content(fragments: &mut Vec<Fragment>, text: String) {
+    if !text.is_empty() {
+        fragments.push(Fragment::Content(text));
+    }
 }
 
 impl Detokenizer {
@@ -42,35 +71,47 @@ impl Detokenizer {
             .is_some_and(|(begun, whole)| whole < begun)
     }
 
-    pub fn push(
-        &mut self,
-        token: &Token,
-        tokenizer: &Tokenizer,
-        stops: &[String],
-    ) -> (Vec<Fragment>, Option<Finish>) {
+    fn decode(&mut self, token: &Token, tokenizer: &Tokenizer) -> (String, Option<Finish>) {
         let mut text = String::new();
         let mut finish = Some(Finish::End);
         if token.finish != Some(worker::Finish::EndToken.into()) {
             let piece = self.text.push(tokenizer, token.id);
-            let stopped = piece
-                .stopped_by
-                .map(|index| Finish::StopString(stops[index].clone()));
+            let stopped = piece.stopped_by.map(Finish::StopString);
             text = piece.text;
             finish = stopped.or(token.finish.map(|_| Finish::Length));
         }
         if finish.is_some() {
             text += &self.text.finish();
         }
+        if let Some(lines) = &mut self.lines
+            && lines.cut(&mut text, finish.is_some())
+        {
+            finish = Some(Finish::Length);
+        }
+        (text, finish)
+    }
+
+    pub fn push(
+        &mut self,
+        token: &Token,
+        tokenizer: &Tokenizer,
+    ) -> (Vec<Fragment>, Option<Finish>) {
+        let (text, mut finish) = self.decode(token, tokenizer);
         let Some(reader) = &mut self.reader else {
             let mut fragments = Vec::new();
-            if !text.is_empty() {
-                fragments.push(Fragment::Content(text));
-            }
+            push_content(&mut fragments, text);
             return (fragments, finish);
         };
+        let was_thinking = reader.is_thinking();
         let mut fragments = reader.push(&text);
         if finish.is_some() {
             fragments.extend(reader.finish(finish != Some(Finish::End)));
+        }
+        self.reasoning_tokens += usize::from(was_thinking || reader.is_thinking());
+        if let Some(stop) = filter_content(&mut self.content_stops, &mut fragments) {
+            finish = Some(Finish::StopString(stop));
+        } else if finish.is_some() {
+            push_content(&mut fragments, self.content_stops.finish());
         }
         let (begun, whole) = reader.calls();
         let has_called = reader.is_done()

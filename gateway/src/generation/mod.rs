@@ -1,7 +1,10 @@
 //! A [`Generation`] follows one request from admission to its last token, and times each stage.
 
 pub mod choice;
+mod lines;
 mod prepare;
+mod prompts;
+mod reasoning;
 mod timing;
 
 use std::sync::Arc;
@@ -57,7 +60,9 @@ pub struct Generation {
     /// A choice has its detokenizer until it ends.
     choices: Vec<Option<Detokenizer>>,
     scores: Vec<Vec<Token>>,
-    stops: Vec<String>,
+    /// The worker picks a token even so, which is not shown.
+    only_fills_cache: bool,
+    reasoning_budget: Option<usize>,
     pending: std::vec::IntoIter<(u32, Token)>,
     times: StageTimes,
     preemptions: u32,
@@ -131,6 +136,9 @@ impl Generation {
         let mut handle = registry
             .admit(&request.model, &arrival, request.priority)
             .await?;
+        if let Some(limit) = request.keep_alive {
+            handle.keep_alive(limit);
+        }
         arrival.trace.note(|record, _| {
             record.timings.queue_depth_on_entry = handle.in_flight_on_entry;
             record.timings.waiting_on_entry = handle.waiting_on_entry;
@@ -143,6 +151,7 @@ impl Generation {
             record.timings.revision = loaded.model.revision.clone();
         });
 
+        let only_fills_cache = request.max_tokens == Some(0);
         let reuses_prefixes = loaded.reuses_prefixes && !request.score_prompt;
         let prepared = prepare_off_thread(&mut handle, loaded.clone(), &arrival, request).await?;
         let tokenized = Instant::now();
@@ -174,7 +183,8 @@ impl Generation {
             accepted_tokens: 0,
             has_moved: false,
             shortened_to: prepared.shortened_to,
-            stops: prepared.stops,
+            only_fills_cache,
+            reasoning_budget: prepared.reasoning_budget,
             warnings: prepared.warnings,
             arrival,
             loaded,
@@ -200,6 +210,11 @@ impl Generation {
     /// Returns the index of a choice's prompt.
     pub(crate) fn prompt_of(&self, choice: usize) -> usize {
         choice * self.prompts.len() / self.choices.len()
+    }
+
+    /// Whether the context leaves some prompt less room than `max_tokens`.
+    pub(crate) fn is_limited_by_context(&self) -> bool {
+        self.shortened_to.iter().any(Option::is_some)
     }
 
     pub fn is_finished(&self) -> bool {
@@ -233,12 +248,16 @@ impl Generation {
     /// Returns `None` for a token that the worker made before it heard that the choice had ended.
     fn accept(&mut self, index: usize, token: Token) -> Option<Delta> {
         let choice = self.choices.get_mut(index)?.as_mut()?;
-        let was_thinking = choice.is_thinking();
-        let (fragments, finish) = choice.push(&token, &self.loaded.model.tokenizer, &self.stops);
-        self.generated_tokens += usize::from(token.embedding.is_empty());
+        let mut fragments = Vec::new();
+        let mut finish = Some(Finish::Length);
+        if !self.only_fills_cache {
+            self.reasoning_tokens -= choice.reasoning_tokens;
+            (fragments, finish) = choice.push(&token, &self.loaded.model.tokenizer);
+            self.reasoning_tokens += choice.reasoning_tokens;
+            self.generated_tokens += usize::from(token.embedding.is_empty());
+        }
         self.drafted_tokens += token.drafted as usize;
         self.accepted_tokens += usize::from(token.was_drafted);
-        self.reasoning_tokens += usize::from(was_thinking || choice.is_thinking());
         if let Some(finish) = &finish {
             self.end(index, finish);
         }
@@ -260,6 +279,9 @@ impl Generation {
         if self.is_finished() {
             self.handle.outcome = Outcome::Completed;
         }
+        if self.only_fills_cache {
+            return;
+        }
         let is_cut = *finish == Finish::Length;
         let by_pool = self.loaded.longest_sequence() < self.loaded.model.context;
         let limit = if by_pool {
@@ -276,6 +298,13 @@ impl Generation {
         if choice.is_thinking() {
             self.warn(format!(
                 "the reply ended while the model was still thinking, so it has no answer{fix}"
+            ));
+        }
+        if let Some(budget @ 1..) = self.reasoning_budget
+            && choice.reasoning_tokens > budget
+        {
+            self.warn(format!(
+                "the reasoning was closed at its budget of {budget} tokens"
             ));
         }
         if choice.has_broken_call() {

@@ -3,14 +3,21 @@
 use std::sync::PoisonError;
 
 use jitllm_proto::worker::{LogitsSettings, Submit};
-use jitllm_text::{PartMap, ReplyConstraints, ReplyReader, TextStream, Thinking, is_marker};
+use jitllm_text::{
+    PartMap, ReplyConstraints, ReplyReader, StopFilter, TextStream, Thinking, has_marker, is_marker,
+};
 
 use super::choice::Detokenizer;
+use super::lines::LineFilter;
+use super::prompts::{Prompts, tokenize_prompts};
+use super::reasoning::reasoning_budget;
 use crate::error::ApiError;
-use crate::model::events::{Job, JobPrompt};
+use crate::model::events::Job;
 use crate::model::ready::ReadyModel;
 use crate::model::recent_prompts::PromptOverlap;
 use crate::request::{Ending, Prompt, Request};
+
+const MAX_WARNINGS: usize = 32;
 
 pub struct Prepared {
     pub job: Job,
@@ -21,7 +28,7 @@ pub struct Prepared {
     /// About the first prompt.
     pub overlap: PromptOverlap,
     pub parts: Option<PartMap>,
-    pub stops: Vec<String>,
+    pub reasoning_budget: Option<usize>,
     pub warnings: Vec<String>,
 }
 
@@ -32,35 +39,17 @@ pub fn prepare(
     mut request: Request,
 ) -> Result<Prepared, ApiError> {
     let model = &loaded.model;
-    let mut prompts = Vec::new();
-    let mut shortened_to = Vec::new();
-    let mut chat = None;
     model.check_purpose(request.embedding_dimensions)?;
     model.check_ids("logit_bias", request.logits.bias.keys().copied())?;
-    for prompt in &mut request.prompts {
-        let tokenized = model.tokenize(prompt, true)?;
-        let tokens = tokenized.tokens;
-        chat = tokenized.chat;
-        if tokens.is_empty() {
-            return Err(ApiError::invalid(
-                model.field_of(prompt),
-                "is empty; send at least one token",
-            ));
-        }
-        let room = loaded.room_after(tokens.len(), model.field_of(prompt))?;
-        let asked = request.max_tokens.map_or(room, |asked| asked as usize);
-        shortened_to.push((asked > room).then_some(room));
-        let max_tokens = asked.min(room) as u32;
-        prompts.push(JobPrompt {
-            tokens,
-            fork_points: tokenized.fork_points,
-            max_tokens,
-        });
-    }
+    let Prompts {
+        all: prompts,
+        shortened_to,
+        chat,
+    } = tokenize_prompts(loaded, &mut request)?;
 
     let no_tools = Default::default();
     let conversation = match request.prompts.first() {
-        Some(Prompt::Chat(conversation)) => Some(conversation),
+        Some(Prompt::Chat(conversation)) if chat.is_some() => Some(conversation),
         _ => None,
     };
     let tools = conversation.map_or(&no_tools, |conversation| &conversation.tools);
@@ -86,7 +75,7 @@ pub fn prepare(
         .as_ref()
         .filter(|_| !tools.must_call)
         .map_or("tools", |(field, _)| field);
-    let grammar = demand.grammar().map_err(|why| {
+    let grammar = demand.grammar(&mut request.warnings).map_err(|why| {
         let field = if why.is_about_tools() {
             "tools"
         } else {
@@ -115,7 +104,12 @@ pub fn prepare(
 
     // In a turn that is continued, the first word's space parts it from the words before.
     let strips_space = chat.is_some() && continued.is_none() && model.tokenizer.adds_space_prefix();
-    let mut text = TextStream::new(&request.stop, strips_space);
+    // A stop string that holds a marker is meant for the reply's structure, and so sees all of it.
+    let sees_all =
+        |stop: &String| chat.is_none() || has_marker(stop) || model.tokenizer.spells_control(stop);
+    let stops = std::mem::take(&mut request.stop).into_iter();
+    let (text_stops, content_stops): (Vec<_>, Vec<_>) = stops.partition(sees_all);
+    let mut text = TextStream::new(&text_stops, strips_space);
     if grammar.is_some() || format.is_some() || thinking != Thinking::Off {
         text = text.showing(is_marker);
     }
@@ -123,15 +117,24 @@ pub fn prepare(
         ReplyReader::new(thinking, format, tools.callable.clone(), tools.one_call)
             .with_json(demand.schema.is_some())
     });
+    let reasoning_budget = conversation
+        .zip(chat.as_ref())
+        .and_then(|(conversation, chat)| {
+            reasoning_budget(model, conversation, chat, prompts[0].max_tokens)
+        });
+    let budget_tokens = reasoning_budget
+        .as_ref()
+        .map(|budget| budget.tokens as usize);
     let asked_penalty = request.logits.repetition_penalty;
     let repetition_penalty = asked_penalty.or(model.default_repetition_penalty());
     let submit = Submit {
         priority: request.priority,
         ignore_eos: request.ignore_eos,
-        sampling: Some(model.sampling(request.sampling, request.logprobs)),
+        sampling: Some(model.sampling(&request)),
         logits: Some(LogitsSettings {
             grammar,
             repetition_penalty,
+            reasoning_budget,
             bias: model.biases(request.logits.bias),
             ..request.logits
         }),
@@ -154,9 +157,24 @@ pub fn prepare(
             submit,
             grammar_field,
         },
-        detokenizer: Detokenizer { text, reader },
+        detokenizer: Detokenizer {
+            text,
+            reader,
+            content_stops: StopFilter::new(&content_stops),
+            lines: request.line_limits.map(LineFilter::new),
+            reasoning_tokens: 0,
+        },
         shortened_to,
-        stops: request.stop,
-        warnings: request.warnings,
+        reasoning_budget: budget_tokens,
+        warnings: abridged(request.warnings),
     })
+}
+
+/// A long conversation may have the same fault in hundreds of places.
+fn abridged(mut warnings: Vec<String>) -> Vec<String> {
+    if let Some(more @ 2..) = warnings.len().checked_sub(MAX_WARNINGS) {
+        warnings.truncate(MAX_WARNINGS);
+        warnings.push(format!("there are {more} more warnings"));
+    }
+    warnings
 }

@@ -4,8 +4,10 @@ mod anthropic;
 mod common;
 pub mod connections;
 mod control;
+mod infill;
 mod middleware;
 mod monitoring;
+mod ollama;
 mod openai;
 mod openapi;
 pub mod render_prompt;
@@ -23,6 +25,7 @@ use axum::routing::{get, post};
 use control::{history, models, placement, requests, stats};
 use middleware::{arrival, auth, body};
 use state::{AppState, CONTROL_PREFIX};
+use tower_http::decompression::RequestDecompressionLayer;
 
 use crate::error::{ApiError, ErrorCode, excerpt};
 
@@ -41,8 +44,19 @@ pub fn router(app: Arc<AppState>) -> Router {
         .route("/devices", get(stats::devices))
         .route("/place", get(placement::show).post(placement::change))
         .route("/requests", get(requests::list).delete(requests::cancel));
+    let ollama = Router::new()
+        .route("/version", get(ollama::models::version))
+        .route("/tags", get(ollama::models::tags))
+        .route("/ps", get(ollama::models::loaded))
+        .route("/show", post(ollama::models::show))
+        .route("/chat", post(ollama::chat))
+        .route("/generate", post(ollama::generate))
+        .route("/embed", post(ollama::embed::embed))
+        .route("/embeddings", post(ollama::embed::embed_one))
+        .fallback(ollama::unoffered_route);
     let arrival = from_fn_with_state(app.clone(), arrival::record_arrival);
     Router::new()
+        .route("/", get(monitoring::home))
         .route("/healthz", get(monitoring::liveness))
         .route("/health", get(monitoring::readiness))
         .route("/v1/models", get(openai::models::list_models))
@@ -53,15 +67,18 @@ pub fn router(app: Arc<AppState>) -> Router {
         .route("/v1/responses", post(responses::create_response))
         .route("/v1/messages", post(anthropic::messages))
         .route("/v1/messages/count_tokens", post(anthropic::count_tokens))
+        .route("/infill", post(infill::infill))
         .route("/metrics", get(monitoring::metrics))
         .route("/ui", get(monitoring::status_page))
         .route("/tokenize", post(tokenize::tokenize))
         .route("/detokenize", post(tokenize::detokenize))
         .route("/openapi.json", get(openapi::serve_document))
         .nest(CONTROL_PREFIX, control)
+        .nest(ollama::PREFIX, ollama)
         .fallback(unknown_route)
         .method_not_allowed_fallback(wrong_method)
         .layer(from_fn(body::read_body))
+        .layer(RequestDecompressionLayer::new().pass_through_unaccepted(true))
         .layer(from_fn_with_state(app.clone(), auth::check_access))
         .layer(arrival)
         .with_state(app)

@@ -6,10 +6,9 @@ use axum::Json;
 use axum::extract::State;
 use jitllm_api::ModelName;
 use serde::Serialize;
-use serde_json::Value;
 use utoipa::ToSchema;
 
-use super::common::fields::{Fields, expected, integer};
+use super::common::fields::Fields;
 use super::common::options;
 use super::openai;
 use super::openai::schema::ChatFields;
@@ -93,13 +92,9 @@ pub async fn tokenize(State(app): State<Arc<AppState>>, body: Fields) -> JsonRes
 }
 
 pub fn parse_detokenize(mut body: Fields) -> Result<DetokenizeRequest, ApiError> {
-    let given = body.take("tokens").unwrap_or_default();
-    let token = |id: &Value| u32::try_from(integer(id)?).ok();
-    let tokens = given
-        .as_array()
-        .and_then(|ids| ids.iter().map(token).collect());
+    let tokens = options::token_ids(&mut body, "tokens")?;
     Ok(DetokenizeRequest {
-        tokens: tokens.ok_or_else(|| expected("tokens", "an array of token ids", &given))?,
+        tokens: tokens.ok_or_else(|| body.missing("tokens", "an array of token ids"))?,
         model: ModelName(options::model(&mut body)?),
     })
 }

@@ -55,6 +55,8 @@ pub enum Command {
         id: String,
         reply: oneshot::Sender<Vec<InFlightRequest>>,
     },
+    /// It takes the place of `-idle-unload` until the next request.
+    KeepAlive(Option<Duration>),
     Snapshot(oneshot::Sender<Snapshot>),
     Stop(oneshot::Sender<()>),
 }
@@ -99,6 +101,10 @@ impl RequestHandle {
     pub fn submit(&self, job: Job) {
         let job = Box::new(job);
         self.send(Command::Submit { key: self.key, job });
+    }
+
+    pub fn keep_alive(&self, limit: Duration) {
+        self.send(Command::KeepAlive(Some(limit)));
     }
 
     pub fn end_choice(&self, choice: u32) {

@@ -88,6 +88,11 @@ impl ModelHandle {
         Err(ApiError::engine(why).for_model(&self.config.id))
     }
 
+    /// Counts as a use of the model, after which it may be idle for `limit`.
+    pub async fn keep_alive(&self, limit: Option<Duration>) {
+        let _ = self.commands.send(Command::KeepAlive(limit)).await;
+    }
+
     /// Lets the actor end with its last request.
     pub async fn close(&self, keeps_frames: bool) {
         let _ = self.commands.send(Command::Close { keeps_frames }).await;

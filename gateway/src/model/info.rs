@@ -9,13 +9,13 @@ use std::sync::Arc;
 use jitllm_container::ModelFile;
 use jitllm_model::{FORBIDDEN_LOGIT, ModelSpec};
 use jitllm_proto::worker::{Sampling, Vocabulary};
-use jitllm_text::{ChatTemplate, TemplateFile, Tokenizer, is_fork_marker, is_marker};
+use jitllm_text::{ChatTemplate, InfillFormat, TemplateFile, Tokenizer, is_fork_marker, is_marker};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::config::ModelConfig;
 use super::draft::DraftInfo;
 use crate::error::{ApiError, ErrorCode};
-use crate::request::SamplingOptions;
+use crate::request::{Request, SamplingOptions};
 use crate::task::blocking;
 
 /// A request keeps the info that it began with, even if the settings are reloaded.
@@ -30,6 +30,7 @@ pub struct ModelInfo {
     pub weight_bytes: u64,
     pub bytes_per_token: u64,
     pub tokenizer: Tokenizer,
+    pub infill: Option<InfillFormat>,
     pub end_tokens: Vec<u32>,
     /// They open a tool call or end reasoning.
     pub fork_tokens: Vec<u32>,
@@ -151,6 +152,7 @@ impl ModelInfo {
             fork_tokens: (0..tokenizer.vocab_size() as u32)
                 .filter(|id| is_fork_marker(tokenizer.token_bytes(*id)))
                 .collect(),
+            infill: InfillFormat::of(&tokenizer),
             tokenizer,
             end_tokens: text.end_tokens,
             suppressed_tokens: text.suppressed_tokens,
@@ -174,7 +176,7 @@ impl ModelInfo {
         self.spec.pooling().is_some()
     }
 
-    pub(super) fn template(&self, has_tools: bool) -> Result<&ChatTemplate, ApiError> {
+    pub fn template(&self, has_tools: bool) -> Result<&ChatTemplate, ApiError> {
         if let Some(template) = self.tool_template.as_ref().filter(|_| has_tools) {
             return Ok(template);
         }
@@ -221,28 +223,28 @@ impl ModelInfo {
     }
 
     /// The gateway draws the seed, so that it holds all that is needed to run the request again.
-    pub fn sampling(&self, options: SamplingOptions, logprobs: Option<u32>) -> Sampling {
-        let configured = self.configured_sampling;
-        let default = |name: &str| self.sampling_defaults.get(name).copied();
-        let number = |asked: Option<f32>, name, neutral| {
-            asked.or(default(name).map(|n| n as f32)).unwrap_or(neutral)
+    pub fn sampling(&self, request: &Request) -> Sampling {
+        let recommended = |name: &str| self.sampling_defaults.get(name).map(|n| *n as f32);
+        let by_model = SamplingOptions {
+            temperature: recommended("temperature"),
+            top_k: recommended("top_k").map(|k| k as u32),
+            top_p: recommended("top_p"),
+            min_p: recommended("min_p"),
+            seed: None,
         };
+        let options = request
+            .sampling
+            .or(self.configured_sampling)
+            .or(by_model)
+            .or(request.default_sampling);
         Sampling {
-            temperature: number(
-                options.temperature.or(configured.temperature),
-                "temperature",
-                1.0,
-            ),
-            top_k: options
-                .top_k
-                .or(configured.top_k)
-                .or(default("top_k").map(|k| k as u32))
-                .unwrap_or(0),
-            top_p: number(options.top_p.or(configured.top_p), "top_p", 1.0),
-            min_p: number(options.min_p.or(configured.min_p), "min_p", 0.0).min(1.0),
-            seed: options.seed.unwrap_or_else(|| fastrand::u64(..)),
+            temperature: options.temperature.unwrap_or(1.0),
+            top_k: options.top_k.unwrap_or(0),
+            top_p: options.top_p.unwrap_or(1.0),
+            min_p: options.min_p.unwrap_or(0.0).min(1.0),
+            seed: request.sampling.seed.unwrap_or_else(|| fastrand::u64(..)),
             choice: 0,
-            logprobs,
+            logprobs: request.logprobs,
         }
     }
 }

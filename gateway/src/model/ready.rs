@@ -48,7 +48,8 @@ impl ReadyModel {
                  -kv-mem and -host-mem"
             )
         };
-        Err(too_long(field, &prompt_tokens.to_string(), &limit))
+        let error = too_long(field, &prompt_tokens.to_string(), &limit);
+        Err(error.with_overflow(prompt_tokens, longest + spare - 1))
     }
 
     pub fn kv_usage(&self, counters: &Counters) -> f64 {

@@ -1,6 +1,7 @@
 //! A snapshot is a copy of an actor's state, for the control API and the metrics.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use jitllm_api::InFlightRequest;
 use jitllm_journal::Outcome;
@@ -16,6 +17,8 @@ pub struct Snapshot {
     pub problem: Option<ApiError>,
     /// The model has been replaced or removed, and is finishing its requests.
     pub is_outgoing: bool,
+    /// If no request comes.
+    pub unloads_in: Option<Duration>,
     pub counters: Counters,
     pub placement: LayerPlacement,
     pub outcomes: OutcomeCounts,

@@ -4,7 +4,7 @@ use jitllm_text::{CallFormat, EncodeOptions, PartMap, Thinking};
 
 use super::info::ModelInfo;
 use crate::error::{ApiError, ErrorCode};
-use crate::request::{Ending, Prompt};
+use crate::request::{Conversation, Ending, Prompt};
 
 /// Tokenizing more text than this is slow enough to check first whether it could fit.
 const LARGE_TEXT_BYTES: usize = 1 << 20;
@@ -23,6 +23,8 @@ pub struct ChatLayout {
     pub thinking: Thinking,
     /// The reply spells its tool calls in this way, if it may have any.
     pub call_format: Option<CallFormat>,
+    /// The reasoning effort that was asked for, if the template does not tell the model.
+    pub unread_effort: Option<String>,
 }
 
 impl ModelInfo {
@@ -35,17 +37,35 @@ impl ModelInfo {
             }
             _ => ApiError::invalid(field, format!("cannot be turned into tokens: {error}")),
         };
+        if let Prompt::Chat(conversation) = prompt
+            && conversation.may_be_plain
+            && self.template(false).is_err()
+        {
+            return self.tokenize_as_plain_text(conversation);
+        }
         let mut chat = None;
         let mut fork_points = Vec::new();
         let tokens = match prompt {
             Prompt::Tokens(tokens) => std::mem::take(tokens),
             Prompt::Text(text) => {
-                self.check_text_could_fit(text, field)?;
+                self.check_text_could_fit(text.len(), field)?;
                 let options = EncodeOptions {
                     add_bos,
                     parse_control: true,
                 };
                 self.tokenizer.encode(text, options).map_err(refused)?
+            }
+            Prompt::Infill(infill) => {
+                let Some(format) = &self.infill else {
+                    let message = format!(
+                        "cannot be used with {}, which has no tokens to fill in the middle; use a \
+                         code model, such as Qwen3-Coder",
+                        self.id
+                    );
+                    return Err(ApiError::invalid("suffix", message));
+                };
+                self.check_text_could_fit(infill.bytes(), field)?;
+                format.encode(infill, &self.tokenizer).map_err(refused)?
             }
             Prompt::Chat(conversation) => {
                 let has_tools = !conversation.tools.shown.is_empty();
@@ -55,19 +75,25 @@ impl ModelInfo {
                 let (rendered, thinking) = template
                     .prompt(given.clone(), is_unfinished)
                     .map_err(refused)?;
-                self.check_text_could_fit(&rendered.text, field)?;
+                self.check_text_could_fit(rendered.text.len(), field)?;
                 let encoded = self.tokenizer.encode_chat(&rendered).map_err(refused)?;
                 // A prompt that will be refused is not worth more renderings.
                 if encoded.tokens.len() < self.context {
                     let shared = template.shared_with_successors(&given, &rendered);
                     fork_points = self.tokenizer.fork_points(&encoded, &shared);
                 }
+                let effort = given.variables.get("reasoning_effort");
+                let effort = effort.and_then(|effort| Some(effort.as_str()?.to_owned()));
                 chat = Some(ChatLayout {
                     parts: encoded.parts,
                     thinking,
                     call_format: template.call_format().filter(|_| has_tools),
+                    unread_effort: effort.filter(|_| !template.reads_effort()),
                 });
-                encoded.tokens
+                if !conversation.earlier_tokens.is_empty() {
+                    fork_points.clear();
+                }
+                self.after_earlier(conversation, encoded.tokens)?
             }
         };
         self.check_ids(field, tokens.iter().copied())?;
@@ -76,6 +102,30 @@ impl ModelInfo {
             fork_points,
             chat,
         })
+    }
+
+    fn tokenize_as_plain_text(
+        &self,
+        conversation: &mut Conversation,
+    ) -> Result<Tokenized, ApiError> {
+        let messages = conversation.messages.iter();
+        let texts: Vec<_> = messages.filter_map(|one| one["content"].as_str()).collect();
+        let mut tokenized = self.tokenize(&mut Prompt::Text(texts.join("\n\n")), true)?;
+        tokenized.tokens = self.after_earlier(conversation, tokenized.tokens)?;
+        Ok(tokenized)
+    }
+
+    /// Puts the conversation's earlier tokens, which have their own BOS, before `tokens`.
+    fn after_earlier(
+        &self,
+        conversation: &mut Conversation,
+        tokens: Vec<u32>,
+    ) -> Result<Vec<u32>, ApiError> {
+        let mut all = std::mem::take(&mut conversation.earlier_tokens);
+        self.check_ids("context", all.iter().copied())?;
+        let has_bos = !all.is_empty() && tokens.first() == self.tokenizer.opening_token().as_ref();
+        all.extend(tokens.into_iter().skip(has_bos.into()));
+        Ok(all)
     }
 
     pub fn field_of(&self, prompt: &Prompt) -> &'static str {
@@ -110,18 +160,19 @@ impl ModelInfo {
         }
     }
 
-    /// Counting the tokens of megabytes of text takes seconds and much memory, so skip it where no
-    /// count could fit.
-    fn check_text_could_fit(&self, text: &str, field: &str) -> Result<(), ApiError> {
-        let min_tokens = text.len() / self.longest_token_bytes;
-        if text.len() > LARGE_TEXT_BYTES && min_tokens >= self.context {
-            return Err(too_long(
-                field,
-                &format!("at least {min_tokens}"),
-                &self.context_limit(),
-            ));
+    /// Counting the tokens of megabytes of text takes seconds and much memory, so it is skipped
+    /// beyond this length, where no count could fit.
+    pub fn most_text_bytes(&self) -> usize {
+        LARGE_TEXT_BYTES.max(self.context * self.longest_token_bytes)
+    }
+
+    fn check_text_could_fit(&self, bytes: usize, field: &str) -> Result<(), ApiError> {
+        if bytes <= self.most_text_bytes() {
+            return Ok(());
         }
-        Ok(())
+        let least = bytes / self.longest_token_bytes;
+        let error = too_long(field, &format!("at least {least}"), &self.context_limit());
+        Err(error.with_overflow(least, self.context - 1))
     }
 
     pub(super) fn context_limit(&self) -> String {
@@ -130,13 +181,13 @@ impl ModelInfo {
         } else {
             ""
         };
-        let reply = if self.embeds() {
-            ""
+        let (reply, cut) = if self.embeds() {
+            ("", " or set `truncate`")
         } else {
-            ", reply included"
+            (", reply included", "")
         };
         format!(
-            "the maximum context length of {} is {} tokens{reply}; shorten it{fix}",
+            "the maximum context length of {} is {} tokens{reply}; shorten it{cut}{fix}",
             self.id, self.context
         )
     }

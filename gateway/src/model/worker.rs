@@ -157,10 +157,10 @@ impl Worker {
     }
 
     pub fn send(&mut self, command: Kind) {
-        // Only a worker that meets a grammar pays for the vocabulary.
+        // Only a worker that meets a grammar or a budget pays for the vocabulary.
         if let Kind::Submit(submit) = &command
             && let Some(logits) = &submit.logits
-            && logits.grammar.is_some()
+            && (logits.grammar.is_some() || logits.reasoning_budget.is_some())
             && !self.has_vocabulary
         {
             self.has_vocabulary = true;

@@ -13,12 +13,17 @@ use metrics_exporter_prometheus::PrometheusRecorder;
 use super::lock;
 
 /// Requests to these routes are counted and logged.
-pub const GENERATION_ROUTES: [&str; 5] = [
+pub const GENERATION_ROUTES: [&str; 10] = [
     "/v1/embeddings",
     "/v1/completions",
     "/v1/chat/completions",
     "/v1/responses",
     "/v1/messages",
+    "/infill",
+    "/api/chat",
+    "/api/generate",
+    "/api/embed",
+    "/api/embeddings",
 ];
 pub const METADATA: Metadata = Metadata::new("jitllm", Level::INFO, None);
 const PAGER_COUNTERS: [&str; 3] = [

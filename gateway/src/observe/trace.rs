@@ -1,5 +1,6 @@
 //! A request's record is logged when its last holder drops it, so no ending is missed.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
@@ -14,6 +15,7 @@ struct PendingRecord {
     record: Mutex<Record>,
     began: Instant,
     parent: Option<String>,
+    is_discarded: AtomicBool,
 }
 
 /// The default records nothing.
@@ -33,6 +35,7 @@ impl Trace {
             record: Mutex::new(record),
             began,
             parent,
+            is_discarded: AtomicBool::new(false),
         })))
     }
 
@@ -43,6 +46,13 @@ impl Trace {
                 &mut lock(&pending.record),
                 pending.began.elapsed().as_micros() as f64 / 1e3,
             );
+        }
+    }
+
+    /// The request turned out to ask for no generation.
+    pub fn discard(&self) {
+        if let Some(pending) = &self.0 {
+            pending.is_discarded.store(true, Ordering::Relaxed);
         }
     }
 
@@ -71,6 +81,9 @@ impl Trace {
 
 impl Drop for PendingRecord {
     fn drop(&mut self) {
+        if *self.is_discarded.get_mut() {
+            return;
+        }
         let mut record = std::mem::take(&mut *lock(&self.record));
         let timings = &mut record.timings;
         if record.generated_tokens == 0 && record.outcome != Outcome::Completed {

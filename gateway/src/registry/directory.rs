@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use super::LATEST;
 use super::overrides::Overrides;
 use crate::error::{ApiError, ErrorCode};
 use crate::settings::{ModelEntry, ModelSettings, ServerConfig};
@@ -87,6 +88,13 @@ impl Directory {
             .map(|entry| entry.path.clone())
             .or_else(|| self.stored().remove(id))?;
         Some(self.entry_at(id, path))
+    }
+
+    /// `NAME:latest` means `NAME`, unless something has just that name.
+    pub(crate) fn untagged<'a>(&self, name: &'a str) -> &'a str {
+        let is_known = || self.config.aliases.contains_key(name) || self.entry(name).is_some();
+        let bare = name.strip_suffix(LATEST);
+        bare.filter(|_| !is_known()).unwrap_or(name)
     }
 
     pub(super) fn entries(&self) -> BTreeMap<String, ModelEntry> {

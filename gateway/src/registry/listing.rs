@@ -3,21 +3,22 @@
 use std::collections::HashMap;
 
 use jitllm_api::{Canary, ListedAlias, LoadedModel, Models, StoredModel};
-use jitllm_container::ModelFile;
 
 use super::Registry;
+use super::file_cache::FileCache;
 use crate::error::ApiError;
 use crate::settings::{Alias, ModelEntry};
 use crate::task::blocking;
 
 fn describe_stored(
+    files: &FileCache,
     id: String,
     entry: &ModelEntry,
     disabled: bool,
     load_problem: Option<String>,
 ) -> StoredModel {
-    let file = ModelFile::open(&entry.path);
-    let spec = file.as_ref().ok().map(ModelFile::spec);
+    let file = files.summary(&entry.path);
+    let spec = file.as_ref().ok().map(|file| &file.spec);
     let file_problem = file.as_ref().err().map(ToString::to_string);
     StoredModel {
         id,
@@ -42,7 +43,6 @@ fn describe_alias(name: &str, alias: &Alias) -> ListedAlias {
 }
 
 impl Registry {
-    /// Opens the file of each model that is not loaded.
     pub(crate) async fn list_models(&self) -> Result<Models, ApiError> {
         let mut entries = self.entries();
         let directory = self.directory();
@@ -67,12 +67,13 @@ impl Registry {
         for (name, alias) in &directory.config.aliases {
             aliases.push(describe_alias(name, alias));
         }
+        let files = self.files.clone();
         let on_disk = blocking(move || {
             let mut on_disk = Vec::new();
             for (id, entry) in entries {
                 let disabled = directory.is_disabled(&id);
                 let problem = problems.remove(&id);
-                on_disk.push(describe_stored(id, &entry, disabled, problem));
+                on_disk.push(describe_stored(&files, id, &entry, disabled, problem));
             }
             Ok(on_disk)
         });

@@ -2,6 +2,7 @@
 //! asked for.
 
 pub mod directory;
+pub mod file_cache;
 mod info_cache;
 mod listing;
 mod memory_check;
@@ -9,10 +10,11 @@ pub mod operator;
 pub mod overrides;
 mod update;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use directory::Directory;
+use file_cache::FileCache;
 use futures_util::future::join_all;
 use info_cache::InfoCache;
 use tokio::runtime::Handle;
@@ -28,6 +30,9 @@ use crate::pager::PagerLink;
 use crate::request::Arrival;
 use crate::settings::{ModelEntry, ServerConfig};
 
+/// Ollama's clients add this tag to a name that has none.
+pub const LATEST: &str = ":latest";
+
 struct State {
     directory: Arc<Directory>,
     models: BTreeMap<String, ModelHandle>,
@@ -40,6 +45,7 @@ struct State {
 pub struct Registry {
     pub(crate) pager: Arc<PagerLink>,
     pub(crate) observer: Arc<Observer>,
+    pub(crate) files: FileCache,
     state: Mutex<State>,
     key_limits: KeyLimits,
     last_info: InfoCache,
@@ -54,6 +60,7 @@ impl Registry {
         Self {
             pager: Arc::new(pager),
             observer,
+            files: FileCache::default(),
             key_limits: KeyLimits::default(),
             last_info: InfoCache::default(),
             runtime: Handle::current(),
@@ -105,6 +112,7 @@ impl Registry {
     pub(crate) fn get(&self, name: &str) -> Result<ModelHandle, ApiError> {
         let mut state = self.state();
         let directory = state.directory.clone();
+        let name = directory.untagged(name);
         let id = directory
             .config
             .aliases
@@ -133,7 +141,7 @@ impl Registry {
             .chain(directory.config.aliases.keys().cloned())
             .collect();
         let available = if names.is_empty() {
-            "none is available, so add one to the -models folder with `jitllm convert`".to_owned()
+            "none is available, so add one to the -models folder with `jitllm pull` or `jitllm convert`".to_owned()
         } else {
             format!("available: {}", names.join(", "))
         };
@@ -141,9 +149,20 @@ impl Registry {
         Err(ApiError::new(ErrorCode::ModelNotFound, message).with_param("model"))
     }
 
+    /// The id for a request that names no model: of the only loaded one, or else the only one.
+    pub(crate) fn only_model(&self) -> Option<String> {
+        let loaded = self.actors().into_iter().filter(ModelHandle::has_worker);
+        let mut ids: BTreeSet<_> = loaded.map(|model| model.config.id.clone()).collect();
+        if ids.is_empty() {
+            ids.extend(self.entries().into_keys());
+        }
+        ids.pop_first().filter(|_| ids.is_empty())
+    }
+
     /// Returns the model that the next request for `name` goes to.
     fn route(&self, name: &str) -> Result<ModelHandle, ApiError> {
         let directory = self.directory();
+        let name = directory.untagged(name);
         let mut canary = None;
         if directory.config.aliases.contains_key(name) {
             let mut state = self.state();

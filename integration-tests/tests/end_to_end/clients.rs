@@ -3,6 +3,7 @@
 
 use std::path::Path;
 
+use crate::embeddings::add_embedder;
 use crate::harness::*;
 use crate::tools::{HERMES, serve};
 
@@ -19,17 +20,21 @@ fn pytest(file: &str) {
     );
 }
 
-/// Each server's URL is in the variable of that name.
 fn pytest_against(file: &str, servers: &[(&str, Server)]) {
-    let root = Path::new(env!("CARGO_MANIFEST_DIR"));
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("clients");
+    pytest_with(&python_program("python"), &folder.join(file), servers);
+}
+
+/// Each server's URL is in the variable of that name. Returns what the tests print.
+pub fn pytest_with(python: &Path, tests: &Path, servers: &[(&str, Server)]) -> String {
     let mut command = servers[0]
         .1
         .sandbox
         .command("env PYTHONDONTWRITEBYTECODE=1");
     command
-        .arg(python_program("python"))
-        .args(["-m", "pytest", "-q", "-p", "no:cacheprovider"])
-        .arg(root.join("clients").join(file));
+        .arg(python)
+        .args(["-m", "pytest", "-q", "-rP", "-p", "no:cacheprovider"])
+        .arg(tests);
     command.envs(
         servers
             .iter()
@@ -45,6 +50,7 @@ fn pytest_against(file: &str, servers: &[(&str, Server)]) {
         String::from_utf8_lossy(&output.stdout),
         String::from_utf8_lossy(&output.stderr)
     );
+    String::from_utf8_lossy(&output.stdout).into()
 }
 
 #[test]
@@ -75,6 +81,28 @@ fn the_openai_package_works() {
 #[test]
 fn the_anthropic_package_works() {
     pytest("test_anthropic.py");
+}
+
+#[test]
+fn ollamas_package_and_langchain_work() {
+    let sandbox = Sandbox::with(&tiny());
+    add_embedder(&sandbox, "bert");
+    let caller = Sandbox::new();
+    let call = r#"<tool_call>{"name": "weather", "arguments": {"city": "Oslo", "days": 2}}"#;
+    let pieces = [&call[..11], &call[11..40], &call[40..], "</tool_call>"];
+    tiny().reciting(&pieces).write(&caller.path("tiny.gguf"));
+    caller.run("jitllm convert tiny.gguf models/tiny.jlm").ok();
+    let servers = [
+        ("URL", serve(&sandbox, HERMES, "", "-max-seq 1024")),
+        ("THINKING_URL", serve(&sandbox, HERMES, "<think>", "")),
+        ("CALLING_URL", serve(&caller, HERMES, "", "")),
+    ];
+    pytest_against("test_ollama.py", &servers);
+}
+
+#[test]
+fn zods_and_pydantics_schemas_are_followed() {
+    pytest("test_library_schemas.py");
 }
 
 #[test]

@@ -114,10 +114,10 @@ fn the_router_the_openapi_document_and_the_api_page_have_the_same_routes() {
         .keys()
         .cloned()
         .collect();
-    described.insert("/openapi.json".into());
+    described.extend(["/".into(), "/openapi.json".into()]);
 
     let source = read("gateway/src/http/mod.rs");
-    let (control, open) = source.rsplit_once("Router::new()").unwrap();
+    let routers = source.split("Router::new()").skip(1);
     let routes = |source: &str, start: &str| -> Vec<_> {
         let paths = source
             .split(".route(\"")
@@ -127,13 +127,9 @@ fn the_router_the_openapi_document_and_the_api_page_have_the_same_routes() {
             .map(|path| format!("{start}{}", path.replace('*', "")))
             .collect()
     };
-    assert_eq!(
-        described,
-        routes(control, "/jitllm/v1")
-            .into_iter()
-            .chain(routes(open, ""))
-            .collect()
-    );
+    let prefixed = routers.zip(["/jitllm/v1", "/api", ""]);
+    let routed = prefixed.flat_map(|(source, prefix)| routes(source, prefix));
+    assert_eq!(described, routed.collect());
 
     let page = read("docs/api.md");
     let cells = page

@@ -2,10 +2,15 @@
 
 use crate::harness::*;
 
-fn serve(family: &str, flags: &str) -> Server {
-    let sandbox = Sandbox::with(&tiny());
+/// Adds the model `vectors`.
+pub fn add_embedder(sandbox: &Sandbox, family: &str) {
     jitllm_testkit::copy_family(family, &sandbox.path("source"));
     sandbox.run("jitllm convert source models/vectors.jlm").ok();
+}
+
+fn serve(family: &str, flags: &str) -> Server {
+    let sandbox = Sandbox::with(&tiny());
+    add_embedder(&sandbox, family);
     sandbox.serve(flags)
 }
 
@@ -87,4 +92,39 @@ fn vectors_can_be_cut_and_what_cannot_work_is_refused_by_name() {
             && logged["route"] == "/v1/embeddings"
             && logged["generated_tokens"] == 0
     );
+}
+
+#[test]
+fn a_long_text_is_named_or_cut_and_foreign_ids_are_doubted() {
+    let server = serve("bert", "-max-seq 16");
+    let long = "boats ".repeat(40);
+    let texts = of(vec!["a", "a", &long]);
+    server
+        .embed(&texts)
+        .error(400, &["`input[2]`", "`truncate`"]);
+    let cut = server
+        .embed(&with(
+            &texts,
+            json!({"truncate": true, "model": "vectors:latest"}),
+        ))
+        .ok();
+    assert_eq!(cut["model"], "vectors");
+    assert_contains(
+        string(&cut["jitllm"]["warnings"][0]),
+        &["input[2]", "16 tokens"],
+    );
+
+    let whole = server
+        .post_to("/tokenize", &json!({"model": "vectors", "prompt": long}))
+        .ok();
+    let ids = list(&whole["tokens"]);
+    let own = server
+        .embed(&of([&ids[..15], &ids[ids.len() - 1..]].concat()))
+        .ok();
+    assert_eq!(own["data"][0]["embedding"], cut["data"][2]["embedding"]);
+    assert!(own["jitllm"]["warnings"].is_null());
+    let fix = ["check_embedding_ctx_length=False"];
+    server.embed(&of(json!([[9906, 1917]]))).error(400, &fix);
+    let doubted = server.embed(&of(json!([[40, 41]]))).ok();
+    assert_contains(string(&doubted["jitllm"]["warnings"][0]), &fix);
 }

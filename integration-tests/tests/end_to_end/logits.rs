@@ -130,7 +130,7 @@ fn a_schema_that_cannot_be_enforced_is_refused_by_its_keyword() {
             "not",
         ),
         (json!({"$ref": "#/$defs/missing"}), "missing"),
-        (json!({"type": "string", "format": "colour"}), "colour"),
+        (json!({"type": "string", "pattern": "a\\b"}), "pattern"),
     ] {
         assert_eq!(
             server.post(&with_schema(&body, schema)).error(400, &[word])["param"],

@@ -2,6 +2,8 @@
 
 mod access;
 mod admission;
+mod agent_requests;
+mod agents;
 mod arm;
 mod cancellation;
 mod chat_text;
@@ -22,6 +24,7 @@ mod gpu_checks;
 mod gpu_experts;
 mod gpu_placement;
 mod harness;
+mod infill;
 mod kv_type;
 mod limits;
 mod loadtest;
@@ -36,6 +39,7 @@ mod paging;
 mod prefix_cache;
 mod processes;
 mod quick_start;
+mod reasoning;
 mod recipes;
 mod recovery;
 mod recurrent;

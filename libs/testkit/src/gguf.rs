@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
-use jitllm_container::WeightType;
+use jitllm_container::{TokenKind, WeightType};
 
 use crate::tiny_model::*;
 use crate::vocabulary::{self, BOS, CHAT_TEMPLATE, END_OF_TURN, EOS};
@@ -42,6 +42,18 @@ impl Gguf {
 
     pub fn set(&mut self, key: &str, value: GgufValue) {
         self.keys.insert(key.into(), value);
+    }
+
+    /// Gives a token another text.
+    pub fn replace_token(&mut self, id: usize, text: &str, kind: TokenKind) {
+        for (key, value) in [
+            ("tokenizer.ggml.tokens", Text(text.into())),
+            ("tokenizer.ggml.token_type", I32(kind as i32)),
+        ] {
+            if let Some(List(all)) = self.keys.get_mut(key) {
+                all[id] = value;
+            }
+        }
     }
 
     fn add_shape(&mut self, model: &TinyModel) {

@@ -6,11 +6,12 @@ mod checkpoint;
 mod families;
 mod gguf;
 mod mock_hub;
+mod reciting;
 mod tiny_model;
 mod vocabulary;
 
 pub use families::{copy_family, families_folder};
 pub use gguf::{Gguf, GgufValue};
-pub use jitllm_container::WeightType;
+pub use jitllm_container::{TokenKind, WeightType};
 pub use mock_hub::{Fault, MockHub};
 pub use tiny_model::{Tensor, TinyModel};

@@ -3,20 +3,23 @@
 mod chat;
 mod error;
 pub mod gate;
+mod infill;
 mod parts;
 mod prompt;
 mod reply;
-mod stop_matcher;
+mod stop_filter;
 mod stream;
 mod tokenizer;
 
 pub use chat::{ChatTemplate, TemplateFile};
 pub use error::Error;
+pub use infill::{Infill, InfillFormat};
 pub use parts::{Part, PartMap};
 pub use prompt::{Chat, Rendered};
 pub use reply::{
-    CallFormat, Fragment, GrammarError, ReplyConstraints, ReplyReader, Thinking, Tool,
-    is_fork_marker, is_marker,
+    CallFormat, Fragment, GrammarError, ReasoningEnd, ReplyConstraints, ReplyReader, Thinking,
+    Tool, has_marker, is_fork_marker, is_marker,
 };
-pub use stream::{TextDelta, TextStream};
+pub use stop_filter::{StopFilter, TextDelta};
+pub use stream::TextStream;
 pub use tokenizer::{ChatPrompt, EncodeOptions, Tokenizer, spell_bytes};

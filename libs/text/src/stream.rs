@@ -2,26 +2,17 @@
 
 use std::mem;
 
-use crate::stop_matcher::StopMatcher;
+use crate::stop_filter::{StopFilter, TextDelta};
 use crate::tokenizer::Tokenizer;
-
-/// The text that one token releases.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct TextDelta {
-    pub text: String,
-    /// The index of the stop string that ended the reply. None of it is in `text`.
-    pub stopped_by: Option<usize>,
-}
 
 /// Detokenizes one reply. It holds back incomplete UTF-8, and text that may be the start of a stop
 /// string.
 #[derive(Clone, Debug)]
 pub struct TextStream {
-    stops: Vec<StopMatcher>,
+    stops: StopFilter,
     strip_leading_space: bool,
     incomplete_character: Vec<u8>,
-    held: String,
-    stopped_by: Option<usize>,
+    stopped_by: Option<String>,
     shows_control: fn(&[u8]) -> bool,
 }
 
@@ -30,10 +21,9 @@ impl TextStream {
     /// [`Tokenizer::adds_space_prefix`].
     pub fn new(stops: &[String], strip_leading_space: bool) -> Self {
         Self {
-            stops: stops.iter().map(|stop| StopMatcher::new(stop)).collect(),
+            stops: StopFilter::new(stops),
             strip_leading_space,
             incomplete_character: Vec::new(),
-            held: String::new(),
             stopped_by: None,
             shows_control: |_| false,
         }
@@ -52,66 +42,45 @@ impl TextStream {
         let mut bytes = tokenizer.token_bytes(token);
         if self.stopped_by.is_some() || tokenizer.is_control(token) && !(self.shows_control)(bytes)
         {
-            self.stopped_by = self
-                .stopped_by
-                .or(self.stops.iter().position(|stop| stop.bytes == bytes));
+            let stop = self.stops.find(bytes).map(str::to_owned);
+            self.stopped_by = self.stopped_by.take().or(stop);
+            let stopped_by = self.stopped_by.clone();
+            let text = stopped_by.as_ref().map(|_| self.finish());
             return TextDelta {
-                text: self.stopped_by.map(|_| self.finish()).unwrap_or_default(),
-                stopped_by: self.stopped_by,
+                text: text.unwrap_or_default(),
+                stopped_by,
             };
         }
         if !bytes.is_empty() && mem::take(&mut self.strip_leading_space) {
             bytes = bytes.strip_prefix(b" ").unwrap_or(bytes);
         }
-
-        let seen = self.held.len();
-        self.append(bytes);
-        let fresh = &self.held.as_bytes()[seen..];
-        let start = |(index, stop): (usize, &mut StopMatcher)| {
-            Some((seen + stop.feed(fresh)? - stop.bytes.len(), index))
-        };
-        if let Some((earliest, index)) = self.stops.iter_mut().enumerate().filter_map(start).min() {
-            self.held.truncate(earliest);
-            self.stopped_by = Some(index);
-            return TextDelta {
-                text: self.finish(),
-                stopped_by: self.stopped_by,
-            };
-        }
-        let undecided = self
-            .stops
-            .iter()
-            .map(|stop| stop.matched)
-            .max()
-            .unwrap_or(0);
-        TextDelta {
-            text: self.held.drain(..self.held.len() - undecided).collect(),
-            stopped_by: None,
-        }
+        let text = self.decode(bytes);
+        let delta = self.stops.push(&text);
+        self.stopped_by.clone_from(&delta.stopped_by);
+        delta
     }
 
     /// Releases held text. A character cut off at the end is dropped.
     pub fn finish(&mut self) -> String {
         self.incomplete_character.clear();
-        for stop in &mut self.stops {
-            stop.matched = 0;
-        }
-        mem::take(&mut self.held)
+        self.stops.finish()
     }
 
-    fn append(&mut self, bytes: &[u8]) {
+    fn decode(&mut self, bytes: &[u8]) -> String {
+        let mut text = String::new();
         let mut pending = mem::take(&mut self.incomplete_character);
         pending.extend_from_slice(bytes);
         let mut chunks = pending.utf8_chunks().peekable();
         while let Some(chunk) = chunks.next() {
-            self.held.push_str(chunk.valid());
+            text.push_str(chunk.valid());
             match str::from_utf8(chunk.invalid()) {
                 Ok(_) => {}
                 Err(error) if error.error_len().is_none() && chunks.peek().is_none() => {
                     self.incomplete_character = chunk.invalid().to_vec();
                 }
-                Err(_) => self.held.push(char::REPLACEMENT_CHARACTER),
+                Err(_) => text.push(char::REPLACEMENT_CHARACTER),
             }
         }
+        text
     }
 }

@@ -138,7 +138,7 @@ fn a_call_as_the_template_writes_it_is_read_back_and_can_be_forced() {
             must_call: true,
             one_call: false,
         };
-        let grammar = matcher::compile(&constraints.grammar().unwrap().unwrap());
+        let grammar = matcher::compile(&constraints.grammar(&mut Vec::new()).unwrap().unwrap());
         assert!(matcher::accepts(&grammar, reply), "{name}: {reply}");
     });
 }

@@ -1,5 +1,7 @@
 //! Turns the gateway's messages into the engine's commands, and compiles grammars on the way.
 
+use std::cell::LazyCell;
+
 use jitllm_model::SamplingParams;
 use jitllm_proto::worker::{self as proto, Submit, command::Kind};
 use tokio::sync::mpsc;
@@ -8,6 +10,7 @@ use tonic::Streaming;
 use crate::engine::Command;
 use crate::grammar::{Compiler, Grammar};
 use crate::logits::{LogitsTracker, Penalties};
+use crate::reasoning_budget::{ReasoningBudget, Vocabulary};
 use crate::scheduler::Request;
 
 pub const BACKLOG: usize = 4096;
@@ -31,12 +34,14 @@ pub async fn forward(
     end_tokens: Vec<u32>,
 ) -> Option<()> {
     let mut compiler = None;
+    let mut vocabulary = Vocabulary::default();
     let mut last_compiled = 0;
     loop {
         let command = match incoming.message().await.ok()??.kind? {
-            Kind::Vocabulary(vocabulary) => {
+            Kind::Vocabulary(given) => {
+                vocabulary = given.tokens.into();
                 compiler = Some(start_compiler(
-                    vocabulary.tokens,
+                    vocabulary.clone(),
                     end_tokens.clone(),
                     commands.clone(),
                 )?);
@@ -59,7 +64,7 @@ pub async fn forward(
                         .ok()?;
                     continue;
                 }
-                decode_submit(submit, None)
+                decode_submit(submit, None, &vocabulary)
             }
             Kind::Cancel(id) => {
                 // Its submission may still be with the compiler. A second cancel does no harm.
@@ -85,18 +90,19 @@ pub async fn forward(
 }
 
 fn start_compiler(
-    tokens: Vec<Vec<u8>>,
+    vocabulary: Vocabulary,
     end_tokens: Vec<u32>,
     commands: mpsc::Sender<Command>,
 ) -> Option<mpsc::Sender<CompilerJob>> {
     let (sender, mut jobs) = mpsc::channel(BACKLOG);
     let work = move || {
-        let mut compiler = Compiler::new(tokens, &end_tokens);
+        // A reasoning budget needs only the vocabulary.
+        let mut compiler = LazyCell::new(|| Compiler::new(vocabulary.to_vec(), &end_tokens));
         while let Some(job) = jobs.blocking_recv() {
             let command = match job {
                 CompilerJob::Cancel(id) => Command::Cancel(id),
                 CompilerJob::Submit { submit, lark } => match compiler.compile(&lark) {
-                    Ok(grammar) => decode_submit(*submit, Some(grammar)),
+                    Ok(grammar) => decode_submit(*submit, Some(grammar), &vocabulary),
                     Err(why) => Command::Refuse(submit.sequence, why),
                 },
             };
@@ -112,19 +118,30 @@ fn start_compiler(
     Some(sender)
 }
 
-fn decode_submit(submit: Submit, grammar: Option<Grammar>) -> Command {
+fn decode_submit(submit: Submit, grammar: Option<Grammar>, vocabulary: &Vocabulary) -> Command {
     let sampling = submit.sampling.unwrap_or_default();
     let settings = submit.logits.unwrap_or_default();
     let penalties = Penalties {
         presence: settings.presence_penalty,
         frequency: settings.frequency_penalty,
         repetition: settings.repetition_penalty.unwrap_or(1.0),
+        repetition_window: settings
+            .repetition_window
+            .map_or(usize::MAX, |len| len as usize),
     };
+    let budget = settings.reasoning_budget.map(|budget| ReasoningBudget {
+        tokens: budget.tokens as usize,
+        openings: budget.openings,
+        end_marker: budget.end_marker,
+        closing: budget.closing,
+        vocabulary: vocabulary.clone(),
+    });
+    let logits = LogitsTracker::new(&submit.prompt, settings.bias, penalties, grammar, budget);
     Command::Submit(Box::new(Request {
         id: submit.sequence,
         owner: submit.owner,
         priority: submit.priority,
-        logits: LogitsTracker::new(&submit.prompt, settings.bias, penalties, grammar).map(Box::new),
+        logits: logits.map(Box::new),
         prompt_len: submit.prompt.len(),
         fork_points: submit
             .fork_points

@@ -1,5 +1,6 @@
 //! Serves Anthropic's Messages API.
 
+mod deferred_tools;
 pub mod parse;
 mod reply;
 pub mod schema;

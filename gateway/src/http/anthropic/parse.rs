@@ -2,11 +2,14 @@
 
 use serde_json::{Value, json};
 
+use super::deferred_tools::DeferredTools;
 use crate::error::ApiError;
-use crate::http::common::conversation::read_conversation;
+use crate::http::common::conversation::{read_budget, read_conversation};
 use crate::http::common::fields::{Fields, expected};
 use crate::http::common::messages::{self, AssistantTurn};
-use crate::http::common::options::{self, saturate};
+use crate::http::common::options;
+use crate::http::common::parts;
+use crate::http::common::tools::Api;
 use crate::request::{Conversation, Ending, Prompt, Request};
 
 /// Consecutive turns of one role are one turn in this API.
@@ -17,7 +20,13 @@ fn add_text(messages: &mut Vec<Value>, role: &str, text: String) {
     }
 }
 
-fn add_block(messages: &mut Vec<Value>, role: &str, mut block: Fields) -> Result<(), ApiError> {
+fn add_block(
+    messages: &mut Vec<Value>,
+    role: &str,
+    mut block: Fields,
+    deferred: &mut DeferredTools,
+    warnings: &mut Vec<String>,
+) -> Result<(), ApiError> {
     match (block.string("type")?.as_deref(), role) {
         (Some("tool_use"), "assistant") => {
             let id = block.string("id")?;
@@ -35,23 +44,34 @@ fn add_block(messages: &mut Vec<Value>, role: &str, mut block: Fields) -> Result
         (Some("tool_result"), "user") => {
             let id =
                 block.required_string("tool_use_id", "the id of the call that this answers")?;
-            let lead = if block.flag("is_error")? == Some(true) {
-                "Error: "
-            } else {
-                ""
+            let has_failed = block.flag("is_error")? == Some(true)
+                || block.get("status").is_some_and(|status| status == "failed");
+            let lead = if has_failed { "Error: " } else { "" };
+            let mut read_part = |kind: Option<&str>, part: &mut Fields| match kind {
+                Some("tool_reference") => {
+                    let name = part.required_string("tool_name", "the tool's name")?;
+                    Ok(deferred.reference_text(&name))
+                }
+                _ => parts::result_part_text(kind, part, warnings),
             };
-            let content =
-                lead.to_owned() + &messages::text(&mut block, "content")?.unwrap_or_default();
+            let text = parts::text_with(&mut block, "content", &mut read_part)?;
+            let content = lead.to_owned() + &text.unwrap_or_default();
             messages.push(json!({"role": "tool", "content": content, "tool_call_id": id}));
         }
-        (kind, _) => add_text(messages, role, messages::part_text(kind, &mut block)?),
+        (Some(kind @ ("tool_addition" | "tool_removal")), _) => {
+            let text = deferred.change_text(&mut block, kind == "tool_addition")?;
+            add_text(messages, role, text);
+        }
+        (kind, _) => add_text(messages, role, parts::part_text(kind, &mut block)?),
     }
     Ok(())
 }
 
 /// Also returns warnings about what was left out.
 pub fn conversation(body: &mut Fields) -> Result<(Conversation, Vec<String>), ApiError> {
-    let system = messages::text(body, "system")?.filter(|text| !text.is_empty());
+    let mut warnings = Vec::new();
+    let mut deferred = DeferredTools::of(body);
+    let system = parts::text(body, "system")?.filter(|text| !text.is_empty());
     let mut messages = Vec::from_iter(system.map(|text| messages::turn("system", text)));
     let given = body.objects("messages")?;
     if given.is_empty() {
@@ -71,15 +91,14 @@ pub fn conversation(body: &mut Fields) -> Result<(Conversation, Vec<String>), Ap
                     "a string, or an array of blocks",
                 )?;
                 for block in blocks {
-                    add_block(&mut messages, role, block)?;
+                    add_block(&mut messages, role, block, &mut deferred, &mut warnings)?;
                 }
             }
         }
     }
-    let is_prefilled = messages
-        .last()
-        .is_some_and(|last| last["role"] == "assistant" && last.get("tool_calls").is_none());
-    let (mut conversation, mut warnings) = read_conversation(body, "messages", messages)?;
+    deferred.add_inline_tools(body);
+    let is_prefilled = messages::ends_in_open_reply(&messages);
+    let mut conversation = read_conversation(body, Api::Anthropic, messages, &mut warnings)?;
     if is_prefilled {
         conversation.ending = Ending::Unfinished;
     }
@@ -117,9 +136,8 @@ pub fn conversation(body: &mut Fields) -> Result<(Conversation, Vec<String>), Ap
                 .entry("reasoning_effort")
                 .or_insert("none".into());
         }
-        if thinking.take("budget_tokens").is_some() {
-            warnings.push("`thinking.budget_tokens` is not enforced; `max_tokens` is".into());
-        }
+        let budget = read_budget(&mut thinking, "budget_tokens")?;
+        conversation.reasoning_budget = budget.or(conversation.reasoning_budget);
     }
     conversation
         .variables
@@ -138,8 +156,7 @@ pub fn message_request(mut body: Fields) -> Result<(Request, bool), ApiError> {
         "use `output_config.format` and `stop_sequences`",
     )?;
     let (conversation, warnings) = conversation(&mut body)?;
-    let max_tokens = body
-        .integer("max_tokens", 1..=i128::MAX)?
+    let max_tokens = options::token_limit(&mut body, &["max_tokens"], 0)?
         .ok_or_else(|| body.missing("max_tokens", "the most tokens to generate"))?;
     let format = match body.object("output_config")? {
         Some(mut config) => config.object("format")?,
@@ -150,7 +167,7 @@ pub fn message_request(mut body: Fields) -> Result<(Request, bool), ApiError> {
         format => options::schema("output_config.format", format)?,
     };
     let request = Request {
-        max_tokens: Some(saturate(max_tokens)),
+        max_tokens,
         stop: options::stops(&mut body, "stop_sequences")?,
         schema,
         warnings,

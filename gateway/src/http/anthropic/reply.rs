@@ -43,6 +43,7 @@ enum ReplyRole {
 enum StopReason {
     EndTurn,
     MaxTokens,
+    ModelContextWindowExceeded,
     StopSequence,
     ToolUse,
 }
@@ -95,10 +96,13 @@ impl MessageWriter {
         }
     }
 
-    fn stop_reason(&self) -> Option<StopReason> {
+    fn stop_reason(&self, generation: &Generation) -> Option<StopReason> {
         Some(match self.blocks.finish.as_ref()? {
             Finish::End => StopReason::EndTurn,
             Finish::StopString(_) => StopReason::StopSequence,
+            Finish::Length if generation.is_limited_by_context() => {
+                StopReason::ModelContextWindowExceeded
+            }
             Finish::Length => StopReason::MaxTokens,
             Finish::ToolCalls => StopReason::ToolUse,
         })
@@ -119,7 +123,7 @@ impl MessageWriter {
             role: ReplyRole::Assistant,
             model: generation.loaded.model.id.clone(),
             content: blocks.map(|block| describe(block, &block.text)).collect(),
-            stop_reason: self.stop_reason(),
+            stop_reason: self.stop_reason(generation),
             stop_sequence: self.stop_sequence(),
             usage: usage(generation),
             jitllm: None,
@@ -157,7 +161,16 @@ impl ReplyFormat for MessageWriter {
         typed_event(&json!({"type": "message_start", "message": self.message(generation)}))
     }
 
-    fn push(&mut self, _: &Generation, delta: Delta) -> String {
+    fn keep_alive(&mut self, _: Option<&Generation>) -> String {
+        typed_event(&json!({"type": "ping"}))
+    }
+
+    fn push(&mut self, generation: &Generation, delta: Delta) -> String {
+        // A request that only fills the cache gets no block.
+        if generation.generated_tokens == 0 {
+            self.blocks.finish = delta.finish;
+            return String::new();
+        }
         self.blocks
             .push(delta)
             .into_iter()
@@ -167,7 +180,7 @@ impl ReplyFormat for MessageWriter {
     }
 
     fn close(&mut self, generation: &Generation) -> String {
-        let reason = self.stop_reason();
+        let reason = self.stop_reason(generation);
         let stop = self.stop_sequence();
         let last = json!({
             "type": "message_delta",

@@ -14,8 +14,9 @@ pub struct MessageRequest {
     sampling: SamplingFields,
     #[serde(flatten)]
     prompt: CountRequest,
-    #[schema(minimum = 1)]
-    max_tokens: usize,
+    /// 0 only fills the cache, and -1 is no limit.
+    #[schema(minimum = -1)]
+    max_tokens: isize,
     stop_sequences: Option<Stop>,
     output_config: Option<OutputConfig>,
     /// The older spelling of `output_config.format`.
@@ -107,7 +108,7 @@ enum MessageToolMode {
 #[derive(Serialize, ToSchema)]
 struct ThinkingOptions {
     r#type: ThinkingType,
-    /// Not enforced, and only adds a warning.
+    /// The reasoning is closed after this many tokens.
     budget_tokens: Option<usize>,
 }
 

@@ -3,21 +3,27 @@
 use serde_json::Value;
 
 use super::fields::Fields;
-use super::{messages, tools};
+use super::messages;
+use super::options::token_limit;
+use super::tools::{self, Api};
 use crate::error::ApiError;
 use crate::request::{Conversation, Ending};
 
-/// Also returns warnings about what was left out.
+/// What is left out is added to `warnings`.
 pub fn read_conversation(
     body: &mut Fields,
-    field: &'static str,
+    api: Api,
     mut messages: Vec<Value>,
-) -> Result<(Conversation, Vec<String>), ApiError> {
+    warnings: &mut Vec<String>,
+) -> Result<Conversation, ApiError> {
+    let field = match api {
+        Api::Responses => "input",
+        Api::Chat | Api::Anthropic => "messages",
+    };
     messages::drop_billing_header(&mut messages);
     if messages.is_empty() {
         return Err(body.missing(field, "at least one message"));
     }
-    let mut warnings = Vec::new();
     let continues = body.flag("continue_final_message")?;
     let adds_prompt = body.flag("add_generation_prompt")?;
     let ending = match (continues, adds_prompt) {
@@ -31,29 +37,29 @@ pub fn read_conversation(
         (_, Some(false)) => Ending::Nothing,
         _ => Ending::Reply,
     };
-    let tools = tools::read_tools(body, &mut warnings)?;
+    let tools = tools::read_tools(body, api, warnings)?;
     let variables = body.object("chat_template_kwargs")?;
     let mut conversation = Conversation {
         field,
-        messages,
         tools,
         variables: variables.map(Fields::rest).unwrap_or_default(),
         ending,
+        reasoning_budget: read_budget(body, "thinking_token_budget")?,
+        ..Conversation::of(messages)
     };
     conversation.variables.retain(|_, value| !value.is_null());
-    let nested = body
-        .object("reasoning")?
-        .map(|mut reasoning| reasoning.string("effort"))
-        .transpose()?;
-    if let Some(effort) = body.string("reasoning_effort")?.or(nested.flatten()) {
-        conversation
-            .variables
-            .entry("enable_thinking")
-            .or_insert((effort != "none").into());
-        conversation
-            .variables
-            .entry("reasoning_effort")
-            .or_insert(effort.into());
+    let mut effort = body.string("reasoning_effort")?;
+    if let Some(mut reasoning) = body.object("reasoning")? {
+        effort = effort.or(reasoning.string("effort")?);
+        let budget = read_budget(&mut reasoning, "max_tokens")?;
+        conversation.reasoning_budget = conversation.reasoning_budget.or(budget);
     }
-    Ok((conversation, warnings))
+    if let Some(effort) = effort {
+        conversation.set_effort(&effort);
+    }
+    Ok(conversation)
+}
+
+pub fn read_budget(holder: &mut Fields, name: &str) -> Result<Option<u32>, ApiError> {
+    Ok(token_limit(holder, &[name], 0)?.flatten())
 }

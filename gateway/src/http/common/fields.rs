@@ -4,9 +4,11 @@ use std::collections::HashMap;
 use std::ops::RangeInclusive;
 
 use axum::extract::{FromRequest, FromRequestParts, Query, Request};
+use axum::http::header;
 use axum::http::request::Parts;
 use serde_json::{Map, Value};
 
+use super::surrogates::replace_lone_surrogates;
 use crate::error::{ApiError, ErrorCode, excerpt};
 use crate::task::blocking;
 
@@ -26,14 +28,23 @@ impl<S: Sync> FromRequest<S> for Fields {
     type Rejection = ApiError;
 
     async fn from_request(request: Request, _: &S) -> Result<Self, ApiError> {
+        // A middleware has taken this header away if it could inflate the body.
+        let encoding = request.headers().get(header::CONTENT_ENCODING).cloned();
         // A middleware has read it already, within the limits.
         let body = axum::body::to_bytes(request.into_body(), usize::MAX)
             .await
             .map_err(ApiError::invalid_json)?;
         let is_large = body.len() > INLINE_BODY_BYTES;
         let parse = move || {
-            serde_json::from_slice(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&body))
-                .map_err(ApiError::invalid_json)
+            let mut json = Vec::from(body);
+            replace_lone_surrogates(&mut json);
+            let json = json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&json);
+            serde_json::from_slice(json).map_err(|why| match encoding {
+                Some(name) if name != "identity" => ApiError::invalid_json(format!(
+                    "{why}; of Content-Encodings only gzip, deflate and zstd are read, not {name:?}"
+                )),
+                _ => ApiError::invalid_json(why),
+            })
         };
         Ok(Self {
             values: if is_large {
@@ -86,6 +97,11 @@ impl Fields {
 
     pub fn get(&self, name: &str) -> Option<&Value> {
         self.values.get(name).filter(|value| !value.is_null())
+    }
+
+    /// Lets one API's spelling be read by another's parser.
+    pub fn put(&mut self, name: &str, value: Value) {
+        self.values.insert(name.into(), value);
     }
 
     pub fn rest(self) -> Map<String, Value> {

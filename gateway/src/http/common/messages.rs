@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 
 use super::fields::{Fields, expected};
+use super::surrogates::replace_lone_surrogates;
 use crate::error::ApiError;
 
 /// This header changes with every request, so it would defeat the prefix cache.
@@ -23,36 +24,10 @@ pub fn turn(role: &str, content: String) -> Value {
     json!({"role": role, "content": content})
 }
 
-/// Returns the text of a part whose `type` has been taken.
-pub fn part_text(kind: Option<&str>, part: &mut Fields) -> Result<String, ApiError> {
-    match kind {
-        None | Some("text" | "input_text" | "output_text" | "reasoning_text" | "summary_text") => {
-            part.required_string("text", "the part's text")
-        }
-        Some("refusal") => part.required_string("refusal", "the part's text"),
-        Some(kind) => Err(expected(
-            part.own_path(),
-            "a text part, since this model reads only text",
-            &kind.into(),
-        )),
-    }
-}
-
-/// Takes a field that is a string or an array of text parts.
-pub fn text(holder: &mut Fields, name: &str) -> Result<Option<String>, ApiError> {
-    let parts = match holder.take(name) {
-        None => return Ok(None),
-        Some(Value::String(text)) => return Ok(Some(text)),
-        Some(other) => Fields::each(
-            &holder.path(name),
-            other,
-            "a string, or an array of text parts",
-        )?,
-    };
-    let texts = parts
-        .into_iter()
-        .map(|mut part| part_text(part.string("type")?.as_deref(), &mut part));
-    Ok(Some(texts.collect::<Result<Vec<_>, _>>()?.join("\n")))
+/// Some APIs go on with a last turn that is the assistant's, unless it calls a tool.
+pub fn ends_in_open_reply(messages: &[Value]) -> bool {
+    let last = messages.last();
+    last.is_some_and(|last| last["role"] == "assistant" && last.get("tool_calls").is_none())
 }
 
 pub fn drop_billing_header(messages: &mut Vec<Value>) {
@@ -76,7 +51,9 @@ pub fn call(id: Option<String>, name: String, arguments: Option<Value>) -> Value
     let parsed = match arguments {
         Some(Value::String(text)) if text.trim().is_empty() => None,
         Some(Value::String(text)) => {
-            Some(serde_json::from_str(&text).unwrap_or(Value::String(text)))
+            let mut json = text.clone().into_bytes();
+            replace_lone_surrogates(&mut json);
+            Some(serde_json::from_slice(&json).unwrap_or(Value::String(text)))
         }
         other => other,
     };

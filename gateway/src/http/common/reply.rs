@@ -1,4 +1,4 @@
-//! Drives a generation, and sends it in some API's format: whole, or as server-sent events.
+//! Drives a generation, and sends it in some API's format: whole, or as a stream.
 
 use std::convert::Infallible;
 use std::time::Duration;
@@ -6,25 +6,36 @@ use std::time::Duration;
 use axum::body::Body;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
-use futures_util::{FutureExt, Stream, StreamExt, stream};
+use futures_util::future::BoxFuture;
+use futures_util::{FutureExt, stream};
 use serde_json::Value;
 use tokio::time::timeout;
 
 use crate::error::ApiError;
 use crate::generation::{Delta, Generation};
 use crate::http::state::AppState;
+use crate::observe::trace::Trace;
 use crate::request::{Arrival, Request};
 use crate::task::blocking;
 
-const KEEP_ALIVE: &str = ": keep-alive\n\n";
 /// Headers wait for work to start, so that a refusal has its status. But proxies wait only a minute
 /// for them.
 const SILENCES_BEFORE_HEADERS: u32 = 3;
 
-/// Each API writes its replies through this. The strings are server-sent events, and a reply that
+/// Each API writes its replies through this. The strings are parts of a stream, and a reply that
 /// is not streamed uses only [`Self::push`] and [`Self::to_json`].
 pub trait ReplyFormat: Send + 'static {
+    const STREAM_TYPE: &str = "text/event-stream";
+
     fn is_stream(&self) -> bool;
+    /// Whether this refusal is sent as a stream that fails, and not as an HTTP status.
+    fn streams_refusal(&self, _: &ApiError) -> bool {
+        false
+    }
+    /// It is sent after a silence, so that neither a proxy nor the client gives up.
+    fn keep_alive(&mut self, _: Option<&Generation>) -> String {
+        ": keep-alive\n\n".into()
+    }
     fn open(&mut self, _: &Generation) -> String {
         String::new()
     }
@@ -44,6 +55,10 @@ pub fn new_id(prefix: &str) -> String {
     format!("{prefix}{:024x}", fastrand::u128(..1 << 96))
 }
 
+pub fn data_event(data: impl std::fmt::Display) -> String {
+    format!("data: {data}\n\n")
+}
+
 /// Writes an event that is named after its `type`.
 pub fn typed_event(event: &Value) -> String {
     format!(
@@ -52,44 +67,69 @@ pub fn typed_event(event: &Value) -> String {
     )
 }
 
-/// The body pulls the tokens, so a client that leaves drops the request's handle, and one that
-/// stalls fills its backlog.
-fn events(mut format: impl ReplyFormat, generation: Generation) -> impl Stream<Item = String> {
-    let first = Some((format.open(&generation), format, generation));
-    stream::unfold(first, |state| async move {
-        let (mut events, mut format, mut generation) = state?;
-        while events.is_empty() {
-            match generation.next().await {
-                Ok(Some(delta)) => events = format.push(&generation, delta),
-                Ok(None) => {
-                    generation.arrival.trace.flushed();
-                    return Some((format.close(&generation), None));
-                }
-                Err(error) => {
-                    generation.arrival.trace.fail(&error);
-                    return Some((format.fail(Some(&generation), &error), None));
-                }
-            }
-        }
-        generation.arrival.trace.flushed();
-        Some((events, Some((String::new(), format, generation))))
-    })
+/// A reply that is being streamed.
+struct ReplyStream<F> {
+    format: F,
+    trace: Trace,
+    /// It is there until the request has started or been refused.
+    start: Option<BoxFuture<'static, Result<Generation, ApiError>>>,
+    /// It is there from then until the reply has ended.
+    generation: Option<Generation>,
 }
 
-/// Sends a comment after each `silence`, which keeps a proxy from cutting the stream.
-fn send_stream(events: impl Stream<Item = String> + Send + 'static, silence: Duration) -> Response {
-    let body = stream::unfold(Box::pin(events), move |mut events| async move {
-        let next = timeout(silence, events.next())
-            .await
-            .unwrap_or_else(|_| Some(KEEP_ALIVE.into()))?;
-        Some((Ok::<_, Infallible>(next), events))
-    });
-    let headers = [
-        (header::CONTENT_TYPE, "text/event-stream"),
-        (header::CACHE_CONTROL, "no-cache"),
-        (header::HeaderName::from_static("x-accel-buffering"), "no"),
-    ];
-    (headers, Body::from_stream(body)).into_response()
+impl<F: ReplyFormat> ReplyStream<F> {
+    /// `None` after the end. It is safe to cancel.
+    async fn next(&mut self) -> Option<String> {
+        if let Some(start) = &mut self.start {
+            let started = start.await;
+            self.start = None;
+            match started {
+                Ok(generation) => {
+                    let opening = self.format.open(self.generation.insert(generation));
+                    if !opening.is_empty() {
+                        self.trace.flushed();
+                        return Some(opening);
+                    }
+                }
+                Err(error) => return Some(self.fail(&error)),
+            }
+        }
+        loop {
+            let generation = self.generation.as_mut()?;
+            let events = match generation.next().await {
+                Ok(Some(delta)) => self.format.push(generation, delta),
+                Ok(None) => self.format.close(&self.generation.take()?),
+                Err(error) => return Some(self.fail(&error)),
+            };
+            if !events.is_empty() {
+                self.trace.flushed();
+                return Some(events);
+            }
+        }
+    }
+
+    fn fail(&mut self, error: &ApiError) -> String {
+        self.trace.fail(error);
+        self.format.fail(self.generation.take().as_ref(), error)
+    }
+
+    /// The body pulls the tokens, so a client that leaves drops the request's handle, and one that
+    /// stalls fills its backlog.
+    fn into_response(self, silence: Duration) -> Response {
+        let body = stream::unfold(self, move |mut reply| async move {
+            let next = match timeout(silence, reply.next()).await {
+                Ok(next) => next?,
+                Err(_) => reply.format.keep_alive(reply.generation.as_ref()),
+            };
+            Some((Ok::<_, Infallible>(next), reply))
+        });
+        let headers = [
+            (header::CONTENT_TYPE, F::STREAM_TYPE),
+            (header::CACHE_CONTROL, "no-cache"),
+            (header::HeaderName::from_static("x-accel-buffering"), "no"),
+        ];
+        (headers, Body::from_stream(body)).into_response()
+    }
 }
 
 pub async fn generate_reply(
@@ -104,29 +144,29 @@ pub async fn generate_reply(
     let silence = Some(app.settings.keep_alive)
         .filter(|pause| !pause.is_zero())
         .unwrap_or(Duration::MAX);
-    let may_be_cut = format.is_stream() && arrival.is_proxied;
-    let header_deadline = if may_be_cut {
+    let header_deadline = if arrival.is_proxied {
         silence.saturating_mul(SILENCES_BEFORE_HEADERS)
     } else {
         Duration::MAX
     };
     let registry = app.registry.clone();
     let trace = arrival.trace.clone();
-    let mut start = Box::pin(async move { Generation::start(&registry, arrival, request).await });
-    let Ok(started) = timeout(header_deadline, &mut start).await else {
-        let late = start.map(move |started| match started {
-            Ok(generation) => events(format, generation).left_stream(),
-            Err(error) => {
-                trace.fail(&error);
-                stream::iter([format.fail(None, &error)]).right_stream()
-            }
-        });
-        return Ok(send_stream(late.flatten_stream(), silence));
-    };
-    let mut generation = started?;
+    let mut start = async move { Generation::start(&registry, arrival, request).await }.boxed();
     if format.is_stream() {
-        return Ok(send_stream(events(format, generation), silence));
+        match timeout(header_deadline, &mut start).await {
+            Ok(Err(error)) if !format.streams_refusal(&error) => return Err(error),
+            Ok(started) => start = std::future::ready(started).boxed(),
+            Err(_) => {}
+        }
+        let reply = ReplyStream {
+            format,
+            trace,
+            start: Some(start),
+            generation: None,
+        };
+        return Ok(reply.into_response(silence));
     }
+    let mut generation = start.await?;
     while let Some(delta) = generation.next().await? {
         format.push(&generation, delta);
     }

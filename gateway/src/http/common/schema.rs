@@ -18,6 +18,13 @@ use super::options::{MAX_LOGIT_BIAS, MAX_STOPS};
 pub struct SamplingFields {
     model: ModelName,
     stream: Option<bool>,
+    #[serde(flatten)]
+    sampler: SamplerFields,
+}
+
+#[derive(Serialize, ToSchema)]
+#[schema(as = Sampler)]
+pub struct SamplerFields {
     #[schema(minimum = 0, maximum = 100)]
     temperature: Option<f64>,
     #[schema(minimum = 0, maximum = 1)]
@@ -26,6 +33,7 @@ pub struct SamplingFields {
     top_k: Option<isize>,
     #[schema(minimum = 0, maximum = 1)]
     min_p: Option<f64>,
+    /// -1 is a random one.
     seed: Option<isize>,
     #[schema(minimum = -2, maximum = 2)]
     presence_penalty: Option<f64>,
@@ -33,6 +41,11 @@ pub struct SamplingFields {
     frequency_penalty: Option<f64>,
     #[schema(minimum = 0.01, maximum = 100)]
     repetition_penalty: Option<f64>,
+    /// llama.cpp's name for `repetition_penalty`.
+    #[schema(minimum = 0, maximum = 100)]
+    repeat_penalty: Option<f64>,
+    #[schema(minimum = -1)]
+    repeat_last_n: Option<isize>,
     #[schema(schema_with = logit_bias_schema)]
     logit_bias: Option<()>,
     ignore_eos: Option<bool>,
@@ -100,12 +113,16 @@ pub struct TemplateFields {
     continue_final_message: Option<bool>,
     parallel_tool_calls: Option<bool>,
     reasoning_effort: Option<String>,
+    #[schema(minimum = -1)]
+    thinking_token_budget: Option<isize>,
     reasoning: Option<Reasoning>,
 }
 
 #[derive(Serialize, ToSchema)]
 struct Reasoning {
     effort: Option<String>,
+    #[schema(minimum = -1)]
+    max_tokens: Option<isize>,
 }
 
 #[derive(Serialize, ToSchema)]

@@ -9,6 +9,7 @@ use axum::response::Response;
 use jitllm_journal::Record;
 
 use crate::error::ApiError;
+use crate::http::ollama;
 use crate::http::state::AppState;
 use crate::observe::model_metrics::GENERATION_ROUTES;
 use crate::observe::trace::Trace;
@@ -37,7 +38,7 @@ fn begin_trace(app: &AppState, arrival: &Arrival, request: &Request) -> Trace {
 }
 
 /// Every error passes here on its way out, so this also logs it, and reshapes it for Anthropic's
-/// clients.
+/// and Ollama's clients.
 pub async fn record_arrival(
     State(app): State<Arc<AppState>>,
     mut request: Request,
@@ -52,13 +53,18 @@ pub async fn record_arrival(
     request.extensions_mut().insert(arrival);
     let is_anthropic = request.uri().path().starts_with("/v1/messages")
         || request.headers().contains_key("anthropic-version");
+    let is_ollama = request.uri().path().starts_with(ollama::PREFIX);
 
     let mut response = next.run(request).await;
     if let Some(error) = response.extensions_mut().remove::<ApiError>() {
         trace.fail(&error);
-        if is_anthropic {
+        let reshaped = match is_ollama {
+            true => Some(error.ollama_body()),
+            false => is_anthropic.then(|| error.anthropic_body()),
+        };
+        if let Some(body) = reshaped {
             response.headers_mut().remove(header::CONTENT_LENGTH);
-            *response.body_mut() = error.anthropic_body().to_string().into();
+            *response.body_mut() = body.to_string().into();
         }
     }
     if let Ok(id) = id {

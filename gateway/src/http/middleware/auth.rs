@@ -13,7 +13,7 @@ use crate::http::state::{AppState, CONTROL_PREFIX};
 use crate::request::Arrival;
 
 /// `/ui` holds no data, and asks for a key itself.
-const OPEN_ROUTES: [&str; 4] = ["/healthz", "/health", "/metrics", "/ui"];
+const OPEN_ROUTES: [&str; 5] = ["/", "/healthz", "/health", "/metrics", "/ui"];
 
 fn offered_keys(headers: &HeaderMap) -> Vec<&[u8]> {
     let bearer = headers

@@ -6,7 +6,7 @@ use std::time::Duration;
 use axum::Json;
 use axum::extract::State;
 use axum::http::header;
-use axum::response::{Html, IntoResponse};
+use axum::response::{Html, IntoResponse, Redirect};
 use jitllm_api::ModelName;
 use jitllm_proto::pager::StatsReply;
 use serde::Serialize;
@@ -75,7 +75,7 @@ pub async fn readiness(
         return Ok(Json(Health { status: "ok" }));
     };
     let why = if problems.is_empty() {
-        "add one to the -models folder with `jitllm convert`".to_owned()
+        "add one to the -models folder with `jitllm pull` or `jitllm convert`".to_owned()
     } else {
         problems.join("; ")
     };
@@ -171,4 +171,9 @@ pub async fn status_page() -> impl IntoResponse {
         connect-src 'self'; img-src data:";
     let page = Html(PAGE);
     ([(header::CONTENT_SECURITY_POLICY, policy)], page)
+}
+
+/// The address is relative, so that it works behind any path prefix.
+pub async fn home() -> Redirect {
+    Redirect::temporary("ui")
 }

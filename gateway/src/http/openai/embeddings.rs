@@ -10,19 +10,16 @@ use jitllm_api::Timings;
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use super::parse::raw_prompts;
 use super::schema::EmbeddingRequest;
 use crate::error::ApiError;
 use crate::generation::{Delta, Generation};
 use crate::http::common::fields::{Fields, expected};
-use crate::http::common::options::{self, saturate};
+use crate::http::common::options;
 use crate::http::common::reply::{ReplyFormat, generate_reply};
 use crate::http::common::schema::TimingsSchema;
+use crate::http::common::vectors::{Vectors, read_inputs};
 use crate::http::state::AppState;
 use crate::request::{Arrival, Request};
-
-/// OpenAI has the same limit.
-const MAX_INPUTS: usize = 2048;
 
 #[derive(Serialize, ToSchema)]
 #[serde(untagged)]
@@ -57,27 +54,17 @@ pub struct Embeddings {
 }
 
 pub struct EmbeddingWriter {
-    model: String,
-    dimensions: usize,
     in_base64: bool,
-    vectors: Vec<Vec<f32>>,
+    vectors: Vectors,
 }
 
 impl EmbeddingWriter {
-    fn item(&self, index: usize, whole: &[f32]) -> Embedding {
-        let kept = &whole[..self.dimensions.min(whole.len())];
-        let length = kept
-            .iter()
-            .map(|value| f64::from(*value).powi(2))
-            .sum::<f64>()
-            .sqrt()
-            .max(1e-30);
-        let unit = kept.iter().map(|value| (f64::from(*value) / length) as f32);
+    fn item(&self, index: usize, vector: Vec<f32>) -> Embedding {
         let embedding = if self.in_base64 {
-            let bytes: Vec<_> = unit.flat_map(f32::to_le_bytes).collect();
+            let bytes: Vec<_> = vector.into_iter().flat_map(f32::to_le_bytes).collect();
             Vector::Base64(base64::prelude::BASE64_STANDARD.encode(bytes))
         } else {
-            Vector::Floats(unit.collect())
+            Vector::Floats(vector)
         };
         Embedding {
             object: "embedding",
@@ -93,17 +80,17 @@ impl ReplyFormat for EmbeddingWriter {
     }
 
     fn push(&mut self, _: &Generation, delta: Delta) -> String {
-        self.vectors[delta.choice] = delta.token.embedding;
+        self.vectors.add(delta);
         String::new()
     }
 
     fn to_json(&self, generation: &Generation) -> String {
         let tokens = generation.prompt_tokens();
-        let vectors = self.vectors.iter().enumerate();
+        let vectors = self.vectors.normalised().enumerate();
         let reply = Embeddings {
             object: "list",
             data: vectors.map(|(index, one)| self.item(index, one)).collect(),
-            model: self.model.clone(),
+            model: generation.loaded.model.id.clone(),
             usage: EmbeddingUsage {
                 prompt_tokens: tokens,
                 total_tokens: tokens,
@@ -130,18 +117,8 @@ pub async fn embeddings(
 
 pub fn parse_embedding_request(mut body: Fields) -> Result<(Request, EmbeddingWriter), ApiError> {
     let model = options::model(&mut body)?;
-    let prompts = raw_prompts(&mut body, "input")?;
-    if prompts.len() > MAX_INPUTS {
-        return Err(ApiError::invalid(
-            "input",
-            format!(
-                "holds {} texts; send at most {MAX_INPUTS} at once",
-                prompts.len()
-            ),
-        ));
-    }
-    let others: [(_, &[_]); 4] = [
-        ("truncate_prompt_tokens", &[]),
+    let prompts = read_inputs(&mut body)?;
+    let others: [(_, &[_]); 3] = [
         ("add_special_tokens", &["true"]),
         ("normalize", &["true"]),
         ("stream", &["false"]),
@@ -158,20 +135,14 @@ pub fn parse_embedding_request(mut body: Fields) -> Result<(Request, EmbeddingWr
             ));
         }
     };
-    let dimensions = body
-        .integer("dimensions", 1..=i128::MAX)?
-        .map(|count| saturate(count) as usize);
-    let reply = EmbeddingWriter {
-        model: model.clone(),
-        dimensions: dimensions.unwrap_or(usize::MAX),
-        in_base64,
-        vectors: vec![Vec::new(); prompts.len()],
-    };
-    let request = Request {
-        embedding_dimensions: Some(dimensions.unwrap_or(1)),
-        max_tokens: Some(1),
+    let cuts = body.flag("truncate")? == Some(true);
+    let most_tokens = options::token_limit(&mut body, &["truncate_prompt_tokens"], 1)?;
+    let most_tokens = most_tokens.or(cuts.then_some(None));
+    let mut request = Request {
+        truncate: most_tokens.map(|most| most.map_or(usize::MAX, |most| most as usize)),
         priority: options::priority(&mut body)?,
         ..Request::new(model, prompts)
     };
-    Ok((request, reply))
+    let vectors = Vectors::ask(&mut body, &mut request, 1)?;
+    Ok((request, EmbeddingWriter { in_base64, vectors }))
 }

@@ -29,12 +29,15 @@ impl Serialize for Logprobs<'_> {
         let mut map = serializer.serialize_map(None)?;
         let tokens = self.tokens.iter().map(|(token, _)| token);
         if self.chat {
-            map.serialize_entry("content", &Lazy(tokens.map(|token| self.chat_entry(token))))?;
+            map.serialize_entry(
+                "content",
+                &Lazy(tokens.map(|token| chat_entry(self.tokenizer, token))),
+            )?;
             map.serialize_entry("refusal", &())?;
         } else {
             map.serialize_entry(
                 "tokens",
-                &Lazy(tokens.clone().map(|token| self.name(token.id))),
+                &Lazy(tokens.clone().map(|token| name(self.tokenizer, token.id))),
             )?;
             map.serialize_entry(
                 "token_logprobs",
@@ -53,36 +56,36 @@ impl Serialize for Logprobs<'_> {
     }
 }
 
+/// Part of a character is spelt out, as OpenAI does, so that different tokens keep different
+/// names.
+fn name(tokenizer: &Tokenizer, id: u32) -> String {
+    let bytes = tokenizer.token_bytes(id);
+    let escaped = |_| {
+        bytes.iter().fold("bytes:".to_owned(), |name, byte| {
+            format!("{name}\\x{byte:02x}")
+        })
+    };
+    str::from_utf8(bytes).map_or_else(escaped, str::to_owned)
+}
+
+pub fn chat_entry(tokenizer: &Tokenizer, token: &Token) -> Value {
+    let entry = |id, logprob: f32| {
+        json!({
+            "token": name(tokenizer, id),
+            "logprob": logprob,
+            "bytes": tokenizer.token_bytes(id),
+        })
+    };
+    let mut chosen = entry(token.id, token.logprob);
+    chosen["top_logprobs"] = token
+        .alternatives
+        .iter()
+        .map(|other| entry(other.id, other.logprob))
+        .collect();
+    chosen
+}
+
 impl Logprobs<'_> {
-    /// Part of a character is spelt out, as OpenAI does, so that different tokens keep different
-    /// names.
-    fn name(&self, id: u32) -> String {
-        let bytes = self.tokenizer.token_bytes(id);
-        let escaped = |_| {
-            bytes.iter().fold("bytes:".to_owned(), |name, byte| {
-                format!("{name}\\x{byte:02x}")
-            })
-        };
-        str::from_utf8(bytes).map_or_else(escaped, str::to_owned)
-    }
-
-    fn chat_entry(&self, token: &Token) -> Value {
-        let entry = |id, logprob: f32| {
-            json!({
-                "token": self.name(id),
-                "logprob": logprob,
-                "bytes": self.tokenizer.token_bytes(id),
-            })
-        };
-        let mut chosen = entry(token.id, token.logprob);
-        chosen["top_logprobs"] = token
-            .alternatives
-            .iter()
-            .map(|other| entry(other.id, other.logprob))
-            .collect();
-        chosen
-    }
-
     fn by_name(&self, token: &Token) -> Map<String, Value> {
         let mut top = Map::new();
         // Where a byte token and a word piece read alike, the likelier one stands for both.
@@ -92,7 +95,8 @@ impl Logprobs<'_> {
             .map(|a| (a.id, a.logprob))
             .chain([(token.id, token.logprob)])
         {
-            top.entry(self.name(id)).or_insert(logprob.into());
+            top.entry(name(self.tokenizer, id))
+                .or_insert(logprob.into());
         }
         top
     }

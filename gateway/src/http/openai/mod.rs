@@ -1,7 +1,7 @@
 //! Serves OpenAI's completions, chat completions, embeddings and model list.
 
 pub mod embeddings;
-mod logprobs;
+pub mod logprobs;
 pub mod models;
 pub mod parse;
 mod reply;

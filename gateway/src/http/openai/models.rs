@@ -1,6 +1,7 @@
 //! Serves `/v1/models`, in a shape that both OpenAI's and Anthropic's clients read.
 
 use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use axum::Json;
@@ -30,6 +31,8 @@ pub struct ListedModel {
     /// An alias names its model here.
     #[serde(skip_serializing_if = "Option::is_none")]
     root: Option<String>,
+    #[serde(skip)]
+    pub file: PathBuf,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -56,6 +59,7 @@ impl ListedModel {
                 .unwrap_or_default()
                 .to_string(),
             root: None,
+            file: file.into(),
         }
     }
 }
@@ -116,7 +120,9 @@ pub async fn retrieve_model(
     let Path(id) =
         id.map_err(|error| ApiError::invalid("model", format!("is not a valid name: {error}")))?;
     let model = app.registry.get(&id)?;
-    app.registry.directory().check_enabled(&model.config.id)?;
+    let directory = app.registry.directory();
+    directory.check_enabled(&model.config.id)?;
+    let id = directory.untagged(&id);
     let models = usable_models(&app.registry).await?;
     Ok(Json(models.into_iter().find(|model| model.id == id)))
 }

@@ -1,23 +1,25 @@
 //! Parses OpenAI's request bodies into the internal request.
 
+use jitllm_text::Infill;
 use serde_json::Value;
 
 use super::reply::{CompletionWriter, ReplyOptions};
 use crate::error::ApiError;
 use crate::http::common::conversation::read_conversation;
 use crate::http::common::fields::{Fields, expected, integer};
-use crate::http::common::messages;
-use crate::http::common::options::{self, saturate};
+use crate::http::common::options::{self, MAX_TOP_LOGPROBS, saturate};
+use crate::http::common::tools::Api;
+use crate::http::common::{messages, parts};
 use crate::request::{Conversation, Prompt, Request};
 
 const MAX_CHOICES: i128 = 128;
 /// This limits the number of prompts times `n`.
 const MAX_SEQUENCES: usize = 1024;
-const MAX_TOP_LOGPROBS: i128 = 20;
+/// Each prompt gets a copy.
+const MAX_SUFFIX_BYTES: usize = 32 << 20;
 /// OpenAI's default for completions. Chat has none.
 const COMPLETION_TOKENS: u32 = 16;
 const ROLES: [&str; 5] = ["system", "developer", "user", "assistant", "tool"];
-const PROMPT_FORMS: &str = "text, an array of token ids, or an array of either";
 
 pub fn completion(mut body: Fields) -> Result<(Request, CompletionWriter), ApiError> {
     options::refuse(
@@ -33,13 +35,14 @@ pub fn completion(mut body: Fields) -> Result<(Request, CompletionWriter), ApiEr
         &[("add_special_tokens", &["true"])],
         "send token ids as `prompt`",
     )?;
-    let prompts = raw_prompts(&mut body, "prompt")?;
+    let prompts = options::raw_prompts(&mut body, "prompt")?;
+    let prompts = with_suffix(&mut body, prompts)?;
     let logprobs = match body.take("logprobs") {
         None | Some(Value::Bool(false)) => None,
         Some(Value::Bool(true)) => Some(0),
         Some(value) => {
             let count = integer(&value).filter(|count| (0..=MAX_TOP_LOGPROBS).contains(count));
-            Some(count.ok_or_else(|| {
+            Some(count.map(saturate).ok_or_else(|| {
                 expected(
                     "logprobs",
                     &format!("an integer from 0 to {MAX_TOP_LOGPROBS}"),
@@ -60,43 +63,52 @@ pub fn completion(mut body: Fields) -> Result<(Request, CompletionWriter), ApiEr
         common_fields(body, prompts, logprobs, echoes.is_some())?;
     // The worker always picks a token, which is then not shown.
     reply_options.only_echo = request.max_tokens == Some(0);
-    request.max_tokens = Some(request.max_tokens.unwrap_or(COMPLETION_TOKENS).max(1));
+    request.max_tokens = request.max_tokens.map(|most| most.max(1));
     request.score_prompt = echoes.is_some() && logprobs.is_some();
     let reply = CompletionWriter::new(&request, reply_options, echoes);
     Ok((request, reply))
 }
 
-pub fn raw_prompts(body: &mut Fields, field: &str) -> Result<Vec<Prompt>, ApiError> {
-    let prompts = match body
-        .take(field)
-        .ok_or_else(|| body.missing(field, PROMPT_FORMS))?
-    {
-        Value::Array(items) if items.first().is_some_and(|item| !item.is_number()) => items,
-        one => vec![one],
+/// With a `suffix`, each prompt is the text before the middle that is to be filled in.
+fn with_suffix(body: &mut Fields, prompts: Vec<Prompt>) -> Result<Vec<Prompt>, ApiError> {
+    let Some(suffix) = body.string("suffix")?.filter(|text| !text.is_empty()) else {
+        return Ok(prompts);
     };
-    prompts
-        .into_iter()
-        .map(|prompt| raw_prompt(field, prompt))
-        .collect()
+    let echoes = body.get("echo") == Some(&Value::Bool(true));
+    let is_small = suffix.len().saturating_mul(prompts.len()) <= MAX_SUFFIX_BYTES;
+    let infill = |prompt| match prompt {
+        Prompt::Text(prefix) if !echoes && is_small => Ok(Prompt::Infill(Infill {
+            prefix,
+            suffix: suffix.clone(),
+            files: Vec::new(),
+        })),
+        _ if is_small => Err("needs a `prompt` of text, and no `echo`"),
+        _ => Err("is too long for so many prompts; send fewer at once"),
+    };
+    let all: Result<_, _> = prompts.into_iter().map(infill).collect();
+    all.map_err(|why| ApiError::invalid("suffix", why))
 }
 
-fn raw_prompt(field: &str, prompt: Value) -> Result<Prompt, ApiError> {
-    let token = |item| {
-        let id = integer(item).and_then(|id| u32::try_from(id).ok());
-        id.ok_or_else(|| expected(field, "made of token ids within the vocabulary", item))
+/// Mistral's clients and Anthropic's send an earlier turn's reasoning as a part of its content.
+fn take_reasoning_parts(fields: &mut Fields) -> Result<Option<String>, ApiError> {
+    let kinds = ["thinking", "reasoning", "redacted_thinking"];
+    let is_reasoning = |part: &Value| kinds.iter().any(|kind| part["type"] == *kind);
+    let content = fields.get("content").and_then(Value::as_array);
+    let Some(all) = content.filter(|all| all.iter().any(is_reasoning)) else {
+        return Ok(None);
     };
-    match prompt {
-        Value::String(text) => Ok(Prompt::Text(text)),
-        Value::Array(items) => items
-            .iter()
-            .map(token)
-            .collect::<Result<_, _>>()
-            .map(Prompt::Tokens),
-        other => Err(expected(field, PROMPT_FORMS, &other)),
+    let (reasoning, others): (Vec<_>, Vec<_>) = all.iter().cloned().partition(is_reasoning);
+    fields.put("content", others.into());
+    let mut texts = Vec::new();
+    for mut part in Fields::each(&fields.path("content"), reasoning.into(), "")? {
+        for name in ["thinking", "reasoning", "text"] {
+            texts.extend(parts::text(&mut part, name)?);
+        }
     }
+    Ok(Some(texts.join("\n")).filter(|text| !text.is_empty()))
 }
 
-fn message(mut fields: Fields) -> Result<Value, ApiError> {
+pub fn message(mut fields: Fields, warnings: &mut Vec<String>) -> Result<Value, ApiError> {
     let role = messages::role(&mut fields, &ROLES)?;
     if fields.take("function_call").is_some() {
         return Err(ApiError::unsupported(
@@ -104,12 +116,19 @@ fn message(mut fields: Fields) -> Result<Value, ApiError> {
             "use `tool_calls`",
         ));
     }
-    let mut message = match messages::text(&mut fields, "content")? {
+    let reasoning_in_content = match role {
+        "assistant" => take_reasoning_parts(&mut fields)?,
+        _ => None,
+    };
+    let content = match role {
+        "tool" => Some(parts::result_text(&mut fields, "content", warnings)?),
+        _ => parts::text(&mut fields, "content")?,
+    };
+    let mut message = match content {
         Some(content) => messages::turn(role, content),
         None if role == "assistant" => {
             messages::turn(role, fields.string("refusal")?.unwrap_or_default())
         }
-        None if role == "tool" => messages::turn(role, String::new()),
         None => return Err(fields.missing("content", "the message's text")),
     };
     let call = |mut call: Fields| {
@@ -135,7 +154,7 @@ fn message(mut fields: Fields) -> Result<Value, ApiError> {
     let other_spelling = ["reasoning", "thinking"]
         .into_iter()
         .find_map(|key| Some(fields.take(key)?.as_str()?.to_owned()));
-    if let Some(reasoning) = reasoning.or(other_spelling) {
+    if let Some(reasoning) = reasoning.or(other_spelling).or(reasoning_in_content) {
         message["reasoning_content"] = reasoning.into();
     }
     for (name, value) in fields
@@ -149,30 +168,20 @@ fn message(mut fields: Fields) -> Result<Value, ApiError> {
 }
 
 pub fn conversation(body: &mut Fields) -> Result<(Conversation, Vec<String>), ApiError> {
+    let mut warnings = Vec::new();
     let messages = body
         .objects("messages")?
         .into_iter()
-        .map(message)
+        .map(|fields| message(fields, &mut warnings))
         .collect::<Result<_, _>>()?;
-    read_conversation(body, "messages", messages)
+    let conversation = read_conversation(body, Api::Chat, messages, &mut warnings)?;
+    Ok((conversation, warnings))
 }
 
 pub fn chat(mut body: Fields) -> Result<(Request, CompletionWriter), ApiError> {
     options::refuse(&mut body, &[("echo", &["false"])], "use /v1/completions")?;
     let (conversation, warnings) = conversation(&mut body)?;
-    let alternatives = body
-        .integer("top_logprobs", 0..=MAX_TOP_LOGPROBS)?
-        .unwrap_or(0);
-    let logprobs = body
-        .flag("logprobs")?
-        .unwrap_or(false)
-        .then_some(alternatives);
-    if alternatives > 0 && logprobs.is_none() {
-        return Err(ApiError::invalid(
-            "top_logprobs",
-            "needs `logprobs`; set that to true",
-        ));
-    }
+    let logprobs = options::chat_logprobs(&mut body)?;
     let (request, reply_options) =
         common_fields(body, vec![Prompt::Chat(conversation)], logprobs, false)?;
     let reply = CompletionWriter::new(&request, reply_options, None);
@@ -188,7 +197,7 @@ pub fn chat(mut body: Fields) -> Result<(Request, CompletionWriter), ApiError> {
 fn common_fields(
     mut body: Fields,
     prompts: Vec<Prompt>,
-    logprobs: Option<i128>,
+    logprobs: Option<u32>,
     echoes: bool,
 ) -> Result<(Request, ReplyOptions), ApiError> {
     let choices = body.integer("n", 1..=MAX_CHOICES)?.map_or(1, saturate);
@@ -206,13 +215,16 @@ fn common_fields(
             "ask for that many with `n` and `logprobs`, and pick one",
         ));
     }
-    let max_tokens = body.integer("max_tokens", i128::from(!echoes)..=i128::MAX)?;
+    let is_chat = matches!(prompts[0], Prompt::Chat(_));
+    let newer_limit = options::token_limit(&mut body, &["max_completion_tokens"], 1)?;
+    let limit = options::token_limit(&mut body, &["max_tokens", "n_predict"], (!echoes).into())?;
+    let default_limit = (!is_chat).then_some(COMPLETION_TOKENS);
     let include_usage = body
         .object("stream_options")?
         .map(|mut options| options.flag("include_usage"))
         .transpose()?;
     let reply_options = ReplyOptions {
-        chat: matches!(prompts[0], Prompt::Chat(_)),
+        chat: is_chat,
         stream: body.flag("stream")?.unwrap_or(false),
         include_usage: include_usage.flatten().unwrap_or(false),
         logprobs: logprobs.is_some(),
@@ -220,13 +232,10 @@ fn common_fields(
         only_echo: false,
     };
     let request = Request {
-        max_tokens: body
-            .integer("max_completion_tokens", 1..=i128::MAX)?
-            .or(max_tokens)
-            .map(saturate),
+        max_tokens: newer_limit.or(limit).unwrap_or(default_limit),
         stop: options::stops(&mut body, "stop")?,
         schema: options::schema("response_format", body.object("response_format")?)?,
-        logprobs: logprobs.map(saturate),
+        logprobs,
         choices,
         ..options::request(&mut body, prompts)?
     };

@@ -14,7 +14,7 @@ use super::schema::ToolCall;
 use crate::error::ApiError;
 use crate::generation::choice::Finish;
 use crate::generation::{Delta, Generation};
-use crate::http::common::reply::{ReplyFormat, new_id};
+use crate::http::common::reply::{ReplyFormat, data_event, new_id};
 use crate::http::common::schema::TimingsSchema;
 use crate::request::Request;
 
@@ -142,10 +142,6 @@ pub struct CompletionWriter {
     echoes: Option<Vec<Option<String>>>,
 }
 
-fn event(data: impl std::fmt::Display) -> String {
-    format!("data: {data}\n\n")
-}
-
 impl Completion<'_> {
     fn to_json(&self) -> String {
         serde_json::to_string(self).expect("all keys are strings")
@@ -226,7 +222,7 @@ impl ReplyFormat for CompletionWriter {
             0
         };
         (0..count)
-            .map(|index| event(self.take_chunk(generation, index)))
+            .map(|index| data_event(self.take_chunk(generation, index)))
             .collect()
     }
 
@@ -260,7 +256,7 @@ impl ReplyFormat for CompletionWriter {
             }
         }
         if self.options.stream {
-            event(self.take_chunk(generation, index))
+            data_event(self.take_chunk(generation, index))
         } else {
             String::new()
         }
@@ -271,13 +267,13 @@ impl ReplyFormat for CompletionWriter {
         if self.options.include_usage {
             let mut chunk = self.completion(generation, 0..0);
             chunk.usage = Some(Some(self.usage(generation)));
-            events = event(chunk.to_json());
+            events = data_event(chunk.to_json());
         }
-        events + &event("[DONE]")
+        events + &data_event("[DONE]")
     }
 
     fn fail(&mut self, _: Option<&Generation>, error: &ApiError) -> String {
-        event(error.openai_body())
+        data_event(error.openai_body())
     }
 
     fn to_json(&self, generation: &Generation) -> String {

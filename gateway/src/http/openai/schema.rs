@@ -18,6 +18,8 @@ pub struct CompletionRequest {
     #[serde(flatten)]
     choices: ChoiceFields,
     prompt: RawPrompts,
+    /// The model fills in the text between the prompt and this.
+    suffix: Option<String>,
     echo: Option<bool>,
     #[schema(maximum = 20)]
     logprobs: Option<usize>,
@@ -44,6 +46,11 @@ pub struct EmbeddingRequest {
     encoding_format: Option<EncodingFormat>,
     #[schema(minimum = 1)]
     dimensions: Option<usize>,
+    /// Cuts a text that is longer than the context.
+    truncate: Option<bool>,
+    /// Cuts each text to so many tokens, or with -1 to the context.
+    #[schema(minimum = -1)]
+    truncate_prompt_tokens: Option<isize>,
     priority: Option<i32>,
 }
 
@@ -66,10 +73,14 @@ enum RawPrompts {
 #[derive(Serialize, ToSchema)]
 #[schema(as = Choices)]
 struct ChoiceFields {
-    #[schema(minimum = 1)]
-    max_tokens: Option<usize>,
-    #[schema(minimum = 1)]
-    max_completion_tokens: Option<usize>,
+    /// -1 is no limit.
+    #[schema(minimum = -1)]
+    max_tokens: Option<isize>,
+    #[schema(minimum = -1)]
+    max_completion_tokens: Option<isize>,
+    /// llama.cpp's name for `max_tokens`.
+    #[schema(minimum = -1)]
+    n_predict: Option<isize>,
     #[schema(minimum = 1, maximum = 128)]
     n: Option<usize>,
     /// Accepted only up to `n`, where it changes nothing.
@@ -112,7 +123,7 @@ pub struct ChatFields {
 }
 
 #[derive(Serialize, ToSchema)]
-struct ChatMessage {
+pub struct ChatMessage {
     role: ChatRole,
     content: Option<TextContent>,
     reasoning_content: Option<String>,
@@ -145,14 +156,14 @@ struct FunctionCall {
 }
 
 #[derive(Serialize, ToSchema)]
-struct ChatTool {
+pub struct ChatTool {
     r#type: FunctionType,
     function: FunctionDefinition,
 }
 
 #[derive(Serialize, ToSchema)]
 #[serde(untagged)]
-enum ChatToolChoice {
+pub enum ChatToolChoice {
     Mode(ToolMode),
     Function {
         r#type: FunctionType,
@@ -161,6 +172,6 @@ enum ChatToolChoice {
 }
 
 #[derive(Serialize, ToSchema)]
-struct FunctionName {
+pub struct FunctionName {
     name: ToolName,
 }

@@ -12,7 +12,7 @@ use utoipa::OpenApi;
 
 use super::openai::models::usable_models;
 use super::state::{AppState, JsonResult};
-use super::{anthropic, control, monitoring, openai, responses, tokenize};
+use super::{anthropic, control, infill, monitoring, ollama, openai, responses, tokenize};
 use crate::error::ErrorBody;
 
 #[derive(OpenApi)]
@@ -29,6 +29,15 @@ use crate::error::ErrorBody;
         anthropic::messages,
         anthropic::count_tokens,
         openai::embeddings::embeddings,
+        infill::infill,
+        ollama::chat,
+        ollama::generate,
+        ollama::embed::embed,
+        ollama::embed::embed_one,
+        ollama::models::version,
+        ollama::models::tags,
+        ollama::models::loaded,
+        ollama::models::show,
         tokenize::tokenize,
         tokenize::detokenize,
         openai::models::list_models,
@@ -79,8 +88,12 @@ fn allow_overlapping_forms(value: &mut Value) {
 }
 
 /// Adds what every route has in common, so that no route's attribute repeats it.
-fn complete_operation(operation: &mut Value) {
-    let error = json!({"schema": {"$ref": "#/components/schemas/Error"}});
+fn complete_operation(path: &str, operation: &mut Value) {
+    let error = match path.starts_with(ollama::PREFIX) {
+        true => json!({"type": "object", "properties": {"error": {"type": "string"}}}),
+        false => json!({"$ref": "#/components/schemas/Error"}),
+    };
+    let error = json!({"schema": error});
     operation["responses"]["200"]["description"] = "Done".into();
     operation["responses"]["default"] =
         json!({"description": "Refused or failed", "content": {"application/json": error}});
@@ -96,9 +109,9 @@ fn document() -> Value {
     // The empty requirement is there because a server may have no keys.
     document["security"] = json!([{}, {"key": []}]);
     document["components"]["securitySchemes"]["key"] = json!({"type": "http", "scheme": "bearer"});
-    for (_, methods) in document["paths"].as_object_mut().into_iter().flatten() {
+    for (path, methods) in document["paths"].as_object_mut().into_iter().flatten() {
         for (_, operation) in methods.as_object_mut().into_iter().flatten() {
-            complete_operation(operation);
+            complete_operation(path, operation);
         }
     }
     document

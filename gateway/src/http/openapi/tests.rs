@@ -10,7 +10,7 @@ use crate::error::{ApiError, ErrorCode};
 use crate::http::common::fields::{FIELDS_READ, Fields};
 use crate::http::common::schema::TimingsSchema;
 use crate::http::control::{models, placement};
-use crate::http::{anthropic, openai, responses, tokenize};
+use crate::http::{anthropic, infill, ollama, openai, responses, tokenize};
 
 /// Clients send these, and no parser asks for them. `tool_call_id` goes to the template unread.
 const PASSED_OVER: [&str; 4] = [
@@ -29,6 +29,12 @@ fn parse(route: &str, body: &Value) -> Result<(), ApiError> {
         "/v1/responses" => responses::parse::response_request(body).map(drop),
         "/v1/messages" => anthropic::parse::message_request(body).map(drop),
         "/v1/messages/count_tokens" => anthropic::parse::count_request(body).map(drop),
+        "/infill" => infill::parse_infill(body).map(drop),
+        "/api/chat" => ollama::parse::chat(body).map(drop),
+        "/api/generate" => ollama::parse::generate(body).map(drop),
+        "/api/embed" => ollama::embed::parse_embed(body).map(drop),
+        "/api/embeddings" => ollama::embed::parse_embeddings(body).map(drop),
+        "/api/show" => ollama::models::parse_show(body).map(drop),
         "/tokenize" => tokenize::parse_tokenize(body).map(drop),
         "/detokenize" => tokenize::parse_detokenize(body).map(drop),
         "/jitllm/v1/place" => placement::parse_placement_request(body).map(drop),
@@ -44,7 +50,7 @@ fn example(route: &str) -> Value {
     let function = json!({"type": "function", "function": {"name": "f"}});
     let flat_function = json!({"type": "function", "name": "f"});
     match route {
-        "/v1/chat/completions" | "/tokenize" => json!({
+        "/v1/chat/completions" | "/tokenize" | "/api/chat" => json!({
             "model": "m",
             "messages": [
                 {"role": "user", "content": text},
@@ -57,13 +63,15 @@ fn example(route: &str) -> Value {
             "stream_options": {},
             "response_format": {"type": "json_schema", "json_schema": {"schema": {}}},
         }),
-        "/v1/completions" => json!({
+        "/v1/completions" | "/api/generate" | "/api/embeddings" | "/api/show" => json!({
             "model": "m",
             "prompt": "hi",
+            "logprobs": true,
             "stream_options": {},
             "response_format": {"type": "json_schema", "json_schema": {"schema": {}}},
         }),
-        "/v1/embeddings" => json!({"model": "m", "input": "hi"}),
+        "/v1/embeddings" | "/api/embed" => json!({"model": "m", "input": "hi"}),
+        "/infill" => json!({"input_prefix": "", "input_suffix": "", "input_extra": [{"text": ""}]}),
         "/v1/responses" => json!({
             "model": "m",
             "input": [
@@ -72,7 +80,7 @@ fn example(route: &str) -> Value {
                 {"type": "function_call", "name": "f"},
                 {"type": "function_call_output", "call_id": "c", "output": text},
             ],
-            "tools": [flat_function],
+            "tools": [flat_function, {"type": "namespace", "name": "n", "tools": [flat_function]}],
             "tool_choice": flat_function,
             "reasoning": {},
             "text": {"format": format},
@@ -145,7 +153,7 @@ fn routes() -> Vec<(String, Forms)> {
             routes.push((route.clone(), forms));
         }
     }
-    assert_eq!(routes.len(), 13);
+    assert_eq!(routes.len(), 19);
     routes
 }
 
@@ -170,6 +178,14 @@ fn last_name(path: &str) -> &str {
     path.rsplit('.').next().unwrap()
 }
 
+fn is_refused(route: &str, path: &str) -> bool {
+    let body = match path.strip_prefix("options.") {
+        Some(name) => with_field(route, "options", json!({name: "odd"})),
+        None => with_field(route, path, json!("odd")),
+    };
+    parse(route, &body).is_err_and(|error| error.code() == ErrorCode::UnsupportedParameter)
+}
+
 #[test]
 fn every_described_field_is_read() {
     for (route, forms) in routes() {
@@ -185,23 +201,18 @@ fn every_described_field_is_read() {
 fn every_field_that_is_read_is_described_or_refused() {
     let routes = routes();
     // Within a message or a tool, each route also takes the other APIs' spellings.
-    let mut nested_names = BTreeSet::from(["function_call"]);
+    let mut nested_names = BTreeSet::from(["function_call", "images"]);
     for (_, forms) in &routes {
         nested_names.extend(paths(forms).into_iter().map(last_name));
     }
     for (route, forms) in &routes {
         for path in fields_read(route) {
             if path.contains('.') {
-                let is_described = nested_names.contains(last_name(&path));
+                let is_described =
+                    nested_names.contains(last_name(&path)) || is_refused(route, &path);
                 assert!(is_described, "{route} reads `{path}`");
             } else if !paths(forms).contains(path.as_str()) {
-                let result = parse(route, &with_field(route, &path, json!("odd")));
-                let code = result.map_err(|error| error.code());
-                assert_eq!(
-                    code,
-                    Err(ErrorCode::UnsupportedParameter),
-                    "{route} reads `{path}`"
-                );
+                assert!(is_refused(route, &path), "{route} reads `{path}`");
             }
         }
     }

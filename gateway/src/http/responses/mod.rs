@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use axum::Extension;
 use axum::extract::State;
+use axum::http::{HeaderMap, header};
 use axum::response::Response;
 use reply::ResponseBody;
 use schema::ResponseRequest;
@@ -25,8 +26,13 @@ use crate::request::Arrival;
 pub async fn create_response(
     State(app): State<Arc<AppState>>,
     Extension(arrival): Extension<Arrival>,
+    headers: HeaderMap,
     body: Fields,
 ) -> Result<Response, ApiError> {
-    let (request, writer) = parse::response_request(body)?;
+    let (request, mut writer) = parse::response_request(body)?;
+    let accepted = headers
+        .get(header::ACCEPT)
+        .and_then(|all| all.to_str().ok());
+    writer.prefers_json = accepted.is_some_and(|all| all.starts_with("application/json"));
     generate_reply(&app, arrival, request, writer).await
 }

@@ -7,7 +7,8 @@ use crate::error::ApiError;
 use crate::http::common::conversation::read_conversation;
 use crate::http::common::fields::{Fields, expected};
 use crate::http::common::messages::{self, AssistantTurn};
-use crate::http::common::options::{self, saturate};
+use crate::http::common::tools::{Api, qualified_name};
+use crate::http::common::{options, parts};
 use crate::request::{Conversation, Prompt, Request};
 
 const STATEFUL: &[(&str, &[&str])] = &[
@@ -42,11 +43,15 @@ fn repeated_settings(body: &Fields) -> Map<String, Value> {
         .collect()
 }
 
-fn add_item(messages: &mut Vec<Value>, mut item: Fields) -> Result<(), ApiError> {
+fn add_item(
+    messages: &mut Vec<Value>,
+    mut item: Fields,
+    warnings: &mut Vec<String>,
+) -> Result<(), ApiError> {
     match item.string("type")?.as_deref() {
         None | Some("message") => {
             let role = messages::role(&mut item, &["user", "assistant", "system", "developer"])?;
-            match messages::text(&mut item, "content")?
+            match parts::text(&mut item, "content")?
                 .ok_or_else(|| item.missing("content", "the message's text"))?
             {
                 text if role == "assistant" => {
@@ -56,9 +61,9 @@ fn add_item(messages: &mut Vec<Value>, mut item: Fields) -> Result<(), ApiError>
             }
         }
         Some("reasoning") => {
-            let full = messages::text(&mut item, "content")?.filter(|text| !text.is_empty());
+            let full = parts::text(&mut item, "content")?.filter(|text| !text.is_empty());
             if let Some(text) = full
-                .or(messages::text(&mut item, "summary")?)
+                .or(parts::text(&mut item, "summary")?)
                 .filter(|text| !text.is_empty())
             {
                 AssistantTurn::at_end(messages).write("reasoning_content", &text);
@@ -67,6 +72,7 @@ fn add_item(messages: &mut Vec<Value>, mut item: Fields) -> Result<(), ApiError>
         Some("function_call" | "custom_tool_call") => {
             let id = item.string("call_id")?;
             let name = item.required_string("name", "the tool's name")?;
+            let name = qualified_name(item.string("namespace")?.as_deref(), name);
             let arguments = item
                 .take("arguments")
                 .or(item.take("input").map(|input| json!({"input": input})));
@@ -76,7 +82,7 @@ fn add_item(messages: &mut Vec<Value>, mut item: Fields) -> Result<(), ApiError>
             let id = item.required_string("call_id", "the id of the call that this answers")?;
             messages.push(json!({
                 "role": "tool",
-                "content": messages::text(&mut item, "output")?.unwrap_or_default(),
+                "content": parts::result_text(&mut item, "output", warnings)?,
                 "tool_call_id": id,
             }));
         }
@@ -90,6 +96,7 @@ fn add_item(messages: &mut Vec<Value>, mut item: Fields) -> Result<(), ApiError>
 }
 
 pub fn conversation(body: &mut Fields) -> Result<(Conversation, Vec<String>), ApiError> {
+    let mut warnings = Vec::new();
     let mut messages = Vec::from_iter(
         body.string("instructions")?
             .filter(|text| !text.is_empty())
@@ -102,11 +109,12 @@ pub fn conversation(body: &mut Fields) -> Result<(Conversation, Vec<String>), Ap
         Value::String(text) => messages.push(messages::turn("user", text)),
         other => {
             for item in Fields::each("input", other, "text, or an array of items")? {
-                add_item(&mut messages, item)?;
+                add_item(&mut messages, item, &mut warnings)?;
             }
         }
     }
-    read_conversation(body, "input", messages)
+    let conversation = read_conversation(body, Api::Responses, messages, &mut warnings)?;
+    Ok((conversation, warnings))
 }
 
 pub fn response_request(mut body: Fields) -> Result<(Request, ResponseWriter), ApiError> {
@@ -139,11 +147,11 @@ pub fn response_request(mut body: Fields) -> Result<(Request, ResponseWriter), A
             "asks for log-probabilities; use /v1/chat/completions for those",
         ));
     }
-    let reply = ResponseWriter::new(
-        body.flag("stream")?.unwrap_or(false),
-        repeated_settings(&body),
-    );
-    let (conversation, mut warnings) = conversation(&mut body)?;
+    let stream = body.flag("stream")?.unwrap_or(false);
+    let settings = repeated_settings(&body);
+    let (mut conversation, mut warnings) = conversation(&mut body)?;
+    let namespaced = std::mem::take(&mut conversation.tools.namespaced);
+    let reply = ResponseWriter::new(stream, settings, namespaced);
     if body.flag("store")? == Some(true) {
         warnings.push("`store` is set, but responses are not stored".into());
     }
@@ -153,9 +161,7 @@ pub fn response_request(mut body: Fields) -> Result<(Request, ResponseWriter), A
         .transpose()?
         .flatten();
     let request = Request {
-        max_tokens: body
-            .integer("max_output_tokens", 1..=i128::MAX)?
-            .map(saturate),
+        max_tokens: options::token_limit(&mut body, &["max_output_tokens"], 1)?.flatten(),
         stop: options::stops(&mut body, "stop")?,
         schema: options::schema("text.format", format)?,
         warnings,

@@ -1,5 +1,7 @@
 //! Writes a generation as a response, or as its stream of events.
 
+use std::collections::HashMap;
+
 use jitllm_api::Timings;
 use serde::Serialize;
 use serde_json::{Map, Value, json};
@@ -68,6 +70,8 @@ enum OutputItem {
         status: ResponseStatus,
         call_id: String,
         name: String,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        namespace: Option<String>,
         arguments: String,
     },
 }
@@ -75,7 +79,10 @@ enum OutputItem {
 pub struct ResponseWriter {
     stream: bool,
     id: String,
+    /// The SDKs say so, and they tell errors apart by their HTTP status.
+    pub prefers_json: bool,
     settings: Map<String, Value>,
+    namespaced: HashMap<String, (String, String)>,
     blocks: ContentBlocks,
     events_sent: u64,
 }
@@ -112,14 +119,43 @@ fn usage(generation: &Generation) -> Value {
 }
 
 impl ResponseWriter {
-    pub fn new(stream: bool, settings: Map<String, Value>) -> Self {
+    pub fn new(
+        stream: bool,
+        settings: Map<String, Value>,
+        namespaced: HashMap<String, (String, String)>,
+    ) -> Self {
         Self {
             stream,
             id: new_id("resp_"),
+            prefers_json: false,
             settings,
+            namespaced,
             blocks: ContentBlocks::default(),
             events_sent: 0,
         }
+    }
+
+    fn own_name(&self, name: &str) -> String {
+        let both = self.namespaced.get(name);
+        both.map_or(name, |(_, own)| own).into()
+    }
+
+    /// What is known of the response, which is little before the request has started.
+    fn response_so_far(&self, generation: Option<&Generation>) -> Value {
+        let unstarted =
+            || json!({"id": self.id, "object": "response", "status": "in_progress", "output": []});
+        generation.map_or_else(unstarted, |generation| self.response(generation))
+    }
+
+    /// Every stream begins with this, once.
+    fn created_event(&mut self, generation: Option<&Generation>) -> String {
+        if self.events_sent > 0 {
+            return String::new();
+        }
+        self.event(
+            "created",
+            json!({"response": self.response_so_far(generation)}),
+        )
     }
 
     fn is_cut(&self) -> bool {
@@ -154,7 +190,8 @@ impl ResponseWriter {
                 id,
                 status,
                 call_id: format!("call_{}", block.id),
-                name: name.clone(),
+                name: self.own_name(name),
+                namespace: self.namespaced.get(name).map(|(space, _)| space.clone()),
                 arguments: if is_whole {
                     block.text.clone()
                 } else {
@@ -217,7 +254,7 @@ impl ResponseWriter {
         let own = match kind {
             BlockKind::Reasoning => json!({"content_index": 0}),
             BlockKind::Content => json!({"content_index": 0, "logprobs": []}),
-            BlockKind::Call(name) => json!({"name": name}),
+            BlockKind::Call(name) => json!({"name": self.own_name(name)}),
         };
         let within = |name: &str, value: Value| {
             let mut fields = own.clone();
@@ -263,10 +300,19 @@ impl ReplyFormat for ResponseWriter {
         self.stream
     }
 
+    /// Codex shortens its conversation only after a `response.failed` with this code.
+    fn streams_refusal(&self, error: &ApiError) -> bool {
+        error.is_too_long() && !self.prefers_json
+    }
+
     fn open(&mut self, generation: &Generation) -> String {
-        ["created", "in_progress"]
-            .map(|name| self.event(name, json!({"response": self.response(generation)})))
-            .concat()
+        self.keep_alive(Some(generation))
+    }
+
+    /// Codex times the silence between events, and a comment is none.
+    fn keep_alive(&mut self, generation: Option<&Generation>) -> String {
+        let response = self.response_so_far(generation);
+        self.created_event(generation) + &self.event("in_progress", json!({"response": response}))
     }
 
     fn push(&mut self, _: &Generation, delta: Delta) -> String {
@@ -291,14 +337,13 @@ impl ReplyFormat for ResponseWriter {
     }
 
     fn fail(&mut self, generation: Option<&Generation>, error: &ApiError) -> String {
-        let unstarted = || json!({"id": self.id, "object": "response", "output": []});
-        let mut response =
-            generation.map_or_else(unstarted, |generation| self.response(generation));
+        let created = self.created_event(generation);
+        let mut response = self.response_so_far(generation);
         let error = error.openai_body()["error"].take();
         response["status"] = "failed".into();
         response["error"] = error.clone();
         // Agents read the error from the response, and the SDKs raise the one beside it.
-        self.event("failed", json!({"response": response, "error": error}))
+        created + &self.event("failed", json!({"response": response, "error": error}))
     }
 
     fn to_json(&self, generation: &Generation) -> String {

@@ -18,10 +18,11 @@ pub struct ResponseRequest {
     template: TemplateFields,
     input: ResponseInput,
     instructions: Option<String>,
-    #[schema(minimum = 1)]
-    max_output_tokens: Option<usize>,
+    /// -1 is no limit.
+    #[schema(minimum = -1)]
+    max_output_tokens: Option<isize>,
     stop: Option<Stop>,
-    tools: Option<Vec<ResponseTool>>,
+    tools: Option<Vec<ToolOrNamespace>>,
     tool_choice: Option<ResponseToolChoice>,
     text: Option<TextOptions>,
     /// Nothing is stored, so `true` only adds a warning.
@@ -54,6 +55,7 @@ enum TypedInputItem {
     FunctionCall {
         call_id: Option<String>,
         name: String,
+        namespace: Option<String>,
         arguments: Option<String>,
     },
     FunctionCallOutput {
@@ -79,6 +81,24 @@ enum InputRole {
     Assistant,
     System,
     Developer,
+}
+
+#[derive(Serialize, ToSchema)]
+#[serde(untagged)]
+enum ToolOrNamespace {
+    Tool(ResponseTool),
+    Namespace {
+        r#type: NamespaceType,
+        name: ToolName,
+        description: Option<String>,
+        tools: Vec<ResponseTool>,
+    },
+}
+
+#[derive(Serialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+enum NamespaceType {
+    Namespace,
 }
 
 #[derive(Serialize, ToSchema)]

@@ -28,6 +28,8 @@ use crate::request::Arrival;
 use crate::settings::ModelSettings;
 
 const DEADLINE_CHECKS: Duration = Duration::from_millis(50);
+/// A longer time could overflow the clock.
+const FOR_EVER: Duration = Duration::from_secs(1 << 32);
 
 pub struct Actor {
     config: Arc<ModelConfig>,
@@ -42,6 +44,8 @@ pub struct Actor {
     /// frames should stay cached.
     closing: Option<bool>,
     last_used: Instant,
+    /// What the last request asked for in place of `-idle-unload`.
+    keep_alive: Option<Duration>,
     crashes: CrashPolicy,
     /// What a crashed worker served, which its requests must resume on.
     resume_with: Option<Arc<ModelInfo>>,
@@ -66,6 +70,7 @@ impl Actor {
             pending_stop: PendingStop::default(),
             closing: None,
             last_used: Instant::now(),
+            keep_alive: None,
             crashes: CrashPolicy::default(),
             resume_with: None,
         }
@@ -133,13 +138,16 @@ impl Actor {
 
     fn idle_limit(&self) -> Option<Duration> {
         let settings = &self.config.settings;
-        self.closing
-            .map(|_| Duration::ZERO)
-            .or(settings.idle_unload.filter(|_| !settings.pin))
+        // A disabled model has a limit of zero, which no request may lift.
+        let asked = self
+            .keep_alive
+            .filter(|_| settings.idle_unload != Some(Duration::ZERO));
+        let limit = asked.or(settings.idle_unload).filter(|_| !settings.pin);
+        self.closing.map(|_| Duration::ZERO).or(limit)
     }
 
     fn idle_deadline(&self) -> Option<Instant> {
-        let limit = self.idle_limit()?;
+        let limit = self.idle_limit().filter(|limit| *limit < FOR_EVER)?;
         (self.queue.is_empty() && self.state.is_ready()).then(|| self.last_used + limit)
     }
 
@@ -184,6 +192,7 @@ impl Actor {
         tracing::info!("unloading {} {reason}", self.config.id);
         let pager = self.config.pager.clone();
         let digests = worker.loaded.model.digests();
+        self.keep_alive = None;
         self.queue.end_worker();
         self.crashes = CrashPolicy::default();
         self.state = WorkerState::Stopping(tokio::spawn(async move {
@@ -222,6 +231,11 @@ impl Actor {
             Command::Release { key, outcome } => _ = self.queue.release(key, outcome),
             Command::Cancel { id, reply } => {
                 let _ = reply.send(self.queue.cancel(&id, Instant::now()));
+            }
+            Command::KeepAlive(limit) => {
+                let is_in_use = self.state.is_ready() || !self.queue.is_empty();
+                self.keep_alive = limit.filter(|_| is_in_use);
+                self.last_used = Instant::now();
             }
             Command::Snapshot(reply) => _ = reply.send(self.snapshot()),
             Command::Stop(_) => {}
@@ -269,6 +283,7 @@ impl Actor {
             return Err(self.crashes.error(&self.config.id));
         }
         self.notice_replaced_file();
+        self.keep_alive = None;
         let (mut request, events) = InFlight::new(arrival, priority);
         if let WorkerState::Ready(worker) = &self.state
             && self.pending_stop.reason().is_none()
@@ -311,6 +326,9 @@ impl Actor {
             loaded,
             problem,
             is_outgoing: self.closing.is_some(),
+            unloads_in: self
+                .idle_limit()
+                .map(|limit| limit.saturating_sub(now - self.last_used)),
             counters: self.queue.counters,
             placement: self.queue.placement.clone(),
             outcomes: self.queue.outcomes,

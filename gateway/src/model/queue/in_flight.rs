@@ -74,7 +74,9 @@ pub struct InFlight {
     /// Each choice's prompt scores wait here for its first token.
     pub scores: HashMap<u32, Vec<Token>>,
     pub prompt_tokens: usize,
+    /// This is the sum of `prefilled`, which has each prompt's own.
     pub prefilled_tokens: usize,
+    pub prefilled: Vec<usize>,
     pub generated_tokens: usize,
     pub max_tokens: usize,
     /// One report's tokens are gathered here, so that they go out as one event.
@@ -107,6 +109,7 @@ impl InFlight {
             crashes: CrashCounts::default(),
             prompt_tokens: 0,
             prefilled_tokens: 0,
+            prefilled: Vec::new(),
             generated_tokens: 0,
             max_tokens: 0,
             undelivered: Vec::new(),

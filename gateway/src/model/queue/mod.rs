@@ -143,10 +143,13 @@ impl Queue {
 
     fn expected_steps_left(&self, request: &InFlight) -> f64 {
         let done = request.generated_tokens as f64;
-        let usual = self.mean_reply_tokens.unwrap_or(GUESSED_REPLY_TOKENS);
+        let sequences = request.sequences.len().max(1);
+        let usual = self.mean_reply_tokens.unwrap_or(GUESSED_REPLY_TOKENS) * sequences as f64;
         // A reply that has outrun the usual length is likely to go on for a while.
         let expected = usual.max(1.5 * done).min(request.max_tokens as f64);
-        (expected - done).max(0.0) / request.sequences.len().max(1) as f64
+        // A batch may have no room for all of them at once.
+        let at_once = sequences.min(self.counters.live.max(1) as usize);
+        (expected - done).max(0.0) / at_once as f64
     }
 
     pub fn uses_worker(&self) -> bool {
@@ -190,6 +193,7 @@ impl Queue {
             }
         }
         request.prompts_started = vec![false; job.prompts.len()];
+        request.prefilled = vec![0; job.prompts.len()];
         request.generated = vec![Vec::new(); request.sequences.len()];
         request.job = Some(job);
         self.needs_dispatch = true;
@@ -224,7 +228,7 @@ impl Queue {
             self.cancel_sequence(sequence);
         }
         if outcome == Outcome::Completed {
-            let tokens = request.generated_tokens as f64;
+            let tokens = request.generated_tokens as f64 / request.sequences.len().max(1) as f64;
             self.mean_reply_tokens = Some(match self.mean_reply_tokens {
                 Some(mean) => 0.9 * mean + 0.1 * tokens,
                 None => tokens,

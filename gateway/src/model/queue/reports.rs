@@ -67,8 +67,8 @@ impl Queue {
                 event::Kind::Prefilled(tokens) => {
                     if request.generated_tokens == 0 {
                         request.stage = Stage::Prefill;
-                        request.prefilled_tokens = tokens as usize;
                     }
+                    request.note_prefilled(choice, tokens as usize);
                 }
                 event::Kind::Scored(Scores { position, tokens }) => {
                     let scores = request.scores.entry(choice).or_default();
@@ -128,14 +128,28 @@ impl Queue {
 }
 
 impl InFlight {
+    fn prompt_of(&self, choice: u32) -> usize {
+        choice as usize * self.prompts_started.len() / self.sequences.len()
+    }
+
+    /// A prompt counts as far as any of its choices has come.
+    fn note_prefilled(&mut self, choice: u32, tokens: usize) {
+        let prompt = self.prompt_of(choice);
+        let job = self.job.as_ref();
+        let len = job.map_or(0, |job| job.prompts[prompt].tokens.len());
+        let more = tokens.min(len).saturating_sub(self.prefilled[prompt]);
+        self.prefilled[prompt] += more;
+        self.prefilled_tokens += more;
+    }
+
     /// A prompt is announced once, though each choice starts, and starts again after a crash.
     fn start(&mut self, choice: u32, started: Started, step: StepInfo) {
         let restored_tokens = started.restored_tokens as usize;
         if !self.has_started() {
             self.stage = Stage::Prefill;
-            self.prefilled_tokens = restored_tokens;
         }
-        let prompt = choice as usize * self.prompts_started.len() / self.sequences.len();
+        self.note_prefilled(choice, restored_tokens);
+        let prompt = self.prompt_of(choice);
         if self.prompts_started[prompt] {
             return;
         }
@@ -152,8 +166,11 @@ impl InFlight {
     }
 
     fn add_token(&mut self, choice: u32, token: Token) {
-        self.stage = Stage::Decode;
-        self.prefilled_tokens = self.prompt_tokens;
+        self.note_prefilled(choice, usize::MAX);
+        self.stage = match self.prefilled_tokens < self.prompt_tokens {
+            true => Stage::Prefill,
+            false => Stage::Decode,
+        };
         self.generated_tokens += 1;
         self.crashes.since_last_token = 0;
         self.generated[choice as usize].push(token.id);

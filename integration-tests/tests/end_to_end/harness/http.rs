@@ -141,7 +141,8 @@ impl Reply {
                     self.comments += 1;
                     continue;
                 }
-                let data = event.strip_prefix("data: ").unwrap().trim_end();
+                let line = event.trim_end().lines().last().unwrap();
+                let data = line.strip_prefix("data: ").unwrap();
                 return Some(if data == "[DONE]" {
                     data.into()
                 } else {

@@ -82,7 +82,11 @@ impl Server {
     }
 
     pub fn embed(&self, body: &Value) -> Reply {
-        self.call("POST /v1/embeddings", &[], body.to_string().as_bytes())
+        self.post_to("/v1/embeddings", body)
+    }
+
+    pub fn post_to(&self, path: &str, body: &Value) -> Reply {
+        self.call(&format!("POST {path}"), &[], body.to_string().as_bytes())
     }
 
     /// Runs a verb of `jitllm-cli`.

@@ -30,6 +30,8 @@ pub struct Capabilities {
     pub tool_results: bool,
     /// Reasoning is switched by the variable `thinking`, and not by `enable_thinking`.
     pub thinking_variable: bool,
+    /// The prompt tells the model its `reasoning_effort`.
+    pub effort_variable: bool,
     pub call_format: Option<CallFormat>,
     pub reply_shape: ReplyShape,
 }
@@ -87,14 +89,15 @@ impl Capabilities {
         let parameters = tool("f")["function"]["parameters"].take();
         let undescribed =
             json!({"type": "function", "function": {"name": NEEDLE, "parameters": parameters}});
-        let is_switched_by = |variable: &str| {
-            let [off, on] = [false, true].map(|flag| {
+        let differs_by = |variable: &str, values: [Value; 2]| {
+            let [first, second] = values.map(|value| {
                 let mut chat = probe_chats::chat(vec![user()], vec![]);
-                chat.variables.insert(variable.into(), flag.into());
+                chat.variables.insert(variable.into(), value);
                 render(&chat)
             });
-            off != on
+            first != second
         };
+        let is_switched_by = |variable| differs_by(variable, [false.into(), true.into()]);
         Self {
             system_turn_first: shows(&[system(), user()]),
             system_turn_later,
@@ -113,6 +116,7 @@ impl Capabilities {
             parallel_tool_calls: shows_calls(&["c", NEEDLE], "c"),
             tool_results,
             thinking_variable: is_switched_by("thinking") && !is_switched_by("enable_thinking"),
+            effort_variable: differs_by("reasoning_effort", ["low".into(), "high".into()]),
             call_format: CallFormat::of_template(source),
             reply_shape,
         }

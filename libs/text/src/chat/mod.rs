@@ -16,7 +16,7 @@ mod tool_text;
 use std::collections::BTreeSet;
 
 use jitllm_container::TextSpec;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use self::capabilities::Capabilities;
 use self::jinja::CompiledTemplate;
@@ -84,6 +84,29 @@ impl ChatTemplate {
 
     pub fn call_format(&self) -> Option<CallFormat> {
         self.capabilities.call_format
+    }
+
+    pub fn source(&self) -> &str {
+        &self.source
+    }
+
+    pub fn reads_effort(&self) -> bool {
+        self.capabilities.effort_variable
+    }
+
+    /// Whether a chat with tools can be rendered, and its calls read.
+    pub fn takes_tools(&self) -> bool {
+        let turn = json!({"role": "user", "content": "a"});
+        let chat = probe_chats::chat(vec![turn], vec![probe_chats::tool("f")]);
+        self.call_format().is_some() && self.prompt(chat, false).is_ok()
+    }
+
+    /// Whether a reply may start with reasoning, if a request asks for that.
+    pub fn can_think(&self) -> bool {
+        let mut chat = probe_chats::chat(vec![json!({"role": "user", "content": "a"})], vec![]);
+        chat.variables.insert("enable_thinking".into(), true.into());
+        self.prompt(chat, false)
+            .is_ok_and(|(_, thinking)| thinking != Thinking::Off)
     }
 
     /// Renders a client's chat so that nothing in it is lost, or refuses it. With `continues`, the

@@ -103,6 +103,11 @@ pub fn is_marker(token: &[u8]) -> bool {
     markers.any(|marker| marker.as_bytes() == token)
 }
 
+pub fn has_marker(text: &str) -> bool {
+    let mut markers = THINKING_MARKERS.as_flattened().iter().chain(TOKENS);
+    markers.any(|marker| text.contains(marker))
+}
+
 /// Whether this token ends reasoning or opens calls. A template that gets the reply back may spell
 /// what follows in another way, such as `[1, 2]` for `[1,2]`.
 pub fn is_fork_marker(token: &[u8]) -> bool {

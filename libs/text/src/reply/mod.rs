@@ -13,6 +13,6 @@ mod xml;
 pub use format::{CallFormat, Tool};
 pub use grammar::{GrammarError, ReplyConstraints};
 pub(crate) use markers::{THINKING_MARKERS, deepseek, lfm, phi};
-pub use markers::{is_fork_marker, is_marker};
+pub use markers::{has_marker, is_fork_marker, is_marker};
 pub use reader::{Fragment, ReplyReader};
-pub use thinking::Thinking;
+pub use thinking::{ReasoningEnd, Thinking};

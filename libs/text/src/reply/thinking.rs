@@ -1,7 +1,8 @@
 //! Tells from a prompt how its reply sets reasoning apart from the answer.
 
 use super::format::CallFormat;
-use super::markers::{THINKING_MARKERS, granite};
+use super::markers::harmony::{CHANNEL, END, MESSAGE, START};
+use super::markers::{THINKING_MARKERS, gemma, granite};
 
 /// Whether a reply starts with reasoning.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,7 +22,43 @@ pub enum Thinking {
     FinalChannel,
 }
 
+/// How to tell that a reply is reasoning, and how to make it stop.
+pub struct ReasoningEnd {
+    /// A reply reasons if it starts with one of these, after any white space.
+    pub openings: Vec<String>,
+    pub marker: &'static str,
+    /// The marker, with what the model writes around it.
+    pub closing: String,
+}
+
 impl Thinking {
+    /// `None` if the reply cannot reason.
+    pub fn end(self, may_call: bool) -> Option<ReasoningEnd> {
+        let [open, marker] = match self {
+            Self::Off | Self::FinalChannel => return None,
+            Self::Open([_, close]) => ["", close],
+            Self::May(markers) => markers,
+            Self::ThenResponse { .. } => THINKING_MARKERS[0],
+            Self::Channels => {
+                let answer = if may_call { "" } else { "final" };
+                return Some(ReasoningEnd {
+                    openings: vec![format!("{CHANNEL}analysis{MESSAGE}")],
+                    marker: END,
+                    closing: format!("{END}{START}assistant{CHANNEL}{answer}"),
+                });
+            }
+        };
+        let has_own_line = marker == THINKING_MARKERS[0][1];
+        Some(ReasoningEnd {
+            openings: vec![open.into(), [gemma::MODEL_TURN, open].concat()],
+            marker,
+            closing: match has_own_line {
+                true => format!("\n{marker}"),
+                false => marker.into(),
+            },
+        })
+    }
+
     /// `continues` says that the prompt ends within a message.
     pub(crate) fn after(
         prompt: &str,

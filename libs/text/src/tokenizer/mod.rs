@@ -137,6 +137,20 @@ impl Tokenizer {
         self.space_at_start
     }
 
+    /// The token that [`EncodeOptions::add_bos`] puts before a text.
+    pub fn opening_token(&self) -> Option<u32> {
+        self.bos_to_add
+    }
+
+    /// The token that it puts after an embedding model's text.
+    pub fn closing_token(&self) -> Option<u32> {
+        self.closing_token
+    }
+
+    pub fn spells_control(&self, text: &str) -> bool {
+        !self.find_controls(text).is_empty()
+    }
+
     /// Encodes a raw prompt.
     pub fn encode(&self, text: &str, options: EncodeOptions) -> Result<Vec<u32>, Error> {
         let mut tokens = Vec::new();

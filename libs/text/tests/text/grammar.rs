@@ -11,7 +11,7 @@ use crate::matcher::{accepts, compile};
 const THINK: [&str; 2] = ["<think>", "</think>"];
 
 /// How each model calls `f` with the city Oslo and two days.
-const CALLS: [(CallFormat, &str); 15] = [
+pub const CALLS: [(CallFormat, &str); 15] = [
     (
         Hermes,
         "<tool_call>\n\
@@ -145,7 +145,7 @@ fn thinking_of(format: CallFormat) -> Thinking {
     }
 }
 
-fn forced(format: CallFormat, tools: &[Tool]) -> ReplyConstraints<'_> {
+pub fn forced(format: CallFormat, tools: &[Tool]) -> ReplyConstraints<'_> {
     ReplyConstraints {
         thinking: thinking_of(format),
         schema: None,
@@ -155,8 +155,8 @@ fn forced(format: CallFormat, tools: &[Tool]) -> ReplyConstraints<'_> {
     }
 }
 
-fn matcher(constraints: &ReplyConstraints) -> Matcher {
-    compile(&constraints.grammar().unwrap().unwrap())
+pub fn matcher(constraints: &ReplyConstraints) -> Matcher {
+    compile(&constraints.grammar(&mut Vec::new()).unwrap().unwrap())
 }
 
 /// Writes ASCII where it may, and now and then a whole marker, so that free text comes to an end.
@@ -339,14 +339,19 @@ fn a_schema_applies_after_each_kind_of_reasoning() {
 fn a_keyword_that_a_format_cannot_enforce_is_named() {
     let tool = Tool {
         name: "f".into(),
-        parameters: json!({"properties": {"s": {"type": "string", "pattern": "a+"}}}),
+        parameters: json!({"properties": {"s": {"type": "string", "pattern": "a\\b"}}}),
         strict: true,
     };
     for format in [Gemma, MiniMax, Glm { breaks_lines: true }] {
         let error = forced(format, std::slice::from_ref(&tool))
-            .grammar()
+            .grammar(&mut Vec::new())
             .unwrap_err();
-        assert!(error.is_about_tools() && error.to_string().contains("`pattern`"));
+        assert!(
+            error.is_about_tools()
+                && error
+                    .to_string()
+                    .contains("`f`, `pattern` at #/properties/s")
+        );
     }
 }
 

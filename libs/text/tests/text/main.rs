@@ -7,6 +7,7 @@ mod history;
 mod matcher;
 mod python;
 mod reply;
+mod schemas;
 mod stream;
 mod tokenizer;
 mod vocabularies;

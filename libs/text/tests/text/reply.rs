@@ -203,7 +203,7 @@ fn a_grammar_error_says_whether_a_tool_is_at_fault() {
             must_call: false,
             one_call: false,
         };
-        constraints.grammar().unwrap_err()
+        constraints.grammar(&mut Vec::new()).unwrap_err()
     };
     let pattern = json!({"properties": {"s": {"type": "string", "pattern": "a+"}}});
     assert!(error(pattern, json!({})).is_about_tools());

@@ -1,8 +1,10 @@
 //! Writes the grammar for the calls of each format.
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::error::GrammarError;
+use super::fit::fit;
+use super::gaps::FormatGaps;
 use super::lark::{define, json_rule, literal};
 use super::{gemma, pythonic, xml};
 use crate::reply::format::{CallFormat, Tool};
@@ -17,6 +19,7 @@ pub fn add_call_rule(
     tools: &[Tool],
     enforces_all: bool,
     rules: &mut String,
+    warnings: &mut Vec<String>,
 ) -> Result<(), GrammarError> {
     match format {
         CallFormat::Xml | CallFormat::MiniMax | CallFormat::Glm { .. } => {
@@ -28,22 +31,59 @@ pub fn add_call_rule(
     }
     let mut choices = Vec::new();
     for tool in tools {
-        let schema = (tool.strict || enforces_all).then_some(&tool.parameters);
-        let arguments = match format {
-            CallFormat::Xml | CallFormat::MiniMax | CallFormat::Glm { .. } => {
-                xml::arguments_rule(&Tags::of(format), schema, rules)?
-            }
-            CallFormat::Gemma => gemma::arguments_rule(schema, rules)?,
-            CallFormat::Pythonic => pythonic::arguments_rule(schema, rules)?,
-            _ => define(
-                &json_rule(schema.unwrap_or(&json!({"type": "object"}))),
-                rules,
-            ),
+        let arguments = if tool.strict || enforces_all {
+            enforced_arguments(format, tool, rules, warnings)?
+        } else {
+            arguments_rule(format, None, rules, &mut FormatGaps::default())
         };
         choices.push(named_call(format, &tool.name, &arguments));
     }
     *rules += &format!("call: {}\n", choices.join(" | "));
     Ok(())
+}
+
+/// A keyword that cannot be enforced is an error in a strict tool, and a warning in any other.
+fn enforced_arguments(
+    format: CallFormat,
+    tool: &Tool,
+    rules: &mut String,
+    warnings: &mut Vec<String>,
+) -> Result<String, GrammarError> {
+    let fitted = fit(&tool.parameters, tool.strict);
+    let mut format_gaps = FormatGaps::default();
+    let rule = arguments_rule(format, Some(&fitted.schema), rules, &mut format_gaps);
+    let mut gaps = fitted.gaps;
+    gaps.extend(format_gaps.with_paths(&fitted.schema));
+    if tool.strict && !gaps.is_empty() {
+        return Err(GrammarError::InTool {
+            tool: tool.name.clone(),
+            gap: gaps.swap_remove(0),
+        });
+    }
+    for gap in gaps.iter().chain(&fitted.notes) {
+        let name = &tool.name;
+        warnings.push(format!("in the tool `{name}`, {gap}; the rest is enforced"));
+    }
+    Ok(rule)
+}
+
+fn arguments_rule(
+    format: CallFormat,
+    schema: Option<&Value>,
+    rules: &mut String,
+    gaps: &mut FormatGaps,
+) -> String {
+    match format {
+        CallFormat::Xml | CallFormat::MiniMax | CallFormat::Glm { .. } => {
+            xml::arguments_rule(&Tags::of(format), schema, rules, gaps)
+        }
+        CallFormat::Gemma => gemma::arguments_rule(schema, rules, gaps),
+        CallFormat::Pythonic => pythonic::arguments_rule(schema, rules, gaps),
+        _ => define(
+            &json_rule(schema.unwrap_or(&json!({"type": "object"}))),
+            rules,
+        ),
+    }
 }
 
 fn named_call(format: CallFormat, name: &str, arguments: &str) -> String {

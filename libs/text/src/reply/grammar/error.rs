@@ -7,23 +7,26 @@ pub enum GrammarError {
     TooManyObjects { limit: usize },
     #[error("an object has more than {limit} `properties`")]
     TooManyProperties { limit: usize },
-    #[error("`{0}` cannot be enforced on a string in this model's XML calls")]
-    XmlStringKeyword(String),
-    #[error("`{0}` cannot be enforced on the parameters of this model's XML calls")]
-    XmlParametersKeyword(String),
-    #[error("`{0}` cannot be enforced in this model's calls, which are not JSON")]
-    LiteralKeyword(String),
-    #[error(transparent)]
-    Json(#[from] serde_json::Error),
+    #[error("{gap}")]
+    InContent { gap: Gap },
+    #[error("in the strict tool `{tool}`, {gap}")]
+    InTool { tool: String, gap: Gap },
 }
 
 impl GrammarError {
     /// Whether the fault is known to be in a tool's schema, even if the request has another schema
     /// too.
     pub fn is_about_tools(&self) -> bool {
-        matches!(
-            self,
-            Self::XmlStringKeyword(_) | Self::XmlParametersKeyword(_) | Self::LiteralKeyword(_)
-        )
+        matches!(self, Self::InTool { .. })
     }
+}
+
+/// A keyword that a grammar leaves out.
+#[derive(Debug, thiserror::Error)]
+#[error("`{keyword}` at {path:.200} {why:.200}")]
+pub struct Gap {
+    pub keyword: String,
+    /// As a `$ref` would spell it.
+    pub path: String,
+    pub why: String,
 }

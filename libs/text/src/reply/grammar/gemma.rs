@@ -5,10 +5,11 @@ use std::collections::HashMap;
 
 use serde_json::{Map, Value};
 
-use super::error::GrammarError;
-use super::lark::{any_of, bare_string, define, json_part, literal};
+use super::bare_string::{STRING_KEYWORDS, bare_string};
+use super::gaps::FormatGaps;
+use super::lark::{any_of, define, json_part, literal};
 use super::members::{Member, separated};
-use super::schema::{self, OBJECT_KEYWORDS, first_other_keyword};
+use super::schema::{self, OBJECT_KEYWORDS, has_only};
 use crate::reply::markers::gemma::QUOTE;
 
 pub const SHARED_RULES: &str = r#"string: "<|\"|>" string_end
@@ -20,8 +21,13 @@ any_object: "{" (KEY any_value ("," KEY any_value)*)? "}"
 "#;
 
 const TYPES: [&str; 6] = ["string", "number", "boolean", "null", "array", "object"];
-const STRING_KEYWORDS: [&str; 2] = ["minLength", "maxLength"];
-const ARRAY_KEYWORDS: [&str; 3] = ["items", "minItems", "maxItems"];
+const ARRAY_KEYWORDS: [&str; 5] = [
+    "items",
+    "prefixItems",
+    "additionalItems",
+    "minItems",
+    "maxItems",
+];
 const NUMBER_KEYWORDS: [&str; 5] = [
     "minimum",
     "maximum",
@@ -31,24 +37,25 @@ const NUMBER_KEYWORDS: [&str; 5] = [
 ];
 
 /// Matches the arguments and their braces, or any arguments without a `root` schema.
-pub fn arguments_rule(root: Option<&Value>, rules: &mut String) -> Result<String, GrammarError> {
+pub fn arguments_rule(root: Option<&Value>, rules: &mut String, gaps: &mut FormatGaps) -> String {
     let Some(root) = root else {
-        return Ok("any_object".into());
+        return "any_object".into();
     };
     let mut writer = Writer {
         root,
         prefix: rules.len(),
         rules,
+        gaps,
         names: HashMap::new(),
         unwritten: Vec::new(),
     };
-    let arguments = writer.value(root)?;
+    let arguments = writer.value(root);
     // A list and no recursion, since a chain of references may be thousands long.
     while let Some((name, target)) = writer.unwritten.pop() {
-        let body = writer.value(target)?;
+        let body = writer.value(target);
         *writer.rules += &format!("{name}: {body}\n");
     }
-    Ok(arguments)
+    arguments
 }
 
 struct Writer<'a> {
@@ -56,16 +63,10 @@ struct Writer<'a> {
     /// Keeps the names of one tool's rules apart from another's.
     prefix: usize,
     rules: &'a mut String,
+    gaps: &'a mut FormatGaps,
     /// The rule of each reference.
     names: HashMap<&'a str, String>,
     unwritten: Vec<(String, &'a Value)>,
-}
-
-fn refuse_others(schema: &Value, known: &[&str]) -> Result<(), GrammarError> {
-    match first_other_keyword(schema, known) {
-        Some(keyword) => Err(GrammarError::LiteralKeyword(keyword.clone())),
-        None => Ok(()),
-    }
 }
 
 fn spell_key(key: &str) -> String {
@@ -96,27 +97,27 @@ fn spell(value: &Value) -> String {
 }
 
 impl<'a> Writer<'a> {
-    fn value(&mut self, schema: &'a Value) -> Result<String, GrammarError> {
+    fn value(&mut self, schema: &'a Value) -> String {
+        let is_string = schema["type"] == "string";
         if *schema == false {
-            return Err(GrammarError::LiteralKeyword("false".into()));
-        } else if first_other_keyword(schema, &[]).is_none() {
-            return Ok("any_value".into());
-        } else if let Some(path) = schema["$ref"].as_str() {
-            refuse_others(schema, &["$ref", "type"])?;
-            return self.reference(path);
-        } else if let Some([only]) = schema["allOf"].as_array().map(Vec::as_slice) {
-            refuse_others(schema, &["allOf"])?;
+            self.gaps.add(schema, "false");
+            return "any_value".into();
+        } else if has_only(schema, &[]) {
+            return "any_value".into();
+        } else if schema["$ref"].is_string() {
+            self.gaps.add_others(schema, &["$ref", "type"]);
+            return self.reference(schema);
+        } else if let Some([only]) = schema["allOf"].as_array().map(Vec::as_slice)
+            && has_only(schema, &["allOf"])
+        {
             return self.value(only);
         }
-        let choices: Result<Vec<_>, _> = if let Some(alternatives) = schema["anyOf"].as_array() {
-            refuse_others(schema, &["anyOf"])?;
-            alternatives.iter().map(|one| self.value(one)).collect()
+        let choices: Vec<_> = if let Some(branches) = schema::branches(schema) {
+            self.gaps.add_others(schema, &["anyOf"]);
+            branches.into_iter().map(|one| self.value(one)).collect()
         } else if let Some(values) = schema::listed_values(schema) {
-            refuse_others(schema, &["type", "enum", "const"])?;
-            values
-                .iter()
-                .map(|value| Ok(literal(&spell(value))))
-                .collect()
+            self.gaps.add_others(schema, &["type", "enum", "const"]);
+            values.iter().map(|value| literal(&spell(value))).collect()
         } else {
             let known = [
                 &OBJECT_KEYWORDS[..],
@@ -124,7 +125,10 @@ impl<'a> Writer<'a> {
                 &ARRAY_KEYWORDS,
                 &NUMBER_KEYWORDS,
             ];
-            refuse_others(schema, &known.concat())?;
+            self.gaps.add_others(schema, &known.concat());
+            if !is_string && schema.get("allOf").is_some() {
+                self.gaps.add(schema, "allOf");
+            }
             let mut types = match &schema["type"] {
                 Value::String(name) => vec![name.as_str()],
                 Value::Array(names) => names.iter().filter_map(Value::as_str).collect(),
@@ -138,46 +142,54 @@ impl<'a> Writer<'a> {
                 .map(|name| self.of_type(name, schema))
                 .collect()
         };
-        Ok(define(&any_of(&choices?), self.rules))
+        define(&any_of(&choices), self.rules)
     }
 
-    fn reference(&mut self, path: &'a str) -> Result<String, GrammarError> {
+    fn reference(&mut self, schema: &'a Value) -> String {
+        let path = schema["$ref"].as_str().unwrap_or_default();
         if let Some(name) = self.names.get(path) {
-            return Ok(name.clone());
+            return name.clone();
         }
-        let target = path
-            .strip_prefix('#')
-            .and_then(|path| self.root.pointer(path));
-        let target = target.ok_or_else(|| GrammarError::LiteralKeyword("$ref".into()))?;
+        let Some(target) = schema::referred(path, self.root) else {
+            self.gaps.add(schema, "$ref");
+            return "any_value".into();
+        };
         let name = format!("reference_{}_{}", self.prefix, self.names.len());
         self.names.insert(path, name.clone());
         self.unwritten.push((name.clone(), target));
-        Ok(name)
+        name
     }
 
-    fn of_type(&mut self, name: &str, schema: &'a Value) -> Result<String, GrammarError> {
+    fn of_type(&mut self, name: &str, schema: &'a Value) -> String {
         match name {
-            "string" if schema::has_length_limit(schema) => {
-                let rest = bare_string(schema, "", QUOTE, self.rules);
-                Ok(format!("{} {rest}", literal(QUOTE)))
-            }
-            "string" => Ok("string".into()),
+            "string" => match bare_string(schema, ["", QUOTE], self.rules, self.gaps) {
+                Some(rest) => format!("{} {rest}", literal(QUOTE)),
+                None => "string".into(),
+            },
             "array" => self.array(schema),
             "object" => self.object(schema),
             scalar => {
                 let limit = |key: &&str| Some((key.to_string(), schema.get(key)?.clone()));
                 let mut narrowed: Map<_, _> = NUMBER_KEYWORDS.iter().filter_map(limit).collect();
                 narrowed.insert("type".into(), scalar.into());
-                Ok(json_part(&narrowed.into(), self.root, self.rules)?)
+                json_part(&narrowed.into(), self.root, self.rules)
             }
         }
     }
 
-    fn array(&mut self, schema: &'a Value) -> Result<String, GrammarError> {
-        let item = self.value(&schema["items"])?;
+    fn array(&mut self, schema: &'a Value) -> String {
+        // Older drafts write a tuple as a list of `items`.
+        let (tuple, rest) = match schema["items"].as_array() {
+            Some(tuple) => (Some(tuple), &schema["additionalItems"]),
+            None => (schema["prefixItems"].as_array(), &schema["items"]),
+        };
+        if let Some(tuple) = tuple.filter(|tuple| !tuple.is_empty()) {
+            return self.tuple(schema, tuple, rest);
+        }
+        let item = self.value(rest);
         let min = schema["minItems"].as_u64().unwrap_or(0);
         let more = match schema["maxItems"].as_u64() {
-            Some(0) => return Ok(r#""[" "]""#.into()),
+            Some(0) => return r#""[" "]""#.into(),
             Some(1) => String::new(),
             max => {
                 let most = max.map(|max| (max - 1).to_string()).unwrap_or_default();
@@ -185,28 +197,48 @@ impl<'a> Writer<'a> {
             }
         };
         let repeat = if min == 0 { "?" } else { "" };
-        Ok(format!(r#""[" ({item} {more}){repeat} "]""#))
+        format!(r#""[" ({item} {more}){repeat} "]""#)
     }
 
-    fn object(&mut self, schema: &'a Value) -> Result<String, GrammarError> {
+    /// All of the tuple's own items are written.
+    fn tuple(&mut self, schema: &'a Value, tuple: &'a [Value], rest: &'a Value) -> String {
+        let items: Vec<_> = tuple.iter().map(|item| self.value(item)).collect();
+        let len = items.len() as u64;
+        let least = schema["minItems"].as_u64().unwrap_or(0).saturating_sub(len);
+        let most = schema["maxItems"].as_u64();
+        if most.is_some_and(|most| most < len) {
+            self.gaps.add(schema, "maxItems");
+        }
+        let more = if *rest == false || most.is_some_and(|most| most <= len) {
+            String::new()
+        } else {
+            let most = most
+                .map(|most| (most - len).to_string())
+                .unwrap_or_default();
+            format!(r#"("," {}){{{least},{most}}}"#, self.value(rest))
+        };
+        format!(r#""[" {} {more} "]""#, items.join(r#" "," "#))
+    }
+
+    fn object(&mut self, schema: &'a Value) -> String {
         let mut properties = schema::properties(schema);
-        if properties.is_empty() && schema["additionalProperties"] != false {
-            let value = self.value(&schema["additionalProperties"])?;
-            return Ok(format!(r#""{{" (KEY {value} ("," KEY {value})*)? "}}""#));
+        let is_open =
+            schema["additionalProperties"] != false || schema["patternProperties"].is_object();
+        if properties.is_empty() && is_open {
+            let values = Some(&schema["additionalProperties"]).filter(|values| **values != false);
+            let value = self.value(values.unwrap_or_default());
+            return format!(r#""{{" (KEY {value} ("," KEY {value})*)? "}}""#);
         }
         // The template sorts keys, so the model has only ever seen them in this order.
         properties.sort_by_key(|property| property.key.to_lowercase());
         let mut members = Vec::new();
         for property in properties {
-            let value = self.value(property.schema)?;
+            let value = self.value(property.schema);
             members.push(Member {
                 rule: format!("{} {value}", literal(&spell_key(property.key))),
                 is_required: property.is_required,
             });
         }
-        Ok(format!(
-            r#""{{" {} "}}""#,
-            separated(&members, ",", self.rules)
-        ))
+        format!(r#""{{" {} "}}""#, separated(&members, ",", self.rules))
     }
 }

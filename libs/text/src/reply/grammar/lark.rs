@@ -35,21 +35,18 @@ pub fn define(body: &str, rules: &mut String) -> String {
 }
 
 /// Matches `schema` as JSON, where it is a part of the schema `root`.
-pub fn json_part(
-    schema: &Value,
-    root: &Value,
-    rules: &mut String,
-) -> Result<String, serde_json::Error> {
+pub fn json_part(schema: &Value, root: &Value, rules: &mut String) -> String {
     const REFERENCE: &str = r##""$ref":"#"##;
     if !schema.to_string().contains(REFERENCE) {
-        return Ok(define(&json_rule(schema), rules));
+        return define(&json_rule(schema), rules);
     }
     // References are relative to the whole schema, so that is included as a definition, and they
     // are redirected to it.
-    let whole = json!({"allOf": [schema], "$defs": {"root": root}})
-        .to_string()
-        .replace(REFERENCE, r##""$ref":"#/$defs/root"##);
-    Ok(define(&json_rule(&serde_json::from_str(&whole)?), rules))
+    let whole = json_rule(&json!({"allOf": [schema], "$defs": {"root": root}}));
+    define(
+        &whole.replace(REFERENCE, r##""$ref":"#/$defs/root"##),
+        rules,
+    )
 }
 
 /// Python's spellings of the constants that `schema` allows.
@@ -67,14 +64,4 @@ pub fn length_range(schema: &Value) -> String {
     let min = schema["minLength"].as_u64().unwrap_or(0);
     let max = schema["maxLength"].as_u64().map(|max| max.to_string());
     format!("{{{min},{}}}", max.unwrap_or_default())
-}
-
-/// Matches a string without quotes or escapes, as long as `schema` allows, and then `padding` and
-/// `end`. The string cannot hold `end`.
-pub fn bare_string(schema: &Value, padding: &str, end: &str, rules: &mut String) -> String {
-    let range = length_range(schema);
-    let name = format!("STRING_{}", rules.len());
-    let text = format!("/(?s:.{range})/ & ~(TEXT {} TEXT)", literal(end));
-    *rules += &format!("{name}: ({text}) {}\n", literal(&[padding, end].concat()));
-    name
 }

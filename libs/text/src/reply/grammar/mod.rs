@@ -1,11 +1,17 @@
 //! Writes the grammar, in llguidance's Lark syntax, that holds a reply to a schema or to calls of
 //! tools.
 
+mod bare_string;
 mod calls;
+mod complement;
 mod error;
+mod fit;
+mod formats;
+mod gaps;
 mod gemma;
 mod lark;
 mod members;
+mod pattern;
 mod pythonic;
 mod schema;
 mod xml;
@@ -63,8 +69,8 @@ pub struct ReplyConstraints<'a> {
 }
 
 impl ReplyConstraints<'_> {
-    /// Returns `None` if any reply will do.
-    pub fn grammar(&self) -> Result<Option<String>, GrammarError> {
+    /// Returns `None` if any reply will do. What it leaves unenforced is added to `warnings`.
+    pub fn grammar(&self, warnings: &mut Vec<String>) -> Result<Option<String>, GrammarError> {
         let has_strict_tool = self
             .calls
             .is_some_and(|(_, tools)| tools.iter().any(|tool| tool.strict));
@@ -81,10 +87,16 @@ impl ReplyConstraints<'_> {
         check_size(enforced.map(|tool| &tool.parameters).chain(self.schema))?;
         let mut rules = String::from(SHARED_RULES);
         if let Some(schema) = self.content_schema() {
-            rules += &format!("content: {}\n", json_rule(schema));
+            let fitted = fit::fit(schema, true);
+            if let Some(gap) = fitted.gaps.into_iter().next() {
+                return Err(GrammarError::InContent { gap });
+            }
+            let warning = |note| format!("in the reply's schema, {note}; the rest is enforced");
+            warnings.extend(fitted.notes.into_iter().map(warning));
+            rules += &format!("content: {}\n", json_rule(&fitted.schema));
         }
         if let Some((format, tools)) = self.calls {
-            calls::add_call_rule(format, tools, self.must_call, &mut rules)?;
+            calls::add_call_rule(format, tools, self.must_call, &mut rules, warnings)?;
             rules += &format!("calls: {}\n", calls::after_opener(format, self.one_call));
         }
         let start = match self.calls {

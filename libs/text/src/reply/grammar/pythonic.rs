@@ -5,10 +5,11 @@
 
 use serde_json::Value;
 
-use super::error::GrammarError;
+use super::gaps::FormatGaps;
 use super::lark::{any_of, json_part, length_range, literal, python_constants};
 use super::members::{Member, separated};
-use super::schema::{self, OBJECT_KEYWORDS, first_other_keyword};
+use super::schema::{self, has_only};
+use super::xml::lists_parameters;
 
 /// One character of a string in single quotes.
 const CHARACTER: &str = r#"([^'\\\x00-\x1f]|\\['"\\nrt])"#;
@@ -24,13 +25,10 @@ any_keyword: /[A-Za-z_][A-Za-z0-9_-]*=/ any_value
 }
 
 /// Matches the arguments and their parentheses, or any arguments without a `root` schema.
-pub fn arguments_rule(root: Option<&Value>, rules: &mut String) -> Result<String, GrammarError> {
-    let Some(root) = root else {
-        return Ok(r#""(" (any_keyword (", " any_keyword)*)? ")""#.into());
+pub fn arguments_rule(root: Option<&Value>, rules: &mut String, gaps: &mut FormatGaps) -> String {
+    let Some(root) = root.filter(|root| lists_parameters(root, gaps)) else {
+        return r#""(" (any_keyword (", " any_keyword)*)? ")""#.into();
     };
-    if let Some(keyword) = first_other_keyword(root, &OBJECT_KEYWORDS) {
-        return Err(GrammarError::LiteralKeyword(keyword.clone()));
-    }
     let mut members = Vec::new();
     for property in schema::properties(root) {
         let is_plain = |c: char| c.is_alphanumeric() || "_-.$".contains(c);
@@ -38,7 +36,7 @@ pub fn arguments_rule(root: Option<&Value>, rules: &mut String) -> Result<String
             key if !key.is_empty() && key.chars().all(is_plain) => key.to_owned(),
             key => Value::from(key).to_string(),
         };
-        let mut spellings = vec![json_part(property.schema, root, rules)?];
+        let mut spellings = vec![json_part(property.schema, root, rules)];
         spellings.extend(python_constants(property.schema));
         spellings.extend(single_quoted_strings(property.schema));
         members.push(Member {
@@ -46,12 +44,11 @@ pub fn arguments_rule(root: Option<&Value>, rules: &mut String) -> Result<String
             is_required: property.is_required,
         });
     }
-    Ok(format!(r#""(" {} ")""#, separated(&members, ", ", rules)))
+    format!(r#""(" {} ")""#, separated(&members, ", ", rules))
 }
 
 fn single_quoted_strings(schema: &Value) -> Vec<String> {
-    let is_string_with =
-        |known| schema["type"] == "string" && first_other_keyword(schema, known).is_none();
+    let is_string_with = |known| schema["type"] == "string" && has_only(schema, known);
     if schema::unlimited_types(schema).contains(&"string") {
         vec!["QUOTED".into()]
     } else if is_string_with(&["type", "minLength", "maxLength"]) {

@@ -1,28 +1,44 @@
-//! Reads JSON schemas for the formats whose arguments are not JSON.
+//! Reads the keywords of JSON schemas.
 
 use serde_json::Value;
 
-/// Keywords that say nothing of what a value may be.
-const ANNOTATIONS: [&str; 11] = [
-    "description",
-    "title",
-    "default",
-    "examples",
-    "deprecated",
-    "readOnly",
-    "writeOnly",
-    "$schema",
-    "$comment",
-    "$defs",
-    "definitions",
-];
+/// The keywords of a fitted schema that say nothing of what a value may be.
+const ANNOTATIONS: [&str; 4] = ["$defs", "definitions", "$id", "$anchor"];
+/// References may form a cycle.
+const MAX_REFERENCES_IN_A_ROW: usize = 16;
 
-/// The first keyword that limits values and is not among the `known` ones.
-pub fn first_other_keyword<'a>(schema: &'a Value, known: &[&str]) -> Option<&'a String> {
-    schema
-        .as_object()?
-        .keys()
-        .find(|key| !known.contains(&key.as_str()) && !ANNOTATIONS.contains(&key.as_str()))
+/// The keywords that limit values and are not among the `known` ones.
+pub fn other_keywords<'a>(schema: &'a Value, known: &[&str]) -> impl Iterator<Item = &'a str> {
+    let keywords = schema.as_object().into_iter().flatten();
+    keywords
+        .map(|(keyword, _)| keyword.as_str())
+        .filter(|keyword| !known.contains(keyword) && !ANNOTATIONS.contains(keyword))
+}
+
+pub fn has_only(schema: &Value, known: &[&str]) -> bool {
+    other_keywords(schema, known).next().is_none()
+}
+
+pub fn child_path(path: &str, key: &str) -> String {
+    format!("{path}/{}", key.replace('~', "~0").replace('/', "~1"))
+}
+
+/// The part of `root` at a path such as `#/$defs/point`.
+pub fn referred<'a>(path: &str, root: &'a Value) -> Option<&'a Value> {
+    root.pointer(path.strip_prefix('#')?)
+}
+
+/// What `schema` refers to, or itself if it is no reference.
+pub fn resolved<'a>(schema: &'a Value, root: &'a Value) -> &'a Value {
+    let target = |schema: &&'a Value| referred(schema["$ref"].as_str()?, root);
+    let chain = std::iter::successors(Some(schema), target);
+    chain.take(MAX_REFERENCES_IN_A_ROW).last().unwrap_or(schema)
+}
+
+/// The branches of an `anyOf` that some value may fit.
+pub fn branches(schema: &Value) -> Option<Vec<&Value>> {
+    let all = schema["anyOf"].as_array()?.iter();
+    Some(all.filter(|branch| **branch != false).collect())
 }
 
 pub const OBJECT_KEYWORDS: [&str; 4] = ["type", "properties", "required", "additionalProperties"];
@@ -39,10 +55,10 @@ pub fn listed_values(schema: &Value) -> Option<&[Value]> {
 
 /// The types of which the schema allows every value, here or in one of its alternatives.
 pub fn unlimited_types(schema: &Value) -> Vec<&str> {
-    if first_other_keyword(schema, &["anyOf"]).is_none() {
+    if has_only(schema, &["anyOf"]) {
         let alternatives = schema["anyOf"].as_array().into_iter().flatten();
         alternatives.flat_map(unlimited_types).collect()
-    } else if first_other_keyword(schema, &["type"]).is_none() {
+    } else if has_only(schema, &["type"]) {
         let single = std::slice::from_ref(&schema["type"]);
         let names = schema["type"].as_array().map_or(single, Vec::as_slice);
         names.iter().filter_map(Value::as_str).collect()
@@ -70,6 +86,7 @@ pub fn properties(object: &Value) -> Vec<Property<'_>> {
         .map(|key| (*key, &Value::Bool(true)));
     declared
         .chain(undeclared)
+        .filter(|(_, schema)| **schema != false)
         .map(|(key, schema)| Property {
             key,
             schema,
