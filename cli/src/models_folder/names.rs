@@ -30,7 +30,7 @@ pub fn choose<'a>(
     let name = plain(typed);
     let with_quant = name
         .rsplit_once(':')
-        .map(|(repo, quant)| jitllm_convert::id_with_quant(repo, quant));
+        .map(|(repo, quant)| jitllm_container::naming::id_with_quant(repo, quant));
     let spellings = [typed, name].into_iter().chain(with_quant.as_deref());
     let exact = |spelling| known.clone().find(|name| *name == spelling);
     let any_case = |spelling| {

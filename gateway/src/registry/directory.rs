@@ -90,11 +90,14 @@ impl Directory {
         Some(self.entry_at(id, path))
     }
 
-    /// `NAME:latest` means `NAME`, unless something has just that name.
-    pub(crate) fn untagged<'a>(&self, name: &'a str) -> &'a str {
-        let is_known = || self.config.aliases.contains_key(name) || self.entry(name).is_some();
-        let bare = name.strip_suffix(LATEST);
-        bare.filter(|_| !is_known()).unwrap_or(name)
+    /// `NAME:latest` means `NAME`, and so does what it was pulled as, unless something has just
+    /// that name.
+    pub(crate) fn untagged(&self, name: &str) -> String {
+        let is_known = |id: &str| self.config.aliases.contains_key(id) || self.entry(id).is_some();
+        let bare = name.strip_suffix(LATEST).unwrap_or(name);
+        let pulled = jitllm_container::naming::pulled_id(name);
+        let known = [name, bare, &pulled].into_iter().find(|id| is_known(id));
+        known.unwrap_or(bare).into()
     }
 
     pub(super) fn entries(&self) -> BTreeMap<String, ModelEntry> {

@@ -112,7 +112,7 @@ impl Registry {
     pub(crate) fn get(&self, name: &str) -> Result<ModelHandle, ApiError> {
         let mut state = self.state();
         let directory = state.directory.clone();
-        let name = directory.untagged(name);
+        let name = &directory.untagged(name);
         let id = directory
             .config
             .aliases
@@ -162,7 +162,7 @@ impl Registry {
     /// Returns the model that the next request for `name` goes to.
     fn route(&self, name: &str) -> Result<ModelHandle, ApiError> {
         let directory = self.directory();
-        let name = directory.untagged(name);
+        let name = &directory.untagged(name);
         let mut canary = None;
         if directory.config.aliases.contains_key(name) {
             let mut state = self.state();

@@ -277,6 +277,7 @@ fn the_list_of_models_reads_a_file_only_when_it_has_changed() {
     );
     assert_eq!(context(), 99);
     assert_eq!(server.get("/v1/models/tiny:latest").ok()["id"], "tiny");
+    assert_eq!(server.get("/v1/models/hf.co/acme/tiny").ok()["id"], "tiny");
     assert_eq!(server.get("/").header("location"), Some("ui"));
 }
 

@@ -5,7 +5,7 @@ mod header;
 mod index;
 pub mod json;
 pub mod layout;
-
+pub mod naming;
 mod reader;
 pub mod seeded;
 mod shapes;

@@ -35,7 +35,7 @@ use jitllm_model::ModelSpec;
 pub use destination::work_paths;
 pub use error::Error;
 use hub::Wanted;
-pub use hub::{HubName, HubSettings, id_with_quant, install_tls_provider, root_cause};
+pub use hub::{HubName, HubSettings, install_tls_provider, root_cause};
 use location::Location;
 pub use progress::Progress;
 pub use quant::Quant;

@@ -55,10 +55,18 @@ pub fn read_conversation(
         conversation.reasoning_budget = conversation.reasoning_budget.or(budget);
     }
     if let Some(effort) = effort {
+        if !EFFORTS.contains(&effort.as_str()) {
+            let known = EFFORTS.join(", ");
+            warnings.push(format!(
+                "`reasoning_effort` is none of {known}, so only the model's template can read it"
+            ));
+        }
         conversation.set_effort(&effort);
     }
     Ok(conversation)
 }
+
+const EFFORTS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhigh", "max"];
 
 pub fn read_budget(holder: &mut Fields, name: &str) -> Result<Option<u32>, ApiError> {
     Ok(token_limit(holder, &[name], 0)?.flatten())

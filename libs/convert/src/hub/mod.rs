@@ -26,7 +26,7 @@ use choice::{Choice, choose};
 use client::Client;
 pub use client::{install_tls_provider, root_cause};
 use listing::Listing;
-pub use name::{HubName, id_with_quant};
+pub use name::HubName;
 use repository::Repository;
 pub use settings::HubSettings;
 use staging::Staging;

@@ -57,6 +57,8 @@ fn patterns_and_formats_hold_in_quotes_and_without() {
         [{"format": "duration"}, ["P1DT2H3M4S", "P2W"], ["P", "PT"]],
         [{"format": "ipv6"}, ["::1", "fe80::a:1", "1:2:3:4:5:6:7:8"], ["1::2::3"]],
         [{"format": "uri", "maxLength": 20}, ["https://a.b/c?d=1#e"], ["a b", "https://a.b/cccccccccccc"]],
+        [{"maxLength": 4000}, ["<b>a</b> <</param <|\"|"], []],
+        [{"format": "uuid4"}, ["123e4567-e89b-42d3-a456-426614174000"], ["123e4567-e89b-12d3-a456-426614174000"]],
         [{"format": "email"}, ["a.b@c.de"], ["a@"]],
         [{"format": "path", "x-widget": "file"}, ["any thing"], []],
     ]);
@@ -73,6 +75,7 @@ fn patterns_and_formats_hold_in_quotes_and_without() {
 fn maps_and_unions_keep_their_meaning() {
     let map = |names: Value| json!({"type": "object", "propertyNames": names, "additionalProperties": {"type": "null"}});
     let tagged = |tag: &str| json!({"type": "object", "properties": {"k": {"const": tag}}});
+    let closed = |key: &str| json!({"type": "object", "properties": {key: {}}, "required": [key], "additionalProperties": false});
     let union =
         json!({"oneOf": [tagged("a"), tagged("b")], "discriminator": {"propertyName": "k"}});
     let money =
@@ -85,6 +88,11 @@ fn maps_and_unions_keep_their_meaning() {
         [{"oneOf": [{"type": "null"}, {"type": "array", "items": {"$ref": "#/properties/v/oneOf/0"}}]}, [[null]], [[1]]],
         [{"anyOf": [{"not": {}}, {"type": "null"}]}, [null], [1]],
         [{"type": "number", "minimum": -3.4e38, "maximum": 3.4e38}, [-1.5], ["a"]],
+        [{"type": "number", "exclusiveMinimum": 0, "maximum": 0.5}, [0.5, 0.001], [0]],
+        [{"type": "number", "minimum": 0.5, "exclusiveMaximum": 1}, [0.5, 0.999], [1]],
+        [{"type": "number", "exclusiveMinimum": 0, "exclusiveMaximum": 1e30}, [7.5], [0]],
+        [{"allOf": [closed("a"), closed("b")]}, [{"a": 1, "b": 2}], [{"a": 1}, {"a": 1, "b": 2, "c": 3}]],
+        [map(json!({"type": "number"})), [{"12": null}], [{"a": null}]],
         [money, [1.5], ["11"]],
     ]);
     for case in cases.as_array().unwrap() {
@@ -100,6 +108,7 @@ fn a_gap_refuses_a_strict_tool_and_is_a_warning_in_another() {
         ["oneOf", {"oneOf": [{"type": "integer"}, {"type": "number"}]}],
         ["if", {"if": {"type": "null"}, "then": false}],
         ["type", {"type": "str"}],
+        ["minimum", {"type": "integer", "minimum": 1e19}],
         ["required", {"type": "string", "required": true}],
         ["$ref", {"$ref": "#/$defs/absent"}],
         ["minProperties", {"type": "object", "properties": {"a": {}, "b": {}}, "minProperties": 2}],
@@ -129,4 +138,21 @@ fn every_schema_of_zod_can_be_forced_in_every_format() {
             assert!(grammar.compute_mask().is_ok(), "{format:?}: {schema}");
         }
     }
+}
+
+#[test]
+fn a_bare_string_cannot_hold_its_own_end() {
+    let schema = json!({"type": "string", "minLength": 1});
+    check(Xml, &schema, &json!(["<<"]), &json!(["a<</parameter>b"]));
+    check(Gemma, &schema, &json!(["<<"]), &json!(["a<|<|\"|>b"]));
+}
+
+#[test]
+fn gemma_keeps_the_properties_beside_an_any_of() {
+    let either = json!([{"required": ["v"]}, {"required": ["w"]}]);
+    let schema =
+        json!({"type": "object", "properties": {"v": {"type": "string"}}, "anyOf": either});
+    let grammar = matcher(&forced(Gemma, &tool(schema, false)));
+    assert!(accepts(&grammar, &call(Gemma, &json!("a"))));
+    assert!(!accepts(&grammar, "<|tool_call>call:f1<tool_call|>"));
 }

@@ -35,6 +35,19 @@ fn conditions(schema: &Value, gaps: &mut FormatGaps) -> Vec<String> {
     terminals
 }
 
+/// A pattern for text that does not hold `marker`, whose first character must not recur in it.
+/// llguidance's own complement runs out of fuel beside a length limit.
+fn text_without(marker: &str) -> String {
+    let letters = marker.chars().map(|c| format!(r"\x{{{:x}}}", u32::from(c)));
+    let letters: Vec<_> = letters.collect();
+    let first = &letters[0];
+    let starts = || (1..letters.len()).map(|len| (letters[..len].concat(), &letters[len]));
+    let begun: Vec<_> = starts().map(|(start, _)| start).collect();
+    let broken_off = starts().map(|(start, next)| format!("{start}[^{first}{next}]"));
+    let [begun, broken_off] = [begun, broken_off.collect()].map(|choices| choices.join("|"));
+    format!("(?:[^{first}]|(?:{begun})*(?:{broken_off}))*(?:{begun})*")
+}
+
 /// Matches a string that `schema` allows, and then `padding` and `end`. The string cannot hold
 /// `end`. `None` if any string will do.
 pub fn bare_string(
@@ -48,7 +61,7 @@ pub fn bare_string(
         return None;
     }
     let name = format!("STRING_{}", rules.len());
-    let text = format!("{} & ~(TEXT {} TEXT)", conditions.join(" & "), literal(end));
+    let text = format!("{} & /{}/", conditions.join(" & "), text_without(end));
     *rules += &format!("{name}: ({text}) {}\n", literal(&[padding, end].concat()));
     Some(name)
 }

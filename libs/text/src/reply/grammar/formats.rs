@@ -32,6 +32,7 @@ pub fn format_pattern(format: &str) -> Option<String> {
             format!("{HEX}{{1,4}}(?::{HEX}{{1,4}}){{7}}|{short}")
         }
         "uuid" => format!("{HEX}{{8}}(?:-{HEX}{{4}}){{3}}-{HEX}{{12}}"),
+        "uuid4" => format!("{HEX}{{8}}-{HEX}{{4}}-4{HEX}{{3}}-[89abAB]{HEX}{{3}}-{HEX}{{12}}"),
         "uri" => {
             let part = format!(r"(?:[\w.~!$&'()*+,;=:@/?-]|%{HEX}{{2}})");
             format!(r"[A-Za-z][A-Za-z0-9+.-]*:{part}*(?:#{part}*)?")

@@ -112,7 +112,9 @@ impl<'a> Writer<'a> {
         {
             return self.value(only);
         }
-        let choices: Vec<_> = if let Some(branches) = schema::branches(schema) {
+        // Beside `properties`, branches mostly say which of them are required.
+        let branches = schema::branches(schema).filter(|_| schema.get("properties").is_none());
+        let choices: Vec<_> = if let Some(branches) = branches {
             self.gaps.add_others(schema, &["anyOf"]);
             branches.into_iter().map(|one| self.value(one)).collect()
         } else if let Some(values) = schema::listed_values(schema) {

@@ -4,6 +4,7 @@
 //! reported as a gap. Parts keep their places in lists, since references name them by their paths.
 
 mod keywords;
+mod numbers;
 mod objects;
 mod one_of;
 mod strings;
@@ -111,6 +112,7 @@ impl Fitter<'_> {
         self.sort_keywords(keywords, path);
         self.follow_reference(keywords, path);
         self.prefer_number(keywords, path);
+        self.merge_closed_objects(keywords, path);
         self.visit_parts(keywords, path);
         self.fit_string(keywords, path);
         self.fit_number(keywords, path);
@@ -154,23 +156,6 @@ impl Fitter<'_> {
         } else if is_plain || is_remote {
             let why = format!("names {target}, which is no part of this schema");
             self.leave_out(keywords, path, "$ref", &why);
-        }
-    }
-
-    fn fit_number(&mut self, keywords: &mut Keywords, path: &str) {
-        // llguidance reads a bound as a 64-bit integer, and libraries write those of floats.
-        const LARGEST: f64 = 9e18;
-        for (keyword, sign) in [("minimum", -1.0), ("maximum", 1.0)] {
-            if let Some(bound) = keywords.get_mut(keyword)
-                && bound.as_f64().is_some_and(|bound| bound * sign > LARGEST)
-            {
-                *bound = ((sign * LARGEST) as i64).into();
-            }
-        }
-        if let Some(step) = keywords.get("multipleOf")
-            && !compiles(json!({"type": "number", "multipleOf": step}))
-        {
-            self.leave_out(keywords, path, "multipleOf", "has too many digits");
         }
     }
 }

@@ -3,10 +3,12 @@
 use serde_json::{Map, Value, json};
 
 use super::strings::enforceable_patterns;
-use super::{Fitter, Keywords, compiles};
+use super::{Fitter, Keywords, compiles, push_once};
 use crate::reply::grammar::formats::format_pattern;
 use crate::reply::grammar::lark::length_range;
-use crate::reply::grammar::schema::{has_length_limit, listed_values, resolved};
+use crate::reply::grammar::schema::{
+    OBJECT_KEYWORDS, has_length_limit, has_only, listed_values, properties, resolved,
+};
 
 /// The keys that `propertyNames` allows.
 enum Keys<'a> {
@@ -24,6 +26,10 @@ fn allowed_keys(names: &Value) -> Option<Keys<'_>> {
     let others = ["anyOf", "oneOf", "allOf", "not", "if", "$ref"];
     if *names == false || others.iter().any(|keyword| names.get(keyword).is_some()) {
         return None;
+    }
+    // Zod's records with numbers as keys.
+    if names["type"] == "number" || names["type"] == "integer" {
+        return Some(Keys::Matching("^(?:0|-?[1-9][0-9]*)$".into()));
     }
     let mut patterns = names["pattern"]
         .as_str()
@@ -59,6 +65,42 @@ fn outline(keywords: &Keywords, limits: &[&str]) -> Value {
 }
 
 impl Fitter<'_> {
+    /// Zod writes an intersection as `allOf` objects that each bar the others' keys. No value fits
+    /// that, and it means one object with all the keys.
+    pub(super) fn merge_closed_objects(&mut self, keywords: &mut Keywords, path: &str) {
+        let Some(Value::Array(parts)) = keywords.get("allOf") else {
+            return;
+        };
+        let is_closed = |part: &Value| part["additionalProperties"] == false;
+        let is_plain = |part: &Value| has_only(part, &OBJECT_KEYWORDS);
+        let is_alone = OBJECT_KEYWORDS[1..]
+            .iter()
+            .all(|own| !keywords.contains_key(*own));
+        // Nothing may refer into the parts, since they move.
+        let is_referred = self.original_text.contains(&format!("\"{path}/allOf/"));
+        let are_closed = parts.iter().all(|part| is_closed(part) && is_plain(part));
+        if parts.len() < 2 || !are_closed || !is_alone || is_referred {
+            return;
+        }
+        let mut merged = Map::new();
+        let mut required = Vec::new();
+        for property in parts.iter().flat_map(properties) {
+            let both = match merged.get(property.key) {
+                Some(earlier) => json!({"allOf": [earlier, property.schema]}),
+                None => property.schema.clone(),
+            };
+            merged.insert(property.key.into(), both);
+            required.extend(property.is_required.then(|| Value::from(property.key)));
+        }
+        keywords.shift_remove("allOf");
+        keywords.insert("type".into(), "object".into());
+        keywords.insert("properties".into(), merged.into());
+        keywords.insert("additionalProperties".into(), false.into());
+        for key in required {
+            push_once(keywords, "required", key);
+        }
+    }
+
     pub(super) fn fit_object(&mut self, keywords: &mut Keywords, path: &str) {
         self.fit_property_names(keywords, path);
         if keywords.contains_key("patternProperties") && !compiles(outline(keywords, &[])) {

@@ -39,7 +39,14 @@ impl Fitter<'_> {
             // Look-aheads make each mask slower, which only a strict schema has asked for.
             let looks_ahead = !patterns.is_empty();
             if rest.is_none() || patterns.contains(&None) || looks_ahead && !self.is_strict {
-                self.gaps.push(gap(path, "pattern", NOT_REGULAR));
+                // Zod's pattern for a duration only spells out the format, which is enforced.
+                match keywords
+                    .get("format")
+                    .is_some_and(|name| name == "duration")
+                {
+                    true => self.notes.push(gap(path, "pattern", NOT_REGULAR)),
+                    false => self.gaps.push(gap(path, "pattern", NOT_REGULAR)),
+                }
                 patterns.clear();
             }
             for pattern in rest.into_iter().chain(patterns.into_iter().flatten()) {
@@ -50,9 +57,10 @@ impl Fitter<'_> {
             return;
         };
         let is_time = matches!(format, "date" | "time" | "date-time");
+        let is_ours = is_time || format == "uuid4";
         match format_pattern(format) {
             // llguidance allows 29 February in any year and a leap second in any minute.
-            Some(pattern) if is_time => add_pattern(keywords, pattern),
+            Some(pattern) if is_ours => add_pattern(keywords, pattern),
             Some(_) => return,
             // Zod spells out each of its own formats as a pattern.
             None if has_pattern => {}
