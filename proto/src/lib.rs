@@ -42,7 +42,7 @@ pub mod pager {
 }
 
 /// Raise this with any change that an older peer would misread.
-pub const PROTOCOL: u32 = 10;
+pub const PROTOCOL: u32 = 11;
 /// Above the longest prompt, since gRPC's default of 4 MiB is not.
 pub const MAX_MESSAGE_BYTES: usize = 256 << 20;
 

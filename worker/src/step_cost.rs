@@ -25,7 +25,7 @@ pub fn position_work(program: &Program) -> f64 {
         let is_met = match tensor.group {
             Group::Layer(_) => true,
             Group::Expert { expert, .. } => (expert as usize) < experts_used,
-            Group::Embedding | Group::LayerInputs | Group::Head => false,
+            Group::Embedding | Group::LayerInputs | Group::Head | Group::Vision => false,
         };
         if let TensorShape::Matrix { rows, cols } = tensor.shape
             && is_met

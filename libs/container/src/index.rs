@@ -39,7 +39,12 @@ pub struct TensorPlan {
 impl TensorPlan {
     /// Every tensor of a checked spec, in the order in which a token meets them, typed as F32.
     pub fn all(spec: &ModelSpec) -> impl Iterator<Item = Self> + use<> {
-        let tensors = Program::new(spec, spec.context).tensors;
+        let mut tensors = Program::new(spec, spec.context).tensors;
+        tensors.extend(
+            Program::of_tower(spec)
+                .into_iter()
+                .flat_map(|tower| tower.tensors),
+        );
         tensors
             .into_iter()
             .map(|TensorSpec { name, shape, group }| {

@@ -138,6 +138,7 @@ impl ModelFile {
         let is_tied = self.spec().has_tied_output();
         let read = |tensor: &Tensor| match (tensor.plan.group, experts) {
             _ if self.spec().is_for_prediction(&tensor.plan.name) => 0,
+            (Group::Vision, _) => 0,
             (Group::LayerInputs, _)
                 if tensor.plan.name == jitllm_model::names::LAYER_INPUT_TABLE =>
             {

@@ -81,6 +81,7 @@ fn attention(criterion: &mut Criterion) {
             0..usize::div_ceil(position + len, BLOCK_TOKENS) as u32,
         )];
         let chunks = [Chunk {
+            tile_end: 0,
             position,
             len,
             tables: &tables,

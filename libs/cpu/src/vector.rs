@@ -270,3 +270,9 @@ kernel! {
 pub(crate) fn sigmoid(x: f32) -> f32 {
     1.0 / (1.0 + (-x).exp())
 }
+
+pub(crate) fn clip(values: &mut [f32], [least, most]: jitllm_model::Limits) {
+    for value in values {
+        *value = value.clamp(least, most);
+    }
+}

@@ -208,6 +208,7 @@ fn attend(
         let first_seen = (results.len() + 1).saturating_sub(spec.window().unwrap_or(usize::MAX));
         tables[0][..first_seen / BLOCK_TOKENS].fill(NO_BLOCK);
         let chunks = [Chunk {
+            tile_end: 0,
             position: results.len(),
             len: tokens.len(),
             tables: &tables,

@@ -18,10 +18,41 @@ const MERGE_SHAPES: [(usize, usize); 2] = [(64, 1), (8, 16)];
 /// Up to so many spans for each token are few.
 const FEW_SPANS: usize = 4;
 
+/// Rotates the keys in `hidden`, and writes them and the values to the cache.
+pub struct StoreKernel {
+    pub kernel: CacheKernel,
+    vectors: usize,
+}
+
+impl StoreKernel {
+    pub fn new(
+        loader: &Loader,
+        layer: usize,
+        spec: &AttentionSpec,
+        rotation: Option<Rotation>,
+    ) -> Self {
+        let variables = [head_variables(loader, spec), rotation_variables(rotation)];
+        Self {
+            kernel: CacheKernel::new(loader, "store", layer, variables.concat()),
+            vectors: spec.kv_heads * spec.kv_shape().head_size.div_ceil(VECTOR_VALUES),
+        }
+    }
+
+    pub fn record(&self, pass: &mut Pass) {
+        let workgroups = [self.vectors.div_ceil(64), pass.plan.tokens];
+        self.kernel.record(
+            &mut pass.recorder,
+            "rope_store",
+            Records::default(),
+            workgroups,
+        );
+    }
+}
+
 pub struct AttentionLayer {
     spec: AttentionSpec,
     /// `None` for a layer that reads another's keys and values.
-    pub store: Option<CacheKernel>,
+    pub store: Option<StoreKernel>,
     /// For decoding, and for prompts.
     pub attend: [CacheKernel; 2],
     /// One for each of [`MERGE_SHAPES`].
@@ -40,19 +71,7 @@ impl AttentionLayer {
     ) -> Result<Self, Error> {
         let shape = spec.kv_shape();
         let columns = spec.columns();
-        let heads = variables![
-            heads = spec.heads,
-            kv_heads = spec.kv_heads,
-            head_size = shape.head_size,
-            value_size = shape.value_size(),
-            latent = spec.latent.is_some(),
-            quantised = shape.kv_type == KvType::Q8_0,
-            largest = float(shape.kv_type.largest()),
-            inputs_width = loader.inputs_width,
-            keys_column = columns.keys,
-            values_column = columns.values,
-            qkv_width = columns.end,
-        ];
+        let heads = head_variables(loader, &spec);
         let sinks = sinks.map(|id| loader.vector(id)).transpose()?;
         let own: Vec<_> = sinks.iter().map(|buffer| ("sinks", buffer)).collect();
         let merging = [
@@ -95,9 +114,10 @@ impl AttentionLayer {
                     .div_ceil(VECTOR_VALUES)
                     .next_power_of_two(),
                 window = spec
-                    .window()
+                    .mask
+                    .lookback()
                     .map_or(0, |window| window.min(loader.program.context)),
-                bidirectional = spec.mask == Mask::Bidirectional,
+                is_around = matches!(spec.mask, Mask::Around(_)),
                 attention_scale = float(spec.scale),
             ];
             CacheKernel::new(loader, name, layer, [shared.clone(), own].concat())
@@ -105,7 +125,7 @@ impl AttentionLayer {
         let stores = spec.kv_from.is_none();
         Ok(Self {
             spec,
-            store: stores.then(|| CacheKernel::new(loader, "store", layer, shared)),
+            store: stores.then(|| StoreKernel::new(loader, layer, &spec, rotation)),
             attend,
             merge,
             sinks,
@@ -117,13 +137,7 @@ impl AttentionLayer {
         let spec = &self.spec;
         let tokens = pass.plan.tokens;
         if let Some(store) = &self.store {
-            let vectors = spec.kv_heads * spec.kv_shape().head_size.div_ceil(VECTOR_VALUES);
-            store.record(
-                &mut pass.recorder,
-                "rope_store",
-                Records::default(),
-                [vectors.div_ceil(64), tokens],
-            );
+            store.record(pass);
         }
         let tasks = pass.plan.tasks_for(spec);
         for (kernel, dispatches) in self.attend.iter().zip(&tasks.dispatches) {
@@ -139,6 +153,24 @@ impl AttentionLayer {
         pass.recorder
             .run("attention_merge", merge, &[tasks.parts], workgroups);
     }
+}
+
+fn head_variables(loader: &Loader, spec: &AttentionSpec) -> Variables {
+    let shape = spec.kv_shape();
+    let columns = spec.columns();
+    variables![
+        heads = spec.heads,
+        kv_heads = spec.kv_heads,
+        head_size = shape.head_size,
+        value_size = shape.value_size(),
+        latent = spec.latent.is_some(),
+        quantised = shape.kv_type == KvType::Q8_0,
+        largest = float(shape.kv_type.largest()),
+        inputs_width = loader.inputs_width,
+        keys_column = columns.keys,
+        values_column = columns.values,
+        qkv_width = columns.end,
+    ]
 }
 
 fn rotation_variables(rotation: Option<Rotation>) -> Variables {

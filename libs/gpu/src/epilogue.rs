@@ -1,10 +1,10 @@
-//! The kernel for the bias and the norm that follow some matrices.
+//! The kernel for the bias, the limits and the norm that follow some matrices.
 
 use jitllm_model::ops::Matrix;
 use wgpu::Buffer;
 
 use crate::Error;
-use crate::kernel::{BoundKernel, float, variables};
+use crate::kernel::{BoundKernel, clip_variables, float, variables};
 use crate::loader::Loader;
 use crate::recorder::Recorder;
 
@@ -45,6 +45,7 @@ impl EpilogueKernel {
             routed = is_expert,
             norm_epsilon = float(norm.map_or(0.0, |norm| norm.epsilon)),
         ];
+        let variables = [variables, clip_variables(matrix.epilogue.limits)].concat();
         let mut own = vec![("values", target)];
         own.extend(bias.iter().map(|buffer| ("bias", buffer)));
         own.extend(weights.iter().map(|buffer| ("weights", buffer)));

@@ -214,3 +214,12 @@ impl Device {
         })
     }
 }
+
+/// For a kernel that may clip what it writes.
+pub fn clip_variables(limits: Option<jitllm_model::Limits>) -> Variables {
+    // The decimal form of the largest f32 is beyond it.
+    let [least, most] = limits
+        .unwrap_or_default()
+        .map(|limit| float(limit.clamp(-1e38, 1e38)));
+    variables![clipped = limits.is_some(), least = least, most = most]
+}

@@ -2,13 +2,13 @@
 
 use jitllm_container::layout::RUN_LEN;
 use jitllm_container::{Extent, Tensor};
-use jitllm_model::{Group, Program, TensorId};
+use jitllm_model::{Group, Limits, Program, TensorId};
 use wgpu::Buffer;
 
 use crate::Error;
 use crate::buffers::Buffers;
 use crate::device::Device;
-use crate::kernel::{BoundKernel, Variables, variables};
+use crate::kernel::{BoundKernel, Variables, clip_variables, variables};
 use crate::variants::{KernelKind, Variant};
 use crate::work::Width;
 
@@ -39,6 +39,8 @@ pub struct Loader<'a> {
     pub widths: &'a [Width],
     /// Whether routed experts stay on the host.
     pub has_host_experts: bool,
+    /// What the op that is being loaded clips `input` to.
+    pub input_limits: Option<Limits>,
 }
 
 impl<'a> Loader<'a> {
@@ -56,6 +58,7 @@ impl<'a> Loader<'a> {
             inputs_width: program.buffer_widths().token_inputs,
             widths: &Width::ALL,
             has_host_experts: false,
+            input_limits: None,
         }
     }
 
@@ -128,12 +131,13 @@ impl<'a> Loader<'a> {
             })
         };
         let used: Vec<_> = readers.flat_map(variants_of).collect();
-        variables![
+        let forms = variables![
             cols = cols,
             floats = used.contains(&Variant::Plain),
             halves = used.contains(&Variant::F16) || used.contains(&Variant::Coop),
             packed = used.contains(&Variant::Int8),
-        ]
+        ];
+        [forms, clip_variables(self.input_limits)].concat()
     }
 }
 

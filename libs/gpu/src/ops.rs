@@ -1,12 +1,12 @@
 //! Turns the ops of a layer into weights and kernels on a device, and records their dispatches.
 
 use jitllm_model::Op;
-use jitllm_model::ops::{ExpertBank, Residual, input_readers};
+use jitllm_model::ops::{ExpertBank, Residual, input_limits, input_readers};
 use wgpu::Buffer;
 
 use crate::Error;
 use crate::activate::ActivateKernel;
-use crate::attention::AttentionLayer;
+use crate::attention::{AttentionLayer, StoreKernel};
 use crate::cache_kernel::CacheKernel;
 use crate::experts::{ExpertKernels, ExpertSumKernel, RouteKernels};
 use crate::loader::Loader;
@@ -24,6 +24,8 @@ pub enum LoadedOp {
     Select(SelectKernel),
     /// [`Op::Rope`], [`Op::StoreKv`] and [`Op::Attend`] together.
     Attention(Box<AttentionLayer>),
+    /// For a tower, which attends in a later segment.
+    Store(StoreKernel),
     Convolve(ConvolveKernel),
     Scan(Box<ScanKernels>),
     Activate(ActivateKernel),
@@ -40,6 +42,10 @@ pub fn load_ops(loader: &Loader, ops: &[Op]) -> Result<Vec<LoadedOp>, Error> {
     let mut pending_rotation = None;
     for (index, op) in ops.iter().enumerate() {
         let readers = input_readers(&ops[index + 1..]);
+        let loader = &Loader {
+            input_limits: input_limits(&ops[index + 1..]),
+            ..*loader
+        };
         loaded.push(match op {
             Op::Norm(norm) => LoadedOp::Norm(NormKernel::load(loader, norm.as_ref(), readers)?),
             Op::Project(projection) => LoadedOp::Project(Product::load(loader, projection)?),
@@ -49,8 +55,11 @@ pub fn load_ops(loader: &Loader, ops: &[Op]) -> Result<Vec<LoadedOp>, Error> {
                 pending_rotation = Some(*rotation);
                 continue;
             }
+            Op::StoreKv { layer, attention } if index + 1 == ops.len() => LoadedOp::Store(
+                StoreKernel::new(loader, *layer, attention, pending_rotation.take()),
+            ),
             // Storing is recorded with attending, and the head picks out its rows by itself.
-            Op::StoreKv { .. } | Op::KeepOutputs => continue,
+            Op::StoreKv { .. } | Op::KeepOutputs | Op::LimitInput(_) => continue,
             Op::Attend {
                 layer,
                 attention,
@@ -74,7 +83,13 @@ pub fn load_ops(loader: &Loader, ops: &[Op]) -> Result<Vec<LoadedOp>, Error> {
             }),
             Op::AddExperts(sum) => LoadedOp::AddExperts(ExpertSumKernel::load(loader, sum)?),
             Op::Embed { .. }
+            | Op::AddTokenTypes(_)
             | Op::AddPositions { .. }
+            | Op::ReadPatches(_)
+            | Op::PlacePatches { .. }
+            | Op::AfterPooling(_)
+            | Op::Merge(_)
+            | Op::Emit { .. }
             | Op::RopeAngles(_)
             | Op::EmbedLayers(_)
             | Op::JoinStates { .. }
@@ -105,6 +120,7 @@ impl LoadedOp {
             Self::ProjectHeads(heads) => heads.record(pass),
             Self::Select(select) => select.record(pass),
             Self::Attention(attention) => attention.record(pass),
+            Self::Store(store) => store.record(pass),
             Self::Convolve(convolve) => convolve.record(pass),
             Self::Scan(scan) => scan.record(pass),
             Self::Activate(activate) => activate.record(pass, tokens),
@@ -120,8 +136,13 @@ impl LoadedOp {
         match self {
             Self::Attention(attention) => {
                 let AttentionLayer { store, attend, .. } = &mut **attention;
-                store.iter_mut().chain(attend).collect()
+                store
+                    .iter_mut()
+                    .map(|store| &mut store.kernel)
+                    .chain(attend)
+                    .collect()
             }
+            Self::Store(store) => vec![&mut store.kernel],
             Self::Convolve(convolve) => vec![&mut convolve.kernel],
             Self::Scan(scan) => vec![&mut scan.scan],
             _ => Vec::new(),
@@ -143,9 +164,11 @@ impl LoadedOp {
                 .chain(experts.down.weights())
                 .collect(),
             Self::AddExperts(sum) => sum.weights.iter().collect(),
-            Self::Select(_) | Self::Activate(_) | Self::HostExperts(_) | Self::AddResidual(_) => {
-                Vec::new()
-            }
+            Self::Store(_)
+            | Self::Select(_)
+            | Self::Activate(_)
+            | Self::HostExperts(_)
+            | Self::AddResidual(_) => Vec::new(),
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use jitllm_model::{BLOCK_TOKENS, Chunk, Mask};
+use jitllm_model::{BLOCK_TOKENS, Chunk};
 use jitllm_planner::gpu::{
     FILLING_WORKGROUPS, MOST_FLOP, MOST_PROMPT_WORKGROUPS, SPREAD_WORKGROUPS, TASK_WORDS, TaskShape,
 };
@@ -114,12 +114,8 @@ impl TaskWriter {
 
     /// Those that any of these tokens of a chunk sees.
     fn positions(&self, chunk: &Chunk, tokens: Range<usize>) -> Range<usize> {
-        let end = chunk.position + tokens.end;
-        match self.shape.mask {
-            Mask::Causal => 0..end,
-            Mask::Window(len) => (chunk.position + tokens.start + 1).saturating_sub(len)..end,
-            Mask::Bidirectional => 0..chunk.positions().end,
-        }
+        let seen = |token| self.shape.reach.seen(chunk, token);
+        seen(tokens.start).start..seen(tokens.end - 1).end
     }
 
     /// `Task` in `shaders/task.wgsl` reads these.
@@ -152,6 +148,7 @@ impl TaskWriter {
                     end,
                     split.first_part + part,
                     parts,
+                    self.shape.reach.horizon(chunk),
                 ];
                 words.extend(task.map(|word| word as u32));
                 flops.push(self.shape.kv_heads * rows * (end - begin) * self.shape.flop());
@@ -195,6 +192,7 @@ mod tests {
 
     fn chunk(position: usize, len: usize) -> Chunk<'static> {
         Chunk {
+            tile_end: 0,
             position,
             len,
             tables: &[],

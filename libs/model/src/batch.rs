@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use crate::sampling::SampleRequest;
+use crate::vision::Tile;
 
 /// For one KV group of a sequence: the block that holds each 32 positions.
 ///
@@ -30,6 +31,29 @@ pub struct Chunk<'a> {
     pub len: usize,
     /// A table for each KV group, up to the block of the last token.
     pub tables: &'a [BlockTable],
+    /// If all its tokens are of one tile, the position after that tile. Otherwise zero.
+    pub tile_end: usize,
+}
+
+/// Where a token is for its rotation: in the text, and in the rows and the columns of an image.
+pub type Place = [usize; 3];
+
+/// Consecutive tokens that stand for a part of an image.
+pub struct ImageRows<'a> {
+    pub rows: Range<usize>,
+    /// For each token: its embedding, and then one from each of the tower's taps.
+    pub embeddings: &'a [f32],
+}
+
+impl ImageRows<'_> {
+    /// Each row, with its embedding of this index and width.
+    pub fn each(&self, index: usize, width: usize) -> impl Iterator<Item = (usize, &[f32])> {
+        let tokens = self
+            .embeddings
+            .chunks_exact(self.embeddings.len() / self.rows.len());
+        let own = tokens.map(move |all| &all[index * width..][..width]);
+        self.rows.clone().zip(own)
+    }
 }
 
 impl Chunk<'_> {
@@ -57,9 +81,20 @@ pub struct Batch<'a> {
     pub output_rows: Vec<usize>,
     /// One for each of those rows.
     pub requests: Vec<SampleRequest<'a>>,
+    pub images: Vec<ImageRows<'a>>,
+    /// The rows that are not simply at their positions, and where they are.
+    pub places: Vec<(usize, Place)>,
+    /// The rows of the second text of each pair.
+    pub second_texts: Vec<Range<usize>>,
+    /// For a tower, whose tokens are this tile's patches at their places.
+    pub tile: Option<&'a Tile>,
 }
 
 impl<'a> Batch<'a> {
+    /// A token with this bit stands for a part of an image. Its other bits tell images apart in
+    /// caches, and the model takes it for token 0.
+    pub const IMAGE_TOKEN: u32 = 1 << 31;
+
     /// Adds a chunk, and returns its rows.
     pub fn push(
         &mut self,
@@ -72,6 +107,7 @@ impl<'a> Batch<'a> {
             position,
             len: tokens.len(),
             tables,
+            tile_end: 0,
         });
         self.tokens.extend(tokens);
         first_row..self.tokens.len()
@@ -100,6 +136,15 @@ impl<'a> Batch<'a> {
             first_row += chunk.len;
         }
         kept
+    }
+
+    /// The place of each row.
+    pub fn all_places(&self) -> Vec<Place> {
+        let mut places: Vec<_> = self.positions().map(|position| [position; 3]).collect();
+        for (row, place) in &self.places {
+            places[*row] = *place;
+        }
+        places
     }
 
     /// The position of each row.

@@ -4,6 +4,7 @@
 pub const EMBEDDING: &str = "token_embd.weight";
 pub const POSITIONS: &str = "position_embd.weight";
 pub const TOKEN_TYPE: &str = "token_types.weight";
+pub const SECOND_TOKEN_TYPE: &str = "token_types.1.weight";
 pub const LAYER_INPUT_TABLE: &str = "per_layer_token_embd.weight";
 pub const LAYER_INPUT_PROJECTION: &str = "per_layer_model_proj.weight";
 pub const LAYER_INPUT_NORM: &str = "per_layer_proj_norm.weight";
@@ -77,6 +78,33 @@ pub const PREDICTION_EMBEDDING_NORM: &str = "nextn.enorm";
 pub const PREDICTION_HIDDEN_NORM: &str = "nextn.hnorm";
 pub const PREDICTION_INPUT: &str = "nextn.eh_proj";
 pub const PREDICTION_NORM: &str = "nextn.shared_head_norm";
+
+/// A tower's tensors. Its layers and its positions are named as a model's, and all get the prefix.
+pub mod tower {
+    pub const PREFIX: &str = "v.";
+    pub const PATCHES: &str = "patch_embd.weight";
+
+    pub const PATCH_NORM: &str = "patch_norm";
+    /// The scale of a standardisation, whose bias is subtracted before.
+    pub const STANDARD: &str = "std";
+    pub const NORM: &str = "norm";
+    pub const UP: &str = "up";
+    pub const OUTPUT: &str = "output";
+
+    /// Merger 0 is the main one, and those of the taps follow.
+    pub fn in_merger(index: usize, part: &str) -> String {
+        format!("merger.{index}.{part}.weight")
+    }
+}
+
+/// The matrix of a layer after pooling.
+pub fn pooled(layer: usize) -> String {
+    format!("pooled.{layer}.weight")
+}
+
+pub fn pooled_norm(layer: usize) -> String {
+    format!("pooled.{layer}.norm.weight")
+}
 
 /// The bias that goes with a matrix or a norm.
 pub fn bias_of(name: &str) -> String {

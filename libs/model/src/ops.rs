@@ -11,18 +11,28 @@
 use crate::layer::{Activation, AttentionSpec, Experts, Routing, ScanSpec};
 use crate::rope::{RopePairing, RopeTables};
 
-use crate::spec::Pooling;
+use crate::spec::{PooledActivation, Pooling};
 use crate::tensor::TensorId;
+use crate::vision::{Joining, Limits, PatchPositions};
 
 #[derive(Clone, Debug)]
 pub enum Op {
-    /// Sets `stream` to each token's row of the table, times `scale`.
+    /// Sets `stream` to each token's row of the table, times `scale`, or to its image's embedding.
     Embed { table: TensorId, scale: f32 },
-    /// Adds `token_type`, and then each position's row of the table, to `stream`.
-    AddPositions {
+    /// Adds the vector of each token's type to `stream`. A first type alone is for all tokens.
+    AddTokenTypes([TensorId; 2]),
+    /// Adds each position's row of the table to `stream`.
+    AddPositions { table: TensorId },
+    /// Sets `input` to the values of each row's patch.
+    ReadPatches(PatchFormat),
+    /// Sets `stream` to `output` plus the vectors of each patch's place.
+    PlacePatches {
         table: TensorId,
-        token_type: TensorId,
+        positions: PatchPositions,
+        patch_size: usize,
     },
+    /// Clips `input`. It follows the op that writes that, which does the work.
+    LimitInput(Limits),
     /// Computes the cosines and sines that [`Op::Rope`] uses in every layer.
     RopeAngles(RopeTables),
     /// Makes each token's inputs for all layers, from its row of a table and from `hidden`.
@@ -81,6 +91,40 @@ pub enum Op {
     },
     /// Makes an embedding from `stream` for each chunk that requests an output.
     Pool { norm: Norm, pooling: Pooling },
+    /// Takes those embeddings through one more layer.
+    AfterPooling(AfterPooling),
+    /// Sets `input` to a row for each square of patches in `stream`. Later ops have those rows.
+    Merge(Merge),
+    /// Makes one output of the first `size` values of all rows of `hidden`.
+    Emit { size: usize },
+}
+
+#[derive(Clone, Debug)]
+pub struct AfterPooling {
+    pub projection: Projection,
+    pub activation: PooledActivation,
+    pub norm: Option<Norm>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct PatchFormat {
+    pub size: usize,
+    pub mean: [f32; 3],
+    pub deviation: [f32; 3],
+}
+
+/// [`crate::Merger`] explains the steps.
+#[derive(Clone, Copy, Debug)]
+pub struct Merge {
+    /// So many consecutive rows make one.
+    pub patches: usize,
+    /// Of the result.
+    pub width: usize,
+    pub patch_norm: Option<Norm>,
+    pub joining: Joining,
+    /// The bias and the scale.
+    pub standardisation: Option<[TensorId; 2]>,
+    pub norm: Option<Norm>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -135,11 +179,12 @@ pub struct Matrix {
     pub epilogue: Epilogue,
 }
 
-/// What follows a product: first the bias, then the norm.
+/// What follows a product: first the bias, then the limits, then the norm.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Epilogue {
     /// Experts share one vector, which has the bias of one after another.
     pub bias: Option<TensorId>,
+    pub limits: Option<Limits>,
     pub norm: Option<ResultNorm>,
 }
 
@@ -341,7 +386,7 @@ impl ProjectionKind {
 
 impl Epilogue {
     pub fn is_empty(&self) -> bool {
-        self.bias.is_none() && self.norm.is_none()
+        self.bias.is_none() && self.limits.is_none() && self.norm.is_none()
     }
 }
 
@@ -351,6 +396,14 @@ pub fn weights_of(projections: &[Projection]) -> impl Iterator<Item = TensorId> 
         .iter()
         .flat_map(|projection| &projection.matrices);
     matrices.map(|matrix| matrix.weights)
+}
+
+/// What clips `input`, if `ops` follow the op that writes it.
+pub fn input_limits(ops: &[Op]) -> Option<Limits> {
+    match ops.first() {
+        Some(Op::LimitInput(limits)) => Some(*limits),
+        _ => None,
+    }
 }
 
 /// The weights that multiply `input` as it is before the first of `ops`. Their types decide how a

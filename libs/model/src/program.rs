@@ -5,7 +5,7 @@ use std::ops::Range;
 use crate::batch::Part;
 use crate::kv_layout::KvLayout;
 use crate::layer::{AttentionSpec, Experts};
-use crate::ops::{Op, Target};
+use crate::ops::{AfterPooling, Op, Target};
 use crate::rows::{LANES, RowShape};
 use crate::tensor::{TensorId, TensorShape, TensorSpec};
 
@@ -16,9 +16,19 @@ pub struct Program {
     pub context: usize,
     /// The embedding, then each layer's mixer and feed-forward network, then the head.
     pub segments: Vec<Segment>,
+    /// Only a tower has these. They run on the CPU.
+    pub mergers: Vec<MergerOps>,
     /// In the order in which a token meets them.
     pub tensors: Vec<TensorSpec>,
     pub kv: KvLayout,
+}
+
+/// The ops that make one of each token's embeddings, from the stream after a tower's layer.
+pub struct MergerOps {
+    pub layer: usize,
+    /// Zero for the main embedding. Those of the taps follow.
+    pub index: usize,
+    pub ops: Vec<Op>,
 }
 
 /// Ops that take nothing but the residual stream and the token's inputs from those before them,
@@ -119,6 +129,7 @@ impl Program {
         self.segments
             .iter()
             .flat_map(|segment| segment.ops.iter().chain(&segment.prediction_ops))
+            .chain(self.mergers.iter().flat_map(|merger| &merger.ops))
     }
 
     pub fn attentions(&self) -> impl Iterator<Item = &AttentionSpec> {
@@ -137,7 +148,7 @@ impl Program {
             match op {
                 Op::RopeAngles(tables) => widths.token_inputs = tables.width(),
                 Op::EmbedLayers(inputs) => widths.token_inputs = inputs.column + inputs.width,
-                Op::Project(projection) => {
+                Op::Project(projection) | Op::AfterPooling(AfterPooling { projection, .. }) => {
                     widths.input = widths.input.max(projection.cols);
                     match projection.kind.target() {
                         Target::Hidden => widths.hidden = widths.hidden.max(projection.stride),

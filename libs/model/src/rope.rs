@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::batch::Place;
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Rope {
@@ -18,6 +20,10 @@ pub struct Rope {
     pub long: Option<LongRope>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub query_growth: Option<QueryGrowth>,
+    /// For each pair, the index in a token's [`Place`] that it turns with, as in Qwen's M-RoPE.
+    /// With these, an image takes up as many positions as its longer side has tokens.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub axes: Vec<u8>,
 }
 
 /// Queries are multiplied by `1 + beta * ln(1 + floor(position / period))`, as in Ministral 3.
@@ -60,6 +66,7 @@ impl Rope {
             magnitude: None,
             long: None,
             query_growth: None,
+            axes: Vec::new(),
         }
     }
 
@@ -98,6 +105,7 @@ struct Table {
     magnitude: f64,
     pairing: RopePairing,
     query_growth: Option<QueryGrowth>,
+    axes: Vec<u8>,
 }
 
 impl RopeTables {
@@ -107,8 +115,21 @@ impl RopeTables {
             magnitude: rope.magnitude.unwrap_or(1.0).into(),
             pairing: rope.pairing,
             query_growth: rope.query_growth,
+            axes: rope.axes.clone(),
         };
         Self(ropes.iter().map(table).collect())
+    }
+
+    /// Half of the pairs turn with a patch's row and half with its column, at the same frequencies.
+    pub(crate) fn for_patches(ropes: &[Rope]) -> Self {
+        let half = |rope: &Rope| Rope::plain(rope.theta, rope.dims / 2, rope.pairing);
+        let mut tables = Self::new(&ropes.iter().map(half).collect::<Vec<_>>(), 0);
+        for table in &mut tables.0 {
+            let pairs = table.frequencies.len();
+            table.frequencies.extend_from_within(..);
+            table.axes = [vec![1; pairs], vec![2; pairs]].concat();
+        }
+        tables
     }
 
     /// Where the table with this index starts in the row.
@@ -124,18 +145,19 @@ impl RopeTables {
         self.offset(self.0.len())
     }
 
-    pub fn fill(&self, position: usize, row: &mut [f32]) {
+    pub fn fill(&self, place: Place, row: &mut [f32]) {
         for (index, table) in self.0.iter().enumerate() {
-            table.fill(position, &mut row[self.offset(index)..]);
+            table.fill(place, &mut row[self.offset(index)..]);
         }
     }
 }
 
 impl Table {
-    fn fill(&self, position: usize, out: &mut [f32]) {
+    fn fill(&self, place: Place, out: &mut [f32]) {
         let pairs = self.frequencies.len();
         let (cosines, sines) = out.split_at_mut(2 * pairs);
         for (pair, frequency) in self.frequencies.iter().enumerate() {
+            let position = place[self.axes.get(pair).map_or(0, |axis| usize::from(*axis))];
             // The angle is rounded to f32, as it was when the model was trained.
             let (sin, cos) = f64::from(position as f32 * frequency).sin_cos();
             let sin = (sin * self.magnitude) as f32;
@@ -150,7 +172,7 @@ impl Table {
             sines[second] = sin;
         }
         if let Some(QueryGrowth { beta, period }) = self.query_growth {
-            sines[2 * pairs] = 1.0 + beta * ((1 + position / period) as f64).ln() as f32;
+            sines[2 * pairs] = 1.0 + beta * ((1 + place[0] / period) as f64).ln() as f32;
         }
     }
 }

@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use crate::kv_shape::KvType;
 use crate::layer::*;
 use crate::rope::Rope;
+use crate::vision::VisionSpec;
 
 /// A `.jlm` file stores this as it is.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -30,6 +31,50 @@ pub struct ModelSpec {
     /// state and the next token. Its tensors are named as if it followed the other layers.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub prediction_layer: Option<LayerSpec>,
+    /// What a pooled embedding goes through.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub pooled_layers: Vec<PooledLayer>,
+    /// Its embedding is one number: the logit that a document answers a query.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reranker: Option<Reranker>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub vision: Option<VisionSpec>,
+}
+
+/// A matrix, an activation, and then perhaps a norm like the head's.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct PooledLayer {
+    pub size: usize,
+    pub has_bias: bool,
+    pub activation: PooledActivation,
+    pub has_norm: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum PooledActivation {
+    Identity,
+    Tanh,
+    Gelu,
+}
+
+/// How a query and a document become one text. `START` and `END` stand for the tokens that the
+/// tokenizer puts around any text.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reranker {
+    /// `START query END document END`.
+    Bert,
+    /// `START query END END document END`.
+    Roberta,
+    /// Qwen3-Reranker's chat, which asks for a yes or a no.
+    Qwen3,
+}
+
+/// Leaves a field out of files that earlier releases can read.
+pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -42,6 +87,13 @@ pub struct EmbeddingSpec {
     /// is its own, as in Gemma 4's edge models.
     #[serde(default)]
     pub layer_input_size: Option<usize>,
+    /// The vectors for token types, if not as `learned_positions` has it. A second one is for the
+    /// second text of a pair.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub token_types: Option<usize>,
+    /// The first layer's first norm replaces the stream, whatever its other norms do.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_normalised: bool,
 }
 
 /// What follows the last layer: a norm, and then logits or an embedding.
@@ -120,6 +172,8 @@ impl ModelSpec {
                 scale: 1.0,
                 learned_positions: false,
                 layer_input_size: None,
+                token_types: None,
+                is_normalised: false,
             },
             ropes: vec![shape.rope],
             layers: vec![layer; shape.layers],
@@ -134,6 +188,9 @@ impl ModelSpec {
                 logit_cap: None,
             },
             prediction_layer: None,
+            pooled_layers: Vec::new(),
+            reranker: None,
+            vision: None,
         }
     }
 
@@ -212,6 +269,20 @@ impl ModelSpec {
         }
     }
 
+    /// The length of an embedding.
+    pub fn embedding_size(&self) -> usize {
+        self.pooled_layers
+            .last()
+            .map_or(self.width, |last| last.size)
+    }
+
+    /// The tokens that must fit in one step, because they all see each other. Zero for none.
+    pub fn whole_tile_tokens(&self) -> usize {
+        let sees_whole = self.attentions().any(|own| own.sees_whole_tiles);
+        let vision = self.vision.as_ref().filter(|_| sees_whole);
+        vision.map_or(0, VisionSpec::most_tile_tokens)
+    }
+
     pub fn has_tied_output(&self) -> bool {
         matches!(self.head.output, HeadOutput::Logits { tied: true, .. })
     }
@@ -219,6 +290,6 @@ impl ModelSpec {
     /// Whether no token depends on a later one. Only then can a prompt be split or reused.
     pub fn is_causal(&self) -> bool {
         self.attentions()
-            .all(|attention| attention.mask != Mask::Bidirectional)
+            .all(|attention| attention.mask.is_causal())
     }
 }

@@ -36,13 +36,15 @@ pub enum Group {
         expert: u32,
     },
     Head,
+    /// The vision tower, which is not read until an image comes.
+    Vision,
 }
 
 impl Group {
     pub fn layer(self) -> Option<u32> {
         match self {
             Self::Layer(layer) | Self::Expert { layer, .. } => Some(layer),
-            Self::Embedding | Self::LayerInputs | Self::Head => None,
+            Self::Embedding | Self::LayerInputs | Self::Head | Self::Vision => None,
         }
     }
 }

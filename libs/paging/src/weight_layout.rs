@@ -81,7 +81,7 @@ impl WeightLayout {
                 Group::Embedding if tied_output => head.push(units.len()),
                 Group::Head if !tied_output => head.push(units.len()),
                 // A tied model's head page holds only a norm, which workers copy.
-                Group::Embedding | Group::LayerInputs | Group::Head => {}
+                Group::Embedding | Group::LayerInputs | Group::Head | Group::Vision => {}
                 Group::Expert { .. } => {
                     let class = expert_classes
                         .iter()

@@ -107,12 +107,17 @@ impl<W: PagedWeights> ModelRunner<W> {
                 let run = || gpu.run(gpu.segments(), batch, activations);
                 self.cpu.pages().lend_cores(run)
             } else {
-                gpu.run_with_host(batch, activations, &mut |bank, routed, activations| {
-                    let began = Instant::now();
-                    let result = self.cpu.run_experts(bank, routed, batch, activations);
-                    on_host += began.elapsed();
-                    result
-                })
+                gpu.run_with_host(
+                    gpu.segments(),
+                    batch,
+                    activations,
+                    &mut |bank, routed, activations| {
+                        let began = Instant::now();
+                        let result = self.cpu.run_experts(bank, routed, batch, activations);
+                        on_host += began.elapsed();
+                        result
+                    },
+                )
             };
             result.map_err(|error| gpu_error(gpu, error))?;
             *self.gpu_times.entry(gpu.adapter().index).or_default() += began.elapsed() - on_host;

@@ -122,7 +122,7 @@ pub async fn retrieve_model(
     let model = app.registry.get(&id)?;
     let directory = app.registry.directory();
     directory.check_enabled(&model.config.id)?;
-    let id = &directory.untagged(&id);
+    let id = directory.untagged(&id);
     let models = usable_models(&app.registry).await?;
     Ok(Json(models.into_iter().find(|model| model.id == id)))
 }

@@ -63,6 +63,7 @@ impl Queue {
                 continue;
             };
             match kind {
+                event::Kind::Encoded(_) => {}
                 event::Kind::Started(started) => request.start(choice, started, step),
                 event::Kind::Prefilled(tokens) => {
                     if request.generated_tokens == 0 {

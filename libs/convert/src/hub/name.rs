@@ -3,8 +3,6 @@
 
 use std::fmt;
 
-use jitllm_container::naming::id_with_quant;
-
 use percent_encoding::percent_decode_str;
 
 /// A second component that ends like this was meant as a path.
@@ -162,6 +160,33 @@ impl fmt::Display for HubName {
         }
         Ok(())
     }
+}
+
+/// `Qwen3-8B-GGUF` and `Q4_K_M` give `Qwen3-8B-Q4_K_M`, as publishers name the file itself.
+pub fn id_with_quant(repo: &str, quant: &str) -> String {
+    let base = ["-GGUF", "-gguf"]
+        .iter()
+        .find_map(|ending| repo.strip_suffix(ending));
+    format!("{}-{quant}", base.unwrap_or(repo))
+}
+
+fn without_scheme(address: &str) -> &str {
+    address.split_once("://").map_or(address, |(_, rest)| rest)
+}
+
+fn is_identifier(part: &str) -> bool {
+    (1..=96).contains(&part.len())
+        && !part.starts_with(['.', '-'])
+        && part
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
+}
+
+/// Whether joining `file` to a folder gives a visible file within that folder.
+pub(super) fn stays_inside(file: &str) -> bool {
+    file.split('/')
+        .all(|part| !part.is_empty() && !part.starts_with('.'))
+        && !file.contains(|c: char| c == '\\' || c.is_control())
 }
 
 #[cfg(test)]

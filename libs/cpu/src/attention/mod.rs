@@ -10,7 +10,7 @@ use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 
 use cache::HeadCache;
-use jitllm_model::{AttentionSpec, Chunk, KvShape, Mask};
+use jitllm_model::{AttentionSpec, Chunk, KvShape, Reach};
 use jitllm_sys::pool::Pool;
 use partials::{MergeWave, Read, TokenPartials};
 use span::{Attend, MAX_HEAD_SIZE, MAX_TILE_ROWS, SPAN, Scratch, Span, partial_len};
@@ -43,19 +43,7 @@ pub struct LayerCache<'a> {
 struct Geometry {
     shape: KvShape,
     heads_per_kv_head: usize,
-    is_bidirectional: bool,
-}
-
-impl Geometry {
-    /// The position after the last that a token of the chunk sees.
-    fn visible(self, chunk: &Chunk, token: usize) -> usize {
-        chunk.position
-            + if self.is_bidirectional {
-                chunk.len
-            } else {
-                token + 1
-            }
-    }
+    reach: Reach,
 }
 
 /// A tile of one KV head's query rows, over some spans. A chunk has a query row for each token
@@ -145,7 +133,7 @@ impl Attention {
         for (index, chunk) in chunks.iter().enumerate() {
             let rows = chunk.len * heads_per_kv_head;
             let first_token = self.tokens.len();
-            let spans_of = |token: usize| geometry.visible(chunk, token).div_ceil(SPAN);
+            let spans_of = |token: usize| geometry.reach.seen(chunk, token).end.div_ceil(SPAN);
             let mut parts = 1;
             if splits_spans {
                 let spans = spans_of(chunk.len - 1);
@@ -202,7 +190,7 @@ impl Attention {
         let geometry = Geometry {
             shape,
             heads_per_kv_head,
-            is_bidirectional: spec.mask == Mask::Bidirectional,
+            reach: spec.reach(),
         };
         if self.planned != Some(geometry) {
             self.plan(chunks, geometry);
@@ -254,7 +242,6 @@ impl Attention {
             ..
         } = geometry;
         let skipped = wave * self.wave_spans;
-        let window = spec.window().unwrap_or(usize::MAX);
         let head_cache = |task: &Task| HeadCache {
             shape,
             memory: cache.memory,
@@ -264,8 +251,12 @@ impl Attention {
         };
         // The positions that some row of a task sees, and its spans of this wave among them.
         let reach = |task: &Task| {
-            let visible = |row| geometry.visible(&chunks[task.chunk], row / heads_per_kv_head);
-            let seen = visible(task.rows.start).saturating_sub(window)..visible(task.rows.end - 1);
+            let of_row = |row| {
+                geometry
+                    .reach
+                    .seen(&chunks[task.chunk], row / heads_per_kv_head)
+            };
+            let seen = of_row(task.rows.start).start..of_row(task.rows.end - 1).end;
             let first = (task.spans.start + skipped).max(seen.start / SPAN);
             let end = (task.spans.end + skipped).min(seen.end.div_ceil(SPAN));
             (seen, first..end)
@@ -295,8 +286,7 @@ impl Attention {
                 self.cpu.run(Attend::<R> {
                     cache: head_cache(task),
                     queries: from_fn(query),
-                    visible: from_fn(|r| geometry.visible(chunk, token_of(r))),
-                    window,
+                    seen: from_fn(|r| geometry.reach.seen(chunk, token_of(r))),
                     scale: spec.scale,
                     spans: reach(task).1,
                     then,

@@ -45,10 +45,8 @@ pub(super) fn merge<S: Simd>(s: S, sum: &mut [f32], next: &[f32]) {
 pub(super) struct Attend<'a, const R: usize> {
     pub cache: HeadCache<'a>,
     pub queries: [&'a [f32]; R],
-    /// The position after the last that each row sees, in rising order.
-    pub visible: [usize; R],
-    /// The most positions that a row sees.
-    pub window: usize,
+    /// The positions that each row sees. Neither end falls from one row to the next.
+    pub seen: [Range<usize>; R],
     pub scale: f32,
     /// Some row sees a part of each.
     pub spans: Range<usize>,
@@ -159,7 +157,7 @@ impl<'a, const R: usize> Attend<'a, R> {
             }
             row[query.len()..query.len().next_multiple_of(LANES)].fill(0.0);
         }
-        let seen = self.visible[0].saturating_sub(self.window)..self.visible[R - 1];
+        let seen = self.seen[0].start..self.seen[R - 1].end;
         let spans = self.spans.clone();
         if spans.is_empty() {
             for out in self.out.chunks_exact_mut(len) {
@@ -182,9 +180,9 @@ impl<'a, const R: usize> Attend<'a, R> {
                     Some(_) => self.score_latents::<S, E, V>(s, &span, block),
                 }
             }
-            for (r, visible) in self.visible.into_iter().enumerate() {
+            for (r, own) in self.seen.iter().enumerate() {
                 let within = |position: usize| position.saturating_sub(start).min(SPAN);
-                let seen = within(visible.saturating_sub(self.window))..within(visible);
+                let seen = within(own.start)..within(own.end);
                 let totals = softmax(s, &mut self.scratch.scores[r], seen, span.len);
                 self.scratch.partials[r][len - 2..len].copy_from_slice(&totals);
             }
@@ -195,7 +193,7 @@ impl<'a, const R: usize> Attend<'a, R> {
                 let partial = &self.scratch.partials[r][..len];
                 if index == spans.start {
                     out.copy_from_slice(partial);
-                } else if self.visible[r] > start {
+                } else if self.seen[r].end > start {
                     merge(s, out, partial);
                 }
             }
@@ -299,7 +297,7 @@ impl<'a, const R: usize> Attend<'a, R> {
             self.scale_weights::<S, E>(s, span, slab);
         }
         // The positions that only the later rows see.
-        let late = self.visible[0].saturating_sub(span.start).min(span.len)..span.len;
+        let late = self.seen[0].end.saturating_sub(span.start).min(span.len)..span.len;
         for half in (0..2).step_by(V) {
             let Scratch { scores, scaled, .. } = &*self.scratch;
             let weights = if E::IS_SCALED { scaled } else { scores };
@@ -320,7 +318,7 @@ impl<'a, const R: usize> Attend<'a, R> {
             for at in late.clone() {
                 let values = self.block::<E>(span, at / BLOCK_TOKENS).values(slab);
                 for r in 0..R {
-                    if span.start + at < self.visible[r] {
+                    if span.start + at < self.seen[r].end {
                         for (v, sum) in sums[r].iter_mut().enumerate() {
                             let lanes = values[at % BLOCK_TOKENS].load(s, half + v);
                             *sum = s.fma(lanes, s.splat(weights[r][at]), *sum);

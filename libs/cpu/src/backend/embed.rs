@@ -3,7 +3,7 @@
 use jitllm_container::Tensor;
 use jitllm_container::layout::{PANEL_ROWS, panel_bytes, unpack_row};
 use jitllm_model::ops::LayerInputs;
-use jitllm_model::{BackendError, RopeTables, Rows, TensorId};
+use jitllm_model::{BackendError, Batch, RopeTables, Rows, TensorId};
 use jitllm_sys::pool::Pool;
 
 use super::step::Step;
@@ -15,6 +15,15 @@ impl<W: PagedWeights> Step<'_, W> {
         let table = self.tensors.matrix(table);
         let stream = &mut self.activations.stream;
         look_up(self.pool, self.pages, table, &ids, scale, (stream, 0))?;
+        let width = self.program.width;
+        for (row, embedding) in self
+            .batch
+            .images
+            .iter()
+            .flat_map(|image| image.each(0, width))
+        {
+            stream.row_mut(row)[..width].copy_from_slice(embedding);
+        }
         self.profile.charge("embed");
         Ok(())
     }
@@ -45,18 +54,31 @@ impl<W: PagedWeights> Step<'_, W> {
     }
 
     fn token_ids(&self) -> Vec<usize> {
-        self.batch
-            .tokens
-            .iter()
-            .map(|token| *token as usize)
-            .collect()
+        let id = |token: &u32| {
+            if *token < Batch::IMAGE_TOKEN {
+                *token as usize
+            } else {
+                0
+            }
+        };
+        self.batch.tokens.iter().map(id).collect()
     }
 
-    pub fn add_positions(
-        &mut self,
-        table: TensorId,
-        token_type: TensorId,
-    ) -> Result<(), BackendError> {
+    pub fn add_token_types(&mut self, vectors: [TensorId; 2]) {
+        let rows = self.activations.stream.first_mut(self.rows).enumerate();
+        self.pool.for_each(rows, |(row, x), _| {
+            let is_second = self
+                .batch
+                .second_texts
+                .iter()
+                .any(|rows| rows.contains(&row));
+            let vector = self.tensors.vector(vectors[usize::from(is_second)]);
+            self.cpu
+                .add_scaled(&mut x[..self.program.width], vector, 1.0);
+        });
+    }
+
+    pub fn add_positions(&mut self, table: TensorId) -> Result<(), BackendError> {
         let positions: Vec<_> = self.batch.positions().collect();
         let vectors = &mut self.buffers.output;
         look_up(
@@ -70,7 +92,6 @@ impl<W: PagedWeights> Step<'_, W> {
         let rows = self.activations.stream.first_mut(self.rows).enumerate();
         self.pool.for_each(rows, |(row, x), _| {
             let x = &mut x[..self.program.width];
-            self.cpu.add_scaled(x, self.tensors.vector(token_type), 1.0);
             self.cpu.add_scaled(x, vectors.row(row), 1.0);
         });
         self.profile.charge("embed");
@@ -78,18 +99,19 @@ impl<W: PagedWeights> Step<'_, W> {
     }
 
     pub fn rope_angles(&mut self, tables: &RopeTables) {
-        let positions: Vec<_> = self.batch.positions().collect();
-        let rows = positions
+        let rows = self
+            .batch
+            .all_places()
             .into_iter()
             .zip(self.activations.token_inputs.first_mut(self.rows));
         self.pool
-            .for_each(rows, |(position, row), _| tables.fill(position, row));
+            .for_each(rows, |(place, row), _| tables.fill(place, row));
         self.profile.charge("embed");
     }
 }
 
 /// Decodes these rows of a table, times `scale`, into the first rows of `out` from `column` on.
-fn look_up(
+pub fn look_up(
     pool: &mut Pool,
     pages: &impl PagedWeights,
     table: &Tensor,

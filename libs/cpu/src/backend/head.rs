@@ -3,12 +3,13 @@
 use std::ops::Range;
 use std::sync::PoisonError;
 
-use jitllm_model::ops::{LogitScaling, Norm, Projection, weights_of};
-use jitllm_model::{Activations, BackendError, Output, Pooling};
+use jitllm_model::ops::{AfterPooling, LogitScaling, Norm, Projection, weights_of};
+use jitllm_model::{Activation, Activations, BackendError, Output, PooledActivation, Pooling};
 
-use super::norm::apply_norm;
+use super::norm::{apply_norm, normalise};
 use super::step::Step;
 use super::weights::PagedWeights;
+use crate::Cpu;
 
 impl<W: PagedWeights> Step<'_, W> {
     /// The stream has just the output rows by now, so a row's index is also its request's.
@@ -55,8 +56,9 @@ impl<W: PagedWeights> Step<'_, W> {
         self.profile.charge("sample");
     }
 
-    /// A chunk asks for its embedding by a request for its last row.
-    pub fn pool(&mut self, norm: &Norm, pooling: Pooling) {
+    /// A chunk asks for its embedding by a request for its last row. Unless its
+    /// `length_matters`, a sum stands for a mean, since the gateway normalises it.
+    pub fn pool(&mut self, norm: &Norm, pooling: Pooling, length_matters: bool) {
         self.add_pending();
         let mut end = 0;
         for chunk in &self.batch.chunks {
@@ -70,24 +72,69 @@ impl<W: PagedWeights> Step<'_, W> {
                 Pooling::First => start..start + 1,
                 Pooling::Last => end - 1..end,
             };
-            self.activations.outputs[request] = self.sum_rows(norm, rows);
+            let scale = if length_matters {
+                1.0 / rows.len() as f32
+            } else {
+                1.0
+            };
+            self.activations.outputs[request] = self.sum_rows(norm, rows, scale);
         }
     }
 
-    /// The sum has the direction of the mean, and the gateway normalises it anyway.
-    fn sum_rows(&mut self, norm: &Norm, rows: Range<usize>) -> Output {
+    pub fn after_pooling(&mut self, layer: &AfterPooling) -> Result<(), BackendError> {
+        let Self { cpu, tensors, .. } = *self;
+        let projection = &layer.projection;
+        let count = self.activations.outputs.len();
+        if count == 0 {
+            return Ok(());
+        }
+        let types = tensors.types(weights_of(std::slice::from_ref(projection)));
+        let outputs = self.activations.outputs.iter();
+        let copy = |output: &Output, out: &mut [f32]| match output {
+            Output::Embedding(values) => out.copy_from_slice(values),
+            _ => out.fill(f32::NAN),
+        };
+        self.buffers
+            .input
+            .fill((cpu, self.pool), projection.cols, types, outputs, copy);
+        self.project(projection, count)?;
+        for (row, output) in self.activations.outputs.iter_mut().enumerate() {
+            let results = self.buffers.hidden.row(row);
+            let mut values = results[..projection.matrices[0].rows].to_vec();
+            match layer.activation {
+                PooledActivation::Identity => {}
+                PooledActivation::Tanh => cpu.soft_cap(&mut values, 1.0),
+                PooledActivation::Gelu => {
+                    cpu.activate(Activation::Gelu, results, None, &mut values)
+                }
+            }
+            if let Some(norm) = &layer.norm {
+                normalise(cpu, tensors, norm, &mut values);
+            }
+            if matches!(output, Output::Embedding(_)) {
+                *output = embedding_if_finite(cpu, values);
+            }
+        }
+        Ok(())
+    }
+
+    fn sum_rows(&mut self, norm: &Norm, rows: Range<usize>, scale: f32) -> Output {
         let width = self.program.width;
         let mut sum = vec![0.0; width];
         let mut state = vec![0.0; width];
         for row in rows {
             let x = &mut self.activations.stream.row_mut(row)[..width];
             apply_norm(self.cpu, self.tensors, norm, x, &mut state);
-            self.cpu.add_scaled(&mut sum, &state, 1.0);
+            self.cpu.add_scaled(&mut sum, &state, scale);
         }
-        if self.cpu.max_finite(&sum).is_finite() {
-            Output::Embedding(sum)
-        } else {
-            Output::NotFinite
-        }
+        embedding_if_finite(self.cpu, sum)
+    }
+}
+
+fn embedding_if_finite(cpu: Cpu, values: Vec<f32>) -> Output {
+    if cpu.max_finite(&values).is_finite() {
+        Output::Embedding(values)
+    } else {
+        Output::NotFinite
     }
 }

@@ -15,6 +15,7 @@ mod project;
 mod recurrent;
 mod routing;
 mod step;
+mod vision;
 mod weights;
 
 use std::borrow::Cow;

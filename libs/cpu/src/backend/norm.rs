@@ -129,14 +129,23 @@ pub fn apply_norm(cpu: Cpu, tensors: &Tensors, norm: &Norm, x: &mut [f32], out: 
     let weights = tensors.vector(norm.weights);
     match norm.bias {
         None => cpu.rms_norm(x, weights, norm.epsilon, out),
-        Some(bias) => {
+        Some(_) => {
             out.copy_from_slice(x);
-            cpu.centre(out);
-            cpu.rms_norm_each(out, weights, norm.epsilon);
-            cpu.add_scaled(out, tensors.vector(bias), 1.0);
+            normalise(cpu, tensors, norm, out);
         }
     }
     if norm.replaces_stream {
         x.copy_from_slice(out);
+    }
+}
+
+/// The same in place.
+pub fn normalise(cpu: Cpu, tensors: &Tensors, norm: &Norm, x: &mut [f32]) {
+    if norm.bias.is_some() {
+        cpu.centre(x);
+    }
+    cpu.rms_norm_each(x, tensors.vector(norm.weights), norm.epsilon);
+    if let Some(bias) = norm.bias {
+        cpu.add_scaled(x, tensors.vector(bias), 1.0);
     }
 }

@@ -12,7 +12,7 @@ use super::step::Step;
 use super::weights::{PageLease, PagedWeights, Tensors};
 use crate::Cpu;
 use crate::matmul::{Input, Product};
-use crate::vector::sigmoid;
+use crate::vector::{clip, sigmoid};
 
 /// A [`Product`] whose weights are not leased yet: the rows of a matrix that lie in one page.
 pub struct PendingProduct<'a> {
@@ -181,6 +181,9 @@ pub fn apply_epilogues(
         let results = &mut row[*column..][..*rows];
         if let Some(bias) = epilogue.bias {
             cpu.add_scaled(results, &tensors.vector(bias)[expert * rows..], 1.0);
+        }
+        if let Some(limits) = epilogue.limits {
+            clip(results, limits);
         }
         if let Some(norm) = &epilogue.norm {
             normalise_results(cpu, tensors, norm, results);

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use jitllm_model::ops::{Residual, input_readers};
+use jitllm_model::ops::{Residual, input_limits, input_readers};
 use jitllm_model::{Activations, BackendError, Batch, Chunk, Op, Program, Segment};
 use jitllm_sys::pool::Pool;
 
@@ -38,9 +38,18 @@ impl<W: PagedWeights> Step<'_, W> {
     pub fn run(&mut self, op: &Op, later: &[Op]) -> Result<(), BackendError> {
         // An op that writes `input` quantises it for the matrices that will read it.
         let types = self.tensors.types(input_readers(later));
+        self.buffers.input.limits = input_limits(later);
         match op {
             Op::Embed { table, scale } => self.embed(*table, *scale)?,
-            Op::AddPositions { table, token_type } => self.add_positions(*table, *token_type)?,
+            Op::AddTokenTypes(vectors) => self.add_token_types(*vectors),
+            Op::AddPositions { table } => self.add_positions(*table)?,
+            Op::ReadPatches(format) => self.read_patches(format, types),
+            Op::PlacePatches {
+                table,
+                positions,
+                patch_size,
+            } => self.place_patches(*table, *positions, *patch_size)?,
+            Op::LimitInput(_) => {}
             Op::RopeAngles(tables) => self.rope_angles(tables),
             Op::EmbedLayers(inputs) => self.embed_layers(inputs)?,
             Op::JoinStates { stream, states } => self.join_states(stream, states, types),
@@ -72,7 +81,10 @@ impl<W: PagedWeights> Step<'_, W> {
                 logits,
                 scaling,
             } => self.sample(norm.as_ref(), logits, *scaling)?,
-            Op::Pool { norm, pooling } => self.pool(norm, *pooling),
+            Op::Pool { norm, pooling } => self.pool(norm, *pooling, !later.is_empty()),
+            Op::AfterPooling(layer) => self.after_pooling(layer)?,
+            Op::Merge(merge) => self.merge(merge, types),
+            Op::Emit { size } => self.emit(*size),
         }
         Ok(())
     }

@@ -4,11 +4,12 @@ use std::sync::{Mutex, PoisonError};
 
 use jitllm_container::WeightType;
 use jitllm_container::layout::RUN_LEN;
-use jitllm_model::RowShape;
+use jitllm_model::{Limits, RowShape};
 use jitllm_sys::pool::Pool;
 
 use super::quantise::{Quantise, Run, wants_powers_of_two};
 use crate::simd::Aligned;
+use crate::vector::clip;
 use crate::{Cpu, LANES, Rows};
 
 /// A tile may read this many rows past the last token.
@@ -48,6 +49,8 @@ pub struct Input {
     staging: Vec<Aligned<Mutex<Vec<Line>>>>,
     cols: usize,
     quantised: bool,
+    /// What [`Self::fill`] clips each value to.
+    pub limits: Option<Limits>,
 }
 
 impl Input {
@@ -71,6 +74,7 @@ impl Input {
             staging: Vec::new(),
             cols: largest.width,
             quantised: false,
+            limits: None,
         }
     }
 
@@ -90,6 +94,7 @@ impl Input {
     ) {
         let needs = InputForms::of(types);
         self.staging.resize_with(pool.threads(), Aligned::default);
+        let limits = self.limits;
         let staging = std::mem::take(&mut self.staging);
         let rows = self.reshape(items.len(), cols, needs.bytes);
         pool.for_each(items.zip(rows), |(item, (floats, runs)), thread| {
@@ -106,6 +111,9 @@ impl Input {
                 &mut bytemuck::must_cast_slice_mut(&mut staging)[..cols]
             };
             make_row(item, floats);
+            if let Some(limits) = limits {
+                clip(floats, limits);
+            }
             if needs.bytes {
                 cpu.run(Quantise {
                     floats,

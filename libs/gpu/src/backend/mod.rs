@@ -265,15 +265,16 @@ impl GpuBackend {
         Ok(())
     }
 
-    /// Runs all of its segments, where some layers have their experts on the host.
+    /// The same as [`Backend::run`], where some layers have their experts on the host.
     pub fn run_with_host(
         &mut self,
+        segments: Range<usize>,
         batch: &Batch,
         activations: &mut Activations,
         host: &mut ExpertHost,
     ) -> Result<(), Error> {
         self.device.count_step();
-        self.step(self.segments(), batch, activations, host, None)
+        self.step(segments, batch, activations, host, None)
     }
 
     /// Times each kernel from now on, if the device can. That slows steps down.

@@ -67,6 +67,9 @@ impl AttentionCase {
                     Mask::Causal => 0..position + 1,
                     Mask::Window(len) => (position + 1).saturating_sub(len)..position + 1,
                     Mask::Bidirectional => 0..step.end,
+                    Mask::Around(radius) => {
+                        position.saturating_sub(radius)..step.end.min(position + radius + 1)
+                    }
                 };
                 let heads =
                     (0..spec.heads).flat_map(|head| case.attend(position, head, seen.clone()));
@@ -111,7 +114,12 @@ impl AttentionCase {
         // Any F32 matrix makes it write its result as floats.
         let readers = std::iter::once(TensorId(0));
         let mut layer = AttentionLayer::load(&loader, 0, self.spec, None, None, readers)?;
-        for kernel in layer.store.iter_mut().chain(&mut layer.attend) {
+        for kernel in layer
+            .store
+            .iter_mut()
+            .map(|store| &mut store.kernel)
+            .chain(&mut layer.attend)
+        {
             kernel.bind(device, &buffers, &pool)?;
         }
         Ok(LoadedCase {
@@ -130,6 +138,7 @@ impl AttentionCase {
     ) -> Result<Recorder, Error> {
         let program = &self.weights.program;
         let chunks = [Chunk {
+            tile_end: 0,
             position: step.start,
             len: step.len(),
             tables: &[(0..step.end.div_ceil(BLOCK_TOKENS) as u32).collect()],

@@ -22,7 +22,11 @@ fn within_row(index: u32, values: vec4f) -> vec4f {
 
 // All threads call this together, with consecutive vectors of a row.
 fn emit(row: u32, index: u32, given: vec4f) {
+{% if clipped %}
+    let values = within_row(index, clamp(given, vec4f({{ least }}), vec4f({{ most }})));
+{% else %}
     let values = within_row(index, given);
+{% endif %}
     let at = row * VECTORS + index;
 {% if floats %}
     if index < VECTORS {

@@ -27,6 +27,9 @@ fn main(ids: Ids) {
 {% if biased %}
         values[at + index] += bias[{{ "routes[ids.group.y].x * LEN" if routed else "first" }} + index];
 {% endif %}
+{% if clipped %}
+        values[at + index] = clamp(values[at + index], {{ least }}, {{ most }});
+{% endif %}
         squares += values[at + index] * values[at + index];
     }
 {% if normalised %}

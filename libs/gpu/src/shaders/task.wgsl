@@ -13,21 +13,29 @@ var<immediate> args: Args;
 var<storage, read_write> partials: array<vec4f>;
 
 // `token` and `position` are the chunk's first. That token's result goes to `part`, and each next one's `parts` later.
-struct Task { token: u32, position: u32, first_row: u32, rows: u32, sequence: u32, begin: u32, end: u32, part: u32, parts: u32 }
+struct Task { token: u32, position: u32, first_row: u32, rows: u32, sequence: u32, begin: u32, end: u32, part: u32, parts: u32, horizon: u32 }
 
 fn task_of(index: u32) -> Task {
-    let words = args.tasks + 9u * index;
-    return Task({% for word in range(9) %}plan[words + {{ word }}u], {% endfor %});
+    let words = args.tasks + 10u * index;
+    return Task({% for word in range(10) %}plan[words + {{ word }}u], {% endfor %});
+}
+
+fn after_own(task: Task, row: u32) -> u32 {
+    return task.position + (task.first_row + row) / GROUP + 1u;
 }
 
 // The position after the last that a row sees, and the first.
 fn end_of(task: Task, row: u32) -> u32 {
-    return {{ "task.end" if bidirectional else "task.position + (task.first_row + row) / GROUP + 1u" }};
+{% if is_around %}
+    return min(after_own(task, row) + {{ window }}u - 1u, task.horizon);
+{% else %}
+    return max(after_own(task, row), task.horizon);
+{% endif %}
 }
 
 fn start_of(task: Task, row: u32) -> u32 {
 {% if window %}
-    return max(end_of(task, row), {{ window }}u) - {{ window }}u;
+    return max(after_own(task, row), {{ window }}u) - {{ window }}u;
 {% else %}
     return 0u;
 {% endif %}

@@ -30,7 +30,7 @@ fn activations_for(spec: &ModelSpec, batch: &Batch) -> Activations {
     let tables = RopeTables::new(&spec.ropes, spec.context);
     let mut activations = Activations::new(&Program::new(spec, spec.context), batch.tokens.len());
     for (row, position) in batch.positions().enumerate() {
-        tables.fill(position, activations.token_inputs.row_mut(row));
+        tables.fill([position; 3], activations.token_inputs.row_mut(row));
     }
     activations.begin(batch);
     activations
@@ -68,6 +68,7 @@ fn check(
     let short = &[vec![6, 4]][..];
     let twin = &[vec![6, 15]][..];
     let chunk = |tables, position, len| Chunk {
+        tile_end: 0,
         position,
         len,
         tables,
@@ -234,6 +235,7 @@ fn a_warm_step_allocates_nothing_and_submits_and_reads_once() {
         let tables = [vec![4, 3, 2, 1, 0]];
         for tokens in [1, 3, 8, 20, 150, 1] {
             let mut batch = batch_of(&[Chunk {
+                tile_end: 0,
                 position: 0,
                 len: tokens,
                 tables: &tables,

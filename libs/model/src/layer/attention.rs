@@ -1,9 +1,13 @@
 //! Attention, plain or latent, and where its queries, keys and values lie in a row.
 
+use std::ops::Range;
+
 use serde::{Deserialize, Serialize};
 
+use crate::batch::Chunk;
 use crate::kv_shape::{KvShape, KvType};
 use crate::rows::LANES;
+use crate::spec::is_default;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -32,6 +36,9 @@ pub struct AttentionSpec {
     pub kv_from: Option<usize>,
     #[serde(default)]
     pub latent: Option<Latent>,
+    /// A token of an image's tile also sees the tile's later tokens, as in Gemma.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub sees_whole_tiles: bool,
     /// A setting of the server, so no file stores it.
     #[serde(skip)]
     pub kv_type: KvType,
@@ -62,6 +69,50 @@ pub enum Mask {
     Window(usize),
     /// The whole prompt, as in an encoder.
     Bidirectional,
+    /// Its own, and this many on either side, as in ModernBERT.
+    Around(usize),
+}
+
+impl Mask {
+    pub fn is_causal(self) -> bool {
+        matches!(self, Self::Causal | Self::Window(_))
+    }
+
+    /// The most positions that a token sees up to and with its own.
+    pub fn lookback(self) -> Option<usize> {
+        match self {
+            Self::Window(window) => Some(window),
+            Self::Around(radius) => Some(radius.saturating_add(1)),
+            Self::Causal | Self::Bidirectional => None,
+        }
+    }
+}
+
+/// All that decides which positions a token sees.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Reach {
+    pub mask: Mask,
+    pub sees_whole_tiles: bool,
+}
+
+impl Reach {
+    /// Where what the chunk's tokens see after themselves ends. Zero if they see nothing there.
+    pub fn horizon(self, chunk: &Chunk) -> usize {
+        match self.mask.is_causal() {
+            true => usize::from(self.sees_whole_tiles) * chunk.tile_end,
+            false => chunk.tile_end.max(chunk.positions().end),
+        }
+    }
+
+    /// The positions that a token of the chunk sees. Neither end falls from one token to the next.
+    pub fn seen(self, chunk: &Chunk, token: usize) -> Range<usize> {
+        let next = chunk.position + token + 1;
+        let end = match self.mask {
+            Mask::Around(radius) => self.horizon(chunk).min(next.saturating_add(radius)),
+            _ => self.horizon(chunk).max(next),
+        };
+        next.saturating_sub(self.mask.lookback().unwrap_or(next))..end
+    }
 }
 
 /// An RMS norm of the queries and of the keys, before they are rotated.
@@ -113,6 +164,7 @@ impl AttentionSpec {
             has_sinks: false,
             kv_from: None,
             latent: None,
+            sees_whole_tiles: false,
             kv_type: KvType::F16,
         }
     }
@@ -150,7 +202,14 @@ impl AttentionSpec {
     pub fn window(&self) -> Option<usize> {
         match self.mask {
             Mask::Window(window) => Some(window),
-            Mask::Causal | Mask::Bidirectional => None,
+            Mask::Causal | Mask::Bidirectional | Mask::Around(_) => None,
+        }
+    }
+
+    pub fn reach(&self) -> Reach {
+        Reach {
+            mask: self.mask,
+            sees_whole_tiles: self.sees_whole_tiles,
         }
     }
 

@@ -69,7 +69,7 @@ impl LayerSpec {
                 match attention.mask {
                     Mask::Causal => StateSpec::Full(shape),
                     Mask::Window(window) => StateSpec::Window { shape, window },
-                    Mask::Bidirectional => StateSpec::Transient(shape),
+                    Mask::Bidirectional | Mask::Around(_) => StateSpec::Transient(shape),
                 }
             }
             Mixer::GatedDelta(scan) | Mixer::Mamba2(scan) => StateSpec::Recurrent(scan.state()),

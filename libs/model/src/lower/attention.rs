@@ -10,8 +10,7 @@ use crate::rows::LANES;
 const LATENT_EPSILON: f32 = 1e-6;
 
 impl Lowering<'_> {
-    pub(super) fn attention(&mut self, layer: usize, attention: AttentionSpec) -> Vec<Op> {
-        let width = self.spec.width;
+    pub(super) fn qkv_linears(&self, layer: usize, attention: AttentionSpec) -> [Linear; 3] {
         let epsilon = self.spec.layers[layer].norms.epsilon;
         let name = |part| names::in_layer(layer, part);
         let qk_norm = |part, rows| {
@@ -33,16 +32,23 @@ impl Lowering<'_> {
         let biases = attention.biases;
         let queries = attention.query_width();
         let keys = attention.key_width();
-        let mut linears = vec![
+        [
             Linear::new(name(names::ATTN_Q), queries, biases.query)
                 .with_norm(qk_norm(names::ATTN_Q_NORM, queries)),
-        ];
-        if attention.kv_from.is_none() {
-            linears.extend([
-                Linear::new(name(names::ATTN_K), keys, biases.key)
-                    .with_norm(qk_norm(names::ATTN_K_NORM, keys)),
-                Linear::new(name(names::ATTN_V), keys, biases.value).with_norm(value_norm),
-            ]);
+            Linear::new(name(names::ATTN_K), keys, biases.key)
+                .with_norm(qk_norm(names::ATTN_K_NORM, keys)),
+            Linear::new(name(names::ATTN_V), keys, biases.value).with_norm(value_norm),
+        ]
+    }
+
+    pub(super) fn attention(&mut self, layer: usize, attention: AttentionSpec) -> Vec<Op> {
+        let width = self.spec.width;
+        let name = |part| names::in_layer(layer, part);
+        let biases = attention.biases;
+        let queries = attention.query_width();
+        let mut linears = Vec::from(self.qkv_linears(layer, attention));
+        if attention.kv_from.is_some() {
+            linears.truncate(1);
         }
         if attention.is_gated {
             linears.push(Linear::new(name(names::ATTN_GATE), queries, biases.query));
@@ -167,22 +173,29 @@ impl Lowering<'_> {
     }
 
     /// `rotated_from` is where the rotated values start in a head.
-    fn attend(&mut self, layer: usize, attention: AttentionSpec, rotated_from: usize) -> Vec<Op> {
-        let mut ops = Vec::new();
-        if let Some(index) = attention.rope {
-            let rope = &self.spec.ropes[index];
-            let rotation = Rotation {
-                table_offset: self.ropes.offset(index),
-                start: rotated_from,
-                dims: rope.dims,
-                pairing: rope.pairing,
-                scales_queries: rope.query_growth.is_some(),
-            };
-            ops.push(Op::Rope {
-                attention,
-                rotation,
-            });
-        }
+    pub(super) fn rotate(&self, attention: AttentionSpec, rotated_from: usize) -> Option<Op> {
+        let index = attention.rope?;
+        let rope = &self.spec.ropes[index];
+        let rotation = Rotation {
+            table_offset: self.ropes.offset(index),
+            start: rotated_from,
+            dims: rope.dims,
+            pairing: rope.pairing,
+            scales_queries: rope.query_growth.is_some(),
+        };
+        Some(Op::Rope {
+            attention,
+            rotation,
+        })
+    }
+
+    pub(super) fn attend(
+        &mut self,
+        layer: usize,
+        attention: AttentionSpec,
+        rotated_from: usize,
+    ) -> Vec<Op> {
+        let mut ops = Vec::from_iter(self.rotate(attention, rotated_from));
         if attention.kv_from.is_none() {
             ops.push(Op::StoreKv { layer, attention });
         }

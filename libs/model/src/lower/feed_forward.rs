@@ -48,6 +48,10 @@ fn linears(
     (gate_up, Linear::new(name(down), width, mlp.biases.down))
 }
 
+pub(super) fn dense_linears(mlp: &MlpSpec, width: usize, layer: usize) -> (Vec<Linear>, Linear) {
+    linears(mlp, width, DENSE, |part| names::in_layer(layer, part))
+}
+
 impl Lowering<'_> {
     pub(super) fn feed_forward(&mut self, layer: usize) -> Vec<Op> {
         let LayerSpec { ffn, norms, .. } = self.spec.layers[layer];
@@ -68,7 +72,7 @@ impl Lowering<'_> {
     fn dense(&mut self, layer: usize, mlp: &MlpSpec, norm: Op, residual: Residual) -> Vec<Op> {
         let width = self.spec.width;
         let name = |part: &str| names::in_layer(layer, part);
-        let (gate_up, down) = linears(mlp, width, DENSE, name);
+        let (gate_up, down) = dense_linears(mlp, width, layer);
         let gate_up = self.projection(ProjectionKind::GateUp, width, gate_up);
         let activate = Activate::of_network(&gate_up, mlp);
         let norms = self.spec.layers[layer].norms;

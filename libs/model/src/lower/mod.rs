@@ -4,9 +4,11 @@ mod attention;
 mod feed_forward;
 mod prediction;
 mod recurrent;
+mod tower;
 
 use std::f32::consts::FRAC_1_SQRT_2;
 
+pub use self::tower::MAX_PATCHES;
 use crate::kv_layout::KvLayout;
 use crate::layer::*;
 use crate::names;
@@ -16,6 +18,7 @@ use crate::rope::RopeTables;
 use crate::rows::LANES;
 use crate::spec::{HeadOutput, ModelSpec};
 use crate::tensor::{Group, TensorId, TensorShape, TensorSpec};
+use crate::vision::{Limits, MatrixLimits};
 
 impl Program {
     /// `spec` must have passed its check. `context` is the longest sequence that will be served.
@@ -58,6 +61,7 @@ impl Program {
             vocab_size: spec.vocab_size,
             context,
             segments,
+            mergers: Vec::new(),
             tensors: lowering.tensors,
             kv: KvLayout::new(spec, context),
         }
@@ -93,6 +97,7 @@ struct Linear {
     name: String,
     rows: usize,
     has_bias: bool,
+    limits: Option<Limits>,
     norm: Option<NormOfResults>,
 }
 
@@ -109,8 +114,14 @@ impl Linear {
             name,
             rows,
             has_bias,
+            limits: None,
             norm: None,
         }
+    }
+
+    fn within(self, limits: Option<MatrixLimits>) -> Self {
+        let limits = limits.map(|limits| limits.output);
+        Self { limits, ..self }
     }
 
     fn with_norm(self, norm: Option<NormOfResults>) -> Self {
@@ -125,12 +136,16 @@ impl Lowering<'_> {
             table,
             scale: spec.embedding.scale,
         }];
-        if spec.embedding.learned_positions {
-            ops.push(Op::AddPositions {
-                table: self.matrix(names::POSITIONS.into(), spec.context, spec.width),
-                token_type: self.vector(names::TOKEN_TYPE.into(), spec.width),
-            });
+        let has_positions = spec.embedding.learned_positions;
+        let table =
+            has_positions.then(|| self.matrix(names::POSITIONS.into(), spec.context, spec.width));
+        let types = spec.embedding.token_types.unwrap_or(has_positions.into());
+        if types > 0 {
+            let second = [names::TOKEN_TYPE, names::SECOND_TOKEN_TYPE][types - 1];
+            let both = [names::TOKEN_TYPE, second].map(|name| self.vector(name.into(), spec.width));
+            ops.push(Op::AddTokenTypes(both));
         }
+        ops.extend(table.map(|table| Op::AddPositions { table }));
         if !spec.ropes.is_empty() {
             ops.push(Op::RopeAngles(self.ropes.clone()));
         }
@@ -166,7 +181,12 @@ impl Lowering<'_> {
     }
 
     fn mixer(&mut self, layer: usize) -> Vec<Op> {
-        let LayerSpec { mixer, norms, .. } = self.spec.layers[layer];
+        let LayerSpec {
+            mixer, mut norms, ..
+        } = self.spec.layers[layer];
+        if layer == 0 && self.spec.embedding.is_normalised {
+            norms.placement = NormPlacement::Stream;
+        }
         self.group = Group::Layer(layer as u32);
         let mut ops = vec![self.input_norm(names::in_layer(layer, names::ATTN_NORM), norms)];
         ops.extend(match mixer {
@@ -218,7 +238,26 @@ impl Lowering<'_> {
                 }
             }
         };
-        vec![op]
+        std::iter::once(op).chain(self.after_pooling()).collect()
+    }
+
+    fn after_pooling(&mut self) -> Vec<Op> {
+        let spec = self.spec;
+        let mut cols = spec.width;
+        let mut ops = Vec::new();
+        for (index, layer) in spec.pooled_layers.iter().enumerate() {
+            let linear = Linear::new(names::pooled(index), layer.size, layer.has_bias);
+            ops.push(Op::AfterPooling(AfterPooling {
+                projection: self.projection(ProjectionKind::GateUp, cols, [linear]),
+                activation: layer.activation,
+                norm: layer.has_norm.then(|| {
+                    let name = names::pooled_norm(index);
+                    self.norm_of_len(name, spec.head.norm, spec.head.norm_epsilon, layer.size)
+                }),
+            }));
+            cols = layer.size;
+        }
+        ops
     }
 
     /// `is_last` says that the layer ends with it.
@@ -264,10 +303,14 @@ impl Lowering<'_> {
     }
 
     fn norm(&mut self, name: String, kind: NormKind, epsilon: f32) -> Norm {
+        self.norm_of_len(name, kind, epsilon, self.spec.width)
+    }
+
+    fn norm_of_len(&mut self, name: String, kind: NormKind, epsilon: f32, len: usize) -> Norm {
         let bias_name = (kind == NormKind::Layer).then(|| names::bias_of(&name));
         Norm {
-            weights: self.vector(name, self.spec.width),
-            bias: bias_name.map(|name| self.vector(name, self.spec.width)),
+            weights: self.vector(name, len),
+            bias: bias_name.map(|name| self.vector(name, len)),
             epsilon,
             replaces_stream: false,
         }
@@ -300,6 +343,7 @@ impl Lowering<'_> {
             name,
             rows,
             has_bias,
+            limits,
             norm,
         } in linears
         {
@@ -313,7 +357,7 @@ impl Lowering<'_> {
                 weights,
                 rows,
                 column,
-                epilogue: Epilogue { bias, norm },
+                epilogue: Epilogue { bias, limits, norm },
             });
         }
         projection
@@ -332,7 +376,11 @@ impl Lowering<'_> {
     }
 
     fn vector(&mut self, name: String, len: usize) -> TensorId {
-        self.declare(name, TensorShape::Vector(len))
+        // A vector that is used twice is declared within a few tensors of its first use.
+        let mut recent = self.tensors.iter().enumerate().rev().take(16);
+        let known = recent.find(|(_, tensor)| tensor.name == name);
+        let known = known.map(|(index, _)| TensorId(index));
+        known.unwrap_or_else(|| self.declare(name, TensorShape::Vector(len)))
     }
 
     fn declare(&mut self, name: String, shape: TensorShape) -> TensorId {

@@ -39,7 +39,7 @@ impl GpuFootprint {
                 Group::Layer(layer) => layers[(count - 1).min(layer as usize)] += bytes,
                 Group::Expert { layer, .. } => experts[(count - 1).min(layer as usize)] += bytes,
                 Group::Embedding if !spec.has_tied_output() => {}
-                Group::LayerInputs => {}
+                Group::LayerInputs | Group::Vision => {}
                 Group::Head if spec.pooling().is_some() => {}
                 Group::Embedding | Group::Head => head += bytes,
             }

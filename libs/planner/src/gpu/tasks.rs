@@ -1,10 +1,10 @@
 //! How attention is cut into tasks, each for some query rows over a span of positions.
 
-use jitllm_model::{AttentionSpec, Mask, Program};
+use jitllm_model::{AttentionSpec, Program, Reach};
 
 use super::{FILLING_WORKGROUPS, MOST_FLOP, VECTOR_VALUES};
 
-pub const TASK_WORDS: usize = 9;
+pub const TASK_WORDS: usize = 10;
 /// The workgroups that long contexts are spread over: for decoding, which waits for memory, and
 /// for prompts.
 pub const SPREAD_WORKGROUPS: [usize; 2] = [8 * FILLING_WORKGROUPS, FILLING_WORKGROUPS];
@@ -20,7 +20,7 @@ const LARGEST_COOP_HEAD: usize = 256;
 pub struct TaskShape {
     pub kv_heads: usize,
     pub heads_per_kv_head: usize,
-    pub mask: Mask,
+    pub reach: Reach,
     head_size: usize,
     value_size: usize,
     is_latent: bool,
@@ -32,7 +32,7 @@ impl TaskShape {
         Self {
             kv_heads: attention.kv_heads,
             heads_per_kv_head: attention.heads_per_kv_head(),
-            mask: attention.mask,
+            reach: attention.reach(),
             head_size: kv.head_size,
             value_size: kv.value_size(),
             is_latent: attention.latent.is_some(),

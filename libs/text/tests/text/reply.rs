@@ -205,7 +205,7 @@ fn a_grammar_error_says_whether_a_tool_is_at_fault() {
         };
         constraints.grammar(&mut Vec::new()).unwrap_err()
     };
-    let pattern = json!({"properties": {"s": {"type": "string", "pattern": "a+"}}});
+    let pattern = json!({"properties": {"s": {"type": "string", "pattern": r"\ba+"}}});
     assert!(error(pattern, json!({})).is_about_tools());
     assert!(error(json!({"minProperties": 1}), json!({})).is_about_tools());
     assert!(!error(json!({}), json!({"anyOf": vec![json!({}); 9000]})).is_about_tools());

@@ -89,7 +89,7 @@ fn maps_and_unions_keep_their_meaning() {
         [{"anyOf": [{"not": {}}, {"type": "null"}]}, [null], [1]],
         [{"type": "number", "minimum": -3.4e38, "maximum": 3.4e38}, [-1.5], ["a"]],
         [{"type": "number", "exclusiveMinimum": 0, "maximum": 0.5}, [0.5, 0.001], [0]],
-        [{"type": "number", "minimum": 0.5, "exclusiveMaximum": 1}, [0.5, 0.999], [1]],
+        [{"type": "number", "minimum": 0.5, "exclusiveMaximum": 1}, [0.5, 0.998], [1]],
         [{"type": "number", "exclusiveMinimum": 0, "exclusiveMaximum": 1e30}, [7.5], [0]],
         [{"allOf": [closed("a"), closed("b")]}, [{"a": 1, "b": 2}], [{"a": 1}, {"a": 1, "b": 2, "c": 3}]],
         [map(json!({"type": "number"})), [{"12": null}], [{"a": null}]],

@@ -1,5 +1,7 @@
 //! Refuses a spec that backends could not run, such as one from a damaged file.
 
+mod vision;
+
 use crate::layer::*;
 use crate::rope::Rope;
 use crate::spec::{HeadOutput, ModelSpec, Pooling};
@@ -9,6 +11,7 @@ const MAX_HEAD_SIZE: usize = 1 << 9;
 /// A latent head is longer, by the part that is rotated.
 pub const MAX_CACHED_HEAD_SIZE: usize = MAX_HEAD_SIZE + 64;
 const MAX_TAPS: usize = 16;
+const MAX_POOLED_LAYERS: usize = 8;
 const MAX_ROPES: usize = 8;
 /// An encoder takes a whole text in one step, so its context sets the size of every buffer.
 const MAX_ENCODER_CONTEXT: usize = 1 << 14;
@@ -104,6 +107,11 @@ impl ModelSpec {
             check_rope(rope)?;
         }
         self.check_experts()?;
+        self.check_vision()?;
+        refuse_if(
+            self.embedding.token_types > Some(2),
+            "it has more than two token types",
+        )?;
         self.check_head()
     }
 
@@ -209,6 +217,18 @@ impl ModelSpec {
         if let HeadOutput::Logits { scale, .. } = self.head.output {
             positive([scale, self.head.logit_cap.unwrap_or(1.0)])?;
         }
+        for layer in &self.pooled_layers {
+            size("the size of a layer after pooling", layer.size, 1 << 16)?;
+        }
+        let most_pooled_layers = self.pooling().map_or(0, |_| MAX_POOLED_LAYERS);
+        refuse_if(
+            self.pooled_layers.len() > most_pooled_layers,
+            "it has too many layers after pooling, or no pooling",
+        )?;
+        refuse_if(
+            self.reranker.is_some() && self.embedding_size() != 1,
+            "a reranker does not end in one score",
+        )?;
         if self.is_causal() {
             // A causal model may get its prompt in chunks, so only the last token is sure to be
             // in the step that pools.
@@ -302,6 +322,10 @@ fn check_rope(rope: &Rope) -> Checked {
         positive([growth.beta])?;
     }
     size("the number of rotary dimensions", rope.dims, MAX_HEAD_SIZE)?;
+    let has_axes = rope.axes.len() == rope.dims / 2 && rope.axes.iter().all(|axis| *axis < 3);
+    if !rope.axes.is_empty() && !has_axes {
+        return Err(InvalidSpec::RotaryDimensions(rope.dims));
+    }
     let long_divisors = rope.long.as_ref().map(|long| &long.divisors);
     for divisors in [Some(&rope.divisors), long_divisors].into_iter().flatten() {
         let fits = divisors.is_empty() || divisors.len() == rope.dims / 2;
