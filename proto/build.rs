@@ -7,6 +7,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     }
     tonic_prost_build::configure()
         .build_transport(false)
+        // Choices and resubmissions share an image.
+        .bytes(".jitllm.worker.Tile.pixels")
         .compile_fds(protox::compile(files, ["."])?)?;
     Ok(())
 }

@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};
 
-use jitllm_devices::Survey;
+use jitllm_devices::{Adapter, Survey};
 use jitllm_model::BackendError;
 use jitllm_planner::{DeviceFailure, DeviceSelection, DeviceSettings, Placement, Placer};
 
@@ -27,6 +27,8 @@ pub struct DeviceManager {
     pub placer: Placer,
     /// How often layers have gone to the host because a device failed.
     pub fallbacks: u64,
+    /// The adapter that holds a vision tower beside its layers, and the bytes of that.
+    pub tower: Option<(usize, u64)>,
     /// Whether the pager has yet to hear the drivers' figures, which were true only when taken.
     has_fresh_survey: bool,
     /// Whether the settings have changed, so that layers move even if that gains none.
@@ -45,6 +47,7 @@ impl DeviceManager {
             names: placer.selection.names(),
             placer,
             fallbacks: 0,
+            tower: None,
             has_fresh_survey: true,
             has_new_settings: true,
             retry_at: None,
@@ -100,6 +103,25 @@ impl DeviceManager {
                 return Ok(kv_blocks);
             }
         }
+    }
+
+    /// Reserves free memory on a device that has layers, and returns that adapter.
+    pub fn reserve_tower(
+        &mut self,
+        pager: &mut PagerSession,
+        placement: &Placement,
+        bytes: u64,
+    ) -> Result<Option<usize>, Error> {
+        self.query(pager)?;
+        self.tower = self
+            .placer
+            .adapter_with_room(placement, bytes)
+            .map(|adapter| (adapter, bytes));
+        if self.tower.is_some() && !self.reserve(pager, placement)? {
+            self.tower = None;
+        }
+        self.commit(pager, placement)?;
+        Ok(self.tower.map(|(adapter, _)| adapter))
     }
 
     /// Tells the pager what is held now. It waits for this after every query.
@@ -220,6 +242,9 @@ impl DeviceManager {
         self.has_fresh_survey = false;
         let memory = pager.query_devices(self.placer.selection.candidates(), query)?;
         self.placer.set_memory(&memory);
+        if let Some((adapter, bytes)) = self.tower {
+            self.placer.set_aside(adapter, bytes);
+        }
         Ok(())
     }
 
@@ -229,7 +254,7 @@ impl DeviceManager {
         let shared = self.bytes_on_host(placement).max(self.shared_bytes);
         let has_host_room = pager.resize(&mut self.shared_bytes, shared)?;
         let mut shortfalls = Vec::new();
-        for (adapter, bytes) in self.placer.device_bytes(placement) {
+        for (adapter, bytes) in self.device_bytes(placement) {
             let mut limit = granted.get(&adapter.key()).copied().unwrap_or(0);
             if adapter.shares_host_memory() && !has_host_room {
                 limit = limit.min(bytes / 8 * 7);
@@ -244,15 +269,24 @@ impl DeviceManager {
         Ok(shortfalls.is_empty())
     }
 
+    fn device_bytes<'a>(
+        &'a self,
+        placement: &'a Placement,
+    ) -> impl Iterator<Item = (&'a Adapter, u64)> {
+        self.placer.device_bytes(placement).map(|(adapter, bytes)| {
+            let tower = self.tower.filter(|(index, _)| *index == adapter.index);
+            (adapter, bytes + tower.map_or(0, |(_, bytes)| bytes))
+        })
+    }
+
     fn bytes_by_key(&self, placement: &Placement) -> HashMap<String, u64> {
-        self.placer
-            .device_bytes(placement)
+        self.device_bytes(placement)
             .map(|(adapter, bytes)| (adapter.key(), bytes))
             .collect()
     }
 
     fn bytes_on_host(&self, placement: &Placement) -> u64 {
-        let all = self.placer.device_bytes(placement);
+        let all = self.device_bytes(placement);
         all.filter(|(adapter, _)| adapter.shares_host_memory())
             .map(|(_, bytes)| bytes)
             .sum()

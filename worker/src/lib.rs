@@ -21,6 +21,7 @@ mod service;
 mod speculation;
 mod step_cost;
 mod step_curve;
+mod vision;
 
 pub use error::Error;
 pub use service::serve;

@@ -13,7 +13,7 @@ mod simd;
 mod tier;
 mod vector;
 
-pub use backend::{CpuBackend, CpuSettings, PageLease, PagedWeights, StartError};
+pub use backend::{CpuBackend, CpuSettings, CpuTower, PageLease, PagedWeights, StartError};
 use jitllm_model::{LANES, Rows};
 pub use tier::{Cpu, TIER_VARIABLE};
 

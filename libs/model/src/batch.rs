@@ -95,6 +95,10 @@ impl<'a> Batch<'a> {
     /// caches, and the model takes it for token 0.
     pub const IMAGE_TOKEN: u32 = 1 << 31;
 
+    pub fn vocabulary_id(token: u32) -> u32 {
+        if token < Self::IMAGE_TOKEN { token } else { 0 }
+    }
+
     /// Adds a chunk, and returns its rows.
     pub fn push(
         &mut self,

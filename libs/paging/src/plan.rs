@@ -144,12 +144,13 @@ impl WeightLayout {
     /// The bytes that one token reads from the disk, if all experts and all tokens are equally
     /// likely.
     pub fn read_per_token(&self, plan: &FramePlan) -> u64 {
-        let lookups = self.units.iter().filter(|unit| unit.is_looked_up()).count();
+        let for_tokens = self.units.iter().filter(|unit| !unit.is_deferred);
+        let lookups = for_tokens.filter(|unit| unit.is_looked_up()).count();
         let absent = self
             .units
             .iter()
             .zip(&plan.has_home)
-            .filter(|(unit, home)| !**home && !unit.on_device);
+            .filter(|(unit, home)| !**home && !unit.is_on_demand());
         let read = absent.map(|(unit, _)| match unit.role {
             ReadPattern::Cycle(_) => unit.len as f64,
             ReadPattern::Lookup => unit.len as f64 / lookups as f64,

@@ -28,6 +28,8 @@ pub struct Unit {
     pub role: ReadPattern,
     /// It runs on a GPU. It is read only to be uploaded, so no frame is kept for it.
     pub on_device: bool,
+    /// It is the vision tower's, so even its home frame stays empty until an image needs it.
+    pub is_deferred: bool,
 }
 
 /// A model's units, and the sizes that follow from them.
@@ -101,6 +103,7 @@ impl WeightLayout {
                 layer: group.layer(),
                 role,
                 on_device: false,
+                is_deferred: group == Group::Vision,
             });
         }
         cycle.extend(head);
@@ -150,7 +153,7 @@ impl WeightLayout {
         for (index, unit) in split.units.iter_mut().enumerate() {
             let end = host_layers + u32::from(unit.is_expert()) * host_expert_layers;
             let stays = unit.layer.is_some_and(|layer| layer < end);
-            unit.on_device = !stays && index >= self.embedding_units;
+            unit.on_device = !stays && index >= self.embedding_units && !unit.is_deferred;
             if !stays && !unit.is_expert() {
                 unit.role = ReadPattern::Lookup;
             }
@@ -175,6 +178,11 @@ impl WeightLayout {
 }
 
 impl Unit {
+    /// Whether it is read only when a worker asks for it.
+    pub fn is_on_demand(&self) -> bool {
+        self.on_device || self.is_deferred
+    }
+
     pub(crate) fn is_looked_up(&self) -> bool {
         self.role == ReadPattern::Lookup && !self.on_device
     }

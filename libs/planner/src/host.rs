@@ -14,7 +14,7 @@ use crate::report::PlacementReport;
 use crate::selection::DeviceSelection;
 
 /// Steps are made smaller until their buffers take at most one part in this many of the budget.
-const SCRATCH_SHARE: u64 = 8;
+pub(crate) const SCRATCH_SHARE: u64 = 8;
 /// KV that may wait to be written to `-kv-cache`.
 const DISK_BACKLOG_BYTES: usize = 64 << 20;
 
@@ -71,7 +71,8 @@ pub struct HostPlan {
 
 /// Prompt tokens in a step: enough to outweigh reading the weights. An expert sees only a share.
 pub fn chunk_tokens(spec: &ModelSpec) -> usize {
-    if spec.experts().is_some() { 512 } else { 256 }
+    let usual = if spec.experts().is_some() { 512 } else { 256 };
+    usual.max(spec.whole_tile_tokens())
 }
 
 /// What one position takes in the KV cache, until a sliding window leaves it behind.
@@ -152,8 +153,12 @@ impl HostPlan {
     pub fn new(spec: &ModelSpec, limits: WorkerLimits, budget: u64) -> Self {
         let program = Program::new(&limits.part_in_use(spec), limits.context);
         let scratch_bytes = |tokens| cpu_scratch_bytes(&program, tokens, limits.threads);
-        // An encoder takes each text in one step.
-        let least = if spec.is_causal() { 1 } else { limits.context };
+        // An encoder takes each text in one step, and some models each tile beside their streams.
+        let least = match spec.whole_tile_tokens() {
+            _ if !spec.is_causal() => limits.context,
+            0 => 1,
+            tile => tile + limits.max_batch,
+        };
         let usual = limits.max_batch + chunk_tokens(spec);
         let wanted_tokens = usual
             .min(limits.max_batch_tokens.unwrap_or(usize::MAX))

@@ -10,6 +10,7 @@ mod placer;
 mod report;
 mod selection;
 mod split;
+mod tower;
 
 pub use cpu::cpu_scratch_bytes;
 pub use host::{
@@ -20,3 +21,4 @@ pub use placer::{DeviceFailure, DeviceMemory, Placer};
 pub use report::{DeviceLayers, PlacementReport};
 pub use selection::{DeviceSelection, DeviceSettings};
 pub use split::{Placement, Stage};
+pub use tower::TowerPlan;

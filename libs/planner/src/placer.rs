@@ -64,6 +64,30 @@ impl Placer {
         }
     }
 
+    /// Notes that so much of an adapter's memory is of no use to layers.
+    pub fn set_aside(&mut self, adapter: usize, bytes: u64) {
+        for offer in self
+            .offers
+            .iter_mut()
+            .filter(|offer| offer.adapter == adapter)
+        {
+            offer.attainable_bytes = offer.attainable_bytes.saturating_sub(bytes);
+            offer.free_bytes = offer.free_bytes.saturating_sub(bytes);
+        }
+    }
+
+    /// The first adapter in use that has so much free beside its layers.
+    pub fn adapter_with_room(&self, placement: &Placement, bytes: u64) -> Option<usize> {
+        let mut used = self
+            .device_bytes(placement)
+            .map(|(adapter, own)| (adapter.index, own));
+        let has_room = |(adapter, own): &(usize, u64)| {
+            let mut offers = self.offers.iter();
+            offers.any(|offer| offer.adapter == *adapter && own + bytes <= offer.free_bytes)
+        };
+        used.find(has_room).map(|(adapter, _)| adapter)
+    }
+
     /// The fastest placement, while sequences need `needed_blocks` of KV.
     pub fn best(&self, needed_blocks: usize) -> Placement {
         self.best_of(&self.offers, needed_blocks)

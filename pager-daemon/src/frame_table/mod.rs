@@ -149,7 +149,7 @@ impl FrameTable {
         let is_whole = units.clone().all(|unit| {
             !self.plan.has_home[unit]
                 || self.frames[unit].filled
-                || self.weight_layout.units[unit].on_device
+                || self.weight_layout.units[unit].is_on_demand()
         });
         let has_unreadable = || {
             units

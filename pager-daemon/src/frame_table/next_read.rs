@@ -97,7 +97,7 @@ impl FrameTable {
             };
             let best = candidates
                 .iter()
-                .filter(|unit| self.needs_reading(**unit) && !units[**unit].on_device)
+                .filter(|unit| self.needs_reading(**unit) && !units[**unit].is_on_demand())
                 .max_by_key(|unit| (self.uses(**unit), **unit == frame));
             if let Some(unit) = best {
                 return Some((*unit, frame));

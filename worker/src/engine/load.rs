@@ -12,6 +12,7 @@ use jitllm_proto::worker::{Load, Ready};
 use jitllm_sys::units::size;
 use tokio::runtime::Handle;
 
+use super::images::{Images, tile_rules};
 use super::kv_pool::PoolGrowth;
 use super::{Engine, Reporter, Settings};
 use crate::Error;
@@ -97,6 +98,7 @@ impl Engine {
             position_work: position_work(&plan.program),
             end_tokens: load.end_tokens.clone(),
             fork_tokens: load.fork_tokens.clone(),
+            tiles: tile_rules(spec),
         };
         let mut ready = Ready {
             kv_tokens: layout.tokens_in(most_blocks, plan.batch.chunk_tokens) as u64,
@@ -118,6 +120,7 @@ impl Engine {
             scheduler: Scheduler::new(scheduler_limits, cache),
             costs: StepCosts::default(),
             drafting: Default::default(),
+            images: Images::of(&file),
             devices: DeviceManager::new(plan.placer(&file, selection, most_blocks)),
             growth: PoolGrowth::new(most_blocks, layout.least_blocks()),
             placement: PlacementReport::default(),

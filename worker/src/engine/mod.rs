@@ -2,6 +2,7 @@
 
 mod draft_model;
 mod drafting;
+mod images;
 mod kv_pool;
 mod load;
 mod placement;
@@ -49,6 +50,8 @@ pub struct Engine {
     scheduler: Scheduler,
     costs: StepCosts,
     drafting: drafting::Drafting,
+    /// `None` for a model that cannot see.
+    images: Option<images::Images>,
     pub pager: PagerSession,
     devices: DeviceManager,
     growth: kv_pool::PoolGrowth,
@@ -83,12 +86,13 @@ impl Engine {
                         self.on_both(Self::reclaim_devices)?;
                         reclaim_at = Instant::now() + RECLAIM_PAUSE;
                     }
-                    self.step()?;
+                    self.step_and_encode()?;
                     continue;
                 }
                 Err(TryRecvError::Empty) => {
                     self.forget_ended();
                     self.on_both(Self::trim_pool)?;
+                    self.trim_images()?;
                     self.set_demand(0);
                     self.report();
                     reclaim_at = Instant::now();

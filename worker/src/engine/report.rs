@@ -121,6 +121,24 @@ impl Engine {
         }
     }
 
+    /// Encoding counts as work on prompts.
+    pub(super) fn record_encoding(
+        &mut self,
+        time: Duration,
+        adapter: Option<usize>,
+        holds_up_streams: bool,
+    ) {
+        let prefill_seconds = time.as_secs_f64();
+        if holds_up_streams {
+            self.reporter.times.interference_seconds += prefill_seconds;
+        }
+        self.reporter.busy.push(Busy {
+            adapter: adapter.map(|index| index as u32),
+            prefill_seconds,
+            decode_seconds: 0.0,
+        });
+    }
+
     /// Adds a step to the totals of time, which the gateway shares out among requests.
     pub(super) fn record_time(&mut self, plan: &StepPlan, time: StepTime) {
         let took = time.whole.as_secs_f64();
@@ -164,6 +182,7 @@ fn encode_event(Event { sequence, kind }: Event) -> proto::Event {
             restored_tokens: restored as u32,
             matched_tokens: matched as u32,
         }),
+        EventKind::Encoded { seconds } => Kind::Encoded(seconds),
         EventKind::Prefilled(tokens) => Kind::Prefilled(tokens as u32),
         EventKind::Scored { position, tokens } => Kind::Scored(proto::Scores {
             position: position as u32,

@@ -15,6 +15,23 @@ const STARVED_PAUSE: Duration = Duration::from_millis(5);
 const MIN_READ_SECONDS: f64 = 0.002;
 
 impl Engine {
+    /// Tiles get the time that the step has left of what running streams allow.
+    pub(super) fn step_and_encode(&mut self) -> Result<(), Error> {
+        let began = Instant::now();
+        self.step()?;
+        if self.short_since.is_some() {
+            return Ok(());
+        }
+        let spare = self.scheduler.decode_work().map(|work| {
+            let longest = self.costs.longest_step(self.costs.decode_seconds(work));
+            Duration::from_secs_f64(longest).saturating_sub(began.elapsed())
+        });
+        if self.encode_tiles(spare)? {
+            self.report();
+        }
+        Ok(())
+    }
+
     pub(super) fn step(&mut self) -> Result<(), Error> {
         self.forget_ended();
         self.grow_pool()?;

@@ -111,7 +111,10 @@ impl Frames {
 
     /// Maps all weights as huge pages, if they have all become resident since the last time.
     fn prefault(&self) {
-        let units = 0..self.weight_layout.units.len();
+        // A vision tower's units are the last, and may never be read.
+        let all = &self.weight_layout.units;
+        let units = 0..all.partition_point(|unit| !unit.is_deferred);
+        let bytes: u64 = all[units.clone()].iter().map(|unit| unit.len).sum();
         let arrivals = Some(self.frame_map.arrivals().rings());
         let is_home = |place: Option<FrameLocation>| place.is_some_and(|place| !place.in_ring);
         if self.mapped_at.get() != arrivals
@@ -121,8 +124,7 @@ impl Frames {
         {
             let leases: Vec<_> = units.map(|unit| self.lease_unit(unit)).collect();
             if leases.iter().all(|lease| is_home(lease.place.get())) {
-                self.memory
-                    .prefault(self.weight_layout.weight_bytes as usize);
+                self.memory.prefault(bytes as usize);
                 self.mapped_at.set(arrivals);
             }
         }

@@ -6,6 +6,7 @@ mod placement;
 mod tests;
 
 use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -17,6 +18,7 @@ use jitllm_model::{
     Activations, Backend, BackendError, Batch, BatchLimits, GroupBlock, Output, Program, Rows,
 };
 use jitllm_planner::Placement;
+pub use placement::HostWeights;
 
 use crate::Error;
 
@@ -50,6 +52,16 @@ pub fn gpu_error(gpu: &GpuBackend, error: BackendError) -> Error {
     }
 }
 
+/// Those of a file's tensors that a program names, in its order.
+pub fn tensors_of(program: &Program, all: &[Tensor]) -> Vec<Tensor> {
+    let by_name: HashMap<_, _> = all
+        .iter()
+        .map(|tensor| (&tensor.plan.name, tensor))
+        .collect();
+    let wanted = program.tensors.iter();
+    wanted.map(|wanted| by_name[&wanted.name].clone()).collect()
+}
+
 impl<W: PagedWeights> ModelRunner<W> {
     /// With all layers on the CPU. `tensors` must include every one that the program names.
     pub fn new(
@@ -59,16 +71,7 @@ impl<W: PagedWeights> ModelRunner<W> {
         limits: BatchLimits,
         settings: CpuSettings,
     ) -> Result<Self, Error> {
-        let by_name: HashMap<_, _> = tensors
-            .iter()
-            .map(|tensor| (&tensor.plan.name, tensor))
-            .collect();
-        let tensors = program
-            .tensors
-            .iter()
-            .map(|wanted| by_name[&wanted.name].clone())
-            .collect();
-
+        let tensors = tensors_of(&program, tensors);
         Ok(Self {
             cpu: CpuBackend::new(program.clone(), tensors, pages, settings)?,
             gpus: Vec::new(),
@@ -94,40 +97,68 @@ impl<W: PagedWeights> ModelRunner<W> {
 
     /// Writes the batch's keys and values, and returns an output for each of its requests.
     pub fn forward(&mut self, batch: &Batch) -> Result<Vec<Output>, Error> {
-        let activations = &mut self.activations;
-        let end = self.program.segments.len();
-        activations.begin(batch);
+        self.activations.begin(batch);
+        let width = self.program.width;
+        let first = batch.images.first();
+        let embeddings = first.map_or(0, |own| own.embeddings.len() / own.rows.len() / width);
+        let mut done = 0;
+        // What a tower's taps made joins the stream after the first layers. That is done on the
+        // host, so that text pays nothing for it.
+        for index in 1..embeddings {
+            let end = self.program.segments_of(0..index).end;
+            self.run(done..end, batch)?;
+            for (row, values) in batch.images.iter().flat_map(|own| own.each(index, width)) {
+                let stream = &mut self.activations.stream.row_mut(row)[..width];
+                self.cpu.cpu().add_scaled(stream, values, 1.0);
+            }
+            done = end;
+        }
+        self.run(done..self.program.segments.len(), batch)?;
+        Ok(std::mem::take(&mut self.activations.outputs))
+    }
 
-        let mut done = self.gpus.first().map_or(end, |gpu| gpu.segments().start);
-        self.cpu.run(0..done, batch, activations)?;
+    /// Runs each of these segments on the backend that has it.
+    fn run(&mut self, segments: Range<usize>, batch: &Batch) -> Result<(), Error> {
+        let activations = &mut self.activations;
+        let Range {
+            start: mut done,
+            end,
+        } = segments;
+        let on_cpu = self
+            .gpus
+            .first()
+            .map_or(end, |gpu| gpu.segments().start.min(end));
+        if done < on_cpu {
+            self.cpu.run(done..on_cpu, batch, activations)?;
+            done = on_cpu;
+        }
         for gpu in &mut self.gpus {
+            let own = done..gpu.segments().end.min(end);
+            if own.is_empty() {
+                continue;
+            }
+            done = own.end;
             let began = Instant::now();
             let mut on_host = Duration::ZERO;
             let result = if gpu.stage().host_experts == 0 {
-                let run = || gpu.run(gpu.segments(), batch, activations);
+                let run = || gpu.run(own, batch, activations);
                 self.cpu.pages().lend_cores(run)
             } else {
-                gpu.run_with_host(
-                    gpu.segments(),
-                    batch,
-                    activations,
-                    &mut |bank, routed, activations| {
-                        let began = Instant::now();
-                        let result = self.cpu.run_experts(bank, routed, batch, activations);
-                        on_host += began.elapsed();
-                        result
-                    },
-                )
+                gpu.run_with_host(own, batch, activations, &mut |bank, routed, activations| {
+                    let began = Instant::now();
+                    let result = self.cpu.run_experts(bank, routed, batch, activations);
+                    on_host += began.elapsed();
+                    result
+                })
             };
             result.map_err(|error| gpu_error(gpu, error))?;
             *self.gpu_times.entry(gpu.adapter().index).or_default() += began.elapsed() - on_host;
-            done = gpu.segments().end;
         }
         // Embeddings are pooled on the CPU, wherever the last layer is.
         if done < end {
             self.cpu.run(done..end, batch, activations)?;
         }
-        Ok(std::mem::take(&mut activations.outputs))
+        Ok(())
     }
 
     /// Gathers a whole block for each of `blocks` from all backends.

@@ -1,9 +1,11 @@
 //! Moves a model runner's layers between the CPU and GPUs.
 
+use std::sync::Arc;
+
 use jitllm_container::{Extent, Tensor};
-use jitllm_cpu::{CpuBackend, KERNEL_VERSION, PageLease, PagedWeights};
+use jitllm_cpu::{KERNEL_VERSION, PageLease, PagedWeights};
 use jitllm_gpu::{Counts, GpuBackend, WeightReader};
-use jitllm_model::{BackendError, TensorId};
+use jitllm_model::{BackendError, BatchLimits, Program, TensorId};
 use jitllm_planner::{Placement, Stage};
 
 use super::{ModelRunner, gpu_error};
@@ -45,8 +47,13 @@ impl<W: PagedWeights> ModelRunner<W> {
         result
     }
 
-    fn open_gpu(&self, adapter: usize) -> Result<GpuBackend, Error> {
-        let opened = GpuBackend::open(adapter, self.program.clone(), self.limits, self.purpose);
+    pub fn open_gpu(
+        &self,
+        adapter: usize,
+        program: Arc<Program>,
+        limits: BatchLimits,
+    ) -> Result<GpuBackend, Error> {
+        let opened = GpuBackend::open(adapter, program, limits, self.purpose);
         let gpu = opened.map_err(|error| Error::Device {
             adapter,
             allocated: 0,
@@ -71,10 +78,11 @@ impl<W: PagedWeights> ModelRunner<W> {
             .position(|gpu| gpu.adapter().index == stage.adapter)
         {
             Some(index) => kept.remove(index),
-            None => self.open_gpu(stage.adapter)?,
+            None => self.open_gpu(stage.adapter, self.program.clone(), self.limits)?,
         };
         let gpu = self.gpus.push_mut(gpu);
-        gpu.load(&HostWeights(&self.cpu), stage)
+        let (tensors, pages) = (self.cpu.tensors(), self.cpu.pages());
+        gpu.load(&HostWeights { tensors, pages }, stage)
             .and_then(|()| gpu.grow_pool(self.placement.kv_blocks))
             .and_then(|()| gpu.warm_up())
             .map_err(|error| gpu_error(gpu, error))
@@ -122,11 +130,14 @@ impl<W: PagedWeights> ModelRunner<W> {
 }
 
 /// A GPU uploads its weights from the pages that the CPU would read.
-struct HostWeights<'a, W>(&'a CpuBackend<W>);
+pub struct HostWeights<'a, W> {
+    pub tensors: &'a [Tensor],
+    pub pages: &'a W,
+}
 
 impl<W: PagedWeights> WeightReader for HostWeights<'_, W> {
     fn tensor(&self, id: TensorId) -> &Tensor {
-        &self.0.tensors()[id.0]
+        &self.tensors[id.0]
     }
 
     fn read(
@@ -135,7 +146,7 @@ impl<W: PagedWeights> WeightReader for HostWeights<'_, W> {
         len: usize,
         take: &mut dyn FnMut(&[u8]) -> Result<(), BackendError>,
     ) -> Result<(), BackendError> {
-        self.0.pages().advance_to(extent.page);
-        take(self.0.pages().lease(extent.page)?.bytes(extent, len))
+        self.pages.advance_to(extent.page);
+        take(self.pages.lease(extent.page)?.bytes(extent, len))
     }
 }

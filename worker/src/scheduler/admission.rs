@@ -156,7 +156,14 @@ impl Scheduler {
             return None;
         }
         loop {
-            let found = self.cache.match_prefix(sequence.reusable());
+            let mut found = self.cache.match_prefix(sequence.reusable());
+            if let Some(start) = self
+                .limits
+                .tiles
+                .doubtful_tile(&sequence.request, found.reusable)
+            {
+                found = self.cache.match_prefix(sequence.prefix(start));
+            }
             if self.cache.has_room(&found, sequence.len()) {
                 return Some(found);
             }

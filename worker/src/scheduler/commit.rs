@@ -73,6 +73,7 @@ impl Scheduler {
             sequence.computed = valid;
             self.cache.commit(id, sequence.prefix(valid), store);
         }
+        self.limits.tiles.release_computed(sequence);
         sequence.replayed = valid - sequence.computed;
         let is_fork = |token: &u32| self.limits.fork_tokens.contains(token);
         if has_ended {

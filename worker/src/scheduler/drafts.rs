@@ -1,6 +1,6 @@
 //! Gives sequences room for drafts, and finds how much of each a step has accepted.
 
-use jitllm_model::{BlockTable, Output};
+use jitllm_model::{Batch, BlockTable, Output};
 
 use super::plan::{ScheduledSeq, StepPlan};
 use super::sequence::Sequence;
@@ -70,11 +70,14 @@ impl Scheduler {
     }
 
     /// `drafts` has one for each slot. A draft stops before an end token, whose row has no use,
-    /// and before a fork token, where a step has to end.
+    /// and before a fork token, where a step has to end. One that was copied from the prompt stops
+    /// before an image.
     pub fn set_drafts(&mut self, plan: &StepPlan, drafts: Vec<Vec<u32>>) {
         for (scheduled, mut draft) in plan.sequences.iter().zip(drafts) {
             let end = draft.iter().position(|token| {
-                self.limits.end_tokens.contains(token) || self.limits.fork_tokens.contains(token)
+                *token >= Batch::IMAGE_TOKEN
+                    || self.limits.end_tokens.contains(token)
+                    || self.limits.fork_tokens.contains(token)
             });
             draft.truncate(end.unwrap_or(usize::MAX));
             self.running[scheduled.index].draft = draft;

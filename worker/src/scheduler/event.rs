@@ -15,6 +15,10 @@ pub enum EventKind {
         /// Those that the prefix cache knew, with or without a state to go on from.
         matched: usize,
     },
+    /// One of its tiles is through the tower.
+    Encoded {
+        seconds: f64,
+    },
     /// This many tokens are computed so far.
     Prefilled(usize),
     /// The log-probabilities of the prompt's tokens from `position` on.

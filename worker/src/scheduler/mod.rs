@@ -11,6 +11,7 @@ mod plan;
 mod sequence;
 #[cfg(test)]
 mod tests;
+mod tiles;
 
 use std::collections::BTreeMap;
 
@@ -19,6 +20,7 @@ pub use event::{Event, EventKind, Failure, Finish};
 pub use plan::StepPlan;
 pub use sequence::Request;
 use sequence::{Rank, Sequence};
+pub use tiles::{PromptTile, TileRules};
 
 use crate::cache::{BlockStore, CacheManager, Shortage};
 
@@ -36,6 +38,7 @@ pub struct Limits {
     pub end_tokens: Vec<u32>,
     /// A reply leaves a checkpoint before each of these.
     pub fork_tokens: Vec<u32>,
+    pub tiles: TileRules,
 }
 
 impl Limits {
@@ -83,7 +86,8 @@ impl Scheduler {
         }
     }
 
-    pub fn submit(&mut self, request: Request) {
+    pub fn submit(&mut self, mut request: Request) {
+        self.limits.tiles.name_tiles(&mut request);
         let sequence = Sequence::new(request);
         self.waiting.insert(sequence.rank(), sequence);
     }
@@ -160,6 +164,17 @@ impl Scheduler {
             .count()
     }
 
+    /// The work of the next step's decoding. `None` if no stream is running.
+    pub fn decode_work(&self) -> Option<f64> {
+        let streams = self
+            .running
+            .iter()
+            .filter(|own| own.is_decoding() && !own.is_paused);
+        streams
+            .map(|own| self.limits.token_work(own.computed))
+            .reduce(|a, b| a + b)
+    }
+
     /// The length of the longest sequence.
     pub fn longest(&self) -> usize {
         self.sequences().map(Sequence::len).max().unwrap_or(0)
@@ -230,6 +245,9 @@ impl Scheduler {
         sequence.computed = 0;
         sequence.replayed = 0;
         sequence.draft.clear();
+        for tile in &mut sequence.request.tiles {
+            tile.embeddings = None;
+        }
         sequence
     }
 

@@ -100,6 +100,14 @@ impl Scheduler {
             let tokens = &sequence.request.tokens[sequence.computed..];
             let own = [&tokens[..len], &sequence.draft].concat();
             let rows = batch.push(&own, sequence.computed, self.cache.tables(id));
+            self.limits
+                .tiles
+                .add_to_batch(&sequence.request, rows.clone(), &mut batch);
+            if let Some(start) = sequence.request.second_text {
+                batch
+                    .second_texts
+                    .push(rows.start + start.saturating_sub(sequence.computed)..rows.end);
+            }
             let plain = SampleRequest {
                 params: sequence.request.params,
                 ..SampleRequest::GREEDY
@@ -111,7 +119,7 @@ impl Scheduler {
                 batch.request(
                     row,
                     SampleRequest {
-                        given: Some(*next),
+                        given: Some(Batch::vocabulary_id(*next)),
                         ..plain
                     },
                 );
@@ -163,7 +171,8 @@ impl Scheduler {
         prompts.sort_by_key(|prompt| self.running[prompt.index].urgency);
         let mut spent = Prefill::default();
         if let Some(oldest) = prompts.iter_mut().min_by_key(|prompt| prompt.id) {
-            let tokens = if self.limits.whole_prompts {
+            let (_, is_whole) = self.chunk_limit(oldest);
+            let tokens = if is_whole {
                 budget.tokens
             } else {
                 budget.tokens.div_ceil(4)
@@ -184,6 +193,12 @@ impl Scheduler {
         spent
     }
 
+    /// Where a prompt's chunk must end at the latest, and whether it must reach there.
+    fn chunk_limit(&self, prompt: &ScheduledSeq) -> (usize, bool) {
+        let (end, is_whole) = self.limits.tiles.chunk_limit(&self.running[prompt.index]);
+        (end, is_whole || self.limits.whole_prompts)
+    }
+
     /// Adds tokens while `spent` is within the budget. The step's first `least` may exceed its
     /// work.
     fn extend_chunk(
@@ -194,13 +209,16 @@ impl Scheduler {
         spent: &mut Prefill,
     ) {
         let sequence = &self.running[prompt.index];
-        if self.limits.whole_prompts && spent.tokens + sequence.remaining() > budget.tokens {
+        let (end, is_whole) = self.chunk_limit(prompt);
+        let reserved = self.cache.reserved_tokens(prompt.id);
+        let wanted = end - sequence.computed - prompt.len;
+        if is_whole && (spent.tokens + wanted > budget.tokens || end > reserved) {
             return;
         }
-        let end = sequence.len().min(self.cache.reserved_tokens(prompt.id));
+        let end = end.min(reserved);
         while sequence.computed + prompt.len < end && spent.tokens < budget.tokens {
             let work = self.limits.token_work(sequence.computed + prompt.len);
-            if spent.work + work > budget.work && spent.tokens >= least {
+            if spent.work + work > budget.work && spent.tokens >= least && !is_whole {
                 break;
             }
             prompt.len += 1;
@@ -210,8 +228,12 @@ impl Scheduler {
     }
 
     fn announce_starts(&mut self, plan: &StepPlan) {
-        for scheduled in &plan.sequences {
-            let sequence = &mut self.running[scheduled.index];
+        let running = self.running.iter().enumerate();
+        let encoding =
+            running.filter_map(|(index, own)| self.limits.tiles.awaited(own).map(|_| index));
+        let scheduled = plan.sequences.iter().map(|scheduled| scheduled.index);
+        for index in scheduled.chain(encoding).collect::<Vec<_>>() {
+            let sequence = &mut self.running[index];
             if !sequence.has_started && !sequence.is_decoding() {
                 sequence.has_started = true;
                 self.totals.tokens_restored += sequence.computed as u64;
@@ -219,7 +241,7 @@ impl Scheduler {
                     restored: sequence.computed,
                     matched: sequence.matched,
                 };
-                self.emit(scheduled.id, kind);
+                self.emit(self.running[index].id(), kind);
             }
         }
     }

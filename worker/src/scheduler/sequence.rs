@@ -2,6 +2,7 @@
 
 use jitllm_model::SamplingParams;
 
+use super::tiles::PromptTile;
 use crate::cache::Prefix;
 use crate::logits::LogitsTracker;
 
@@ -20,6 +21,10 @@ pub struct Request {
     pub prompt_len: usize,
     /// The positions in the prompt, in order, at which later prompts are likely to part from it.
     pub fork_points: Vec<usize>,
+    /// In the order of the prompt.
+    pub tiles: Vec<PromptTile>,
+    /// Where the second text of a pair starts.
+    pub second_text: Option<usize>,
     pub max_tokens: usize,
     pub ignore_eos: bool,
     /// Whether to report the log-probability of each prompt token but the first.
@@ -38,6 +43,8 @@ impl Request {
             prompt_len: tokens.len(),
             tokens,
             fork_points: Vec::new(),
+            tiles: Vec::new(),
+            second_text: None,
             max_tokens: u32::MAX as usize,
             ignore_eos: true,
             scores_prompt: false,

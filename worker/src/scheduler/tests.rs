@@ -3,7 +3,7 @@
 
 use std::collections::HashMap;
 
-use jitllm_model::{Output, SampledToken, SamplingParams};
+use jitllm_model::{Output, SampledToken};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -52,6 +52,7 @@ impl World {
             position_work: 0.001,
             end_tokens: vec![],
             fork_tokens: vec![1],
+            tiles: Default::default(),
         };
         let mut cache = CacheManager::new(layout(layers), limits.chunk_tokens, prefix_cache);
         cache.grow(blocks);
@@ -74,14 +75,10 @@ impl World {
             id: self.submitted,
             owner: self.owner,
             priority,
-            prompt_len: prompt.len(),
             fork_points: (1..prompt.len()).filter(|point| point % 47 == 0).collect(),
-            tokens: prompt,
             max_tokens,
             ignore_eos: false,
-            scores_prompt: false,
-            params: SamplingParams::GREEDY,
-            logits: None,
+            ..Request::new(0, prompt)
         });
         self.submitted
     }

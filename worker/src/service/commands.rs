@@ -1,8 +1,9 @@
 //! Turns the gateway's messages into the engine's commands, and compiles grammars on the way.
 
 use std::cell::LazyCell;
+use std::sync::Arc;
 
-use jitllm_model::SamplingParams;
+use jitllm_model::{SamplingParams, Tile};
 use jitllm_proto::worker::{self as proto, Submit, command::Kind};
 use tokio::sync::mpsc;
 use tonic::Streaming;
@@ -11,7 +12,8 @@ use crate::engine::Command;
 use crate::grammar::{Compiler, Grammar};
 use crate::logits::{LogitsTracker, Penalties};
 use crate::reasoning_budget::{ReasoningBudget, Vocabulary};
-use crate::scheduler::Request;
+use crate::scheduler::{PromptTile, Request};
+use crate::vision::TileKey;
 
 pub const BACKLOG: usize = 4096;
 /// The compiler recurses once for each object of a schema, whose number the gateway bounds.
@@ -148,6 +150,12 @@ fn decode_submit(submit: Submit, grammar: Option<Grammar>, vocabulary: &Vocabula
             .iter()
             .map(|point| *point as usize)
             .collect(),
+        tiles: submit
+            .tiles
+            .into_iter()
+            .map(|tile| decode_tile(tile, submit.owner))
+            .collect(),
+        second_text: submit.second_text.map(|start| start as usize),
         tokens: [submit.prompt, submit.generated].concat(),
         max_tokens: submit.max_tokens as usize,
         ignore_eos: submit.ignore_eos,
@@ -162,4 +170,20 @@ fn decode_submit(submit: Submit, grammar: Option<Grammar>, vocabulary: &Vocabula
             logprobs: sampling.logprobs,
         },
     }))
+}
+
+fn decode_tile(tile: proto::Tile, owner: u64) -> PromptTile {
+    let digest = tile.digest[..]
+        .try_into()
+        .expect("the gateway sends a SHA-256");
+    PromptTile {
+        position: tile.position as usize,
+        key: TileKey { owner, digest },
+        tile: Arc::new(Tile {
+            width: tile.width as usize,
+            height: tile.height as usize,
+            pixels: tile.pixels.into(),
+        }),
+        embeddings: None,
+    }
 }

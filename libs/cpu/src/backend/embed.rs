@@ -54,13 +54,7 @@ impl<W: PagedWeights> Step<'_, W> {
     }
 
     fn token_ids(&self) -> Vec<usize> {
-        let id = |token: &u32| {
-            if *token < Batch::IMAGE_TOKEN {
-                *token as usize
-            } else {
-                0
-            }
-        };
+        let id = |token: &u32| Batch::vocabulary_id(*token) as usize;
         self.batch.tokens.iter().map(id).collect()
     }
 

@@ -15,6 +15,7 @@ mod project;
 mod recurrent;
 mod routing;
 mod step;
+mod tower;
 mod vision;
 mod weights;
 
@@ -32,6 +33,7 @@ use jitllm_sys::pool::Pool;
 use kv_pool::KvPool;
 use profile::Profile;
 use step::Step;
+pub use tower::CpuTower;
 use weights::Tensors;
 pub use weights::{PageLease, PagedWeights};
 

@@ -1,0 +1,9 @@
+//! Turns the tiles of images into embeddings, a piece at a time, and keeps the latest results.
+
+mod embeddings;
+mod encoding;
+mod tower;
+
+pub use embeddings::{EmbeddingCache, Embeddings, TileKey};
+pub use encoding::{Encoding, PieceCosts};
+pub use tower::Tower;
