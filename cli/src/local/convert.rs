@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use jitllm_convert::{Quant, Report};
+use jitllm_convert::{Quant, Report, convert, convert_with_projector};
 use jitllm_sys::units::size;
 use serde_json::json;
 
@@ -20,6 +20,9 @@ pub struct Convert {
     /// Store float weights as f16, q8_0, q4_0 or q4_k [default: as they are, and FP8 as q8_0]
     #[arg(long)]
     quant: Option<Quant>,
+    /// The GGUF with the vision tower of a GGUF model, so that it takes images
+    #[arg(long, value_name = "FILE")]
+    mmproj: Option<PathBuf>,
     #[arg(long)]
     json: bool,
 }
@@ -32,7 +35,18 @@ impl Convert {
             notices,
             warnings,
         } = with_progress(|progress| {
-            jitllm_convert::convert(&self.source, &self.destination, self.quant, progress)
+            let Self {
+                source,
+                destination,
+                quant,
+                ..
+            } = &self;
+            match &self.mmproj {
+                Some(projector) => {
+                    convert_with_projector(source, projector, destination, *quant, progress)
+                }
+                None => convert(source, destination, *quant, progress),
+            }
         })?;
         let file = self.destination.display().to_string();
         let summary = json!({

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 use jitllm_container::{ModelFile, Traits};
-use jitllm_model::{AttentionSpec, KvLayout, KvType};
+use jitllm_model::{AttentionSpec, KvLayout, KvType, ModelSpec};
 use jitllm_sys::units::{size, size_at_least};
 use serde_json::json;
 
@@ -56,6 +56,7 @@ impl Info {
             "bytes_per_token": file.bytes_per_token(), "kv_bytes_per_token": kv_bytes,
             "recurrent_layers": recurrent_layers, "checkpoint_bytes": checkpoint_bytes,
             "least_bytes": least_bytes, "traits": Traits::of(spec),
+            "takes_images": spec.vision.is_some(), "reranks": spec.reranker.is_some(),
         });
         output::report(self.json, &info, |_| {
             let types: Vec<_> = types
@@ -101,12 +102,7 @@ impl Info {
                         spec.vocab_size, text.end_tokens
                     ),
                 ),
-                (
-                    "makes",
-                    spec.pooling().map_or("text".into(), |pooling| {
-                        format!("embeddings, pooled by {pooling:?}").to_lowercase()
-                    }),
-                ),
+                ("makes", product(spec)),
                 (
                     "chat template",
                     if text.chat_template.is_some() {
@@ -143,5 +139,14 @@ impl Info {
                     .map(|(name, value)| [name.to_owned(), value]),
             );
         })
+    }
+}
+
+fn product(spec: &ModelSpec) -> String {
+    match (spec.pooling(), &spec.vision) {
+        (Some(_), _) if spec.reranker.is_some() => "scores for reranking".into(),
+        (Some(pooling), _) => format!("embeddings, pooled by {pooling:?}").to_lowercase(),
+        (None, Some(_)) => "text, from text and images".into(),
+        (None, None) => "text".into(),
     }
 }

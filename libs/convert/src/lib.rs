@@ -4,6 +4,7 @@
 //! Only when all of that is accepted are they streamed to the destination.
 
 mod checkpoint;
+mod computed;
 mod config;
 mod destination;
 mod end_tokens;
@@ -15,6 +16,7 @@ mod hub;
 mod input;
 mod location;
 mod notice;
+mod pooled;
 mod prediction;
 mod progress;
 mod published;
@@ -25,6 +27,7 @@ mod rope;
 mod sliding_window;
 mod source_model;
 mod tensors;
+mod vision;
 mod word_piece;
 
 use std::path::Path;
@@ -80,9 +83,9 @@ pub fn convert_with(
     let source = Location::resolve(source, &hub.endpoint)?;
     destination::check_writable(destination)?;
     match source {
-        Location::Gguf(path) => gguf::open(&path)?.write(destination, quant, progress),
+        Location::Gguf(path) => gguf::open(&path, None)?.write(destination, quant, progress),
         Location::Checkpoint(folder) => {
-            checkpoint::open(&folder)?.write(destination, quant, progress)
+            checkpoint::open(&folder, None)?.write(destination, quant, progress)
         }
         Location::Hub(name) => {
             let wanted = Wanted {
@@ -92,6 +95,26 @@ pub fn convert_with(
             hub::convert(&name, hub, destination, wanted, progress)
         }
     }
+}
+
+/// Converts a GGUF file together with the file that holds its vision tower.
+pub fn convert_with_projector(
+    source: &str,
+    projector: &Path,
+    destination: &Path,
+    quant: Option<Quant>,
+    progress: &dyn Progress,
+) -> Result<Report, Error> {
+    let endpoint = HubSettings::from_environment().endpoint;
+    let Location::Gguf(path) = Location::resolve(source, &endpoint)? else {
+        return Err(Error::refused(
+            Path::new(source),
+            "-mmproj is only for a GGUF file on this machine",
+            "leave it out, since a checkpoint or a repository brings its own vision tower",
+        ));
+    };
+    destination::check_writable(destination)?;
+    gguf::open(&path, Some(projector))?.write(destination, quant, progress)
 }
 
 /// Converts a model from the hub. Unlike in [`convert`], a name without a quant gets the usual

@@ -57,7 +57,28 @@ impl SourceTensor {
         self.viewed(view, vec![cols as u64, rows as u64])
     }
 
-    fn viewed(&self, view: impl View + 'static, shape: Vec<u64>) -> Result<Self, Error> {
+    /// For a tensor that is `groups` groups of equal runs: each group's runs in this order.
+    pub fn shuffled(&self, groups: usize, order: Vec<usize>) -> Result<Self, Error> {
+        let runs = (groups * order.len()) as u64;
+        if self.bytes == 0
+            || !self
+                .bytes
+                .is_multiple_of(runs * self.ty.block_bytes() as u64)
+        {
+            return Err(self.damaged(&format!(
+                "has the shape {:?}, which the model's settings do not imply",
+                self.shape
+            )));
+        }
+        let view = Shuffled {
+            source: self.clone(),
+            run_bytes: (self.bytes / runs) as usize,
+            order,
+        };
+        self.viewed(view, self.shape.clone())
+    }
+
+    pub fn viewed(&self, view: impl View + 'static, shape: Vec<u64>) -> Result<Self, Error> {
         let ty = view.ty();
         let blocks = shape.iter().product::<u64>() / ty.block_len() as u64;
         Ok(Self {
@@ -124,6 +145,40 @@ impl View for Picked {
     }
 }
 
+struct Shuffled {
+    source: SourceTensor,
+    run_bytes: usize,
+    order: Vec<usize>,
+}
+
+impl View for Shuffled {
+    fn ty(&self) -> WeightType {
+        self.source.ty
+    }
+
+    fn published(&self) -> Option<Published> {
+        self.source.input.published()
+    }
+
+    fn read_blocks(&self, first: u64, out: &mut [u8]) -> Result<(), Error> {
+        let group_bytes = self.order.len() * self.run_bytes;
+        let start = first as usize * self.ty().block_bytes();
+        let skipped = start % group_bytes;
+        let end = (start + out.len()).next_multiple_of(group_bytes);
+        let groups = self
+            .source
+            .read_range((start - skipped) as u64..end as u64)?;
+        let mut shuffled = Vec::with_capacity(groups.len());
+        for group in groups.chunks(group_bytes) {
+            for run in &self.order {
+                shuffled.extend_from_slice(&group[run * self.run_bytes..][..self.run_bytes]);
+            }
+        }
+        out.copy_from_slice(&shuffled[skipped..][..out.len()]);
+        Ok(())
+    }
+}
+
 struct Transposed {
     source: SourceTensor,
     /// Of the source.
@@ -186,6 +241,14 @@ mod tests {
             (
                 tensor.picked(2, 3, &[2..3, 0..2]),
                 [4, 5, 10, 11, 0, 1, 2, 3, 6, 7, 8, 9],
+            ),
+            (
+                tensor.shuffled(2, vec![2, 0, 1]),
+                [4, 5, 0, 1, 2, 3, 10, 11, 6, 7, 8, 9],
+            ),
+            (
+                tensor.plus(2.0, &tensor),
+                [0, 3, 6, 9, 12, 15, 18, 21, 24, 27, 30, 33],
             ),
             (
                 tensor.transposed([6, 2]),

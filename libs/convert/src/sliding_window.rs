@@ -9,13 +9,14 @@ pub(crate) struct SlidingWindow {
 }
 
 impl SlidingWindow {
-    /// Sets the mask of every layer.
+    /// Sets the mask of every layer. An encoder's window has half of its size on either side.
     pub fn apply(&self, spec: &mut ModelSpec) {
         for (attention, slides) in spec.attentions_mut().zip(&self.slides) {
-            attention.mask = if *slides {
-                Mask::Window(self.size)
-            } else {
-                Mask::Causal
+            attention.mask = match (attention.mask.is_causal(), slides) {
+                (true, true) => Mask::Window(self.size),
+                (true, false) => Mask::Causal,
+                (false, true) => Mask::Around(self.size / 2),
+                (false, false) => Mask::Bidirectional,
             };
         }
     }

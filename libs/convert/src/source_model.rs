@@ -7,7 +7,7 @@ use std::sync::{Mutex, PoisonError};
 use std::thread;
 
 use jitllm_container::{Layout, TensorPlan, TextSpec, WeightType, write_model};
-use jitllm_model::{ModelSpec, names};
+use jitllm_model::{Group, ModelSpec, names};
 
 use crate::quant::OutOfRange;
 use crate::tensors::{SourceTensor, Transform};
@@ -81,6 +81,16 @@ impl SourceModel {
             let ty = match quant.map(|quant| (quant, quant.type_for(&self.spec, plan))) {
                 _ if must_be_exact(plan) => WeightType::F32,
                 None => default_type(source, plan.cols),
+                // These are few, and every token of an image, or every score, depends on them.
+                Some((quant, _))
+                    if plan.group == Group::Vision || plan.name.starts_with("pooled.") =>
+                {
+                    let is_halved = quant == Quant::F16 || source.ty == WeightType::F32;
+                    match is_halved && !source.ty.is_quantised() && plan.rows > 1 {
+                        true => WeightType::F16,
+                        false => default_type(source, plan.cols),
+                    }
+                }
                 // Only experts are published as MXFP4, and -quant is for the floats beside them.
                 Some(_) if source.ty == WeightType::MXFP4 => source.ty,
                 Some((quant, wanted)) if source.ty.is_quantised() && wanted != Some(source.ty) => {
@@ -135,7 +145,7 @@ pub(crate) fn check_text(path: &Path, text: &TextSpec) -> Result<(), Error> {
 /// Norms, positions and routers are tiny, and a rounded router would choose other experts.
 fn must_be_exact(plan: &TensorPlan) -> bool {
     plan.layout == Layout::Vector
-        || plan.name == names::POSITIONS
+        || plan.name.ends_with(names::POSITIONS)
         || plan.group.layer().is_some_and(|layer| {
             let routers = [names::FFN_ROUTER, names::SHARED_ROUTER];
             routers

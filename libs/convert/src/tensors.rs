@@ -171,10 +171,18 @@ impl SourceTensor {
 pub(crate) fn match_tensors(
     path: &Path,
     spec: &ModelSpec,
+    tensors: SourceTensors,
+) -> Result<Vec<(TensorPlan, SourceTensor)>, Error> {
+    match_plans(path, TensorPlan::all(spec), tensors)
+}
+
+pub(crate) fn match_plans(
+    path: &Path,
+    plans: impl Iterator<Item = TensorPlan>,
     mut tensors: SourceTensors,
 ) -> Result<Vec<(TensorPlan, SourceTensor)>, Error> {
     let mut matched = Vec::new();
-    for plan in TensorPlan::all(spec) {
+    for plan in plans {
         let tensor = tensors
             .remove(&plan.name)
             .ok_or_else(|| Error::damaged(path, format!("tensor {} is missing", plan.name)))?;
@@ -229,19 +237,31 @@ pub(crate) fn complete_spec(
             tensors.retain(|name, _| name != names::OUTPUT && !name.starts_with("lm_head."));
         }
     }
-    if spec.embedding.learned_positions
-        && let Some(positions) = tensors.get(names::POSITIONS)
-    {
-        // A text is always of the first token type. DistilBERT has no types.
-        let first = match tensors.get(names::TOKEN_TYPE) {
-            Some(types) if types.shape.len() == 1 => types.clone(),
-            Some(types) => types.entry(0)?,
-            None => SourceTensor {
-                transform: Transform::Zeros,
-                ..positions.entry(0)?
-            },
-        };
-        tensors.insert(names::TOKEN_TYPE.into(), first);
-    }
+    crate::pooled::find_biases(spec, tensors);
+    split_token_types(spec, tensors)?;
     spec.check().map_err(|why| Error::invalid(path, &why))
+}
+
+/// A text is of the first token type, and only a reranker's document is of the second.
+fn split_token_types(spec: &mut ModelSpec, tensors: &mut SourceTensors) -> Result<(), Error> {
+    let embedding = &mut spec.embedding;
+    if !embedding.learned_positions && embedding.token_types.is_none() {
+        return Ok(());
+    }
+    let (first, second) = match (
+        tensors.get(names::TOKEN_TYPE),
+        tensors.get(names::POSITIONS),
+    ) {
+        (Some(types), _) if types.shape.len() == 1 => (types.clone(), None),
+        (Some(types), _) => (types.entry(0)?, types.entry(1).ok()),
+        // DistilBERT has no types.
+        (None, Some(positions)) => (positions.filled(0.0, spec.width)?, None),
+        (None, None) => return Ok(()),
+    };
+    tensors.insert(names::TOKEN_TYPE.into(), first);
+    if embedding.token_types == Some(2) {
+        embedding.token_types = Some(1 + usize::from(second.is_some()));
+        tensors.extend(second.map(|second| (names::SECOND_TOKEN_TYPE.into(), second)));
+    }
+    Ok(())
 }

@@ -1,7 +1,9 @@
 //! Folders as transformers saves them.
 
+mod modules;
 mod pooling;
 mod quantization;
+mod reranker;
 mod safetensors;
 mod sentencepiece;
 mod spec;
@@ -14,18 +16,19 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use jitllm_container::TextSpec;
-use jitllm_model::{HeadOutput, ModelSpec, names};
+use jitllm_model::{HeadOutput, ModelSpec, Reranker, names};
 
-use crate::Error;
 use crate::config::Json;
 use crate::family::Family;
 use crate::family::rules::plain_name;
 use crate::prediction::Divided;
 use crate::rename::rename;
-use crate::source_model::{ONLY_TEXT, ROTATED_WEIGHTS, SourceModel};
+use crate::source_model::{ROTATED_WEIGHTS, SourceModel};
 use crate::tensors::{SourceTensors, complete_spec};
+use crate::vision::{self, PROCESSOR_FILES};
+use crate::{Error, pooled};
 
-pub(crate) use pooling::settings_file as pooling_file;
+pub(crate) use modules::Modules;
 use quantization::Quantization;
 pub(crate) use safetensors::{INDEX, SINGLE_FILE, list_tensors, shard_names};
 pub(crate) use text::TEMPLATE_FOLDER;
@@ -35,9 +38,11 @@ pub(crate) use weights::join as join_tensors;
 pub(crate) const CONFIG: &str = "config.json";
 const ROTATIONS: &str = "hadamard_packing.json";
 /// Read if they are there.
-pub(crate) const OPTIONAL_FILES: [&str; 9] = [
+pub(crate) const OPTIONAL_FILES: [&str; 11] = [
+    PROCESSOR_FILES[0],
+    PROCESSOR_FILES[1],
     ROTATIONS,
-    pooling::MODULES,
+    modules::MODULES,
     pooling::LIMITS,
     text::TOKENIZER_CONFIG,
     text::SPECIAL_TOKENS,
@@ -61,15 +66,20 @@ pub(crate) struct Settings {
 pub(crate) struct Description {
     settings: Settings,
     text: TextSpec,
+    /// The tensors of the dense layers after pooling, which have files of their own.
+    dense: SourceTensors,
+    /// The tokens whose logits make the score of a reranker without a classifier.
+    answers: Option<[usize; 2]>,
     warnings: Vec<String>,
 }
 
-pub(crate) fn open(folder: &Path) -> Result<SourceModel, Error> {
-    Settings::read(folder)?.read_text()?.open_weights()
+/// The model's `name` is the folder's, unless it is given.
+pub(crate) fn open(folder: &Path, name: Option<&str>) -> Result<SourceModel, Error> {
+    Settings::read(folder, name)?.read_text()?.open_weights()
 }
 
 impl Settings {
-    pub fn read(folder: &Path) -> Result<Self, Error> {
+    pub fn read(folder: &Path, name: Option<&str>) -> Result<Self, Error> {
         if !folder.join(CONFIG).exists() {
             return Err(Error::refused(
                 folder,
@@ -80,12 +90,10 @@ impl Settings {
         let file = Json::read(&folder.join(CONFIG))?;
         let (family, config) = spec::find_family(&file)?;
         let absolute = std::path::absolute(folder).map_err(|e| Error::read(folder, e))?;
-        let name = absolute
-            .file_name()
-            .unwrap_or_default()
-            .to_string_lossy()
-            .into_owned();
-        let spec = spec::read(&config, family, name)?;
+        let own_name = absolute.file_name().unwrap_or_default().to_string_lossy();
+        let name = name.unwrap_or(&own_name).to_owned();
+        let is_reranker = reranker::has_classifier(&file, family)?;
+        let spec = spec::read(&config, family, name, is_reranker)?;
         Ok(Self {
             folder: folder.to_owned(),
             file,
@@ -103,11 +111,35 @@ impl Settings {
             ));
         }
         let mut warnings = Vec::new();
-        if self.file.fields.contains_key("text_config") {
-            warnings.push(ONLY_TEXT.into());
+        let Self {
+            folder,
+            file,
+            family,
+            spec,
+            ..
+        } = &mut self;
+        let modules = Modules::read(folder)?;
+        let is_qwen3 = family.model_type == "qwen3";
+        let by_logits = is_qwen3
+            && spec.reranker.is_none()
+            && reranker::answers_yes_or_no(folder, &spec.name, file, &modules);
+        if modules.logit_score.is_some() && !by_logits {
+            let feature = "a reranker that scores by logits, other than Qwen3's,";
+            return Err(Error::unsupported(&folder.join(modules::MODULES), feature));
         }
-        if let Some(pooling) = pooling::read(&self.folder, &self.file, &self.spec, &mut warnings)? {
-            self.spec.head.output = HeadOutput::Embedding(pooling);
+        let mut dense = SourceTensors::new();
+        if let Some(as_reranker) = family.as_reranker.filter(|_| by_logits) {
+            as_reranker(spec);
+        } else if spec.reranker == Some(Reranker::Qwen3) {
+            warnings.push(
+                "this classifier is served as a reranker, with Qwen3-Reranker's prompt".into(),
+            );
+        } else if spec.reranker.is_none()
+            && let Some(pooling) = pooling::read(folder, &modules, file, spec, &mut warnings)?
+        {
+            spec.head.output = HeadOutput::Embedding(pooling);
+            dense = modules.read_dense(folder, spec)?;
+            spec.check().map_err(|why| Error::invalid(folder, &why))?;
         }
         let text = text::read(
             &self.folder,
@@ -115,9 +147,12 @@ impl Settings {
             &self.spec,
             &mut warnings,
         )?;
+        let answers = by_logits.then(|| reranker::answer_tokens(&self.folder, &modules, &text));
         Ok(Description {
+            answers: answers.transpose()?,
             settings: self,
             text,
+            dense,
             warnings,
         })
     }
@@ -143,6 +178,7 @@ impl Description {
     pub fn with_tensors(&self, tensors: SourceTensors) -> Result<SourceModel, Error> {
         let Settings {
             folder,
+            file,
             config,
             family,
             ..
@@ -151,21 +187,26 @@ impl Description {
         let mut warnings = self.warnings.clone();
         let ahead = layers_that_predict_ahead(config, &spec)?;
         let used = tensors
-            .into_iter()
-            .filter_map(|(name, tensor)| Some((plain_name(&name)?.to_owned(), tensor)));
+            .iter()
+            .filter_map(|(name, tensor)| Some((plain_name(name)?.to_owned(), tensor.clone())));
         let said_tied = config
             .get("tie_word_embeddings")?
             .filter(|_| spec.pooling().is_none());
         let convert = |spec: &mut ModelSpec, tensors| {
             let mut tensors = rename(spec, family.checkpoint_tensors, tensors)?;
             (family.prepare_tensors)(config, spec, &mut tensors)?;
+            pooled::drop_unused(spec, &mut tensors);
+            tensors.extend(self.dense.clone());
+            if let Some(answers) = self.answers {
+                reranker::add_classifier(answers, &mut tensors)?;
+            }
             if said_tied == Some(true) {
                 merge_tied(&mut tensors)?;
             }
             complete_spec(folder, spec, &mut tensors)?;
             Ok(tensors)
         };
-        let tensors = Divided::new(used, "layers.", ahead)?.convert(
+        let matched = Divided::new(used, "layers.", ahead)?.convert(
             folder,
             &mut spec,
             &mut warnings,
@@ -182,13 +223,19 @@ impl Description {
             .iter()
             .chain(&TOKENIZER_FILES)
             .chain(&[CONFIG, INDEX]);
-        Ok(SourceModel {
+        let dense_files = self.dense.values().map(|tensor| tensor.input.path.clone());
+        let mut model = SourceModel {
             spec,
             text: self.text.clone(),
-            tensors,
-            files: small_files.map(|name| folder.join(name)).collect(),
+            tensors: matched,
+            files: small_files
+                .map(|name| folder.join(name))
+                .chain(dense_files)
+                .collect(),
             warnings,
-        })
+        };
+        vision::add_from_checkpoint(&mut model, folder, [file, config], &tensors)?;
+        Ok(model)
     }
 }
 

@@ -3,51 +3,23 @@
 use std::path::Path;
 
 use jitllm_model::{ModelSpec, Pooling};
-use serde::Deserialize;
 
-use crate::config::json::{self, Json};
-use crate::{Error, input};
-
-pub(crate) const MODULES: &str = "modules.json";
+use super::CONFIG;
+use super::modules::{MODULES, Modules};
+use crate::Error;
+use crate::config::Json;
 
 pub(crate) const LIMITS: &str = "sentence_bert_config.json";
-
-#[derive(Deserialize)]
-struct Module {
-    #[serde(rename = "type")]
-    kind: String,
-    path: String,
-}
-
-/// The pooling module's file within the folder, if there is such a module.
-pub(crate) fn settings_file(folder: &Path) -> Result<Option<String>, Error> {
-    let path = folder.join(MODULES);
-    let mut file = None;
-    if !path.exists() {
-        return Ok(None);
-    }
-    for Module { kind, path: own } in
-        json::parse_small::<Vec<Module>>(&path, input::read_text(&path)?.as_bytes())?
-    {
-        match kind.rsplit('.').next() {
-            Some("Transformer" | "Normalize") => {}
-            Some("Pooling") if !own.contains(['/', '.']) => {
-                file = Some(format!("{own}/config.json"))
-            }
-            _ => return Err(Error::unsupported(&path, format!("the module {kind:?}"))),
-        }
-    }
-    Ok(file)
-}
 
 /// `None` for a model that makes text.
 pub(super) fn read(
     folder: &Path,
+    modules: &Modules,
     config: &Json,
     spec: &ModelSpec,
     warnings: &mut Vec<String>,
 ) -> Result<Option<Pooling>, Error> {
-    let Some(file) = settings_file(folder)? else {
+    let Some(module) = &modules.pooling else {
         let is_bare = config
             .get::<Vec<String>>("architectures")?
             .is_some_and(|names| names.iter().any(|name| name == "Qwen3Model"));
@@ -73,7 +45,7 @@ pub(super) fn read(
             spec.context
         ));
     }
-    let settings = Json::read(&folder.join(file))?;
+    let settings = Json::read(&folder.join(module).join(CONFIG))?;
     let flagged = settings
         .fields
         .iter()

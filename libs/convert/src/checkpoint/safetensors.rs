@@ -10,6 +10,7 @@ use serde::de::{self, Deserializer, IgnoredAny, MapAccess, Visitor};
 
 use crate::Error;
 use crate::config::json::Json;
+use crate::family::rules::{plain_name, tower_name};
 use crate::input::{Input, Region};
 
 pub(crate) const SINGLE_FILE: &str = "model.safetensors";
@@ -182,7 +183,7 @@ impl<'de> Visitor<'de> for &mut HeaderReader {
                 )));
             }
             // What is of no use may have any type, as BERT's integer positions do.
-            if is_tensor && crate::family::rules::plain_name(&name).is_some() {
+            if is_tensor && plain_name(&name).or(tower_name(&name)).is_some() {
                 self.add(name, entries.next_value())
                     .map_err(|refusal| self.stop(refusal))?;
             } else {

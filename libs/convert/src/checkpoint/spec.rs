@@ -1,7 +1,7 @@
 //! Makes a model's spec from config.json: a Llama first, and then what its family changes.
 
 use jitllm_model::ModelSpec;
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 use crate::Error;
 use crate::config::{self, Json};
@@ -28,37 +28,37 @@ pub(super) fn find_family(file: &Json) -> Result<(&'static Family, Json), Error>
     let mut own = file.fields.clone();
     if let Some(text) = file.object("text_config")?.filter(|_| is_multimodal) {
         let text_type: Option<String> = text.get("model_type")?;
-        if let Some(text_type) = text_type.filter(|text_type| *text_type != model_type) {
+        let is_other = |own: &String| *own != model_type && own != family.model_type;
+        if let Some(text_type) = text_type.filter(is_other) {
             (family, _) = Family::of_model_type(&file.path, &text_type)?;
         }
         own = text.fields;
     }
-    refuse_other_tasks(file)?;
-    let mut fields: Map<String, Value> = serde_json::from_str(family.defaults).unwrap_or_default();
-    fields.extend(own);
-    if let Some(value) = file.fields.get("quantization_config") {
-        fields.insert("quantization_config".into(), value.clone());
+    for key in ["quantization_config", "tie_word_embeddings"] {
+        own.extend(
+            file.fields
+                .get(key)
+                .map(|value| (key.into(), value.clone())),
+        );
     }
-    for (key, alias) in family.aliases {
-        if let Some(value) = fields.get(*alias).filter(|value| !value.is_null()) {
-            fields.insert((*key).into(), value.clone());
-        }
-    }
-    Ok((
-        family,
-        Json {
-            path: file.path.clone(),
-            fields,
-        },
-    ))
+    let config = Json::completed(&file.path, own, family.defaults, family.aliases);
+    Ok((family, config))
 }
 
 /// Biases, and whether the head is tied, are left for the weights to decide.
-pub(super) fn read(config: &Json, family: &Family, name: String) -> Result<ModelSpec, Error> {
+pub(super) fn read(
+    config: &Json,
+    family: &Family,
+    name: String,
+    is_reranker: bool,
+) -> Result<ModelSpec, Error> {
     let mut spec = config::read_llama(config, name)?;
     spec.architecture = family.architecture.into();
     refuse_unsupported(config, family)?;
     (family.describe)(&mut spec);
+    if let Some(as_reranker) = family.as_reranker.filter(|_| is_reranker) {
+        as_reranker(&mut spec);
+    }
     config::read_activation(config, &mut spec)?;
     (family.read_config)(config, &mut spec)?;
     config::rope::read(config, &mut spec)?;
@@ -82,26 +82,6 @@ pub(super) fn read(config: &Json, family: &Family, name: String) -> Result<Model
     spec.check()
         .map_err(|why| Error::invalid(&config.path, &why))?;
     Ok(spec)
-}
-
-/// Such a checkpoint has a supported model with another head.
-fn refuse_other_tasks(file: &Json) -> Result<(), Error> {
-    let tasks = [
-        "SequenceClassification",
-        "TokenClassification",
-        "QuestionAnswering",
-    ];
-    let classes: Vec<String> = file.get("architectures")?.unwrap_or_default();
-    match classes
-        .iter()
-        .find(|class| tasks.iter().any(|task| class.ends_with(task)))
-    {
-        Some(class) => Err(Error::unsupported(
-            &file.path,
-            format!("the classification head of {class:?}"),
-        )),
-        None => Ok(()),
-    }
 }
 
 fn refuse_unsupported(config: &Json, family: &Family) -> Result<(), Error> {

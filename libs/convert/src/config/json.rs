@@ -32,6 +32,26 @@ impl Json {
         }
     }
 
+    /// Adds the `defaults`, which are a JSON object, and then each key that has an alias there.
+    pub fn completed(
+        path: &Path,
+        stated: Map<String, Value>,
+        defaults: &str,
+        aliases: &[(&str, &str)],
+    ) -> Self {
+        let mut fields: Map<String, Value> = serde_json::from_str(defaults).unwrap_or_default();
+        fields.extend(stated);
+        for (key, alias) in aliases {
+            if let Some(value) = fields.get(*alias).filter(|value| !value.is_null()) {
+                fields.insert((*key).into(), value.clone());
+            }
+        }
+        Self {
+            path: path.to_owned(),
+            fields,
+        }
+    }
+
     /// `null` reads as absent.
     pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>, Error> {
         let value = self.fields.get(key).unwrap_or(&Value::Null);

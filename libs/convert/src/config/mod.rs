@@ -3,6 +3,8 @@
 pub(crate) mod json;
 pub(crate) mod rope;
 
+use std::path::Path;
+
 use jitllm_model::{Activation, Experts, LlamaShape, Mixer, ModelSpec, Rope, RopePairing, Routing};
 pub(crate) use json::Json;
 
@@ -36,18 +38,26 @@ pub(crate) fn read_llama(config: &Json, name: String) -> Result<ModelSpec, Error
     Ok(spec)
 }
 
+pub(crate) fn activation_named(path: &Path, name: &str) -> Result<Activation, Error> {
+    match name {
+        "silu" | "swish" => Ok(Activation::Silu),
+        "gelu" => Ok(Activation::Gelu),
+        "gelu_new" | "gelu_pytorch_tanh" | "gelu_fast" => Ok(Activation::GeluTanh),
+        other => Err(Error::unsupported(
+            path,
+            format!("the activation {other:?}"),
+        )),
+    }
+}
+
+pub(crate) fn activation(config: &Json) -> Result<Option<Activation>, Error> {
+    let name: Option<String> = config.get("hidden_act")?;
+    name.map(|name| activation_named(&config.path, &name))
+        .transpose()
+}
+
 pub(crate) fn read_activation(config: &Json, spec: &mut ModelSpec) -> Result<(), Error> {
-    let activation = match config.get::<String>("hidden_act")?.as_deref() {
-        None | Some("silu" | "swish") => Activation::Silu,
-        Some("gelu") => Activation::Gelu,
-        Some("gelu_new" | "gelu_pytorch_tanh" | "gelu_fast") => Activation::GeluTanh,
-        Some(other) => {
-            return Err(Error::unsupported(
-                &config.path,
-                format!("the activation {other:?}"),
-            ));
-        }
-    };
+    let activation = activation(config)?.unwrap_or(Activation::Silu);
     for layer in &mut spec.layers {
         layer.ffn.mlp_mut().activation = activation;
     }

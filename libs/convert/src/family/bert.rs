@@ -1,30 +1,35 @@
-//! The BERT encoders, which make embeddings.
+//! The BERT encoders, which make embeddings or rerank.
 
 use jitllm_model::names::*;
-use jitllm_model::{Activation, HeadOutput, ModelSpec, Pooling};
+use jitllm_model::{Activation, HeadOutput, Mask, ModelSpec, PooledActivation, Pooling, Reranker};
 
 use super::definition::Family;
 use super::llama::LLAMA;
-use crate::Error;
 use crate::config::Json;
 use crate::rename::Rule::{self, LastNorm, Layer, Model};
 use crate::tensors::SourceTensors;
+use crate::{Error, pooled};
 
 pub(super) const BERT: Family = Family {
     architecture: "bert",
     model_type: "bert",
     describe,
+    as_reranker: Some(|spec| {
+        add_classifier(spec, Reranker::Bert);
+        spec.embedding.token_types = Some(2);
+    }),
     defaults: r#"{"hidden_act": "gelu", "rms_norm_eps": 1e-12, "max_position_embeddings": 512}"#,
     aliases: &[("rms_norm_eps", "layer_norm_eps")],
-    checkpoint_tensors: &[EMBEDDINGS, BERT_LAYERS],
+    checkpoint_tensors: &[EMBEDDINGS, BERT_LAYERS, BERT_CLASSIFIER],
     prepare_tensors: |_, spec, tensors| keep_positions(0, spec, tensors),
     gguf_epsilon_key: "attention.layer_norm_epsilon",
-    gguf_tensors: GGUF_NORMS,
+    gguf_tensors: GGUF,
     ..LLAMA
 };
 
 pub(super) const DISTILBERT: Family = Family {
     model_type: "distilbert",
+    as_reranker: None,
     aliases: &[
         ("hidden_size", "dim"),
         ("intermediate_size", "hidden_dim"),
@@ -38,11 +43,13 @@ pub(super) const DISTILBERT: Family = Family {
 
 pub(super) const ROBERTA: Family = Family {
     model_type: "roberta",
+    as_reranker: Some(|spec| add_classifier(spec, Reranker::Roberta)),
     read_config: |config, spec| {
         spec.context = spec.context.saturating_sub(first_position(config)?);
         Ok(())
     },
     prepare_tensors: |config, spec, tensors| keep_positions(first_position(config)?, spec, tensors),
+    checkpoint_tensors: &[EMBEDDINGS, BERT_LAYERS, ROBERTA_CLASSIFIER],
     ..BERT
 };
 
@@ -57,6 +64,19 @@ fn describe(spec: &mut ModelSpec) {
     for layer in &mut spec.layers {
         layer.ffn.mlp_mut().activation = Activation::Gelu;
     }
+}
+
+/// Makes an encoder that pools by the mean, and changes nothing else.
+pub(super) fn make_bidirectional(spec: &mut ModelSpec) {
+    spec.head.output = HeadOutput::Embedding(Pooling::Mean);
+    for attention in spec.attentions_mut() {
+        attention.mask = Mask::Bidirectional;
+    }
+}
+
+fn add_classifier(spec: &mut ModelSpec, format: Reranker) {
+    let hidden = pooled::layer(spec.width, PooledActivation::Tanh);
+    pooled::make_reranker(spec, format, Pooling::First, Some(hidden));
 }
 
 /// RoBERTa numbers its positions from one past the padding token's id.
@@ -77,9 +97,9 @@ fn keep_positions(
 }
 
 /// The norm of the embeddings counts as the start of the first layer.
-const FIRST_NORM: &str = "blk.0.attn_norm.weight";
+pub(super) const FIRST_NORM: &str = "blk.0.attn_norm.weight";
 
-const EMBEDDINGS: &[Rule] = &[
+pub(super) const EMBEDDINGS: &[Rule] = &[
     Model("embeddings.word_embeddings", EMBEDDING),
     Model("embeddings.position_embeddings", POSITIONS),
     Model("embeddings.token_type_embeddings", TOKEN_TYPE),
@@ -97,6 +117,16 @@ const BERT_LAYERS: &[Rule] = &[
     LastNorm("encoder.layer.#.output.LayerNorm"),
 ];
 
+const BERT_CLASSIFIER: &[Rule] = &[
+    Model("pooler.dense", pooled::FIRST),
+    Model("classifier", pooled::SECOND),
+];
+
+const ROBERTA_CLASSIFIER: &[Rule] = &[
+    Model("classifier.dense", pooled::FIRST),
+    Model("classifier.out_proj", pooled::SECOND),
+];
+
 const DISTILBERT_LAYERS: &[Rule] = &[
     Layer("transformer.layer.#.attention.q_lin", ATTN_Q),
     Layer("transformer.layer.#.attention.k_lin", ATTN_K),
@@ -108,7 +138,9 @@ const DISTILBERT_LAYERS: &[Rule] = &[
     LastNorm("transformer.layer.#.output_layer_norm"),
 ];
 
-const GGUF_NORMS: &[Rule] = &[
+const GGUF: &[Rule] = &[
+    Model("cls", pooled::FIRST),
+    Model("cls.output", pooled::SECOND),
     Model("token_embd_norm", FIRST_NORM),
     Layer("blk.#.attn_output_norm", FFN_NORM),
     LastNorm("blk.#.layer_output_norm"),

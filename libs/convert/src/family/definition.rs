@@ -20,6 +20,8 @@ pub(crate) struct Family {
     pub multimodal_type: Option<&'static str>,
     /// Makes the changes that hold for all of the family's models, whatever their source.
     pub describe: fn(&mut ModelSpec),
+    /// Gives a described model the head that the family's rerankers have.
+    pub as_reranker: Option<fn(&mut ModelSpec)>,
 
     /// transformers' defaults for config.json as a JSON object, where they are not Llama's.
     pub defaults: &'static str,

@@ -1,8 +1,10 @@
 //! Gemma 3: norms on both sides of everything, and a sliding window in five layers of six.
+//! EmbeddingGemma is the same as an encoder.
 
 use jitllm_model::names::{FFN_NORM, POST_ATTN_NORM, POST_FFN_NORM};
 use jitllm_model::{Activation, ModelSpec, NormPlacement, QkNorm, RopePairing};
 
+use super::bert::make_bidirectional;
 use super::definition::Family;
 use super::llama::LLAMA;
 use super::rules::{DECODER, FEED_FORWARD};
@@ -35,12 +37,24 @@ pub(super) const GEMMA3: Family = Family {
     }"#,
     aliases: &[("hidden_act", "hidden_activation")],
     read_config,
+    own_keys: &["use_bidirectional_attention"],
     sliding_layers: Some(slides),
     checkpoint_tensors: &[NORMS, DECODER, FEED_FORWARD],
     prepare_tensors,
     gguf_pairing: RopePairing::Halves,
     read_gguf,
     ..LLAMA
+};
+
+/// Its checkpoints are Gemma 3's, with `use_bidirectional_attention`.
+pub(super) const EMBEDDING_GEMMA: Family = Family {
+    architecture: "gemma-embedding",
+    multimodal_type: None,
+    describe: |spec| {
+        describe(spec);
+        make_bidirectional(spec);
+    },
+    ..GEMMA3
 };
 
 pub(super) const NORMS: &[Rule] = &[
@@ -68,6 +82,10 @@ fn slides(config: &Json, _: &ModelSpec, layer: usize) -> Result<bool, Error> {
 }
 
 fn read_config(config: &Json, spec: &mut ModelSpec) -> Result<(), Error> {
+    if config.get("use_bidirectional_attention")? == Some(true) {
+        spec.architecture = EMBEDDING_GEMMA.architecture.into();
+        make_bidirectional(spec);
+    }
     let scalar: f32 = config.require("query_pre_attn_scalar")?;
     for attention in spec.attentions_mut() {
         attention.scale = 1.0 / scalar.sqrt();

@@ -70,10 +70,6 @@ const LACKING: &[(&str, &[&str])] = &[
     ),
     ("ALiBi", &["bloom", "mpt", "jina-bert-v2"]),
     ("relative position biases", &["mpnet", "deberta-v2"]),
-    (
-        "a sliding window that looks both ways",
-        &["modernbert", "modern-bert", "gemma-embedding"],
-    ),
     ("the activation xIELU", &["apertus"]),
     ("the squared ReLU", &["nemotron", "arcee", "bitnet"]),
     ("experts that compute nothing", &["longcat_flash"]),

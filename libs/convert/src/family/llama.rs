@@ -10,6 +10,7 @@ pub(super) const LLAMA: Family = Family {
     model_type: "llama",
     multimodal_type: None,
     describe: |_| {},
+    as_reranker: None,
     defaults: "{}",
     aliases: &[],
     read_config: |_, _| Ok(()),
@@ -22,4 +23,16 @@ pub(super) const LLAMA: Family = Family {
     read_gguf: |_, _| Ok(()),
     gguf_tensors: &[],
     prepare_gguf_tensors: |_, _| {},
+};
+
+/// SmolVLM's language model, which its first checkpoints call Idefics3.
+pub(super) const IDEFICS3: Family = Family {
+    multimodal_type: Some("idefics3"),
+    defaults: r#"{"num_attention_heads": 32}"#,
+    ..LLAMA
+};
+
+pub(super) const SMOLVLM: Family = Family {
+    multimodal_type: Some("smolvlm"),
+    ..IDEFICS3
 };

@@ -15,10 +15,13 @@ mod lfm2;
 mod llama;
 mod minimax;
 mod mistral;
+mod modernbert;
+mod nomic;
 mod olmo2;
 mod phi3;
 mod qwen;
 mod qwen_hybrid;
+mod qwen_vl;
 pub(crate) mod rules;
 mod smollm3;
 
@@ -32,16 +35,21 @@ use crate::Error;
 /// The registry. Where families share a GGUF architecture, the first of them reads the file.
 const FAMILIES: &[Family] = &[
     llama::LLAMA,
+    llama::IDEFICS3,
+    llama::SMOLVLM,
     mistral::MISTRAL,
     mistral::MIXTRAL,
     mistral::MINISTRAL3,
     qwen::QWEN2,
     qwen::QWEN3,
     qwen::QWEN3_MOE,
+    qwen_vl::QWEN3_VL,
+    qwen_vl::QWEN3_VL_MOE,
     qwen_hybrid::QWEN3_5,
     qwen_hybrid::QWEN3_5_MOE,
     qwen_hybrid::QWEN3_NEXT,
     gemma3::GEMMA3,
+    gemma3::EMBEDDING_GEMMA,
     gemma4::GEMMA4,
     gemma4::GEMMA4_UNIFIED,
     gpt_oss::GPT_OSS,
@@ -61,6 +69,8 @@ const FAMILIES: &[Family] = &[
     bert::DISTILBERT,
     bert::ROBERTA,
     bert::XLM_ROBERTA,
+    modernbert::MODERNBERT,
+    nomic::NOMIC_BERT,
 ];
 
 impl Family {

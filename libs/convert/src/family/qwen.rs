@@ -1,12 +1,13 @@
 //! Qwen2, and Qwen3, which normalises each head of its queries and keys.
 
-use jitllm_model::{ModelSpec, QkNorm, RopePairing};
+use jitllm_model::{ModelSpec, Pooling, QkNorm, Reranker, RopePairing};
 
 use super::definition::Family;
 use super::llama::LLAMA;
-use super::rules::{DECODER, EXPERTS};
-use crate::Error;
+use super::rules::{DECODER, EXPERTS, FEED_FORWARD};
 use crate::config::{self, Json};
+use crate::rename::Rule;
+use crate::{Error, pooled};
 
 pub(super) const QWEN2: Family = Family {
     architecture: "qwen2",
@@ -25,6 +26,12 @@ pub(super) const QWEN3: Family = Family {
     architecture: "qwen3",
     model_type: "qwen3",
     describe: describe_qwen3,
+    as_reranker: Some(|spec| pooled::make_reranker(spec, Reranker::Qwen3, Pooling::Last, None)),
+    checkpoint_tensors: &[
+        &[Rule::Model("score", pooled::FIRST)],
+        DECODER,
+        FEED_FORWARD,
+    ],
     defaults: r#"{
         "use_sliding_window": false,
         "sliding_window": 4096,
@@ -37,6 +44,7 @@ pub(super) const QWEN3: Family = Family {
 pub(super) const QWEN3_MOE: Family = Family {
     architecture: "qwen3moe",
     model_type: "qwen3_moe",
+    as_reranker: None,
     defaults: r#"{
         "use_sliding_window": false,
         "sliding_window": 4096,

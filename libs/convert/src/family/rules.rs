@@ -7,26 +7,23 @@ use jitllm_model::names::*;
 use crate::rename::Rule::{self, *};
 
 /// Wrappers that a checkpoint may have around its model.
-const WRAPPERS: [&str; 5] = [
+const WRAPPERS: [&str; 7] = [
     "language_model.",
+    "text_model.",
     "model.",
     "bert.",
+    "nomic_bert.",
     "roberta.",
     "distilbert.",
 ];
-/// The parts of a checkpoint that take in images or sound.
-const OTHER_MEDIA: [&str; 7] = [
-    "vision_tower.",
+const TOWER_WRAPPERS: [&str; 3] = ["vision_tower.", "vision_model.", "visual."];
+/// What lies between a vision tower and its language model.
+const CONNECTORS: [&str; 3] = ["connector.", "embed_vision.", "multi_modal_projector."];
+/// Parts for other tasks or media, and buffers that transformers computes afresh.
+const UNUSED: [&str; 8] = [
     "vision_embedder.",
-    "visual.",
     "audio_tower.",
-    "embed_vision.",
     "embed_audio.",
-    "multi_modal_projector.",
-];
-/// Parts for other tasks, and buffers that transformers computes afresh.
-const UNUSED: [&str; 6] = [
-    "pooler.",
     "cls.",
     "vocab_",
     "embeddings.position_ids",
@@ -34,20 +31,31 @@ const UNUSED: [&str; 6] = [
     "rotary_emb.",
 ];
 
-/// A checkpoint's name for a tensor without its wrappers. `None` if it is of no use.
-pub(crate) fn plain_name(mut name: &str) -> Option<&str> {
-    while let Some(rest) = WRAPPERS
-        .iter()
-        .find_map(|wrapper| name.strip_prefix(wrapper))
-    {
+fn unwrapped<'a>(mut name: &'a str, wrappers: &[&str]) -> &'a str {
+    while let Some(rest) = wrappers.iter().find_map(|own| name.strip_prefix(own)) {
         name = rest;
     }
-    let is_unused = UNUSED
-        .iter()
-        .chain(&OTHER_MEDIA)
-        .any(|start| name.starts_with(start))
-        || name.ends_with(".rotary_emb.inv_freq");
-    (!is_unused).then_some(name)
+    name
+}
+
+fn is_unused(name: &str) -> bool {
+    UNUSED.iter().any(|start| name.starts_with(start)) || name.ends_with(".inv_freq")
+}
+
+fn is_for_images(name: &str) -> bool {
+    let mut starts = TOWER_WRAPPERS.iter().chain(&CONNECTORS);
+    starts.any(|start| name.starts_with(start))
+}
+
+/// A checkpoint's name for a tensor without its wrappers. `None` if it is of no use for text.
+pub(crate) fn plain_name(name: &str) -> Option<&str> {
+    Some(unwrapped(name, &WRAPPERS)).filter(|name| !is_unused(name) && !is_for_images(name))
+}
+
+/// The same for a tensor that takes in images, and `None` for any other.
+pub(crate) fn tower_name(name: &str) -> Option<&str> {
+    let name = Some(unwrapped(name, &WRAPPERS)).filter(|name| is_for_images(name))?;
+    Some(unwrapped(name, &TOWER_WRAPPERS)).filter(|name| !is_unused(name))
 }
 
 /// Whether a tensor belongs to one of these layers. Its name starts with `prefix`, and then has the layer's number.
@@ -60,7 +68,7 @@ pub(crate) fn is_in_layers(name: &str, prefix: &str, layers: &Range<usize>) -> b
         .is_some_and(|layer| layers.contains(&layer))
 }
 
-const QKV: &[&str] = &[ATTN_Q, ATTN_K, ATTN_V];
+pub(super) const QKV: &[&str] = &[ATTN_Q, ATTN_K, ATTN_V];
 pub(super) const GATE_UP: &[&str] = &[FFN_GATE, FFN_UP];
 
 pub(super) const DECODER: &[Rule] = &[

@@ -1,17 +1,17 @@
 //! GGUF versions 2 and 3, whole or split.
 
 mod header;
-
+mod pooled;
 mod pre_tokenizer;
 mod spec;
 mod split;
 mod text;
+mod unigram;
 
 use std::path::Path;
 
 use jitllm_container::TextSpec;
 
-use crate::Error;
 use crate::family::Family;
 use crate::family::rules::GGUF;
 use crate::gguf_keys::metadata::{Metadata, Value};
@@ -21,18 +21,31 @@ use crate::prediction::Divided;
 use crate::rename::rename;
 use crate::source_model::{ONLY_TEXT, SourceModel, check_text};
 use crate::tensors::{SourceTensors, complete_spec};
-use header::Header;
+use crate::{Error, vision};
+pub(crate) use header::Header;
 use jitllm_model::ModelSpec;
 pub(crate) use split::{model_stem, shard_names};
 
-pub(crate) fn open(path: &Path) -> Result<SourceModel, Error> {
-    describe(path, split::read_shards(path)?)
+pub(crate) fn open(path: &Path, projector: Option<&Path>) -> Result<SourceModel, Error> {
+    let projector = projector.map(Header::read).transpose()?;
+    describe(path, split::read_shards(path)?, projector.as_ref())
 }
 
 /// `shards` has the header of each of the model's files, in order. There is at least one.
-pub(crate) fn describe(path: &Path, mut shards: Vec<Header>) -> Result<SourceModel, Error> {
-    let family =
-        Family::of_architecture(path, shards[0].metadata.require("general.architecture")?)?;
+pub(crate) fn describe(
+    path: &Path,
+    mut shards: Vec<Header>,
+    projector: Option<&Header>,
+) -> Result<SourceModel, Error> {
+    let architecture = shards[0].metadata.require("general.architecture")?;
+    if architecture == "clip" {
+        return Err(Error::refused(
+            path,
+            "it is an image projector, and not a model",
+            "convert the model's GGUF, and give this file to -mmproj",
+        ));
+    }
+    let family = Family::of_architecture(path, architecture)?;
     let mut tensors = SourceTensors::new();
     shards
         .iter()
@@ -46,7 +59,13 @@ pub(crate) fn describe(path: &Path, mut shards: Vec<Header>) -> Result<SourceMod
     }
     let keys = keys_of(&shards[0].metadata, family, &tensors)?;
     let mut spec = spec::read(&keys, family)?;
-    let mut warnings = Vec::from_iter(keys.has_other_media().then(|| ONLY_TEXT.into()));
+    let mut warnings = Vec::new();
+    if keys.has_other_media() && projector.is_none() {
+        warnings.push(ONLY_TEXT.into());
+    }
+    if spec.architecture == "gemma-embedding" && spec.pooled_layers.is_empty() {
+        warnings.push("it lacks EmbeddingGemma's dense layers, so its embeddings are not the published model's".into());
+    }
     let ahead = spec::layers_that_predict_ahead(&keys)?;
     tensors.retain(|name, _| !is_for_other_media(name));
     spec::take_rope_factors(&mut spec, &mut tensors)?;
@@ -68,6 +87,7 @@ pub(crate) fn describe(path: &Path, mut shards: Vec<Header>) -> Result<SourceMod
     let convert = |spec: &mut ModelSpec, tensors| {
         let mut tensors = rename(spec, &[family.gguf_tensors, GGUF], tensors)?;
         (family.prepare_gguf_tensors)(spec, &mut tensors);
+        pooled::rename(spec, &mut tensors)?;
         complete_spec(path, spec, &mut tensors)?;
         Ok(tensors)
     };
@@ -77,13 +97,21 @@ pub(crate) fn describe(path: &Path, mut shards: Vec<Header>) -> Result<SourceMod
         .iter()
         .map(|shard| shard.input.path.clone())
         .collect();
-    Ok(SourceModel {
+    let mut model = SourceModel {
         spec,
         text,
         tensors,
         files,
         warnings,
-    })
+    };
+    if let Some(projector) = projector {
+        let mut tensors = SourceTensors::new();
+        projector.add_tensors(&mut tensors)?;
+        let none = SourceTensors::new();
+        let keys = keys_of(metadata, family, &none)?;
+        vision::add_projector(&mut model, &keys, &projector.metadata, tensors)?;
+    }
+    Ok(model)
 }
 
 fn keys_of<'a>(

@@ -31,7 +31,9 @@ fn infer(architecture: &str, tokens: &[String]) -> Option<&'static str> {
     let has = |id: usize, text: &str| tokens.get(id).is_some_and(|token| token == text);
     let has_anywhere = |text: &str| tokens.iter().any(|token| token == text);
     Some(match architecture {
-        "qwen2" | "qwen2moe" | "qwen3" | "qwen3moe" | "qwen3next" => "qwen2",
+        "qwen2" | "qwen2moe" | "qwen3" | "qwen3moe" | "qwen3next" | "qwen3vl" | "qwen3vlmoe" => {
+            "qwen2"
+        }
         "qwen35" | "qwen35moe" => "qwen35",
         "gpt-oss" | "gptoss" => "gpt-4o",
         "glm4" | "glm4moe" | "glm4moelite" => "glm4",

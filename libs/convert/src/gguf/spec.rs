@@ -28,7 +28,10 @@ pub(super) fn read(keys: &GgufKeys, family: &Family) -> Result<ModelSpec, Error>
     spec.architecture = family.architecture.into();
     (family.describe)(&mut spec);
     refuse_unsupported(keys, family, &spec)?;
-    read_pooling(keys, &mut spec)?;
+    super::pooled::read(keys, family, &mut spec)?;
+    if spec.reranker.is_none() {
+        read_pooling(keys, &mut spec)?;
+    }
     read_rope_scaling(keys, &mut spec)?;
     if let Some(scale) = keys.factor("attention.scale")? {
         for attention in spec.attentions_mut() {
@@ -38,7 +41,8 @@ pub(super) fn read(keys: &GgufKeys, family: &Family) -> Result<ModelSpec, Error>
     if let Some(window) = keys.window(spec.layers.len(), 0)?
         && window.size < spec.context
     {
-        keys.refuse_if("attention.sliding_window", !spec.is_causal())?;
+        let lacks_windows = !spec.is_causal() && family.sliding_layers.is_none();
+        keys.refuse_if("attention.sliding_window", lacks_windows)?;
         window.apply(&mut spec);
     }
     (family.read_gguf)(keys, &mut spec)?;

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use jitllm_container::{TextSpec, TokenKind, Vocabulary};
 
-use super::pre_tokenizer;
+use super::{pre_tokenizer, unigram};
 use crate::end_tokens::EndTokens;
 use crate::gguf_keys::metadata::Metadata;
 use crate::input::clean_template;
@@ -66,7 +66,7 @@ fn tokenizer_model(metadata: &Metadata) -> Result<&str, Error> {
     match metadata.require("tokenizer.ggml.model")? {
         // This is how Ollama labels it.
         "llama" if is_gemma4 && has_merges => Ok("gemma4"),
-        model @ ("llama" | "gpt2" | "gemma4" | "bert") => Ok(model),
+        model @ ("llama" | "gpt2" | "gemma4" | "bert" | "t5") => Ok(model),
         model => Err(Error::unsupported(
             &metadata.path,
             format!("the tokenizer model {model:?}"),
@@ -125,6 +125,7 @@ pub(super) fn read(metadata: &Metadata) -> Result<TextSpec, Error> {
     };
     let is_sentencepiece = model == "llama";
     let is_bert = model == "bert";
+    let is_unigram = model == "t5";
     let named = |name: &str| {
         tokens
             .iter()
@@ -135,6 +136,8 @@ pub(super) fn read(metadata: &Metadata) -> Result<TextSpec, Error> {
         "bos",
         if is_bert {
             named("[CLS]")
+        } else if is_unigram {
+            named("<s>")
         } else {
             is_sentencepiece.then_some(1)
         },
@@ -161,13 +164,14 @@ pub(super) fn read(metadata: &Metadata) -> Result<TextSpec, Error> {
     // SmolLM3 has Llama 3's tokenizer, but not its BOS.
     let is_smollm3 = metadata.get("general.architecture")? == Some("smollm3");
     let stated_bos = metadata.get("tokenizer.ggml.add_bos_token")?;
-    let usual_bos = is_sentencepiece || is_bert || BOS_BY_DEFAULT.contains(&pre) && !is_smollm3;
+    let usual_bos =
+        is_sentencepiece || is_bert || is_unigram || BOS_BY_DEFAULT.contains(&pre) && !is_smollm3;
     // Early files of Gemma 4 wrongly say that it needs none.
     let add_bos = model == "gemma4" || stated_bos.unwrap_or(usual_bos);
     // The key is misspelt in the format.
     let closing = if is_bert {
         id("seperator", named("[SEP]"))?
-    } else if pre == "roberta-bpe" {
+    } else if pre == "roberta-bpe" || is_unigram {
         id("seperator", named("</s>"))?
     } else {
         eos.filter(|_| matches!(metadata.get("tokenizer.ggml.add_eos_token"), Ok(Some(true))))
@@ -200,13 +204,11 @@ pub(super) fn read(metadata: &Metadata) -> Result<TextSpec, Error> {
             lowercase,
             strip_accents,
         ))
+    } else if is_unigram {
+        let scores = scores(metadata, count)?;
+        Vocabulary::TokenizerJson(unigram::tokenizer_json(metadata, &tokens, &kinds, &scores)?)
     } else if is_sentencepiece {
-        let scores = per_token(metadata, "tokenizer.ggml.scores", count, 0.0f32)?;
-        // The container's JSON has no infinities.
-        let scores = scores
-            .into_iter()
-            .map(|score| if score.is_finite() { score } else { f32::MIN })
-            .collect();
+        let scores = scores(metadata, count)?;
         let add_space_prefix = metadata
             .get("tokenizer.ggml.add_space_prefix")?
             .unwrap_or(true);
@@ -252,6 +254,13 @@ pub(super) fn read(metadata: &Metadata) -> Result<TextSpec, Error> {
         named_templates: named_templates(metadata)?,
         sampling_defaults: sampling_defaults(metadata)?,
     })
+}
+
+fn scores(metadata: &Metadata, count: usize) -> Result<Vec<f32>, Error> {
+    let scores = per_token(metadata, "tokenizer.ggml.scores", count, 0.0f32)?;
+    // The container's JSON has no infinities.
+    let finite = |score: f32| if score.is_finite() { score } else { f32::MIN };
+    Ok(scores.into_iter().map(finite).collect())
 }
 
 fn per_token<'a, T>(

@@ -24,12 +24,22 @@ const DEFAULTS: &[(&[&str], &str, Value)] = &[
         Float(1e4),
     ),
     (
-        &["gemma3", "gemma4", "lfm2", "lfm2moe"],
+        &["gemma3", "gemma4", "gemma-embedding", "lfm2", "lfm2moe"],
         "rope.freq_base",
         Float(1e6),
     ),
     (&["gpt-oss"], "rope.freq_base", Float(150_000.0)),
-    (&["gemma3", "gemma4"], "rope.freq_base_swa", Float(1e4)),
+    (&["modern-bert"], "rope.freq_base", Float(160_000.0)),
+    (
+        &["gemma3", "gemma4", "gemma-embedding", "modern-bert"],
+        "rope.freq_base_swa",
+        Float(1e4),
+    ),
+    (
+        &["modern-bert"],
+        "attention.layer_norm_epsilon",
+        Float(1e-5),
+    ),
     (&["gpt-oss"], "rope.scaling.yarn_truncate", Bool(false)),
     (
         &[

@@ -35,6 +35,8 @@ pub(crate) struct Wanted {
 pub(super) struct Choice {
     /// The file, or the first of a split one. `None` for the checkpoint.
     pub gguf: Option<String>,
+    /// The GGUF with that file's vision tower.
+    pub projector: Option<String>,
     /// What its floats become.
     pub quant: Option<Quant>,
 }
@@ -50,9 +52,14 @@ pub(super) fn choose(name: &HubName, files: &[&str], wanted: Wanted) -> Result<C
     let variants = variants(files);
     let gguf = |file: &str| Choice {
         gguf: Some(file.into()),
+        projector: projector_for(file, files).map(str::to_owned),
         quant: wanted.quant,
     };
-    let checkpoint = |quant| Choice { gguf: None, quant };
+    let checkpoint = |quant| Choice {
+        gguf: None,
+        projector: None,
+        quant,
+    };
     let refuse = |cause: String, fix: String| Err(Error::hub(&name.repository, cause, fix));
 
     if let Some(file) = &name.gguf {
@@ -133,6 +140,28 @@ fn variants<'a>(files: &[&'a str]) -> Vec<Variant<'a>> {
         quant: quant_in(stem),
     };
     by_stem.into_iter().map(variant).collect()
+}
+
+/// Of a repository's projectors, the one that is named most like the model, and in 16 bits.
+fn projector_for<'a>(model: &str, files: &[&'a str]) -> Option<&'a str> {
+    let words = |file: &str| -> Vec<String> {
+        let words = file.split(['-', '.', '/']).map(str::to_ascii_uppercase);
+        words.filter(|word| !begins_like_quant(word)).collect()
+    };
+    let model = words(model);
+    let rank = |file: &&str| {
+        let foreign = words(file)
+            .iter()
+            .filter(|word| !model.contains(word))
+            .count();
+        let quant = quant_in(file);
+        let types = ["F16", "BF16", "F32"];
+        let place = types.iter().position(|ty| quant.as_deref() == Some(ty));
+        (foreign, place.unwrap_or(types.len()))
+    };
+    let is_projector =
+        |file: &&str| file.ends_with(".gguf") && file.to_ascii_lowercase().contains("mmproj");
+    files.iter().copied().filter(is_projector).min_by_key(rank)
 }
 
 /// Image projectors, prediction heads and importance matrices are GGUF files too.
@@ -232,6 +261,19 @@ mod tests {
             assert_eq!(chosen(tag, &GGUFS), file);
         }
         assert_eq!(chosen("", &["x.gguf", "mmproj-Q4_0.gguf"]), "x.gguf");
+    }
+
+    #[test]
+    fn a_model_gets_its_own_projector_in_16_bits() {
+        let files = [
+            "mmproj-x-2b-Q8_0.gguf",
+            "mmproj-x-2b-f32.gguf",
+            "mmproj-x-2b-f16.gguf",
+            "mmproj-x-8b-Q8_0.gguf",
+        ];
+        assert_eq!(projector_for("x-2b-Q8_0.gguf", &files), Some(files[2]));
+        assert_eq!(projector_for("x-8b-f16.gguf", &files), Some(files[3]));
+        assert_eq!(projector_for("x.gguf", &["x.gguf"]), None);
     }
 
     #[test]

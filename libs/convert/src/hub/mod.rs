@@ -27,7 +27,7 @@ use client::Client;
 pub use client::{install_tls_provider, root_cause};
 use listing::Listing;
 pub use name::HubName;
-use repository::Repository;
+use repository::{Repository, or_only_text};
 pub use settings::HubSettings;
 use staging::Staging;
 
@@ -84,14 +84,16 @@ pub(crate) fn convert(
         progress.notice(&line);
     }
     let model = match &choice.gguf {
-        Some(file) => repository
-            .fetch_gguf(&first_files, &staging)
-            .and_then(|()| gguf::open(&staging.folder.join(file))),
+        Some(file) => {
+            let projector = choice.projector.as_ref();
+            let projector = projector.and_then(|name| repository.listing.find(name));
+            repository.fetch_gguf(file, &first_files, projector, &staging)
+        }
         None => repository
             .download(first_files, &staging)
-            .and_then(|()| repository.fetch_checkpoint(&staging)),
+            .and_then(|()| repository.fetch_checkpoint(name.repo(), &staging)),
     };
-    let mut model = match model {
+    let model = match model {
         Ok(model) => model,
         Err(mut error) => {
             match &mut error {
@@ -113,9 +115,6 @@ pub(crate) fn convert(
             return Err(error);
         }
     };
-    if choice.gguf.is_none() {
-        model.spec.name = name.repo().into();
-    }
     let mut report = match repository.announced.get() {
         true => model.write(destination, choice.quant, &WithoutNotices(progress))?,
         false => model.write(destination, choice.quant, progress)?,
@@ -135,15 +134,14 @@ fn open_cached(
     let files: Vec<_> = files.iter().map(String::as_str).collect();
     let choice = choose(name, &files, wanted).ok()?;
     let model = match &choice.gguf {
-        Some(file) => folder
-            .join(file)
-            .exists()
-            .then(|| gguf::open(&folder.join(file))),
-        None => checkpoint::shard_names(&folder).is_ok().then(|| {
-            let mut model = checkpoint::open(&folder)?;
-            model.spec.name = name.repo().into();
-            Ok(model)
+        Some(file) => folder.join(file).exists().then(|| {
+            let projector = choice.projector.as_ref().map(|name| folder.join(name));
+            let open = |projector| gguf::open(&folder.join(file), projector);
+            or_only_text(open, projector.as_deref())
         }),
+        None => checkpoint::shard_names(&folder)
+            .is_ok()
+            .then(|| checkpoint::open(&folder, Some(name.repo()))),
     };
     Some((model?, choice))
 }

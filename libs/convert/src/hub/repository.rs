@@ -16,8 +16,9 @@ use super::staging::Staging;
 use crate::checkpoint::{
     self, CONFIG, INDEX, OPTIONAL_FILES, SINGLE_FILE, TEMPLATE_FOLDER, TOKENIZER_FILES,
 };
+use crate::gguf::Header;
 use crate::input::Input;
-use crate::source_model::SourceModel;
+use crate::source_model::{ONLY_TEXT, SourceModel};
 use crate::tensors::SourceTensor;
 use crate::{Error, Progress, Quant, gguf, notice};
 
@@ -76,19 +77,47 @@ impl Repository<'_> {
     }
 
     /// Every file's header is checked before any file's weights are fetched.
-    pub fn fetch_gguf(&self, files: &[&RemoteFile], staging: &Staging) -> Result<(), Error> {
+    pub fn fetch_gguf(
+        &self,
+        name: &str,
+        files: &[&RemoteFile],
+        projector: Option<&RemoteFile>,
+        staging: &Staging,
+    ) -> Result<SourceModel, Error> {
         staging.check_room(self.missing_bytes(files, staging), 0)?;
-        let mut headers = Vec::new();
         let mut tensors = Vec::new();
         for file in files {
-            let (header, listed) =
-                self.preview(file, staging, FIRST_PREVIEW_BYTES, gguf::preview)?;
-            headers.push(header);
+            let (_, listed) = self.preview(file, staging, FIRST_PREVIEW_BYTES, gguf::preview)?;
             tensors.extend(listed.into_values());
         }
-        let model = gguf::describe(&staging.folder.join(&files[0].name), headers);
-        self.check_before_download(model, &tensors, files, staging)?;
-        self.download(files.iter().copied(), staging)
+        let path = staging.folder.join(name);
+        let describe = |projector: Option<&RemoteFile>| {
+            let header = |file| self.preview(file, staging, FIRST_PREVIEW_BYTES, Header::of);
+            let headers = files
+                .iter()
+                .copied()
+                .map(header)
+                .collect::<Result<_, _>>()?;
+            gguf::describe(&path, headers, projector.map(header).transpose()?.as_ref())
+        };
+        let model = or_only_text(describe, projector);
+        let left_out = model
+            .as_ref()
+            .ok()
+            .filter(|model| model.spec.vision.is_none());
+        let projector = projector.filter(|_| left_out.is_none());
+        let warnings = left_out.map(|model| model.warnings.clone());
+        let files = Vec::from_iter(files.iter().copied().chain(projector));
+        self.check_before_download(model, &tensors, &files, staging)?;
+        self.download(files, staging)?;
+        let projector = projector.map(|file| staging.folder.join(&file.name));
+        let mut model = or_only_text(
+            |projector| gguf::open(&path, projector),
+            projector.as_deref(),
+        )?;
+        // They say why a projector was not fetched.
+        model.warnings = warnings.unwrap_or(model.warnings);
+        Ok(model)
     }
 
     /// Fetches more and more of the file's start, until that holds the whole header.
@@ -178,8 +207,8 @@ impl Repository<'_> {
     }
 
     /// Each step is checked before the next, larger one is downloaded.
-    pub fn fetch_checkpoint(&self, staging: &Staging) -> Result<SourceModel, Error> {
-        let settings = checkpoint::Settings::read(&staging.folder)?;
+    pub fn fetch_checkpoint(&self, name: &str, staging: &Staging) -> Result<SourceModel, Error> {
+        let settings = checkpoint::Settings::read(&staging.folder, Some(name))?;
 
         let find = |name| self.listing.find(name);
         let is_template =
@@ -187,8 +216,9 @@ impl Repository<'_> {
         self.download(OPTIONAL_FILES.into_iter().filter_map(find), staging)?;
         self.download(self.listing.files.iter().filter(is_template), staging)?;
         self.download(TOKENIZER_FILES.into_iter().find_map(find), staging)?;
+        let modules = checkpoint::Modules::read(&staging.folder)?.files();
         self.download(
-            checkpoint::pooling_file(&staging.folder)?.and_then(|name| self.listing.find(&name)),
+            modules.iter().filter_map(|name| self.listing.find(name)),
             staging,
         )?;
         let description = settings.read_text()?;
@@ -219,6 +249,24 @@ impl Repository<'_> {
         )?;
         self.download(shards, staging)?;
         description.open_weights()
+    }
+}
+
+/// Nobody asked for a repository's projector, so one that does not convert is only a warning.
+pub(super) fn or_only_text<P>(
+    open: impl Fn(Option<P>) -> Result<SourceModel, Error>,
+    projector: Option<P>,
+) -> Result<SourceModel, Error> {
+    let has_projector = projector.is_some();
+    match open(projector) {
+        Err(why @ (Error::Refused { .. } | Error::Damaged { .. })) if has_projector => {
+            let mut model = open(None)?;
+            model
+                .warnings
+                .push(format!("{ONLY_TEXT}, because of this: {why}"));
+            Ok(model)
+        }
+        opened => opened,
     }
 }
 

@@ -20,7 +20,7 @@ pub const MAX_PATCHES: usize = 1 << 17;
 
 impl TowerSpec {
     /// Its layers as a model, with no embedding or head of any use.
-    pub(crate) fn as_encoder(&self) -> ModelSpec {
+    pub fn as_encoder(&self) -> ModelSpec {
         let first = self.layers.first().and_then(LayerSpec::attention);
         let head_size = first.map_or(0, |attention| attention.head_size);
         let shape = LlamaShape {

@@ -53,6 +53,7 @@ const PRE_TOKENIZERS: &[PreTokenizer] = &[
             "trillion",
             "granite-docling",
             "roberta-bpe",
+            "modern-bert",
         ],
         &[GPT2],
     ),
