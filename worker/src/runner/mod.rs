@@ -3,7 +3,7 @@
 mod block_store;
 mod placement;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;

@@ -18,9 +18,9 @@ const LIMITS: BatchLimits = BatchLimits {
 };
 
 /// All pages of a file, in memory.
-struct Pages(Vec<Vec<u8>>);
+pub struct Pages(Vec<Vec<u8>>);
 
-struct Lease<'a>(&'a Pages);
+pub struct Lease<'a>(&'a Pages);
 
 impl PagedWeights for Pages {
     type Lease<'a> = Lease<'a>;
@@ -69,7 +69,7 @@ impl PageLease for Lease<'_> {
     }
 }
 
-fn mixed_model() -> ModelSpec {
+pub fn mixed_model() -> ModelSpec {
     let shape = LlamaShape {
         layers: 4,
         width: 40,
@@ -113,7 +113,7 @@ fn mixed_model() -> ModelSpec {
     spec
 }
 
-fn runner(file: &ModelFile) -> ModelRunner<Pages> {
+pub fn runner(file: &ModelFile) -> ModelRunner<Pages> {
     let bytes = fs::read(file.path()).unwrap();
     let data = &bytes[file.data_start() as usize..];
     let pages = file

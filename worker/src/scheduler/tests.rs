@@ -2,8 +2,9 @@
 //! `cache::testing`.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
-use jitllm_model::{Output, SampledToken};
+use jitllm_model::{Batch, Output, SampledToken, Tile};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -11,8 +12,10 @@ use super::*;
 use crate::cache::Prefix;
 use crate::cache::testing::Layer::{self, Causal, Recurrent, Window};
 use crate::cache::testing::{FakeStore, hashes, layout};
+use crate::vision::TileKey;
 
 const CHUNK_TOKENS: usize = 64;
+const TILE_TOKENS: usize = 27;
 
 fn next_token(tokens: &[u32]) -> u32 {
     (hashes(tokens)[tokens.len() - 1] >> 61) as u32
@@ -28,6 +31,8 @@ struct World {
     submitted: u64,
     /// Of the sequences to come.
     owner: u64,
+    /// Where their tiles are, and what each shows.
+    images: Vec<(usize, u8)>,
     /// The most tokens to draft.
     draft_tokens: usize,
 }
@@ -52,7 +57,10 @@ impl World {
             position_work: 0.001,
             end_tokens: vec![],
             fork_tokens: vec![1],
-            tiles: Default::default(),
+            tiles: TileRules {
+                token_side: 1,
+                ..TileRules::default()
+            },
         };
         let mut cache = CacheManager::new(layout(layers), limits.chunk_tokens, prefix_cache);
         cache.grow(blocks);
@@ -63,14 +71,33 @@ impl World {
             answered: Vec::new(),
             submitted: 0,
             owner: 0,
+            images: Vec::new(),
             draft_tokens: 0,
         }
     }
 
     fn submit(&mut self, prompt: Vec<u32>, max_tokens: usize, priority: i32) -> u64 {
         self.submitted += 1;
-        self.open
-            .insert(self.submitted, (prompt.clone(), prompt.len() + max_tokens));
+        let end = prompt.len() + max_tokens;
+        let fits = |own: &(usize, u8)| own.0 + TILE_TOKENS <= prompt.len();
+        let tiles = self
+            .images
+            .iter()
+            .copied()
+            .filter(fits)
+            .map(|(position, image)| PromptTile {
+                position,
+                key: TileKey {
+                    owner: self.owner,
+                    digest: [image; 32],
+                },
+                tile: Arc::new(Tile {
+                    width: TILE_TOKENS,
+                    height: 1,
+                    pixels: Vec::new(),
+                }),
+                embeddings: None,
+            });
         self.scheduler.submit(Request {
             id: self.submitted,
             owner: self.owner,
@@ -78,8 +105,12 @@ impl World {
             fork_points: (1..prompt.len()).filter(|point| point % 47 == 0).collect(),
             max_tokens,
             ignore_eos: false,
+            tiles: tiles.collect(),
             ..Request::new(0, prompt)
         });
+        let named = &self.scheduler.waiting[&(priority, self.submitted)].request;
+        self.open
+            .insert(self.submitted, (named.tokens.clone(), end));
         self.submitted
     }
 
@@ -103,12 +134,15 @@ impl World {
     /// Schedules a step and runs it, but does not commit it.
     fn run(&mut self) -> (StepPlan, Vec<Output>) {
         self.store.reads_left = 2;
+        if let Some((_, tile)) = self.scheduler.awaited_tiles().next() {
+            tile.embeddings = Some(Arc::new(vec![0.0; TILE_TOKENS]));
+        }
         let plan = self.scheduler.schedule(&mut self.store, |_| 16.0);
         assert!(plan.sequences.len() <= self.scheduler.limits.max_batch);
         if plan.prefill_work == 0.0 {
             self.draft(&plan);
         }
-        assert!(self.scheduler.batch(&plan).tokens.len() <= self.scheduler.limits.step_tokens);
+        self.check_batch(&self.scheduler.batch(&plan));
         let mut outputs = Vec::new();
         for scheduled in &plan.sequences {
             let sequence = &self.scheduler.running[scheduled.index];
@@ -130,6 +164,25 @@ impl World {
             }
         }
         (plan, outputs)
+    }
+
+    fn check_batch(&self, batch: &Batch) {
+        let limits = &self.scheduler.limits;
+        assert!(batch.tokens.len() <= limits.step_tokens);
+        let of_images =
+            (0..batch.tokens.len()).filter(|row| batch.tokens[*row] >= Batch::IMAGE_TOKEN);
+        assert!(of_images.eq(batch.images.iter().flat_map(|image| image.rows.clone())));
+        if limits.tiles.is_whole {
+            let whole = batch
+                .chunks
+                .iter()
+                .filter(|chunk| chunk.positions().end == chunk.tile_end);
+            assert!(
+                whole
+                    .map(|chunk| chunk.len)
+                    .eq(batch.images.iter().map(|image| image.rows.len()))
+            );
+        }
     }
 
     fn step(&mut self) {
@@ -192,6 +245,7 @@ impl World {
                 self.scheduler.cancel(id, &mut self.store);
                 self.open.remove(&id);
             }
+            Action::Images(images) => self.images = images,
             Action::Owner(owner) => self.owner = owner,
             Action::Pause(id, is_paused) => self.scheduler.set_paused(id, is_paused),
             Action::Steps(count) => self.steps(count),
@@ -236,6 +290,7 @@ enum Action {
     },
     Cancel(u64),
     Owner(u64),
+    Images(Vec<(usize, u8)>),
     Pause(u64, bool),
     Steps(usize),
     /// A step runs, and is never committed.
@@ -265,6 +320,7 @@ fn action() -> impl Strategy<Value = Action> {
         1 => (1..20u64).prop_map(Action::Cancel),
         2 => (1..20u64, any::<bool>()).prop_map(|(id, paused)| Action::Pause(id, paused)),
         1 => (0..2u64).prop_map(Action::Owner),
+        1 => prop::sample::subsequence(&[(0, 0), (31, 1), (58, 0), (101, 2)], 0..4).prop_map(Action::Images),
         1 => (0..6usize).prop_map(Action::Shrink),
         1 => any::<bool>().prop_map(|keeps_blocks| Action::Move { keeps_blocks }),
         1 => Just(Action::FailStep),
@@ -298,6 +354,7 @@ proptest! {
         max_batch in 1..9usize,
         step_tokens in 1..80usize,
         caches in 0..3,
+        has_whole_tiles in any::<bool>(),
         draft_tokens in prop_oneof![Just(0), 1..4usize, 1..40usize],
         actions in prop::collection::vec(action(), 1..60),
     ) {
@@ -306,6 +363,7 @@ proptest! {
         let mut world = World::of_layers(layers, blocks, max_batch, step_tokens, caches > 0);
         world.store.disk = (caches > 1).then(HashMap::new);
         world.draft_tokens = draft_tokens;
+        world.scheduler.limits.tiles.is_whole = has_whole_tiles && step_tokens >= TILE_TOKENS && world.scheduler.cache.can_cut_steps();
         for action in actions {
             world.act(action);
         }
@@ -429,4 +487,20 @@ fn prompts_that_are_admitted_together_leave_room_for_their_windows() {
     }
     world.finish();
     assert_eq!(world.scheduler.totals.preemptions, 0);
+}
+
+#[test]
+fn a_prompt_is_reused_up_to_an_image_that_differs() {
+    let mut world = World::new(100, 8, true);
+    let mut restored = |images| {
+        let before = world.scheduler.totals.tokens_restored;
+        world.images = images;
+        world.submit(prompt(1, 100, 0, 0), 1, 0);
+        world.finish();
+        world.scheduler.totals.tokens_restored - before
+    };
+    assert_eq!(restored(vec![(5, 1), (40, 2)]), 0);
+    assert_eq!(restored(vec![(5, 1), (40, 3)]), 40);
+    assert_eq!(restored(vec![(5, 2), (40, 2)]), 5);
+    assert_eq!(restored(vec![(5, 1), (40, 2)]), 99);
 }

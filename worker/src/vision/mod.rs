@@ -2,6 +2,8 @@
 
 mod embeddings;
 mod encoding;
+#[cfg(test)]
+mod tests;
 mod tower;
 
 pub use embeddings::{EmbeddingCache, Embeddings, TileKey};

@@ -118,7 +118,15 @@ impl Kernel for Sweep<'_> {
         let (most, steps) = if self.ty.is_quantised() {
             (S::QUANT_TOKENS, input::run_count(cols))
         } else {
-            (S::ACCUMULATORS.min(8), cols.div_ceil(float::STRETCH))
+            (
+                S::ACCUMULATORS.min(float::NARROW_TOKENS),
+                cols.div_ceil(float::STRETCH),
+            )
+        };
+        let done = if self.ty.is_quantised() {
+            0
+        } else {
+            float::sweep_wide(s, &mut self)
         };
         let passes = self.tokens.len().div_ceil(most);
         let width = self.tokens.len().div_ceil(passes);
@@ -126,6 +134,7 @@ impl Kernel for Sweep<'_> {
             .panels
             .chunks_exact(panel_bytes(self.ty, cols))
             .enumerate()
+            .skip(done)
         {
             for (pass, first_token) in self.tokens.clone().step_by(width).enumerate() {
                 let tile = Tile {
@@ -138,9 +147,9 @@ impl Kernel for Sweep<'_> {
                     out_vector,
                 };
                 with_const!(T = width.min(self.tokens.end - first_token), [1 2 3 4 5 6 7 8], match self.ty {
-                    F32 => s.enter(FloatTile::<{ F32 as u8 }, T>(tile)),
-                    F16 => s.enter(FloatTile::<{ F16 as u8 }, T>(tile)),
-                    BF16 => s.enter(FloatTile::<{ BF16 as u8 }, T>(tile)),
+                    F32 => s.enter(FloatTile::<{ F32 as u8 }, 1, T>(tile)),
+                    F16 => s.enter(FloatTile::<{ F16 as u8 }, 1, T>(tile)),
+                    BF16 => s.enter(FloatTile::<{ BF16 as u8 }, 1, T>(tile)),
                     ty => with_quant!(Q = ty, s.enter(QuantTile::<Q, T>(tile, PhantomData))),
                 });
             }

@@ -6,11 +6,12 @@ use jitllm_container::WeightType;
 use jitllm_container::layout::panel_bytes;
 use jitllm_sys::numa::{self, StripeOrder};
 
+use super::float::WIDE_PANELS;
 use crate::LANES;
 
 /// Activations that one sweep of the weights keeps in the second-level cache.
 const SWEEP_BYTES: usize = 384 << 10;
-/// With more tokens than this, a kernel may take two panels at once.
+/// With more tokens than this, a kernel may take several panels at once.
 const SINGLE_PANEL_TOKENS: usize = 8;
 
 /// Whole panels of weights, the tokens that they multiply, and the row and column from which the
@@ -36,7 +37,11 @@ impl Product<'_> {
     }
 
     fn unit_bytes(&self, cols: usize) -> usize {
-        let panels = 1 + usize::from(self.tokens.len() > SINGLE_PANEL_TOKENS);
+        let panels = match self.ty.is_quantised() {
+            _ if self.tokens.len() <= SINGLE_PANEL_TOKENS => 1,
+            true => 2,
+            false => WIDE_PANELS,
+        };
         panels * panel_bytes(self.ty, cols)
     }
 

@@ -23,6 +23,10 @@ impl ModelSpec {
             "a vision tower needs a model that makes text, with more layers than it has taps",
         )?;
         refuse_if(
+            self.whole_tile_tokens() > 0 && self.attentions().count() < self.layers.len(),
+            "a recurrent layer's checkpoint could cut a tile that must fit in one step",
+        )?;
+        refuse_if(
             self.whole_tile_tokens() > MAX_WHOLE_TILE_TOKENS,
             "a tile that must fit in one step has more than 4096 tokens",
         )
