@@ -7,11 +7,13 @@
 //! - `http` has the routes and each API's wire format.
 //! - `generation` follows one request from admission to its last token.
 //! - `registry` maps names to models, and applies reloads.
+//! - `images` fetches and decodes a request's images.
 //! - `model` has one actor for each model, which owns its queue and its worker.
 //! - `pager` starts the pager and calls it.
 //! - `to_api` turns the pager's and the workers' figures into the control API's types.
 //! - `settings` holds what the operator has configured.
 //! - `request` is the one internal request that every route produces.
+//! - `content` holds a message's text and attachments.
 //! - `observe` records metrics, the request log and the change log.
 //! - `state_folder` names the files that outlast a restart.
 //! - `access` checks keys, hosts and origins.
@@ -19,9 +21,11 @@
 //! - `error` is the error that every route returns.
 
 mod access;
+mod content;
 mod error;
 mod generation;
 mod http;
+mod images;
 mod model;
 mod observe;
 mod pager;
@@ -34,6 +38,7 @@ mod task;
 pub mod to_api;
 
 pub use access::Access;
+pub use access::image_hosts::ImageHosts;
 pub use access::keys::{Key, Keys};
 pub use access::sites::AllowedSites;
 pub use error::ApiError;
@@ -46,7 +51,9 @@ pub use pager::PagerLink;
 pub use registry::Registry;
 pub use registry::directory::model_files;
 pub use registry::overrides::OverridesFile;
-pub use request::{Arrival, Conversation, Ending, Prompt, Request, SamplingOptions, ToolSettings};
+pub use request::{
+    Arrival, Conversation, Ending, Prompt, Query, Request, SamplingOptions, ToolSettings,
+};
 pub use server::Server;
 pub use settings::{
     Alias, ConfigLoader, DiskCache, HttpSettings, ModelEntry, ModelSettings, PagerSource,

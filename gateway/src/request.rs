@@ -10,6 +10,7 @@ use jitllm_text::{Chat, Infill, Tool};
 use serde_json::{Map, Value};
 
 use crate::access::keys::Key;
+use crate::content::{Attachment, Image};
 use crate::observe::trace::Trace;
 
 /// What is known of a request before its body has been read.
@@ -75,8 +76,11 @@ impl Prompt {
 pub struct Conversation {
     /// Errors name this field, which is what the route calls the messages.
     pub field: &'static str,
-    /// Each is an object whose `role` and `content` are strings, as templates take them.
+    /// Each is an object with a `role` and a `content`.
     pub messages: Vec<Value>,
+    /// Once the model is known, each becomes one of `images` or a note.
+    pub(crate) attachments: Vec<Attachment>,
+    pub(crate) images: Vec<Image>,
     pub tools: ToolSettings,
     pub variables: Map<String, Value>,
     pub ending: Ending,
@@ -104,6 +108,8 @@ impl Conversation {
         Self {
             field: "messages",
             messages,
+            attachments: Vec::new(),
+            images: Vec::new(),
             tools: ToolSettings::default(),
             variables: Map::new(),
             ending: Ending::Reply,
@@ -141,6 +147,15 @@ pub struct ToolSettings {
     pub one_call: bool,
     /// The namespace and the own name of each tool that has both, by the name that the model uses.
     pub namespaced: HashMap<String, (String, String)>,
+}
+
+/// A reranker scores each document against the text.
+pub struct Query {
+    pub text: String,
+    pub instruction: Option<String>,
+    pub documents: Vec<String>,
+    /// If the request has `truncate`, a document is also cut to this many tokens.
+    pub document_tokens: Option<usize>,
 }
 
 /// These end a completion at the start of a line.
@@ -198,7 +213,9 @@ pub struct Request {
     pub score_prompt: bool,
     /// This asks for embeddings, which must have at least so many values.
     pub embedding_dimensions: Option<usize>,
-    /// A text to embed is cut to this many tokens, or to the context.
+    /// This asks for scores, and takes the place of the prompts.
+    pub query: Option<Query>,
+    /// A text to embed or a pair to score is cut to this many tokens, or to the context.
     pub truncate: Option<usize>,
     /// The model is unloaded when it has been idle for this long, whatever `-idle-unload` says.
     pub keep_alive: Option<Duration>,
@@ -236,6 +253,7 @@ impl Request {
             logprobs: None,
             score_prompt: false,
             embedding_dimensions: None,
+            query: None,
             truncate: None,
             keep_alive: None,
             priority: 0,

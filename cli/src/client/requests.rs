@@ -102,6 +102,7 @@ fn print_ended(record: &Record) {
         ("load", timings.load_ms),
         ("tokenize", timings.tokenize_ms),
         ("queued", timings.queued_ms),
+        ("image", timings.image_ms),
         ("prefill", timings.prefill_ms),
         ("decode", timings.decode_ms),
         ("total", timings.total_ms),

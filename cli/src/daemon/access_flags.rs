@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use clap::Args;
-use jitllm_gateway::{Access, AllowedSites, Key, Keys};
+use jitllm_gateway::{Access, AllowedSites, ImageHosts, Key, Keys};
 
 use crate::{args, key_file};
 
@@ -35,6 +35,9 @@ pub struct AccessFlags {
     /// On loopback, also accept this Host header, as from a proxy. Repeatable
     #[arg(long, value_name = "HOST", value_delimiter = ',')]
     allow_host: Vec<String>,
+    /// Fetch the images whose URLs name this host, or HOST:PORT. Repeatable
+    #[arg(long, value_name = "HOST", value_delimiter = ',')]
+    allow_image_host: Vec<String>,
 }
 
 fn read_keys(flag: &str, given: &[String], files: &[PathBuf]) -> Result<Vec<Key>, String> {
@@ -57,6 +60,7 @@ impl AccessFlags {
         read_keys("api-key", &self.api_key, &[])?;
         read_keys("admin-key", self.admin_key.as_slice(), &[])?;
         self.sites(address)?;
+        ImageHosts::new(&self.allow_image_host)?;
         if !address.ip().to_canonical().is_loopback()
             && !self.no_auth
             && self.api_key.is_empty()
@@ -97,6 +101,7 @@ impl AccessFlags {
         Ok(Access {
             keys: Keys::new(api, admin)?,
             sites: self.sites(address)?,
+            image_hosts: ImageHosts::new(&self.allow_image_host)?,
         })
     }
 }

@@ -17,6 +17,7 @@ const LIST_KEYS: [&str; 7] = [
     "api-key-file",
     "allow-origin",
     "allow-host",
+    "allow-image-host",
 ];
 
 /// Keys that people are likely to guess, and the keys that they mean.

@@ -1,15 +1,18 @@
 //! Decides who may use the server.
 
+pub mod image_hosts;
 pub mod key_limits;
 pub mod keys;
 pub mod sites;
 
+use image_hosts::ImageHosts;
 use keys::Keys;
 use sites::AllowedSites;
 
-/// The default lets everybody in.
+/// The default lets everybody in, and fetches nothing.
 #[derive(Clone, Default)]
 pub struct Access {
     pub keys: Keys,
     pub sites: AllowedSites,
+    pub image_hosts: ImageHosts,
 }

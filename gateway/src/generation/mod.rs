@@ -2,6 +2,7 @@
 
 pub mod choice;
 mod lines;
+mod pairs;
 mod prepare;
 mod prompts;
 mod reasoning;
@@ -13,16 +14,18 @@ use std::time::{Duration, Instant};
 use choice::{Detokenizer, Finish};
 use jitllm_journal::{Outcome, PrefixCache};
 use jitllm_proto::worker::Token;
-use jitllm_text::{Fragment, PartMap};
+use jitllm_text::{Fragment, PartMap, TilePlace};
 use prepare::{Prepared, prepare};
 
-use crate::error::ApiError;
+use crate::error::{ApiError, ErrorCode};
+use crate::images::{add_tiles, open_images};
 use crate::model::commands::RequestHandle;
 use crate::model::events::{Event, PromptStart, StepInfo};
 use crate::model::ready::ReadyModel;
 use crate::model::recent_prompts::PromptOverlap;
 use crate::registry::Registry;
 use crate::request::{Arrival, Request};
+use crate::task::blocking;
 
 /// One token of one choice.
 pub struct Delta {
@@ -56,6 +59,7 @@ pub struct Generation {
     pub(crate) restored_tokens: usize,
     pub(crate) generated_tokens: usize,
     pub(crate) reasoning_tokens: usize,
+    tiles: Vec<TilePlace>,
     handle: RequestHandle,
     /// A choice has its detokenizer until it ends.
     choices: Vec<Option<Detokenizer>>,
@@ -90,26 +94,32 @@ async fn wait_until_loaded(handle: &mut RequestHandle) -> Result<Arc<ReadyModel>
     }
 }
 
-/// Tokenizing a long prompt would pause the streams that share this thread.
-async fn prepare_off_thread(
-    handle: &mut RequestHandle,
-    loaded: Arc<ReadyModel>,
+/// Images are decoded last, so that a prompt that does not fit costs only their headers.
+async fn prepare_with_images(
+    registry: &Registry,
+    loaded: &Arc<ReadyModel>,
     arrival: &Arrival,
-    request: Request,
+    mut request: Request,
 ) -> Result<Prepared, ApiError> {
-    let id = arrival.id.clone();
-    let owner = arrival.owner();
-    match tokio::task::spawn_blocking(move || prepare(&loaded, &id, owner, request)).await {
-        Ok(Ok(prepared)) => Ok(prepared),
-        Ok(Err(refusal)) => {
-            handle.outcome = Outcome::Refused;
-            Err(refusal)
-        }
-        Err(error) => {
-            handle.outcome = Outcome::Failed;
-            Err(ApiError::engine(format!("the tokenizer failed: {error}")))
-        }
+    let model = &loaded.model;
+    model.check_purpose(&request)?;
+    if let Some(prompt) = request.prompts.first_mut() {
+        let vision = model.spec.vision.as_ref();
+        open_images(prompt, vision, registry.fetcher(), &mut request.warnings).await?;
     }
+    let (ready, id, owner) = (loaded.clone(), arrival.id.clone(), arrival.owner());
+    // Tokenizing a long prompt would pause the streams that share this thread.
+    let mut prepared = blocking(move || prepare(&ready, &id, owner, request)).await?;
+    let images = std::mem::take(&mut prepared.images);
+    add_tiles(
+        &mut prepared.job,
+        images,
+        &prepared.tiles,
+        model,
+        &registry.tiles,
+    )
+    .await?;
+    Ok(prepared)
 }
 
 async fn wait_until_started(handle: &mut RequestHandle) -> Result<PromptStart, ApiError> {
@@ -153,7 +163,13 @@ impl Generation {
 
         let only_fills_cache = request.max_tokens == Some(0);
         let reuses_prefixes = loaded.reuses_prefixes && !request.score_prompt;
-        let prepared = prepare_off_thread(&mut handle, loaded.clone(), &arrival, request).await?;
+        let prepared = prepare_with_images(registry, &loaded, &arrival, request).await;
+        let prepared = prepared.inspect_err(|error| {
+            handle.outcome = match error.code() {
+                ErrorCode::EngineFailure => Outcome::Failed,
+                _ => Outcome::Refused,
+            };
+        })?;
         let tokenized = Instant::now();
         let job = prepared.job;
         let choice_count = job.prompts.len() * job.choices as usize;
@@ -197,6 +213,7 @@ impl Generation {
             reuses_prefixes,
             overlap: prepared.overlap,
             parts: prepared.parts,
+            tiles: prepared.tiles,
             handle,
         };
         generation.count_start(start);
@@ -205,6 +222,15 @@ impl Generation {
 
     pub fn prompt_tokens(&self) -> usize {
         self.prompts.iter().map(Vec::len).sum()
+    }
+
+    /// Placeholders would mean nothing to the model in a later prompt that lacks their images.
+    pub(crate) fn prompt_without_tiles(&self) -> Vec<u32> {
+        let mut tokens = self.prompts[0].clone();
+        for tile in self.tiles.iter().rev() {
+            tokens.drain(tile.tokens.clone());
+        }
+        tokens
     }
 
     /// Returns the index of a choice's prompt.
@@ -239,7 +265,10 @@ impl Generation {
                 Event::Failed(error) => return Err(error),
                 Event::Started(start) => self.count_start(start),
                 Event::Scored { choice, tokens } => self.scores[choice as usize] = tokens,
-                Event::Loaded(_) | Event::Paused { .. } | Event::Interrupted => {}
+                Event::Loaded(_)
+                | Event::Encoded(_)
+                | Event::Paused { .. }
+                | Event::Interrupted => {}
             }
         }
         Ok(None)

@@ -4,13 +4,16 @@ use std::sync::PoisonError;
 
 use jitllm_proto::worker::{LogitsSettings, Submit};
 use jitllm_text::{
-    PartMap, ReplyConstraints, ReplyReader, StopFilter, TextStream, Thinking, has_marker, is_marker,
+    PartMap, ReplyConstraints, ReplyReader, StopFilter, TextStream, Thinking, TilePlace,
+    has_marker, is_marker,
 };
 
 use super::choice::Detokenizer;
 use super::lines::LineFilter;
+use super::pairs::tokenize_pairs;
 use super::prompts::{Prompts, tokenize_prompts};
 use super::reasoning::reasoning_budget;
+use crate::content::Image;
 use crate::error::ApiError;
 use crate::model::events::Job;
 use crate::model::ready::ReadyModel;
@@ -20,7 +23,10 @@ use crate::request::{Ending, Prompt, Request};
 const MAX_WARNINGS: usize = 32;
 
 pub struct Prepared {
+    /// It lacks its tiles, since no image is decoded yet.
     pub job: Job,
+    pub images: Vec<Image>,
+    pub tiles: Vec<TilePlace>,
     /// Each choice starts with a clone of this.
     pub detokenizer: Detokenizer,
     /// A prompt has the room left in the context here, if that is less than was asked for.
@@ -39,13 +45,22 @@ pub fn prepare(
     mut request: Request,
 ) -> Result<Prepared, ApiError> {
     let model = &loaded.model;
-    model.check_purpose(request.embedding_dimensions)?;
     model.check_ids("logit_bias", request.logits.bias.keys().copied())?;
     let Prompts {
         all: prompts,
         shortened_to,
-        chat,
-    } = tokenize_prompts(loaded, &mut request)?;
+        mut chat,
+        second_text,
+    } = match request.query.take() {
+        Some(query) => tokenize_pairs(loaded, query, &mut request)?,
+        None => tokenize_prompts(loaded, &mut request)?,
+    };
+    let tiles = chat.as_mut().map(|chat| std::mem::take(&mut chat.tiles));
+    let tiles = tiles.unwrap_or_default();
+    let images = match request.prompts.first_mut() {
+        Some(Prompt::Chat(conversation)) => std::mem::take(&mut conversation.images),
+        _ => Vec::new(),
+    };
 
     let no_tools = Default::default();
     let conversation = match request.prompts.first() {
@@ -140,22 +155,28 @@ pub fn prepare(
         }),
         score_prompt: request.score_prompt,
         owner,
+        second_text,
         ..Submit::default()
     };
     let mut recent = loaded.recent.lock().unwrap_or_else(PoisonError::into_inner);
     let recent = recent.entry(owner).or_default();
     let overlap = match prompts.first() {
-        Some(prompt) => recent.compare_and_add(id, &prompt.tokens),
+        Some(prompt) => {
+            recent.compare_and_add(id, &telling_images_apart(&prompt.tokens, &tiles, &images))
+        }
         None => PromptOverlap::default(),
     };
     Ok(Prepared {
         overlap,
+        images,
+        tiles,
         parts: chat.map(|chat| chat.parts),
         job: Job {
             prompts,
             choices: request.choices,
             submit,
             grammar_field,
+            tile_memory: None,
         },
         detokenizer: Detokenizer {
             text,
@@ -168,6 +189,16 @@ pub fn prepare(
         reasoning_budget: budget_tokens,
         warnings: abridged(request.warnings),
     })
+}
+
+/// All images have the same placeholders, so two different ones would seem to be a shared prefix.
+fn telling_images_apart(tokens: &[u32], tiles: &[TilePlace], images: &[Image]) -> Vec<u32> {
+    let mut tokens = tokens.to_vec();
+    for place in tiles {
+        let [a, b, c, d, ..] = images[place.image].file_hash;
+        tokens[place.tokens.clone()].fill(u32::from_le_bytes([a, b, c, d]) | 1 << 31);
+    }
+    tokens
 }
 
 /// A long conversation may have the same fault in hundreds of places.

@@ -6,6 +6,7 @@ use crate::model::info::ModelInfo;
 use crate::model::ready::ReadyModel;
 use crate::model::tokenize::{ChatLayout, Tokenized};
 use crate::request::{Prompt, Request};
+use crate::task::map_in_parallel;
 
 const FOREIGN_IDS: &str = "send text, which LangChain's OpenAIEmbeddings does with \
     `check_embedding_ctx_length=False`";
@@ -17,6 +18,8 @@ pub struct Prompts {
     pub shortened_to: Vec<Option<usize>>,
     /// A chat comes alone.
     pub chat: Option<ChatLayout>,
+    /// Where each pair's document starts, if the model is told.
+    pub second_text: Option<u32>,
 }
 
 pub fn tokenize_prompts(loaded: &ReadyModel, request: &mut Request) -> Result<Prompts, ApiError> {
@@ -30,13 +33,16 @@ pub fn tokenize_prompts(loaded: &ReadyModel, request: &mut Request) -> Result<Pr
         .map(|most| most.min(loaded.longest_sequence()));
     let mut prompts = Prompts::default();
     let mut cut = Vec::new();
-    for (index, prompt) in request.prompts.iter_mut().enumerate() {
+    let all = map_in_parallel(&mut request.prompts, |one| {
+        tokenize(model, one, most_tokens)
+    });
+    for (index, (prompt, tokenized)) in request.prompts.iter().zip(all).enumerate() {
         let field = model.field_of(prompt);
         let name_item = |error: ApiError| match count {
             1 => error,
             _ => error.about_item(field, index),
         };
-        let (tokenized, is_cut) = tokenize(model, prompt, most_tokens).map_err(name_item)?;
+        let (tokenized, is_cut) = tokenized.map_err(name_item)?;
         let room = loaded.room_after(tokenized.tokens.len(), field);
         let room = room.map_err(name_item)?;
         let asked = request.max_tokens.map_or(room, |asked| asked as usize);

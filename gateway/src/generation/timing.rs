@@ -78,6 +78,8 @@ impl Generation {
         let started = since_arrival(started.at);
         let first = since_arrival(first_token.unwrap_or(last_token).at);
         let last = since_arrival(last_token.at);
+        let image = Duration::from_micros((self.handle.image_seconds * 1e6).ceil() as u64);
+        let image = image.min(first - started);
         let later_tokens = self.generated_tokens.saturating_sub(self.choices.len()) as f64;
         let at_first = self.times.started.device_layers;
         let device_layers = last_token.device_layers as usize;
@@ -103,12 +105,14 @@ impl Generation {
             load_ms: ms(loaded.saturating_sub(self.arrival.upload)),
             tokenize_ms: ms(tokenized - loaded),
             queued_ms: ms(started - tokenized),
-            prefill_ms: ms(first - started),
+            image_ms: ms(image),
+            prefill_ms: ms(first - started - image),
             decode_ms: ms(last - first),
             ttft_ms: ms(first),
             total_ms: ms(last),
             queue_depth_on_entry: self.handle.in_flight_on_entry,
             waiting_on_entry: self.handle.waiting_on_entry,
+            image_tokens: self.tiles.iter().map(|tile| tile.tokens.len()).sum(),
             restored_tokens: self.restored_tokens,
             prefix_cache: self.prefix_cache.clone(),
             decode_tokens_per_second: if last > first {

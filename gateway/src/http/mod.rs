@@ -11,6 +11,7 @@ mod ollama;
 mod openai;
 mod openapi;
 pub mod render_prompt;
+mod rerank;
 mod responses;
 pub mod state;
 mod tokenize;
@@ -64,6 +65,9 @@ pub fn router(app: Arc<AppState>) -> Router {
         .route("/v1/completions", post(openai::completions))
         .route("/v1/chat/completions", post(openai::chat))
         .route("/v1/embeddings", post(openai::embeddings::embeddings))
+        .route("/v1/rerank", post(rerank::rerank))
+        .route("/v2/rerank", post(rerank::rerank))
+        .route("/rerank", post(rerank::rerank))
         .route("/v1/responses", post(responses::create_response))
         .route("/v1/messages", post(anthropic::messages))
         .route("/v1/messages/count_tokens", post(anthropic::count_tokens))

@@ -6,6 +6,7 @@ use serde_json::Value;
 use super::common::fields::Fields;
 use super::{anthropic, openai, responses};
 use crate::error::ApiError;
+use crate::images::leave_out_all;
 use crate::request::Ending;
 
 fn is_anthropic(body: &Value) -> bool {
@@ -31,6 +32,7 @@ pub fn render_prompt(template: &ChatTemplate, body: Value) -> Result<Rendered, A
         openai::parse::conversation
     };
     let (mut conversation, _) = parse(&mut Fields::of("request", body)?)?;
+    leave_out_all(&mut conversation, &mut Vec::new())?;
     let is_unfinished = conversation.ending == Ending::Unfinished;
     match template.prompt(conversation.take_chat(), is_unfinished) {
         Ok((rendered, _)) => Ok(rendered),

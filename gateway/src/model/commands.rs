@@ -79,6 +79,8 @@ pub struct RequestHandle {
     /// The request was paused for this long because its client did not read.
     pub stalled: Duration,
     pub worker_restarts: u32,
+    /// Choices wait for the same tiles, so this is the longest wait of any.
+    pub image_seconds: f64,
     pub key_permit: Option<KeyPermit>,
 }
 
@@ -92,6 +94,7 @@ impl RequestHandle {
                 self.stalled += at.elapsed();
                 self.send(Command::Resume { key: self.key });
             }
+            Event::Encoded(seconds) => self.image_seconds = self.image_seconds.max(seconds),
             Event::Interrupted => self.worker_restarts += 1,
             _ => {}
         }

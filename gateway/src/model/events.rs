@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use jitllm_proto::worker::{Counters, Submit, Token};
+use tokio::sync::SemaphorePermit;
 
 use super::ready::ReadyModel;
 use crate::error::ApiError;
@@ -17,6 +18,8 @@ pub struct Job {
     pub submit: Submit,
     /// An error in the grammar is blamed on this field of the request.
     pub grammar_field: &'static str,
+    /// Its tiles are kept until it ends, since another worker would need them.
+    pub tile_memory: Option<SemaphorePermit<'static>>,
 }
 
 pub struct JobPrompt {
@@ -63,6 +66,8 @@ pub enum Event {
         choice: u32,
         tokens: Vec<Token>,
     },
+    /// A choice has now waited for this many seconds in all while its tiles were encoded.
+    Encoded(f64),
     Preempted,
     /// The worker has crashed, and the next one will resume the request.
     Interrupted,

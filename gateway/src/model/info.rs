@@ -7,6 +7,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use jitllm_container::ModelFile;
+use jitllm_image::Markers;
 use jitllm_model::{FORBIDDEN_LOGIT, ModelSpec};
 use jitllm_proto::worker::{Sampling, Vocabulary};
 use jitllm_text::{ChatTemplate, InfillFormat, TemplateFile, Tokenizer, is_fork_marker, is_marker};
@@ -95,7 +96,17 @@ impl ModelInfo {
                 text.named_templates.get("tool_use"),
             ),
         };
-        let compile = |jinja: &String| ChatTemplate::new(jinja, &text, &tokenizer);
+        let markers = file
+            .spec()
+            .vision
+            .as_ref()
+            .map(|one| Markers::of(one.processor));
+        let compile = |jinja: &String| {
+            ChatTemplate::new(jinja, &text, &tokenizer).map(|template| match &markers {
+                Some(markers) => template.with_images(markers.written, markers.anchor),
+                None => template,
+            })
+        };
         let template = template_text.map(|jinja| compile(jinja).map_err(|error| error.to_string()));
         match &template {
             Some(Err(why)) if given.chat_template.is_some() => {

@@ -1,10 +1,12 @@
 //! Turns a prompt into one model's tokens, and refuses what that model cannot take.
 
-use jitllm_text::{CallFormat, EncodeOptions, PartMap, Thinking};
+use jitllm_image::{Markers, Piece};
+use jitllm_text::{CallFormat, EncodeOptions, ImagePiece, PartMap, Thinking, TilePlace};
 
 use super::info::ModelInfo;
+use crate::content::Image;
 use crate::error::{ApiError, ErrorCode};
-use crate::request::{Conversation, Ending, Prompt};
+use crate::request::{Conversation, Ending, Prompt, Request};
 
 /// Tokenizing more text than this is slow enough to check first whether it could fit.
 const LARGE_TEXT_BYTES: usize = 1 << 20;
@@ -25,6 +27,18 @@ pub struct ChatLayout {
     pub call_format: Option<CallFormat>,
     /// The reasoning effort that was asked for, if the template does not tell the model.
     pub unread_effort: Option<String>,
+    /// In the order of the prompt.
+    pub tiles: Vec<TilePlace>,
+}
+
+fn pieces(Image { layout, .. }: &Image) -> Vec<ImagePiece> {
+    let piece = |piece| match piece {
+        Piece::Markup(text) => ImagePiece::Markup(text),
+        Piece::Tile => ImagePiece::Tile {
+            tokens: layout.tile_tokens,
+        },
+    };
+    layout.pieces().into_iter().map(piece).collect()
 }
 
 impl ModelInfo {
@@ -76,7 +90,12 @@ impl ModelInfo {
                     .prompt(given.clone(), is_unfinished)
                     .map_err(refused)?;
                 self.check_text_could_fit(rendered.text.len(), field)?;
-                let encoded = self.tokenizer.encode_chat(&rendered).map_err(refused)?;
+                let images: Vec<_> = conversation.images.iter().map(pieces).collect();
+                let placeholder = images.first().and_then(|_| self.image_placeholder());
+                let (encoded, mut tiles) = self
+                    .tokenizer
+                    .encode_chat_with_images(&rendered, &images, placeholder)
+                    .map_err(refused)?;
                 // A prompt that will be refused is not worth more renderings.
                 if encoded.tokens.len() < self.context {
                     let shared = template.shared_with_successors(&given, &rendered);
@@ -84,16 +103,23 @@ impl ModelInfo {
                 }
                 let effort = given.variables.get("reasoning_effort");
                 let effort = effort.and_then(|effort| Some(effort.as_str()?.to_owned()));
+                if !conversation.earlier_tokens.is_empty() {
+                    fork_points.clear();
+                }
+                let own_len = encoded.tokens.len();
+                let tokens = self.after_earlier(conversation, encoded.tokens)?;
+                let earlier = tokens.len() - own_len;
+                for TilePlace { tokens, .. } in &mut tiles {
+                    *tokens = earlier + tokens.start..earlier + tokens.end;
+                }
                 chat = Some(ChatLayout {
+                    tiles,
                     parts: encoded.parts,
                     thinking,
                     call_format: template.call_format().filter(|_| has_tools),
                     unread_effort: effort.filter(|_| !template.reads_effort()),
                 });
-                if !conversation.earlier_tokens.is_empty() {
-                    fork_points.clear();
-                }
-                self.after_earlier(conversation, encoded.tokens)?
+                tokens
             }
         };
         self.check_ids(field, tokens.iter().copied())?;
@@ -102,6 +128,19 @@ impl ModelInfo {
             fork_points,
             chat,
         })
+    }
+
+    /// Gemma 3's GGUF files lack it. Any token serves then, as a tile takes its embedding's place.
+    fn image_placeholder(&self) -> Option<u32> {
+        let text = Markers::of(self.spec.vision.as_ref()?.processor).placeholder;
+        let options = EncodeOptions {
+            add_bos: false,
+            parse_control: true,
+        };
+        match self.tokenizer.encode(text, options).ok()?[..] {
+            [id] if (id as usize) < self.spec.vocab_size => Some(id),
+            _ => None,
+        }
     }
 
     fn tokenize_as_plain_text(
@@ -136,25 +175,35 @@ impl ModelInfo {
         }
     }
 
-    /// Refuses the wrong route, since a model makes either text or embeddings.
-    pub fn check_purpose(&self, embedding_dimensions: Option<usize>) -> Result<(), ApiError> {
+    /// Refuses the wrong route, since a model makes one of text, embeddings and scores.
+    pub fn check_purpose(&self, request: &Request) -> Result<(), ApiError> {
         let id = &self.id;
-        let width = self.spec.width;
-        match (self.embeds(), embedding_dimensions) {
-            (true, None) => Err(ApiError::invalid(
-                "model",
-                format!("{id} makes embeddings and no text; use /v1/embeddings"),
-            )),
-            (false, Some(_)) => Err(ApiError::invalid(
-                "model",
-                format!(
-                    "{id} makes text and no embeddings; name an embedding model, such as a BERT or \
-                     Qwen3-Embedding"
-                ),
-            )),
-            (true, Some(asked)) if asked > width => Err(ApiError::invalid(
+        let (makes, route) = match self.spec.reranker {
+            Some(_) => ("scores", "/v1/rerank"),
+            None if self.embeds() => ("embeddings", "/v1/embeddings"),
+            None => ("text", "/v1/chat/completions"),
+        };
+        let (wanted, model) = match (&request.query, request.embedding_dimensions) {
+            (Some(_), _) => (
+                "scores",
+                "a reranker, such as a cross-encoder or Qwen3-Reranker",
+            ),
+            (_, Some(_)) => (
+                "embeddings",
+                "an embedding model, such as a BERT or Qwen3-Embedding",
+            ),
+            _ => ("text", "a language model"),
+        };
+        if makes != wanted {
+            let message =
+                format!("{id} makes {makes} and no {wanted}; use {route}, or name {model}");
+            return Err(ApiError::invalid("model", message));
+        }
+        let size = self.spec.embedding_size();
+        match request.embedding_dimensions {
+            Some(asked) if asked > size => Err(ApiError::invalid(
                 "dimensions",
-                format!("is {asked}, but {id} has {width}; ask for no more"),
+                format!("is {asked}, but {id} has {size}; ask for no more"),
             )),
             _ => Ok(()),
         }
@@ -166,7 +215,7 @@ impl ModelInfo {
         LARGE_TEXT_BYTES.max(self.context * self.longest_token_bytes)
     }
 
-    fn check_text_could_fit(&self, bytes: usize, field: &str) -> Result<(), ApiError> {
+    pub fn check_text_could_fit(&self, bytes: usize, field: &str) -> Result<(), ApiError> {
         if bytes <= self.most_text_bytes() {
             return Ok(());
         }

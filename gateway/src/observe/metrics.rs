@@ -23,7 +23,7 @@ const TOKENS_BUCKETS: [f64; 12] = [
 /// The exporter keeps every sample until it is asked to sum them up.
 const SAMPLES_KEPT: usize = 16_384;
 
-const HELP: [(&str, &str); 32] = [
+const HELP: [(&str, &str); 33] = [
     (
         "time_to_first_token_seconds",
         "From a request's arrival to its first token.",
@@ -45,8 +45,12 @@ const HELP: [(&str, &str); 32] = [
         "From a request being tokenized to its first step.",
     ),
     (
+        "request_image_time_seconds",
+        "The time that a request with images waited for them to be encoded.",
+    ),
+    (
         "request_prefill_time_seconds",
-        "From a request's first step to its first token.",
+        "From a request's first step to its first token, less the encoding of its images.",
     ),
     (
         "request_decode_time_seconds",

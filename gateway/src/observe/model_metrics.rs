@@ -13,8 +13,11 @@ use metrics_exporter_prometheus::PrometheusRecorder;
 use super::lock;
 
 /// Requests to these routes are counted and logged.
-pub const GENERATION_ROUTES: [&str; 10] = [
+pub const GENERATION_ROUTES: [&str; 13] = [
     "/v1/embeddings",
+    "/v1/rerank",
+    "/v2/rerank",
+    "/rerank",
     "/v1/completions",
     "/v1/chat/completions",
     "/v1/responses",
@@ -86,6 +89,7 @@ pub struct ModelMetrics {
     time_per_output_token: Histogram,
     total_time: Histogram,
     queue_time: Histogram,
+    image_time: Histogram,
     prefill_time: Histogram,
     decode_time: Histogram,
     prompt_length: Histogram,
@@ -124,6 +128,7 @@ impl ModelMetrics {
             time_per_output_token: histogram("request_time_per_output_token_seconds"),
             total_time: histogram("e2e_request_latency_seconds"),
             queue_time: histogram("request_queue_time_seconds"),
+            image_time: histogram("request_image_time_seconds"),
             prefill_time: histogram("request_prefill_time_seconds"),
             decode_time: histogram("request_decode_time_seconds"),
             prompt_length: histogram("request_prompt_tokens"),
@@ -214,6 +219,9 @@ impl ModelMetrics {
         }
         self.total_time.record(timings.total_ms / 1e3);
         self.queue_time.record(timings.queued_ms / 1e3);
+        if timings.image_tokens > 0 {
+            self.image_time.record(timings.image_ms / 1e3);
+        }
         self.prefill_time.record(timings.prefill_ms / 1e3);
         self.decode_time.record(timings.decode_ms / 1e3);
         self.prompt_length.record(record.prompt_tokens as f64);

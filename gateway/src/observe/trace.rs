@@ -94,7 +94,7 @@ impl Drop for PendingRecord {
                 - timings.load_ms
                 - timings.tokenize_ms
                 - timings.queued_ms
-                - timings.prefill_ms;
+                - timings.prompt_ms();
             let stage_ms = if record.choices > 0 {
                 &mut timings.prefill_ms
             } else if record.prompt_tokens > 0 {

@@ -7,6 +7,7 @@ use tokio::sync::Mutex;
 
 use super::Registry;
 use crate::error::ApiError;
+use crate::images::open_images;
 use crate::model::config::ModelConfig;
 use crate::model::info::ModelInfo;
 use crate::request::Prompt;
@@ -58,6 +59,8 @@ impl Registry {
         add_bos: bool,
     ) -> Result<(Vec<u32>, usize), ApiError> {
         let (info, longest) = self.model_info(name).await?;
+        let vision = info.spec.vision.as_ref();
+        open_images(&mut prompt, vision, self.fetcher(), &mut Vec::new()).await?;
         let tokenized = blocking(move || info.tokenize(&mut prompt, add_bos)).await?;
         Ok((tokenized.tokens, longest))
     }

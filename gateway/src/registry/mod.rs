@@ -21,6 +21,7 @@ use tokio::runtime::Handle;
 
 use crate::access::key_limits::KeyLimits;
 use crate::error::{ApiError, ErrorCode, excerpt};
+use crate::images::{Fetcher, TileCache};
 use crate::model::commands::RequestHandle;
 use crate::model::config::ModelConfig;
 use crate::model::handle::ModelHandle;
@@ -46,6 +47,7 @@ pub struct Registry {
     pub(crate) pager: Arc<PagerLink>,
     pub(crate) observer: Arc<Observer>,
     pub(crate) files: FileCache,
+    pub(crate) tiles: TileCache,
     state: Mutex<State>,
     key_limits: KeyLimits,
     last_info: InfoCache,
@@ -61,6 +63,7 @@ impl Registry {
             pager: Arc::new(pager),
             observer,
             files: FileCache::default(),
+            tiles: TileCache::default(),
             key_limits: KeyLimits::default(),
             last_info: InfoCache::default(),
             runtime: Handle::current(),
@@ -79,6 +82,11 @@ impl Registry {
 
     pub(crate) fn directory(&self) -> Arc<Directory> {
         self.state().directory.clone()
+    }
+
+    pub(crate) fn fetcher(&self) -> Fetcher {
+        let hosts = self.directory().config.access.image_hosts.clone();
+        Fetcher::new(hosts, self.runtime.clone())
     }
 
     fn model_config(&self, id: &str, entry: ModelEntry) -> ModelConfig {

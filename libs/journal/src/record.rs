@@ -6,7 +6,7 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-/// Where a request's time went. The six stages are consecutive, and add up to `total_ms`.
+/// Where a request's time went. The seven stages are consecutive, and add up to `total_ms`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Timings {
@@ -16,12 +16,16 @@ pub struct Timings {
     pub load_ms: f64,
     pub tokenize_ms: f64,
     pub queued_ms: f64,
+    /// In the vision tower.
+    pub image_ms: f64,
     pub prefill_ms: f64,
     pub decode_ms: f64,
     pub ttft_ms: f64,
     pub total_ms: f64,
     pub queue_depth_on_entry: usize,
     pub waiting_on_entry: usize,
+    /// Those of the prompt that are tiles' placeholders.
+    pub image_tokens: usize,
     pub restored_tokens: usize,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub prefix_cache: Option<PrefixCache>,
@@ -46,6 +50,13 @@ pub struct Timings {
     pub template_hash: Option<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<String>,
+}
+
+impl Timings {
+    /// From its first step to its first token.
+    pub fn prompt_ms(&self) -> f64 {
+        self.image_ms + self.prefill_ms
+    }
 }
 
 /// Where a prompt stopped matching the prefix cache, and why.

@@ -31,6 +31,11 @@ pub enum Error {
     )]
     CannotContinue,
     #[error(
+        "the chat template does not write each image once; put them in the last turn, or serve the \
+         model with another -chat-template"
+    )]
+    ImagesLost,
+    #[error(
         "the chat template ran for too long; send fewer messages, or check the template's loops"
     )]
     TemplateTooSlow,

@@ -7,6 +7,7 @@ mod infill;
 mod parts;
 mod prompt;
 mod reply;
+mod rerank;
 mod stop_filter;
 mod stream;
 mod tokenizer;
@@ -20,6 +21,7 @@ pub use reply::{
     CallFormat, Fragment, GrammarError, ReasoningEnd, ReplyConstraints, ReplyReader, Thinking,
     Tool, has_marker, is_fork_marker, is_marker,
 };
+pub use rerank::PairFrame;
 pub use stop_filter::{StopFilter, TextDelta};
 pub use stream::TextStream;
-pub use tokenizer::{ChatPrompt, EncodeOptions, Tokenizer, spell_bytes};
+pub use tokenizer::{ChatPrompt, EncodeOptions, ImagePiece, TilePlace, Tokenizer, spell_bytes};

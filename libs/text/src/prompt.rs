@@ -8,7 +8,8 @@ use crate::parts::Part;
 
 #[derive(Clone, Debug)]
 pub struct Chat {
-    /// Objects with a string `role`, a string `content` and maybe other fields.
+    /// Objects with a string `role`, a string `content` and maybe other fields. A content with
+    /// images is a list of `{type: text, text}` and `{type: image}`.
     pub messages: Vec<Value>,
     pub tools: Vec<Value>,
     pub add_generation_prompt: bool,
@@ -18,7 +19,7 @@ pub struct Chat {
     pub now: jiff::ZonedDateTime,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Rendered {
     /// Text appended here is encoded as client text. Any other edit invalidates the spans.
     pub text: String,
@@ -26,6 +27,8 @@ pub struct Rendered {
     pub(crate) controls: Vec<Range<usize>>,
     /// Where in the text each message and the tools were found.
     pub(crate) parts: Vec<(Range<usize>, Part)>,
+    /// The anchor that the template wrote for each image, and the image's number in the chat.
+    pub(crate) images: Vec<(Range<usize>, usize)>,
 }
 
 impl Rendered {

@@ -89,7 +89,7 @@ impl Stages {
     fn plus(self, timings: &Timings) -> Self {
         Self {
             queued_ms: self.queued_ms + timings.queued_ms,
-            prefill_ms: self.prefill_ms + timings.prefill_ms,
+            prefill_ms: self.prefill_ms + timings.prompt_ms(),
             decode_ms: self.decode_ms + timings.decode_ms,
             paging_ms: self.paging_ms + timings.paging_ms,
             preemptions: self.preemptions + timings.preemptions,

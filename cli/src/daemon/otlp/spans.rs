@@ -8,7 +8,7 @@ use opentelemetry::trace::{
 };
 use opentelemetry::{Context, KeyValue, SpanId, TraceFlags, TraceId};
 
-const STAGES: usize = 6;
+const STAGES: usize = 7;
 pub const MAX_SPANS_PER_REQUEST: usize = 1 + STAGES;
 
 /// The spans join the caller's trace if `traceparent` is valid, and otherwise start a new trace.
@@ -38,6 +38,7 @@ pub fn emit(tracer: &impl Tracer, record: &Record, traceparent: Option<&str>) {
         ("load", timings.load_ms),
         ("tokenize", timings.tokenize_ms),
         ("queued", timings.queued_ms),
+        ("image", timings.image_ms),
         ("prefill", timings.prefill_ms),
         ("decode", timings.decode_ms),
     ];

@@ -1,9 +1,11 @@
 //! Parses Anthropic's request bodies into the internal request.
 
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::deferred_tools::DeferredTools;
+use crate::content;
 use crate::error::ApiError;
+use crate::http::common::attachments::Attachments;
 use crate::http::common::conversation::{read_budget, read_conversation};
 use crate::http::common::fields::{Fields, expected};
 use crate::http::common::messages::{self, AssistantTurn};
@@ -13,10 +15,10 @@ use crate::http::common::tools::Api;
 use crate::request::{Conversation, Ending, Prompt, Request};
 
 /// Consecutive turns of one role are one turn in this API.
-fn add_text(messages: &mut Vec<Value>, role: &str, text: String) {
+fn add_content(messages: &mut Vec<Value>, role: &str, content: Value) {
     match messages.last_mut().filter(|last| last["role"] == role) {
-        Some(last) => messages::append(&mut last["content"], &text),
-        None => messages.push(messages::turn(role, text)),
+        Some(last) => messages::append(&mut last["content"], content),
+        None => messages.push(messages::turn(role, content)),
     }
 }
 
@@ -25,7 +27,7 @@ fn add_block(
     role: &str,
     mut block: Fields,
     deferred: &mut DeferredTools,
-    warnings: &mut Vec<String>,
+    attachments: &mut Attachments,
 ) -> Result<(), ApiError> {
     match (block.string("type")?.as_deref(), role) {
         (Some("tool_use"), "assistant") => {
@@ -46,23 +48,25 @@ fn add_block(
                 block.required_string("tool_use_id", "the id of the call that this answers")?;
             let has_failed = block.flag("is_error")? == Some(true)
                 || block.get("status").is_some_and(|status| status == "failed");
-            let lead = if has_failed { "Error: " } else { "" };
             let mut read_part = |kind: Option<&str>, part: &mut Fields| match kind {
                 Some("tool_reference") => {
                     let name = part.required_string("tool_name", "the tool's name")?;
-                    Ok(deferred.reference_text(&name))
+                    Ok(deferred.reference_text(&name).into())
                 }
-                _ => parts::result_part_text(kind, part, warnings),
+                _ => attachments.part("tool", kind, part),
             };
-            let text = parts::text_with(&mut block, "content", &mut read_part)?;
-            let content = lead.to_owned() + &text.unwrap_or_default();
-            messages.push(json!({"role": "tool", "content": content, "tool_call_id": id}));
+            let content = match parts::content_with(&mut block, "content", &mut read_part)? {
+                content if !has_failed => content,
+                Some(Value::String(text)) => Some(format!("Error: {text}").into()),
+                parts => Some(content::join(["Error: ".into()].into_iter().chain(parts))),
+            };
+            messages.push(messages::result(id, content));
         }
         (Some(kind @ ("tool_addition" | "tool_removal")), _) => {
             let text = deferred.change_text(&mut block, kind == "tool_addition")?;
-            add_text(messages, role, text);
+            add_content(messages, role, text.into());
         }
-        (kind, _) => add_text(messages, role, parts::part_text(kind, &mut block)?),
+        (kind, _) => add_content(messages, role, attachments.part(role, kind, &mut block)?),
     }
     Ok(())
 }
@@ -70,6 +74,7 @@ fn add_block(
 /// Also returns warnings about what was left out.
 pub fn conversation(body: &mut Fields) -> Result<(Conversation, Vec<String>), ApiError> {
     let mut warnings = Vec::new();
+    let mut attachments = Attachments::default();
     let mut deferred = DeferredTools::of(body);
     let system = parts::text(body, "system")?.filter(|text| !text.is_empty());
     let mut messages = Vec::from_iter(system.map(|text| messages::turn("system", text)));
@@ -83,7 +88,7 @@ pub fn conversation(body: &mut Fields) -> Result<(Conversation, Vec<String>), Ap
             .take("content")
             .ok_or_else(|| message.missing("content", "text or blocks"))?
         {
-            Value::String(text) => add_text(&mut messages, role, text),
+            text @ Value::String(_) => add_content(&mut messages, role, text),
             other => {
                 let blocks = Fields::each(
                     &message.path("content"),
@@ -91,14 +96,15 @@ pub fn conversation(body: &mut Fields) -> Result<(Conversation, Vec<String>), Ap
                     "a string, or an array of blocks",
                 )?;
                 for block in blocks {
-                    add_block(&mut messages, role, block, &mut deferred, &mut warnings)?;
+                    add_block(&mut messages, role, block, &mut deferred, &mut attachments)?;
                 }
             }
         }
     }
     deferred.add_inline_tools(body);
     let is_prefilled = messages::ends_in_open_reply(&messages);
-    let mut conversation = read_conversation(body, Api::Anthropic, messages, &mut warnings)?;
+    let mut conversation =
+        read_conversation(body, Api::Anthropic, messages, attachments, &mut warnings)?;
     if is_prefilled {
         conversation.ending = Ending::Unfinished;
     }

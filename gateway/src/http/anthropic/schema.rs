@@ -6,7 +6,9 @@ use jitllm_api::ModelName;
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use crate::http::common::schema::{SamplingFields, Stop, TemplateFields, TextContent, ToolName};
+use crate::http::common::schema::{
+    Content, ImageSource, SamplingFields, Stop, TemplateFields, TextContent, ToolName,
+};
 
 #[derive(Serialize, ToSchema)]
 pub struct MessageRequest {
@@ -64,6 +66,9 @@ pub enum MessageBlock {
     Text {
         text: String,
     },
+    Image {
+        source: ImageSource,
+    },
     Thinking {
         thinking: Option<String>,
     },
@@ -75,7 +80,7 @@ pub enum MessageBlock {
     },
     ToolResult {
         tool_use_id: String,
-        content: Option<TextContent>,
+        content: Option<Content>,
         is_error: Option<bool>,
     },
 }

@@ -2,6 +2,7 @@
 
 use serde_json::Value;
 
+use super::attachments::Attachments;
 use super::fields::Fields;
 use super::messages;
 use super::options::token_limit;
@@ -14,6 +15,7 @@ pub fn read_conversation(
     body: &mut Fields,
     api: Api,
     mut messages: Vec<Value>,
+    attachments: Attachments,
     warnings: &mut Vec<String>,
 ) -> Result<Conversation, ApiError> {
     let field = match api {
@@ -41,6 +43,7 @@ pub fn read_conversation(
     let variables = body.object("chat_template_kwargs")?;
     let mut conversation = Conversation {
         field,
+        attachments: attachments.0,
         tools,
         variables: variables.map(Fields::rest).unwrap_or_default(),
         ending,

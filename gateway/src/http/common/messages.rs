@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 use super::fields::{Fields, expected};
 use super::surrogates::replace_lone_surrogates;
+use crate::content;
 use crate::error::ApiError;
 
 /// This header changes with every request, so it would defeat the prefix cache.
@@ -20,8 +21,16 @@ pub fn role(message: &mut Fields, roles: &[&'static str]) -> Result<&'static str
     }
 }
 
-pub fn turn(role: &str, content: String) -> Value {
-    json!({"role": role, "content": content})
+pub fn turn(role: &str, content: impl Into<Value>) -> Value {
+    let mut turn = json!({"role": role});
+    turn["content"] = content.into();
+    turn
+}
+
+pub fn result(call_id: String, content: Option<Value>) -> Value {
+    let mut result = turn("tool", content.unwrap_or("".into()));
+    result["tool_call_id"] = call_id.into();
+    result
 }
 
 /// Some APIs go on with a last turn that is the assistant's, unless it calls a tool.
@@ -88,7 +97,7 @@ impl<'a> AssistantTurn<'a> {
     }
 
     pub fn write(self, field: &str, text: &str) {
-        append(&mut self.0[field], text);
+        append(&mut self.0[field], text.into());
     }
 
     pub fn add_call(self, call: Value) {
@@ -99,10 +108,13 @@ impl<'a> AssistantTurn<'a> {
     }
 }
 
-/// Adds text as if it were another text part.
-pub fn append(content: &mut Value, text: &str) {
-    match content {
-        Value::String(before) if !before.is_empty() => before.extend(["\n", text]),
-        _ => *content = text.into(),
+/// Adds content as if it were further parts.
+pub fn append(before: &mut Value, more: Value) {
+    match (&mut *before, more) {
+        (Value::String(text), Value::String(more)) if !text.is_empty() => {
+            text.extend(["\n", &more])
+        }
+        (empty, more) if empty.is_null() || *empty == "" => *empty = more,
+        (_, more) => *before = content::join([before.take(), more]),
     }
 }

@@ -1,5 +1,6 @@
 //! The APIs share these ways to parse a request and to send a reply.
 
+pub mod attachments;
 pub mod content_blocks;
 pub mod conversation;
 pub mod fields;

@@ -4,13 +4,14 @@ use base64::Engine;
 use serde_json::Value;
 
 use super::fields::{Fields, expected};
-use crate::error::{ApiError, excerpt};
+use crate::content;
+use crate::error::ApiError;
 
 /// Reads one part, whose `type` has been taken.
-type ReadPart<'a> = dyn FnMut(Option<&str>, &mut Fields) -> Result<String, ApiError> + 'a;
+type ReadPart<'a> = dyn FnMut(Option<&str>, &mut Fields) -> Result<Value, ApiError> + 'a;
 
 /// `None` if the part is not text.
-fn try_text(kind: Option<&str>, part: &mut Fields) -> Result<Option<String>, ApiError> {
+pub fn try_text(kind: Option<&str>, part: &mut Fields) -> Result<Option<String>, ApiError> {
     let text = match kind {
         None | Some("text" | "input_text" | "output_text" | "reasoning_text" | "summary_text") => {
             part.required_string("text", "the part's text")?
@@ -62,57 +63,31 @@ fn document_text(document: &mut Fields) -> Result<Option<String>, ApiError> {
 
 /// Returns the text of a part whose `type` has been taken.
 pub fn part_text(kind: Option<&str>, part: &mut Fields) -> Result<String, ApiError> {
-    let wanted = "a text part, since this model reads only text";
+    let wanted = "a text part, since only users' turns and tools' results hold anything else";
     try_text(kind, part)?.ok_or_else(|| expected(part.own_path(), wanted, &kind.into()))
 }
 
-/// An agent sends a tool's result again on every turn, so to refuse a part of it would end the
-/// whole task. The model gets a note in that part's place.
-pub fn result_part_text(
-    kind: Option<&str>,
-    part: &mut Fields,
-    warnings: &mut Vec<String>,
-) -> Result<String, ApiError> {
-    if let Some(text) = try_text(kind, part)? {
-        return Ok(text);
-    }
-    let kind = excerpt(kind.unwrap_or_default());
-    let what = kind.trim_start_matches("input_").trim_end_matches("_url");
-    warnings.push(format!(
-        "the {what} in `{}` became a note, since this model reads only text",
-        part.own_path()
-    ));
-    Ok(format!("[{what} left out: you can read only text]"))
-}
-
-/// Takes a field that is a string or an array of parts, and joins the parts' texts.
-pub fn text_with(
+/// Takes a field that is a string or an array of parts, and joins the parts' contents.
+pub fn content_with(
     holder: &mut Fields,
     name: &str,
     read_part: &mut ReadPart,
-) -> Result<Option<String>, ApiError> {
-    let forms = "a string, or an array of text parts";
+) -> Result<Option<Value>, ApiError> {
+    let forms = "a string, or an array of parts";
     let parts = match holder.take(name) {
         None => return Ok(None),
-        Some(Value::String(text)) => return Ok(Some(text)),
+        Some(text @ Value::String(_)) => return Ok(Some(text)),
         Some(other) => Fields::each(&holder.path(name), other, forms)?,
     };
-    let texts = parts
+    let contents = parts
         .into_iter()
         .map(|mut part| read_part(part.string("type")?.as_deref(), &mut part));
-    Ok(Some(texts.collect::<Result<Vec<_>, _>>()?.join("\n")))
+    let contents = contents.collect::<Result<Vec<_>, _>>()?;
+    Ok(Some(content::join(contents)))
 }
 
 pub fn text(holder: &mut Fields, name: &str) -> Result<Option<String>, ApiError> {
-    text_with(holder, name, &mut part_text)
-}
-
-pub fn result_text(
-    holder: &mut Fields,
-    name: &str,
-    warnings: &mut Vec<String>,
-) -> Result<String, ApiError> {
-    let mut read_part =
-        |kind: Option<&str>, part: &mut Fields| result_part_text(kind, part, warnings);
-    Ok(text_with(holder, name, &mut read_part)?.unwrap_or_default())
+    let mut read_part = |kind: Option<&str>, part: &mut Fields| Ok(part_text(kind, part)?.into());
+    let content = content_with(holder, name, &mut read_part)?;
+    Ok(content.and_then(|text| text.as_str().map(str::to_owned)))
 }

@@ -88,6 +88,42 @@ pub enum TextContent {
     Parts(Vec<TextPart>),
 }
 
+/// Only users' turns and tools' results may hold images.
+#[derive(Serialize, ToSchema)]
+#[serde(untagged)]
+pub enum Content {
+    Whole(String),
+    Parts(Vec<ContentPart>),
+}
+
+#[derive(Serialize, ToSchema)]
+#[serde(untagged)]
+pub enum ContentPart {
+    Text(TextPart),
+    Image(ImagePart),
+}
+
+#[derive(Serialize, ToSchema)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum ImagePart {
+    ImageUrl { image_url: ImageUrl },
+    InputImage { image_url: String },
+    Image { source: ImageSource },
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct ImageUrl {
+    /// A `data:` URL in base64, or one on a host that `-allow-image-host` names.
+    url: String,
+}
+
+#[derive(Serialize, ToSchema)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum ImageSource {
+    Base64 { data: String },
+    Url { url: String },
+}
+
 #[derive(Serialize, ToSchema)]
 pub struct TextPart {
     r#type: Option<TextPartType>,
@@ -171,12 +207,14 @@ pub struct TimingsSchema {
     load_ms: f64,
     tokenize_ms: f64,
     queued_ms: f64,
+    image_ms: f64,
     prefill_ms: f64,
     decode_ms: f64,
     ttft_ms: f64,
     total_ms: f64,
     queue_depth_on_entry: usize,
     waiting_on_entry: usize,
+    image_tokens: usize,
     restored_tokens: usize,
     #[schema(value_type = Option<Object>)]
     prefix_cache: Option<()>,

@@ -1,13 +1,13 @@
 //! Asks for embeddings and gathers them, whatever the API.
 
 use super::fields::Fields;
-use super::options::{raw_prompts, saturate};
+use super::options::{raw_prompts, saturate, token_limit};
 use crate::error::ApiError;
 use crate::generation::Delta;
 use crate::request::{Prompt, Request};
 
 /// OpenAI has the same limit.
-const MAX_INPUTS: usize = 2048;
+pub const MAX_INPUTS: usize = 2048;
 
 pub fn read_inputs(body: &mut Fields) -> Result<Vec<Prompt>, ApiError> {
     let prompts = raw_prompts(body, "input")?;
@@ -17,6 +17,14 @@ pub fn read_inputs(body: &mut Fields) -> Result<Vec<Prompt>, ApiError> {
         return Err(ApiError::invalid("input", message));
     }
     Ok(prompts)
+}
+
+/// Returns the tokens that a prompt is cut to, if the request asks for that.
+pub fn read_truncation(body: &mut Fields) -> Result<Option<usize>, ApiError> {
+    let cuts = body.flag("truncate")? == Some(true);
+    let most_tokens = token_limit(body, &["truncate_prompt_tokens"], 1)?;
+    let most_tokens = most_tokens.or(cuts.then_some(None));
+    Ok(most_tokens.map(|most| most.map_or(usize::MAX, |most| most as usize)))
 }
 
 pub struct Vectors {

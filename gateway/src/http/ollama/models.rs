@@ -184,13 +184,16 @@ pub async fn loaded(State(app): State<Arc<AppState>>) -> JsonResult<OllamaModels
 }
 
 fn capabilities(model: &ModelInfo) -> Vec<&'static str> {
-    if model.embeds() {
+    if model.spec.reranker.is_some() {
+        return vec!["rerank"];
+    } else if model.embeds() {
         return vec!["embedding"];
     }
     let template = |has_tools| model.template(has_tools).ok();
     let all = [
         ("completion", true),
         ("tools", template(true).is_some_and(|one| one.takes_tools())),
+        ("vision", model.spec.vision.is_some()),
         ("insert", model.infill.is_some()),
         (
             "thinking",
@@ -209,7 +212,7 @@ fn model_info(file: &FileSummary, context: usize) -> Map<String, Value> {
     let attention = spec.attentions().next();
     let sizes = [
         ("context_length", Some(context)),
-        ("embedding_length", Some(spec.width)),
+        ("embedding_length", Some(spec.embedding_size())),
         ("block_count", Some(spec.layers.len())),
         ("vocab_size", Some(spec.vocab_size)),
         ("attention.head_count", attention.map(|one| one.heads)),

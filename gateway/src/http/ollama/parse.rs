@@ -8,7 +8,9 @@ use jitllm_text::Infill;
 use serde_json::{Value, json};
 
 use super::reply::{OllamaWriter, Route};
+use crate::content;
 use crate::error::{ApiError, excerpt};
+use crate::http::common::attachments::Attachments;
 use crate::http::common::conversation::read_conversation;
 use crate::http::common::fields::{Fields, expected};
 use crate::http::common::messages;
@@ -26,7 +28,6 @@ const DEFAULT_SAMPLING: SamplingOptions = SamplingOptions {
     seed: None,
 };
 const DEFAULT_REPETITION_WINDOW: u32 = 64;
-const NO_IMAGES: &str = "this model reads only text";
 
 /// A number is seconds, and anything negative is for ever.
 pub fn keep_alive(body: &mut Fields) -> Result<Option<Duration>, ApiError> {
@@ -111,7 +112,7 @@ fn generation(
 }
 
 /// Puts a message into OpenAI's form, from which it differs little.
-fn message(mut fields: Fields, warnings: &mut Vec<String>) -> Result<Value, ApiError> {
+fn message(mut fields: Fields, attachments: &mut Attachments) -> Result<Value, ApiError> {
     if let Some(role) = fields.string("role")? {
         fields.put("role", role.to_lowercase().into());
     }
@@ -119,28 +120,38 @@ fn message(mut fields: Fields, warnings: &mut Vec<String>) -> Result<Value, ApiE
         fields.put("name", name.into());
     }
     let refusal = fields.take("refusal");
-    let mut content = fields.take("content").or(refusal).unwrap_or("".into());
-    if fields.get("role").is_some_and(|role| role == "tool")
-        && let Value::String(text) = &content
-        && fields.take("images").is_some_and(|all| all != json!([]))
-    {
-        content = json!([{"text": text}, {"type": "image"}]);
-    }
+    let content = fields.take("content").or(refusal).unwrap_or("".into());
     fields.put("content", content);
-    options::refuse(&mut fields, &[("images", &["[]"])], NO_IMAGES)?;
-    openai::parse::message(fields, warnings)
+    let role = fields.get("role").and_then(Value::as_str);
+    let role = role.unwrap_or_default().to_owned();
+    let mut listed = Attachments::default();
+    let images = listed.listed(&role, &mut fields)?;
+    // Models are trained with the images before a question. A tool's text says what they are.
+    if role != "tool" {
+        attachments.0.append(&mut listed.0);
+    }
+    let mut message = openai::parse::message(fields, attachments)?;
+    attachments.0.append(&mut listed.0);
+    let text = [message["content"].take()];
+    message["content"] = match role.as_str() {
+        "tool" => content::join(text.into_iter().chain(images)),
+        _ => content::join(images.into_iter().chain(text)),
+    };
+    Ok(message)
 }
 
 pub fn chat(mut body: Fields) -> Result<(Request, OllamaWriter), ApiError> {
     let mut warnings = Vec::new();
+    let mut attachments = Attachments::default();
     let given = body.objects("messages")?.into_iter();
-    let messages = given.map(|fields| message(fields, &mut warnings));
+    let messages = given.map(|fields| message(fields, &mut attachments));
     let messages = messages.collect::<Result<Vec<_>, _>>()?;
     if messages.is_empty() {
         return generation(body, None, Route::Chat);
     }
     let is_prefilled = messages::ends_in_open_reply(&messages);
-    let mut conversation = read_conversation(&mut body, Api::Chat, messages, &mut warnings)?;
+    let mut conversation =
+        read_conversation(&mut body, Api::Chat, messages, attachments, &mut warnings)?;
     if is_prefilled {
         conversation.ending = Ending::Unfinished;
     }
@@ -151,7 +162,8 @@ pub fn chat(mut body: Fields) -> Result<(Request, OllamaWriter), ApiError> {
 }
 
 pub fn generate(mut body: Fields) -> Result<(Request, OllamaWriter), ApiError> {
-    options::refuse(&mut body, &[("images", &["[]"])], NO_IMAGES)?;
+    let mut attachments = Attachments::default();
+    let images = attachments.listed("user", &mut body)?;
     let fix = "send the whole prompt with `raw`, or serve the model with -chat-template";
     options::refuse(&mut body, &[("template", &[r#""""#])], fix)?;
     let text = body.string("prompt")?.unwrap_or_default();
@@ -163,23 +175,29 @@ pub fn generate(mut body: Fields) -> Result<(Request, OllamaWriter), ApiError> {
         let message = "cannot go with `system` or `context`; put those into `prompt`";
         return Err(ApiError::invalid("raw", message));
     }
+    if !images.is_empty() && (is_raw || !suffix.is_empty()) {
+        let message = "need the chat template; leave out `raw` and `suffix`";
+        return Err(ApiError::invalid("images", message));
+    }
     let prompt = if !suffix.is_empty() {
         Some(Prompt::Infill(Infill {
             prefix: text,
             suffix,
             files: Vec::new(),
         }))
-    } else if text.is_empty() {
+    } else if text.is_empty() && images.is_empty() {
         None
     } else if is_raw {
         Some(Prompt::Text(text))
     } else {
         let system = system.map(|text| messages::turn("system", text));
-        let turns = system.into_iter().chain([messages::turn("user", text)]);
+        let question = content::join(images.into_iter().chain([text.into()]));
+        let turns = system.into_iter().chain([messages::turn("user", question)]);
         let mut conversation = Conversation {
             field: "prompt",
             earlier_tokens,
-            may_be_plain: true,
+            may_be_plain: attachments.0.is_empty(),
+            attachments: attachments.0,
             ..Conversation::of(turns.collect())
         };
         read_think(&mut body, &mut conversation)?;

@@ -90,7 +90,7 @@ impl Figures {
             total_duration: nanoseconds(timings.total_ms),
             load_duration: nanoseconds(timings.load_ms),
             prompt_eval_count: generation.prompt_tokens(),
-            prompt_eval_duration: nanoseconds(timings.prefill_ms),
+            prompt_eval_duration: nanoseconds(timings.prompt_ms()),
             eval_count: generation.generated_tokens,
             eval_duration: nanoseconds(timings.decode_ms),
             jitllm: timings,
@@ -250,7 +250,7 @@ impl ReplyFormat for OllamaWriter {
             ..self.reply(self.unsent.clone(), self.logprobs.clone())
         };
         if self.route == (Route::Generate { has_context: true }) {
-            reply.context = [&generation.prompts[0][..], &self.tokens].concat();
+            reply.context = [&generation.prompt_without_tiles()[..], &self.tokens].concat();
         }
         json!(reply).to_string()
     }

@@ -83,6 +83,8 @@ struct OllamaMessage {
     message: ChatMessage,
     thinking: Option<String>,
     tool_name: Option<String>,
+    /// Files in base64.
+    images: Option<Vec<String>>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -91,6 +93,8 @@ pub struct OllamaGenerateRequest {
     generation: GenerationFields,
     /// Without it, the model is only loaded or unloaded.
     prompt: Option<String>,
+    /// Files in base64.
+    images: Option<Vec<String>>,
     suffix: Option<String>,
     system: Option<String>,
     raw: Option<bool>,

@@ -17,7 +17,7 @@ use crate::http::common::fields::{Fields, expected};
 use crate::http::common::options;
 use crate::http::common::reply::{ReplyFormat, generate_reply};
 use crate::http::common::schema::TimingsSchema;
-use crate::http::common::vectors::{Vectors, read_inputs};
+use crate::http::common::vectors::{Vectors, read_inputs, read_truncation};
 use crate::http::state::AppState;
 use crate::request::{Arrival, Request};
 
@@ -135,11 +135,8 @@ pub fn parse_embedding_request(mut body: Fields) -> Result<(Request, EmbeddingWr
             ));
         }
     };
-    let cuts = body.flag("truncate")? == Some(true);
-    let most_tokens = options::token_limit(&mut body, &["truncate_prompt_tokens"], 1)?;
-    let most_tokens = most_tokens.or(cuts.then_some(None));
     let mut request = Request {
-        truncate: most_tokens.map(|most| most.map_or(usize::MAX, |most| most as usize)),
+        truncate: read_truncation(&mut body)?,
         priority: options::priority(&mut body)?,
         ..Request::new(model, prompts)
     };

@@ -5,6 +5,7 @@ use serde_json::Value;
 
 use super::reply::{CompletionWriter, ReplyOptions};
 use crate::error::ApiError;
+use crate::http::common::attachments::Attachments;
 use crate::http::common::conversation::read_conversation;
 use crate::http::common::fields::{Fields, expected, integer};
 use crate::http::common::options::{self, MAX_TOP_LOGPROBS, saturate};
@@ -108,7 +109,7 @@ fn take_reasoning_parts(fields: &mut Fields) -> Result<Option<String>, ApiError>
     Ok(Some(texts.join("\n")).filter(|text| !text.is_empty()))
 }
 
-pub fn message(mut fields: Fields, warnings: &mut Vec<String>) -> Result<Value, ApiError> {
+pub fn message(mut fields: Fields, attachments: &mut Attachments) -> Result<Value, ApiError> {
     let role = messages::role(&mut fields, &ROLES)?;
     if fields.take("function_call").is_some() {
         return Err(ApiError::unsupported(
@@ -120,12 +121,9 @@ pub fn message(mut fields: Fields, warnings: &mut Vec<String>) -> Result<Value, 
         "assistant" => take_reasoning_parts(&mut fields)?,
         _ => None,
     };
-    let content = match role {
-        "tool" => Some(parts::result_text(&mut fields, "content", warnings)?),
-        _ => parts::text(&mut fields, "content")?,
-    };
-    let mut message = match content {
+    let mut message = match attachments.content(role, &mut fields, "content")? {
         Some(content) => messages::turn(role, content),
+        None if role == "tool" => messages::turn(role, ""),
         None if role == "assistant" => {
             messages::turn(role, fields.string("refusal")?.unwrap_or_default())
         }
@@ -169,12 +167,13 @@ pub fn message(mut fields: Fields, warnings: &mut Vec<String>) -> Result<Value, 
 
 pub fn conversation(body: &mut Fields) -> Result<(Conversation, Vec<String>), ApiError> {
     let mut warnings = Vec::new();
+    let mut attachments = Attachments::default();
     let messages = body
         .objects("messages")?
         .into_iter()
-        .map(|fields| message(fields, &mut warnings))
+        .map(|fields| message(fields, &mut attachments))
         .collect::<Result<_, _>>()?;
-    let conversation = read_conversation(body, Api::Chat, messages, &mut warnings)?;
+    let conversation = read_conversation(body, Api::Chat, messages, attachments, &mut warnings)?;
     Ok((conversation, warnings))
 }
 

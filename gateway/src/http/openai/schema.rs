@@ -7,8 +7,8 @@ use serde::Serialize;
 use utoipa::ToSchema;
 
 use crate::http::common::schema::{
-    FormatType, FunctionDefinition, FunctionType, SamplingFields, Stop, TemplateFields,
-    TextContent, ToolMode, ToolName,
+    Content, FormatType, FunctionDefinition, FunctionType, SamplingFields, Stop, TemplateFields,
+    ToolMode, ToolName,
 };
 
 #[derive(Serialize, ToSchema)]
@@ -125,7 +125,7 @@ pub struct ChatFields {
 #[derive(Serialize, ToSchema)]
 pub struct ChatMessage {
     role: ChatRole,
-    content: Option<TextContent>,
+    content: Option<Content>,
     reasoning_content: Option<String>,
     refusal: Option<String>,
     tool_calls: Option<Vec<ToolCall>>,

@@ -12,7 +12,7 @@ use utoipa::OpenApi;
 
 use super::openai::models::usable_models;
 use super::state::{AppState, JsonResult};
-use super::{anthropic, control, infill, monitoring, ollama, openai, responses, tokenize};
+use super::{anthropic, control, infill, monitoring, ollama, openai, rerank, responses, tokenize};
 use crate::error::ErrorBody;
 
 #[derive(OpenApi)]
@@ -29,6 +29,7 @@ use crate::error::ErrorBody;
         anthropic::messages,
         anthropic::count_tokens,
         openai::embeddings::embeddings,
+        rerank::rerank,
         infill::infill,
         ollama::chat,
         ollama::generate,
@@ -106,6 +107,11 @@ fn document() -> Value {
     generated.info.contact = None;
     let mut document = json!(generated);
     allow_overlapping_forms(&mut document);
+    for (path, id) in rerank::OTHER_PATHS {
+        let mut methods = document["paths"]["/v1/rerank"].clone();
+        methods["post"]["operationId"] = id.into();
+        document["paths"][path] = methods;
+    }
     // The empty requirement is there because a server may have no keys.
     document["security"] = json!([{}, {"key": []}]);
     document["components"]["securitySchemes"]["key"] = json!({"type": "http", "scheme": "bearer"});

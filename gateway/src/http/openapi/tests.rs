@@ -10,7 +10,7 @@ use crate::error::{ApiError, ErrorCode};
 use crate::http::common::fields::{FIELDS_READ, Fields};
 use crate::http::common::schema::TimingsSchema;
 use crate::http::control::{models, placement};
-use crate::http::{anthropic, infill, ollama, openai, responses, tokenize};
+use crate::http::{anthropic, infill, ollama, openai, rerank, responses, tokenize};
 
 /// Clients send these, and no parser asks for them. `tool_call_id` goes to the template unread.
 const PASSED_OVER: [&str; 4] = [
@@ -29,6 +29,7 @@ fn parse(route: &str, body: &Value) -> Result<(), ApiError> {
         "/v1/responses" => responses::parse::response_request(body).map(drop),
         "/v1/messages" => anthropic::parse::message_request(body).map(drop),
         "/v1/messages/count_tokens" => anthropic::parse::count_request(body).map(drop),
+        "/v1/rerank" | "/v2/rerank" | "/rerank" => rerank::parse_rerank(body).map(drop),
         "/infill" => infill::parse_infill(body).map(drop),
         "/api/chat" => ollama::parse::chat(body).map(drop),
         "/api/generate" => ollama::parse::generate(body).map(drop),
@@ -46,6 +47,12 @@ fn parse(route: &str, body: &Value) -> Result<(), ApiError> {
 /// Returns a valid body that has every nested object of the route's schema.
 fn example(route: &str) -> Value {
     let text = json!([{"type": "text", "text": "hi"}]);
+    let seen = json!([
+        text[0],
+        {"type": "image_url", "image_url": {"url": "u"}},
+        {"type": "image", "source": {"type": "base64", "data": ""}},
+        {"type": "image", "source": {"type": "url", "url": "u"}},
+    ]);
     let format = json!({"type": "json_schema", "schema": {}});
     let function = json!({"type": "function", "function": {"name": "f"}});
     let flat_function = json!({"type": "function", "name": "f"});
@@ -53,7 +60,7 @@ fn example(route: &str) -> Value {
         "/v1/chat/completions" | "/tokenize" | "/api/chat" => json!({
             "model": "m",
             "messages": [
-                {"role": "user", "content": text},
+                {"role": "user", "content": seen},
                 {"role": "assistant", "tool_calls": [function]},
             ],
             "tools": [function],
@@ -71,14 +78,17 @@ fn example(route: &str) -> Value {
             "response_format": {"type": "json_schema", "json_schema": {"schema": {}}},
         }),
         "/v1/embeddings" | "/api/embed" => json!({"model": "m", "input": "hi"}),
+        "/v1/rerank" | "/v2/rerank" | "/rerank" => {
+            json!({"model": "m", "query": "q", "documents": ["d"]})
+        }
         "/infill" => json!({"input_prefix": "", "input_suffix": "", "input_extra": [{"text": ""}]}),
         "/v1/responses" => json!({
             "model": "m",
             "input": [
-                {"role": "user", "content": text},
+                {"role": "user", "content": seen},
                 {"type": "reasoning", "summary": text},
                 {"type": "function_call", "name": "f"},
-                {"type": "function_call_output", "call_id": "c", "output": text},
+                {"type": "function_call_output", "call_id": "c", "output": seen},
             ],
             "tools": [flat_function, {"type": "namespace", "name": "n", "tools": [flat_function]}],
             "tool_choice": flat_function,
@@ -87,8 +97,7 @@ fn example(route: &str) -> Value {
         }),
         "/v1/messages" | "/v1/messages/count_tokens" => {
             let call = json!([{"type": "thinking"}, {"type": "tool_use", "name": "f"}]);
-            let result =
-                json!([text[0], {"type": "tool_result", "tool_use_id": "c", "content": text}]);
+            let result = json!([text[0], seen[2], seen[3], {"type": "tool_result", "tool_use_id": "c", "content": seen}]);
             json!({
                 "model": "m",
                 "max_tokens": 1,
@@ -153,7 +162,7 @@ fn routes() -> Vec<(String, Forms)> {
             routes.push((route.clone(), forms));
         }
     }
-    assert_eq!(routes.len(), 19);
+    assert_eq!(routes.len(), 22);
     routes
 }
 
@@ -201,7 +210,7 @@ fn every_described_field_is_read() {
 fn every_field_that_is_read_is_described_or_refused() {
     let routes = routes();
     // Within a message or a tool, each route also takes the other APIs' spellings.
-    let mut nested_names = BTreeSet::from(["function_call", "images"]);
+    let mut nested_names = BTreeSet::from(["function_call"]);
     for (_, forms) in &routes {
         nested_names.extend(paths(forms).into_iter().map(last_name));
     }

@@ -4,6 +4,7 @@ use serde_json::{Map, Value, json};
 
 use super::reply::ResponseWriter;
 use crate::error::ApiError;
+use crate::http::common::attachments::Attachments;
 use crate::http::common::conversation::read_conversation;
 use crate::http::common::fields::{Fields, expected};
 use crate::http::common::messages::{self, AssistantTurn};
@@ -46,18 +47,19 @@ fn repeated_settings(body: &Fields) -> Map<String, Value> {
 fn add_item(
     messages: &mut Vec<Value>,
     mut item: Fields,
-    warnings: &mut Vec<String>,
+    attachments: &mut Attachments,
 ) -> Result<(), ApiError> {
     match item.string("type")?.as_deref() {
         None | Some("message") => {
             let role = messages::role(&mut item, &["user", "assistant", "system", "developer"])?;
-            match parts::text(&mut item, "content")?
+            match attachments
+                .content(role, &mut item, "content")?
                 .ok_or_else(|| item.missing("content", "the message's text"))?
             {
-                text if role == "assistant" => {
+                Value::String(text) if role == "assistant" => {
                     AssistantTurn::at_end(messages).write("content", &text)
                 }
-                text => messages.push(messages::turn(role, text)),
+                content => messages.push(messages::turn(role, content)),
             }
         }
         Some("reasoning") => {
@@ -80,11 +82,8 @@ fn add_item(
         }
         Some("function_call_output" | "custom_tool_call_output") => {
             let id = item.required_string("call_id", "the id of the call that this answers")?;
-            messages.push(json!({
-                "role": "tool",
-                "content": parts::result_text(&mut item, "output", warnings)?,
-                "tool_call_id": id,
-            }));
+            let output = attachments.content("tool", &mut item, "output")?;
+            messages.push(messages::result(id, output));
         }
         Some(kind) => {
             let wanted = "a whole message, reasoning, function_call or function_call_output, since \
@@ -97,6 +96,7 @@ fn add_item(
 
 pub fn conversation(body: &mut Fields) -> Result<(Conversation, Vec<String>), ApiError> {
     let mut warnings = Vec::new();
+    let mut attachments = Attachments::default();
     let mut messages = Vec::from_iter(
         body.string("instructions")?
             .filter(|text| !text.is_empty())
@@ -109,11 +109,12 @@ pub fn conversation(body: &mut Fields) -> Result<(Conversation, Vec<String>), Ap
         Value::String(text) => messages.push(messages::turn("user", text)),
         other => {
             for item in Fields::each("input", other, "text, or an array of items")? {
-                add_item(&mut messages, item, &mut warnings)?;
+                add_item(&mut messages, item, &mut attachments)?;
             }
         }
     }
-    let conversation = read_conversation(body, Api::Responses, messages, &mut warnings)?;
+    let conversation =
+        read_conversation(body, Api::Responses, messages, attachments, &mut warnings)?;
     Ok((conversation, warnings))
 }
 

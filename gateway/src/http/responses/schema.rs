@@ -6,7 +6,7 @@ use serde::Serialize;
 use utoipa::ToSchema;
 
 use crate::http::common::schema::{
-    FormatType, FunctionDefinition, FunctionType, SamplingFields, Stop, TemplateFields,
+    Content, FormatType, FunctionDefinition, FunctionType, SamplingFields, Stop, TemplateFields,
     TextContent, ToolMode, ToolName,
 };
 
@@ -44,7 +44,7 @@ enum InputItem {
     Message {
         r#type: Option<InputMessageType>,
         role: InputRole,
-        content: TextContent,
+        content: Content,
     },
     Other(TypedInputItem),
 }
@@ -60,7 +60,7 @@ enum TypedInputItem {
     },
     FunctionCallOutput {
         call_id: String,
-        output: Option<TextContent>,
+        output: Option<Content>,
     },
     Reasoning {
         content: Option<TextContent>,

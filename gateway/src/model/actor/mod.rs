@@ -304,6 +304,7 @@ impl Actor {
             waiting_on_entry,
             stalled: Duration::ZERO,
             worker_restarts: 0,
+            image_seconds: 0.0,
             key_permit: None,
         })
     }

@@ -73,6 +73,8 @@ pub struct InFlight {
     pub prompts_started: Vec<bool>,
     /// Each choice's prompt scores wait here for its first token.
     pub scores: HashMap<u32, Vec<Token>>,
+    /// The seconds that each choice has waited for its tiles.
+    pub encoding: HashMap<u32, f64>,
     pub prompt_tokens: usize,
     /// This is the sum of `prefilled`, which has each prompt's own.
     pub prefilled_tokens: usize,
@@ -103,6 +105,7 @@ impl InFlight {
             totals_at_submit: Counters::default(),
             prompts_started: Vec::new(),
             scores: HashMap::new(),
+            encoding: HashMap::new(),
             job: None,
             generated: Vec::new(),
             dispatch_state: DispatchState::Unsent,

@@ -63,7 +63,7 @@ impl Queue {
                 continue;
             };
             match kind {
-                event::Kind::Encoded(_) => {}
+                event::Kind::Encoded(seconds) => request.note_encoded(choice, seconds),
                 event::Kind::Started(started) => request.start(choice, started, step),
                 event::Kind::Prefilled(tokens) => {
                     if request.generated_tokens == 0 {
@@ -120,7 +120,10 @@ impl Queue {
         request.delivered_at = step.at;
         let tokens = std::mem::take(&mut request.undelivered);
         request.send(Event::Tokens { step, tokens });
-        if !request.paused && request.backlog() >= PAUSE_BACKLOG {
+        // Embeddings and scores are one token each, so all of them fit, and a pause would only
+        // empty the worker's batch.
+        let may_overflow = request.max_tokens > request.sequences.len();
+        if may_overflow && !request.paused && request.backlog() >= PAUSE_BACKLOG {
             request.paused = true;
             self.needs_dispatch = true;
             request.send(Event::Paused { at: step.at });
@@ -141,6 +144,16 @@ impl InFlight {
         let more = tokens.min(len).saturating_sub(self.prefilled[prompt]);
         self.prefilled[prompt] += more;
         self.prefilled_tokens += more;
+    }
+
+    /// What is encoded again after the first token is a gap in the reply, and no stage before it.
+    fn note_encoded(&mut self, choice: u32, seconds: f64) {
+        if self.generated_tokens == 0 {
+            let total = self.encoding.entry(choice).or_default();
+            *total += seconds;
+            let event = Event::Encoded(*total);
+            self.send(event);
+        }
     }
 
     /// A prompt is announced once, though each choice starts, and starts again after a crash.

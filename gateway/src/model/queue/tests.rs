@@ -110,6 +110,7 @@ impl Bench {
                 max_tokens: MAX_TOKENS,
             }],
             choices,
+            tile_memory: None,
             submit: Submit {
                 sampling: Some(Sampling::default()),
                 ..Submit::default()

@@ -156,7 +156,7 @@ fn costly_newcomer(rules: &Rules, is_slower: bool) -> Option<Finding> {
             return None;
         };
         let hurts = |latency: Latency| latency.has_grown(before, others, 3.0);
-        let prefill_ms = |side: Window| side.mean(|record| record.timings.prefill_ms);
+        let prefill_ms = |side: Window| side.mean(|record| record.timings.prompt_ms());
         let added_ms = prefill_ms(own) - prefill_ms(before);
         (added_ms > 0.0 && (is_slower || Latency::ALL.into_iter().any(hurts))).then(|| Finding {
             cause,

@@ -173,7 +173,7 @@ impl<'a> Window<'a> {
             Signal::Upload => self.mean(|r| r.timings.upload_ms),
             Signal::Load => self.mean(|r| r.timings.load_ms),
             Signal::Queued => self.mean(|r| r.timings.queued_ms),
-            Signal::Prefill => self.mean(|r| r.timings.prefill_ms),
+            Signal::Prefill => self.mean(|r| r.timings.prompt_ms()),
             Signal::KvUsage => self.mean(|r| r.kv_usage),
             Signal::KvWait => self.ratio(|r| r.kv_wait_ms, |r| r.timings.total_ms),
             Signal::Preemptions => self.mean(|r| r.timings.preemptions.into()),
@@ -244,7 +244,7 @@ pub fn is_error(record: &Record) -> bool {
 }
 
 pub fn work_ms(record: &Record) -> f64 {
-    record.timings.prefill_ms + record.timings.decode_ms
+    record.timings.prompt_ms() + record.timings.decode_ms
 }
 
 /// The repeated tokens that a larger cache would not have saved.

@@ -22,7 +22,9 @@ const CLOSE: char = '\u{fdd1}';
 const ASSEMBLED: char = '\u{fdd2}';
 /// Followed by a digit, stands for that entry of `MARKS`.
 const ESCAPE: char = '\u{fdd3}';
-pub const MARKS: [char; 4] = [OPEN, CLOSE, ASSEMBLED, ESCAPE];
+/// Stands on both sides of an image's number.
+pub const IMAGE: char = '\u{fdd6}';
+pub const MARKS: [char; 5] = [OPEN, CLOSE, ASSEMBLED, ESCAPE, IMAGE];
 
 pub fn has_marks(text: &str) -> bool {
     MARKS.iter().any(|&mark| text.contains(mark))

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use serde_json::Value;
 
+use super::content::texts;
 use super::control_marks::MARKS;
 use crate::parts::Part;
 use crate::prompt::{Chat, Rendered};
@@ -37,7 +38,7 @@ pub fn parts(rendered: &Rendered, chat: &Chat) -> Vec<(Range<usize>, Part)> {
         let content = content.as_str().or(content[1]["text"].as_str());
         // Templates drop the reasoning of earlier turns, so the two halves are sought separately.
         for half in content.unwrap_or_default().splitn(2, "</think>") {
-            strings.extend(half.split(MARKS));
+            strings.extend(texts(half).flat_map(|text| text.split(MARKS)));
         }
         for call in message["tool_calls"].as_array().into_iter().flatten() {
             push_strings(call.get("function").unwrap_or(call), &mut strings);

@@ -2,6 +2,7 @@
 
 mod adapt;
 mod capabilities;
+mod content;
 mod control_marks;
 mod forks;
 mod jinja;
@@ -14,11 +15,13 @@ mod tojson;
 mod tool_text;
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 
 use jitllm_container::TextSpec;
 use serde_json::{Value, json};
 
 use self::capabilities::Capabilities;
+use self::content::ContentShape;
 use self::jinja::CompiledTemplate;
 pub use self::template_file::TemplateFile;
 use crate::error::Error;
@@ -35,6 +38,9 @@ pub struct ChatTemplate {
     assembled: BTreeSet<String>,
     source: String,
     capabilities: Capabilities,
+    content: ContentShape,
+    /// The token that shows where an image is, if the model sees.
+    image_anchor: Option<&'static str>,
 }
 
 impl ChatTemplate {
@@ -60,6 +66,8 @@ impl ChatTemplate {
                 &named_tokens,
             )?;
             Ok::<_, Error>(Self {
+                content: ContentShape::detect(|chat| program.run(chat).ok()),
+                image_anchor: None,
                 program,
                 assembled,
                 source: source.to_string(),
@@ -80,6 +88,17 @@ impl ChatTemplate {
             capabilities,
             ..template
         })
+    }
+
+    /// Lets chats hold images. `written` is what the family's own template writes for one, and is
+    /// written in this one's stead where it cannot. `anchor` is one of those tokens.
+    pub fn with_images(self, written: &[&str], anchor: &'static str) -> Self {
+        let run = |chat: &Chat| self.program.run(chat).ok();
+        Self {
+            content: self.content.with_images(written, anchor, run),
+            image_anchor: Some(anchor),
+            ..self
+        }
     }
 
     pub fn call_format(&self) -> Option<CallFormat> {
@@ -115,7 +134,11 @@ impl ChatTemplate {
         let mut rendered = self.render_escaped(&self.adapt(chat, continues)?)?;
         if continues {
             let end = rendered.text.rfind(CONTINUE_HERE);
-            rendered.text.truncate(end.ok_or(Error::CannotContinue)?);
+            let end = end.ok_or(Error::CannotContinue)?;
+            if rendered.images.iter().any(|(anchor, _)| anchor.end > end) {
+                return Err(Error::CannotContinue);
+            }
+            rendered.text.truncate(end);
         }
         let thinking = Thinking::after(&rendered.text, continues, &self.source, self.call_format());
         Ok((rendered, thinking))
@@ -123,6 +146,7 @@ impl ChatTemplate {
 
     fn adapt(&self, mut chat: Chat, continues: bool) -> Result<Chat, Error> {
         control_marks::escape_chat(&mut chat);
+        content::flatten(&mut chat);
         self.capabilities.adapt(&mut chat)?;
         if continues
             && let Some(message) = chat.messages.last_mut()
@@ -136,13 +160,16 @@ impl ChatTemplate {
 
     /// How many bytes of `prompt`, which `chat` gave, each of its likely successors starts with: a
     /// new conversation, another last question, the next question, and the next call of a tool.
+    /// Another question about the last image is one more.
     pub fn shared_with_successors(&self, chat: &Chat, prompt: &Rendered) -> Vec<usize> {
         let shared = |successor| {
-            let marked = self.program.run(&self.adapt(successor, false).ok()?).ok()?;
+            let marked = self.run(&self.adapt(successor, false).ok()?).ok()?;
             let (text, _) = control_marks::unmark(&marked, &self.assembled);
             Some(forks::shared_bytes(&prompt.text, &text))
         };
-        forks::likely_successors(chat).filter_map(shared).collect()
+        let after_images = prompt.images.last().map(|(anchor, _)| anchor.end);
+        let all = forks::likely_successors(chat).filter_map(shared);
+        all.chain(after_images).collect()
     }
 
     /// Renders a chat just as it is, even if the template then drops a part of it.
@@ -152,13 +179,32 @@ impl ChatTemplate {
         self.render_escaped(&chat)
     }
 
+    fn run(&self, chat: &Chat) -> Result<String, Error> {
+        self.program.run(&self.content.apply(chat))
+    }
+
     fn render_escaped(&self, chat: &Chat) -> Result<Rendered, Error> {
-        let (text, controls) = control_marks::unmark(&self.program.run(chat)?, &self.assembled);
+        let (text, controls) = control_marks::unmark(&self.run(chat)?, &self.assembled);
         let mut rendered = Rendered {
             text,
             controls,
-            parts: Vec::new(),
+            ..Rendered::default()
         };
+        let numbers = content::image_numbers(chat);
+        if !numbers.is_empty() {
+            let is_anchor =
+                |bytes: &&Range<usize>| Some(&rendered.text[(*bytes).clone()]) == self.image_anchor;
+            let anchors: Vec<_> = rendered
+                .controls
+                .iter()
+                .filter(is_anchor)
+                .cloned()
+                .collect();
+            if anchors.len() != numbers.len() {
+                return Err(Error::ImagesLost);
+            }
+            rendered.images = anchors.into_iter().zip(numbers).collect();
+        }
         rendered.parts = locate::parts(&rendered, chat);
         Ok(rendered)
     }

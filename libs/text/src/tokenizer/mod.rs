@@ -4,6 +4,7 @@
 mod added;
 mod byte_chars;
 mod gguf_bpe;
+mod images;
 mod json;
 mod loaded;
 mod pipeline;
@@ -17,6 +18,7 @@ use std::ops::Range;
 use jitllm_container::{TextSpec, TokenKind, Vocabulary};
 
 pub use self::byte_chars::spell_bytes;
+pub use self::images::{ImagePiece, TilePlace};
 
 use self::added::{AddedTokens, AllowControl, Segment};
 use self::loaded::{LoadedVocabulary, Model};

@@ -16,7 +16,7 @@ const CHARTS = {
   "Memory, %": {
     "prefix hits": percent(r => r.restored_tokens, r => r.prompt_tokens),
     "KV in use": percent(r => r.kv_usage),
-    "time paging": percent(r => r.paging_ms, r => r.prefill_ms + r.decode_ms),
+    "time paging": percent(r => r.paging_ms, r => (r.image_ms ?? 0) + r.prefill_ms + r.decode_ms),
   },
   "Drafts, %": {
     accepted: percent(r => r.accepted_tokens, r => r.drafted_tokens),

@@ -1,6 +1,6 @@
 // Lists requests, and shows one as a waterfall of its stages.
 
-const STAGES = {upload: 5, load: 4, tokenize: 3, queued: 2, prefill: 1, decode: 0};
+const STAGES = {upload: 5, load: 4, tokenize: 3, queued: 2, image: 6, prefill: 1, decode: 0};
 const WAITS = {paging: "the disk", kv_wait: "KV", interference: "other prompts", other_model: "other models", cpu_wait: "a CPU", client_stall: "its client"};
 const LISTED = 20;
 // A request that began longer ago than this before another is not looked for beside it.
