@@ -48,7 +48,7 @@ def test_a_guilty_key_and_one_of_its_requests_are_two_clicks_from_the_page(page)
     totals = [float(text) for text in page.locator("#requests td:nth-child(6)").all_inner_texts()]
     assert totals == sorted(totals, reverse=True)
     page.locator("#requests td a").first.click()
-    expect(page.locator("#waterfall tr")).to_have_count(6)
+    expect(page.locator("#waterfall tr")).to_have_count(7)
     expect(page.locator("#facts")).to_contain_text("key-2")
     assert page.locator("#beside .bar").count() > 0
     for scheme in ("light", "dark"):

@@ -9,7 +9,7 @@ use toml::{Table, Value};
 use crate::flags::Flags;
 use crate::model_flags::PATH_FLAGS;
 
-const LIST_KEYS: [&str; 7] = [
+const LIST_KEYS: [&str; 8] = [
     "load",
     "pull",
     "aliases",

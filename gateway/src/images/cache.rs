@@ -55,7 +55,7 @@ mod tests {
             file_hash: [image; 32],
         };
         let tiles = Arc::from([Tile {
-            pixels: std::iter::repeat_n(0, MAX_BYTES / 2).collect(),
+            pixels: vec![0; MAX_BYTES / 2].into(),
             ..Tile::default()
         }]);
         let cache = TileCache::default();

@@ -33,7 +33,7 @@ fn to_message(tile: jitllm_model::Tile) -> Tile {
         width,
         height,
         digest: digest.finalize().into_iter().collect(),
-        pixels: tile.pixels.into_iter().collect(),
+        pixels: tile.pixels.into(),
     }
 }
 

@@ -101,6 +101,12 @@ fn ollamas_package_and_langchain_work() {
 }
 
 #[test]
+fn coheres_package_works() {
+    let server = crate::rerank::serve("bert-reranker", "-max-seq 64");
+    pytest_against("test_cohere.py", &[("URL", server)]);
+}
+
+#[test]
 fn zods_and_pydantics_schemas_are_followed() {
     pytest("test_library_schemas.py");
 }

@@ -38,7 +38,7 @@ fn reached_from(name: &str) -> BTreeSet<String> {
 
 #[test]
 fn no_crate_reaches_what_it_must_never_know() {
-    let rules: [(&str, &[&str]); 7] = [
+    let rules: [(&str, &[&str]); 9] = [
         ("jitllm-gateway", &["jitllm-worker", "jitllm-cpu", "wgpu"]),
         ("jitllm-pager", &["jitllm-cpu", "wgpu"]),
         ("jitllm-gpu", &["jitllm-cpu", "jitllm-convert", "prost"]),
@@ -48,6 +48,8 @@ fn no_crate_reaches_what_it_must_never_know() {
             "jitllm-model",
             &["jitllm-container", "jitllm-sys", "wgpu", "prost"],
         ),
+        ("jitllm-image", &["jitllm-text", "prost", "tokio"]),
+        ("jitllm-text", &["jitllm-image", "prost"]),
         ("jitllm-api", &["jitllm-gateway", "prost"]),
     ];
     for (name, forbidden) in rules {

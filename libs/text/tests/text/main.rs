@@ -4,6 +4,7 @@ mod chat;
 mod forks;
 mod grammar;
 mod history;
+mod images;
 mod matcher;
 mod python;
 mod reply;
