@@ -67,6 +67,24 @@ impl Activations {
             + Rows::bytes(tokens.min(Self::LOGIT_ROWS), widths.logits)
     }
 
+    /// Copies each token's stream and then its inputs to `rows`. `ends` are where those end in one.
+    pub fn save(&self, rows: &mut [f32], ends: [usize; 2]) {
+        for (index, row) in rows.chunks_exact_mut(ends[1]).enumerate() {
+            let (stream, inputs) = row.split_at_mut(ends[0]);
+            stream.copy_from_slice(&self.stream.row(index)[..stream.len()]);
+            inputs.copy_from_slice(&self.token_inputs.row(index)[..inputs.len()]);
+        }
+    }
+
+    /// The reverse of [`Self::save`].
+    pub fn load(&mut self, rows: &[f32], ends: [usize; 2]) {
+        for (index, row) in rows.chunks_exact(ends[1]).enumerate() {
+            let (stream, inputs) = row.split_at(ends[0]);
+            self.stream.row_mut(index)[..stream.len()].copy_from_slice(stream);
+            self.token_inputs.row_mut(index)[..inputs.len()].copy_from_slice(inputs);
+        }
+    }
+
     /// Call this before the first backend of a step.
     pub fn begin(&mut self, batch: &Batch) {
         self.outputs.clear();

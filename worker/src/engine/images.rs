@@ -35,13 +35,15 @@ pub struct Images {
     has_device_failed: bool,
 }
 
-pub(super) fn tile_rules(spec: &ModelSpec) -> TileRules {
+pub(super) fn tile_rules(spec: &ModelSpec, program: &Program) -> TileRules {
     TileRules {
         token_side: spec
             .vision
             .as_ref()
             .map_or(0, |vision| vision.tower.token_side()),
         is_whole: spec.whole_tile_tokens() > 0,
+        // A prediction head reads the final states, which only a step leaves.
+        may_spread: !program.predicts(),
         has_axes: spec.ropes.iter().any(|rope| !rope.axes.is_empty()),
     }
 }

@@ -98,7 +98,7 @@ impl Engine {
             position_work: position_work(&plan.program),
             end_tokens: load.end_tokens.clone(),
             fork_tokens: load.fork_tokens.clone(),
-            tiles: tile_rules(spec),
+            tiles: tile_rules(spec, &plan.program),
         };
         let mut ready = Ready {
             kv_tokens: layout.tokens_in(most_blocks, plan.batch.chunk_tokens) as u64,
@@ -121,6 +121,7 @@ impl Engine {
             costs: StepCosts::default(),
             drafting: Default::default(),
             images: Images::of(&file),
+            spread: None,
             devices: DeviceManager::new(plan.placer(&file, selection, most_blocks)),
             growth: PoolGrowth::new(most_blocks, layout.least_blocks()),
             placement: PlacementReport::default(),

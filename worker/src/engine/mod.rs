@@ -7,6 +7,7 @@ mod kv_pool;
 mod load;
 mod placement;
 mod report;
+mod spread_chunk;
 mod step;
 
 use std::path::PathBuf;
@@ -52,6 +53,7 @@ pub struct Engine {
     drafting: drafting::Drafting,
     /// `None` for a model that cannot see.
     images: Option<images::Images>,
+    spread: Option<spread_chunk::SpreadChunk>,
     pub pager: PagerSession,
     devices: DeviceManager,
     growth: kv_pool::PoolGrowth,
@@ -93,6 +95,7 @@ impl Engine {
                     self.forget_ended();
                     self.on_both(Self::trim_pool)?;
                     self.trim_images()?;
+                    self.drop_spread_chunk()?;
                     self.set_demand(0);
                     self.report();
                     reclaim_at = Instant::now();

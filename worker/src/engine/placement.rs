@@ -109,6 +109,7 @@ impl Engine {
     /// With `must`, the backends are set up anew even for the same placement.
     fn move_layers(&mut self, must: bool) -> Result<(), Error> {
         self.take_tower_off_device();
+        self.drop_spread_chunk()?;
         progress::while_waiting(DRIVER_PATIENCE, || {
             let needed_blocks = self.needed_blocks();
             let placement = self.reserve_placement(needed_blocks)?;

@@ -26,7 +26,7 @@ impl Engine {
             let longest = self.costs.longest_step(self.costs.decode_seconds(work));
             Duration::from_secs_f64(longest).saturating_sub(began.elapsed())
         });
-        if self.encode_tiles(spare)? {
+        if self.spread_chunk(spare)? || self.encode_tiles(spare)? {
             self.report();
         }
         Ok(())
@@ -79,7 +79,7 @@ impl Engine {
         Ok(())
     }
 
-    fn run_and_commit(&mut self, plan: &StepPlan) -> Result<(), Error> {
+    pub(super) fn run_and_commit(&mut self, plan: &StepPlan) -> Result<(), Error> {
         let stopwatch = self.runner.pages().stopwatch();
         let outputs = self.runner.forward(&self.scheduler.batch(plan))?;
         if let Some(speculator) = &mut self.drafting.speculator
@@ -99,7 +99,7 @@ impl Engine {
         Ok(())
     }
 
-    fn recover(&mut self, plan: &StepPlan, error: Error) -> Result<(), Error> {
+    pub(super) fn recover(&mut self, plan: &StepPlan, error: Error) -> Result<(), Error> {
         match error {
             Error::Weights(BackendError::WeightsUnreadable(_)) => self.run_one_by_one(plan),
             error => self.fall_back(error),

@@ -117,6 +117,27 @@ impl<W: PagedWeights> ModelRunner<W> {
         Ok(std::mem::take(&mut self.activations.outputs))
     }
 
+    /// The floats for each token that one segment hands to the next.
+    pub fn handed_width(&self) -> usize {
+        self.program.width + self.program.buffer_widths().token_inputs
+    }
+
+    /// Runs one segment of a batch that has no outputs. Other steps may run before the next
+    /// segment, since `rows` keeps what that needs.
+    pub fn run_segment(
+        &mut self,
+        index: usize,
+        batch: &Batch,
+        rows: &mut [f32],
+    ) -> Result<(), Error> {
+        let widths = [self.program.width, self.handed_width()];
+        self.activations.begin(batch);
+        self.activations.load(rows, widths);
+        self.run(index..index + 1, batch)?;
+        self.activations.save(rows, widths);
+        Ok(())
+    }
+
     /// Runs each of these segments on the backend that has it.
     fn run(&mut self, segments: Range<usize>, batch: &Batch) -> Result<(), Error> {
         let activations = &mut self.activations;

@@ -4,6 +4,7 @@ use jitllm_model::{Batch, SampleRequest};
 
 use super::Scheduler;
 use super::event::EventKind;
+use super::sequence::Sequence;
 use crate::cache::BlockStore;
 
 /// However tight the target, prompts advance by this many tokens a step. Beside a decode they are
@@ -90,6 +91,25 @@ impl Scheduler {
         plan.is_batch_full = some_wait && self.room_in_batch() == 0;
         plan.is_kv_full = some_wait && !plan.is_batch_full;
         plan
+    }
+
+    /// The first chunk that steps leave out while streams run, and its position.
+    pub fn spread_chunk(&self) -> Option<(StepPlan, usize)> {
+        self.running
+            .iter()
+            .enumerate()
+            .find_map(|(index, sequence)| {
+                let (id, len) = (sequence.id(), self.limits.tiles.spreadable(sequence)?);
+                let is_ready = !sequence.is_paused
+                    && !sequence.is_restoring
+                    && sequence.computed + len <= self.cache.reserved_tokens(id);
+                is_ready.then(|| {
+                    (
+                        StepPlan::of_one(ScheduledSeq { id, index, len }),
+                        sequence.computed,
+                    )
+                })
+            })
     }
 
     /// The plan's tokens, for the model to run.
@@ -209,6 +229,9 @@ impl Scheduler {
         spent: &mut Prefill,
     ) {
         let sequence = &self.running[prompt.index];
+        if budget.work.is_finite() && self.limits.tiles.spreadable(sequence).is_some() {
+            return;
+        }
         let (end, is_whole) = self.chunk_limit(prompt);
         let reserved = self.cache.reserved_tokens(prompt.id);
         let wanted = end - sequence.computed - prompt.len;
@@ -229,8 +252,13 @@ impl Scheduler {
 
     fn announce_starts(&mut self, plan: &StepPlan) {
         let running = self.running.iter().enumerate();
-        let encoding =
-            running.filter_map(|(index, own)| self.limits.tiles.awaited(own).map(|_| index));
+        let rules = self.limits.tiles;
+        let is_at_tile = |own: &Sequence| {
+            rules.awaited(own).is_some() || rules.spreadable(own).is_some() && !own.is_restoring
+        };
+        let encoding = running
+            .filter(|(_, own)| is_at_tile(own))
+            .map(|(index, _)| index);
         let scheduled = plan.sequences.iter().map(|scheduled| scheduled.index);
         for index in scheduled.chain(encoding).collect::<Vec<_>>() {
             let sequence = &mut self.running[index];

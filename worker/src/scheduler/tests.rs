@@ -59,6 +59,7 @@ impl World {
             fork_tokens: vec![1],
             tiles: TileRules {
                 token_side: 1,
+                may_spread: true,
                 ..TileRules::default()
             },
         };
@@ -137,7 +138,17 @@ impl World {
         if let Some((_, tile)) = self.scheduler.awaited_tiles().next() {
             tile.embeddings = Some(Arc::new(vec![0.0; TILE_TOKENS]));
         }
-        let plan = self.scheduler.schedule(&mut self.store, |_| 16.0);
+        let mut plan = self.scheduler.schedule(&mut self.store, |_| 16.0);
+        if let Some((spread, _)) = self
+            .scheduler
+            .spread_chunk()
+            .filter(|_| self.scheduler.totals.steps.is_multiple_of(3))
+        {
+            plan = StepPlan {
+                prefill_work: 1.0,
+                ..spread
+            };
+        }
         assert!(plan.sequences.len() <= self.scheduler.limits.max_batch);
         if plan.prefill_work == 0.0 {
             self.draft(&plan);

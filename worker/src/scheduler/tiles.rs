@@ -21,6 +21,8 @@ pub struct TileRules {
     pub token_side: usize,
     /// They all see each other, so they must be in one step.
     pub is_whole: bool,
+    /// Beside running streams, the engine takes such a tile through the model between steps.
+    pub may_spread: bool,
     /// They rotate with their rows and columns.
     pub has_axes: bool,
 }
@@ -133,6 +135,13 @@ impl TileRules {
             saved += rows * columns - rows.max(columns);
         }
         [position - saved; 3]
+    }
+
+    /// The length of the sequence's next chunk, if that is a whole tile and has no output.
+    pub(super) fn spreadable(self, sequence: &Sequence) -> Option<usize> {
+        let (end, is_whole) = self.chunk_limit(sequence);
+        let has_output = end == sequence.len() || sequence.request.scores_prompt;
+        (is_whole && self.may_spread && !has_output).then(|| end - sequence.computed)
     }
 
     pub(super) fn release_computed(self, sequence: &mut Sequence) {

@@ -18,9 +18,8 @@ pub struct Tower {
     cpu: CpuTower,
     activations: Activations,
     tables: [BlockTable; 1],
-    /// For each patch of the tile: its residual stream, and its RoPE tables.
-    streams: Vec<f32>,
-    token_inputs: Vec<f32>,
+    /// For each patch of the tile, what one stage hands to the next.
+    rows: Vec<f32>,
 }
 
 impl Drop for Tower {
@@ -50,8 +49,7 @@ impl Tower {
             cpu,
             activations: Activations::new(&program, plan.rows),
             tables: [(0..plan.kv_blocks as u32).collect()],
-            streams: vec![0.0; patches * program.width],
-            token_inputs: vec![0.0; patches * program.buffer_widths().token_inputs],
+            rows: vec![0.0; patches * (program.width + program.buffer_widths().token_inputs)],
             plan,
         };
         if let Some(adapter) = adapter {
@@ -76,14 +74,9 @@ impl Tower {
         let program = &*self.plan.program;
         let batch = batch_of(spec, tile, patches.clone(), &self.tables);
         let activations = &mut self.activations;
-        let inputs_width = self.token_inputs.len() / program.context;
-        let part = |patch: usize, width: usize| patch * width..(patch + 1) * width;
-        for (row, patch) in patches.clone().enumerate() {
-            activations.stream.row_mut(row)[..program.width]
-                .copy_from_slice(&self.streams[part(patch, program.width)]);
-            activations.token_inputs.row_mut(row)[..inputs_width]
-                .copy_from_slice(&self.token_inputs[part(patch, inputs_width)]);
-        }
+        let ends = [program.width, self.rows.len() / program.context];
+        let rows = &mut self.rows[patches.start * ends[1]..patches.end * ends[1]];
+        activations.load(rows, ends);
         activations.begin(&batch);
         match (stage, &mut self.gpu) {
             (Stage::Segment(index @ 1..), Some(gpu)) => {
@@ -113,12 +106,7 @@ impl Tower {
         if let Some(Output::Embedding(embeddings)) = activations.outputs.pop() {
             return Ok(Some(embeddings));
         }
-        for (row, patch) in patches.enumerate() {
-            self.streams[part(patch, program.width)]
-                .copy_from_slice(&activations.stream.row(row)[..program.width]);
-            self.token_inputs[part(patch, inputs_width)]
-                .copy_from_slice(&activations.token_inputs.row(row)[..inputs_width]);
-        }
+        activations.save(rows, ends);
         Ok(None)
     }
 }

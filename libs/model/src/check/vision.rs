@@ -23,8 +23,9 @@ impl ModelSpec {
             "a vision tower needs a model that makes text, with more layers than it has taps",
         )?;
         refuse_if(
-            self.whole_tile_tokens() > 0 && self.attentions().count() < self.layers.len(),
-            "a recurrent layer's checkpoint could cut a tile that must fit in one step",
+            self.whole_tile_tokens() > 0
+                && (self.attentions().count() < self.layers.len() || !tower.taps.is_empty()),
+            "a tile's tokens see each other in a model with recurrent layers or taps",
         )?;
         refuse_if(
             self.whole_tile_tokens() > MAX_WHOLE_TILE_TOKENS,
