@@ -47,7 +47,10 @@ def save_files() -> None:
         "lossy.webp": (rgb, {}),
         "alpha.webp": (rgba, {"lossless": True, "exif": turned}),
         "animated.webp": (rgb, {"save_all": True, "append_images": [ImageOps.invert(rgb)]}),
-        "animated.gif": (rgb.quantize(32), {"save_all": True, "append_images": [rgb.convert("L")], "transparency": 3}),
+        "animated.gif": (
+            rgb.quantize(32),
+            {"save_all": True, "append_images": [rgb.convert("L")], "transparency": 3},
+        ),
     }
     for name, (image, options) in forms.items():
         image.save(FILES / name, **options)
@@ -63,18 +66,24 @@ def tiles(family: str, image: Any) -> Any:
     raw = {"do_rescale": False, "do_normalize": False, "return_tensors": "pt"}
     if family in ("split", "whole"):
         sizes = {"size": {"longest_edge": 96}, "max_image_size": {"longest_edge": 32}}
-        out = transformers.Idefics3ImageProcessor(**sizes, do_image_splitting=family == "split")([image], **raw)
+        out = transformers.Idefics3ImageProcessor(**sizes, do_image_splitting=family == "split")(
+            [image], **raw
+        )
         return out["pixel_values"][0].permute(0, 2, 3, 1)
     if family == "gemma3":
         out = transformers.Gemma3ImageProcessor(size={"height": 48, "width": 48})([image], **raw)
         return out["pixel_values"].permute(0, 2, 3, 1)
     if family == "gemma4":
-        out = transformers.Gemma4ImageProcessor(patch_size=8, pooling_kernel_size=2, max_soft_tokens=70)([image], **raw)
+        out = transformers.Gemma4ImageProcessor(patch_size=8, pooling_kernel_size=2, max_soft_tokens=70)(
+            [image], **raw
+        )
         columns, rows = (out["image_position_ids"][0].max(0).values + 1).tolist()
         patches = out["pixel_values"][0, : rows * columns].reshape(rows, columns, 8, 8, 3)
         return patches.permute(0, 2, 1, 3, 4).reshape(1, rows * 8, columns * 8, 3)
     area = {"shortest_edge": 1024, "longest_edge": 16384}
-    out = transformers.Qwen2VLImageProcessor(size=area, patch_size=16, merge_size=1, temporal_patch_size=1)([image], **raw)
+    out = transformers.Qwen2VLImageProcessor(size=area, patch_size=16, merge_size=1, temporal_patch_size=1)(
+        [image], **raw
+    )
     _, rows, columns = out["image_grid_thw"][0].tolist()
     patches = out["pixel_values"].reshape(rows, columns, 3, 16, 16)
     return patches.permute(0, 3, 1, 4, 2).reshape(1, rows * 16, columns * 16, 3)

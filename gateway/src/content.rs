@@ -19,6 +19,7 @@ pub struct Attachment {
     /// The `type` that the client gave it.
     pub kind: String,
     pub is_in_result: bool,
+    pub asks_low_detail: bool,
     pub source: Result<Source, ApiError>,
 }
 

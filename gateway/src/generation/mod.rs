@@ -18,7 +18,8 @@ use jitllm_text::{Fragment, PartMap, TilePlace};
 use prepare::{Prepared, prepare};
 
 use crate::error::{ApiError, ErrorCode};
-use crate::images::{add_tiles, open_images};
+use crate::images::open::open_images;
+use crate::images::tiles::add_tiles;
 use crate::model::commands::RequestHandle;
 use crate::model::events::{Event, PromptStart, StepInfo};
 use crate::model::ready::ReadyModel;

@@ -8,6 +8,7 @@ use crate::error::ApiError;
 use crate::model::events::JobPrompt;
 use crate::model::info::ModelInfo;
 use crate::model::ready::ReadyModel;
+use crate::model::tokenize::too_long;
 use crate::request::{Query, Request};
 use crate::task::map_in_parallel;
 
@@ -43,16 +44,17 @@ pub fn tokenize_pairs(
     let model = &loaded.model;
     let frame = frame(model, &query)?;
     let frame_len = frame.before.len() + frame.after.len();
-    // A document needs at least one token.
-    loaded.room_after(frame_len + 1, "query")?;
+    let longest = loaded.longest_sequence();
+    if frame_len >= longest {
+        let limit = format!("a pair may have {longest}, document included; shorten it");
+        return Err(too_long("query", &frame_len.to_string(), &limit));
+    }
     if frame_len * query.documents.len() > MAX_QUERY_TOKENS_IN_ALL {
         let message = "is too long for so many documents; send fewer at once";
         return Err(ApiError::invalid("query", message));
     }
     let most_tokens = request.truncate.map(|most| {
-        let room = most
-            .min(loaded.longest_sequence())
-            .saturating_sub(frame_len);
+        let room = most.min(longest).saturating_sub(frame_len);
         room.min(query.document_tokens.unwrap_or(usize::MAX))
     });
     if most_tokens == Some(0) {

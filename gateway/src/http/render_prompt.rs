@@ -6,7 +6,7 @@ use serde_json::Value;
 use super::common::fields::Fields;
 use super::{anthropic, openai, responses};
 use crate::error::ApiError;
-use crate::images::leave_out_all;
+use crate::images::notes::leave_out_all;
 use crate::request::Ending;
 
 fn is_anthropic(body: &Value) -> bool {
@@ -32,6 +32,15 @@ pub fn render_prompt(template: &ChatTemplate, body: Value) -> Result<Rendered, A
         openai::parse::conversation
     };
     let (mut conversation, _) = parse(&mut Fields::of("request", body)?)?;
+    if let Some(image) = conversation
+        .attachments
+        .iter()
+        .find(|one| !one.is_in_result)
+    {
+        let message = "is an image, whose tokens only a server works out; leave it out, or send \
+            the chat to /tokenize";
+        return Err(ApiError::invalid(&image.path, message));
+    }
     leave_out_all(&mut conversation, &mut Vec::new())?;
     let is_unfinished = conversation.ending == Ending::Unfinished;
     match template.prompt(conversation.take_chat(), is_unfinished) {

@@ -82,6 +82,10 @@ pub async fn open_images(
         let message = format!("holds {count} images; send at most {MAX_IMAGES}");
         return Err(ApiError::invalid(conversation.field, message));
     }
+    if attachments.iter().any(|one| one.asks_low_detail) {
+        let warning = "`detail` is low, but the model's processor sets an image's size";
+        warnings.push(warning.into());
+    }
     let mut notes = Vec::new();
     for attachment in attachments {
         match open(attachment.path, attachment.source, vision, &mut fetcher).await {

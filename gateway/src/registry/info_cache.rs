@@ -7,7 +7,7 @@ use tokio::sync::Mutex;
 
 use super::Registry;
 use crate::error::ApiError;
-use crate::images::open_images;
+use crate::images::open::open_images;
 use crate::model::config::ModelConfig;
 use crate::model::info::ModelInfo;
 use crate::request::Prompt;

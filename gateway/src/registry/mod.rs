@@ -21,7 +21,8 @@ use tokio::runtime::Handle;
 
 use crate::access::key_limits::KeyLimits;
 use crate::error::{ApiError, ErrorCode, excerpt};
-use crate::images::{Fetcher, TileCache};
+use crate::images::cache::TileCache;
+use crate::images::fetch::Fetcher;
 use crate::model::commands::RequestHandle;
 use crate::model::config::ModelConfig;
 use crate::model::handle::ModelHandle;

@@ -118,6 +118,9 @@ fn every_api_takes_an_image_and_counts_its_tokens() {
     }
     let shown = server.post_to("/api/show", &json!({"model": "tiny"})).ok();
     assert!(list(&shown["capabilities"]).contains(&json!("vision")));
+    let low = json!({"type": "image_url", "image_url": {"url": url, "detail": "low"}});
+    let warned = server.generate(&about(low));
+    assert_contains(string(&warned["jitllm"]["warnings"][0]), &["`detail`"]);
     let spelled = server.generate(&scored(user("<image>")));
     assert_eq!(figure(&spelled, "image_tokens"), 0.0);
     let system = json!([{"role": "system", "content": [at(&url)]}]);
@@ -170,8 +173,8 @@ fn images_share_cached_tokens_only_with_themselves() {
         let tokens = list(&first["choices"][0]["prompt_token_ids"]);
         assert_eq!(other["choices"][0]["prompt_token_ids"], json!(tokens));
         let run = tokens
-            .windows(3)
-            .position(|run| run[0] == run[1] && run[1] == run[2]);
+            .windows(4)
+            .position(|run| run.iter().all(|id| *id == run[0]));
         assert!(restored(&other) <= run.unwrap(), "{family}");
         assert_ne!(other["jitllm"]["prefix_cache"]["ended"], "evicted");
         assert_ne!(logprobs(&first), logprobs(&other), "{family}");

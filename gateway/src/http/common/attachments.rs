@@ -74,6 +74,8 @@ impl Attachments {
         if let Some(text) = try_text(kind, part)? {
             return Ok(text.into());
         }
+        let nested_detail = part.get("image_url").and_then(|image| image.get("detail"));
+        let asks_low_detail = nested_detail.or(part.get("detail")) == Some(&"low".into());
         let source = match kind {
             Some("image_url" | "input_image") => openai_source(part),
             Some("image") => anthropic_source(part),
@@ -89,6 +91,7 @@ impl Attachments {
             path: part.own_path().into(),
             kind: kind.unwrap_or_default().into(),
             is_in_result: role == "tool",
+            asks_low_detail,
             source,
         });
         Ok(content::image_part())
@@ -126,6 +129,7 @@ impl Attachments {
                 path,
                 kind: "image".into(),
                 is_in_result: role == "tool",
+                asks_low_detail: false,
                 source,
             });
             content::image_part()
