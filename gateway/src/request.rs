@@ -59,7 +59,7 @@ impl Arrival {
 pub enum Prompt {
     Text(String),
     Tokens(Vec<u32>),
-    Chat(Conversation),
+    Chat(Box<Conversation>),
     Infill(Infill),
 }
 

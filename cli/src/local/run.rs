@@ -108,7 +108,7 @@ impl Run {
 
     async fn converse(&self, registry: &Registry, model: &str) -> anyhow::Result<()> {
         let reply = async |messages, printer: &mut Printer| {
-            let prompt = Prompt::Chat(Conversation::of(messages));
+            let prompt = Prompt::Chat(Conversation::of(messages).into());
             match self.generate(registry, model, prompt, printer).await {
                 Ok(reply) => conversation::sum_up(reply.tokens.len(), &reply.timings),
                 Err(error) if error.is_too_long() => return Err(TooLong(error.to_string()).into()),
@@ -128,9 +128,9 @@ impl Run {
         let prompt = match self.chat {
             true => {
                 let system = self.system.iter().map(|text| message("system", text));
-                Prompt::Chat(Conversation::of(
-                    system.chain([message("user", &text)]).collect(),
-                ))
+                Prompt::Chat(
+                    Conversation::of(system.chain([message("user", &text)]).collect()).into(),
+                )
             }
             false => Prompt::Text(text),
         };

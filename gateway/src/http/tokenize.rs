@@ -61,7 +61,7 @@ pub fn parse_tokenize(mut body: Fields) -> Result<TokenizeTask, ApiError> {
     let has_messages = body.get("messages").is_some();
     let prompt = match body.string("prompt")? {
         Some(text) if !has_messages => Prompt::Text(text),
-        None if has_messages => Prompt::Chat(openai::parse::conversation(&mut body)?.0),
+        None if has_messages => Prompt::Chat(openai::parse::conversation(&mut body)?.0.into()),
         _ => {
             let message = "or `messages` is needed; send exactly one of them";
             return Err(ApiError::invalid("prompt", message));

@@ -177,7 +177,7 @@ pub fn message_request(mut body: Fields) -> Result<(Request, bool), ApiError> {
         stop: options::stops(&mut body, "stop_sequences")?,
         schema,
         warnings,
-        ..options::request(&mut body, vec![Prompt::Chat(conversation)])?
+        ..options::request(&mut body, vec![Prompt::Chat(conversation.into())])?
     };
     let stream = body.flag("stream")?.unwrap_or(false);
     Ok((request, stream))
@@ -186,5 +186,8 @@ pub fn message_request(mut body: Fields) -> Result<(Request, bool), ApiError> {
 /// Returns the model's name and the prompt.
 pub fn count_request(mut body: Fields) -> Result<(String, Prompt), ApiError> {
     let (conversation, _) = conversation(&mut body)?;
-    Ok((options::model(&mut body)?, Prompt::Chat(conversation)))
+    Ok((
+        options::model(&mut body)?,
+        Prompt::Chat(conversation.into()),
+    ))
 }

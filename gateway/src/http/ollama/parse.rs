@@ -156,7 +156,8 @@ pub fn chat(mut body: Fields) -> Result<(Request, OllamaWriter), ApiError> {
         conversation.ending = Ending::Unfinished;
     }
     read_think(&mut body, &mut conversation)?;
-    let (mut request, writer) = generation(body, Some(Prompt::Chat(conversation)), Route::Chat)?;
+    let (mut request, writer) =
+        generation(body, Some(Prompt::Chat(conversation.into())), Route::Chat)?;
     request.warnings.extend(warnings);
     Ok((request, writer))
 }
@@ -201,7 +202,7 @@ pub fn generate(mut body: Fields) -> Result<(Request, OllamaWriter), ApiError> {
             ..Conversation::of(turns.collect())
         };
         read_think(&mut body, &mut conversation)?;
-        Some(Prompt::Chat(conversation))
+        Some(Prompt::Chat(conversation.into()))
     };
     let has_context = matches!(prompt, Some(Prompt::Chat(_)));
     generation(body, prompt, Route::Generate { has_context })

@@ -181,8 +181,12 @@ pub fn chat(mut body: Fields) -> Result<(Request, CompletionWriter), ApiError> {
     options::refuse(&mut body, &[("echo", &["false"])], "use /v1/completions")?;
     let (conversation, warnings) = conversation(&mut body)?;
     let logprobs = options::chat_logprobs(&mut body)?;
-    let (request, reply_options) =
-        common_fields(body, vec![Prompt::Chat(conversation)], logprobs, false)?;
+    let (request, reply_options) = common_fields(
+        body,
+        vec![Prompt::Chat(conversation.into())],
+        logprobs,
+        false,
+    )?;
     let reply = CompletionWriter::new(&request, reply_options, None);
     Ok((
         Request {

@@ -166,7 +166,7 @@ pub fn response_request(mut body: Fields) -> Result<(Request, ResponseWriter), A
         stop: options::stops(&mut body, "stop")?,
         schema: options::schema("text.format", format)?,
         warnings,
-        ..options::request(&mut body, vec![Prompt::Chat(conversation)])?
+        ..options::request(&mut body, vec![Prompt::Chat(conversation.into())])?
     };
     Ok((request, reply))
 }
