@@ -211,6 +211,40 @@ fn a_request_with_images_survives_its_worker() {
     assert!(reply["choices"] == undisturbed["choices"]);
 }
 
+#[test]
+fn an_image_gives_the_same_bits_beside_a_stream_and_under_a_tight_budget() {
+    for family in ["smolvlm", "gemma3-vision", "gemma4-vision", "qwen3-vl"] {
+        let server = serve(family, "-no-prefix-cache");
+        let body = about(inline(&png(1)));
+        server.generate(&scored(user("Hello")));
+        let for_text = number(&server.stats()["resident_bytes"]);
+        let alone = server.generate(&body);
+        assert!(
+            number(&server.stats()["resident_bytes"]) > for_text,
+            "{family}"
+        );
+
+        let long = with(
+            &endless(),
+            json!({"n": 8, "max_tokens": 1500, "temperature": 1}),
+        );
+        let _streams = server.send_until("stream", &long, "decode");
+        assert_eq!(
+            logprobs(&server.generate(&body)),
+            logprobs(&alone),
+            "{family}"
+        );
+
+        let least = server.sandbox.info("tiny", "least_bytes");
+        let paged = server.sandbox.serve(&format!("-maxmem {least}"));
+        assert_eq!(
+            logprobs(&paged.generate(&body)),
+            logprobs(&alone),
+            "{family}"
+        );
+    }
+}
+
 fn peak_kib(server: &Server) -> u64 {
     let status = std::fs::read_to_string(format!("/proc/{}/status", server.process.pid())).unwrap();
     let mut words = status
