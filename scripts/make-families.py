@@ -11,6 +11,7 @@ import shutil
 import string
 import sys
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -308,7 +309,7 @@ def write_gguf(folder: Path, family: Family, out: Path) -> None:
     if family.model_type == "granitemoehybrid":
         # It knows the layers by the names that published checkpoints have for them.
         write_json(folder / "config.json", {**config, "layer_types": family.settings["layer_types"]})
-    kind = conversion.get_model_class(config["architectures"][0])
+    kind = conversion.get_model_class(conversion.get_model_architecture(config, conversion.ModelType.TEXT))
     kind.no_mtp = family.head is None
     converter = kind(folder, gguf.LlamaFileType.MOSTLY_F16, out)
     converter = getattr(converter, "impl", converter)
@@ -434,19 +435,30 @@ def record_blocks() -> None:
     write_json(ROOT / "libs/container/tests/blocks.json", cases)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def read_arguments(description: str | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("llama_cpp", type=Path, help="its source folder")
     parser.add_argument("only", nargs="*", help="names of families (default: everything)")
     arguments = parser.parse_args()
     sys.path[:0] = [str(arguments.llama_cpp), str(arguments.llama_cpp / "gguf-py")]
     torch.set_grad_enabled(False)
+    return arguments
+
+
+def make_each(
+    arguments: argparse.Namespace, families: dict[str, Any], make_one: Callable[[str, Any, Path], None]
+) -> None:
+    for name in arguments.only or families:
+        with tempfile.TemporaryDirectory() as folder:
+            make_one(name, families[name], Path(folder))
+
+
+def main() -> None:
+    arguments = read_arguments(__doc__)
     if not arguments.only:
         record_blocks()
         write_json(OUT / "published.json", {"source": PUBLISHED, **embeddings(PUBLISHED, "mean_tokens")})
-    for name in arguments.only or FAMILIES:
-        with tempfile.TemporaryDirectory() as folder:
-            make(name, FAMILIES[name], Path(folder))
+    make_each(arguments, FAMILIES, make)
 
 
 if __name__ == "__main__":

@@ -29,8 +29,36 @@ pub fn scores(server: &Server, model: &str, tokens: &[Value]) -> Vec<Value> {
     list(&reply["choices"][0]["logprobs"]["token_logprobs"])[1..].to_vec()
 }
 
-/// From the recorded log-probabilities, or from the recorded embeddings times ten.
+fn reply_difference(server: &Server, model: &str, expected: &Value) -> f64 {
+    let logprobs = &expected["reply_logprobs"];
+    let settings = json!({"model": model, "max_tokens": list(logprobs).len(), "logprobs": true, "ignore_eos": true});
+    let body = with(&chat(expected["messages"].clone()), settings);
+    let reply = server.post_to("/v1/chat/completions", &body).ok();
+    assert_eq!(reply["usage"]["prompt_tokens"], expected["prompt_tokens"]);
+    let tokens = list(&reply["choices"][0]["logprobs"]["content"]);
+    let found: Vec<_> = tokens.iter().map(|own| own["logprob"].clone()).collect();
+    largest_difference(&found, logprobs)
+}
+
+fn score_difference(server: &Server, model: &str, expected: &Value) -> f64 {
+    let body =
+        json!({"model": model, "query": expected["query"], "documents": expected["documents"]});
+    let reply = server.post_to("/v1/rerank", &body).ok();
+    let mut found = vec![Value::Null; list(&reply["results"]).len()];
+    for result in list(&reply["results"]) {
+        found[number(&result["index"]) as usize] = result["relevance_score"].clone();
+    }
+    largest_difference(&found, &expected["scores"])
+}
+
+/// From the recorded log-probabilities, or ten times that from the recorded embeddings or scores.
 pub fn difference(server: &Server, model: &str, expected: &Value) -> f64 {
+    if !expected["messages"].is_null() {
+        return reply_difference(server, model, expected);
+    }
+    if !expected["scores"].is_null() {
+        return 10.0 * score_difference(server, model, expected);
+    }
     if expected["texts"].is_null() {
         return largest_difference(
             &scores(server, model, list(&expected["tokens"])),
@@ -71,20 +99,25 @@ fn check(family: &str) {
     let sandbox = Sandbox::new();
     let expected = read(&families_folder().join(family).join("expected.json"));
     copy_family(family, &sandbox.path("whole"));
-    let sources = [("checkpoint", "whole"), ("gguf", "whole/model.gguf")]
-        .into_iter()
-        .filter(|(_, source)| sandbox.path(source).exists());
-    let models: Vec<_> = sources
-        .map(|(model, source)| {
-            (
-                model,
-                sandbox
-                    .run(&format!("jitllm convert {source} models/{model}.jlm"))
-                    .ok(),
-            )
-                .0
-        })
-        .collect();
+    sandbox
+        .run("jitllm convert whole models/checkpoint.jlm")
+        .ok();
+    let mut models = vec!["checkpoint"];
+    // llama.cpp's converter drops this one's pooler, so its GGUF is refused.
+    if sandbox.path("whole/model.gguf").exists() && family != "bert-reranker" {
+        let has_projector = sandbox.path("whole/mmproj.gguf").exists();
+        let flags = if has_projector {
+            "-mmproj whole/mmproj.gguf"
+        } else {
+            ""
+        };
+        sandbox
+            .run(&format!(
+                "jitllm convert whole/model.gguf models/gguf.jlm {flags}"
+            ))
+            .ok();
+        models.push("gguf");
+    }
     let server = sandbox.serve("-max-batch-tokens 100");
     let on_gpu = sandbox.with_adapters(1).env("JITLLM_GPU_FEATURES", "-f16");
     let gpu = on_gpu.serve("-devices vulkan:0 -require-gpu -max-batch-tokens 100");
@@ -140,6 +173,9 @@ families!(llama2 llama3 mistral mixtral qwen2 qwen2_window qwen3 qwen3_moe qwen3
 families!(qwen35 qwen35_moe qwen3_next gemma4_edge gemma4 gemma4_moe gpt_oss glm4_moe glm4_moe_lite);
 families!(deepseek_v3 minimax_m2 ministral3 lfm2 lfm2_moe granite4 granite4_moe);
 families!(granite granite_moe smollm3 olmo2 qwen3_embedding bert roberta distilbert);
+families!(smolvlm smolvlm2 gemma3_vision gemma4_vision gemma4_edge_vision qwen3_vl qwen3_vl_moe qwen35_vision);
+families!(modernbert nomic_bert embedding_gemma);
+families!(bert_reranker xlm_roberta_reranker modernbert_reranker qwen3_reranker qwen3_classifier);
 
 #[test]
 #[ignore = "downloads 90 MB; run `scripts/test -- --ignored`"]

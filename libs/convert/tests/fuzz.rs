@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use jitllm_container::{ModelFile, page_checksum};
+use jitllm_convert::Report;
 use jitllm_testkit::{GgufValue, TinyModel, copy_family};
 use serde_json::{Value, json};
 
@@ -146,6 +147,16 @@ fn open_all(path: &Path) -> Option<()> {
         .map(drop)
 }
 
+/// Takes along the projector beside a GGUF, if there is one.
+fn convert(source: &Path, out: &Path) -> Option<Report> {
+    let projector = source.with_file_name("mmproj.gguf");
+    let source = source.to_str().unwrap();
+    match projector.exists() {
+        true => jitllm_convert::convert_with_projector(source, &projector, out, None, &()).ok(),
+        false => jitllm_convert::convert(source, out, None, &()).ok(),
+    }
+}
+
 /// Whether the file is still accepted.
 fn check(folder: &Path, name: &str, bytes: &[u8], case: &str) -> bool {
     let path = folder.join(name);
@@ -154,21 +165,15 @@ fn check(folder: &Path, name: &str, bytes: &[u8], case: &str) -> bool {
     fs::write(&path, bytes).unwrap();
     let is_jlm = name.ends_with(".jlm");
     let source = if name.ends_with(".gguf") {
-        &path
+        folder.join("model.gguf")
     } else {
-        folder
-    }
-    .to_str()
-    .unwrap()
-    .to_owned();
+        folder.to_owned()
+    };
     HEAP.reset_peak_usage();
     let before = HEAP.current_usage();
     std::thread::spawn(move || {
-        let convert = || {
-            jitllm_convert::convert(&source, &out, None, &())
-                .ok()
-                .map(|_| open_all(&out).expect("what was written opens"))
-        };
+        let convert =
+            || convert(&source, &out).map(|_| open_all(&out).expect("what was written opens"));
         done.send(if is_jlm { open_all(&path) } else { convert() }.is_some())
     });
     let is_accepted = ended
@@ -194,23 +199,24 @@ fn no_damage_makes_a_reader_panic_hang_or_take_much_memory() {
         "qwen2",
         "granite-moe",
         "bert",
+        "gemma4-edge-vision",
+        "qwen3-vl",
+        "modernbert-reranker",
     ] {
         let folder = scratch.path().join(family);
         copy_family(family, &folder);
-        jitllm_convert::convert(
-            folder.join("model.gguf").to_str().unwrap(),
-            &folder.join("model.jlm"),
-            None,
-            &(),
-        )
-        .unwrap();
+        convert(&folder.join("model.gguf"), &folder.join("model.jlm")).unwrap();
         for name in [
             "model.gguf",
+            "mmproj.gguf",
+            "preprocessor_config.json",
             "config.json",
             "model.safetensors",
             "model.jlm",
         ] {
-            let whole = fs::read(folder.join(name)).unwrap();
+            let Ok(whole) = fs::read(folder.join(name)) else {
+                continue;
+            };
             for seed in 0..cases {
                 let bytes = damaged(
                     name,

@@ -21,6 +21,7 @@ pub(super) fn tokenizer_json(
             .push(json!({"type": "Precompiled", "precompiled_charsmap": STANDARD.encode(bytes)}));
     }
     if metadata.get("tokenizer.ggml.remove_extra_whitespaces")? == Some(true) {
+        normalizers.push(json!({"type": "Strip", "strip_left": true, "strip_right": true}));
         normalizers.push(json!({"type": "Replace", "pattern": {"Regex": " {2,}"}, "content": " "}));
     }
     let prepend = match metadata.get("tokenizer.ggml.add_space_prefix")? {

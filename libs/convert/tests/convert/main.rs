@@ -6,5 +6,7 @@ mod families;
 mod gguf;
 mod hub;
 mod published;
+mod rerankers;
 mod support;
 mod text;
+mod vision;

@@ -9,7 +9,7 @@ pub struct PreTokenizer {
 }
 
 /// These models' `tokenizer.json` has an NFC normaliser, which older GGUF files do not mention.
-pub const WITH_NFC: [&str; 3] = ["qwen2", "deepseek-r1-qwen", "qwen35"];
+pub const WITH_NFC: [&str; 4] = ["qwen2", "deepseek-r1-qwen", "qwen35", "modern-bert"];
 
 pub fn find(name: &str) -> Option<&'static PreTokenizer> {
     PRE_TOKENIZERS.iter().find(|pre| pre.names.contains(&name))
