@@ -95,7 +95,8 @@ class Server:
             return json.load(reply)
 
     def post(self, path: str, body: object) -> Any:
-        request = urllib.request.Request(f"http://{self.address}{path}", json.dumps(body).encode())
+        headers = {"content-type": "application/json"}
+        request = urllib.request.Request(f"http://{self.address}{path}", json.dumps(body).encode(), headers)
         with OPENER.open(request, timeout=600) as reply:
             return json.load(reply)
 
