@@ -12,7 +12,7 @@ use crate::Error;
 use crate::progress::{self, DRIVER_PATIENCE};
 use crate::runner::tensors_of;
 use crate::scheduler::{Failure, TileRules};
-use crate::vision::{EmbeddingCache, Encoding, PieceCosts, TileKey, Tower};
+use crate::vision::{EmbeddingCache, Encoding, PageFetch, PieceCosts, TileKey, Tower};
 
 /// With no stream to keep smooth, the engine still looks for commands this often.
 const UNDISTURBED: Duration = Duration::from_millis(50);
@@ -25,6 +25,7 @@ pub struct Images {
     spec: ModelSpec,
     tower_spec: TowerSpec,
     tensors: Vec<Tensor>,
+    fetch: PageFetch,
     tower: Option<Tower>,
     encoding: Option<Encoding>,
     costs: PieceCosts,
@@ -51,9 +52,11 @@ pub(super) fn tile_rules(spec: &ModelSpec, program: &Program) -> TileRules {
 impl Images {
     pub(super) fn of(file: &ModelFile) -> Option<Self> {
         let spec = file.spec();
+        let tensors = tensors_of(&Program::of_tower(spec)?, file.tensors());
         Some(Self {
             tower_spec: spec.vision.as_ref()?.tower.clone(),
-            tensors: tensors_of(&Program::of_tower(spec)?, file.tensors()),
+            fetch: PageFetch::of(&tensors),
+            tensors,
             spec: spec.clone(),
             tower: None,
             encoding: None,
@@ -80,6 +83,7 @@ impl Images {
     fn close_tower(&mut self) {
         self.encoding = None;
         self.tower = None;
+        self.fetch.start_over();
     }
 }
 
@@ -121,6 +125,13 @@ impl Engine {
         spare: Option<Duration>,
     ) -> Result<(), Error> {
         let began = Instant::now();
+        if images.tower.is_none()
+            && let Some(spare) = spare
+            && !images.fetch.advance(self.runner.pages(), spare)
+        {
+            self.record_encoding(began.elapsed(), None, true);
+            return Ok(());
+        }
         if images.encoding.is_none() && !self.begin_encoding(images, key, tile)? {
             self.scheduler.fail(id, Failure::NoMemory, &mut self.runner);
         }

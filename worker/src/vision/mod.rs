@@ -2,10 +2,12 @@
 
 mod embeddings;
 mod encoding;
+mod page_fetch;
 #[cfg(test)]
 mod tests;
 mod tower;
 
 pub use embeddings::{EmbeddingCache, Embeddings, TileKey};
 pub use encoding::{Encoding, PieceCosts};
+pub use page_fetch::PageFetch;
 pub use tower::Tower;
