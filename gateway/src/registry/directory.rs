@@ -96,7 +96,10 @@ impl Directory {
         let is_known = |id: &str| self.config.aliases.contains_key(id) || self.entry(id).is_some();
         let bare = name.strip_suffix(LATEST).unwrap_or(name);
         let pulled = jitllm_container::naming::pulled_id(name);
-        let known = [name, bare, &pulled].into_iter().find(|id| is_known(id));
+        let known = [name, bare]
+            .into_iter()
+            .chain(pulled.as_deref())
+            .find(|id| is_known(id));
         known.unwrap_or(bare).into()
     }
 

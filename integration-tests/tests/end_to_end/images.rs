@@ -245,6 +245,23 @@ fn an_image_gives_the_same_bits_beside_a_stream_and_under_a_tight_budget() {
     }
 }
 
+#[test]
+fn an_image_comes_back_from_the_disk_cache() {
+    let server = serve("gemma4-vision", "-kv-cache kv");
+    let sandbox = server.sandbox.clone();
+    let body = about(inline(&png(1)));
+    let first = server.generate(&body);
+    let blocks = (number(&first["usage"]["prompt_tokens"]) as usize).div_ceil(32);
+    wait_for(
+        || sandbox.run("find kv -name *.kv").ok(),
+        |files| files.lines().count() >= blocks,
+    );
+    server.stop();
+    let again = sandbox.serve("-kv-cache kv").generate(&body);
+    assert_eq!(figure(&again, "image_ms"), 0.0);
+    assert_eq!(logprobs(&again), logprobs(&first));
+}
+
 fn peak_kib(server: &Server) -> u64 {
     let status = std::fs::read_to_string(format!("/proc/{}/status", server.process.pid())).unwrap();
     let mut words = status

@@ -8,12 +8,15 @@ pub fn id_with_quant(repo: &str, quant: &str) -> String {
     format!("{}-{quant}", base.unwrap_or(repo))
 }
 
-/// The name that `[HOST/][OWNER/]REPO[:QUANT]` is pulled under.
-pub fn pulled_id(source: &str) -> String {
-    let repo = source.rsplit('/').next().unwrap_or(source);
-    match repo.split_once(':') {
+/// The name that `[HOST/][OWNER/]REPO[:QUANT]` is pulled under. `None` for what is plainly a path.
+pub fn pulled_id(source: &str) -> Option<String> {
+    let repo = source
+        .rsplit('/')
+        .next()
+        .filter(|_| !source.starts_with(['.', '/']))?;
+    Some(match repo.split_once(':') {
         None => repo.into(),
         Some((repo, "latest")) => repo.into(),
         Some((repo, quant)) => id_with_quant(repo, quant),
-    }
+    })
 }

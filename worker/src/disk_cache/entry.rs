@@ -8,7 +8,7 @@
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use jitllm_model::BLOCK_TOKENS;
+use jitllm_model::{BLOCK_TOKENS, Batch};
 use sha2::{Digest, Sha256};
 use xxhash_rust::xxh3::{Xxh3, xxh3_128};
 
@@ -141,9 +141,18 @@ pub fn seal(file: &mut [u8], tokens: &[u32], history: &mut History) {
     checksum.copy_from_slice(&xxh3_128(body).to_le_bytes());
 }
 
+/// An image's token is named by its first digits, which no token of a vocabulary has.
 pub fn name(block_tokens: &[u32]) -> String {
+    let shortened = |token: &u32| {
+        if *token < Batch::IMAGE_TOKEN {
+            *token
+        } else {
+            token >> 8
+        }
+    };
     let digits: String = block_tokens
         .iter()
+        .map(shortened)
         .map(|token| format!("{token:0HEX_DIGITS$x}"))
         .collect();
     format!("{digits}.{EXTENSION}")

@@ -8,7 +8,9 @@ use jitllm_model::{BackendError, ModelSpec, Program, Tile, TowerSpec};
 use jitllm_planner::TowerPlan;
 
 use super::Engine;
+use super::step::STARVED_PAUSE;
 use crate::Error;
+use crate::cache::Shortage;
 use crate::progress::{self, DRIVER_PATIENCE};
 use crate::runner::tensors_of;
 use crate::scheduler::{Failure, TileRules};
@@ -32,6 +34,9 @@ pub struct Images {
     cache: EmbeddingCache,
     /// For the tower, the cache, and the embeddings that are being made.
     reserved_bytes: u64,
+    /// Since when a tile has lacked memory, and whether it would even if other models left.
+    starved_since: Option<Instant>,
+    can_never_fit: bool,
     /// Until layers are next placed, the tower stays on the CPU.
     has_device_failed: bool,
 }
@@ -63,6 +68,8 @@ impl Images {
             costs: PieceCosts::default(),
             cache: EmbeddingCache::default(),
             reserved_bytes: 0,
+            starved_since: None,
+            can_never_fit: false,
             has_device_failed: false,
         })
     }
@@ -133,7 +140,7 @@ impl Engine {
             return Ok(());
         }
         if images.encoding.is_none() && !self.begin_encoding(images, key, tile)? {
-            self.scheduler.fail(id, Failure::NoMemory, &mut self.runner);
+            self.wait_for_memory(images, id, spare.is_none());
         }
         let (Some(encoding), Some(tower)) = (&mut images.encoding, &mut images.tower) else {
             return Ok(());
@@ -153,6 +160,19 @@ impl Engine {
             images.cache.shrink_to(self.most_cached_bytes());
         }
         Ok(())
+    }
+
+    /// Idle models leave meanwhile. The sequence fails once waiting is of no use.
+    fn wait_for_memory(&mut self, images: &mut Images, id: u64, may_sleep: bool) {
+        let since = images.starved_since.get_or_insert_with(Instant::now);
+        if images.can_never_fit || since.elapsed() > self.settings.patience {
+            images.starved_since = None;
+            self.scheduler
+                .fail(id, Failure::NoImageMemory, &mut self.runner);
+        } else if may_sleep {
+            std::thread::sleep(STARVED_PAUSE);
+            progress::mark();
+        }
     }
 
     fn most_cached_bytes(&self) -> u64 {
@@ -183,6 +203,7 @@ impl Engine {
         images.encoding = images.tower.as_ref().map(begin);
         if let Some(encoding) = &mut images.encoding {
             encoding.began = began;
+            images.starved_since = None;
         }
         Ok(images.encoding.is_some())
     }
@@ -219,14 +240,25 @@ impl Engine {
 
     /// Reserves what is held and `more`, if need be at the cache's cost.
     fn reserve_for_images(&mut self, images: &mut Images, more: u64) -> Result<bool, Error> {
-        for most_cached in [self.most_cached_bytes(), 0] {
-            images.cache.shrink_to(most_cached);
-            let bytes = images.held_bytes() + more;
-            if self.pager.resize(&mut images.reserved_bytes, bytes)? {
-                return Ok(true);
-            }
+        images.cache.shrink_to(self.most_cached_bytes());
+        let bytes = images.held_bytes() + more;
+        if self.pager.resize(&mut images.reserved_bytes, bytes)? {
+            return Ok(true);
         }
-        Ok(false)
+        images.cache.shrink_to(0);
+        let missing = (images.held_bytes() + more).saturating_sub(images.reserved_bytes);
+        if missing == 0 {
+            return Ok(true);
+        }
+        let all = Shortage {
+            wanted: 1,
+            needed: 1,
+            required: 1,
+        };
+        let grant = self.pager.reserve_blocks(missing, all)?;
+        images.reserved_bytes += missing * grant.blocks as u64;
+        images.can_never_fit = grant.can_never_fit;
+        Ok(grant.blocks > 0)
     }
 
     fn close_tower(&mut self, images: &mut Images) -> Result<(), Error> {
@@ -274,6 +306,7 @@ impl Engine {
         };
         let is_contested = self.runner.pages().memory_is_contested();
         images.encoding = None;
+        images.starved_since = None;
         if is_contested {
             images.cache.shrink_to(0);
         }

@@ -209,6 +209,9 @@ fn encode_event(Event { sequence, kind }: Event) -> proto::Event {
         EventKind::Preempted => Kind::Preempted(proto::Preempted {}),
         EventKind::Failed(Failure::NotFinite) => Kind::Failed(proto::Failure::NotFinite.into()),
         EventKind::Failed(Failure::NoMemory) => Kind::Failed(proto::Failure::NoMemory.into()),
+        EventKind::Failed(Failure::NoImageMemory) => {
+            Kind::Failed(proto::Failure::NoImageMemory.into())
+        }
         EventKind::Failed(Failure::NoDevice) => Kind::Failed(proto::Failure::NoDevice.into()),
         EventKind::Failed(Failure::Grammar(why)) => Kind::Refused(why),
         EventKind::Failed(Failure::Unreadable(why)) => Kind::Unreadable(why),

@@ -10,7 +10,7 @@ use crate::scheduler::{Failure, StepPlan};
 use crate::{Error, progress};
 
 /// The pause between steps, while the only work is waiting for memory.
-const STARVED_PAUSE: Duration = Duration::from_millis(5);
+pub(super) const STARVED_PAUSE: Duration = Duration::from_millis(5);
 /// A step may read the disk cache for as long as a decode step takes, and at least this long.
 const MIN_READ_SECONDS: f64 = 0.002;
 

@@ -51,6 +51,8 @@ pub enum Finish {
 pub enum Failure {
     NotFinite,
     NoMemory,
+    /// The same for the tower, or for a tile's embeddings.
+    NoImageMemory,
     /// `-require-gpu` is set, and layers are on the host.
     NoDevice,
     /// Why its grammar cannot be enforced.

@@ -204,6 +204,10 @@ fn failure_error(id: &str, placement: &LayerPlacement, failure: i32) -> ApiError
             "other models hold the memory that this request needs for its KV in {id}; raise \
              -host-mem, or shorten it"
         )),
+        Ok(Failure::NoImageMemory) => ApiError::no_memory(format!(
+            "-host-mem leaves too little for {id} to encode this request's image; raise it, or \
+             scale the image down"
+        )),
         Ok(Failure::NoDevice) => {
             ApiError::no_device(format!("{id} has -require-gpu, but {}", placement.note()))
         }
