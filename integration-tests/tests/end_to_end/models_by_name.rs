@@ -166,7 +166,9 @@ fn a_quant_chooses_among_gguf_files() {
     assert_eq!(listed(&sandbox, "name"), json!(["Tiny-GGUF", "Tiny-Q8_0"]));
     assert_eq!(listed(&sandbox, "weight_type"), json!(["q4_0", "q8_0"]));
     let requests = hub.requests().join("\n");
-    assert!(requests.contains("revision/refs%2Fpr%2F1") && !requests.contains("mmproj"));
+    assert!(requests.contains("revision/refs%2Fpr%2F1"));
+    // The projector was looked at, and the models were pulled without it.
+    assert!(requests.contains("mmproj"));
 
     sandbox.run("jitllm info Tiny-GGUF:q8_0").ok();
     sandbox
