@@ -16,6 +16,21 @@ fn serve(family: &str, flags: &str) -> Server {
     sandbox_of(family, json!({})).serve(&format!("-load tiny {flags}"))
 }
 
+/// For a reply that must still be running when the test acts on it.
+fn serve_long(family: &str, flags: &str) -> Server {
+    let path = format!(
+        "{}/families/{family}/config.json",
+        env!("CARGO_MANIFEST_DIR")
+    );
+    let config: Value = serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
+    let text = with(
+        &config["text_config"],
+        json!({"max_position_embeddings": 1 << 15}),
+    );
+    let sandbox = sandbox_of(family, json!({"text_config": text}));
+    sandbox.serve(&format!("-load tiny -max-seq 32768 {flags}"))
+}
+
 fn picture(seed: u64, format: ImageFormat) -> Vec<u8> {
     let mut random = fastrand::Rng::with_seed(seed);
     let image = RgbImage::from_fn(64, 40, |_, _| [(); 3].map(|()| random.u8(..)).into());
@@ -200,10 +215,10 @@ fn images_share_cached_tokens_only_with_themselves() {
 
 #[test]
 fn a_request_with_images_survives_its_worker() {
-    let server = serve("smolvlm", "");
+    let server = serve_long("smolvlm", "-speculate off");
     let images = user(json!([inline(&png(1)), words("and"), inline(&png(2))]));
-    let body = with(&scored(images), json!({"n": 2, "max_tokens": 1500}));
-    let undisturbed = server.sandbox.serve("").generate(&body);
+    let body = with(&scored(images), json!({"n": 2, "max_tokens": 5000}));
+    let undisturbed = server.sandbox.serve("-max-seq 32768").generate(&body);
     let call = server.send_until("seen", &body, "decode");
     signal(server.worker_pid(), Signal::SIGKILL);
     let reply = call.reply().ok();
@@ -214,7 +229,7 @@ fn a_request_with_images_survives_its_worker() {
 #[test]
 fn an_image_gives_the_same_bits_beside_a_stream_and_under_a_tight_budget() {
     for family in ["smolvlm", "gemma3-vision", "gemma4-vision", "qwen3-vl"] {
-        let server = serve(family, "-no-prefix-cache");
+        let server = serve_long(family, "-no-prefix-cache");
         let body = about(inline(&png(1)));
         server.generate(&scored(user("Hello")));
         let for_text = number(&server.stats()["resident_bytes"]);
@@ -224,11 +239,7 @@ fn an_image_gives_the_same_bits_beside_a_stream_and_under_a_tight_budget() {
             "{family}"
         );
 
-        let long = with(
-            &endless(),
-            json!({"n": 8, "max_tokens": 1500, "temperature": 1}),
-        );
-        let _streams = server.send_until("stream", &long, "decode");
+        let _streams = server.send_until("stream", &endless(), "decode");
         assert_eq!(
             logprobs(&server.generate(&body)),
             logprobs(&alone),
