@@ -109,11 +109,15 @@ impl Engine {
         result.map(|()| awaited.is_some())
     }
 
+    fn hand_out(&mut self, cache: &mut EmbeddingCache) {
+        for (_, own) in self.scheduler.awaited_tiles() {
+            own.embeddings = cache.get(own.key);
+        }
+    }
+
     /// Hands out what the cache has. Of the rest, a tile that is under way goes first.
     fn choose_tile(&mut self, images: &mut Images) -> Option<(u64, TileKey, Arc<Tile>)> {
-        for (_, own) in self.scheduler.awaited_tiles() {
-            own.embeddings = images.cache.get(own.key);
-        }
+        self.hand_out(&mut images.cache);
         let begun = images.encoding.as_ref().map(|encoding| encoding.key);
         let awaited = self.scheduler.awaited_tiles();
         let chosen = awaited.min_by_key(|(_, own)| Some(own.key) != begun);
@@ -154,9 +158,7 @@ impl Engine {
             self.scheduler
                 .note_encoded(id, encoding.began.elapsed().as_secs_f64());
             images.cache.insert(key, Arc::new(encoding.embeddings));
-            for (_, own) in self.scheduler.awaited_tiles() {
-                own.embeddings = images.cache.get(own.key);
-            }
+            self.hand_out(&mut images.cache);
             images.cache.shrink_to(self.most_cached_bytes());
         }
         Ok(())
@@ -215,7 +217,9 @@ impl Engine {
         let placement = self.runner.placement().clone();
         let may_use_device = !placement.stages.is_empty() && !images.has_device_failed;
         // Uploading takes long, so there is room for somewhat larger tiles too.
-        let on_device = plan(patches.next_power_of_two(), true).filter(|_| may_use_device);
+        let on_device = may_use_device
+            .then(|| plan(patches.next_power_of_two(), true))
+            .flatten();
         let adapter = match &on_device {
             Some(plan) => self.devices.reserve_tower(
                 &mut self.pager,
