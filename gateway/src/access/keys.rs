@@ -8,9 +8,10 @@ use subtle::ConstantTimeEq;
 use crate::error::{ApiError, ErrorCode};
 
 const MAX_LABEL_BYTES: usize = 64;
-const SETTINGS: [&str; 3] = ["label", "max-requests", "min-priority"];
+const MAX_WEIGHT: f64 = 1e6;
+const SETTINGS: [&str; 4] = ["label", "weight", "max-requests", "min-priority"];
 const SYNTAX: &str =
-    "write KEY [label=NAME] [max-requests=N] [min-priority=N], with no space in KEY";
+    "write KEY [label=NAME] [weight=N] [max-requests=N] [min-priority=N], with no space in KEY";
 /// A shell would remove these, but a key file, Docker's env file and a word processor do not.
 const QUOTES: [char; 7] = ['"', '\'', '`', '“', '”', '‘', '’'];
 
@@ -20,6 +21,8 @@ pub struct Key {
     /// It admits nobody, and serves only to explain a refusal.
     unquoted_digest: [u8; 32],
     pub label: String,
+    /// Busy keys share a model in proportion to this.
+    pub(crate) weight: f64,
     pub max_requests: Option<usize>,
     pub(crate) min_priority: i32,
 }
@@ -67,6 +70,7 @@ impl Key {
             digest,
             unquoted_digest: unquoted_digest(secret.as_bytes()),
             label,
+            weight: 1.0,
             max_requests: None,
             min_priority: i32::MIN,
         };
@@ -88,6 +92,13 @@ impl Key {
                         ));
                     }
                     key.label = label.into();
+                }
+                Some(("weight", number)) => {
+                    let range = 1.0 / MAX_WEIGHT..=MAX_WEIGHT;
+                    let weight = number.parse().ok().filter(|weight| range.contains(weight));
+                    key.weight = weight.ok_or(
+                        "`weight` is no number from 0.000001 to 1000000; write one, such as 2 or 0.5",
+                    )?;
                 }
                 Some(("max-requests", count)) => {
                     let count = count.parse().ok().filter(|count| *count > 0);
