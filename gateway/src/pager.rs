@@ -4,18 +4,19 @@ use std::io;
 use std::os::unix::net::UnixStream;
 use std::process::Stdio;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use jitllm_clock::{awake_since, timeout};
 use jitllm_proto::pager::pager_client::PagerClient;
 use jitllm_proto::pager::{
     ForgetRequest, PlaceRequest, PredictReply, PredictRequest, QueryDevicesReply,
     QueryDevicesRequest, StatsReply, StatsRequest,
 };
-use jitllm_proto::{PROTOCOL, channel, connect};
+use jitllm_proto::{PAGER_PROTOCOL, channel, connect};
 use jitllm_sys::process::tied_child;
 use tokio::process::{Child, Command};
 use tokio::sync::{Mutex, watch};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::sleep;
 use tonic::transport::Channel;
 use tonic::{Response, Status};
 
@@ -103,7 +104,7 @@ impl PagerLink {
         let run = loop {
             match self.run().await {
                 Ok(run) => break run,
-                Err(error) if began.elapsed() > max_wait => return Err(error),
+                Err(error) if awake_since(began) > max_wait => return Err(error),
                 Err(_) => sleep(RETRY_PAUSE).await,
             }
         };
@@ -126,7 +127,7 @@ impl PagerLink {
     async fn run(&self) -> Result<u64, ApiError> {
         let asked_at = Instant::now();
         let mut stats = self.stats().await;
-        if stats.is_err() && asked_at.elapsed() >= DEADLINE && self.private.is_some() {
+        if stats.is_err() && awake_since(asked_at) >= DEADLINE && self.private.is_some() {
             tracing::warn!("the pager does not answer; starting another");
             self.close().await;
             stats = self.stats().await;
@@ -136,7 +137,11 @@ impl PagerLink {
 
     pub(crate) async fn stats(&self) -> Result<StatsReply, ApiError> {
         self.call(DEADLINE, |mut client| async move {
-            client.stats(StatsRequest { protocol: PROTOCOL }).await
+            client
+                .stats(StatsRequest {
+                    protocol: PAGER_PROTOCOL,
+                })
+                .await
         })
         .await
     }
@@ -229,10 +234,10 @@ impl PagerLink {
             &budget_bytes.to_string(),
         ]);
         let started = child.insert(command.stdin(Stdio::null()).kill_on_drop(true).spawn()?);
-        let deadline = Instant::now() + DEADLINE;
+        let began = Instant::now();
         while connect(&self.address).is_err()
             && started.try_wait()?.is_none()
-            && Instant::now() < deadline
+            && awake_since(began) < DEADLINE
         {
             sleep(Duration::from_millis(2)).await;
         }

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jitllm_api::Reloaded;
+use jitllm_clock::sleep;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
-use tokio::time::sleep;
 
 use crate::error::ApiError;
 use crate::http;

@@ -9,13 +9,13 @@ use std::time::Duration;
 
 use jitllm_container::ModelFile;
 use jitllm_paging::WeightLayout;
-use jitllm_proto::check_protocol;
 use jitllm_proto::pager::{
     CommitDevicesRequest, DeviceReservation, Done, ForgetRequest, OpenReply, OpenRequest,
     PlaceRequest, PredictReply, PredictRequest, QueryDevicesReply, QueryDevicesRequest,
     ReleaseRequest, ReserveReply, ReserveRequest, StatsReply, StatsRequest, WeightLimits,
     pager_server,
 };
+use jitllm_proto::{PAGER_PROTOCOL, check_protocol};
 use jitllm_sys::bandwidth::read_bandwidth;
 use jitllm_sys::pool::Pool;
 use tonic::{Request, Response, Status};
@@ -39,7 +39,7 @@ type Reply<T> = Result<Response<T>, Status>;
 impl pager_server::Pager for Service {
     async fn open(&self, request: Request<OpenRequest>) -> Reply<OpenReply> {
         let request = request.into_inner();
-        check_protocol(request.protocol)?;
+        check_protocol(request.protocol, PAGER_PROTOCOL)?;
         let id = request.session;
         let (needs, file) =
             open_model(&request.path, request.limits, request.reserve_bytes).await?;
@@ -176,7 +176,7 @@ impl pager_server::Pager for Service {
     }
 
     async fn stats(&self, request: Request<StatsRequest>) -> Reply<StatsReply> {
-        check_protocol(request.into_inner().protocol)?;
+        check_protocol(request.into_inner().protocol, PAGER_PROTOCOL)?;
         Ok(Response::new(StatsReply {
             run: self.run_id,
             ..self.ledger().stats()

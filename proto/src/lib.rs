@@ -41,17 +41,20 @@ pub mod pager {
     }
 }
 
-/// Raise this with any change that an older peer would misread.
+/// Between a gateway and its workers. Raise it with any change that an older peer would misread.
 pub const PROTOCOL: u32 = 11;
+/// The same for `pager.proto` and the tables that the pager shares. A pager outlasts an upgrade, so
+/// a release that raises this needs a restart.
+pub const PAGER_PROTOCOL: u32 = 11;
 /// Above the longest prompt, since gRPC's default of 4 MiB is not.
 pub const MAX_MESSAGE_BYTES: usize = 256 << 20;
 
-pub fn check_protocol(theirs: u32) -> Result<(), tonic::Status> {
-    if theirs == PROTOCOL {
+pub fn check_protocol(theirs: u32, ours: u32) -> Result<(), tonic::Status> {
+    if theirs == ours {
         return Ok(());
     }
     Err(tonic::Status::failed_precondition(format!(
-        "the processes speak protocols {theirs} and {PROTOCOL}; restart them all from one jitllm release"
+        "the processes speak protocols {theirs} and {ours}; restart them all from one jitllm release"
     )))
 }
 

@@ -1,9 +1,10 @@
 //! Whether the engine is getting anywhere. The gateway hears from a worker only while it is.
 
+use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use jitllm_sys::host::uptime;
+use jitllm_clock::awake_since;
 
 /// For a load or a move, where a GPU's driver may compile for long without a sign.
 pub const DRIVER_PATIENCE: Duration = Duration::from_secs(600);
@@ -11,6 +12,11 @@ pub const DRIVER_PATIENCE: Duration = Duration::from_secs(600);
 // A process has one engine.
 static MARKS: AtomicU64 = AtomicU64::new(0);
 static WAITING_UNTIL_SECOND: AtomicU64 = AtomicU64::new(0);
+
+fn uptime() -> Duration {
+    static START: LazyLock<Instant> = LazyLock::new(Instant::now);
+    awake_since(*START)
+}
 
 pub fn mark() {
     MARKS.fetch_add(1, Relaxed);

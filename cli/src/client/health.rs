@@ -7,7 +7,7 @@ use anyhow::anyhow;
 use clap::Args;
 use jitllm_proto::pager::StatsRequest;
 use jitllm_proto::pager::pager_client::PagerClient;
-use jitllm_proto::{PROTOCOL, channel, connect};
+use jitllm_proto::{PAGER_PROTOCOL, channel, connect};
 use serde_json::{Value, json};
 
 use super::connection::Connection;
@@ -36,7 +36,9 @@ async fn ping_pager(address: &str) -> anyhow::Result<()> {
     let ask = async {
         let socket = connect(address).map_err(|error| unreachable(&error))?;
         let channel = channel(socket).await.map_err(|error| unreachable(&error))?;
-        let request = StatsRequest { protocol: PROTOCOL };
+        let request = StatsRequest {
+            protocol: PAGER_PROTOCOL,
+        };
         match PagerClient::new(channel).stats(request).await {
             Ok(_) => Ok(()),
             Err(status) => Err(anyhow!("{}", status.message())),

@@ -12,10 +12,10 @@ use std::time::Duration;
 use axum::Router;
 use http_body_util::BodyExt;
 use hyper_util::rt::TokioIo;
+use jitllm_clock::{sleep, timeout};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Semaphore, watch};
-use tokio::time::{sleep, timeout};
 use tower::ServiceExt;
 
 use crate::error::{ApiError, ErrorCode};

@@ -1,14 +1,13 @@
 //! Fetches a request's images from the hosts that are allowed, within its limits of bytes and time.
 
 use std::sync::OnceLock;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use jitllm_image::{Error, MAX_FILE_BYTES};
 use reqwest::{Client, Response, Url, header, redirect};
 use tokio::runtime::Handle;
 use tokio::sync::SemaphorePermit;
 use tokio::task::JoinSet;
-use tokio::time::{Instant, timeout_at};
 
 use super::memory;
 use crate::access::image_hosts::ImageHosts;
@@ -26,7 +25,7 @@ pub struct Fetcher {
     hosts: ImageHosts,
     /// The runtime of large requests has no sockets.
     runtime: Handle,
-    deadline: Instant,
+    began: Instant,
     fetched_bytes: usize,
 }
 
@@ -35,7 +34,7 @@ impl Fetcher {
         Self {
             hosts,
             runtime,
-            deadline: Instant::now() + TIME_LIMIT,
+            began: Instant::now(),
             fetched_bytes: 0,
         }
     }
@@ -55,7 +54,8 @@ impl Fetcher {
         let mut task = JoinSet::new();
         let download = download(self.hosts.clone(), path.clone(), url);
         task.spawn_on(download, &self.runtime);
-        let ended = timeout_at(self.deadline, task.join_next()).await;
+        let rest = TIME_LIMIT.saturating_sub(jitllm_clock::awake_since(self.began));
+        let ended = jitllm_clock::timeout(rest, task.join_next()).await;
         let ended = ended.map_err(|_| {
             refuse(format!(
                 "was not fetched within the {TIME_LIMIT:?} that a request's URLs have; send it inline"

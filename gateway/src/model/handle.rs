@@ -77,7 +77,7 @@ impl ModelHandle {
     /// With `evict_idle`, idle models give way to it even while it is idle itself.
     pub async fn move_layers(&self, evict_idle: bool) -> Result<(), ApiError> {
         let moving = self.ask(|done| Command::MoveLayers { evict_idle, done });
-        let why = match tokio::time::timeout(MOVE_DEADLINE, moving).await {
+        let why = match jitllm_clock::timeout(MOVE_DEADLINE, moving).await {
             Ok(Ok(())) => return Ok(()),
             Ok(Err(_)) => {
                 "its worker ended during the move; the setting holds for the next, and the \

@@ -6,9 +6,10 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
 use std::time::Duration;
 
+use jitllm_clock::timeout;
 use jitllm_sys::process::{oom_kills, tied_child};
 use tokio::process::Child;
-use tokio::time::{Interval, MissedTickBehavior, interval, timeout};
+use tokio::time::{Interval, MissedTickBehavior, interval};
 use tonic::{Code, Status};
 
 use super::config::ModelConfig;

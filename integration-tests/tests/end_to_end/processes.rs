@@ -2,6 +2,8 @@
 //! behind.
 
 use std::fs;
+use std::io::{self, Write};
+use std::net::TcpStream;
 use std::path::Path;
 use std::time::Duration;
 
@@ -123,4 +125,34 @@ fn servers_share_a_separate_pager_and_its_frames() {
     signal(pager.pid(), Signal::SIGTERM);
     pager.ok();
     assert!(!sandbox.path("pager.sock").exists());
+}
+
+#[test]
+fn time_in_which_nothing_ran_counts_against_nobody() {
+    let server = Server::tiny("-queue-timeout 8s -stall-timeout 10s");
+    server.sandbox.add("other", &deep());
+    let pager = server.pager_pid();
+    let worker = server.worker_pid();
+    // These hold a request in the queue, and a load in its call to the pager.
+    let children = [worker, pager].map(Frozen::new);
+    let queued = server.send_until("queued", &greedy("The", 4), "queued");
+    let loading = server.send_until("loading", &to("other", &greedy("The", 4)), "load");
+    let mut unfinished = TcpStream::connect(&server.address).unwrap();
+    unfinished.write_all(b"GET /healthz HTTP/1.1\r\n").unwrap();
+    server.get("/healthz");
+
+    let gateway = Frozen::new(server.process.pid());
+    std::thread::sleep(Duration::from_secs(11));
+    // The gateway wakes first, and looks at its deadlines while nobody can have answered.
+    drop(gateway);
+    std::thread::sleep(Duration::from_millis(200));
+    drop(children);
+
+    let rest = b"Host: localhost\r\nConnection: close\r\n\r\n";
+    unfinished.write_all(rest).unwrap();
+    assert_contains(&io::read_to_string(unfinished).unwrap(), &["200 OK"]);
+    queued.reply().ok();
+    loading.reply().ok();
+    assert_eq!(server.pager_pid(), pager);
+    assert_eq!(server.stats_of("tiny")["worker_pid"], worker);
 }

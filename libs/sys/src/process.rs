@@ -1,22 +1,31 @@
 //! Changes how the kernel treats this process, its threads and its children.
 #![allow(unsafe_code)]
 
+use std::ffi::{CStr, OsStr};
 use std::io;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use nix::sys::prctl;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::Signal;
 use nix::sys::stat::{Mode, umask};
-use nix::unistd::{getpid, getppid};
+use nix::unistd::{Pid, getpid, getppid};
 
-/// A command that runs this very program again, even if its file has been replaced since.
+/// A command that runs this very program again, even if its file has been replaced since. It is
+/// tied to its parent as by [`tied_command`].
+pub fn tied_child() -> Command {
+    tied_command("/proc/self/exe".as_ref())
+}
+
+/// A command that runs `program` under this program's name.
 ///
 /// The kernel kills the child when the *thread* that spawned it ends, however it ends, so spawn
 /// from a thread that lives as long as the child should.
-pub fn tied_child() -> Command {
-    let mut command = Command::new("/proc/self/exe");
+pub fn tied_command(program: &Path) -> Command {
+    let mut command = Command::new(program);
     let parent = getpid();
     // In its own group, the child is spared the terminal's Ctrl-C, and the parent decides when it
     // stops.
@@ -41,6 +50,31 @@ pub fn tied_child() -> Command {
     command
 }
 
+/// The path by which this program was started. Unlike `current_exe`, it keeps its links, and so
+/// leads to whatever has been installed there since.
+pub fn program_path() -> io::Result<PathBuf> {
+    // SAFETY: the call takes no pointer.
+    let name = unsafe { libc::getauxval(libc::AT_EXECFN) } as *const libc::c_char;
+    if name.is_null() {
+        return std::env::current_exe();
+    }
+    // SAFETY: the kernel has put a C string there, which lasts as long as the process.
+    let name = unsafe { CStr::from_ptr(name) };
+    let path = Path::new(OsStr::from_bytes(name.to_bytes()));
+    // A program that was started from a descriptor has a name that means nothing later.
+    if path.starts_with("/dev/fd") || path.starts_with("/proc") {
+        return std::env::current_exe();
+    }
+    std::path::absolute(path)
+}
+
+/// Sends SIGKILL to one process, and never to a group.
+pub fn kill(pid: i32) {
+    if pid > 1 {
+        let _ = nix::sys::signal::kill(Pid::from_raw(pid), Signal::SIGKILL);
+    }
+}
+
 /// Gives an environment variable a value if it has none. It does nothing once a second thread has
 /// started.
 pub fn default_variable(name: &str, value: &str) {
@@ -53,7 +87,7 @@ pub fn default_variable(name: &str, value: &str) {
 }
 
 /// Sets the name that `top` and `pgrep` show, which for a [`tied_child`] would be `exe`.
-pub fn set_name(name: &std::ffi::CStr) {
+pub fn set_name(name: &CStr) {
     let _ = prctl::set_name(name);
 }
 

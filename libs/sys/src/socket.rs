@@ -24,6 +24,17 @@ pub fn peer_is_this_user(socket: impl AsFd) -> bool {
         .is_ok_and(|peer| peer.uid() == nix::unistd::geteuid().as_raw())
 }
 
+/// Root could signal or trace this process anyway.
+pub fn peer_is_this_user_or_root(socket: impl AsFd) -> bool {
+    peer_is_this_user(&socket)
+        || getsockopt(&socket, sockopt::PeerCredentials).is_ok_and(|peer| peer.uid() == 0)
+}
+
+/// The process that listens at the other end, or that has connected from there.
+pub fn peer_pid(socket: impl AsFd) -> io::Result<i32> {
+    Ok(getsockopt(&socket, sockopt::PeerCredentials)?.pid())
+}
+
 pub fn send_descriptors(socket: impl AsFd, descriptors: &[&OwnedFd]) -> io::Result<()> {
     let raw: Vec<_> = descriptors.iter().map(|fd| fd.as_raw_fd()).collect();
     let rights = [ControlMessage::ScmRights(&raw)];

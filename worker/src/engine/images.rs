@@ -167,7 +167,7 @@ impl Engine {
     /// Idle models leave meanwhile. The sequence fails once waiting is of no use.
     fn wait_for_memory(&mut self, images: &mut Images, id: u64, may_sleep: bool) {
         let since = images.starved_since.get_or_insert_with(Instant::now);
-        if images.can_never_fit || since.elapsed() > self.settings.patience {
+        if images.can_never_fit || jitllm_clock::awake_since(*since) > self.settings.patience {
             images.starved_since = None;
             self.scheduler
                 .fail(id, Failure::NoImageMemory, &mut self.runner);

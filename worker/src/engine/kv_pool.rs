@@ -141,12 +141,9 @@ impl Engine {
         if grant.blocks >= asked.required {
             self.growth.starved_since = None;
         } else if grant.can_never_fit
-            || self
-                .growth
-                .starved_since
-                .get_or_insert_with(Instant::now)
-                .elapsed()
-                > self.settings.patience
+            || jitllm_clock::awake_since(
+                *self.growth.starved_since.get_or_insert_with(Instant::now),
+            ) > self.settings.patience
         {
             self.scheduler.fail_longest(&mut self.runner);
         }

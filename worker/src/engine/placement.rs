@@ -88,7 +88,7 @@ impl Engine {
     fn wait_for_devices(&mut self) -> Result<bool, Error> {
         let since = *self.short_since.get_or_insert_with(Instant::now);
         let needed_blocks = self.needed_blocks();
-        let is_hopeful = since.elapsed() < self.settings.patience
+        let is_hopeful = jitllm_clock::awake_since(since) < self.settings.patience
             && self
                 .devices
                 .waits_for_others(&mut self.pager, needed_blocks)?;

@@ -7,6 +7,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use jitllm_clock::awake_since;
 use jitllm_container::{Extent, ModelFile};
 use jitllm_cpu::{PageLease, PagedWeights};
 use jitllm_model::BackendError;
@@ -165,7 +166,7 @@ impl Frames {
                 let why = "the pager has ended; see the server's log, and retry";
                 return Err(BackendError::WeightsUnavailable(why.into()));
             }
-            if began.elapsed() > PAGE_DEADLINE {
+            if awake_since(began) > PAGE_DEADLINE {
                 let why =
                     format!("no page came from the pager in {PAGE_DEADLINE:?}; check the disk");
                 return Err(BackendError::WeightsUnavailable(why));

@@ -17,7 +17,7 @@ use jitllm_proto::pager::{
     CommitDevicesRequest, DeviceReservation, DeviceView, OpenRequest, QueryDevicesRequest,
     ReleaseRequest, ReserveRequest, WeightLimits, frames_address,
 };
-use jitllm_proto::{PROTOCOL, channel, connect};
+use jitllm_proto::{PAGER_PROTOCOL, channel, connect};
 use jitllm_sys::socket;
 use tokio::runtime::Handle;
 use tonic::transport::Channel;
@@ -111,7 +111,7 @@ impl PagerSession {
         let path = std::path::absolute(file.path())
             .map_err(|error| Error::System("cannot find the model", error))?;
         let request = OpenRequest {
-            protocol: PROTOCOL,
+            protocol: PAGER_PROTOCOL,
             session: self.id,
             path: path.as_os_str().as_bytes().to_vec(),
             digest: file.digest().to_string(),
@@ -264,6 +264,6 @@ fn call<T>(
             "the pager did not answer in {deadline:?}; check the disk"
         ))
     };
-    let answer = async { tokio::time::timeout(deadline, call).await.map_err(late)? };
+    let answer = async { jitllm_clock::timeout(deadline, call).await.map_err(late)? };
     progress::while_waiting(deadline, || runtime.block_on(answer)).map(Response::into_inner)
 }

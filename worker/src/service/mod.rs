@@ -9,7 +9,7 @@ use std::time::Duration;
 use jitllm_proto::pager::{LEAVE_WHEN_DONE, RECONSIDER_DEVICES, TRIM_KV};
 use jitllm_proto::worker::worker_server::{Worker, WorkerServer};
 use jitllm_proto::worker::{self as proto, Leave, Report, command::Kind};
-use jitllm_proto::{MAX_MESSAGE_BYTES, check_protocol};
+use jitllm_proto::{MAX_MESSAGE_BYTES, PROTOCOL, check_protocol};
 use tokio::io::AsyncReadExt;
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
@@ -60,7 +60,7 @@ impl Worker for Service {
         else {
             return Err(Status::invalid_argument("the first command must be a load"));
         };
-        check_protocol(load.protocol)?;
+        check_protocol(load.protocol, PROTOCOL)?;
         let (commands, queue) = mpsc::channel(commands::BACKLOG);
         let weak_commands = commands.downgrade();
         tokio::spawn(commands::forward(

@@ -137,7 +137,7 @@ pub async fn read_body(request: Request, next: Next) -> Result<Response, ApiErro
         LARGE_BODY_BYTES
     };
     let reading = read(body, limit, &mut memory);
-    let read = tokio::time::timeout(BODY_DEADLINE, reading).await;
+    let read = jitllm_clock::timeout(BODY_DEADLINE, reading).await;
     if let Some(arrival) = parts.extensions.get_mut::<Arrival>() {
         arrival.note_upload();
     }

@@ -154,7 +154,7 @@ fn gauge_values(
 )]
 pub async fn metrics(State(app): State<Arc<AppState>>) -> impl IntoResponse {
     let registry = &app.registry;
-    let pager = tokio::time::timeout(PAGER_DEADLINE, registry.pager.stats()).await;
+    let pager = jitllm_clock::timeout(PAGER_DEADLINE, registry.pager.stats()).await;
     let pager = pager.ok().and_then(Result::ok);
     let snapshots = registry.snapshots().await;
     let read = |id: &str| gauge_values(id, &snapshots, pager.as_ref());

@@ -98,7 +98,7 @@ impl Actor {
                 },
                 event = self.state.next_event() => self.handle_worker_event(event).await,
                 _ = checks.tick(), if was_in_use || !self.load_waiters.is_empty() => {
-                    self.queue.enforce_deadlines(self.state.is_ready(), Instant::now());
+                    self.queue.enforce_deadlines(self.state.is_ready(), jitllm_clock::awake_since);
                 }
                 () = sleep_until(wake_at.into()), if idle_deadline.is_some() => {}
             }

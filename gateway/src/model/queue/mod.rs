@@ -261,13 +261,13 @@ impl Queue {
     }
 
     /// A load has deadlines of its own, but waiting for the old worker to finish is time in the
-    /// queue.
-    pub fn enforce_deadlines(&mut self, has_worker: bool, now: Instant) {
+    /// queue. `since` says how much time counts from an instant until now.
+    pub fn enforce_deadlines(&mut self, has_worker: bool, since: impl Fn(Instant) -> Duration) {
         let limit = self.limits.timeout;
         let late = self.keys(|request| {
             let is_queued =
                 request.stage == Stage::Queued || request.stage == Stage::Load && has_worker;
-            is_queued && now - request.queued_at > limit
+            is_queued && since(request.queued_at) > limit
         });
         if !late.is_empty() {
             let id = &self.model_id;
@@ -282,7 +282,7 @@ impl Queue {
             }
         }
         let stalled = self.keys(|request| {
-            request.waits_for_reader() && now - request.delivered_at > CLIENT_STALL_LIMIT
+            request.waits_for_reader() && since(request.delivered_at) > CLIENT_STALL_LIMIT
         });
         for key in stalled {
             self.drop_stalled_client(key);

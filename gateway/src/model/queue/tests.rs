@@ -185,7 +185,7 @@ impl Bench {
 
     fn wait(&mut self, time: Duration) {
         self.now += time;
-        self.queue.enforce_deadlines(true, self.now);
+        self.queue.enforce_deadlines(true, |at| self.now - at);
     }
 }
 
@@ -259,9 +259,9 @@ fn waiting_for_a_load_is_no_time_in_the_queue_but_waiting_for_an_old_worker_is()
     let mut client = bench.admit("early").unwrap();
     assert!(bench.queue.awaits_worker());
     bench.now += 2 * TIMEOUT;
-    bench.queue.enforce_deadlines(false, bench.now);
+    bench.queue.enforce_deadlines(false, |at| bench.now - at);
     assert_eq!(client.failure(), None);
-    bench.queue.enforce_deadlines(true, bench.now);
+    bench.queue.enforce_deadlines(true, |at| bench.now - at);
     assert_eq!(client.failure(), Some(ErrorCode::QueueTimeout));
 }
 
