@@ -1,5 +1,7 @@
 //! Rearranges a chat to suit what its template can render, so that no part of it is lost.
 
+use std::collections::{HashMap, VecDeque};
+
 use serde_json::{Value, json};
 
 use super::capabilities::Capabilities;
@@ -19,13 +21,13 @@ fn calls(message: &Value) -> &[Value] {
     message["tool_calls"].as_array().map_or(&[], Vec::as_slice)
 }
 
-fn join(first: &str, second: &str) -> Value {
-    [first, second]
-        .into_iter()
-        .filter(|part| !part.is_empty())
-        .collect::<Vec<_>>()
-        .join("\n\n")
-        .into()
+/// It adds in place, since a long run of turns may all join one.
+fn append(message: &mut Value, more: &str) {
+    match &mut message["content"] {
+        Value::String(_) if more.is_empty() => {}
+        Value::String(text) if !text.is_empty() => text.extend(["\n\n", more]),
+        content => *content = more.into(),
+    }
 }
 
 impl Capabilities {
@@ -65,7 +67,7 @@ impl Capabilities {
                 || last["role"] == "tool" && !self.user_turn_after_result;
             let joins = next["role"] == "user" && is_refused;
             if joins {
-                last["content"] = join(text(last), text(next));
+                append(last, text(next));
             }
             joins
         });
@@ -93,8 +95,7 @@ impl Capabilities {
             let list = python_json(&functions.into_iter().cloned().collect());
             system_turn(&mut chat.messages, "You are a helpful assistant.")["tools"] = list.into();
         } else if let Some(section) = tool_text::system_section(self.call_format, &functions) {
-            let system = system_turn(&mut chat.messages, "");
-            system["content"] = join(text(system), &section);
+            append(system_turn(&mut chat.messages, ""), &section);
         } else {
             return Err(Error::NoTools("the chat template does not render tools"));
         }
@@ -128,7 +129,7 @@ impl Capabilities {
             .collect();
         if !functions.is_empty() {
             let written = tool_text::calls(self.call_format, &functions);
-            message["content"] = join(text(message), &written);
+            append(message, &written);
             if let Some(fields) = message.as_object_mut() {
                 fields.shift_remove("tool_calls");
             }
@@ -155,7 +156,7 @@ impl Capabilities {
                 false => was_system && last["role"] == "user" && message["role"] == "user",
             };
             match placed.last_mut().filter(joins) {
-                Some(last) => last["content"] = join(text(last), text(&message)),
+                Some(last) => append(last, text(&message)),
                 None => {
                     if is_moved {
                         message["role"] = "user".into();
@@ -213,6 +214,11 @@ fn split_parallel_calls(messages: Vec<Value>) -> Vec<Value> {
             std::iter::from_fn(|| messages.next_if(|next| next["role"] == "tool"))
                 .map(Some)
                 .collect();
+        let mut unused = HashMap::<_, VecDeque<_>>::new();
+        for (index, result) in results.iter().flatten().enumerate() {
+            let id = result["tool_call_id"].clone();
+            unused.entry(id).or_default().push_back(index);
+        }
         for (index, call) in calls(&message).iter().enumerate() {
             // The text and the reasoning stay with the first call.
             let mut turn = match index {
@@ -221,11 +227,8 @@ fn split_parallel_calls(messages: Vec<Value>) -> Vec<Value> {
             };
             turn["tool_calls"] = json!([call]);
             spread.push(turn);
-            spread.extend(
-                results.iter_mut().find_map(|result| {
-                    result.take_if(|result| result["tool_call_id"] == call["id"])
-                }),
-            );
+            let answer = unused.get_mut(&call["id"]).and_then(VecDeque::pop_front);
+            spread.extend(answer.and_then(|index| results[index].take()));
         }
         spread.extend(results.into_iter().flatten());
     }
