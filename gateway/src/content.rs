@@ -3,9 +3,9 @@
 
 use jitllm_image::{ImageFile, Layout};
 use serde_json::{Value, json};
-use tokio::sync::SemaphorePermit;
 
 use crate::error::ApiError;
+use crate::memory::charge::Charge;
 
 pub enum Source {
     Base64(String),
@@ -30,7 +30,7 @@ pub struct Image {
     pub file_hash: [u8; 32],
     pub layout: Layout,
     /// A fetched file is not counted with the request's body.
-    pub _memory: Option<SemaphorePermit<'static>>,
+    pub _memory: Option<Charge>,
 }
 
 pub fn image_part() -> Value {
@@ -46,7 +46,11 @@ fn into_parts(content: Value) -> Vec<Value> {
 
 /// A line break parts two texts. Nothing is put around an image, as its family has markup for that.
 pub fn join(contents: impl IntoIterator<Item = Value>) -> Value {
-    let mut parts = Vec::<Value>::new();
+    join_to(Vec::new(), contents)
+}
+
+/// `parts` have been joined before, and are not read again.
+pub fn join_to(mut parts: Vec<Value>, contents: impl IntoIterator<Item = Value>) -> Value {
     for part in contents.into_iter().flat_map(into_parts) {
         let last_text = parts.last_mut().and_then(|last| last.get_mut("text"));
         match (last_text, part["text"].as_str()) {
@@ -57,7 +61,7 @@ pub fn join(contents: impl IntoIterator<Item = Value>) -> Value {
     match &mut parts[..] {
         [] => "".into(),
         [only] if only["type"] == "text" => only["text"].take(),
-        _ => parts.into(),
+        _ => Value::Array(parts),
     }
 }
 

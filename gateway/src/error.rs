@@ -36,6 +36,7 @@ pub enum ErrorCode {
     HeadersTimeout,
     BodyTooLarge,
     KeyLimit,
+    TokenLimit,
     QueueFull,
     QueueTimeout,
     EngineFailure,
@@ -74,6 +75,7 @@ impl ErrorCode {
             Self::HeadersTimeout => (StatusCode::REQUEST_TIMEOUT, "headers_timeout"),
             Self::BodyTooLarge => (StatusCode::PAYLOAD_TOO_LARGE, "body_too_large"),
             Self::KeyLimit => (StatusCode::TOO_MANY_REQUESTS, "key_limit"),
+            Self::TokenLimit => (StatusCode::TOO_MANY_REQUESTS, "token_limit"),
             Self::QueueFull => (StatusCode::TOO_MANY_REQUESTS, code::QUEUE_FULL),
             Self::QueueTimeout => (StatusCode::TOO_MANY_REQUESTS, code::QUEUE_TIMEOUT),
             Self::EngineFailure => (StatusCode::INTERNAL_SERVER_ERROR, "engine_failure"),
@@ -103,6 +105,8 @@ pub struct ApiError {
     message: String,
     param: Option<String>,
     retry_seconds: Option<u64>,
+    /// The SDKs would retry its status, and be refused again.
+    is_final: bool,
     /// The tokens of a prompt that is too long, and the most that it may have.
     overflow: Option<(usize, usize)>,
 }
@@ -130,6 +134,7 @@ impl ApiError {
             message: message.into(),
             param: None,
             retry_seconds: None,
+            is_final: false,
             overflow: None,
         }
     }
@@ -210,6 +215,13 @@ impl ApiError {
     pub(crate) fn retry_after(self, seconds: u64) -> Self {
         Self {
             retry_seconds: Some(seconds),
+            ..self
+        }
+    }
+
+    pub(crate) fn never_retry(self) -> Self {
+        Self {
+            is_final: true,
             ..self
         }
     }
@@ -327,9 +339,10 @@ impl IntoResponse for ApiError {
             .map(|seconds| [(header::RETRY_AFTER, seconds.to_string())]);
         let challenge =
             (status == StatusCode::UNAUTHORIZED).then_some([(header::WWW_AUTHENTICATE, "Bearer")]);
+        let no_retry = self.is_final.then_some([("x-should-retry", "false")]);
         let body = Json(self.openai_body());
         // The extension lets a middleware log the error, and rewrite it for other APIs' clients.
-        (status, retry, challenge, Extension(self), body).into_response()
+        (status, retry, no_retry, challenge, Extension(self), body).into_response()
     }
 }
 

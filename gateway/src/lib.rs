@@ -17,6 +17,7 @@
 //! - `observe` records metrics, the request log and the change log.
 //! - `state_folder` names the files that outlast a restart.
 //! - `access` checks keys, hosts and origins.
+//! - `memory` keeps the gateway within its own memory limit.
 //! - `task` runs work away from a request's own task.
 //! - `error` is the error that every route returns.
 
@@ -26,6 +27,7 @@ mod error;
 mod generation;
 mod http;
 mod images;
+mod memory;
 mod model;
 mod observe;
 mod pager;

@@ -10,7 +10,10 @@ use jitllm_text::{Chat, Infill, Tool};
 use serde_json::{Map, Value};
 
 use crate::access::keys::Key;
+use crate::access::token_rate::Allowance;
 use crate::content::{Attachment, Image};
+use crate::memory::account::Account;
+use crate::memory::charge::Charge;
 use crate::observe::trace::Trace;
 
 /// What is known of a request before its body has been read.
@@ -23,7 +26,13 @@ pub struct Arrival {
     pub(crate) upload: Duration,
     pub(crate) trace: Trace,
     pub(crate) key: Option<Arc<Key>>,
+    /// A key with `tokens-per-minute` has one.
+    pub(crate) allowance: Option<Allowance>,
     pub(crate) is_proxied: bool,
+    /// Its connection's part of the gateway's memory.
+    pub(crate) account: Account,
+    /// Whatever holds parts of the body holds this too.
+    pub(crate) body_memory: Option<Arc<Charge>>,
 }
 
 impl Arrival {
@@ -36,7 +45,10 @@ impl Arrival {
             upload: Duration::ZERO,
             trace: Trace::default(),
             key: None,
+            allowance: None,
             is_proxied: false,
+            account: Account::default(),
+            body_memory: None,
         }
     }
 

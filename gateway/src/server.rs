@@ -12,6 +12,7 @@ use tokio::sync::watch;
 use crate::error::ApiError;
 use crate::http;
 use crate::http::state::AppState;
+use crate::memory::release::release_freed_memory;
 use crate::observe::incident;
 use crate::registry::Registry;
 use crate::registry::operator::Operator;
@@ -71,8 +72,10 @@ impl Server {
             listener,
             http::router(self.app.clone()),
             max_connections,
+            self.app.memory.clone(),
             closing,
         ));
+        tokio::spawn(release_freed_memory(self.app.memory.clone()));
         let watching = tokio::spawn(incident::watch(registry.observer.clone()));
 
         signal().await;

@@ -26,6 +26,8 @@ pub enum PagerSource {
 #[derive(Clone, Copy)]
 pub struct HttpSettings {
     pub max_connections: usize,
+    /// The limit on the gateway's own memory.
+    pub memory_bytes: usize,
     /// A stream gets a comment or an event after this much silence. Zero turns that off.
     pub keep_alive: Duration,
     /// Requests in flight get this long to finish at shutdown.

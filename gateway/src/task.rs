@@ -2,6 +2,8 @@
 
 use crate::error::ApiError;
 
+pub const MOST_THREADS: usize = 8;
+
 /// Runs work that reads files or computes for long, away from the threads that serve streams.
 pub async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, ApiError> + Send + 'static,
@@ -26,7 +28,6 @@ pub fn map_in_parallel<T: Send, R: Send>(
     work: impl Fn(&mut T) -> R + Sync,
 ) -> Vec<R> {
     const LEAST_PER_THREAD: usize = 16;
-    const MOST_THREADS: usize = 8;
     let run = |share: &mut [T]| share.iter_mut().map(&work).collect::<Vec<_>>();
     if items.len() <= LEAST_PER_THREAD {
         return run(items);

@@ -74,6 +74,11 @@ fn print(stats: &Stats) {
     for model in &stats.models {
         print_model(model);
     }
+    if stats.gateway.memory_limit_bytes > 0 {
+        let used = size(stats.gateway.memory_bytes);
+        let limit = size(stats.gateway.memory_limit_bytes);
+        output::line(format_args!("gateway    {used} in use of {limit}"));
+    }
 }
 
 fn drafts_line(model: &ModelStats) -> String {

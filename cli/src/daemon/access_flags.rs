@@ -12,8 +12,8 @@ use crate::{args, key_file};
 #[derive(Args)]
 #[command(next_help_heading = "Access")]
 pub struct AccessFlags {
-    /// A key for using the models: KEY [label=NAME] [max-requests=N] [min-priority=N]. Repeatable,
-    /// or split by commas
+    /// A key for using the models: KEY [label=NAME] [weight=N] [max-requests=N]
+    /// [tokens-per-minute=N] [min-priority=N]. Repeatable, or split by commas
     #[arg(long, value_name = "KEY", value_delimiter = ',')]
     api_key: Vec<String>,
     /// A file with one such key on each line, which `reload` reads again. Repeatable

@@ -144,6 +144,7 @@ fn http_settings(serve: &ServeFlags) -> HttpSettings {
         .max(descriptors / 2);
     HttpSettings {
         max_connections: serve.max_connections.min(for_connections) as usize,
+        memory_bytes: serve.gateway_mem as usize,
         keep_alive: serve.keep_alive,
         drain: serve.drain,
     }

@@ -43,6 +43,9 @@ pub struct ServeFlags {
     /// One cap over all models' weights, KV and scratch [default: 80% of what is available]
     #[arg(long, value_name = "SIZE", value_parser = parse_size, conflicts_with = "pager")]
     pub host_mem: Option<u64>,
+    /// One limit on the gateway's own memory: connections, bodies, tokenizing, images and replies
+    #[arg(long, value_name = "SIZE", default_value = "1536MiB", value_parser = gateway_memory)]
+    pub gateway_mem: u64,
     /// Use a separately run `jitllmd pager -socket SOCKET`
     #[arg(long, value_name = "SOCKET")]
     pub pager: Option<String>,
@@ -63,6 +66,13 @@ pub struct ServeFlags {
     pub access: AccessFlags,
     #[command(flatten)]
     model: ModelFlags,
+}
+
+fn gateway_memory(text: &str) -> Result<u64, String> {
+    match parse_size(text)? {
+        bytes if bytes < 128 << 20 => Err("the gateway needs more; give 128MiB at least".into()),
+        bytes => Ok(bytes),
+    }
 }
 
 fn listen_address(text: &str) -> Result<SocketAddr, String> {
@@ -117,6 +127,7 @@ impl ServeFlags {
             ("quant", self.quant != other.quant),
             ("state", self.state != other.state),
             ("host-mem", self.host_mem != other.host_mem),
+            ("gateway-mem", self.gateway_mem != other.gateway_mem),
             ("pager", self.pager != other.pager),
             ("otlp", self.otlp != other.otlp),
             ("drain", self.drain != other.drain),

@@ -1,17 +1,23 @@
 //! Checks API and admin keys. Only their digests are kept, and no message quotes one.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use sha2::{Digest, Sha256};
-use subtle::ConstantTimeEq;
 
 use crate::error::{ApiError, ErrorCode};
 
 const MAX_LABEL_BYTES: usize = 64;
 const MAX_WEIGHT: f64 = 1e6;
-const SETTINGS: [&str; 4] = ["label", "weight", "max-requests", "min-priority"];
-const SYNTAX: &str =
-    "write KEY [label=NAME] [weight=N] [max-requests=N] [min-priority=N], with no space in KEY";
+const SETTINGS: [&str; 5] = [
+    "label",
+    "weight",
+    "max-requests",
+    "tokens-per-minute",
+    "min-priority",
+];
+const SYNTAX: &str = "write KEY [label=NAME] [weight=N] [max-requests=N] [tokens-per-minute=N] \
+    [min-priority=N], with no space in KEY";
 /// A shell would remove these, but a key file, Docker's env file and a word processor do not.
 const QUOTES: [char; 7] = ['"', '\'', '`', '“', '”', '‘', '’'];
 
@@ -24,6 +30,7 @@ pub struct Key {
     /// Busy keys share a model in proportion to this.
     pub(crate) weight: f64,
     pub max_requests: Option<usize>,
+    pub(crate) tokens_per_minute: Option<u64>,
     pub(crate) min_priority: i32,
 }
 
@@ -72,6 +79,7 @@ impl Key {
             label,
             weight: 1.0,
             max_requests: None,
+            tokens_per_minute: None,
             min_priority: i32::MIN,
         };
         for word in line
@@ -105,6 +113,11 @@ impl Key {
                     key.max_requests =
                         Some(count.ok_or("`max-requests` is no count; write 1 or more")?);
                 }
+                Some(("tokens-per-minute", count)) => {
+                    let count = count.parse().ok().filter(|count| *count > 0);
+                    key.tokens_per_minute =
+                        Some(count.ok_or("`tokens-per-minute` is no count; write 1 or more")?);
+                }
                 Some(("min-priority", number)) => {
                     key.min_priority = number
                         .parse()
@@ -126,46 +139,60 @@ impl Key {
     }
 }
 
-#[derive(Clone, Default, PartialEq)]
-pub struct Keys {
-    api: Vec<Arc<Key>>,
-    admin: Vec<Arc<Key>>,
+/// Keys are looked up by digest, so the time that takes tells nothing about a key's own bytes.
+#[derive(Default)]
+struct KeyTable {
+    by_digest: HashMap<[u8; 32], Arc<Key>>,
+    by_unquoted_digest: HashMap<[u8; 32], Arc<Key>>,
 }
 
-/// Compares with every key, so that the time taken does not tell which one matched.
-fn find(keys: &[Arc<Key>], offered: &[&[u8]]) -> Option<Arc<Key>> {
-    let mut found = None;
-    for secret in offered {
-        let digest = digest(secret);
-        for key in keys {
-            if key.digest.ct_eq(&digest).into() {
-                found = Some(key);
-            }
-        }
+impl PartialEq for KeyTable {
+    fn eq(&self, other: &Self) -> bool {
+        self.by_digest == other.by_digest
     }
-    found.cloned()
+}
+
+impl KeyTable {
+    /// Returns the key that this one takes the place of, if that had other settings.
+    fn add(&mut self, key: Key) -> Option<Arc<Key>> {
+        let key = Arc::new(key);
+        self.by_unquoted_digest
+            .insert(key.unquoted_digest, key.clone());
+        let earlier = self.by_digest.insert(key.digest, key.clone());
+        earlier.filter(|earlier| *earlier != key)
+    }
+
+    fn is_empty(&self) -> bool {
+        self.by_digest.is_empty()
+    }
+
+    fn find(&self, offered: &[&[u8]]) -> Option<Arc<Key>> {
+        let find = |secret: &&[u8]| self.by_digest.get(&digest(secret));
+        offered.iter().rev().find_map(find).cloned()
+    }
+
+    fn find_without_quotes(&self, offered: &[&[u8]]) -> Option<&Arc<Key>> {
+        let find = |secret: &&[u8]| self.by_unquoted_digest.get(&unquoted_digest(secret));
+        offered.iter().rev().find_map(find)
+    }
+}
+
+#[derive(Clone, Default, PartialEq)]
+pub struct Keys {
+    api: Arc<KeyTable>,
+    admin: Arc<KeyTable>,
 }
 
 fn invalid_key(message: &str) -> ApiError {
     ApiError::new(ErrorCode::InvalidApiKey, message)
 }
 
-/// Refuses a key that is none of `keys`, and says so if it differs from one only by quotes.
-fn unknown_key<'a>(
-    keys: impl Iterator<Item = &'a Arc<Key>>,
-    offered: &[&[u8]],
-    otherwise: &str,
-) -> ApiError {
-    let digests: Vec<_> = offered
+/// Refuses a key that is in none of `tables`, and says so if it differs from one only by quotes.
+fn unknown_key(tables: &[&KeyTable], offered: &[&[u8]], otherwise: &str) -> ApiError {
+    let mut near = tables
         .iter()
-        .map(|secret| unquoted_digest(secret))
-        .collect();
-    let is_near = |key: &&Arc<Key>| {
-        digests
-            .iter()
-            .any(|digest| key.unquoted_digest.ct_eq(digest).into())
-    };
-    invalid_key(match keys.filter(is_near).last() {
+        .filter_map(|table| table.find_without_quotes(offered));
+    invalid_key(match near.next_back() {
         Some(key) if key.is_quoted() => {
             "the server was given this key in quotes, which count as part of it; remove them there"
         }
@@ -176,31 +203,31 @@ fn unknown_key<'a>(
 
 impl Keys {
     pub fn new(api: Vec<Key>, admin: Vec<Key>) -> Result<Self, String> {
-        for (index, key) in api.iter().enumerate() {
-            if api[..index]
-                .iter()
-                .any(|other| other.digest == key.digest && other != key)
-            {
-                return Err(format!(
-                    "the API key `{}` is given twice with different settings; remove one",
-                    key.label
-                ));
-            }
+        let mut api_table = KeyTable::default();
+        if let Some(key) = api.into_iter().find_map(|key| api_table.add(key)) {
+            return Err(format!(
+                "the API key `{}` is given twice with different settings; remove one",
+                key.label
+            ));
+        }
+        let mut admin_table = KeyTable::default();
+        for key in admin {
+            admin_table.add(key);
         }
         Ok(Self {
-            api: api.into_iter().map(Arc::new).collect(),
-            admin: admin.into_iter().map(Arc::new).collect(),
+            api: Arc::new(api_table),
+            admin: Arc::new(admin_table),
         })
     }
 
     /// Such a key is no error, since clients that send the quotes too are let in.
     pub fn warn_of_quotes(&self) {
-        for key in self
+        let keys = self
             .api
-            .iter()
-            .chain(&self.admin)
-            .filter(|key| key.is_quoted())
-        {
+            .by_digest
+            .values()
+            .chain(self.admin.by_digest.values());
+        for key in keys.filter(|key| key.is_quoted()) {
             tracing::warn!(
                 "the key `{}` is in quotes, which count as part of it; remove them, unless \
                  clients send them too",
@@ -215,13 +242,13 @@ impl Keys {
 
     /// An admin key may use the models too.
     pub(crate) fn admit_user(&self, offered: &[&[u8]]) -> Result<Option<Arc<Key>>, ApiError> {
-        match find(&self.api, offered).or(find(&self.admin, offered)) {
+        match self.api.find(offered).or(self.admin.find(offered)) {
             None if self.api.is_empty() => Ok(None),
             None if offered.is_empty() => Err(invalid_key(
                 "an API key is needed; send `Authorization: Bearer KEY` or `x-api-key: KEY`",
             )),
             None => Err(unknown_key(
-                self.api.iter().chain(&self.admin),
+                &[&self.api, &self.admin],
                 offered,
                 "this API key is not known; send one that the server has from -api-key or \
                  -api-key-file",
@@ -231,14 +258,14 @@ impl Keys {
     }
 
     pub(crate) fn admit_operator(&self, offered: &[&[u8]]) -> Result<(), ApiError> {
-        match find(&self.admin, offered) {
+        match self.admin.find(offered) {
             None if self.is_empty() => Ok(()),
             None if self.admin.is_empty() => Err(invalid_key(
                 "the control API needs an admin key, and this server has none; give it -admin-key \
                  or -admin-key-file",
             )),
             None => Err(unknown_key(
-                self.admin.iter(),
+                &[&self.admin],
                 offered,
                 "the control API needs the admin key; send it as a bearer token, or give \
                  `jitllm-cli` -admin-key",

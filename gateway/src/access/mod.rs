@@ -3,7 +3,9 @@
 pub mod image_hosts;
 pub mod key_limits;
 pub mod keys;
+mod owners;
 pub mod sites;
+pub mod token_rate;
 
 use image_hosts::ImageHosts;
 use keys::Keys;

@@ -1,25 +1,31 @@
 //! A [`Generation`] follows one request from admission to its last token, and times each stage.
 
 pub mod choice;
+mod footprint;
 mod lines;
 mod pairs;
 mod prepare;
 mod prompts;
 mod reasoning;
+mod spending;
 mod timing;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use choice::{Detokenizer, Finish};
+use footprint::{Footprint, infill_bytes};
 use jitllm_journal::{Outcome, PrefixCache};
 use jitllm_proto::worker::Token;
 use jitllm_text::{Fragment, PartMap, TilePlace};
 use prepare::{Prepared, prepare};
+use spending::Spending;
 
 use crate::error::{ApiError, ErrorCode};
 use crate::images::open::open_images;
 use crate::images::tiles::add_tiles;
+use crate::memory::charge::Charge;
+use crate::memory::ledger::Purpose;
 use crate::model::commands::RequestHandle;
 use crate::model::events::{Event, PromptStart, StepInfo};
 use crate::model::ready::ReadyModel;
@@ -27,6 +33,11 @@ use crate::model::recent_prompts::PromptOverlap;
 use crate::registry::Registry;
 use crate::request::{Arrival, Request};
 use crate::task::blocking;
+
+/// A reply's memory is taken in such steps, and not for each token.
+const MEMORY_STEP_BYTES: usize = 64 << 10;
+/// The queue keeps each token's id, in a list that grows by doubling.
+const GENERATED_TOKEN_BYTES: usize = 8;
 
 /// One token of one choice.
 pub struct Delta {
@@ -60,6 +71,10 @@ pub struct Generation {
     pub(crate) restored_tokens: usize,
     pub(crate) generated_tokens: usize,
     pub(crate) reasoning_tokens: usize,
+    /// The reply adds what it keeps. No further token is read until `memory` covers it.
+    pub(crate) needed_bytes: usize,
+    memory: Charge,
+    spending: Spending,
     tiles: Vec<TilePlace>,
     handle: RequestHandle,
     /// A choice has its detokenizer until it ends.
@@ -101,16 +116,35 @@ async fn prepare_with_images(
     loaded: &Arc<ReadyModel>,
     arrival: &Arrival,
     mut request: Request,
+    spending: &mut Spending,
 ) -> Result<Prepared, ApiError> {
     let model = &loaded.model;
+    let account = &arrival.account;
     model.check_purpose(&request)?;
     if let Some(prompt) = request.prompts.first_mut() {
         let vision = model.spec.vision.as_ref();
-        open_images(prompt, vision, registry.fetcher(), &mut request.warnings).await?;
+        let fetcher = registry.fetcher(account);
+        open_images(prompt, vision, fetcher, &mut request.warnings).await?;
     }
+    let bytes = model.tokenizing_bytes(&request.prompts, request.query.as_ref());
+    let scratch = Charge::for_scratch(account, bytes).await?;
+    let (memory, body_memory) = (account.memory().clone(), arrival.body_memory.clone());
     let (ready, id, owner) = (loaded.clone(), arrival.id.clone(), arrival.owner());
     // Tokenizing a long prompt would pause the streams that share this thread.
-    let mut prepared = blocking(move || prepare(&ready, &id, owner, request)).await?;
+    let (mut prepared, mut scratch) = blocking(move || {
+        // A client that leaves does not stop this thread.
+        let _body_memory = body_memory;
+        Ok((prepare(&ready, &id, owner, &memory, request)?, scratch))
+    })
+    .await?;
+    let tokens: usize = prepared
+        .job
+        .prompts
+        .iter()
+        .map(|one| one.tokens.len())
+        .sum();
+    scratch.shrink_to(tokens * size_of::<u32>());
+    spending.take_prompts(tokens)?;
     let images = std::mem::take(&mut prepared.images);
     add_tiles(
         &mut prepared.job,
@@ -118,6 +152,7 @@ async fn prepare_with_images(
         &prepared.tiles,
         model,
         &registry.tiles,
+        account,
     )
     .await?;
     Ok(prepared)
@@ -144,6 +179,9 @@ impl Generation {
         if let Some(key) = &arrival.key {
             request.limit_priority(key.min_priority);
         }
+        let mut spending = Spending::begin(arrival.allowance.clone())?;
+        let mut memory = Charge::new(&arrival.account, Purpose::Work);
+        memory.record_at_least(infill_bytes(&request));
         let mut handle = registry
             .admit(&request.model, &arrival, request.priority)
             .await?;
@@ -164,8 +202,16 @@ impl Generation {
 
         let only_fills_cache = request.max_tokens == Some(0);
         let reuses_prefixes = loaded.reuses_prefixes && !request.score_prompt;
-        let prepared = prepare_with_images(registry, &loaded, &arrival, request).await;
-        let prepared = prepared.inspect_err(|error| {
+        let footprint = Footprint::of(&request);
+        let preparing = async {
+            let prepared =
+                prepare_with_images(registry, &loaded, &arrival, request, &mut spending).await?;
+            let needed_bytes = footprint.bytes(&prepared.job, &loaded);
+            memory.grow_to(needed_bytes).await?;
+            memory.shrink_to(needed_bytes);
+            Ok::<_, ApiError>((prepared, needed_bytes))
+        };
+        let (prepared, needed_bytes) = preparing.await.inspect_err(|error| {
             handle.outcome = match error.code() {
                 ErrorCode::EngineFailure => Outcome::Failed,
                 _ => Outcome::Refused,
@@ -215,6 +261,9 @@ impl Generation {
             overlap: prepared.overlap,
             parts: prepared.parts,
             tiles: prepared.tiles,
+            needed_bytes,
+            memory,
+            spending,
             handle,
         };
         generation.count_start(start);
@@ -250,6 +299,8 @@ impl Generation {
 
     /// Returns `None` once every choice has ended. It is safe to cancel.
     pub async fn next(&mut self) -> Result<Option<Delta>, ApiError> {
+        let bytes = self.needed_bytes.next_multiple_of(MEMORY_STEP_BYTES);
+        self.memory.grow_to(bytes).await?;
         while !self.is_finished() {
             if let Some((choice, token)) = self.pending.next() {
                 match self.accept(choice as usize, token) {
@@ -284,7 +335,10 @@ impl Generation {
             self.reasoning_tokens -= choice.reasoning_tokens;
             (fragments, finish) = choice.push(&token, &self.loaded.model.tokenizer);
             self.reasoning_tokens += choice.reasoning_tokens;
-            self.generated_tokens += usize::from(token.embedding.is_empty());
+            let generated = usize::from(token.embedding.is_empty());
+            self.generated_tokens += generated;
+            self.spending.note_generated(generated);
+            self.needed_bytes += GENERATED_TOKEN_BYTES;
         }
         self.drafted_tokens += token.drafted as usize;
         self.accepted_tokens += usize::from(token.was_drafted);

@@ -21,8 +21,7 @@ fn untokenized(field: &str, error: jitllm_text::Error) -> ApiError {
 
 fn frame(model: &ModelInfo, query: &Query) -> Result<PairFrame, ApiError> {
     let instruction = query.instruction.as_deref();
-    let bytes = query.text.len() + instruction.map_or(0, str::len);
-    model.check_text_could_fit(bytes, "query")?;
+    model.check_texts_fit(&[&query.text, instruction.unwrap_or_default()], "query")?;
     let tokenizer = &model.tokenizer;
     let frame = match model.spec.reranker {
         Some(Reranker::Qwen3) => PairFrame::judged(tokenizer, &query.text, instruction),
@@ -62,10 +61,9 @@ pub fn tokenize_pairs(
         return Err(ApiError::invalid("truncate_prompt_tokens", message));
     }
     let tokenize = |document: &mut String| {
-        let len = document.len();
-        match most_tokens {
-            Some(_) => document.truncate(document.floor_char_boundary(model.most_text_bytes())),
-            None => model.check_text_could_fit(len, "documents")?,
+        let was_long = most_tokens.is_some() && model.cut_far_beyond_context(document);
+        if most_tokens.is_none() {
+            model.check_texts_fit(&[document], "documents")?;
         }
         let own = frame.encode(&model.tokenizer, document);
         let own = own.map_err(|error| untokenized("documents", error))?;
@@ -73,7 +71,7 @@ pub fn tokenize_pairs(
         loaded.room_after(frame_len + kept, "documents")?;
         let tokens = [&frame.before[..], &own[..kept], &frame.after[..]].concat();
         model.check_ids("documents", tokens.iter().copied())?;
-        Ok((tokens, kept < own.len() || document.len() < len))
+        Ok((tokens, kept < own.len() || was_long))
     };
     let mut documents = query.documents;
     let mut prompts = Prompts::default();

@@ -15,6 +15,7 @@ use super::prompts::{Prompts, tokenize_prompts};
 use super::reasoning::reasoning_budget;
 use crate::content::Image;
 use crate::error::ApiError;
+use crate::memory::account::Memory;
 use crate::model::events::Job;
 use crate::model::ready::ReadyModel;
 use crate::model::recent_prompts::PromptOverlap;
@@ -42,6 +43,7 @@ pub fn prepare(
     loaded: &ReadyModel,
     id: &str,
     owner: u64,
+    memory: &Memory,
     mut request: Request,
 ) -> Result<Prepared, ApiError> {
     let model = &loaded.model;
@@ -159,10 +161,10 @@ pub fn prepare(
         ..Submit::default()
     };
     let mut recent = loaded.recent.lock().unwrap_or_else(PoisonError::into_inner);
-    let recent = recent.entry(owner).or_default();
     let overlap = match prompts.first() {
         Some(prompt) => {
-            recent.compare_and_add(id, &telling_images_apart(&prompt.tokens, &tiles, &images))
+            let tokens = telling_images_apart(&prompt.tokens, &tiles, &images);
+            recent.compare_and_add(owner, id, &tokens, memory)
         }
         None => PromptOverlap::default(),
     };

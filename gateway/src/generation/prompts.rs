@@ -4,7 +4,7 @@ use crate::error::{ApiError, ErrorCode};
 use crate::model::events::JobPrompt;
 use crate::model::info::ModelInfo;
 use crate::model::ready::ReadyModel;
-use crate::model::tokenize::{ChatLayout, Tokenized};
+use crate::model::tokenize::{ChatLayout, TokenizeOptions, Tokenized};
 use crate::request::{Prompt, Request};
 use crate::task::map_in_parallel;
 
@@ -73,11 +73,13 @@ fn tokenize(
 ) -> Result<(Tokenized, bool), ApiError> {
     let mut is_cut = false;
     if let (Prompt::Text(text), Some(_)) = (&mut *prompt, most_tokens) {
-        let end = text.floor_char_boundary(model.most_text_bytes());
-        is_cut = end < text.len();
-        text.truncate(end);
+        is_cut = model.cut_far_beyond_context(text);
     }
-    let mut tokenized = model.tokenize(prompt, true)?;
+    let options = TokenizeOptions {
+        add_bos: true,
+        must_fit: most_tokens.is_none(),
+    };
+    let mut tokenized = model.tokenize(prompt, options)?;
     let tokens = &mut tokenized.tokens;
     let Some(&last) = tokens.last() else {
         let message = "is empty; send at least one token";

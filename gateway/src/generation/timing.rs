@@ -19,6 +19,7 @@ impl Generation {
         } = start;
         let metrics = &self.loaded.metrics;
         let len = self.prompts[prompt].len() as u64;
+        self.spending.note_started(len as usize);
         self.restored_tokens += restored_tokens;
         metrics.prompt_tokens.increment(len);
         if self.reuses_prefixes {

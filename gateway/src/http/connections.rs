@@ -18,7 +18,10 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Semaphore, watch};
 use tower::ServiceExt;
 
+use super::metered_socket::MeteredSocket;
 use crate::error::{ApiError, ErrorCode};
+use crate::memory::account::{Account, Memory};
+use crate::memory::charge::memory_full;
 
 const HEADERS_DEADLINE: Duration = Duration::from_secs(10);
 /// Proxies keep an unused connection for a minute, and should be the ones to close it.
@@ -134,17 +137,20 @@ fn headers_timeout() -> ApiError {
 async fn serve_connection(
     socket: &mut TcpStream,
     router: Router,
+    account: &Account,
     mut closing: watch::Receiver<()>,
 ) -> Option<ApiError> {
     let _ = socket.set_nodelay(true);
     jitllm_sys::socket::give_up_after(&*socket, UNREAD_DEADLINE);
     let (phase, phases) = watch::channel(Phase::New);
-    let socket = TokioIo::new(WatchedSocket {
+    let socket = WatchedSocket {
         socket,
         phase: phase.clone(),
-    });
+    };
+    let socket = TokioIo::new(MeteredSocket::new(socket, account));
     let has_reply = &AtomicBool::new(false);
-    let service = hyper::service::service_fn(move |request| {
+    let service = hyper::service::service_fn(move |mut request: hyper::Request<_>| {
+        request.extensions_mut().insert(account.clone());
         has_reply.store(false, Relaxed);
         phase.send_replace(Phase::Busy);
         let replying = ReplyGuard(phase.clone());
@@ -181,6 +187,7 @@ async fn serve_connection(
                     return None;
                 }
             }
+            () = account.evicted() => return (!has_reply.load(Relaxed)).then(memory_full),
             phase = &mut overdue => return (phase == Phase::Headers).then(headers_timeout),
         }
     }
@@ -191,6 +198,7 @@ pub async fn serve(
     listener: TcpListener,
     router: Router,
     max_connections: usize,
+    memory: Memory,
     closing: watch::Receiver<()>,
 ) {
     let permits = Arc::new(Semaphore::new(max_connections));
@@ -206,9 +214,11 @@ pub async fn serve(
             if let Ok(permit) = permits.clone().try_acquire_owned() {
                 let router = router.clone();
                 let closing = closing.clone();
+                let account = memory.open_account();
                 let open = open_connections.subscribe();
                 tokio::spawn(async move {
-                    let final_error = serve_connection(&mut socket, router, closing).await;
+                    let final_error =
+                        serve_connection(&mut socket, router, &account, closing).await;
                     drop(open);
                     close(socket, final_error).await;
                     drop(permit);

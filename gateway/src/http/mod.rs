@@ -5,6 +5,7 @@ mod common;
 pub mod connections;
 mod control;
 mod infill;
+mod metered_socket;
 mod middleware;
 mod monitoring;
 mod ollama;
@@ -24,7 +25,7 @@ use axum::http::{Method, Uri};
 use axum::middleware::{from_fn, from_fn_with_state};
 use axum::routing::{get, post};
 use control::{history, models, placement, requests, stats};
-use middleware::{arrival, auth, body};
+use middleware::{arrival, auth, body, rate_limit};
 use state::{AppState, CONTROL_PREFIX};
 use tower_http::decompression::RequestDecompressionLayer;
 
@@ -83,6 +84,7 @@ pub fn router(app: Arc<AppState>) -> Router {
         .method_not_allowed_fallback(wrong_method)
         .layer(from_fn(body::read_body))
         .layer(RequestDecompressionLayer::new().pass_through_unaccepted(true))
+        .layer(from_fn_with_state(app.clone(), rate_limit::limit_tokens))
         .layer(from_fn_with_state(app.clone(), auth::check_access))
         .layer(arrival)
         .with_state(app)

@@ -5,7 +5,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use axum::Json;
 
+use crate::access::token_rate::TokenRates;
 use crate::error::ApiError;
+use crate::memory::account::Memory;
 use crate::registry::Registry;
 use crate::registry::operator::Operator;
 use crate::settings::HttpSettings;
@@ -18,6 +20,8 @@ pub struct AppState {
     pub registry: Arc<Registry>,
     pub operator: Operator,
     pub settings: HttpSettings,
+    pub memory: Memory,
+    pub token_rates: TokenRates,
     draining: AtomicBool,
 }
 
@@ -26,6 +30,8 @@ impl AppState {
         Self {
             registry,
             operator,
+            memory: Memory::new(settings.memory_bytes),
+            token_rates: TokenRates::default(),
             settings,
             draining: AtomicBool::new(false),
         }

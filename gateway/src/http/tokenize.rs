@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use axum::Json;
 use axum::extract::State;
+use axum::{Extension, Json};
 use jitllm_api::ModelName;
 use serde::Serialize;
 use utoipa::ToSchema;
@@ -14,8 +14,12 @@ use super::openai;
 use super::openai::schema::ChatFields;
 use super::state::{AppState, JsonResult};
 use crate::error::ApiError;
-use crate::request::Prompt;
+use crate::memory::charge::Charge;
+use crate::request::{Arrival, Prompt};
 use crate::task::blocking;
+
+/// The text is held as bytes, as a string and as JSON, and two of those grow by doubling.
+const TEXT_COPIES: usize = 5;
 
 #[derive(Serialize, ToSchema)]
 pub struct TokenizeRequest {
@@ -78,11 +82,15 @@ pub fn parse_tokenize(mut body: Fields) -> Result<TokenizeTask, ApiError> {
     request_body = TokenizeRequest,
     responses((status = 200, body = TokenizeReply)),
 )]
-pub async fn tokenize(State(app): State<Arc<AppState>>, body: Fields) -> JsonResult<TokenizeReply> {
+pub async fn tokenize(
+    State(app): State<Arc<AppState>>,
+    Extension(arrival): Extension<Arrival>,
+    body: Fields,
+) -> JsonResult<TokenizeReply> {
     let task = parse_tokenize(body)?;
     let (tokens, max_model_len) = app
         .registry
-        .tokenize(&task.model, task.prompt, task.add_bos)
+        .tokenize(&task.model, task.prompt, task.add_bos, &arrival)
         .await?;
     Ok(Json(TokenizeReply {
         count: tokens.len(),
@@ -105,12 +113,19 @@ pub fn parse_detokenize(mut body: Fields) -> Result<DetokenizeRequest, ApiError>
 )]
 pub async fn detokenize(
     State(app): State<Arc<AppState>>,
+    Extension(arrival): Extension<Arrival>,
     body: Fields,
 ) -> JsonResult<DetokenizeReply> {
     let request = parse_detokenize(body)?;
     let (model, _) = app.registry.model_info(&request.model.0).await?;
     model.check_ids("tokens", request.tokens.iter().copied())?;
-    let prompt =
-        blocking(move || Ok(model.tokenizer.detokenize(&request.tokens, true, |_| {}))).await?;
+    let text_bytes = |id: &u32| model.tokenizer.token_bytes(*id).len();
+    let bytes: usize = request.tokens.iter().map(text_bytes).sum();
+    let memory = Charge::for_work(&arrival.account, TEXT_COPIES * bytes).await?;
+    let prompt = blocking(move || {
+        let _memory = (memory, arrival.body_memory);
+        Ok(model.tokenizer.detokenize(&request.tokens, true, |_| {}))
+    })
+    .await?;
     Ok(Json(DetokenizeReply { prompt }))
 }

@@ -6,34 +6,37 @@ use std::time::{Duration, Instant};
 use jitllm_image::{Error, MAX_FILE_BYTES};
 use reqwest::{Client, Response, Url, header, redirect};
 use tokio::runtime::Handle;
-use tokio::sync::SemaphorePermit;
 use tokio::task::JoinSet;
 
-use super::memory;
 use crate::access::image_hosts::ImageHosts;
 use crate::error::{ApiError, excerpt};
+use crate::memory::account::Account;
+use crate::memory::charge::Charge;
+use crate::memory::ledger::Purpose;
 
 const MAX_REDIRECTS: usize = 5;
 /// For all of a request's URLs together, as is the time.
 const MAX_BYTES: usize = 64 << 20;
 const TIME_LIMIT: Duration = Duration::from_secs(20);
 
-type Fetched = (Vec<u8>, SemaphorePermit<'static>);
+type Fetched = (Vec<u8>, Charge);
 
 /// Each request has its own.
 pub struct Fetcher {
     hosts: ImageHosts,
     /// The runtime of large requests has no sockets.
     runtime: Handle,
+    account: Account,
     began: Instant,
     fetched_bytes: usize,
 }
 
 impl Fetcher {
-    pub fn new(hosts: ImageHosts, runtime: Handle) -> Self {
+    pub fn new(hosts: ImageHosts, runtime: Handle, account: Account) -> Self {
         Self {
             hosts,
             runtime,
+            account,
             began: Instant::now(),
             fetched_bytes: 0,
         }
@@ -52,7 +55,8 @@ impl Fetcher {
         }
         // The set ends its task when this future is dropped.
         let mut task = JoinSet::new();
-        let download = download(self.hosts.clone(), path.clone(), url);
+        let memory = Charge::new(&self.account, Purpose::Work);
+        let download = download(self.hosts.clone(), path.clone(), url, memory);
         task.spawn_on(download, &self.runtime);
         let rest = TIME_LIMIT.saturating_sub(jitllm_clock::awake_since(self.began));
         let ended = jitllm_clock::timeout(rest, task.join_next()).await;
@@ -135,7 +139,12 @@ async fn request(hosts: &ImageHosts, url: &str) -> Result<Response, String> {
     ))
 }
 
-async fn download(hosts: ImageHosts, path: String, url: String) -> Result<Fetched, ApiError> {
+async fn download(
+    hosts: ImageHosts,
+    path: String,
+    url: String,
+    mut memory: Charge,
+) -> Result<Fetched, ApiError> {
     let refuse = |why: String| ApiError::invalid(&path, why);
     let check = |len: usize| match len > MAX_FILE_BYTES {
         true => Err(refuse(Error::TooManyBytes.to_string())),
@@ -144,11 +153,10 @@ async fn download(hosts: ImageHosts, path: String, url: String) -> Result<Fetche
     let mut response = request(&hosts, &url).await.map_err(refuse)?;
     check(response.content_length().unwrap_or(0) as usize)?;
     let mut bytes = Vec::new();
-    let mut permit = memory::reserve(0)?;
     while let Some(chunk) = response.chunk().await.map_err(unfetched).map_err(refuse)? {
         check(bytes.len() + chunk.len())?;
-        permit.merge(memory::reserve(chunk.len())?);
+        memory.grow_to(bytes.len() + chunk.len()).await?;
         bytes.extend_from_slice(&chunk);
     }
-    Ok((bytes, permit))
+    Ok((bytes, memory))
 }

@@ -3,7 +3,6 @@
 
 pub mod cache;
 pub mod fetch;
-mod memory;
 pub mod notes;
 pub mod open;
 pub mod tiles;

@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use jitllm_proto::worker::{Counters, Submit, Token};
-use tokio::sync::SemaphorePermit;
 
 use super::ready::ReadyModel;
 use crate::error::ApiError;
+use crate::memory::charge::Charge;
 
 /// A request as the worker will run it. Its choices are numbered through all prompts.
 pub struct Job {
@@ -19,7 +19,7 @@ pub struct Job {
     /// An error in the grammar is blamed on this field of the request.
     pub grammar_field: &'static str,
     /// Its tiles are kept until it ends, since another worker would need them.
-    pub tile_memory: Option<SemaphorePermit<'static>>,
+    pub tile_memory: Option<Charge>,
 }
 
 pub struct JobPrompt {

@@ -1,6 +1,5 @@
 //! A [`ReadyModel`] is what a request needs to know of a model whose worker is running.
 
-use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
 use jitllm_api::LoadedModel;
@@ -9,7 +8,7 @@ use jitllm_proto::worker::{Counters, LayerPlacement, Ready};
 
 use super::config::ModelConfig;
 use super::info::ModelInfo;
-use super::recent_prompts::RecentPrompts;
+use super::recent_by_key::RecentByKey;
 use super::tokenize::too_long;
 use crate::error::ApiError;
 use crate::observe::model_metrics::ModelMetrics;
@@ -21,8 +20,7 @@ pub struct ReadyModel {
     pub ready: Ready,
     pub worker_pid: u32,
     pub reuses_prefixes: bool,
-    /// Each key has its own, or a reply would tell of other keys' prompts.
-    pub recent: Arc<Mutex<HashMap<u64, RecentPrompts>>>,
+    pub recent: Arc<Mutex<RecentByKey>>,
     pub metrics: Arc<ModelMetrics>,
 }
 

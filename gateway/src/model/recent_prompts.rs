@@ -8,6 +8,8 @@ use jitllm_journal::PrefixCache;
 const RUN: usize = 8;
 const MAX_PROMPTS: usize = 256;
 const MAX_TOKENS: usize = 1 << 19;
+/// For a prompt's id and its place in the list.
+const PROMPT_BYTES: usize = 320;
 /// Requests that arrive together may each compute this much of a start that they share.
 const SLACK: usize = 16;
 
@@ -41,6 +43,14 @@ fn common_prefix_len<'a>(
 }
 
 impl RecentPrompts {
+    /// About how much memory they take.
+    pub fn bytes(&self) -> usize {
+        let run_bytes = size_of::<([u32; RUN], (usize, usize))>() + 1;
+        self.tokens * size_of::<u32>()
+            + self.runs.capacity() * run_bytes * 8 / 7
+            + self.prompts.capacity() * PROMPT_BYTES
+    }
+
     /// Compares a prompt with the others, and makes it one of them.
     pub fn compare_and_add(&mut self, id: &str, prompt: &[u32]) -> PromptOverlap {
         let rank = |(id, other): &'_ (String, Vec<u32>)| {

@@ -1,7 +1,7 @@
 //! Turns a prompt into one model's tokens, and refuses what that model cannot take.
 
 use jitllm_image::{Markers, Piece};
-use jitllm_text::{CallFormat, EncodeOptions, ImagePiece, PartMap, Thinking, TilePlace};
+use jitllm_text::{CallFormat, EncodeOptions, ImagePiece, Overflow, PartMap, Thinking, TilePlace};
 
 use super::info::ModelInfo;
 use crate::content::Image;
@@ -10,6 +10,17 @@ use crate::request::{Conversation, Ending, Prompt, Request};
 
 /// Tokenizing more text than this is slow enough to check first whether it could fit.
 const LARGE_TEXT_BYTES: usize = 1 << 20;
+/// A text is counted to the token if it is no longer than this, or than so many bytes for each
+/// position of the context. Ordinary text that fits is shorter, and so is encoded only once.
+const SHORT_TEXT_BYTES: usize = 64 << 10;
+const BYTES_PER_POSITION: usize = 8;
+
+#[derive(Clone, Copy)]
+pub struct TokenizeOptions {
+    pub add_bos: bool,
+    /// Text that is far too long for the context is refused before all of it is tokenized.
+    pub must_fit: bool,
+}
 
 pub struct Tokenized {
     pub tokens: Vec<u32>,
@@ -41,10 +52,22 @@ fn pieces(Image { layout, .. }: &Image) -> Vec<ImagePiece> {
     layout.pieces().into_iter().map(piece).collect()
 }
 
+fn total_bytes(texts: &[&str]) -> usize {
+    texts.iter().map(|text| text.len()).sum()
+}
+
 impl ModelInfo {
     /// Takes the tokens, or a conversation's messages, tools and variables, out of `prompt`.
-    pub fn tokenize(&self, prompt: &mut Prompt, add_bos: bool) -> Result<Tokenized, ApiError> {
+    pub fn tokenize(
+        &self,
+        prompt: &mut Prompt,
+        options: TokenizeOptions,
+    ) -> Result<Tokenized, ApiError> {
         let field = self.field_of(prompt);
+        let check_length = |texts: &[&str]| match options.must_fit {
+            true => self.check_texts_fit(texts, field),
+            false => self.check_text_could_fit(total_bytes(texts), field),
+        };
         let refused = |error| match error {
             jitllm_text::Error::NoTools(_) => {
                 ApiError::invalid("tools", format!("cannot be used with {}: {error}", self.id))
@@ -55,16 +78,16 @@ impl ModelInfo {
             && conversation.may_be_plain
             && self.template(false).is_err()
         {
-            return self.tokenize_as_plain_text(conversation);
+            return self.tokenize_as_plain_text(conversation, options.must_fit);
         }
         let mut chat = None;
         let mut fork_points = Vec::new();
         let tokens = match prompt {
             Prompt::Tokens(tokens) => std::mem::take(tokens),
             Prompt::Text(text) => {
-                self.check_text_could_fit(text.len(), field)?;
+                check_length(&[text])?;
                 let options = EncodeOptions {
-                    add_bos,
+                    add_bos: options.add_bos,
                     parse_control: true,
                 };
                 self.tokenizer.encode(text, options).map_err(refused)?
@@ -78,7 +101,7 @@ impl ModelInfo {
                     );
                     return Err(ApiError::invalid("suffix", message));
                 };
-                self.check_text_could_fit(infill.bytes(), field)?;
+                check_length(&infill.texts())?;
                 format.encode(infill, &self.tokenizer).map_err(refused)?
             }
             Prompt::Chat(conversation) => {
@@ -89,7 +112,7 @@ impl ModelInfo {
                 let (rendered, thinking) = template
                     .prompt(given.clone(), is_unfinished)
                     .map_err(refused)?;
-                self.check_text_could_fit(rendered.text.len(), field)?;
+                check_length(&[&rendered.text])?;
                 let images: Vec<_> = conversation.images.iter().map(pieces).collect();
                 let placeholder = images.first().and_then(|_| self.image_placeholder());
                 let (encoded, mut tiles) = self
@@ -146,10 +169,15 @@ impl ModelInfo {
     fn tokenize_as_plain_text(
         &self,
         conversation: &mut Conversation,
+        must_fit: bool,
     ) -> Result<Tokenized, ApiError> {
         let messages = conversation.messages.iter();
         let texts: Vec<_> = messages.filter_map(|one| one["content"].as_str()).collect();
-        let mut tokenized = self.tokenize(&mut Prompt::Text(texts.join("\n\n")), true)?;
+        let options = TokenizeOptions {
+            add_bos: true,
+            must_fit,
+        };
+        let mut tokenized = self.tokenize(&mut Prompt::Text(texts.join("\n\n")), options)?;
         tokenized.tokens = self.after_earlier(conversation, tokenized.tokens)?;
         Ok(tokenized)
     }
@@ -215,7 +243,34 @@ impl ModelInfo {
         LARGE_TEXT_BYTES.max(self.context * self.longest_token_bytes)
     }
 
-    pub fn check_text_could_fit(&self, bytes: usize, field: &str) -> Result<(), ApiError> {
+    fn find_overflow(&self, texts: &[&str]) -> Option<Overflow> {
+        let is_long = total_bytes(texts) > SHORT_TEXT_BYTES.max(self.context * BYTES_PER_POSITION);
+        is_long.then(|| self.tokenizer.find_overflow(texts, self.context))?
+    }
+
+    /// Drops the end of a text that is far too long for the context, and returns whether it did.
+    pub fn cut_far_beyond_context(&self, text: &mut String) -> bool {
+        let len = text.len();
+        text.truncate(text.floor_char_boundary(self.most_text_bytes()));
+        if let Some(overflow) = self.find_overflow(&[text]) {
+            text.truncate(overflow.bytes);
+        }
+        text.len() < len
+    }
+
+    /// Refuses texts that are far too long for the context, having tokenized only their start.
+    pub fn check_texts_fit(&self, texts: &[&str], field: &str) -> Result<(), ApiError> {
+        let bytes = total_bytes(texts);
+        self.check_text_could_fit(bytes, field)?;
+        let Some(overflow) = self.find_overflow(texts) else {
+            return Ok(());
+        };
+        let tokens = overflow.tokens * bytes / overflow.bytes;
+        let error = too_long(field, &format!("about {tokens}"), &self.context_limit());
+        Err(error.with_overflow(tokens, self.context - 1))
+    }
+
+    fn check_text_could_fit(&self, bytes: usize, field: &str) -> Result<(), ApiError> {
         if bytes <= self.most_text_bytes() {
             return Ok(());
         }

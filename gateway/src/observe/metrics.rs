@@ -8,6 +8,7 @@ use jitllm_journal::{Outcome, Record};
 use metrics::Recorder;
 use metrics_exporter_prometheus::{Matcher, PrometheusBuilder, PrometheusRecorder};
 
+use super::key_metrics::{self, KeyMetrics};
 use super::lock;
 use super::model_metrics::{GaugeValues, METADATA, ModelMetrics, series};
 use crate::error::ErrorCode;
@@ -134,6 +135,7 @@ const HELP: [(&str, &str); 33] = [
 pub struct Metrics {
     recorder: Arc<PrometheusRecorder>,
     models: Mutex<BTreeMap<String, Arc<ModelMetrics>>>,
+    keys: KeyMetrics,
     samples: AtomicUsize,
 }
 
@@ -145,12 +147,14 @@ impl Metrics {
                 builder.set_buckets_for_metric(Matcher::Suffix("_tokens".into()), &TOKENS_BUCKETS)
             });
         let recorder = builder.expect("the buckets are not empty").build_recorder();
-        for (name, help) in HELP {
+        for (name, help) in HELP.into_iter().chain(key_metrics::HELP) {
             // The exporter keeps descriptions by name alone.
             recorder.describe_gauge(format!("jitllm_{name}").into(), None, help.into());
         }
+        let recorder = Arc::new(recorder);
         Self {
-            recorder: Arc::new(recorder),
+            keys: KeyMetrics::new(recorder.clone()),
+            recorder,
             models: Mutex::default(),
             samples: AtomicUsize::new(0),
         }
@@ -171,6 +175,7 @@ impl Metrics {
         self.recorder
             .register_counter(&series("requests_total", &record.model, &labels), &METADATA)
             .increment(1);
+        self.keys.count(record);
         if record.model.is_empty() {
             return;
         }

@@ -1,6 +1,8 @@
 //! Records what the server does: metrics, the request log and the change log.
 
 pub mod incident;
+mod key_metrics;
+pub mod memory_metrics;
 pub mod metrics;
 pub mod model_metrics;
 pub mod trace;

@@ -8,9 +8,11 @@ use tokio::sync::Mutex;
 use super::Registry;
 use crate::error::ApiError;
 use crate::images::open::open_images;
+use crate::memory::charge::Charge;
 use crate::model::config::ModelConfig;
 use crate::model::info::ModelInfo;
-use crate::request::Prompt;
+use crate::model::tokenize::TokenizeOptions;
+use crate::request::{Arrival, Prompt};
 use crate::task::blocking;
 
 struct CachedInfo {
@@ -57,11 +59,24 @@ impl Registry {
         name: &str,
         mut prompt: Prompt,
         add_bos: bool,
+        arrival: &Arrival,
     ) -> Result<(Vec<u32>, usize), ApiError> {
         let (info, longest) = self.model_info(name).await?;
         let vision = info.spec.vision.as_ref();
-        open_images(&mut prompt, vision, self.fetcher(), &mut Vec::new()).await?;
-        let tokenized = blocking(move || info.tokenize(&mut prompt, add_bos)).await?;
+        let fetcher = self.fetcher(&arrival.account);
+        open_images(&mut prompt, vision, fetcher, &mut Vec::new()).await?;
+        let bytes = info.tokenizing_bytes(std::slice::from_ref(&prompt), None);
+        let scratch = Charge::for_scratch(&arrival.account, bytes).await?;
+        let memory = (scratch, arrival.body_memory.clone());
+        let options = TokenizeOptions {
+            add_bos,
+            must_fit: false,
+        };
+        let tokenized = blocking(move || {
+            let _memory = memory;
+            info.tokenize(&mut prompt, options)
+        })
+        .await?;
         Ok((tokenized.tokens, longest))
     }
 }

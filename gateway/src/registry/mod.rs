@@ -23,6 +23,7 @@ use crate::access::key_limits::KeyLimits;
 use crate::error::{ApiError, ErrorCode, excerpt};
 use crate::images::cache::TileCache;
 use crate::images::fetch::Fetcher;
+use crate::memory::account::Account;
 use crate::model::commands::RequestHandle;
 use crate::model::config::ModelConfig;
 use crate::model::handle::ModelHandle;
@@ -85,9 +86,9 @@ impl Registry {
         self.state().directory.clone()
     }
 
-    pub(crate) fn fetcher(&self) -> Fetcher {
+    pub(crate) fn fetcher(&self, account: &Account) -> Fetcher {
         let hosts = self.directory().config.access.image_hosts.clone();
-        Fetcher::new(hosts, self.runtime.clone())
+        Fetcher::new(hosts, self.runtime.clone(), account.clone())
     }
 
     fn model_config(&self, id: &str, entry: ModelEntry) -> ModelConfig {

@@ -24,4 +24,4 @@ pub use placement::{
     NumberOrText, Placement, PlacementRequest, Placements, Prediction, UnloadedBudget,
 };
 pub use requests::{InFlightRequest, Requests};
-pub use stats::{ModelStats, PagerStats, Stats};
+pub use stats::{GatewayStats, ModelStats, PagerStats, Stats};

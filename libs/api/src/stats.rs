@@ -1,4 +1,4 @@
-//! The reply of `/stats` holds the counters of the pager and of each loaded model.
+//! The reply of `/stats` holds the counters of the gateway, the pager and each loaded model.
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -9,6 +9,16 @@ use crate::devices::LayerSplit;
 pub struct Stats {
     pub pager: PagerStats,
     pub models: Vec<ModelStats>,
+    /// An older server leaves it out.
+    #[serde(default)]
+    pub gateway: GatewayStats,
+}
+
+#[derive(Default, Serialize, Deserialize, ToSchema)]
+pub struct GatewayStats {
+    /// What counts against `-gateway-mem`.
+    pub memory_bytes: u64,
+    pub memory_limit_bytes: u64,
 }
 
 #[derive(Default, Serialize, Deserialize, ToSchema)]

@@ -30,10 +30,14 @@ pub struct Infill {
 }
 
 impl Infill {
+    pub fn texts(&self) -> Vec<&str> {
+        let files = self.files.iter().flat_map(|(name, text)| [name, text]);
+        let all = [&self.prefix, &self.suffix].into_iter().chain(files);
+        all.map(String::as_str).collect()
+    }
+
     pub fn bytes(&self) -> usize {
-        let files = self.files.iter();
-        let others: usize = files.map(|(name, text)| name.len() + text.len()).sum();
-        self.prefix.len() + self.suffix.len() + others
+        self.texts().into_iter().map(str::len).sum()
     }
 }
 

@@ -24,4 +24,6 @@ pub use reply::{
 pub use rerank::PairFrame;
 pub use stop_filter::{StopFilter, TextDelta};
 pub use stream::TextStream;
-pub use tokenizer::{ChatPrompt, EncodeOptions, ImagePiece, TilePlace, Tokenizer, spell_bytes};
+pub use tokenizer::{
+    ChatPrompt, EncodeOptions, ImagePiece, Overflow, TilePlace, Tokenizer, spell_bytes,
+};

@@ -45,10 +45,14 @@ pub struct TokenCount {
 )]
 pub async fn count_tokens(
     State(app): State<Arc<AppState>>,
+    Extension(arrival): Extension<Arrival>,
     body: Fields,
 ) -> JsonResult<TokenCount> {
     let (model, prompt) = parse::count_request(body)?;
-    let (tokens, _) = app.registry.tokenize(&model, prompt, true).await?;
+    let (tokens, _) = app
+        .registry
+        .tokenize(&model, prompt, true, &arrival)
+        .await?;
     Ok(Json(TokenCount {
         input_tokens: tokens.len(),
     }))

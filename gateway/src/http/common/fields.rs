@@ -10,6 +10,7 @@ use serde_json::{Map, Value};
 
 use super::surrogates::replace_lone_surrogates;
 use crate::error::{ApiError, ErrorCode, excerpt};
+use crate::request::Arrival;
 use crate::task::blocking;
 
 /// Larger bodies are parsed on another thread, so that they pause no stream.
@@ -30,12 +31,16 @@ impl<S: Sync> FromRequest<S> for Fields {
     async fn from_request(request: Request, _: &S) -> Result<Self, ApiError> {
         // A middleware has taken this header away if it could inflate the body.
         let encoding = request.headers().get(header::CONTENT_ENCODING).cloned();
+        let arrival = request.extensions().get::<Arrival>();
+        let memory = arrival.and_then(|arrival| arrival.body_memory.clone());
         // A middleware has read it already, within the limits.
         let body = axum::body::to_bytes(request.into_body(), usize::MAX)
             .await
             .map_err(ApiError::invalid_json)?;
         let is_large = body.len() > INLINE_BODY_BYTES;
         let parse = move || {
+            // A client that leaves does not stop this work.
+            let _memory = memory;
             let mut json = Vec::from(body);
             replace_lone_surrogates(&mut json);
             let json = json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&json);

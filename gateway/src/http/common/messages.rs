@@ -115,6 +115,7 @@ pub fn append(before: &mut Value, more: Value) {
             text.extend(["\n", &more])
         }
         (empty, more) if empty.is_null() || *empty == "" => *empty = more,
+        (Value::Array(parts), more) => *before = content::join_to(std::mem::take(parts), [more]),
         (_, more) => *before = content::join([before.take(), more]),
     }
 }

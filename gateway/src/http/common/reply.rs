@@ -8,6 +8,7 @@ use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use futures_util::future::BoxFuture;
 use futures_util::{FutureExt, stream};
+use jitllm_proto::worker::Token;
 use serde_json::Value;
 use tokio::time::timeout;
 
@@ -21,6 +22,18 @@ use crate::task::blocking;
 /// Headers wait for work to start, so that a refusal has its status. But proxies wait only a minute
 /// for them.
 const SILENCES_BEFORE_HEADERS: u32 = 3;
+
+/// For each token of a reply that is kept, and for each byte of its text: as it is and as JSON.
+const TOKEN_BYTES: usize = 32;
+const TEXT_COPIES: usize = 8;
+/// For each value of an embedding: as it came, normalised, and as JSON.
+const EMBEDDING_VALUE_BYTES: usize = 40;
+
+/// Returns the memory that a reply takes to keep a token's text or embedding until its end.
+pub fn content_bytes(generation: &Generation, token: &Token) -> usize {
+    let text = generation.loaded.model.tokenizer.token_bytes(token.id);
+    TOKEN_BYTES + TEXT_COPIES * text.len() + EMBEDDING_VALUE_BYTES * token.embedding.len()
+}
 
 /// Each API writes its replies through this. The strings are parts of a stream, and a reply that
 /// is not streamed uses only [`Self::push`] and [`Self::to_json`].
@@ -38,6 +51,10 @@ pub trait ReplyFormat: Send + 'static {
     }
     fn open(&mut self, _: &Generation) -> String {
         String::new()
+    }
+    /// Returns about how much memory the reply needs from now on if it is given this delta.
+    fn kept_bytes(&self, generation: &Generation, delta: &Delta) -> usize {
+        content_bytes(generation, &delta.token)
     }
     fn push(&mut self, generation: &Generation, delta: Delta) -> String;
     fn close(&mut self, _: &Generation) -> String {
@@ -65,6 +82,11 @@ pub fn typed_event(event: &Value) -> String {
         "event: {}\ndata: {event}\n\n",
         event["type"].as_str().unwrap_or_default()
     )
+}
+
+fn push(format: &mut impl ReplyFormat, generation: &mut Generation, delta: Delta) -> String {
+    generation.needed_bytes += format.kept_bytes(generation, &delta);
+    format.push(generation, delta)
 }
 
 /// A reply that is being streamed.
@@ -97,7 +119,7 @@ impl<F: ReplyFormat> ReplyStream<F> {
         loop {
             let generation = self.generation.as_mut()?;
             let events = match generation.next().await {
-                Ok(Some(delta)) => self.format.push(generation, delta),
+                Ok(Some(delta)) => push(&mut self.format, generation, delta),
                 Ok(None) => self.format.close(&self.generation.take()?),
                 Err(error) => return Some(self.fail(&error)),
             };
@@ -168,7 +190,7 @@ pub async fn generate_reply(
     }
     let mut generation = start.await?;
     while let Some(delta) = generation.next().await? {
-        format.push(&generation, delta);
+        push(&mut format, &mut generation, delta);
     }
     // A large reply takes long to write out, and streams must go on meanwhile.
     let body = blocking(move || Ok(format.to_json(&generation))).await?;

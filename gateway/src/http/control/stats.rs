@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
-use jitllm_api::{Devices, ModelStats, Stats};
+use jitllm_api::{Devices, GatewayStats, ModelStats, Stats};
 use jitllm_proto::pager::StatsReply;
 
 use crate::http::state::{AppState, JsonResult};
@@ -77,7 +77,12 @@ pub async fn stats(State(app): State<Arc<AppState>>) -> JsonResult<Stats> {
         .into_iter()
         .filter_map(|(_, snapshot)| model_stats(snapshot, &pager))
         .collect();
+    let memory = app.memory.usage();
     Ok(Json(Stats {
+        gateway: GatewayStats {
+            memory_bytes: memory.used_bytes as u64,
+            memory_limit_bytes: memory.limit_bytes as u64,
+        },
         pager: pager_stats(&pager),
         models,
     }))

@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 
+use axum::body::Body;
 use axum::extract::{Request, State};
 use axum::http::{HeaderValue, Method, Version, header};
 use axum::middleware::Next;
 use axum::response::Response;
 use jitllm_journal::Record;
 
+use super::metered_reply::MeteredReply;
 use crate::error::ApiError;
 use crate::http::ollama;
 use crate::http::state::AppState;
@@ -48,6 +50,8 @@ pub async fn record_arrival(
     let mut arrival = Arrival::now(header_text(&request, REQUEST_ID).filter(is_valid));
     arrival.is_proxied = is_proxied(&request);
     arrival.trace = begin_trace(&app, &arrival, &request);
+    arrival.account = request.extensions_mut().remove().unwrap_or_default();
+    let account = arrival.account.clone();
     let id = HeaderValue::from_str(&arrival.id);
     let trace = arrival.trace.clone();
     request.extensions_mut().insert(arrival);
@@ -73,7 +77,7 @@ pub async fn record_arrival(
         }
         response.headers_mut().insert(REQUEST_ID, id);
     }
-    response
+    response.map(|body| Body::new(MeteredReply::new(body, account)))
 }
 
 /// Unless told otherwise, nginx adds no header, but speaks HTTP/1.0.

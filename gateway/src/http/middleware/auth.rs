@@ -7,6 +7,7 @@ use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 
+use super::rate_limit;
 use crate::access::keys::Keys;
 use crate::error::{ApiError, ErrorCode};
 use crate::http::state::{AppState, CONTROL_PREFIX};
@@ -97,10 +98,11 @@ pub async fn check_access(
     );
     if let Some(origin) = allowed_origin {
         headers.insert(header::ACCESS_CONTROL_ALLOW_ORIGIN, origin);
-        headers.insert(
-            header::ACCESS_CONTROL_EXPOSE_HEADERS,
-            HeaderValue::from_static("x-request-id, retry-after"),
-        );
+        let limits = rate_limit::HEADERS.join(", ");
+        let exposed = format!("x-request-id, retry-after, x-should-retry, {limits}");
+        if let Ok(exposed) = HeaderValue::try_from(exposed) {
+            headers.insert(header::ACCESS_CONTROL_EXPOSE_HEADERS, exposed);
+        }
         headers.insert(header::VARY, HeaderValue::from_static("origin"));
     }
     Ok(response)

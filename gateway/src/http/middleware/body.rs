@@ -1,7 +1,7 @@
 //! Reads each request's body within the limits, and keeps the work on a large one away from the
 //! streams.
 
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use axum::body::{Body, HttpBody};
@@ -11,23 +11,25 @@ use axum::middleware::Next;
 use axum::response::Response;
 use futures_util::StreamExt;
 use tokio::runtime::{Builder, Runtime};
-use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::task::JoinSet;
 
+use super::json_shape::check_shape;
 use crate::error::{ApiError, ErrorCode};
 use crate::http::state::CONTROL_PREFIX;
+use crate::memory::account::Account;
+use crate::memory::charge::Charge;
+use crate::memory::ledger::{Purpose, Wait};
 use crate::request::Arrival;
 
 const MAX_BYTES: usize = 32 << 20;
 /// Only routes that take a prompt accept more.
 const LARGE_BODY_BYTES: usize = 1 << 20;
 const BODY_DEADLINE: Duration = Duration::from_secs(60);
-/// The JSON parser's own limit.
-const MAX_DEPTH: usize = 127;
-const MAX_VALUES: usize = 1 << 22;
-
-/// This bounds the memory of all large bodies together, both raw and parsed.
-static LARGE_BODY_MEMORY: Semaphore = Semaphore::const_new(512 << 20);
+/// A body is gathered in blocks of about this size. One of a single block never waits for larger
+/// ones.
+const BLOCK_BYTES: usize = 64 << 10;
+/// A decompressor's own state. Its window is never larger than what it has put out.
+const INFLATER_BYTES: usize = 256 << 10;
 
 /// These threads have low priority, and take one large request at a time through each of its
 /// stages.
@@ -43,87 +45,75 @@ static LARGE_BODY_RUNTIME: LazyLock<std::io::Result<Runtime>> = LazyLock::new(||
         .build()
 });
 
-#[derive(Default)]
-struct MemoryPermit(Option<SemaphorePermit<'static>>);
+/// Blocks can be reused and given back to the kernel, unlike what a growing buffer leaves behind.
+struct Upload {
+    blocks: Vec<Vec<u8>>,
+    len: usize,
+    memory: Charge,
+}
 
-impl MemoryPermit {
-    fn grow_to(&mut self, bytes: usize) -> Result<(), ApiError> {
-        let more = bytes.saturating_sub(self.0.as_ref().map_or(0, SemaphorePermit::num_permits));
-        let full = |_| {
-            let message = "the server holds too many large bodies; retry later";
-            ApiError::new(ErrorCode::BodiesFull, message).retry_after(1)
-        };
-        let permit = LARGE_BODY_MEMORY
-            .try_acquire_many(more as u32)
-            .map_err(full)?;
-        match &mut self.0 {
-            Some(owned) => owned.merge(permit),
-            None => self.0 = Some(permit),
+impl Upload {
+    fn push(&mut self, chunk: &[u8]) {
+        self.len += chunk.len();
+        match self.blocks.last_mut() {
+            Some(last) if last.len() + chunk.len() <= BLOCK_BYTES => last.extend_from_slice(chunk),
+            _ => self.blocks.push(chunk.to_vec()),
         }
-        Ok(())
+    }
+
+    /// Also returns the charge for all that parsing it will take.
+    async fn into_bytes(self, account: &Account) -> Result<(Vec<u8>, Charge), ApiError> {
+        let parsed_bytes = check_shape(self.blocks.iter().flatten().copied(), self.len)?;
+        let mut memory = Charge::new(account, Purpose::Body);
+        memory.grow_to(parsed_bytes).await?;
+        let bytes = self.blocks.concat();
+        drop(self.memory);
+        Ok((bytes, memory))
     }
 }
 
-fn too_large(what: String) -> ApiError {
-    ApiError::new(
-        ErrorCode::BodyTooLarge,
-        format!("the body {what}; send less"),
-    )
-}
-
-async fn read(body: Body, limit: usize, memory: &mut MemoryPermit) -> Result<Vec<u8>, ApiError> {
-    let check = |len: usize| {
-        if len > limit {
-            Err(too_large(format!("is larger than {} MiB", limit >> 20)))
-        } else {
-            Ok(())
+async fn read(body: Body, limit: usize, account: &Account) -> Result<Upload, ApiError> {
+    let check = |len: usize| match len > limit {
+        true => {
+            let message = format!("the body is larger than {} MiB; send less", limit >> 20);
+            Err(ApiError::new(ErrorCode::BodyTooLarge, message))
         }
+        false => Ok(()),
     };
-    check(body.size_hint().lower() as usize)?;
+    let size = body.size_hint();
+    check(size.lower() as usize)?;
+    let (purpose, wait) = match size.exact() {
+        Some(len) if len <= BLOCK_BYTES as u64 => (Purpose::Work, Wait::Request),
+        _ => (Purpose::Upload, Wait::Upload),
+    };
+    account.expect(Some(wait));
+    // A body of unknown length may be a compressed one.
+    let bytes_for = |len: usize| match size.exact() {
+        Some(_) => len,
+        None => 2 * len + INFLATER_BYTES,
+    };
+    let mut upload = Upload {
+        blocks: Vec::new(),
+        len: 0,
+        memory: Charge::new(account, purpose),
+    };
+    upload.memory.grow_to(bytes_for(0)).await?;
     let mut chunks = body.into_data_stream();
-    let mut bytes = Vec::new();
     while let Some(chunk) = chunks.next().await {
-        bytes.extend_from_slice(&chunk.map_err(ApiError::invalid_json)?);
-        check(bytes.len())?;
-        if bytes.len() > LARGE_BODY_BYTES {
-            memory.grow_to(bytes.len())?;
-        }
+        let chunk = chunk.map_err(ApiError::invalid_json)?;
+        let len = upload.len + chunk.len();
+        check(len)?;
+        upload.memory.grow_to(bytes_for(len)).await?;
+        upload.push(&chunk);
     }
-    Ok(bytes)
-}
-
-/// Returns about how many values the JSON holds. Parsed, each takes far more memory than its text.
-fn check_shape(json: &[u8]) -> Result<usize, ApiError> {
-    let mut bytes = json.iter();
-    let mut in_string = false;
-    let mut depth = 0usize;
-    let mut values = 0;
-    while let Some(byte) = bytes.next() {
-        match (in_string, byte) {
-            (_, b'"') => in_string = !in_string,
-            (true, b'\\') => _ = bytes.next(),
-            (false, b'[' | b'{') => {
-                depth += 1;
-                values += 1;
-            }
-            (false, b']' | b'}') => depth = depth.saturating_sub(1),
-            (false, b',') => values += 1,
-            _ => {}
-        }
-        if depth > MAX_DEPTH {
-            return Err(ApiError::invalid_json(format!(
-                "its nesting is deeper than {MAX_DEPTH} levels; flatten it"
-            )));
-        } else if values > MAX_VALUES {
-            return Err(too_large(format!("holds more than {MAX_VALUES} values")));
-        }
-    }
-    Ok(values)
+    account.expect(None);
+    Ok(upload)
 }
 
 pub async fn read_body(request: Request, next: Next) -> Result<Response, ApiError> {
     let (mut parts, body) = request.into_parts();
-    let mut memory = MemoryPermit::default();
+    let arrival = parts.extensions.get::<Arrival>();
+    let account = arrival.map_or_else(Account::default, |arrival| arrival.account.clone());
     let takes_prompts =
         parts.method == Method::POST && !parts.uri.path().starts_with(CONTROL_PREFIX);
     let late = |_| {
@@ -136,17 +126,18 @@ pub async fn read_body(request: Request, next: Next) -> Result<Response, ApiErro
     } else {
         LARGE_BODY_BYTES
     };
-    let reading = read(body, limit, &mut memory);
+    let reading = read(body, limit, &account);
     let read = jitllm_clock::timeout(BODY_DEADLINE, reading).await;
     if let Some(arrival) = parts.extensions.get_mut::<Arrival>() {
         arrival.note_upload();
     }
-    let bytes = read.map_err(late)??;
-    let is_large = bytes.len() > LARGE_BODY_BYTES;
+    let upload = read.map_err(late)??;
+    let is_large = upload.len > LARGE_BODY_BYTES;
     let answer = async move {
-        let values = check_shape(&bytes)?;
-        if is_large {
-            memory.grow_to(2 * bytes.len() + values * size_of::<serde_json::Value>())?;
+        let (bytes, memory) = upload.into_bytes(&account).await?;
+        let memory = Arc::new(memory);
+        if let Some(arrival) = parts.extensions.get_mut::<Arrival>() {
+            arrival.body_memory = Some(memory.clone());
         }
         Ok(next.run(Request::from_parts(parts, bytes.into())).await)
     };

@@ -17,6 +17,7 @@ use super::state::{AppState, JsonResult};
 use crate::error::{ApiError, ErrorCode};
 use crate::model::handle::ModelHandle;
 use crate::model::snapshot::Snapshot;
+use crate::observe::memory_metrics;
 use crate::observe::model_metrics::{GaugeValues, ModelVersion};
 use crate::registry::Registry;
 
@@ -158,7 +159,8 @@ pub async fn metrics(State(app): State<Arc<AppState>>) -> impl IntoResponse {
     let pager = pager.ok().and_then(Result::ok);
     let snapshots = registry.snapshots().await;
     let read = |id: &str| gauge_values(id, &snapshots, pager.as_ref());
-    let text = registry.observer.metrics.render(read) + &registry.observer.incident.render();
+    let mut text = registry.observer.metrics.render(read) + &registry.observer.incident.render();
+    text += &memory_metrics::render(app.memory.usage());
     let content_type = "text/plain; version=0.0.4; charset=utf-8";
     ([(header::CONTENT_TYPE, content_type)], text)
 }

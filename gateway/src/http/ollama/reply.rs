@@ -12,7 +12,7 @@ use utoipa::ToSchema;
 use crate::error::ApiError;
 use crate::generation::choice::Finish;
 use crate::generation::{Delta, Generation};
-use crate::http::common::reply::{ReplyFormat, new_id};
+use crate::http::common::reply::{ReplyFormat, content_bytes, new_id};
 use crate::http::common::schema::TimingsSchema;
 use crate::http::openai::logprobs::chat_entry;
 use crate::request::Request;
@@ -97,6 +97,9 @@ impl Figures {
         }
     }
 }
+
+/// For a token or an alternative with its log-probability, which is kept as a tree of JSON.
+const LOGPROB_BYTES: usize = 3072;
 
 pub struct OllamaWriter {
     /// As the request spelt it, since clients match replies by it.
@@ -202,6 +205,14 @@ impl ReplyFormat for OllamaWriter {
 
     fn is_stream(&self) -> bool {
         self.stream
+    }
+
+    fn kept_bytes(&self, generation: &Generation, delta: &Delta) -> usize {
+        let entries = match self.wants_logprobs && !self.stream {
+            true => 1 + delta.token.alternatives.len(),
+            false => 0,
+        };
+        content_bytes(generation, &delta.token) + entries * LOGPROB_BYTES
     }
 
     fn push(&mut self, generation: &Generation, delta: Delta) -> String {

@@ -14,9 +14,14 @@ use super::schema::ToolCall;
 use crate::error::ApiError;
 use crate::generation::choice::Finish;
 use crate::generation::{Delta, Generation};
-use crate::http::common::reply::{ReplyFormat, data_event, new_id};
+use crate::http::common::reply::{ReplyFormat, content_bytes, data_event, new_id};
 use crate::http::common::schema::TimingsSchema;
 use crate::request::Request;
+
+/// For a token or an alternative with its log-probability: as it came, and as JSON.
+const LOGPROB_BYTES: usize = 256;
+/// For a prompt's token that a choice repeats, as an id or as text.
+const ECHO_BYTES: usize = 48;
 
 /// These say what the client asked to be told, and how.
 #[derive(Clone, Copy)]
@@ -224,6 +229,23 @@ impl ReplyFormat for CompletionWriter {
         (0..count)
             .map(|index| data_event(self.take_chunk(generation, index)))
             .collect()
+    }
+
+    fn kept_bytes(&self, generation: &Generation, delta: &Delta) -> usize {
+        if self.options.stream {
+            return 0;
+        }
+        let mut bytes = content_bytes(generation, &delta.token);
+        if self.options.logprobs || self.options.token_ids {
+            let tokens = delta.scores.iter().chain([&delta.token]);
+            let entries: usize = tokens.map(|token| 1 + token.alternatives.len()).sum();
+            bytes += entries * LOGPROB_BYTES;
+        }
+        let repeats_prompt = self.options.token_ids || self.echoes.is_some();
+        if repeats_prompt && !self.choices[delta.choice].has_begun {
+            bytes += generation.prompts[generation.prompt_of(delta.choice)].len() * ECHO_BYTES;
+        }
+        bytes
     }
 
     fn push(&mut self, generation: &Generation, delta: Delta) -> String {

@@ -7,6 +7,7 @@ mod gguf_bpe;
 mod images;
 mod json;
 mod loaded;
+mod overflow;
 mod pipeline;
 mod pre_tokenizers;
 mod sentence_piece;
@@ -19,6 +20,7 @@ use jitllm_container::{TextSpec, TokenKind, Vocabulary};
 
 pub use self::byte_chars::spell_bytes;
 pub use self::images::{ImagePiece, TilePlace};
+pub use self::overflow::Overflow;
 
 use self::added::{AddedTokens, AllowControl, Segment};
 use self::loaded::{LoadedVocabulary, Model};
