@@ -89,3 +89,52 @@ tests:
               summary: "ttft rose for all clients of model m. Cause: queueing in key batch."
               page: http://box:4242/ui
       - {alertname: JitllmIncident, eval_time: 23m, exp_alerts: []}
+  # Each fault lasts from minute 5 to minute 10.
+  - interval: 1m
+    input_series:
+      - {series: 'jitllm_fault{model="m",kind="damaged_page"}', values: 0x4 1x5 0x5}
+      - {series: 'jitllm_fault{model="m",kind="load"}', values: 0x4 1x5 0x5}
+      - {series: 'jitllm_fault{model="m",kind="draft"}', values: 0x4 1x5 0x5}
+      - {series: 'jitllm_fault{model="m",kind="kv_cache"}', values: 0x4 1x5 0x5}
+      - {series: 'jitllm_fault{kind="request_log"}', values: 0x4 1x5 0x5}
+      - {series: 'jitllm_fault{kind="state_disk"}', values: 0x4 1x5 0x5}
+      - {series: 'jitllm_fault{kind="marks"}', values: 0x4 1x5 0x5}
+    alert_rule_test:
+      - alertname: JitllmDamagedPage
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {model: m, kind: damaged_page, severity: critical}
+            exp_annotations: {summary: "A page of weights cannot be read, and requests fail. See jitllm-cli health."}
+      - {alertname: JitllmDamagedPage, eval_time: 12m, exp_alerts: []}
+      - alertname: JitllmModelDown
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {model: m, kind: load, severity: critical}
+            exp_annotations: {summary: "A model does not load, or its workers keep crashing. See jitllm-cli health."}
+      - {alertname: JitllmModelDown, eval_time: 12m, exp_alerts: []}
+      - alertname: JitllmDraftFailed
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {model: m, kind: draft, severity: warning}
+            exp_annotations: {summary: "A model runs without its draft model. See jitllm-cli health."}
+      - {alertname: JitllmDraftFailed, eval_time: 12m, exp_alerts: []}
+      - alertname: JitllmKvCacheFails
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {model: m, kind: kv_cache, severity: warning}
+            exp_annotations: {summary: "Nothing is saved to -kv-cache. See jitllm-cli health."}
+      - {alertname: JitllmKvCacheFails, eval_time: 12m, exp_alerts: []}
+      - alertname: JitllmRequestLogFails
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {kind: request_log, severity: warning}
+            exp_annotations: {summary: "The request log cannot be written. See jitllm-cli health."}
+      - {alertname: JitllmRequestLogFails, eval_time: 12m, exp_alerts: []}
+      - alertname: JitllmStateFolderFails
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {kind: state_disk, severity: warning}
+            exp_annotations: {summary: "The state folder is full, or cannot be written. See jitllm-cli health."}
+          - exp_labels: {kind: marks, severity: warning}
+            exp_annotations: {summary: "The state folder is full, or cannot be written. See jitllm-cli health."}
+      - {alertname: JitllmStateFolderFails, eval_time: 12m, exp_alerts: []}

@@ -59,6 +59,36 @@ groups:
         for: 0m
         labels: {severity: warning}
         annotations: {summary: "Workers keep ending, and streams pause each time. See the server's log."}
+      - alert: JitllmDamagedPage
+        expr: jitllm_fault{kind="damaged_page"} == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations: {summary: "A page of weights cannot be read, and requests fail. See jitllm-cli health."}
+      - alert: JitllmModelDown
+        expr: jitllm_fault{kind="load"} == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations: {summary: "A model does not load, or its workers keep crashing. See jitllm-cli health."}
+      - alert: JitllmDraftFailed
+        expr: jitllm_fault{kind="draft"} == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations: {summary: "A model runs without its draft model. See jitllm-cli health."}
+      - alert: JitllmKvCacheFails
+        expr: jitllm_fault{kind="kv_cache"} == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations: {summary: "Nothing is saved to -kv-cache. See jitllm-cli health."}
+      - alert: JitllmRequestLogFails
+        expr: jitllm_fault{kind="request_log"} == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations: {summary: "The request log cannot be written. See jitllm-cli health."}
+      - alert: JitllmStateFolderFails
+        expr: jitllm_fault{kind=~"state_disk|marks"} == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations: {summary: "The state folder is full, or cannot be written. See jitllm-cli health."}
       # The server's own diagnosis. It needs no history in Prometheus.
       - alert: JitllmIncident
         expr: jitllm_incident_info == 1

@@ -15,6 +15,7 @@ use tokio::sync::Notify;
 
 use crate::frame_table::{Action, FrameTable, ReadJob};
 use crate::weight_file::WeightFile;
+use crate::weight_source::WeightSource;
 
 /// This many reader threads keep a disk busy while some of them verify checksums.
 const READERS: usize = 4;
@@ -23,7 +24,6 @@ const MIN_RATE_SAMPLE: Duration = Duration::from_secs(1);
 
 struct State {
     table: FrameTable,
-    file: Arc<WeightFile>,
     /// Bytes that were read after the frames were first filled, which is what paging reads.
     paged_bytes: u64,
     /// The time during which at least one of those reads was under way.
@@ -51,6 +51,7 @@ struct Inner {
     weight_layout: Arc<WeightLayout>,
     frame_map: Arc<FrameMap>,
     memory: SharedMemory,
+    source: Arc<WeightSource>,
     state: Mutex<State>,
     /// A huge page can span two frames, and cannot be made once a read into either has begun. So
     /// readers wait here for each other.
@@ -81,7 +82,6 @@ impl FrameStore {
 
         let state = Mutex::new(State {
             table,
-            file,
             paged_bytes: 0,
             paging_time: Duration::ZERO,
             last_event: Instant::now(),
@@ -93,6 +93,7 @@ impl FrameStore {
             weight_layout: weight_layout.clone(),
             frame_map,
             memory,
+            source: WeightSource::new(file),
             state,
             making_huge: Mutex::default(),
             changed,
@@ -143,9 +144,9 @@ impl FrameStore {
     /// Adds a worker. Its file is read from now on, because an earlier file with the same digest
     /// may be gone or overwritten.
     pub fn attach(&self, lease_table: Arc<LeaseTable>, file: Arc<WeightFile>) {
+        self.inner.source.add(&lease_table, file);
         self.update(|state| {
             state.table.lease_tables.push(lease_table);
-            state.file = file;
             for unit in 0..self.weight_layout.units.len() {
                 self.frame_map().retry(unit);
             }
@@ -194,7 +195,8 @@ impl FrameStore {
         let (pages, layers) = state.table.resident_pages_and_layers();
         let counters = state.table.counters;
         ModelStats {
-            digest: state.file.model.digest().to_string(),
+            digest: self.inner.source.digest.to_string(),
+            read_error: self.inner.source.read_error(),
             resident_bytes: state.table.resident_bytes(),
             resident_layers: layers as u32,
             frames: pages as u32,
@@ -232,13 +234,12 @@ impl Inner {
             }
             state.count_reading_time();
             let job = state.table.next_job();
-            let file = state.file.clone();
             drop(state);
             match job {
                 Some(job) => {
                     // Workers wake one reader, and each that finds a job wakes the next.
                     self.frame_map.work().ring_one();
-                    let result = self.run_job(&job, &file);
+                    let result = self.run_job(&job);
                     self.finish(job, result);
                 }
                 None => self.frame_map.work().wait(seen, Duration::from_secs(3600)),
@@ -247,7 +248,7 @@ impl Inner {
     }
 
     /// Returns the bytes that it read.
-    fn run_job(&self, job: &ReadJob, file: &WeightFile) -> Result<u64, String> {
+    fn run_job(&self, job: &ReadJob) -> Result<u64, String> {
         let Action::Read {
             unit,
             huge,
@@ -267,9 +268,8 @@ impl Inner {
             self.allocate(job.memory.clone(), huge.clone());
         }
         let unit = &self.weight_layout.units[*unit];
-        file.read(unit, &self.memory, job.memory.start)
-            .map(|()| unit.len)
-            .map_err(|error| error.to_string())
+        self.source.read(unit, &self.memory, job.memory.start)?;
+        Ok(unit.len)
     }
 
     /// Memory comes from the node of the thread that first touches it, so this thread visits each

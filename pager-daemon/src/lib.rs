@@ -10,6 +10,7 @@ mod listener;
 mod rpc;
 mod service;
 mod weight_file;
+mod weight_source;
 
 use std::io;
 use std::sync::Arc;

@@ -42,6 +42,15 @@ impl WeightFile {
         }
     }
 
+    /// Whether both have the very same file open.
+    pub fn is(&self, other: &Self) -> bool {
+        let inode = |one: &Self| {
+            let file = one.model.file().metadata().ok()?;
+            Some((file.dev(), file.ino()))
+        };
+        inode(self) == inode(other)
+    }
+
     /// Keeps weights out of the file cache, where they would be held a second time.
     fn read_uncached<'a>(
         &self,

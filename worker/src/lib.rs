@@ -10,6 +10,7 @@ mod devices;
 mod disk_cache;
 mod engine;
 mod error;
+mod faults;
 mod grammar;
 mod logits;
 mod pager;

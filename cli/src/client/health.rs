@@ -67,6 +67,12 @@ impl Health {
         } else {
             "ready".into()
         });
+        if !self.connection.json {
+            let warnings = reply["warnings"].as_array().into_iter().flatten();
+            for warning in warnings.filter_map(Value::as_str) {
+                output::note(format!("warning: {warning}"));
+            }
+        }
         Ok(())
     }
 }

@@ -1,6 +1,6 @@
 //! Turns flags and the config file into the gateway's setup, at the start and at each reload.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -180,7 +180,7 @@ impl ServeConfig {
                 .map_err(|why| self.in_table(id, why))?;
             models.insert(id.clone(), entry);
         }
-        let ids: Vec<_> = model_files(&folder)
+        let ids: BTreeSet<_> = model_files(&folder)
             .into_keys()
             .chain(models.keys().cloned())
             .collect();
@@ -220,7 +220,7 @@ impl ServeConfig {
         )
     }
 
-    fn aliases(&self, ids: &[String]) -> Result<BTreeMap<String, Alias>, String> {
+    fn aliases(&self, ids: &BTreeSet<String>) -> Result<BTreeMap<String, Alias>, String> {
         let mut aliases = BTreeMap::new();
         for (id, table) in &self.tables {
             for name in &table.aliases {

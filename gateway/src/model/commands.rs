@@ -20,6 +20,8 @@ use crate::request::Arrival;
 pub enum Command {
     Load(oneshot::Sender<Result<(), ApiError>>),
     Unload(oneshot::Sender<()>),
+    /// If this is still the worker, it finishes its requests, and new ones wait for the next.
+    Retire(Arc<ReadyModel>),
     Reconfigure {
         config: Arc<ModelConfig>,
         checked: Option<CheckedWorker>,

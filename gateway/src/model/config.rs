@@ -1,7 +1,7 @@
 //! A model's config has all that is needed to start a worker for it.
 
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use jitllm_model::ModelSpec;
@@ -26,6 +26,12 @@ impl ModelConfig {
             path: self.path.clone(),
             settings: self.settings.clone(),
         }
+    }
+
+    /// The model's own file, and then its draft's.
+    pub fn files(&self) -> [Option<&Path>; 2] {
+        let draft = self.settings.worker.speculation.draft.as_deref();
+        [Some(&self.path), draft]
     }
 
     /// The caller adds the digest and the end tokens.

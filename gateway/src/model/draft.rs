@@ -7,6 +7,7 @@ use jitllm_planner::{DeviceSettings, share_with_draft};
 use jitllm_proto::worker::{Load, Speculate};
 use jitllm_text::Tokenizer;
 
+use super::files::PageLayout;
 use crate::settings::{ModelSettings, Speculation};
 
 /// A draft model pays only in small batches, so its steps and their buffers can be small.
@@ -15,6 +16,7 @@ const MAX_BATCH_TOKENS: u32 = 128;
 
 pub struct DraftInfo {
     pub digest: String,
+    pub pages: PageLayout,
     context: usize,
 }
 
@@ -60,6 +62,7 @@ impl DraftInfo {
     fn of(file: &ModelFile) -> Self {
         Self {
             digest: file.digest().to_string(),
+            pages: PageLayout::of(file),
             context: file.spec().context,
         }
     }

@@ -9,7 +9,9 @@ use tokio::sync::{mpsc, oneshot, watch};
 use super::actor::Actor;
 use super::commands::{CheckedWorker, Command, RequestHandle};
 use super::config::ModelConfig;
-use super::snapshot::Snapshot;
+use super::files::OpenedFiles;
+use super::ready::ReadyModel;
+use super::snapshot::{Snapshot, Status};
 use crate::error::ApiError;
 use crate::request::Arrival;
 
@@ -20,7 +22,7 @@ const MOVE_DEADLINE: Duration = Duration::from_secs(600);
 pub struct ModelHandle {
     pub config: Arc<ModelConfig>,
     commands: mpsc::Sender<Command>,
-    has_worker: watch::Receiver<bool>,
+    status: watch::Receiver<Status>,
 }
 
 impl ModelHandle {
@@ -28,18 +30,27 @@ impl ModelHandle {
     pub fn new(config: ModelConfig) -> Self {
         let config = Arc::new(config);
         let (commands, inbox) = mpsc::channel(1024);
-        let (set_has_worker, has_worker) = watch::channel(false);
+        let (set_status, status) = watch::channel(Status::default());
         let actor = Actor::new(config.clone(), commands.clone());
-        tokio::spawn(actor.run(inbox, set_has_worker));
+        tokio::spawn(actor.run(inbox, set_status));
         Self {
             config,
             commands,
-            has_worker,
+            status,
         }
     }
 
     pub fn has_worker(&self) -> bool {
-        *self.has_worker.borrow()
+        self.status.borrow().has_worker
+    }
+
+    /// As they were at the last load.
+    pub fn opened_files(&self) -> OpenedFiles {
+        self.status.borrow().opened_files
+    }
+
+    pub async fn retire(&self, worker: Arc<ReadyModel>) {
+        let _ = self.commands.send(Command::Retire(worker)).await;
     }
 
     pub fn has_ended(&self) -> bool {

@@ -1,9 +1,6 @@
 //! Reads what the gateway needs from a model's file: its shape, tokenizer and chat template.
 
 use std::collections::{BTreeMap, HashMap};
-use std::fs::Metadata;
-use std::os::unix::fs::MetadataExt;
-use std::path::Path;
 use std::sync::Arc;
 
 use jitllm_container::ModelFile;
@@ -15,6 +12,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::config::ModelConfig;
 use super::draft::DraftInfo;
+use super::files::PageLayout;
 use crate::error::{ApiError, ErrorCode};
 use crate::request::{Request, SamplingOptions};
 use crate::task::blocking;
@@ -24,9 +22,10 @@ pub struct ModelInfo {
     pub id: String,
     pub spec: ModelSpec,
     pub digest: String,
+    pages: PageLayout,
     pub draft: Option<DraftInfo>,
-    /// The device and inode show when another file has taken this one's place.
-    inode: Option<(u64, u64)>,
+    /// Of the tokenizer, the templates and the defaults in its file, which the digest leaves out.
+    pub text_hash: u64,
     pub context: usize,
     pub weight_bytes: u64,
     pub bytes_per_token: u64,
@@ -45,10 +44,6 @@ pub struct ModelInfo {
     tool_template: Option<ChatTemplate>,
     sampling_defaults: BTreeMap<String, f64>,
     configured_sampling: SamplingOptions,
-}
-
-fn inode(metadata: std::io::Result<Metadata>) -> Option<(u64, u64)> {
-    metadata.ok().map(|file| (file.dev(), file.ino()))
 }
 
 impl ModelInfo {
@@ -73,10 +68,6 @@ impl ModelInfo {
             .worker_limits(file.spec())
             .check(file.spec())
             .map_err(broken)?;
-        if let Some(cache) = &settings.worker.disk_cache {
-            jitllm_sys::cache_folder::open_usage_file(&cache.folder)
-                .map_err(|error| broken(error.to_string()))?;
-        }
         let text = file.read_text()?;
         let given = &settings.text;
         let tokenizer = Tokenizer::new(&text)
@@ -152,8 +143,9 @@ impl ModelInfo {
             configured_sampling: given.sampling,
             spec,
             digest: file.digest().to_string(),
+            pages: PageLayout::of(&file),
             draft,
-            inode: inode(file.file().metadata()),
+            text_hash: xxh3_64(&serde_json::to_vec(&text).unwrap_or_default()),
             context,
             weight_bytes: file.weight_bytes(),
             bytes_per_token: file.bytes_per_token(),
@@ -173,14 +165,16 @@ impl ModelInfo {
         })
     }
 
-    pub(super) fn is_replaced_at(&self, path: &Path) -> bool {
-        inode(path.metadata()).is_some_and(|now| Some(now) != self.inode)
-    }
-
     /// Those of the files that its worker reads.
     pub fn digests(&self) -> Vec<String> {
         let draft = self.draft.iter().map(|draft| draft.digest.clone());
         [self.digest.clone()].into_iter().chain(draft).collect()
+    }
+
+    /// Its own, and then its draft's.
+    pub fn page_layouts(&self) -> impl Iterator<Item = PageLayout> {
+        let draft = self.draft.iter().map(|draft| draft.pages);
+        [self.pages].into_iter().chain(draft)
     }
 
     pub fn embeds(&self) -> bool {

@@ -10,6 +10,7 @@ pub mod config;
 mod crash_policy;
 pub mod draft;
 pub mod events;
+pub mod files;
 pub mod handle;
 pub mod info;
 pub mod planning;

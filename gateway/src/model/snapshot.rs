@@ -5,16 +5,26 @@ use std::time::Duration;
 
 use jitllm_api::InFlightRequest;
 use jitllm_journal::Outcome;
-use jitllm_proto::worker::{Counters, LayerPlacement};
+use jitllm_proto::worker::{Counters, Faults, LayerPlacement};
 
+use super::files::OpenedFiles;
 use super::ready::ReadyModel;
 use crate::error::ApiError;
+
+/// The little that can be read without asking the actor.
+#[derive(Clone, Copy, Default)]
+pub struct Status {
+    pub has_worker: bool,
+    pub opened_files: OpenedFiles,
+}
 
 #[derive(Default)]
 pub struct Snapshot {
     pub loaded: Option<Arc<ReadyModel>>,
+    pub is_loading: bool,
     /// This says why the last load failed, or that the model's workers keep crashing.
     pub problem: Option<ApiError>,
+    pub faults: Faults,
     /// The model has been replaced or removed, and is finishing its requests.
     pub is_outgoing: bool,
     /// If no request comes.

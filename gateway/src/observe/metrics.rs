@@ -5,12 +5,13 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use jitllm_journal::{Outcome, Record};
-use metrics::Recorder;
+use metrics::{Counter, Recorder};
 use metrics_exporter_prometheus::{Matcher, PrometheusBuilder, PrometheusRecorder};
 
+use super::fault::{FaultKind, Faults};
 use super::key_metrics::{self, KeyMetrics};
 use super::lock;
-use super::model_metrics::{GaugeValues, METADATA, ModelMetrics, series};
+use super::model_metrics::{GaugeValues, METADATA, ModelMetrics, series, set_faults};
 use crate::error::ErrorCode;
 
 /// The buckets reach from a GPU's step to a paged model's prompt, in steps of about 2.5.
@@ -24,7 +25,7 @@ const TOKENS_BUCKETS: [f64; 12] = [
 /// The exporter keeps every sample until it is asked to sum them up.
 const SAMPLES_KEPT: usize = 16_384;
 
-const HELP: [(&str, &str); 33] = [
+const HELP: &[(&str, &str)] = &[
     (
         "time_to_first_token_seconds",
         "From a request's arrival to its first token.",
@@ -77,6 +78,14 @@ const HELP: [(&str, &str); 33] = [
     (
         "model_info",
         "1 for a loaded model's revision and chat template.",
+    ),
+    (
+        "fault",
+        "1 while a fault of this kind lasts. /health says more.",
+    ),
+    (
+        "log_lines_dropped_total",
+        "Lines that the request log and the change log have lost.",
     ),
     ("requests_total", "Requests that have ended."),
     (
@@ -147,7 +156,7 @@ impl Metrics {
                 builder.set_buckets_for_metric(Matcher::Suffix("_tokens".into()), &TOKENS_BUCKETS)
             });
         let recorder = builder.expect("the buckets are not empty").build_recorder();
-        for (name, help) in HELP.into_iter().chain(key_metrics::HELP) {
+        for (name, help) in HELP.iter().copied().chain(key_metrics::HELP) {
             // The exporter keeps descriptions by name alone.
             recorder.describe_gauge(format!("jitllm_{name}").into(), None, help.into());
         }
@@ -165,6 +174,11 @@ impl Metrics {
             .entry(model.into())
             .or_insert_with(|| Arc::new(ModelMetrics::new(&self.recorder, model)))
             .clone()
+    }
+
+    pub(super) fn dropped_log_lines(&self) -> Counter {
+        let key = series("log_lines_dropped_total", "", &[]);
+        self.recorder.register_counter(&key, &METADATA)
     }
 
     pub(super) fn count(&self, record: &Record) {
@@ -192,7 +206,8 @@ impl Metrics {
     }
 
     /// `read` returns the present state of the model with an id.
-    pub fn render(&self, read: impl Fn(&str) -> GaugeValues) -> String {
+    pub fn render(&self, faults: &Faults, mut read: impl FnMut(&str) -> GaugeValues) -> String {
+        set_faults(&self.recorder, "", &FaultKind::OF_SERVER, faults);
         for (id, model) in lock(&self.models).iter() {
             model.set_gauges(read(id));
         }

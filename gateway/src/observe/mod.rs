@@ -1,10 +1,12 @@
 //! Records what the server does: metrics, the request log and the change log.
 
+pub mod fault;
 pub mod incident;
 mod key_metrics;
 pub mod memory_metrics;
 pub mod metrics;
 pub mod model_metrics;
+mod pending_lines;
 pub mod trace;
 mod writer;
 
@@ -13,6 +15,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use fault::{Faults, ServerFaults};
 use incident::Incident;
 use jiff::Timestamp;
 use jitllm_journal::{Change, Record};
@@ -26,6 +29,7 @@ pub type Sink = Box<dyn Fn(&Record, Option<&str>) + Send + Sync>;
 pub struct Observer {
     pub(crate) metrics: Metrics,
     pub(crate) incident: Incident,
+    pub(crate) faults: Arc<ServerFaults>,
     folder: Option<PathBuf>,
     writer: Option<Writer>,
     sink: Option<Sink>,
@@ -46,14 +50,25 @@ impl Observer {
                 .map(writer::read_last_settings)
                 .unwrap_or_default(),
         );
+        let metrics = Metrics::new();
+        let faults = Arc::<ServerFaults>::default();
+        let start = |folder| Writer::start(folder, faults.clone(), metrics.dropped_log_lines());
         Arc::new(Self {
-            metrics: Metrics::new(),
+            writer: folder.clone().and_then(start),
+            metrics,
             incident: Incident::default(),
-            writer: folder.clone().and_then(Writer::start),
+            faults,
             folder,
             sink,
             last_settings,
         })
+    }
+
+    pub(crate) fn faults_now(&self) -> Faults {
+        if let Some(writer) = &self.writer {
+            writer.notice_hang();
+        }
+        self.faults.now()
     }
 
     fn write(&self, entry: LogEntry) {
@@ -87,16 +102,20 @@ impl Observer {
         settings: impl IntoIterator<Item = (&'a str, &'a str, String)>,
     ) {
         let mut last_settings = lock(&self.last_settings);
-        let mut has_changed = false;
+        let mut changed = BTreeMap::new();
         for (kind, name, value) in settings {
-            let before = last_settings.insert(format!("{model} {name}"), value.clone());
-            has_changed |= before.as_ref() != Some(&value);
-            if let Some(before) = before.filter(|before| *before != value) {
+            let key = format!("{model} {name}");
+            let before = last_settings.insert(key.clone(), value.clone());
+            if before.as_ref() == Some(&value) {
+                continue;
+            }
+            changed.insert(key, value.clone());
+            if let Some(before) = before {
                 self.record_change(kind, model, name, before, value);
             }
         }
-        if has_changed {
-            self.write(LogEntry::Settings(last_settings.clone()));
+        if !changed.is_empty() {
+            self.write(LogEntry::Settings(changed));
         }
     }
 

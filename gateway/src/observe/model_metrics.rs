@@ -10,6 +10,7 @@ use jitllm_proto::worker::{Busy, Counters, DeviceLayers};
 use metrics::{Counter, Gauge, Histogram, Key, Label, Level, Metadata, Recorder};
 use metrics_exporter_prometheus::PrometheusRecorder;
 
+use super::fault::{FaultKind, Faults};
 use super::lock;
 
 /// Requests to these routes are counted and logged.
@@ -66,6 +67,7 @@ pub struct GaugeValues {
     pub paging: Option<pager::ModelStats>,
     pub devices: Vec<DeviceLayers>,
     pub version: Option<ModelVersion>,
+    pub faults: Faults,
 }
 
 pub struct ModelVersion {
@@ -115,6 +117,14 @@ pub fn series(name: &str, model: &str, labels: &[(&'static str, &str)]) -> Key {
         all.push(Label::new(name, value.to_owned()));
     }
     Key::from_parts(format!("jitllm_{name}"), all)
+}
+
+pub fn set_faults(recorder: &impl Recorder, model: &str, kinds: &[FaultKind], faults: &Faults) {
+    for kind in kinds {
+        let key = series("fault", model, &[("kind", kind.label())]);
+        let value = u8::from(faults.contains_key(kind));
+        recorder.register_gauge(&key, &METADATA).set(value);
+    }
 }
 
 impl ModelMetrics {
@@ -233,6 +243,12 @@ impl ModelMetrics {
         self.set("num_requests_running", values.running as f64);
         self.set("num_requests_waiting", values.waiting as f64);
         self.set("kv_cache_usage_ratio", values.kv_usage);
+        set_faults(
+            &*self.recorder,
+            &self.id,
+            &FaultKind::OF_MODELS,
+            &values.faults,
+        );
 
         let paging = values.paging.as_ref();
         let resident = paging.map_or(0, |paging| paging.resident_bytes);

@@ -10,8 +10,8 @@ use super::overrides::Overrides;
 use crate::error::{ApiError, ErrorCode};
 use crate::settings::{ModelEntry, ModelSettings, ServerConfig};
 
-/// Returns each `NAME.jlm` of a folder, by name.
-pub fn model_files(folder: &Path) -> BTreeMap<String, PathBuf> {
+/// Reads the folder only as far as the caller asks.
+fn list_folder(folder: &Path) -> impl Iterator<Item = (String, PathBuf)> {
     let paths = std::fs::read_dir(folder)
         .into_iter()
         .flatten()
@@ -20,9 +20,24 @@ pub fn model_files(folder: &Path) -> BTreeMap<String, PathBuf> {
     let models = paths.filter(|path| {
         path.extension().is_some_and(|extension| extension == "jlm") && path.is_file()
     });
-    models
-        .filter_map(|path| Some((path.file_stem()?.to_str()?.to_owned(), path)))
-        .collect()
+    models.filter_map(|path| Some((path.file_stem()?.to_str()?.to_owned(), path)))
+}
+
+/// Returns each `NAME.jlm` of a folder, by name.
+pub fn model_files(folder: &Path) -> BTreeMap<String, PathBuf> {
+    list_folder(folder).collect()
+}
+
+/// Finds what [`model_files`] would list under `id`, without listing the folder.
+fn find_in_folder(folder: &Path, id: &str) -> Option<PathBuf> {
+    // An id comes from a request, and must not lead out of the folder.
+    if id.is_empty() || id.contains('/') {
+        return None;
+    }
+    let path = Some(folder.join(format!("{id}.jlm"))).filter(|path| path.is_file())?;
+    // Where case is ignored, another spelling would get past a disabled model's mark.
+    let may_be_misspelt = path.with_extension("JLM").exists();
+    (!may_be_misspelt || list_folder(folder).any(|(listed, _)| listed == id)).then_some(path)
 }
 
 #[derive(Clone)]
@@ -30,6 +45,8 @@ pub struct Directory {
     pub config: ServerConfig,
     /// These were added by `models -load`.
     pub(super) added: BTreeMap<String, ModelEntry>,
+    /// The flags with which each was last added.
+    pub(super) added_with: BTreeMap<String, BTreeMap<String, String>>,
     pub(super) overrides: BTreeMap<String, Overrides>,
 }
 
@@ -38,16 +55,20 @@ impl Directory {
         Self {
             config,
             added: BTreeMap::new(),
+            added_with: BTreeMap::new(),
             overrides: BTreeMap::new(),
         }
     }
 
-    fn stored(&self) -> BTreeMap<String, PathBuf> {
-        self.config
-            .folder
-            .as_deref()
-            .map(model_files)
-            .unwrap_or_default()
+    /// Each model's id and file, once and in no order. It is lazy, so the first few cost little.
+    pub(super) fn files(&self) -> impl Iterator<Item = (String, PathBuf)> {
+        let configured = self.config.models.iter();
+        let named = configured
+            .filter(|(id, _)| !self.added.contains_key(*id))
+            .chain(&self.added)
+            .map(|(id, entry)| (id.clone(), entry.path.clone()));
+        let stored = self.config.folder.iter().flat_map(|one| list_folder(one));
+        named.chain(stored.filter(|(id, _)| self.named(id).is_none()))
     }
 
     pub(super) fn named(&self, id: &str) -> Option<&ModelEntry> {
@@ -80,13 +101,11 @@ impl Directory {
         entry
     }
 
-    /// An id is only compared with a listing and never made into a path, so it cannot leave the
-    /// folder.
     pub(super) fn entry(&self, id: &str) -> Option<ModelEntry> {
         let path = self
             .named(id)
             .map(|entry| entry.path.clone())
-            .or_else(|| self.stored().remove(id))?;
+            .or_else(|| find_in_folder(self.config.folder.as_ref()?, id))?;
         Some(self.entry_at(id, path))
     }
 
@@ -103,16 +122,15 @@ impl Directory {
         known.unwrap_or(bare).into()
     }
 
+    /// The id that a name means, which for an alias is that of its main model.
+    pub(super) fn id_of(&self, name: &str) -> String {
+        let name = self.untagged(name);
+        let alias = self.config.aliases.get(&name);
+        alias.map_or(name, |alias| alias.model.clone())
+    }
+
     pub(super) fn entries(&self) -> BTreeMap<String, ModelEntry> {
-        let named = self
-            .config
-            .models
-            .iter()
-            .chain(&self.added)
-            .map(|(id, entry)| (id.clone(), entry.path.clone()));
-        self.stored()
-            .into_iter()
-            .chain(named)
+        self.files()
             .map(|(id, path)| (id.clone(), self.entry_at(&id, path)))
             .collect()
     }

@@ -1,17 +1,18 @@
 //! Remembers what each model file says of itself, since clients poll the lists of models.
 
 use std::collections::{BTreeMap, HashMap};
-use std::fs::Metadata;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use jitllm_container::{ModelFile, WeightType};
 use jitllm_model::ModelSpec;
 
+use crate::model::files::{FileVersion, PageLayout};
+
 pub struct FileSummary {
     pub spec: ModelSpec,
     pub digest: String,
+    pub pages: PageLayout,
     pub parameters: usize,
     /// The type that most of the weights have.
     pub weight_type: Option<WeightType>,
@@ -28,27 +29,10 @@ impl FileSummary {
         Ok(Arc::new(Self {
             spec: file.spec().clone(),
             digest: file.digest().to_string(),
+            pages: PageLayout::of(&file),
             parameters: by_type.values().sum(),
             weight_type: commonest.map(|(ty, _)| *ty),
         }))
-    }
-}
-
-/// It differs after a file has been written to, replaced or given other permissions.
-#[derive(PartialEq)]
-struct FileVersion {
-    inode: (u64, u64),
-    len: u64,
-    changed: (i64, i64),
-}
-
-impl FileVersion {
-    fn of(file: Metadata) -> Self {
-        Self {
-            inode: (file.dev(), file.ino()),
-            len: file.len(),
-            changed: (file.ctime(), file.ctime_nsec()),
-        }
     }
 }
 
@@ -61,7 +45,7 @@ impl FileCache {
     /// It may block. A failure is not remembered, since its cause may pass.
     pub fn summary(&self, path: &Path) -> Result<Arc<FileSummary>, String> {
         let mut summaries = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let version = path.metadata().ok().map(FileVersion::of);
+        let version = FileVersion::of(path);
         if let Some((known, summary)) = summaries.get(path)
             && Some(known) == version.as_ref()
         {

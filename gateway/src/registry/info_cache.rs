@@ -1,7 +1,7 @@
 //! Gets a model's tokenizer and template without loading its weights.
 
+use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use tokio::sync::Mutex;
 
@@ -10,14 +10,16 @@ use crate::error::ApiError;
 use crate::images::open::open_images;
 use crate::memory::charge::Charge;
 use crate::model::config::ModelConfig;
+use crate::model::files::OpenedFiles;
 use crate::model::info::ModelInfo;
 use crate::model::tokenize::TokenizeOptions;
 use crate::request::{Arrival, Prompt};
+use crate::settings::ModelEntry;
 use crate::task::blocking;
 
 struct CachedInfo {
     config: Arc<ModelConfig>,
-    file_modified: Option<SystemTime>,
+    files: OpenedFiles,
     info: Arc<ModelInfo>,
 }
 
@@ -26,7 +28,23 @@ struct CachedInfo {
 #[derive(Default)]
 pub struct InfoCache(Mutex<Option<CachedInfo>>);
 
+/// By id, the settings and files that last passed [`Registry::check_model`].
+#[derive(Default)]
+pub struct CheckedModels(Mutex<HashMap<String, (ModelEntry, OpenedFiles)>>);
+
 impl Registry {
+    /// Checks that a model could be loaded. That builds its tokenizer, which a reload must not do
+    /// again for each model that is as it was.
+    pub(super) async fn check_model(&self, config: &ModelConfig) -> Result<(), ApiError> {
+        let mut checked = self.checked.0.lock().await;
+        let now = (config.entry(), OpenedFiles::now(config));
+        if checked.get(&config.id) != Some(&now) {
+            ModelInfo::read(config).await?;
+            checked.insert(config.id.clone(), now);
+        }
+        Ok(())
+    }
+
     /// Also returns the longest sequence that the model can run.
     pub(crate) async fn model_info(&self, name: &str) -> Result<(Arc<ModelInfo>, usize), ApiError> {
         let model = self.get(name)?;
@@ -36,17 +54,17 @@ impl Registry {
         }
         let config = model.config;
         let mut last = self.last_info.0.lock().await;
-        let file_modified = config.path.metadata().and_then(|file| file.modified()).ok();
-        let cached = last.take().filter(|cached| {
-            Arc::ptr_eq(&cached.config, &config) && cached.file_modified == file_modified
-        });
+        let files = OpenedFiles::now(&config);
+        let cached = last
+            .take()
+            .filter(|cached| Arc::ptr_eq(&cached.config, &config) && cached.files == files);
         let info = match cached {
             Some(cached) => cached.info,
             None => ModelInfo::read(&config).await?,
         };
         *last = Some(CachedInfo {
             config,
-            file_modified,
+            files,
             info: info.clone(),
         });
         let longest = info.context;

@@ -1,6 +1,6 @@
 //! Checks that a directory's models would fit in memory, before any of it is in force.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use jitllm_container::ModelFile;
 use jitllm_paging::{Claim, WeightLayout};
@@ -17,7 +17,11 @@ struct Needs {
 }
 
 /// Each pinned model, and each of `others`, must fit beside all the pinned ones.
-pub fn check_memory(directory: &Directory, others: &[String], budget: u64) -> Result<(), ApiError> {
+pub fn check_memory(
+    directory: &Directory,
+    others: &BTreeSet<String>,
+    budget: u64,
+) -> Result<(), ApiError> {
     let mut models = BTreeMap::new();
     for (id, ModelEntry { path, settings }) in directory.entries() {
         if !settings.pin && !others.contains(&id) {
@@ -50,10 +54,11 @@ pub fn check_memory(directory: &Directory, others: &[String], budget: u64) -> Re
             },
         );
     }
+    let all_pinned: Vec<_> = models.iter().filter(|(_, one)| one.settings.pin).collect();
     for (id, needs) in &models {
-        let pinned: Vec<_> = models
+        let pinned: Vec<_> = all_pinned
             .iter()
-            .filter(|(other_id, other)| *other_id != id && other.settings.pin)
+            .filter(|(other_id, _)| *other_id != id)
             .map(|(_, other)| other.claim)
             .collect();
         needs

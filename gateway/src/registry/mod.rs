@@ -1,10 +1,15 @@
 //! The registry knows which models requests may name, and keeps the actors of those that have been
 //! asked for.
 
+mod cache_folders;
 pub mod directory;
+mod faults;
 pub mod file_cache;
+mod health;
 mod info_cache;
 mod listing;
+mod mark_store;
+mod marks;
 mod memory_check;
 pub mod operator;
 pub mod overrides;
@@ -16,7 +21,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use directory::Directory;
 use file_cache::FileCache;
 use futures_util::future::join_all;
-use info_cache::InfoCache;
+use health::SearchCache;
+use info_cache::{CheckedModels, InfoCache};
 use tokio::runtime::Handle;
 
 use crate::access::key_limits::KeyLimits;
@@ -35,6 +41,8 @@ use crate::settings::{ModelEntry, ServerConfig};
 
 /// Ollama's clients add this tag to a name that has none.
 pub const LATEST: &str = ":latest";
+/// An error names at most this many models, and as many aliases.
+const MAX_NAMES: usize = 32;
 
 struct State {
     directory: Arc<Directory>,
@@ -53,6 +61,8 @@ pub struct Registry {
     state: Mutex<State>,
     key_limits: KeyLimits,
     last_info: InfoCache,
+    checked: CheckedModels,
+    last_search: SearchCache,
     /// Actors run here, even when a large request's runtime asks for one.
     runtime: Handle,
 }
@@ -68,6 +78,8 @@ impl Registry {
             tiles: TileCache::default(),
             key_limits: KeyLimits::default(),
             last_info: InfoCache::default(),
+            checked: CheckedModels::default(),
+            last_search: SearchCache::default(),
             runtime: Handle::current(),
             state: Mutex::new(State {
                 directory,
@@ -122,12 +134,7 @@ impl Registry {
     pub(crate) fn get(&self, name: &str) -> Result<ModelHandle, ApiError> {
         let mut state = self.state();
         let directory = state.directory.clone();
-        let name = &directory.untagged(name);
-        let id = directory
-            .config
-            .aliases
-            .get(name)
-            .map_or(name, |alias| &alias.model);
+        let id = &directory.id_of(name);
         // A loaded model outlasts its file.
         if let Some(model) = state
             .models
@@ -145,10 +152,25 @@ impl Registry {
                 .clone());
         }
         drop(state);
-        let names: Vec<_> = self
-            .entries()
-            .into_keys()
-            .chain(directory.config.aliases.keys().cloned())
+        Err(self.not_found(id))
+    }
+
+    fn not_found(&self, name: &str) -> ApiError {
+        let directory = self.directory();
+        let running = self.actors().into_iter().filter(ModelHandle::has_worker);
+        let ids: BTreeSet<_> = running
+            .map(|model| model.config.id.clone())
+            .take(MAX_NAMES)
+            .chain(directory.files().map(|(id, _)| id).take(MAX_NAMES + 1))
+            .collect();
+        let aliases = directory.config.aliases.keys();
+        let has_more = ids.len() > MAX_NAMES || aliases.len() > MAX_NAMES;
+        let names: Vec<_> = ids
+            .iter()
+            .take(MAX_NAMES)
+            .chain(aliases.take(MAX_NAMES))
+            .map(String::as_str)
+            .chain(has_more.then_some("and others that /v1/models lists"))
             .collect();
         let available = if names.is_empty() {
             "none is available, so add one to the -models folder with `jitllm pull` or `jitllm convert`".to_owned()
@@ -156,7 +178,7 @@ impl Registry {
             format!("available: {}", names.join(", "))
         };
         let message = format!("there is no model `{}`; {available}", excerpt(name));
-        Err(ApiError::new(ErrorCode::ModelNotFound, message).with_param("model"))
+        ApiError::new(ErrorCode::ModelNotFound, message).with_param("model")
     }
 
     /// The id for a request that names no model: of the only loaded one, or else the only one.
@@ -203,6 +225,7 @@ impl Registry {
                 .as_ref()
                 .map(|key| self.key_limits.acquire(key))
                 .transpose()?;
+            self.retire_outdated_worker(&model).await;
             if let Some(result) = model.admit(arrival.clone(), priority).await {
                 let mut handle = result?;
                 handle.key_permit = key_permit;

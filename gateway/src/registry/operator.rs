@@ -9,15 +9,20 @@ use jitllm_planner::DeviceSettings;
 use tokio::sync::Mutex;
 
 use super::Registry;
+use super::cache_folders::check_new_cache_folders;
 use super::directory::Directory;
-use super::overrides::{BudgetOverride, DeviceChoice, DeviceOverride, Overrides, OverridesFile};
+use super::mark_store::MarkStore;
+use super::overrides::{
+    BudgetOverride, DeviceChoice, DeviceOverride, OverrideChange, OverrideChanges, Overrides,
+    OverridesFile,
+};
 use crate::error::ApiError;
 use crate::settings::{ConfigLoader, ModelSettings};
 use crate::task::blocking;
 
 pub struct Operator {
     registry: Arc<Registry>,
-    file: OverridesFile,
+    marks: Arc<MarkStore>,
     /// Locked from reading the directory until that has been replaced, so changes take
     /// turns.
     loader: Mutex<Arc<dyn ConfigLoader>>,
@@ -30,13 +35,15 @@ impl Operator {
         configuration: Arc<dyn ConfigLoader>,
         file: OverridesFile,
     ) -> Result<Self, ApiError> {
+        let marks = MarkStore::open(file.folder, registry.observer.clone());
         let operator = Self {
             registry,
-            file,
+            marks: marks.map_err(ApiError::engine)?,
             loader: Mutex::new(configuration),
         };
         let mut directory = operator.draft();
-        directory.overrides = operator.file.read().map_err(ApiError::engine)?;
+        check_new_cache_folders(None, &directory)?;
+        directory.overrides = operator.marks.overrides();
         let lapsed = drop_lapsed_overrides(&mut directory);
         for (id, entry) in directory.entries() {
             if let Some(overrides) = directory
@@ -64,17 +71,17 @@ impl Operator {
         Directory::clone(&self.registry.directory())
     }
 
-    async fn save(&self, id: &str, overrides: Overrides) -> Result<(), ApiError> {
-        let file = self.file.clone();
-        let id = id.to_owned();
-        blocking(move || file.write(&id, overrides).map_err(ApiError::engine)).await
+    /// Returns the changes that take these back.
+    async fn save(&self, changes: OverrideChanges) -> Result<OverrideChanges, ApiError> {
+        let marks = self.marks.clone();
+        blocking(move || marks.save(changes).map_err(ApiError::engine)).await
     }
 
-    async fn save_or_warn(&self, overrides: impl IntoIterator<Item = (String, Overrides)>) {
-        for (id, overrides) in overrides {
-            if let Err(error) = self.save(&id, overrides).await {
-                tracing::warn!("{error}");
-            }
+    async fn save_or_warn(&self, changes: OverrideChanges) {
+        if !changes.is_empty()
+            && let Err(error) = self.save(changes).await
+        {
+            tracing::warn!("{error}");
         }
     }
 
@@ -108,23 +115,25 @@ impl Operator {
         let configuration = loader.clone();
         let unchanged =
             |error: ApiError| error.into_invalid_setting().prefixed("nothing was changed");
-        let (configuration, config) =
-            blocking(move || configuration.reread().map_err(ApiError::invalid_setting))
-                .await
-                .map_err(unchanged)?;
-        let mut next = Directory {
-            config,
-            ..self.draft()
+        let mut next = self.draft();
+        let reread = move || {
+            let (configuration, config) =
+                configuration.reread().map_err(ApiError::invalid_setting)?;
+            next.added.retain(|id, _| !config.models.contains_key(id));
+            next.config = config;
+            reread_added_templates(&mut next, &*configuration);
+            Ok((configuration, next))
         };
+        let (configuration, mut next) = blocking(reread).await.map_err(unchanged)?;
         let before = self.registry.directory();
-        let named: BTreeSet<_> = next.config.models.keys().cloned().collect();
-        next.added.retain(|id, _| !named.contains(id));
+        let mut recheck: BTreeSet<_> = next.config.models.keys().cloned().collect();
+        recheck.extend(self.registry.with_changed_files().await);
         let lapsed = drop_lapsed_overrides(&mut next);
         let aliases = alias_changes(&before, &next);
         let has_new_keys = before.config.access.keys != next.config.access.keys;
         let (mut changes, restart) = self
             .registry
-            .change_to(next, named)
+            .change_to(next, recheck)
             .await
             .map_err(unchanged)?;
         *loader = configuration;
@@ -172,6 +181,7 @@ impl Operator {
     ) -> Result<String, ApiError> {
         let loader = self.loader.lock().await;
         let configuration = loader.clone();
+        let added_with = flags.clone();
         let (id, entry) = blocking(move || {
             configuration
                 .entry(&file, id.as_deref(), &flags)
@@ -195,6 +205,7 @@ impl Operator {
             || next.entry(&id).is_none_or(|known| known.path != entry.path)
         {
             next.added.insert(id.clone(), entry);
+            next.added_with.insert(id.clone(), added_with);
         }
         let lapsed = drop_lapsed_overrides(&mut next);
         let (changes, _) = self
@@ -215,6 +226,9 @@ impl Operator {
             if let Some(entry) = before.added.get(&id) {
                 back.added.insert(id.clone(), entry.clone());
             }
+            let flags = before.added_with.get(&id).cloned();
+            back.added_with
+                .insert(id.clone(), flags.unwrap_or_default());
             self.registry.change_to(back, BTreeSet::new()).await?;
         }
         result.map(|()| id)
@@ -224,27 +238,27 @@ impl Operator {
     async fn set_override(
         &self,
         name: &str,
-        change: impl FnOnce(&mut Overrides, &ModelSettings),
+        change: impl FnOnce(&ModelSettings) -> OverrideChange,
     ) -> Result<String, ApiError> {
         let _lock = self.loader.lock().await;
         let id = self.registry.get(name)?.config.id.clone();
         let mut next = self.draft();
-        let before = next.overrides.get(&id).cloned().unwrap_or_default();
-        let mut overrides = before.clone();
-        change(&mut overrides, next.configured(&id));
-        next.overrides.insert(id.clone(), overrides.clone());
-        self.save(&id, overrides).await?;
+        let change = change(next.configured(&id));
+        let undo = self.save([(id.clone(), change.clone())].into()).await?;
+        change.apply(next.overrides.entry(id.clone()).or_default());
         if let Err(error) = self.registry.change_to(next, BTreeSet::new()).await {
-            self.save_or_warn([(id, before)]).await;
+            self.save_or_warn(undo).await;
             return Err(error.into_invalid_setting());
         }
         Ok(id)
     }
 
     pub async fn set_disabled(&self, name: &str, disabled: bool) -> Result<String, ApiError> {
-        let id = self
-            .set_override(name, |overrides, _| overrides.disabled = disabled)
-            .await?;
+        let change = OverrideChange {
+            disabled: Some(disabled),
+            ..OverrideChange::default()
+        };
+        let id = self.set_override(name, |_| change).await?;
         if self.registry.get(&id)?.config.settings.pin {
             self.registry.load(&id).await?;
         }
@@ -258,45 +272,72 @@ impl Operator {
         maxmem: Option<Option<u64>>,
         devices: Option<DeviceSettings>,
     ) -> Result<String, ApiError> {
-        let set = |overrides: &mut Overrides, settings: &ModelSettings| {
-            if let Some(maxmem_bytes) = maxmem {
+        let change = |settings: &ModelSettings| OverrideChange {
+            disabled: None,
+            budget: maxmem.map(|maxmem_bytes| {
                 let configured_bytes = settings.maxmem;
-                overrides.budget = (maxmem_bytes != configured_bytes).then_some(BudgetOverride {
+                (maxmem_bytes != configured_bytes).then_some(BudgetOverride {
                     maxmem_bytes,
                     configured_bytes,
-                });
-            }
-            if let Some(devices) = &devices {
+                })
+            }),
+            place: devices.as_ref().map(|devices| {
                 let set = DeviceChoice::from(devices);
                 let configured = DeviceChoice::from(&settings.devices);
-                overrides.place = (set != configured).then_some(DeviceOverride { set, configured });
-            }
+                (set != configured).then_some(DeviceOverride { set, configured })
+            }),
         };
-        self.set_override(name, set).await
+        self.set_override(name, change).await
     }
 }
 
-/// Drops what `place` has set and the configuration has since overruled, and returns those models'
-/// overrides.
-fn drop_lapsed_overrides(directory: &mut Directory) -> Vec<(String, Overrides)> {
+/// A model from `models -load` keeps its flags, but the file of its template may have been edited.
+fn reread_added_templates(directory: &mut Directory, configuration: &dyn ConfigLoader) {
+    for (id, entry) in &mut directory.added {
+        let (Some(template), Some(flags)) = (
+            &mut entry.settings.text.chat_template,
+            directory.added_with.get(id),
+        ) else {
+            continue;
+        };
+        match configuration.entry(&entry.path.to_string_lossy(), Some(id), flags) {
+            Ok((_, now)) => {
+                if let Some(text) = now.settings.text.chat_template {
+                    *template = text;
+                }
+            }
+            // No file lists this model, so the operator could not get past a refusal.
+            Err(why) => tracing::warn!("{id} keeps its template: {why}"),
+        }
+    }
+}
+
+/// Drops what `place` has set and the configuration has since overruled, and returns that change.
+fn drop_lapsed_overrides(directory: &mut Directory) -> OverrideChanges {
     let lapse = |(id, overrides): (&String, &Overrides)| {
         let ModelSettings {
             maxmem, devices, ..
         } = directory.configured(id);
-        let holds = |place: &DeviceOverride| {
-            place.configured == devices.into() && place.applied_to(devices).check().is_ok()
+        let budget_lapses = |budget: &&BudgetOverride| budget.configured_bytes != *maxmem;
+        let place_lapses = |place: &&DeviceOverride| {
+            place.configured != devices.into() || place.applied_to(devices).check().is_err()
         };
-        let kept = Overrides {
+        let change = OverrideChange {
+            disabled: None,
             budget: overrides
                 .budget
-                .filter(|budget| budget.configured_bytes == *maxmem),
-            place: overrides.place.clone().filter(holds),
-            disabled: overrides.disabled,
+                .as_ref()
+                .filter(budget_lapses)
+                .map(|_| None),
+            place: overrides.place.as_ref().filter(place_lapses).map(|_| None),
         };
-        (kept != *overrides && directory.entry(id).is_some()).then(|| (id.clone(), kept))
+        let has_lapsed = change != OverrideChange::default() && directory.entry(id).is_some();
+        has_lapsed.then(|| (id.clone(), change))
     };
-    let lapsed: Vec<_> = directory.overrides.iter().filter_map(lapse).collect();
-    directory.overrides.extend(lapsed.clone());
+    let lapsed: OverrideChanges = directory.overrides.iter().filter_map(lapse).collect();
+    for (id, change) in lapsed.clone() {
+        change.apply(directory.overrides.entry(id).or_default());
+    }
     lapsed
 }
 

@@ -1,18 +1,12 @@
-//! Keeps what operators have set with `jitllm-cli` across restarts, in the state folder's
-//! `models.json`.
+//! Overrides are what operators have set with `jitllm-cli`, in place of the configuration.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
-use std::io::{self, Write};
+use std::mem::replace;
 use std::path::PathBuf;
 
 use jitllm_devices::{Choice, CpuExperts};
 use jitllm_planner::DeviceSettings;
 use serde::{Deserialize, Serialize};
-
-use crate::state_folder::OVERRIDES_FILE;
-
-const VERSION: u32 = 1;
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -67,81 +61,30 @@ pub struct BudgetOverride {
     pub configured_bytes: Option<u64>,
 }
 
-#[derive(Serialize, Deserialize)]
-struct Stored {
-    version: u32,
-    models: BTreeMap<String, Overrides>,
+/// `None` leaves an override as it is, which another server may have set.
+#[derive(Clone, Default, PartialEq)]
+pub struct OverrideChange {
+    pub disabled: Option<bool>,
+    pub budget: Option<Option<BudgetOverride>>,
+    pub place: Option<Option<DeviceOverride>>,
 }
 
+/// By model.
+pub type OverrideChanges = BTreeMap<String, OverrideChange>;
+
+impl OverrideChange {
+    /// Returns the change that takes this one back.
+    pub fn apply(self, to: &mut Overrides) -> Self {
+        Self {
+            disabled: self.disabled.map(|new| replace(&mut to.disabled, new)),
+            budget: self.budget.map(|new| replace(&mut to.budget, new)),
+            place: self.place.map(|new| replace(&mut to.place, new)),
+        }
+    }
+}
+
+/// Where overrides outlast a restart.
 #[derive(Clone)]
 pub struct OverridesFile {
     pub folder: PathBuf,
-}
-
-impl OverridesFile {
-    fn path(&self) -> PathBuf {
-        self.folder.join(OVERRIDES_FILE)
-    }
-
-    pub(super) fn read(&self) -> Result<BTreeMap<String, Overrides>, String> {
-        let path = self.path();
-        let refused = |why: String| format!("{}: {why}, or use another -state", path.display());
-        let text = match fs::read_to_string(&path) {
-            Ok(text) => text,
-            Err(error)
-                if matches!(
-                    error.kind(),
-                    io::ErrorKind::NotFound | io::ErrorKind::NotADirectory
-                ) =>
-            {
-                return Ok(BTreeMap::new());
-            }
-            Err(error) => {
-                return Err(refused(format!(
-                    "cannot read it: {error}; check its permissions"
-                )));
-            }
-        };
-        match serde_json::from_str(text.trim_start_matches('\u{feff}')) {
-            Ok(Stored {
-                version: ..=VERSION,
-                models,
-            }) => Ok(models),
-            Ok(_) => Err(refused("a newer jitllm wrote it; upgrade".into())),
-            Err(error) => Err(refused(format!(
-                "it is damaged ({error}); repair or remove it"
-            ))),
-        }
-    }
-
-    /// Changes only one model's overrides, since servers may share the folder.
-    pub(super) fn write(&self, id: &str, overrides: Overrides) -> Result<(), String> {
-        let failed = |error: io::Error| {
-            format!(
-                "cannot write {}: {error}; give the server a writable -state folder",
-                self.path().display()
-            )
-        };
-        let folder = fs::create_dir_all(&self.folder)
-            .and_then(|()| File::open(&self.folder))
-            .map_err(failed)?;
-        // Where the file system has no locks, write without one.
-        let _ = folder.lock();
-        let mut models = self.read()?;
-        models.insert(id.to_owned(), overrides);
-        models.retain(|_, overrides| *overrides != Overrides::default());
-        let replace = || {
-            let stored = Stored {
-                version: VERSION,
-                models,
-            };
-            let draft = self.path().with_added_extension("part");
-            let mut file = File::create(&draft)?;
-            writeln!(file, "{}", serde_json::to_string_pretty(&stored)?)?;
-            file.sync_all()?;
-            fs::rename(draft, self.path())?;
-            folder.sync_all()
-        };
-        replace().map_err(failed)
-    }
 }

@@ -7,6 +7,7 @@ use jitllm_api::ModelChange;
 use jitllm_proto::pager::{PlaceRequest, WeightLimits};
 
 use super::Registry;
+use super::cache_folders::check_new_cache_folders;
 use super::directory::Directory;
 use super::memory_check::check_memory;
 use crate::error::ApiError;
@@ -35,6 +36,19 @@ enum ModelUpdate {
 }
 
 impl Registry {
+    /// The ids whose workers serve, or are loading, files that have changed since.
+    pub(super) async fn with_changed_files(&self) -> Vec<String> {
+        let mut ids = Vec::new();
+        for (model, snapshot) in self.snapshots().await {
+            let is_in_use = snapshot.loaded.is_some() || snapshot.is_loading;
+            let has_changed = || model.opened_files().have_changed(&model.config);
+            if is_in_use && !snapshot.is_outgoing && has_changed() {
+                ids.push(model.config.id.clone());
+            }
+        }
+        ids
+    }
+
     /// Callers take turns. The files of the ids in `recheck` are read again even if their settings
     /// are the same. Returns what changed, and the models whose worker has gone and should be
     /// started again.
@@ -44,11 +58,12 @@ impl Registry {
         recheck: BTreeSet<String>,
     ) -> Result<(Vec<ModelChange>, Vec<String>), ApiError> {
         let before = self.directory();
+        check_new_cache_folders(Some(&before), &next)?;
         let models = self.state().models.clone();
         let mut updates = HashMap::new();
         let mut weight_limits = HashMap::new();
         let mut changes = Vec::new();
-        let mut must_fit = Vec::new();
+        let mut must_fit = BTreeSet::new();
         let ids = models
             .keys()
             .chain(before.config.models.keys())
@@ -78,7 +93,7 @@ impl Registry {
                 .as_ref()
                 .is_some_and(|new| new.settings.maxmem.is_some());
             if has_budget || loaded.is_some() {
-                must_fit.push(id.clone());
+                must_fit.insert(id.clone());
             }
             let update = match new.clone() {
                 Some(new) => {
@@ -150,7 +165,10 @@ impl Registry {
             .is_some_and(|old| old.path == config.path && old.settings.worker == settings.worker);
         let mut info = loaded.as_ref().map(|loaded| loaded.model.clone());
         if recheck || !same_worker || old.is_some_and(|old| old.settings.text != settings.text) {
-            info = Some(ModelInfo::read(&config).await?);
+            match &mut info {
+                Some(info) => *info = ModelInfo::read(&config).await?,
+                None => self.check_model(&config).await?,
+            }
         }
         if loaded.is_some() && old.is_some_and(|old| old.settings.devices != settings.devices) {
             config.check_required_gpu(loaded.as_deref()).await?;
@@ -159,7 +177,12 @@ impl Registry {
             .as_ref()
             .zip(info.as_ref())
             .is_none_or(|(old, new)| old.model.digests() == new.digests());
-        if same_worker && same_weights {
+        // A worker is given the tokens that end a reply, and the vocabulary.
+        let same_text = loaded
+            .as_ref()
+            .zip(info.as_ref())
+            .is_none_or(|(old, new)| old.model.text_hash == new.text_hash);
+        if same_worker && same_weights && same_text {
             let checked = loaded
                 .zip(info)
                 .map(|(loaded, info)| CheckedWorker { loaded, info });

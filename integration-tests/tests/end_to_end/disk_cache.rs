@@ -96,3 +96,69 @@ fn blocks_that_only_memory_still_has_are_written_again() {
     };
     wait_for(ask_again, |saved| *saved == 4);
 }
+
+#[test]
+fn a_full_or_read_only_disk_is_a_warning_and_serving_goes_on() {
+    let sandbox = Sandbox::with(&tiny());
+    let disk = SmallDisk::mount(&sandbox, "cache");
+    let server = sandbox.serve("-load tiny -kv-cache cache");
+    let folders = || {
+        let inside = fs::read_dir(sandbox.path("cache")).unwrap().flatten();
+        inside.filter(|one| one.path().is_dir()).count()
+    };
+    disk.fill();
+    server.generate(&greedy(ids(0, 200), 1));
+    server.wait_for_fault("kv_cache", &["-kv-cache", "No space", "free some room"]);
+    // Unloading waits for the writer.
+    server.cli("models -unload tiny").ok();
+    assert_eq!(folders(), 0);
+    server.generate(&greedy(ids(0, 200), 1));
+    server.wait_for_fault("kv_cache", &["No space"]);
+    disk.free();
+    server.wait_until_no_fault();
+    server.generate(&greedy(ids(1, 100), 1));
+    server.cli("models -unload tiny").ok();
+
+    disk.remount("ro");
+    assert_eq!(restored(&server.generate(&greedy(ids(1, 100), 1))), 99);
+    server.wait_for_fault("kv_cache", &["-kv-cache", "Read-only"]);
+    server.cli("reload").ok();
+    assert_eq!(restored(&ask(&sandbox, "-load tiny", ids(1, 100))), 99);
+    disk.remount("rw");
+    server.wait_until_no_fault();
+}
+
+#[test]
+fn two_workers_keep_to_the_cap_after_the_folder_is_deleted() {
+    let sandbox = Sandbox::with(&tiny());
+    sandbox.add("other", &TinyModel { seed: 1, ..tiny() });
+    let cap = sandbox.kv_bytes(2000);
+    let server = sandbox.serve(&format!("-kv-cache cache -kv-cache-max {cap}"));
+    let ask = |model, seed| server.generate(&to(model, &greedy(ids(seed, 128), 1)));
+    ask("tiny", 0);
+    wait_for(|| entries(&sandbox).len(), |saved| *saved == 4);
+    // One worker knew the old folder, and the other knows only the new one.
+    sandbox.delete_folder("cache");
+    for seed in 1..=12 {
+        ask("other", seed);
+        ask("tiny", seed);
+    }
+    server.process.wait_for_log("has been deleted");
+    server.stop();
+    let sizes = entries(&sandbox).into_iter();
+    let used: u64 = sizes.map(|path| path.metadata().unwrap().len()).sum();
+    assert!(cap / 4 < used && used <= cap, "{used} of {cap}");
+}
+
+#[test]
+fn a_worker_that_keeps_the_lock_is_named_and_holds_up_no_other() {
+    let sandbox = Sandbox::with(&tiny());
+    fs::create_dir(sandbox.path("cache")).unwrap();
+    let usage = fs::File::create(sandbox.path("cache/jitllm-kv.usage")).unwrap();
+    usage.lock().unwrap();
+    let server = sandbox.serve("-load tiny -kv-cache cache");
+    server.generate(&greedy(ids(0, 100), 1));
+    server.wait_for_fault("kv_cache", &[&format!("process {} ", std::process::id())]);
+    usage.unlock().unwrap();
+    server.wait_until_no_fault();
+}

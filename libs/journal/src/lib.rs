@@ -13,6 +13,6 @@ pub use diagnose::{
     Role, Scope, compare_canary, diagnose,
 };
 pub use folder::{DiagnosisQuery, compare_in_folder, earlier, read_changes};
-pub use log::{CHANGES, Log, REQUESTS};
+pub use log::{AppendError, CHANGES, Log, REQUESTS};
 pub use record::{Change, Outcome, PrefixCache, Record, Timings};
 pub use request_sample::{MAX_SAMPLE, Period, Sample, read_requests};

@@ -5,6 +5,7 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 
@@ -20,6 +21,23 @@ pub const CHANGES: Log = Log {
 };
 
 const PIECE_BYTES: u64 = 1 << 20;
+const LOCK_PATIENCE: Duration = Duration::from_millis(250);
+
+#[derive(Debug)]
+pub struct AppendError {
+    pub error: io::Error,
+    /// The lines in so many of the first bytes are in the log, and must not be appended again.
+    pub kept_bytes: usize,
+}
+
+impl From<io::Error> for AppendError {
+    fn from(error: io::Error) -> Self {
+        Self {
+            error,
+            kept_bytes: 0,
+        }
+    }
+}
 
 #[derive(Clone, Copy)]
 pub struct Log {
@@ -45,20 +63,21 @@ impl Log {
 
     /// Appends `lines`, which must end with a line break. The file is opened anew each time, so an
     /// operator may move or delete it at any moment.
-    pub fn append(self, folder: &Path, lines: &[u8]) -> io::Result<()> {
-        fs::create_dir_all(folder)?;
-        let guard = File::open(folder)?;
+    pub fn append(self, folder: &Path, lines: &[u8]) -> Result<(), AppendError> {
+        let guard = jitllm_lock::lock_folder(folder, LOCK_PATIENCE);
         let path = self.path(folder, 0);
-        // Where the file system has no locks, write without one.
-        let _ = guard.lock();
-        if path
-            .metadata()
-            .is_ok_and(|file| file.len() >= self.file_bytes)
-        {
-            for age in (1..self.files).rev() {
-                let _ = fs::rename(self.path(folder, age - 1), self.path(folder, age));
+        let len = path.metadata().map_or(0, |file| file.len());
+        let _guard = match guard {
+            Ok(guard) if len >= self.file_bytes => {
+                self.rotate(folder);
+                Some(guard)
             }
-        }
+            // Only rotation must take turns, so the log goes on for long beside a stopped server.
+            Err(error) if error.kind() == io::ErrorKind::TimedOut && len < 2 * self.file_bytes => {
+                None
+            }
+            guard => Some(guard?),
+        };
         let mut file = File::options()
             .read(true)
             .append(true)
@@ -69,8 +88,16 @@ impl Log {
             file.read_exact_at(&mut last_byte, end)?;
         }
         // A full disk or a crash may have left half a line, which must not spoil the next one.
-        let separator: &[u8] = if last_byte == [b'\n'] { b"" } else { b"\n" };
-        file.write_all(&[separator, lines].concat())
+        if last_byte != [b'\n'] {
+            file.write_all(b"\n")?;
+        }
+        write_lines(&mut file, lines)
+    }
+
+    fn rotate(self, folder: &Path) {
+        for age in (1..self.files).rev() {
+            let _ = fs::rename(self.path(folder, age - 1), self.path(folder, age));
+        }
     }
 
     /// Calls `visit` with each line, from the newest back, until it returns false.
@@ -119,6 +146,24 @@ impl Log {
     }
 }
 
+fn write_lines(file: &mut impl Write, lines: &[u8]) -> Result<(), AppendError> {
+    let mut written = 0;
+    while written < lines.len() {
+        let error = match file.write(&lines[written..]) {
+            Ok(0) => io::ErrorKind::WriteZero.into(),
+            Ok(len) => {
+                written += len;
+                continue;
+            }
+            Err(error) => error,
+        };
+        // A line that lacks only its line break gets that from the next append.
+        let kept_bytes = memchr::memrchr(b'\n', &lines[..=written]).map_or(0, |end| end + 1);
+        return Err(AppendError { error, kept_bytes });
+    }
+    Ok(())
+}
+
 /// `None` for a damaged line.
 pub(crate) fn parse_line<T: DeserializeOwned>(line: &[u8]) -> Option<T> {
     serde_json::from_str(String::from_utf8_lossy(line).trim_start_matches('\u{feff}')).ok()
@@ -153,6 +198,15 @@ fn scan_file(file: &File, visit: &mut impl FnMut(&[u8]) -> bool) -> io::Result<b
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_write_that_fills_the_disk_says_which_lines_it_kept() {
+        let kept = |room: usize| {
+            let failure = write_lines(&mut &mut vec![0; room][..], b"[1]\n[2]\n");
+            failure.unwrap_err().kept_bytes
+        };
+        assert_eq!([0, 2, 3, 4, 6, 7].map(kept), [0, 0, 4, 4, 4, 8]);
+    }
 
     #[test]
     fn old_files_go_and_half_a_line_spoils_no_other() {

@@ -5,35 +5,25 @@
 
 mod entry;
 mod space;
+mod writer;
 
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::sync::mpsc::{self, SyncSender};
 use std::thread::{self, JoinHandle};
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use entry::{Entries, History, block_start};
 use space::DiskBudget;
+use writer::{DiskJob, Writer};
 
 use crate::cache::Prefix;
 
 /// Bounds the search for a block that matches only in part.
 const MAX_LISTED: usize = 1024;
-
-enum DiskJob {
-    Write {
-        entries: Entries,
-        tokens: Vec<u32>,
-        file: Vec<u8>,
-    },
-    Refresh {
-        entries: Entries,
-        tokens: Vec<u32>,
-    },
-}
 
 pub struct DiskCache {
     entries: Entries,
@@ -53,14 +43,13 @@ impl DiskCache {
         block_bytes: usize,
         backlog: usize,
     ) -> io::Result<Self> {
-        let space = DiskBudget::open(root, cap)?;
         let entries = Entries::new(root, arithmetic_id);
         let (jobs, queue) = mpsc::sync_channel(backlog);
         let loss = Arc::new(AtomicBool::new(false));
-        let found_loss = loss.clone();
+        let writer = Writer::new(DiskBudget::new(root, cap), block_bytes, loss.clone());
         let thread = thread::Builder::new()
             .name("kv-writer".into())
-            .spawn(move || write_behind(&space, block_bytes, &found_loss, queue))?;
+            .spawn(move || writer.run(&queue))?;
         Ok(Self {
             entries,
             buffer: Vec::new(),
@@ -108,7 +97,7 @@ impl DiskCache {
                 "{} is damaged, so its tokens are computed again",
                 path.display()
             );
-            let _ = fs::remove_file(&path);
+            space::remove_entry(&path);
             return None;
         };
         (covered > have).then(|| {
@@ -179,61 +168,6 @@ impl Drop for DiskCache {
         if let Some((jobs, thread)) = self.writer.take() {
             drop(jobs);
             let _ = thread.join();
-        }
-    }
-}
-
-fn write_behind(
-    space: &DiskBudget,
-    block_bytes: usize,
-    loss: &AtomicBool,
-    jobs: Receiver<DiskJob>,
-) {
-    let mut failing = false;
-    let mut note = |result: io::Result<()>| {
-        if let Err(error) = &result
-            && !failing
-        {
-            tracing::warn!("cannot write to -kv-cache: {error}; serving goes on without saving");
-        }
-        failing = result.is_err();
-    };
-    note(space.recount());
-    let mut history = History::default();
-    for job in jobs {
-        match job {
-            DiskJob::Write {
-                entries,
-                tokens,
-                mut file,
-            } => {
-                let path = entries.path(&tokens);
-                // A restore stops at its first miss, so damage to later blocks is only found here.
-                let is_sound = path
-                    .metadata()
-                    .is_ok_and(|found| found.len() == file.len() as u64)
-                    && fs::read(&path).is_ok_and(|found| {
-                        entries
-                            .decode(&found, &tokens, &mut history, block_bytes)
-                            .is_some()
-                    });
-                if !is_sound {
-                    entry::seal(&mut file, &tokens, &mut history);
-                    note(space.add(&path, &file));
-                }
-            }
-            // Later blocks are made older, because a block is of no use without those before it.
-            DiskJob::Refresh { entries, tokens } => {
-                let now = SystemTime::now();
-                for (block, path) in entries.all_paths(&tokens).enumerate() {
-                    match File::open(path) {
-                        Ok(file) => {
-                            _ = file.set_modified(now - Duration::from_micros(block as u64))
-                        }
-                        Err(_) => loss.store(true, Relaxed),
-                    }
-                }
-            }
         }
     }
 }

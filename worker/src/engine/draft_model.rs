@@ -9,10 +9,10 @@ use std::time::Instant;
 use jitllm_model::{Batch, Output};
 
 use super::Engine;
-use crate::Error;
 use crate::scheduler::{Event, EventKind, Failure, Request};
 use crate::speculation::{Draft, Drafter, Guess, Target, guess_request};
 use crate::step_curve::StepCurve;
+use crate::{Error, faults};
 
 /// However tight the target, a twin catches up by this many tokens a step.
 const MIN_CHUNK: usize = 16;
@@ -179,7 +179,9 @@ impl DraftModel {
 
     fn give_up(&mut self, why: &str) {
         self.has_failed = true;
-        tracing::warn!("-draft is out of use until the model is loaded again: {why}");
+        let why = format!("-draft is out of use until the model is loaded again: {why}");
+        tracing::warn!("{why}");
+        faults::set_draft(why);
     }
 }
 

@@ -19,7 +19,7 @@ use tonic::transport::Server;
 use tonic::{Request, Response, Status, Streaming};
 
 use crate::engine::{Command, Engine, Reporter};
-use crate::{Error, progress};
+use crate::{Error, faults, progress};
 
 const REPORT_BACKLOG: usize = 64;
 
@@ -85,6 +85,7 @@ impl Worker for Service {
                     let mut notices = vec![engine.pager.notices()];
                     notices.extend(engine.draft_engine().map(|draft| draft.pager.notices()));
                     engine.report_ready(ready);
+                    runtime.spawn(faults::report_changes(reports.downgrade()));
                     for notices in notices {
                         runtime.spawn(forward_notices(
                             notices.map_err(pager_lost)?,

@@ -1,5 +1,6 @@
 //! Serves the routes that need no key: liveness, readiness, metrics and the status page.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,11 +16,9 @@ use utoipa::ToSchema;
 use super::common::fields::QueryParams;
 use super::state::{AppState, JsonResult};
 use crate::error::{ApiError, ErrorCode};
-use crate::model::handle::ModelHandle;
 use crate::model::snapshot::Snapshot;
 use crate::observe::memory_metrics;
 use crate::observe::model_metrics::{GaugeValues, ModelVersion};
-use crate::registry::Registry;
 
 /// A pager that hangs must not take the other metrics with it.
 const PAGER_DEADLINE: Duration = Duration::from_secs(2);
@@ -47,6 +46,10 @@ const PAGE: &str = concat!(
 #[derive(Serialize, ToSchema)]
 pub struct Health {
     status: &'static str,
+    /// What is wrong although requests are answered.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schema(required = false)]
+    warnings: Vec<String>,
 }
 
 #[utoipa::path(get, path = "/healthz", summary = "Liveness",
@@ -67,13 +70,13 @@ pub async fn readiness(
     if app.is_draining() {
         return Err(ApiError::draining());
     }
-    let asked = query
-        .get("model")
-        .map(|name| app.registry.get(name))
-        .transpose()?;
-    let asked = asked.as_ref().map(|model| model.config.id.as_str());
-    let Some(problems) = find_problems(&app.registry, asked).await? else {
-        return Ok(Json(Health { status: "ok" }));
+    let asked = query.get("model").map(String::as_str);
+    let health = app.registry.health(asked).await?;
+    let Err(problems) = health.readiness else {
+        return Ok(Json(Health {
+            status: "ok",
+            warnings: health.warnings,
+        }));
     };
     let why = if problems.is_empty() {
         "add one to the -models folder with `jitllm pull` or `jitllm convert`".to_owned()
@@ -89,65 +92,22 @@ pub async fn readiness(
     Err(ApiError::new(ErrorCode::NoModel, message))
 }
 
-/// Returns each model's problem, or `None` if one of them can be served. A model that is on disk
-/// can, since it loads on its first request.
-async fn find_problems(
-    registry: &Registry,
-    asked: Option<&str>,
-) -> Result<Option<Vec<String>>, ApiError> {
-    let is_asked = |id: &str| asked.is_none_or(|asked| asked == id);
-    let directory = registry.directory();
-    // ReadyModel models come first, so that a probe of a serving gateway opens no file.
-    for (model, snapshot) in registry.snapshots().await {
-        let id = &model.config.id;
-        let is_serving = snapshot.loaded.is_some() && snapshot.problem.is_none();
-        if is_serving && is_asked(id) && !directory.is_disabled(id) {
-            return Ok(None);
-        }
-    }
-    let models = registry.list_models().await?;
-    let mut problems = Vec::new();
-    for model in models.loaded {
-        if is_asked(&model.id) {
-            problems.push(model.problem);
-        }
-    }
-    for model in models.on_disk {
-        if is_asked(&model.id) {
-            let disabled = directory.check_enabled(&model.id).err();
-            problems.push(disabled.map(|why| why.to_string()).or(model.problem));
-        }
-    }
-    Ok(problems.into_iter().collect())
-}
-
 /// An id has several actors while a replaced one finishes its requests.
-fn gauge_values(
-    id: &str,
-    snapshots: &[(ModelHandle, Snapshot)],
-    pager: Option<&StatsReply>,
-) -> GaugeValues {
-    let mut values = GaugeValues::default();
-    for (model, snapshot) in snapshots {
-        if model.config.id != id {
-            continue;
-        }
-        values.running += snapshot.running_requests;
-        values.waiting += snapshot.requests.len() - snapshot.running_requests;
-        // The present actor is listed first, so its worker is the one that is described.
-        if values.version.is_none()
-            && let Some(loaded) = &snapshot.loaded
-        {
-            values.kv_usage = loaded.kv_usage(&snapshot.counters);
-            values.paging = pager.and_then(|pager| loaded.paging_stats(pager));
-            values.devices = snapshot.placement.devices.clone();
-            values.version = Some(ModelVersion {
-                revision: loaded.model.revision.clone().unwrap_or_default(),
-                template_hash: loaded.model.template_hash.clone().unwrap_or_default(),
-            });
-        }
+fn add_actor(values: &mut GaugeValues, snapshot: &Snapshot, pager: Option<&StatsReply>) {
+    values.running += snapshot.running_requests;
+    values.waiting += snapshot.requests.len() - snapshot.running_requests;
+    // The present actor is listed first, so its worker is the one that is described.
+    if values.version.is_none()
+        && let Some(loaded) = &snapshot.loaded
+    {
+        values.kv_usage = loaded.kv_usage(&snapshot.counters);
+        values.paging = pager.and_then(|pager| loaded.paging_stats(pager));
+        values.devices = snapshot.placement.devices.clone();
+        values.version = Some(ModelVersion {
+            revision: loaded.model.revision.clone().unwrap_or_default(),
+            template_hash: loaded.model.template_hash.clone().unwrap_or_default(),
+        });
     }
-    values
 }
 
 #[utoipa::path(get, path = "/metrics", summary = "Metrics for Prometheus",
@@ -155,11 +115,18 @@ fn gauge_values(
 )]
 pub async fn metrics(State(app): State<Arc<AppState>>) -> impl IntoResponse {
     let registry = &app.registry;
-    let pager = jitllm_clock::timeout(PAGER_DEADLINE, registry.pager.stats()).await;
-    let pager = pager.ok().and_then(Result::ok);
-    let snapshots = registry.snapshots().await;
-    let read = |id: &str| gauge_values(id, &snapshots, pager.as_ref());
-    let mut text = registry.observer.metrics.render(read) + &registry.observer.incident.render();
+    let pager = registry.pager_stats_within(PAGER_DEADLINE).await;
+    let mut by_id = HashMap::<String, GaugeValues>::new();
+    for (model, snapshot) in registry.snapshots().await {
+        let faults = registry.faults_of(&model, &snapshot, pager.as_ref()).await;
+        let values = by_id.entry(model.config.id.clone()).or_default();
+        values.faults.extend(faults);
+        add_actor(values, &snapshot, pager.as_ref());
+    }
+    let observer = &registry.observer;
+    let read = |id: &str| by_id.remove(id).unwrap_or_default();
+    let mut text =
+        observer.metrics.render(&observer.faults_now(), read) + &observer.incident.render();
     text += &memory_metrics::render(app.memory.usage());
     let content_type = "text/plain; version=0.0.4; charset=utf-8";
     ([(header::CONTENT_TYPE, content_type)], text)

@@ -17,11 +17,12 @@ use super::commands::{CheckedWorker, Command, RequestHandle};
 use super::config::ModelConfig;
 use super::crash_policy::CrashPolicy;
 use super::events::Event;
+use super::files::OpenedFiles;
 use super::info::ModelInfo;
 use super::queue::in_flight::{InFlight, Stage};
 use super::queue::{Queue, QueueLimits};
 use super::ready::ReadyModel;
-use super::snapshot::Snapshot;
+use super::snapshot::{Snapshot, Status};
 use crate::error::ApiError;
 use crate::observe::model_metrics::ModelMetrics;
 use crate::request::Arrival;
@@ -49,6 +50,7 @@ pub struct Actor {
     crashes: CrashPolicy,
     /// What a crashed worker served, which its requests must resume on.
     resume_with: Option<Arc<ModelInfo>>,
+    opened_files: OpenedFiles,
 }
 
 fn queue_limits(settings: &ModelSettings) -> QueueLimits {
@@ -73,14 +75,11 @@ impl Actor {
             keep_alive: None,
             crashes: CrashPolicy::default(),
             resume_with: None,
+            opened_files: OpenedFiles::default(),
         }
     }
 
-    pub async fn run(
-        mut self,
-        mut inbox: mpsc::Receiver<Command>,
-        has_worker: watch::Sender<bool>,
-    ) {
+    pub async fn run(mut self, mut inbox: mpsc::Receiver<Command>, status: watch::Sender<Status>) {
         let mut checks = interval(DEADLINE_CHECKS);
         checks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         while !self.is_closed() {
@@ -107,7 +106,10 @@ impl Actor {
             }
             self.dispatch();
             self.start_or_stop_worker();
-            has_worker.send_replace(self.state.is_ready());
+            status.send_replace(Status {
+                has_worker: self.state.is_ready(),
+                opened_files: self.opened_files,
+            });
         }
     }
 
@@ -209,6 +211,7 @@ impl Actor {
         match command {
             Command::Load(reply) => self.load_waiters.push(reply),
             Command::Unload(reply) => self.pending_stop.unload_waiters.push(reply),
+            Command::Retire(loaded) => self.retire(&loaded),
             Command::Reconfigure { config, checked } => self.reconfigure(config, checked),
             Command::MoveLayers { evict_idle, done } => {
                 let place = Some((&self.config.settings.devices).into());
@@ -243,8 +246,10 @@ impl Actor {
     }
 
     fn reconfigure(&mut self, config: Arc<ModelConfig>, checked: Option<CheckedWorker>) {
-        let is_same = config.settings == self.config.settings;
-        if self.resume_with.is_some() && config.settings.text != self.config.settings.text {
+        let has_new_files = self.opened_files.have_changed(&config);
+        let is_same = config.settings == self.config.settings && !has_new_files;
+        let has_new_text = config.settings.text != self.config.settings.text;
+        if self.resume_with.is_some() && (has_new_text || has_new_files) {
             // The resumed requests keep the old template, so the next worker must not take new
             // ones.
             self.pending_stop.outdated = true;
@@ -282,7 +287,6 @@ impl Actor {
         if self.crashes.has_given_up() {
             return Err(self.crashes.error(&self.config.id));
         }
-        self.notice_replaced_file();
         self.keep_alive = None;
         let (mut request, events) = InFlight::new(arrival, priority);
         if let WorkerState::Ready(worker) = &self.state
@@ -317,7 +321,10 @@ impl Actor {
             _ => None,
         };
         let problem = match &self.state {
-            WorkerState::Unloaded(problem) => problem.clone(),
+            // The file that failed may have been repaired since.
+            WorkerState::Unloaded(problem) => problem
+                .clone()
+                .filter(|_| !self.opened_files.have_changed(&self.config)),
             _ if self.crashes.is_crash_loop(completed, now) => {
                 Some(self.crashes.error(&self.config.id))
             }
@@ -325,7 +332,9 @@ impl Actor {
         };
         Snapshot {
             loaded,
+            is_loading: matches!(self.state, WorkerState::Loading(_)) || self.resume_with.is_some(),
             problem,
+            faults: self.queue.faults.clone(),
             is_outgoing: self.closing.is_some(),
             unloads_in: self
                 .idle_limit()

@@ -1,12 +1,15 @@
 //! Replaces a worker that has crashed or cannot start.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Actor;
 use super::state::WorkerState;
 use crate::error::ApiError;
+use crate::model::files::OpenedFiles;
 use crate::model::process::{Crash, Fault};
 use crate::model::queue::in_flight::InFlight;
+use crate::model::ready::ReadyModel;
 use crate::model::worker::Worker;
 
 impl Actor {
@@ -69,19 +72,18 @@ impl Actor {
         }
     }
 
-    /// The pager holds a damaged file open, so only another load sees the one that has taken its
-    /// place.
-    pub(super) fn notice_replaced_file(&mut self) {
-        if self.queue.has_unreadable_page
-            && let WorkerState::Ready(worker) = &self.state
-        {
-            self.pending_stop.outdated |= worker.loaded.model.is_replaced_at(&self.config.path);
+    pub(super) fn retire(&mut self, loaded: &Arc<ReadyModel>) {
+        if let WorkerState::Ready(worker) = &self.state {
+            self.pending_stop.outdated |= Arc::ptr_eq(&worker.loaded, loaded);
         }
     }
 
     pub(super) fn start_worker(&mut self) {
         self.resume_with.take_if(|_| !self.queue.uses_worker());
         self.pending_stop.outdated &= self.resume_with.is_some();
+        if self.resume_with.is_none() {
+            self.opened_files = OpenedFiles::now(&self.config);
+        }
         self.state = WorkerState::Loading(tokio::spawn(Worker::start(
             self.config.clone(),
             self.resume_with.clone(),

@@ -16,7 +16,7 @@ use std::time::{Duration, Instant};
 use in_flight::{InFlight, Stage};
 use jitllm_api::InFlightRequest;
 use jitllm_journal::Outcome;
-use jitllm_proto::worker::{Counters, LayerPlacement, command};
+use jitllm_proto::worker::{Counters, Faults, LayerPlacement, command};
 
 use super::events::{Event, Job};
 use super::ready::ReadyModel;
@@ -53,8 +53,8 @@ pub struct Queue {
     /// This request runs alone, to show whether it is what crashes workers.
     isolated: Option<RequestKey>,
     needs_dispatch: bool,
-    /// The present worker has met a page of weights that it could not read.
-    pub has_unreadable_page: bool,
+    /// The present worker's.
+    pub faults: Faults,
     pub placement: LayerPlacement,
     /// These wait to be sent to the worker.
     pub commands: Vec<command::Kind>,
@@ -74,7 +74,7 @@ impl Queue {
             earlier_workers_totals: Counters::default(),
             isolated: None,
             needs_dispatch: false,
-            has_unreadable_page: false,
+            faults: Faults::default(),
             placement: LayerPlacement::default(),
             commands: Vec::new(),
         }

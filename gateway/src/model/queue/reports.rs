@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use jitllm_journal::Outcome;
 use jitllm_proto::worker::{
-    Counters, Failure, LayerPlacement, Report, Scores, Started, Token, event,
+    Counters, Failure, Faults, LayerPlacement, Report, Scores, Started, Token, event,
 };
 
 use super::in_flight::{EVENT_BACKLOG, InFlight, PAUSE_BACKLOG, Stage};
@@ -33,12 +33,15 @@ impl Queue {
     pub fn end_worker(&mut self) {
         self.earlier_workers_totals = self.totals();
         self.counters = Counters::default();
-        self.has_unreadable_page = false;
+        self.faults = Faults::default();
     }
 
     pub fn apply_report(&mut self, report: Report, now: Instant) {
         if let Some(counters) = report.counters {
             self.counters = counters;
+        }
+        if let Some(faults) = report.faults {
+            self.faults = faults;
         }
         if let Some(placement) = report.placement {
             self.placement = placement;
@@ -95,7 +98,6 @@ impl Queue {
                 }
                 event::Kind::Unreadable(why) => {
                     tracing::error!("{why}");
-                    self.has_unreadable_page = true;
                     self.fail(key, Outcome::Failed, ApiError::engine(why));
                 }
                 event::Kind::Failed(failure) => {

@@ -1,7 +1,9 @@
 //! Runs the real programs on tiny models. Most tests start with `Server::tiny(flags)`.
 
 mod bodies;
+mod disk;
 pub mod family;
+mod faults;
 mod gpu;
 mod http;
 mod process;
@@ -14,6 +16,7 @@ use std::io::Write;
 use std::time::{Duration, Instant};
 
 pub use bodies::*;
+pub use disk::SmallDisk;
 pub use gpu::layer_split;
 pub use http::{Call, Reply};
 pub use jitllm_testkit::{TinyModel, WeightType};

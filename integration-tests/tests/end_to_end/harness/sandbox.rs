@@ -7,7 +7,7 @@ use std::{env, fs, iter};
 
 use tempfile::TempDir;
 
-use super::{Process, Server, TinyModel, list, number, programs, string};
+use super::{Process, Server, TinyModel, list, number, programs, string, wait_for};
 
 /// A chat model whose context is long enough for a request to outlast any test.
 pub fn tiny() -> TinyModel {
@@ -61,6 +61,11 @@ impl Sandbox {
 
     pub fn path(&self, name: &str) -> PathBuf {
         self.folder.path().join(name)
+    }
+
+    /// Even while a program writes to it.
+    pub fn delete_folder(&self, name: &str) {
+        _ = wait_for(|| fs::remove_dir_all(self.path(name)), Result::is_ok);
     }
 
     /// The same folder, with one more variable.
