@@ -26,7 +26,8 @@ pub trait Program: clap::Parser {
     fn run(self) -> anyhow::Result<()>;
 }
 
-/// Exits with 0 when done, 1 on failure and 2 on bad usage. The last line on stderr is the reason.
+/// Exits with 0 when done, 1 on failure, 2 on bad usage, and 3 if an upgrade needs a restart. The
+/// last line on stderr is the reason.
 pub fn main<P: Program>() -> ExitCode {
     // Mesa's layer for choosing a desktop's GPU would look for a display, and may hide adapters.
     jitllm_sys::process::default_variable("NODEVICE_SELECT", "1");
@@ -43,8 +44,16 @@ pub fn main<P: Program>() -> ExitCode {
                 P::command().get_name(),
                 format!("{error:#}").replace('\n', " ")
             ));
-            ExitCode::from(if error.is::<args::UsageError>() { 2 } else { 1 })
+            ExitCode::from(exit_status(&error))
         }
+    }
+}
+
+fn exit_status(error: &anyhow::Error) -> u8 {
+    match error.downcast_ref::<daemon::upgrade::messages::Failure>() {
+        Some(failure) if failure.needs_restart => 3,
+        _ if error.is::<args::UsageError>() => 2,
+        _ => 1,
     }
 }
 

@@ -69,6 +69,23 @@ tests:
             exp_annotations: {summary: "Workers keep ending, and streams pause each time. See the server's log."}
   - interval: 1m
     input_series:
+      - {series: jitllm_pager_up, values: 1x10 0x10}
+      - {series: jitllm_pager_hangs_total, values: 0x10 1+1x10}
+    alert_rule_test:
+      - {alertname: JitllmPagerDown, eval_time: 10m, exp_alerts: []}
+      - {alertname: JitllmPagerHung, eval_time: 10m, exp_alerts: []}
+      - alertname: JitllmPagerDown
+        eval_time: 13m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations: {summary: "The pager does not answer. Run jitllm-cli health."}
+      - alertname: JitllmPagerHung
+        eval_time: 13m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations: {summary: "The pager has hung. See the server's log, and check the disk."}
+  - interval: 1m
+    input_series:
       - series: >-
           jitllm_incident_info{instance="box:4242",model="m",cause="queueing",key="batch",
           verdict="ttft rose for all clients of model m. Cause: queueing in key batch."}

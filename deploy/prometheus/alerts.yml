@@ -89,6 +89,16 @@ groups:
         for: 1m
         labels: {severity: warning}
         annotations: {summary: "The state folder is full, or cannot be written. See jitllm-cli health."}
+      - alert: JitllmPagerDown
+        expr: jitllm_pager_up == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations: {summary: "The pager does not answer. Run jitllm-cli health."}
+      - alert: JitllmPagerHung
+        expr: increase(jitllm_pager_hangs_total[30m]) > 0
+        for: 0m
+        labels: {severity: warning}
+        annotations: {summary: "The pager has hung. See the server's log, and check the disk."}
       # The server's own diagnosis. It needs no history in Prometheus.
       - alert: JitllmIncident
         expr: jitllm_incident_info == 1

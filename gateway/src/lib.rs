@@ -6,6 +6,7 @@
 //! - `server` listens, serves and drains.
 //! - `http` has the routes and each API's wire format.
 //! - `generation` follows one request from admission to its last token.
+//! - `upgrades` asks for an upgrade, and keeps changes out during one.
 //! - `registry` maps names to models, and applies reloads.
 //! - `images` fetches and decodes a request's images.
 //! - `model` has one actor for each model, which owns its queue and its worker.
@@ -38,6 +39,7 @@ mod settings;
 mod state_folder;
 mod task;
 pub mod to_api;
+mod upgrades;
 
 pub use access::Access;
 pub use access::image_hosts::ImageHosts;
@@ -47,17 +49,20 @@ pub use error::ApiError;
 pub use generation::choice::Finish;
 pub use generation::{Delta, Generation};
 pub use http::render_prompt::render_prompt;
+pub use http::sockets::Sockets;
 pub use jitllm_proto::worker::Speculate;
 pub use observe::{Observer, Sink};
 pub use pager::PagerLink;
 pub use registry::Registry;
 pub use registry::directory::model_files;
+pub use registry::inheritance::Inheritance;
 pub use registry::overrides::OverridesFile;
 pub use request::{
     Arrival, Conversation, Ending, Prompt, Query, Request, SamplingOptions, ToolSettings,
 };
-pub use server::Server;
+pub use server::{Server, Serving, Succession};
 pub use settings::{
     Alias, ConfigLoader, DiskCache, HttpSettings, ModelEntry, ModelSettings, PagerSource,
     ServerConfig, Speculation, TextSettings, WorkerSettings,
 };
+pub use upgrades::Upgrader;

@@ -21,6 +21,8 @@ pub enum PagerSource {
     Private { budget_bytes: u64 },
     /// The gateway uses the pager that listens here.
     Shared { address: String },
+    /// The private pager of the server that this one replaces, whose first process keeps it running.
+    Inherited { address: String },
 }
 
 #[derive(Clone, Copy)]

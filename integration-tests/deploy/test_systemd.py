@@ -133,6 +133,50 @@ def test_the_watchdog_is_fed_until_a_process_freezes(unit):
     assert len(chat(4).finish()[0]) == 4
 
 
+@pytest.mark.parametrize("event", [f"systemctl reload {GATEWAY}", "dpkg --install /root/jitllm.deb"])
+def test_an_upgrade_replaces_the_server_beside_a_stream(reference, event):
+    configure()
+    before, gateway = stats(), show(GATEWAY, "MainPID")
+    stream = chat(len(reference))
+    inside(event)
+    after = stats()
+    tokens, timing = stream.finish()
+    assert (tokens, timing["worker_restarts"]) == (reference, 0)
+    assert after["models"][0]["worker_pid"] != before["models"][0]["worker_pid"]
+    assert (after["pager"]["pid"], show(GATEWAY, "MainPID")) == (before["pager"]["pid"], gateway)
+
+
+def test_the_watchdog_follows_an_upgrade():
+    folder = f"/run/systemd/system/{GATEWAY}.d"
+    inside(f"mkdir {folder}; printf '[Service]\\nWatchdogSec=3s' > {folder}/quick.conf; systemctl daemon-reload")
+    configure()
+    pid = show(GATEWAY, "MainPID")
+    successor = json.loads(inside("jitllm-cli upgrade -json"))["pid"]
+    inside("sleep 5")
+    assert show(GATEWAY, "MainPID") == pid
+    inside(f"kill -STOP {successor}; rm -r {folder}; systemctl daemon-reload")
+    wait_for(lambda: show(GATEWAY, "MainPID") != pid and show(GATEWAY, "ActiveState") == "active", "a restart")
+
+
+def test_the_package_restarts_a_server_that_cannot_be_upgraded():
+    config = "/etc/jitllm/jitllm.toml"
+    inside(f"touch {config}")
+    configure(f"JITLLM_CONFIG={config}")
+    pid = show(GATEWAY, "MainPID")
+    inside(f"echo 'addr = \"127.0.0.1:4243\"' > {config}; ! systemctl reload {GATEWAY}")
+    assert show(GATEWAY, "MainPID") == pid
+    inside("dpkg --install /root/jitllm.deb; jitllm-cli health -addr 127.0.0.1:4243")
+
+
+def test_the_socket_unit_starts_the_gateway():
+    configure()
+    inside(f"systemctl stop {GATEWAY}; systemctl start jitllm-gateway.socket")
+    assert len(chat(4).finish()[0]) == 4
+    inside(f"systemctl reload {GATEWAY}")
+    assert len(chat(4).finish()[0]) == 4
+    inside(f"systemctl stop jitllm-gateway.socket {GATEWAY}")
+
+
 def test_a_reload_an_upgrade_and_a_purge_lose_nothing():
     configure()
     inside(f"systemctl reload {GATEWAY}; dpkg --install /root/jitllm.deb")

@@ -15,6 +15,7 @@ mod reload;
 mod requests;
 mod stats;
 mod stored_log;
+mod upgrade;
 
 use clap::Parser;
 
@@ -38,6 +39,8 @@ pub enum Client {
     Requests(requests::Show),
     /// Make the server read its config file and templates again, and apply all of it or nothing
     Reload(reload::Reload),
+    /// Start the server's binary again on the same socket, without losing a request
+    Upgrade(upgrade::Upgrade),
     /// Exit with 0 if the server is ready, and otherwise say why not
     Health(health::Health),
     /// Say why latency has changed
@@ -59,6 +62,7 @@ impl Program for Client {
                 Self::Place(verb) => verb.run().await,
                 Self::Requests(verb) => verb.run().await,
                 Self::Reload(verb) => verb.run().await,
+                Self::Upgrade(verb) => verb.run().await,
                 Self::Health(verb) => verb.run().await,
                 Self::Diagnose(verb) => verb.run().await,
                 Self::Compare(verb) => verb.run().await,

@@ -3,11 +3,14 @@
 mod access_flags;
 mod config_file;
 mod configuration;
+mod listener;
 mod otlp;
 pub mod process;
 mod serve;
 mod serve_flags;
+mod signals;
 mod systemd;
+pub mod upgrade;
 
 use clap::Parser;
 

@@ -9,22 +9,10 @@ use clap::Args;
 use jitllm_gateway::{PagerLink, PagerSource};
 use jitllm_sys::process::set_name;
 use jitllm_sys::units::{parse_size, size};
-use tokio::signal::unix::{SignalKind, signal};
 
+use super::signals::StopSignals;
 use super::systemd;
 use crate::args::{UsageError, budget_or_default};
-
-/// Returns a function that waits for the next SIGTERM or SIGINT.
-pub fn stop_signals() -> io::Result<impl AsyncFnMut()> {
-    let mut terminate = signal(SignalKind::terminate())?;
-    let mut interrupt = signal(SignalKind::interrupt())?;
-    Ok(async move || {
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-        }
-    })
-}
 
 /// Runs a process's main future.
 fn run_to_exit(main: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
@@ -54,7 +42,7 @@ impl Pager {
         let socket = self.socket;
         let budget = budget_or_default(self.host_mem);
         run_to_exit(async {
-            let mut stop = stop_signals()?;
+            let mut stop = StopSignals::catch()?;
             let pager = jitllm_pager::Pager::bind(&socket, budget).map_err(|error| {
                 anyhow!(
                     "cannot listen on {socket}: {error}; give -socket an unused, short path in a \
@@ -76,7 +64,7 @@ impl Pager {
             }));
             tokio::select! {
                 result = pager.serve() => Ok(result?),
-                () = stop() => Ok(()),
+                () = stop.next() => Ok(()),
             }
         })
     }

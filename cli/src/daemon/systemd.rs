@@ -31,15 +31,25 @@ pub fn draining(drain: Duration) {
     ]);
 }
 
+/// How often to call [`alive`], if systemd watches this process.
+pub fn watchdog_pause() -> Option<Duration> {
+    let timeout = sd_notify::watchdog_enabled()?;
+    Some(timeout / 4).filter(|pause| !pause.is_zero())
+}
+
+pub fn alive() {
+    notify(&[NotifyState::Watchdog]);
+}
+
 /// Keeps notifying systemd's watchdog, but only while `responds` returns true.
 pub async fn feed_watchdog<F: Future<Output = bool>>(responds: impl Fn() -> F) {
-    let Some(timeout) = sd_notify::watchdog_enabled() else {
+    let Some(pause) = watchdog_pause() else {
         return;
     };
     loop {
         if responds().await {
-            notify(&[NotifyState::Watchdog]);
+            alive();
         }
-        tokio::time::sleep(timeout / 4).await;
+        tokio::time::sleep(pause).await;
     }
 }

@@ -1,6 +1,8 @@
-//! Accepts connections, and limits their number and how long each may be idle.
+//! Accepts connections, and limits their number and how long each may be idle. After an upgrade, it
+//! passes them on to the new server.
 
 use std::convert::Infallible;
+use std::future::poll_fn;
 use std::io;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
@@ -14,11 +16,12 @@ use http_body_util::BodyExt;
 use hyper_util::rt::TokioIo;
 use jitllm_clock::{sleep, timeout};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpStream;
 use tokio::sync::{Semaphore, watch};
 use tower::ServiceExt;
 
 use super::metered_socket::MeteredSocket;
+use super::sockets::{Entrance, Relay};
 use crate::error::{ApiError, ErrorCode};
 use crate::memory::account::{Account, Memory};
 use crate::memory::charge::memory_full;
@@ -36,6 +39,21 @@ const MAX_HEADER_BYTES: usize = 128 << 10;
 /// This many connections beyond the limit are told so at a time. Further ones are just closed.
 const MAX_REFUSALS: usize = 128;
 
+/// What the server wants of its open connections.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Course {
+    Serve,
+    /// Each goes to the new server as soon as it is between two requests.
+    HandOver,
+    Close,
+}
+
+enum Ending {
+    /// This has what the client is still to be told.
+    Close(Option<ApiError>),
+    HandOver,
+}
+
 #[derive(Clone, Copy, PartialEq)]
 enum Phase {
     /// Nothing has come yet.
@@ -49,6 +67,8 @@ enum Phase {
 struct WatchedSocket<'a> {
     socket: &'a mut TcpStream,
     phase: watch::Sender<Phase>,
+    /// The last write has to wait for the client.
+    has_unsent: &'a AtomicBool,
 }
 
 impl AsyncRead for WatchedSocket<'_> {
@@ -75,6 +95,7 @@ impl AsyncWrite for WatchedSocket<'_> {
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
         let result = Pin::new(&mut self.socket).poll_write(cx, bytes);
+        self.has_unsent.store(result.is_pending(), Relaxed);
         // The end of a large reply is still being read, which is not idleness.
         self.phase
             .send_if_modified(|phase| *phase == Phase::Idle && result.is_ready());
@@ -133,19 +154,21 @@ fn headers_timeout() -> ApiError {
     ApiError::new(ErrorCode::HeadersTimeout, message)
 }
 
-/// Returns what the client is still to be told.
 async fn serve_connection(
     socket: &mut TcpStream,
     router: Router,
     account: &Account,
-    mut closing: watch::Receiver<()>,
-) -> Option<ApiError> {
+    first_phase: Phase,
+    course: &mut watch::Receiver<Course>,
+) -> Ending {
     let _ = socket.set_nodelay(true);
     jitllm_sys::socket::give_up_after(&*socket, UNREAD_DEADLINE);
-    let (phase, phases) = watch::channel(Phase::New);
+    let (phase, phases) = watch::channel(first_phase);
+    let has_unsent = &AtomicBool::new(false);
     let socket = WatchedSocket {
         socket,
         phase: phase.clone(),
+        has_unsent,
     };
     let socket = TokioIo::new(MeteredSocket::new(socket, account));
     let has_reply = &AtomicBool::new(false);
@@ -167,79 +190,103 @@ async fn serve_connection(
         }
     });
     let mut builder = hyper::server::conn::http1::Builder::new();
-    let mut connection = pin!(
-        builder
-            .max_buf_size(MAX_HEADER_BYTES)
-            .serve_connection(socket, service)
-    );
-    let mut overdue = pin!(overdue(phases));
+    let mut connection = builder
+        .max_buf_size(MAX_HEADER_BYTES)
+        .serve_connection(socket, service);
+    let mut overdue = pin!(overdue(phases.clone()));
+    let is_at_rest =
+        || matches!(*phases.borrow(), Phase::New | Phase::Idle) && !has_unsent.load(Relaxed);
     let mut is_closing = false;
     loop {
-        tokio::select! {
-            _ = &mut connection => return None,
-            _ = closing.changed(), if !is_closing => {
-                is_closing = true;
-                connection.as_mut().graceful_shutdown();
+        let now = *course.borrow_and_update();
+        if now == Course::Close && !is_closing {
+            is_closing = true;
+            Pin::new(&mut connection).graceful_shutdown();
+        }
+        let may_leave = poll_fn(|cx| {
+            // If a reply has left some of its request unread, hyper closes only in the next poll.
+            for _ in 0..2 {
+                if Pin::new(&mut connection).poll(cx).is_ready() {
+                    return Poll::Ready(false);
+                } else if now != Course::HandOver || !is_at_rest() {
+                    return Poll::Pending;
+                }
             }
+            Poll::Ready(true)
+        });
+        tokio::select! {
+            may_leave = may_leave => {
+                // The start of a pipelined request cannot be put back into the socket.
+                return match may_leave && connection.into_parts().read_buf.trim_ascii().is_empty() {
+                    true => Ending::HandOver,
+                    false => Ending::Close(None),
+                };
+            }
+            Ok(()) = course.changed() => {}
             () = sleep(LAST_REPLY_DEADLINE), if is_closing => {
                 // A slow reader is worth waiting for, and a stalled upload is not.
                 if !has_reply.load(Relaxed) {
-                    return None;
+                    return Ending::Close(None);
                 }
             }
-            () = account.evicted() => return (!has_reply.load(Relaxed)).then(memory_full),
-            phase = &mut overdue => return (phase == Phase::Headers).then(headers_timeout),
+            () = account.evicted() => {
+                return Ending::Close((!has_reply.load(Relaxed)).then(memory_full));
+            }
+            phase = &mut overdue => {
+                return Ending::Close((phase == Phase::Headers).then(headers_timeout));
+            }
         }
     }
 }
 
-/// Serves until the sender of `closing` is dropped, and then until the last reply has been sent.
-pub async fn serve(
-    listener: TcpListener,
+/// Never returns. Each connection holds a clone of `course` until its last reply has been sent.
+pub async fn accept(
+    entrance: Entrance,
+    relay: Relay,
     router: Router,
     max_connections: usize,
     memory: Memory,
-    closing: watch::Receiver<()>,
+    course: watch::Receiver<Course>,
 ) {
     let permits = Arc::new(Semaphore::new(max_connections));
     let refusals = Arc::new(Semaphore::new(MAX_REFUSALS));
-    let (open_connections, _) = watch::channel(());
-    let accept = async {
-        loop {
-            let Ok((mut socket, _)) = listener.accept().await else {
-                // The process is out of descriptors, or the client has gone already.
-                sleep(Duration::from_millis(20)).await;
-                continue;
-            };
-            if let Ok(permit) = permits.clone().try_acquire_owned() {
-                let router = router.clone();
-                let closing = closing.clone();
-                let account = memory.open_account();
-                let open = open_connections.subscribe();
-                tokio::spawn(async move {
-                    let final_error =
-                        serve_connection(&mut socket, router, &account, closing).await;
-                    drop(open);
-                    close(socket, final_error).await;
-                    drop(permit);
-                });
-            } else if let Ok(permit) = refusals.clone().try_acquire_owned() {
-                let message = format!(
-                    "the server already has {max_connections} connections; retry later, or raise \
-                     -max-connections"
-                );
-                let error = ApiError::new(ErrorCode::TooManyConnections, message).retry_after(1);
-                tokio::spawn(async move {
-                    close(socket, Some(error)).await;
-                    drop(permit);
-                });
-            }
+    let relay = Arc::new(relay);
+    loop {
+        let Ok((mut socket, is_relayed)) = entrance.accept().await else {
+            // The process is out of descriptors, or the client has gone already.
+            sleep(Duration::from_millis(20)).await;
+            continue;
+        };
+        if let Ok(permit) = permits.clone().try_acquire_owned() {
+            let router = router.clone();
+            let relay = relay.clone();
+            let account = memory.open_account();
+            let mut course = course.clone();
+            let phase = if is_relayed { Phase::Idle } else { Phase::New };
+            tokio::spawn(async move {
+                match serve_connection(&mut socket, router, &account, phase, &mut course).await {
+                    Ending::Close(final_error) => {
+                        drop(course);
+                        close(socket, final_error).await;
+                    }
+                    Ending::HandOver => {
+                        if let Err(error) = relay.pass_on(socket).await {
+                            tracing::warn!("an idle connection was closed in the upgrade: {error}");
+                        }
+                    }
+                }
+                drop(permit);
+            });
+        } else if let Ok(permit) = refusals.clone().try_acquire_owned() {
+            let message = format!(
+                "the server already has {max_connections} connections; retry later, or raise \
+                 -max-connections"
+            );
+            let error = ApiError::new(ErrorCode::TooManyConnections, message).retry_after(1);
+            tokio::spawn(async move {
+                close(socket, Some(error)).await;
+                drop(permit);
+            });
         }
-    };
-    let mut end = closing.clone();
-    tokio::select! {
-        () = accept => {}
-        _ = end.changed() => {}
     }
-    open_connections.closed().await;
 }

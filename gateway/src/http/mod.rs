@@ -14,6 +14,7 @@ mod openapi;
 pub mod render_prompt;
 mod rerank;
 mod responses;
+pub mod sockets;
 pub mod state;
 mod tokenize;
 
@@ -24,7 +25,7 @@ use axum::extract::OriginalUri;
 use axum::http::{Method, Uri};
 use axum::middleware::{from_fn, from_fn_with_state};
 use axum::routing::{get, post};
-use control::{history, models, placement, requests, stats};
+use control::{history, models, placement, requests, stats, upgrade};
 use middleware::{arrival, auth, body, rate_limit};
 use state::{AppState, CONTROL_PREFIX};
 use tower_http::decompression::RequestDecompressionLayer;
@@ -45,7 +46,9 @@ pub fn router(app: Arc<AppState>) -> Router {
         .route("/stats", get(stats::stats))
         .route("/devices", get(stats::devices))
         .route("/place", get(placement::show).post(placement::change))
-        .route("/requests", get(requests::list).delete(requests::cancel));
+        .route("/requests", get(requests::list).delete(requests::cancel))
+        .route_layer(from_fn_with_state(app.clone(), upgrade::refuse_changes))
+        .route("/upgrade", post(upgrade::upgrade));
     let ollama = Router::new()
         .route("/version", get(ollama::models::version))
         .route("/tags", get(ollama::models::tags))

@@ -11,6 +11,7 @@ use crate::memory::account::Memory;
 use crate::registry::Registry;
 use crate::registry::operator::Operator;
 use crate::settings::HttpSettings;
+use crate::upgrades::Upgrades;
 
 pub const CONTROL_PREFIX: &str = "/jitllm/v1";
 
@@ -22,17 +23,24 @@ pub struct AppState {
     pub settings: HttpSettings,
     pub memory: Memory,
     pub token_rates: TokenRates,
+    pub upgrades: Upgrades,
     draining: AtomicBool,
 }
 
 impl AppState {
-    pub fn new(registry: Arc<Registry>, operator: Operator, settings: HttpSettings) -> Self {
+    pub fn new(
+        registry: Arc<Registry>,
+        operator: Operator,
+        settings: HttpSettings,
+        upgrades: Upgrades,
+    ) -> Self {
         Self {
             registry,
             operator,
             memory: Memory::new(settings.memory_bytes),
             token_rates: TokenRates::default(),
             settings,
+            upgrades,
             draining: AtomicBool::new(false),
         }
     }

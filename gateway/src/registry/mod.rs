@@ -7,6 +7,7 @@ mod faults;
 pub mod file_cache;
 mod health;
 mod info_cache;
+pub mod inheritance;
 mod listing;
 mod mark_store;
 mod marks;
@@ -254,9 +255,13 @@ impl Registry {
         models.into_iter().zip(snapshots).collect()
     }
 
+    pub(crate) async fn stop_workers(&self) {
+        join_all(self.actors().iter().map(ModelHandle::stop)).await;
+    }
+
     /// Ends every child process, and waits until they are gone.
     pub async fn stop(&self) {
-        join_all(self.actors().iter().map(ModelHandle::stop)).await;
+        self.stop_workers().await;
         self.pager.close().await;
     }
 }

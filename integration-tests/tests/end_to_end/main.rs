@@ -61,4 +61,5 @@ mod speculation_bits;
 mod state_folder;
 mod template_gate;
 mod tools;
+mod upgrades;
 mod usage;

@@ -325,3 +325,30 @@ fn a_short_soak_finds_nothing() {
         String::from_utf8_lossy(&[output.stdout, output.stderr].concat())
     );
 }
+
+#[test]
+fn a_hung_pager_is_replaced_while_nothing_needs_it() {
+    let server = Sandbox::with(&tiny()).serve("-stall-timeout 2s");
+    let pager = server.pager_pid();
+    let _frozen = Frozen::new(pager);
+    server.process.wait_for_log("has not answered for 1.5s");
+    wait_for(|| is_running(pager), |is_running| !is_running);
+    server.generate(&greedy("The", 2));
+    let metrics = server.get("/metrics").text();
+    assert!(!metrics.contains("jitllm_pager_hangs_total 0"), "{metrics}");
+}
+
+#[test]
+fn a_separate_pager_that_hangs_shows_until_it_answers() {
+    let sandbox = Sandbox::with(&tiny());
+    let pager = sandbox.pager("-host-mem 1G");
+    let server = sandbox.serve("-load tiny -pager pager.sock -stall-timeout 2s");
+    let frozen = Frozen::new(pager.pid());
+    server.process.wait_for_log("has not answered for 1.5s");
+    let health = server.get("/health?model=tiny");
+    health.error(503, &["pager.sock hangs", "restart it"]);
+    assert_contains(&server.get("/metrics").text(), &["jitllm_pager_up 0"]);
+    drop(frozen);
+    wait_for(|| server.get("/health").status, |status| *status == 200);
+    assert_contains(&server.get("/metrics").text(), &["jitllm_pager_up 1"]);
+}

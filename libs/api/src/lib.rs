@@ -11,6 +11,7 @@ mod models;
 mod placement;
 mod requests;
 mod stats;
+mod upgrade;
 
 pub use devices::{Device, DeviceShare, Devices, LayerSplit};
 pub use history::History;
@@ -25,3 +26,4 @@ pub use placement::{
 };
 pub use requests::{InFlightRequest, Requests};
 pub use stats::{GatewayStats, ModelStats, PagerStats, Stats};
+pub use upgrade::{UpgradeRequest, Upgraded};

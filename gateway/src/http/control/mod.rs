@@ -5,3 +5,4 @@ pub mod models;
 pub mod placement;
 pub mod requests;
 pub mod stats;
+pub mod upgrade;

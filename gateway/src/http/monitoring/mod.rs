@@ -70,6 +70,7 @@ pub async fn readiness(
     if app.is_draining() {
         return Err(ApiError::draining());
     }
+    app.registry.pager.health.check()?;
     let asked = query.get("model").map(String::as_str);
     let health = app.registry.health(asked).await?;
     let Err(problems) = health.readiness else {
@@ -128,6 +129,7 @@ pub async fn metrics(State(app): State<Arc<AppState>>) -> impl IntoResponse {
     let mut text =
         observer.metrics.render(&observer.faults_now(), read) + &observer.incident.render();
     text += &memory_metrics::render(app.memory.usage());
+    text += &registry.pager.health.render();
     let content_type = "text/plain; version=0.0.4; charset=utf-8";
     ([(header::CONTENT_TYPE, content_type)], text)
 }

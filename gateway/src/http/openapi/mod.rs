@@ -53,6 +53,7 @@ use crate::error::ErrorBody;
         control::models::disable,
         control::models::enable,
         control::models::reload,
+        control::upgrade::upgrade,
         control::stats::stats,
         control::stats::devices,
         control::placement::show,

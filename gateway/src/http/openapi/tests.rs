@@ -9,7 +9,7 @@ use super::document;
 use crate::error::{ApiError, ErrorCode};
 use crate::http::common::fields::{FIELDS_READ, Fields};
 use crate::http::common::schema::TimingsSchema;
-use crate::http::control::{models, placement};
+use crate::http::control::{models, placement, upgrade};
 use crate::http::{anthropic, infill, ollama, openai, rerank, responses, tokenize};
 
 /// Clients send these, and no parser asks for them. `tool_call_id` goes to the template unread.
@@ -39,6 +39,7 @@ fn parse(route: &str, body: &Value) -> Result<(), ApiError> {
         "/tokenize" => tokenize::parse_tokenize(body).map(drop),
         "/detokenize" => tokenize::parse_detokenize(body).map(drop),
         "/jitllm/v1/place" => placement::parse_placement_request(body).map(drop),
+        "/jitllm/v1/upgrade" => upgrade::parse_upgrade_request(body).map(drop),
         "/jitllm/v1/models/load" => models::parse_load_request(body).map(drop),
         _ => models::parse_model_request(body).map(drop),
     }
@@ -115,7 +116,7 @@ fn example(route: &str) -> Value {
             })
         }
         "/detokenize" => json!({"model": "m", "tokens": [1]}),
-        "/jitllm/v1/place" => json!({}),
+        "/jitllm/v1/place" | "/jitllm/v1/upgrade" => json!({}),
         "/jitllm/v1/models/load" => json!({"file": "f"}),
         _ => json!({"id": "m"}),
     }
