@@ -11,6 +11,7 @@ use super::Registry;
 use super::directory::Directory;
 use super::file_cache::FileCache;
 use crate::error::ApiError;
+use crate::model::files::OpenedFiles;
 use crate::model::handle::ModelHandle;
 use crate::task::blocking;
 
@@ -107,6 +108,8 @@ impl Registry {
         let asked = name.map(|name| directory.id_of(name));
         let mut models = self.actors();
         models.retain(|model| asked.as_ref().is_none_or(|id| *id == model.config.id));
+        // Only a model that has been loaded can have a fault that its file does not show.
+        models.retain(|model| model.opened_files() != OpenedFiles::default());
         let has_worker = models.iter().any(ModelHandle::has_worker);
         if let Some(id) = &asked
             && !has_worker
