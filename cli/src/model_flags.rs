@@ -49,7 +49,7 @@ pub struct ModelFlags {
     /// Tokens in one step [default: from -itl-target]
     #[arg(long, value_name = "N", value_parser = between::<u32>(1, u32::MAX.into()))]
     max_batch_tokens: Option<u32>,
-    /// Requests held, running plus waiting; beyond it, 429
+    /// Choices and prompts held, running plus waiting; beyond it, 429
     #[arg(long, value_name = "N", default_value_t = 512)]
     #[arg(value_parser = between::<usize>(1, 1 << 20))]
     max_queue: usize,

@@ -185,7 +185,7 @@ impl ApiError {
         Self::new(ErrorCode::Draining, message)
     }
 
-    pub(crate) fn code(&self) -> ErrorCode {
+    pub fn code(&self) -> ErrorCode {
         self.code
     }
 

@@ -66,3 +66,12 @@ pub use settings::{
     ServerConfig, Speculation, TextSettings, WorkerSettings,
 };
 pub use upgrades::Upgrader;
+
+/// The parts that the simulator drives.
+pub mod parts {
+    pub use crate::error::ErrorCode;
+    pub use crate::model::events::{Demand, Event, Job, JobPrompt};
+    pub use crate::model::queue::in_flight::InFlight;
+    pub use crate::model::queue::{Queue, QueueLimits, RequestKey};
+    pub use crate::observe::model_metrics::CrashReason;
+}

@@ -52,6 +52,15 @@ impl Arrival {
         }
     }
 
+    /// The same for a request with this key, at another time.
+    pub fn of(key: Option<Arc<Key>>, at: Instant) -> Self {
+        Self {
+            key,
+            at,
+            ..Self::now(None)
+        }
+    }
+
     /// A body that comes with its headers has no stage of its own.
     pub(crate) fn note_upload(&mut self) {
         let micros = self.at.elapsed().as_micros() as u64;
@@ -60,6 +69,10 @@ impl Arrival {
             self.trace
                 .note(|record, _| record.timings.upload_ms = micros as f64 / 1e3);
         }
+    }
+
+    pub(crate) fn weight(&self) -> f64 {
+        self.key.as_ref().map_or(1.0, |key| key.weight)
     }
 
     /// Says whose prefix cache the request uses.

@@ -18,7 +18,7 @@ use crate::weight_file::WeightFile;
 use crate::weight_source::WeightSource;
 
 /// This many reader threads keep a disk busy while some of them verify checksums.
-const READERS: usize = 4;
+pub const READERS: usize = 4;
 /// A shorter time of reading says little about the disk's rate.
 const MIN_RATE_SAMPLE: Duration = Duration::from_secs(1);
 
@@ -73,6 +73,7 @@ impl FrameStore {
     pub fn start(
         file: Arc<WeightFile>,
         weight_layout: Arc<WeightLayout>,
+        readers: usize,
         changed: Arc<Notify>,
     ) -> io::Result<Self> {
         let (frame_map, frame_map_fd) = FrameMap::create(weight_layout.units.len())?;
@@ -103,7 +104,7 @@ impl FrameStore {
             weight_layout,
             frame_map_fd,
         };
-        for _ in 0..READERS {
+        for _ in 0..readers {
             let inner = store.inner.clone();
             std::thread::Builder::new()
                 .name("reader".into())
@@ -171,6 +172,13 @@ impl FrameStore {
             state.table.set_budget(bytes);
             state.filled = state.table.is_filled();
         });
+    }
+
+    /// For a store without readers: takes its next job as done, and touches no memory. False if
+    /// there is none.
+    pub fn pretend_next_job(&self) -> bool {
+        let job = self.inner.state().table.next_job();
+        job.map(|job| self.inner.finish(job, Ok(0))).is_some()
     }
 
     pub fn committed_bytes(&self) -> u64 {

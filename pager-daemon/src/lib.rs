@@ -62,3 +62,9 @@ impl Pager {
         }
     }
 }
+
+/// The parts that the simulator drives.
+pub mod parts {
+    pub use crate::ledger::{Ledger, ModelNeeds, SessionId};
+    pub use crate::weight_file::WeightFile;
+}

@@ -43,6 +43,11 @@ impl pager_server::Pager for Service {
         let id = request.session;
         let (needs, file) =
             open_model(&request.path, request.limits, request.reserve_bytes).await?;
+        let needs = ModelNeeds {
+            keeps_state: request.keeps_state,
+            predecessor: request.predecessor,
+            ..needs
+        };
         let name = &needs.name;
         if needs.digest.to_string() != request.digest {
             return Err(Status::aborted(format!(
@@ -228,6 +233,8 @@ async fn open_model(
             weight_layout: Arc::new(WeightLayout::of(&model)),
             limits: limits.unwrap_or_default(),
             fixed_bytes,
+            keeps_state: false,
+            predecessor: None,
             _in_use: in_use.ok().map(Arc::new),
         };
         Ok((needs, Arc::new(WeightFile::new(model))))

@@ -2,17 +2,20 @@
 
 use std::hash::{BuildHasher, RandomState};
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use jitllm_clock::timeout;
 use jitllm_paging::turns::Turns;
+use jitllm_proto::pager::GOODBYE;
+use jitllm_sys::host::uptime;
 use tokio::net::UnixStream;
 use tokio::sync::{Notify, watch};
 use tokio::time::sleep;
 use tonic::Status;
 
+use crate::frame_store::READERS;
 use crate::ledger::Ledger;
 
 pub struct Service {
@@ -35,7 +38,7 @@ impl Service {
         let (turns, turns_fd) = Turns::create()?;
         let changed = Arc::new(Notify::new());
         Ok(Self {
-            ledger: Mutex::new(Ledger::new(budget_bytes, turns, changed.clone())),
+            ledger: Mutex::new(Ledger::new(budget_bytes, READERS, turns, changed.clone())),
             turns_fd,
             run_id: RandomState::new().hash_one(std::process::id()),
             changed,
@@ -45,7 +48,9 @@ impl Service {
     }
 
     pub fn ledger(&self) -> MutexGuard<'_, Ledger> {
-        self.ledger.lock().unwrap_or_else(PoisonError::into_inner)
+        let mut ledger = self.ledger.lock().unwrap_or_else(PoisonError::into_inner);
+        ledger.set_time(uptime());
+        ledger
     }
 
     /// Changes the ledger, and has it reconciled afterwards.
@@ -96,16 +101,20 @@ impl Service {
     /// Keeps a session for as long as its socket is open. The kernel closes that however the worker
     /// dies, so its memory is always taken back.
     pub async fn run_session(self: Arc<Self>, socket: UnixStream) {
-        let socket = Arc::new(socket);
-        let id = self.update(|ledger| ledger.begin_session(socket.clone()));
+        let Ok(for_notices) = socket.as_fd().try_clone_to_owned() else {
+            return;
+        };
+        let id = self.update(|ledger| ledger.begin_session(for_notices.into()));
         let budget = self.ledger().budget();
         let serve = async {
             socket.writable().await?;
             socket.try_write([id, budget].map(u64::to_le_bytes).as_flattened())?;
             loop {
                 socket.readable().await?;
-                match socket.try_read(&mut [0; 64]) {
+                let mut bytes = [0; 64];
+                match socket.try_read(&mut bytes) {
                     Ok(0) => return Ok(()),
+                    Ok(_) if bytes.contains(&GOODBYE) => self.ledger().keep_no_state(id),
                     Err(error) if error.kind() != io::ErrorKind::WouldBlock => return Err(error),
                     // The worker writes a byte when it has become busy.
                     _ => self.changed.notify_one(),

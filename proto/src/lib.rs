@@ -22,6 +22,8 @@ pub mod pager {
     pub const TRIM_KV: u8 = 3;
     /// This one may also offer memory.
     pub const RECONSIDER_DEVICES: u8 = 4;
+    /// A worker writes this byte before it ends on purpose.
+    pub const GOODBYE: u8 = 5;
 
     impl DeviceView {
         /// What models may have of the device, given the host's budget. Shared memory leaves the
@@ -42,10 +44,10 @@ pub mod pager {
 }
 
 /// Between a gateway and its workers. Raise it with any change that an older peer would misread.
-pub const PROTOCOL: u32 = 11;
+pub const PROTOCOL: u32 = 12;
 /// The same for `pager.proto` and the tables that the pager shares. A pager outlasts an upgrade, so
 /// a release that raises this needs a restart.
-pub const PAGER_PROTOCOL: u32 = 11;
+pub const PAGER_PROTOCOL: u32 = 12;
 /// Above the longest prompt, since gRPC's default of 4 MiB is not.
 pub const MAX_MESSAGE_BYTES: usize = 256 << 20;
 

@@ -105,8 +105,10 @@ impl Bench {
             reserve_bytes: cpu_scratch_bytes(&program, limits.tokens, threads) as u64 + kv_bytes,
             threads: Some(threads),
             patience: Duration::ZERO,
+            keeps_state: false,
+            predecessor: None,
         };
-        let (frames, _) = pager.open(file, options)?;
+        let frames = pager.open(file, options)?.frames;
         let cpu = Cpu::select().map_err(Error::Setting)?;
         let settings = CpuSettings {
             cpu,

@@ -10,6 +10,8 @@ use crate::step_curve::StepCurve;
 const DEFAULT_STRETCH: f64 = 3.0;
 /// Steps vary, so aim below the target.
 const MARGIN: f64 = 0.9;
+/// The first measurement of a row's cost includes page faults, and so comes out too high.
+const LEAST_EFFICIENT_ROWS: usize = 8;
 /// How many int8 multiply-adds take the time of one in attention, which is in f32.
 const ATTENTION_COST: f64 = 3.0;
 
@@ -97,6 +99,11 @@ impl StepCosts {
     /// How long prompts or drafts may make a step that would take `alone` seconds without them.
     pub fn longest_step(&self, alone: f64) -> f64 {
         MARGIN * self.target.unwrap_or(DEFAULT_STRETCH * alone)
+    }
+
+    /// The rows whose arithmetic takes as long as a step of one row, which only reads the weights.
+    pub fn efficient_rows(&self) -> usize {
+        ((self.decode_seconds(1.0) / self.marginal) as usize).max(LEAST_EFFICIENT_ROWS)
     }
 
     pub fn first_curve(&self) -> StepCurve {

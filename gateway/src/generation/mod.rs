@@ -27,7 +27,7 @@ use crate::images::tiles::add_tiles;
 use crate::memory::charge::Charge;
 use crate::memory::ledger::Purpose;
 use crate::model::commands::RequestHandle;
-use crate::model::events::{Event, PromptStart, StepInfo};
+use crate::model::events::{Demand, Event, PromptStart, StepInfo};
 use crate::model::ready::ReadyModel;
 use crate::model::recent_prompts::PromptOverlap;
 use crate::registry::Registry;
@@ -183,7 +183,7 @@ impl Generation {
         let mut memory = Charge::new(&arrival.account, Purpose::Work);
         memory.record_at_least(infill_bytes(&request));
         let mut handle = registry
-            .admit(&request.model, &arrival, request.priority)
+            .admit(&request.model, &arrival, Demand::of(&request))
             .await?;
         if let Some(limit) = request.keep_alive {
             handle.keep_alive(limit);

@@ -8,7 +8,7 @@ use jitllm_journal::Outcome;
 use tokio::sync::{mpsc, oneshot};
 
 use super::config::ModelConfig;
-use super::events::{Event, Job};
+use super::events::{Demand, Event, Job};
 use super::info::ModelInfo;
 use super::queue::RequestKey;
 use super::ready::ReadyModel;
@@ -35,7 +35,7 @@ pub enum Command {
     },
     Admit {
         arrival: Arrival,
-        priority: i32,
+        demand: Demand,
         reply: oneshot::Sender<Result<RequestHandle, ApiError>>,
     },
     Submit {

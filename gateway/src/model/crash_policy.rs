@@ -57,6 +57,11 @@ impl CrashPolicy {
         self.last_cause = cause.to_owned();
     }
 
+    /// After a second crash, the state that the last worker took over may be the cause.
+    pub fn is_first_crash(&self) -> bool {
+        self.streak == 1
+    }
+
     pub fn give_up(&mut self) {
         self.failed_starts = GIVE_UP_FAILED_STARTS;
     }

@@ -8,6 +8,25 @@ use jitllm_proto::worker::{Counters, Submit, Token};
 use super::ready::ReadyModel;
 use crate::error::ApiError;
 use crate::memory::charge::Charge;
+use crate::request::Request;
+
+/// What the queue must know of a request before it is tokenized.
+#[derive(Clone, Copy)]
+pub struct Demand {
+    pub priority: i32,
+    /// One for each choice of each prompt.
+    pub sequences: usize,
+}
+
+impl Demand {
+    pub fn of(request: &Request) -> Self {
+        let documents = request.query.as_ref().map(|query| query.documents.len());
+        Self {
+            priority: request.priority,
+            sequences: documents.unwrap_or(request.prompts.len()) * request.choices as usize,
+        }
+    }
+}
 
 /// A request as the worker will run it. Its choices are numbered through all prompts.
 pub struct Job {

@@ -9,6 +9,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 use super::actor::Actor;
 use super::commands::{CheckedWorker, Command, RequestHandle};
 use super::config::ModelConfig;
+use super::events::Demand;
 use super::files::OpenedFiles;
 use super::ready::ReadyModel;
 use super::snapshot::{Snapshot, Status};
@@ -114,11 +115,11 @@ impl ModelHandle {
     pub async fn admit(
         &self,
         arrival: Arrival,
-        priority: i32,
+        demand: Demand,
     ) -> Option<Result<RequestHandle, ApiError>> {
         let command = |reply| Command::Admit {
             arrival,
-            priority,
+            demand,
             reply,
         };
         self.ask(command).await.ok()

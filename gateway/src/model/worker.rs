@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use jitllm_proto::pager::Predecessor;
 use jitllm_proto::worker::{
     Command, Load, Move, Report, command::Kind, worker_client::WorkerClient,
 };
@@ -31,7 +32,15 @@ pub enum FailedStart {
     NoPager(ApiError),
 }
 
+/// Says where the pager keeps the state of a worker that has died.
+#[derive(Clone, Copy)]
+pub struct DeadWorker {
+    pager_run: u64,
+    pub state: Predecessor,
+}
+
 pub struct Worker {
+    pager_run: u64,
     pub loaded: Arc<ReadyModel>,
     pub first_report: Report,
     /// This counts the moves of layers that the worker has not answered.
@@ -51,6 +60,7 @@ impl Worker {
     pub async fn start(
         config: Arc<ModelConfig>,
         known: Option<Arc<ModelInfo>>,
+        predecessor: Option<DeadWorker>,
     ) -> Result<Self, FailedStart> {
         let began = Instant::now();
         let model = match known {
@@ -65,6 +75,9 @@ impl Worker {
             .attach(config.settings.worker.stall_timeout)
             .await
             .map_err(FailedStart::NoPager)?;
+        // Another pager has given the same id to another session.
+        let predecessor = predecessor.filter(|dead| dead.pager_run == pager.run());
+        let pager_run = pager.run();
         let no_process = |error| {
             FailedStart::Interrupted(Crash::new(
                 CrashReason::Died,
@@ -79,6 +92,7 @@ impl Worker {
         let mut load = Load {
             digest,
             end_tokens,
+            predecessor: predecessor.map(|dead| dead.state),
             fork_tokens: model.fork_tokens.clone(),
             ..config.load_command(&model.spec)
         };
@@ -144,6 +158,7 @@ impl Worker {
             metrics: config.observer.metrics.for_model(&config.id),
         });
         Ok(Self {
+            pager_run,
             loaded,
             first_report,
             moves: 0,
@@ -203,6 +218,16 @@ impl Worker {
                 }
                 report = self.process.receive(read_report(&mut self.reports)) => return report,
             }
+        }
+    }
+
+    pub fn as_dead(&self) -> DeadWorker {
+        DeadWorker {
+            pager_run: self.pager_run,
+            state: Predecessor {
+                session: self.loaded.ready.pager_session,
+                is_trusted: true,
+            },
         }
     }
 

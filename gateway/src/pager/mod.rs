@@ -71,6 +71,10 @@ pub struct PagerAttachment {
 }
 
 impl PagerAttachment {
+    pub fn run(&self) -> u64 {
+        self.run
+    }
+
     /// Returns when another pager has taken over.
     pub async fn wait_for_new_pager(&mut self) {
         let _ = self.replaced.changed().await;

@@ -33,6 +33,7 @@ use crate::images::fetch::Fetcher;
 use crate::memory::account::Account;
 use crate::model::commands::RequestHandle;
 use crate::model::config::ModelConfig;
+use crate::model::events::Demand;
 use crate::model::handle::ModelHandle;
 use crate::model::snapshot::Snapshot;
 use crate::observe::Observer;
@@ -212,7 +213,7 @@ impl Registry {
         &self,
         name: &str,
         arrival: &Arrival,
-        priority: i32,
+        demand: Demand,
     ) -> Result<RequestHandle, ApiError> {
         // A reload may end the actor between the lookup and the call, and the second lookup finds
         // its successor.
@@ -227,7 +228,7 @@ impl Registry {
                 .map(|key| self.key_limits.acquire(key))
                 .transpose()?;
             self.retire_outdated_worker(&model).await;
-            if let Some(result) = model.admit(arrival.clone(), priority).await {
+            if let Some(result) = model.admit(arrival.clone(), demand).await {
                 let mut handle = result?;
                 handle.key_permit = key_permit;
                 return Ok(handle);

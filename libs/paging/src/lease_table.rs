@@ -9,7 +9,6 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
-use jitllm_sys::host::uptime;
 use jitllm_sys::shared_atomics::SharedAtomics;
 
 // The indexes of the shared words. From `LEASES` on, there is one count for each unit.
@@ -85,10 +84,10 @@ impl LeaseTable {
         self.word(CURSOR).store(position as u64, SeqCst);
     }
 
-    pub fn activity(&self) -> Activity {
+    /// `now` is the machine's uptime, here and below.
+    pub fn activity(&self, now: Duration) -> Activity {
         let sequences = self.word(SEQUENCES).load(SeqCst);
-        let since =
-            uptime().saturating_sub(Duration::from_micros(self.word(UPDATED_AT).load(Relaxed)));
+        let since = now.saturating_sub(Duration::from_micros(self.word(UPDATED_AT).load(Relaxed)));
         let fade = 0.5f64.powf(since.div_duration_f64(DEMAND_HALF_LIFE));
         Activity {
             sequences,
@@ -100,19 +99,18 @@ impl LeaseTable {
 
     /// Marks the worker idle after its load, and keeps the time of loading out of its recent
     /// demand.
-    pub fn end_loading(&self) {
-        self.set_sequences(0);
+    pub fn end_loading(&self, now: Duration) {
+        self.set_sequences(0, now);
         self.word(RECENT_DEMAND).store(0, Relaxed);
     }
 
     /// Notes how many sequences want work from now on, and returns how many did until now.
-    pub fn set_sequences(&self, sequences: u64) -> u64 {
-        let before = self.activity();
+    pub fn set_sequences(&self, sequences: u64, now: Duration) -> u64 {
+        let before = self.activity(now);
         if sequences > 0 || before.sequences > 0 {
             self.word(RECENT_DEMAND)
                 .store(before.recent_demand.to_bits(), Relaxed);
-            self.word(UPDATED_AT)
-                .store(uptime().as_micros() as u64, Relaxed);
+            self.word(UPDATED_AT).store(now.as_micros() as u64, Relaxed);
             self.word(SEQUENCES).store(sequences, SeqCst);
         }
         before.sequences

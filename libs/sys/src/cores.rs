@@ -1,6 +1,6 @@
 //! Decides how many threads are worth computing on, and on which NUMA nodes they run.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
@@ -19,8 +19,8 @@ pub struct Cores {
     /// The NUMA nodes that those are on. Empty if there is only one.
     pub nodes: Vec<Node>,
     pub stripe_order: StripeOrder,
-    /// The cores that they belong to, in all and on each of those nodes.
-    physical: usize,
+    /// The hardware threads of each core, node by node, and how many cores each node has.
+    physical: Vec<Vec<usize>>,
     node_cores: Vec<usize>,
     /// How many threads the mask and the cgroup's CPU quota let run at once.
     parallel: usize,
@@ -39,7 +39,8 @@ impl Cores {
         &CORES
     }
 
-    fn under(sysfs: &Path, allowed: Vec<usize>, parallel: usize) -> Self {
+    /// By the topology in a folder that is laid out like `/sys`.
+    pub fn under(sysfs: &Path, allowed: Vec<usize>, parallel: usize) -> Self {
         // The threads of one core list the same siblings. One with no list counts as a core.
         let core_of = |cpu: &usize| {
             let list = format!("devices/system/cpu/cpu{cpu}/topology/thread_siblings_list");
@@ -51,9 +52,16 @@ impl Cores {
             nodes.clear();
         }
         let node_cores: Vec<_> = nodes.iter().map(|node| count(&node.cpus)).collect();
+        let mut physical = BTreeMap::<_, Vec<usize>>::new();
+        for cpu in &allowed {
+            physical.entry(core_of(cpu)).or_default().push(*cpu);
+        }
+        let mut physical = Vec::from_iter(physical.into_values());
+        let node_of = |cpu| nodes.iter().position(|node| node.cpus.contains(&cpu));
+        physical.sort_by_key(|core| (node_of(core[0]), core[0]));
         Self {
             stripe_order: StripeOrder::new(&node_cores),
-            physical: count(&allowed),
+            physical,
             node_cores,
             nodes,
             allowed,
@@ -100,16 +108,21 @@ impl Cores {
 
     /// One for each core, since a core's hardware threads share its vector units.
     pub fn compute_threads(&self) -> usize {
-        self.physical.min(self.parallel).max(1)
+        self.physical.len().min(self.parallel).max(1)
+    }
+
+    /// The hardware threads of each core. The cores of one node come together.
+    pub fn physical(&self) -> &[Vec<usize>] {
+        &self.physical
     }
 
     /// Why there are so many.
     pub fn reason(&self) -> String {
-        let Self { physical, .. } = self;
+        let physical = self.physical.len();
         let hardware_threads = self.allowed.len();
-        if self.parallel < *physical {
+        if self.parallel < physical {
             format!("the CPU quota allows no more, though there are {physical} cores")
-        } else if *physical < hardware_threads {
+        } else if physical < hardware_threads {
             format!("one for each core, since {hardware_threads} hardware threads share them")
         } else {
             "one for each core".into()

@@ -97,6 +97,13 @@ impl Region {
         unsafe { libc::madvise(self.at(&range).cast(), range.len(), advice) };
     }
 
+    /// Backs the [`HUGE_PAGE`] of a file at `start` with a huge page, if the kernel has one.
+    fn make_huge(&self, start: usize) {
+        // The kernel makes a huge page only of a range in which some memory is allocated.
+        self.advise(start..start + 1, libc::MADV_POPULATE_WRITE);
+        self.advise(start..start + HUGE_PAGE, MADV_COLLAPSE);
+    }
+
     fn at(&self, range: &Range<usize>) -> *mut u8 {
         assert!(range.start <= range.end && range.end <= self.len);
         self.start.wrapping_add(range.start)
@@ -110,22 +117,76 @@ impl Drop for Region {
     }
 }
 
-/// Writable zeroed memory that costs nothing until it is touched.
-pub struct Mapping(Region);
+/// Writable memory that costs nothing until it is touched.
+pub struct Mapping {
+    region: Region,
+    /// For a mapping of a file: which of its huge pages have been made.
+    is_huge: Option<Vec<bool>>,
+}
 
 impl Mapping {
+    /// It starts as zeros.
     pub fn anonymous(len: usize) -> io::Result<Self> {
         let region = Region::map(len, libc::PROT_READ | libc::PROT_WRITE, None)?;
         region.advise(0..region.len, libc::MADV_HUGEPAGE);
-        Ok(Self(region))
+        Ok(Self {
+            region,
+            is_huge: None,
+        })
+    }
+
+    /// Maps a [`memory_file`], which no other process may write meanwhile.
+    pub fn of_file(fd: OwnedFd, len: usize) -> io::Result<Self> {
+        let file = File::from(fd);
+        let len = len.next_multiple_of(HUGE_PAGE).max(HUGE_PAGE);
+        file.set_len(len as u64)?;
+        Ok(Self {
+            region: Region::map(len, libc::PROT_READ | libc::PROT_WRITE, Some(file.as_fd()))?,
+            is_huge: Some(vec![false; len / HUGE_PAGE]),
+        })
+    }
+
+    /// Call it before writing to a range. A file gets no huge pages unless they are asked for.
+    pub fn prepare(&mut self, range: Range<usize>) {
+        let Some(is_huge) = &mut self.is_huge else {
+            return;
+        };
+        let pages = range.start / HUGE_PAGE..range.end.div_ceil(HUGE_PAGE);
+        for (page, is_huge) in pages.clone().zip(&mut is_huge[pages]) {
+            if !std::mem::replace(is_huge, true) {
+                self.region.make_huge(page * HUGE_PAGE);
+            }
+        }
     }
 
     /// Frees everything after the first `len` bytes. That part then reads as zeros.
     pub fn release_after(&mut self, len: usize) {
-        let tail = len.next_multiple_of(page_bytes()).min(self.0.len)..self.0.len;
+        let tail = len.next_multiple_of(page_bytes()).min(self.region.len)..self.region.len;
+        let mut advice = libc::MADV_DONTNEED;
+        if let Some(is_huge) = &mut self.is_huge {
+            is_huge[tail.start / HUGE_PAGE..].fill(false);
+            advice = libc::MADV_REMOVE;
+        }
         // SAFETY: the range is within this mapping, which is borrowed exclusively.
-        unsafe { libc::madvise(self.0.at(&tail).cast(), tail.len(), libc::MADV_DONTNEED) };
+        unsafe { libc::madvise(self.region.at(&tail).cast(), tail.len(), advice) };
     }
+}
+
+/// An empty file in memory, which lasts for as long as some process has it open or mapped.
+pub fn memory_file(name: &str) -> io::Result<OwnedFd> {
+    Ok(memfd_create(name, MFdFlags::MFD_CLOEXEC)?)
+}
+
+/// Frees a range of a [`memory_file`], which then reads as zeros. A page that it shares with its
+/// neighbour stays.
+pub fn punch_hole(file: impl AsFd, range: Range<u64>) -> io::Result<()> {
+    let flags = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
+    Ok(fallocate(
+        file,
+        flags,
+        range.start as i64,
+        (range.end - range.start) as i64,
+    )?)
 }
 
 impl Deref for Mapping {
@@ -133,14 +194,14 @@ impl Deref for Mapping {
 
     fn deref(&self) -> &[u8] {
         // SAFETY: the region is mapped and readable, and only this value writes to it.
-        unsafe { slice::from_raw_parts(self.0.start, self.0.len) }
+        unsafe { slice::from_raw_parts(self.region.start, self.region.len) }
     }
 }
 
 impl DerefMut for Mapping {
     fn deref_mut(&mut self) -> &mut [u8] {
         // SAFETY: the region is mapped and writable, and `self` is borrowed exclusively.
-        unsafe { slice::from_raw_parts_mut(self.0.start, self.0.len) }
+        unsafe { slice::from_raw_parts_mut(self.region.start, self.region.len) }
     }
 }
 
@@ -186,9 +247,7 @@ impl SharedMemory {
     /// Shared memory gets none by default, and weights stream markedly faster from them.
     pub fn make_huge(&self, range: Range<usize>) {
         for start in range.step_by(HUGE_PAGE) {
-            // The kernel makes a huge page only of a range in which some memory is allocated.
-            self.populate(start..start + 1);
-            self.region.advise(start..start + HUGE_PAGE, MADV_COLLAPSE);
+            self.region.make_huge(start);
         }
     }
 
@@ -201,7 +260,6 @@ impl SharedMemory {
 
     /// Gives a range back to the system, but for a page that it shares with its neighbour.
     pub fn punch_hole(&self, range: Range<usize>) -> io::Result<()> {
-        let flags = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
         let start = range.start.next_multiple_of(page_bytes()) as i64;
         let end = (range.end - range.end % page_bytes()) as i64;
         if start >= end {
@@ -211,7 +269,7 @@ impl SharedMemory {
         // refers to it, as a worker does during a page fault. The kernel then only zeroes the part
         // and reports success, so check that the hole exists, and try again if not.
         for _ in 0..PUNCH_TRIES {
-            fallocate(&self.fd, flags, start, end - start)?;
+            punch_hole(&self.fd, start as u64..end as u64)?;
             if !lseek(&self.fd, start, Whence::SeekData).is_ok_and(|data| data < end) {
                 break;
             }

@@ -55,11 +55,25 @@ pub fn stripes(range: Range<usize>) -> impl Iterator<Item = Range<usize>> {
 
 /// Keeps the calling thread on these CPUs. Only speed depends on it, so a refusal is ignored.
 pub fn run_on(cpus: &[usize]) {
+    pin_thread(0, cpus);
+}
+
+/// The same for every thread of a process, and so for those that they start.
+pub fn pin_process(pid: u32, cpus: &[usize]) {
+    let threads = fs::read_dir(format!("/proc/{pid}/task"));
+    for thread in threads.into_iter().flatten().flatten() {
+        if let Ok(id) = thread.file_name().to_string_lossy().parse() {
+            pin_thread(id, cpus);
+        }
+    }
+}
+
+fn pin_thread(id: i32, cpus: &[usize]) {
     let mut mask = CpuSet::new();
     for cpu in cpus {
         let _ = mask.set(*cpu);
     }
-    let _ = sched_setaffinity(Pid::from_raw(0), &mask);
+    let _ = sched_setaffinity(Pid::from_raw(id), &mask);
 }
 
 /// The nodes that have some of the `allowed` CPUs, by their ids.

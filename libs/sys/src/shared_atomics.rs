@@ -107,6 +107,12 @@ impl SharedAtomics {
     }
 }
 
+impl AsRef<[AtomicU64]> for SharedAtomics {
+    fn as_ref(&self) -> &[AtomicU64] {
+        self.words()
+    }
+}
+
 impl Drop for SharedAtomics {
     fn drop(&mut self) {
         if self.created.is_none() {

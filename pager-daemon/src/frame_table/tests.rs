@@ -233,7 +233,7 @@ proptest! {
                     }
                 }
                 Event::Cursor(worker, position) => {
-                    simulation.table.lease_tables[worker].set_sequences(1);
+                    simulation.table.lease_tables[worker].set_sequences(1, Default::default());
                     simulation.table.lease_tables[worker].set_cursor(position);
                 }
                 Event::Begin => _ = simulation.begin_job(),
@@ -268,7 +268,7 @@ fn the_ring_is_read_ahead_and_each_streamed_page_once_a_step() {
     let mut simulation = Simulation::new(weight_layout(20, &[4, 3], true, 0));
     let weight_layout = simulation.table.weight_layout.clone();
     simulation.set_budget(weight_layout.weight_bytes / 2);
-    simulation.table.lease_tables[0].set_sequences(1);
+    simulation.table.lease_tables[0].set_sequences(1, Default::default());
     let mut step = || {
         for (position, unit) in weight_layout.cycle.iter().enumerate() {
             simulation.table.lease_tables[0].set_cursor(position);

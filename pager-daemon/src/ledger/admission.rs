@@ -3,7 +3,6 @@
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::time::Instant;
 
 use jitllm_paging::turns::MAX_TURN_SLOTS;
 use jitllm_paging::{Claim, HEADROOM_DIVISOR, LeaseTable, claimed_bytes};
@@ -11,6 +10,7 @@ use jitllm_proto::pager::OpenReply;
 use jitllm_sys::socket::send_descriptors;
 use tonic::Status;
 
+use super::kept_state::StateFiles;
 use super::session::{ModelNeeds, Session};
 use super::{Ledger, Model, ModelId, SessionId, session_ended};
 use crate::frame_store::FrameStore;
@@ -59,27 +59,22 @@ impl Ledger {
         let pending = self.pending.get_mut(&id).ok_or_else(session_ended)?;
         pending.needs = Some(needs.clone());
 
-        let is_first = self
-            .pending
-            .range(..id)
-            .all(|(_, earlier)| earlier.needs.is_none());
-        // If nobody can be asked to leave, waiting for headroom would be waiting for ever.
-        let own = if self.sessions.values().all(Session::is_pinned) {
-            needs.claim(self.budget, needs.fixed_bytes)
-        } else {
-            self.claim_with_headroom(needs)
-        };
-        let needed = claimed_bytes(self.claims().chain([own])) + self.missing_kv_bytes();
-        if !is_first || needed > self.budget {
+        // A successor that takes over the memory of the dead worker waits in no line.
+        let kept = self.take_kept_state(needs);
+        if kept.is_none() && !self.has_room_for(id, needs) {
             return Ok(None);
         }
+        let (state_files, inherited_bytes) = match kept {
+            Some(kept) => (kept.files, kept.claim.reserved),
+            None => (StateFiles::create().map_err(cannot_share_memory)?, 0),
+        };
 
         let (lease_table, lease_table_fd) =
             LeaseTable::create(needs.weight_layout.units.len()).map_err(cannot_share_memory)?;
         let model = self.find_or_add_model(needs, file)?;
         let lease_table = Arc::new(lease_table);
         // Loading counts as work, or else the new worker would be the first to lose its frames.
-        lease_table.set_sequences(1);
+        lease_table.set_sequences(1, self.now);
         self.models[&model]
             .store
             .attach(lease_table.clone(), file.clone());
@@ -87,15 +82,18 @@ impl Ledger {
         let session = Session {
             needs: needs.clone(),
             model,
+            state_files,
+            now: self.now,
+            activity: lease_table.activity(self.now),
             lease_table,
             socket: pending.socket,
             turn_slot: self.free_turn_slot(),
-            reserved_bytes: 0,
-            promised_bytes: needs.fixed_bytes,
+            reserved_bytes: inherited_bytes,
+            promised_bytes: needs.fixed_bytes.saturating_sub(inherited_bytes),
             missing_kv_bytes: 0,
-            asked_for_kv_at: Instant::now(),
+            asked_for_kv_at: self.now,
             sampled_demand: 1,
-            demand_sampled_at: Instant::now(),
+            demand_sampled_at: self.now,
             rebalanced_at: None,
             may_be_asked_at: None,
             devices: Default::default(),
@@ -103,6 +101,26 @@ impl Ledger {
         };
         self.sessions.insert(id, session);
         Ok(Some(lease_table_fd))
+    }
+
+    fn has_room_for(&mut self, id: SessionId, needs: &ModelNeeds) -> bool {
+        let mut earlier = self.pending.range(..id);
+        if earlier.any(|(_, earlier)| earlier.needs.is_some()) {
+            return false;
+        }
+        // If nobody can be asked to leave, waiting for headroom would be waiting for ever.
+        let own = if self.sessions.values().all(Session::is_pinned) {
+            needs.claim(self.budget, needs.fixed_bytes)
+        } else {
+            self.claim_with_headroom(needs)
+        };
+        let fits = |ledger: &Self| {
+            claimed_bytes(ledger.claims().chain([own])) + ledger.missing_kv_bytes() <= ledger.budget
+        };
+        if !fits(self) {
+            self.kept.clear();
+        }
+        fits(self)
     }
 
     fn free_turn_slot(&self) -> Option<usize> {
@@ -127,6 +145,7 @@ impl Ledger {
         let store = FrameStore::start(
             file.clone(),
             needs.weight_layout.clone(),
+            self.readers,
             self.changed.clone(),
         )
         .map_err(cannot_share_memory)?;
@@ -136,7 +155,7 @@ impl Ledger {
             target_bytes: 0,
             granted_bytes: 0,
             forget: false,
-            last_session_ended_at: Instant::now(),
+            last_session_ended_at: self.now,
         };
         let id = self.next_id();
         self.models.insert(id, model);
@@ -159,12 +178,19 @@ impl Ledger {
             return Ok(None);
         }
         let [frames, frame_map] = model.store.descriptors();
-        send_descriptors(&*session.socket, &[frames, frame_map, lease_table, turns])?;
+        let [blocks, catalog] = &session.state_files.0;
+        send_descriptors(
+            &session.socket,
+            &[frames, frame_map, lease_table, turns, blocks, catalog],
+        )?;
         model.store.begin_serving();
-        session.may_be_asked_at = Some(Instant::now());
+        session.may_be_asked_at = Some(self.now);
         Ok(Some(OpenReply {
             floor_bytes: session.needs.floor(self.budget),
             turn_slot: session.turn_slot.map(|slot| slot as u32),
+            inherited_bytes: session
+                .reserved_bytes
+                .saturating_sub(session.needs.fixed_bytes),
         }))
     }
 }

@@ -1,8 +1,6 @@
 //! Reserves memory for workers' KV caches, in two steps: the ledger promises it, and confirms it
 //! once frames of weights have been freed to make room.
 
-use std::time::Instant;
-
 use jitllm_paging::claimed_bytes;
 use jitllm_proto::pager::{ReserveReply, ReserveRequest};
 use tonic::Status;
@@ -15,8 +13,12 @@ impl Ledger {
     /// once [`Self::try_confirm_promise`] succeeds.
     pub fn promise_kv(&mut self, request: &ReserveRequest) -> Result<ReserveReply, Status> {
         let id = request.session;
-        let session = self.session(id)?;
         let unit_bytes = request.unit_bytes.max(1);
+        let vital_bytes = request.required_units.saturating_mul(unit_bytes);
+        if claimed_bytes(self.claims()).saturating_add(vital_bytes) > self.budget {
+            self.kept.clear();
+        }
+        let session = self.session(id)?;
         let cache_units = self.room_for_prefix_cache(session) / unit_bytes;
         let unclaimed = self.budget.saturating_sub(claimed_bytes(self.claims()));
         let units = request
@@ -31,12 +33,11 @@ impl Ledger {
             other_id != id && (other.is_pinned() || is_ahead)
         });
         let staying_bytes = claimed_bytes(staying.chain([session.claim(self.budget)]));
-        let vital_bytes = request.required_units.saturating_mul(unit_bytes);
         let can_never_fit = staying_bytes.saturating_add(vital_bytes) > self.budget;
 
         let session = self.session_mut(id)?;
         session.promised_bytes = units * unit_bytes;
-        session.asked_for_kv_at = Instant::now();
+        session.asked_for_kv_at = session.now;
         session.missing_kv_bytes = if can_never_fit {
             0
         } else {
@@ -100,11 +101,10 @@ impl Ledger {
         }
     }
 
-    /// The KV and scratch memory of all sessions.
-    pub(super) fn reserved_bytes(&self) -> u64 {
-        self.sessions
-            .values()
-            .map(|session| session.reserved_bytes)
-            .sum()
+    /// The KV and scratch memory of all sessions, and of the dead workers whose state is kept.
+    pub fn reserved_bytes(&self) -> u64 {
+        let held = self.sessions.values().map(|session| session.reserved_bytes);
+        let kept = self.kept.values().map(|kept| kept.claim.reserved);
+        held.chain(kept).sum()
     }
 }

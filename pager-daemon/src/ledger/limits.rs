@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 use std::mem;
-use std::time::Instant;
 
 use jitllm_paging::claimed_bytes;
 use jitllm_proto::pager::{PlaceRequest, StatsReply, WeightLimits};
@@ -26,7 +25,7 @@ impl Ledger {
             // Idle models are divided by their recent demand, but those with sequences to run still
             // come first.
             self.set_targets(&self.shares(Session::recent_demand));
-            self.shares(|session| match session.lease_table.activity().sequences {
+            self.shares(|session| match session.activity.sequences {
                 0 => 0.0,
                 _ => session.current_demand(),
             })
@@ -42,7 +41,7 @@ impl Ledger {
         self.set_targets(&shares);
         if request.rebalance {
             for session in self.sessions.values_mut() {
-                session.rebalanced_at = Some(Instant::now());
+                session.rebalanced_at = Some(self.now);
             }
         }
         Ok(reply)

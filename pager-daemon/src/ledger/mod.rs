@@ -3,12 +3,15 @@
 //! Memory is always entered here before it is allocated. A call from a worker only records what
 //! the worker wants. [`Ledger::reconcile`] then moves memory towards that, and the call waits until
 //! its `try_` method succeeds.
+//!
+//! It reads no clock. Its owner calls [`Ledger::set_time`] before each use.
 
 mod admission;
 mod device_holdings;
 mod device_pressure;
 mod devices;
 mod fair_share;
+mod kept_state;
 mod kv_reservation;
 mod limits;
 mod pressure;
@@ -17,13 +20,13 @@ mod stats;
 mod weight_budgets;
 
 use std::collections::BTreeMap;
+use std::os::unix::net::UnixStream;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use jitllm_container::Digest;
 use jitllm_paging::Claim;
 use jitllm_paging::turns::Turns;
-use tokio::net::UnixStream;
 use tokio::sync::Notify;
 use tonic::Status;
 
@@ -51,7 +54,7 @@ struct Model {
     granted_bytes: u64,
     /// Its frames are to be freed after its last session, and not kept as a cache.
     forget: bool,
-    last_session_ended_at: Instant,
+    last_session_ended_at: Duration,
 }
 
 impl Model {
@@ -62,6 +65,11 @@ impl Model {
 
 pub struct Ledger {
     budget: u64,
+    /// The machine's uptime, as are all times here.
+    now: Duration,
+    /// The threads that read each model's weights. With none, the owner runs the stores' jobs.
+    readers: usize,
+    kept: BTreeMap<SessionId, kept_state::KeptState>,
     models: BTreeMap<ModelId, Model>,
     pending: BTreeMap<SessionId, PendingSession>,
     sessions: BTreeMap<SessionId, Session>,
@@ -70,7 +78,7 @@ pub struct Ledger {
     turns: Turns,
     /// Given to each frame store, so that it can ask for the ledger to be reconciled.
     changed: Arc<Notify>,
-    last_grant_at: Instant,
+    last_grant_at: Duration,
     /// What the measurement of memory bandwidth is using.
     pub probe_bytes: u64,
     /// What models could use of each GPU when its driver was last asked.
@@ -80,16 +88,19 @@ pub struct Ledger {
 }
 
 impl Ledger {
-    pub fn new(budget: u64, turns: Turns, changed: Arc<Notify>) -> Self {
+    pub fn new(budget: u64, readers: usize, turns: Turns, changed: Arc<Notify>) -> Self {
         Self {
             budget,
+            now: Duration::ZERO,
+            readers,
+            kept: BTreeMap::new(),
             models: BTreeMap::new(),
             pending: BTreeMap::new(),
             sessions: BTreeMap::new(),
             last_id: 0,
             turns,
             changed,
-            last_grant_at: Instant::now(),
+            last_grant_at: Duration::ZERO,
             probe_bytes: 0,
             device_bytes: BTreeMap::new(),
             rebalancing: false,
@@ -100,7 +111,17 @@ impl Ledger {
         self.budget
     }
 
-    pub fn begin_session(&mut self, socket: Arc<UnixStream>) -> SessionId {
+    /// Also reads how busy each worker is.
+    pub fn set_time(&mut self, now: Duration) {
+        self.now = now;
+        for session in self.sessions.values_mut() {
+            session.now = now;
+            session.activity = session.lease_table.activity(now);
+        }
+    }
+
+    /// `socket` must not block.
+    pub fn begin_session(&mut self, socket: UnixStream) -> SessionId {
         let id = self.next_id();
         self.pending.insert(
             id,
@@ -123,8 +144,9 @@ impl Ledger {
         }
         if let Some(model) = self.models.get_mut(&session.model) {
             model.store.detach(&session.lease_table);
-            model.last_session_ended_at = Instant::now();
+            model.last_session_ended_at = self.now;
         }
+        self.keep_state(id, session);
     }
 
     /// Frees the frames of a model file as soon as no session uses them.
@@ -142,15 +164,22 @@ impl Ledger {
         for session in self.sessions.values_mut() {
             session.sample_demand();
         }
+        self.expire_kept_states();
         self.update_weight_budgets();
         let devices_are_contested = self.relieve_device_pressure();
         let host_is_contested = self.relieve_host_pressure();
-        (devices_are_contested || host_is_contested).then_some(POLL_INTERVAL)
+        (devices_are_contested || host_is_contested || !self.kept.is_empty())
+            .then_some(POLL_INTERVAL)
     }
 
     pub fn store_of(&self, id: SessionId) -> Option<&FrameStore> {
         let session = self.sessions.get(&id)?;
         Some(&self.models.get(&session.model)?.store)
+    }
+
+    /// Those of models that are only cached too.
+    pub fn stores(&self) -> impl Iterator<Item = &FrameStore> {
+        self.models.values().map(|model| &model.store)
     }
 
     /// Memory that nothing holds or is about to hold.
@@ -182,6 +211,7 @@ impl Ledger {
         self.sessions
             .values()
             .map(|session| session.claim(self.budget))
+            .chain(self.kept.values().map(|kept| kept.claim))
     }
 
     /// What the sessions that `include` accepts would still claim if they were idle.

@@ -45,7 +45,7 @@ impl Ledger {
         let is_contested = self.sessions.len() > 1
             && demands.values().any(WeightDemand::is_busy)
             && demands.values().any(WeightDemand::is_short);
-        is_blocked || is_contested || self.last_grant_at.elapsed() < POLL_INTERVAL
+        is_blocked || is_contested || self.now - self.last_grant_at < POLL_INTERVAL
     }
 
     /// The sessions that are not pinned, starting with the one whose loss matters least.

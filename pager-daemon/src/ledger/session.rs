@@ -1,16 +1,18 @@
 //! What the ledger knows about one worker.
 
 use std::fs::File;
+use std::io::Write;
+use std::os::unix::net::UnixStream;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use jitllm_container::Digest;
-use jitllm_paging::{Claim, IDLE_KV_DIVISOR, LeaseTable, WeightLayout};
-use jitllm_proto::pager::WeightLimits;
-use tokio::net::UnixStream;
+use jitllm_paging::{Activity, Claim, IDLE_KV_DIVISOR, LeaseTable, WeightLayout};
+use jitllm_proto::pager::{Predecessor, WeightLimits};
 
 use super::ModelId;
 use super::device_holdings::DeviceHoldings;
+use super::kept_state::StateFiles;
 
 /// A worker counts as busy for this long after its last sequence. A client that sends one request
 /// after another thus keeps its model busy across the gaps.
@@ -32,6 +34,9 @@ pub struct ModelNeeds {
     pub limits: WeightLimits,
     /// Scratch memory and the first KV block, which the worker holds for as long as it runs.
     pub fixed_bytes: u64,
+    /// Whether its KV pool outlives it.
+    pub keeps_state: bool,
+    pub predecessor: Option<Predecessor>,
     /// The file under a shared lock, which tells `jitllm rm` that it is in use. The session holds
     /// it, because frames and their descriptor stay cached after their last worker has left.
     pub _in_use: Option<Arc<File>>,
@@ -61,7 +66,7 @@ impl ModelNeeds {
 
 /// A worker that has connected, but has not been admitted yet.
 pub struct PendingSession {
-    pub socket: Arc<UnixStream>,
+    pub socket: UnixStream,
     /// Set once it has asked to open a model, and so is waiting in line.
     pub needs: Option<ModelNeeds>,
 }
@@ -71,7 +76,11 @@ pub struct Session {
     pub needs: ModelNeeds,
     pub model: ModelId,
     pub lease_table: Arc<LeaseTable>,
-    pub socket: Arc<UnixStream>,
+    pub socket: UnixStream,
+    pub state_files: StateFiles,
+    /// The ledger's time, and what the lease table said then.
+    pub now: Duration,
+    pub activity: Activity,
     pub turn_slot: Option<usize>,
     /// KV and scratch memory that it may allocate.
     pub reserved_bytes: u64,
@@ -79,15 +88,15 @@ pub struct Session {
     pub promised_bytes: u64,
     /// KV memory that it was refused, and without which it cannot go on.
     pub missing_kv_bytes: u64,
-    pub asked_for_kv_at: Instant,
+    pub asked_for_kv_at: Duration,
     /// How many sequences it had at the last sample, rounded up to a power of two.
     pub sampled_demand: u64,
-    pub demand_sampled_at: Instant,
+    pub demand_sampled_at: Duration,
     /// Work that ended before this gets no [`BUSY_GRACE`], which would undo the rebalancing.
-    pub rebalanced_at: Option<Instant>,
+    pub rebalanced_at: Option<Duration>,
     /// `None` until its `Open` call has returned, because the socket carries descriptors until
     /// then.
-    pub may_be_asked_at: Option<Instant>,
+    pub may_be_asked_at: Option<Duration>,
     pub devices: DeviceHoldings,
     /// The model's weight_layout with all layers on the host.
     pub full_geometry: Arc<WeightLayout>,
@@ -116,12 +125,12 @@ impl Session {
     }
 
     pub fn idle_for(&self) -> Duration {
-        self.lease_table.activity().idle_for
+        self.activity.idle_for
     }
 
     pub fn is_busy(&self) -> bool {
         let grace = match self.rebalanced_at {
-            Some(at) => at.elapsed().min(BUSY_GRACE),
+            Some(at) => (self.now - at).min(BUSY_GRACE),
             None => BUSY_GRACE,
         };
         self.idle_for() <= grace
@@ -138,7 +147,7 @@ impl Session {
 
     /// How much it was used in the last minutes.
     pub fn recent_demand(&self) -> f64 {
-        self.lease_table.activity().recent_demand
+        self.activity.recent_demand
     }
 
     /// Its rank when GPUs are contested: busy workers come first, and then the most used.
@@ -147,13 +156,13 @@ impl Session {
     }
 
     pub fn sample_demand(&mut self) {
-        let sequences = self.lease_table.activity().sequences;
-        if sequences == 0 || self.asked_for_kv_at.elapsed() > MISSING_KV_EXPIRY {
+        let sequences = self.activity.sequences;
+        if sequences == 0 || self.now - self.asked_for_kv_at > MISSING_KV_EXPIRY {
             self.missing_kv_bytes = 0;
         }
-        if sequences > 0 && self.demand_sampled_at.elapsed() > DEMAND_SAMPLE_INTERVAL {
+        if sequences > 0 && self.now - self.demand_sampled_at > DEMAND_SAMPLE_INTERVAL {
             self.sampled_demand = sequences.next_power_of_two();
-            self.demand_sampled_at = Instant::now();
+            self.demand_sampled_at = self.now;
         }
     }
 
@@ -168,13 +177,13 @@ impl Session {
 
     /// Sends the worker one of the protocol's notices, such as `TRIM_KV`.
     pub fn notify(&self, notice: u8) {
-        let _ = self.socket.try_write(&[notice]);
+        let _ = (&self.socket).write(&[notice]);
     }
 
     /// Sends a notice that asks for memory, unless the worker was asked a moment ago.
     pub fn ask(&mut self, notice: u8) {
-        if self.may_be_asked_at.is_some_and(|at| at <= Instant::now()) {
-            self.may_be_asked_at = Some(Instant::now() + ASK_INTERVAL);
+        if self.may_be_asked_at.is_some_and(|at| at <= self.now) {
+            self.may_be_asked_at = Some(self.now + ASK_INTERVAL);
             self.notify(notice);
         }
     }

@@ -2,7 +2,6 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
-use std::time::Instant;
 
 use super::fair_share::{WeightDemand, divide};
 use super::session::Session;
@@ -151,7 +150,7 @@ impl Ledger {
             if granted != model.granted_bytes {
                 model.granted_bytes = granted;
                 model.store.set_budget(granted);
-                self.last_grant_at = Instant::now();
+                self.last_grant_at = self.now;
             }
         }
     }

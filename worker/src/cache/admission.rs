@@ -117,13 +117,14 @@ impl CacheManager {
         };
         // Where two prompts have parted once, as after a system prompt, a third is likely to.
         checkpoints.push(found.matched);
+        checkpoints.retain(|_| self.reuses_prefixes);
         let state = SequenceState {
             tables,
             committed: full * BLOCK_TOKENS,
             len,
             restored: found.reusable,
             reply_checkpoints: 0,
-            cursor: self.reuses_prefixes.then_some(Cursor {
+            cursor: self.layout.is_reusable().then_some(Cursor {
                 last_full,
                 partial: None,
             }),

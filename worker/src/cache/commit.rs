@@ -29,6 +29,9 @@ impl CacheManager {
             .is_some_and(|state| state.checkpoints.contains(&end))
         {
             self.make_checkpoint(id, accepted, store);
+        } else {
+            // Only until the next step, for the worker that takes over if this one dies.
+            self.list_state(id, accepted, false);
         }
     }
 
@@ -37,7 +40,7 @@ impl CacheManager {
         let Some(state) = self.sequences.get_mut(&id) else {
             return;
         };
-        if state.reply_checkpoints < MAX_REPLY_CHECKPOINTS {
+        if self.reuses_prefixes && state.reply_checkpoints < MAX_REPLY_CHECKPOINTS {
             state.reply_checkpoints += 1;
             state.checkpoints.push(state.committed);
             self.make_checkpoint(id, committed, store);
@@ -53,7 +56,7 @@ impl CacheManager {
         };
         let (tables, states) = state.tables.split_at(self.layout.paged_groups().len());
         for block in states.iter().flatten().filter(|block| **block != NO_BLOCK) {
-            self.pool.release(*block, true);
+            self.pool.release(*block, self.reuses_prefixes);
         }
         if let Some(cursor) = state.cursor {
             if let Some(partial) = cursor.partial {
@@ -70,7 +73,7 @@ impl CacheManager {
         for index in (0..longest).rev() {
             let blocks = tables.iter().filter_map(|table| table.get(index));
             for block in blocks.filter(|block| **block != NO_BLOCK) {
-                self.pool.release(*block, true);
+                self.pool.release(*block, self.reuses_prefixes);
             }
         }
     }
@@ -139,7 +142,7 @@ impl CacheManager {
             .into_iter()
             .flatten()
         {
-            self.pool.touch(block);
+            self.pool.touch(block, false);
         }
     }
 }

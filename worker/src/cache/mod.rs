@@ -9,12 +9,13 @@
 //! A recurrent state is written beside the old one, and a commit makes the two change places.
 
 mod admission;
+mod catalog;
 mod commit;
+mod inherit;
 mod pool;
 mod recurrent;
 mod resize;
 mod store;
-#[cfg(test)]
 pub mod testing;
 #[cfg(test)]
 mod tests;
@@ -23,6 +24,7 @@ mod tree;
 use std::collections::BTreeMap;
 
 pub use admission::PrefixMatch;
+pub use catalog::Catalog;
 use jitllm_model::{BLOCK_TOKENS, BlockTable, KvLayout, StateSpec};
 use pool::BlockPool;
 pub use resize::Shortage;
@@ -48,7 +50,7 @@ struct SequenceState {
     /// For a model with recurrent layers: how far the disk has filled in keys and values. They are
     /// committed only if it has a checkpoint too.
     restored: usize,
-    /// Where it is in the prefix tree. `None` if its blocks are not offered for reuse.
+    /// Where it is in the prefix tree. `None` if nothing could go on from its blocks.
     cursor: Option<Cursor>,
     /// Positions from which a later sequence is likely to go on.
     checkpoints: Vec<usize>,

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::catalog::{Catalog, IN_USE};
 use super::tree::{NodeId, PrefixTree};
 
 #[derive(Clone, Default)]
@@ -26,6 +27,40 @@ pub struct BlockPool {
 }
 
 impl BlockPool {
+    /// No block of the catalog may be listed.
+    pub fn with_catalog(catalog: Option<Catalog>) -> Self {
+        let mut pool = Self::default();
+        pool.tree.catalog = catalog;
+        pool.note(|catalog| catalog.set_total(0));
+        pool
+    }
+
+    /// Forgets every block, held or not.
+    pub fn clear(&mut self) {
+        for block in 0..self.total() as u32 {
+            self.note(|catalog| catalog.unlist(block));
+        }
+        *self = Self::with_catalog(self.tree.catalog.take());
+    }
+
+    /// Gives an empty pool `total` blocks, of which these are cached, each under a node and a group.
+    pub fn fill(&mut self, total: usize, cached: impl Iterator<Item = (u32, NodeId, usize)>) {
+        self.grow(total);
+        for (block, node, group) in cached {
+            self.blocks[block as usize].holders = 1;
+            self.list(block, node, group);
+            self.release(block, true);
+        }
+        self.free
+            .retain(|block| self.blocks[*block as usize].listing.is_none());
+    }
+
+    fn note(&self, change: impl FnOnce(&Catalog)) {
+        if let Some(catalog) = &self.tree.catalog {
+            change(catalog);
+        }
+    }
+
     pub fn total(&self) -> usize {
         self.blocks.len()
     }
@@ -51,6 +86,7 @@ impl BlockPool {
         self.blocks.resize(self.total() + count, Block::default());
         // Last in line, so that memory that was touched before is used first.
         self.free.splice(..0, added.rev());
+        self.note(|catalog| catalog.set_total(self.total()));
     }
 
     /// Adds a block that the caller holds.
@@ -59,6 +95,7 @@ impl BlockPool {
             holders: 1,
             ..Block::default()
         });
+        self.note(|catalog| catalog.set_total(self.total()));
         self.total() as u32 - 1
     }
 
@@ -70,6 +107,7 @@ impl BlockPool {
         self.cached.retain(|_, block| (*block as usize) < count);
         self.free.retain(|block| (*block as usize) < count);
         self.blocks.truncate(count);
+        self.note(|catalog| catalog.set_total(count));
     }
 
     /// A block to write to. If none is free, the least recently used is evicted.
@@ -90,6 +128,7 @@ impl BlockPool {
             self.cached.remove(&entry.cached_at);
         }
         entry.holders += 1;
+        self.note(|catalog| catalog.set_used_at(block, IN_USE));
     }
 
     /// The block stays cached if any of its holders has said to `keep` it, and the tree lists it.
@@ -104,28 +143,31 @@ impl BlockPool {
             self.clock += 1;
             entry.cached_at = self.clock;
             self.cached.insert(self.clock, block);
+            self.note(|catalog| catalog.set_used_at(block, self.clock));
         } else {
             self.unlist(block);
             self.free.push(block);
         }
     }
 
-    /// Makes a block that the tree lists the most recently used.
-    pub fn touch(&mut self, block: u32) {
+    /// Makes a block that the tree lists the most recently used. See [`Self::release`] for `keep`.
+    pub fn touch(&mut self, block: u32, keep: bool) {
         self.hold(block);
-        self.release(block, false);
+        self.release(block, keep);
     }
 
     /// Lets the tree find a block that is held.
     pub fn list(&mut self, block: u32, node: NodeId, group: usize) {
         self.blocks[block as usize].listing = Some((node, group));
         self.tree.attach(node, group, block);
+        self.note(|catalog| catalog.list(block, node, group));
     }
 
     pub fn unlist(&mut self, block: u32) {
         let entry = &mut self.blocks[block as usize];
         entry.is_worth_keeping = false;
         if let Some((node, group)) = entry.listing.take() {
+            self.note(|catalog| catalog.unlist(block));
             self.tree.detach(node, group);
         }
     }

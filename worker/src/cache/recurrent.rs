@@ -108,25 +108,32 @@ impl CacheManager {
             // Backwards, so that the next step gets the same blocks in the same order.
             for (committed, next) in committed.iter_mut().zip(next).rev() {
                 if *committed != NO_BLOCK {
-                    self.pool.release(*committed, true);
+                    self.pool.release(*committed, false);
                 }
                 *committed = std::mem::replace(next, NO_BLOCK);
             }
         }
     }
 
-    /// Lists the sequence's committed state, which is that after `prefix`, for others to start from.
+    /// Keeps the sequence's committed state, which is that after `prefix`, for others to start from.
     pub(super) fn make_checkpoint(&mut self, id: u64, prefix: Prefix, store: &mut impl BlockStore) {
-        let Some(state) = self.sequences.get(&id) else {
-            return;
-        };
+        if let Some(blocks) = self.list_state(id, prefix, self.reuses_prefixes) {
+            store.save_checkpoint(&blocks, prefix);
+        }
+    }
+
+    /// Lists that state in the tree, and returns its blocks. Unless it is to `keep`, it goes when
+    /// the sequence moves on.
+    pub(super) fn list_state(
+        &mut self,
+        id: u64,
+        prefix: Prefix,
+        keep: bool,
+    ) -> Option<Vec<GroupBlock>> {
+        let state = self.sequences.get(&id)?;
         let blocks = state.blocks_of(Half::Committed, self.layout.paged_groups().len());
-        let Some(cursor) = state
-            .cursor
-            .filter(|_| !blocks.is_empty() && state.committed > 0)
-        else {
-            return;
-        };
+        let has_state = !blocks.is_empty() && state.committed > 0;
+        let cursor = state.cursor.filter(|_| has_state)?;
         let parent = match (cursor.partial, cursor.last_full) {
             (None, Parent::Node(node)) => self.pool.tree.parent(node),
             (_, last_full) => last_full,
@@ -134,13 +141,14 @@ impl CacheManager {
         let tokens = &prefix.tokens[(state.committed - 1) / BLOCK_TOKENS * BLOCK_TOKENS..];
         let node = self.pool.tree.hold_checkpoint(parent, tokens, blocks.len());
         for (index, GroupBlock { block, .. }) in blocks.iter().enumerate() {
-            match self.pool.tree.blocks(node)[index] {
-                Some(twin) => self.pool.touch(twin),
-                None => self.pool.list(*block, node, index),
+            let listed = self.pool.tree.blocks(node)[index];
+            if listed.is_none() {
+                self.pool.list(*block, node, index);
             }
+            self.pool.touch(listed.unwrap_or(*block), keep);
         }
         self.pool.tree.release(Parent::Node(node));
-        store.save_checkpoint(&blocks, prefix);
+        Some(blocks)
     }
 
     /// Reads keys and values as far as the disk has them, and then commits up to its last

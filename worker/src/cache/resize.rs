@@ -5,7 +5,6 @@ use std::collections::HashMap;
 use jitllm_model::{GroupBlock, NO_BLOCK};
 
 use super::CacheManager;
-use super::pool::BlockPool;
 
 /// How many more blocks the next step could use.
 #[derive(Clone, Copy)]
@@ -72,7 +71,7 @@ impl CacheManager {
     /// old number of each. It is for moving layers to another device, whose arithmetic differs, so
     /// these sequences offer nothing more for reuse.
     pub fn keep_only_held(&mut self) -> Vec<GroupBlock> {
-        self.pool = BlockPool::default();
+        self.pool.clear();
         let mut old_blocks = Vec::new();
         let mut new_numbers = HashMap::new();
         for state in self.sequences.values_mut() {
@@ -98,6 +97,6 @@ impl CacheManager {
     /// Forgets all sequences and empties the pool, whose contents are lost.
     pub fn clear(&mut self) {
         self.sequences.clear();
-        self.pool = BlockPool::default();
+        self.pool.clear();
     }
 }

@@ -11,6 +11,7 @@ use std::ops::Bound;
 
 use jitllm_model::BLOCK_TOKENS;
 
+use super::catalog::Catalog;
 use super::store::common_prefix;
 
 const NO_TOKEN: u32 = u32::MAX;
@@ -66,8 +67,26 @@ struct Node {
     references: u32,
 }
 
+/// All that it takes to add a node again.
+#[derive(Clone, Copy)]
+pub struct NodeRecord {
+    pub is_checkpoint: bool,
+    pub parent: Parent,
+    pub tokens: [u32; BLOCK_TOKENS],
+    /// How many blocks it has places for.
+    pub width: usize,
+}
+
+impl NodeRecord {
+    pub fn is_full(&self) -> bool {
+        self.tokens[BLOCK_TOKENS - 1] != NO_TOKEN
+    }
+}
+
 #[derive(Default)]
 pub struct PrefixTree {
+    /// It is told of every change.
+    pub catalog: Option<Catalog>,
     nodes: Vec<Node>,
     unused: Vec<NodeId>,
     keys: BTreeSet<Key>,
@@ -148,9 +167,27 @@ impl PrefixTree {
         self.nodes[node as usize].key.parent
     }
 
+    /// The caller holds it.
+    pub fn insert_record(&mut self, record: NodeRecord) -> NodeId {
+        let key = Key {
+            is_checkpoint: record.is_checkpoint,
+            ..Key::new(record.parent, &record.tokens, 0)
+        };
+        self.insert_key(key, record.width)
+    }
+
     fn insert_key(&mut self, key: Key, blocks: usize) -> NodeId {
         let id = self.unused.pop().unwrap_or(self.nodes.len() as NodeId);
         let key = Key { node: id, ..key };
+        if let Some(catalog) = &self.catalog {
+            let record = NodeRecord {
+                is_checkpoint: key.is_checkpoint,
+                parent: key.parent,
+                tokens: key.tokens,
+                width: blocks,
+            };
+            catalog.write_node(id, &record);
+        }
         let node = Node {
             key,
             blocks: vec![None; blocks],
@@ -198,7 +235,6 @@ impl PrefixTree {
         self.release(Parent::Node(node));
     }
 
-    #[cfg(test)]
     pub fn is_empty(&self) -> bool {
         self.keys.is_empty()
     }

@@ -104,6 +104,13 @@ impl Engine {
         Ok(())
     }
 
+    /// Makes the reservation that of a pool of `blocks`. False if it cannot grow that far.
+    pub(super) fn reserve_for_blocks(&mut self, blocks: usize) -> Result<bool, Error> {
+        let bytes = blocks.saturating_sub(self.growth.first_blocks) * self.runner.cpu.block_bytes();
+        self.pager
+            .resize(&mut self.growth.reserved_bytes, bytes as u64)
+    }
+
     /// By how much the pool can grow before the GPUs' pools must.
     fn unused_gpu_blocks(&self) -> usize {
         let placement = self.runner.placement();

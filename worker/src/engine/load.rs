@@ -18,7 +18,7 @@ use super::{Engine, Reporter, Settings};
 use crate::Error;
 use crate::cache::CacheManager;
 use crate::devices::{self, DeviceManager};
-use crate::pager::{OpenOptions, PagerSession};
+use crate::pager::{OpenOptions, Opened, PagerSession};
 use crate::runner::ModelRunner;
 use crate::scheduler::{Limits, Scheduler};
 use crate::step_cost::{StepCosts, position_work};
@@ -56,8 +56,14 @@ impl Engine {
             reserve_bytes: plan.fixed_bytes,
             threads: (!reporter.is_none()).then_some(limits.threads),
             patience: settings.patience,
+            keeps_state: !reporter.is_none(),
+            predecessor: load.predecessor,
         };
-        let (frames, floor_bytes) = pager.open(&file, options)?;
+        let Opened {
+            frames,
+            floor_bytes,
+            state,
+        } = pager.open(&file, options)?;
         let device_settings = load
             .place
             .clone()
@@ -92,6 +98,7 @@ impl Engine {
         };
         let scheduler_limits = Limits {
             max_batch: plan.batch.tokens.min(limits.max_batch),
+            efficient_rows: 1,
             step_tokens: plan.batch.tokens,
             chunk_tokens: plan.batch.chunk_tokens,
             whole_prompts: !spec.is_causal(),
@@ -125,12 +132,16 @@ impl Engine {
             devices: DeviceManager::new(plan.placer(&file, selection, most_blocks)),
             growth: PoolGrowth::new(most_blocks, layout.least_blocks()),
             placement: PlacementReport::default(),
+            catalog: None,
             short_since: None,
             pager,
             settings,
             reporter,
         };
         engine.place_first()?;
+        if !engine.is_drafter() {
+            engine.inherit(state)?;
+        }
         engine.start_drafting(runtime, &load, &file, drafts_others)?;
         ready.draft_session = engine.draft_engine().map(|draft| draft.pager.id);
         engine.runner.pages().end_loading();

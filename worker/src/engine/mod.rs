@@ -3,6 +3,7 @@
 mod draft_model;
 mod drafting;
 mod images;
+mod inheritance;
 mod kv_pool;
 mod load;
 mod placement;
@@ -14,10 +15,11 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use jitllm_planner::{DeviceSettings, PlacementReport};
-pub use report::Reporter;
+pub use report::{Reporter, encode_event};
 use tokio::sync::mpsc::Receiver;
 use tokio::sync::mpsc::error::TryRecvError;
 
+use crate::cache::Catalog;
 use crate::devices::DeviceManager;
 use crate::pager::{Frames, PagerSession};
 use crate::runner::ModelRunner;
@@ -57,6 +59,8 @@ pub struct Engine {
     pub pager: PagerSession,
     devices: DeviceManager,
     growth: kv_pool::PoolGrowth,
+    /// `None` for a draft model, whose state does not outlive the worker.
+    catalog: Option<Catalog>,
     /// Where the layers are, and why.
     placement: PlacementReport,
     /// Since when `-require-gpu` has kept work waiting.
@@ -104,6 +108,7 @@ impl Engine {
                 Err(TryRecvError::Disconnected) => None,
             };
             let Some(command) = command else {
+                self.pager.say_goodbye();
                 return Ok(());
             };
             self.execute(command)?;

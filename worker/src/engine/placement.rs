@@ -148,6 +148,7 @@ impl Engine {
         );
         self.growth.refusal = None;
         self.open_disk_cache();
+        self.sign_catalog();
         Ok(())
     }
 
@@ -184,11 +185,7 @@ impl Engine {
 
     fn restore_blocks(&mut self, saved: &SavedBlocks) -> Result<(), Error> {
         let count = self.scheduler.cache.total_blocks();
-        let bytes = count.saturating_sub(self.growth.first_blocks) * self.runner.cpu.block_bytes();
-        if !self
-            .pager
-            .resize(&mut self.growth.reserved_bytes, bytes as u64)?
-        {
+        if !self.reserve_for_blocks(count)? {
             self.scheduler.lose_state(&mut self.runner);
             return Ok(());
         }
@@ -212,6 +209,7 @@ impl Engine {
         let many = self.time_step(tokens)?;
         let one = self.time_step(1)?;
         self.costs = StepCosts::new(self.settings.itl_target_seconds, one, tokens, many);
+        self.scheduler.limits.efficient_rows = self.costs.efficient_rows();
         self.runner.gpu_times.clear();
         if let Some(speculator) = &mut self.drafting.speculator {
             speculator.start_over(&self.costs);
@@ -230,12 +228,17 @@ impl Engine {
         Ok(self.runner.pages().lap(stopwatch))
     }
 
+    /// A text that changes with anything that changes the bits of a KV block.
+    pub(super) fn arithmetic_id(&self) -> String {
+        format!("{} {}", self.runner.arithmetic_id(), self.settings.model_id)
+    }
+
     fn open_disk_cache(&mut self) {
         self.runner.disk = None;
         let Some((folder, cap)) = &self.settings.disk_cache else {
             return;
         };
-        let id = format!("{} {}", self.runner.arithmetic_id(), self.settings.model_id);
+        let id = self.arithmetic_id();
         match DiskTier::open(folder, *cap, &id, &self.runner.program.kv) {
             Ok(tier) => self.runner.disk = Some(tier),
             Err(error) => tracing::warn!("{error}"),

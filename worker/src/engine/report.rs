@@ -176,7 +176,7 @@ impl Engine {
     }
 }
 
-fn encode_event(Event { sequence, kind }: Event) -> proto::Event {
+pub fn encode_event(Event { sequence, kind }: Event) -> proto::Event {
     let kind = match kind {
         EventKind::Started { restored, matched } => Kind::Started(proto::Started {
             restored_tokens: restored as u32,

@@ -207,7 +207,9 @@ impl Frames {
 
     /// Tells the pager how many sequences want work.
     pub fn set_demand(&self, sequences: usize) {
-        let before = self.lease_table.set_sequences(sequences as u64);
+        let before = self
+            .lease_table
+            .set_sequences(sequences as u64, host::uptime());
         if sequences == 0 {
             if let Some(turn) = &self.turn {
                 turn.give_up();
@@ -226,7 +228,7 @@ impl Frames {
     }
 
     pub fn end_loading(&self) {
-        self.lease_table.end_loading();
+        self.lease_table.end_loading(host::uptime());
     }
 
     /// Whether some model, perhaps this one, is waiting for memory or paging for want of it.

@@ -3,7 +3,8 @@
 mod frames;
 
 use std::collections::HashMap;
-use std::io::{self, Read};
+use std::io::{self, Read, Write};
+use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
@@ -14,8 +15,8 @@ use jitllm_devices::Candidate;
 use jitllm_planner::DeviceMemory;
 use jitllm_proto::pager::pager_client::PagerClient;
 use jitllm_proto::pager::{
-    CommitDevicesRequest, DeviceReservation, DeviceView, OpenRequest, QueryDevicesRequest,
-    ReleaseRequest, ReserveRequest, WeightLimits, frames_address,
+    CommitDevicesRequest, DeviceReservation, DeviceView, GOODBYE, OpenRequest, Predecessor,
+    QueryDevicesRequest, ReleaseRequest, ReserveRequest, WeightLimits, frames_address,
 };
 use jitllm_proto::{PAGER_PROTOCOL, channel, connect};
 use jitllm_sys::socket;
@@ -39,6 +40,24 @@ pub struct OpenOptions {
     pub threads: Option<usize>,
     /// How long it waits for other models to make room.
     pub patience: Duration,
+    /// Whether its KV pool is to outlive it.
+    pub keeps_state: bool,
+    pub predecessor: Option<Predecessor>,
+}
+
+pub struct Opened {
+    pub frames: Frames,
+    /// The part of the weights' budget that nothing can take.
+    pub floor_bytes: u64,
+    pub state: StateFiles,
+}
+
+/// The memory that outlives a worker. It is empty, or as a dead one left it.
+pub struct StateFiles {
+    pub blocks: OwnedFd,
+    pub catalog: OwnedFd,
+    /// The reservation that came with it, beyond what was asked for.
+    pub inherited_bytes: u64,
 }
 
 pub struct BlockGrant {
@@ -99,14 +118,15 @@ impl PagerSession {
         begin().map_err(|error| Error::System("cannot reach the pager", error))
     }
 
-    /// Also returns the part of the weights' budget that nothing can take.
-    pub fn open(&mut self, file: &ModelFile, options: OpenOptions) -> Result<(Frames, u64), Error> {
+    pub fn open(&mut self, file: &ModelFile, options: OpenOptions) -> Result<Opened, Error> {
         let OpenOptions {
             maxmem_bytes,
             pin,
             reserve_bytes,
             threads,
             patience,
+            keeps_state,
+            predecessor,
         } = options;
         let path = std::path::absolute(file.path())
             .map_err(|error| Error::System("cannot find the model", error))?;
@@ -118,6 +138,8 @@ impl PagerSession {
             reserve_bytes,
             limits: Some(WeightLimits { maxmem_bytes, pin }),
             patience_seconds: patience.as_secs_f64(),
+            keeps_state,
+            predecessor,
         };
         let reading = CALL_DEADLINE + Duration::from_secs(file.weight_bytes() / SLOWEST_DISK);
         let reply = call(
@@ -126,18 +148,26 @@ impl PagerSession {
             self.client.open(request),
         )?;
         let map = || {
-            let descriptors = socket::receive_descriptors(&self.socket)?;
+            let [for_frames @ .., blocks, catalog] =
+                socket::receive_descriptors::<6>(&self.socket)?;
             self.socket.set_nonblocking(true)?;
-            Frames::map(
-                file,
-                descriptors,
-                self.socket.try_clone()?,
-                reply.turn_slot.zip(threads),
-            )
+            let turn = reply.turn_slot.zip(threads);
+            Ok(Opened {
+                frames: Frames::map(file, for_frames, self.socket.try_clone()?, turn)?,
+                floor_bytes: reply.floor_bytes,
+                state: StateFiles {
+                    blocks,
+                    catalog,
+                    inherited_bytes: reply.inherited_bytes,
+                },
+            })
         };
-        let frames =
-            map().map_err(|error| Error::System("cannot map the pager's frames", error))?;
-        Ok((frames, reply.floor_bytes))
+        map().map_err(|error| Error::System("cannot map the pager's frames", error))
+    }
+
+    /// Says that this worker ends on purpose, so that no state is kept for a successor.
+    pub fn say_goodbye(&self) {
+        let _ = (&self.socket).write_all(&[GOODBYE]);
     }
 
     /// Reserves as many of the wanted KV blocks as there is room for.

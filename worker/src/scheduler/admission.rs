@@ -21,7 +21,7 @@ impl Scheduler {
                 index += 1;
                 continue;
             }
-            let victim = self.last_paused().unwrap_or(self.running.len() - 1);
+            let victim = self.last_paused().unwrap_or_else(|| self.least_entitled());
             self.preempt(victim, store);
             if victim < index {
                 index -= 1;
@@ -33,18 +33,26 @@ impl Scheduler {
         for sequence in &mut self.running {
             sequence.urgency = (sequence.request.priority, sequence.remaining());
         }
-        let mut room = self.room_in_batch();
-        if room == 0 {
+        let mut rows = self.rows();
+        if rows.are_all_taken() {
             return;
         }
         let mut passed_over = Vec::new();
-        let ranks: Vec<_> = self.ready_to_start().map(Sequence::rank).collect();
-        for rank in ranks {
+        for rank in self.admission_order() {
             let is_blocked = passed_over
                 .iter()
                 .any(|rank| self.waiting[rank].times_overtaken >= MAX_OVERTAKES);
-            if room == 0 || is_blocked {
+            if rows.are_all_taken() || is_blocked {
                 break;
+            }
+            // The room that comes free is kept for the key whose turn it is.
+            let account = self.waiting[&rank].account();
+            let is_anothers_turn = passed_over.first().is_some_and(|first| {
+                let other = self.waiting[first].account();
+                other.0 == account.0 && self.is_later(account, other)
+            });
+            if is_anothers_turn || !rows.admit(&self.waiting[&rank]) {
+                continue;
             }
             let len = self.waiting[&rank].len();
             if passed_over.len() >= MAX_PASSED_OVER
@@ -57,9 +65,9 @@ impl Scheduler {
             };
             if self.waits_for_leader(&mut sequence) {
                 self.waiting.insert(rank, sequence);
-            } else if let Some(found) = self.make_room(&sequence, store) {
+            } else if let Some(found) = self.make_room(&mut sequence, store) {
+                rows.take(&sequence);
                 self.start(sequence, &found, store);
-                room -= 1;
                 for rank in &passed_over {
                     self.waiting
                         .entry(*rank)
@@ -146,15 +154,17 @@ impl Scheduler {
         (saved >= WORTH_WAITING || saved > 1 && is_whole).then_some(best)
     }
 
-    /// What the cache has of a sequence, if there is room for the rest. Paused sequences give way.
+    /// What the cache has of a sequence, if there is room for the rest. Paused sequences give way,
+    /// and then those of a key that is over its share.
     fn make_room(
         &mut self,
-        sequence: &Sequence,
+        sequence: &mut Sequence,
         store: &mut impl BlockStore,
     ) -> Option<PrefixMatch> {
         if !self.cache.could_hold(sequence.len()) {
             return None;
         }
+        let mut giving_way = None;
         loop {
             let mut found = self.cache.match_prefix(sequence.reusable());
             if let Some(start) = self
@@ -167,7 +177,14 @@ impl Scheduler {
             if self.cache.has_room(&found, sequence.len()) {
                 return Some(found);
             }
-            self.preempt(self.last_paused()?, store);
+            let victim = self.last_paused().or_else(|| {
+                if sequence.may_displace {
+                    giving_way = self.giving_way_to(sequence);
+                    sequence.may_displace = giving_way.is_none();
+                }
+                self.newest_of(giving_way?)
+            });
+            self.preempt(victim?, store);
         }
     }
 
@@ -185,6 +202,7 @@ impl Scheduler {
         sequence.urgency = (sequence.request.priority, sequence.remaining());
         sequence.is_restoring = self.cache.reuses_prefixes();
         sequence.times_overtaken = 0;
+        sequence.may_displace = false;
         sequence.leader = None;
         let index = self
             .running

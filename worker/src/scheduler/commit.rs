@@ -44,6 +44,11 @@ impl Scheduler {
         let accepted = sequence.accepted(&samples);
         let drafted = std::mem::take(&mut sequence.draft).len();
         let valid = sequence.computed + len + accepted;
+        // What a preemption makes it compute again is no gain to its key.
+        let new_tokens = valid.saturating_sub(sequence.computed.max(sequence.charged));
+        self.shares.charge(sequence, new_tokens);
+        sequence.charged = sequence.charged.max(valid);
+        sequence.last_step = self.totals.steps;
         self.totals.tokens_drafted += drafted as u64;
         self.totals.tokens_accepted += accepted as u64;
         if samples.is_empty() {

@@ -7,8 +7,12 @@ mod admission;
 mod commit;
 mod drafts;
 mod event;
+mod fair_admission;
+mod fair_step;
 mod plan;
 mod sequence;
+mod shares;
+pub mod testing;
 #[cfg(test)]
 mod tests;
 mod tiles;
@@ -27,6 +31,8 @@ use crate::cache::{BlockStore, CacheManager, Shortage};
 pub struct Limits {
     /// Sequences in one step. It is at most `step_tokens`.
     pub max_batch: usize,
+    /// With fewer rows, most of a step's time goes to reading the weights.
+    pub efficient_rows: usize,
     pub step_tokens: usize,
     /// Prompt tokens in one step. More would keep newcomers waiting.
     pub chunk_tokens: usize,
@@ -69,6 +75,7 @@ pub struct Scheduler {
     /// Those that the cache manager has admitted, in order of rank.
     running: Vec<Sequence>,
     waiting: BTreeMap<Rank, Sequence>,
+    shares: shares::Shares,
     events: Vec<Event>,
     ended: Vec<Request>,
 }
@@ -81,6 +88,7 @@ impl Scheduler {
             totals: Totals::default(),
             running: Vec::new(),
             waiting: BTreeMap::new(),
+            shares: Default::default(),
             events: Vec::new(),
             ended: Vec::new(),
         }
@@ -88,7 +96,7 @@ impl Scheduler {
 
     pub fn submit(&mut self, mut request: Request) {
         self.limits.tiles.name_tiles(&mut request);
-        let sequence = Sequence::new(request);
+        let sequence = Sequence::new(request, self.cache.reuses_prefixes());
         self.waiting.insert(sequence.rank(), sequence);
     }
 
@@ -181,12 +189,25 @@ impl Scheduler {
     }
 
     /// What the cache lacks for the next step.
-    pub fn shortage(&self) -> Shortage {
-        let lengths = || self.ready_to_start().map(Sequence::len);
-        self.cache.shortage(
-            lengths().take(self.room_in_batch()),
-            lengths().max().unwrap_or(0),
-        )
+    pub fn shortage(&mut self) -> Shortage {
+        self.update_shares();
+        let mut rows = self.rows();
+        let next = self.ready_to_start().filter(|sequence| {
+            let is_admitted = rows.admit(sequence);
+            if is_admitted {
+                rows.take(sequence);
+            }
+            is_admitted
+        });
+        let longest = self.ready_to_start().map(Sequence::len).max();
+        self.cache
+            .shortage(next.map(Sequence::len), longest.unwrap_or(0))
+    }
+
+    fn update_shares(&mut self) {
+        let all = self.running.iter().chain(self.waiting.values());
+        self.shares
+            .update(all.filter(|sequence| !sequence.is_paused));
     }
 
     /// Each with its draft.

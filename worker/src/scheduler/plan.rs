@@ -4,6 +4,7 @@ use jitllm_model::{Batch, SampleRequest};
 
 use super::Scheduler;
 use super::event::EventKind;
+use super::fair_step::Portion;
 use super::sequence::Sequence;
 use crate::cache::BlockStore;
 
@@ -46,9 +47,11 @@ impl StepPlan {
 
 /// An amount of prompt processing.
 #[derive(Clone, Copy, Default)]
-struct Prefill {
-    tokens: usize,
-    work: f64,
+pub(super) struct Prefill {
+    pub tokens: usize,
+    pub work: f64,
+    /// Streams are running, so whole tiles are left to be spread between steps.
+    is_beside_streams: bool,
 }
 
 impl Scheduler {
@@ -61,26 +64,39 @@ impl Scheduler {
         for sequence in &mut self.running {
             sequence.draft.clear();
         }
+        self.update_shares();
         self.reserve_for_running(store);
         self.admit_waiting(store);
         self.restore_from_disk(store);
 
-        let mut plan = StepPlan::default();
-        let mut prompts = self.schedule_decodes(&mut plan);
+        let mut ready = self.ready_sequences();
+        if !self.shares.is_contested() {
+            // Sequences that were resumed can make the batch wider than admission did.
+            ready.truncate(self.limits.max_batch);
+        }
+        let decodes = ready.iter().filter(|scheduled| scheduled.len > 0);
+        let decodes = decodes.take(self.limits.max_batch);
+        let decode_work: f64 = decodes.map(|own| self.decode_work_of(*own)).sum();
+        let is_beside_streams = decode_work > 0.0;
         let budget = Prefill {
-            tokens: self
-                .limits
-                .chunk_tokens
-                .min(self.limits.step_tokens - plan.decode_tokens),
-            work: if plan.decode_rows == 0 {
-                f64::INFINITY
-            } else {
-                allowance(plan.decode_work)
+            tokens: self.limits.chunk_tokens,
+            work: match is_beside_streams {
+                true => allowance(decode_work),
+                false => f64::INFINITY,
             },
+            is_beside_streams,
         };
-        plan.prefill_work = self.schedule_prompts(&mut prompts, budget).work;
-        plan.sequences
-            .extend(prompts.into_iter().filter(|prompt| prompt.len > 0));
+        let portions = if self.shares.is_contested() {
+            self.divide_step(ready, budget)
+        } else {
+            let (decodes, prompts) = ready.into_iter().partition(|scheduled| scheduled.len > 0);
+            vec![Portion {
+                decodes,
+                prompts,
+                prompt_work: budget.work,
+            }]
+        };
+        let mut plan = self.fill_step(portions, budget);
         plan.sequences
             .sort_unstable_by_key(|scheduled| scheduled.index);
         self.announce_starts(&plan);
@@ -162,33 +178,61 @@ impl Scheduler {
         batch
     }
 
-    /// Returns the sequences that are still in their prompts, with no tokens yet.
-    fn schedule_decodes(&self, plan: &mut StepPlan) -> Vec<ScheduledSeq> {
-        let mut prompts = Vec::new();
-        let running = self.running.iter().enumerate();
-        let ready = running.filter(|(_, sequence)| !sequence.is_paused && !sequence.is_restoring);
-        // Sequences that were resumed can make the batch wider than admission did.
-        for (index, sequence) in ready.take(self.limits.max_batch) {
+    /// The sequences that could run. Those that are still in their prompts have no tokens yet.
+    fn ready_sequences(&self) -> Vec<ScheduledSeq> {
+        let mut ready = Vec::new();
+        for (index, sequence) in self.running.iter().enumerate() {
             let id = sequence.id();
-            let len = sequence.remaining();
-            if !sequence.is_decoding() {
-                prompts.push(ScheduledSeq { id, index, len: 0 });
-            } else if self.cache.reserved_tokens(id) >= sequence.len()
-                && plan.decode_tokens + len <= self.limits.step_tokens
-            {
-                plan.sequences.push(ScheduledSeq { id, index, len });
-                plan.decode_work += len as f64 * self.limits.token_work(sequence.computed);
-                plan.decode_rows += 1;
-                plan.decode_tokens += len;
+            if sequence.is_paused || sequence.is_restoring {
+                continue;
+            } else if !sequence.is_decoding() {
+                ready.push(ScheduledSeq { id, index, len: 0 });
+            } else if self.cache.reserved_tokens(id) >= sequence.len() {
+                let len = sequence.remaining();
+                ready.push(ScheduledSeq { id, index, len });
             }
         }
-        prompts
+        ready
+    }
+
+    fn decode_work_of(&self, scheduled: ScheduledSeq) -> f64 {
+        let position = self.running[scheduled.index].computed;
+        scheduled.len as f64 * self.limits.token_work(position)
+    }
+
+    fn fill_step(&self, portions: Vec<Portion>, mut budget: Prefill) -> StepPlan {
+        let mut plan = StepPlan::default();
+        for &scheduled in portions.iter().flat_map(|portion| &portion.decodes) {
+            if plan.decode_tokens + scheduled.len <= self.limits.step_tokens {
+                plan.sequences.push(scheduled);
+                plan.decode_work += self.decode_work_of(scheduled);
+                plan.decode_rows += 1;
+                plan.decode_tokens += scheduled.len;
+            }
+        }
+        budget.tokens = budget
+            .tokens
+            .min(self.limits.step_tokens - plan.decode_tokens);
+        for mut portion in portions {
+            if portion.prompt_work == 0.0 && self.shares.is_contested() {
+                continue;
+            }
+            budget.work = portion.prompt_work;
+            let prompts = &mut portion.prompts;
+            prompts.sort_by_key(|prompt| self.running[prompt.index].urgency);
+            prompts.truncate(self.limits.max_batch - plan.sequences.len());
+            let spent = self.schedule_prompts(prompts, budget);
+            budget.tokens -= spent.tokens;
+            plan.prefill_work += spent.work;
+            prompts.retain(|prompt| prompt.len > 0);
+            plan.sequences.append(prompts);
+        }
+        plan
     }
 
     /// The shortest goes first, so that no prompt waits out a longer one. But the oldest has a
     /// quarter before that, so that none starves. Returns what was handed out.
     fn schedule_prompts(&self, prompts: &mut [ScheduledSeq], budget: Prefill) -> Prefill {
-        prompts.sort_by_key(|prompt| self.running[prompt.index].urgency);
         let mut spent = Prefill::default();
         if let Some(oldest) = prompts.iter_mut().min_by_key(|prompt| prompt.id) {
             let (_, is_whole) = self.chunk_limit(oldest);
@@ -202,6 +246,7 @@ impl Scheduler {
                 Prefill {
                     tokens,
                     work: budget.work / 4.0,
+                    ..budget
                 },
                 1,
                 &mut spent,
@@ -219,6 +264,19 @@ impl Scheduler {
         (end, is_whole || self.limits.whole_prompts)
     }
 
+    /// How many of a prompt's tokens could be in this step, if it were long enough.
+    pub(super) fn runnable_tokens(&self, prompt: &ScheduledSeq, budget: Prefill) -> usize {
+        let sequence = &self.running[prompt.index];
+        let (end, is_whole) = self.chunk_limit(prompt);
+        let reserved = self.cache.reserved_tokens(prompt.id);
+        let is_spread =
+            budget.is_beside_streams && self.limits.tiles.spreadable(sequence).is_some();
+        if is_spread || is_whole && end > reserved {
+            return 0;
+        }
+        end.min(reserved).saturating_sub(sequence.computed)
+    }
+
     /// Adds tokens while `spent` is within the budget. The step's first `least` may exceed its
     /// work.
     fn extend_chunk(
@@ -229,16 +287,12 @@ impl Scheduler {
         spent: &mut Prefill,
     ) {
         let sequence = &self.running[prompt.index];
-        if budget.work.is_finite() && self.limits.tiles.spreadable(sequence).is_some() {
+        let (_, is_whole) = self.chunk_limit(prompt);
+        let runnable = self.runnable_tokens(prompt, budget);
+        if is_whole && spent.tokens + runnable > budget.tokens + prompt.len {
             return;
         }
-        let (end, is_whole) = self.chunk_limit(prompt);
-        let reserved = self.cache.reserved_tokens(prompt.id);
-        let wanted = end - sequence.computed - prompt.len;
-        if is_whole && (spent.tokens + wanted > budget.tokens || end > reserved) {
-            return;
-        }
-        let end = end.min(reserved);
+        let end = sequence.computed + runnable;
         while sequence.computed + prompt.len < end && spent.tokens < budget.tokens {
             let work = self.limits.token_work(sequence.computed + prompt.len);
             if spent.work + work > budget.work && spent.tokens >= least && !is_whole {
@@ -262,8 +316,7 @@ impl Scheduler {
         let scheduled = plan.sequences.iter().map(|scheduled| scheduled.index);
         for index in scheduled.chain(encoding).collect::<Vec<_>>() {
             let sequence = &mut self.running[index];
-            if !sequence.has_started && !sequence.is_decoding() {
-                sequence.has_started = true;
+            if !std::mem::replace(&mut sequence.has_started, true) {
                 self.totals.tokens_restored += sequence.computed as u64;
                 let kind = EventKind::Started {
                     restored: sequence.computed,

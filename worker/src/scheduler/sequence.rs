@@ -2,6 +2,7 @@
 
 use jitllm_model::SamplingParams;
 
+use super::shares::Account;
 use super::tiles::PromptTile;
 use crate::cache::Prefix;
 use crate::logits::LogitsTracker;
@@ -15,6 +16,8 @@ pub struct Request {
     pub id: u64,
     /// Sequences share KV only if this is the same.
     pub owner: u64,
+    /// Its owner's share of the work, among those of its priority.
+    pub weight: f64,
     pub priority: i32,
     /// The prompt, and then what an earlier worker generated for it.
     pub tokens: Vec<u32>,
@@ -39,6 +42,7 @@ impl Request {
         Self {
             id,
             owner: 0,
+            weight: 1.0,
             priority: 0,
             prompt_len: tokens.len(),
             tokens,
@@ -57,6 +61,13 @@ impl Request {
 pub struct Sequence {
     /// Its tokens grow as they are generated.
     pub request: Request,
+    /// Its root in the prefix tree. Without a prefix cache, each sequence has its own, where only
+    /// the next worker looks.
+    pub(super) root: u64,
+    /// Its key has been charged for its tokens up to here.
+    pub(super) charged: usize,
+    /// The last step that it was in.
+    pub(super) last_step: u64,
     /// The tokens whose keys and values are committed.
     pub computed: usize,
     /// Guesses at its next tokens, which this step verifies.
@@ -73,6 +84,8 @@ pub struct Sequence {
     pub(super) matched: usize,
     /// How many later arrivals were admitted while this one did not fit.
     pub(super) times_overtaken: usize,
+    /// It may preempt another key's sequences only once, or two could evict each other for ever.
+    pub(super) may_displace: bool,
     pub(super) leader: Option<Leader>,
     /// Its place among prompts in this step: priority and tokens to go, its own or a follower's.
     pub(super) urgency: (i32, usize),
@@ -86,8 +99,15 @@ pub(super) struct Leader {
 }
 
 impl Sequence {
-    pub(super) fn new(request: Request) -> Self {
+    pub(super) fn new(request: Request, shares_prefixes: bool) -> Self {
         Self {
+            root: if shares_prefixes {
+                request.owner
+            } else {
+                request.id
+            },
+            charged: 0,
+            last_step: 0,
             request,
             computed: 0,
             draft: Vec::new(),
@@ -97,6 +117,7 @@ impl Sequence {
             is_restoring: false,
             matched: 0,
             times_overtaken: 0,
+            may_displace: true,
             leader: None,
             urgency: (0, 0),
         }
@@ -108,6 +129,10 @@ impl Sequence {
 
     pub(super) fn rank(&self) -> Rank {
         (self.request.priority, self.request.id)
+    }
+
+    pub(super) fn account(&self) -> Account {
+        (self.request.priority, self.request.owner)
     }
 
     pub(super) fn len(&self) -> usize {
@@ -147,7 +172,7 @@ impl Sequence {
 
     pub(super) fn prefix(&self, len: usize) -> Prefix<'_> {
         Prefix {
-            owner: self.request.owner,
+            owner: self.root,
             tokens: &self.request.tokens[..len],
         }
     }

@@ -4,22 +4,19 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use jitllm_model::{Batch, Output, SampledToken, Tile};
+use jitllm_model::{Batch, Output, Tile};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
+use super::testing::next_token;
 use super::*;
 use crate::cache::Prefix;
 use crate::cache::testing::Layer::{self, Causal, Recurrent, Window};
-use crate::cache::testing::{FakeStore, hashes, layout};
+use crate::cache::testing::{FakeStore, layout};
 use crate::vision::TileKey;
 
 const CHUNK_TOKENS: usize = 64;
 const TILE_TOKENS: usize = 27;
-
-fn next_token(tokens: &[u32]) -> u32 {
-    (hashes(tokens)[tokens.len() - 1] >> 61) as u32
-}
 
 struct World {
     scheduler: Scheduler,
@@ -51,6 +48,7 @@ impl World {
     ) -> Self {
         let limits = Limits {
             max_batch: max_batch.min(step_tokens),
+            efficient_rows: 4,
             step_tokens,
             chunk_tokens: CHUNK_TOKENS.min(step_tokens),
             whole_prompts: false,
@@ -102,6 +100,7 @@ impl World {
         self.scheduler.submit(Request {
             id: self.submitted,
             owner: self.owner,
+            weight: 1.0 + self.owner as f64,
             priority,
             fork_points: (1..prompt.len()).filter(|point| point % 47 == 0).collect(),
             max_tokens,
@@ -113,23 +112,6 @@ impl World {
         self.open
             .insert(self.submitted, (named.tokens.clone(), end));
         self.submitted
-    }
-
-    /// A quarter of the guesses are wrong.
-    fn draft(&mut self, plan: &StepPlan) {
-        let mut spare_rows = self.scheduler.limits.step_tokens - plan.decode_tokens;
-        let mut drafts = Vec::new();
-        for slot in self.scheduler.draft_slots(plan, self.draft_tokens).0 {
-            let mut tokens = slot.request.tokens.clone();
-            let len = slot.room.min(spare_rows);
-            spare_rows -= len;
-            for _ in 0..len {
-                let is_wrong = hashes(&tokens)[tokens.len() - 1].is_multiple_of(4);
-                tokens.push(next_token(&tokens) + u32::from(is_wrong));
-            }
-            drafts.push(tokens.split_off(tokens.len() - len));
-        }
-        self.scheduler.set_drafts(plan, drafts);
     }
 
     /// Schedules a step and runs it, but does not commit it.
@@ -149,31 +131,11 @@ impl World {
                 ..spread
             };
         }
-        assert!(plan.sequences.len() <= self.scheduler.limits.max_batch);
         if plan.prefill_work == 0.0 {
-            self.draft(&plan);
+            self.scheduler.pretend_to_draft(&plan, self.draft_tokens);
         }
         self.check_batch(&self.scheduler.batch(&plan));
-        let mut outputs = Vec::new();
-        for scheduled in &plan.sequences {
-            let sequence = &self.scheduler.running[scheduled.index];
-            let known = sequence.prefix(sequence.computed + scheduled.len);
-            let tokens = &[known.tokens, &sequence.draft].concat();
-            let prefix = Prefix { tokens, ..known };
-            self.store.compute(
-                &self.scheduler.cache,
-                scheduled.id,
-                prefix,
-                sequence.computed,
-            );
-            for row in 0..sequence.samples(scheduled.len) {
-                let id = next_token(&tokens[..sequence.len() + row]);
-                outputs.push(Output::Token(SampledToken {
-                    id,
-                    ..SampledToken::default()
-                }));
-            }
-        }
+        let outputs = self.scheduler.pretend_to_run(&plan, &mut self.store);
         (plan, outputs)
     }
 
@@ -330,7 +292,7 @@ fn action() -> impl Strategy<Value = Action> {
         4 => arrivals,
         1 => (1..20u64).prop_map(Action::Cancel),
         2 => (1..20u64, any::<bool>()).prop_map(|(id, paused)| Action::Pause(id, paused)),
-        1 => (0..2u64).prop_map(Action::Owner),
+        1 => (0..3u64).prop_map(Action::Owner),
         1 => prop::sample::subsequence(&[(0, 0), (31, 1), (58, 0), (101, 2)], 0..4).prop_map(Action::Images),
         1 => (0..6usize).prop_map(Action::Shrink),
         1 => any::<bool>().prop_map(|keeps_blocks| Action::Move { keeps_blocks }),
@@ -514,4 +476,74 @@ fn a_prompt_is_reused_up_to_an_image_that_differs() {
     assert_eq!(restored(vec![(5, 1), (40, 3)]), 40);
     assert_eq!(restored(vec![(5, 2), (40, 2)]), 5);
     assert_eq!(restored(vec![(5, 1), (40, 2)]), 99);
+}
+
+impl World {
+    /// Owners 0 and 2, whose weights are 1 and 3, each keep so many requests open. Returns the
+    /// second's tokens over the first's.
+    fn flood(&mut self, requests: usize, prompt_len: u32, steps: usize) -> f64 {
+        let mut owners = BTreeMap::new();
+        let mut tokens = [0, 0, 0];
+        for _ in 0..steps {
+            for owner in [0, 2] {
+                self.owner = owner;
+                while self.open.keys().filter(|id| owners[*id] == owner).count() < requests {
+                    let family = self.submitted as u32;
+                    owners.insert(self.submit(prompt(family, prompt_len, 0, 0), 40, 0), owner);
+                }
+            }
+            let before = self.open.clone();
+            self.step();
+            for (id, (old, end)) in before {
+                let len = self.open.get(&id).map_or(end, |(new, _)| new.len());
+                tokens[owners[&id] as usize] += len - old.len();
+            }
+        }
+        tokens[2] as f64 / tokens[0] as f64
+    }
+}
+
+#[test]
+fn keys_that_flood_get_tokens_by_weight_whatever_is_scarce() {
+    let scarce = [
+        ("nothing", 2000, 512, 10),
+        ("prefill", 2000, 512, 150),
+        ("rows", 2000, 4, 10),
+        ("one row", 2000, 1, 10),
+        ("KV", 24, 512, 10),
+        ("KV for one", 3, 512, 10),
+    ];
+    for (what, blocks, max_batch, prompt_len) in scarce {
+        let ratio = World::new(blocks, max_batch, true).flood(20, prompt_len, 4000);
+        assert!((2.6..3.45).contains(&ratio), "{ratio} for want of {what}");
+    }
+}
+
+#[test]
+fn a_short_prompt_is_answered_in_one_small_step_beside_another_keys_flood() {
+    for (blocks, max_batch, steps) in [
+        (2000, 512, 2),
+        (2000, 512, 400),
+        (2000, 4, 50),
+        (20, 512, 50),
+    ] {
+        let mut world = World::new(blocks, max_batch, true);
+        for family in 0..60 {
+            world.submit(prompt(family, 100, 0, 0), 500, 0);
+        }
+        world.steps(steps);
+        world.owner = 1;
+        let short = world.submit(prompt(99, 12, 0, 0), 5, 0);
+        let totals = |world: &World| {
+            let totals = world.scheduler.totals;
+            totals.tokens_prefilled + totals.tokens_generated
+        };
+        let before = totals(&world);
+        world.step();
+        assert!(
+            world.answered.contains(&short),
+            "{blocks} {max_batch} {steps}"
+        );
+        assert!(totals(&world) - before <= 24);
+    }
 }

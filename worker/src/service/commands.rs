@@ -120,7 +120,7 @@ fn start_compiler(
     Some(sender)
 }
 
-fn decode_submit(submit: Submit, grammar: Option<Grammar>, vocabulary: &Vocabulary) -> Command {
+pub fn decode_submit(submit: Submit, grammar: Option<Grammar>, vocabulary: &Vocabulary) -> Command {
     let sampling = submit.sampling.unwrap_or_default();
     let settings = submit.logits.unwrap_or_default();
     let penalties = Penalties {
@@ -142,6 +142,7 @@ fn decode_submit(submit: Submit, grammar: Option<Grammar>, vocabulary: &Vocabula
     Command::Submit(Box::new(Request {
         id: submit.sequence,
         owner: submit.owner,
+        weight: submit.weight.unwrap_or(1.0),
         priority: submit.priority,
         logits: logits.map(Box::new),
         prompt_len: submit.prompt.len(),

@@ -6,6 +6,7 @@ use std::io;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
+pub use commands::decode_submit;
 use jitllm_proto::pager::{LEAVE_WHEN_DONE, RECONSIDER_DEVICES, TRIM_KV};
 use jitllm_proto::worker::worker_server::{Worker, WorkerServer};
 use jitllm_proto::worker::{self as proto, Leave, Report, command::Kind};

@@ -16,13 +16,14 @@ use tokio::time::{MissedTickBehavior, interval, sleep_until};
 use super::commands::{CheckedWorker, Command, RequestHandle};
 use super::config::ModelConfig;
 use super::crash_policy::CrashPolicy;
-use super::events::Event;
+use super::events::{Demand, Event};
 use super::files::OpenedFiles;
 use super::info::ModelInfo;
 use super::queue::in_flight::{InFlight, Stage};
 use super::queue::{Queue, QueueLimits};
 use super::ready::ReadyModel;
 use super::snapshot::{Snapshot, Status};
+use super::worker::DeadWorker;
 use crate::error::ApiError;
 use crate::observe::model_metrics::ModelMetrics;
 use crate::request::Arrival;
@@ -51,11 +52,12 @@ pub struct Actor {
     /// What a crashed worker served, which its requests must resume on.
     resume_with: Option<Arc<ModelInfo>>,
     opened_files: OpenedFiles,
+    predecessor: Option<DeadWorker>,
 }
 
 fn queue_limits(settings: &ModelSettings) -> QueueLimits {
     QueueLimits {
-        max_requests: settings.max_queue,
+        places: settings.max_queue,
         timeout: settings.queue_timeout,
     }
 }
@@ -76,6 +78,7 @@ impl Actor {
             crashes: CrashPolicy::default(),
             resume_with: None,
             opened_files: OpenedFiles::default(),
+            predecessor: None,
         }
     }
 
@@ -225,9 +228,9 @@ impl Actor {
             Command::Close { keeps_frames } => self.closing = Some(keeps_frames),
             Command::Admit {
                 arrival,
-                priority,
+                demand,
                 reply,
-            } => _ = reply.send(self.admit(arrival, priority)),
+            } => _ = reply.send(self.admit(arrival, demand)),
             Command::Submit { key, job } => self.queue.submit(key, *job, Instant::now()),
             Command::EndChoice { key, choice } => self.queue.end_choice(key, choice),
             Command::Resume { key } => self.queue.resume(key),
@@ -283,12 +286,12 @@ impl Actor {
         }
     }
 
-    fn admit(&mut self, arrival: Arrival, priority: i32) -> Result<RequestHandle, ApiError> {
+    fn admit(&mut self, arrival: Arrival, demand: Demand) -> Result<RequestHandle, ApiError> {
         if self.crashes.has_given_up() {
             return Err(self.crashes.error(&self.config.id));
         }
         self.keep_alive = None;
-        let (mut request, events) = InFlight::new(arrival, priority);
+        let (mut request, events) = InFlight::new(arrival, demand);
         if let WorkerState::Ready(worker) = &self.state
             && self.pending_stop.reason().is_none()
         {

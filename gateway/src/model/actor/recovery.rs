@@ -11,6 +11,7 @@ use crate::model::process::{Crash, Fault};
 use crate::model::queue::in_flight::InFlight;
 use crate::model::ready::ReadyModel;
 use crate::model::worker::Worker;
+use crate::observe::model_metrics::CrashReason;
 
 impl Actor {
     pub(super) fn lose_worker(&mut self, fault: Fault) {
@@ -28,6 +29,7 @@ impl Actor {
         let completed = self.queue.outcomes.completed;
         self.crashes.worker_lost(completed, silent_for, now);
         self.queue.interrupt(now);
+        self.predecessor = Some(worker.as_dead());
         self.resume_with = Some(worker.loaded.model.clone());
         self.state = WorkerState::Reaping(tokio::spawn(worker.reap(fault)));
     }
@@ -35,6 +37,11 @@ impl Actor {
     pub(super) fn handle_crash(&mut self, crash: &Crash) {
         let while_loading = matches!(self.state, WorkerState::Loading(_));
         self.crashes.count_crash(&crash.cause, while_loading);
+        if let Some(dead) = &mut self.predecessor {
+            // Keeping the memory of a worker that ran out of it would only end the next.
+            dead.state.is_trusted &=
+                self.crashes.is_first_crash() && crash.reason != CrashReason::OutOfMemory;
+        }
         let id = &self.config.id;
         let backoff = self.crashes.backoff();
         let what = format!("the worker of {id} {}", crash.cause);
@@ -87,6 +94,7 @@ impl Actor {
         self.state = WorkerState::Loading(tokio::spawn(Worker::start(
             self.config.clone(),
             self.resume_with.clone(),
+            self.predecessor.take(),
         )));
     }
 

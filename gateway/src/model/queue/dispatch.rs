@@ -50,6 +50,8 @@ impl InFlight {
                 prompt: prompt.tokens.clone(),
                 fork_points: prompt.fork_points.clone(),
                 generated: generated.clone(),
+                owner: self.arrival.owner(),
+                weight: Some(self.arrival.weight()),
                 max_tokens: prompt.max_tokens.min(room as u32),
                 sampling: sampling.map(|sampling| Sampling { choice, ..sampling }),
                 ..job.submit.clone()

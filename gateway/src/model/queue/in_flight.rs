@@ -7,7 +7,7 @@ use jitllm_api::InFlightRequest;
 use jitllm_proto::worker::{Counters, Token};
 use tokio::sync::mpsc;
 
-use crate::model::events::{Event, Job};
+use crate::model::events::{Demand, Event, Job};
 use crate::request::Arrival;
 
 /// A request is paused when its reader is this many steps behind.
@@ -56,6 +56,8 @@ impl CrashCounts {
 pub struct InFlight {
     pub arrival: Arrival,
     pub priority: i32,
+    /// Those of its sequences that have not ended.
+    pub open_sequences: usize,
     events: mpsc::Sender<Event>,
     pub stage: Stage,
     pub queued_at: Instant,
@@ -87,7 +89,7 @@ pub struct InFlight {
 
 impl InFlight {
     /// Also returns the reader's end of its events.
-    pub fn new(arrival: Arrival, priority: i32) -> (Self, mpsc::Receiver<Event>) {
+    pub fn new(arrival: Arrival, demand: Demand) -> (Self, mpsc::Receiver<Event>) {
         let (events, reader) = mpsc::channel(EVENT_BACKLOG);
         let request = Self {
             queued_at: arrival.at,
@@ -97,7 +99,8 @@ impl InFlight {
                 trace: Default::default(),
                 ..arrival
             },
-            priority,
+            priority: demand.priority,
+            open_sequences: demand.sequences,
             events,
             stage: Stage::Load,
             paused: false,

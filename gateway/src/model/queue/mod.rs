@@ -5,6 +5,7 @@
 
 mod dispatch;
 pub mod in_flight;
+mod places;
 mod reports;
 #[cfg(test)]
 mod tests;
@@ -33,7 +34,8 @@ pub type RequestKey = u64;
 
 #[derive(Clone, Copy)]
 pub struct QueueLimits {
-    pub max_requests: usize,
+    /// A request takes one for each of its sequences.
+    pub places: usize,
     pub timeout: Duration,
 }
 
@@ -103,15 +105,9 @@ impl Queue {
     }
 
     pub fn admit(&mut self, request: InFlight) -> Result<RequestKey, ApiError> {
-        let id = &self.model_id;
-        let limit = self.limits.max_requests;
-        if self.len() >= limit {
+        if let Err(refusal) = self.make_room_for(&request) {
             self.outcomes.count(Outcome::Refused);
-            let seconds = self.seconds_of_work_ahead();
-            let message = format!(
-                "{id} already holds {limit} requests; retry in {seconds} s, or raise -max-queue"
-            );
-            return Err(ApiError::new(ErrorCode::QueueFull, message).retry_after(seconds));
+            return Err(refusal);
         }
         self.last_id += 1;
         self.requests.insert(self.last_id, request);
@@ -204,6 +200,7 @@ impl Queue {
             && let Some(slot) = request.sequences.get_mut(choice as usize)
             && let Some(sequence) = slot.take()
         {
+            request.open_sequences = request.open_sequences.saturating_sub(1);
             self.cancel_sequence(sequence);
         }
     }

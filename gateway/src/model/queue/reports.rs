@@ -195,6 +195,7 @@ impl InFlight {
         }
         if token.finish.is_some() {
             self.sequences[choice as usize] = None;
+            self.open_sequences = self.open_sequences.saturating_sub(1);
         }
         self.undelivered.push((choice, token));
     }

@@ -12,7 +12,7 @@ use super::in_flight::{InFlight, PAUSE_BACKLOG};
 use super::{CLIENT_STALL_LIMIT, Queue, QueueLimits, RequestKey};
 use crate::error::{ApiError, ErrorCode};
 use crate::model::crash_policy::STABLE_AFTER;
-use crate::model::events::{Event, Job, JobPrompt};
+use crate::model::events::{Demand, Event, Job, JobPrompt};
 use crate::observe::model_metrics::CrashReason;
 use crate::request::Arrival;
 
@@ -77,7 +77,7 @@ fn last_token() -> event::Kind {
 impl Bench {
     fn new() -> Self {
         let limits = QueueLimits {
-            max_requests: 3,
+            places: 4,
             timeout: TIMEOUT,
         };
         // The clock only gives an origin, and the tests move time on by hand.
@@ -93,7 +93,13 @@ impl Bench {
             at: self.now,
             ..Arrival::now(Some(id))
         };
-        let (request, events) = InFlight::new(arrival, 0);
+        let (request, events) = InFlight::new(
+            arrival,
+            Demand {
+                priority: 0,
+                sequences: 1,
+            },
+        );
         Ok(Client {
             key: self.queue.admit(request)?,
             events,
@@ -199,7 +205,7 @@ fn started_after(restored_tokens: u32) -> event::Kind {
 #[test]
 fn a_full_queue_refuses_until_a_request_leaves() {
     let mut bench = Bench::new();
-    let clients = ["a", "b", "c"].map(|id| bench.admit(id).unwrap());
+    let clients = ["a", "b", "c", "e"].map(|id| bench.admit(id).unwrap());
     let refusal = bench.admit("d").err().unwrap();
     assert_eq!(refusal.code(), ErrorCode::QueueFull);
     assert_eq!(bench.queue.outcomes.refused, 1);

@@ -3,7 +3,9 @@
 use std::io;
 use std::ops::Range;
 
-use jitllm_model::{BlockPart, Chunk, KvLayout, KvShape, KvSlots, Program, StateSpec};
+use jitllm_model::{
+    BLOCK_TOKENS, BlockPart, Chunk, KvLayout, KvShape, KvSlots, Program, StateSpec,
+};
 use jitllm_sys::mapping::Mapping;
 
 use crate::attention::LayerCache;
@@ -34,6 +36,33 @@ impl KvPool {
         self.block_bytes = self.slots.block_bytes();
     }
 
+    pub fn set_memory(&mut self, memory: Mapping) {
+        self.memory = memory;
+    }
+
+    /// Call it before writing to a block.
+    pub fn prepare(&mut self, block: u32) {
+        let start = block as usize * self.block_bytes;
+        self.memory.prepare(start..start + self.block_bytes);
+    }
+
+    /// The same for all blocks that a step writes.
+    pub fn prepare_step(&mut self, layout: &KvLayout, chunks: &[Chunk]) {
+        for chunk in chunks {
+            let written =
+                chunk.position / BLOCK_TOKENS..chunk.positions().end.div_ceil(BLOCK_TOKENS);
+            for (group, table) in layout.groups().iter().zip(chunk.tables) {
+                let blocks = match group.state {
+                    StateSpec::Recurrent(_) => table.get(table.len() / 2..),
+                    _ => table.get(written.clone()),
+                };
+                for block in blocks.unwrap_or_default() {
+                    self.prepare(*block);
+                }
+            }
+        }
+    }
+
     pub fn block_bytes(&self) -> usize {
         self.block_bytes
     }
@@ -43,6 +72,7 @@ impl KvPool {
     }
 
     pub fn copy(&mut self, from: u32, to: u32) {
+        self.prepare(to);
         let from = from as usize * self.block_bytes;
         self.memory.copy_within(
             from..from + self.block_bytes,

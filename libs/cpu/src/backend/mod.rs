@@ -29,6 +29,7 @@ use buffers::Buffers;
 use jitllm_container::Tensor;
 use jitllm_model::ops::ExpertBank;
 use jitllm_model::{Activations, Backend, BackendError, Batch, GroupBlock, Program, RoutedRows};
+use jitllm_sys::mapping::Mapping;
 use jitllm_sys::pool::Pool;
 use kv_pool::KvPool;
 use profile::Profile;
@@ -112,6 +113,12 @@ impl<W: PagedWeights> CpuBackend<W> {
         self.kv.set_layers(&self.program.kv, layers);
     }
 
+    /// Moves the KV pool to `memory`, whose contents its blocks then have. It must have room for the
+    /// largest pool.
+    pub fn set_kv_memory(&mut self, memory: Mapping) {
+        self.kv.set_memory(memory);
+    }
+
     /// What a KV block takes of the host's memory.
     pub fn block_bytes(&self) -> usize {
         self.kv.block_bytes()
@@ -170,6 +177,7 @@ impl<W: PagedWeights> Backend for CpuBackend<W> {
     ) -> Result<(), BackendError> {
         // Beside a GPU that has all the layers, the CPU does too little to wait for its turn.
         let takes_turns = self.layers > 0;
+        self.kv.prepare_step(&self.program.kv, &batch.chunks);
         let mut step = self.step(batch, activations);
         let program = step.program;
         let reaches_head = segments.contains(&program.head());
@@ -205,6 +213,7 @@ impl<W: PagedWeights> Backend for CpuBackend<W> {
 
     fn write_blocks(&mut self, blocks: &[GroupBlock], contents: &[u8]) -> Result<(), BackendError> {
         for part in self.program.kv.parts(blocks, 0..self.layers) {
+            self.kv.prepare(part.block);
             self.kv
                 .part_mut(&part)
                 .copy_from_slice(&contents[part.bytes]);
