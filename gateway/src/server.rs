@@ -73,7 +73,7 @@ impl Server {
             result = load_all => result?,
             () = watch_pager(registry.clone()) => {}
         }
-        let upgrades = Upgrades::new(succession.upgrader, inheritance.load_flags);
+        let upgrades = Upgrades::new(succession.upgrader);
         let app = Arc::new(AppState::new(registry, operator, http, upgrades));
         Ok(Arc::new(Self { app }))
     }
@@ -101,8 +101,7 @@ impl Server {
     /// Waits for the operators' changes to end, and keeps further ones out while the guard lives.
     pub async fn freeze(&self) -> (RwLockWriteGuard<'_, ()>, Inheritance) {
         let guard = self.app.upgrades.changes.write().await;
-        let load_flags = self.app.upgrades.load_flags().clone();
-        (guard, Inheritance::of(&self.app.registry, load_flags))
+        (guard, Inheritance::of(&self.app.registry))
     }
 
     /// Returns once every model's actor has answered, which none of them waits on a worker or the

@@ -40,13 +40,15 @@ fn find_in_folder(folder: &Path, id: &str) -> Option<PathBuf> {
     (!may_be_misspelt || list_folder(folder).any(|(listed, _)| listed == id)).then_some(path)
 }
 
+/// What `models -load` was given beside the file, by the model's id.
+pub type LoadFlags = BTreeMap<String, BTreeMap<String, String>>;
+
 #[derive(Clone)]
 pub struct Directory {
     pub config: ServerConfig,
     /// These were added by `models -load`.
     pub(super) added: BTreeMap<String, ModelEntry>,
-    /// The flags with which each was last added.
-    pub(super) added_with: BTreeMap<String, BTreeMap<String, String>>,
+    pub(super) load_flags: LoadFlags,
     pub(super) overrides: BTreeMap<String, Overrides>,
 }
 
@@ -55,7 +57,7 @@ impl Directory {
         Self {
             config,
             added: BTreeMap::new(),
-            added_with: BTreeMap::new(),
+            load_flags: BTreeMap::new(),
             overrides: BTreeMap::new(),
         }
     }

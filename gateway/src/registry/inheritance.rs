@@ -7,12 +7,9 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::Registry;
-use super::directory::Directory;
+use super::directory::{Directory, LoadFlags};
 use crate::error::{ApiError, ErrorCode};
 use crate::settings::ConfigLoader;
-
-/// What `models -load` was given beside the file, by the model's id.
-pub type LoadFlags = BTreeMap<String, BTreeMap<String, String>>;
 
 /// One release writes this and another reads it, so a field may be added but never changed. Both
 /// maps have each model's file by its id.
@@ -21,14 +18,14 @@ pub type LoadFlags = BTreeMap<String, BTreeMap<String, String>>;
 pub struct Inheritance {
     loaded: BTreeMap<String, String>,
     added: BTreeMap<String, String>,
-    pub(crate) load_flags: LoadFlags,
+    load_flags: LoadFlags,
 }
 
 impl Inheritance {
-    pub(crate) fn of(registry: &Registry, load_flags: LoadFlags) -> Self {
+    pub(crate) fn of(registry: &Registry) -> Self {
         let directory = registry.directory();
         let mut inheritance = Self {
-            load_flags,
+            load_flags: directory.load_flags.clone(),
             ..Self::default()
         };
         for (id, model) in &registry.state().models {
@@ -51,6 +48,7 @@ impl Inheritance {
         configuration: &dyn ConfigLoader,
     ) -> Result<(), ApiError> {
         let mut directory = Directory::clone(&registry.directory());
+        directory.load_flags.clone_from(&self.load_flags);
         for (id, file) in &self.added {
             // As in a reload, the configuration has the last word on a model that it names.
             if directory.config.models.contains_key(id) {

@@ -181,7 +181,7 @@ impl Operator {
     ) -> Result<String, ApiError> {
         let loader = self.loader.lock().await;
         let configuration = loader.clone();
-        let added_with = flags.clone();
+        let load_flags = flags.clone();
         let (id, entry) = blocking(move || {
             configuration
                 .entry(&file, id.as_deref(), &flags)
@@ -205,7 +205,7 @@ impl Operator {
             || next.entry(&id).is_none_or(|known| known.path != entry.path)
         {
             next.added.insert(id.clone(), entry);
-            next.added_with.insert(id.clone(), added_with);
+            next.load_flags.insert(id.clone(), load_flags);
         }
         let lapsed = drop_lapsed_overrides(&mut next);
         let (changes, _) = self
@@ -226,8 +226,8 @@ impl Operator {
             if let Some(entry) = before.added.get(&id) {
                 back.added.insert(id.clone(), entry.clone());
             }
-            let flags = before.added_with.get(&id).cloned();
-            back.added_with
+            let flags = before.load_flags.get(&id).cloned();
+            back.load_flags
                 .insert(id.clone(), flags.unwrap_or_default());
             self.registry.change_to(back, BTreeSet::new()).await?;
         }
@@ -296,7 +296,7 @@ fn reread_added_templates(directory: &mut Directory, configuration: &dyn ConfigL
     for (id, entry) in &mut directory.added {
         let (Some(template), Some(flags)) = (
             &mut entry.settings.text.chat_template,
-            directory.added_with.get(id),
+            directory.load_flags.get(id),
         ) else {
             continue;
         };

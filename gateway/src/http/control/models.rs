@@ -51,14 +51,7 @@ pub async fn load(State(app): State<Arc<AppState>>, body: Fields) -> JsonResult<
         };
         flags.insert(name, text);
     }
-    let loading = async move {
-        let id = app
-            .operator
-            .load(request.file, request.id, flags.clone())
-            .await?;
-        app.upgrades.note_load(&id, flags);
-        Ok(id)
-    };
+    let loading = async move { app.operator.load(request.file, request.id, flags).await };
     let id = run_to_completion(loading).await?;
     Ok(Json(ModelChange::new(id, "loaded")))
 }
