@@ -30,7 +30,7 @@ pub struct Image {
     pub file_hash: [u8; 32],
     pub layout: Layout,
     /// A fetched file is not counted with the request's body.
-    pub _memory: Option<Charge>,
+    pub memory: Option<Charge>,
 }
 
 pub fn image_part() -> Value {

@@ -13,7 +13,7 @@ use crate::access::keys::Key;
 use crate::access::token_rate::Allowance;
 use crate::content::{Attachment, Image};
 use crate::memory::account::Account;
-use crate::memory::charge::Charge;
+use crate::memory::charge::SharedCharge;
 use crate::observe::trace::Trace;
 
 /// What is known of a request before its body has been read.
@@ -32,7 +32,7 @@ pub struct Arrival {
     /// Its connection's part of the gateway's memory.
     pub(crate) account: Account,
     /// Whatever holds parts of the body holds this too.
-    pub(crate) body_memory: Option<Arc<Charge>>,
+    pub(crate) body_memory: Option<SharedCharge>,
 }
 
 impl Arrival {

@@ -38,6 +38,8 @@ use crate::task::blocking;
 const MEMORY_STEP_BYTES: usize = 64 << 10;
 /// The queue keeps each token's id, in a list that grows by doubling.
 const GENERATED_TOKEN_BYTES: usize = 8;
+/// An inline image is counted with the body, as three copies of its base64, until it is decoded.
+const INLINE_FILE_COPIES: usize = 4;
 
 /// One token of one choice.
 pub struct Delta {
@@ -146,6 +148,8 @@ async fn prepare_with_images(
     scratch.shrink_to(tokens * size_of::<u32>());
     spending.take_prompts(tokens)?;
     let images = std::mem::take(&mut prepared.images);
+    let inline = images.iter().filter(|image| image.memory.is_none());
+    let inline_bytes: usize = inline.map(|image| image.file.bytes().len()).sum();
     add_tiles(
         &mut prepared.job,
         images,
@@ -155,6 +159,9 @@ async fn prepare_with_images(
         account,
     )
     .await?;
+    if let Some(body_memory) = &arrival.body_memory {
+        body_memory.shrink_by(INLINE_FILE_COPIES * inline_bytes);
+    }
     Ok(prepared)
 }
 

@@ -20,7 +20,7 @@ use tokio::net::TcpStream;
 use tokio::sync::{Semaphore, watch};
 use tower::ServiceExt;
 
-use super::metered_socket::MeteredSocket;
+use super::metered_socket::{MeteredSocket, charge_for_task};
 use super::sockets::{Entrance, Relay};
 use crate::error::{ApiError, ErrorCode};
 use crate::memory::account::{Account, Memory};
@@ -261,6 +261,7 @@ pub async fn accept(
             let router = router.clone();
             let relay = relay.clone();
             let account = memory.open_account();
+            let task_memory = charge_for_task(&memory);
             let mut course = course.clone();
             let phase = if is_relayed { Phase::Idle } else { Phase::New };
             tokio::spawn(async move {
@@ -275,7 +276,7 @@ pub async fn accept(
                         }
                     }
                 }
-                drop(permit);
+                drop((permit, task_memory));
             });
         } else if let Ok(permit) = refusals.clone().try_acquire_owned() {
             let message = format!(

@@ -6,14 +6,23 @@ use std::task::{Context, Poll, ready};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use crate::memory::account::Account;
+use crate::memory::account::{Account, Memory};
 use crate::memory::charge::Charge;
 use crate::memory::ledger::{Purpose, Wait};
 
-/// For its task, its first buffers and a request's own state.
+/// For its first buffers and a request's own state.
 const CONNECTION_BYTES: usize = 32 << 10;
+/// For its task, which lingers after the socket has been served.
+const TASK_BYTES: usize = 24 << 10;
 /// hyper's buffers grow to about this, and keep their size while the connection lasts.
 const MAX_BUFFER_BYTES: usize = 256 << 10;
+
+/// It has an account of its own, since an eviction does not free it at once.
+pub fn charge_for_task(memory: &Memory) -> Charge {
+    let mut charge = Charge::new(&memory.open_account(), Purpose::Work);
+    charge.record_at_least(TASK_BYTES);
+    charge
+}
 
 pub struct MeteredSocket<S> {
     socket: S,
@@ -57,7 +66,9 @@ impl<S: AsyncRead + Unpin> AsyncRead for MeteredSocket<S> {
         ready!(Pin::new(&mut self.socket).poll_read(cx, buffer))?;
         let len = buffer.filled().len() - before;
         self.read_since_write = self.read_since_write.saturating_add(len);
-        self.read_buffer_bytes = self.read_buffer_bytes.max(self.read_since_write);
+        // The buffer grows by doubling, and the allocator keeps the smaller ones for a while.
+        let bytes = self.read_since_write.saturating_mul(2);
+        self.read_buffer_bytes = self.read_buffer_bytes.max(bytes);
         self.count_buffers();
         self.account.note_traffic(len);
         Poll::Ready(Ok(()))

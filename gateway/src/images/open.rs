@@ -57,7 +57,7 @@ async fn open(
             file_hash: Sha256::digest(file.bytes()).into(),
             layout: Layout::new(&vision, file.size()),
             file,
-            _memory: memory,
+            memory,
         })
     })
     .await

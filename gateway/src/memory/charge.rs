@@ -1,5 +1,6 @@
 //! A [`Charge`] counts some bytes against an account, until it is dropped.
 
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use jitllm_sys::units::size;
@@ -75,11 +76,11 @@ impl Charge {
         Ok(())
     }
 
-    /// For memory that is allocated already. If there is no room, the connection is closed.
+    /// For memory that is allocated already. If there is no room, a connection is closed.
     pub fn record_at_least(&mut self, bytes: usize) {
         if let Some(more @ 1..) = bytes.checked_sub(self.bytes) {
             let mut ledger = self.account.memory().ledger();
-            ledger.record(self.account.id(), more, self.purpose, Instant::now());
+            ledger.record(self.account.id(), more, self.purpose);
             self.bytes = bytes;
         }
     }
@@ -106,5 +107,21 @@ impl Charge {
 impl Drop for Charge {
     fn drop(&mut self) {
         self.shrink_to(0);
+    }
+}
+
+/// A charge that lasts until the last of several holders drops it.
+#[derive(Clone)]
+pub struct SharedCharge(Arc<Mutex<Charge>>);
+
+impl SharedCharge {
+    pub fn new(charge: Charge) -> Self {
+        Self(Arc::new(Mutex::new(charge)))
+    }
+
+    pub fn shrink_by(&self, bytes: usize) {
+        let mut charge = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let rest = charge.bytes.saturating_sub(bytes);
+        charge.shrink_to(rest);
     }
 }

@@ -17,18 +17,23 @@ pub type AccountId = u64;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Purpose {
+    /// A body. It leaves room to be tokenized, or all would wait for each other.
+    Body,
     /// A large body that is still arriving. All of these together get a quarter of the limit.
     Upload,
-    /// A body that has come. It leaves room to be tokenized, or all would wait for each other.
-    Body,
     Work,
 }
 
-/// What the server waits for a client to do. Connections are evicted in this order.
+/// What a connection waits for.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Wait {
+    /// For its client to send a large body.
     Upload,
+    /// For its client to send headers or a small body.
     Request,
+    /// For memory to read a body into, which is no fault of its client's.
+    Memory,
+    /// For its client to read.
     Read,
 }
 
@@ -65,7 +70,7 @@ pub struct Ledger {
     upload_bytes: usize,
     entries: HashMap<AccountId, Entry>,
     /// There is one set for each kind of [`Wait`].
-    waiting: [BTreeSet<(Instant, AccountId)>; 3],
+    waiting: [BTreeSet<(Instant, AccountId)>; 4],
     last_id: AccountId,
 }
 
@@ -118,8 +123,10 @@ impl Ledger {
         let for_smaller = held.saturating_mul(2).min(limit / 16);
         let half_of_the_rest = limit.saturating_sub(BASE_BYTES).saturating_sub(held) / 2;
         match purpose {
-            Purpose::Body => for_smaller.max(held.saturating_mul(128).min(half_of_the_rest)),
-            Purpose::Upload | Purpose::Work => for_smaller,
+            Purpose::Body | Purpose::Upload => {
+                for_smaller.max(held.saturating_mul(128).min(half_of_the_rest))
+            }
+            Purpose::Work => for_smaller,
         }
     }
 
@@ -134,6 +141,7 @@ impl Ledger {
         let limit = self.usage.limit_bytes;
         let entry = self.entry(id);
         let held = entry.bytes.saturating_add(bytes);
+        let uploaded = entry.upload_bytes.saturating_add(bytes);
         if entry.is_evicted {
             return Err(Refusal::Full);
         }
@@ -141,10 +149,23 @@ impl Ledger {
         if held.saturating_add(BASE_BYTES + headroom) > limit {
             return Err(Refusal::TooLarge(held));
         }
-        while purpose == Purpose::Upload && self.upload_bytes + bytes > limit / 4 {
-            self.evict_slowest(&[Wait::Upload], id, now)?;
+        let is_slow = |since| now - since >= GRACE;
+        if purpose == Purpose::Upload {
+            // Here too, larger ones leave room for smaller ones.
+            let share = limit / 4 - (4 * uploaded).min(limit / 16);
+            if uploaded > share {
+                return Err(Refusal::TooLarge(held));
+            }
+            while self.upload_bytes + bytes > share {
+                self.evict_slowest(&[Wait::Upload], id, is_slow)?;
+            }
         }
-        self.make_room(bytes + headroom, id, now)?;
+        self.make_room(
+            bytes + headroom,
+            &[Wait::Upload, Wait::Request],
+            id,
+            is_slow,
+        )?;
         if self.usage.used_bytes + bytes > limit {
             return Err(Refusal::Full);
         }
@@ -152,12 +173,14 @@ impl Ledger {
         Ok(())
     }
 
-    /// Counts memory that is allocated already. If there is no room, the account itself is evicted.
-    pub fn record(&mut self, id: AccountId, bytes: usize, purpose: Purpose, now: Instant) {
+    /// Counts memory that is allocated already. That cannot wait for a client to prove slow, so any
+    /// that is waited for may be evicted, and failing that the account itself.
+    pub fn record(&mut self, id: AccountId, bytes: usize, purpose: Purpose) {
         self.add(id, bytes, purpose);
         let held = self.entry(id).bytes;
         let headroom = self.headroom(held, purpose).min(CONNECTION_HEADROOM);
-        if self.make_room(headroom, id, now).is_err() {
+        let kinds = [Wait::Upload, Wait::Request, Wait::Memory];
+        if self.make_room(headroom, &kinds, id, |_| true).is_err() {
             self.evict(id);
         }
     }
@@ -187,9 +210,17 @@ impl Ledger {
         }
     }
 
-    fn make_room(&mut self, bytes: usize, asker: AccountId, now: Instant) -> Result<(), Refusal> {
+    /// Replies go last, since work has been spent on them.
+    fn make_room(
+        &mut self,
+        bytes: usize,
+        kinds: &[Wait],
+        asker: AccountId,
+        is_slow: impl Fn(Instant) -> bool,
+    ) -> Result<(), Refusal> {
         while self.usage.used_bytes - self.leaving_bytes + bytes > self.usage.limit_bytes {
-            self.evict_slowest(&[Wait::Upload, Wait::Request, Wait::Read], asker, now)?;
+            self.evict_slowest(kinds, asker, &is_slow)
+                .or_else(|_| self.evict_slowest(&[Wait::Read], asker, &is_slow))?;
         }
         Ok(())
     }
@@ -198,14 +229,16 @@ impl Ledger {
         &mut self,
         kinds: &[Wait],
         asker: AccountId,
-        now: Instant,
+        is_slow: impl Fn(Instant) -> bool,
     ) -> Result<(), Refusal> {
-        let slowest_of = |kind: &Wait| {
-            let waiting = self.waiting[*kind as usize].iter();
-            let mut slow = waiting.take_while(|(since, _)| now - *since >= GRACE);
-            slow.find_map(|(_, id)| (*id != asker).then_some(*id))
+        let longest_wait = |kind: &Wait| {
+            let mut waiting = self.waiting[*kind as usize].iter().copied();
+            waiting.find(|(_, id)| *id != asker)
         };
-        let slowest = kinds.iter().find_map(slowest_of).ok_or(Refusal::Full)?;
+        let longest = kinds.iter().filter_map(longest_wait).min();
+        let (_, slowest) = longest
+            .filter(|(since, _)| is_slow(*since))
+            .ok_or(Refusal::Full)?;
         self.evict(slowest);
         Ok(())
     }
@@ -243,6 +276,17 @@ mod tests {
             while take(bytes).is_ok() {}
         }
         assert!(ledger.usage.used_bytes <= 1024 * MIB);
+    }
+
+    #[test]
+    fn uploads_get_a_quarter_and_large_ones_leave_room_for_small_ones() {
+        let (mut ledger, now) = (Ledger::new(1024 * MIB), Instant::now());
+        let mut take = |bytes| {
+            let (id, _) = ledger.open();
+            ledger.take(id, bytes, Purpose::Upload, now).is_ok()
+        };
+        assert_eq!((0..1000).filter(|_| take(MIB)).count(), 252);
+        assert!(take(MIB / 2));
     }
 
     #[test]

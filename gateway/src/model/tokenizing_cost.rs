@@ -6,8 +6,6 @@ use super::info::ModelInfo;
 use crate::request::{Prompt, Query};
 use crate::task::MOST_THREADS;
 
-/// For each byte of a text that is one long word. Ordinary text takes a tenth of it.
-const MERGING_BYTES: usize = 128;
 /// For each byte of any text: its copies, its tokens and their offsets.
 const KEPT_BYTES: usize = 16;
 /// For each value of a chat, which is copied for the template and for each likely successor.
@@ -70,6 +68,7 @@ impl ModelInfo {
         let longest = sizes.iter().map(|size| size.bytes).max().unwrap_or(0);
         let longest = longest.min(self.most_text_bytes());
         let at_once = longest * sizes.len().min(MOST_THREADS);
-        at_once.min(bytes) * MERGING_BYTES + bytes * KEPT_BYTES + values * VALUE_BYTES
+        let encoding_bytes = at_once.min(bytes) * self.tokenizer.worst_memory_per_byte();
+        encoding_bytes + bytes * KEPT_BYTES + values * VALUE_BYTES
     }
 }

@@ -1,7 +1,7 @@
 //! Reads each request's body within the limits, and keeps the work on a large one away from the
 //! streams.
 
-use std::sync::{Arc, LazyLock};
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use axum::body::{Body, HttpBody};
@@ -17,7 +17,7 @@ use super::json_shape::check_shape;
 use crate::error::{ApiError, ErrorCode};
 use crate::http::state::CONTROL_PREFIX;
 use crate::memory::account::Account;
-use crate::memory::charge::Charge;
+use crate::memory::charge::{Charge, SharedCharge};
 use crate::memory::ledger::{Purpose, Wait};
 use crate::request::Arrival;
 
@@ -30,6 +30,8 @@ const BODY_DEADLINE: Duration = Duration::from_secs(60);
 const BLOCK_BYTES: usize = 64 << 10;
 /// A decompressor's own state. Its window is never larger than what it has put out.
 const INFLATER_BYTES: usize = 256 << 10;
+/// In smaller steps, a large body of unknown length would take the room that is left for others.
+const UPLOAD_STEP_BYTES: usize = 1 << 20;
 
 /// These threads have low priority, and take one large request at a time through each of its
 /// stages.
@@ -49,10 +51,24 @@ static LARGE_BODY_RUNTIME: LazyLock<std::io::Result<Runtime>> = LazyLock::new(||
 struct Upload {
     blocks: Vec<Vec<u8>>,
     len: usize,
-    memory: Charge,
+    first_block: Charge,
+    further_blocks: Charge,
 }
 
 impl Upload {
+    /// A known length is taken at once, so that no two uploads wait for each other halfway. A body
+    /// of unknown length may be a compressed one.
+    async fn reserve(&mut self, len: usize, whole: Option<usize>) -> Result<(), ApiError> {
+        let (first, further) = match whole {
+            Some(whole @ ..=BLOCK_BYTES) => (whole, 0),
+            Some(whole) => (0, whole),
+            None if len <= BLOCK_BYTES => (INFLATER_BYTES + 2 * len, 0),
+            None => (0, (2 * len).next_multiple_of(UPLOAD_STEP_BYTES)),
+        };
+        self.first_block.grow_to(first).await?;
+        self.further_blocks.grow_to(further).await
+    }
+
     fn push(&mut self, chunk: &[u8]) {
         self.len += chunk.len();
         match self.blocks.last_mut() {
@@ -66,9 +82,7 @@ impl Upload {
         let parsed_bytes = check_shape(self.blocks.iter().flatten().copied(), self.len)?;
         let mut memory = Charge::new(account, Purpose::Body);
         memory.grow_to(parsed_bytes).await?;
-        let bytes = self.blocks.concat();
-        drop(self.memory);
-        Ok((bytes, memory))
+        Ok((self.blocks.concat(), memory))
     }
 }
 
@@ -82,29 +96,28 @@ async fn read(body: Body, limit: usize, account: &Account) -> Result<Upload, Api
     };
     let size = body.size_hint();
     check(size.lower() as usize)?;
-    let (purpose, wait) = match size.exact() {
-        Some(len) if len <= BLOCK_BYTES as u64 => (Purpose::Work, Wait::Request),
-        _ => (Purpose::Upload, Wait::Upload),
-    };
-    account.expect(Some(wait));
-    // A body of unknown length may be a compressed one.
-    let bytes_for = |len: usize| match size.exact() {
-        Some(_) => len,
-        None => 2 * len + INFLATER_BYTES,
-    };
+    let whole = size.exact().map(|len| len as usize);
     let mut upload = Upload {
         blocks: Vec::new(),
         len: 0,
-        memory: Charge::new(account, purpose),
+        first_block: Charge::new(account, Purpose::Work),
+        further_blocks: Charge::new(account, Purpose::Upload),
     };
-    upload.memory.grow_to(bytes_for(0)).await?;
+    account.expect(Some(Wait::Memory));
+    upload.reserve(0, whole).await?;
+    account.expect(Some(match whole {
+        Some(..=BLOCK_BYTES) => Wait::Request,
+        _ => Wait::Upload,
+    }));
     let mut chunks = body.into_data_stream();
     while let Some(chunk) = chunks.next().await {
         let chunk = chunk.map_err(ApiError::invalid_json)?;
         let len = upload.len + chunk.len();
         check(len)?;
-        upload.memory.grow_to(bytes_for(len)).await?;
+        upload.reserve(len, whole).await?;
         upload.push(&chunk);
+        // A decompressor may have megabytes ready, and would keep this thread from the streams.
+        tokio::task::coop::consume_budget().await;
     }
     account.expect(None);
     Ok(upload)
@@ -135,7 +148,7 @@ pub async fn read_body(request: Request, next: Next) -> Result<Response, ApiErro
     let is_large = upload.len > LARGE_BODY_BYTES;
     let answer = async move {
         let (bytes, memory) = upload.into_bytes(&account).await?;
-        let memory = Arc::new(memory);
+        let memory = SharedCharge::new(memory);
         if let Some(arrival) = parts.extensions.get_mut::<Arrival>() {
             arrival.body_memory = Some(memory.clone());
         }

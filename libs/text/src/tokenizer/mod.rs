@@ -151,6 +151,15 @@ impl Tokenizer {
         self.closing_token
     }
 
+    /// The most memory that encoding takes for each byte of a text: of one long word, or for some
+    /// tokenizers of very many short ones. Ordinary text takes a tenth of it.
+    pub fn worst_memory_per_byte(&self) -> usize {
+        match &self.model {
+            Model::Pipeline(pipeline) if pipeline.lists_words() => 384,
+            _ => 128,
+        }
+    }
+
     pub fn spells_control(&self, text: &str) -> bool {
         !self.find_controls(text).is_empty()
     }

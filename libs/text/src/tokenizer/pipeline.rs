@@ -43,6 +43,18 @@ pub struct Pipeline {
 }
 
 impl Pipeline {
+    /// Whether the library cuts text into words, of which it then holds all at once.
+    pub fn lists_words(&self) -> bool {
+        self.steps.iter().any(|step| {
+            matches!(
+                step,
+                PipelineStage::BacktrackingMatches(_)
+                    | PipelineStage::Library(_)
+                    | PipelineStage::ByPosition { .. }
+            )
+        })
+    }
+
     /// Encodes `prompt[bytes]`.
     pub fn encode(
         &self,
