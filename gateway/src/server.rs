@@ -86,10 +86,8 @@ impl Server {
         self.app.registry.pager.clone()
     }
 
-    pub fn loaded_models(&self) -> Vec<String> {
-        let actors = self.app.registry.actors();
-        let loaded = actors.iter().filter(|model| model.has_worker());
-        loaded.map(|model| model.config.id.clone()).collect()
+    pub async fn loaded_models(&self) -> Vec<String> {
+        Inheritance::of(&self.app.registry).await.loaded_ids()
     }
 
     /// Reads the configuration again, and applies all of it or nothing. Either is logged.
@@ -101,7 +99,7 @@ impl Server {
     /// Waits for the operators' changes to end, and keeps further ones out while the guard lives.
     pub async fn freeze(&self) -> (RwLockWriteGuard<'_, ()>, Inheritance) {
         let guard = self.app.upgrades.changes.write().await;
-        (guard, Inheritance::of(&self.app.registry))
+        (guard, Inheritance::of(&self.app.registry).await)
     }
 
     /// Returns once every model's actor has answered, which none of them waits on a worker or the

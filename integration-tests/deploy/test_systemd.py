@@ -148,14 +148,18 @@ def test_an_upgrade_replaces_the_server_beside_a_stream(reference, event):
 
 def test_the_watchdog_follows_an_upgrade():
     folder = f"/run/systemd/system/{GATEWAY}.d"
-    inside(f"mkdir {folder}; printf '[Service]\\nWatchdogSec=3s' > {folder}/quick.conf; systemctl daemon-reload")
+    inside(
+        f"mkdir {folder}; printf '[Service]\\nWatchdogSec=3s' > {folder}/quick.conf; systemctl daemon-reload"
+    )
     configure()
     pid = show(GATEWAY, "MainPID")
     successor = json.loads(inside("jitllm-cli upgrade -json"))["pid"]
     inside("sleep 5")
     assert show(GATEWAY, "MainPID") == pid
     inside(f"kill -STOP {successor}; rm -r {folder}; systemctl daemon-reload")
-    wait_for(lambda: show(GATEWAY, "MainPID") != pid and show(GATEWAY, "ActiveState") == "active", "a restart")
+    wait_for(
+        lambda: show(GATEWAY, "MainPID") != pid and show(GATEWAY, "ActiveState") == "active", "a restart"
+    )
 
 
 def test_the_package_restarts_a_server_that_cannot_be_upgraded():

@@ -22,16 +22,16 @@ pub struct Inheritance {
 }
 
 impl Inheritance {
-    pub(crate) fn of(registry: &Registry) -> Self {
+    pub(crate) async fn of(registry: &Registry) -> Self {
         let directory = registry.directory();
         let mut inheritance = Self {
             load_flags: directory.load_flags.clone(),
             ..Self::default()
         };
-        for (id, model) in &registry.state().models {
-            if model.has_worker() {
+        for (model, snapshot) in registry.snapshots().await {
+            if snapshot.loaded.is_some() && !snapshot.is_outgoing {
                 let file = model.config.path.display().to_string();
-                inheritance.loaded.insert(id.clone(), file);
+                inheritance.loaded.insert(model.config.id.clone(), file);
             }
         }
         for (id, entry) in &directory.added {
@@ -39,6 +39,10 @@ impl Inheritance {
             inheritance.added.insert(id.clone(), file);
         }
         inheritance
+    }
+
+    pub(crate) fn loaded_ids(self) -> Vec<String> {
+        self.loaded.into_keys().collect()
     }
 
     /// This comes before the overrides are read, since those refer to the models' settings.

@@ -121,7 +121,7 @@ fn what_the_old_server_has_accepted_outlasts_two_upgrades_and_the_drain() {
     let uploading = connect(&head);
     let silent = connect("");
 
-    upgrade(&server);
+    assert_contains(&server.cli("upgrade").ok(), &["upgraded", "with tiny"]);
     let gateway = upgrade(&server);
     let finish = |mut socket: TcpStream, rest: &str| {
         socket.write_all(rest.as_bytes()).unwrap();

@@ -81,7 +81,7 @@ impl Successor {
         let upgraded = Upgraded {
             version: env!("CARGO_PKG_VERSION").into(),
             pid: std::process::id(),
-            loaded: server.loaded_models(),
+            loaded: server.loaded_models().await,
         };
         keeper.send(Notice::Ready { upgraded, drain });
         // Until then it may still be killed, and so must hold no connection.

@@ -163,7 +163,7 @@ fn routes() -> Vec<(String, Forms)> {
             routes.push((route.clone(), forms));
         }
     }
-    assert_eq!(routes.len(), 22);
+    assert_eq!(routes.len(), 23);
     routes
 }
 
