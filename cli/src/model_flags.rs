@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::Args;
-use jitllm_devices::{Choice, CpuExperts};
+use jitllm_devices::{Choice, CpuExperts, Workers};
 use jitllm_gateway::{DiskCache, ModelSettings, SamplingOptions, TextSettings, WorkerSettings};
 use jitllm_model::KvType;
-use jitllm_planner::DeviceSettings;
+use jitllm_planner::{DeviceSettings, WorkerChoice};
 use jitllm_sys::cores::Cores;
 use jitllm_sys::units::{parse_duration, parse_size};
 
@@ -23,6 +23,9 @@ pub const PATH_FLAGS: [&str; 2] = ["chat-template", "kv-cache"];
 pub struct ModelFlags {
     #[command(flatten)]
     pub devices: DeviceFlags,
+    /// Its workers: a number, per-device, per-node, or 'prefill=DEVICES;decode=DEVICES'
+    #[arg(long, value_name = "N", default_value = "1")]
+    workers: Workers,
     /// The budget of its weights, or auto to share -host-mem by demand. What does not fit is paged
     #[arg(long, value_name = "SIZE", default_value = "auto", value_parser = budget)]
     maxmem: Budget,
@@ -40,7 +43,7 @@ pub struct ModelFlags {
     /// The longest sequence, prompt and reply together [default: the model's]
     #[arg(long, value_name = "N", value_parser = between::<u32>(2, u32::MAX.into()))]
     max_seq: Option<u32>,
-    /// Compute threads [default: one for each core that affinity and quota allow]
+    /// Compute threads of each worker [default: one for each core that affinity and quota allow]
     #[arg(long, value_name = "N", value_parser = between::<usize>(1, MAX_THREADS))]
     threads: Option<usize>,
     /// Sequences in one step
@@ -174,8 +177,18 @@ fn up_to(most: f32, text: &str) -> Result<f32, String> {
 impl ModelFlags {
     /// Refuses flags that contradict each other, without reading any file.
     pub fn check_usage(&self) -> Result<(), String> {
-        self.devices.settings()?;
+        self.check_workers()?;
         self.speculation.mode(Mode::Auto).map(drop)
+    }
+
+    fn check_workers(&self) -> Result<(), String> {
+        let choice = WorkerChoice {
+            workers: &self.workers,
+            devices: &self.devices.settings()?,
+            threads: 1,
+            has_stated_threads: false,
+        };
+        choice.check()
     }
 
     /// `folder` holds the models that flags may name.
@@ -191,6 +204,7 @@ impl ModelFlags {
             min_p,
             ..
         } = self;
+        self.check_workers()?;
         // A reload follows a quota that has changed.
         let threads = self
             .threads
@@ -198,6 +212,7 @@ impl ModelFlags {
         Ok(ModelSettings {
             worker: WorkerSettings {
                 threads: threads as u32,
+                has_stated_threads: self.threads.is_some(),
                 max_seq: self.max_seq,
                 kv_bytes: self.kv_mem,
                 kv_type: self.kv.kv_type,
@@ -224,6 +239,7 @@ impl ModelFlags {
                 },
             },
             devices: self.devices.settings()?,
+            workers: self.workers,
             maxmem: self.maxmem.0,
             pin: self.pin,
             idle_unload: self.idle_unload,

@@ -72,6 +72,7 @@ pub mod parts {
     pub use crate::error::ErrorCode;
     pub use crate::model::events::{Demand, Event, Job, JobPrompt};
     pub use crate::model::queue::in_flight::InFlight;
+    pub use crate::model::queue::workers::WorkerId;
     pub use crate::model::queue::{Queue, QueueLimits, RequestKey};
     pub use crate::observe::model_metrics::CrashReason;
 }

@@ -6,9 +6,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use jitllm_devices::Workers;
 use jitllm_model::{KvType, ModelSpec};
 
-use jitllm_planner::{DeviceSettings, HostPlan, WorkerLimits};
+use jitllm_planner::{DeviceSettings, HostPlan, WorkerChoice, WorkerLimits};
 use jitllm_proto::PROTOCOL;
 use jitllm_proto::pager::WeightLimits;
 use jitllm_proto::worker::{Load, Speculate};
@@ -69,7 +70,9 @@ impl Speculation {
 /// A worker is started with these, so a change needs a new worker.
 #[derive(Clone, PartialEq)]
 pub struct WorkerSettings {
+    /// Of a model's only worker. Several divide them, unless they were stated.
     pub threads: u32,
+    pub has_stated_threads: bool,
     pub max_seq: Option<u32>,
     pub kv_bytes: Option<u64>,
     pub kv_type: KvType,
@@ -105,6 +108,7 @@ pub struct ModelSettings {
     pub worker: WorkerSettings,
     pub text: TextSettings,
     pub devices: DeviceSettings,
+    pub workers: Workers,
     pub maxmem: Option<u64>,
     pub pin: bool,
     pub idle_unload: Option<Duration>,
@@ -123,6 +127,21 @@ impl ModelSettings {
     /// Returns what the worker reserves beside the weights before any request.
     pub fn scratch_bytes(&self, spec: &ModelSpec, budget: u64) -> u64 {
         HostPlan::new(spec, self.worker_limits(spec), budget).fixed_bytes
+    }
+
+    pub fn worker_choice(&self) -> WorkerChoice<'_> {
+        WorkerChoice {
+            workers: &self.workers,
+            devices: &self.devices,
+            threads: self.worker.threads as usize,
+            has_stated_threads: self.worker.has_stated_threads,
+        }
+    }
+
+    /// Refuses devices and workers that contradict each other.
+    pub fn check_placement(&self) -> Result<(), String> {
+        self.devices.check()?;
+        self.worker_choice().check()
     }
 
     pub fn worker_limits(&self, spec: &ModelSpec) -> WorkerLimits {

@@ -51,6 +51,8 @@ struct Inner {
     weight_layout: Arc<WeightLayout>,
     frame_map: Arc<FrameMap>,
     memory: SharedMemory,
+    /// The NUMA node that holds all of it. Otherwise it is striped over the nodes.
+    node: Option<u32>,
     source: Arc<WeightSource>,
     state: Mutex<State>,
     /// A huge page can span two frames, and cannot be made once a read into either has begun. So
@@ -73,6 +75,7 @@ impl FrameStore {
     pub fn start(
         file: Arc<WeightFile>,
         weight_layout: Arc<WeightLayout>,
+        node: Option<u32>,
         readers: usize,
         changed: Arc<Notify>,
     ) -> io::Result<Self> {
@@ -94,6 +97,7 @@ impl FrameStore {
             weight_layout: weight_layout.clone(),
             frame_map,
             memory,
+            node,
             source: WeightSource::new(file),
             state,
             making_huge: Mutex::default(),
@@ -289,9 +293,12 @@ impl Inner {
             stripe_order,
             ..
         } = Cores::of_process();
+        let own = nodes
+            .iter()
+            .position(|node| Some(node.id as u32) == self.node);
         let visit = |stripe: &Range<usize>| {
             if !nodes.is_empty() {
-                numa::run_on(&nodes[stripe_order.node_of(stripe.start)].cpus);
+                numa::run_on(&nodes[own.unwrap_or(stripe_order.node_of(stripe.start))].cpus);
             }
         };
         let alone = (!huge.is_empty()).then(|| self.making_huge.lock());

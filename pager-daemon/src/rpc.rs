@@ -44,6 +44,7 @@ impl pager_server::Pager for Service {
         let (needs, file) =
             open_model(&request.path, request.limits, request.reserve_bytes).await?;
         let needs = ModelNeeds {
+            node: request.node,
             keeps_state: request.keeps_state,
             predecessor: request.predecessor,
             ..needs
@@ -233,6 +234,7 @@ async fn open_model(
             weight_layout: Arc::new(WeightLayout::of(&model)),
             limits: limits.unwrap_or_default(),
             fixed_bytes,
+            node: None,
             keeps_state: false,
             predecessor: None,
             _in_use: in_use.ok().map(Arc::new),

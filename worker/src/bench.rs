@@ -107,6 +107,7 @@ impl Bench {
             patience: Duration::ZERO,
             keeps_state: false,
             predecessor: None,
+            node: None,
         };
         let frames = pager.open(file, options)?.frames;
         let cpu = Cpu::select().map_err(Error::Setting)?;

@@ -29,10 +29,10 @@ pub use service::serve;
 
 /// The parts that the simulator drives, and the make-believe model that it runs.
 pub mod parts {
-    pub use crate::cache::testing::{FakeStore, Layer, layout};
+    pub use crate::cache::testing::{FakeExchange, FakeStore, Layer, layout};
     pub use crate::cache::{CacheManager, Catalog};
     pub use crate::engine::{Command, encode_event};
     pub use crate::scheduler::testing::next_token;
     pub use crate::scheduler::{Limits, Scheduler};
-    pub use crate::service::decode_submit;
+    pub use crate::service::{decode_parcel, decode_submit};
 }

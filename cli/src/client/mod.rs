@@ -16,6 +16,7 @@ mod requests;
 mod stats;
 mod stored_log;
 mod upgrade;
+mod workers;
 
 use clap::Parser;
 

@@ -4,12 +4,13 @@ use clap::Args;
 use jitllm_api::{
     ModelName, NumberOrText, Placement, PlacementRequest, Placements, Prediction, UnloadedBudget,
 };
-use jitllm_devices::{Choice, CpuExperts};
+use jitllm_devices::{Choice, CpuExperts, Workers};
 use jitllm_sys::units::size;
 
 use super::connection::Connection;
 use super::models::describe_layers;
 use super::stats::{print_devices, verdict};
+use super::workers::print_workers;
 use crate::model_flags::{Budget, GpuLayers, budget, gpu_layers};
 use crate::output;
 
@@ -31,6 +32,10 @@ pub struct Place {
     /// Blocks whose routed experts stay on the host: auto, all, none, or so many of the first
     #[arg(long, value_name = "N", requires = "model")]
     cpu_experts: Option<CpuExperts>,
+    /// Add or drain workers, now and after restarts: a number, per-device, per-node, or
+    /// 'prefill=DEVICES;decode=DEVICES'
+    #[arg(long, value_name = "N", requires = "model")]
+    workers: Option<Workers>,
     /// Divide host and GPU memory by recent demand, among the loaded models that have no -maxmem or
     /// pin
     #[arg(long)]
@@ -50,6 +55,7 @@ impl Place {
             devices,
             gpu_layers,
             cpu_experts,
+            workers,
             rebalance,
             dry_run,
             connection,
@@ -58,6 +64,7 @@ impl Place {
             || devices.is_some()
             || gpu_layers.is_some()
             || cpu_experts.is_some()
+            || workers.is_some()
             || rebalance
             || dry_run
         {
@@ -68,6 +75,7 @@ impl Place {
                 gpu_layers: gpu_layers
                     .map(|GpuLayers(count)| number_or(count.map(u64::from), "all")),
                 cpu_experts: cpu_experts.map(|experts| NumberOrText::Text(experts.to_string())),
+                workers: workers.map(|workers| NumberOrText::Text(workers.to_string())),
                 rebalance,
                 dry_run,
             };
@@ -207,6 +215,7 @@ fn print_model(place: &Placement) {
     ];
     output::line(lines.join("\n"));
     print_devices(&model.layers);
+    print_workers(&place.workers);
 }
 
 fn print_prediction(prediction: &Prediction) {

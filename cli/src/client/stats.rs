@@ -8,6 +8,7 @@ use jitllm_api::{DeviceShare, LayerSplit, ModelStats, Stats};
 use jitllm_sys::units::size;
 
 use super::connection::Connection;
+use super::workers::print_workers;
 use crate::output;
 
 #[derive(Args)]
@@ -166,4 +167,5 @@ fn print_model(model: &ModelStats) {
         ));
         print_devices(&model.layers);
     }
+    print_workers(&model.workers);
 }

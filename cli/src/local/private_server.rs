@@ -27,6 +27,7 @@ impl PrivateServer<'_> {
     ) -> anyhow::Result<T> {
         let worker = WorkerSettings {
             threads: self.resources.threads() as u32,
+            has_stated_threads: true,
             max_seq: None,
             kv_bytes: None,
             kv_type: self.resources.kv.kv_type,
@@ -41,6 +42,7 @@ impl PrivateServer<'_> {
         let settings = ModelSettings {
             worker,
             devices: self.resources.devices.settings().map_err(UsageError)?,
+            workers: Default::default(),
             text: TextSettings::default(),
             maxmem: self.resources.maxmem.0,
             pin: false,

@@ -92,8 +92,6 @@ pub struct Generation {
     accepted_tokens: usize,
     has_moved: bool,
     longest_gap: Duration,
-    kv_wait_seconds: f64,
-    batch_wait_seconds: f64,
     reuses_prefixes: bool,
     overlap: PromptOverlap,
     parts: Option<PartMap>,
@@ -262,8 +260,6 @@ impl Generation {
             restored_tokens: 0,
             longest_gap: Duration::ZERO,
             prefix_cache: None,
-            kv_wait_seconds: start.kv_wait_seconds,
-            batch_wait_seconds: start.batch_wait_seconds,
             reuses_prefixes,
             overlap: prepared.overlap,
             parts: prepared.parts,
@@ -325,6 +321,8 @@ impl Generation {
                 Event::Started(start) => self.count_start(start),
                 Event::Scored { choice, tokens } => self.scores[choice as usize] = tokens,
                 Event::Loaded(_)
+                | Event::Routed(_)
+                | Event::HandedOver(..)
                 | Event::Encoded(_)
                 | Event::Paused { .. }
                 | Event::Interrupted => {}

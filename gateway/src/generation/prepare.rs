@@ -176,6 +176,7 @@ pub fn prepare(
         job: Job {
             prompts,
             choices: request.choices,
+            generates_text: !model.embeds(),
             submit,
             grammar_field,
             tile_memory: None,

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use jitllm_journal::{Outcome, Record, Timings};
-use jitllm_proto::worker::{Counters, Token};
+use jitllm_proto::worker::Token;
 
 use super::{Generation, StageTimes};
 use crate::model::events::{PromptStart, StepInfo};
@@ -68,9 +68,8 @@ impl Generation {
             last_token,
         } = self.times;
         let ms = |time: Duration| time.as_micros() as f64 / 1e3;
-        let paging = Duration::from_secs_f64(
-            (last_token.counters.paging_seconds - started.counters.paging_seconds).max(0.0),
-        );
+        let paging =
+            Duration::from_secs_f64(last_token.totals.since(started.totals).paging_seconds);
         // Each time is rounded before subtracting, so that the stages add up.
         let since_arrival =
             |at: Instant| Duration::from_micros((at - self.arrival.at).as_micros() as u64);
@@ -99,6 +98,7 @@ impl Generation {
                  {device_layers} at its end{experts}"
             )
         });
+        let hand_over = self.handle.hand_over.as_ref();
         Timings {
             request_id: self.arrival.id.clone(),
             received_at: self.arrival.time,
@@ -134,6 +134,9 @@ impl Generation {
             revision: self.loaded.model.revision.clone(),
             template_hash: self.loaded.model.template_hash.clone(),
             worker_restarts: self.handle.worker_restarts,
+            worker: self.handle.worker.as_deref().map(str::to_owned),
+            prefill_worker: hand_over.map(|(name, _)| name.to_string()),
+            handover_ms: hand_over.map_or(0.0, |(_, time)| ms(*time)),
         }
     }
 }
@@ -146,15 +149,15 @@ impl Drop for Generation {
             last_token,
             ..
         } = self.times;
-        let since = |then: StepInfo, total: fn(&Counters) -> f64| {
-            (total(&last_token.counters) - total(&then.counters)).max(0.0)
-        };
-        let first = first_token.unwrap_or(last_token);
+        let overall = last_token.totals.since(started.totals);
+        let decoding = last_token
+            .totals
+            .since(first_token.unwrap_or(last_token).totals);
         let ms = |seconds: f64| (seconds * 1e6).round() / 1e3;
         self.arrival.trace.note(|record, _| {
             let timings = self.timings();
-            let kv_wait_ms = ms(self.kv_wait_seconds).clamp(0.0, timings.queued_ms);
-            let batch_wait_ms = ms(self.batch_wait_seconds).clamp(0.0, timings.queued_ms);
+            let kv_wait_ms = ms(started.totals.kv_full_seconds).clamp(0.0, timings.queued_ms);
+            let batch_wait_ms = ms(started.totals.batch_full_seconds).clamp(0.0, timings.queued_ms);
             *record = Record {
                 outcome: if self.is_finished() {
                     Outcome::Completed
@@ -165,12 +168,11 @@ impl Drop for Generation {
                 choices: self.choices.len(),
                 shares_prefix: self.overlap.closest.clone(),
                 longest_gap_ms: ms(self.longest_gap.as_secs_f64()),
-                batch_size: since(first, |totals| totals.decode_rows as f64)
-                    / since(first, |totals| totals.decode_steps as f64).max(1.0),
-                kv_usage: self.loaded.kv_usage(&started.counters),
-                interference_ms: ms(since(first, |totals| totals.interference_seconds)),
-                other_model_ms: ms(since(started, |totals| totals.turn_seconds)),
-                cpu_wait_ms: ms(since(started, |totals| totals.cpu_wait_seconds)),
+                batch_size: decoding.decode_rows / decoding.decode_steps.max(1.0),
+                kv_usage: started.kv_usage,
+                interference_ms: ms(decoding.interference_seconds),
+                other_model_ms: ms(overall.turn_seconds),
+                cpu_wait_ms: ms(overall.cpu_wait_seconds),
                 kv_wait_ms,
                 batch_wait_ms,
                 timings,

@@ -54,6 +54,7 @@ impl ModelConfig {
             ("-queue-timeout", time(settings.queue_timeout)),
             ("-idle-unload", or_default(settings.idle_unload.map(time))),
             ("-revision", or_default(model.revision.clone())),
+            ("-workers", settings.workers.to_string()),
             ("-devices", settings.devices.devices.to_string()),
             (
                 "-gpu-layers",

@@ -28,7 +28,7 @@ pub enum Command {
     },
     MoveLayers {
         evict_idle: bool,
-        done: oneshot::Sender<()>,
+        done: oneshot::Sender<Result<(), ApiError>>,
     },
     Close {
         keeps_frames: bool,
@@ -81,6 +81,10 @@ pub struct RequestHandle {
     /// The request was paused for this long because its client did not read.
     pub stalled: Duration,
     pub worker_restarts: u32,
+    /// The name of the last worker that it was sent to.
+    pub worker: Option<Arc<str>>,
+    /// The prefill worker that computed its prompt, and the time that the hand-over added.
+    pub hand_over: Option<(Arc<str>, Duration)>,
     /// Choices wait for the same tiles, so this is the longest wait of any.
     pub image_seconds: f64,
     pub key_permit: Option<KeyPermit>,
@@ -91,12 +95,14 @@ impl RequestHandle {
         let Some(event) = self.events.recv().await else {
             return Event::Failed(ApiError::draining());
         };
-        match event {
+        match &event {
             Event::Paused { at } => {
                 self.stalled += at.elapsed();
                 self.send(Command::Resume { key: self.key });
             }
-            Event::Encoded(seconds) => self.image_seconds = self.image_seconds.max(seconds),
+            Event::Encoded(seconds) => self.image_seconds = self.image_seconds.max(*seconds),
+            Event::Routed(name) => self.worker = Some(name.clone()),
+            Event::HandedOver(name, time) => self.hand_over = Some((name.clone(), *time)),
             Event::Interrupted => self.worker_restarts += 1,
             _ => {}
         }

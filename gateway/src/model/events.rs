@@ -1,7 +1,7 @@
 //! A request gives its model a [`Job`], and gets [`Event`]s back.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use jitllm_proto::worker::{Counters, Submit, Token};
 
@@ -33,6 +33,8 @@ pub struct Job {
     pub prompts: Vec<JobPrompt>,
     /// Each prompt gets this many choices, and each choice is one sequence in the worker.
     pub choices: u32,
+    /// Otherwise it makes embeddings or scores.
+    pub generates_text: bool,
     /// This holds what all its sequences have in common.
     pub submit: Submit,
     /// An error in the grammar is blamed on this field of the request.
@@ -48,11 +50,62 @@ pub struct JobPrompt {
     pub max_tokens: u32,
 }
 
-/// This says when a worker's report came, and what the model's totals were then.
+/// Running totals of where a worker's time went.
+#[derive(Clone, Copy, Default)]
+pub struct Totals {
+    pub paging_seconds: f64,
+    pub decode_steps: f64,
+    pub decode_rows: f64,
+    pub interference_seconds: f64,
+    pub turn_seconds: f64,
+    pub cpu_wait_seconds: f64,
+    pub kv_full_seconds: f64,
+    pub batch_full_seconds: f64,
+}
+
+impl Totals {
+    pub fn of(counters: &Counters) -> Self {
+        Self {
+            paging_seconds: counters.paging_seconds,
+            decode_steps: counters.decode_steps as f64,
+            decode_rows: counters.decode_rows as f64,
+            interference_seconds: counters.interference_seconds,
+            turn_seconds: counters.turn_seconds,
+            cpu_wait_seconds: counters.cpu_wait_seconds,
+            kv_full_seconds: counters.kv_full_seconds,
+            batch_full_seconds: counters.batch_full_seconds,
+        }
+    }
+
+    pub fn plus(self, other: Self) -> Self {
+        self.join(other, |a, b| a + b)
+    }
+
+    pub fn since(self, earlier: Self) -> Self {
+        self.join(earlier, |a, b| (a - b).max(0.0))
+    }
+
+    fn join(self, other: Self, join: fn(f64, f64) -> f64) -> Self {
+        Self {
+            paging_seconds: join(self.paging_seconds, other.paging_seconds),
+            decode_steps: join(self.decode_steps, other.decode_steps),
+            decode_rows: join(self.decode_rows, other.decode_rows),
+            interference_seconds: join(self.interference_seconds, other.interference_seconds),
+            turn_seconds: join(self.turn_seconds, other.turn_seconds),
+            cpu_wait_seconds: join(self.cpu_wait_seconds, other.cpu_wait_seconds),
+            kv_full_seconds: join(self.kv_full_seconds, other.kv_full_seconds),
+            batch_full_seconds: join(self.batch_full_seconds, other.batch_full_seconds),
+        }
+    }
+}
+
+/// This says when a worker's report came, and what the request's totals were then.
 #[derive(Clone, Copy)]
 pub struct StepInfo {
     pub at: Instant,
-    pub counters: Counters,
+    pub totals: Totals,
+    /// The share of that worker's KV pool that sequences held.
+    pub kv_usage: f64,
     pub device_layers: u32,
     pub host_expert_layers: u32,
 }
@@ -65,15 +118,16 @@ pub struct PromptStart {
     pub restored_tokens: usize,
     /// The tokens that the prefix cache knew, with or without a state to go on from.
     pub matched_tokens: usize,
-    /// The KV cache was full for this long while the request was queued.
-    pub kv_wait_seconds: f64,
-    /// The batch was full for this long while the request was queued.
-    pub batch_wait_seconds: f64,
 }
 
 pub enum Event {
     /// The model is loaded, so the request may be tokenized.
     Loaded(Arc<ReadyModel>),
+    /// It has been sent to the worker of this name.
+    Routed(Arc<str>),
+    /// The prefill worker of this name has computed its prompt, and the decode worker had that so
+    /// much later.
+    HandedOver(Arc<str>, Duration),
     Started(PromptStart),
     /// One step's tokens, each with the index of its choice.
     Tokens {

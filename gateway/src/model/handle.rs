@@ -85,12 +85,12 @@ impl ModelHandle {
         let _ = self.commands.send(command).await;
     }
 
-    /// Returns when a loaded model's layers are where its settings say, as far as there is room.
+    /// Returns when a loaded model's workers and layers are where its settings say, as far as there is room.
     /// With `evict_idle`, idle models give way to it even while it is idle itself.
     pub async fn move_layers(&self, evict_idle: bool) -> Result<(), ApiError> {
         let moving = self.ask(|done| Command::MoveLayers { evict_idle, done });
         let why = match jitllm_clock::timeout(MOVE_DEADLINE, moving).await {
-            Ok(Ok(())) => return Ok(()),
+            Ok(Ok(result)) => return result,
             Ok(Err(_)) => {
                 "its worker ended during the move; the setting holds for the next, and the \
                  server's log says more"

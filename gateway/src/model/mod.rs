@@ -4,12 +4,14 @@
 //! through a [`commands::RequestHandle`].
 
 mod actor;
+mod arrangement;
 mod change_log;
 pub mod commands;
 pub mod config;
 mod crash_policy;
 pub mod draft;
 pub mod events;
+mod exchange;
 pub mod files;
 pub mod handle;
 pub mod info;

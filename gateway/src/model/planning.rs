@@ -57,7 +57,8 @@ impl ModelConfig {
 
     /// Refuses settings under which `-require-gpu` would fail every request.
     pub async fn check_required_gpu(&self, loaded: Option<&ReadyModel>) -> Result<(), ApiError> {
-        if !self.settings.devices.require_gpu {
+        // Each of several workers has devices of its own, and says so itself.
+        if !self.settings.devices.require_gpu || !self.settings.workers.is_one() {
             return Ok(());
         }
         let path = self.path.clone();

@@ -1,15 +1,17 @@
-//! A [`ReadyModel`] is what a request needs to know of a model whose worker is running.
+//! A [`ReadyModel`] is what a request needs to know of a model whose workers are running.
 
+use std::collections::HashSet;
 use std::sync::{Arc, Mutex};
 
 use jitllm_api::LoadedModel;
-use jitllm_proto::pager;
+use jitllm_proto::pager::{self, WeightLimits};
 use jitllm_proto::worker::{Counters, LayerPlacement, Ready};
 
 use super::config::ModelConfig;
 use super::info::ModelInfo;
 use super::recent_by_key::RecentByKey;
 use super::tokenize::too_long;
+use super::worker::Worker;
 use crate::error::ApiError;
 use crate::observe::model_metrics::ModelMetrics;
 use crate::to_api::layer_split;
@@ -17,14 +19,63 @@ use crate::to_api::layer_split;
 #[derive(Clone)]
 pub struct ReadyModel {
     pub model: Arc<ModelInfo>,
+    /// That of the first worker, with the KV and the batches of all.
     pub ready: Ready,
     pub worker_pid: u32,
+    threads: usize,
+    /// Each worker's at the pager, and its draft model's.
+    sessions: Vec<(u64, Option<u64>)>,
     pub reuses_prefixes: bool,
     pub recent: Arc<Mutex<RecentByKey>>,
     pub metrics: Arc<ModelMetrics>,
 }
 
 impl ReadyModel {
+    /// `None` without a worker. `earlier` described the same load.
+    pub(super) fn of(
+        config: &ModelConfig,
+        model: &Arc<ModelInfo>,
+        workers: &[&Worker],
+        earlier: Option<&Self>,
+    ) -> Option<Self> {
+        let first = workers.first()?;
+        let all = || workers.iter().map(|worker| &worker.ready);
+        Some(Self {
+            model: model.clone(),
+            ready: Ready {
+                // Any worker may have to take over a request.
+                kv_tokens: all().map(|ready| ready.kv_tokens).min()?,
+                kv_bytes: all().map(|ready| ready.kv_bytes).sum(),
+                width: all().map(|ready| ready.width).sum(),
+                ..first.ready.clone()
+            },
+            worker_pid: first.pid(),
+            threads: first.threads,
+            sessions: all()
+                .map(|ready| (ready.pager_session, ready.draft_session))
+                .collect(),
+            reuses_prefixes: config.settings.worker.prefix_cache && model.spec.is_causal(),
+            recent: earlier
+                .map(|earlier| earlier.recent.clone())
+                .unwrap_or_default(),
+            metrics: config.observer.metrics.for_model(&config.id),
+        })
+    }
+
+    /// What the pager must be told to put these limits in force, by session.
+    pub fn limits_by_session(&self, limits: WeightLimits) -> Vec<(u64, WeightLimits)> {
+        let for_draft = WeightLimits {
+            maxmem_bytes: None,
+            ..limits
+        };
+        let own = self.sessions.iter().map(|(session, _)| (*session, limits));
+        let drafts = self
+            .sessions
+            .iter()
+            .filter_map(|(_, draft)| Some(((*draft)?, for_draft)));
+        own.chain(drafts).collect()
+    }
+
     pub fn longest_sequence(&self) -> usize {
         self.model.context.min(self.ready.kv_tokens as usize)
     }
@@ -56,8 +107,21 @@ impl ReadyModel {
 
     /// Picks this model's figures out of the pager's.
     pub fn paging_stats(&self, stats: &pager::StatsReply) -> Option<pager::ModelStats> {
-        let mut models = stats.models.iter();
-        models.find(|one| one.digest == self.model.digest).cloned()
+        let own = stats
+            .models
+            .iter()
+            .filter(|one| one.digest == self.model.digest);
+        // A file that failed and was opened again is listed twice, with the newer first.
+        let mut nodes = HashSet::new();
+        let copies = own.filter(|copy| nodes.insert(copy.node)).cloned();
+        copies.reduce(|sum, copy| pager::ModelStats {
+            resident_bytes: sum.resident_bytes + copy.resident_bytes,
+            page_ins: sum.page_ins + copy.page_ins,
+            evictions: sum.evictions + copy.evictions,
+            read_bytes: sum.read_bytes + copy.read_bytes,
+            read_requests: sum.read_requests + copy.read_requests,
+            ..sum
+        })
     }
 
     pub fn summary(&self, config: &ModelConfig, placement: &LayerPlacement) -> LoadedModel {
@@ -71,7 +135,7 @@ impl ReadyModel {
             chat: model.template(false).is_ok(),
             layers: layer_split(placement),
             cpu_tier: self.ready.cpu_tier.clone(),
-            threads: settings.worker.threads,
+            threads: self.threads as u32,
             pinned: settings.pin,
             revision: model.revision.clone(),
             template_hash: model.template_hash.clone(),

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use jitllm_api::InFlightRequest;
+use jitllm_api::{InFlightRequest, WorkerStats};
 use jitllm_journal::Outcome;
-use jitllm_proto::worker::{Counters, Faults, LayerPlacement};
+use jitllm_proto::worker::{Counters, DeviceLayers, Faults, LayerPlacement};
 
 use super::files::OpenedFiles;
 use super::ready::ReadyModel;
@@ -30,7 +30,11 @@ pub struct Snapshot {
     /// If no request comes.
     pub unloads_in: Option<Duration>,
     pub counters: Counters,
+    /// That of the first worker that decodes.
     pub placement: LayerPlacement,
+    /// Those of all workers.
+    pub devices: Vec<DeviceLayers>,
+    pub workers: Vec<WorkerStats>,
     pub outcomes: OutcomeCounts,
     pub requests: Vec<InFlightRequest>,
     /// The other requests have not started, or wait to go on after a preemption or a crash.

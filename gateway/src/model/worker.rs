@@ -4,19 +4,22 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use jitllm_planner::WorkerPlan;
 use jitllm_proto::pager::Predecessor;
 use jitllm_proto::worker::{
-    Command, Load, Move, Report, command::Kind, worker_client::WorkerClient,
+    Command, LayerPlacement, Load, Move, Ready, Report, command::Kind, worker_client::WorkerClient,
 };
 use jitllm_proto::{MAX_MESSAGE_BYTES, channel};
+use jitllm_sys::numa::pin_process;
+use jitllm_sys::socket::send_descriptors;
 use tokio::sync::{mpsc, oneshot};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Status, Streaming};
 
 use super::config::ModelConfig;
+use super::exchange::ExchangePart;
 use super::info::ModelInfo;
 use super::process::{Crash, Fault, Process};
-use super::ready::ReadyModel;
 use crate::error::ApiError;
 use crate::observe::model_metrics::CrashReason;
 use crate::to_api::layer_split;
@@ -39,9 +42,73 @@ pub struct DeadWorker {
     pub state: Predecessor,
 }
 
+/// All that a worker is started with.
+pub struct Launch {
+    pub config: Arc<ModelConfig>,
+    /// It must serve exactly these weights.
+    pub model: Arc<ModelInfo>,
+    pub plan: WorkerPlan,
+    /// How many workers the model has, and how many copies of its weights.
+    pub workers: usize,
+    pub copies: usize,
+    pub foreign_state: String,
+    pub exchange: ExchangePart,
+    pub predecessor: Option<DeadWorker>,
+}
+
+impl Launch {
+    fn load_command(&self, pager_run: u64) -> Load {
+        let Self { model, plan, .. } = self;
+        // Another pager has given the same id to another session.
+        let predecessor = self.predecessor.filter(|dead| dead.pager_run == pager_run);
+        let mut load = Load {
+            digest: model.digest.clone(),
+            end_tokens: model.end_tokens.clone(),
+            fork_tokens: model.fork_tokens.clone(),
+            predecessor: predecessor.map(|dead| dead.state),
+            threads: plan.threads as u32,
+            place: Some((&plan.devices).into()),
+            node: plan.node.map(|node| node as u32),
+            workers: self.workers as u32,
+            copies: self.copies as u32,
+            exchange_offset: self.exchange.offset,
+            foreign_state: self.foreign_state.clone(),
+            ..self.config.load_command(&model.spec)
+        };
+        if let Some(draft) = &model.draft {
+            draft.complete(&mut load, &plan.devices);
+        }
+        load
+    }
+
+    fn log_start(&self, ready: &Ready, placement: &LayerPlacement, took: Duration) {
+        let who = match self.workers {
+            1 => self.config.id.clone(),
+            _ => format!("{} of {}", self.plan.name, self.config.id),
+        };
+        let context = self.model.context.min(ready.kv_tokens as usize);
+        tracing::info!(
+            "loaded {who} in {took:.2?}: {}, {}, context {context}{}",
+            self.model.spec.architecture,
+            layer_split(placement).describe(&ready.cpu_tier, self.plan.threads as u32),
+            if context < self.model.context {
+                ", as -kv-mem or -host-mem has room for no more"
+            } else {
+                ""
+            },
+        );
+        if let Some(note) = &placement.note {
+            tracing::warn!("{who}: {note}");
+        }
+    }
+}
+
 pub struct Worker {
     pager_run: u64,
-    pub loaded: Arc<ReadyModel>,
+    model: Arc<ModelInfo>,
+    pub ready: Ready,
+    pub threads: usize,
+    exchange: ExchangePart,
     pub first_report: Report,
     /// This counts the moves of layers that the worker has not answered.
     moves: usize,
@@ -56,27 +123,14 @@ pub struct Worker {
 }
 
 impl Worker {
-    /// With `known`, the worker must serve exactly those weights, since requests will resume on it.
-    pub async fn start(
-        config: Arc<ModelConfig>,
-        known: Option<Arc<ModelInfo>>,
-        predecessor: Option<DeadWorker>,
-    ) -> Result<Self, FailedStart> {
+    pub async fn start(launch: Launch) -> Result<Self, FailedStart> {
         let began = Instant::now();
-        let model = match known {
-            Some(model) => model,
-            None => ModelInfo::read(&config)
-                .await
-                .map_err(FailedStart::Refused)?,
-        };
-        config.record_settings(&model);
+        let config = &launch.config;
         let pager = config
             .pager
             .attach(config.settings.worker.stall_timeout)
             .await
             .map_err(FailedStart::NoPager)?;
-        // Another pager has given the same id to another session.
-        let predecessor = predecessor.filter(|dead| dead.pager_run == pager.run());
         let pager_run = pager.run();
         let no_process = |error| {
             FailedStart::Interrupted(Crash::new(
@@ -84,23 +138,16 @@ impl Worker {
                 format!("did not start ({error})"),
             ))
         };
-        let (mut process, socket) = Process::spawn(&config, pager).map_err(no_process)?;
+        let (mut process, socket) = Process::spawn(config, pager).map_err(no_process)?;
+        send_descriptors(&socket, &[launch.exchange.file()]).map_err(no_process)?;
+        // The worker looks at its cores only once it has the load.
+        if !launch.plan.cpus.is_empty() {
+            pin_process(process.pid(), &launch.plan.cpus);
+        }
 
         let (commands, outgoing) = mpsc::channel(256);
-        let digest = model.digest.clone();
-        let end_tokens = model.end_tokens.clone();
-        let mut load = Load {
-            digest,
-            end_tokens,
-            predecessor: predecessor.map(|dead| dead.state),
-            fork_tokens: model.fork_tokens.clone(),
-            ..config.load_command(&model.spec)
-        };
-        if let Some(draft) = &model.draft {
-            draft.complete(&mut load, &config.settings.devices);
-        }
         let _ = commands.try_send(Command {
-            kind: Some(Kind::Load(load)),
+            kind: Some(Kind::Load(launch.load_command(pager_run))),
         });
         let call = async {
             let channel = channel(socket)
@@ -133,33 +180,13 @@ impl Worker {
             }
         };
         let placement = first_report.placement.clone().unwrap_or_default();
-        let context = model.context.min(ready.kv_tokens as usize);
-        tracing::info!(
-            "loaded {} in {:.2?}: {}, {}, context {context}{}",
-            config.id,
-            began.elapsed(),
-            model.spec.architecture,
-            layer_split(&placement).describe(&ready.cpu_tier, config.settings.worker.threads),
-            if context < model.context {
-                ", as -kv-mem or -host-mem has room for no more"
-            } else {
-                ""
-            },
-        );
-        if let Some(note) = &placement.note {
-            tracing::warn!("{}: {note}", config.id);
-        }
-        let loaded = Arc::new(ReadyModel {
-            reuses_prefixes: config.settings.worker.prefix_cache && model.spec.is_causal(),
-            model,
-            ready,
-            worker_pid: process.pid(),
-            recent: Arc::default(),
-            metrics: config.observer.metrics.for_model(&config.id),
-        });
+        launch.log_start(&ready, &placement, began.elapsed());
         Ok(Self {
             pager_run,
-            loaded,
+            model: launch.model,
+            ready,
+            threads: launch.plan.threads,
+            exchange: launch.exchange,
             first_report,
             moves: 0,
             move_waiters: Vec::new(),
@@ -180,7 +207,7 @@ impl Worker {
         {
             self.has_vocabulary = true;
             self.outbox
-                .push_back(Kind::Vocabulary(self.loaded.model.vocabulary()));
+                .push_back(Kind::Vocabulary(self.model.vocabulary()));
         }
         self.outbox.push_back(command);
     }
@@ -221,18 +248,24 @@ impl Worker {
         }
     }
 
+    pub fn pid(&self) -> u32 {
+        self.process.pid()
+    }
+
     pub fn as_dead(&self) -> DeadWorker {
         DeadWorker {
             pager_run: self.pager_run,
             state: Predecessor {
-                session: self.loaded.ready.pager_session,
+                session: self.ready.pager_session,
                 is_trusted: true,
             },
         }
     }
 
     pub async fn reap(self, fault: Fault) -> Crash {
-        self.process.reap(fault).await
+        let crash = self.process.reap(fault).await;
+        drop(self.exchange);
+        crash
     }
 
     pub async fn stop(self) {

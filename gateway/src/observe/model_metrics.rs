@@ -280,7 +280,10 @@ impl ModelMetrics {
         }
         for device in &values.devices {
             let labels = [("device", device.id.as_str())];
-            let gauge = self.labelled_gauge("device_memory_bytes", &labels, device.bytes as f64);
+            // Several workers may share a device.
+            let sharing = values.devices.iter().filter(|other| other.id == device.id);
+            let bytes: u64 = sharing.map(|other| other.bytes).sum();
+            let gauge = self.labelled_gauge("device_memory_bytes", &labels, bytes as f64);
             last.labelled.push(gauge);
         }
     }

@@ -94,7 +94,7 @@ impl Directory {
             entry.settings.maxmem = budget.maxmem_bytes;
         }
         if let Some(place) = overrides.place {
-            entry.settings.devices = place.applied_to(&entry.settings.devices);
+            entry.settings = place.applied_to(&entry.settings);
         }
         if overrides.disabled {
             entry.settings.pin = false;

@@ -42,6 +42,7 @@ pub fn check_memory(
         );
         let claim = Claim {
             digest: file.digest(),
+            node: None,
             floor,
             reserved,
         };

@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use jitllm_api::{ModelChange, Reloaded};
 use jitllm_journal::code::{ALIAS_CHANGE, MODEL_ADDED};
-use jitllm_planner::DeviceSettings;
 use tokio::sync::Mutex;
 
 use super::Registry;
@@ -270,7 +269,7 @@ impl Operator {
         &self,
         name: &str,
         maxmem: Option<Option<u64>>,
-        devices: Option<DeviceSettings>,
+        devices: Option<DeviceChoice>,
     ) -> Result<String, ApiError> {
         let change = |settings: &ModelSettings| OverrideChange {
             disabled: None,
@@ -281,9 +280,8 @@ impl Operator {
                     configured_bytes,
                 })
             }),
-            place: devices.as_ref().map(|devices| {
-                let set = DeviceChoice::from(devices);
-                let configured = DeviceChoice::from(&settings.devices);
+            place: devices.map(|set| {
+                let configured = DeviceChoice::from(settings);
                 (set != configured).then_some(DeviceOverride { set, configured })
             }),
         };
@@ -315,12 +313,11 @@ fn reread_added_templates(directory: &mut Directory, configuration: &dyn ConfigL
 /// Drops what `place` has set and the configuration has since overruled, and returns that change.
 fn drop_lapsed_overrides(directory: &mut Directory) -> OverrideChanges {
     let lapse = |(id, overrides): (&String, &Overrides)| {
-        let ModelSettings {
-            maxmem, devices, ..
-        } = directory.configured(id);
-        let budget_lapses = |budget: &&BudgetOverride| budget.configured_bytes != *maxmem;
+        let settings = directory.configured(id);
+        let budget_lapses = |budget: &&BudgetOverride| budget.configured_bytes != settings.maxmem;
         let place_lapses = |place: &&DeviceOverride| {
-            place.configured != devices.into() || place.applied_to(devices).check().is_err()
+            place.configured != settings.into()
+                || place.applied_to(settings).check_placement().is_err()
         };
         let change = OverrideChange {
             disabled: None,

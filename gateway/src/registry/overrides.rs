@@ -4,9 +4,11 @@ use std::collections::BTreeMap;
 use std::mem::replace;
 use std::path::PathBuf;
 
-use jitllm_devices::{Choice, CpuExperts};
+use jitllm_devices::{Choice, CpuExperts, Workers};
 use jitllm_planner::DeviceSettings;
 use serde::{Deserialize, Serialize};
+
+use crate::settings::ModelSettings;
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -23,14 +25,17 @@ pub struct DeviceChoice {
     pub gpu_layers: Option<u32>,
     #[serde(default, skip_serializing_if = "CpuExperts::is_auto")]
     pub cpu_experts: CpuExperts,
+    #[serde(default, skip_serializing_if = "Workers::is_one")]
+    pub workers: Workers,
 }
 
-impl From<&DeviceSettings> for DeviceChoice {
-    fn from(settings: &DeviceSettings) -> Self {
+impl From<&ModelSettings> for DeviceChoice {
+    fn from(settings: &ModelSettings) -> Self {
         Self {
-            devices: settings.devices.clone(),
-            gpu_layers: settings.gpu_layers,
-            cpu_experts: settings.cpu_experts,
+            devices: settings.devices.devices.clone(),
+            gpu_layers: settings.devices.gpu_layers,
+            cpu_experts: settings.devices.cpu_experts,
+            workers: settings.workers.clone(),
         }
     }
 }
@@ -43,12 +48,16 @@ pub struct DeviceOverride {
 }
 
 impl DeviceOverride {
-    pub fn applied_to(&self, settings: &DeviceSettings) -> DeviceSettings {
-        DeviceSettings {
-            devices: self.set.devices.clone(),
-            gpu_layers: self.set.gpu_layers,
-            cpu_experts: self.set.cpu_experts,
-            ..*settings
+    pub fn applied_to(&self, settings: &ModelSettings) -> ModelSettings {
+        ModelSettings {
+            devices: DeviceSettings {
+                devices: self.set.devices.clone(),
+                gpu_layers: self.set.gpu_layers,
+                cpu_experts: self.set.cpu_experts,
+                ..settings.devices
+            },
+            workers: self.set.workers.clone(),
+            ..settings.clone()
         }
     }
 }

@@ -119,12 +119,7 @@ impl Registry {
                     },
                 };
                 if wanted != old.settings.weight_limits() {
-                    weight_limits.insert(loaded.ready.pager_session, wanted);
-                    let for_draft = WeightLimits {
-                        maxmem_bytes: None,
-                        ..wanted
-                    };
-                    weight_limits.extend(loaded.ready.draft_session.map(|id| (id, for_draft)));
+                    weight_limits.extend(loaded.limits_by_session(wanted));
                 }
             }
             let what = match &update {
@@ -172,6 +167,12 @@ impl Registry {
         }
         if loaded.is_some() && old.is_some_and(|old| old.settings.devices != settings.devices) {
             config.check_required_gpu(loaded.as_deref()).await?;
+        }
+        let has_moved = |old: &ModelEntry| {
+            old.settings.workers != settings.workers || old.settings.devices != settings.devices
+        };
+        if !settings.workers.is_one() && (!same_worker || old.is_some_and(has_moved)) {
+            config.plan_workers().await?;
         }
         let same_weights = loaded
             .as_ref()

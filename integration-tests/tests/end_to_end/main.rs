@@ -65,3 +65,4 @@ mod template_gate;
 mod tools;
 mod upgrades;
 mod usage;
+mod workers;

@@ -6,7 +6,7 @@ use utoipa::ToSchema;
 
 use crate::devices::LayerSplit;
 use crate::models::{LoadedModel, ModelName};
-use crate::stats::PagerStats;
+use crate::stats::{PagerStats, WorkerStats};
 
 /// A setting that is left out stays as it is.
 #[derive(Serialize, ToSchema)]
@@ -25,6 +25,10 @@ pub struct PlacementRequest {
     #[schema(inline)]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cpu_experts: Option<NumberOrText>,
+    /// A count, `per-device`, `per-node` or `prefill=DEVICES;decode=DEVICES`.
+    #[schema(inline)]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub workers: Option<NumberOrText>,
     #[serde(default)]
     pub rebalance: bool,
     #[serde(default)]
@@ -66,6 +70,8 @@ pub struct Placement {
     pub maxmem_bytes: Option<u64>,
     #[serde(default)]
     pub recent_demand_seconds: f64,
+    #[serde(default)]
+    pub workers: Vec<WorkerStats>,
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]

@@ -34,7 +34,10 @@ pub struct PagerStats {
 #[derive(Serialize, Deserialize, ToSchema)]
 pub struct ModelStats {
     pub id: String,
+    /// That of its first worker.
     pub worker_pid: u32,
+    #[serde(default)]
+    pub workers: Vec<WorkerStats>,
     pub sessions: u32,
     pub tokens_generated: u64,
     pub tokens_prefilled: u64,
@@ -91,4 +94,34 @@ pub struct ModelStats {
     pub requests_cancelled: u64,
     pub requests_refused: u64,
     pub requests_failed: u64,
+}
+
+/// One of a model's workers. Its counts of tokens start again with each process.
+#[derive(Clone, Default, Serialize, Deserialize, ToSchema)]
+#[serde(default)]
+pub struct WorkerStats {
+    pub name: String,
+    /// Zero while it has no process that is ready.
+    pub pid: u32,
+    /// `both`, `prefill` or `decode`.
+    pub role: String,
+    pub devices: Vec<String>,
+    /// `starting`, `ready`, `draining`, `stopping`, `restarting`, `crash_loop` or `displaced`.
+    pub state: String,
+    pub threads: usize,
+    /// The hardware threads that it is pinned to. Empty if it is not.
+    pub cpus: Vec<usize>,
+    /// The NUMA node whose own copy of the weights it reads.
+    pub weights_node: Option<usize>,
+    /// Those that have been sent to it, and have not ended.
+    pub requests: usize,
+    pub requests_completed: u64,
+    pub live: u32,
+    pub waiting: u32,
+    pub kv_bytes: u64,
+    pub tokens_generated: u64,
+    pub tokens_prefilled: u64,
+    /// What its recent steps took.
+    pub decode_step_ms: f64,
+    pub prefill_token_ms: f64,
 }

@@ -44,6 +44,14 @@ pub struct Timings {
     pub drafted_tokens: usize,
     pub accepted_tokens: usize,
     pub worker_restarts: u32,
+    /// The name of the worker that it ended on.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub worker: Option<String>,
+    /// The one that computed its prompt, if that was another.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub prefill_worker: Option<String>,
+    /// The part of `prefill_ms` from when that one had finished until `worker` had the state.
+    pub handover_ms: f64,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub revision: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -16,6 +16,8 @@ pub const HEADROOM_DIVISOR: u64 = 16;
 #[derive(Clone, Copy)]
 pub struct Claim {
     pub digest: Digest,
+    /// The NUMA node, if the weights are that node's own copy.
+    pub node: Option<u32>,
     /// The least that its weights keep.
     pub floor: u64,
     /// Its KV cache and scratch memory.
@@ -27,7 +29,7 @@ pub fn claimed_bytes(claims: impl IntoIterator<Item = Claim>) -> u64 {
     let mut floors = HashMap::new();
     let mut reserved = 0;
     for claim in claims {
-        let floor = floors.entry(claim.digest).or_insert(0);
+        let floor = floors.entry((claim.digest, claim.node)).or_insert(0);
         *floor = claim.floor.max(*floor);
         reserved += claim.reserved;
     }

@@ -118,6 +118,7 @@ pub fn share_with_draft(
         let room = budget.saturating_sub(reserved);
         Claim {
             digest: file.digest(),
+            node: None,
             floor: WeightLayout::of(file).floor(limits.maxmem_bytes, limits.pin, room),
             reserved,
         }
@@ -236,6 +237,25 @@ impl HostPlan {
             .min(spare.max(unclaimed / 2))
             .min(unclaimed);
         on_host.max(on_devices.min(useful))
+    }
+
+    /// The same for one of several `workers`, which must all have room for their pools at once.
+    pub fn most_blocks_among(
+        &self,
+        workers: usize,
+        file: &ModelFile,
+        floor_bytes: u64,
+        devices: &DeviceSelection,
+    ) -> usize {
+        let alone = self.most_blocks(file, floor_bytes, devices);
+        if workers == 1 || devices.own_bytes() > 0 {
+            return alone;
+        }
+        let share = self.budget.saturating_sub(floor_bytes) / workers as u64;
+        let room =
+            self.blocks_in(share.saturating_sub(self.fixed_bytes)) + self.program.kv.least_blocks();
+        let usual = (alone / workers).max(self.blocks_for(self.limits.context));
+        self.stated_blocks().unwrap_or(usual).min(alone).min(room)
     }
 
     /// A placer that leaves the devices room for a start on a pool of `most_blocks`.

@@ -11,6 +11,7 @@ mod report;
 mod selection;
 mod split;
 mod tower;
+mod workers;
 
 pub use cpu::cpu_scratch_bytes;
 pub use host::{
@@ -22,3 +23,4 @@ pub use report::{DeviceLayers, PlacementReport};
 pub use selection::{DeviceSelection, DeviceSettings};
 pub use split::{Placement, Stage};
 pub use tower::TowerPlan;
+pub use workers::{WorkerChoice, WorkerPlan};

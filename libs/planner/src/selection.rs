@@ -15,6 +15,24 @@ pub struct DeviceSettings {
 }
 
 impl DeviceSettings {
+    pub const CPU: Self = Self {
+        devices: Choice::Cpu,
+        gpu_layers: None,
+        cpu_experts: CpuExperts::Auto,
+        require_gpu: false,
+    };
+
+    /// Refuses what asks for a GPU, when no worker has one.
+    pub(crate) fn on_cpu_only(&self) -> Result<(), String> {
+        match self.require_gpu {
+            true => Err(
+                "-require-gpu is set, and no worker of -workers has a GPU; change one of them"
+                    .into(),
+            ),
+            false => Ok(()),
+        }
+    }
+
     /// Refuses flags that contradict each other.
     pub fn check(&self) -> Result<(), String> {
         match (&self.devices, self.gpu_layers, self.require_gpu) {

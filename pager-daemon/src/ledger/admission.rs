@@ -137,7 +137,7 @@ impl Ledger {
         file: &Arc<WeightFile>,
     ) -> Result<ModelId, Status> {
         for (id, model) in &mut self.models {
-            if model.digest == needs.digest && !model.has_failed() {
+            if (model.digest, model.node) == (needs.digest, needs.node) && !model.has_failed() {
                 model.forget = false;
                 return Ok(*id);
             }
@@ -145,12 +145,14 @@ impl Ledger {
         let store = FrameStore::start(
             file.clone(),
             needs.weight_layout.clone(),
+            needs.node,
             self.readers,
             self.changed.clone(),
         )
         .map_err(cannot_share_memory)?;
         let model = Model {
             digest: needs.digest,
+            node: needs.node,
             store,
             target_bytes: 0,
             granted_bytes: 0,

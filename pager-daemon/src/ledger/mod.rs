@@ -47,6 +47,7 @@ type ModelId = u64;
 /// The weights of one model file, which all sessions that use that file share.
 struct Model {
     digest: Digest,
+    node: Option<u32>,
     store: FrameStore,
     /// The model's share of the budget.
     target_bytes: u64,

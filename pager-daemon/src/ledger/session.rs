@@ -30,6 +30,8 @@ pub struct ModelNeeds {
     /// The file's path, for messages.
     pub name: String,
     pub digest: Digest,
+    /// The NUMA node that is to hold a copy of its own.
+    pub node: Option<u32>,
     pub weight_layout: Arc<WeightLayout>,
     pub limits: WeightLimits,
     /// Scratch memory and the first KV block, which the worker holds for as long as it runs.
@@ -58,6 +60,7 @@ impl ModelNeeds {
     pub fn claim(&self, budget: u64, reserved: u64) -> Claim {
         Claim {
             digest: self.digest,
+            node: self.node,
             floor: self.floor(budget),
             reserved,
         }

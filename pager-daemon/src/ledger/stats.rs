@@ -53,6 +53,7 @@ impl Ledger {
         // A model gets its `-maxmem` only as far as there is room for it.
         let stated = self.stated_budget(id).unwrap_or(u64::MAX);
         stats.budget_bytes = stated.min(share + spendable_bytes);
+        stats.node = model.node;
         stats.recent_demand_seconds = self.sessions_of(id).map(Session::recent_demand).sum();
         stats
     }

@@ -176,6 +176,8 @@ fn publish(
     };
     for (group, table) in tables.iter_mut().enumerate() {
         match pool.tree.blocks(node)[group] {
+            // A hand-over leaves out what a window has already passed.
+            _ if table[index] == NO_BLOCK => {}
             // Another sequence has computed the same tokens, so one copy will do for both.
             Some(twin) => {
                 pool.hold(twin);

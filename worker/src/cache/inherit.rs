@@ -3,8 +3,6 @@
 use std::cmp::Reverse;
 use std::collections::HashMap;
 
-use jitllm_model::StateSpec;
-
 use super::CacheManager;
 use super::catalog::{BlockRecord, Catalog, IN_USE};
 use super::pool::BlockPool;
@@ -59,10 +57,8 @@ impl CacheManager {
             true => self.layout.checkpoint_blocks(),
             false => self.layout.paged_groups().len(),
         };
-        let mut states = self.layout.groups().iter().map(|group| group.state);
-        let can_step_back = states.all(|state| matches!(state, StateSpec::Full(_)));
         let was_open = old.used_at == IN_USE && !record.is_full();
-        record.width == width && old.group < width && !(was_open && can_step_back)
+        record.width == width && old.group < width && !(was_open && self.can_resume_anywhere())
     }
 
     /// Adds a node after its ancestors. The caller holds each that is added.

@@ -11,6 +11,7 @@
 mod admission;
 mod catalog;
 mod commit;
+mod hand_over;
 mod inherit;
 mod pool;
 mod recurrent;
@@ -25,6 +26,7 @@ use std::collections::BTreeMap;
 
 pub use admission::PrefixMatch;
 pub use catalog::Catalog;
+pub use hand_over::{Parcel, Piece};
 use jitllm_model::{BLOCK_TOKENS, BlockTable, KvLayout, StateSpec};
 use pool::BlockPool;
 pub use resize::Shortage;

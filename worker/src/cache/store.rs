@@ -2,6 +2,8 @@
 
 use jitllm_model::{BlockTable, GroupBlock, NO_BLOCK};
 
+use super::hand_over::Piece;
+
 /// The first tokens of a sequence, and whose they are. Every cache is keyed on both.
 #[derive(Clone, Copy)]
 pub struct Prefix<'a> {
@@ -39,6 +41,8 @@ pub trait BlockStore {
     /// first `have` tokens.
     fn restore_checkpoint(&mut self, state: &[GroupBlock], prefix: Prefix, have: usize)
     -> Restored;
+    /// Tries to fill the block from another worker's piece, which covers no tokens by itself.
+    fn receive(&mut self, piece: &Piece, block: GroupBlock) -> Restored;
 }
 
 #[derive(Clone, Copy)]

@@ -3,18 +3,22 @@
 //! Its "key" for a position is a hash of the owner, the group and all tokens so far. A block that
 //! is shared, copied, freed or evicted wrongly then holds the wrong hash.
 
+use std::cell::RefCell;
 use std::collections::HashMap;
+use std::rc::Rc;
 
 use jitllm_model::{
     AttentionSpec, BLOCK_TOKENS, BlockTable, GroupBlock, HeadOrder, KvLayout, LayerSpec, Mask,
     Mixer, NO_BLOCK, ScanSpec,
 };
 
-use super::{BlockStore, CacheManager, Prefix, Restored};
+use super::{BlockStore, CacheManager, Piece, Prefix, Restored};
 
 /// By owner and tokens, with the contents of each group.
 type Disk = HashMap<(u64, Vec<u32>), Vec<Contents>>;
 type Contents = [u64; BLOCK_TOKENS];
+/// The pieces between workers, by offset.
+pub type FakeExchange = Rc<RefCell<HashMap<u64, Contents>>>;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Layer {
@@ -67,6 +71,7 @@ pub struct FakeStore {
     pub disk: Option<Disk>,
     pub reads_left: usize,
     pub disk_checkpoints: Disk,
+    pub exchange: FakeExchange,
 }
 
 impl FakeStore {
@@ -142,6 +147,18 @@ impl BlockStore for FakeStore {
                 .collect();
             disk.insert((prefix.owner, prefix.tokens.to_vec()), contents);
         }
+    }
+
+    fn receive(&mut self, piece: &Piece, block: GroupBlock) -> Restored {
+        if self.reads_left == 0 {
+            return Restored::Later;
+        }
+        self.reads_left -= 1;
+        let Some(contents) = self.exchange.borrow().get(&piece.offset).copied() else {
+            return Restored::Miss;
+        };
+        self.memory.insert(block.block, contents);
+        Restored::UpTo(0)
     }
 
     fn refresh(&mut self, _: &[BlockTable], _: Prefix) {}

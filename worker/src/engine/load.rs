@@ -1,6 +1,7 @@
 //! Starts an engine: it sizes it, reserves its memory, and places its layers.
 
 use std::ffi::OsStr;
+use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::time::Duration;
@@ -19,13 +20,21 @@ use crate::Error;
 use crate::cache::CacheManager;
 use crate::devices::{self, DeviceManager};
 use crate::pager::{OpenOptions, Opened, PagerSession};
-use crate::runner::ModelRunner;
+use crate::runner::{Exchange, ModelRunner};
 use crate::scheduler::{Limits, Scheduler};
 use crate::step_cost::{StepCosts, position_work};
 
 impl Engine {
-    pub fn load(runtime: Handle, load: Load, reporter: Reporter) -> Result<(Self, Ready), Error> {
-        Self::load_beside(runtime, load, reporter, 0)
+    pub fn load(
+        runtime: Handle,
+        load: Load,
+        reporter: Reporter,
+        exchange: File,
+    ) -> Result<(Self, Ready), Error> {
+        let exchange = Exchange::new(exchange, load.exchange_offset);
+        let (mut engine, ready) = Self::load_beside(runtime, load, reporter, 0)?;
+        engine.runner.exchange = Some(exchange);
+        Ok((engine, ready))
     }
 
     /// `others_bytes` is the part of the budget that belongs to the model that this one drafts for.
@@ -58,6 +67,7 @@ impl Engine {
             patience: settings.patience,
             keeps_state: !reporter.is_none(),
             predecessor: load.predecessor,
+            node: load.node,
         };
         let Opened {
             frames,
@@ -73,7 +83,10 @@ impl Engine {
         let selection = devices::select(device_settings);
 
         let layout = &plan.program.kv;
-        let most_blocks = plan.most_blocks(&file, floor_bytes + others_bytes, &selection);
+        let other_copies = u64::from(load.copies.saturating_sub(1)) * file.weight_bytes();
+        let taken_bytes = floor_bytes + other_copies + others_bytes;
+        let workers = load.workers.max(1) as usize;
+        let most_blocks = plan.most_blocks_among(workers, &file, taken_bytes, &selection);
         let kv_bytes = (most_blocks * layout.whole_block().block_bytes()) as u64;
         if plan
             .stated_blocks()
@@ -129,6 +142,7 @@ impl Engine {
             drafting: Default::default(),
             images: Images::of(&file),
             spread: None,
+            exports: Default::default(),
             devices: DeviceManager::new(plan.placer(&file, selection, most_blocks)),
             growth: PoolGrowth::new(most_blocks, layout.least_blocks()),
             placement: PlacementReport::default(),
@@ -175,6 +189,6 @@ fn read_settings(load: &Load, file: &ModelFile) -> Settings {
         patience: Duration::try_from_secs_f64(load.patience_seconds).unwrap_or(Duration::MAX),
         itl_target_seconds: load.itl_target_seconds,
         disk_cache: disk_cache.map(|folder| (path(folder).to_owned(), load.disk_cache_bytes)),
-        model_id: format!("{} {has_long_rope:?}", load.digest),
+        model_id: format!("{} {has_long_rope:?}{}", load.digest, load.foreign_state),
     }
 }

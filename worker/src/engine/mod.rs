@@ -2,6 +2,7 @@
 
 mod draft_model;
 mod drafting;
+mod exports;
 mod images;
 mod inheritance;
 mod kv_pool;
@@ -19,7 +20,7 @@ pub use report::{Reporter, encode_event};
 use tokio::sync::mpsc::Receiver;
 use tokio::sync::mpsc::error::TryRecvError;
 
-use crate::cache::Catalog;
+use crate::cache::{Catalog, Parcel};
 use crate::devices::DeviceManager;
 use crate::pager::{Frames, PagerSession};
 use crate::runner::ModelRunner;
@@ -34,6 +35,8 @@ pub enum Command {
     Submit(Box<Request>),
     /// A sequence whose grammar did not compile, and why.
     Refuse(u64, String),
+    /// For the hand-over with this id.
+    Parcel(u64, Parcel),
     Cancel(u64),
     Pause(u64),
     Resume(u64),
@@ -56,6 +59,7 @@ pub struct Engine {
     /// `None` for a model that cannot see.
     images: Option<images::Images>,
     spread: Option<spread_chunk::SpreadChunk>,
+    exports: exports::Exports,
     pub pager: PagerSession,
     devices: DeviceManager,
     growth: kv_pool::PoolGrowth,
@@ -140,7 +144,11 @@ impl Engine {
                 self.scheduler
                     .fail(id, Failure::Grammar(why), &mut self.runner)
             }
-            Command::Cancel(id) => self.scheduler.cancel(id, &mut self.runner),
+            Command::Parcel(id, parcel) => self.scheduler.add_parcel(id, parcel),
+            Command::Cancel(id) => {
+                self.scheduler.cancel(id, &mut self.runner);
+                self.drop_export(id)?;
+            }
             Command::Pause(id) => self.scheduler.set_paused(id, true),
             Command::Resume(id) => self.scheduler.set_paused(id, false),
             Command::Move {

@@ -9,6 +9,7 @@ use tokio::sync::mpsc::Sender;
 use tonic::Status;
 
 use super::Engine;
+use crate::cache::Piece;
 use crate::scheduler::{Event, EventKind, Failure, Finish, StepPlan};
 use crate::step_cost::StepTime;
 
@@ -206,6 +207,14 @@ pub fn encode_event(Event { sequence, kind }: Event) -> proto::Event {
             finish: Some(proto::Finish::Length.into()),
             ..proto::Token::default()
         }),
+        EventKind::Exported { parcel, seconds } => Kind::Exported(proto::Parcel {
+            hand_over: sequence,
+            end: parcel.end as u32,
+            pieces: parcel.pieces.into_iter().map(encode_piece).collect(),
+            is_last: parcel.is_last,
+            seconds,
+        }),
+        EventKind::Received(tokens) => Kind::Received(tokens as u32),
         EventKind::Preempted => Kind::Preempted(proto::Preempted {}),
         EventKind::Failed(Failure::NotFinite) => Kind::Failed(proto::Failure::NotFinite.into()),
         EventKind::Failed(Failure::NoMemory) => Kind::Failed(proto::Failure::NoMemory.into()),
@@ -219,6 +228,15 @@ pub fn encode_event(Event { sequence, kind }: Event) -> proto::Event {
     proto::Event {
         sequence,
         kind: Some(kind),
+    }
+}
+
+fn encode_piece(piece: Piece) -> proto::Piece {
+    proto::Piece {
+        group: piece.group as u32,
+        index: piece.index as u32,
+        offset: piece.offset,
+        checksum: piece.checksum,
     }
 }
 

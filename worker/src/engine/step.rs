@@ -13,6 +13,12 @@ use crate::{Error, progress};
 pub(super) const STARVED_PAUSE: Duration = Duration::from_millis(5);
 /// A step may read the disk cache for as long as a decode step takes, and at least this long.
 const MIN_READ_SECONDS: f64 = 0.002;
+/// Receiving may lengthen a step by this much of its decoding, and by one block.
+const RECEIVING_SHARE: f64 = 0.15;
+/// Without streams, it only has to let new requests in.
+const IDLE_RECEIVING_TIME: Duration = Duration::from_millis(20);
+/// The pause between steps, while the only work is waiting for parcels.
+const PARCEL_PAUSE: Duration = Duration::from_millis(1);
 
 impl Engine {
     /// Tiles get the time that the step has left of what running streams allow.
@@ -95,7 +101,11 @@ impl Engine {
                 &mut self.runner,
             )?;
         }
+        let failed_exports = self.export(plan)?;
         self.scheduler.commit(plan, outputs, &mut self.runner);
+        for id in failed_exports {
+            self.scheduler.cancel(id, &mut self.runner);
+        }
         Ok(())
     }
 
@@ -111,14 +121,30 @@ impl Engine {
             let seconds = self.costs.decode_step_seconds().max(MIN_READ_SECONDS);
             disk.read_time_left = Duration::from_secs_f64(seconds);
         }
+        if let Some(exchange) = &mut self.runner.exchange {
+            exchange.read_time_left = match self.scheduler.decode_work() {
+                Some(work) => {
+                    Duration::from_secs_f64(self.costs.decode_seconds(work) * RECEIVING_SHARE)
+                }
+                None => IDLE_RECEIVING_TIME,
+            };
+        }
         self.scheduler.schedule(&mut self.runner, |decode_work| {
             self.costs.allowance(decode_work)
         })
     }
 
     fn pause_if_starved(&self) {
+        let has_read_all = self
+            .runner
+            .exchange
+            .as_ref()
+            .is_none_or(|exchange| !exchange.read_time_left.is_zero());
         if self.growth.starved_since.is_some() {
             std::thread::sleep(STARVED_PAUSE);
+            progress::mark();
+        } else if self.scheduler.is_receiving() && has_read_all {
+            std::thread::sleep(PARCEL_PAUSE);
             progress::mark();
         }
     }

@@ -43,6 +43,8 @@ pub struct OpenOptions {
     /// Whether its KV pool is to outlive it.
     pub keeps_state: bool,
     pub predecessor: Option<Predecessor>,
+    /// The NUMA node whose own copy of the weights it reads.
+    pub node: Option<u32>,
 }
 
 pub struct Opened {
@@ -127,6 +129,7 @@ impl PagerSession {
             patience,
             keeps_state,
             predecessor,
+            node,
         } = options;
         let path = std::path::absolute(file.path())
             .map_err(|error| Error::System("cannot find the model", error))?;
@@ -140,6 +143,7 @@ impl PagerSession {
             patience_seconds: patience.as_secs_f64(),
             keeps_state,
             predecessor,
+            node,
         };
         let reading = CALL_DEADLINE + Duration::from_secs(file.weight_bytes() / SLOWEST_DISK);
         let reply = call(

@@ -11,7 +11,7 @@ use jitllm_model::{BLOCK_TOKENS, BlockTable, GroupBlock, KvLayout};
 use jitllm_planner::{checkpoint_backlog, disk_cache_backlog};
 
 use super::ModelRunner;
-use crate::cache::{BlockStore, Prefix, Restored, blocks_at};
+use crate::cache::{BlockStore, Piece, Prefix, Restored, blocks_at};
 use crate::disk_cache::DiskCache;
 use crate::progress;
 
@@ -155,6 +155,10 @@ impl<W: PagedWeights> BlockStore for ModelRunner<W> {
         let covered =
             self.with_disk(|runner, disk| runner.read_checkpoint(disk, state, prefix, have));
         covered.flatten().map_or(Restored::Miss, Restored::UpTo)
+    }
+
+    fn receive(&mut self, piece: &Piece, block: GroupBlock) -> Restored {
+        self.receive_block(piece, block)
     }
 
     fn refresh(&mut self, tables: &[BlockTable], prefix: Prefix) {

@@ -1,6 +1,7 @@
 //! The model runner, which takes a batch through the CPU backend and then through each GPU's.
 
 mod block_store;
+mod exchange;
 mod placement;
 #[cfg(test)]
 pub mod tests;
@@ -11,6 +12,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 pub use block_store::DiskTier;
+pub use exchange::Exchange;
 use jitllm_container::Tensor;
 use jitllm_cpu::{CpuBackend, CpuSettings, PagedWeights};
 use jitllm_gpu::{Counts, GpuBackend, Purpose};
@@ -28,6 +30,7 @@ pub struct ModelRunner<W> {
     /// One for each stage of the placement.
     pub gpus: Vec<GpuBackend>,
     pub disk: Option<DiskTier>,
+    pub exchange: Option<Exchange>,
     /// Each adapter's time since this was last emptied.
     pub gpu_times: BTreeMap<usize, Duration>,
     pub purpose: Purpose,
@@ -76,6 +79,7 @@ impl<W: PagedWeights> ModelRunner<W> {
             cpu: CpuBackend::new(program.clone(), tensors, pages, settings)?,
             gpus: Vec::new(),
             disk: None,
+            exchange: None,
             gpu_times: BTreeMap::new(),
             purpose: Purpose::Answers,
             limits,

@@ -83,7 +83,7 @@ impl Scheduler {
     /// Continues newcomers from the disk cache, until it misses or this step's time is spent.
     pub(super) fn restore_from_disk(&mut self, store: &mut impl BlockStore) {
         for sequence in &mut self.running {
-            while sequence.is_restoring {
+            while sequence.is_restoring && !sequence.request.hand_over.is_receiving() {
                 match self
                     .cache
                     .restore(sequence.id(), sequence.reusable(), store)
@@ -200,7 +200,8 @@ impl Scheduler {
         sequence.computed = found.reusable;
         sequence.matched = found.matched;
         sequence.urgency = (sequence.request.priority, sequence.remaining());
-        sequence.is_restoring = self.cache.reuses_prefixes();
+        sequence.is_restoring =
+            self.cache.reuses_prefixes() || sequence.request.hand_over.is_receiving();
         sequence.times_overtaken = 0;
         sequence.may_displace = false;
         sequence.leader = None;

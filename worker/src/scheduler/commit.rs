@@ -57,7 +57,8 @@ impl Scheduler {
 
         // The samples after a wrong guess follow a text that never was.
         samples.truncate(accepted + 1);
-        let mut has_ended = false;
+        let sequence = &self.running[index];
+        let mut has_ended = sequence.request.exports() && valid == sequence.len();
         for (rank, sample) in samples.into_iter().enumerate() {
             let kind = match sample {
                 Output::Token(token) => EventKind::Token {

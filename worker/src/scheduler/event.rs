@@ -2,6 +2,8 @@
 
 use jitllm_model::SampledToken;
 
+use crate::cache::Parcel;
+
 pub struct Event {
     pub sequence: u64,
     pub kind: EventKind,
@@ -34,6 +36,13 @@ pub enum EventKind {
         /// Whether the draft had this token.
         was_drafted: bool,
     },
+    Exported {
+        parcel: Parcel,
+        /// What it took to write.
+        seconds: f64,
+    },
+    /// It has taken what it could of its hand-over, and has this many tokens.
+    Received(usize),
     /// It ends the sequence.
     Embedding(Vec<f32>),
     Preempted,

@@ -9,6 +9,7 @@ mod drafts;
 mod event;
 mod fair_admission;
 mod fair_step;
+mod hand_over;
 mod plan;
 mod sequence;
 mod shares;
@@ -21,12 +22,13 @@ use std::collections::BTreeMap;
 
 pub use drafts::AcceptedRows;
 pub use event::{Event, EventKind, Failure, Finish};
+pub use hand_over::{HandOver, Outgoing};
 pub use plan::StepPlan;
 pub use sequence::Request;
 use sequence::{Rank, Sequence};
 pub use tiles::{PromptTile, TileRules};
 
-use crate::cache::{BlockStore, CacheManager, Shortage};
+use crate::cache::{BlockStore, CacheManager, Parcel, Shortage};
 
 pub struct Limits {
     /// Sequences in one step. It is at most `step_tokens`.
@@ -76,6 +78,8 @@ pub struct Scheduler {
     running: Vec<Sequence>,
     waiting: BTreeMap<Rank, Sequence>,
     shares: shares::Shares,
+    /// The parcels so far of each hand-over to this worker.
+    inbound: BTreeMap<u64, Vec<Parcel>>,
     events: Vec<Event>,
     ended: Vec<Request>,
 }
@@ -89,6 +93,7 @@ impl Scheduler {
             running: Vec::new(),
             waiting: BTreeMap::new(),
             shares: Default::default(),
+            inbound: BTreeMap::new(),
             events: Vec::new(),
             ended: Vec::new(),
         }
@@ -96,12 +101,16 @@ impl Scheduler {
 
     pub fn submit(&mut self, mut request: Request) {
         self.limits.tiles.name_tiles(&mut request);
+        if !self.prepare_export(&mut request) {
+            return self.note_exported(request.id, Parcel::NO_MORE, 0.0);
+        }
         let sequence = Sequence::new(request, self.cache.reuses_prefixes());
         self.waiting.insert(sequence.rank(), sequence);
     }
 
-    /// A sequence that has already ended is ignored.
+    /// Ends a sequence, or the hand-over from one. A sequence that has already ended is ignored.
     pub fn cancel(&mut self, id: u64, store: &mut impl BlockStore) {
+        self.inbound.remove(&id);
         if let Some(index) = self.running.iter().position(|sequence| sequence.id() == id) {
             self.end(index, store);
         } else if let Some(rank) = self.waiting_rank(id) {
@@ -162,7 +171,8 @@ impl Scheduler {
     }
 
     pub fn has_work(&self) -> bool {
-        self.sequences().any(|sequence| !sequence.is_paused)
+        self.running.iter().any(|sequence| !sequence.is_paused)
+            || self.ready_to_start().next().is_some()
     }
 
     /// The sequences that want work.
@@ -229,7 +239,9 @@ impl Scheduler {
     }
 
     fn ready_to_start(&self) -> impl Iterator<Item = &Sequence> {
-        self.waiting.values().filter(|sequence| !sequence.is_paused)
+        self.waiting
+            .values()
+            .filter(|sequence| !sequence.is_paused && !self.awaits_parcels(sequence))
     }
 
     fn room_in_batch(&self) -> usize {
@@ -265,6 +277,7 @@ impl Scheduler {
             .release(sequence.id(), sequence.prefix(sequence.computed), store);
         sequence.computed = 0;
         sequence.replayed = 0;
+        sequence.request.hand_over.rewind();
         sequence.draft.clear();
         for tile in &mut sequence.request.tiles {
             tile.embeddings = None;

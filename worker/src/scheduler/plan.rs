@@ -67,6 +67,7 @@ impl Scheduler {
         self.update_shares();
         self.reserve_for_running(store);
         self.admit_waiting(store);
+        self.receive_parcels(store);
         self.restore_from_disk(store);
 
         let mut ready = self.ready_sequences();
@@ -317,7 +318,9 @@ impl Scheduler {
         for index in scheduled.chain(encoding).collect::<Vec<_>>() {
             let sequence = &mut self.running[index];
             if !std::mem::replace(&mut sequence.has_started, true) {
-                self.totals.tokens_restored += sequence.computed as u64;
+                if !sequence.was_handed_over {
+                    self.totals.tokens_restored += sequence.computed as u64;
+                }
                 let kind = EventKind::Started {
                     restored: sequence.computed,
                     matched: sequence.matched,

@@ -2,6 +2,7 @@
 
 use jitllm_model::SamplingParams;
 
+use super::hand_over::HandOver;
 use super::shares::Account;
 use super::tiles::PromptTile;
 use crate::cache::Prefix;
@@ -32,6 +33,7 @@ pub struct Request {
     pub ignore_eos: bool,
     /// Whether to report the log-probability of each prompt token but the first.
     pub scores_prompt: bool,
+    pub hand_over: HandOver,
     pub params: SamplingParams,
     pub logits: Option<Box<LogitsTracker>>,
 }
@@ -52,6 +54,7 @@ impl Request {
             max_tokens: u32::MAX as usize,
             ignore_eos: true,
             scores_prompt: false,
+            hand_over: HandOver::None,
             params: SamplingParams::GREEDY,
             logits: None,
         }
@@ -78,7 +81,9 @@ pub struct Sequence {
     /// Its client is not reading.
     pub(super) is_paused: bool,
     pub(super) has_started: bool,
-    /// The disk cache may hold the tokens that come next.
+    /// Another worker has counted the tokens that it starts from.
+    pub(super) was_handed_over: bool,
+    /// A hand-over or the disk cache may hold the tokens that come next.
     pub(super) is_restoring: bool,
     /// The tokens that the prefix cache knew at admission, whether or not it could reuse them.
     pub(super) matched: usize,
@@ -114,6 +119,7 @@ impl Sequence {
             replayed: 0,
             is_paused: false,
             has_started: false,
+            was_handed_over: false,
             is_restoring: false,
             matched: 0,
             times_overtaken: 0,
@@ -158,7 +164,7 @@ impl Sequence {
 
     /// How many tokens a step samples that has `len` of its known ones.
     pub(super) fn samples(&self, len: usize) -> usize {
-        if len == self.remaining() {
+        if len == self.remaining() && !self.request.exports() {
             1 + self.draft.len()
         } else {
             0

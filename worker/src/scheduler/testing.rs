@@ -3,8 +3,8 @@
 use jitllm_model::{Output, SampledToken};
 
 use super::{Scheduler, StepPlan};
-use crate::cache::Prefix;
 use crate::cache::testing::{FakeStore, hashes};
+use crate::cache::{Piece, Prefix};
 
 /// What that model answers, which is one of eight tokens.
 pub fn next_token(tokens: &[u32]) -> u32 {
@@ -27,6 +27,34 @@ impl Scheduler {
             drafts.push(tokens.split_off(tokens.len() - len));
         }
         self.set_drafts(plan, drafts);
+    }
+
+    /// Returns the offsets of the pieces, each with its sequence.
+    pub fn pretend_to_export(
+        &mut self,
+        plan: &StepPlan,
+        store: &FakeStore,
+        next_offset: &mut u64,
+    ) -> Vec<(u64, u64)> {
+        let mut written = Vec::new();
+        for mut outgoing in self.outgoing(plan) {
+            for (index, block) in outgoing.blocks {
+                *next_offset += 1;
+                store
+                    .exchange
+                    .borrow_mut()
+                    .insert(*next_offset, store.memory[&block.block]);
+                written.push((outgoing.id, *next_offset));
+                outgoing.parcel.pieces.push(Piece {
+                    group: block.group,
+                    index,
+                    offset: *next_offset,
+                    checksum: 0,
+                });
+            }
+            self.note_exported(outgoing.id, outgoing.parcel, 0.0);
+        }
+        written
     }
 
     /// Panics if the plan is too large, or a sequence reads state that is not its own.

@@ -57,6 +57,15 @@ impl TileRules {
         }
     }
 
+    /// Takes the last token off a prompt, with all of its tile. Returns the new length.
+    pub(super) fn cut_before_last_token(self, request: &mut Request) -> usize {
+        let len = request.prompt_len;
+        let last_tile = request.tiles.pop_if(|own| self.positions(own).end == len);
+        request.prompt_len = last_tile.map_or(len - 1, |own| own.position);
+        request.tokens.truncate(request.prompt_len);
+        request.prompt_len
+    }
+
     /// The start of the tile of which a match of `len` has too few tokens to rule out chance.
     pub(super) fn doubtful_tile(self, request: &Request, len: usize) -> Option<usize> {
         let mut tiles = request.tiles.iter().map(|own| self.positions(own));

@@ -4,15 +4,16 @@ use std::cell::LazyCell;
 use std::sync::Arc;
 
 use jitllm_model::{SamplingParams, Tile};
-use jitllm_proto::worker::{self as proto, Submit, command::Kind};
+use jitllm_proto::worker::{self as proto, Submit, command::Kind, submit};
 use tokio::sync::mpsc;
 use tonic::Streaming;
 
+use crate::cache::{Parcel, Piece};
 use crate::engine::Command;
 use crate::grammar::{Compiler, Grammar};
 use crate::logits::{LogitsTracker, Penalties};
 use crate::reasoning_budget::{ReasoningBudget, Vocabulary};
-use crate::scheduler::{PromptTile, Request};
+use crate::scheduler::{HandOver, PromptTile, Request};
 use crate::vision::TileKey;
 
 pub const BACKLOG: usize = 4096;
@@ -79,6 +80,7 @@ pub async fn forward(
                 }
                 Command::Cancel(id)
             }
+            Kind::Parcel(parcel) => decode_parcel(parcel),
             Kind::Pause(id) => Command::Pause(id),
             Kind::Resume(id) => Command::Resume(id),
             Kind::Move(order) => Command::Move {
@@ -161,6 +163,13 @@ pub fn decode_submit(submit: Submit, grammar: Option<Grammar>, vocabulary: &Voca
         max_tokens: submit.max_tokens as usize,
         ignore_eos: submit.ignore_eos,
         scores_prompt: submit.score_prompt,
+        hand_over: match submit.hand_over {
+            None => HandOver::None,
+            Some(submit::HandOver::ExportsFrom(position)) => HandOver::Exports {
+                sent: position as usize,
+            },
+            Some(submit::HandOver::Receives(id)) => HandOver::receiving(id),
+        },
         params: SamplingParams {
             temperature: sampling.temperature,
             top_k: sampling.top_k,
@@ -171,6 +180,21 @@ pub fn decode_submit(submit: Submit, grammar: Option<Grammar>, vocabulary: &Voca
             logprobs: sampling.logprobs,
         },
     }))
+}
+
+pub fn decode_parcel(parcel: proto::Parcel) -> Command {
+    let pieces = parcel.pieces.iter().map(|piece| Piece {
+        group: piece.group as usize,
+        index: piece.index as usize,
+        offset: piece.offset,
+        checksum: piece.checksum,
+    });
+    let decoded = Parcel {
+        end: parcel.end as usize,
+        pieces: pieces.collect(),
+        is_last: parcel.is_last,
+    };
+    Command::Parcel(parcel.hand_over, decoded)
 }
 
 fn decode_tile(tile: proto::Tile, owner: u64) -> PromptTile {

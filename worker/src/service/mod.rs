@@ -2,15 +2,17 @@
 
 mod commands;
 
+use std::fs::File;
 use std::io;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-pub use commands::decode_submit;
+pub use commands::{decode_parcel, decode_submit};
 use jitllm_proto::pager::{LEAVE_WHEN_DONE, RECONSIDER_DEVICES, TRIM_KV};
 use jitllm_proto::worker::worker_server::{Worker, WorkerServer};
 use jitllm_proto::worker::{self as proto, Leave, Report, command::Kind};
 use jitllm_proto::{MAX_MESSAGE_BYTES, PROTOCOL, check_protocol};
+use jitllm_sys::socket::receive_descriptors;
 use tokio::io::AsyncReadExt;
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
@@ -29,10 +31,13 @@ type WeakReports = mpsc::WeakSender<Result<Report, Status>>;
 /// Serves the gateway at the other end of `socket`, until it or the pager goes.
 pub async fn serve(socket: UnixStream) -> Result<(), Error> {
     let lost = |error| Error::System("lost the gateway", error);
+    let [exchange] = receive_descriptors(&socket).map_err(lost)?;
+    let exchange = File::from(exchange);
     socket.set_nonblocking(true).map_err(lost)?;
     let socket = tokio::net::UnixStream::from_std(socket).map_err(lost)?;
     let (ended, mut end) = mpsc::channel(1);
-    let service = WorkerServer::new(Service { ended }).max_decoding_message_size(MAX_MESSAGE_BYTES);
+    let service =
+        WorkerServer::new(Service { ended, exchange }).max_decoding_message_size(MAX_MESSAGE_BYTES);
     let incoming = tokio_stream::once(io::Result::Ok(socket)).chain(tokio_stream::pending());
     tokio::select! {
         result = Server::builder().serve_with_incoming(service, incoming) => {
@@ -43,6 +48,7 @@ pub async fn serve(socket: UnixStream) -> Result<(), Error> {
 }
 
 struct Service {
+    exchange: File,
     ended: mpsc::Sender<Result<(), Error>>,
 }
 
@@ -75,12 +81,19 @@ impl Worker for Service {
         tokio::spawn(send_heartbeats(pause, reports.downgrade()));
         let runtime = Handle::current();
         let ended = self.ended.clone();
+        let exchange = self.exchange.try_clone()?;
         std::thread::Builder::new()
             .name("engine".into())
             .spawn(move || {
                 let serve = || {
-                    let start =
-                        || Engine::load(runtime.clone(), load, Reporter::new(reports.clone()));
+                    let start = || {
+                        Engine::load(
+                            runtime.clone(),
+                            load,
+                            Reporter::new(reports.clone()),
+                            exchange,
+                        )
+                    };
                     let (mut engine, ready) =
                         progress::while_waiting(progress::DRIVER_PATIENCE, start)?;
                     let mut notices = vec![engine.pager.notices()];

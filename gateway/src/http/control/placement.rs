@@ -1,11 +1,12 @@
 //! Shows each model's memory budget and devices, changes them, and predicts what a change would do.
 
+use std::str::FromStr;
 use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
 use jitllm_api::{ModelName, Placement, PlacementRequest, Placements, UnloadedBudget};
-use jitllm_devices::{Choice, CpuExperts};
+use jitllm_devices::{Choice, CpuExperts, Workers};
 use jitllm_planner::DeviceSettings;
 use jitllm_proto::pager::{PlaceRequest, StatsReply};
 use jitllm_sys::units::parse_size;
@@ -61,6 +62,7 @@ async fn current_placements(
                 min_bytes: paging.least_bytes,
                 maxmem_bytes: model.config.settings.maxmem,
                 recent_demand_seconds: paging.recent_demand_seconds,
+                workers: snapshot.workers,
             });
         }
     }
@@ -108,13 +110,22 @@ fn parse_gpu_layers(value: Value) -> Result<Option<u32>, ApiError> {
     }
 }
 
-fn parse_cpu_experts(value: Value) -> Result<CpuExperts, ApiError> {
-    let parsed = match &value {
+/// Reads a number or a text as its flag would.
+fn parse_as_flag<T: FromStr>(value: &Value) -> Result<T, T::Err> {
+    match value {
         Value::String(text) => text.parse(),
         other => other.to_string().parse(),
-    };
+    }
+}
+
+fn parse_cpu_experts(value: Value) -> Result<CpuExperts, ApiError> {
     let wanted = "a number of blocks, \"auto\", \"all\" or \"none\"";
-    parsed.map_err(|_| expected("cpu_experts", wanted, &value))
+    parse_as_flag(&value).map_err(|_| expected("cpu_experts", wanted, &value))
+}
+
+fn parse_workers(value: Value) -> Result<Workers, ApiError> {
+    parse_as_flag(&value)
+        .map_err(|why| ApiError::invalid("workers", format!("is not valid: {why}")))
 }
 
 /// A request asks these of one model. `None` leaves a setting as it is.
@@ -123,6 +134,7 @@ struct Changes {
     devices: Option<Choice>,
     gpu_layers: Option<Option<u32>>,
     cpu_experts: Option<CpuExperts>,
+    workers: Option<Workers>,
 }
 
 impl Changes {
@@ -131,7 +143,10 @@ impl Changes {
     }
 
     fn moves_layers(&self) -> bool {
-        self.devices.is_some() || self.gpu_layers.is_some() || self.cpu_experts.is_some()
+        self.devices.is_some()
+            || self.gpu_layers.is_some()
+            || self.cpu_experts.is_some()
+            || self.workers.is_some()
     }
 
     /// Returns the model's config with these changes, and refuses what cannot work.
@@ -164,11 +179,17 @@ impl Changes {
             cpu_experts: self.cpu_experts.unwrap_or(old.cpu_experts),
             ..old
         };
+        if let Some(workers) = &self.workers {
+            config.settings.workers = workers.clone();
+        }
         config
             .settings
-            .devices
-            .check()
+            .check_placement()
             .map_err(ApiError::invalid_setting)?;
+        config
+            .plan_workers()
+            .await
+            .map_err(ApiError::into_invalid_setting)?;
         if let named @ Choice::Named(_) = &config.settings.devices.devices
             && let Some(why) = named.missing(&survey_devices(false).await?)
         {
@@ -204,6 +225,7 @@ pub fn parse_placement_request(mut body: Fields) -> Result<PlacementTask, ApiErr
                 .take("cpu_experts")
                 .map(parse_cpu_experts)
                 .transpose()?,
+            workers: body.take("workers").map(parse_workers).transpose()?,
         },
         rebalance: body.flag("rebalance")? == Some(true),
         dry_run: body.flag("dry_run")? == Some(true),
@@ -221,11 +243,19 @@ async fn apply(app: &AppState, task: &PlacementTask) -> Result<(), ApiError> {
     if let Some(name) = &task.model
         && !changes.is_empty()
     {
-        let config = changes.applied_to(&registry.get(name)?, app).await?;
-        let devices = changes.moves_layers().then_some(config.settings.devices);
+        let model = registry.get(name)?;
+        let config = changes.applied_to(&model, app).await?;
+        let devices = changes.moves_layers().then(|| (&config.settings).into());
         app.operator.place(name, changes.maxmem, devices).await?;
-        if changes.moves_layers() {
-            registry.get(name)?.move_layers(true).await?;
+        if changes.moves_layers()
+            && let Err(error) = registry.get(name)?.move_layers(true).await
+        {
+            // Workers that cannot start now would fail the model's next load too.
+            if config.settings.workers != model.config.settings.workers {
+                let before = (&model.config.settings).into();
+                app.operator.place(name, None, Some(before)).await?;
+            }
+            return Err(error);
         }
     }
     if task.rebalance {
@@ -265,7 +295,7 @@ async fn carry_out(app: Arc<AppState>, task: PlacementTask) -> Result<Placements
             let snapshot = model.snapshot().await;
             if let Some(loaded) = &snapshot.loaded {
                 let limits = config.settings.weight_limits();
-                request.changes.insert(loaded.ready.pager_session, limits);
+                request.changes.extend(loaded.limits_by_session(limits));
             }
             let prediction = predict_speed(config, snapshot).await;
             predictions.push(prediction.map_err(ApiError::into_invalid_setting)?);

@@ -24,6 +24,7 @@ fn model_stats(snapshot: Snapshot, pager: &StatsReply) -> Option<ModelStats> {
     Some(ModelStats {
         id: model.id.clone(),
         worker_pid: loaded.worker_pid,
+        workers: snapshot.workers,
         sessions: counters.live,
         tokens_generated: counters.tokens_generated,
         tokens_prefilled: counters.tokens_prefilled,

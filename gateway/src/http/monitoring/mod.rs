@@ -103,7 +103,7 @@ fn add_actor(values: &mut GaugeValues, snapshot: &Snapshot, pager: Option<&Stats
     {
         values.kv_usage = loaded.kv_usage(&snapshot.counters);
         values.paging = pager.and_then(|pager| loaded.paging_stats(pager));
-        values.devices = snapshot.placement.devices.clone();
+        values.devices = snapshot.devices.clone();
         values.version = Some(ModelVersion {
             revision: loaded.model.revision.clone().unwrap_or_default(),
             template_hash: loaded.model.template_hash.clone().unwrap_or_default(),

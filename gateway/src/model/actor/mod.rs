@@ -1,29 +1,31 @@
-//! The actor is the one owner of a model's queue and worker, and it never waits on either.
+//! The actor is the one owner of a model's queue and workers, and it never waits on any of them.
 
 mod recovery;
+mod slots;
+mod snapshot;
 mod state;
 mod worker_events;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use futures_util::future::join_all;
 use jitllm_journal::Outcome;
-use jitllm_proto::worker::Move;
-use state::{PendingStop, WorkerState};
+use slots::{Planned, Shared};
+use state::{PendingStop, Slot, WorkerState};
 use tokio::sync::{mpsc, oneshot, watch};
+use tokio::task::JoinHandle;
 use tokio::time::{MissedTickBehavior, interval, sleep_until};
 
 use super::commands::{CheckedWorker, Command, RequestHandle};
 use super::config::ModelConfig;
-use super::crash_policy::CrashPolicy;
 use super::events::{Demand, Event};
 use super::files::OpenedFiles;
-use super::info::ModelInfo;
 use super::queue::in_flight::{InFlight, Stage};
+use super::queue::workers::WorkerId;
 use super::queue::{Queue, QueueLimits};
 use super::ready::ReadyModel;
-use super::snapshot::{Snapshot, Status};
-use super::worker::DeadWorker;
+use super::snapshot::Status;
 use crate::error::ApiError;
 use crate::observe::model_metrics::ModelMetrics;
 use crate::request::Arrival;
@@ -37,10 +39,24 @@ pub struct Actor {
     config: Arc<ModelConfig>,
     /// Each request's handle gets a clone of this.
     commands: mpsc::Sender<Command>,
-    state: WorkerState,
+    /// From when the model has been read until it is unloaded.
+    shared: Option<Shared>,
+    planning: Option<JoinHandle<Planned>>,
+    slots: Vec<Slot>,
+    last_worker_id: WorkerId,
+    /// From when its first workers are all there until it is unloaded.
+    loaded: Option<Arc<ReadyModel>>,
+    /// Ends the workers of the last load.
+    stopping: Option<JoinHandle<()>>,
+    /// Why the last load failed.
+    problem: Option<ApiError>,
+    /// It is loaded again even if nobody waits, or its health would never return.
+    must_load: bool,
     queue: Queue,
     metrics: Arc<ModelMetrics>,
     load_waiters: Vec<oneshot::Sender<Result<(), ApiError>>>,
+    /// Each with whether idle models are to give way.
+    move_waiters: Vec<(bool, oneshot::Sender<Result<(), ApiError>>)>,
     pending_stop: PendingStop,
     /// Set when the actor is to end with its last request. It says whether the model's
     /// frames should stay cached.
@@ -48,11 +64,7 @@ pub struct Actor {
     last_used: Instant,
     /// What the last request asked for in place of `-idle-unload`.
     keep_alive: Option<Duration>,
-    crashes: CrashPolicy,
-    /// What a crashed worker served, which its requests must resume on.
-    resume_with: Option<Arc<ModelInfo>>,
     opened_files: OpenedFiles,
-    predecessor: Option<DeadWorker>,
 }
 
 fn queue_limits(settings: &ModelSettings) -> QueueLimits {
@@ -69,23 +81,31 @@ impl Actor {
             metrics: config.observer.metrics.for_model(&config.id),
             config,
             commands,
-            state: WorkerState::Unloaded(None),
+            shared: None,
+            planning: None,
+            slots: Vec::new(),
+            last_worker_id: 0,
+            loaded: None,
+            stopping: None,
+            problem: None,
+            must_load: false,
+            move_waiters: Vec::new(),
             load_waiters: Vec::new(),
             pending_stop: PendingStop::default(),
             closing: None,
             last_used: Instant::now(),
             keep_alive: None,
-            crashes: CrashPolicy::default(),
-            resume_with: None,
             opened_files: OpenedFiles::default(),
-            predecessor: None,
         }
     }
 
     pub async fn run(mut self, mut inbox: mpsc::Receiver<Command>, status: watch::Sender<Status>) {
         let mut checks = interval(DEADLINE_CHECKS);
         checks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        while !self.is_closed() {
+        for turn in 0.. {
+            if self.closing.is_some() && self.queue.is_empty() && self.is_unloaded() {
+                return;
+            }
             let idle_deadline = self.idle_deadline();
             let wake_at = idle_deadline.unwrap_or(self.last_used);
             let was_in_use = !self.queue.is_empty();
@@ -98,40 +118,57 @@ impl Actor {
                     }
                     command => self.handle_command(command),
                 },
-                event = self.state.next_event() => self.handle_worker_event(event).await,
+                (index, event) = state::next_event(&mut self.slots, turn) => {
+                    self.handle_worker_event(index, event).await;
+                }
+                planned = state::outcome(&mut self.planning) => self.take_plans(planned.flatten()),
+                _ = state::outcome(&mut self.stopping) => {}
                 _ = checks.tick(), if was_in_use || !self.load_waiters.is_empty() => {
-                    self.queue.enforce_deadlines(self.state.is_ready(), jitllm_clock::awake_since);
+                    self.queue.enforce_deadlines(self.serving().is_some(), jitllm_clock::awake_since);
                 }
                 () = sleep_until(wake_at.into()), if idle_deadline.is_some() => {}
             }
             if was_in_use {
                 self.last_used = Instant::now();
             }
+            self.load_or_unload();
+            self.tend_slots();
+            self.answer_move_waiters();
             self.dispatch();
-            self.start_or_stop_worker();
             status.send_replace(Status {
-                has_worker: self.state.is_ready(),
+                has_worker: self.serving().is_some(),
                 opened_files: self.opened_files,
             });
         }
     }
 
-    fn is_closed(&self) -> bool {
-        self.closing.is_some()
-            && self.queue.is_empty()
-            && matches!(self.state, WorkerState::Unloaded(_))
+    /// `None` while no worker could take a request.
+    fn serving(&self) -> Option<&Arc<ReadyModel>> {
+        self.loaded.as_ref().filter(|_| self.has_ready_worker())
+    }
+
+    fn is_unloaded(&self) -> bool {
+        self.slots.is_empty() && self.planning.is_none() && self.stopping.is_none()
+    }
+
+    fn is_awaited(&self) -> bool {
+        self.queue.uses_worker() || self.queue.awaits_worker() || !self.load_waiters.is_empty()
     }
 
     fn dispatch(&mut self) {
-        let WorkerState::Ready(worker) = &mut self.state else {
-            // These were meant for a worker that is gone.
-            self.queue.commands.clear();
+        let Some(loaded) = &self.loaded else {
             return;
         };
-        let room_after = |tokens| worker.loaded.room_after(tokens, "prompt");
+        let room_after = |tokens| loaded.room_after(tokens, "prompt");
         self.queue.dispatch(room_after, Instant::now());
-        for command in self.queue.commands.drain(..) {
-            worker.send(command);
+        for slot in &mut self.slots {
+            if let Some(view) = self.queue.workers.get_mut(&slot.id)
+                && let Some(worker) = slot.worker_mut()
+            {
+                view.commands
+                    .drain(..)
+                    .for_each(|command| worker.send(command));
+            }
         }
     }
 
@@ -153,59 +190,72 @@ impl Actor {
 
     fn idle_deadline(&self) -> Option<Instant> {
         let limit = self.idle_limit().filter(|limit| *limit < FOR_EVER)?;
-        (self.queue.is_empty() && self.state.is_ready()).then(|| self.last_used + limit)
+        let is_idle = self.queue.is_empty() && self.load_waiters.is_empty();
+        (is_idle && !self.slots.is_empty()).then(|| self.last_used + limit)
     }
 
-    fn start_or_stop_worker(&mut self) {
-        let is_idle = self
+    fn load_or_unload(&mut self) {
+        if self.is_unloaded() {
+            for waiter in std::mem::take(&mut self.pending_stop).unload_waiters {
+                let _ = waiter.send(());
+            }
+            if std::mem::take(&mut self.must_load) && self.closing.is_none() || self.is_awaited() {
+                self.problem = None;
+                self.start_planning();
+            }
+            return;
+        }
+        let is_first_load = self.loaded.is_none() && self.is_awaited();
+        if self.slots.is_empty() || is_first_load {
+            return;
+        }
+        if let Some(reason) = self.pending_stop.reason() {
+            if !self.queue.uses_worker() {
+                let is_asked = !self.pending_stop.unload_waiters.is_empty();
+                self.must_load =
+                    !is_asked && self.pending_stop.outdated && !self.has_ready_worker();
+                self.unload(reason, !is_asked);
+            }
+            return;
+        }
+        if let Some(loaded) = self.serving().cloned() {
+            self.queue.announce_loaded(&loaded);
+            self.answer_load_waiters(Ok(()));
+        }
+        if self
             .idle_deadline()
-            .is_some_and(|deadline| deadline <= Instant::now());
-        match (&self.state, self.pending_stop.reason()) {
-            (WorkerState::Unloaded(_), _) => {
-                for waiter in std::mem::take(&mut self.pending_stop).unload_waiters {
-                    let _ = waiter.send(());
-                }
-                if self.queue.awaits_worker() || !self.load_waiters.is_empty() {
-                    self.start_worker();
-                }
+            .is_some_and(|deadline| deadline <= Instant::now())
+        {
+            match self.closing {
+                Some(keeps_frames) => self.unload("as it was replaced or removed", keeps_frames),
+                None => self.unload("as it is idle or disabled", false),
             }
-            (&WorkerState::BackingOff { until }, _) => self.replace_worker(until),
-            (WorkerState::Ready(_), Some(reason)) if !self.queue.uses_worker() => {
-                self.stop_worker(reason, self.pending_stop.unload_waiters.is_empty());
-            }
-            (WorkerState::Ready(worker), None) => {
-                self.queue.announce_loaded(&worker.loaded);
-                self.answer_load_waiters(Ok(()));
-                match self.closing {
-                    Some(keeps_frames) if is_idle => {
-                        self.stop_worker("as it was replaced or removed", keeps_frames)
-                    }
-                    None if is_idle => self.stop_worker("as it is idle or disabled", false),
-                    _ => {}
-                }
-            }
-            _ => {}
         }
     }
 
-    fn stop_worker(&mut self, reason: &str, keeps_frames: bool) {
-        let WorkerState::Ready(worker) =
-            std::mem::replace(&mut self.state, WorkerState::Unloaded(None))
-        else {
-            return;
-        };
+    fn unload(&mut self, reason: &str, keeps_frames: bool) {
         tracing::info!("unloading {} {reason}", self.config.id);
-        let pager = self.config.pager.clone();
-        let digests = worker.loaded.model.digests();
         self.keep_alive = None;
-        self.queue.end_worker();
-        self.crashes = CrashPolicy::default();
-        self.state = WorkerState::Stopping(tokio::spawn(async move {
-            worker.stop().await;
-            if !keeps_frames {
-                for digest in digests {
-                    pager.forget(digest).await;
-                }
+        self.stop_workers(keeps_frames);
+    }
+
+    /// No request may be using them.
+    fn stop_workers(&mut self, keeps_frames: bool) {
+        if let Some(planning) = self.planning.take() {
+            planning.abort();
+        }
+        self.loaded = None;
+        self.queue.workers.clear();
+        let digests = self.shared.take().map(|shared| shared.info.digests());
+        let to_forget = digests.filter(|_| !keeps_frames).unwrap_or_default();
+        let pager = self.config.pager.clone();
+        let slots = std::mem::take(&mut self.slots);
+        let earlier = self.stopping.take();
+        self.stopping = Some(tokio::spawn(async move {
+            join_all(slots.into_iter().map(|slot| slot.state.end())).await;
+            join_all(earlier).await;
+            for digest in to_forget {
+                pager.forget(digest).await;
             }
         }));
     }
@@ -214,17 +264,9 @@ impl Actor {
         match command {
             Command::Load(reply) => self.load_waiters.push(reply),
             Command::Unload(reply) => self.pending_stop.unload_waiters.push(reply),
-            Command::Retire(loaded) => self.retire(&loaded),
+            Command::Retire(loaded) => self.pending_stop.outdated |= self.is_serving(&loaded),
             Command::Reconfigure { config, checked } => self.reconfigure(config, checked),
-            Command::MoveLayers { evict_idle, done } => {
-                let place = Some((&self.config.settings.devices).into());
-                match &mut self.state {
-                    WorkerState::Ready(worker) => {
-                        worker.await_move(Move { place, evict_idle }, done)
-                    }
-                    _ => _ = done.send(()),
-                }
-            }
+            Command::MoveLayers { evict_idle, done } => self.move_waiters.push((evict_idle, done)),
             Command::Close { keeps_frames } => self.closing = Some(keeps_frames),
             Command::Admit {
                 arrival,
@@ -239,7 +281,7 @@ impl Actor {
                 let _ = reply.send(self.queue.cancel(&id, Instant::now()));
             }
             Command::KeepAlive(limit) => {
-                let is_in_use = self.state.is_ready() || !self.queue.is_empty();
+                let is_in_use = self.serving().is_some() || !self.queue.is_empty();
                 self.keep_alive = limit.filter(|_| is_in_use);
                 self.last_used = Instant::now();
             }
@@ -248,57 +290,59 @@ impl Actor {
         }
     }
 
+    /// Whether no worker has come or gone since this was described.
+    fn is_serving(&self, loaded: &Arc<ReadyModel>) -> bool {
+        self.serving().is_some_and(|own| Arc::ptr_eq(own, loaded))
+    }
+
     fn reconfigure(&mut self, config: Arc<ModelConfig>, checked: Option<CheckedWorker>) {
         let has_new_files = self.opened_files.have_changed(&config);
-        let is_same = config.settings == self.config.settings && !has_new_files;
-        let has_new_text = config.settings.text != self.config.settings.text;
-        if self.resume_with.is_some() && (has_new_text || has_new_files) {
-            // The resumed requests keep the old template, so the next worker must not take new
-            // ones.
-            self.pending_stop.outdated = true;
-        }
-        let has_moved = config.settings.devices != self.config.settings.devices;
-        self.queue.limits = queue_limits(&config.settings);
+        let (old, new) = (&self.config.settings, &config.settings);
+        let is_same = new == old && !has_new_files;
+        let has_new_text = new.text != old.text;
+        let has_moved = new.devices != old.devices || new.workers != old.workers;
+        self.queue.limits = queue_limits(new);
         self.config = config;
-        match (&mut self.state, checked) {
-            (WorkerState::Ready(worker), Some(checked))
-                if Arc::ptr_eq(&checked.loaded, &worker.loaded) =>
-            {
-                self.config.record_settings(&checked.info);
-                worker.loaded = Arc::new(ReadyModel {
-                    model: checked.info,
-                    ..ReadyModel::clone(&checked.loaded)
-                });
-                if has_moved {
-                    worker.move_layers(Move {
-                        place: Some((&self.config.settings.devices).into()),
-                        evict_idle: true,
-                    });
-                }
+        self.problem = None;
+        if let Some(checked) = checked.filter(|checked| self.is_serving(&checked.loaded)) {
+            self.config.record_settings(&checked.info);
+            if let Some(shared) = &mut self.shared {
+                shared.info = checked.info;
             }
-            (WorkerState::Ready(_), _) => self.pending_stop.outdated |= !is_same,
-            (WorkerState::Loading(task), _) if !is_same => {
-                task.abort();
-                self.start_worker();
+            self.describe_workers();
+        } else if is_same || self.slots.is_empty() && self.planning.is_none() {
+            return;
+        } else if self.loaded.is_none() {
+            self.stop_workers(true);
+            self.must_load = true;
+            return;
+        } else {
+            // Requests that resume keep the old template, so their worker must take no new ones.
+            self.pending_stop.outdated |= self.has_ready_worker() || has_new_text || has_new_files;
+        }
+        for index in 0..self.slots.len() {
+            if !is_same && matches!(self.slots[index].state, WorkerState::Loading(_)) {
+                self.start_worker(index);
             }
-            (WorkerState::Unloaded(problem), _) => *problem = None,
-            _ => {}
+        }
+        if has_moved {
+            self.start_planning();
         }
     }
 
     fn admit(&mut self, arrival: Arrival, demand: Demand) -> Result<RequestHandle, ApiError> {
-        if self.crashes.has_given_up() {
-            return Err(self.crashes.error(&self.config.id));
+        if let Some(error) = self.crash_loop_error() {
+            return Err(error);
         }
         self.keep_alive = None;
         let (mut request, events) = InFlight::new(arrival, demand);
-        if let WorkerState::Ready(worker) = &self.state
+        if let Some(loaded) = self.serving().cloned()
             && self.pending_stop.reason().is_none()
         {
             // The reason for which others were held back may just have lapsed, and they came first.
-            self.queue.announce_loaded(&worker.loaded);
+            self.queue.announce_loaded(&loaded);
             request.stage = Stage::Tokenize;
-            request.send(Event::Loaded(worker.loaded.clone()));
+            request.send(Event::Loaded(loaded));
         }
         let in_flight_on_entry = self.queue.len();
         let waiting_on_entry = self.queue.count(|other| !other.has_started());
@@ -311,57 +355,17 @@ impl Actor {
             waiting_on_entry,
             stalled: Duration::ZERO,
             worker_restarts: 0,
+            worker: None,
+            hand_over: None,
             image_seconds: 0.0,
             key_permit: None,
         })
     }
 
-    fn snapshot(&self) -> Snapshot {
-        let now = Instant::now();
-        let completed = self.queue.outcomes.completed;
-        let loaded = match &self.state {
-            WorkerState::Ready(worker) => Some(worker.loaded.clone()),
-            _ => None,
-        };
-        let problem = match &self.state {
-            // The file that failed may have been repaired since.
-            WorkerState::Unloaded(problem) => problem
-                .clone()
-                .filter(|_| !self.opened_files.have_changed(&self.config)),
-            _ if self.crashes.is_crash_loop(completed, now) => {
-                Some(self.crashes.error(&self.config.id))
-            }
-            _ => None,
-        };
-        Snapshot {
-            loaded,
-            is_loading: matches!(self.state, WorkerState::Loading(_)) || self.resume_with.is_some(),
-            problem,
-            faults: self.queue.faults.clone(),
-            is_outgoing: self.closing.is_some(),
-            unloads_in: self
-                .idle_limit()
-                .map(|limit| limit.saturating_sub(now - self.last_used)),
-            counters: self.queue.counters,
-            placement: self.queue.placement.clone(),
-            outcomes: self.queue.outcomes,
-            requests: self.queue.describe(now),
-            running_requests: self.queue.count(InFlight::is_running),
-        }
-    }
-
     async fn stop(mut self) {
         self.queue
             .fail_where(|request| !request.is_complete(), &ApiError::draining());
-        match self.state {
-            WorkerState::Ready(worker) => worker.stop().await,
-            WorkerState::Loading(task) => {
-                task.abort();
-                _ = task.await;
-            }
-            WorkerState::Stopping(task) => _ = task.await,
-            WorkerState::Reaping(task) => _ = task.await,
-            WorkerState::Unloaded(_) | WorkerState::BackingOff { .. } => {}
-        }
+        self.stop_workers(true);
+        let _ = state::outcome(&mut self.stopping).await;
     }
 }

@@ -1,23 +1,19 @@
 //! Replaces a worker that has crashed or cannot start.
 
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Actor;
 use super::state::WorkerState;
 use crate::error::ApiError;
-use crate::model::files::OpenedFiles;
 use crate::model::process::{Crash, Fault};
 use crate::model::queue::in_flight::InFlight;
-use crate::model::ready::ReadyModel;
-use crate::model::worker::Worker;
 use crate::observe::model_metrics::CrashReason;
 
 impl Actor {
-    pub(super) fn lose_worker(&mut self, fault: Fault) {
-        let WorkerState::Ready(worker) =
-            std::mem::replace(&mut self.state, WorkerState::Unloaded(None))
-        else {
+    pub(super) fn lose_worker(&mut self, index: usize, fault: Fault) {
+        let completed = self.completed_by(index);
+        let slot = &mut self.slots[index];
+        let Some(worker) = slot.take_worker() else {
             return;
         };
         let silent_for = if matches!(fault, Fault::Silence) {
@@ -26,26 +22,38 @@ impl Actor {
             Duration::ZERO
         };
         let now = Instant::now();
-        let completed = self.queue.outcomes.completed;
-        self.crashes.worker_lost(completed, silent_for, now);
-        self.queue.interrupt(now);
-        self.predecessor = Some(worker.as_dead());
-        self.resume_with = Some(worker.loaded.model.clone());
-        self.state = WorkerState::Reaping(tokio::spawn(worker.reap(fault)));
+        slot.crashes.worker_lost(completed, silent_for, now);
+        self.queue.interrupt(slot.id, now);
+        slot.predecessor = Some(worker.as_dead());
+        slot.displaced_until = None;
+        slot.state = WorkerState::Reaping(tokio::spawn(worker.reap(fault)));
+        self.describe_workers();
     }
 
-    pub(super) fn handle_crash(&mut self, crash: &Crash) {
-        let while_loading = matches!(self.state, WorkerState::Loading(_));
-        self.crashes.count_crash(&crash.cause, while_loading);
-        if let Some(dead) = &mut self.predecessor {
-            // Keeping the memory of a worker that ran out of it would only end the next.
-            dead.state.is_trusted &=
-                self.crashes.is_first_crash() && crash.reason != CrashReason::OutOfMemory;
-        }
+    pub(super) fn completed_by(&self, index: usize) -> u64 {
+        self.queue.workers[&self.slots[index].id].completed
+    }
+
+    pub(super) fn handle_crash(&mut self, index: usize, crash: &Crash) {
+        let who = match self.slots.len() {
+            1 => "the worker",
+            _ => &self.slots[index].plan.name,
+        };
         let id = &self.config.id;
-        let backoff = self.crashes.backoff();
-        let what = format!("the worker of {id} {}", crash.cause);
-        if backoff.is_zero() {
+        let what = format!("{who} of {id} {}", crash.cause);
+        let slot = &mut self.slots[index];
+        let while_loading = matches!(slot.state, WorkerState::Loading(_));
+        slot.crashes.count_crash(&crash.cause, while_loading);
+        // Keeping the memory of a worker that ran out of it would only end the next.
+        let has_state = matches!(crash.reason, CrashReason::Died | CrashReason::Stalled);
+        let is_trusted = has_state && slot.crashes.is_first_crash() && !slot.is_outgoing;
+        if let Some(dead) = &mut slot.predecessor {
+            dead.state.is_trusted = is_trusted;
+        }
+        let backoff = slot.crashes.backoff();
+        if slot.is_outgoing {
+            tracing::error!("{what}");
+        } else if backoff.is_zero() {
             tracing::error!("{what}; the next starts now");
         } else {
             tracing::error!("{what}; the next starts in {backoff:?}");
@@ -53,69 +61,63 @@ impl Actor {
         self.metrics.add_crashes(crash.reason, 1);
         let observer = &self.config.observer;
         observer.record_change("worker_restart", id, "worker", String::new(), what);
-        self.queue.count_crash(crash.reason, &crash.cause);
-        if self.crashes.has_given_up() {
-            self.fail_all(&self.crashes.error(&self.config.id));
-        }
-        self.state = WorkerState::BackingOff {
+        let keeps_state = is_trusted && !while_loading;
+        self.queue
+            .count_crash(slot.id, crash.reason, &crash.cause, keeps_state);
+        slot.state = WorkerState::BackingOff {
             until: Instant::now() + backoff,
         };
+        if let Some(error) = self.crash_loop_error() {
+            self.fail_all(&error);
+        }
+        self.describe_workers();
+        self.pending_stop.outdated |=
+            !self.has_ready_worker() && self.opened_files.have_changed(&self.config);
     }
 
-    /// A model that nobody waits for is loaded again too, or its health would never return.
-    pub(super) fn replace_worker(&mut self, until: Instant) {
-        let is_awaited =
-            self.queue.uses_worker() || self.queue.awaits_worker() || !self.load_waiters.is_empty();
-        let is_due_to_go = self.pending_stop.reason().is_some()
-            || self
-                .idle_limit()
-                .is_some_and(|limit| self.last_used.elapsed() >= limit);
-        if !is_awaited && is_due_to_go {
-            self.state = WorkerState::Unloaded(None);
-            self.crashes = Default::default();
-            self.start_or_stop_worker();
-        } else if until <= Instant::now() || !self.load_waiters.is_empty() {
-            self.start_worker();
-        }
+    /// Set if requests should fail rather than wait for another worker.
+    pub(super) fn crash_loop_error(&self) -> Option<ApiError> {
+        let first = self.slots.first()?;
+        let have_given_up = self.slots.iter().all(|slot| slot.crashes.has_given_up());
+        have_given_up.then(|| first.crashes.error(&self.config.id))
     }
 
-    pub(super) fn retire(&mut self, loaded: &Arc<ReadyModel>) {
-        if let WorkerState::Ready(worker) = &self.state {
-            self.pending_stop.outdated |= Arc::ptr_eq(&worker.loaded, loaded);
+    /// A worker has refused to start, and another try would end the same way.
+    pub(super) fn handle_refusal(&mut self, index: usize, error: ApiError) {
+        let was_replaced = self.opened_files.have_changed(&self.config);
+        if self.loaded.is_some() && self.has_ready_worker() {
+            // The others go on, though on a file that is gone only until they have finished.
+            self.pending_stop.outdated |= was_replaced;
+            self.handle_crash(
+                index,
+                &Crash::new(CrashReason::Died, format!("did not start ({error})")),
+            );
+            if !self.slots[index].has_been_ready {
+                self.give_up_change(error);
+            }
+            return;
         }
-    }
-
-    pub(super) fn start_worker(&mut self) {
-        self.resume_with.take_if(|_| !self.queue.uses_worker());
-        self.pending_stop.outdated &= self.resume_with.is_some();
-        if self.resume_with.is_none() {
-            self.opened_files = OpenedFiles::now(&self.config);
+        self.slots[index].state = WorkerState::Parked {
+            until: Instant::now(),
+        };
+        if !self.queue.uses_worker() {
+            return self.give_up_loading(error);
         }
-        self.state = WorkerState::Loading(tokio::spawn(Worker::start(
-            self.config.clone(),
-            self.resume_with.clone(),
-            self.predecessor.take(),
-        )));
+        tracing::error!("cannot load {}: {error}", self.config.id);
+        // The file may have been replaced, which is no harm to those who have not begun.
+        let error = error.prefixed("its worker ended, and no other can go on");
+        self.queue.fail_where(InFlight::uses_worker, &error);
+        self.stop_workers(true);
+        self.must_load = true;
     }
 
     pub(super) fn give_up_loading(&mut self, error: ApiError) {
         if self.load_waiters.is_empty() {
             tracing::error!("cannot load {}: {error}", self.config.id);
         }
-        self.crashes = Default::default();
-        if self.resume_with.take().is_some() {
-            // The file may have been replaced, which is no harm to those who have not begun.
-            self.queue.fail_where(
-                InFlight::uses_worker,
-                &error.prefixed("its worker ended, and no other can go on"),
-            );
-            self.state = WorkerState::BackingOff {
-                until: Instant::now(),
-            };
-        } else {
-            self.fail_all(&error);
-            self.state = WorkerState::Unloaded(Some(error));
-        }
+        self.fail_all(&error);
+        self.stop_workers(true);
+        self.problem = Some(error);
     }
 
     fn fail_all(&mut self, error: &ApiError) {

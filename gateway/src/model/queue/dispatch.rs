@@ -1,12 +1,14 @@
-//! Decides which requests the worker runs. It runs them all, unless one is suspected of crashing
-//! workers, and then that one runs alone.
+//! Sends requests to their workers. All of them run, unless one is suspected of crashing workers,
+//! and then that one runs alone.
 
 use std::time::Instant;
 
 use jitllm_journal::Outcome;
-use jitllm_proto::worker::{Sampling, Submit, command::Kind};
+use jitllm_proto::worker::{Sampling, Submit, command::Kind, submit};
 
 use super::in_flight::{DispatchState, InFlight, Stage};
+use super::prefix_index::prefixes_of;
+use super::workers::WorkerId;
 use super::{Queue, RequestKey};
 use crate::error::ApiError;
 use crate::model::crash_policy::STABLE_AFTER;
@@ -27,34 +29,46 @@ impl InFlight {
         }
     }
 
+    /// What all choices of a prompt have in common.
+    pub(super) fn prompt_submit(&self, index: usize) -> Option<Submit> {
+        let job = self.job.as_ref()?;
+        let prompt = &job.prompts[index];
+        Some(Submit {
+            prompt: prompt.tokens.clone(),
+            fork_points: prompt.fork_points.clone(),
+            max_tokens: prompt.max_tokens,
+            owner: self.arrival.owner(),
+            weight: Some(self.arrival.weight()),
+            ..job.submit.clone()
+        })
+    }
+
     /// Fails if the worker has less room than the one that the request was prepared for.
     fn submit_commands(
         &self,
         room_after: impl Fn(usize) -> Result<usize, ApiError>,
     ) -> Result<Vec<Kind>, ApiError> {
+        let choices = self.job.as_ref().map_or(1, |job| job.choices);
+        let hand_over = self.hand_over.as_ref();
         let mut commands = Vec::new();
-        let Some(job) = &self.job else {
-            return Ok(commands);
-        };
         for (index, sequence) in self.sequences.iter().enumerate() {
-            let Some(sequence) = *sequence else {
+            let Some((sequence, submit)) =
+                sequence.and_then(|id| Some((id, self.prompt_submit(index / choices as usize)?)))
+            else {
                 continue;
             };
-            let prompt = &job.prompts[index / job.choices as usize];
             let generated = &self.generated[index];
-            let room = generated.len() + room_after(prompt.tokens.len() + generated.len())?;
-            let choice = index as u32 % job.choices;
-            let sampling = job.submit.sampling;
+            let room = generated.len() + room_after(submit.prompt.len() + generated.len())?;
+            let choice = index as u32 % choices;
             commands.push(Kind::Submit(Submit {
                 sequence,
-                prompt: prompt.tokens.clone(),
-                fork_points: prompt.fork_points.clone(),
                 generated: generated.clone(),
-                owner: self.arrival.owner(),
-                weight: Some(self.arrival.weight()),
-                max_tokens: prompt.max_tokens.min(room as u32),
-                sampling: sampling.map(|sampling| Sampling { choice, ..sampling }),
-                ..job.submit.clone()
+                max_tokens: submit.max_tokens.min(room as u32),
+                sampling: submit
+                    .sampling
+                    .map(|sampling| Sampling { choice, ..sampling }),
+                hand_over: hand_over.map(|own| submit::HandOver::Receives(own.sequence)),
+                ..submit
             }));
         }
         Ok(commands)
@@ -62,8 +76,8 @@ impl InFlight {
 }
 
 impl Queue {
-    /// Queues the commands after which the worker runs just what it should. `room_after` says how
-    /// many tokens the worker can add to a sequence of some length.
+    /// Queues the commands after which each worker runs just what it should. `room_after` says how
+    /// many tokens a worker can add to a sequence of some length.
     pub fn dispatch(
         &mut self,
         room_after: impl Fn(usize) -> Result<usize, ApiError>,
@@ -72,40 +86,97 @@ impl Queue {
         if self.isolation_has_ended(now) {
             self.needs_dispatch = true;
         }
-        if !self.needs_dispatch {
+        if !std::mem::take(&mut self.needs_dispatch) {
             return;
         }
-        self.needs_dispatch = false;
         self.isolated = self.choose_suspect();
-        let mut too_long = Vec::new();
-        for (&key, request) in &mut self.requests {
-            if request.job.is_none() {
-                continue;
-            }
+        for key in self.keys(|request| request.job.is_some() && !request.is_complete()) {
+            let request = &self.requests[&key];
             let should_run = !request.paused && self.isolated.is_none_or(|alone| alone == key);
             match request.dispatch_state {
-                DispatchState::Unsent if should_run => {
-                    request.dispatch_state = DispatchState::Running { since: now };
-                    match request.submit_commands(&room_after) {
-                        Ok(submits) => self.commands.extend(submits),
-                        Err(error) => too_long.push((key, error)),
-                    }
-                }
+                DispatchState::Unsent if should_run => self.send_request(key, &room_after, now),
                 DispatchState::Paused if should_run => {
-                    request.dispatch_state = DispatchState::Running { since: now };
-                    self.commands
-                        .extend(request.live_sequences().map(Kind::Resume));
+                    self.tell_workers(key, Kind::Resume, DispatchState::Running { since: now });
                 }
                 DispatchState::Running { .. } if !should_run => {
-                    request.dispatch_state = DispatchState::Paused;
-                    self.commands
-                        .extend(request.live_sequences().map(Kind::Pause));
+                    self.tell_workers(key, Kind::Pause, DispatchState::Paused);
                 }
                 _ => {}
             }
         }
-        for (key, error) in too_long {
-            self.fail(key, Outcome::Refused, error);
+        while self.workers.len() > 1
+            && self.isolated.is_none()
+            && let Some((key, idle)) = self.find_stealable()
+        {
+            self.take_back(key, idle);
+            self.send_request(key, &room_after, now);
+        }
+    }
+
+    fn send_request(
+        &mut self,
+        key: RequestKey,
+        room_after: impl Fn(usize) -> Result<usize, ApiError>,
+        now: Instant,
+    ) {
+        if self.workers.len() > 1
+            && let Some(request) = self.requests.get_mut(&key)
+            && let Some(prompt) = request.job.as_ref().and_then(|job| job.prompts.first())
+        {
+            request.prefixes = prefixes_of(request.arrival.owner(), &prompt.tokens);
+        }
+        let Some(route) = self.route(&self.requests[&key]) else {
+            return;
+        };
+        let first = route.prefill.map_or(route.worker, |(worker, _)| worker);
+        self.note_route(key, first);
+        if let Some(request) = self.requests.get_mut(&key) {
+            request.worker = Some(route.worker);
+            request.dispatch_state = DispatchState::Running { since: now };
+            request.follow(first, &self.workers[&first].counters);
+            request.send(Event::Routed(self.workers[&route.worker].name.clone()));
+        }
+        if let Some((worker, from)) = route.prefill {
+            self.begin_hand_over(key, worker, from);
+        }
+        match self.requests[&key].submit_commands(room_after) {
+            Ok(submits) => self.send(Some(route.worker), submits),
+            Err(error) => self.fail(key, Outcome::Refused, error),
+        }
+    }
+
+    /// Sends a command for each of the request's sequences.
+    fn tell_workers(&mut self, key: RequestKey, command: fn(u64) -> Kind, state: DispatchState) {
+        let Some(request) = self.requests.get_mut(&key) else {
+            return;
+        };
+        request.dispatch_state = state;
+        let export = request
+            .hand_over
+            .as_ref()
+            .map(|own| (own.worker, own.sequence));
+        let worker = request.worker;
+        let commands = Vec::from_iter(request.live_sequences().map(command));
+        self.send(worker, commands);
+        if let Some((worker, sequence)) = export {
+            self.send(Some(worker), [command(sequence)]);
+        }
+    }
+
+    /// Takes a request that has not started from its worker, for `next`. Its sequences get new ids,
+    /// so that nothing counts which that worker still reports.
+    fn take_back(&mut self, key: RequestKey, next: WorkerId) {
+        self.tell_workers(key, Kind::Cancel, DispatchState::Unsent);
+        let Some(request) = self.requests.get_mut(&key) else {
+            return;
+        };
+        request.worker = Some(next);
+        for sequence in request.sequences.iter_mut().flatten() {
+            self.last_id += 1;
+            let place = self.sequences.remove(sequence);
+            self.sequences
+                .extend(place.map(|place| (self.last_id, place)));
+            *sequence = self.last_id;
         }
     }
 
@@ -130,29 +201,58 @@ impl Queue {
             .map(|(key, _)| *key)
     }
 
-    /// The worker has crashed, and its requests wait for the next.
-    pub fn interrupt(&mut self, now: Instant) {
-        self.end_worker();
-        for request in self.requests.values_mut() {
-            if request.job.is_none() || request.is_complete() {
-                continue;
-            }
+    /// The worker has crashed. Its requests wait until the cause is known.
+    pub fn interrupt(&mut self, id: WorkerId, now: Instant) {
+        if let Some(view) = self.workers.get_mut(&id) {
+            view.is_ready = false;
+            view.commands.clear();
+        }
+        for request in self
+            .requests
+            .values_mut()
+            .filter(|request| request.is_on(id))
+        {
             request.forget_crashes_if_stable(now);
-            if request.has_started() {
+            if request.has_started() && request.worker == Some(id) {
                 request.stage = Stage::Resuming;
             }
             request.send(Event::Interrupted);
         }
     }
 
-    /// Counts a crash against the requests that were running, once its cause is known.
-    pub fn count_crash(&mut self, reason: CrashReason, cause: &str) {
-        for request in self.requests.values_mut() {
+    /// Counts a crash against the requests that were running, and frees them for other workers.
+    /// With `keeps_state`, the successor is to take over the KV of the dead one.
+    pub fn count_crash(
+        &mut self,
+        id: WorkerId,
+        reason: CrashReason,
+        cause: &str,
+        keeps_state: bool,
+    ) {
+        let is_alone = self.workers.len() == 1;
+        let Some(view) = self.workers.get_mut(&id) else {
+            return;
+        };
+        view.awaits_successor =
+            keeps_state && view.placement.devices.is_empty() && !view.is_draining;
+        view.faults = Default::default();
+        let token_seconds = std::mem::take(&mut view.counters).prefill_token_seconds;
+        for key in self.keys(|request| request.is_on(id)) {
+            self.end_hand_over(key);
+            let Some(request) = self.requests.get_mut(&key) else {
+                continue;
+            };
             let was_running = matches!(request.dispatch_state, DispatchState::Running { .. });
-            request.dispatch_state = DispatchState::Unsent;
             if was_running && reason != CrashReason::Pager {
                 request.crashes.since_last_token += 1;
                 request.crashes.since_stable_run += 1;
+            }
+            if request.worker == Some(id) {
+                request.dispatch_state = DispatchState::Unsent;
+                if !is_alone && !Self::is_worth_waiting(request, &self.workers[&id], token_seconds)
+                {
+                    request.worker = None;
+                }
             }
         }
         self.needs_dispatch = true;

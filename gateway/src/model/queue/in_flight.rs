@@ -7,7 +7,9 @@ use jitllm_api::InFlightRequest;
 use jitllm_proto::worker::{Counters, Token};
 use tokio::sync::mpsc;
 
-use crate::model::events::{Demand, Event, Job};
+use super::hand_over::HandOver;
+use super::workers::WorkerId;
+use crate::model::events::{Demand, Event, Job, Totals};
 use crate::request::Arrival;
 
 /// A request is paused when its reader is this many steps behind.
@@ -27,7 +29,7 @@ pub enum Stage {
     Resuming,
 }
 
-/// What the present worker has been told of a request.
+/// What its worker has been told of a request.
 #[derive(Clone, Copy)]
 pub enum DispatchState {
     Unsent,
@@ -71,7 +73,17 @@ pub struct InFlight {
     pub generated: Vec<Vec<u32>>,
     pub dispatch_state: DispatchState,
     pub crashes: CrashCounts,
-    pub totals_at_submit: Counters,
+    /// The worker that has its sequences, or that it waits for.
+    pub worker: Option<WorkerId>,
+    pub hand_over: Option<HandOver>,
+    /// Those of its first prompt, if there are workers to choose from.
+    pub prefixes: Vec<u64>,
+    /// How many tokens of that its worker was thought to have.
+    pub cached_tokens: usize,
+    /// How far its workers' totals have risen while they had it.
+    pub totals: Totals,
+    /// The worker that it last heard from, and that one's totals then.
+    last_seen: Option<(WorkerId, Totals)>,
     pub prompts_started: Vec<bool>,
     /// Each choice's prompt scores wait here for its first token.
     pub scores: HashMap<u32, Vec<Token>>,
@@ -105,7 +117,12 @@ impl InFlight {
             stage: Stage::Load,
             paused: false,
             sequences: Vec::new(),
-            totals_at_submit: Counters::default(),
+            worker: None,
+            hand_over: None,
+            prefixes: Vec::new(),
+            cached_tokens: 0,
+            totals: Totals::default(),
+            last_seen: None,
             prompts_started: Vec::new(),
             scores: HashMap::new(),
             encoding: HashMap::new(),
@@ -142,6 +159,35 @@ impl InFlight {
 
     pub fn uses_worker(&self) -> bool {
         self.stage != Stage::Load && !self.is_complete()
+    }
+
+    /// Whether this worker has work to do for it.
+    pub fn is_on(&self, id: WorkerId) -> bool {
+        let exports = self.hand_over.as_ref().is_some_and(|own| own.worker == id);
+        exports || self.worker == Some(id) && !self.is_complete()
+    }
+
+    pub fn prefill_worker(&self) -> Option<WorkerId> {
+        self.hand_over
+            .as_ref()
+            .map(|own| own.worker)
+            .or(self.worker)
+    }
+
+    pub fn uncomputed_tokens(&self) -> usize {
+        self.prompt_tokens - self.prefilled_tokens.max(self.cached_tokens)
+    }
+
+    /// Its totals rise with this worker's from now on.
+    pub fn follow(&mut self, id: WorkerId, counters: &Counters) {
+        self.last_seen = Some((id, Totals::of(counters)));
+    }
+
+    pub fn add_totals(&mut self, id: WorkerId, counters: &Counters) {
+        if let Some((_, before)) = self.last_seen.filter(|(followed, _)| *followed == id) {
+            self.totals = self.totals.plus(Totals::of(counters).since(before));
+        }
+        self.follow(id, counters);
     }
 
     pub fn live_sequences(&self) -> impl Iterator<Item = u64> {

@@ -1,14 +1,18 @@
 //! The queue admits a model's requests, enforces their deadlines and releases them.
 //!
 //! It reads no clock and does no I/O. The actor passes in the time, and sends on the commands that
-//! the queue leaves in [`Queue::commands`].
+//! the queue leaves for each of its [`Queue::workers`].
 
 mod dispatch;
+mod hand_over;
 pub mod in_flight;
 mod places;
+mod prefix_index;
 mod reports;
+mod routing;
 #[cfg(test)]
 mod tests;
+pub mod workers;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -17,7 +21,9 @@ use std::time::{Duration, Instant};
 use in_flight::{InFlight, Stage};
 use jitllm_api::InFlightRequest;
 use jitllm_journal::Outcome;
-use jitllm_proto::worker::{Counters, Faults, LayerPlacement, command};
+use jitllm_proto::worker::command;
+use prefix_index::prefixes_of;
+use workers::{WorkerId, WorkerView};
 
 use super::events::{Event, Job};
 use super::ready::ReadyModel;
@@ -49,17 +55,10 @@ pub struct Queue {
     last_id: u64,
     mean_reply_tokens: Option<f64>,
     pub outcomes: OutcomeCounts,
-    /// The present worker's counters.
-    pub counters: Counters,
-    earlier_workers_totals: Counters,
+    pub workers: BTreeMap<WorkerId, WorkerView>,
     /// This request runs alone, to show whether it is what crashes workers.
     isolated: Option<RequestKey>,
     needs_dispatch: bool,
-    /// The present worker's.
-    pub faults: Faults,
-    pub placement: LayerPlacement,
-    /// These wait to be sent to the worker.
-    pub commands: Vec<command::Kind>,
 }
 
 impl Queue {
@@ -72,13 +71,9 @@ impl Queue {
             last_id: 0,
             mean_reply_tokens: None,
             outcomes: OutcomeCounts::default(),
-            counters: Counters::default(),
-            earlier_workers_totals: Counters::default(),
+            workers: BTreeMap::new(),
             isolated: None,
             needs_dispatch: false,
-            faults: Faults::default(),
-            placement: LayerPlacement::default(),
-            commands: Vec::new(),
         }
     }
 
@@ -132,8 +127,10 @@ impl Queue {
             }
         }
         let steps = soonest_end.unwrap_or(0.0) + waiting_steps / started.max(1) as f64;
-        let seconds = prompt_tokens as f64 * self.counters.prefill_token_seconds
-            + steps * self.counters.decode_step_seconds;
+        let counters = self.counters();
+        let prompt_tokens = prompt_tokens as f64 / self.workers.len().max(1) as f64;
+        let seconds =
+            prompt_tokens * counters.prefill_token_seconds + steps * counters.decode_step_seconds;
         (seconds.ceil() as u64).clamp(1, 3600)
     }
 
@@ -144,7 +141,8 @@ impl Queue {
         // A reply that has outrun the usual length is likely to go on for a while.
         let expected = usual.max(1.5 * done).min(request.max_tokens as f64);
         // A batch may have no room for all of them at once.
-        let at_once = sequences.min(self.counters.live.max(1) as usize);
+        let view = request.worker.and_then(|id| self.workers.get(&id));
+        let at_once = sequences.min(view.map_or(0, |view| view.counters.live).max(1) as usize);
         (expected - done).max(0.0) / at_once as f64
     }
 
@@ -171,13 +169,11 @@ impl Queue {
     }
 
     pub fn submit(&mut self, key: RequestKey, job: Job, now: Instant) {
-        let totals = self.totals();
         let Some(request) = self.requests.get_mut(&key) else {
             return;
         };
         request.stage = Stage::Queued;
         request.queued_at = now;
-        request.totals_at_submit = totals;
         for prompt in &job.prompts {
             request.prompt_tokens += prompt.tokens.len();
             for _ in 0..job.choices {
@@ -201,13 +197,25 @@ impl Queue {
             && let Some(sequence) = slot.take()
         {
             request.open_sequences = request.open_sequences.saturating_sub(1);
-            self.cancel_sequence(sequence);
+            let worker = request.worker;
+            self.cancel_sequence(worker, sequence);
         }
     }
 
-    fn cancel_sequence(&mut self, sequence: u64) {
+    fn cancel_sequence(&mut self, worker: Option<WorkerId>, sequence: u64) {
         self.sequences.remove(&sequence);
-        self.commands.push(command::Kind::Cancel(sequence));
+        self.send(worker, [command::Kind::Cancel(sequence)]);
+    }
+
+    /// Commands for a worker that is gone are dropped.
+    fn send(
+        &mut self,
+        worker: Option<WorkerId>,
+        commands: impl IntoIterator<Item = command::Kind>,
+    ) {
+        if let Some(view) = worker.and_then(|id| self.workers.get_mut(&id)) {
+            view.send(commands);
+        }
     }
 
     pub fn resume(&mut self, key: RequestKey) {
@@ -219,11 +227,14 @@ impl Queue {
 
     /// The only way out of the queue, so each request is counted once.
     pub fn release(&mut self, key: RequestKey, outcome: Outcome) -> Option<InFlight> {
+        self.end_hand_over(key);
         let request = self.requests.remove(&key)?;
         self.outcomes.count(outcome);
         for sequence in request.live_sequences() {
-            self.cancel_sequence(sequence);
+            self.cancel_sequence(request.worker, sequence);
         }
+        self.needs_dispatch |= self.workers.len() > 1;
+        self.remember(&request, outcome);
         if outcome == Outcome::Completed {
             let tokens = request.generated_tokens as f64 / request.sequences.len().max(1) as f64;
             self.mean_reply_tokens = Some(match self.mean_reply_tokens {
@@ -232,6 +243,22 @@ impl Queue {
             });
         }
         Some(request)
+    }
+
+    /// The next turn of a chat is likely to hold the reply too.
+    fn remember(&mut self, request: &InFlight, outcome: Outcome) {
+        let Some(view) = request.worker.and_then(|id| self.workers.get_mut(&id)) else {
+            return;
+        };
+        view.completed += u64::from(outcome == Outcome::Completed);
+        let prompt = request.job.as_ref().and_then(|job| job.prompts.first());
+        if let Some(prompt) =
+            prompt.filter(|_| !request.prefixes.is_empty() && request.generated_tokens > 0)
+        {
+            let tokens = prompt.tokens.iter().chain(&request.generated[0]);
+            view.prefixes
+                .add(&prefixes_of(request.arrival.owner(), tokens));
+        }
     }
 
     fn fail(&mut self, key: RequestKey, outcome: Outcome, error: ApiError) {

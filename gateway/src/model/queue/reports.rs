@@ -3,56 +3,30 @@
 use std::time::Instant;
 
 use jitllm_journal::Outcome;
-use jitllm_proto::worker::{
-    Counters, Failure, Faults, LayerPlacement, Report, Scores, Started, Token, event,
-};
+use jitllm_proto::worker::{Failure, LayerPlacement, Report, Scores, Started, Token, event};
 
 use super::in_flight::{EVENT_BACKLOG, InFlight, PAUSE_BACKLOG, Stage};
+use super::workers::WorkerId;
 use super::{Queue, RequestKey};
 use crate::error::ApiError;
 use crate::model::events::{Event, PromptStart, StepInfo};
 
 impl Queue {
-    /// Returns the counters, with the running totals carried on from worker to worker.
-    pub(super) fn totals(&self) -> Counters {
-        let now = self.counters;
-        let earlier = self.earlier_workers_totals;
-        Counters {
-            paging_seconds: now.paging_seconds + earlier.paging_seconds,
-            decode_steps: now.decode_steps + earlier.decode_steps,
-            decode_rows: now.decode_rows + earlier.decode_rows,
-            interference_seconds: now.interference_seconds + earlier.interference_seconds,
-            turn_seconds: now.turn_seconds + earlier.turn_seconds,
-            cpu_wait_seconds: now.cpu_wait_seconds + earlier.cpu_wait_seconds,
-            kv_full_seconds: now.kv_full_seconds + earlier.kv_full_seconds,
-            batch_full_seconds: now.batch_full_seconds + earlier.batch_full_seconds,
-            ..now
-        }
-    }
-
-    pub fn end_worker(&mut self) {
-        self.earlier_workers_totals = self.totals();
-        self.counters = Counters::default();
-        self.faults = Faults::default();
-    }
-
-    pub fn apply_report(&mut self, report: Report, now: Instant) {
+    pub fn apply_report(&mut self, id: WorkerId, report: Report, now: Instant) {
+        let Some(view) = self.workers.get_mut(&id) else {
+            return;
+        };
         if let Some(counters) = report.counters {
-            self.counters = counters;
-        }
-        if let Some(faults) = report.faults {
-            self.faults = faults;
+            view.counters = counters;
         }
         if let Some(placement) = report.placement {
-            self.placement = placement;
+            view.placement = placement;
         }
-        let devices = self.placement.devices.iter();
-        let step = StepInfo {
-            at: now,
-            counters: self.totals(),
-            device_layers: devices.map(|device| device.layers).sum(),
-            host_expert_layers: self.placement.host_expert_layers,
-        };
+        if let Some(faults) = report.faults {
+            view.faults = faults;
+        }
+        let counters = view.counters;
+        let step = view.step_at(now);
         let mut with_tokens = Vec::new();
         for event in report.events {
             // A sequence that was just cancelled may still be in this report.
@@ -65,7 +39,18 @@ impl Queue {
             let Some(kind) = event.kind else {
                 continue;
             };
+            request.add_totals(id, &counters);
+            let is_export = request
+                .hand_over
+                .as_ref()
+                .is_some_and(|own| own.sequence == event.sequence);
             match kind {
+                event::Kind::Exported(parcel) => self.pass_on(key, parcel, now),
+                event::Kind::Received(_) => self.note_received(key, now),
+                // The decode worker may fare better, or else it fails in its own right.
+                event::Kind::Unreadable(_) | event::Kind::Failed(_) if is_export => {
+                    self.end_hand_over(key)
+                }
                 event::Kind::Encoded(seconds) => request.note_encoded(choice, seconds),
                 event::Kind::Started(started) => request.start(choice, started, step),
                 event::Kind::Prefilled(tokens) => {
@@ -101,7 +86,8 @@ impl Queue {
                     self.fail(key, Outcome::Failed, ApiError::engine(why));
                 }
                 event::Kind::Failed(failure) => {
-                    let error = failure_error(&self.model_id, &self.placement, failure);
+                    let error =
+                        failure_error(&self.model_id, &self.workers[&id].placement, failure);
                     self.fail(key, Outcome::Failed, error);
                 }
             }
@@ -121,7 +107,10 @@ impl Queue {
         }
         request.delivered_at = step.at;
         let tokens = std::mem::take(&mut request.undelivered);
+        let step = request.own(step);
         request.send(Event::Tokens { step, tokens });
+        // Its worker may now be idle, and can take a request from another.
+        self.needs_dispatch |= self.workers.len() > 1 && request.is_complete();
         // Embeddings and scores are one token each, so all of them fit, and a pause would only
         // empty the worker's batch.
         let may_overflow = request.max_tokens > request.sequences.len();
@@ -134,6 +123,13 @@ impl Queue {
 }
 
 impl InFlight {
+    fn own(&self, step: StepInfo) -> StepInfo {
+        StepInfo {
+            totals: self.totals,
+            ..step
+        }
+    }
+
     fn prompt_of(&self, choice: u32) -> usize {
         choice as usize * self.prompts_started.len() / self.sequences.len()
     }
@@ -170,14 +166,11 @@ impl InFlight {
             return;
         }
         self.prompts_started[prompt] = true;
-        let before = &self.totals_at_submit;
         self.send(Event::Started(PromptStart {
-            step,
+            step: self.own(step),
             prompt,
             restored_tokens,
             matched_tokens: started.matched_tokens as usize,
-            kv_wait_seconds: step.counters.kv_full_seconds - before.kv_full_seconds,
-            batch_wait_seconds: step.counters.batch_full_seconds - before.batch_full_seconds,
         }));
     }
 

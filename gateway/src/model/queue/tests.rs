@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use jitllm_devices::Role;
 use jitllm_journal::Outcome;
 use jitllm_proto::worker::{
     self, Counters, Finish, Report, Sampling, Submit, Token, command, event,
@@ -21,6 +22,7 @@ const TICK: Duration = Duration::from_millis(1);
 const PROMPT: [u32; 3] = [7, 8, 9];
 const FORK_POINTS: [u32; 2] = [1, 3];
 const MAX_TOKENS: u32 = 1000;
+const WORKER: u32 = 1;
 
 struct Bench {
     queue: Queue,
@@ -81,8 +83,11 @@ impl Bench {
             timeout: TIMEOUT,
         };
         // The clock only gives an origin, and the tests move time on by hand.
+        let mut queue = Queue::new("tiny".into(), limits);
+        queue.add_worker(WORKER, "worker-0", Role::Both);
+        queue.worker_ready(WORKER, 4096, 1);
         Self {
-            queue: Queue::new("tiny".into(), limits),
+            queue,
             now: Instant::now(),
             context: 4096,
         }
@@ -116,6 +121,7 @@ impl Bench {
                 max_tokens: MAX_TOKENS,
             }],
             choices,
+            generates_text: true,
             tile_memory: None,
             submit: Submit {
                 sampling: Some(Sampling::default()),
@@ -138,7 +144,7 @@ impl Bench {
             room.ok_or_else(|| ApiError::new(ErrorCode::ContextLengthExceeded, ""))
         };
         self.queue.dispatch(room_after, self.now);
-        std::mem::take(&mut self.queue.commands)
+        std::mem::take(&mut self.queue.workers.get_mut(&WORKER).unwrap().commands)
     }
 
     fn dispatch(&mut self) -> Vec<Sent> {
@@ -158,6 +164,7 @@ impl Bench {
             kind: Some(kind),
         }];
         self.queue.apply_report(
+            WORKER,
             Report {
                 events,
                 ..Report::default()
@@ -168,6 +175,7 @@ impl Bench {
 
     fn report_counters(&mut self, counters: Counters) {
         self.queue.apply_report(
+            WORKER,
             Report {
                 counters: Some(counters),
                 ..Report::default()
@@ -176,12 +184,15 @@ impl Bench {
         );
     }
 
+    fn replace_worker(&mut self, reason: CrashReason) {
+        self.queue.interrupt(WORKER, self.now);
+        self.queue.count_crash(WORKER, reason, "ended", false);
+        self.queue.worker_ready(WORKER, 4096, 1);
+    }
+
     /// Returns what the next worker is sent.
     fn crash_because(&mut self, reason: CrashReason) -> Vec<Sent> {
-        self.queue.interrupt(self.now);
-        self.queue.count_crash(reason, "ended");
-        // The actor drops commands while there is no worker.
-        self.queue.commands.clear();
+        self.replace_worker(reason);
         self.dispatch()
     }
 
@@ -243,7 +254,7 @@ fn a_request_is_counted_once_and_its_sequences_are_cancelled() {
     assert_eq!(bench.dispatch(), cancels);
     bench.report(client.sequence(), token(1));
     assert_eq!(client.failure(), Some(ErrorCode::Cancelled));
-    assert!(other.read().is_empty());
+    assert_eq!(other.failure(), None);
 }
 
 #[test]
@@ -317,8 +328,7 @@ fn the_next_worker_gets_only_the_unfinished_choices_with_their_tokens() {
     bench.queue.end_choice(client.key, 2);
     assert_eq!(bench.dispatch(), [Sent::Cancel(client.sequences[2])]);
 
-    bench.queue.interrupt(bench.now);
-    bench.queue.count_crash(CrashReason::Died, "ended");
+    bench.replace_worker(CrashReason::Died);
     bench.context = 10;
     let commands = bench.commands();
     let [command::Kind::Submit(submit)] = &commands[..] else {
@@ -349,11 +359,18 @@ fn running_totals_carry_on_from_worker_to_worker() {
         live: 1,
         ..Counters::default()
     };
-    bench.report_counters(counters);
-    bench.crash();
-    bench.report_counters(counters);
-    assert_eq!(bench.queue.totals().decode_steps, 10);
-    assert_eq!(bench.queue.totals().live, 1);
+    let mut client = bench.submit();
+    bench.dispatch();
+    for _ in 0..2 {
+        bench.report_counters(counters);
+        bench.report(client.sequence(), token(1));
+        bench.crash();
+    }
+    let steps = client.read().into_iter().filter_map(|event| match event {
+        Event::Tokens { step, .. } => Some(step.totals.decode_steps),
+        _ => None,
+    });
+    assert!(steps.eq([5.0, 10.0]));
 }
 
 #[test]

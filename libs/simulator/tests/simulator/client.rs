@@ -35,7 +35,7 @@ pub struct Client {
 /// Prompts of one family share their start.
 fn prompt(world: &mut World) -> Vec<u32> {
     let family = world.rng.u32(..3);
-    let longest = if world.one_in(6) { 190 } else { 40 };
+    let longest = if world.one_in(5) { 190 } else { 40 };
     let shared = (0..world.rng.u32(..longest)).map(|position| 1000 * family + position + 8);
     let own = (0..world.rng.u32(1..16)).map(|_| world.rng.u32(..3));
     shared.chain(own).collect()
@@ -62,6 +62,7 @@ impl Client {
         let job = Job {
             prompts: prompts.collect(),
             choices,
+            generates_text: true,
             submit: Submit {
                 priority,
                 ..Submit::default()
@@ -127,6 +128,7 @@ impl Client {
                     queue.resume(self.key);
                 }
                 Event::Interrupted => self.was_interrupted = true,
+                Event::HandedOver(..) => world.tally.add("hand-overs", 1),
                 Event::Preempted => world.tally.add("preemptions", 1),
                 Event::Failed(error) => {
                     count_error(&error, world);

@@ -37,6 +37,7 @@ impl Tally {
             "blocks inherited",
             "budget changes",
             "preemptions",
+            "hand-overs",
         ] {
             assert!(count(what) > 0, "no {what}");
         }
@@ -77,8 +78,10 @@ impl<'a> Episode<'a> {
     }
 
     pub fn run(mut self, tally: &mut Tally) {
+        let mut models = [0, 1].map(|file| Model::new(file, &mut self.rng));
+        let workers = models.iter().map(Model::workers).max().unwrap();
         let mut world = World {
-            pager: Pager::new(self.files, &mut self.rng),
+            pager: Pager::new(self.files, workers, &mut self.rng),
             rng: self.rng,
             tally,
             uptime: Duration::ZERO,
@@ -86,7 +89,6 @@ impl<'a> Episode<'a> {
         };
         let lines = ["a", "b weight=3", "c weight=0.5"];
         let keys = lines.map(|line| Arc::new(Key::parse(line).unwrap()));
-        let mut models = [0, 1].map(|file| Model::new(file, &mut world.rng));
         let ticks_per_burst = world.rng.u32(15..60);
         let mut sent = 0;
         while sent < REQUESTS || models.iter().any(Model::has_clients) {

@@ -44,10 +44,10 @@ pub struct Pager {
 }
 
 impl Pager {
-    /// The budget is anything from room for one worker to room for everything.
-    pub fn new(files: &ModelFiles, rng: &mut Rng) -> Self {
+    /// The budget is anything from room for one model's `workers` to room for everything.
+    pub fn new(files: &ModelFiles, workers: usize, rng: &mut Rng) -> Self {
         let layout = Arc::new(WeightLayout::of(&files.0[0].model));
-        let least = layout.least_bytes() + FIXED_BYTES + 120 * BLOCK_BYTES;
+        let least = layout.least_bytes() + workers as u64 * (FIXED_BYTES + 150 * BLOCK_BYTES);
         let budget = least + (rng.f64().powi(3) * 3.0 * least as f64) as u64;
         let (turns, turns_fd) = Turns::create().unwrap();
         Self {
@@ -65,6 +65,7 @@ impl Pager {
             weight_layout: self.layout.clone(),
             limits: WeightLimits::default(),
             fixed_bytes: FIXED_BYTES,
+            node: None,
             keeps_state: true,
             predecessor: None,
             _in_use: None,

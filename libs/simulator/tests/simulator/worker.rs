@@ -15,8 +15,8 @@ use jitllm_proto::worker::command::Kind;
 use jitllm_proto::worker::{Leave, Report};
 use jitllm_worker::parts::Layer::{self, Causal, Recurrent, Window};
 use jitllm_worker::parts::{
-    CacheManager, Catalog, Command, FakeStore, Limits, Scheduler, decode_submit, encode_event,
-    layout,
+    CacheManager, Catalog, Command, FakeExchange, FakeStore, Limits, Scheduler, decode_parcel,
+    decode_submit, encode_event, layout,
 };
 
 use crate::client::LONGEST;
@@ -86,6 +86,10 @@ pub struct Worker {
     /// From when it is ready.
     lease_table: Option<LeaseTable>,
     scheduler: Scheduler,
+    /// What it has written to the exchange: a sequence, and an offset.
+    exported: Vec<(u64, u64)>,
+    next_offset: u64,
+    exchange: FakeExchange,
     /// Messages take their time, and are lost with the process.
     pub commands: VecDeque<Kind>,
     pub reports: VecDeque<Report>,
@@ -106,7 +110,12 @@ impl State {
 }
 
 impl Worker {
-    pub fn start(settings: Settings, inherited: Option<State>, world: &mut World) -> Self {
+    pub fn start(
+        settings: Settings,
+        inherited: Option<State>,
+        exchange: FakeExchange,
+        world: &mut World,
+    ) -> Self {
         let (notices, theirs) = UnixStream::pair().unwrap();
         for socket in [&notices, &theirs] {
             socket.set_nonblocking(true).unwrap();
@@ -140,6 +149,9 @@ impl Worker {
             call: Some(Call::Admit),
             lease_table: None,
             scheduler: Scheduler::new(limits, cache),
+            exported: Vec::new(),
+            next_offset: session << 32,
+            exchange,
             commands: VecDeque::new(),
             reports: VecDeque::new(),
         }
@@ -211,6 +223,7 @@ impl Worker {
         if bytes == 0 {
             self.state = State::new(self.session, self.settings);
         }
+        self.state.store.exchange = self.exchange.clone();
         self.state.predecessor.session = self.session;
         self.state.predecessor.is_trusted = true;
         let catalog = &self.state.catalog;
@@ -262,10 +275,27 @@ impl Worker {
                     self.scheduler.submit(*request);
                 }
             }
-            Kind::Cancel(id) => self.scheduler.cancel(id, &mut self.state.store),
+            Kind::Parcel(parcel) => {
+                if let Command::Parcel(id, parcel) = decode_parcel(parcel) {
+                    self.scheduler.add_parcel(id, parcel);
+                }
+            }
+            Kind::Cancel(id) => {
+                self.scheduler.cancel(id, &mut self.state.store);
+                self.free_exported(|sequence| sequence == id);
+            }
             Kind::Pause(id) => self.scheduler.set_paused(id, true),
             Kind::Resume(id) => self.scheduler.set_paused(id, false),
             other => panic!("the queue sent {other:?}"),
+        }
+    }
+
+    fn free_exported(&mut self, is_over: impl Fn(u64) -> bool) {
+        for (_, offset) in self
+            .exported
+            .extract_if(.., |(sequence, _)| is_over(*sequence))
+        {
+            self.exchange.borrow_mut().remove(&offset);
         }
     }
 
@@ -288,6 +318,7 @@ impl Worker {
 
     fn step(&mut self, is_committed: bool) {
         let store = &mut self.state.store;
+        store.reads_left = 5;
         let plan = self
             .scheduler
             .schedule(store, |decode_work| 8.0 + 2.0 * decode_work);
@@ -296,6 +327,10 @@ impl Worker {
                 .pretend_to_draft(&plan, self.settings.draft_tokens);
         }
         let outputs = self.scheduler.pretend_to_run(&plan, store);
+        let exported = self
+            .scheduler
+            .pretend_to_export(&plan, store, &mut self.next_offset);
+        self.exported.extend(exported);
         if is_committed {
             self.scheduler.commit(&plan, outputs, store);
             self.scheduler.take_ended();
@@ -311,6 +346,7 @@ impl Worker {
     pub fn kill(mut self, world: &mut World) -> Option<State> {
         self.scheduler.cache.check_accounts();
         self.step(false);
+        self.free_exported(|_| true);
         world.pager.ledger.end_session(self.session);
         self.is_ready().then_some(self.state)
     }
@@ -323,6 +359,8 @@ impl Worker {
         self.scheduler.cache.check_accounts();
         assert_eq!(self.scheduler.waiting_count(), 0, "a sequence has leaked");
         assert_eq!(self.scheduler.cache.used_bytes(), 0, "a block has leaked");
+        let is_handing_over = self.scheduler.is_receiving() || !self.exported.is_empty();
+        assert!(!is_handing_over, "a hand-over has leaked");
         world.pager.ledger.keep_no_state(self.session);
         world.pager.ledger.end_session(self.session);
     }

@@ -1,0 +1,99 @@
+//! Passes a prefill worker's parcels on to the decode worker, and ends the hand-over.
+
+use std::time::{Duration, Instant};
+
+use jitllm_proto::worker::command::Kind;
+use jitllm_proto::worker::{Parcel, Submit, submit};
+
+use super::workers::WorkerId;
+use super::{Queue, RequestKey};
+use crate::model::events::Event;
+
+/// A request's prompt on its way from a prefill worker.
+pub struct HandOver {
+    pub worker: WorkerId,
+    /// The id of the sequence that exports it.
+    pub sequence: u64,
+    /// When the prefill worker had computed the last chunk, once it has.
+    pub computed_at: Option<Instant>,
+}
+
+impl Queue {
+    /// The request must have its decode worker, which has been sent none of it yet.
+    pub(super) fn begin_hand_over(&mut self, key: RequestKey, worker: WorkerId, from: usize) {
+        self.last_id += 1;
+        let sequence = self.last_id;
+        let Some(request) = self.requests.get_mut(&key) else {
+            return;
+        };
+        let Some(submit) = request.prompt_submit(0) else {
+            return;
+        };
+        request.hand_over = Some(HandOver {
+            worker,
+            sequence,
+            computed_at: None,
+        });
+        self.sequences.insert(sequence, (key, 0));
+        let decode = request.worker;
+        let export = Submit {
+            sequence,
+            logits: None,
+            hand_over: Some(submit::HandOver::ExportsFrom(from as u32)),
+            ..submit
+        };
+        self.send(Some(worker), [Kind::Submit(export)]);
+        let opening = Parcel {
+            hand_over: sequence,
+            ..Parcel::default()
+        };
+        self.send(decode, [Kind::Parcel(opening)]);
+    }
+
+    pub(super) fn pass_on(&mut self, key: RequestKey, parcel: Parcel, now: Instant) {
+        let Some(request) = self.requests.get_mut(&key) else {
+            return;
+        };
+        if let Some(hand_over) = &mut request.hand_over
+            && parcel.is_last
+        {
+            let writing = Duration::try_from_secs_f64(parcel.seconds).unwrap_or_default();
+            hand_over.computed_at = now.checked_sub(writing);
+        }
+        let decode = request.worker;
+        self.send(decode, [Kind::Parcel(parcel)]);
+    }
+
+    /// The decode worker has taken all that it can for the first choice.
+    pub(super) fn note_received(&mut self, key: RequestKey, now: Instant) {
+        if let Some(request) = self.requests.get(&key)
+            && let Some(hand_over) = &request.hand_over
+            && let Some(view) = self.workers.get(&hand_over.worker)
+        {
+            let time = hand_over.computed_at.map(|at| now - at);
+            request.send(Event::HandedOver(
+                view.name.clone(),
+                time.unwrap_or_default(),
+            ));
+            if let Some(decode) = request.worker.and_then(|id| self.workers.get_mut(&id)) {
+                decode.prefixes.add(&request.prefixes);
+            }
+        }
+        self.end_hand_over(key);
+    }
+
+    /// Frees its parcels. The decode worker computes whatever it lacks.
+    pub(super) fn end_hand_over(&mut self, key: RequestKey) {
+        let Some(request) = self.requests.get_mut(&key) else {
+            return;
+        };
+        let Some(hand_over) = request.hand_over.take() else {
+            return;
+        };
+        self.sequences.remove(&hand_over.sequence);
+        for worker in [request.worker, Some(hand_over.worker)] {
+            self.send(worker, [Kind::Cancel(hand_over.sequence)]);
+        }
+        self.needs_dispatch = true;
+    }
+}
