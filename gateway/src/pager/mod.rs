@@ -44,7 +44,7 @@ pub struct PagerLink {
 
 /// Who starts the pager.
 enum Owner {
-    ThisProcess(PrivatePager),
+    ThisProcess(Box<PrivatePager>),
     /// The server's first process, which an upgrade has left with only such duties.
     FirstProcess,
     Operator,
@@ -95,10 +95,10 @@ impl PagerLink {
             PagerSource::Inherited { address } => (address, Owner::FirstProcess),
             PagerSource::Private { budget_bytes } => (
                 format!("@jitllm-pager-{:016x}", fastrand::u64(..)),
-                Owner::ThisProcess(PrivatePager {
+                Owner::ThisProcess(Box::new(PrivatePager {
                     budget_bytes,
                     child: Mutex::default(),
-                }),
+                })),
             ),
         };
         let link = Self {

@@ -288,6 +288,7 @@ fn a_slow_reader_is_paused_and_resumed_and_a_stalled_one_is_dropped() {
     let mut client = bench.submit();
     let sequence = client.sequence();
     bench.dispatch();
+    client.read();
     for _ in 1..PAUSE_BACKLOG {
         bench.report(sequence, token(1));
     }
