@@ -99,6 +99,13 @@ impl Generation {
             )
         });
         let hand_over = self.handle.hand_over.as_ref();
+        let cut_short = hand_over.filter(|done| done.missing_tokens > 1).map(|done| {
+            format!(
+                "the decode worker computed {} tokens of the prompt that were not handed over; if \
+                 that is frequent, raise -host-mem",
+                done.missing_tokens
+            )
+        });
         Timings {
             request_id: self.arrival.id.clone(),
             received_at: self.arrival.time,
@@ -129,14 +136,20 @@ impl Generation {
             preemptions: self.preemptions,
             drafted_tokens: self.drafted_tokens,
             accepted_tokens: self.accepted_tokens,
-            warnings: self.warnings.iter().cloned().chain(moved).collect(),
+            warnings: self
+                .warnings
+                .iter()
+                .cloned()
+                .chain(moved)
+                .chain(cut_short)
+                .collect(),
             paging_ms: ms(paging),
             revision: self.loaded.model.revision.clone(),
             template_hash: self.loaded.model.template_hash.clone(),
             worker_restarts: self.handle.worker_restarts,
             worker: self.handle.worker.as_deref().map(str::to_owned),
-            prefill_worker: hand_over.map(|(name, _)| name.to_string()),
-            handover_ms: hand_over.map_or(0.0, |(_, time)| ms(*time)),
+            prefill_worker: hand_over.map(|done| done.prefill_worker.to_string()),
+            handover_ms: hand_over.map_or(0.0, |done| ms(done.time)),
         }
     }
 }

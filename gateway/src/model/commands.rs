@@ -8,7 +8,7 @@ use jitllm_journal::Outcome;
 use tokio::sync::{mpsc, oneshot};
 
 use super::config::ModelConfig;
-use super::events::{Demand, Event, Job};
+use super::events::{Demand, Event, HandedOver, Job};
 use super::info::ModelInfo;
 use super::queue::RequestKey;
 use super::ready::ReadyModel;
@@ -83,8 +83,7 @@ pub struct RequestHandle {
     pub worker_restarts: u32,
     /// The name of the last worker that it was sent to.
     pub worker: Option<Arc<str>>,
-    /// The prefill worker that computed its prompt, and the time that the hand-over added.
-    pub hand_over: Option<(Arc<str>, Duration)>,
+    pub hand_over: Option<HandedOver>,
     /// Choices wait for the same tiles, so this is the longest wait of any.
     pub image_seconds: f64,
     pub key_permit: Option<KeyPermit>,
@@ -102,7 +101,7 @@ impl RequestHandle {
             }
             Event::Encoded(seconds) => self.image_seconds = self.image_seconds.max(*seconds),
             Event::Routed(name) => self.worker = Some(name.clone()),
-            Event::HandedOver(name, time) => self.hand_over = Some((name.clone(), *time)),
+            Event::HandedOver(done) => self.hand_over = Some(done.clone()),
             Event::Interrupted => self.worker_restarts += 1,
             _ => {}
         }

@@ -120,14 +120,22 @@ pub struct PromptStart {
     pub matched_tokens: usize,
 }
 
+/// A decode worker has taken what it could of a prompt from a prefill worker.
+#[derive(Clone)]
+pub struct HandedOver {
+    pub prefill_worker: Arc<str>,
+    /// From the end of the last chunk until then.
+    pub time: Duration,
+    /// The tokens that did not arrive, and that the decode worker computes itself.
+    pub missing_tokens: usize,
+}
+
 pub enum Event {
     /// The model is loaded, so the request may be tokenized.
     Loaded(Arc<ReadyModel>),
     /// It has been sent to the worker of this name.
     Routed(Arc<str>),
-    /// The prefill worker of this name has computed its prompt, and the decode worker had that so
-    /// much later.
-    HandedOver(Arc<str>, Duration),
+    HandedOver(HandedOver),
     Started(PromptStart),
     /// One step's tokens, each with the index of its choice.
     Tokens {

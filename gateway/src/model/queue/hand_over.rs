@@ -7,7 +7,7 @@ use jitllm_proto::worker::{Parcel, Submit, submit};
 
 use super::workers::WorkerId;
 use super::{Queue, RequestKey};
-use crate::model::events::Event;
+use crate::model::events::{Event, HandedOver};
 
 /// A request's prompt on its way from a prefill worker.
 pub struct HandOver {
@@ -64,17 +64,18 @@ impl Queue {
         self.send(decode, [Kind::Parcel(parcel)]);
     }
 
-    /// The decode worker has taken all that it can for the first choice.
-    pub(super) fn note_received(&mut self, key: RequestKey, now: Instant) {
+    /// The decode worker has taken all that it can for the first choice, and has so many `tokens`.
+    pub(super) fn note_received(&mut self, key: RequestKey, tokens: usize, now: Instant) {
         if let Some(request) = self.requests.get(&key)
             && let Some(hand_over) = &request.hand_over
             && let Some(view) = self.workers.get(&hand_over.worker)
         {
             let time = hand_over.computed_at.map(|at| now - at);
-            request.send(Event::HandedOver(
-                view.name.clone(),
-                time.unwrap_or_default(),
-            ));
+            request.send(Event::HandedOver(HandedOver {
+                prefill_worker: view.name.clone(),
+                time: time.unwrap_or_default(),
+                missing_tokens: request.prompt_tokens.saturating_sub(tokens + 1),
+            }));
             if let Some(decode) = request.worker.and_then(|id| self.workers.get_mut(&id)) {
                 decode.prefixes.add(&request.prefixes);
             }

@@ -46,7 +46,7 @@ impl Queue {
                 .is_some_and(|own| own.sequence == event.sequence);
             match kind {
                 event::Kind::Exported(parcel) => self.pass_on(key, parcel, now),
-                event::Kind::Received(_) => self.note_received(key, now),
+                event::Kind::Received(tokens) => self.note_received(key, tokens as usize, now),
                 // The decode worker may fare better, or else it fails in its own right.
                 event::Kind::Unreadable(_) | event::Kind::Failed(_) if is_export => {
                     self.end_hand_over(key)
