@@ -116,3 +116,19 @@ def test_the_page_asks_for_the_admin_key_and_shows_a_request_id_as_text(page):
     page.locator("#requests td a").first.click()
     expect(page.locator("#detail-title")).to_contain_text(markup)
     assert page.locator("#planted").count() == 0
+
+
+def test_the_page_shows_a_slow_worker_and_a_hand_over(page):
+    page.goto(os.environ["URL"] + "/ui")
+    expect(page.locator("#blocks")).to_contain_text("on cpu")
+    expect(page.locator("#requests .bar").first).to_be_visible()
+    expect(page.locator("#several-workers")).to_be_hidden()
+
+    page.goto(os.environ["WORKERS_URL"] + "/ui")
+    expect(page.locator("#verdict")).to_contain_text("slow_worker in worker prefill-0")
+    expect(page.locator("#workers tr", has_text="prefill-0")).to_contain_text("slow: prompts take 3.0x")
+    expect(page.locator("#workers .cause")).to_have_count(1)
+    page.click("#workers a:text('prefill-0')")
+    expect(page.locator("#range")).to_contain_text("worker prefill-0")
+    page.locator("#requests td a").first.click()
+    expect(page.locator("#facts")).to_contain_text("prefill-0 computed its prompt, and the hand-over took 2 ms")

@@ -31,6 +31,9 @@ pub struct Diagnose {
     /// Only the requests that this revision served
     #[arg(long, value_name = "LABEL")]
     revision: Option<String>,
+    /// Only the requests that this worker served, such as worker-1
+    #[arg(long, value_name = "NAME")]
+    worker: Option<String>,
     /// Exit with 1 while an incident lasts
     #[arg(long)]
     check: bool,
@@ -83,6 +86,7 @@ impl Diagnose {
             model: self.model.clone(),
             revision: self.revision.clone(),
             route: self.route.clone(),
+            worker: self.worker.clone(),
         };
         let diagnosis: Diagnosis = if let Some(folder) = &self.state {
             let now = last_arrival(folder, &filter)?;

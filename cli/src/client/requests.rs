@@ -121,6 +121,14 @@ fn print_ended(record: &Record) {
             cache.ended, cache.at_token, cache.part, cache.repeated_tokens
         )
     });
+    let worker = timings.worker.as_deref().unwrap_or("-");
+    let workers = match &timings.prefill_worker {
+        Some(first) => format!(
+            "{first}, then {worker} after a hand-over of {:.1} ms",
+            timings.handover_ms
+        ),
+        None => worker.into(),
+    };
     let rows = [
         ("stages, ms", list(&stages)),
         ("waits, ms", list(&waits)),
@@ -132,6 +140,7 @@ fn print_ended(record: &Record) {
             ),
         ),
         ("prefix cache", cache.unwrap_or("-".into())),
+        ("worker", workers),
     ];
     output::table("  ", rows.map(|(name, text)| [name.into(), text]));
 }

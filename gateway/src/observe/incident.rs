@@ -6,16 +6,18 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use jiff::Timestamp;
-use jitllm_journal::{CAUSE_NAMES, Diagnosis, DiagnosisQuery, Scope};
+use jitllm_api::WorkerStats;
+use jitllm_journal::{CAUSE_NAMES, Diagnosis, DiagnosisQuery, Scope, SlowWorker};
 use metrics_exporter_prometheus::formatting::sanitize_label_value;
 
-use super::{Observer, lock};
+use super::{Observer, lock, worker_condition};
 
 const INTERVAL: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
 pub struct Incident {
     ongoing: Mutex<Option<Diagnosis>>,
+    slow_workers: Mutex<Vec<SlowWorker>>,
     /// Without new requests, a quiet server stays quiet, and its log need not be read.
     has_news: AtomicBool,
 }
@@ -23,6 +25,10 @@ pub struct Incident {
 impl Incident {
     pub(super) fn note_request(&self) {
         self.has_news.store(true, Relaxed);
+    }
+
+    pub fn judge_workers(&self, model: &str, workers: &mut [WorkerStats]) {
+        worker_condition::judge(model, workers, &lock(&self.slow_workers));
     }
 
     /// An incident keeps its first verdict while its causes stay, so that its series do too.
@@ -34,6 +40,7 @@ impl Incident {
             causes.sort();
             (one.model.clone(), causes)
         };
+        lock(&self.slow_workers).clone_from(&found.slow_workers);
         let mut ongoing = lock(&self.ongoing);
         if !found.ongoing {
             if ongoing.take().is_some() {

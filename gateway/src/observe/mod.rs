@@ -8,6 +8,8 @@ pub mod metrics;
 pub mod model_metrics;
 mod pending_lines;
 pub mod trace;
+mod worker_condition;
+pub mod worker_metrics;
 mod writer;
 
 use std::collections::BTreeMap;

@@ -69,6 +69,10 @@ fn the_page_shows_an_incident_in_chromium() {
             ("URL", crate::diagnosis::in_an_incident().0),
             ("KEYS_URL", crate::diagnosis::with_a_guilty_key()),
             ("LOCKED_URL", locked),
+            (
+                "WORKERS_URL",
+                crate::slow_worker::with_a_slow_prefill_worker(),
+            ),
         ],
     );
 }

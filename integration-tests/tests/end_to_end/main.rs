@@ -58,6 +58,7 @@ mod rerank;
 mod same_bits;
 mod server_verbs;
 mod sliding_window;
+mod slow_worker;
 mod speculation;
 mod speculation_bits;
 mod state_folder;

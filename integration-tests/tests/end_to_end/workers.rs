@@ -5,18 +5,18 @@ use std::collections::BTreeSet;
 use crate::harness::family::*;
 use crate::harness::*;
 
-const SPLIT: &str = "-workers prefill=cpu;decode=cpu";
+pub const SPLIT: &str = "-workers prefill=cpu;decode=cpu";
 
 fn workers(server: &Server) -> Vec<Value> {
     list(&server.stats()["workers"]).to_vec()
 }
 
-fn worker_named(server: &Server, name: &str) -> Value {
+pub fn worker_named(server: &Server, name: &str) -> Value {
     let found = workers(server).into_iter().find(|one| one["name"] == name);
     found.unwrap_or_default()
 }
 
-fn pid_of(server: &Server, name: &str) -> i32 {
+pub fn pid_of(server: &Server, name: &str) -> i32 {
     let is_ready = |worker: &Value| worker["state"] == "ready";
     number(&wait_for(|| worker_named(server, name), is_ready)["pid"]) as i32
 }

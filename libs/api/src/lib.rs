@@ -25,5 +25,5 @@ pub use placement::{
     NumberOrText, Placement, PlacementRequest, Placements, Prediction, UnloadedBudget,
 };
 pub use requests::{InFlightRequest, Requests};
-pub use stats::{GatewayStats, ModelStats, PagerStats, Stats, WorkerStats};
+pub use stats::{Condition, GatewayStats, ModelStats, PagerStats, Stats, WorkerStats};
 pub use upgrade::{UpgradeRequest, Upgraded};

@@ -124,4 +124,15 @@ pub struct WorkerStats {
     /// What its recent steps took.
     pub decode_step_ms: f64,
     pub prefill_token_ms: f64,
+    /// It is there only while the worker stands out from the model's others.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub condition: Option<Condition>,
+}
+
+#[derive(Clone, Serialize, Deserialize, ToSchema)]
+pub struct Condition {
+    /// `slow` or `overloaded`.
+    pub kind: String,
+    /// The evidence, in words.
+    pub finding: String,
 }

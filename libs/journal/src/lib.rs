@@ -10,7 +10,7 @@ mod request_sample;
 
 pub use diagnose::{
     CAUSE_NAMES, CauseShare, Comparison, Diagnosis, Distribution, Evidence, Group, Onset, Recovery,
-    Role, Scope, compare_canary, diagnose,
+    Role, Scope, SlowWorker, compare_canary, diagnose,
 };
 pub use folder::{DiagnosisQuery, compare_in_folder, earlier, read_changes};
 pub use log::{AppendError, CHANGES, Log, REQUESTS};

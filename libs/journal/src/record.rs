@@ -65,6 +65,17 @@ impl Timings {
     pub fn prompt_ms(&self) -> f64 {
         self.image_ms + self.prefill_ms
     }
+
+    /// The one that computed its prompt.
+    pub fn first_worker(&self) -> Option<&str> {
+        self.workers().next()
+    }
+
+    /// Those that served it, in turn.
+    pub fn workers(&self) -> impl Iterator<Item = &str> {
+        let both = self.prefill_worker.iter().chain(&self.worker);
+        both.map(String::as_str)
+    }
 }
 
 /// Where a prompt stopped matching the prefix cache, and why.

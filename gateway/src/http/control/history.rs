@@ -73,6 +73,7 @@ fn filter_params(app: &AppState, query: &HashMap<String, String>) -> Scope {
         model: query.get("model").map(|name| model_id(app, name)),
         revision: query.get("revision").cloned(),
         route: query.get("route").cloned(),
+        worker: query.get("worker").cloned(),
     }
 }
 
@@ -83,6 +84,7 @@ fn filter_params(app: &AppState, query: &HashMap<String, String>) -> Scope {
         ("key" = Option<String>, Query),
         ("revision" = Option<String>, Query),
         ("route" = Option<String>, Query),
+        ("worker" = Option<String>, Query),
         ("since" = Option<String>, Query, format = DateTime),
         ("until" = Option<String>, Query, format = DateTime),
         ("split" = Option<String>, Query, format = DateTime),
@@ -160,6 +162,7 @@ fn pick_param(query: &HashMap<String, String>) -> Result<Pick, ApiError> {
         ("key" = Option<String>, Query),
         ("revision" = Option<String>, Query),
         ("route" = Option<String>, Query),
+        ("worker" = Option<String>, Query),
         ("since" = Option<String>, Query, format = DateTime),
         ("until" = Option<String>, Query, format = DateTime),
         ("pick" = Option<String>, Query, pattern = "^(latest|even|slowest|slowest_start)$"),

@@ -74,10 +74,14 @@ fn model_stats(snapshot: Snapshot, pager: &StatsReply) -> Option<ModelStats> {
 pub async fn stats(State(app): State<Arc<AppState>>) -> JsonResult<Stats> {
     let snapshots = app.registry.snapshots().await;
     let pager = app.registry.pager.stats().await?;
-    let models = snapshots
+    let mut models: Vec<_> = snapshots
         .into_iter()
         .filter_map(|(_, snapshot)| model_stats(snapshot, &pager))
         .collect();
+    for model in &mut models {
+        let incident = &app.registry.observer.incident;
+        incident.judge_workers(&model.id, &mut model.workers);
+    }
     let memory = app.memory.usage();
     Ok(Json(Stats {
         gateway: GatewayStats {

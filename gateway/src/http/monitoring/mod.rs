@@ -1,6 +1,6 @@
 //! Serves the routes that need no key: liveness, readiness, metrics and the status page.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -17,8 +17,8 @@ use super::common::fields::QueryParams;
 use super::state::{AppState, JsonResult};
 use crate::error::{ApiError, ErrorCode};
 use crate::model::snapshot::Snapshot;
-use crate::observe::memory_metrics;
 use crate::observe::model_metrics::{GaugeValues, ModelVersion};
+use crate::observe::{memory_metrics, worker_metrics};
 
 /// A pager that hangs must not take the other metrics with it.
 const PAGER_DEADLINE: Duration = Duration::from_secs(2);
@@ -37,6 +37,7 @@ const PAGE: &str = concat!(
     include_str!("ui/charts.js"),
     include_str!("ui/requests.js"),
     include_str!("ui/diagnosis.js"),
+    include_str!("ui/workers.js"),
     include_str!("ui/markdown.js"),
     include_str!("ui/chat.js"),
     include_str!("ui/main.js"),
@@ -118,16 +119,24 @@ pub async fn metrics(State(app): State<Arc<AppState>>) -> impl IntoResponse {
     let registry = &app.registry;
     let pager = registry.pager_stats_within(PAGER_DEADLINE).await;
     let mut by_id = HashMap::<String, GaugeValues>::new();
+    let mut workers = BTreeMap::new();
     for (model, snapshot) in registry.snapshots().await {
         let faults = registry.faults_of(&model, &snapshot, pager.as_ref()).await;
         let values = by_id.entry(model.config.id.clone()).or_default();
         values.faults.extend(faults);
         add_actor(values, &snapshot, pager.as_ref());
+        if !snapshot.is_outgoing {
+            workers.insert(model.config.id.clone(), snapshot.workers);
+        }
     }
     let observer = &registry.observer;
+    for (id, own) in &mut workers {
+        observer.incident.judge_workers(id, own);
+    }
     let read = |id: &str| by_id.remove(id).unwrap_or_default();
     let mut text =
         observer.metrics.render(&observer.faults_now(), read) + &observer.incident.render();
+    text += &worker_metrics::render(&workers);
     text += &memory_metrics::render(app.memory.usage());
     text += &registry.pager.health.render();
     let content_type = "text/plain; version=0.0.4; charset=utf-8";

@@ -109,6 +109,7 @@ impl Actor {
             tokens_prefilled: counters.tokens_prefilled,
             decode_step_ms: counters.decode_step_seconds * 1e3,
             prefill_token_ms: counters.prefill_token_seconds * 1e3,
+            condition: None,
         }
     }
 }

@@ -27,11 +27,12 @@ pub enum Cause {
     KvPressure,
     Queueing,
     DecodeContention,
+    SlowWorker,
     Unknown,
 }
 
 /// In the order of the enum.
-pub const CAUSE_NAMES: [&str; 17] = [
+pub const CAUSE_NAMES: [&str; 18] = [
     "engine_failures",
     "cold_load",
     "slow_upload",
@@ -48,6 +49,7 @@ pub const CAUSE_NAMES: [&str; 17] = [
     "kv_pressure",
     "queueing",
     "decode_contention",
+    "slow_worker",
     "unknown",
 ];
 
@@ -87,6 +89,7 @@ impl Cause {
             Self::KvPressure => &[KvUsage, KvWait, Preemptions, Evicted],
             Self::Queueing => &[Queued, Arrivals],
             Self::DecodeContention => &[BatchSize, Arrivals],
+            Self::SlowWorker => &[Prefill],
             Self::Unknown => &[RefusedAsInvalid],
         }
     }
@@ -161,6 +164,10 @@ impl Cause {
             Self::DecodeContention => {
                 "More streams share each step. Lower -max-batch to trade that for waiting, or add \
                  a server."
+            }
+            Self::SlowWorker => {
+                "Look for what stops its process, shares its cores or throttles its device, or \
+                 leave it out with `jitllm-cli place -workers`."
             }
             Self::Unknown if worse(RefusedAsInvalid) => {
                 let code = commonest_code(after, is_invalid).unwrap_or_default();

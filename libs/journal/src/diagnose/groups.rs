@@ -1,9 +1,10 @@
-//! Breaks a comparison down by model, route, revision, API key and length of prompt.
+//! Breaks a comparison down by model, route, revision, API key, length of prompt and worker.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
+use super::scope::Scope;
 use super::signals::{Window, is_error};
 use super::symptom::Latency;
 use crate::record::Record;
@@ -63,18 +64,29 @@ pub(super) fn split<'a, K: Ord>(
 pub(super) fn compare(before: Window, after: Window) -> Vec<Group> {
     let mut groups = Vec::new();
     for (by, key) in KEYS {
-        let members = split(before, after, key);
-        groups.extend(members.into_iter().map(|((_, value), sides)| {
-            let sides = sides.each_ref().map(|side| Window(side));
-            Group {
-                by: by.into(),
-                value,
-                requests: sides.map(|side| side.0.len()),
-                errors: sides.map(|side| side.count(is_error)),
-                ttft_p95_ms: sides.map(|side| Latency::Ttft.distribution(side).percentile(95)),
-                itl_p95_ms: sides.map(|side| side.itl().percentile(95)),
-            }
+        let members = split(before, after, key).into_iter();
+        groups.extend(members.map(|((_, value), sides)| group(by, value, &sides)));
+    }
+    let records = before.records().chain(after.records());
+    let workers = BTreeSet::from_iter(records.flat_map(|record| record.timings.workers()));
+    if workers.len() > 1 {
+        // A request that was handed over counts for both of its workers.
+        groups.extend(workers.into_iter().map(|worker| {
+            let sides = Scope::of_worker(worker).sides(before, after);
+            group("worker", worker.into(), &sides)
         }));
     }
     groups
+}
+
+fn group(by: &str, value: String, sides: &[Vec<&Record>; 2]) -> Group {
+    let sides = sides.each_ref().map(|side| Window(side));
+    Group {
+        by: by.into(),
+        value,
+        requests: sides.map(|side| side.0.len()),
+        errors: sides.map(|side| side.count(is_error)),
+        ttft_p95_ms: sides.map(|side| Latency::Ttft.distribution(side).percentile(95)),
+        itl_p95_ms: sides.map(|side| side.itl().percentile(95)),
+    }
 }

@@ -2,7 +2,8 @@
 //!
 //! Each model has a `timeline`. `leads` finds the points in it at which some `series` rose, and
 //! `follow` has `compare` measure the requests before and after such a point. `account` then names
-//! the causes of the rise, the `scope` of each, and its share.
+//! the causes of the rise, the `scope` of each, and its share. Last, `workers` asks whether
+//! it all lies in one of the model's workers.
 
 mod account;
 mod canary;
@@ -13,15 +14,18 @@ mod groups;
 mod indicator;
 mod leads;
 mod load;
+mod pace;
 mod report;
 mod rules;
 mod scope;
 mod series;
 mod signals;
+mod slow_worker;
 mod statistics;
 mod symptom;
 mod timeline;
 mod verdict;
+mod workers;
 
 use std::collections::BTreeMap;
 
@@ -31,7 +35,7 @@ use crate::record::{Change, Record};
 pub use canary::{Comparison, compare_canary};
 pub use causes::CAUSE_NAMES;
 pub use groups::Group;
-pub use report::{CauseShare, Diagnosis, Evidence, Onset, Recovery, Role};
+pub use report::{CauseShare, Diagnosis, Evidence, Onset, Recovery, Role, SlowWorker};
 use report::{NONE, TOO_FEW_REQUESTS};
 pub use scope::Scope;
 use signals::Window;
@@ -86,12 +90,15 @@ pub(crate) fn diagnose_until(
             one.requests[0] + one.requests[1],
         )
     });
+    let slow_workers = all.iter().flat_map(|one| one.slow_workers.clone());
+    let slow_workers = slow_workers.collect();
     let mut worst = all.pop().unwrap_or_else(|| Diagnosis {
-        next: "The log has no such request. Check the names after -model, -key, -route and \
-               -revision, or use a longer -since."
+        next: "The log has no such request. Check the names after -model, -key, -route, \
+               -revision and -worker, or use a longer -since."
             .into(),
         ..compare::compare(Window(&[]), Window(&[]), Timing::InTurn, Vec::new())
     });
+    worst.slow_workers = slow_workers;
     name_model_if_alone(&mut worst, &all, &by_model);
     let other_models = all.into_iter().flat_map(|other| other.groups);
     for group in other_models.filter(|group| group.by == "model") {
@@ -112,7 +119,7 @@ fn diagnose_model(
     split: Option<Timestamp>,
 ) -> Diagnosis {
     let timeline = Timeline::new(&by_model[id], changes, id);
-    let found = timeline.diagnose(split);
+    let found = timeline.name_worker(timeline.diagnose(split), split);
     if found.has_own_cause() {
         return found;
     }

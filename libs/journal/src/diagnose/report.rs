@@ -65,6 +65,15 @@ pub enum Onset {
     Gradual,
 }
 
+/// A worker that takes longer than others of its role for like work, or than it used to.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct SlowWorker {
+    pub model: String,
+    pub worker: String,
+    /// How much slower it is, in words.
+    pub finding: String,
+}
+
 /// A comparison of the requests before a point in time, the *split*, with those after it.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -92,6 +101,8 @@ pub struct Diagnosis {
     pub rise: String,
     /// The keys whose requests have the symptom. It is empty if there are no keys.
     pub affected_keys: Vec<String>,
+    /// Those of all models, whatever the cause is.
+    pub slow_workers: Vec<SlowWorker>,
     /// Whether there is an incident, and its model still gets requests.
     pub ongoing: bool,
     /// All that matters, in one paragraph.

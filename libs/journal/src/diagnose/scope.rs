@@ -24,6 +24,9 @@ pub struct Scope {
     pub revision: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub route: Option<String>,
+    /// It computed their prompts, or their replies.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub worker: Option<String>,
 }
 
 /// A model's requests are searched along these. Where two select the same, the first is named.
@@ -54,6 +57,13 @@ impl Scope {
         }
     }
 
+    pub fn of_worker(worker: &str) -> Self {
+        Self {
+            worker: Some(worker.into()),
+            ..Self::default()
+        }
+    }
+
     /// Those that it has, each with its name.
     pub fn values(&self) -> impl Iterator<Item = (&'static str, &str)> {
         let all = [
@@ -61,6 +71,7 @@ impl Scope {
             ("model", &self.model),
             ("revision", &self.revision),
             ("route", &self.route),
+            ("worker", &self.worker),
         ];
         all.into_iter()
             .filter_map(|(name, value)| Some((name, value.as_deref()?)))
@@ -82,10 +93,12 @@ impl Scope {
 
     pub fn contains(&self, record: &Record) -> bool {
         let has = |wanted: &Option<String>, own| wanted.is_none() || wanted.as_deref() == own;
+        let was_on = |worker: &String| record.timings.workers().any(|own| own == worker);
         has(&self.key, record.key.as_deref())
             && has(&self.model, Some(&record.model))
             && has(&self.revision, record.timings.revision.as_deref())
             && has(&self.route, Some(&record.route))
+            && self.worker.as_ref().is_none_or(was_on)
     }
 
     fn with(&self, dimension: Dimension, value: &str) -> Self {

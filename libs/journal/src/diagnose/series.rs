@@ -14,7 +14,7 @@ const RAMP_MARGIN: f64 = 6.0;
 /// The starts and ends of ramps that are tried.
 const RAMP_GRID: usize = 32;
 
-fn mean(values: &[f64]) -> f64 {
+pub fn mean(values: &[f64]) -> f64 {
     values.iter().sum::<f64>() / values.len().max(1) as f64
 }
 

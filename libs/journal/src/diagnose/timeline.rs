@@ -32,7 +32,7 @@ impl<'a> Timeline<'a> {
         }
     }
 
-    fn index(&self, at: Timestamp) -> usize {
+    pub fn index(&self, at: Timestamp) -> usize {
         self.records
             .partition_point(|record| record.timings.received_at < at)
     }

@@ -76,6 +76,8 @@ impl Diagnosis {
             scope.key = filter.key.clone().or(scope.key.take());
             scope.revision = filter.revision.clone().or(scope.revision.take());
             scope.route = filter.route.clone().or(scope.route.take());
+            // A request may have two workers, and the cause lie in the other.
+            scope.worker = scope.worker.take().or(filter.worker.clone());
         }
         self.write_verdict();
     }

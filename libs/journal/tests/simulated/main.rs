@@ -2,6 +2,7 @@
 
 mod server;
 mod traffic;
+mod workers;
 
 use fastrand::Rng;
 use jitllm_journal::{Change, Diagnosis, Onset, Record, Scope, compare_canary, diagnose};

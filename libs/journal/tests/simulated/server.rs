@@ -81,6 +81,16 @@ impl Sequence {
 
 /// The log as it stands after `seconds`. Requests that have not ended by then are not in it.
 pub fn serve(requests: &[Request], seconds: f64, rng: &mut Rng) -> Vec<Record> {
+    serve_stretched(requests, seconds, rng, |_| (1.0, 0.0))
+}
+
+/// Given the time, `stretch` returns a factor for the next step, and the milliseconds of a pause in it.
+pub fn serve_stretched(
+    requests: &[Request],
+    seconds: f64,
+    rng: &mut Rng,
+    stretch: impl Fn(f64) -> (f64, f64),
+) -> Vec<Record> {
     let mut coming: Vec<_> = requests.iter().map(Sequence::of).collect();
     coming.sort_by(|a, b| b.arrived_ms.total_cmp(&a.arrived_ms));
     let mut queue = VecDeque::new();
@@ -109,7 +119,9 @@ pub fn serve(requests: &[Request], seconds: f64, rng: &mut Rng) -> Vec<Record> {
             drift = 0.95 * drift + 0.02 * normal(rng);
             drifted_ms += 10_000.0;
         }
-        now_ms += step(&mut running, (1.0 + drift) * (0.9 + 0.2 * rng.f64()));
+        let (factor, pause_ms) = stretch(now_ms);
+        let slowness = factor * (1.0 + drift) * (0.9 + 0.2 * rng.f64());
+        now_ms += step(&mut running, slowness, pause_ms);
         let ended = running.extract_if(.., |one| one.record.generated_tokens == one.outputs);
         log.extend(ended.map(Sequence::finish));
     }
@@ -117,12 +129,12 @@ pub fn serve(requests: &[Request], seconds: f64, rng: &mut Rng) -> Vec<Record> {
 }
 
 /// Returns its milliseconds.
-fn step(running: &mut [Sequence], slowness: f64) -> f64 {
+fn step(running: &mut [Sequence], slowness: f64, pause_ms: f64) -> f64 {
     let waiting: usize = running.iter().map(|one| one.prompt_left).sum();
     let rows = running.iter().filter(|one| one.prompt_left == 0).count();
     let mut room = waiting.min(CHUNK_TOKENS);
     let prefill_ms = slowness * PROMPT_TOKEN_MS * room as f64;
-    let step_ms = prefill_ms + slowness * (STEP_MS + ROW_MS * rows as f64);
+    let step_ms = pause_ms + prefill_ms + slowness * (STEP_MS + ROW_MS * rows as f64);
     for sequence in running {
         let record = &mut sequence.record;
         if sequence.prompt_left == 0 {

@@ -26,7 +26,7 @@ function drawControls(requests = []) {
   const clearer = (text, changes) => make("span", {}, `${text} `, link(changes, "clear"), " ");
   $("range").replaceChildren(
     isSelected ? clearer(`${clock(start)} to ${clock(end)}`, {from: "", to: ""}) : "",
-    now.revision ? clearer(`revision ${now.revision}`, {revision: ""}) : "");
+    ...["revision", "worker"].map(name => now[name] ? clearer(`${name} ${now[name]}`, {[name]: ""}) : ""));
 }
 
 async function refresh() {
@@ -36,16 +36,19 @@ async function refresh() {
     drawModels(await control("models"));
     const {start, end, isSelected} = period();
     const query = {...filters(), since: iso(start), ...isSelected && {until: iso(end)}};
-    const [sample, listed, diagnosis, detail] = await Promise.all([
+    const [sample, listed, diagnosis, detail, stats] = await Promise.all([
       control("history", {...query, pick: "even"}),
       control("history", {...query, pick: {slowest: "slowest", ttft: "slowest_start"}[view().sort] ?? "latest"}),
       control("diagnose", {...filters(), ...diagnosisPeriod()}),
       fetchDetail(),
+      // They need the pager, and the rest of the page is still of use without it.
+      control("stats").catch(() => ({models: []})),
     ]);
     if (own != latestRefresh) return;
     const changes = sample.changes.filter(change => !query.model || ["", query.model].includes(change.model));
     drawControls(sample.requests);
     drawDiagnosis(diagnosis);
+    drawWorkers(stats);
     drawDetail(detail);
     drawRequests(listed.requests);
     drawCharts({...sample, changes});

@@ -41,7 +41,8 @@ function factsOf(r) {
   const cache = r.prefix_cache;
   const waits = Object.entries(WAITS).filter(([name]) => stageMs(r, name) >= 1);
   return [
-    `${r.code || r.outcome}: ${[r.key, r.model, r.route].filter(Boolean).join(", ")}.`,
+    `${r.code || r.outcome}: ${[r.key, r.model, r.route, r.worker].filter(Boolean).join(", ")}.`,
+    r.prefill_worker ? `${r.prefill_worker} computed its prompt, and the hand-over took ${short(r.handover_ms)} ms.` : "",
     `${r.prompt_tokens} prompt tokens, ${r.restored_tokens} of them reused, and ${r.generated_tokens} generated.`,
     cache ? `Reuse ended at token ${cache.at_token} in ${cache.in} (${cache.ended}), with ${cache.repeated_tokens} repeated after it.` : "",
     ...waits.map(([name, what]) => `It waited ${short(stageMs(r, name))} ms for ${what}.`),

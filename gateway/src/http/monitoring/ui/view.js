@@ -1,6 +1,6 @@
 // What is shown. It lives in the address, so that it can be shared, and so that Back works.
 
-const FILTERS = ["model", "key", "route", "revision"];
+const FILTERS = ["model", "key", "route", "revision", "worker"];
 const view = () => Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
 
 function addressWith(changes) {
