@@ -99,13 +99,16 @@ impl Generation {
             )
         });
         let hand_over = self.handle.hand_over.as_ref();
-        let cut_short = hand_over.filter(|done| done.missing_tokens > 1).map(|done| {
-            format!(
-                "the decode worker computed {} tokens of the prompt that were not handed over; if \
-                 that is frequent, raise -host-mem",
-                done.missing_tokens
-            )
-        });
+        let cut_short = hand_over
+            .filter(|done| done.missing_tokens > 1)
+            .map(|done| {
+                format!(
+                    "the decode worker computed {} tokens of the prompt that were not handed over, \
+                 since memory was short or the prefill worker failed; if that is frequent, see the \
+                 server's log, or raise -host-mem and -kv-mem",
+                    done.missing_tokens
+                )
+            });
         Timings {
             request_id: self.arrival.id.clone(),
             received_at: self.arrival.time,

@@ -18,6 +18,8 @@ pub struct Charge {
     account: Account,
     purpose: Purpose,
     bytes: usize,
+    /// It outlasts a wait that is cancelled, as for a keep-alive.
+    waits_since: Option<Instant>,
 }
 
 pub fn memory_full() -> ApiError {
@@ -33,6 +35,7 @@ impl Charge {
             account: account.clone(),
             purpose,
             bytes: 0,
+            waits_since: None,
         }
     }
 
@@ -51,18 +54,22 @@ impl Charge {
 
     /// Waits for the memory. It is safe to cancel.
     pub async fn grow_to(&mut self, bytes: usize) -> Result<(), ApiError> {
-        let began = Instant::now();
         let mut pause = FIRST_PAUSE;
         loop {
             match self.try_grow_to(bytes) {
-                Ok(()) => return Ok(()),
-                Err(Refusal::TooLarge(needed)) => return Err(self.too_large(needed)),
-                Err(Refusal::Full) if jitllm_clock::awake_since(began) > PATIENCE => {
-                    return Err(memory_full());
+                Ok(()) => {
+                    self.waits_since = None;
+                    return Ok(());
                 }
-                // In a queue, a small request would wait behind large ones.
-                Err(Refusal::Full) => tokio::time::sleep(pause).await,
+                Err(Refusal::TooLarge(needed)) => return Err(self.too_large(needed)),
+                Err(Refusal::Full) => {}
             }
+            let began = *self.waits_since.get_or_insert_with(Instant::now);
+            if jitllm_clock::awake_since(began) > PATIENCE {
+                return Err(memory_full());
+            }
+            // In a queue, a small request would wait behind large ones.
+            tokio::time::sleep(pause).await;
             pause = LONGEST_PAUSE.min(2 * pause);
         }
     }

@@ -26,6 +26,19 @@ pub struct ModelHandle {
     status: watch::Receiver<Status>,
 }
 
+pub enum MoveError {
+    /// The new workers cannot start.
+    Refused(ApiError),
+    /// The new settings still hold.
+    Unfinished(ApiError),
+}
+
+impl From<MoveError> for ApiError {
+    fn from((MoveError::Refused(error) | MoveError::Unfinished(error)): MoveError) -> Self {
+        error
+    }
+}
+
 impl ModelHandle {
     /// Starts the actor. The worker starts with the first request, or with [`Self::load`].
     pub fn new(config: ModelConfig) -> Self {
@@ -87,17 +100,18 @@ impl ModelHandle {
 
     /// Returns when a loaded model's workers and layers are where its settings say, as far as there is room.
     /// With `evict_idle`, idle models give way to it even while it is idle itself.
-    pub async fn move_layers(&self, evict_idle: bool) -> Result<(), ApiError> {
+    pub async fn move_layers(&self, evict_idle: bool) -> Result<(), MoveError> {
         let moving = self.ask(|done| Command::MoveLayers { evict_idle, done });
         let why = match jitllm_clock::timeout(MOVE_DEADLINE, moving).await {
-            Ok(Ok(result)) => return result,
+            Ok(Ok(result)) => return result.map_err(MoveError::Refused),
             Ok(Err(_)) => {
                 "its worker ended during the move; the setting holds for the next, and the \
                  server's log says more"
             }
             Err(_) => "its blocks are still moving; watch `jitllm-cli models`",
         };
-        Err(ApiError::engine(why).for_model(&self.config.id))
+        let error = ApiError::engine(why).for_model(&self.config.id);
+        Err(MoveError::Unfinished(error))
     }
 
     /// Counts as a use of the model, after which it may be idle for `limit`.

@@ -22,6 +22,8 @@ pub struct ReadyModel {
     /// That of the first worker, with the KV and the batches of all.
     pub ready: Ready,
     pub worker_pid: u32,
+    /// Of all its workers.
+    pub(super) pids: Vec<u32>,
     threads: usize,
     /// Each worker's at the pager, and its draft model's.
     sessions: Vec<(u64, Option<u64>)>,
@@ -50,6 +52,7 @@ impl ReadyModel {
                 ..first.ready.clone()
             },
             worker_pid: first.pid(),
+            pids: workers.iter().map(|worker| worker.pid()).collect(),
             threads: first.threads,
             sessions: all()
                 .map(|ready| (ready.pager_session, ready.draft_session))
@@ -116,6 +119,7 @@ impl ReadyModel {
         let copies = own.filter(|copy| nodes.insert(copy.node)).cloned();
         copies.reduce(|sum, copy| pager::ModelStats {
             resident_bytes: sum.resident_bytes + copy.resident_bytes,
+            budget_bytes: sum.budget_bytes + copy.budget_bytes,
             page_ins: sum.page_ins + copy.page_ins,
             evictions: sum.evictions + copy.evictions,
             read_bytes: sum.read_bytes + copy.read_bytes,

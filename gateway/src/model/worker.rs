@@ -52,6 +52,7 @@ pub struct Launch {
     pub workers: usize,
     pub copies: usize,
     pub foreign_state: String,
+    pub spare_cpus: Vec<usize>,
     pub exchange: ExchangePart,
     pub predecessor: Option<DeadWorker>,
 }
@@ -73,6 +74,7 @@ impl Launch {
             copies: self.copies as u32,
             exchange_offset: self.exchange.offset,
             foreign_state: self.foreign_state.clone(),
+            spare_cpus: self.spare_cpus.iter().map(|cpu| *cpu as u32).collect(),
             ..self.config.load_command(&model.spec)
         };
         if let Some(draft) = &model.draft {

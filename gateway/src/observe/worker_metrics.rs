@@ -50,7 +50,9 @@ pub fn render(by_model: &BTreeMap<String, Vec<WorkerStats>>) -> String {
         let _ = writeln!(text, "# HELP {name} {help}\n# TYPE {name} gauge");
         for (model, workers) in by_model {
             let model = sanitize_label_value(model);
-            for worker in workers {
+            // While a worker drains, its replacement may have the same name, and comes later.
+            let by_name = BTreeMap::from_iter(workers.iter().map(|worker| (&worker.name, worker)));
+            for worker in by_name.into_values() {
                 let labels = format!("model=\"{model}\",worker=\"{}\"", worker.name);
                 let _ = writeln!(text, "{name}{{{labels}}} {}", value(worker));
             }

@@ -99,3 +99,21 @@ fn the_queue_counts_choices_and_prompts() {
     server.idle_stats();
     assert_eq!(list(&short(json!({"n": 20})).ok()["choices"]).len(), 20);
 }
+
+#[test]
+fn requests_as_large_as_the_queue_get_past_small_ones_and_shut_out_no_key() {
+    let sandbox = Sandbox::with(&tiny());
+    let keys = ["a", "b", "c"].map(|key| format!("sk-{key} label={key}\n"));
+    fs::write(sandbox.path("keys"), keys.concat()).unwrap();
+    let server = sandbox.serve("-load tiny -api-key-file keys -admin-key admin -max-queue 8");
+    let short = |n: usize| with(&greedy(ids(1, 4), 2), json!({"n": n}));
+    let trickle = flood(&server, "c", 1);
+    send(&server, "a", &short(20)).reply().ok();
+    drop(trickle);
+    wait_for(|| held(&server), Vec::is_empty);
+
+    let large = streamed(&with(&endless(), json!({"n": 8})));
+    let _running = ["a", "b"].map(|key| send(&server, key, &large).reply());
+    assert_eq!(held(&server).len(), 2);
+    send(&server, "c", &short(1)).reply().ok();
+}

@@ -227,6 +227,19 @@ fn a_request_with_images_survives_its_worker() {
 }
 
 #[test]
+fn each_new_image_goes_to_the_prefill_worker_and_keeps_its_bits() {
+    let split = serve("smolvlm", crate::workers::SPLIT);
+    let one = split.sandbox.serve("");
+    for seed in 1..3 {
+        let question = words(&"What is it? ".repeat(40));
+        let body = scored(user(json!([inline(&png(seed)), question])));
+        let reply = split.generate(&body);
+        assert_eq!(reply["jitllm"]["prefill_worker"], "prefill-0");
+        assert_eq!(logprobs(&reply), logprobs(&one.generate(&body)));
+    }
+}
+
+#[test]
 fn an_image_gives_the_same_bits_beside_a_stream_and_under_a_tight_budget() {
     for family in ["smolvlm", "gemma3-vision", "gemma4-vision", "qwen3-vl"] {
         let server = serve_long(family, "-no-prefix-cache");

@@ -33,21 +33,27 @@ fn prefilled_after_a_kill(sandbox: &Sandbox, flags: &str) -> usize {
     );
     kill_worker(&server);
     assert!(ids_of(call) == expected);
-    number(&server.idle_stats()["tokens_prefilled"]) as usize
+    let successor = server.idle_stats();
+    assert!(number(&successor["tokens_generated"]) > 0.0);
+    number(&successor["tokens_prefilled"]) as usize
 }
 
 #[test]
 fn every_kind_of_state_outlives_its_worker() {
+    // A token that never reached the gateway may send the last two back to the prompt's end.
     let cases = [
-        (Sandbox::with(&tiny()), ""),
-        (Sandbox::with(&tiny()), "-no-prefix-cache -kv-type q8_0"),
-        (sandbox_of("gemma3", json!({"sliding_window": 64})), ""),
-        (sandbox_of("qwen35", json!({})), ""),
+        (Sandbox::with(&tiny()), "", 64),
+        (Sandbox::with(&tiny()), "-no-prefix-cache -kv-type q8_0", 64),
+        (
+            sandbox_of("gemma3", json!({"sliding_window": 64})),
+            "",
+            PROMPT_TOKENS,
+        ),
+        (sandbox_of("qwen35", json!({})), "", PROMPT_TOKENS),
     ];
-    for (sandbox, flags) in cases {
-        // At worst, a token that never reached the gateway sends it back to the prompt's end.
+    for (sandbox, flags, most) in cases {
         let prefilled = prefilled_after_a_kill(&sandbox, flags);
-        assert!(prefilled < PROMPT_TOKENS, "{prefilled} with `{flags}`");
+        assert!(prefilled < most, "{prefilled} with `{flags}`");
     }
 }
 

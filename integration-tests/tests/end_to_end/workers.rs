@@ -116,6 +116,8 @@ fn every_kind_of_state_is_handed_over_with_the_same_bits() {
         assert_eq!(is_direct(&next) && restored(&next) >= 700, flags.is_empty());
         let longer = [tokens(1, 700), tokens(4, 600)].concat();
         assert!(!is_direct(&ask(&with(&seeded(longer, 5), json!({"n": 3})))));
+        let decoder = worker_named(&split, "decode-0");
+        assert!(number(&decoder["tokens_prefilled"]) < 150.0, "{decoder}");
     }
 }
 
@@ -144,6 +146,43 @@ fn a_worker_may_die_in_the_middle_of_a_hand_over() {
         assert_eq!(bits(&reply), bits(&one.generate(&body)));
         assert_eq!(reply["jitllm"]["worker_restarts"], 1);
     }
+}
+
+#[test]
+fn a_second_prefill_worker_takes_the_prompts_of_a_dead_one() {
+    let server = Server::tiny("-load tiny -workers prefill=cpu;prefill=cpu;decode=cpu");
+    let pid = pid_of(&server, "prefill-0");
+    let _frozen = Frozen::new(pid);
+    let call = server.send_until("struck", &greedy(ids(1, 500), 2), "queued");
+    signal(pid, Signal::SIGKILL);
+    assert_eq!(call.reply().ok()["jitllm"]["prefill_worker"], "prefill-1");
+    assert_eq!(worker_named(&server, "decode-0")["tokens_prefilled"], 1);
+}
+
+#[test]
+fn a_prefill_worker_keeps_only_a_little_ahead_of_the_decode_worker() {
+    let server = Server::tiny(&format!("-load tiny {SPLIT} -queue-timeout 4s"));
+    let frozen = Frozen::new(pid_of(&server, "decode-0"));
+    let send = |seed: usize| server.send(&seed.to_string(), &greedy(ids(seed, 2100), 2));
+    let calls = Vec::from_iter((0..6).map(send));
+    wait_for(|| server.stats(), |stats| stats["requests_refused"] == 4);
+    drop(frozen);
+    let mut statuses = Vec::from_iter(calls.into_iter().map(|call| call.reply().status));
+    statuses.sort_unstable();
+    assert_eq!(statuses, [200, 200, 429, 429, 429, 429]);
+}
+
+#[test]
+fn a_bad_schema_is_refused_before_a_stream_begins_on_a_prefill_worker() {
+    let server = Server::tiny(&format!("-load tiny {SPLIT}"));
+    let with_prompt = |schema| with_schema(&greedy(ids(1, 300), 8), schema);
+    let frozen = Frozen::new(pid_of(&server, "decode-0"));
+    let endless = streamed(&with_prompt(json!({"$ref": "#"})));
+    server.post(&endless).error(400, &["no value"]);
+    drop(frozen);
+    let reply = server.generate(&with_prompt(json!({"type": "object"})));
+    assert!(text(&reply).starts_with('{'));
+    assert_eq!(reply["jitllm"]["prefill_worker"], "prefill-0");
 }
 
 #[test]
@@ -213,6 +252,16 @@ fn workers_are_added_and_drained_without_ending_a_stream() {
     server.stop();
     let again = sandbox.serve("-load tiny");
     assert_eq!(workers(&again)[0]["role"], "prefill");
+}
+
+#[test]
+fn a_draining_worker_and_its_namesake_are_one_series() {
+    let server = Server::tiny("-load tiny -workers 2");
+    let _streams = [(); 2].map(|()| server.send("stream", &streamed(&endless())).reply());
+    server.cli("place -model tiny -workers 1").ok();
+    let metrics = server.get("/metrics").text();
+    let series = "jitllm_worker_up{model=\"tiny\",worker=\"worker-0\"}";
+    assert_eq!(metrics.matches(series).count(), 1);
 }
 
 #[test]

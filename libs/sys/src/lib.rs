@@ -5,6 +5,7 @@ pub mod cache_folder;
 pub mod cores;
 pub mod doorbell;
 pub mod host;
+mod huge_pages;
 pub mod mapping;
 pub mod numa;
 mod pace;

@@ -5,12 +5,15 @@ use std::fs::File;
 use std::ops::{Deref, DerefMut, Range};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileExt;
+use std::sync::Arc;
 use std::time::Duration;
 use std::{io, ptr, slice};
 
 use nix::fcntl::{FallocateFlags, FcntlArg, SealFlag, fallocate, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::unistd::{Whence, lseek};
+
+use crate::huge_pages::HugePages;
 
 pub const HUGE_PAGE: usize = 2 << 20;
 /// `libc` has this constant for glibc only.
@@ -41,7 +44,7 @@ fn page_bytes() -> usize {
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
 }
 
-struct Region {
+pub(crate) struct Region {
     start: *mut u8,
     len: usize,
 }
@@ -98,7 +101,7 @@ impl Region {
     }
 
     /// Backs the [`HUGE_PAGE`] of a file at `start` with a huge page, if the kernel has one.
-    fn make_huge(&self, start: usize) {
+    pub(crate) fn make_huge(&self, start: usize) {
         // The kernel makes a huge page only of a range in which some memory is allocated.
         self.advise(start..start + 1, libc::MADV_POPULATE_WRITE);
         self.advise(start..start + HUGE_PAGE, MADV_COLLAPSE);
@@ -119,9 +122,9 @@ impl Drop for Region {
 
 /// Writable memory that costs nothing until it is touched.
 pub struct Mapping {
-    region: Region,
-    /// For a mapping of a file: which of its huge pages have been made.
-    is_huge: Option<Vec<bool>>,
+    region: Arc<Region>,
+    /// For a mapping of a file.
+    huge_pages: Option<HugePages>,
 }
 
 impl Mapping {
@@ -130,8 +133,8 @@ impl Mapping {
         let region = Region::map(len, libc::PROT_READ | libc::PROT_WRITE, None)?;
         region.advise(0..region.len, libc::MADV_HUGEPAGE);
         Ok(Self {
-            region,
-            is_huge: None,
+            region: Arc::new(region),
+            huge_pages: None,
         })
     }
 
@@ -140,31 +143,40 @@ impl Mapping {
         let file = File::from(fd);
         let len = len.next_multiple_of(HUGE_PAGE).max(HUGE_PAGE);
         file.set_len(len as u64)?;
+        let region = Region::map(len, libc::PROT_READ | libc::PROT_WRITE, Some(file.as_fd()))?;
+        let region = Arc::new(region);
         Ok(Self {
-            region: Region::map(len, libc::PROT_READ | libc::PROT_WRITE, Some(file.as_fd()))?,
-            is_huge: Some(vec![false; len / HUGE_PAGE]),
+            huge_pages: Some(HugePages::new(region.clone(), len)),
+            region,
         })
     }
 
     /// Call it before writing to a range. A file gets no huge pages unless they are asked for.
     pub fn prepare(&mut self, range: Range<usize>) {
-        let Some(is_huge) = &mut self.is_huge else {
-            return;
-        };
-        let pages = range.start / HUGE_PAGE..range.end.div_ceil(HUGE_PAGE);
-        for (page, is_huge) in pages.clone().zip(&mut is_huge[pages]) {
-            if !std::mem::replace(is_huge, true) {
-                self.region.make_huge(page * HUGE_PAGE);
-            }
+        if let Some(pages) = &self.huge_pages {
+            pages.make(range);
         }
+    }
+
+    /// Has another thread prepare the first `len` bytes, on these `cpus` if there are any.
+    pub fn prepare_ahead(&mut self, len: usize, cpus: &[usize]) {
+        if let Some(pages) = &mut self.huge_pages {
+            pages.make_ahead(len, cpus);
+        }
+    }
+
+    /// Whether that thread has yet to reach some of this range.
+    pub fn is_being_prepared(&self, range: Range<usize>) -> bool {
+        let pages = self.huge_pages.as_ref();
+        pages.is_some_and(|pages| pages.are_on_their_way(range))
     }
 
     /// Frees everything after the first `len` bytes. That part then reads as zeros.
     pub fn release_after(&mut self, len: usize) {
         let tail = len.next_multiple_of(page_bytes()).min(self.region.len)..self.region.len;
         let mut advice = libc::MADV_DONTNEED;
-        if let Some(is_huge) = &mut self.is_huge {
-            is_huge[tail.start / HUGE_PAGE..].fill(false);
+        if let Some(pages) = &mut self.huge_pages {
+            pages.forget_from(tail.start);
             advice = libc::MADV_REMOVE;
         }
         // SAFETY: the range is within this mapping, which is borrowed exclusively.

@@ -31,7 +31,8 @@ impl Engine {
         reporter: Reporter,
         exchange: File,
     ) -> Result<(Self, Ready), Error> {
-        let exchange = Exchange::new(exchange, load.exchange_offset);
+        let spare_cpus = load.spare_cpus.iter().map(|cpu| *cpu as usize).collect();
+        let exchange = Exchange::new(exchange, load.exchange_offset, spare_cpus);
         let (mut engine, ready) = Self::load_beside(runtime, load, reporter, 0)?;
         engine.runner.exchange = Some(exchange);
         Ok((engine, ready))

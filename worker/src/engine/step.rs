@@ -124,6 +124,11 @@ impl Engine {
         if let Some(exchange) = &mut self.runner.exchange {
             exchange.read_time_left = match self.scheduler.decode_work() {
                 Some(work) => {
+                    if !exchange.spare_cpus.is_empty() {
+                        let blocks = self.scheduler.cache.total_blocks();
+                        let cpu = &mut self.runner.cpu;
+                        cpu.prepare_blocks_ahead(blocks, &exchange.spare_cpus);
+                    }
                     Duration::from_secs_f64(self.costs.decode_seconds(work) * RECEIVING_SHARE)
                 }
                 None => IDLE_RECEIVING_TIME,

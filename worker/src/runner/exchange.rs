@@ -23,16 +23,19 @@ pub struct Exchange {
     next_offset: u64,
     /// How much longer this step may read, so that running streams go on.
     pub read_time_left: Duration,
+    /// Where a decode worker prepares the memory of its KV blocks. Other workers have none.
+    pub spare_cpus: Vec<usize>,
     /// A block on its way. It is empty until the first.
     buffer: Vec<u8>,
 }
 
 impl Exchange {
-    pub fn new(file: File, offset: u64) -> Self {
+    pub fn new(file: File, offset: u64, spare_cpus: Vec<usize>) -> Self {
         Self {
             file,
             next_offset: offset,
             read_time_left: Duration::ZERO,
+            spare_cpus,
             buffer: Vec::new(),
         }
     }
@@ -80,7 +83,7 @@ impl<W: PagedWeights> ModelRunner<W> {
 
     pub(super) fn receive_block(&mut self, piece: &Piece, block: GroupBlock) -> Restored {
         let received = self.with_exchange(|runner, exchange| {
-            if exchange.read_time_left.is_zero() {
+            if exchange.read_time_left.is_zero() || runner.cpu.is_preparing_block(block.block) {
                 return Some(Restored::Later);
             }
             let began = Instant::now();

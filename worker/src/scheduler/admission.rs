@@ -45,13 +45,15 @@ impl Scheduler {
             if rows.are_all_taken() || is_blocked {
                 break;
             }
-            // The room that comes free is kept for the key whose turn it is.
+            // The room that comes free is kept for the key whose turn it is, though not from a key
+            // that runs nothing.
             let account = self.waiting[&rank].account();
             let is_anothers_turn = passed_over.first().is_some_and(|first| {
                 let other = self.waiting[first].account();
-                other.0 == account.0 && self.is_later(account, other)
+                other.0 == account.0 && self.is_later(account, other) && rows.has_any(account)
             });
-            if is_anothers_turn || !rows.admit(&self.waiting[&rank]) {
+            let next = &self.waiting[&rank];
+            if is_anothers_turn || !rows.admit(next) || self.awaits_readers(next) {
                 continue;
             }
             let len = self.waiting[&rank].len();
@@ -205,6 +207,7 @@ impl Scheduler {
         sequence.times_overtaken = 0;
         sequence.may_displace = false;
         sequence.leader = None;
+        self.note_export_started(&sequence);
         let index = self
             .running
             .partition_point(|other| other.rank() < sequence.rank());

@@ -60,6 +60,10 @@ impl Rows {
         }
     }
 
+    pub fn has_any(&self, account: Account) -> bool {
+        self.usages.contains_key(&account)
+    }
+
     pub fn are_all_taken(&self) -> bool {
         self.free == 0 && self.usages.is_empty()
     }
@@ -114,13 +118,14 @@ impl Scheduler {
 
     /// The index of the sequence to preempt when a running one cannot grow.
     pub(super) fn least_entitled(&self) -> usize {
-        let mut last = self.running.len() - 1;
-        for (index, sequence) in self.running.iter().enumerate().rev() {
-            if self.is_later(sequence.account(), self.running[last].account()) {
-                last = index;
-            }
-        }
-        last
+        let last = self.running.len() - 1;
+        let priority = self.running[last].request.priority;
+        let usages = self.usages();
+        let largest = usages
+            .range((priority, 0)..)
+            .max_by(|(_, a), (_, b)| a.weighted_tokens().total_cmp(&b.weighted_tokens()));
+        let newest = largest.and_then(|(account, _)| self.newest_of(*account));
+        newest.unwrap_or(last)
     }
 
     /// The account whose sequences give up their KV for this one. It must have had more work, and

@@ -6,6 +6,9 @@ use super::Scheduler;
 use super::plan::{Prefill, ScheduledSeq};
 use super::shares::Account;
 
+/// A key that is far ahead still gets a token in so many steps, so that its streams never freeze.
+const MOST_SKIPPED_STEPS: u64 = 8;
+
 /// What one key runs in a step.
 #[derive(Default)]
 pub(super) struct Portion {
@@ -36,6 +39,11 @@ impl Bid {
     fn prefers_prompt(&self, prompt_tokens: usize) -> bool {
         let decoded = self.granted.decodes.len();
         self.granted_tokens * (decoded + self.decodes.len()) <= decoded * prompt_tokens
+    }
+
+    fn grant_decode(&mut self, room: &mut Room) {
+        room.rows -= 1;
+        self.granted.decodes.extend(self.decodes.pop_front());
     }
 }
 
@@ -116,6 +124,15 @@ impl Scheduler {
     /// Serves the keys of one priority until the one whose turn it is wants no more. Returns the
     /// virtual time that it has reached.
     fn serve_level(&self, bids: &mut [(Account, Bid)], room: &mut Room) -> f64 {
+        for (_, bid) in &mut *bids {
+            let latest = bid.decodes.back().map(|own| &self.running[own.index]);
+            if latest.is_some_and(|own| own.last_step + MOST_SKIPPED_STEPS <= self.totals.steps)
+                && room.rows > 0
+            {
+                bid.grant_decode(room);
+                bid.time += 1.0 / bid.weight;
+            }
+        }
         let mut reached = f64::MIN;
         loop {
             let open = bids.iter_mut().map(|(_, bid)| bid);
@@ -152,8 +169,7 @@ impl Scheduler {
             return true;
         }
         if may_decode {
-            room.rows -= 1;
-            bid.granted.decodes.extend(bid.decodes.pop_front());
+            bid.grant_decode(room);
         }
         may_decode
     }

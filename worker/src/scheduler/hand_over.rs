@@ -7,8 +7,19 @@ use jitllm_model::GroupBlock;
 use super::event::EventKind;
 use super::plan::StepPlan;
 use super::sequence::Sequence;
+use super::shares::Account;
 use super::{Request, Scheduler};
 use crate::cache::{BlockStore, Parcel, Restored};
+
+/// A key's next export waits while two or more are unread, and have so many tokens together.
+const MOST_UNREAD_TOKENS: usize = 4096;
+
+/// An export, from its start until the gateway says that it has been read.
+pub(super) struct Unread {
+    account: Account,
+    tokens: usize,
+    is_computed: bool,
+}
 
 /// A sequence's part in a hand-over, and how far that has come.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -52,9 +63,37 @@ impl Scheduler {
         if !self.cache.can_resume_anywhere() {
             *sent = 0;
         }
+        // Its grammar came along only to be refused before the request starts.
+        request.logits = None;
         let len = self.limits.tiles.cut_before_last_token(request);
         request.fork_points.retain(|point| *point <= len);
         len > 0
+    }
+
+    /// Parcels take memory until they are read, so exports keep only a little ahead of their readers.
+    pub(super) fn awaits_readers(&self, sequence: &Sequence) -> bool {
+        if !sequence.request.exports() || self.unread.contains_key(&sequence.id()) {
+            return false;
+        }
+        // A prompt may still pass much longer ones.
+        let is_ahead = |other: &&Unread| {
+            other.account == sequence.account()
+                && (other.is_computed || other.tokens <= 2 * sequence.len())
+        };
+        let ahead = self.unread.values().filter(is_ahead);
+        let tokens: usize = ahead.clone().map(|other| other.tokens).sum();
+        tokens >= MOST_UNREAD_TOKENS && ahead.count() >= 2
+    }
+
+    pub(super) fn note_export_started(&mut self, sequence: &Sequence) {
+        if sequence.request.exports() {
+            let unread = Unread {
+                account: sequence.account(),
+                tokens: sequence.len(),
+                is_computed: false,
+            };
+            self.unread.insert(sequence.id(), unread);
+        }
     }
 
     /// Call it when the plan has run, before it is committed.
@@ -85,6 +124,9 @@ impl Scheduler {
     pub fn note_exported(&mut self, id: u64, parcel: Parcel, seconds: f64) {
         if let Some(sequence) = self.find(id) {
             sequence.request.hand_over = HandOver::Exports { sent: parcel.end };
+        }
+        if let Some(unread) = self.unread.get_mut(&id) {
+            unread.is_computed = parcel.is_last;
         }
         self.emit(id, EventKind::Exported { parcel, seconds });
     }

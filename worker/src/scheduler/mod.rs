@@ -80,6 +80,8 @@ pub struct Scheduler {
     shares: shares::Shares,
     /// The parcels so far of each hand-over to this worker.
     inbound: BTreeMap<u64, Vec<Parcel>>,
+    /// By sequence.
+    unread: BTreeMap<u64, hand_over::Unread>,
     events: Vec<Event>,
     ended: Vec<Request>,
 }
@@ -94,6 +96,7 @@ impl Scheduler {
             waiting: BTreeMap::new(),
             shares: Default::default(),
             inbound: BTreeMap::new(),
+            unread: BTreeMap::new(),
             events: Vec::new(),
             ended: Vec::new(),
         }
@@ -111,6 +114,7 @@ impl Scheduler {
     /// Ends a sequence, or the hand-over from one. A sequence that has already ended is ignored.
     pub fn cancel(&mut self, id: u64, store: &mut impl BlockStore) {
         self.inbound.remove(&id);
+        self.unread.remove(&id);
         if let Some(index) = self.running.iter().position(|sequence| sequence.id() == id) {
             self.end(index, store);
         } else if let Some(rank) = self.waiting_rank(id) {
@@ -241,7 +245,8 @@ impl Scheduler {
     fn ready_to_start(&self) -> impl Iterator<Item = &Sequence> {
         self.waiting
             .values()
-            .filter(|sequence| !sequence.is_paused && !self.awaits_parcels(sequence))
+            .filter(|sequence| !sequence.is_paused)
+            .filter(|sequence| !self.awaits_parcels(sequence) && !self.awaits_readers(sequence))
     }
 
     fn room_in_batch(&self) -> usize {

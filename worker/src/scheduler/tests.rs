@@ -547,3 +547,24 @@ fn a_short_prompt_is_answered_in_one_small_step_beside_another_keys_flood() {
         assert!(totals(&world) - before <= 24);
     }
 }
+
+#[test]
+fn a_prompt_that_waits_for_room_neither_blocks_a_third_key_nor_freezes_streams_later() {
+    let mut world = World::new(60, 512, true);
+    world.submit(prompt(0, 500, 0, 0), 400, 0);
+    let stream = world.submit(prompt(1, 10, 0, 0), 600, 0);
+    world.steps(30);
+    world.owner = 1;
+    let long = world.submit(prompt(2, 1400, 0, 0), 1, 0);
+    world.steps(30);
+    world.owner = 2;
+    let short = world.submit(prompt(3, 12, 0, 0), 1, 0);
+    world.steps(2);
+    assert!(world.answered.contains(&short) && !world.answered.contains(&long));
+
+    while !world.answered.contains(&long) {
+        let before = world.open[&stream].0.len();
+        world.steps(9);
+        assert!(world.open[&stream].0.len() > before);
+    }
+}

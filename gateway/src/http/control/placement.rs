@@ -16,7 +16,7 @@ use crate::error::ApiError;
 use crate::http::common::fields::{Fields, QueryParams, expected};
 use crate::http::state::{AppState, JsonResult};
 use crate::model::config::ModelConfig;
-use crate::model::handle::ModelHandle;
+use crate::model::handle::{ModelHandle, MoveError};
 use crate::model::planning::survey_devices;
 use crate::model::prediction::predict_speed;
 
@@ -251,11 +251,13 @@ async fn apply(app: &AppState, task: &PlacementTask) -> Result<(), ApiError> {
             && let Err(error) = registry.get(name)?.move_layers(true).await
         {
             // Workers that cannot start now would fail the model's next load too.
-            if config.settings.workers != model.config.settings.workers {
+            if matches!(error, MoveError::Refused(_))
+                && config.settings.workers != model.config.settings.workers
+            {
                 let before = (&model.config.settings).into();
                 app.operator.place(name, None, Some(before)).await?;
             }
-            return Err(error);
+            return Err(error.into());
         }
     }
     if task.rebalance {

@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
 use jitllm_journal::Outcome;
+use jitllm_planner::WorkerPlan;
 use slots::{Planned, Shared};
 use state::{PendingStop, Slot, WorkerState};
 use tokio::sync::{mpsc, oneshot, watch};
@@ -43,6 +44,8 @@ pub struct Actor {
     shared: Option<Shared>,
     planning: Option<JoinHandle<Planned>>,
     slots: Vec<Slot>,
+    /// The workers to go back to, until those of a change are ready.
+    before_change: Vec<(WorkerId, WorkerPlan)>,
     last_worker_id: WorkerId,
     /// From when its first workers are all there until it is unloaded.
     loaded: Option<Arc<ReadyModel>>,
@@ -84,6 +87,7 @@ impl Actor {
             shared: None,
             planning: None,
             slots: Vec::new(),
+            before_change: Vec::new(),
             last_worker_id: 0,
             loaded: None,
             stopping: None,
@@ -245,6 +249,7 @@ impl Actor {
             planning.abort();
         }
         self.loaded = None;
+        self.before_change.clear();
         self.queue.workers.clear();
         let digests = self.shared.take().map(|shared| shared.info.digests());
         let to_forget = digests.filter(|_| !keeps_frames).unwrap_or_default();
@@ -290,9 +295,11 @@ impl Actor {
         }
     }
 
-    /// Whether no worker has come or gone since this was described.
-    fn is_serving(&self, loaded: &Arc<ReadyModel>) -> bool {
-        self.serving().is_some_and(|own| Arc::ptr_eq(own, loaded))
+    /// Whether no worker has come since this was described.
+    fn is_serving(&self, loaded: &ReadyModel) -> bool {
+        let is_known = |pid| loaded.pids.contains(pid);
+        self.serving()
+            .is_some_and(|own| own.pids.iter().all(is_known))
     }
 
     fn reconfigure(&mut self, config: Arc<ModelConfig>, checked: Option<CheckedWorker>) {

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::Actor;
-use super::state::WorkerState;
+use super::state::{Slot, WorkerState};
 use crate::error::ApiError;
 use crate::model::process::{Crash, Fault};
 use crate::model::queue::in_flight::InFlight;
@@ -67,6 +67,11 @@ impl Actor {
         slot.state = WorkerState::BackingOff {
             until: Instant::now() + backoff,
         };
+        let is_hopeless = !slot.has_been_ready && !slot.is_outgoing && slot.crashes.has_given_up();
+        if is_hopeless && !self.before_change.is_empty() {
+            let error = self.slots[index].crashes.error(&self.config.id);
+            self.give_up_change(error);
+        }
         if let Some(error) = self.crash_loop_error() {
             self.fail_all(&error);
         }
@@ -85,7 +90,15 @@ impl Actor {
     /// A worker has refused to start, and another try would end the same way.
     pub(super) fn handle_refusal(&mut self, index: usize, error: ApiError) {
         let was_replaced = self.opened_files.have_changed(&self.config);
-        if self.loaded.is_some() && self.has_ready_worker() {
+        let own = self.slots[index].id;
+        let may_serve = |slot: &Slot| {
+            let is_coming = matches!(
+                slot.state,
+                WorkerState::Loading(_) | WorkerState::Reaping(_)
+            );
+            slot.worker().is_some() || slot.id != own && slot.has_been_ready && is_coming
+        };
+        if self.loaded.is_some() && self.slots.iter().any(may_serve) {
             // The others go on, though on a file that is gone only until they have finished.
             self.pending_stop.outdated |= was_replaced;
             self.handle_crash(
@@ -107,6 +120,7 @@ impl Actor {
         // The file may have been replaced, which is no harm to those who have not begun.
         let error = error.prefixed("its worker ended, and no other can go on");
         self.queue.fail_where(InFlight::uses_worker, &error);
+        self.fail_move_waiters(&error);
         self.stop_workers(true);
         self.must_load = true;
     }
@@ -116,6 +130,7 @@ impl Actor {
             tracing::error!("cannot load {}: {error}", self.config.id);
         }
         self.fail_all(&error);
+        self.fail_move_waiters(&error);
         self.stop_workers(true);
         self.problem = Some(error);
     }

@@ -1,6 +1,6 @@
 //! Keeps a model's workers as `-workers` has them: starts them, and drains those that are to go.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -66,32 +66,45 @@ impl Actor {
             .record_settings(&self.shared.get_or_insert(shared).info);
         let stays_alone = plans.len() == 1 && self.wanted_slots().count() == 1;
         let candidates = Vec::from_iter(self.wanted_slots().map(|slot| slot.id));
+        if self.before_change.is_empty() {
+            let serving = self.wanted_slots().filter(|slot| slot.has_been_ready);
+            self.before_change = serving.map(|slot| (slot.id, slot.plan.clone())).collect();
+        }
         for slot in &mut self.slots {
             slot.is_outgoing = true;
         }
-        let first_new = self.slots.len();
-        for plan in plans {
-            let mut slots = self
-                .slots
-                .iter_mut()
-                .filter(|slot| candidates.contains(&slot.id));
-            match slots.find(|slot| slot.can_become(&plan, stays_alone)) {
-                Some(slot) => slot.change_plan(plan),
-                None => self.add_slot(plan),
+        let mut to_start = Vec::new();
+        for plan in plans.iter().cloned() {
+            let foreign_state = foreign_state(&plan, &plans);
+            let kept = self.slots.iter().position(|slot| {
+                candidates.contains(&slot.id)
+                    && slot.foreign_state == foreign_state
+                    && slot.can_become(&plan, stays_alone)
+            });
+            let Some(index) = kept else {
+                to_start.push(self.slots.len());
+                self.add_slot(plan, foreign_state);
+                continue;
+            };
+            let slot = &mut self.slots[index];
+            if matches!(slot.state, WorkerState::Loading(_)) && slot.plan != plan {
+                to_start.push(index);
             }
+            slot.change_plan(plan);
         }
-        for index in first_new..self.slots.len() {
+        for index in to_start {
             self.start_worker(index);
         }
     }
 
-    fn add_slot(&mut self, plan: WorkerPlan) {
+    fn add_slot(&mut self, plan: WorkerPlan, foreign_state: String) {
         self.last_worker_id += 1;
         self.queue
             .add_worker(self.last_worker_id, &plan.name, plan.role);
         self.slots.push(Slot {
             id: self.last_worker_id,
             plan,
+            foreign_state,
             state: WorkerState::Parked {
                 until: Instant::now(),
             },
@@ -113,14 +126,8 @@ impl Actor {
         };
         let nodes = BTreeSet::from_iter(self.wanted_slots().map(|slot| slot.plan.node));
         let workers = self.wanted_slots().count();
-        let own = &self.slots[index].plan;
-        let senders = self.wanted_slots().map(|slot| &slot.plan);
-        let foreign = senders.filter(|other| {
-            own.role == Role::Decode && other.role == Role::Prefill && other.devices != own.devices
-        });
-        let foreign_state = foreign
-            .map(|other| format!(" from {}", other.devices.devices))
-            .collect();
+        let plans = self.wanted_slots().map(|slot| &slot.plan);
+        let spare_cpus = spare_cpus(&self.slots[index].plan, plans);
         let slot = &mut self.slots[index];
         let launch = Launch {
             config: self.config.clone(),
@@ -128,7 +135,8 @@ impl Actor {
             plan: slot.plan.clone(),
             workers,
             copies: nodes.len(),
-            foreign_state,
+            foreign_state: slot.foreign_state.clone(),
+            spare_cpus,
             exchange: exchange.part_of(slot.id),
             predecessor: slot.predecessor.take(),
         };
@@ -146,6 +154,9 @@ impl Actor {
     /// Starts, drains, stops and removes single workers, as is due.
     pub(super) fn tend_slots(&mut self) {
         let is_replaced = self.has_settled() && self.wanted_slots().any(|slot| slot.has_been_ready);
+        if is_replaced {
+            self.before_change.clear();
+        }
         let now = Instant::now();
         for index in (0..self.slots.len()).rev() {
             let slot = &self.slots[index];
@@ -222,17 +233,19 @@ impl Actor {
     /// The workers that were there before a change go on, and those that it added go.
     pub(super) fn give_up_change(&mut self, error: ApiError) {
         tracing::error!("cannot change the workers of {}: {error}", self.config.id);
-        let oldest_new = self
-            .slots
-            .iter()
-            .filter(|slot| !slot.has_been_ready)
-            .map(|slot| slot.id)
-            .min();
-        for slot in &mut self.slots {
-            if let Some(oldest_new) = oldest_new {
-                slot.is_outgoing = slot.id >= oldest_new;
+        let mut before = BTreeMap::from_iter(self.before_change.drain(..));
+        if self.slots.iter().any(|slot| before.contains_key(&slot.id)) {
+            for slot in &mut self.slots {
+                match before.remove(&slot.id) {
+                    Some(plan) => slot.change_plan(plan),
+                    None => slot.is_outgoing = true,
+                }
             }
         }
+        self.fail_move_waiters(&error);
+    }
+
+    pub(super) fn fail_move_waiters(&mut self, error: &ApiError) {
         for (_, waiter) in self.move_waiters.drain(..) {
             let _ = waiter.send(Err(error.clone()));
         }
@@ -261,6 +274,25 @@ impl Actor {
             });
         }
     }
+}
+
+fn sends_to(sender: &WorkerPlan, receiver: &WorkerPlan) -> bool {
+    sender.role == Role::Prefill && receiver.role == Role::Decode
+}
+
+fn foreign_state(own: &WorkerPlan, all: &[WorkerPlan]) -> String {
+    let is_foreign = |other: &&WorkerPlan| sends_to(other, own) && other.devices != own.devices;
+    let foreign = all.iter().filter(is_foreign);
+    String::from_iter(foreign.map(|other| format!(" from {}", other.devices.devices)))
+}
+
+/// Those of its prefill workers, but only on its own node, since memory comes from there.
+fn spare_cpus<'a>(own: &WorkerPlan, all: impl Iterator<Item = &'a WorkerPlan>) -> Vec<usize> {
+    let nodes = &Cores::of_process().nodes;
+    let node_of = |cpu: &usize| nodes.iter().position(|node| node.cpus.contains(cpu));
+    let senders = all.filter(|other| sends_to(other, own));
+    let cpus = senders.flat_map(|other| other.cpus.iter().copied());
+    Vec::from_iter(cpus.filter(|cpu| own.cpus.iter().all(|own| node_of(own) == node_of(cpu))))
 }
 
 impl Slot {

@@ -21,6 +21,8 @@ use crate::observe::model_metrics::CrashReason;
 pub struct Slot {
     pub id: WorkerId,
     pub plan: WorkerPlan,
+    /// Describes the workers whose state it may receive, if their arithmetic may differ.
+    pub foreign_state: String,
     pub state: WorkerState,
     pub crashes: CrashPolicy,
     pub predecessor: Option<DeadWorker>,

@@ -63,8 +63,12 @@ impl Actor {
         let completed = self.completed_by(index);
         let slot = &mut self.slots[index];
         let ready = &worker.ready;
+        let cached_tokens = match self.config.settings.worker.prefix_cache {
+            true => ready.kv_tokens as usize,
+            false => 0,
+        };
         self.queue
-            .worker_ready(slot.id, ready.kv_tokens as usize, ready.kv_bytes);
+            .worker_ready(slot.id, cached_tokens, ready.kv_bytes);
         slot.crashes.worker_ready(completed, Instant::now());
         slot.has_been_ready = true;
         slot.state = WorkerState::Ready(worker);

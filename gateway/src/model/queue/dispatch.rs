@@ -3,11 +3,11 @@
 
 use std::time::Instant;
 
+use jitllm_devices::Role;
 use jitllm_journal::Outcome;
 use jitllm_proto::worker::{Sampling, Submit, command::Kind, submit};
 
 use super::in_flight::{DispatchState, InFlight, Stage};
-use super::prefix_index::prefixes_of;
 use super::workers::WorkerId;
 use super::{Queue, RequestKey};
 use crate::error::ApiError;
@@ -108,7 +108,7 @@ impl Queue {
             && self.isolated.is_none()
             && let Some((key, idle)) = self.find_stealable()
         {
-            self.take_back(key, idle);
+            self.take_back(key, Some(idle));
             self.send_request(key, &room_after, now);
         }
     }
@@ -121,9 +121,8 @@ impl Queue {
     ) {
         if self.workers.len() > 1
             && let Some(request) = self.requests.get_mut(&key)
-            && let Some(prompt) = request.job.as_ref().and_then(|job| job.prompts.first())
         {
-            request.prefixes = prefixes_of(request.arrival.owner(), &prompt.tokens);
+            request.prefixes = request.prefixes_with(&[]);
         }
         let Some(route) = self.route(&self.requests[&key]) else {
             return;
@@ -163,14 +162,14 @@ impl Queue {
         }
     }
 
-    /// Takes a request that has not started from its worker, for `next`. Its sequences get new ids,
-    /// so that nothing counts which that worker still reports.
-    fn take_back(&mut self, key: RequestKey, next: WorkerId) {
+    /// Takes a request that has no token yet from its worker, for `next` or to be routed anew. Its
+    /// sequences get new ids, so that nothing counts which that worker still reports.
+    fn take_back(&mut self, key: RequestKey, next: Option<WorkerId>) {
         self.tell_workers(key, Kind::Cancel, DispatchState::Unsent);
         let Some(request) = self.requests.get_mut(&key) else {
             return;
         };
-        request.worker = Some(next);
+        request.worker = next;
         for sequence in request.sequences.iter_mut().flatten() {
             self.last_id += 1;
             let place = self.sequences.remove(sequence);
@@ -237,7 +236,13 @@ impl Queue {
             keeps_state && view.placement.devices.is_empty() && !view.is_draining;
         view.faults = Default::default();
         let token_seconds = std::mem::take(&mut view.counters).prefill_token_seconds;
+        let mut others = self.workers.values();
+        let has_prefill = others.any(|view| view.role == Role::Prefill && view.takes_requests());
         for key in self.keys(|request| request.is_on(id)) {
+            let was_exporting = self.requests[&key].worker != Some(id);
+            if was_exporting && !has_prefill {
+                self.cut_hand_over(key);
+            }
             self.end_hand_over(key);
             let Some(request) = self.requests.get_mut(&key) else {
                 continue;
@@ -253,6 +258,8 @@ impl Queue {
                 {
                     request.worker = None;
                 }
+            } else if has_prefill {
+                self.take_back(key, None);
             }
         }
         self.needs_dispatch = true;

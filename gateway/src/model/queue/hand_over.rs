@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use jitllm_proto::worker::command::Kind;
 use jitllm_proto::worker::{Parcel, Submit, submit};
 
+use super::in_flight::InFlight;
 use super::workers::WorkerId;
 use super::{Queue, RequestKey};
 use crate::model::events::{Event, HandedOver};
@@ -16,6 +17,8 @@ pub struct HandOver {
     pub sequence: u64,
     /// When the prefill worker had computed the last chunk, once it has.
     pub computed_at: Option<Instant>,
+    /// How far its parcels have come.
+    sent_tokens: usize,
 }
 
 impl Queue {
@@ -33,12 +36,12 @@ impl Queue {
             worker,
             sequence,
             computed_at: None,
+            sent_tokens: from,
         });
         self.sequences.insert(sequence, (key, 0));
         let decode = request.worker;
         let export = Submit {
             sequence,
-            logits: None,
             hand_over: Some(submit::HandOver::ExportsFrom(from as u32)),
             ..submit
         };
@@ -54,11 +57,12 @@ impl Queue {
         let Some(request) = self.requests.get_mut(&key) else {
             return;
         };
-        if let Some(hand_over) = &mut request.hand_over
-            && parcel.is_last
-        {
-            let writing = Duration::try_from_secs_f64(parcel.seconds).unwrap_or_default();
-            hand_over.computed_at = now.checked_sub(writing);
+        if let Some(hand_over) = &mut request.hand_over {
+            hand_over.sent_tokens = hand_over.sent_tokens.max(parcel.end as usize);
+            if parcel.is_last {
+                let writing = Duration::try_from_secs_f64(parcel.seconds).unwrap_or_default();
+                hand_over.computed_at = now.checked_sub(writing);
+            }
         }
         let decode = request.worker;
         self.send(decode, [Kind::Parcel(parcel)]);
@@ -68,19 +72,35 @@ impl Queue {
     pub(super) fn note_received(&mut self, key: RequestKey, tokens: usize, now: Instant) {
         if let Some(request) = self.requests.get(&key)
             && let Some(hand_over) = &request.hand_over
-            && let Some(view) = self.workers.get(&hand_over.worker)
         {
             let time = hand_over.computed_at.map(|at| now - at);
-            request.send(Event::HandedOver(HandedOver {
-                prefill_worker: view.name.clone(),
-                time: time.unwrap_or_default(),
-                missing_tokens: request.prompt_tokens.saturating_sub(tokens + 1),
-            }));
+            self.announce_hand_over(request, tokens, time.unwrap_or_default());
             if let Some(decode) = request.worker.and_then(|id| self.workers.get_mut(&id)) {
                 decode.prefixes.add(&request.prefixes);
             }
         }
         self.end_hand_over(key);
+    }
+
+    /// The prefill worker has failed, so no more will come.
+    pub(super) fn cut_hand_over(&mut self, key: RequestKey) {
+        if let Some(request) = self.requests.get(&key)
+            && let Some(hand_over) = &request.hand_over
+        {
+            self.announce_hand_over(request, hand_over.sent_tokens, Duration::ZERO);
+        }
+        self.end_hand_over(key);
+    }
+
+    fn announce_hand_over(&self, request: &InFlight, tokens: usize, time: Duration) {
+        let sender = request.prefill_worker();
+        if let Some(view) = sender.and_then(|id| self.workers.get(&id)) {
+            request.send(Event::HandedOver(HandedOver {
+                prefill_worker: view.name.clone(),
+                time,
+                missing_tokens: request.prompt_tokens.saturating_sub(tokens + 1),
+            }));
+        }
     }
 
     /// Frees its parcels. The decode worker computes whatever it lacks.

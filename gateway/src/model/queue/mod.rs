@@ -22,7 +22,6 @@ use in_flight::{InFlight, Stage};
 use jitllm_api::InFlightRequest;
 use jitllm_journal::Outcome;
 use jitllm_proto::worker::command;
-use prefix_index::prefixes_of;
 use workers::{WorkerId, WorkerView};
 
 use super::events::{Event, Job};
@@ -251,13 +250,9 @@ impl Queue {
             return;
         };
         view.completed += u64::from(outcome == Outcome::Completed);
-        let prompt = request.job.as_ref().and_then(|job| job.prompts.first());
-        if let Some(prompt) =
-            prompt.filter(|_| !request.prefixes.is_empty() && request.generated_tokens > 0)
-        {
-            let tokens = prompt.tokens.iter().chain(&request.generated[0]);
+        if !request.prefixes.is_empty() && request.generated_tokens > 0 {
             view.prefixes
-                .add(&prefixes_of(request.arrival.owner(), tokens));
+                .add(&request.prefixes_with(&request.generated[0]));
         }
     }
 

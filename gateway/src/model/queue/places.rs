@@ -12,8 +12,8 @@ use super::{Queue, RequestKey};
 use crate::error::{ApiError, ErrorCode};
 
 /// A reply that has begun cannot be refused, so the queue may hold up to this many times its limit
-/// until such replies end.
-const MOST_OVERFILL: usize = 2;
+/// until such replies end. The last of those is only for keys that stay within their share.
+const MOST_OVERFILL: usize = 3;
 
 #[derive(Clone, Copy, Default)]
 struct Holding {
@@ -39,14 +39,16 @@ impl Queue {
         let limit = self.limits.places;
         let wanted = self.places_of(newcomer);
         let mut held: usize = self.requests.values().map(|one| self.places_of(one)).sum();
-        if held + wanted <= limit {
+        // One that needs every place would otherwise never get past a trickle of small ones.
+        if held + wanted <= limit || wanted == limit && held < limit / 4 {
             return Ok(());
         }
         let mut holdings = self.holdings_with(newcomer);
         let own = holdings[&newcomer.arrival.owner()];
         let is_entitled = own.places == 0 || own.places + wanted <= own.share;
         let is_crowded_out = holdings.values().any(Holding::is_over);
-        if !is_entitled || !is_crowded_out || held >= MOST_OVERFILL * limit {
+        let overfill = MOST_OVERFILL - usize::from(wanted > own.share);
+        if !is_entitled || !is_crowded_out || held + wanted > overfill * limit {
             return Err(self.queue_full(held, wanted));
         }
         let mut refusal = None;

@@ -49,7 +49,7 @@ impl Queue {
                 event::Kind::Received(tokens) => self.note_received(key, tokens as usize, now),
                 // The decode worker may fare better, or else it fails in its own right.
                 event::Kind::Unreadable(_) | event::Kind::Failed(_) if is_export => {
-                    self.end_hand_over(key)
+                    self.cut_hand_over(key)
                 }
                 event::Kind::Encoded(seconds) => request.note_encoded(choice, seconds),
                 event::Kind::Started(started) => request.start(choice, started, step),

@@ -5,7 +5,9 @@ use jitllm_devices::Role;
 
 use super::Queue;
 use super::in_flight::{InFlight, Stage};
+use super::prefix_index::prefixes_of;
 use super::workers::{WorkerId, WorkerView};
+use crate::model::events::Job;
 
 /// A prefix that is computed again delays its own request, and the others on that worker.
 const RECOMPUTING_COST: usize = 2;
@@ -32,6 +34,15 @@ struct Offer {
 }
 
 impl InFlight {
+    /// Those of its first prompt, followed by these tokens.
+    pub(super) fn prefixes_with(&self, reply: &[u32]) -> Vec<u64> {
+        let of_job = |job: &Job| {
+            let tokens = job.prompts.first()?.tokens.iter().chain(reply);
+            Some(prefixes_of(self.arrival.owner(), &job.submit.tiles, tokens))
+        };
+        self.job.as_ref().and_then(of_job).unwrap_or_default()
+    }
+
     /// Only text that is generated from one prompt can go on from another worker's state.
     fn can_be_handed_over(&self) -> bool {
         self.job.as_ref().is_some_and(|job| {

@@ -83,7 +83,8 @@ impl Queue {
         self.workers.insert(id, view);
     }
 
-    /// Call it after the worker's first report. Its pool holds so many tokens and bytes.
+    /// Call it after the worker's first report. Its prefix cache holds so many tokens, and its
+    /// pool so many bytes.
     pub fn worker_ready(&mut self, id: WorkerId, kv_tokens: usize, kv_bytes: u64) {
         if let Some(view) = self.workers.get_mut(&id) {
             view.is_ready = true;

@@ -42,8 +42,20 @@ impl KvPool {
 
     /// Call it before writing to a block.
     pub fn prepare(&mut self, block: u32) {
+        self.memory.prepare(self.range_of(block));
+    }
+
+    pub fn prepare_ahead(&mut self, count: usize, cpus: &[usize]) {
+        self.memory.prepare_ahead(count * self.block_bytes, cpus);
+    }
+
+    pub fn is_being_prepared(&self, block: u32) -> bool {
+        self.memory.is_being_prepared(self.range_of(block))
+    }
+
+    fn range_of(&self, block: u32) -> std::ops::Range<usize> {
         let start = block as usize * self.block_bytes;
-        self.memory.prepare(start..start + self.block_bytes);
+        start..start + self.block_bytes
     }
 
     /// The same for all blocks that a step writes.

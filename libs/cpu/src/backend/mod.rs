@@ -124,6 +124,15 @@ impl<W: PagedWeights> CpuBackend<W> {
         self.kv.block_bytes()
     }
 
+    /// Has a thread on these `cpus` get the memory of the first `count` KV blocks from the system.
+    pub fn prepare_blocks_ahead(&mut self, count: usize, cpus: &[usize]) {
+        self.kv.prepare_ahead(count, cpus);
+    }
+
+    pub fn is_preparing_block(&self, block: u32) -> bool {
+        self.kv.is_being_prepared(block)
+    }
+
     /// Returns the memory of all KV blocks but the first `count` to the system.
     pub fn free_blocks_after(&mut self, count: usize) {
         self.kv.free_after(count);
