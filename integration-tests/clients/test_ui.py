@@ -131,4 +131,6 @@ def test_the_page_shows_a_slow_worker_and_a_hand_over(page):
     page.click("#workers a:text('prefill-0')")
     expect(page.locator("#range")).to_contain_text("worker prefill-0")
     page.locator("#requests td a").first.click()
-    expect(page.locator("#facts")).to_contain_text("prefill-0 computed its prompt, and the hand-over took 2 ms")
+    expect(page.locator("#facts")).to_contain_text(
+        "prefill-0 computed its prompt, and the hand-over took 2 ms"
+    )
