@@ -48,6 +48,12 @@ pub struct StepTime {
     pub on_core: Duration,
 }
 
+impl StepTime {
+    fn waiting(&self) -> Duration {
+        self.whole.saturating_sub(self.computing)
+    }
+}
+
 #[derive(Default)]
 pub struct StepCosts {
     target: Option<f64>,
@@ -58,17 +64,25 @@ pub struct StepCosts {
     marginal: f64,
     /// Seconds of computing in a step of one token.
     token_compute: f64,
+    /// Seconds that a step of any size waits, for the disk or for other workers.
+    waiting: f64,
+    /// The least seconds that a unit of work has taken in any step. `marginal` swings too much
+    /// when steps change size.
+    row_compute: f64,
 }
 
 impl StepCosts {
     /// Starts from the time of a step of one token, and of one of `tokens`.
     pub fn new(target: Option<f64>, one: StepTime, tokens: usize, many: StepTime) -> Self {
+        let row_compute = many.computing.as_secs_f64().max(1e-9) / tokens as f64;
         Self {
             target,
             decode_work: 1.0,
             decode_seconds: one.whole.as_secs_f64(),
-            marginal: many.computing.as_secs_f64().max(1e-9) / tokens as f64,
+            marginal: row_compute,
             token_compute: one.computing.as_secs_f64(),
+            waiting: one.waiting().as_secs_f64(),
+            row_compute,
         }
     }
 
@@ -103,7 +117,8 @@ impl StepCosts {
 
     /// The rows whose arithmetic takes as long as a step of one row, which only reads the weights.
     pub fn efficient_rows(&self) -> usize {
-        ((self.decode_seconds(1.0) / self.marginal) as usize).max(LEAST_EFFICIENT_ROWS)
+        let one_row = self.token_compute + self.waiting;
+        ((one_row / self.row_compute) as usize).max(LEAST_EFFICIENT_ROWS)
     }
 
     pub fn first_curve(&self) -> StepCurve {
@@ -114,6 +129,11 @@ impl StepCosts {
         let took = time.whole.as_secs_f64();
         // One step that the system interrupted must not move an estimate far.
         let blend = |old: f64, new: f64| old + 0.25 * (new.clamp(old / 2.0, old * 2.0) - old);
+        self.waiting += 0.25 * (time.waiting().as_secs_f64() - self.waiting);
+        let for_row = time.computing.as_secs_f64() / (decode_work + prefill_work);
+        if for_row < self.row_compute {
+            self.row_compute = blend(self.row_compute, for_row);
+        }
         if prefill_work == 0.0 {
             self.decode_seconds = blend(self.decode_seconds(decode_work), took);
             self.decode_work = decode_work;
@@ -164,5 +184,22 @@ mod tests {
             let share = step(2.0 + costs.allowance(2.0)).whole.as_secs_f64() / seconds;
             assert!((0.8..1.0).contains(&share), "{share} of the target");
         }
+    }
+
+    #[test]
+    fn the_least_useful_step_follows_the_machine_and_the_disk() {
+        let mut costs = StepCosts::new(None, step(1.0), 4, step(4.0));
+        assert_eq!(costs.efficient_rows(), LEAST_EFFICIENT_ROWS);
+        for _ in 0..40 {
+            costs.record(0.0, 256.0, step(256.0));
+        }
+        assert!((19..=20).contains(&costs.efficient_rows()));
+
+        let mut paging = step(8.0);
+        paging.whole += Duration::from_millis(200);
+        for _ in 0..40 {
+            costs.record(8.0, 0.0, paging);
+        }
+        assert!((219..=220).contains(&costs.efficient_rows()));
     }
 }

@@ -80,6 +80,7 @@ impl Engine {
         self.record_time(&plan, time);
         if draft_work == 0.0 && drafting.is_none() {
             self.costs.record(plan.decode_work, plan.prefill_work, time);
+            self.scheduler.limits.efficient_rows = self.costs.efficient_rows();
         }
         self.report();
         Ok(())

@@ -134,22 +134,23 @@ impl Scheduler {
             }
         }
         let mut reached = f64::MIN;
-        loop {
+        let mut is_turn_over = false;
+        while !is_turn_over || room.least_tokens > 0 {
             let open = bids.iter_mut().map(|(_, bid)| bid);
             let open = open.filter(|bid| !bid.is_shut_out);
             let Some(bid) = open.min_by(|a, b| a.time.total_cmp(&b.time)) else {
-                return reached;
+                break;
             };
             if self.grant_token(bid, room) {
                 reached = bid.time;
                 bid.time += 1.0 / bid.weight;
                 room.least_tokens = room.least_tokens.saturating_sub(1);
-            } else if room.least_tokens == 0 && room.rows > 0 && reached > f64::MIN {
-                return reached;
             } else {
                 bid.is_shut_out = true;
+                is_turn_over |= room.rows > 0 && reached > f64::MIN;
             }
         }
+        reached
     }
 
     /// False if the key can take no more.

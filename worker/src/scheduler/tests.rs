@@ -521,11 +521,12 @@ fn keys_that_flood_get_tokens_by_weight_whatever_is_scarce() {
 
 #[test]
 fn a_short_prompt_is_answered_in_one_small_step_beside_another_keys_flood() {
-    for (blocks, max_batch, steps) in [
-        (2000, 512, 2),
-        (2000, 512, 400),
-        (2000, 4, 50),
-        (20, 512, 50),
+    for (blocks, max_batch, steps, tokens) in [
+        (2000, 512, 2, 12),
+        (2000, 512, 400, 12),
+        (2000, 512, 400, 2),
+        (2000, 4, 50, 12),
+        (20, 512, 50, 12),
     ] {
         let mut world = World::new(blocks, max_batch, true);
         for family in 0..60 {
@@ -533,7 +534,7 @@ fn a_short_prompt_is_answered_in_one_small_step_beside_another_keys_flood() {
         }
         world.steps(steps);
         world.owner = 1;
-        let short = world.submit(prompt(99, 12, 0, 0), 5, 0);
+        let short = world.submit(prompt(99, tokens, 0, 0), 5, 0);
         let totals = |world: &World| {
             let totals = world.scheduler.totals;
             totals.tokens_prefilled + totals.tokens_generated
@@ -545,6 +546,13 @@ fn a_short_prompt_is_answered_in_one_small_step_beside_another_keys_flood() {
             "{blocks} {max_batch} {steps}"
         );
         assert!(totals(&world) - before <= 24);
+
+        let before = totals(&world);
+        world.step();
+        assert!(
+            totals(&world) - before <= 8,
+            "its stream waits for the flood"
+        );
     }
 }
 
