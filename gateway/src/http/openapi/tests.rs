@@ -280,6 +280,8 @@ fn a_field_is_required_if_the_schema_says_so() {
 fn the_timings_schema_has_the_fields_that_are_written() {
     let written = Timings {
         prefix_cache: Some(PrefixCache::default()),
+        worker: Some(String::new()),
+        prefill_worker: Some(String::new()),
         revision: Some(String::new()),
         template_hash: Some(String::new()),
         warnings: vec![String::new()],

@@ -5,21 +5,10 @@ use std::time::{Duration, Instant};
 use jitllm_proto::worker::command::Kind;
 use jitllm_proto::worker::{Parcel, Submit, submit};
 
-use super::in_flight::InFlight;
+use super::in_flight::{HandOver, InFlight};
 use super::workers::WorkerId;
 use super::{Queue, RequestKey};
 use crate::model::events::{Event, HandedOver};
-
-/// A request's prompt on its way from a prefill worker.
-pub struct HandOver {
-    pub worker: WorkerId,
-    /// The id of the sequence that exports it.
-    pub sequence: u64,
-    /// When the prefill worker had computed the last chunk, once it has.
-    pub computed_at: Option<Instant>,
-    /// How far its parcels have come.
-    sent_tokens: usize,
-}
 
 impl Queue {
     /// The request must have its decode worker, which has been sent none of it yet.

@@ -7,7 +7,6 @@ use jitllm_api::InFlightRequest;
 use jitllm_proto::worker::{Counters, Token};
 use tokio::sync::mpsc;
 
-use super::hand_over::HandOver;
 use super::workers::WorkerId;
 use crate::model::events::{Demand, Event, Job, Totals};
 use crate::request::Arrival;
@@ -53,6 +52,17 @@ impl CrashCounts {
     pub fn should_fail(&self) -> bool {
         self.since_last_token >= 4 || self.since_stable_run >= 8
     }
+}
+
+/// A request's prompt on its way from a prefill worker.
+pub struct HandOver {
+    pub worker: WorkerId,
+    /// The id of the sequence that exports it.
+    pub sequence: u64,
+    /// When the prefill worker had computed the last chunk, once it has.
+    pub computed_at: Option<Instant>,
+    /// How far its parcels have come.
+    pub sent_tokens: usize,
 }
 
 pub struct InFlight {
