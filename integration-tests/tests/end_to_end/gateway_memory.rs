@@ -129,7 +129,8 @@ fn choices_share_the_tables_of_their_stops() {
 
 #[test]
 fn under_all_three_loads_the_gateway_keeps_its_limit_and_answers() {
-    let server = Server::tiny("-max-seq 8192 -gateway-mem 1GiB");
+    // The queue has places for the 1,024 choices and all the rest, so only memory is scarce.
+    let server = Server::tiny("-max-seq 8192 -gateway-mem 1GiB -max-queue 2048");
     let address = &server.address;
     let expected = bits(&server.generate(&greedy("The", 8)));
     let unused = gateway_stat(&server, "memory_bytes");
@@ -148,7 +149,7 @@ fn under_all_three_loads_the_gateway_keeps_its_limit_and_answers() {
             thread::sleep(std::time::Duration::from_millis(100));
         }
         for reply in prompts.join().unwrap() {
-            assert!([400, 503].contains(&reply.status));
+            assert!([400, 503].contains(&reply.status), "{}", reply.text());
         }
     });
     assert_peak_below(&server, 1024 * MIB);

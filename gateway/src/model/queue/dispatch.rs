@@ -166,6 +166,8 @@ impl Queue {
     /// sequences get new ids, so that nothing counts which that worker still reports.
     fn take_back(&mut self, key: RequestKey, next: Option<WorkerId>) {
         self.tell_workers(key, Kind::Cancel, DispatchState::Unsent);
+        // Only now, or the decode worker would begin to compute the prompt itself.
+        self.end_hand_over(key);
         let Some(request) = self.requests.get_mut(&key) else {
             return;
         };
@@ -239,11 +241,6 @@ impl Queue {
         let mut others = self.workers.values();
         let has_prefill = others.any(|view| view.role == Role::Prefill && view.takes_requests());
         for key in self.keys(|request| request.is_on(id)) {
-            let was_exporting = self.requests[&key].worker != Some(id);
-            if was_exporting && !has_prefill {
-                self.cut_hand_over(key);
-            }
-            self.end_hand_over(key);
             let Some(request) = self.requests.get_mut(&key) else {
                 continue;
             };
@@ -258,8 +255,11 @@ impl Queue {
                 {
                     request.worker = None;
                 }
+                self.end_hand_over(key);
             } else if has_prefill {
                 self.take_back(key, None);
+            } else {
+                self.cut_hand_over(key);
             }
         }
         self.needs_dispatch = true;
