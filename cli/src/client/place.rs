@@ -60,6 +60,11 @@ impl Place {
             dry_run,
             connection,
         } = self;
+        let show = || connection.control("place", model.as_deref().map(|id| ("model", id)));
+        let before: Option<Placements> = match workers {
+            Some(_) => Some(show().await?),
+            None => None,
+        };
         let places: Placements = if maxmem.is_some()
             || devices.is_some()
             || gpu_layers.is_some()
@@ -81,10 +86,11 @@ impl Place {
             };
             connection.change("place", &request).await?
         } else {
-            connection
-                .control("place", model.as_deref().map(|id| ("model", id)))
-                .await?
+            show().await?
         };
+        if let Some(before) = before {
+            explain_new_workers(&before, &places, dry_run);
+        }
         output::report(connection.json, &places, |places| {
             if dry_run {
                 output::line("dry run: nothing was changed");
@@ -103,6 +109,23 @@ impl Place {
                 print_prediction(prediction);
             }
         })
+    }
+}
+
+fn explain_new_workers(before: &Placements, after: &Placements, dry_run: bool) {
+    let context = |places: &Placements| places.models.first().map(|own| own.model.context);
+    if dry_run {
+        output::note(
+            "the prediction leaves out -workers; each worker gets only its part of the cores and \
+             of the room for KV, which may shorten the context",
+        );
+    } else if let Some((before, now)) = context(before).zip(context(after))
+        && now < before
+    {
+        output::note(format_args!(
+            "the context fell from {before} to {now} tokens, since the workers divide the room \
+             for KV; raise -host-mem, or lower -workers"
+        ));
     }
 }
 

@@ -40,7 +40,24 @@ pub struct AccessFlags {
     allow_image_host: Vec<String>,
 }
 
+/// Whether the comma between them was that of a number, as in `tokens-per-minute=60,000`.
+fn is_split_number(before: &str, after: &str) -> bool {
+    let is_digits = |text: &str| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit());
+    let value = before.rsplit_once('=').map(|(_, value)| value);
+    let rest = after.split(' ').next().unwrap_or_default();
+    value.is_some_and(is_digits) && is_digits(rest) && rest.len() <= 3
+}
+
 fn read_keys(flag: &str, given: &[String], files: &[PathBuf]) -> Result<Vec<Key>, String> {
+    // The number's end would become a key that anyone can guess.
+    if given
+        .windows(2)
+        .any(|pair| is_split_number(&pair[0], &pair[1]))
+    {
+        return Err(format!(
+            "-{flag}: a comma begins another key, even inside a number; write 60000 or 1.5"
+        ));
+    }
     let mut keys = Vec::new();
     for line in given {
         keys.push(Key::parse(line).map_err(|why| format!("-{flag}: {why}"))?);

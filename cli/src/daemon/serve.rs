@@ -121,7 +121,7 @@ fn serve(
     }
     let setup = config.setup().map_err(|why| anyhow!(why))?;
     AccessFlags::warn_of_empty_keys();
-    setup.access.keys.warn_of_quotes();
+    setup.access.keys.warn_of_punctuation();
     if setup.models.is_empty() && model_files(&folder).is_empty() {
         tracing::warn!(
             "{} has no model yet; add one with `jitllm pull` or `jitllm convert`",

@@ -20,12 +20,15 @@ const SYNTAX: &str = "write KEY [label=NAME] [weight=N] [max-requests=N] [tokens
     [min-priority=N], with no space in KEY";
 /// A shell would remove these, but a key file, Docker's env file and a word processor do not.
 const QUOTES: [char; 7] = ['"', '\'', '`', '“', '”', '‘', '’'];
+/// People put these before a setting, where a space belongs.
+const SEPARATORS: [char; 2] = [',', ';'];
 
 #[derive(PartialEq)]
 pub struct Key {
     digest: [u8; 32],
     /// It admits nobody, and serves only to explain a refusal.
     unquoted_digest: [u8; 32],
+    has_stray_separator: bool,
     pub label: String,
     /// Busy keys share a model in proportion to this.
     pub(crate) weight: f64,
@@ -44,6 +47,11 @@ fn unquoted_digest(secret: &[u8]) -> [u8; 32] {
             .trim_matches(QUOTES)
             .as_bytes(),
     )
+}
+
+fn is_setting(word: &str) -> bool {
+    word.split_once('=')
+        .is_some_and(|(name, _)| SETTINGS.contains(&name))
 }
 
 impl Key {
@@ -65,10 +73,7 @@ impl Key {
             );
         }
         // An unset shell variable leaves such a line, and its first word is easy to guess.
-        if secret
-            .split_once('=')
-            .is_some_and(|(name, _)| SETTINGS.contains(&name))
-        {
+        if is_setting(secret) {
             return Err(format!("the key is missing before its settings; {SYNTAX}"));
         }
         let digest = digest(secret.as_bytes());
@@ -76,6 +81,8 @@ impl Key {
         let mut key = Self {
             digest,
             unquoted_digest: unquoted_digest(secret.as_bytes()),
+            has_stray_separator: secret.ends_with(SEPARATORS)
+                || secret.split(SEPARATORS).any(is_setting),
             label,
             weight: 1.0,
             max_requests: None,
@@ -220,19 +227,26 @@ impl Keys {
         })
     }
 
-    /// Such a key is no error, since clients that send the quotes too are let in.
-    pub fn warn_of_quotes(&self) {
+    /// Such a key is no error, since clients that send the punctuation too are let in.
+    pub fn warn_of_punctuation(&self) {
         let keys = self
             .api
             .by_digest
             .values()
             .chain(self.admin.by_digest.values());
-        for key in keys.filter(|key| key.is_quoted()) {
-            tracing::warn!(
-                "the key `{}` is in quotes, which count as part of it; remove them, unless \
-                 clients send them too",
-                key.label
-            );
+        for key in keys {
+            let label = &key.label;
+            if key.is_quoted() {
+                tracing::warn!(
+                    "the key `{label}` is in quotes, which count as part of it; remove them, \
+                     unless clients send them too"
+                );
+            } else if key.has_stray_separator {
+                tracing::warn!(
+                    "the key `{label}` goes on past a comma or a semicolon, since only a space \
+                     ends it; put a space there, unless clients send all of it"
+                );
+            }
         }
     }
 

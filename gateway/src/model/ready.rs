@@ -94,6 +94,11 @@ impl ReadyModel {
         }
         let limit = if prompt_tokens >= self.model.context + spare {
             self.model.context_limit()
+        } else if let workers @ 2.. = self.pids.len() {
+            format!(
+                "{id} has {workers} workers, and the KV pool of each holds {longest} tokens, reply \
+                 included; shorten it, raise -kv-mem and -host-mem, or lower -workers"
+            )
         } else {
             format!(
                 "the KV pool of {id} holds {longest} tokens, reply included; shorten it, or raise \

@@ -291,6 +291,21 @@ fn sockets_state_and_the_disk_cache_are_private() {
 }
 
 #[test]
+fn a_stray_comma_makes_no_key_without_a_word() {
+    let sandbox = Sandbox::new();
+    for setting in ["tokens-per-minute=60,000", "weight=1,5 label=web"] {
+        let config = format!("api-key = \"secret {setting}\"");
+        std::fs::write(sandbox.path("jitllm.toml"), config).unwrap();
+        let refused = sandbox.try_serve("-config jitllm.toml");
+        refused.fails(2, &["comma", "60000"]);
+    }
+    let keys = "one,weight=2\ntwo;max-requests=2\nthree, label=web\nfo,ur";
+    std::fs::write(sandbox.path("keys"), keys).unwrap();
+    let log = sandbox.serve("-api-key-file keys").process.stderr();
+    assert_eq!(log.matches("goes on past a comma").count(), 3);
+}
+
+#[test]
 fn a_key_in_quotes_is_named_as_the_cause() {
     let sandbox = Sandbox::new();
     let server = sandbox.serve("-api-key \"quoted\" -api-key plain -admin-key 'boss'");

@@ -255,6 +255,16 @@ fn workers_are_added_and_drained_without_ending_a_stream() {
 }
 
 #[test]
+fn workers_that_shorten_the_context_say_so() {
+    let server = Server::tiny("-load tiny -host-mem 100M");
+    let placed = server.cli("place -model tiny -workers 3");
+    placed.ok();
+    assert_contains(&placed.stderr(), &["the context fell from", "-workers"]);
+    let refused = server.post(&greedy(ids(1, 100_000), 1));
+    refused.error(400, &["3 workers", "lower -workers"]);
+}
+
+#[test]
 fn a_draining_worker_and_its_namesake_are_one_series() {
     let server = Server::tiny("-load tiny -workers 2");
     let _streams = [(); 2].map(|()| server.send("stream", &streamed(&endless())).reply());

@@ -226,7 +226,16 @@ impl Actor {
             && let Some(loaded) =
                 ReadyModel::of(&self.config, &shared.info, &workers, self.loaded.as_deref())
         {
-            self.loaded = Some(Arc::new(loaded));
+            let now = loaded.longest_sequence();
+            let earlier = self.loaded.replace(Arc::new(loaded));
+            let before = earlier.map_or(0, |earlier| earlier.longest_sequence());
+            if now < before {
+                tracing::warn!(
+                    "the context of {} fell from {before} to {now} tokens, which is all that a new \
+                     worker's KV pool holds; raise -kv-mem and -host-mem, or lower -workers",
+                    self.config.id
+                );
+            }
         }
     }
 

@@ -43,6 +43,14 @@ impl InFlight {
         })
     }
 
+    /// False if workers with smaller pools have come since it was accepted.
+    fn fits(&self, room_after: impl Fn(usize) -> Result<usize, ApiError>) -> bool {
+        let mut prompts = self.job.iter().flat_map(|job| &job.prompts);
+        prompts.all(|prompt| {
+            room_after(prompt.tokens.len()).is_ok_and(|room| room >= prompt.max_tokens as usize)
+        })
+    }
+
     /// Fails if the worker has less room than the one that the request was prepared for.
     fn submit_commands(
         &self,
@@ -106,7 +114,7 @@ impl Queue {
         }
         while self.workers.len() > 1
             && self.isolated.is_none()
-            && let Some((key, idle)) = self.find_stealable()
+            && let Some((key, idle)) = self.find_stealable(|request| request.fits(&room_after))
         {
             self.take_back(key, Some(idle));
             self.send_request(key, &room_after, now);

@@ -153,8 +153,11 @@ impl Queue {
     }
 
     /// Workers share one queue: while one is idle, no request waits behind others for another.
-    /// Returns a request to move, and the worker that it is for.
-    pub(super) fn find_stealable(&self) -> Option<(u64, WorkerId)> {
+    /// Returns a request that `fits` any worker, and the worker to move it to.
+    pub(super) fn find_stealable(
+        &self,
+        fits: impl Fn(&InFlight) -> bool,
+    ) -> Option<(u64, WorkerId)> {
         let is_idle = |id: WorkerId| !self.requests.values().any(|request| request.is_on(id));
         let mut open = self
             .workers
@@ -170,6 +173,7 @@ impl Queue {
                         .is_some_and(|own| own.role == view.role)
                 });
                 request.stage == Stage::Queued
+                    && fits(request)
                     && holder.is_some_and(|holder| self.gains_by_moving(request, holder, idle))
             })?;
             Some((*key, idle))

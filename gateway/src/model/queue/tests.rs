@@ -353,6 +353,22 @@ fn a_request_that_does_not_fit_the_next_worker_is_refused() {
 }
 
 #[test]
+fn an_idle_worker_takes_over_only_what_it_has_room_for() {
+    let needed = PROMPT.len() + MAX_TOKENS as usize;
+    for (context, moves) in [(needed, true), (needed - 1, false), (PROMPT.len(), false)] {
+        let mut bench = Bench::new();
+        let mut clients = [bench.submit(), bench.submit()];
+        bench.dispatch();
+        bench.context = context;
+        bench.queue.add_worker(WORKER + 1, "worker-1", Role::Both);
+        bench.queue.worker_ready(WORKER + 1, context, 1);
+        bench.dispatch();
+        assert_eq!(bench.queue.load_of(WORKER + 1), usize::from(moves));
+        assert!(clients.iter_mut().all(|own| own.failure().is_none()));
+    }
+}
+
+#[test]
 fn running_totals_carry_on_from_worker_to_worker() {
     let mut bench = Bench::new();
     let counters = Counters {
