@@ -61,9 +61,10 @@ impl Place {
             connection,
         } = self;
         let show = || connection.control("place", model.as_deref().map(|id| ("model", id)));
-        let before: Option<Placements> = match workers {
-            Some(_) => Some(show().await?),
-            None => None,
+        let changes_workers = workers.is_some();
+        let before: Option<Placements> = match changes_workers && !dry_run {
+            true => Some(show().await?),
+            false => None,
         };
         let places: Placements = if maxmem.is_some()
             || devices.is_some()
@@ -89,7 +90,13 @@ impl Place {
             show().await?
         };
         if let Some(before) = before {
-            explain_new_workers(&before, &places, dry_run);
+            warn_of_shorter_context(&before, &places);
+        }
+        if changes_workers && dry_run {
+            output::note(
+                "the prediction leaves out -workers; each worker gets only its part of the cores \
+                 and of the room for KV, which may shorten the context",
+            );
         }
         output::report(connection.json, &places, |places| {
             if dry_run {
@@ -112,14 +119,9 @@ impl Place {
     }
 }
 
-fn explain_new_workers(before: &Placements, after: &Placements, dry_run: bool) {
+fn warn_of_shorter_context(before: &Placements, after: &Placements) {
     let context = |places: &Placements| places.models.first().map(|own| own.model.context);
-    if dry_run {
-        output::note(
-            "the prediction leaves out -workers; each worker gets only its part of the cores and \
-             of the room for KV, which may shorten the context",
-        );
-    } else if let Some((before, now)) = context(before).zip(context(after))
+    if let Some((before, now)) = context(before).zip(context(after))
         && now < before
     {
         output::note(format_args!(

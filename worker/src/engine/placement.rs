@@ -209,7 +209,6 @@ impl Engine {
         let many = self.time_step(tokens)?;
         let one = self.time_step(1)?;
         self.costs = StepCosts::new(self.settings.itl_target_seconds, one, tokens, many);
-        self.scheduler.limits.efficient_rows = self.costs.efficient_rows();
         self.runner.gpu_times.clear();
         if let Some(speculator) = &mut self.drafting.speculator {
             speculator.start_over(&self.costs);

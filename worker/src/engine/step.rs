@@ -80,7 +80,6 @@ impl Engine {
         self.record_time(&plan, time);
         if draft_work == 0.0 && drafting.is_none() {
             self.costs.record(plan.decode_work, plan.prefill_work, time);
-            self.scheduler.limits.efficient_rows = self.costs.efficient_rows();
         }
         self.report();
         Ok(())
@@ -135,6 +134,7 @@ impl Engine {
                 None => IDLE_RECEIVING_TIME,
             };
         }
+        self.scheduler.limits.efficient_rows = self.costs.efficient_rows();
         self.scheduler.schedule(&mut self.runner, |decode_work| {
             self.costs.allowance(decode_work)
         })

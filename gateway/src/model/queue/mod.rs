@@ -226,12 +226,15 @@ impl Queue {
 
     /// The only way out of the queue, so each request is counted once.
     pub fn release(&mut self, key: RequestKey, outcome: Outcome) -> Option<InFlight> {
+        let request = self.requests.get(&key)?;
+        let worker = request.worker;
+        for sequence in Vec::from_iter(request.live_sequences()) {
+            self.cancel_sequence(worker, sequence);
+        }
+        // Only now, or the decode worker would begin to compute the prompt itself.
         self.end_hand_over(key);
         let request = self.requests.remove(&key)?;
         self.outcomes.count(outcome);
-        for sequence in request.live_sequences() {
-            self.cancel_sequence(request.worker, sequence);
-        }
         self.needs_dispatch |= self.workers.len() > 1;
         self.remember(&request, outcome);
         if outcome == Outcome::Completed {
