@@ -40,23 +40,24 @@ pub struct AccessFlags {
     allow_image_host: Vec<String>,
 }
 
-/// Whether the comma between them was that of a number, as in `tokens-per-minute=60,000`.
-fn is_split_number(before: &str, after: &str) -> bool {
+const SPLIT_NUMBER: &str = "a comma begins another key, even inside a number; write 60000 or 1.5";
+
+/// The settings whose number a comma seems to have split, as in `tokens-per-minute=60,000`.
+fn split_settings(given: &[String]) -> impl Iterator<Item = &str> {
     let is_digits = |text: &str| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit());
-    let value = before.rsplit_once('=').map(|(_, value)| value);
-    let rest = after.split(' ').next().unwrap_or_default();
-    value.is_some_and(is_digits) && is_digits(rest) && rest.len() <= 3
+    given.windows(2).filter_map(move |pair| {
+        let (_, setting) = pair[0].rsplit_once(char::is_whitespace)?;
+        let (name, value) = setting.split_once('=')?;
+        let rest = pair[1].split(char::is_whitespace).next()?;
+        (is_digits(value) && is_digits(rest) && rest.len() <= 3).then_some(name)
+    })
 }
 
 fn read_keys(flag: &str, given: &[String], files: &[PathBuf]) -> Result<Vec<Key>, String> {
-    // The number's end would become a key that anyone can guess.
-    if given
-        .windows(2)
-        .any(|pair| is_split_number(&pair[0], &pair[1]))
-    {
-        return Err(format!(
-            "-{flag}: a comma begins another key, even inside a number; write 60000 or 1.5"
-        ));
+    // The number's end would become a key that anyone can guess. After any other setting, such a
+    // list is valid in a released configuration, so it only gets a warning.
+    if split_settings(given).any(|name| matches!(name, "weight" | "tokens-per-minute")) {
+        return Err(format!("-{flag}: {SPLIT_NUMBER}"));
     }
     let mut keys = Vec::new();
     for line in given {
@@ -97,6 +98,14 @@ impl AccessFlags {
             if std::env::var_os(&name).is_some_and(|value| value.is_empty()) {
                 tracing::warn!("{name} is empty, so it sets no key; give it a value, or unset it");
             }
+        }
+    }
+
+    pub fn warn_of_split_numbers(&self) {
+        if split_settings(&self.api_key).next().is_some() {
+            tracing::warn!(
+                "-api-key has a key of a few digits, which anyone can guess: {SPLIT_NUMBER}"
+            );
         }
     }
 

@@ -121,6 +121,7 @@ fn serve(
     }
     let setup = config.setup().map_err(|why| anyhow!(why))?;
     AccessFlags::warn_of_empty_keys();
+    serve.access.warn_of_split_numbers();
     setup.access.keys.warn_of_punctuation();
     if setup.models.is_empty() && model_files(&folder).is_empty() {
         tracing::warn!(

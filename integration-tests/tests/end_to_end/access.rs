@@ -306,6 +306,17 @@ fn a_stray_comma_makes_no_key_without_a_word() {
 }
 
 #[test]
+fn a_short_key_after_a_released_setting_starts_with_a_warning() {
+    let sandbox = Sandbox::new();
+    for setting in ["max-requests=4", "min-priority=1", "label=7"] {
+        let config = format!("api-key = \"secret {setting},123\"");
+        std::fs::write(sandbox.path("jitllm.toml"), config).unwrap();
+        let log = sandbox.serve("-config jitllm.toml").process.stderr();
+        assert!(log.contains("a comma begins another key"), "{log}");
+    }
+}
+
+#[test]
 fn a_key_in_quotes_is_named_as_the_cause() {
     let sandbox = Sandbox::new();
     let server = sandbox.serve("-api-key \"quoted\" -api-key plain -admin-key 'boss'");
