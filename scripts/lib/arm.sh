@@ -12,6 +12,12 @@ cargo_arm() (
     export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc
     export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER="qemu-aarch64 -cpu max"
 
+    # The tests under QEMU hardly run these, so optimising them would take longer than it saves.
+    local crate
+    for crate in fast_image_resize jitllm-{convert,image,journal,worker} naga; do
+        set -- "$1" --config "profile.dev.package.$crate.opt-level=0" "${@:2}"
+    done
+
     local toolchain=$PWD/target/rust-with-source
     if [ ! -d "$toolchain/lib/rustlib/src" ]; then
         if [ -d "$(rustc --print target-libdir --target $ARM_TARGET)" ] || rustup target add $ARM_TARGET 2>/dev/null; then
